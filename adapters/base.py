@@ -1,0 +1,77 @@
+"""The questions that the planner asks about a transform."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from ffcv_bridge.adapters.descriptions import Description
+from ffcv_bridge.adapters.samples import Kind
+
+
+class Declined(Exception):
+    """A transform cannot be compiled. The message says why, and `explain()` shows it."""
+
+
+class Adapter:
+    """Answers for a callable of unknown origin. A library's adapter overrides what it knows."""
+
+    package: ClassVar[str] = ""
+    wants_unit_range: ClassVar[bool] = False  # Whether uint8 images must be scaled to 0..1.
+
+    def owns(self, transform: Any) -> bool:
+        """Whether `transform` is a function of `package`, or has a class of it as an ancestor."""
+        while isinstance(transform, functools.partial):
+            transform = transform.func
+        origins = [transform] if inspect.isfunction(transform) else type(transform).__mro__
+        return any(f"{each.__module__}.".startswith(f"{self.package}.") for each in origins)
+
+    def list_kinds(self, transform: Any) -> tuple[Kind, ...] | None:
+        """The kinds of sample that it is known to take, best first, or None for no knowledge."""
+        return None
+
+    def ignores(self, transform: Any, kind: Kind | None) -> bool:
+        """Whether it silently returns a sample of this kind untouched."""
+        return False
+
+    def split(self, transform: Any) -> Sequence[Any] | None:
+        """Its members, if calling them in turn is all that it does."""
+        return None
+
+    def isolate(self, transform: Any) -> Any:
+        """Return an equal transform that can be called and seeded without changing this one."""
+        return transform
+
+    def call(self, transform: Any, sample: Any) -> Any:
+        return transform(sample)
+
+    def read(self, transform: Any, kind: Kind) -> tuple[Description, ...]:
+        """Say exactly what it does to an image of `kind`, or raise `Declined`."""
+        raise Declined("there is no kernel for it")
+
+    def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
+        """The mean and standard deviation that it removes, if it is a normalisation."""
+        return None
+
+
+def name_exact_class(transform: Any, module: str) -> str | None:
+    """Return the name of the transform's class if that very class is one that `module` exports.
+
+    A subclass, a hook or a method replaced on the instance may do anything, so gives None.
+    """
+    cls = type(transform)
+    if getattr(sys.modules.get(module), cls.__name__, None) is not cls:
+        return None
+    for name, value in vars(transform).items():
+        is_hooked = name in ("_forward_hooks", "_forward_pre_hooks") and value
+        if is_hooked or (callable(value) and callable(getattr(cls, name, None))):
+            return None
+    return cls.__name__
+
+
+def name_transform(transform: Any) -> str:
+    while isinstance(transform, functools.partial):
+        transform = transform.func
+    is_named = inspect.isroutine(transform) or inspect.isclass(transform)
+    return transform.__name__ if is_named else type(transform).__name__

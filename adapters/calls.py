@@ -1,0 +1,81 @@
+"""Calls foreign transforms on samples. This code runs in the loader's process and in workers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ffcv_bridge.adapters.generators import Generators
+from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.adapters.samples import Conversion, name_dtype, to_array
+
+
+@dataclass(frozen=True)
+class Promise:
+    """What `wrap` was told about each result."""
+
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    is_tensor: bool = False  # Whether the type was one of torch's.
+
+    def check(self, result: Any) -> None:
+        if self.shape is None and self.dtype is None:
+            return
+        result = result if isinstance(result, torch.Tensor) else to_array(result)
+        found = {"shape": tuple(result.shape), "dtype": name_dtype(result.dtype)}
+        for name, promised in (("shape", self.shape), ("dtype", self.dtype)):
+            if promised is not None and promised != found[name]:
+                raise ValueError(
+                    f"wrap() was told {name}={promised}, but it returned {found[name]}"
+                )
+
+
+@dataclass(frozen=True)
+class Call:
+    """A transform, and how a sample is converted for it."""
+
+    transform: Any
+    conversion: Conversion
+    promise: Promise = Promise()
+    draws: bool = True  # False where it is known not to.
+
+
+class CallFailed(Exception):
+    """The call at `position` raised. The original exception is the cause."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+class Chain:
+    """Calls made in turn on one sample at a time."""
+
+    def __init__(self, calls: Sequence[Call], device: torch.device | None = None) -> None:
+        self._links = [
+            (call, find_adapter(call.transform), Generators(call.transform, device))
+            for call in calls
+        ]
+
+    def apply(self, sample: Any, keys: Sequence[int] | None) -> Any:
+        """Seed each call with its key, if there are keys, and make it. Raises `CallFailed`."""
+        for position, (call, adapter, generators) in enumerate(self._links):
+            try:
+                if keys is not None and call.draws:
+                    generators.seed(keys[position])
+                sample = adapter.call(call.transform, call.conversion(sample))
+                if sample is None:
+                    raise TypeError("it returned None instead of the transformed sample")
+                call.promise.check(sample)
+            except (Exception, SystemExit) as error:
+                raise CallFailed(position) from error
+        return sample
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """Put all generators back afterwards. Only safe on the thread that otherwise uses them."""
+        with ExitStack() as stack:
+            for _, _, generators in self._links:
+                stack.enter_context(generators.preserved())
+            yield

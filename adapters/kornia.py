@@ -1,0 +1,33 @@
+"""kornia's modules and functions, which take batches of floats in 0..1."""
+
+import copy
+from typing import Any
+
+import torch
+
+from ffcv_bridge.adapters.base import Adapter
+from ffcv_bridge.adapters.samples import Kind
+
+
+class KorniaAdapter(Adapter):
+    package = "kornia"
+    wants_unit_range = True
+
+    def list_kinds(self, transform: Any) -> tuple[Kind, ...]:
+        return ("tensor",)
+
+    def isolate(self, transform: Any) -> Any:
+        return copy.deepcopy(transform)  # Each call stores its parameters on the module.
+
+    def call(self, transform: Any, sample: Any) -> Any:
+        if sample.ndim != 3:
+            return transform(sample)
+        result = transform(sample[None])
+        is_batch = isinstance(result, torch.Tensor) and result.ndim > 0 and len(result) == 1
+        return result[0] if is_batch else result
+
+    def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
+        if type(transform).__name__ != "Normalize":
+            return None
+        settings = getattr(transform, "flags", None)  # `augmentation` has flags; `enhance` has not.
+        return (settings["mean"], settings["std"]) if settings else (transform.mean, transform.std)

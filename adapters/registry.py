@@ -1,0 +1,26 @@
+"""Finds the adapter for a transform."""
+
+from typing import Any
+
+from ffcv_bridge.adapters.albumentations import AlbumentationsAdapter
+from ffcv_bridge.adapters.base import Adapter
+from ffcv_bridge.adapters.kornia import KorniaAdapter
+from ffcv_bridge.adapters.timm import TimmAdapter
+from ffcv_bridge.adapters.torch import TorchAdapter
+from ffcv_bridge.adapters.torchvision import TorchvisionAdapter
+
+# The more specific come first: timm extends torchvision's classes, and most extend torch's.
+ADAPTERS = (
+    TimmAdapter(),
+    TorchvisionAdapter(),
+    AlbumentationsAdapter(),
+    KorniaAdapter(),
+    TorchAdapter(),
+)
+LIBRARIES = frozenset(adapter.package.partition(".")[0] for adapter in ADAPTERS)
+
+_UNKNOWN = Adapter()
+
+
+def find_adapter(transform: Any) -> Adapter:
+    return next((adapter for adapter in ADAPTERS if adapter.owns(transform)), _UNKNOWN)

@@ -1,0 +1,36 @@
+"""Plain torch modules. The user's own are of unknown origin, but `nn.Sequential` comes apart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ffcv_bridge.adapters.base import Adapter, name_exact_class
+from ffcv_bridge.adapters.descriptions import Description, Pointwise
+from ffcv_bridge.adapters.samples import Kind
+
+
+@dataclass(frozen=True)
+class Cast:
+    """FFCV's `Convert` as a transform, so that it can share a table with the steps after it."""
+
+    dtype: torch.dtype
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.dtype)
+
+
+class TorchAdapter(Adapter):
+    package = "torch"
+
+    def owns(self, transform: Any) -> bool:
+        return isinstance(transform, torch.nn.Module | Cast)
+
+    def split(self, transform: Any) -> Sequence[Any] | None:
+        return list(transform) if name_exact_class(transform, "torch.nn") == "Sequential" else None
+
+    def read(self, transform: Any, kind: Kind) -> tuple[Description, ...]:
+        if isinstance(transform, Cast) or name_exact_class(transform, "torch.nn") == "Identity":
+            return (Pointwise(),)
+        return super().read(transform, kind)

@@ -1,0 +1,31 @@
+"""Any transform, anywhere in an FFCV pipeline, unchanged and fast."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ffcv_bridge.errors import DataError, PipelineError, TransformError
+
+if TYPE_CHECKING:
+    from ffcv_bridge.loader import Loader
+    from ffcv_bridge.wrapping import wrap
+
+__all__ = ["DataError", "Loader", "PipelineError", "TransformError", "wrap"]
+
+# FFCV takes seconds to import, and neither worker processes nor `--help` need it.
+_LAZY = {"Loader": "loader", "wrap": "wrapping"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import torch
+
+    threads = torch.get_num_threads()
+    module = importlib.import_module(f"{__name__}.{_LAZY[name]}")
+    if torch.get_num_threads() != threads:  # Importing FFCV sets it to 1.
+        torch.set_num_threads(threads)
+    return getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

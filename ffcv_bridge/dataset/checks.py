@@ -1,0 +1,143 @@
+"""Opens a dataset and checks everything that FFCV trusts, so that nothing reads out of bounds."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ffcv.fields import BytesField, NDArrayField, RGBImageField
+from ffcv.reader import Reader
+from ffcv.types import ALLOC_TABLE_TYPE, CURRENT_VERSION, FieldDescType, HeaderType
+
+from ffcv_bridge.errors import DataError, PipelineError, describe_exception
+
+MAX_PIXELS = 250_000_000  # The largest camera sensors have 200 million.
+JPEG, RAW = 0, 1
+
+_CUSTOM_FIELD = 255
+_CAUSES = (
+    "",
+    "its metadata does not point at data of its own in the file",
+    "its metadata gives an unknown storage mode",
+    "its metadata disagrees with the size of its data",
+    f"it claims more than the limit of {MAX_PIXELS:,} pixels",
+)
+
+
+def refuse_file(path: str, cause: str) -> DataError:
+    return DataError(
+        f"{path} is not a whole .beton dataset: {cause}. Write it again, or copy it afresh."
+    )
+
+
+def open_reader(path: str, custom_fields: Mapping[str, Any]) -> Reader:
+    header = _check_header(path)
+    descriptors = np.fromfile(path, FieldDescType, header["num_fields"], offset=HeaderType.itemsize)
+    for descriptor in descriptors[descriptors["type_id"] == _CUSTOM_FIELD]:
+        name = descriptor["name"].tobytes().partition(b"\0")[0].decode(errors="replace")
+        if name not in custom_fields:
+            raise PipelineError(
+                f"Field {name!r} of {path} has a custom type. "
+                f"Pass its class, as in custom_fields={{{name!r}: MyField}}."
+            )
+    try:
+        reader = Reader(path, custom_fields)
+    except Exception as error:
+        cause = f"its fields cannot be read ({describe_exception(error)})"
+        raise refuse_file(path, cause) from error
+    if len(reader.handlers) != reader.num_fields:
+        raise refuse_file(path, "two of its fields have the same name")
+    if len(reader.metadata) != reader.num_samples:
+        raise refuse_file(path, "its metadata is cut off")
+    _check_allocations(path, reader)
+    return reader
+
+
+def _check_header(path: str) -> np.void:
+    size = os.path.getsize(path)
+    if size < HeaderType.itemsize:
+        raise refuse_file(path, f"it has only {size} bytes" if size else "it is empty")
+    header = np.fromfile(path, HeaderType, count=1)[0]
+    version, fields, page_size, samples, table = (int(header[name]) for name in HeaderType.names)
+    if version != CURRENT_VERSION or not fields or page_size.bit_count() != 1:
+        raise refuse_file(path, f"it does not start with a header of version {CURRENT_VERSION}")
+    if table > size or (size - table) % ALLOC_TABLE_TYPE.itemsize:
+        raise refuse_file(path, f"it is cut off or padded, at {size:,} bytes")
+    if HeaderType.itemsize + fields * FieldDescType.itemsize + samples > table:
+        raise refuse_file(path, "it has no room for its metadata, so writing may not have finished")
+    if not samples:
+        raise refuse_file(path, "it holds no samples")
+    return header
+
+
+def _check_allocations(path: str, reader: Reader) -> None:
+    table, end, page_size = reader.alloc_table, reader.header["alloc_table_ptr"], reader.page_size
+    pointers, sizes = table["ptr"], table["size"]
+    is_sound = (
+        (table["sample_id"] < reader.num_samples)
+        & (sizes <= page_size)
+        & (pointers <= end)
+        & (pointers + sizes <= end)
+        & (pointers % page_size + sizes <= page_size)
+    ) | (sizes == 0) & (table["sample_id"] < reader.num_samples) & (pointers < 2 * end)
+    if not is_sound.all() or (len(table) and page_size > end):
+        raise refuse_file(path, "its allocation table points outside the file or its pages")
+
+
+@dataclass(frozen=True)
+class Extents:
+    """Where each sample of one field lies in the file. Damaged samples have no extent."""
+
+    pointers: np.ndarray
+    sizes: np.ndarray
+    damage: np.ndarray  # Zero, or the number of the cause.
+
+    def name_damage(self, index: int) -> str:
+        return _CAUSES[self.damage[index]]
+
+
+def find_extents(reader: Reader, field: Any, metadata: np.ndarray) -> Extents | None:
+    """Check a field's metadata against the allocation table. None if it has no data of its own."""
+    if _is_stored_as(field, RGBImageField()):
+        pointers = metadata["data_ptr"]
+        sizes = _look_up_sizes(reader, pointers)
+        pixels = metadata["height"].astype(np.int64) * metadata["width"]
+        is_misfit = (pixels == 0) | ((metadata["mode"] == RAW) & (sizes != 3 * pixels))
+        faults = [sizes == 0, metadata["mode"] > RAW, is_misfit, pixels > MAX_PIXELS]
+    elif _is_stored_as(field, BytesField()):
+        pointers, is_empty = metadata["ptr"], metadata["size"] == 0
+        sizes = _look_up_sizes(reader, pointers)
+        faults = [(sizes == 0) & ~is_empty, False, sizes.astype(np.uint64) != metadata["size"]]
+    elif _is_stored_as(field, NDArrayField(np.dtype("u1"), (1,))):
+        pointers = metadata
+        sizes = _look_up_sizes(reader, pointers)
+        faults = [
+            sizes == 0,
+            False,
+            sizes != np.prod(field.shape, dtype=float) * field.dtype.itemsize,
+        ]
+    else:
+        return None
+    damage = np.select(faults, range(1, len(faults) + 1)).astype(np.uint8)
+    has_data = (damage == 0) & (sizes > 0)
+    return Extents(np.where(has_data, pointers, 0).astype(np.int64), sizes * has_data, damage)
+
+
+def _is_stored_as(field: Any, model: Any) -> bool:
+    """A custom field that keeps a stock field's decoder must have kept its format too."""
+    return (
+        field.get_decoder_class() is model.get_decoder_class()
+        and field.metadata_type == model.metadata_type
+    )
+
+
+def _look_up_sizes(reader: Reader, pointers: np.ndarray) -> np.ndarray:
+    """Return the size of each sample's own allocation at its pointer, or 0 if it has none."""
+    table = reader.alloc_table[reader.alloc_table["size"] > 0]
+    if not len(table):
+        return np.zeros(len(pointers), np.int64)
+    table = table[np.argsort(table["ptr"])]
+    entries = table[np.searchsorted(table["ptr"], pointers).clip(max=len(table) - 1)]
+    is_own = (entries["ptr"] == pointers) & (entries["sample_id"] == np.arange(len(pointers)))
+    return np.where(is_own, entries["size"], 0).astype(np.int64)

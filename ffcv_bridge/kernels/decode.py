@@ -1,0 +1,46 @@
+"""Kernels that read stored samples."""
+
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.kernels._jpeg import FAST_DCT, VERIFY
+from ffcv_bridge.kernels.frame import MESSAGE_OFFSET, Status
+from ffcv_bridge.kernels.intrinsics import address_of, call, copy_bytes, pointer
+from ffcv_bridge.kernels.jit import kernel
+from ffcv_bridge.kernels.scratch import reserve_canvas
+from ffcv_bridge.kernels.taps import find_span
+from ffcv_bridge.kernels.view import is_blank
+
+
+@kernel(touches_pixels=True, decoder=int, fast=int, radius=int)
+def decode_view(frame: Any, settings: Any) -> int:
+    """If the source is a JPEG, decode the part that the view needs under a filter of `radius`."""
+    if not frame.jpeg_size:
+        return Status.OK
+    top, bottom, left, right = 0, 1, 0, 1
+    if not is_blank(frame):
+        top, bottom = find_span(frame.y, settings.radius)
+        left, right = find_span(frame.x, settings.radius)
+    canvas = reserve_canvas(frame, (bottom - top) * frame.stride)
+    if not canvas:
+        return Status.OUT_OF_MEMORY
+    jpeg = frame.pixels, frame.jpeg_size, frame.y.source, frame.x.source
+    flags = FAST_DCT * settings.fast + VERIFY * frame.verify
+    request = top, bottom, left, right, flags, canvas, address_of(frame) + MESSAGE_OFFSET
+    first_column = call(settings.decoder, jpeg + request)
+    if first_column < 0:
+        return Status.DAMAGED
+    frame.pixels = canvas - top * frame.stride - first_column * frame.channels
+    frame.jpeg_size = frame.verify = 0
+    return Status.OK
+
+
+def gather_rows(out: int, row_size: int, sources: int, sizes: int, count: int) -> int:
+    """Copy `count` runs of bytes, given as int64 addresses and sizes, to zero-padded rows."""
+    for i in range(count):
+        row, size = out + i * row_size, pointer(sizes, np.int64)[i]
+        copy_bytes(row, pointer(sources, np.int64)[i], size)
+        for position in range(size, row_size):
+            pointer(row, np.uint8)[position] = 0
+    return Status.OK

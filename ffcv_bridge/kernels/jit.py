@@ -1,0 +1,126 @@
+"""Compiles kernels on first use and keeps them on disk."""
+
+import contextlib
+import hashlib
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.ccallback import CFunc
+from numba.core.registry import cpu_target
+
+from ffcv_bridge.kernels.frame import FRAME
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPTIONS = {"error_model": "numpy"}  # Kernels never raise; they return a status.
+
+
+def helper(function: Function) -> Function:
+    """Make `function` callable from kernels. It is compiled into, and cached with, its callers."""
+    return numba.extending.register_jitable(**_OPTIONS)(function)
+
+
+@cache
+def _digest_build() -> str:
+    digest = hashlib.sha256(repr(cpu_target.target_context.codegen().magic_tuple()).encode())
+    digest.update(numba.__version__.encode())
+    for path in sorted(Path(__file__).parent.iterdir()):
+        if path.suffix in (".py", ".so"):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+class _CacheFiles(CompileResultCacheImpl):
+    """Names files after all kernel sources and the CPU.
+
+    Numba alone would miss a change to a helper in another file. And as one name now only ever holds
+    the same code, any number of processes and machines can fill one cache folder at once.
+    """
+
+    def get_filename_base(self, fullname: str, abiflags: str) -> str:
+        return f"{super().get_filename_base(fullname, abiflags)}-{_digest_build()}"
+
+
+class _Cache(FunctionCache):
+    """A cache whose failures cost time and nothing else."""
+
+    _impl_class = _CacheFiles
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
+            super().save_overload(signature, result)
+
+
+@cache
+def compile_function(function: Callable[..., int], *argument_types: Any) -> Any:
+    """Return `function` as a C function with an int64 result: see `.address` and `.ctypes`."""
+    compiled = CFunc(function, (argument_types, numba.int64), locals={}, options=dict(_OPTIONS))
+    with contextlib.suppress(RuntimeError):  # Raised when no folder at all is writable.
+        compiled._cache = _Cache(function)
+    compiled.compile()
+    return compiled
+
+
+def call_function(function: Callable[..., int], *arguments: int) -> int:
+    """Run the compiled form of a function of integers and addresses, without the GIL."""
+    return compile_function(function, *[numba.int64] * len(arguments)).ctypes(*arguments)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A function `(frame, settings) -> status`. Calling it with settings makes an instruction."""
+
+    function: Callable[[Any, Any], int]
+    settings_type: np.dtype
+    touches_pixels: bool
+
+    @cached_property
+    def address(self) -> int:
+        types = numba.from_dtype(FRAME), numba.from_dtype(self.settings_type)
+        return compile_function(self.function, *types).address
+
+    def __call__(self, *, salt: int = 0, **settings: Any) -> "Instruction":
+        """Bind settings. An array given for an integer setting is passed by address."""
+        arrays = tuple(value for value in settings.values() if isinstance(value, np.ndarray))
+        record = np.zeros(1, self.settings_type)
+        for name in self.settings_type.names or ():
+            value = settings[name]
+            record[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
+        return Instruction(self, record, salt, arrays)
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """A kernel with its settings. `salt` sets its draws apart from every other step's."""
+
+    kernel: Kernel
+    settings: np.ndarray
+    salt: int
+    arrays: tuple[np.ndarray, ...]  # Kept alive for the addresses in `settings`.
+
+
+def kernel(
+    *, touches_pixels: bool = False, **settings: type
+) -> Callable[[Callable[[Any, Any], int]], Kernel]:
+    """Declare a kernel and its settings, each `int` or `float`.
+
+    Kernels that touch pixels must leave the view's size alone, as they are passed over in the dry
+    run that finds out how large each result will be.
+    """
+    settings_type = np.dtype(list(settings.items()))
+    return lambda function: Kernel(function, settings_type, touches_pixels)

@@ -1,0 +1,121 @@
+/* Decodes one rectangle of a JPEG with libjpeg-turbo, to the same pixels as a full decode.
+ *
+ * Kernels call `decode` through its address. Every argument is a 64-bit integer or a pointer.
+ */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#include <setjmp.h>
+#include <stdint.h>
+#include <stdio.h>
+
+#include <jerror.h>
+#include <jpeglib.h>
+
+#ifndef LIBJPEG_TURBO_VERSION
+#error "libjpeg-turbo is required: plain libjpeg cannot decode part of an image"
+#endif
+
+enum {
+    FAST_DCT = 1, /* FFCV's inverse DCT instead of Pillow's. */
+    VERIFY = 2,   /* Read on to the end of the data: much damage shows only there. */
+    MESSAGE_SIZE = 96,
+    /* Chroma is interpolated from its neighbours, so columns at a cut edge come out wrong. */
+    MARGIN = 4,
+    ROWS_PER_CALL = 16,
+};
+
+typedef struct {
+    struct jpeg_error_mgr base;
+    jmp_buf escape;
+    char *message;
+    int in_pixels;
+} Errors;
+
+static void fail(j_common_ptr jpeg) {
+    Errors *errors = (Errors *)jpeg->err;
+    char text[JMSG_LENGTH_MAX];
+    errors->base.format_message(jpeg, text);
+    snprintf(errors->message, MESSAGE_SIZE, "%.*s", MESSAGE_SIZE - 1, text);
+    longjmp(errors->escape, 1);
+}
+
+/* libjpeg only warns about damaged pixel data, and makes up the rest. Header oddities are harmless. */
+static void fail_on_damage(j_common_ptr jpeg, int level) {
+    Errors *errors = (Errors *)jpeg->err;
+    if (level < 0 && (errors->in_pixels || errors->base.msg_code == JWRN_JPEG_EOF)) fail(jpeg);
+}
+
+static void read_rows(j_decompress_ptr jpeg, uint8_t *out, int64_t stride, JDIMENSION stop) {
+    JSAMPROW rows[ROWS_PER_CALL];
+    while (jpeg->output_scanline < stop) {
+        JDIMENSION count = stop - jpeg->output_scanline;
+        if (count > ROWS_PER_CALL) count = ROWS_PER_CALL;
+        for (JDIMENSION i = 0; i < count; i++) rows[i] = out + i * stride;
+        out += stride * jpeg_read_scanlines(jpeg, rows, count);
+    }
+}
+
+static void read_to_end(j_decompress_ptr jpeg) {
+    if (jpeg->output_scanline < jpeg->output_height) {
+        /* A skip to the very end would not decode what it passes, so the last row is read. */
+        JSAMPARRAY row =
+            jpeg->mem->alloc_sarray((j_common_ptr)jpeg, JPOOL_IMAGE, 3 * jpeg->image_width, 1);
+        jpeg_skip_scanlines(jpeg, jpeg->output_height - 1 - jpeg->output_scanline);
+        jpeg_read_scanlines(jpeg, row, 1);
+    }
+    jpeg_finish_decompress(jpeg);
+}
+
+/* Decodes rows [top, bottom) and at least columns [left, right) as RGB. `out` takes those rows at
+ * full width, 3 * width bytes apart. Returns the image column that each row of `out` starts with,
+ * or -1 with the cause in `message`. With no rows asked for, only the header is checked.
+ */
+static int64_t decode(const uint8_t *data, int64_t size, int64_t height, int64_t width,
+                      int64_t top, int64_t bottom, int64_t left, int64_t right, int64_t flags,
+                      uint8_t *out, char *message) {
+    struct jpeg_decompress_struct jpeg = {0};
+    Errors errors = {.message = message};
+    jpeg.err = jpeg_std_error(&errors.base);
+    errors.base.error_exit = fail;
+    errors.base.emit_message = fail_on_damage;
+    if (setjmp(errors.escape)) {
+        jpeg_destroy_decompress(&jpeg);
+        return -1;
+    }
+    jpeg_create_decompress(&jpeg);
+    jpeg_mem_src(&jpeg, data, size);
+    jpeg_read_header(&jpeg, TRUE);
+    if (jpeg.image_height != height || jpeg.image_width != width) {
+        snprintf(message, MESSAGE_SIZE, "the JPEG is %u x %u pixels, but its metadata says %d x %d",
+                 jpeg.image_height, jpeg.image_width, (int)height, (int)width);
+        longjmp(errors.escape, 1);
+    }
+
+    JDIMENSION first = left > MARGIN ? left - MARGIN : 0;
+    JDIMENSION count = (right + MARGIN < width ? right + MARGIN : width) - first;
+    if (top < bottom) {
+        errors.in_pixels = 1;
+        jpeg.out_color_space = JCS_RGB;
+        jpeg.dct_method = flags & FAST_DCT ? JDCT_IFAST : JDCT_ISLOW;
+        jpeg_start_decompress(&jpeg);
+        if (count < width) jpeg_crop_scanline(&jpeg, &first, &count);
+        if (top > 0) jpeg_skip_scanlines(&jpeg, top);
+        read_rows(&jpeg, out, 3 * width, bottom);
+        if (flags & VERIFY) read_to_end(&jpeg);
+    }
+    jpeg_destroy_decompress(&jpeg);
+    return first;
+}
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_jpeg", .m_size = -1};
+
+PyMODINIT_FUNC PyInit__jpeg(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddIntConstant(module, "DECODE", (long)(intptr_t)decode) < 0 ||
+                   PyModule_AddIntMacro(module, FAST_DCT) < 0 ||
+                   PyModule_AddIntMacro(module, VERIFY) < 0 ||
+                   PyModule_AddIntMacro(module, MESSAGE_SIZE) < 0))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,60 @@
+"""Runs a list of instructions on each of a number of frames, without the GIL."""
+
+from collections.abc import Sequence
+
+import numba
+import numpy as np
+
+from ffcv_bridge.kernels.draws import derive
+from ffcv_bridge.kernels.frame import FRAME, Status
+from ffcv_bridge.kernels.intrinsics import address_of, call, pointer
+from ffcv_bridge.kernels.jit import Instruction, call_function
+from ffcv_bridge.kernels.scratch import find_scratch
+from ffcv_bridge.kernels.view import reset_axis
+
+_ROW = np.dtype([("kernel", "i8"), ("settings", "i8"), ("salt", "u8"), ("position", "i8")])
+
+
+def _execute(rows: int, row_count: int, frames: int, frame_count: int, scratch: int) -> int:
+    for frame in numba.carray(pointer(frames, FRAME), frame_count):
+        frame.scratch = scratch
+        reset_axis(frame.y, frame.y.source, frame.y.source)
+        reset_axis(frame.x, frame.x.source, frame.x.source)
+        for row in numba.carray(pointer(rows, _ROW), row_count):
+            frame.random = derive(frame.key, row.salt)
+            frame.status = call(row.kernel, (address_of(frame), row.settings))
+            if frame.status != Status.OK:
+                frame.instruction = row.position
+                break
+    return Status.OK
+
+
+class Program:
+    """Instructions, laid out for the machine. Making one compiles or loads its kernels.
+
+    Frames come with their source, `channels` and `key` set. Each reports its own `status`.
+    """
+
+    def __init__(self, instructions: Sequence[Instruction]) -> None:
+        self.instructions = tuple(instructions)
+        rows = [
+            (each.kernel.address, each.settings.ctypes.data, each.salt, position)
+            for position, each in enumerate(self.instructions)
+        ]
+        self._rows = np.array(rows, _ROW)
+        self._dry_rows = self._rows[[not each.kernel.touches_pixels for each in self.instructions]]
+
+    def rehearse(self, frames: np.ndarray) -> np.ndarray:
+        """Return the frames as `run` would leave their sizes, without touching a pixel."""
+        rehearsed = frames.view(np.uint8).copy().view(FRAME)
+        _run_rows(self._dry_rows, rehearsed)
+        return rehearsed
+
+    def run(self, frames: np.ndarray) -> None:
+        """Write each result to its frame's `destination`."""
+        _run_rows(self._rows, frames)
+
+
+def _run_rows(rows: np.ndarray, frames: np.ndarray) -> None:
+    addresses = rows.ctypes.data, len(rows), frames.ctypes.data, len(frames)
+    call_function(_execute, *addresses, find_scratch())

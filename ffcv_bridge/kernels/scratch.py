@@ -1,0 +1,53 @@
+"""Working memory for kernels: a few slots for each thread, which grow to the largest need."""
+
+import ctypes
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from ffcv_bridge.kernels.intrinsics import pointer
+from ffcv_bridge.kernels.jit import helper
+
+# Slots 0 and 1 are the canvases, which take turns at holding the current image.
+BETWEEN_PASSES, STRIPS, TAPS_Y, TAPS_X, _SLOTS = range(2, 7)
+
+_LINE = 64
+_malloc = types.ExternalFunction("malloc", types.int64(types.int64))
+_free = types.ExternalFunction("free", types.void(types.int64))
+_thread = threading.local()
+
+
+def find_scratch() -> int:
+    """Return the address of the calling thread's table of (address, capacity) pairs."""
+    if not hasattr(_thread, "view"):
+        table = np.zeros((_SLOTS, 2), np.int64)
+        _thread.view = table.view()
+        weakref.finalize(_thread.view, _release, table).atexit = False
+    return _thread.view.ctypes.data
+
+
+def _release(table: np.ndarray) -> None:
+    for address in table[:, 0].tolist():
+        ctypes.CDLL(None).free(ctypes.c_void_p(address))
+
+
+@helper
+def reserve(frame: Any, slot: int, size: int) -> int:
+    """Return the address of `size` uninitialised bytes in `slot`, or 0 if memory ran out."""
+    entry = pointer(frame.scratch + 16 * slot, np.int64)
+    if entry[1] < size + _LINE:
+        _free(entry[0])
+        capacity = size + size // 4 + _LINE
+        entry[0] = _malloc(capacity)
+        entry[1] = capacity if entry[0] else 0
+    return (entry[0] + _LINE - 1) // _LINE * _LINE
+
+
+@helper
+def reserve_canvas(frame: Any, size: int) -> int:
+    """Reserve the canvas that does not hold the current image."""
+    frame.canvas = 1 - frame.canvas
+    return reserve(frame, frame.canvas, size)

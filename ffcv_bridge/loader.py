@@ -1,0 +1,258 @@
+"""The loader."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Literal, Self
+
+import ffcv
+import numpy as np
+from ffcv.loader import OrderOption
+from ffcv.loader.loader import DEFAULT_OS_CACHE
+
+from ffcv_bridge.arguments import check_integer, find_order_class, read_indices
+from ffcv_bridge.dataset.storage import SAMPLE_REMEDY, Storage
+from ffcv_bridge.errors import DataError, PipelineError
+from ffcv_bridge.plan.draft import Context
+from ffcv_bridge.plan.explain import Plan
+from ffcv_bridge.plan.passes import make_schedule
+from ffcv_bridge.plan.read import list_specs
+from ffcv_bridge.plan.trials import DatasetTrials
+from ffcv_bridge.resuming import digest_indices, read_state, write_state
+from ffcv_bridge.runtime.epoch import Epoch, Progress
+from ffcv_bridge.runtime.keys import derive_sample_keys
+from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.runtime.threads import count_cores
+
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+
+class Loader(ffcv.Loader):
+    """An `ffcv.Loader` whose pipelines take any transform, anywhere.
+
+    The arguments, attributes and order of outputs are FFCV's. These are new:
+
+    Args:
+        compile: False runs every foreign transform in its own library.
+        on_error: What a damaged sample does: `"raise"` a `DataError`, or `"skip"`, which warns once
+            and leaves it out of every field of its batch.
+
+    Raises:
+        PipelineError: A pipeline cannot work.
+        DataError: The file is damaged.
+    """
+
+    def __init__(
+        self,
+        fname: str | os.PathLike[str],
+        batch_size: int,
+        num_workers: int = -1,
+        os_cache: bool = DEFAULT_OS_CACHE,
+        order: Any = OrderOption.SEQUENTIAL,
+        distributed: bool = False,
+        seed: int | None = None,
+        indices: Sequence[int] | np.ndarray | None = None,
+        pipelines: Mapping[str, Any] = _NOTHING,
+        custom_fields: Mapping[str, Any] = _NOTHING,
+        drop_last: bool = True,
+        batches_ahead: int = 3,
+        recompile: bool = False,
+        *,
+        compile: bool = True,
+        on_error: Literal["raise", "skip"] = "raise",
+    ) -> None:
+        # FFCV's constructor is not called. It would build the graph that we replace, compile for
+        # seconds, and set torch's thread count for the whole process.
+        if on_error not in ("raise", "skip"):
+            raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
+        if (
+            seed is None
+        ):  # All ranks must shuffle alike. Otherwise np.random.seed decides, as in FFCV.
+            seed = 0 if distributed else int(np.random.randint(np.iinfo(np.int32).max))
+        self.fname = os.fspath(fname)
+        self.batch_size = check_integer("batch_size", batch_size, least=1)
+        self.batches_ahead = check_integer("batches_ahead", batches_ahead, least=0)
+        self.seed = check_integer("seed", seed)
+        self.num_workers = (
+            num_workers if check_integer("num_workers", num_workers) > 0 else count_cores()
+        )
+        self.drop_last, self.distributed, self.recompile = drop_last, distributed, recompile
+        self.next_epoch = 0
+        self.pipelines: dict[str, Any] = {}  # Empty in FFCV too.
+
+        self._storage = Storage(self.fname, custom_fields, os_cache)
+        self.reader, self.memory_manager = self._storage.reader, self._storage.manager
+        self.field_name_to_f_ix = {name: number for number, name in enumerate(self._storage.fields)}
+        self.pipeline_specs = list_specs(pipelines, self._storage.fields)
+
+        count = int(self.reader.num_samples)
+        everything = np.arange(count, dtype=np.uint64)
+        self.indices = everything if indices is None else read_indices(indices, count)
+        # With no cycle through its order, a loader that is dropped ends its workers at once.
+        self.traversal_order = find_order_class(order, self.indices)(weakref.proxy(self))
+        self.first_traversal_order = self.next_traversal_order()
+
+        self._arguments = {
+            "num_workers": num_workers,
+            "os_cache": os_cache,
+            "order": order,
+            "pipelines": dict(pipelines),
+            "custom_fields": custom_fields,
+            "compile": compile,
+            "on_error": on_error,
+        }
+        self._progress: Progress | None = None  # Of the newest iterator, or of the next.
+        self._is_resuming = False
+        self._epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()
+        self._skipped: set[int] = set()
+        self._resources: Resources | None = None
+        try:
+            self.generate_code()
+        except BaseException:
+            self.close()
+            raise
+
+    def __iter__(self) -> Epoch:
+        self._plan(recompile=self.recompile)
+        assert self._resources is not None
+        progress = Progress(self.next_epoch)
+        if self._is_resuming and self._progress and self._progress.epoch == self.next_epoch:
+            progress = self._progress
+        order = self.next_traversal_order()
+        keys = derive_sample_keys(self.seed, self.next_epoch, order)
+        size, start = self.batch_size, progress.position
+        stop = len(order) - size + 1 if self.drop_last else len(order)
+        batches = [(order[i : i + size], keys[i : i + size]) for i in range(start, stop, size)]
+        on_damage = self._warn_of_skip if self._arguments["on_error"] == "skip" else None
+        epoch = Epoch(
+            self.code,
+            self._storage,
+            self._resources,
+            batches,
+            self.batches_ahead,
+            progress,
+            on_damage,
+        )
+        self._epochs.add(epoch)
+        self._progress, self._is_resuming = progress, False
+        self.next_epoch += 1
+        return epoch
+
+    def next_traversal_order(self) -> np.ndarray:
+        if not len(self.indices):
+            return self.indices
+        order = self.traversal_order.sample_order(self.next_epoch)
+        return read_indices(order, int(self.reader.num_samples), "The traversal order")
+
+    def generate_code(self) -> None:
+        """Plan again, and have custom operations generate their code again."""
+        self._plan(recompile=True)
+
+    def explain(self) -> Plan:
+        """Return the plan of the newest epoch: where each step runs, on what, and why."""
+        return self.graph
+
+    def filter(self, field_name: str, condition: Callable[[Any], bool]) -> Self:
+        """Return a loader like this one, of the samples whose `field_name` meets `condition`."""
+        if field_name not in self._storage.fields:
+            raise PipelineError(
+                f"Field {field_name!r} is not in the dataset. "
+                f"Use one of {list(self._storage.fields)}."
+            )
+        pipelines = dict.fromkeys(self._storage.fields)
+        pipelines[field_name] = self._arguments["pipelines"].get(field_name) or []
+        plain = {"order": OrderOption.SEQUENTIAL, "distributed": False, "drop_last": False}
+        chosen: list[int] = []
+        with self._make_variant(pipelines=pipelines, **plain) as scanner:
+            epoch = iter(scanner)
+            for (batch,) in epoch:
+                pairs = zip(epoch.indices.tolist(), batch, strict=True)
+                chosen += [index for index, sample in pairs if condition(sample)]
+        return self._make_variant(indices=chosen)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next iteration that of `epoch`. A loaded state of that epoch still holds."""
+        self.next_epoch = check_integer("epoch", epoch, least=0)
+        if not (self._is_resuming and self._progress and self._progress.epoch == epoch):
+            self._progress, self._is_resuming = None, False
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return plain data that says how far the newest iterator has been consumed."""
+        return write_state(self._identify(), self.seed, self._progress or Progress(self.next_epoch))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next iteration go on from `state_dict`, with its seed."""
+        self.seed, self._progress = read_state(state_dict, self._identify())
+        self.next_epoch, self._is_resuming = self._progress.epoch, True
+        for holder in (self.traversal_order, getattr(self.traversal_order, "sampler", None)):
+            if holder is not None:
+                holder.seed = self.seed
+
+    def close(self) -> None:
+        """End all iterators, threads and workers. Iterating again starts them again."""
+        for epoch in list(self._epochs):
+            epoch.close()
+        if self._resources is not None:
+            self._resources.close()
+            self._resources = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _plan(self, recompile: bool) -> None:
+        if self._resources is None:
+            self._start()
+        assert self._resources is not None
+        if recompile:
+            self._context.code.clear()
+        self.code, self.graph = make_schedule(self.pipeline_specs, self._context, self._resources)
+
+    def _start(self) -> None:
+        threads = min(self.num_workers, count_cores())
+        self._resources = Resources(threads, self.batches_ahead + 1)
+        sources = {
+            spec.source for spec in self.pipeline_specs.values() if isinstance(spec.source, str)
+        }
+        fields = [field for name, field in self._storage.fields.items() if name in sources]
+        if self._arguments["on_error"] == "raise":  # Better now than hours into the epoch.
+            for field in fields:
+                for _, error in field.find_damage(self.indices):
+                    raise error
+        candidates = self.indices if len(self.indices) else np.arange(self.reader.num_samples)
+        candidates = candidates.astype(self.first_traversal_order.dtype)
+        trials = DatasetTrials(self._resources, self.batch_size, self._storage, fields, candidates)
+        self._context = Context(trials, threads, self._arguments["compile"], self._storage)
+
+    def _make_variant(self, **changes: Any) -> Self:
+        names = (
+            "batch_size",
+            "distributed",
+            "seed",
+            "indices",
+            "drop_last",
+            "batches_ahead",
+            "recompile",
+        )
+        arguments = {name: getattr(self, name) for name in names} | self._arguments | changes
+        variant = type(self).__new__(type(self))
+        Loader.__init__(variant, self._storage.path, **arguments)
+        return variant
+
+    def _identify(self) -> dict[str, Any]:
+        sampler = getattr(self.traversal_order, "sampler", None)
+        return {
+            "dataset": self._storage.fingerprint,
+            "indices": digest_indices(self.indices),
+            "order": type(self.traversal_order).__name__,
+            "world_size": getattr(sampler, "num_replicas", 1),
+        }
+
+    def _warn_of_skip(self, index: int, error: DataError) -> None:
+        if index not in self._skipped:
+            self._skipped.add(index)
+            warnings.warn(f"{str(error).removesuffix(SAMPLE_REMEDY)}It is left out.", stacklevel=4)

@@ -1,0 +1,1 @@
+"""From the user's lists to a schedule: read, infer, lower, synchronize. See `passes.py`."""

@@ -1,0 +1,59 @@
+"""Takes an FFCV operation through FFCV's protocol: accept, declare, generate."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from ffcv_bridge.errors import PipelineError, describe_exception
+from ffcv_bridge.plan.draft import Context
+from ffcv_bridge.plan.read import Node
+from ffcv_bridge.tasks.operation import Code, RunOperation, SharedState, generating_for
+
+
+@contextmanager
+def blaming(node: Node, state: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        given = "" if state.shape is None else f" for {state.dtype} of shape {state.shape}"
+        raise PipelineError(
+            f"{node.site} cannot be set up{given}: {describe_exception(error)}. "
+            "Check its settings and its place in the list."
+        ) from error
+
+
+def declare_custom(context: Context, node: Node, state: Any) -> tuple[Any, Any]:
+    """Return the operation's next state and its request for memory."""
+    with blaming(node, state):
+        if node.stored is not None and context.storage is not None:
+            node.transform.accept_field(node.stored.handler)
+            node.transform.accept_globals(node.stored.metadata, context.storage.memory_read)
+        after, query = node.transform.declare_state_and_memory(replace(state))
+        tuple(map(int, after.shape))  # Fails here, with context, if it is no shape.
+        return after, query
+
+
+def prepare_custom(
+    context: Context, node: Node, state: Any, query: Any, compiles: bool, may_give_up: bool = False
+) -> RunOperation:
+    """Return the task for an operation that was just declared with `state`.
+
+    As in FFCV, its code is generated once and kept until the loader is told to recompile.
+    """
+    operation = node.transform
+    key = node.field, node.position, id(operation), compiles
+    with blaming(node, state):
+        shared_query = operation.declare_shared_memory(state)
+        if key not in context.code:
+            with generating_for(context.threads):
+                functions = operation.generate_code(), operation.generate_code_for_shared_state()
+                if not callable(functions[0]):
+                    raise TypeError("generate_code() returned no function")
+                context.code[key] = [
+                    each and Code(each, compiles, may_give_up, context.threads)
+                    for each in functions
+                ]
+    code, fill = context.code[key]
+    shared = SharedState(id(operation), shared_query, fill) if fill else None
+    return RunOperation(node.site, node.salt, code, query, shared)

@@ -1,0 +1,185 @@
+"""What is known about the samples at one point of a pipeline."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from ffcv.pipeline.state import State
+
+from ffcv_bridge.adapters.samples import (
+    PLAIN_MODES,
+    Kind,
+    Layout,
+    find_kind,
+    name_dtype,
+    to_array,
+    to_numpy_dtype,
+    to_torch_dtype,
+)
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Home:
+    """How the user's own conversions have left the batch.
+
+    We convert samples for a step as it needs. Before the next FFCV operation, and at the end, they
+    come back here, so that our conversions never show.
+    """
+
+    kind: Literal["numpy", "tensor"] = "numpy"
+    layout: Layout | None = None
+    device: torch.device = CPU
+    channels_last: bool = False  # The memory format of an NCHW tensor.
+    is_foreign: bool = False  # Chosen by a foreign transform, not by one of FFCV's operations.
+    is_torch_image: bool = False  # Known to be CHW, not just guessed to be from its shape.
+    is_flat: bool = False  # Images are stored without a channel axis.
+
+    @property
+    def wants_interleaved(self) -> bool:
+        """Whether CHW tensors that are headed here are best laid out as HWC in memory."""
+        return self.channels_last or self.layout == "hwc"
+
+
+@dataclass(frozen=True)
+class Form:
+    """`shape` is that of one sample. Where sizes vary, it is the first's."""
+
+    kind: Kind | None  # None for anything else, such as a number or a tuple.
+    layout: Layout | None
+    shape: tuple[int, ...]
+    dtype: Any  # torch's for tensors, otherwise NumPy's.
+    home: Home
+    device: torch.device = CPU
+    is_batch: bool = False  # Sure to be one array or tensor, not a list of samples.
+    is_foreign: bool = False  # Just as a foreign transform returned it.
+    is_declared: bool = False  # Known from FFCV's operations alone, so the shape is no guess.
+    jit_mode: bool | None = None  # As FFCV's operations have left it; None after a foreign step.
+    pil_mode: str | None = None
+    tensor_class: type[torch.Tensor] = torch.Tensor
+    is_rescaled: bool = False  # We scaled it from uint8 to 0..1, and must scale it back.
+    hides_halves: bool = False  # float16 as int16, since Numba has no half floats.
+
+    @classmethod
+    def observe(cls, sample: Any, likely: Layout | None, home: Home, channels: int = 3) -> Self:
+        """Describe a sample whose layout, if its shape does not tell, is `likely`."""
+        kind = find_kind(sample)
+        if kind is None:
+            return cls(None, None, (), None, home)
+        if kind == "pil":
+            array = to_array(sample)
+            return cls(kind, "hwc", array.shape, array.dtype, home, pil_mode=sample.mode)
+        shape = tuple(sample.shape)
+        form = cls(kind, guess_layout(shape, likely, channels), shape, sample.dtype, home)
+        if kind == "tensor":
+            return replace(form, device=sample.device, tensor_class=type(sample))
+        return form
+
+    @property
+    def channels(self) -> int:
+        if len(self.shape) != 3:
+            return 1
+        return self.shape[0 if self.layout == "chw" else 2]
+
+    @property
+    def is_uint8_image(self) -> bool:
+        return self.layout is not None and name_dtype(self.dtype) == "uint8"
+
+    @property
+    def fits_pil(self) -> bool:
+        return self.kind == "pil" or (self.is_uint8_image and self.channels in PLAIN_MODES)
+
+    @property
+    def state(self) -> Any:
+        """The form in FFCV's terms."""
+        jit_mode = self.kind == "numpy" and bool(self.jit_mode)
+        return State(jit_mode, self.device, self.shape, self.dtype)
+
+    def take_state(self, state: Any) -> "Form":
+        """The form after an operation that declared `state`."""
+        device = torch.device(state.device)
+        stays_tensor = self.kind == "tensor" and not state.jit_mode
+        is_tensor = isinstance(state.dtype, torch.dtype) or device != CPU or stays_tensor
+        dtype = (to_torch_dtype if is_tensor else to_numpy_dtype)(state.dtype)
+        shape = tuple(map(int, state.shape))
+        after = replace(
+            self,
+            kind="tensor" if is_tensor else "numpy",
+            dtype=dtype,
+            device=device,
+            jit_mode=state.jit_mode,
+            hides_halves=self.hides_halves and name_dtype(dtype) == "int16",
+        )
+        return after.take_shape(shape).move_home(self)
+
+    def take_shape(self, shape: tuple[int, ...]) -> "Form":
+        if shape == self.shape:
+            return self
+        return replace(self, shape=shape, layout=guess_layout(shape, self.layout, self.channels))
+
+    def move_home(self, before: "Form") -> "Form":
+        """If a step that the user chose changed how the batch is held, that is its new home."""
+        if (self.kind, self.layout, self.device) == (before.kind, before.layout, before.device):
+            return self
+        kind: Any = "tensor" if self.kind == "tensor" else "numpy"
+        if self.layout == before.layout:
+            return replace(self, home=replace(self.home, kind=kind, device=self.device))
+        return replace(
+            self, home=Home(kind, self.layout, self.device, is_flat=len(self.shape) == 2)
+        )
+
+    def arrange(self, home: Home) -> "Form":
+        """The form of the same samples as one batch, held as `home` says."""
+        if self.kind is None:
+            return replace(self, is_batch=True, is_foreign=False)
+        layout, shape = self.layout and (home.layout or self.layout), self.shape
+        if layout is not None and (layout != self.layout or home.is_flat):
+            height, width = shape[1:] if self.layout == "chw" else shape[:2]
+            if layout == "chw":
+                shape = (self.channels, height, width)
+            else:
+                is_flat = home.is_flat and self.channels == 1
+                shape = (height, width) if is_flat else (height, width, self.channels)
+        dtype = (to_torch_dtype if home.kind == "tensor" else to_numpy_dtype)(self.dtype)
+        arranged = Form(home.kind, layout, shape, dtype, self.home, home.device, is_batch=True)
+        return replace(
+            arranged,
+            is_declared=self.is_declared,
+            jit_mode=self.jit_mode,
+            hides_halves=self.hides_halves,
+        )
+
+    def settle_at_home(self) -> "Form":
+        """The form that the batch has once it is back home."""
+        form = replace(self, dtype=torch.uint8) if self.is_rescaled else self
+        arranged = form.arrange(self.home)
+        return arranged.reveal_halves() if self.kind != arranged.kind == "tensor" else arranged
+
+    def reveal_halves(self) -> "Form":
+        """The form of a tensor once its int16s are seen as the half floats they are."""
+        return replace(self, dtype=torch.float16, hides_halves=False) if self.hides_halves else self
+
+    def __str__(self) -> str:
+        if self.kind is None:
+            return "a Python object"
+        if self.kind == "pil":
+            return f"PIL {self.pil_mode}"
+        noun = "tensor" if self.kind == "tensor" else "array"
+        axes = self.layout.upper() if self.layout and len(self.shape) == 3 else str(self.shape)
+        place = "" if self.device == CPU else f" on {self.device}"
+        return f"{name_dtype(self.dtype)} {axes} {noun}{place}"
+
+
+STORED_IMAGE = Form("numpy", "hwc", (0, 0, 3), np.dtype(np.uint8), Home(layout="hwc"))
+
+
+def guess_layout(shape: tuple[int, ...], likely: Layout | None, channels: int = 3) -> Layout | None:
+    """Go by `likely` unless only the other end of `shape` looks like a count of channels."""
+    if len(shape) != 3:
+        return "hwc" if len(shape) == 2 else None
+    first, last = (shape[axis] in (channels, *PLAIN_MODES) for axis in (0, 2))
+    if first != last:
+        return "chw" if first else "hwc"
+    return likely or "hwc"

@@ -1,0 +1,191 @@
+"""The third pass: fuses runs of steps into tasks, and decides where each runs."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ffcv_bridge.adapters.calls import Call, Chain
+from ffcv_bridge.adapters.samples import Conversion, find_kind, to_array
+from ffcv_bridge.plan.draft import Context
+from ffcv_bridge.plan.forms import CPU
+from ffcv_bridge.plan.programs import ProgramBuilder
+from ffcv_bridge.plan.steps import EachSample, Place, ReadImages, Ready, Step
+from ffcv_bridge.runtime.job import Task
+from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.runtime.slots import count_bytes
+from ffcv_bridge.runtime.workers import Unsendable
+from ffcv_bridge.tasks.arrange import Arrange, Duplicate
+from ffcv_bridge.tasks.program import GivenImages, RunProgram
+from ffcv_bridge.tasks.python import CallHere, CallInWorkers, Room, SampleWork
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A task, with the numbers of the values that it reads and of the one that it writes."""
+
+    task: Task
+    place: Place
+    reads: tuple[int, ...]
+    writes: int
+
+
+@dataclass(frozen=True)
+class Lowered:
+    units: list[Unit]  # Each comes after those that it reads from.
+    outputs: list[int]
+    reasons: dict[Step, str]  # Why a foreign step is not compiled.
+
+
+@dataclass
+class _Run:
+    """Steps that follow each other with no branch between them, and that make one task."""
+
+    steps: list[Step]
+    builder: ProgramBuilder | None = None  # If they are compiled.
+
+
+def lower(
+    steps: Sequence[Step], outputs: Sequence[Step], context: Context, resources: Resources
+) -> Lowered:
+    """Values are numbered as their steps are, and -1 is a value given from outside."""
+    uses = Counter([*(step.source for step in steps), *outputs])
+    numbers = {step: number for number, step in enumerate(steps)}
+    spare_numbers = itertools.count(len(steps))
+    gathered = {
+        step.source for step in steps if isinstance(getattr(step.action, "task", 0), Arrange)
+    }
+    reasons: dict[Step, str] = {}
+    units: list[Unit] = []
+    for run in _fuse(steps, uses, reasons):
+        for members, task, place in _make_tasks(run, gathered, reasons, context, resources):
+            source = members[0].source
+            reads = () if source is None else (numbers.get(source, -1),)
+            if reads and uses[source] > 1 and not isinstance(task, RunProgram):
+                units.append(Unit(Duplicate(), "stage", reads, next(spare_numbers)))
+                reads = (units[-1].writes,)
+            units.append(Unit(task, place, reads, numbers[members[-1]]))
+    return Lowered(units, [numbers.get(step, -1) for step in outputs], reasons)
+
+
+def _fuse(steps: Sequence[Step], uses: Counter[Any], reasons: dict[Step, str]) -> list[_Run]:
+    runs: list[_Run] = []
+    open_runs: dict[Step | None, _Run] = {}  # By their last step.
+    for step in steps:
+        action, node, source = step.action, step.node, step.source
+        previous = open_runs.get(source) if uses[source] == 1 else None
+        if isinstance(action, Ready):
+            runs.append(_Run([step]))
+            if action.reason is not None:
+                reasons[step] = action.reason
+            continue
+        if isinstance(action, ReadImages):
+            run = _Run([], ProgramBuilder.start_reading(action, node.site, node.salt))
+        elif action.descriptions is not None and (compiled := _find_program(step, previous)):
+            run = compiled
+            assert run.builder is not None
+            run.builder.add(action.descriptions, node.site, node.salt, action.call)
+        else:
+            assert source is not None
+            reasons[step] = action.reason or f"its input is a {source.form}, not a uint8 image"
+            run = previous if previous is not None and previous.builder is None else _Run([])
+        if not run.steps:
+            runs.append(run)
+        run.steps.append(step)
+        open_runs[step] = run
+    return runs
+
+
+def _find_program(step: Step, previous: _Run | None) -> _Run | None:
+    """Return the run of kernels that a described step can join or start, if there is one."""
+    action, source = step.action, step.source
+    assert isinstance(action, EachSample)
+    assert source is not None
+    if previous and previous.builder and previous.builder.can_add(action.descriptions or ()):
+        return previous
+    if source.form.is_uint8_image and source.form.device == CPU:
+        return _Run([], ProgramBuilder(GivenImages(source.node.site, source.form), source.form))
+    return None
+
+
+def _make_tasks(
+    run: _Run, gathered: set[Any], reasons: dict[Step, str], context: Context, resources: Resources
+) -> Iterator[tuple[list[Step], Task, Place]]:
+    steps = run.steps
+    if run.builder is not None:
+        yield steps, run.builder.finish(steps[-1].form), "spread"
+    elif isinstance(action := steps[0].action, Ready):
+        yield steps, action.task, action.place
+    elif context.storage is None:
+        work = replace(_describe_work(steps, gathered), salts=None)
+        yield steps, CallHere(Chain(_list_calls(steps)), work), "stage"
+    else:
+        yield from _place_calls(steps, gathered, reasons, resources)
+
+
+def _place_calls(
+    steps: list[Step], gathered: set[Any], reasons: dict[Step, str], resources: Resources
+) -> Iterator[tuple[list[Step], Task, Place]]:
+    """Send the steps to workers. Those that cannot go run on the caller's thread."""
+    assert steps[0].source is not None
+    calls, work = _list_calls(steps), _describe_work(steps, gathered)
+    forms = [steps[0].source.form, *(step.form for step in steps)]
+    device = next((form.device for form in forms if form.device != CPU), CPU)
+    if device == CPU:
+        try:
+            yield (
+                steps,
+                CallInWorkers(resources.workers, resources.workers.ship(calls), work),
+                "spread",
+            )
+            return
+        except Unsendable as unsendable:
+            if len(steps) > 1:
+                for half in (steps[: len(steps) // 2], steps[len(steps) // 2 :]):
+                    yield from _place_calls(half, gathered, reasons, resources)
+                return
+            reasons[steps[0]] += f"; it runs in the main process, as {unsendable}"
+    yield steps, CallHere(Chain(calls, device), work), "caller"
+
+
+def _list_calls(steps: list[Step]) -> list[Call]:
+    actions = [step.action for step in steps if isinstance(step.action, EachSample)]
+    return [
+        replace(action.call, conversion=Conversion())
+        if number and action.takes_as_is
+        else action.call
+        for number, action in enumerate(actions)
+    ]
+
+
+def _describe_work(steps: list[Step], gathered: set[Any]) -> SampleWork:
+    last = steps[-1]
+    # Images inside a tuple would come out of memory as arrays, which only a batch may hold.
+    room = _guess_room(steps) if last.form.kind or last in gathered else Room()
+    sites, salts = [step.node.site for step in steps], [step.node.salt for step in steps]
+    interleave = last.form.layout == "chw" and last.form.home.wants_interleaved
+    return SampleWork(sites, salts, room, interleave)
+
+
+def _guess_room(steps: list[Step]) -> Room:
+    """Results either have one size, or grow with their inputs."""
+    assert steps[0].source is not None
+    inputs, results, form = list(steps[0].source.trial), steps[-1].trial, steps[-1].form
+    sizes = [count_bytes(result) for result in results]
+    if form.kind is None:
+        return Room(fixed=max(sizes) + 256, alignment=64)
+    is_same_size = all(
+        _count_pixels(a) == _count_pixels(b) for a, b in zip(inputs, results, strict=True)
+    )
+    if len(set(sizes)) == 1 and not is_same_size:
+        return Room(fixed=sizes[0])
+    growth = max(size / max(count_bytes(each), 1) for each, size in zip(inputs, sizes, strict=True))
+    return Room(per_input_byte=growth, alignment=form.dtype.itemsize)
+
+
+def _count_pixels(sample: Any) -> list[int]:
+    """The lengths of the two longest axes, which are an image's height and width."""
+    if find_kind(sample) is None:
+        return []
+    return sorted((to_array(sample) if find_kind(sample) == "pil" else sample).shape)[-2:]

@@ -1,0 +1,236 @@
+"""The first pass: the user's `pipelines` become a forest of nodes, one for each single step."""
+
+import difflib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from ffcv.fields import decoders
+from ffcv.fields.basics import BasicDecoder
+from ffcv.pipeline import PipelineSpec
+from ffcv.pipeline.operation import Operation
+from ffcv.transforms import ModuleWrapper, ToTensor
+
+from ffcv_bridge.adapters.base import name_transform
+from ffcv_bridge.adapters.calls import Promise
+from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.adapters.samples import Kind
+from ffcv_bridge.dataset.storage import StoredField
+from ffcv_bridge.errors import PipelineError, describe_exception
+from ffcv_bridge.runtime.keys import hash_name
+
+_DECODERS = (
+    decoders.SimpleRGBImageDecoder,
+    decoders.BytesDecoder,
+    decoders.NDArrayDecoder,
+    BasicDecoder,
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `wrap`."""
+
+    input: Kind | None = None
+    per_sample: bool | None = None
+    promise: Promise = field(default_factory=Promise)
+    compile: bool = True
+
+
+class Marked(Operation):
+    """A foreign transform with options: the part of `wrap`'s result that planning reads."""
+
+    transform: Any
+    options: Options
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    field: str  # The name of the output.
+    position: int  # The decoder is 0, and each member of a composition counts.
+    transform: Any  # An operation or a callable; None for our own image decoder.
+    parent: "Node | None"  # None for a decoder.
+    stored: StoredField | None
+    options: Options = Options()
+    follows_member: bool = False  # Whether the step before it is of the same composition.
+
+    @property
+    def name(self) -> str:
+        return "Decode" if self.transform is None else name_transform(self.transform)
+
+    @property
+    def site(self) -> str:
+        """How messages begin."""
+        return f"Field {self.field!r}, step {self.position} ({self.name})"
+
+    @property
+    def salt(self) -> int:
+        return hash_name(self.field, self.position)
+
+    @property
+    def is_operation(self) -> bool:
+        return isinstance(self.transform, Operation)
+
+
+@dataclass(frozen=True)
+class Forest:
+    nodes: list[Node]  # Each comes after its parent.
+    outputs: list[Node]  # In the order of a batch's tuple.
+
+
+def list_specs(pipelines: Any, fields: Mapping[str, StoredField]) -> dict[str, Any]:
+    """Return a `PipelineSpec` of our own for each output, in FFCV's order."""
+    if not isinstance(pipelines, Mapping):
+        raise PipelineError(
+            f"pipelines is a {type(pipelines).__name__}. "
+            f"Pass a dict with a list of steps for each field, out of {list(fields)}."
+        )
+    specs = {}
+    for name in [*fields, *(name for name in pipelines if name not in fields)]:
+        given = pipelines.get(name, [])
+        if isinstance(given, PipelineSpec):
+            specs[name] = PipelineSpec(given.source, given.decoder, list(given.transforms))
+        elif given is not None:
+            is_list = isinstance(given, Sequence) and not isinstance(given, str)
+            specs[name] = PipelineSpec(name, None, list(given) if is_list else [given])
+    for name, spec in specs.items():
+        if isinstance(spec.source, str) and spec.source not in fields:
+            near = difflib.get_close_matches(spec.source, fields, 1)
+            raise PipelineError(
+                f"Field {spec.source!r} is not in the dataset, whose fields are {list(fields)}. "
+                + (f"Did you mean {near[0]!r}?" if near else "Use one of those names.")
+            )
+        if spec.default_pipeline:
+            spec.transforms.append(ToTensor())
+        for position, step in enumerate(spec.transforms):
+            check_step(step, f"Field {name!r}, entry {position} of its list")
+    return specs
+
+
+def check_step(step: Any, site: str) -> None:
+    if inspect.isclass(step):
+        name = step.__name__
+        raise PipelineError(f"{site} is the class {name}. Pass an instance of it: {name}(...).")
+    if isinstance(step, list | tuple):
+        raise PipelineError(f"{site} is a list. Unpack it with *, or put it in a Compose.")
+    if not (callable(step) or isinstance(step, Operation)):
+        raise PipelineError(
+            f"{site} is {step!r:.60}, which cannot be called. "
+            "Pass a transform, a function or an FFCV operation."
+        )
+
+
+def read(specs: Mapping[str, Any], fields: Mapping[str, StoredField]) -> Forest:
+    nodes: list[Node] = []
+    ends: dict[str, Node] = {}
+    results: dict[int, list[Node]] = {}  # By the id of what the user listed.
+    waiting = dict(specs)
+    while waiting:
+        name, spec = _pick_ready(waiting, specs, results)
+        steps = list(waiting.pop(name).transforms)
+        if isinstance(spec.source, str):
+            last = _read_decoder(name, spec, steps, fields[spec.source])
+            nodes.append(last)
+            results.setdefault(id(last.transform), []).append(last)
+        else:
+            (last,) = results[id(spec.source)]
+        for step in steps:
+            nodes += expand(step, name, last)
+            last = nodes[-1]
+            results.setdefault(id(step), []).append(last)
+        ends[name] = last
+    return Forest(nodes, [ends[name] for name in specs])
+
+
+def _pick_ready(
+    waiting: Mapping[str, Any], specs: Mapping[str, Any], results: Mapping[int, list[Node]]
+) -> tuple[str, Any]:
+    listed = [step for spec in specs.values() for step in (spec.decoder, *spec.transforms)]
+    for name, spec in waiting.items():
+        if isinstance(spec.source, str):
+            return name, spec
+        uses = sum(step is spec.source for step in listed if step is not None)
+        if uses != 1 or spec.decoder is not None:
+            raise PipelineError(
+                f"Field {name!r} branches from {name_transform(spec.source)}, which stands {uses} "
+                "times in the pipelines. A branch has no decoder, and its source is a field's name "
+                "or a step that stands exactly once."
+            )
+        if id(spec.source) in results:
+            return name, spec
+    raise PipelineError(f"Fields {list(waiting)} branch from each other. Start one from a field.")
+
+
+def _read_decoder(name: str, spec: Any, steps: list[Any], stored: StoredField) -> Node:
+    """Return the field's first node, taking the decoder out of `steps` if it is there."""
+    default = stored.handler.get_decoder_class()
+    decoder = steps.pop(0) if steps and isinstance(steps[0], default) else spec.decoder
+    if decoder is None and not _wants_our_decoder(stored, steps):
+        try:
+            decoder = default()
+        except Exception as error:
+            raise PipelineError(
+                f"Field {name!r} has no default decoder ({describe_exception(error)}). "
+                f"Start its list with a {default.__name__}."
+            ) from error
+    if not (decoder is None or isinstance(decoder, Operation)):
+        raise PipelineError(
+            f"Field {name!r}: its decoder must be an instance of an FFCV operation."
+        )
+    return Node(name, 0, decoder, None, stored)
+
+
+def _wants_our_decoder(stored: StoredField, steps: list[Any]) -> bool:
+    """Ours decodes as Pillow does, but a list that works in FFCV must keep FFCV's pixels."""
+    if not stored.holds_images:
+        return False
+    has_tensors = False
+    for step in steps:
+        is_module = isinstance(step, torch.nn.Module | ModuleWrapper)
+        if not (has_tensors if is_module else isinstance(step, Operation)) or isinstance(
+            step, Marked
+        ):
+            return True
+        has_tensors = has_tensors or isinstance(step, ToTensor)
+    return stored.sizes_differ
+
+
+def expand(step: Any, name: str, parent: Node) -> Iterator[Node]:
+    """Yield a node for `step` or, if it is a plain composition, for each of its members."""
+    for transform, options, follows_member in _take_apart(step, Options()):
+        parent = Node(
+            name, parent.position + 1, transform, parent, parent.stored, options, follows_member
+        )
+        check_step(transform, parent.site)
+        if isinstance(transform, _DECODERS) and parent.stored is not None:
+            raise PipelineError(
+                f"{parent.site} is a decoder out of place. A list has one at most, first, and "
+                f"for this field it is a {parent.stored.handler.get_decoder_class().__name__}."
+            )
+        yield parent
+
+
+def _take_apart(step: Any, options: Options) -> Iterator[tuple[Any, Options, bool]]:
+    if isinstance(step, Marked):
+        step, options = (
+            step.transform,
+            replace(step.options, compile=step.options.compile & options.compile),
+        )
+    if type(step) is ModuleWrapper:
+        step = step.module
+    members = None if options.per_sample is False else find_adapter(step).split(step)
+    if not members:
+        yield step, options, False
+        return
+    if not isinstance(step, torch.nn.Sequential):  # A library's composition is written for samples.
+        options = replace(options, per_sample=True)
+    for number, member in enumerate(members):
+        own = replace(
+            options,
+            input=options.input if number == 0 else None,
+            promise=options.promise if number == len(members) - 1 else Promise(),
+        )
+        for inner, (transform, inner_options, follows) in enumerate(_take_apart(member, own)):
+            yield transform, inner_options, follows if inner else number > 0

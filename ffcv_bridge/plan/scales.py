@@ -1,0 +1,81 @@
+"""Warns when a normalisation's statistics and its images are on different scales."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from ffcv_bridge.adapters.contents import walk
+from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.adapters.samples import find_kind, to_tensor
+from ffcv_bridge.plan.draft import Context
+from ffcv_bridge.plan.read import Node
+
+_SURELY_LEVELS = 8  # Neither pixels nor statistics in 0..1 come near this.
+_SLIPS = {
+    "statistics": (
+        "its mean and std are for values in 0..255, but its images hold 0..1. "
+        "Divide mean and std by 255"
+    ),
+    "images": (
+        "its mean and std are for values in 0..1, but its images hold 0..255. "
+        "Multiply mean and std by 255, or scale the images, as ToTensor does"
+    ),
+    "unit": "it takes floats in 0..1, but its images hold 0..255. Hand it uint8, or scale them",
+}
+
+
+@contextmanager
+def watch_scales(context: Context, node: Node, transform: Any) -> Iterator[Callable[[Any], None]]:
+    """Watch the trial calls of `transform`. Tell the function that this yields each input.
+
+    Normalising modules are found wherever they are, even inside the user's own.
+    """
+    peaks: dict[int, tuple[Any, float]] = {}
+    thread = threading.get_ident()
+
+    def note(receiver: Any, sample: Any) -> None:
+        is_ours = find_kind(sample) in ("numpy", "tensor") and threading.get_ident() == thread
+        if is_ours and (peak := _find_peak(sample, receiver)) is not None:
+            peaks[id(receiver)] = receiver, max(peak, peaks.get(id(receiver), (None, 0))[1])
+
+    with ExitStack() as hooks:
+        for each in walk(transform):
+            if issubclass(type(each), torch.nn.Module) and find_adapter(each).read_statistics(each):
+                hook = each.register_forward_pre_hook(lambda it, inputs: note(it, [*inputs, 0][0]))
+                hooks.callback(hook.remove)
+        yield lambda sample: note(transform, sample)
+
+    for receiver, peak in peaks.values():
+        slip = _find_slip(receiver, peak)
+        if slip is not None and node.site not in context.warned:
+            context.warned.add(node.site)
+            warnings.warn(f"{node.site}: the scales do not match: {_SLIPS[slip]}.", stacklevel=1)
+
+
+def _find_peak(sample: Any, receiver: Any) -> float | None:
+    """None if the receiver would refuse this sample, or has no scale of its own."""
+    adapter = find_adapter(receiver)
+    if not (adapter.wants_unit_range or adapter.read_statistics(receiver)):
+        return None
+    tensor = to_tensor(sample)
+    is_refused = isinstance(sample, torch.Tensor) and not tensor.is_floating_point()
+    if is_refused or tensor.is_meta or not tensor.numel():
+        return None
+    return tensor.detach().float().abs().max().item()
+
+
+def _find_slip(receiver: Any, peak: float) -> str | None:
+    statistics = find_adapter(receiver).read_statistics(receiver)
+    if statistics is None:
+        return "unit" if peak > 4 * _SURELY_LEVELS else None
+    try:
+        mean, std = (torch.as_tensor(each).abs().max().item() for each in statistics)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    if max(mean, std) > _SURELY_LEVELS and 0 < peak < 1.01:
+        return "statistics"
+    return "images" if 0 < mean <= 1 and std <= 1 and peak > 4 * _SURELY_LEVELS else None

@@ -1,0 +1,140 @@
+"""Runs steps on a few real samples, to learn what nothing declares."""
+
+import copy
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffcv_bridge.adapters.samples import find_kind, to_array
+from ffcv_bridge.dataset.storage import Storage, StoredField
+from ffcv_bridge.errors import DataError, PipelineError, TransformError
+from ffcv_bridge.plan.programs import read_whole_images
+from ffcv_bridge.runtime.job import Job, Task
+from ffcv_bridge.runtime.keys import derive_sample_keys
+from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.runtime.slots import map_leaves
+
+SAMPLES = 4
+_MOST_DAMAGED = 256  # How far to look for sound samples.
+
+
+class Trials:
+    """Trial runs, with draws that are the same for every seed and epoch.
+
+    A trial value is a batch, or a list, of `SAMPLES` samples.
+    """
+
+    def __init__(self, resources: Resources, batch_size: int) -> None:
+        self._resources, self.batch_size = resources, batch_size
+
+    @property
+    def indices(self) -> np.ndarray:
+        return np.arange(SAMPLES)
+
+    def run(self, task: Task, value: Any, *, in_full: bool = False) -> Any:
+        """Run `task` on a copy of `value`. The user's code may count on a batch `in_full`."""
+        job = self._make_job(self.batch_size if in_full else SAMPLES)
+        return self._finish(job, task, _repeat(value, len(job.indices)))
+
+    def _make_job(self, count: int) -> Job:
+        indices = np.resize(self.indices, count)
+        return Job(indices, derive_sample_keys(0, 0, indices), self._resources)
+
+    def _finish(self, job: Job, task: Task, *inputs: Any) -> Any:
+        try:
+            result = job.resolve(task.run(job, *inputs))
+        except TransformError as error:
+            raise PipelineError(str(error)) from error.__cause__
+        if isinstance(result, tuple | dict):
+            return map_leaves(lambda leaf: _repeat(leaf, SAMPLES), result)
+        return _repeat(result, SAMPLES)
+
+
+class DatasetTrials(Trials):
+    """Trials on the first sound samples among `candidates`."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        batch_size: int,
+        storage: Storage,
+        fields: list[StoredField],
+        candidates: np.ndarray,
+    ) -> None:
+        super().__init__(resources, batch_size)
+        self._storage, self._fields, self._candidates = storage, fields, candidates
+        self._images: dict[str, Any] = {}
+
+    @cached_property
+    def indices(self) -> np.ndarray:  # type: ignore[override]
+        sound: list[int] = []
+        errors: list[DataError] = []
+        for start in range(0, min(len(self._candidates), _MOST_DAMAGED), SAMPLES):
+            batch = self._candidates[start : start + SAMPLES]
+            damaged: dict[int, DataError] = {}
+            for field in self._fields:
+                damaged |= self.find_damage(field, batch)
+            errors += damaged.values()
+            sound += np.delete(batch, list(damaged)).tolist()
+            if len(sound) >= SAMPLES:
+                break
+        if not sound:
+            raise errors[0]
+        return np.resize(np.array(sound, self._candidates.dtype), SAMPLES)
+
+    def find_damage(self, field: StoredField, indices: np.ndarray) -> dict[int, DataError]:
+        """Return the error of each damaged sample, by its position in `indices`."""
+        damaged = dict(field.find_damage(indices))
+        rows = np.delete(np.arange(len(indices)), list(damaged))
+        if field.holds_images and len(rows):
+            job = Job(indices[rows], np.zeros(len(rows), np.uint64), self._resources)
+            self._read(job, read_whole_images(field))
+            damaged |= {int(rows[row]): error for row, error in job.damaged.items()}
+        return damaged
+
+    def read(self, task: Task, *, in_full: bool = False) -> Any:
+        """Run a task that reads from the file."""
+        return self._read(self._make_job(self.batch_size if in_full else SAMPLES), task)
+
+    def read_images(self, field: StoredField) -> Any:
+        if field.name not in self._images:
+            self._images[field.name] = self.read(read_whole_images(field))
+        return self._images[field.name]
+
+    def _read(self, job: Job, task: Task) -> Any:
+        with self._storage.open_pages([job.indices]) as job.pages:
+            job.pages.start_batch(0)
+            return self._finish(job, task)
+
+
+def make_alike(samples: Any) -> Any:
+    """Stand the first sample in for those of another size, so that a trial can go on."""
+    if not isinstance(samples, list):
+        return samples
+
+    def outline(sample: Any) -> Any:
+        return map_leaves(lambda leaf: _find_shape(leaf) if find_kind(leaf) else None, sample)
+
+    return [each if outline(each) == outline(samples[0]) else samples[0] for each in samples]
+
+
+def _find_shape(leaf: Any) -> Any:
+    return (tuple(leaf.shape), leaf.dtype) if find_kind(leaf) != "pil" else to_array(leaf).shape
+
+
+def _repeat(value: Any, count: int) -> Any:
+    """Return a copy of a batch or a list, cut or repeated to `count` samples."""
+    if isinstance(value, list):
+        return [copy_sample(value[row % len(value)]) for row in range(count)]
+    if isinstance(value, np.ndarray | torch.Tensor) and value.ndim and len(value):
+        return value[np.arange(count) % len(value)]
+    return value
+
+
+def copy_sample(sample: Any) -> Any:
+    def copy_leaf(leaf: Any) -> Any:
+        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
+
+    return map_leaves(copy_leaf, sample)

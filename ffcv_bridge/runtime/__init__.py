@@ -1,0 +1,1 @@
+"""Runs a plan: threads, worker processes, buffers, errors and shutdown."""

@@ -1,0 +1,32 @@
+"""Keys, from which every draw follows: seed, epoch, sample, its repeat in the epoch, and step."""
+
+import hashlib
+
+import numpy as np
+
+from ffcv_bridge.kernels.draws import derive
+
+
+def hash_name(*parts: object) -> int:
+    """Return 64 bits that depend only on `parts`, in any process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def derive_sample_keys(seed: int, epoch: int, order: np.ndarray) -> np.ndarray:
+    """Return a uint64 key for each entry of an epoch's order."""
+    keys = np.full(len(order), hash_name(int(seed), int(epoch)), np.uint64)
+    return derive(derive(keys, order.astype(np.uint64)), _count_repeats(order))
+
+
+def derive_step_keys(sample_keys: np.ndarray, salt: int) -> np.ndarray:
+    return derive(sample_keys, np.uint64(salt))
+
+
+def _count_repeats(order: np.ndarray) -> np.ndarray:
+    """For each entry, how often its index occurred before it."""
+    repeats = np.zeros(len(order), np.uint64)
+    if np.bincount(order.astype(np.int64)).max(initial=0) > 1:
+        ranking = np.argsort(order, kind="stable")
+        ranked = order[ranking]
+        repeats[ranking] = np.arange(len(order)) - np.searchsorted(ranked, ranked)
+    return repeats

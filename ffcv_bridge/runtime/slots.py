@@ -1,0 +1,92 @@
+"""Puts samples into flat memory and finds them there again, so that only their places travel."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ffcv_bridge.adapters.samples import PLAIN_MODES, to_array
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """An array, or for one of torch's types a tensor, at `offset` in some memory."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: Any
+    interleaved: bool = False  # Whether the last three axes, CHW, lie in memory as HWC.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def view(self, memory: np.ndarray) -> Any:
+        flat = memory[self.offset : self.offset + self.size]
+        if not isinstance(self.dtype, torch.dtype):
+            return flat.view(self.dtype).reshape(self.shape)
+        tensor = torch.from_numpy(flat).view(self.dtype)
+        if not self.interleaved:
+            return tensor.view(self.shape)
+        *batch, channels, height, width = self.shape
+        return tensor.view(*batch, height, width, channels).movedim(-1, -3)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `function` to all that is inside nested plain lists, tuples and dicts."""
+    if type(tree) in (list, tuple):
+        return type(tree)(map_leaves(function, branch) for branch in tree)
+    if type(tree) is dict:
+        return {name: map_leaves(function, branch) for name, branch in tree.items()}
+    return function(tree)
+
+
+def count_bytes(tree: Any) -> int:
+    """The room that `put` needs for `tree`, alignment aside."""
+    sizes: list[int] = []
+    map_leaves(lambda leaf: sizes.append(getattr(_flatten(leaf), "nbytes", 0)), tree)
+    return sum(sizes)
+
+
+def put(tree: Any, memory: np.ndarray, start: int, stop: int, interleave: bool = False) -> Any:
+    """Copy the pixels in `tree` to `memory[start:stop]`, and return it with slots in their place.
+
+    Plain PIL images become HWC arrays. What does not fit, or is no array, stays in the tree.
+    """
+
+    def put_leaf(leaf: Any) -> Any:
+        nonlocal start
+        value = _flatten(leaf)
+        if value is None:
+            return leaf
+        is_tensor = isinstance(value, torch.Tensor)
+        offset = start + -start % value.dtype.itemsize
+        interleaved = interleave and is_tensor and value.ndim == 3
+        slot = Slot(offset, tuple(value.shape), value.dtype, interleaved)
+        if offset + slot.size > stop:
+            return value.clone() if is_tensor else leaf.copy()
+        slot.view(memory)[...] = value
+        start = offset + slot.size
+        return slot
+
+    return map_leaves(put_leaf, tree)
+
+
+def take(tree: Any, memory: np.ndarray) -> Any:
+    """Undo `put`, without copying."""
+    return map_leaves(lambda leaf: leaf.view(memory) if isinstance(leaf, Slot) else leaf, tree)
+
+
+def _flatten(leaf: Any) -> Any:
+    """Return the leaf as a plain, non-empty array or CPU tensor, or None if it cannot be one."""
+    if isinstance(leaf, Image.Image) and leaf.mode in PLAIN_MODES.values():
+        leaf = to_array(leaf)
+    if isinstance(leaf, np.ndarray) and leaf.size and not leaf.dtype.hasobject:
+        return leaf
+    if isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout == torch.strided:
+        return leaf.detach().as_subclass(torch.Tensor) if leaf.numel() else None
+    return None

@@ -1,0 +1,109 @@
+"""What a worker process does: load chains of calls, and apply them to samples in shared memory."""
+
+import mmap
+import os
+import pickle
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffcv_bridge.adapters.calls import CallFailed, Chain
+from ffcv_bridge.runtime.shipping import PackedException, pack_reply
+from ffcv_bridge.runtime.slots import put, take
+
+
+@dataclass(frozen=True)
+class Order:
+    """One sample's work. Its result goes to `[start, stop)` of the memory, if it fits."""
+
+    sample: Any
+    keys: Sequence[int] | None
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The state of the loader's process that a transform may depend on."""
+
+    path: list[str]
+    folder: str
+    environment: dict[str, str]
+    default_dtype: Any
+
+
+@dataclass(frozen=True)
+class Request:
+    token: int  # Names the chain.
+    load: tuple[bytes, Surroundings] | None  # The chain, if this worker has not got it yet.
+    forget: set[int]
+    orders: Sequence[Order]
+    interleave: bool
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The call at `position` failed on the sample after the last result."""
+
+    position: int
+    error: Any
+
+
+Reply = tuple[list[Any], Failure | None]
+
+
+def fulfil(chain: Chain, orders: Sequence[Order], memory: np.ndarray, interleave: bool) -> Reply:
+    """Apply `chain` to each sample until one fails. Samples and results are slots in `memory`."""
+    results: list[Any] = []
+    for order in orders:
+        try:
+            result = chain.apply(take(order.sample, memory), order.keys)
+        except CallFailed as failed:
+            return results, Failure(failed.position, failed.__cause__)
+        results.append(put(result, memory, order.start, order.stop, interleave))
+    return results, None
+
+
+def serve(connection: Connection, descriptor: int) -> None:
+    """Answer requests until the connection closes."""
+    chains: dict[int, Chain] = {}
+    memory = np.empty(0, np.uint8)
+    while True:
+        try:
+            message = connection.recv_bytes()
+        except (EOFError, OSError):
+            return
+        try:
+            request: Request = pickle.loads(message)
+            for token in request.forget:
+                chains.pop(token, None)
+            if request.load is not None:
+                chains[request.token] = _load(*request.load)
+            if (size := os.fstat(descriptor).st_size) > len(memory):
+                memory = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+            chain = chains[request.token]
+            results, failure = fulfil(chain, request.orders, memory, request.interleave)
+            if failure is not None:
+                failure = Failure(failure.position, PackedException(failure.error))
+            reply = pack_reply((results, failure))
+        except BaseException as error:
+            reply = pack_reply(([], Failure(-1, PackedException(error))))
+        sys.stdout.flush()
+        connection.send_bytes(reply)
+
+
+def _load(data: bytes, surroundings: Surroundings) -> Chain:
+    sys.path[:] = surroundings.path
+    os.chdir(surroundings.folder)
+    os.environ.update(surroundings.environment)
+    torch.set_default_dtype(surroundings.default_dtype)
+    chain = Chain(pickle.loads(data))
+    torch.set_num_threads(1)
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(1)
+    return chain

@@ -1,0 +1,161 @@
+"""A loader's worker processes."""
+
+import itertools
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+
+import torch
+
+from ffcv_bridge.adapters.calls import Call
+from ffcv_bridge.errors import describe_exception
+from ffcv_bridge.runtime.buffers import SharedBuffers
+from ffcv_bridge.runtime.nursery import ONE_THREAD, Nursery
+from ffcv_bridge.runtime.shipping import list_libraries, list_modules, pack
+from ffcv_bridge.runtime.threads import Threads
+from ffcv_bridge.runtime.worker import Failure, Order, Reply, Request, Surroundings
+
+_tokens = itertools.count()
+
+
+class Unsendable(Exception):
+    """Calls cannot be made in a worker. The message says why."""
+
+
+class WorkerDied(Exception):
+    """The message says how."""
+
+
+@dataclass(frozen=True, eq=False)
+class Parcel:
+    """A chain of calls, pickled as it was at the start of an epoch."""
+
+    data: bytes
+    surroundings: Surroundings
+    libraries: list[str]
+    token: int = field(default_factory=_tokens.__next__)
+
+
+@dataclass
+class _Worker:
+    process: int
+    connection: Connection
+    nursery: Nursery
+    tokens: set[int] = field(default_factory=set)
+
+
+class Workers:
+    """Up to `count` processes, each started when there is work for it and replaced if it dies."""
+
+    def __init__(self, count: int, buffers: SharedBuffers) -> None:
+        self.buffers = buffers
+        self.threads = Threads(count, "ffcv-bridge-workers")  # Each waits for one worker.
+        self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
+        for _ in range(count):
+            self._idle.put(None)
+        self._all: list[_Worker] = []
+        self._parcels: weakref.WeakValueDictionary[int, Parcel] = weakref.WeakValueDictionary()
+        self._lock = threading.RLock()
+        self._is_closed = False
+
+    def ship(self, calls: Sequence[Call]) -> Parcel:
+        """Pickle `calls` and make sure that a worker can load them, or raise `Unsendable`."""
+        modules = list_modules(calls)
+        environment = {name: value for name, value in os.environ.items() if name not in ONE_THREAD}
+        surroundings = Surroundings(
+            sys.path[:], os.getcwd(), environment, torch.get_default_dtype()
+        )
+        # A module's globals may hold what cannot be pickled, and then importing it can still work.
+        for by_value in (modules, set()):
+            try:
+                parcel = Parcel(pack(calls, by_value), surroundings, list_libraries(modules))
+            except Exception as error:
+                cause = f"it cannot be pickled ({describe_exception(error)})"
+                continue
+            self._parcels[parcel.token] = parcel
+            if (failure := self._try_loading(parcel)) is None:
+                return parcel
+            cause = f"a worker cannot load it ({describe_exception(failure.error)})"
+        raise Unsendable(cause)
+
+    def apply(self, parcel: Parcel, orders: Sequence[Order], interleave: bool = False) -> Reply:
+        """Have the next free worker do `fulfil`. Raises `WorkerDied`."""
+        worker = self._idle.get()
+        try:
+            worker = worker or self._start(parcel.libraries)
+            load = None if parcel.token in worker.tokens else (parcel.data, parcel.surroundings)
+            forget = {token for token in worker.tokens if token not in self._parcels}
+            request = Request(parcel.token, load, forget, orders, interleave)
+            worker.connection.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+            answer = worker.connection.recv_bytes()
+        except BaseException as error:  # Even after Ctrl-C, its answer must never be read.
+            code = self._bury(worker) if worker else None
+            self._idle.put(None)
+            if isinstance(error, EOFError | ConnectionError):
+                raise WorkerDied(_describe_exit(code)) from None
+            raise
+        try:
+            results, failure = pickle.loads(answer)
+            worker.tokens -= forget
+            if failure is None or failure.position >= 0:
+                worker.tokens.add(parcel.token)
+        finally:
+            self._idle.put(worker)
+        return results, failure and Failure(failure.position, failure.error.unpack())
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            workers, self._all = self._all, []
+        for worker in workers:
+            worker.nursery.release(worker.process)
+        self.threads.close()
+        while not self._idle.empty():
+            if idle := self._idle.get():
+                idle.connection.close()
+
+    def _try_loading(self, parcel: Parcel) -> Failure | None:
+        # Those that died since the last epoch are replaced without a word: nothing was lost.
+        for _ in range(self.threads.count + 1):
+            try:
+                return self.apply(parcel, [])[1]
+            except WorkerDied as error:
+                failure = Failure(-1, error)
+        return failure
+
+    def _start(self, libraries: list[str]) -> _Worker:
+        nursery = Nursery.acquire()
+        try:
+            worker = _Worker(*nursery.fork(libraries, self.buffers.descriptor), nursery)
+        except BaseException:
+            nursery.release(None)
+            raise
+        with self._lock:
+            self._all.append(worker)
+            if self._is_closed:
+                self._bury(worker)
+        return worker
+
+    def _bury(self, worker: _Worker) -> int | None:
+        worker.connection.close()
+        with self._lock:
+            if worker not in self._all:
+                return None
+            self._all.remove(worker)
+        return worker.nursery.release(worker.process)
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "for an unknown reason"
+    if code >= 0:
+        return f"with exit code {code}"
+    hint = ", which often means that memory ran out" if -code == signal.SIGKILL else ""
+    return f"of signal {-code} ({signal.strsignal(-code)}){hint}"

@@ -1,0 +1,150 @@
+"""Tasks that change how a batch is held: one array or a list, NumPy or torch, HWC or CHW, where."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import default_collate
+
+from ffcv_bridge.adapters.samples import find_kind, name_dtype, to_array, to_tensor
+from ffcv_bridge.errors import TransformError, describe_exception
+from ffcv_bridge.plan.forms import Form
+from ffcv_bridge.runtime.job import Job
+from ffcv_bridge.runtime.slots import map_leaves
+
+_WORTH_SPREADING = 1 << 20  # Bytes.
+
+
+@dataclass(frozen=True)
+class Arrange:
+    """Makes one batch of form `after` from samples of form `before`, copying only if it must."""
+
+    site: str
+    before: Form
+    after: Form
+
+    def run(self, job: Job, batch: Any) -> Any:
+        if isinstance(batch, list) and not self.before.is_batch:
+            batch = self._collate(job, batch)
+        if self.before.kind is None:
+            return batch
+        if self.after.kind == "numpy":
+            array = self._move_axes(to_array(batch))
+            if array.dtype == self.after.dtype and array.flags.c_contiguous:
+                return array
+            return _fill(job, job.resources.buffers.take(array.shape, self.after.dtype), array)
+        return self._arrange_tensor(job, to_tensor(batch))
+
+    def _move_axes(self, batch: Any) -> Any:
+        layouts = self.before.layout, self.after.layout
+        if len(self.before.shape) < len(self.after.shape):
+            return batch[:, None]
+        if len(self.before.shape) > len(self.after.shape):
+            return batch.squeeze(1 if self.before.layout == "chw" else 3)
+        if layouts in (("hwc", "chw"), ("chw", "hwc")):
+            order = (0, 3, 1, 2) if self.after.layout == "chw" else (0, 2, 3, 1)
+            return batch.transpose(order) if isinstance(batch, np.ndarray) else batch.permute(order)
+        return batch
+
+    def _arrange_tensor(self, job: Job, tensor: torch.Tensor) -> torch.Tensor:
+        before, after = self.before, self.after
+        if before.hides_halves and not after.hides_halves:
+            tensor = tensor.view(torch.float16)
+        # A custom operation may have declared another type than it returns.
+        dtype = tensor.dtype if name_dtype(before.dtype) == name_dtype(after.dtype) else after.dtype
+        if before.is_batch and (before.kind, before.layout) == (after.kind, after.layout):
+            interleaved = tensor.ndim == 4 and not tensor.is_contiguous()  # It stays as it is.
+        else:
+            interleaved = after.home.channels_last and after.layout == "chw"
+        memory_format = torch.channels_last if interleaved else torch.contiguous_format
+        tensor = self._move_axes(tensor).to(after.device, non_blocking=tensor.is_cpu)
+        if tensor.dtype == dtype and tensor.is_contiguous(memory_format=memory_format):
+            return tensor
+        if not tensor.is_cpu or tensor.requires_grad:
+            return tensor.to(dtype).contiguous(memory_format=memory_format)
+        shape = (tensor.movedim(1, 3) if interleaved else tensor).shape
+        out = job.resources.buffers.take(tuple(shape), dtype)
+        return _fill(job, out.movedim(3, 1) if interleaved else out, tensor)
+
+    def _collate(self, job: Job, samples: list[Any]) -> Any:
+        """As a DataLoader does, except that images and arrays make an array, not a tensor."""
+        first = samples[0]
+        if type(first) in (list, tuple, dict):
+            names = first if isinstance(first, dict) else range(len(first))
+            outlines = [list(each) if type(each) is dict else _outline(each) for each in samples]
+            self._check_alike(job, outlines)
+            parts = {name: self._collate(job, [each[name] for each in samples]) for name in names}
+            return parts if isinstance(first, dict) else tuple(parts.values())
+        samples = [to_array(each) if isinstance(each, Image.Image) else each for each in samples]
+        self._check_alike(job, [_outline(each) for each in samples])
+        first = samples[0]
+        if isinstance(first, np.ndarray) or (isinstance(first, torch.Tensor) and first.is_cpu):
+            out = job.resources.buffers.take((len(samples), *first.shape), first.dtype)
+            for row, sample in enumerate(samples):
+                out[row] = sample
+            return out
+        try:
+            return default_collate(samples)
+        except (TypeError, RuntimeError) as error:
+            raise TransformError(
+                f"{self.site}: its results cannot be made into a batch "
+                f"({describe_exception(error)}). Return images, arrays, tensors or numbers."
+            ) from error
+
+    def _check_alike(self, job: Job, outlines: list[Any]) -> None:
+        for row, outline in enumerate(outlines):
+            if outline != outlines[0]:
+                raise TransformError(
+                    f"{self.site}: sample {job.indices[0]} is {outlines[0]}, but sample "
+                    f"{job.indices[row]} is {outline}, and they are in one batch. "
+                    "Add a Resize or a crop to a fixed size after this step, or use batch_size=1."
+                )
+
+
+def _outline(sample: Any) -> str:
+    if find_kind(sample) is not None:
+        return f"{name_dtype(sample.dtype)} of shape {tuple(sample.shape)}"
+    if isinstance(sample, list | tuple):
+        return f"a sequence of {len(sample)}"
+    return "a number" if isinstance(sample, int | float | np.number) else type(sample).__name__
+
+
+def _fill(job: Job, out: Any, source: Any) -> Any:
+    def copy_rows(rows: slice) -> None:
+        out[rows] = source[rows]
+
+    if out.nbytes < _WORTH_SPREADING or len(out) != len(job.indices):
+        out[...] = source
+    else:
+        job.resolve(job.spread(copy_rows, lambda _: None))
+    return out
+
+
+@dataclass(frozen=True)
+class SqueezeSamples:
+    """FFCV's `Squeeze`, except that a batch of one keeps its batch axis."""
+
+    axes: tuple[Any, ...]
+
+    def run(self, job: Job, batch: Any) -> Any:
+        return self.squeeze(batch)
+
+    def squeeze(self, batch: Any) -> Any:
+        if self.axes:
+            return batch.squeeze(self.axes if len(self.axes) > 1 else self.axes[0])
+        return batch.squeeze(tuple(axis for axis in range(1, batch.ndim) if batch.shape[axis] == 1))
+
+
+class Duplicate:
+    """Gives a branch a batch of its own, as any step may work in place."""
+
+    def run(self, job: Job, batch: Any) -> Any:
+        def duplicate(leaf: Any) -> Any:
+            if isinstance(leaf, np.ndarray):
+                return _fill(job, job.resources.buffers.take(leaf.shape, leaf.dtype), leaf)
+            return leaf.clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
+
+        return map_leaves(duplicate, batch)

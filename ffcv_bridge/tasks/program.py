@@ -1,0 +1,167 @@
+"""The task that takes each sample through a run of kernels, on all threads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffcv_bridge.adapters.samples import find_kind, name_dtype, to_array
+from ffcv_bridge.dataset.checks import JPEG
+from ffcv_bridge.dataset.storage import StoredField
+from ffcv_bridge.errors import TransformError
+from ffcv_bridge.kernels._jpeg import DECODE
+from ffcv_bridge.kernels.decode import decode_view
+from ffcv_bridge.kernels.frame import FRAME, Status
+from ffcv_bridge.kernels.machine import Program
+from ffcv_bridge.plan.forms import Form
+from ffcv_bridge.runtime.job import Job, Pending
+from ffcv_bridge.runtime.slots import Slot
+
+_REMEDIES = {
+    Status.CROP_TOO_LARGE: (
+        "is smaller than the crop, at {height} x {width} pixels. "
+        "Resize it first, or pass pad_if_needed=True."
+    ),
+    Status.EMPTY: "would be left with no pixels. Check this step's settings.",
+    Status.OUT_OF_MEMORY: "needs more memory than there is, at {height} x {width} pixels.",
+}
+
+
+@dataclass(frozen=True)
+class StoredImages:
+    """Images that come from the file."""
+
+    field: StoredField
+
+    def point_at(self, job: Job, frames: np.ndarray) -> Any:
+        """Set the frames' sources. Returns what must stay alive while they are in use."""
+        assert job.pages is not None
+        metadata, extents = self.field.metadata[job.indices], self.field.extents
+        addresses = job.pages.locate(extents.pointers[job.indices])
+        _set_sources(frames, addresses, metadata["height"], metadata["width"], 3)
+        frames["jpeg_size"] = extents.sizes[job.indices] * (metadata["mode"] == JPEG)
+        frames["verify"] = self.field.unverified[job.indices]
+        return job.pages
+
+    def report(self, job: Job, frames: np.ndarray) -> None:
+        """Note which samples are sound, and hand the damaged ones to the job."""
+        self.field.unverified[job.indices[frames["verify"] == 0]] = False
+        failed = np.flatnonzero(frames["status"])
+        if not len(failed):
+            return
+        # Whatever the complaint, the cause may be metadata that gives the wrong size.
+        probes = np.zeros(len(frames), FRAME)
+        self.point_at(job, probes)
+        probes = probes[failed]
+        Program([decode_view(decoder=DECODE, fast=0, radius=0)]).run(probes)
+        for row, probe in zip(failed.tolist(), probes, strict=True):
+            if Status.DAMAGED in (probe["status"], frames[row]["status"]):
+                cause = (probe["message"] or frames[row]["message"]).partition(b"\0")[0].decode()
+                job.damaged[row] = self.field.refuse(job.indices[row], cause)
+
+
+@dataclass(frozen=True)
+class GivenImages:
+    """uint8 images of `form` that come from the step at `site`."""
+
+    site: str
+    form: Form
+
+    def point_at(self, job: Job, frames: np.ndarray, batch: Any) -> Any:
+        if isinstance(batch, list):
+            images = [self._interleave(job, row, each, 0) for row, each in enumerate(batch)]
+            addresses = [image.ctypes.data for image in images]
+            heights, widths = zip(*(image.shape[:2] for image in images), strict=True)
+            _set_sources(frames, addresses, heights, widths, self.form.channels)
+            return images
+        array = self._interleave(job, 0, batch, 1)
+        addresses = array.ctypes.data + array[0].nbytes * np.arange(len(frames))
+        _set_sources(frames, addresses, array.shape[1], array.shape[2], self.form.channels)
+        return array
+
+    def _interleave(self, job: Job, row: int, value: Any, batch_axes: int) -> np.ndarray:
+        """Check a sample or a batch, and return it as a contiguous array with channels last."""
+        found = getattr(value, "mode", None) if find_kind(value) == "pil" else None
+        if find_kind(value) is not None and found in (None, "L", "RGB"):
+            array = to_array(value)
+            found = f"{name_dtype(array.dtype)} of shape {array.shape[batch_axes:]}"
+            if array.ndim == batch_axes + 2:
+                array = array[..., None]
+            elif array.ndim == batch_axes + 3 and self.form.layout == "chw":
+                array = np.moveaxis(array, -3, -1)
+            is_image = array.dtype == np.uint8 and array.size and array.ndim == batch_axes + 3
+            has_rows = not batch_axes or len(array) == len(job.indices)
+            if is_image and has_rows and array.shape[-1] == self.form.channels:
+                return np.ascontiguousarray(array)
+        raise TransformError(
+            f"{self.site}: its result for sample {job.indices[row]} is "
+            f"{found or type(value).__name__}, but the next step was compiled for uint8 images "
+            f"with {self.form.channels} channels, as it returned at first. Make it return one "
+            "kind of image, or pass compile=False."
+        )
+
+
+def _set_sources(
+    frames: np.ndarray, addresses: Any, height: Any, width: Any, channels: int
+) -> None:
+    frames["pixels"], frames["channels"] = addresses, channels
+    frames["y"]["source"], frames["x"]["source"] = height, width
+    frames["stride"] = frames["x"]["source"] * channels
+
+
+@dataclass(frozen=True)
+class RunProgram:
+    """Results are HWC arrays or, if `dtype` is one of torch's, CHW tensors."""
+
+    source: Any  # StoredImages or GivenImages.
+    program: Program
+    sites: Sequence[str]  # For each instruction.
+    channels: int
+    dtype: Any
+    interleaved: bool
+
+    def run(self, job: Job, *inputs: Any) -> Pending:
+        frames = np.zeros(len(job.indices), FRAME)
+        frames["key"] = job.keys
+        sources = self.source.point_at(job, frames, *inputs)
+        result = self._make_room(job, frames)
+
+        def run_rows(rows: slice) -> Any:
+            self.program.run(frames[rows])
+            return sources, result  # Named here so that they outlive the kernels, come what may.
+
+        def finish(_: Any) -> Any:
+            if isinstance(self.source, StoredImages):
+                self.source.report(job, frames)
+            for row in np.flatnonzero(frames["status"]).tolist():
+                if row not in job.damaged:
+                    raise self._explain_failure(job.indices[row], frames[row])
+            return result
+
+        return job.spread(run_rows, finish)
+
+    def _make_room(self, job: Job, frames: np.ndarray) -> Any:
+        rehearsed = self.program.rehearse(frames)
+        sizes = np.stack([rehearsed["y"]["size"], rehearsed["x"]["size"]], axis=1)
+        failed = rehearsed["status"] != Status.OK
+        sizes[failed] = (1, 1) if failed.all() else sizes[~failed][0]  # They will store nothing.
+        lengths = sizes.prod(axis=1) * self.channels * self.dtype.itemsize
+        offsets = lengths.cumsum() - lengths
+        memory = job.resources.buffers.take_bytes(int(lengths.sum()))
+        frames["destination"] = memory.ctypes.data + offsets
+        if (sizes == sizes[0]).all():
+            return self._view(memory, 0, len(frames), *sizes[0].tolist())
+        places = zip(offsets.tolist(), sizes.tolist(), strict=True)
+        return [self._view(memory, offset, 1, *size)[0] for offset, size in places]
+
+    def _view(self, memory: np.ndarray, offset: int, count: int, height: int, width: int) -> Any:
+        is_tensor = isinstance(self.dtype, torch.dtype)
+        shape = (self.channels, height, width) if is_tensor else (height, width, self.channels)
+        return Slot(offset, (count, *shape), self.dtype, self.interleaved).view(memory)
+
+    def _explain_failure(self, index: int, frame: np.void) -> TransformError:
+        remedy = _REMEDIES[Status(frame["status"])]
+        text = remedy.format(height=frame["y"]["size"], width=frame["x"]["size"])
+        return TransformError(f"{self.sites[frame['instruction']]}: sample {index} {text}")

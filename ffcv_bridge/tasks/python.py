@@ -1,0 +1,185 @@
+"""Tasks that call foreign transforms in their own libraries."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffcv_bridge.adapters.calls import CallFailed, Chain
+from ffcv_bridge.errors import TransformError, describe_exception
+from ffcv_bridge.runtime.buffers import SharedBuffers
+from ffcv_bridge.runtime.job import Job, Pending
+from ffcv_bridge.runtime.keys import derive_step_keys
+from ffcv_bridge.runtime.slots import Slot, count_bytes, map_leaves, put, take
+from ffcv_bridge.runtime.worker import Order, Reply, fulfil
+from ffcv_bridge.runtime.workers import Parcel, WorkerDied, Workers
+
+
+def describe_batch(job: Job) -> str:
+    shown = ", ".join(map(str, job.indices[:8].tolist()))
+    return f"the batch of samples {shown}{', ...' if len(job.indices) > 8 else ''}"
+
+
+def blame(site: str, error: BaseException, samples: str) -> TransformError:
+    """The error for a step that raised `error`."""
+    blamed = TransformError(
+        f"{site} failed on {samples}: {describe_exception(error)}. "
+        "The traceback above shows where; fix the step, or leave the sample out with `indices`."
+    )
+    blamed.__cause__ = error
+    return blamed
+
+
+@dataclass(frozen=True)
+class Room:
+    """The bytes to set aside for a result. A wrong guess costs a copy and nothing else."""
+
+    fixed: int = 0
+    per_input_byte: float = 0.0
+    alignment: int = 1
+
+
+@dataclass(frozen=True)
+class SampleWork:
+    """What it takes to hand samples to a chain of calls, and to make a batch of its results."""
+
+    sites: Sequence[str]
+    salts: Sequence[int] | None  # None leaves the generators alone.
+    room: Room
+    interleave: bool
+
+    def draw_up(self, job: Job, batch: Any) -> tuple[np.ndarray, list[Order]]:
+        """Return the memory for the results, and an order for each sample."""
+        room, samples = self.room, list(batch)
+        sizes = np.full(len(samples), room.fixed)
+        if room.per_input_byte:
+            sizes = np.rint([count_bytes(each) * room.per_input_byte for each in samples])
+        sizes = (-(-sizes // room.alignment) * room.alignment).astype(np.int64)
+        stops = sizes.cumsum()
+        keys: Any = [None] * len(samples)
+        if self.salts is not None:
+            keys = np.stack([derive_step_keys(job.keys, salt) for salt in self.salts], 1).tolist()
+        orders = map(Order, samples, keys, (stops - sizes).tolist(), stops.tolist())
+        return job.resources.buffers.take_bytes(max(int(stops[-1]), 1)), list(orders)
+
+    def gather(self, job: Job, replies: Sequence[Reply], memory: np.ndarray, base: int) -> Any:
+        """Return one array if the results lie side by side, else a list. `memory` is at `base`."""
+        results: list[Any] = []
+        for part, failure in replies:
+            results += part
+            if failure is not None:
+                sample = f"sample {job.indices[len(results)]}"
+                raise blame(self.sites[failure.position], failure.error, sample)
+        first = results[0]
+        if isinstance(first, Slot) and all(
+            isinstance(each, Slot) and each == _shift(first, row * first.size)
+            for row, each in enumerate(results)
+        ):
+            return replace(_shift(first, -base), shape=(len(results), *first.shape)).view(memory)
+        return take(map_leaves(lambda leaf: _shift(leaf, -base), results), memory)
+
+
+def _shift(leaf: Any, distance: int) -> Any:
+    if not isinstance(leaf, Slot):
+        return leaf
+    return Slot(leaf.offset + distance, leaf.shape, leaf.dtype, leaf.interleaved)
+
+
+@dataclass(frozen=True)
+class CallHere:
+    """Makes the calls on the thread that runs the task."""
+
+    chain: Chain
+    work: SampleWork
+
+    def run(self, job: Job, batch: Any) -> Any:
+        memory, orders = self.work.draw_up(job, batch)
+        with nullcontext() if self.work.salts is None else self.chain.leaving_no_trace():
+            reply = fulfil(self.chain, orders, memory, self.work.interleave)
+        return self.work.gather(job, [reply], memory, 0)
+
+
+@dataclass(frozen=True)
+class CallInWorkers:
+    workers: Workers
+    parcel: Parcel
+    work: SampleWork
+
+    def run(self, job: Job, batch: Any) -> Pending:
+        buffers = self.workers.buffers
+        memory, orders = self.work.draw_up(job, batch)
+        base = buffers.find_offset(memory.ctypes.data)
+        assert base is not None
+
+        def send(rows: slice) -> Reply:
+            kept = [memory]  # Alive until the worker is done, even if the epoch is abandoned.
+            sent = [
+                Order(
+                    _share(each.sample, buffers, kept),
+                    each.keys,
+                    each.start + base,
+                    each.stop + base,
+                )
+                for each in orders[rows]
+            ]
+            try:
+                return self.workers.apply(self.parcel, sent, self.work.interleave)
+            except WorkerDied as death:
+                raise TransformError(
+                    f"A worker process died {death}, while it ran {' to '.join(self._ends)} on "
+                    f"samples {job.indices[rows].tolist()}. Iterating again starts a new one."
+                ) from None
+
+        return job.spread(
+            send, lambda replies: self.work.gather(job, replies, memory, base), self.workers.threads
+        )
+
+    @property
+    def _ends(self) -> list[str]:
+        return list(dict.fromkeys([self.work.sites[0], self.work.sites[-1]]))
+
+
+def _share(sample: Any, buffers: SharedBuffers, kept: list[np.ndarray]) -> Any:
+    """Return `sample` as slots in shared memory. It is copied there unless it is there already."""
+    if (slot := _find_slot(sample, buffers)) is not None:
+        return slot
+    if not isinstance(sample, np.ndarray | torch.Tensor):
+        return sample
+    kept.append(memory := buffers.take_bytes(max(sample.nbytes, 1)))
+    return _shift(put(sample, memory, 0, len(memory)), buffers.find_offset(memory.ctypes.data) or 0)
+
+
+def _find_slot(sample: Any, buffers: SharedBuffers) -> Slot | None:
+    interleaved = False
+    if isinstance(sample, np.ndarray) and sample.flags.c_contiguous:
+        address = sample.ctypes.data
+    elif isinstance(sample, torch.Tensor) and sample.is_contiguous():
+        address = sample.data_ptr()
+    elif isinstance(sample, torch.Tensor) and sample.ndim == 3:
+        address, interleaved = sample.data_ptr() * sample.movedim(0, 2).is_contiguous(), True
+    else:
+        return None
+    offset = buffers.find_offset(address)
+    return None if offset is None else Slot(offset, tuple(sample.shape), sample.dtype, interleaved)
+
+
+@dataclass(frozen=True)
+class CallOnBatch:
+    """Hands a transform the whole batch."""
+
+    site: str
+    chain: Chain
+    salt: int | None  # None leaves the generators alone.
+
+    def run(self, job: Job, batch: Any) -> Any:
+        try:
+            if self.salt is None:
+                return self.chain.apply(batch, None)
+            with self.chain.leaving_no_trace():
+                return self.chain.apply(batch, derive_step_keys(job.keys[:1], self.salt).tolist())
+        except CallFailed as failed:
+            error = failed.__cause__ or failed
+        raise blame(self.site, error, describe_batch(job))

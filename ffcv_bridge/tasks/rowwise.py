@@ -1,0 +1,105 @@
+"""Runs those of FFCV's own operations that treat each sample alone, one sample at a time.
+
+That gives each sample a draw of its own key, and the work goes to our threads, not Numba's.
+"""
+
+import copy
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from ffcv import transforms
+from ffcv.pipeline.state import State
+
+from ffcv_bridge.runtime.job import Job, Pending
+from ffcv_bridge.runtime.keys import derive_step_keys
+from ffcv_bridge.tasks.operation import allocate, generating_for
+from ffcv_bridge.tasks.python import blame, describe_batch
+
+
+@dataclass(frozen=True)
+class Habits:
+    draws: bool
+    in_place: bool
+    needs_rgb: bool = False  # It would read or write out of bounds on anything but uint8 RGB.
+
+
+ROWWISE = {
+    transforms.Cutout: Habits(draws=True, in_place=True),
+    transforms.NormalizeImage: Habits(draws=False, in_place=False, needs_rgb=True),
+    transforms.Poison: Habits(draws=False, in_place=True),
+    transforms.RandomBrightness: Habits(draws=True, in_place=True),
+    transforms.RandomContrast: Habits(draws=True, in_place=True),
+    transforms.RandomHorizontalFlip: Habits(draws=True, in_place=False),
+    transforms.RandomResizedCrop: Habits(draws=True, in_place=False, needs_rgb=True),
+    transforms.RandomSaturation: Habits(draws=True, in_place=True),
+    transforms.RandomTranslate: Habits(draws=True, in_place=True),
+    transforms.ReplaceLabel: Habits(draws=False, in_place=True),
+}
+
+
+def freeze(operation: Any) -> Any:
+    """Return a copy with today's settings and no ties to a dataset."""
+    frozen = copy.copy(operation)
+    frozen.field = frozen.metadata = frozen.memory_read = None
+    if isinstance(frozen, transforms.RandomResizedCrop):  # Numba can take tuples but not lists.
+        frozen.scale, frozen.ratio = tuple(frozen.scale), tuple(frozen.ratio)
+    return frozen
+
+
+@lru_cache(maxsize=64)
+def _compile_loop(pickled_operation: bytes) -> Callable[..., None]:
+    """Operations with the same settings share their code, in all loaders."""
+    operation = pickle.loads(pickled_operation)
+    with generating_for(threads=1):
+        function = operation.generate_code()
+    draws, with_indices = ROWWISE[type(operation)].draws, hasattr(function, "with_indices")
+    apply = numba.njit(function, fastmath=True, nogil=True, error_model="numpy")
+
+    def loop(samples: Any, memory: Any, indices: Any, keys: Any) -> None:
+        for i in range(len(samples)):
+            if draws:
+                np.random.seed(keys[i] >> np.uint64(32))
+            if with_indices:
+                apply(samples[i : i + 1], memory[i : i + 1], indices[i : i + 1])
+            else:
+                apply(samples[i : i + 1], memory[i : i + 1])
+
+    return numba.njit(loop, nogil=True)
+
+
+class RunRowwise:
+    def __init__(self, site: str, salt: int, frozen: Any) -> None:
+        self._site, self._salt, self._operation = site, salt, frozen
+        self._habits = ROWWISE[type(frozen)]
+        self._loop = _compile_loop(pickle.dumps(frozen))
+
+    def run(self, job: Job, batch: np.ndarray) -> Pending:
+        try:
+            state = State(True, torch.device("cpu"), batch.shape[1:], batch.dtype)
+            query = declare(self._operation, state)[1]
+        except Exception as error:
+            raise blame(self._site, error, describe_batch(job)) from error
+        memory = batch if query is None else allocate(job, query)
+        indices, keys = job.indices.astype(np.int64), derive_step_keys(job.keys, self._salt)
+
+        def run_rows(rows: slice) -> None:
+            try:
+                self._loop(batch[rows], memory[rows], indices[rows], keys[rows])
+            except Exception as error:
+                raise blame(self._site, error, describe_batch(job)) from error
+
+        return job.spread(run_rows, lambda _: batch if self._habits.in_place else memory)
+
+
+def declare(frozen: Any, state: Any) -> tuple[Any, Any]:
+    """`declare_state_and_memory`, with the check of the input that FFCV leaves out."""
+    is_rgb = state.dtype == np.uint8 and len(state.shape) == 3 and state.shape[2] == 3
+    if ROWWISE[type(frozen)].needs_rgb and not is_rgb:
+        raise TypeError(f"it takes uint8 RGB images, not {state.dtype} of shape {state.shape}")
+    return frozen.declare_state_and_memory(state)

@@ -1,0 +1,179 @@
+"""`wrap`: makes an FFCV operation of any transform."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from ffcv.pipeline.allocation_query import AllocationQuery
+from ffcv.pipeline.compiler import Compiler
+from ffcv.pipeline.operation import Operation
+from ffcv.pipeline.state import State
+
+from ffcv_bridge.adapters.base import name_transform
+from ffcv_bridge.adapters.calls import Promise
+from ffcv_bridge.adapters.samples import KINDS, Kind, name_dtype, to_torch_dtype
+from ffcv_bridge.errors import PipelineError, TransformError
+from ffcv_bridge.plan.draft import Context, Draft
+from ffcv_bridge.plan.forms import Form, Home, guess_layout
+from ffcv_bridge.plan.infer import infer
+from ffcv_bridge.plan.lower import Lowered, lower
+from ffcv_bridge.plan.read import Marked, Node, Options, check_step, expand
+from ffcv_bridge.plan.steps import Step
+from ffcv_bridge.plan.trials import SAMPLES, Trials
+from ffcv_bridge.runtime.job import Job
+from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.runtime.threads import count_cores
+
+
+def wrap(
+    transform: Any,
+    *,
+    input: Kind | None = None,
+    per_sample: bool | None = None,
+    shape: Sequence[int] | None = None,
+    dtype: Any = None,
+    compile: bool = True,
+) -> Any:
+    """Return an FFCV `Operation` that applies `transform`.
+
+    Our `Loader` needs this only for the keywords, which override detection. The operation also
+    works in `ffcv.Loader`, wherever no compiled operation follows it.
+
+    Args:
+        transform: A torchvision, albumentations, timm or kornia transform, a module or a function.
+        input: Hand it a `"pil"` image, an HWC `"numpy"` array or a CHW `"tensor"`.
+        per_sample: Whether it gets one sample at a time, or the whole batch.
+        shape: The shape of each sample that it returns. Another is an error.
+        dtype: Their NumPy or torch type. With `input`, `shape` and `dtype`, no trial is made.
+        compile: False calls it in its own library even if there is a kernel for it.
+    """
+    check_step(transform, "The argument of wrap()")
+    if input not in (None, *KINDS) or (input == "pil" and per_sample is False):
+        raise PipelineError(
+            f"wrap() cannot hand over {input!r}. Use input='pil', 'numpy' or 'tensor'; "
+            "a whole batch cannot be a PIL image."
+        )
+    try:
+        promise = Promise(
+            None if shape is None else tuple(map(int, shape)),
+            None if dtype is None else name_dtype(dtype),
+            isinstance(dtype, torch.dtype),
+        )
+    except (TypeError, ValueError) as error:
+        raise PipelineError(
+            f"wrap() takes a tuple for shape and a NumPy or torch type for dtype: {error}."
+        ) from None
+    options = Options(input, per_sample, promise, compile)
+    if not isinstance(transform, Operation):
+        return Wrapped(transform, options)
+    if options == Options():
+        return transform
+    raise PipelineError(
+        f"{name_transform(transform)} is an FFCV operation already, so wrap()'s keywords cannot "
+        "apply. Use it as it is, or wrap the transform itself."
+    )
+
+
+@dataclass(frozen=True)
+class _Routine:
+    """The plan for one form of input."""
+
+    lowered: Lowered
+    result: Form
+
+
+class Wrapped(Marked):
+    """Our `Loader` reads `transform` and `options`. The methods are for the stock loader."""
+
+    def __init__(self, transform: Any, options: Options) -> None:
+        super().__init__()
+        self.transform, self.options = transform, options
+        self._routines: dict[Any, _Routine] = {}
+        self._context: Context | None = None
+        self._resources: Resources | None = None
+
+    def __repr__(self) -> str:
+        return f"wrap({self.transform!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Wrapped, (self.transform, self.options)
+
+    def declare_state_and_memory(self, previous_state: Any) -> tuple[Any, Any]:
+        """FFCV calls this at each epoch, so that is when the transform is read again."""
+        result = self._plan(previous_state).result
+        if result.kind is None:
+            return replace(previous_state, jit_mode=False), None
+        state = State(False, result.device, result.shape, result.dtype)
+        return state, AllocationQuery(result.shape, result.dtype, result.device)
+
+    def generate_code(self) -> Callable[[Any, Any], Any]:
+        def apply_wrapped(batch: Any, destination: Any) -> Any:
+            device = batch.device if isinstance(batch, torch.Tensor) else torch.device("cpu")
+            state = State(False, device, batch.shape[1:], batch.dtype)
+            routine = self._routines.get(_summarise(state)) or self._plan(state)
+            return self._store(self._run(routine.lowered, batch), destination, routine.result)
+
+        return apply_wrapped
+
+    def _plan(self, state: Any) -> _Routine:
+        if self._resources is None or self._context is None:
+            self._resources = Resources(min(Compiler.num_threads, count_cores()), 0)
+            self._context = Context(Trials(self._resources, SAMPLES), 1, compile=True)
+        form = _read_state(state)
+        root = Node("wrap()", 0, None, None, None)
+        given = Step(root, None, None, form, lambda: _make_noise(form))  # type: ignore[arg-type]
+        nodes, draft = list(expand(self, root.field, root)), Draft(self._context)
+        outputs = infer(draft, nodes, nodes[-1:], given)
+        routine = _Routine(
+            lower(draft.steps, outputs, self._context, self._resources), outputs[0].form
+        )
+        self._routines[_summarise(state)] = routine
+        return routine
+
+    def _run(self, lowered: Lowered, batch: Any) -> Any:
+        assert self._resources is not None
+        keys = torch.randint(1 << 62, (len(batch),)).numpy().view(np.uint64)
+        job, values = Job(np.arange(len(batch)), keys, self._resources), {-1: batch}
+        for unit in lowered.units:
+            values[unit.writes] = job.resolve(unit.task.run(job, *map(values.get, unit.reads)))
+        return values[lowered.outputs[0]]
+
+    def _store(self, result: Any, destination: Any, declared: Form) -> Any:
+        if destination is None:
+            return result
+        if result.shape != destination.shape:
+            raise TransformError(
+                f"{self!r} returned a batch of shape {tuple(result.shape)} after declaring "
+                f"{tuple(destination.shape)}. Make it return one size."
+            )
+        if declared.layout == "chw" and declared.home.channels_last:
+            destination = destination.view(result.movedim(1, 3).shape).movedim(3, 1)
+        destination[...] = result
+        return destination
+
+
+def _summarise(state: Any) -> tuple[Any, ...]:
+    return tuple(map(int, state.shape)), str(state.dtype), str(state.device)
+
+
+def _read_state(state: Any) -> Form:
+    """The stock loader tells no layout, so we go by the shape."""
+    shape, device = tuple(map(int, state.shape)), torch.device(state.device)
+    is_tensor = isinstance(state.dtype, torch.dtype) or device.type != "cpu"
+    kind: Any = "tensor" if is_tensor else "numpy"
+    layout = guess_layout(shape, "chw" if is_tensor else "hwc")
+    is_image = is_tensor and layout == "chw"
+    home = Home(kind, layout, device, is_image, is_torch_image=is_image, is_flat=len(shape) == 2)
+    dtype = to_torch_dtype(state.dtype) if is_tensor else np.dtype(state.dtype)
+    return Form(kind, layout, shape, dtype, home, device, is_batch=True)
+
+
+def _make_noise(form: Form) -> Any:
+    """The stock loader offers no data before it starts, so trials run on this."""
+    noise = np.random.default_rng(0).random((SAMPLES, *form.shape))
+    noise *= 256 if form.is_uint8_image else 1
+    if form.kind == "tensor":
+        return torch.from_numpy(noise).to(form.device, form.dtype)
+    return noise.astype(form.dtype)

@@ -1,0 +1,90 @@
+"""Short ways to load and compare."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import torch
+from ffcv.fields.decoders import IntDecoder
+from ffcv.transforms import Squeeze, ToTensor
+from PIL import Image
+
+from ffcv_bridge import Loader
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def label_steps():
+    """The tensor that this makes is what Numba cannot type in the stock loader."""
+    return [IntDecoder(), ToTensor(), Squeeze()]
+
+
+def make_loader(dataset, steps, batch_size=8, **arguments):
+    arguments = {"num_workers": 2, "seed": 0, "drop_last": False, **arguments}
+    pipelines = {"image": steps, "label": label_steps()}
+    return Loader(dataset.path, batch_size, pipelines=pipelines, **arguments)
+
+
+def first_batch(dataset, steps, batch_size=8, **arguments):
+    """The images of the dataset's first samples."""
+    with make_loader(dataset, steps, batch_size, **arguments) as loader:
+        images, labels = next(iter(loader))
+    assert labels.tolist() == list(range(batch_size))
+    return images
+
+
+def collect(batches):
+    """Return each sample's image as an array, by its label."""
+    return {
+        int(label): np.asarray(image)
+        for images, labels in batches
+        for image, label in zip(images, labels, strict=True)
+    }
+
+
+def list_runs(loader, field="image"):
+    return [step.runs for step in loader.explain().steps if step.field == field]
+
+
+def apply_to_pil(transform, images):
+    """What a Dataset would return."""
+    return [np.asarray(transform(Image.fromarray(image))) for image in images]
+
+
+def to_nchw(images):
+    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
+
+
+def assert_same(actual, expected):
+    """Same type, dtype, shape and values."""
+    assert type(actual) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    else:
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def start_script(folder, source, *arguments, **environment):
+    """Run `source` as a user's script, in a session of its own."""
+    script = folder / "train.py"
+    script.write_text(textwrap.dedent(source))
+    return subprocess.Popen(
+        [sys.executable, script, *map(str, arguments)],
+        cwd=folder,
+        env={**os.environ, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish_script(process):
+    try:
+        output, errors = process.communicate(timeout=110)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return output

@@ -1,0 +1,276 @@
+"""Each foreign transform gets what it would get in a Dataset, and our conversions never show."""
+
+import copy
+import functools
+import pickle
+
+import albumentations as A
+import kornia
+import kornia.augmentation as K
+import numpy as np
+import pytest
+import torch
+import torchvision.transforms as T
+from albumentations.pytorch import ToTensorV2
+from ffcv import transforms as F
+from PIL import Image, ImageOps
+from support.loading import (
+    MEAN,
+    STD,
+    apply_to_pil,
+    assert_same,
+    collect,
+    first_batch,
+    list_runs,
+    make_loader,
+    to_nchw,
+)
+from support.operations import PairField
+from timm.data.transforms import ToNumpy
+from torchvision import tv_tensors
+from torchvision.transforms import functional, v2
+
+from ffcv_bridge import Loader, wrap
+
+
+class MirrorModule(torch.nn.Module):
+    def forward(self, images):
+        return images.flip(-1)
+
+
+MIRRORS = {
+    "v1": T.RandomHorizontalFlip(1),
+    "v1-python": wrap(T.RandomHorizontalFlip(1), compile=False),
+    "v2": v2.RandomApply([v2.RandomHorizontalFlip(1)], p=1),
+    "functional": functional.hflip,
+    "albumentations": A.HorizontalFlip(p=1),
+    "one-of": A.Compose([A.OneOf([A.HorizontalFlip(p=1)], p=1)]),
+    "kornia": K.RandomHorizontalFlip(p=1),
+    "kornia-sequential": K.AugmentationSequential(K.RandomHorizontalFlip(p=1)),
+    "kornia-function": kornia.geometry.hflip,
+    "pillow": ImageOps.mirror,
+    "partial": functools.partial(Image.Image.transpose, method=Image.FLIP_LEFT_RIGHT),
+    "numpy": wrap(np.fliplr, input="numpy"),
+    "module": MirrorModule(),
+    "sequential": torch.nn.Sequential(torch.nn.Identity(), MirrorModule()),
+}
+
+
+@pytest.mark.parametrize("mirror", MIRRORS.values(), ids=MIRRORS)
+def test_any_mirror_works_in_any_place(data, mirror):
+    mirrored = np.stack(data.small.images[:8])[:, :, ::-1].copy()
+    to_image = [F.ToTensor(), F.ToTorchImage()]
+
+    assert_same(first_batch(data.small, [mirror]), mirrored)
+    assert_same(
+        first_batch(data.small, [mirror, F.RandomHorizontalFlip(0), *to_image]), to_nchw(mirrored)
+    )
+    images = first_batch(data.small, [*to_image, mirror])
+    assert_same(images, to_nchw(mirrored))
+    assert images.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("mirror", [MIRRORS[name] for name in ("v1", "v2", "kornia", "pillow")])
+def test_an_hwc_tensor_is_not_taken_for_chw(data, mirror):
+    images = first_batch(data.small, [F.ToTensor(), mirror, F.ToTorchImage()])
+
+    assert_same(images, to_nchw(data.small.images[:8]).flip(-1))
+
+
+@pytest.mark.parametrize(
+    ("steps", "offered"),
+    [
+        ([lambda anything: anything], "PIL RGB"),
+        ([lambda array: array[::2]], "uint8 HWC array"),
+        ([lambda tensor: tensor.float()], "uint8 CHW tensor"),
+        ([A.NoOp(), lambda anything: anything], "uint8 HWC array"),
+        ([A.NoOp(), lambda image: image.convert("L")], "PIL RGB"),
+        ([T.ToTensor(), lambda anything: anything], "float32 CHW tensor"),
+        ([K.RandomHorizontalFlip()], "float32 CHW tensor"),
+        ([T.RandomErasing(p=0.01)], "uint8 CHW tensor"),
+        ([wrap(lambda anything: anything, input="tensor")], "uint8 CHW tensor"),
+    ],
+)
+def test_a_callable_gets_the_first_form_that_it_accepts(data, steps, offered):
+    assert make_loader(data.small, steps).explain().steps[len(steps)].input == offered
+
+
+def expect_class(cls):
+    def check(sample):
+        assert type(sample) is cls
+        return sample
+
+    return check
+
+
+@pytest.mark.parametrize("compile", [True, False])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [T.Grayscale(), T.Resize(9), T.ToTensor()],
+        [lambda image: image.convert("P"), T.Resize(9), lambda image: image.convert("RGB")],
+        [np.array, T.Lambda(lambda array: array[::2]), T.ToTensor(), T.ToPILImage()],
+        [T.FiveCrop(9), lambda crops: torch.stack([T.ToTensor()(crop) for crop in crops])],
+        [v2.ToImage(), expect_class(tv_tensors.Image), v2.ToDtype({tv_tensors.Image: torch.half})],
+        [T.ToTensor(), lambda tensor: tensor.permute(1, 2, 0)],
+        [T.ToTensor(), torch.flatten],
+        [T.Resize(9), ToNumpy()],
+    ],
+)
+def test_a_composition_gives_what_it_gives_in_a_dataset(data, steps, compile):
+    recipe = T.Compose(steps)
+
+    images = first_batch(data.small, [recipe], compile=compile)
+
+    assert_same(np.asarray(images), np.stack(apply_to_pil(recipe, data.small.images[:8])))
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [T.ToTensor()],
+        [T.ToTensor(), F.ToTensor(), F.ToTorchImage()],
+        [F.ToTensor(), F.ToTorchImage(), T.ToTensor()],
+        [T.ToTensor(), F.RandomHorizontalFlip(0), F.ToTensor(), F.ToTorchImage(False)],
+        [A.Compose([A.ToFloat(255), ToTensorV2()])],
+        [v2.ToDtype(torch.float32, scale=True)],
+    ],
+)
+def test_a_foreign_conversion_yields_contiguous_nchw(data, steps):
+    images = first_batch(data.small, steps)
+
+    assert images.is_contiguous()
+    torch.testing.assert_close(images, to_nchw(data.small.images[:8]) / 255)
+
+
+def test_an_array_operation_gets_its_hwc_batch_back(data):
+    images = first_batch(data.small, [T.ToTensor(), F.RandomHorizontalFlip(1.0)])
+
+    assert_same(images, np.stack(data.small.images[:8])[:, :, ::-1] / np.float32(255))
+
+
+@pytest.mark.parametrize("normalize", [K.Normalize(MEAN, STD), T.Normalize(MEAN, STD)])
+def test_normalised_values_are_not_squeezed_back_into_levels(data, normalize):
+    images = first_batch(data.small, [K.RandomVerticalFlip(p=1), normalize])
+
+    expected = T.Normalize(MEAN, STD)(to_nchw(data.small.images[:8]).flip(2) / 255)
+    torch.testing.assert_close(images, expected)
+
+
+def test_kornia_warns_of_floats_that_hold_levels(data):
+    steps = [F.ToTorchImage(), F.Convert(torch.float32), K.RandomBrightness()]
+
+    with pytest.warns(UserWarning, match="takes floats in 0..1"):
+        make_loader(data.small, steps)
+
+
+def test_a_grey_image_keeps_its_channel_axis(data):
+    images = first_batch(data.small, [T.Grayscale(), F.ToTensor(), F.ToTorchImage()])
+
+    assert_same(images[:, 0].numpy(), np.stack(apply_to_pil(T.Grayscale(), data.small.images[:8])))
+
+
+def test_images_arrive_at_their_stored_size(data):
+    def measure(image):
+        return np.array([*image.size, np.asarray(image).sum()], np.int64)
+
+    sizes = first_batch(data.mixed, [measure], 16)
+
+    assert sizes.tolist() == [[*each.shape[1::-1], each.sum()] for each in data.mixed.images]
+
+
+def test_sizes_may_vary_between_python_and_compiled_steps(data):
+    steps = [lambda image: image.rotate(30, expand=True), T.Resize(20), ImageOps.invert]
+    steps.append(T.CenterCrop(18))
+
+    images = first_batch(data.mixed, steps, 16)
+
+    assert_same(images, np.stack(apply_to_pil(T.Compose(steps), data.mixed.images)))
+
+
+def test_a_callable_that_returns_a_list_yields_a_tuple_of_batches(data):
+    def two_crops(image):
+        return [T.ToTensor()(image), image.resize((5, 7))]
+
+    large, small = first_batch(data.small, [two_crops])
+
+    assert_same(large, to_nchw(data.small.images[:8]) / 255)
+    assert_same(small, np.stack(apply_to_pil(lambda it: it.resize((5, 7)), data.small.images[:8])))
+
+
+def test_an_unknown_module_gets_the_whole_batch_after_to_torch_image(data):
+    class Reverse(torch.nn.Module):
+        def forward(self, batch):
+            return batch.reshape(8, 3, 32, 32).flip(0)
+
+    images = first_batch(data.small, [F.ToTensor(), F.ToTorchImage(), Reverse()])
+
+    assert_same(images, to_nchw(data.small.images[7::-1]))
+
+
+def test_other_fields_take_foreign_transforms_too(data):
+    pipelines = dict.fromkeys(["image", "tensor", "blob", "json", "pair"])
+    pipelines |= {
+        "label": [lambda label: int(label[0]) * 2, F.ToTensor(), F.ToDevice("cpu")],
+        "weight": [np.sqrt],
+        "array": [A.VerticalFlip(p=1)],
+    }
+    arguments = {"custom_fields": {"pair": PairField}, "batch_size": 24}
+
+    ((labels, weights, arrays),) = Loader(data.everything, pipelines=pipelines, **arguments)
+
+    assert_same(labels, torch.arange(24) * 2)
+    assert_same(weights, np.sqrt(np.arange(24)[:, None] / 4))
+    assert_same(arrays, next(iter(Loader(data.everything, **arguments)))[3].numpy()[:, ::-1])
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_changed_settings_take_effect_at_the_next_epoch(data, compile):
+    resize, flip = T.Resize(16), T.RandomHorizontalFlip(0)
+    loader = make_loader(data.small, [T.Compose([resize, flip]), F.Cutout(0)], compile=compile)
+    collect(loader)
+
+    resize.size, flip.p = 24, 1
+
+    assert_same(collect(loader)[5], apply_to_pil(resize, data.small.images[5:6])[0][:, ::-1])
+
+
+def test_the_users_lists_and_transforms_are_left_alone(data):
+    class Counter:
+        calls = 0
+
+        def __call__(self, image):
+            self.calls += 1
+            return image
+
+    counter, flip, blur = Counter(), A.HorizontalFlip(p=1), K.RandomGaussianBlur((3, 3), (1, 2))
+    steps = [F.RandomResizedCrop([0.5, 1.0], [1.0, 1.0], 32), counter, flip, blur]
+    pipelines = {"image": steps}
+    before = copy.copy(steps), pickle.dumps((steps[0], flip))
+
+    for _ in range(2):
+        list(Loader(data.small.path, 50, pipelines=pipelines))
+
+    assert pipelines == {"image": before[0]}
+    assert pickle.dumps((steps[0], flip)) == before[1]
+    assert (counter.calls, blur._params) == (0, {})
+
+
+def test_explain_tells_where_each_step_runs(data):
+    recipe = T.Compose([T.Resize(16), T.ColorJitter(0.4), T.RandomHorizontalFlip()])
+    loader = make_loader(data.small, [recipe, F.Cutout(2)])
+
+    plan = loader.explain()
+
+    assert [(step.field, step.name, step.runs, step.reason) for step in plan.steps] == [
+        ("image", "Decode", "compiled", None),
+        ("image", "Resize", "compiled", None),
+        ("image", "ColorJitter", "python", "there is no kernel for it"),
+        ("image", "RandomHorizontalFlip", "compiled", None),
+        ("image", "Cutout", "ffcv", None),
+        ("label", "IntDecoder", "ffcv", None),
+        ("label", "ToTensor", "ffcv", None),
+        ("label", "Squeeze", "ffcv", None),
+    ]
+    assert str(plan).splitlines()[4].split()[:5] == ["image", "ColorJitter", "python", "PIL", "RGB"]
+    assert list_runs(make_loader(data.small, [recipe], compile=False))[1:] == ["python"] * 3
