@@ -26,5 +26,5 @@ system-libraries:
 # One stamp for each extra in pyproject.toml.
 .venv/installed-%: $(BUILD_INPUTS) | system-libraries
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	touch $@

@@ -14,6 +14,7 @@ from ffcv_bridge.adapters.contents import walk
 _TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _GLOBAL: tuple[Any, ...] = (vars(random)["_inst"], np.random.mtrand._rand, torch.default_generator)
 _MASK = (1 << 64) - 1
+_SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # 2**128 over the golden ratio.
 
 
 class Generators:
@@ -65,9 +66,12 @@ def _seed(generator: Any, key: int) -> None:
     elif isinstance(generator, torch.Generator):
         generator.manual_seed(key)
     elif type(generator.bit_generator) is np.random.PCG64:  # The default, set the quick way.
-        state = {"state": key * 0x9E3779B97F4A7C15F39CC0605CEDC835 % (1 << 128), "inc": 2 * key + 1}
-        unused = {"has_uint32": 0, "uinteger": 0}
-        generator.bit_generator.state = {"bit_generator": "PCG64", "state": state, **unused}
+        generator.bit_generator.state = {
+            "bit_generator": "PCG64",
+            "state": {"state": key * _SPREAD % (1 << 128), "inc": 2 * key + 1},
+            "has_uint32": 0,
+            "uinteger": 0,
+        }
     else:
         generator.bit_generator.state = type(generator.bit_generator)(key).state
 

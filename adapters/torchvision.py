@@ -24,6 +24,7 @@ _KINDS: dict[str, tuple[Kind, ...]] = {
     "ToPILImage": ("numpy", "tensor"),
     "ToTensor": ("pil", "numpy"),
 }
+_PILLOW_MODES = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
 
 Reading = tuple[d.Description, ...]
 
@@ -57,7 +58,7 @@ class TorchvisionAdapter(Adapter):
         return super().read(transform, kind)
 
     def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
-        return (transform.mean, transform.std) if _name_class(transform) == "Normalize" else None
+        return (transform.mean, transform.std) if type(transform).__name__ == "Normalize" else None
 
 
 def _is_v2(transform: Any) -> bool:
@@ -84,10 +85,8 @@ def _read_range(name: str, value: Any) -> tuple[float, float]:
 
 
 def _read_resampling(transform: Any, kind: Kind) -> d.Resampling:
-    mode = transform.interpolation
-    mode = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}.get(
-        mode, getattr(mode, "value", mode)
-    )
+    mode: Any = _PILLOW_MODES.get(transform.interpolation, transform.interpolation)
+    mode = getattr(mode, "value", mode)
     if mode not in ("bilinear", "bicubic"):
         raise Declined(f"there is no kernel for interpolation={mode!r}")
     if kind == "pil":

@@ -4,8 +4,6 @@ import numbers
 from typing import Any
 
 import numpy as np
-from ffcv.loader.loader import ORDER_MAP, OrderOption
-from ffcv.traversal_order.base import TraversalOrder
 
 
 def check_integer(name: str, value: Any, least: int | None = None) -> int:
@@ -33,16 +31,3 @@ def read_indices(indices: Any, count: int, name: str = "indices") -> np.ndarray:
             f"Use indices from 0 to {count - 1}."
         )
     return array
-
-
-def find_order_class(order: Any, indices: np.ndarray) -> Any:
-    if isinstance(order, type) and issubclass(order, TraversalOrder):
-        return order
-    if not isinstance(order, OrderOption):
-        raise ValueError(
-            f"order must be one of ffcv.loader.OrderOption or a subclass of TraversalOrder, "
-            f"not {order!r}."
-        )
-    if order is OrderOption.QUASI_RANDOM and len(np.unique(indices)) < len(indices):
-        raise ValueError("QUASI_RANDOM cannot repeat a sample. Use RANDOM, or distinct indices.")
-    return ORDER_MAP[order]

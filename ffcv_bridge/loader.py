@@ -12,7 +12,8 @@ import numpy as np
 from ffcv.loader import OrderOption
 from ffcv.loader.loader import DEFAULT_OS_CACHE
 
-from ffcv_bridge.arguments import check_integer, find_order_class, read_indices
+from ffcv_bridge.arguments import check_integer, read_indices
+from ffcv_bridge.dataset.orders import find_order_class
 from ffcv_bridge.dataset.storage import SAMPLE_REMEDY, Storage
 from ffcv_bridge.errors import DataError, PipelineError
 from ffcv_bridge.plan.draft import Context
@@ -91,7 +92,7 @@ class Loader(ffcv.Loader):
         everything = np.arange(count, dtype=np.uint64)
         self.indices = everything if indices is None else read_indices(indices, count)
         # With no cycle through its order, a loader that is dropped ends its workers at once.
-        self.traversal_order = find_order_class(order, self.indices)(weakref.proxy(self))
+        self.traversal_order = find_order_class(order)(weakref.proxy(self))
         self.first_traversal_order = self.next_traversal_order()
 
         self._arguments = {
@@ -135,6 +136,7 @@ class Loader(ffcv.Loader):
             progress,
             on_damage,
         )
+        epoch.loader = self
         self._epochs.add(epoch)
         self._progress, self._is_resuming = progress, False
         self.next_epoch += 1
@@ -215,6 +217,7 @@ class Loader(ffcv.Loader):
     def _start(self) -> None:
         threads = min(self.num_workers, count_cores())
         self._resources = Resources(threads, self.batches_ahead + 1)
+        weakref.finalize(self, self._resources.close).atexit = False
         sources = {
             spec.source for spec in self.pipeline_specs.values() if isinstance(spec.source, str)
         }

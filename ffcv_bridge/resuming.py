@@ -37,7 +37,9 @@ def read_state(state: Any, identity: Mapping[str, Any]) -> tuple[int, Progress]:
         raise ValueError(
             f"This state has version {version}, and only {VERSION} is known. Upgrade ffcv-bridge."
         )
-    numbers = [state.get(name) for name in ("seed", "epoch", "position")] if version else [None]
+    numbers: list[Any] = (
+        [state.get(name) for name in ("seed", "epoch", "position")] if version else [None]
+    )
     if not all(isinstance(number, int) for number in numbers) or min(numbers[1:]) < 0:
         raise ValueError("This is not a loader's state. Pass what Loader.state_dict() returned.")
     for name, mismatch in _MISMATCHES.items():

@@ -71,7 +71,7 @@ def test_wrong_fields_and_branches_are_refused(data, pipelines, message):
 
 
 def test_a_custom_field_needs_its_class(data):
-    with pytest.raises(PipelineError, match="custom_fields={'pair': MyField}"):
+    with pytest.raises(PipelineError, match=r"custom_fields={'pair': MyField}"):
         Loader(data.everything, 8)
 
 
@@ -119,5 +119,5 @@ def test_no_indices_give_no_batches(data, order, os_cache):
 
 def test_a_path_names_the_file(data, tmp_path):
     assert len(list(Loader(Path(data.small.path), 50))) == 2
-    with pytest.raises(FileNotFoundError, match="missing.beton"):
+    with pytest.raises(FileNotFoundError, match=r"missing\.beton"):
         Loader(tmp_path / "missing.beton", 50)

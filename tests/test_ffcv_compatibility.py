@@ -17,6 +17,8 @@ from support.operations import Add, AddSharedDraw, InPython, PairField, StampInd
 from ffcv_bridge import Loader
 
 MEAN, STD = np.array([120.0, 110, 100]), np.array([60.0, 61, 62])
+# The stock loader alters one of Numba's types, and Numba trips over that when it cleans up.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 CUSTOM = {"custom_fields": {"pair": PairField}}
 
 
@@ -78,6 +80,15 @@ PIPELINES = {
 @pytest.mark.parametrize("make_pipelines", PIPELINES.values(), ids=PIPELINES)
 def test_pipelines_match_the_stock_loader(data, make_pipelines):
     assert_as_in_ffcv(data.small_jpeg.path, make_pipelines, indices=range(16))
+
+
+def test_mixup_labels_match_the_pixels_on_several_threads(data):
+    pipelines = {"image": [F.ImageMixup(0.5, False)], "label": [F.LabelMixup(0.5, False)]}
+
+    for images, labels in Loader(data.paged.path, 16, num_workers=2, pipelines=pipelines):
+        for image, (own, other, weight) in zip(images, labels, strict=True):
+            first, second = (data.paged.images[int(label)] for label in (own, other))
+            assert abs(weight * first + (1 - weight) * second - image).max() < 1.01
 
 
 @pytest.mark.parametrize("os_cache", [True, False])

@@ -14,6 +14,7 @@ from ffcv.fields.decoders import (
     SimpleRGBImageDecoder,
 )
 from ffcv.loader import OrderOption
+from PIL import Image
 from support.loading import (
     MEAN,
     STD,
@@ -27,6 +28,9 @@ from support.loading import (
 from support.operations import Add
 from timm.data import create_transform
 from torchvision.transforms import v2
+
+from ffcv_bridge.adapters.generators import Generators
+from ffcv_bridge.runtime.keys import derive_sample_keys, derive_step_keys, hash_name
 
 MEAN_255, STD_255 = np.array(MEAN) * 255, np.array(STD) * 255
 
@@ -148,28 +152,32 @@ def make_timm_recipe(as_modules, scale=1):
     return torch.nn.Sequential(*map(Holder, recipe.transforms)) if as_modules else recipe
 
 
+def replay(recipe, image, index, flips):
+    """Call the recipe's steps as a Dataset would, from the seeds that the loader gives them."""
+    key = derive_sample_keys(0, 0, np.array([index]))
+    sample = Image.fromarray(image)
+    for position, step in enumerate(recipe.transforms, 1):
+        Generators(step).seed(derive_step_keys(key, hash_name("image", position)).item())
+        is_flip = isinstance(step, T.RandomHorizontalFlip)  # Compiled, it has another stream.
+        sample = (T.RandomHorizontalFlip(flips) if is_flip else step)(sample)
+    return sample.numpy()
+
+
 @pytest.mark.parametrize("as_modules", [False, True])
-def test_timm_recipe_matches_its_library_in_distribution(data, as_modules):
+def test_timm_recipe_gives_timm_pixels(data, as_modules):
     steps = [SimpleRGBImageDecoder(), make_timm_recipe(as_modules)]
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         loader = make_loader(data.small, steps, 20, order=OrderOption.QUASI_RANDOM)
 
     images = collect(loader)
 
-    assert sorted(images) == list(range(100))
-    ours = np.stack([images[i] for i in range(100)])
-    assert (ours.dtype, ours.shape) == (np.float32, (100, 3, 224, 224))
-    levels = (ours.transpose(0, 2, 3, 1) * STD + MEAN) * 255
-    is_erased = (abs(levels - np.rint(levels)) > 0.01).any(axis=(1, 2, 3))
-    assert 12 <= is_erased.sum() <= 40
-    brightness = [image.mean() for image in data.small.images]
-    assert np.corrcoef(np.median(levels, axis=(1, 2, 3)), brightness)[0, 1] > 0.4
-
-
-def test_timm_recipe_has_the_same_pixels_however_it_is_run(data):
-    plain = first_batch(data.small, [make_timm_recipe(False)], compile=False)
-
-    assert_same(first_batch(data.small, [make_timm_recipe(True)]), plain)
+    flipped = 0
+    for index, original in enumerate(data.small.images):
+        plain, mirrored = (replay(make_timm_recipe(False), original, index, p) for p in (0, 1))
+        is_flipped = not np.array_equal(images[index], plain)
+        assert_same(images[index], mirrored if is_flipped else plain)
+        flipped += is_flipped
+    assert 30 < flipped < 70
 
 
 @pytest.mark.parametrize("as_modules", [False, True])

@@ -12,6 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic as _intrinsic
 
 intrinsic: Callable[..., Any] = _intrinsic
+_literal_intrinsic: Callable[..., Any] = _intrinsic(prefer_literal=True)
 
 BLOCK = 16  # Side of the square that `transpose_block` moves.
 
@@ -72,7 +73,7 @@ def copy_bytes(typing_context: Any, destination: Any, source: Any, count: Any) -
     return types.void(*[types.int64] * 3), generate
 
 
-@intrinsic(prefer_literal=True)
+@_literal_intrinsic
 def weigh_rows(
     typing_context: Any, lanes: Any, out: Any, source: Any, stride: Any, taps: Any, bits: Any
 ) -> Any:
@@ -119,10 +120,12 @@ def transpose_block(
     ]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        out, out_stride, source, source_stride = arguments
+
         def locate(base: Any, stride: Any, row: int) -> Any:
             return _point(builder, builder.add(base, builder.mul(stride, _I64(row))), row_type)
 
-        rows = [builder.load(locate(*arguments[2:], i), align=1) for i in range(BLOCK)]
+        rows = [builder.load(locate(source, source_stride, i), align=1) for i in range(BLOCK)]
         # Each round of zipping moves one bit of the row number into the column number.
         for _ in range(BLOCK.bit_length() - 1):
             rows = [
@@ -131,6 +134,6 @@ def transpose_block(
                 for order in zips
             ]
         for i, row in enumerate(rows):
-            builder.store(row, locate(*arguments[:2], i), align=1)
+            builder.store(row, locate(out, out_stride, i), align=1)
 
     return types.void(*[types.int64] * 4), generate

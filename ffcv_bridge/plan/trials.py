@@ -68,7 +68,7 @@ class DatasetTrials(Trials):
         self._images: dict[str, Any] = {}
 
     @cached_property
-    def indices(self) -> np.ndarray:  # type: ignore[override]
+    def indices(self) -> np.ndarray:
         sound: list[int] = []
         errors: list[DataError] = []
         for start in range(0, min(len(self._candidates), _MOST_DAMAGED), SAMPLES):

@@ -45,6 +45,8 @@ class Epoch(Iterator[tuple[Any, ...]]):
     damaged sample is an error.
     """
 
+    loader: Any  # Kept alive, as its threads and workers end with it.
+
     def __init__(
         self,
         schedule: Schedule,

@@ -1,5 +1,6 @@
 """A loader's worker processes."""
 
+import contextlib
 import itertools
 import os
 import pickle
@@ -15,7 +16,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from ffcv_bridge.adapters.calls import Call
-from ffcv_bridge.errors import describe_exception
+from ffcv_bridge.errors import TransformError, describe_exception
 from ffcv_bridge.runtime.buffers import SharedBuffers
 from ffcv_bridge.runtime.nursery import ONE_THREAD, Nursery
 from ffcv_bridge.runtime.shipping import list_libraries, list_modules, pack
@@ -43,7 +44,7 @@ class Parcel:
     token: int = field(default_factory=_tokens.__next__)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Worker:
     process: int
     connection: Connection
@@ -63,10 +64,11 @@ class Workers:
         self._all: list[_Worker] = []
         self._parcels: weakref.WeakValueDictionary[int, Parcel] = weakref.WeakValueDictionary()
         self._lock = threading.RLock()
-        self._is_closed = False
+        self._is_closed = self._has_reported_death = False
 
     def ship(self, calls: Sequence[Call]) -> Parcel:
         """Pickle `calls` and make sure that a worker can load them, or raise `Unsendable`."""
+        self._check_health()
         modules = list_modules(calls)
         environment = {name: value for name, value in os.environ.items() if name not in ONE_THREAD}
         surroundings = Surroundings(
@@ -99,6 +101,7 @@ class Workers:
             code = self._bury(worker) if worker else None
             self._idle.put(None)
             if isinstance(error, EOFError | ConnectionError):
+                self._has_reported_death = True
                 raise WorkerDied(_describe_exit(code)) from None
             raise
         try:
@@ -122,13 +125,28 @@ class Workers:
                 idle.connection.close()
 
     def _try_loading(self, parcel: Parcel) -> Failure | None:
-        # Those that died since the last epoch are replaced without a word: nothing was lost.
-        for _ in range(self.threads.count + 1):
-            try:
-                return self.apply(parcel, [])[1]
-            except WorkerDied as error:
-                failure = Failure(-1, error)
-        return failure
+        try:
+            return self.apply(parcel, [])[1]
+        except WorkerDied as error:
+            return Failure(-1, error)
+
+    def _check_health(self) -> None:
+        """Bury the workers that died while idle. One error is enough for a number of deaths."""
+        waiting: list[_Worker | None] = []
+        with contextlib.suppress(queue.Empty):
+            while True:
+                waiting.append(self._idle.get_nowait())
+        # An idle worker says nothing, so there is something to read only if its line has closed.
+        dead = [worker for worker in waiting if worker and worker.connection.poll()]
+        for worker in reversed(waiting):
+            self._idle.put(None if worker in dead else worker)
+        codes = [self._bury(worker) for worker in dead]
+        is_news, self._has_reported_death = not self._has_reported_death, False
+        if codes and is_news:
+            raise TransformError(
+                f"A worker process died {_describe_exit(codes[0])}, between two epochs. "
+                "Iterating again starts a new one."
+            )
 
     def _start(self, libraries: list[str]) -> _Worker:
         nursery = Nursery.acquire()

@@ -2,10 +2,9 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numba
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from ffcv.pipeline.allocation_query import AllocationQuery
 from ffcv.pipeline.compiler import Compiler
+from ffcv.transforms import ImageMixup
 from numba.core.errors import NumbaError
 
 from ffcv_bridge.adapters.samples import name_dtype
@@ -64,6 +64,11 @@ class Code:
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         if compiles and inspect.isfunction(function):
             self._function = Compiler.compile(function)
+            options = getattr(self._function, "targetoptions", {})
+            # Numba would spread the mixups' draws over threads that they have not seeded, and the
+            # labels would no longer match the pixels.
+            if options.get("parallel") and function.__module__ == ImageMixup.__module__:
+                options["parallel"] = {"numpy": False, "prange": True}
 
     def __call__(self, key: int, *arguments: Any) -> Any:
         options = getattr(self._function, "targetoptions", None)
@@ -74,7 +79,7 @@ class Code:
             with _parallel_lock if is_parallel else nullcontext():
                 if is_parallel:
                     numba.set_num_threads(self._threads)
-                _compile_seeding(is_parallel)(key >> 33, self._threads if is_parallel else 1)
+                _seed_this_thread(key >> 32)
                 return self._function(*arguments)
         except NumbaError:
             if not self._may_give_up:
@@ -83,13 +88,11 @@ class Code:
         return self._function(*arguments)
 
 
-@cache
-def _compile_seeding(is_parallel: bool) -> Callable[[int, int], None]:
-    def seed_threads(seed: int, threads: int) -> None:
-        for thread in numba.prange(threads):  # Each thread has generators of its own.
-            np.random.seed(seed + thread)
+def _seed(seed: int) -> None:
+    np.random.seed(seed)
 
-    return numba.njit(seed_threads, parallel=is_parallel, nogil=True)
+
+_seed_this_thread = numba.njit(_seed)  # Each thread has a generator of its own in compiled code.
 
 
 @dataclass(frozen=True)

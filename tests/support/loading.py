@@ -69,7 +69,8 @@ def assert_same(actual, expected):
 def start_script(folder, source, *arguments, **environment):
     """Run `source` as a user's script, in a session of its own."""
     script = folder / "train.py"
-    script.write_text(textwrap.dedent(source))
+    if not script.exists():  # Another run may be reading it.
+        script.write_text(textwrap.dedent(source))
     return subprocess.Popen(
         [sys.executable, script, *map(str, arguments)],
         cwd=folder,

@@ -1,0 +1,145 @@
+"""The loaders that are compared. Run as a module, this is one of them, awaiting orders.
+
+Each has a process of its own, so that none sees another's imports, threads or settings.
+"""
+
+import json
+import select
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+
+from benchmarks.recipes import RECIPES
+from ffcv_bridge.demo import make_data_loader, time_epoch
+
+OURS, DATA_LOADER, STOCK = "ffcv_bridge", "DataLoader", "FFCV's operations"
+FIRST_EPOCH, UNCOMPILED = "ffcv_bridge, first epoch", "ffcv_bridge, compile=False"
+OURS_ON_STOCK, WRAPPER = "FFCV's operations in ffcv_bridge", "FFCV with a wrapper"
+DECODING = "FFCV's decoding alone"
+NAMES = [OURS, FIRST_EPOCH, UNCOMPILED, DATA_LOADER, STOCK, OURS_ON_STOCK, WRAPPER, DECODING]
+
+
+def can_run(name, recipe):
+    if name in (STOCK, OURS_ON_STOCK):
+        return RECIPES[recipe].build_in_ffcv is not None
+    return not (name in (DECODING, FIRST_EPOCH) and RECIPES[recipe].small)
+
+
+def make_callable(transform):
+    """What a Dataset's author would write to hand the recipe a PIL image."""
+    if type(transform).__module__.startswith("albumentations"):
+        return lambda image: transform(image=np.asarray(image))["image"]
+    return transform
+
+
+def wrap_by_hand(recipe):
+    """What FFCV's users write. It has no decoder for varying sizes, so photos are cropped first."""
+    import torch
+    from ffcv.fields.decoders import CenterCropRGBImageDecoder, SimpleRGBImageDecoder
+    from ffcv.pipeline.allocation_query import AllocationQuery
+    from ffcv.pipeline.operation import Operation
+
+    transform, side = make_callable(recipe.build()), 32 if recipe.small else 224
+
+    class Wrapper(Operation):
+        def declare_state_and_memory(self, state):
+            result = {"shape": (3, side, side), "dtype": torch.float32}
+            return replace(state, jit_mode=False, **result), AllocationQuery(**result)
+
+        def generate_code(self):
+            def apply(images, out):
+                for row, image in enumerate(images):
+                    out[row] = transform(Image.fromarray(image))
+                return out
+
+            return apply
+
+    decoder = SimpleRGBImageDecoder() if recipe.small else CenterCropRGBImageDecoder((256, 256), 1)
+    return [decoder, Wrapper()]
+
+
+def prepare(name, recipe, path, workers):
+    """Do the imports, and return a function that makes the loader."""
+    batch_size = 500 if recipe.small else 64
+    if name == DATA_LOADER:
+        transform = make_callable(recipe.build())
+        return lambda: make_data_loader(path, transform, batch_size, workers)
+
+    import ffcv
+    from ffcv.fields.decoders import CenterCropRGBImageDecoder, IntDecoder
+    from ffcv.transforms import Squeeze, ToTensor
+
+    from ffcv_bridge import Loader
+
+    if name in (STOCK, OURS_ON_STOCK):
+        steps = recipe.build_in_ffcv()
+    elif name == DECODING:  # It decodes the whole image, and then looks at a few pixels.
+        steps = [CenterCropRGBImageDecoder((2, 2), 0.04)]
+    else:
+        steps = wrap_by_hand(recipe) if name == WRAPPER else [recipe.build()]
+    pipelines = {"image": steps, "label": [IntDecoder(), ToTensor(), Squeeze()]}
+    options = {"order": ffcv.loader.OrderOption.RANDOM, "pipelines": pipelines}
+    if name == UNCOMPILED:
+        options["compile"] = False
+    cls = ffcv.Loader if name in (STOCK, WRAPPER, DECODING) else Loader
+    return lambda: cls(str(path), batch_size, workers, **options)
+
+
+def serve(name, recipe, path, workers):
+    make = prepare(name, RECIPES[recipe], Path(path), int(workers))
+    start = time.perf_counter()
+    loader = make()
+    batches = iter(loader)
+    next(batches)
+    seconds = time.perf_counter() - start
+    for _ in batches:
+        pass
+    print(json.dumps(seconds), flush=True)
+    for _ in sys.stdin:
+        if name == FIRST_EPOCH:
+            loader._storage.fields["image"].unverified[:] = True
+        print(json.dumps(time_epoch(loader)), flush=True)
+
+
+class Contender:
+    """A loader in another process, warmed up by one epoch."""
+
+    def __init__(self, name, recipe, path, workers, environment=None):
+        command = [sys.executable, "-m", "benchmarks.contenders", name, recipe, path, str(workers)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._process = subprocess.Popen(command, text=True, env=environment, **pipes)
+        self.seconds_to_first_batch = self._listen()
+
+    def time_epoch(self, meanwhile=None):
+        print(file=self._process.stdin, flush=True)
+        while meanwhile is not None:
+            meanwhile()
+            if select.select([self._process.stdout], [], [], 0.05)[0]:
+                break
+        return self._listen()
+
+    def measure_megabytes(self):
+        """PSS, summed over its processes, without the mapped dataset."""
+        root = psutil.Process(self._process.pid)
+        maps = [each for it in (root, *root.children(recursive=True)) for each in it.memory_maps()]
+        return sum(each.pss for each in maps if not each.path.endswith(".beton")) / 1e6
+
+    def _listen(self):
+        return json.loads(self._process.stdout.readline())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.stdin.close()
+        self._process.wait()
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

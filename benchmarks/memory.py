@@ -1,0 +1,40 @@
+"""Memory of each loader, alone on the machine: over many epochs, and for ten times the data."""
+
+import tempfile
+
+from benchmarks.contenders import DATA_LOADER, OURS, UNCOMPILED, Contender
+from benchmarks.setting import make_parser, write_for
+
+
+def measure_peak(contender):
+    """Batches in flight count too, so memory is read while an epoch runs."""
+    readings = []
+    contender.time_epoch(meanwhile=lambda: readings.append(contender.measure_megabytes()))
+    return max(readings)
+
+
+def main():
+    parser = make_parser(__doc__)
+    parser.add_argument("--epochs", type=int, default=50)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        for recipe in options.recipes:
+            sizes = options.samples, 10 * options.samples
+            small, large = (write_for(recipe, options.photos, size, folder) for size in sizes)
+            print(f"\n| {recipe}, MB | epoch 2 | epoch {options.epochs} | ten times the data |")
+            print("|---|---|---|---|")
+            for name in (OURS, UNCOMPILED, DATA_LOADER):
+                with Contender(name, recipe, small, options.workers) as contender:
+                    peaks = [measure_peak(contender)]
+                    for _ in range(options.epochs - 3):
+                        contender.time_epoch()
+                    peaks.append(measure_peak(contender))
+                with Contender(name, recipe, large, options.workers) as contender:
+                    peaks.append(measure_peak(contender))
+                print(
+                    f"| {name} | " + " | ".join(f"{each:,.0f}" for each in peaks) + " |", flush=True
+                )
+
+
+if __name__ == "__main__":
+    main()

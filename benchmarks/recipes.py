@@ -1,0 +1,110 @@
+"""The pipelines that are measured, as their libraries' users write them for a Dataset."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import albumentations as A
+import numpy as np
+import torch
+import torchvision.transforms as T
+from albumentations.pytorch import ToTensorV2
+from timm.data import create_transform
+from torchvision.transforms import v2
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    build: Callable
+    build_in_ffcv: Callable | None = None  # The nearest that FFCV's own operations come.
+    small: bool = False  # For 32 px images, stored raw, in batches of 500.
+
+
+def finish_in_ffcv():
+    from ffcv import transforms as F
+
+    normalize = F.NormalizeImage(np.array(MEAN) * 255, np.array(STD) * 255, np.float32)
+    return [normalize, F.ToTensor(), F.ToTorchImage()]
+
+
+def basic():
+    steps = [T.RandomResizedCrop(224), T.RandomHorizontalFlip(), T.ToTensor()]
+    return T.Compose([*steps, T.Normalize(MEAN, STD)])
+
+
+def basic_in_ffcv():
+    from ffcv import transforms as F
+    from ffcv.fields.decoders import RandomResizedCropRGBImageDecoder
+
+    decoder = RandomResizedCropRGBImageDecoder((224, 224))
+    return [decoder, F.RandomHorizontalFlip(), *finish_in_ffcv()]
+
+
+def evaluation():
+    return create_transform(224, interpolation="bicubic")
+
+
+def evaluation_in_ffcv():
+    from ffcv.fields.decoders import CenterCropRGBImageDecoder
+
+    return [CenterCropRGBImageDecoder((224, 224), 0.875), *finish_in_ffcv()]
+
+
+def deit():
+    policy = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
+    return create_transform(224, is_training=True, interpolation="bicubic", **policy)
+
+
+def simclr():
+    """One of its two views."""
+    return v2.Compose(
+        [
+            v2.RandomResizedCrop(224, scale=(0.2, 1.0)),
+            v2.RandomHorizontalFlip(),
+            v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.4, 0.1)], p=0.8),
+            v2.RandomGrayscale(p=0.2),
+            v2.RandomApply([v2.GaussianBlur(9, (0.1, 2.0))], p=0.5),
+            v2.ToImage(),
+            v2.ToDtype(torch.float32, scale=True),
+            v2.Normalize(MEAN, STD),
+        ]
+    )
+
+
+def albu():
+    return A.Compose(
+        [
+            A.RandomResizedCrop((224, 224)),
+            A.HorizontalFlip(),
+            A.Affine(scale=(0.9, 1.1), rotate=(-15, 15), p=0.5),
+            A.ColorJitter(0.4, 0.4, 0.4, 0.1, p=0.8),
+            A.OneOf([A.GaussianBlur(sigma_limit=(0.1, 2.0)), A.ToGray()], p=0.5),
+            A.CoarseDropout(p=0.25),
+            A.Normalize(MEAN, STD),
+            ToTensorV2(),
+        ]
+    )
+
+
+def cifar():
+    steps = [T.RandomCrop(32, padding=4), T.RandomHorizontalFlip(), T.ToTensor()]
+    return T.Compose([*steps, T.Normalize(MEAN, STD), T.RandomErasing()])
+
+
+def cifar_in_ffcv():
+    from ffcv import transforms as F
+    from ffcv.fields.decoders import SimpleRGBImageDecoder
+
+    steps = [F.RandomTranslate(4), F.RandomHorizontalFlip(), F.Cutout(8)]
+    return [SimpleRGBImageDecoder(), *steps, *finish_in_ffcv()]
+
+
+RECIPES = {
+    "basic": Recipe(basic, basic_in_ffcv),
+    "evaluation": Recipe(evaluation, evaluation_in_ffcv),
+    "deit": Recipe(deit),
+    "simclr": Recipe(simclr),
+    "albu": Recipe(albu),
+    "cifar": Recipe(cifar, cifar_in_ffcv, small=True),
+}

@@ -1,0 +1,31 @@
+"""The options and the datasets that all benchmarks share."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.recipes import RECIPES
+from ffcv_bridge.demo import read_photos, write_dataset
+
+
+def make_parser(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--photos", type=Path, help="a folder; by default scikit-image's photos")
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=["basic"])
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--samples", type=int, default=2048, help="ten times as many at 32 px")
+    return parser
+
+
+def write_for(recipe, photos, samples, folder):
+    """Return the path of the recipe's dataset, writing it unless it is there."""
+    is_small = RECIPES[recipe].small
+    path = Path(folder, f"{'small' if is_small else 'photos'}-{samples}.beton")
+    if not path.exists():
+        images = read_photos(photos)
+        if is_small:
+            images = [np.array(Image.fromarray(image).resize((32, 32))) for image in images]
+        write_dataset(path, images, samples * (10 if is_small else 1), "raw" if is_small else "jpg")
+    return path
