@@ -43,6 +43,10 @@ class Adapter:
         """Return an equal transform that can be called and seeded without changing this one."""
         return transform
 
+    def draws_from_torch_alone(self, transform: Any) -> bool:
+        """If so, the other generators are not seeded for it, which shows on small images."""
+        return False
+
     def call(self, transform: Any, sample: Any) -> Any:
         return transform(sample)
 

@@ -66,6 +66,14 @@ class RandomCrop:
 
 
 @dataclass(frozen=True)
+class RandomShift:
+    """Move the image by up to `pixels` along each axis, uniformly, and pad with `fill`."""
+
+    pixels: int
+    fill: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Flip:
     vertical: bool
     probability: float
@@ -87,6 +95,7 @@ Description = (
     | CenterSquare
     | CenterCrop
     | RandomCrop
+    | RandomShift
     | Flip
     | Pointwise
 )

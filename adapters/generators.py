@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from ffcv_bridge.adapters.contents import walk
+from ffcv_bridge.adapters.registry import find_adapter
 
 _TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_GLOBAL: tuple[Any, ...] = (vars(random)["_inst"], np.random.mtrand._rand, torch.default_generator)
 _MASK = (1 << 64) - 1
 _SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # 2**128 over the golden ratio.
 
@@ -25,11 +25,14 @@ class Generators:
     """
 
     def __init__(self, transform: Any, device: torch.device | None = None) -> None:
-        found = list(_GLOBAL)
+        found: list[Any] = [torch.default_generator]
+        self._seeds_all = not find_adapter(transform).draws_from_torch_alone(transform)
+        if self._seeds_all:
+            found += [vars(random)["_inst"], np.random.mtrand._rand]
+            found += [each for each in walk(transform) if issubclass(type(each), _TYPES)]
         if device is not None and device.type == "cuda":
             index = torch.cuda.current_device() if device.index is None else device.index
             found.append(torch.cuda.default_generators[index])
-        found += [each for each in walk(transform) if issubclass(type(each), _TYPES)]
         unique = {id(each): each for each in found if not isinstance(each, random.SystemRandom)}
         self._generators = list(unique.values())
 
@@ -38,7 +41,7 @@ class Generators:
             # Several of them are the same Mersenne Twister, so each needs a seed of its own.
             key = (key * 0xD1342543DE82EF95 + 1) & _MASK
             _seed(generator, key ^ key >> 32)
-        if opencv := sys.modules.get("cv2"):
+        if self._seeds_all and (opencv := sys.modules.get("cv2")):
             opencv.setRNGSeed(key >> 33)  # This one belongs to the thread, and cannot be read.
 
     def read_states(self) -> list[Any]:
@@ -59,12 +62,12 @@ class Generators:
 
 
 def _seed(generator: Any, key: int) -> None:
-    if isinstance(generator, random.Random):
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(key)
+    elif isinstance(generator, random.Random):
         generator.seed(key)
     elif isinstance(generator, np.random.RandomState):
         generator.seed(key & 0xFFFFFFFF)
-    elif isinstance(generator, torch.Generator):
-        generator.manual_seed(key)
     elif type(generator.bit_generator) is np.random.PCG64:  # The default, set the quick way.
         generator.bit_generator.state = {
             "bit_generator": "PCG64",

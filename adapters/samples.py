@@ -83,7 +83,8 @@ class Conversion:
             tensor = tensor.contiguous()
             if self.rescale == "to_unit":
                 return tensor.float().div_(255)
-            return tensor.as_subclass(self.tensor_class)
+            is_right = type(tensor) is self.tensor_class
+            return tensor if is_right else tensor.as_subclass(self.tensor_class)
         array = to_array(sample)
         array = array.transpose(1, 2, 0) if layout == "chw" else array
         if self.kind == "numpy":

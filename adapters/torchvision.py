@@ -49,6 +49,11 @@ class TorchvisionAdapter(Adapter):
     def split(self, transform: Any) -> Sequence[Any] | None:
         return transform.transforms if _name_class(transform) == "Compose" else None
 
+    def draws_from_torch_alone(self, transform: Any) -> bool:
+        if _name_class(transform) is None or hasattr(transform, "transforms"):
+            return False
+        return not any(hasattr(transform, name) for name in ("lambd", "labels_getter"))
+
     def read(self, transform: Any, kind: Kind) -> Reading:
         reader = _READERS.get(_name_class(transform) or "")
         if reader is not None:

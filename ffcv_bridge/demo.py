@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import io
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
@@ -96,9 +97,21 @@ class StoredPhotos(torch.utils.data.Dataset[Any]):
 
 
 def make_data_loader(path: Path, transform: Any, batch_size: int, workers: int) -> Any:
-    options = {"shuffle": True, "drop_last": True, "persistent_workers": True}
-    dataset = StoredPhotos(path, transform)
-    return torch.utils.data.DataLoader(dataset, batch_size, num_workers=workers, **options)  # type: ignore[arg-type]
+    return torch.utils.data.DataLoader(
+        StoredPhotos(path, transform),
+        batch_size,
+        shuffle=True,
+        drop_last=True,
+        num_workers=workers,
+        persistent_workers=True,
+        worker_init_fn=_limit_opencv,
+    )
+
+
+def _limit_opencv(_: int) -> None:
+    """Its threads would compete with the other workers, and slow the DataLoader down."""
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(0)
 
 
 def time_epoch(loader: Iterable[Any]) -> float:
@@ -156,7 +169,8 @@ def _compare(path: Path, seconds: float) -> torch.Tensor:
     with Loader(path, BATCH_SIZE, workers, order=OrderOption.RANDOM, pipelines=pipelines) as ours:
         print(ours.explain(), flush=True)
         time_epoch(ours)
-        rates, deadline = [], time.monotonic() + 2 * seconds
+        rates: list[tuple[float, float]] = []
+        deadline = time.monotonic() + 2 * seconds
         while not rates or time.monotonic() < deadline:
             rates.append((time_epoch(ours), time_epoch(theirs)))
         our_rate, their_rate = np.median(rates, axis=0)

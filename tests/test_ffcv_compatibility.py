@@ -209,6 +209,19 @@ def test_an_operation_that_numba_refuses_runs_in_python_if_it_did_not_ask_for_nu
     assert_same(images, np.stack(data.small.images[:8]))
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_kernels_for_ffcv_operations_give_what_ffcv_code_gives(data, dtype):
+    steps = [F.RandomHorizontalFlip(), F.RandomTranslate(1, (1, 2, 3))]
+    steps.append(F.NormalizeImage(MEAN, STD, dtype))
+
+    def list_outcomes(compile):
+        loader = make_loader(data.copies, steps, 400, indices=[0] * 400, compile=compile)
+        return {image.tobytes() for images, _ in loader for image in images}
+
+    assert list_outcomes(True) == list_outcomes(False)
+    assert len(list_outcomes(True)) == 2 * 3 * 3
+
+
 @pytest.mark.parametrize(
     "operation", [F.RandomBrightness(0.5), F.RandomContrast(0.5), F.RandomSaturation(0.5)]
 )

@@ -80,6 +80,13 @@ def cut_random(frame: Any, settings: Any) -> int:
     return Status.OK
 
 
+@kernel(pixels=int)
+def shift_randomly(frame: Any, settings: Any) -> int:
+    cut_axis(frame.y, _draw_offset(frame, 0, settings.pixels, settings.pixels), frame.y.size)
+    cut_axis(frame.x, _draw_offset(frame, 0, settings.pixels, settings.pixels), frame.x.size)
+    return Status.OK
+
+
 @kernel(vertical=int, probability=float)
 def flip(frame: Any, settings: Any) -> int:
     if draw_uniform(frame, 0.0, 1.0) < settings.probability:

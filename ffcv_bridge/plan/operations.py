@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from ffcv import transforms
 
 from ffcv_bridge.adapters.samples import name_dtype, to_numpy_dtype, to_torch_dtype
 from ffcv_bridge.adapters.torch import Cast
 from ffcv_bridge.errors import PipelineError
+from ffcv_bridge.plan.array_operations import hand_array, infer_array_operation
 from ffcv_bridge.plan.custom import blaming, declare_custom, prepare_custom
 from ffcv_bridge.plan.draft import Draft
 from ffcv_bridge.plan.foreign import infer_foreign
@@ -43,7 +43,7 @@ def infer_operation(draft: Draft, node: Node, source: Step, children: Sequence[N
     if type(operation) is transforms.NormalizeImage and source.form.home.device != CPU:
         node = replace(node, transform=copy.copy(operation))  # It would move its table there.
     elif type(operation) in rowwise.ROWWISE:
-        return _infer_rowwise(draft, node, source)
+        return infer_array_operation(draft, node, source)
     return _infer_custom(draft, node, source)
 
 
@@ -116,36 +116,6 @@ _CONVERSIONS: dict[type, Callable[[Draft, Node, Step], Step]] = {
 }
 
 
-def _find_array_home(form: Form) -> Home:
-    """How compiled operations take a batch."""
-    home = form.home
-    return Home(layout="hwc" if home.is_torch_image else home.layout, is_flat=home.is_flat)
-
-
-def _hand_array(draft: Draft, source: Step) -> tuple[Step, Form]:
-    """Return the batch as an array, and its form for the operation that takes it.
-
-    FFCV's `ToTensor` and `ToTorchImage` still hold after that operation; a foreign one does not.
-    """
-    home = _find_array_home(source.form)
-    step = draft.arrange(source, home)
-    if step is source and not source.form.jit_mode:  # Python code may have left any strides.
-        step = draft.convert(source, source.form)
-    keeps_home = not step.form.home.is_foreign
-    return step, replace(step.form, jit_mode=True, home=step.form.home if keeps_home else home)
-
-
-def _infer_rowwise(draft: Draft, node: Node, source: Step) -> Step:
-    source, before = _hand_array(draft, source)
-    with blaming(node, before.state):
-        frozen = rowwise.freeze(node.transform)
-        after = before.take_state(rowwise.declare(frozen, before.state)[0])
-        task = rowwise.RunRowwise(node.site, node.salt, frozen)
-    if isinstance(frozen, transforms.NormalizeImage):
-        after = replace(after, hides_halves=frozen.original_dtype == np.float16)
-    return draft.add(node, source, Ready(task, "spread"), after, given=str(before))
-
-
 def _infer_custom(draft: Draft, node: Node, source: Step) -> Step:
     """Find out from what it declares whether the operation is compiled, and so takes an array."""
     context = draft.context
@@ -165,7 +135,7 @@ def _infer_custom(draft: Draft, node: Node, source: Step) -> Step:
 
     # One that keeps whatever mode it is given would have been compiled, but for a foreign step.
     if insists or (at_home.kind == "numpy" and at_home.jit_mode is None):
-        source, before = _hand_array(draft, source)
+        source, before = hand_array(draft, source)
         if before.state != at_home.state:
             state, query = declare_custom(context, node, before.state)
     else:

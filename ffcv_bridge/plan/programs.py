@@ -94,7 +94,8 @@ class ProgramBuilder:
             self._emit(store.store_pixels())
         dtype = self._table.dtype if is_tensor else self._table.numpy().dtype
         program = Program(self._instructions)
-        return RunProgram(self._source, program, self._sites, self._channels, dtype, not planar)
+        interleaved = is_tensor and not planar
+        return RunProgram(self._source, program, self._sites, self._channels, dtype, interleaved)
 
     def _lower(self, description: d.Description, salt: int) -> Instruction:
         match description:
@@ -112,6 +113,9 @@ class ProgramBuilder:
             case d.RandomCrop():
                 self._pad_with(description.fill)
                 return geometry.cut_random(salt=salt, **vars(description))
+            case d.RandomShift(pixels, fill):
+                self._pad_with(fill)
+                return geometry.shift_randomly(salt=salt, pixels=pixels)
             case d.Resize(height, width, resampling):
                 self._resample_with(resampling)
                 return geometry.scale_to(height=height, width=width)

@@ -24,7 +24,13 @@ from typing import Any, ClassVar, Self
 
 from ffcv_bridge.runtime.worker import serve
 
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+ONE_THREAD = {
+    "MKL_NUM_THREADS": "1",
+    "NUMBA_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "OPENCV_FOR_THREADS_NUM": "1",
+}
 
 _PR_SET_PDEATHSIG = 1
 # The watcher comes before the imports, so that a parent killed during them leaves nothing behind.

@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
-from ffcv_bridge.adapters.samples import PLAIN_MODES, to_array
+from ffcv_bridge.adapters.samples import PLAIN_MODES, to_array, to_torch_dtype
 
 
-@dataclass(frozen=True, slots=True)
-class Slot:
+class Slot(NamedTuple):
     """An array, or for one of torch's types a tensor, at `offset` in some memory."""
 
     offset: int
@@ -25,15 +24,29 @@ class Slot:
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def shift(self, distance: int) -> "Slot":
+        return Slot(self.offset + distance, self.shape, self.dtype, self.interleaved)
+
     def view(self, memory: np.ndarray) -> Any:
-        flat = memory[self.offset : self.offset + self.size]
-        if not isinstance(self.dtype, torch.dtype):
-            return flat.view(self.dtype).reshape(self.shape)
-        tensor = torch.from_numpy(flat).view(self.dtype)
+        array = self.view_bits(memory)
+        is_tensor = isinstance(self.dtype, torch.dtype)
+        return torch.from_numpy(array).view(self.dtype) if is_tensor else array
+
+    def view_bits(self, memory: np.ndarray) -> np.ndarray:
+        """The view as an array, which is far quicker to make and to fill than a tensor."""
+        dtype = _find_stand_in(self.dtype)[0] if isinstance(self.dtype, torch.dtype) else self.dtype
+        flat = memory[self.offset : self.offset + self.size].view(dtype)
         if not self.interleaved:
-            return tensor.view(self.shape)
+            return flat.reshape(self.shape)
         *batch, channels, height, width = self.shape
-        return tensor.view(*batch, height, width, channels).movedim(-1, -3)
+        return flat.reshape(*batch, height, width, channels).swapaxes(-1, -2).swapaxes(-2, -3)
+
+
+@cache
+def _find_stand_in(dtype: torch.dtype) -> tuple[np.dtype, torch.dtype]:
+    """Return a type of the same size that both NumPy and torch have."""
+    stand_in = np.dtype(f"i{dtype.itemsize}" if dtype.itemsize <= 8 else "c16")
+    return stand_in, to_torch_dtype(stand_in)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -68,8 +81,10 @@ def put(tree: Any, memory: np.ndarray, start: int, stop: int, interleave: bool =
         interleaved = interleave and is_tensor and value.ndim == 3
         slot = Slot(offset, tuple(value.shape), value.dtype, interleaved)
         if offset + slot.size > stop:
-            return value.clone() if is_tensor else leaf.copy()
-        slot.view(memory)[...] = value
+            return value.detach().clone().as_subclass(torch.Tensor) if is_tensor else leaf.copy()
+        if is_tensor:
+            value = value.detach().view(_find_stand_in(value.dtype)[1]).numpy()
+        slot.view_bits(memory)[...] = value
         start = offset + slot.size
         return slot
 
@@ -82,11 +97,11 @@ def take(tree: Any, memory: np.ndarray) -> Any:
 
 
 def _flatten(leaf: Any) -> Any:
-    """Return the leaf as a plain, non-empty array or CPU tensor, or None if it cannot be one."""
+    """Return the leaf as a non-empty array or CPU tensor, or None if it cannot be one."""
     if isinstance(leaf, Image.Image) and leaf.mode in PLAIN_MODES.values():
         leaf = to_array(leaf)
     if isinstance(leaf, np.ndarray) and leaf.size and not leaf.dtype.hasobject:
         return leaf
     if isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout == torch.strided:
-        return leaf.detach().as_subclass(torch.Tensor) if leaf.numel() else None
+        return leaf if leaf.numel() else None
     return None

@@ -1,5 +1,6 @@
 """What a worker process does: load chains of calls, and apply them to samples in shared memory."""
 
+import itertools
 import mmap
 import os
 import pickle
@@ -19,12 +20,12 @@ from ffcv_bridge.runtime.slots import put, take
 
 @dataclass(frozen=True)
 class Order:
-    """One sample's work. Its result goes to `[start, stop)` of the memory, if it fits."""
+    """Work on some samples. Result i goes to the memory from `edges[i]` on, if it fits there."""
 
-    sample: Any
-    keys: Sequence[int] | None
-    start: int
-    stop: int
+    samples: Any  # A batch or a list, of slots or of the samples themselves.
+    keys: Sequence[Sequence[int] | None]
+    edges: Sequence[int]
+    interleave: bool
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,7 @@ class Request:
     token: int  # Names the chain.
     load: tuple[bytes, Surroundings] | None  # The chain, if this worker has not got it yet.
     forget: set[int]
-    orders: Sequence[Order]
-    interleave: bool
+    order: Order
 
 
 @dataclass(frozen=True)
@@ -57,15 +57,16 @@ class Failure:
 Reply = tuple[list[Any], Failure | None]
 
 
-def fulfil(chain: Chain, orders: Sequence[Order], memory: np.ndarray, interleave: bool) -> Reply:
-    """Apply `chain` to each sample until one fails. Samples and results are slots in `memory`."""
+def fulfil(chain: Chain, order: Order, memory: np.ndarray) -> Reply:
+    """Apply `chain` to each sample until one fails. Results are slots in `memory`."""
     results: list[Any] = []
-    for order in orders:
+    samples, places = take(order.samples, memory), itertools.pairwise(order.edges)
+    for sample, keys, (start, stop) in zip(samples, order.keys, places, strict=True):
         try:
-            result = chain.apply(take(order.sample, memory), order.keys)
+            result = chain.apply(sample, keys)
         except CallFailed as failed:
             return results, Failure(failed.position, failed.__cause__)
-        results.append(put(result, memory, order.start, order.stop, interleave))
+        results.append(put(result, memory, start, stop, order.interleave))
     return results, None
 
 
@@ -87,7 +88,7 @@ def serve(connection: Connection, descriptor: int) -> None:
             if (size := os.fstat(descriptor).st_size) > len(memory):
                 memory = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
             chain = chains[request.token]
-            results, failure = fulfil(chain, request.orders, memory, request.interleave)
+            results, failure = fulfil(chain, request.order, memory)
             if failure is not None:
                 failure = Failure(failure.position, PackedException(failure.error))
             reply = pack_reply((results, failure))

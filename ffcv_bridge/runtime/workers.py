@@ -87,14 +87,14 @@ class Workers:
             cause = f"a worker cannot load it ({describe_exception(failure.error)})"
         raise Unsendable(cause)
 
-    def apply(self, parcel: Parcel, orders: Sequence[Order], interleave: bool = False) -> Reply:
+    def apply(self, parcel: Parcel, order: Order) -> Reply:
         """Have the next free worker do `fulfil`. Raises `WorkerDied`."""
         worker = self._idle.get()
         try:
             worker = worker or self._start(parcel.libraries)
             load = None if parcel.token in worker.tokens else (parcel.data, parcel.surroundings)
             forget = {token for token in worker.tokens if token not in self._parcels}
-            request = Request(parcel.token, load, forget, orders, interleave)
+            request = Request(parcel.token, load, forget, order)
             worker.connection.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
             answer = worker.connection.recv_bytes()
         except BaseException as error:  # Even after Ctrl-C, its answer must never be read.
@@ -126,7 +126,7 @@ class Workers:
 
     def _try_loading(self, parcel: Parcel) -> Failure | None:
         try:
-            return self.apply(parcel, [])[1]
+            return self.apply(parcel, Order([], [], [], False))[1]
         except WorkerDied as error:
             return Failure(-1, error)
 

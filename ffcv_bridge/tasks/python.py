@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -51,19 +51,19 @@ class SampleWork:
     room: Room
     interleave: bool
 
-    def draw_up(self, job: Job, batch: Any) -> tuple[np.ndarray, list[Order]]:
-        """Return the memory for the results, and an order for each sample."""
-        room, samples = self.room, list(batch)
-        sizes = np.full(len(samples), room.fixed)
+    def draw_up(self, job: Job, batch: Any) -> tuple[np.ndarray, Order]:
+        """Return the memory for the results, and the order for the whole batch."""
+        room, sizes = self.room, np.full(len(batch), self.room.fixed)
         if room.per_input_byte:
-            sizes = np.rint([count_bytes(each) * room.per_input_byte for each in samples])
-        sizes = (-(-sizes // room.alignment) * room.alignment).astype(np.int64)
-        stops = sizes.cumsum()
-        keys: Any = [None] * len(samples)
+            is_list = isinstance(batch, list)
+            inputs = [count_bytes(each) for each in batch] if is_list else batch[0].nbytes
+            sizes = sizes + np.rint(np.multiply(inputs, room.per_input_byte)).astype(np.int64)
+        edges = [0, *(-(-sizes // room.alignment) * room.alignment).cumsum().tolist()]
+        keys: Any = [None] * len(batch)
         if self.salts is not None:
             keys = np.stack([derive_step_keys(job.keys, salt) for salt in self.salts], 1).tolist()
-        orders = map(Order, samples, keys, (stops - sizes).tolist(), stops.tolist())
-        return job.resources.buffers.take_bytes(max(int(stops[-1]), 1)), list(orders)
+        memory = job.resources.buffers.take_bytes(max(edges[-1], 1))
+        return memory, Order(batch, keys, edges, self.interleave)
 
     def gather(self, job: Job, replies: Sequence[Reply], memory: np.ndarray, base: int) -> Any:
         """Return one array if the results lie side by side, else a list. `memory` is at `base`."""
@@ -74,18 +74,15 @@ class SampleWork:
                 sample = f"sample {job.indices[len(results)]}"
                 raise blame(self.sites[failure.position], failure.error, sample)
         first = results[0]
-        if isinstance(first, Slot) and all(
-            isinstance(each, Slot) and each == _shift(first, row * first.size)
-            for row, each in enumerate(results)
-        ):
-            return replace(_shift(first, -base), shape=(len(results), *first.shape)).view(memory)
-        return take(map_leaves(lambda leaf: _shift(leaf, -base), results), memory)
+        if isinstance(first, Slot) and all(isinstance(each, Slot) for each in results):
+            size = first.size
+            if results == [first.shift(row * size) for row in range(len(results))]:
+                return first.shift(-base)._replace(shape=(len(results), *first.shape)).view(memory)
+        return take(_shift(results, -base), memory)
 
 
-def _shift(leaf: Any, distance: int) -> Any:
-    if not isinstance(leaf, Slot):
-        return leaf
-    return Slot(leaf.offset + distance, leaf.shape, leaf.dtype, leaf.interleaved)
+def _shift(tree: Any, distance: int) -> Any:
+    return map_leaves(lambda leaf: leaf.shift(distance) if isinstance(leaf, Slot) else leaf, tree)
 
 
 @dataclass(frozen=True)
@@ -96,9 +93,9 @@ class CallHere:
     work: SampleWork
 
     def run(self, job: Job, batch: Any) -> Any:
-        memory, orders = self.work.draw_up(job, batch)
+        memory, order = self.work.draw_up(job, batch)
         with nullcontext() if self.work.salts is None else self.chain.leaving_no_trace():
-            reply = fulfil(self.chain, orders, memory, self.work.interleave)
+            reply = fulfil(self.chain, order, memory)
         return self.work.gather(job, [reply], memory, 0)
 
 
@@ -110,23 +107,17 @@ class CallInWorkers:
 
     def run(self, job: Job, batch: Any) -> Pending:
         buffers = self.workers.buffers
-        memory, orders = self.work.draw_up(job, batch)
+        memory, order = self.work.draw_up(job, batch)
         base = buffers.find_offset(memory.ctypes.data)
         assert base is not None
 
         def send(rows: slice) -> Reply:
             kept = [memory]  # Alive until the worker is done, even if the epoch is abandoned.
-            sent = [
-                Order(
-                    _share(each.sample, buffers, kept),
-                    each.keys,
-                    each.start + base,
-                    each.stop + base,
-                )
-                for each in orders[rows]
-            ]
+            samples = map_leaves(lambda leaf: _share(leaf, buffers, kept), batch[rows])
+            edges = [base + edge for edge in order.edges[rows.start : rows.stop + 1]]
+            part = Order(samples, order.keys[rows], edges, order.interleave)
             try:
-                return self.workers.apply(self.parcel, sent, self.work.interleave)
+                return self.workers.apply(self.parcel, part)
             except WorkerDied as death:
                 raise TransformError(
                     f"A worker process died {death}, while it ran {' to '.join(self._ends)} on "
@@ -143,7 +134,7 @@ class CallInWorkers:
 
 
 def _share(sample: Any, buffers: SharedBuffers, kept: list[np.ndarray]) -> Any:
-    """Return `sample` as slots in shared memory. It is copied there unless it is there already."""
+    """Return a sample or a batch as a slot in shared memory, copying it there if need be."""
     if (slot := _find_slot(sample, buffers)) is not None:
         return slot
     if not isinstance(sample, np.ndarray | torch.Tensor):
@@ -158,8 +149,8 @@ def _find_slot(sample: Any, buffers: SharedBuffers) -> Slot | None:
         address = sample.ctypes.data
     elif isinstance(sample, torch.Tensor) and sample.is_contiguous():
         address = sample.data_ptr()
-    elif isinstance(sample, torch.Tensor) and sample.ndim == 3:
-        address, interleaved = sample.data_ptr() * sample.movedim(0, 2).is_contiguous(), True
+    elif isinstance(sample, torch.Tensor) and sample.ndim >= 3:
+        address, interleaved = sample.data_ptr() * sample.movedim(-3, -1).is_contiguous(), True
     else:
         return None
     offset = buffers.find_offset(address)
