@@ -27,12 +27,21 @@ class Adapter:
         origins = [transform] if inspect.isfunction(transform) else type(transform).__mro__
         return any(f"{each.__module__}.".startswith(f"{self.package}.") for each in origins)
 
+    def is_own_class(self, transform: Any, name: str) -> bool:
+        """Whether its class is the package's of that name, and not just one of the user's."""
+        cls = type(transform)
+        return cls.__name__ == name and cls.__module__.startswith(f"{self.package}.")
+
     def list_kinds(self, transform: Any) -> tuple[Kind, ...] | None:
         """The kinds of sample that it is known to take, best first, or None for no knowledge."""
         return None
 
     def ignores(self, transform: Any, kind: Kind | None) -> bool:
         """Whether it silently returns a sample of this kind untouched."""
+        return False
+
+    def mixes_samples(self, transform: Any) -> bool:
+        """Whether it would silently do nothing to a sample that it gets alone."""
         return False
 
     def split(self, transform: Any) -> Sequence[Any] | None:

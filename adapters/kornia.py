@@ -16,6 +16,11 @@ class KorniaAdapter(Adapter):
     def list_kinds(self, transform: Any) -> tuple[Kind, ...]:
         return ("tensor",)
 
+    def mixes_samples(self, transform: Any) -> bool:
+        modules = transform.modules() if isinstance(transform, torch.nn.Module) else ()
+        classes = (cls for module in modules for cls in type(module).__mro__)
+        return any(cls.__name__.startswith("MixAugmentationBase") for cls in classes)
+
     def isolate(self, transform: Any) -> Any:
         return copy.deepcopy(transform)  # Each call stores its parameters on the module.
 
@@ -27,7 +32,7 @@ class KorniaAdapter(Adapter):
         return result[0] if is_batch else result
 
     def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
-        if type(transform).__name__ != "Normalize":
+        if not self.is_own_class(transform, "Normalize"):
             return None
         settings = getattr(transform, "flags", None)  # `augmentation` has flags; `enhance` has not.
         return (settings["mean"], settings["std"]) if settings else (transform.mean, transform.std)

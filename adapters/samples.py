@@ -68,8 +68,11 @@ class Conversion:
     layout: Layout | None = None  # Of the sample that comes in.
     rescale: Literal["to_unit", "to_levels"] | None = None
     tensor_class: type[torch.Tensor] = torch.Tensor  # torchvision v2 goes by a tensor's class.
+    to_number: bool = False  # Instead of all the above, for a sample that is one value.
 
     def __call__(self, sample: Any) -> Any:
+        if self.to_number:
+            return sample.item()
         is_pil = isinstance(sample, Image.Image)
         if self.kind is None or (is_pil and self.kind == "pil"):
             return sample

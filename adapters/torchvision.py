@@ -34,6 +34,11 @@ class TorchvisionAdapter(Adapter):
 
     def list_kinds(self, transform: Any) -> tuple[Kind, ...] | None:
         name = type(transform).__name__
+        if not self.is_own_class(transform, name):
+            return ("pil", "tensor")
+        members = getattr(transform, "transforms", ())
+        if len(members) and all(_KINDS.get(type(each).__name__) == ("tensor",) for each in members):
+            return ("tensor",)
         return None if name == "Lambda" else _KINDS.get(name, ("pil", "tensor"))
 
     def ignores(self, transform: Any, kind: Kind | None) -> bool:
@@ -63,7 +68,8 @@ class TorchvisionAdapter(Adapter):
         return super().read(transform, kind)
 
     def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
-        return (transform.mean, transform.std) if type(transform).__name__ == "Normalize" else None
+        is_normalize = self.is_own_class(transform, "Normalize")
+        return (transform.mean, transform.std) if is_normalize else None
 
 
 def _is_v2(transform: Any) -> bool:

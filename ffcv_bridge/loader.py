@@ -23,7 +23,7 @@ from ffcv_bridge.plan.read import list_specs
 from ffcv_bridge.plan.trials import DatasetTrials
 from ffcv_bridge.resuming import digest_indices, read_state, write_state
 from ffcv_bridge.runtime.epoch import Epoch, Progress
-from ffcv_bridge.runtime.keys import derive_sample_keys
+from ffcv_bridge.runtime.keys import count_repeats, derive_sample_keys
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.threads import count_cores
 
@@ -122,7 +122,8 @@ class Loader(ffcv.Loader):
         if self._is_resuming and self._progress and self._progress.epoch == self.next_epoch:
             progress = self._progress
         order = self.next_traversal_order()
-        keys = derive_sample_keys(self.seed, self.next_epoch, order)
+        repeats = count_repeats(order, self.indices, *self._find_rank())
+        keys = derive_sample_keys(self.seed, self.next_epoch, order, repeats)
         size, start = self.batch_size, progress.position
         stop = len(order) - size + 1 if self.drop_last else len(order)
         batches = [(order[i : i + size], keys[i : i + size]) for i in range(start, stop, size)]
@@ -207,7 +208,7 @@ class Loader(ffcv.Loader):
         self.close()
 
     def _plan(self, recompile: bool) -> None:
-        if self._resources is None:
+        if self._resources is None or self._resources.process != os.getpid():
             self._start()
         assert self._resources is not None
         if recompile:
@@ -246,13 +247,17 @@ class Loader(ffcv.Loader):
         Loader.__init__(variant, self._storage.path, **arguments)
         return variant
 
-    def _identify(self) -> dict[str, Any]:
+    def _find_rank(self) -> tuple[int, int]:
+        """Return this process's rank, and the number of ranks."""
         sampler = getattr(self.traversal_order, "sampler", None)
+        return getattr(sampler, "rank", 0), getattr(sampler, "num_replicas", 1)
+
+    def _identify(self) -> dict[str, Any]:
         return {
             "dataset": self._storage.fingerprint,
             "indices": digest_indices(self.indices),
             "order": type(self.traversal_order).__name__,
-            "world_size": getattr(sampler, "num_replicas", 1),
+            "world_size": self._find_rank()[1],
         }
 
     def _warn_of_skip(self, index: int, error: DataError) -> None:

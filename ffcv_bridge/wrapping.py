@@ -166,6 +166,7 @@ def _read_state(state: Any) -> Form:
     layout = guess_layout(shape, "chw" if is_tensor else "hwc")
     is_image = is_tensor and layout == "chw"
     home = Home(kind, layout, device, is_image, is_torch_image=is_image, is_flat=len(shape) == 2)
+    home = replace(home, is_guessed=len(shape) != 3 or 3 not in (shape[0], shape[2]))
     dtype = to_torch_dtype(state.dtype) if is_tensor else np.dtype(state.dtype)
     return Form(kind, layout, shape, dtype, home, device, is_batch=True)
 

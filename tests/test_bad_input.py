@@ -36,6 +36,8 @@ from ffcv_bridge import Loader, PipelineError, TransformError
         ([T.FiveCrop(9), F.ToTensor()], r"step 2 \(ToTensor\) needs one array or tensor"),
         ([T.ToTensor(), F.NormalizeImage(np.ones(3), np.ones(3), np.float32)], "takes uint8 RGB"),
         ([T.Grayscale(), F.RandomResizedCrop((1, 1), (1, 1), 8)], "takes uint8 RGB"),
+        ([T.Grayscale(), F.RandomSaturation(0.5)], "takes RGB"),
+        ([T.Grayscale(), F.Cutout(2)], "one value for each channel"),
         ([CenterCropRGBImageDecoder((9, 9), 1.5)], "impossible settings"),
         ([CenterCropRGBImageDecoder(9, 0.5)], r"output_size is \(height, width\)"),
         ([F.ToTensor(), F.ToDevice("abacus")], r"step 2 \(ToDevice\) cannot be set up"),

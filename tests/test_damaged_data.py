@@ -1,5 +1,6 @@
 """A damaged file gives a `DataError` or, where it cannot be told, a result. Never a crash."""
 
+import os
 import shutil
 import warnings
 from types import SimpleNamespace
@@ -194,3 +195,38 @@ def test_any_damage_gives_a_result_or_a_data_error(data, tmp_path, seed):
         part[:] = original
 
     assert outcomes == {"result", "refused"}
+
+
+def test_a_subclass_of_a_decoder_is_checked_too(data, tmp_path):
+    class Decoder(SimpleRGBImageDecoder):
+        pass
+
+    dataset = open_copy(data.small_jpeg.path, tmp_path)
+    zero(0, 1)(dataset, 37)
+
+    with pytest.warns(UserWarning, match="Sample 37 "):
+        assert set(range(100)) - set(
+            collect(make_loader(dataset, [Decoder()], on_error="skip"))
+        ) == {37}
+
+
+def test_a_file_written_again_is_refused_but_one_that_was_touched_is_not(data, tmp_path):
+    dataset = open_copy(data.small.path, tmp_path)
+    loader = make_loader(dataset, [])
+    os.utime(dataset.path, (1, 1))
+    assert len(collect(loader)) == 100
+
+    dataset.metadata["f1"] += 1
+    os.utime(dataset.path, (2, 2))
+
+    with pytest.raises(DataError, match="changed or removed"):
+        collect(loader)
+
+
+def test_file_bytes_are_never_taken_for_python_objects(data, tmp_path):
+    path = tmp_path / "objects.beton"
+    with open(data.everything, "rb") as file:
+        path.write_bytes(file.read().replace(b"<i8", b"<O8", 1))
+
+    with pytest.raises(DataError, match="Python objects"):
+        Loader(path, 4, custom_fields=CUSTOM)

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import threading
+import time
 import traceback
 
 import numpy as np
@@ -36,6 +37,15 @@ class FailAt:
         if self.is_armed and np.array_equal(image, self.image):
             self.fail()
         return image
+
+
+def die_leaving_a_child():
+    """The child holds the worker's line open for longer than a test may take."""
+    nursery = os.getppid()
+    if not os.fork():
+        while os.path.exists(f"/proc/{nursery}"):
+            time.sleep(0.2)
+    os._exit(4)
 
 
 def throw(error):
@@ -76,6 +86,7 @@ def test_an_exception_names_the_field_the_step_and_the_sample(data, error, cls, 
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "signal 9.*memory ran out"),
         (lambda: ctypes.string_at(0), "signal 11"),
         (lambda: os._exit(3), "exit code 3"),
+        (die_leaving_a_child, "exit code 4"),
     ],
 )
 def test_a_dead_worker_is_reported_and_replaced(data, die, how):
@@ -136,3 +147,11 @@ def test_a_failed_iterator_does_not_pretend_to_be_finished(data):
 
     with pytest.raises(RuntimeError, match="cut short"):
         next(batches)
+
+
+def test_a_result_that_cannot_leave_its_worker_names_its_sample(data):
+    odd = data.small.images[37]
+    steps = [lambda it: threading.Lock() if np.array_equal(it, odd) else it]
+
+    with pytest.raises(TransformError, match="sample 37: TypeError: cannot pickle"):
+        collect(make_loader(data.small, steps))

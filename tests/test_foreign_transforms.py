@@ -13,7 +13,7 @@ import torch
 import torchvision.transforms as T
 from albumentations.pytorch import ToTensorV2
 from ffcv import transforms as F
-from PIL import Image, ImageOps
+from PIL import Image, ImageFilter, ImageOps
 from support.loading import (
     MEAN,
     STD,
@@ -114,6 +114,7 @@ def expect_class(cls):
         [v2.ToImage(), expect_class(tv_tensors.Image), v2.ToDtype({tv_tensors.Image: torch.half})],
         [T.ToTensor(), lambda tensor: tensor.permute(1, 2, 0)],
         [T.ToTensor(), torch.flatten],
+        [T.ToTensor(), lambda tensor: tensor.mean(0), T.RandomHorizontalFlip(1)],
         [T.Resize(9), ToNumpy()],
     ],
 )
@@ -149,6 +150,7 @@ def test_an_array_operation_gets_its_hwc_batch_back(data):
     assert_same(images, np.stack(data.small.images[:8])[:, :, ::-1] / np.float32(255))
 
 
+@pytest.mark.filterwarnings("error:.*scales do not match")
 @pytest.mark.parametrize("normalize", [K.Normalize(MEAN, STD), T.Normalize(MEAN, STD)])
 def test_normalised_values_are_not_squeezed_back_into_levels(data, normalize):
     images = first_batch(data.small, [K.RandomVerticalFlip(p=1), normalize])
@@ -274,3 +276,69 @@ def test_explain_tells_where_each_step_runs(data):
     ]
     assert str(plan).splitlines()[4].split()[:5] == ["image", "ColorJitter", "python", "PIL", "RGB"]
     assert list_runs(make_loader(data.small, [recipe], compile=False))[1:] == ["python"] * 3
+
+
+def test_a_label_is_offered_as_a_number(data):
+    names = {index: index % 7 for index in range(100)}
+    pipelines = {"image": None, "label": [lambda label: names[label]]}
+
+    ((labels,),) = Loader(data.small.path, 100, pipelines=pipelines)
+
+    assert_same(labels, torch.arange(100) % 7)
+
+
+def test_a_rare_branch_decides_the_form_too(data):
+    def seldom_blur(image):
+        return image.filter(ImageFilter.BLUR) if np.random.rand() < 0.1 else image
+
+    loader = make_loader(data.small, [A.NoOp(), seldom_blur])
+
+    assert loader.explain().steps[2].input == "PIL RGB"
+    assert len(collect(loader)) == 100
+
+
+def test_a_known_layout_is_not_guessed_again(data):
+    steps = [T.CenterCrop(16), torch.nn.PixelUnshuffle(4), T.RandomHorizontalFlip(1)]
+
+    images = first_batch(data.small, [F.ToTensor(), F.ToTorchImage(), *steps])
+
+    assert_same(images, T.Compose(steps)(to_nchw(data.small.images[:8])))
+
+
+def test_an_overshoot_in_kornia_is_clipped_whatever_the_data(data):
+    images = first_batch(data.paged, [K.RandomGaussianNoise(std=0.05, p=1)], 4)
+
+    assert images.dtype == np.uint8
+    assert 8 < np.std(images.astype(int) - data.paged.images[:4]) < 14
+
+
+@pytest.mark.parametrize("before", [[], [F.ToTensor(), F.ToTorchImage()]])
+def test_kornia_mixers_get_the_batch_and_keep_its_scale(data, before):
+    plain = first_batch(data.small, before or [F.RandomHorizontalFlip(0)], 32)
+
+    mixed = first_batch(data.small, [*before, K.RandomMixUpV2(p=1)], 32)
+
+    assert (mixed.dtype, mixed.shape) == (plain.dtype, plain.shape)
+    assert (np.asarray(mixed) != np.asarray(plain)).mean() > 0.5
+    assert np.asarray(mixed).mean() == pytest.approx(np.asarray(plain).mean(), rel=0.2)
+
+
+def test_the_users_class_is_not_taken_for_the_librarys_of_that_name(data):
+    class Normalize(v2.Transform):
+        def transform(self, image, _):
+            return ImageOps.flip(image)
+
+    assert_same(first_batch(data.small, [Normalize()]), np.stack(data.small.images[:8])[:, ::-1])
+
+
+def test_a_transform_may_keep_what_it_is_given(data):
+    class RepeatFirst:
+        first = None
+
+        def __call__(self, array):
+            self.first = array if self.first is None else self.first
+            return self.first
+
+    loader = make_loader(data.small, [wrap(RepeatFirst(), input="numpy")], 1, num_workers=1)
+
+    assert len({images.tobytes() for images, _ in loader}) == 1

@@ -1,6 +1,7 @@
 """Batches, iterators, threads and workers live exactly as long as they should."""
 
 import gc
+import multiprocessing
 import os
 import sys
 import threading
@@ -212,3 +213,39 @@ def test_filter_keeps_our_loader_and_the_right_samples(data):
         ((4, 8, 8, 3), 90),
         ((4, 8, 8, 3), 66),
     ]
+
+
+def test_a_stuck_worker_is_replaced_once_its_epoch_is_abandoned(data, monkeypatch):
+    stuck = data.small.images[9]
+
+    def hang(image):
+        time.sleep(STRENGTH * np.array_equal(image, stuck))
+        return image
+
+    loader = make_loader(data.small, [hang], num_workers=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys.modules[__name__], "STRENGTH", 999)
+        batches = iter(loader)
+    next(batches)
+    time.sleep(0.5)
+    del batches
+
+    assert len(collect(loader)) == 100
+
+
+@pytest.mark.parametrize("name", ["compiled", "python"])
+def test_a_loader_works_in_a_forked_child(data, name):
+    loader = make_loader(data.small, PIPELINES[name]())
+    list(loader)
+
+    def load_in_child():
+        assert len(collect(loader)) == 100
+        loader.close()
+
+    child = multiprocessing.get_context("fork").Process(target=load_in_child)
+    child.start()
+    child.join(90)
+    child.kill()
+
+    assert child.exitcode == 0
+    assert len(collect(loader)) == 100

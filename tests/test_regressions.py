@@ -154,7 +154,7 @@ def make_timm_recipe(as_modules, scale=1):
 
 def replay(recipe, image, index, flips):
     """Call the recipe's steps as a Dataset would, from the seeds that the loader gives them."""
-    key = derive_sample_keys(0, 0, np.array([index]))
+    key = derive_sample_keys(0, 0, np.array([index]), np.array([0]))
     sample = Image.fromarray(image)
     for position, step in enumerate(recipe.transforms, 1):
         Generators(step).seed(derive_step_keys(key, hash_name("image", position)).item())

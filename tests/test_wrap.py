@@ -116,6 +116,12 @@ def test_a_full_declaration_saves_the_trial_and_is_enforced(data):
         next(iter(loader))
 
 
+def test_a_full_declaration_fixes_the_form_of_the_batch(data):
+    convert = wrap(T.ToTensor(), input="pil", shape=(3, 32, 32), dtype=np.float32)
+
+    assert_same(first_batch(data.small, [convert]), (to_nchw(data.small.images[:8]) / 255).numpy())
+
+
 def test_a_wrong_declaration_is_refused(data):
     with pytest.raises(PipelineError, match="told dtype=float32, but it returned uint8"):
         make_loader(data.small, [wrap(ImageOps.mirror, dtype=torch.float32)])

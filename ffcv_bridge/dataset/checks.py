@@ -48,6 +48,9 @@ def open_reader(path: str, custom_fields: Mapping[str, Any]) -> Reader:
         raise refuse_file(path, cause) from error
     if len(reader.handlers) != reader.num_fields:
         raise refuse_file(path, "two of its fields have the same name")
+    arrays = [each for each in reader.handlers.values() if isinstance(each, NDArrayField)]
+    if any(each.dtype.hasobject for each in arrays):
+        raise refuse_file(path, "an array field claims to hold Python objects")
     if len(reader.metadata) != reader.num_samples:
         raise refuse_file(path, "its metadata is cut off")
     _check_allocations(path, reader)

@@ -91,24 +91,13 @@ class Storage:
             name: StoredField(self, name, number)
             for number, name in enumerate(self.reader.handlers)
         }
+        self._custom_fields = custom_fields
+        self.fingerprint = _take_fingerprint(self.reader)
 
     @cached_property
     def memory_read(self) -> Any:
         """FFCV's compiled reader. It takes a second to make, and only custom operations use it."""
         return self.manager.compile_reader()
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A digest of all metadata and of a spread of the data."""
-        reader = self.reader
-        digest = hashlib.sha256(reader.field_descriptors.tobytes() + reader.alloc_table.tobytes())
-        for field in self.fields.values():
-            for name in field.metadata.dtype.names or [slice(None)]:  # Leaves out the padding.
-                digest.update(field.metadata[name].tobytes())
-        file = self.manager.context.mmap if self._is_mapped else np.memmap(self.path, mode="r")
-        for _, pointer, size in reader.alloc_table[:: len(reader.alloc_table) // 64 + 1].tolist():
-            digest.update(file[pointer : pointer + min(size, 1 << 16)].tobytes())
-        return digest.hexdigest()[:32]
 
     @contextmanager
     def open_pages(self, batches: Sequence[np.ndarray]) -> Iterator[Pages]:
@@ -124,13 +113,31 @@ class Storage:
                 thread.join()
 
     def _check_unchanged(self) -> None:
-        """A shorter file would be a bus error, and a missing one would hang the process cache."""
+        """Else new pixels would get old labels, or the process would crash or hang."""
         now = os.stat(self.path) if os.path.exists(self.path) else None
         if now is not None and os.path.samestat(now, self._opened):
-            is_intact = now.st_size == self._opened.st_size
+            is_intact = now.st_size == self._opened.st_size and (
+                now.st_mtime_ns == self._opened.st_mtime_ns
+                or self.fingerprint
+                == _take_fingerprint(open_reader(self.path, self._custom_fields))
+            )
         else:
             is_intact = self._is_mapped  # A mapping keeps the old file alive.
         if not is_intact:
             raise DataError(
                 f"{self.path} was changed or removed after the loader opened it. Make a new loader."
             )
+
+
+def _take_fingerprint(reader: Any) -> str:
+    """Return a digest of all metadata and of a spread of the data."""
+    table = reader.alloc_table
+    digest = hashlib.sha256(reader.field_descriptors.tobytes() + table.tobytes())
+    for field in reader.metadata.dtype.names:
+        metadata = reader.metadata[field]
+        for name in metadata.dtype.names or [slice(None)]:  # Leaves out the padding.
+            digest.update(metadata[name].tobytes())
+    with open(reader.file_name, "rb") as file:
+        for _, pointer, size in table[:: len(table) // 64 + 1].tolist():
+            digest.update(os.pread(file.fileno(), min(size, 1 << 16), pointer))
+    return digest.hexdigest()[:32]

@@ -43,7 +43,9 @@ static void fail(j_common_ptr jpeg) {
 /* libjpeg only warns about damaged pixel data, and makes up the rest. Header oddities are harmless. */
 static void fail_on_damage(j_common_ptr jpeg, int level) {
     Errors *errors = (Errors *)jpeg->err;
-    if (level < 0 && (errors->in_pixels || errors->base.msg_code == JWRN_JPEG_EOF)) fail(jpeg);
+    int code = errors->base.msg_code;
+    int is_in_header = !errors->in_pixels || code == JWRN_NOT_SEQUENTIAL;
+    if (level < 0 && (!is_in_header || code == JWRN_JPEG_EOF)) fail(jpeg);
 }
 
 static void read_rows(j_decompress_ptr jpeg, uint8_t *out, int64_t stride, JDIMENSION stop) {

@@ -22,7 +22,8 @@ from ffcv_bridge.tasks.program import GivenImages
 def _find_array_home(form: Form) -> Home:
     """How compiled operations take a batch."""
     home = form.home
-    return Home(layout="hwc" if home.is_torch_image else home.layout, is_flat=home.is_flat)
+    layout = "hwc" if home.is_torch_image else home.layout
+    return Home(layout=layout, is_guessed=home.is_guessed, is_flat=home.is_flat)
 
 
 def _prepare_for_array(form: Form, home: Home) -> Form:

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from ffcv.transforms import ImageMixup, LabelMixup
+
 from ffcv_bridge.errors import PipelineError, describe_exception
 from ffcv_bridge.plan.draft import Context
 from ffcv_bridge.plan.read import Node
@@ -43,16 +45,19 @@ def prepare_custom(
     """
     operation = node.transform
     key = node.field, node.position, id(operation), compiles
+    # Numba would spread the draws of a mixup's weights over threads that it has not seeded, and
+    # the labels would no longer match the pixels.
+    draws_weights = isinstance(operation, ImageMixup | LabelMixup) and not operation.same_lambda
+    threads = 1 if draws_weights else context.threads
     with blaming(node, state):
         shared_query = operation.declare_shared_memory(state)
         if key not in context.code:
-            with generating_for(context.threads):
+            with generating_for(threads):
                 functions = operation.generate_code(), operation.generate_code_for_shared_state()
                 if not callable(functions[0]):
                     raise TypeError("generate_code() returned no function")
                 context.code[key] = [
-                    each and Code(each, compiles, may_give_up, context.threads)
-                    for each in functions
+                    each and Code(each, compiles, may_give_up, threads) for each in functions
                 ]
     code, fill = context.code[key]
     shared = SharedState(id(operation), shared_query, fill) if fill else None

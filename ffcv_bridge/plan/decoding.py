@@ -18,6 +18,7 @@ from ffcv_bridge.plan.read import Node
 from ffcv_bridge.plan.steps import ReadImages, Ready, Step
 from ffcv_bridge.plan.trials import DatasetTrials
 from ffcv_bridge.tasks.decoders import ReadArrays, ReadNumbers
+from ffcv_bridge.tasks.program import StoredImages, VerifyFirst
 
 _IMAGE_DECODERS = (
     decoders.SimpleRGBImageDecoder,
@@ -117,7 +118,7 @@ def _stand_in(decoder: Any, stored: StoredField) -> tuple[Ready, Form] | None:
 
 def _describe(shape: tuple[int, ...], dtype: Any) -> Form:
     layout = guess_layout(shape, "hwc")
-    home = Home(layout=layout, is_flat=len(shape) == 2)
+    home = Home(layout=layout, is_guessed=True, is_flat=len(shape) == 2)
     return Form("numpy", layout, shape, dtype, home, is_batch=True, is_declared=True, jit_mode=True)
 
 
@@ -129,4 +130,5 @@ def _run_custom(draft: Draft, node: Node, stored: StoredField) -> tuple[Ready, F
     )
     if stored.holds_images and form.shape[2:] == (3,):
         form = replace(form, layout="hwc", home=STORED_IMAGE.home)
-    return Ready(replace(task, decodes=stored)), form
+    task = replace(task, decodes=stored)
+    return Ready(VerifyFirst(StoredImages(stored), task) if stored.holds_images else task), form

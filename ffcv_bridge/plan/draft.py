@@ -12,7 +12,8 @@ from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.plan.forms import Form, Home
 from ffcv_bridge.plan.read import Node
 from ffcv_bridge.plan.steps import EachSample, Ready, Step
-from ffcv_bridge.plan.trials import Trials, copy_sample, make_alike
+from ffcv_bridge.plan.trials import Trials, make_alike
+from ffcv_bridge.runtime.slots import copy_sample
 from ffcv_bridge.tasks.arrange import Arrange
 
 

@@ -8,6 +8,7 @@ import torch
 from ffcv.pipeline.state import State
 
 from ffcv_bridge.adapters.samples import (
+    NATURAL_LAYOUT,
     PLAIN_MODES,
     Kind,
     Layout,
@@ -34,8 +35,9 @@ class Home:
     device: torch.device = CPU
     channels_last: bool = False  # The memory format of an NCHW tensor.
     is_foreign: bool = False  # Chosen by a foreign transform, not by one of FFCV's operations.
-    is_torch_image: bool = False  # Known to be CHW, not just guessed to be from its shape.
-    is_flat: bool = False  # Images are stored without a channel axis.
+    is_torch_image: bool = False  # Made CHW by a conversion, so FFCV's has nothing to do.
+    is_guessed: bool = False  # It is only the shape that suggests an image of this layout.
+    is_flat: bool = False  # Images are held without a channel axis.
 
     @property
     def wants_interleaved(self) -> bool:
@@ -63,7 +65,9 @@ class Form:
     hides_halves: bool = False  # float16 as int16, since Numba has no half floats.
 
     @classmethod
-    def observe(cls, sample: Any, likely: Layout | None, home: Home, channels: int = 3) -> Self:
+    def observe(
+        cls, sample: Any, likely: Layout | None, home: Home, channels: int | None = None
+    ) -> Self:
         """Describe a sample whose layout, if its shape does not tell, is `likely`."""
         kind = find_kind(sample)
         if kind is None:
@@ -117,7 +121,42 @@ class Form:
     def take_shape(self, shape: tuple[int, ...]) -> "Form":
         if shape == self.shape:
             return self
-        return replace(self, shape=shape, layout=guess_layout(shape, self.layout, self.channels))
+        channels = self.channels if len(self.shape) == 3 else None
+        return replace(self, shape=shape, layout=guess_layout(shape, self.layout, channels))
+
+    def observe_result(self, given: "Form", result: Any) -> "Form":
+        """The form of what a foreign transform returned when this form was handed over as `given`.
+
+        A conversion that the transform made itself is the user's, and so is there to stay.
+        """
+        kind, home = find_kind(result), self.home
+        likely = given.layout if kind == given.kind else NATURAL_LAYOUT.get(kind)
+        channels = given.channels if len(given.shape) == 3 else None
+        after = replace(Form.observe(result, likely, home, channels), is_foreign=True)
+        if kind is None:
+            return after
+        has_moved = kind != "pil" and len(after.shape) != len(given.shape)
+        if kind == "tensor":
+            # Levels that became floats while we had them lent out as a tensor stay a tensor.
+            lent = "uint8" if self.is_rescaled else name_dtype(self.dtype)
+            has_moved |= home.kind == "numpy" and name_dtype(after.dtype) != lent
+            has_moved |= given.kind != "tensor" or after.layout != given.layout
+        else:
+            has_moved |= home.is_foreign or after.layout not in (given.layout, "hwc")
+        device = home.device if after.device == given.device else after.device
+        if not has_moved:
+            return replace(after, home=replace(home, device=device))
+        is_tensor, is_chw = kind == "tensor", after.layout == "chw"
+        home = Home(
+            "tensor" if is_tensor else "numpy",
+            after.layout,
+            device if is_tensor else CPU,
+            is_foreign=is_tensor or is_chw,
+            is_torch_image=is_chw,
+            is_guessed=home.is_guessed or after.layout is None,
+            is_flat=len(after.shape) == 2,
+        )
+        return replace(after, home=home)
 
     def move_home(self, before: "Form") -> "Form":
         """If a step that the user chose changed how the batch is held, that is its new home."""
@@ -126,9 +165,9 @@ class Form:
         kind: Any = "tensor" if self.kind == "tensor" else "numpy"
         if self.layout == before.layout:
             return replace(self, home=replace(self.home, kind=kind, device=self.device))
-        return replace(
-            self, home=Home(kind, self.layout, self.device, is_flat=len(self.shape) == 2)
-        )
+        is_flat = len(self.shape) == 2
+        home = Home(kind, self.layout, self.device, is_guessed=True, is_flat=is_flat)
+        return replace(self, home=home)
 
     def arrange(self, home: Home) -> "Form":
         """The form of the same samples as one batch, held as `home` says."""
@@ -175,11 +214,13 @@ class Form:
 STORED_IMAGE = Form("numpy", "hwc", (0, 0, 3), np.dtype(np.uint8), Home(layout="hwc"))
 
 
-def guess_layout(shape: tuple[int, ...], likely: Layout | None, channels: int = 3) -> Layout | None:
-    """Go by `likely` unless only the other end of `shape` looks like a count of channels."""
+def guess_layout(
+    shape: tuple[int, ...], likely: Layout | None, channels: int | None = None
+) -> Layout | None:
+    """Go by `likely` unless only the other end of `shape` has `channels`, or else 1, 3 or 4."""
     if len(shape) != 3:
         return "hwc" if len(shape) == 2 else None
-    first, last = (shape[axis] in (channels, *PLAIN_MODES) for axis in (0, 2))
+    first, last = (shape[axis] in ([channels] if channels else PLAIN_MODES) for axis in (0, 2))
     if first != last:
         return "chw" if first else "hwc"
     return likely or "hwc"

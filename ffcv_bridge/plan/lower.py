@@ -165,7 +165,7 @@ def _describe_work(steps: list[Step], gathered: set[Any]) -> SampleWork:
     room = _guess_room(steps) if last.form.kind or last in gathered else Room()
     sites, salts = [step.node.site for step in steps], [step.node.salt for step in steps]
     interleave = last.form.layout == "chw" and last.form.home.wants_interleaved
-    return SampleWork(sites, salts, room, interleave)
+    return SampleWork(sites, [str(step.given) for step in steps], salts, room, interleave)
 
 
 def _guess_room(steps: list[Step]) -> Room:

@@ -3,19 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from ffcv_bridge.adapters.registry import find_adapter
-from ffcv_bridge.adapters.samples import (
-    KINDS,
-    NATURAL_LAYOUT,
-    PLAIN_MODES,
-    Conversion,
-    Kind,
-    to_torch_dtype,
-)
-from ffcv_bridge.plan.forms import CPU, Form, Home
+from ffcv_bridge.adapters.samples import KINDS, NATURAL_LAYOUT, PLAIN_MODES, Conversion, Kind
+from ffcv_bridge.plan.forms import CPU, Form, Home, guess_layout
 from ffcv_bridge.plan.read import Node
 
 
@@ -23,55 +15,75 @@ from ffcv_bridge.plan.read import Node
 class Offer:
     conversion: Conversion
     form: Form  # Of the converted sample.
-    is_as_is: bool = False
+    is_as_is: bool = False  # Just what the foreign transform before returned.
+
+    def describe(self) -> str:
+        return "a number" if self.conversion.to_number else str(self.form)
 
 
 def list_offers(node: Node, form: Form) -> list[Offer]:
     transform, adapter = node.transform, find_adapter(node.transform)
     if form.kind is None:
         return [Offer(Conversion(), form, is_as_is=True)]
-    as_is = Offer(Conversion(form.kind, tensor_class=form.tensor_class), form, is_as_is=True)
-    known = adapter.list_kinds(transform)
-    kinds = [node.options.input] if node.options.input else _rank_kinds(form, known)
-    offers = [_convert(form, kind, adapter.wants_unit_range) for kind in kinds]
-    if node.options.input or adapter.wants_unit_range:
-        return [offer for offer in offers[:1] if offer is not None]
+    known, wanted = adapter.list_kinds(transform), node.options.input
 
-    offers = [offer for offer in offers if offer is not None]
+    def offer(kind: Kind) -> Offer | None:
+        # An array that need not be an image reaches the user's code with its axes as they are.
+        is_hwc_for_sure = wanted == "tensor" and guess_layout(form.shape, "chw") == "hwc"
+        keeps_axes = known is None and form.home.is_guessed
+        keeps_axes = keeps_axes and not (is_hwc_for_sure and len(form.shape) == 3)
+        return _convert(form, kind, adapter.wants_unit_range, keeps_axes)
+
+    offers = list(filter(None, map(offer, [wanted] if wanted else _rank_kinds(form, known))))
+    if wanted or adapter.wants_unit_range:
+        return offers
+
     # Doing nothing to a tensor is what a conversion to one should do, if there is no other way.
-    idle = [offer for offer in offers if adapter.ignores(transform, offer.form.kind)]
-    offers = [offer for offer in offers if offer not in idle]
-    offers += [offer for offer in idle if offer.form.kind == "tensor"]
+    idle = [each for each in offers if adapter.ignores(transform, each.form.kind)]
+    offers = [each for each in offers if each not in idle]
+    offers += [each for each in idle if each.form.kind == "tensor"]
+    if known is None and form.shape in ((), (1,)):  # A label, as a `target_transform` takes it.
+        offers.append(Offer(Conversion(to_number=True), Form(None, None, (), None, form.home)))
 
-    is_expected = known is None or (node.follows_member and form.kind in (*known, "pil"))
+    as_is = Offer(Conversion(form.kind, tensor_class=form.tensor_class), form, is_as_is=True)
+    is_marked = form.tensor_class is not torch.Tensor  # As a mask, say, which must not be lost.
+    is_expected = known is None or (
+        (node.follows_member or is_marked) and form.kind in (*known, "pil")
+    )
     if form.is_foreign and is_expected:
-        return [as_is, *(offer for offer in offers if offer.form != form)]
+        return [as_is, *offers]
     return [*offers, as_is] if form.is_rescaled else offers
 
 
 def _rank_kinds(form: Form, known: tuple[Kind, ...] | None) -> list[Kind]:
-    kinds = list(dict.fromkeys([*(known or ()), *KINDS]))
-    if form.home.kind == "tensor" and "tensor" in (known or KINDS):
-        kinds.sort(key=lambda kind: kind != "tensor")
-    return kinds
+    home = form.home
+    first: tuple[Kind, ...] = ()
+    if known is not None:
+        first = ("tensor",) if home.kind == "tensor" and "tensor" in known else ()
+    elif home.is_guessed or home.is_torch_image:
+        first = (home.kind,)
+    return list(dict.fromkeys([*first, *(known or ()), *KINDS]))
 
 
-def _convert(form: Form, kind: Kind, wants_unit_range: bool) -> Any:
+def _convert(form: Form, kind: Kind, wants_unit_range: bool, keeps_axes: bool) -> Offer | None:
     """Return the offer of `form` as `kind`, or None if it cannot be one."""
     rescale: Any = None
-    if form.is_rescaled and not wants_unit_range:
+    if form.is_rescaled and not (wants_unit_range and kind == "tensor"):
         form, rescale = replace(form, dtype=torch.uint8), "to_levels"
-    if kind == "pil" and not form.fits_pil:
-        return None
     if kind == "pil":
+        if not form.fits_pil:
+            return None
         mode = form.pil_mode or PLAIN_MODES[form.channels]
         converted = replace(form.arrange(Home(layout="hwc")), kind="pil", pil_mode=mode)
         return Offer(Conversion(kind, form.layout, rescale), converted)
     try:
         device = form.device if kind == "tensor" else CPU
-        converted = form.arrange(Home(kind, NATURAL_LAYOUT[kind], device))
+        converted = form.arrange(Home(kind, None if keeps_axes else NATURAL_LAYOUT[kind], device))
     except TypeError:  # NumPy and torch each have types that the other has not.
         return None
-    if wants_unit_range and form.is_uint8_image:
-        converted, rescale = replace(converted, dtype=to_torch_dtype(np.float32)), "to_unit"
-    return Offer(Conversion(kind, form.layout, rescale, form.tensor_class), converted)
+    if kind == "tensor":
+        converted = replace(converted, tensor_class=form.tensor_class)
+        if wants_unit_range and form.is_uint8_image:
+            converted, rescale = replace(converted, dtype=torch.float32), "to_unit"
+    layout = None if keeps_axes else form.layout
+    return Offer(Conversion(kind, layout, rescale, form.tensor_class), converted)

@@ -2,8 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -28,32 +27,34 @@ _SLIPS = {
 }
 
 
-@contextmanager
-def watch_scales(context: Context, node: Node, transform: Any) -> Iterator[Callable[[Any], None]]:
-    """Watch the trial calls of `transform`. Tell the function that this yields each input.
+class ScaleWatch(ExitStack):
+    """Sees what a transform's normalising modules are handed, even inside the user's own."""
 
-    Normalising modules are found wherever they are, even inside the user's own.
-    """
-    peaks: dict[int, tuple[Any, float]] = {}
-    thread = threading.get_ident()
-
-    def note(receiver: Any, sample: Any) -> None:
-        is_ours = find_kind(sample) in ("numpy", "tensor") and threading.get_ident() == thread
-        if is_ours and (peak := _find_peak(sample, receiver)) is not None:
-            peaks[id(receiver)] = receiver, max(peak, peaks.get(id(receiver), (None, 0))[1])
-
-    with ExitStack() as hooks:
+    def __init__(self, transform: Any) -> None:
+        super().__init__()
+        self._peaks: dict[int, tuple[Any, float]] = {}
+        self._thread = threading.get_ident()
         for each in walk(transform):
             if issubclass(type(each), torch.nn.Module) and find_adapter(each).read_statistics(each):
-                hook = each.register_forward_pre_hook(lambda it, inputs: note(it, [*inputs, 0][0]))
-                hooks.callback(hook.remove)
-        yield lambda sample: note(transform, sample)
+                self.callback(each.register_forward_pre_hook(self._note_inputs).remove)
 
-    for receiver, peak in peaks.values():
-        slip = _find_slip(receiver, peak)
-        if slip is not None and node.site not in context.warned:
-            context.warned.add(node.site)
-            warnings.warn(f"{node.site}: the scales do not match: {_SLIPS[slip]}.", stacklevel=1)
+    def note(self, receiver: Any, sample: Any) -> None:
+        is_ours = find_kind(sample) in ("numpy", "tensor") and threading.get_ident() == self._thread
+        if is_ours and (peak := _find_peak(sample, receiver)) is not None:
+            earlier = self._peaks.get(id(receiver), (None, 0))[1]
+            self._peaks[id(receiver)] = receiver, max(peak, earlier)
+
+    def warn(self, context: Context, node: Node) -> None:
+        for receiver, peak in self._peaks.values():
+            slip = _find_slip(receiver, peak)
+            if slip is not None and node.site not in context.warned:
+                context.warned.add(node.site)
+                message = f"{node.site}: the scales do not match: {_SLIPS[slip]}."
+                warnings.warn(message, stacklevel=1)
+
+    def _note_inputs(self, module: Any, inputs: tuple[Any, ...]) -> None:
+        if inputs:
+            self.note(module, inputs[0])
 
 
 def _find_peak(sample: Any, receiver: Any) -> float | None:

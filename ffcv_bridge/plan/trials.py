@@ -1,6 +1,5 @@
 """Runs steps on a few real samples, to learn what nothing declares."""
 
-import copy
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +13,7 @@ from ffcv_bridge.plan.programs import read_whole_images
 from ffcv_bridge.runtime.job import Job, Task
 from ffcv_bridge.runtime.keys import derive_sample_keys
 from ffcv_bridge.runtime.resources import Resources
-from ffcv_bridge.runtime.slots import map_leaves
+from ffcv_bridge.runtime.slots import copy_sample, map_leaves
 
 SAMPLES = 4
 _MOST_DAMAGED = 256  # How far to look for sound samples.
@@ -40,7 +39,7 @@ class Trials:
 
     def _make_job(self, count: int) -> Job:
         indices = np.resize(self.indices, count)
-        return Job(indices, derive_sample_keys(0, 0, indices), self._resources)
+        return Job(indices, derive_sample_keys(0, 0, indices, np.arange(count)), self._resources)
 
     def _finish(self, job: Job, task: Task, *inputs: Any) -> Any:
         try:
@@ -131,10 +130,3 @@ def _repeat(value: Any, count: int) -> Any:
     if isinstance(value, np.ndarray | torch.Tensor) and value.ndim and len(value):
         return value[np.arange(count) % len(value)]
     return value
-
-
-def copy_sample(sample: Any) -> Any:
-    def copy_leaf(leaf: Any) -> Any:
-        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
-
-    return map_leaves(copy_leaf, sample)

@@ -12,21 +12,24 @@ def hash_name(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
-def derive_sample_keys(seed: int, epoch: int, order: np.ndarray) -> np.ndarray:
+def derive_sample_keys(seed: int, epoch: int, order: np.ndarray, repeats: np.ndarray) -> np.ndarray:
     """Return a uint64 key for each entry of an epoch's order."""
     keys = np.full(len(order), hash_name(int(seed), int(epoch)), np.uint64)
-    return derive(derive(keys, order.astype(np.uint64)), _count_repeats(order))
+    return derive(derive(keys, order.astype(np.uint64)), repeats.astype(np.uint64))
 
 
 def derive_step_keys(sample_keys: np.ndarray, salt: int) -> np.ndarray:
     return derive(sample_keys, np.uint64(salt))
 
 
-def _count_repeats(order: np.ndarray) -> np.ndarray:
-    """For each entry, how often its index occurred before it."""
-    repeats = np.zeros(len(order), np.uint64)
+def count_repeats(order: np.ndarray, indices: np.ndarray, rank: int, ranks: int) -> np.ndarray:
+    """Number the occurrences of each index in one rank's `order`, unlike any other rank's."""
+    repeats = np.zeros(len(order), np.int64)
     if np.bincount(order.astype(np.int64)).max(initial=0) > 1:
         ranking = np.argsort(order, kind="stable")
         ranked = order[ranking]
         repeats[ranking] = np.arange(len(order)) - np.searchsorted(ranked, ranked)
-    return repeats
+    if ranks == 1:
+        return repeats
+    is_listed_twice = np.bincount(indices.astype(np.int64), minlength=1) > 1
+    return repeats * ranks + rank * is_listed_twice.take(order.astype(np.int64), mode="clip")

@@ -21,7 +21,8 @@ class Resources:
         self.buffers = Buffers(self._most_spare)
         self._workers: Workers | None = None
         self._parts: list[Any] = [self.buffers, self.threads]
-        self.close = weakref.finalize(self, _close_parts, self._parts, os.getpid())
+        self.process = os.getpid()  # A forked child has none of its threads or workers.
+        self.close = weakref.finalize(self, _close_parts, self._parts, self.process)
 
     @property
     def workers(self) -> Workers:
@@ -35,5 +36,5 @@ class Resources:
 
 
 def _close_parts(parts: list[Any], process: int) -> None:
-    while parts and os.getpid() == process:  # A forked child owns none of them.
+    while parts and os.getpid() == process:
         parts.pop().close()

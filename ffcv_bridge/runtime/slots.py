@@ -1,5 +1,6 @@
 """Puts samples into flat memory and finds them there again, so that only their places travel."""
 
+import copy
 import math
 from collections.abc import Callable
 from functools import cache
@@ -56,6 +57,13 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if type(tree) is dict:
         return {name: map_leaves(function, branch) for name, branch in tree.items()}
     return function(tree)
+
+
+def copy_sample(sample: Any) -> Any:
+    def copy_leaf(leaf: Any) -> Any:
+        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
+
+    return map_leaves(copy_leaf, sample)
 
 
 def count_bytes(tree: Any) -> int:

@@ -1,5 +1,6 @@
 """A pool of threads that serves the oldest batch first."""
 
+import heapq
 import itertools
 import math
 import os
@@ -11,7 +12,6 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-_STOP = -1
 _PATIENCE_SECONDS = 2.0
 
 
@@ -42,14 +42,17 @@ class Threads:
     def __init__(self, count: int, name: str) -> None:
         self.count = count
         self._name = name
-        self._queue: queue.PriorityQueue[Any] = queue.PriorityQueue()
+        # `close` may be called by the garbage collector at any point, even inside a method of a
+        # `PriorityQueue`, whose lock would then block it. A `SimpleQueue` is made for that.
+        self._work: list[Any] = []
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._tickets = itertools.count()
         self._threads: list[threading.Thread] = []
         self._lock = threading.RLock()
         self._is_closed = False
 
     def submit(self, priority: int, function: Callable[[], Any]) -> Future[Any]:
-        """Queue a call. A lower `priority`, from 0 up, goes first."""
+        """Queue a call. A lower `priority` goes first."""
         future: Future[Any] = Future()
         with self._lock:
             if self._is_closed:
@@ -58,7 +61,8 @@ class Threads:
                 thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
                 thread.start()
                 self._threads.append(thread)
-            self._queue.put((priority, next(self._tickets), future, function))
+            heapq.heappush(self._work, (priority, next(self._tickets), future, function))
+        self._wake_ups.put(None)
         return future
 
     def close(self) -> None:
@@ -66,7 +70,7 @@ class Threads:
             self._is_closed = True
             threads, self._threads = self._threads, []
         for _ in threads:
-            self._queue.put((_STOP, next(self._tickets), None, None))
+            self._wake_ups.put(None)
         join_threads(threads)
 
     def _serve(self) -> None:
@@ -74,9 +78,11 @@ class Threads:
             pass
 
     def _serve_one(self) -> bool:
-        priority, _, future, function = self._queue.get()
-        if priority == _STOP:
-            return False
+        self._wake_ups.get()
+        with self._lock:
+            if self._is_closed:
+                return False
+            _, _, future, function = heapq.heappop(self._work)
         try:
             future.set_result(function())
         except BaseException as error:

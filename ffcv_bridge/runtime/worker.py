@@ -15,7 +15,7 @@ import torch
 
 from ffcv_bridge.adapters.calls import CallFailed, Chain
 from ffcv_bridge.runtime.shipping import PackedException, pack_reply
-from ffcv_bridge.runtime.slots import put, take
+from ffcv_bridge.runtime.slots import copy_sample, put, take
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def fulfil(chain: Chain, order: Order, memory: np.ndarray) -> Reply:
     samples, places = take(order.samples, memory), itertools.pairwise(order.edges)
     for sample, keys, (start, stop) in zip(samples, order.keys, places, strict=True):
         try:
-            result = chain.apply(sample, keys)
+            result = chain.apply(copy_sample(sample), keys)  # It may keep what it is given.
         except CallFailed as failed:
             return results, Failure(failed.position, failed.__cause__)
         results.append(put(result, memory, start, stop, order.interleave))
@@ -89,13 +89,24 @@ def serve(connection: Connection, descriptor: int) -> None:
                 memory = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
             chain = chains[request.token]
             results, failure = fulfil(chain, request.order, memory)
-            if failure is not None:
-                failure = Failure(failure.position, PackedException(failure.error))
-            reply = pack_reply((results, failure))
+            reply = _pack(results, failure)
         except BaseException as error:
             reply = pack_reply(([], Failure(-1, PackedException(error))))
         sys.stdout.flush()
         connection.send_bytes(reply)
+
+
+def _pack(results: list[Any], failure: Failure | None) -> bytes:
+    packed = failure and Failure(failure.position, PackedException(failure.error))
+    try:
+        return pack_reply((results, packed))
+    except Exception:
+        for row, result in enumerate(results):
+            try:
+                pack_reply(result)
+            except Exception as error:
+                return _pack(results[:row], Failure(-1, error))
+        raise
 
 
 def _load(data: bytes, surroundings: Surroundings) -> Chain:

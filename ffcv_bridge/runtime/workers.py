@@ -10,8 +10,10 @@ import sys
 import threading
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import torch
 
@@ -23,6 +25,7 @@ from ffcv_bridge.runtime.shipping import list_libraries, list_modules, pack
 from ffcv_bridge.runtime.threads import Threads
 from ffcv_bridge.runtime.worker import Failure, Order, Reply, Request, Surroundings
 
+_GRACE_SECONDS = 1.0
 _tokens = itertools.count()
 
 
@@ -50,6 +53,24 @@ class _Worker:
     connection: Connection
     nursery: Nursery
     tokens: set[int] = field(default_factory=set)
+
+    def receive(self, stopped: Future[None] | None) -> bytes:
+        """Wait for its answer, but not long for one that nobody wants: it may be stuck."""
+        is_unwanted = False
+        while not self.connection.poll(_GRACE_SECONDS):
+            if is_unwanted:
+                raise CancelledError
+            is_unwanted = stopped is not None and stopped.done()
+            if self._has_died():  # A process that it started can hold its line open.
+                raise EOFError
+        return self.connection.recv_bytes()
+
+    def _has_died(self) -> bool:
+        try:
+            status = Path(f"/proc/{self.process}/stat").read_text()
+        except OSError:
+            return not self.nursery.is_alive()
+        return status.rpartition(")")[2].split()[0] == "Z"
 
 
 class Workers:
@@ -87,7 +108,7 @@ class Workers:
             cause = f"a worker cannot load it ({describe_exception(failure.error)})"
         raise Unsendable(cause)
 
-    def apply(self, parcel: Parcel, order: Order) -> Reply:
+    def apply(self, parcel: Parcel, order: Order, stopped: Future[None] | None = None) -> Reply:
         """Have the next free worker do `fulfil`. Raises `WorkerDied`."""
         worker = self._idle.get()
         try:
@@ -96,7 +117,7 @@ class Workers:
             forget = {token for token in worker.tokens if token not in self._parcels}
             request = Request(parcel.token, load, forget, order)
             worker.connection.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
-            answer = worker.connection.recv_bytes()
+            answer = worker.receive(stopped)
         except BaseException as error:  # Even after Ctrl-C, its answer must never be read.
             code = self._bury(worker) if worker else None
             self._idle.put(None)

@@ -1,6 +1,5 @@
 """Tasks that change how a batch is held: one array or a list, NumPy or torch, HWC or CHW, where."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ from ffcv_bridge.adapters.samples import find_kind, name_dtype, to_array, to_ten
 from ffcv_bridge.errors import TransformError, describe_exception
 from ffcv_bridge.plan.forms import Form
 from ffcv_bridge.runtime.job import Job
-from ffcv_bridge.runtime.slots import map_leaves
+from ffcv_bridge.runtime.slots import copy_sample
 
 _WORTH_SPREADING = 1 << 20  # Bytes.
 
@@ -100,7 +99,8 @@ class Arrange:
                 raise TransformError(
                     f"{self.site}: sample {job.indices[0]} is {outlines[0]}, but sample "
                     f"{job.indices[row]} is {outline}, and they are in one batch. "
-                    "Add a Resize or a crop to a fixed size after this step, or use batch_size=1."
+                    "Give them one type and size, with a Resize or a crop after this step for "
+                    "images, or use batch_size=1."
                 )
 
 
@@ -142,9 +142,6 @@ class Duplicate:
     """Gives a branch a batch of its own, as any step may work in place."""
 
     def run(self, job: Job, batch: Any) -> Any:
-        def duplicate(leaf: Any) -> Any:
-            if isinstance(leaf, np.ndarray):
-                return _fill(job, job.resources.buffers.take(leaf.shape, leaf.dtype), leaf)
-            return leaf.clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
-
-        return map_leaves(duplicate, batch)
+        if isinstance(batch, np.ndarray):
+            return _fill(job, job.resources.buffers.take(batch.shape, batch.dtype), batch)
+        return copy_sample(batch)

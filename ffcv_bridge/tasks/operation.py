@@ -1,6 +1,7 @@
 """Runs any FFCV operation on whole batches, as FFCV would."""
 
 import inspect
+import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,7 +13,6 @@ import numpy as np
 import torch
 from ffcv.pipeline.allocation_query import AllocationQuery
 from ffcv.pipeline.compiler import Compiler
-from ffcv.transforms import ImageMixup
 from numba.core.errors import NumbaError
 
 from ffcv_bridge.adapters.samples import name_dtype
@@ -64,11 +64,6 @@ class Code:
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         if compiles and inspect.isfunction(function):
             self._function = Compiler.compile(function)
-            options = getattr(self._function, "targetoptions", {})
-            # Numba would spread the mixups' draws over threads that they have not seeded, and the
-            # labels would no longer match the pixels.
-            if options.get("parallel") and function.__module__ == ImageMixup.__module__:
-                options["parallel"] = {"numpy": False, "prange": True}
 
     def __call__(self, key: int, *arguments: Any) -> Any:
         options = getattr(self._function, "targetoptions", None)
@@ -90,6 +85,7 @@ class Code:
 
 def _seed(seed: int) -> None:
     np.random.seed(seed)
+    random.seed(seed + 1)
 
 
 _seed_this_thread = numba.njit(_seed)  # Each thread has a generator of its own in compiled code.

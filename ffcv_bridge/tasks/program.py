@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from ffcv_bridge.kernels.decode import decode_view
 from ffcv_bridge.kernels.frame import FRAME, Status
 from ffcv_bridge.kernels.machine import Program
 from ffcv_bridge.plan.forms import Form
-from ffcv_bridge.runtime.job import Job, Pending
+from ffcv_bridge.runtime.job import Job, Pending, Task
 from ffcv_bridge.runtime.slots import Slot
 
 _REMEDIES = {
@@ -55,11 +56,35 @@ class StoredImages:
         probes = np.zeros(len(frames), FRAME)
         self.point_at(job, probes)
         probes = probes[failed]
-        Program([decode_view(decoder=DECODE, fast=0, radius=0)]).run(probes)
+        _make_decoding_program().run(probes)
         for row, probe in zip(failed.tolist(), probes, strict=True):
             if Status.DAMAGED in (probe["status"], frames[row]["status"]):
                 cause = (probe["message"] or frames[row]["message"]).partition(b"\0")[0].decode()
                 job.damaged[row] = self.field.refuse(job.indices[row], cause)
+
+
+@cache
+def _make_decoding_program() -> Program:
+    return Program([decode_view(decoder=DECODE, fast=0, radius=0)])
+
+
+@dataclass(frozen=True)
+class VerifyFirst:
+    """Reads each JPEG once ourselves before a custom decoder does, which may ignore errors."""
+
+    images: StoredImages
+    decoder: Task
+
+    def run(self, job: Job) -> Any:
+        if self.images.field.unverified[job.indices].any():
+            frames = np.zeros(len(job.indices), FRAME)
+            self.images.point_at(job, frames)
+            frames["verify"] *= frames["jpeg_size"] > 0
+            frames["jpeg_size"] *= frames["verify"]
+            program = _make_decoding_program()
+            job.resolve(job.spread(lambda rows: program.run(frames[rows]), lambda _: None))
+            self.images.report(job, frames)
+        return self.decoder.run(job)
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,11 @@ def describe_batch(job: Job) -> str:
     return f"the batch of samples {shown}{', ...' if len(job.indices) > 8 else ''}"
 
 
-def blame(site: str, error: BaseException, samples: str) -> TransformError:
+def blame(site: str, error: BaseException, samples: str, remedy: str = "") -> TransformError:
     """The error for a step that raised `error`."""
     blamed = TransformError(
         f"{site} failed on {samples}: {describe_exception(error)}. "
-        "The traceback above shows where; fix the step, or leave the sample out with `indices`."
+        f"The traceback above shows where to fix it.{remedy}"
     )
     blamed.__cause__ = error
     return blamed
@@ -47,6 +47,7 @@ class SampleWork:
     """What it takes to hand samples to a chain of calls, and to make a batch of its results."""
 
     sites: Sequence[str]
+    givens: Sequence[str]  # What each call is handed.
     salts: Sequence[int] | None  # None leaves the generators alone.
     room: Room
     interleave: bool
@@ -72,7 +73,11 @@ class SampleWork:
             results += part
             if failure is not None:
                 sample = f"sample {job.indices[len(results)]}"
-                raise blame(self.sites[failure.position], failure.error, sample)
+                remedy = (
+                    f" It was handed: {self.givens[failure.position]}. If it needs another form, "
+                    "use wrap(..., input=...). If the sample is at fault, drop it from `indices`."
+                )
+                raise blame(self.sites[failure.position], failure.error, sample, remedy)
         first = results[0]
         if isinstance(first, Slot) and all(isinstance(each, Slot) for each in results):
             size = first.size
@@ -117,7 +122,7 @@ class CallInWorkers:
             edges = [base + edge for edge in order.edges[rows.start : rows.stop + 1]]
             part = Order(samples, order.keys[rows], edges, order.interleave)
             try:
-                return self.workers.apply(self.parcel, part)
+                return self.workers.apply(self.parcel, part, job.stopped)
             except WorkerDied as death:
                 raise TransformError(
                     f"A worker process died {death}, while it ran {' to '.join(self._ends)} on "

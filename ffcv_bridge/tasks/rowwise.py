@@ -27,6 +27,7 @@ class Habits:
     draws: bool
     in_place: bool
     needs_rgb: bool = False  # It would read or write out of bounds on anything but uint8 RGB.
+    needs_colour: bool = False  # The same, on fewer than three channels.
 
 
 ROWWISE = {
@@ -34,10 +35,10 @@ ROWWISE = {
     transforms.NormalizeImage: Habits(draws=False, in_place=False, needs_rgb=True),
     transforms.Poison: Habits(draws=False, in_place=True),
     transforms.RandomBrightness: Habits(draws=True, in_place=True),
-    transforms.RandomContrast: Habits(draws=True, in_place=True),
+    transforms.RandomContrast: Habits(draws=True, in_place=True, needs_colour=True),
     transforms.RandomHorizontalFlip: Habits(draws=True, in_place=False),
     transforms.RandomResizedCrop: Habits(draws=True, in_place=False, needs_rgb=True),
-    transforms.RandomSaturation: Habits(draws=True, in_place=True),
+    transforms.RandomSaturation: Habits(draws=True, in_place=True, needs_colour=True),
     transforms.RandomTranslate: Habits(draws=True, in_place=True),
     transforms.ReplaceLabel: Habits(draws=False, in_place=True),
 }
@@ -99,7 +100,11 @@ class RunRowwise:
 
 def declare(frozen: Any, state: Any) -> tuple[Any, Any]:
     """`declare_state_and_memory`, with the check of the input that FFCV leaves out."""
-    is_rgb = state.dtype == np.uint8 and len(state.shape) == 3 and state.shape[2] == 3
-    if ROWWISE[type(frozen)].needs_rgb and not is_rgb:
-        raise TypeError(f"it takes uint8 RGB images, not {state.dtype} of shape {state.shape}")
+    habits, channels = ROWWISE[type(frozen)], state.shape[2] if len(state.shape) == 3 else 0
+    if habits.needs_rgb and (state.dtype != np.uint8 or channels != 3):
+        raise TypeError("it takes uint8 RGB images")
+    if habits.needs_colour and channels < 3:
+        raise TypeError("it takes RGB images")
+    if np.size(getattr(frozen, "fill", 0)) not in (1, *state.shape[-1:]):
+        raise TypeError("its fill must have one value for each channel")
     return frozen.declare_state_and_memory(state)

@@ -15,6 +15,13 @@ from support.operations import PairField
 
 PAGE_SIZE = 1 << 21  # The least that FFCV allows.
 RANDOM = np.random.default_rng(0)
+ARRAYS = {
+    "points": RANDOM.random((8, 12, 3), np.float32),
+    "chw": RANDOM.random((8, 3, 8, 10), np.float32),
+    "bands": RANDOM.random((8, 6, 8, 10), np.float32),
+    "hwc": RANDOM.integers(0, 256, (8, 8, 10, 3), np.uint8),
+    "mask": RANDOM.integers(0, 4, (8, 8, 10), np.uint8),
+}
 
 
 @dataclass
@@ -118,6 +125,11 @@ def write_all(folder):
         ),
         coordinates=write_images(folder / "coordinates.beton", [make_coordinates(60, 90)]),
         paged=write_images(folder / "paged.beton", [make_noise(400, 400) for _ in range(48)]),
+        arrays=write(
+            folder / "arrays.beton",
+            list(zip(*ARRAYS.values(), strict=True)),
+            **{name: fields.NDArrayField(it.dtype, it.shape[1:]) for name, it in ARRAYS.items()},
+        ),
         everything=write(
             folder / "everything.beton",
             everything,
