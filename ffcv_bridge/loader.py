@@ -217,7 +217,7 @@ class Loader(ffcv.Loader):
 
     def _start(self) -> None:
         threads = min(self.num_workers, count_cores())
-        self._resources = Resources(threads, self.batches_ahead + 1)
+        self._resources = Resources(threads, self.batches_ahead)
         weakref.finalize(self, self._resources.close).atexit = False
         sources = {
             spec.source for spec in self.pipeline_specs.values() if isinstance(spec.source, str)

@@ -86,7 +86,7 @@ class Epoch(Iterator[tuple[Any, ...]]):
             thread.start()
         stopping = self._stopped, self._lanes, threads, cleanup, os.getpid()
         self._stop = weakref.finalize(self, _stop, *stopping)
-        for _ in range(batches_ahead + 1):
+        for _ in range(max(batches_ahead, 1)):
             self._admit()
 
     def __iter__(self) -> Self:

@@ -15,8 +15,8 @@ class Resources:
     They end on `close`, or else when this object is collected or Python exits.
     """
 
-    def __init__(self, cores: int, batches_in_flight: int) -> None:
-        self._most_spare = 2 * (batches_in_flight + 2)
+    def __init__(self, cores: int, batches_ahead: int) -> None:
+        self._most_spare = 2 * (batches_ahead + 3)  # Two for each batch, the caller's too.
         self.threads = Threads(cores, "ffcv-bridge-kernels")
         self.buffers = Buffers(self._most_spare)
         self._workers: Workers | None = None
