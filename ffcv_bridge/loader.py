@@ -68,17 +68,14 @@ class Loader(ffcv.Loader):
         # seconds, and set torch's thread count for the whole process.
         if on_error not in ("raise", "skip"):
             raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
-        if (
-            seed is None
-        ):  # All ranks must shuffle alike. Otherwise np.random.seed decides, as in FFCV.
+        # All ranks must shuffle alike. Otherwise `np.random.seed` decides, as in FFCV.
+        if seed is None:
             seed = 0 if distributed else int(np.random.randint(np.iinfo(np.int32).max))
         self.fname = os.fspath(fname)
         self.batch_size = check_integer("batch_size", batch_size, least=1)
         self.batches_ahead = check_integer("batches_ahead", batches_ahead, least=0)
         self.seed = check_integer("seed", seed)
-        self.num_workers = (
-            num_workers if check_integer("num_workers", num_workers) > 0 else count_cores()
-        )
+        self.num_workers = max(check_integer("num_workers", num_workers), 0) or count_cores()
         self.drop_last, self.distributed, self.recompile = drop_last, distributed, recompile
         self.next_epoch = 0
         self.pipelines: dict[str, Any] = {}  # Empty in FFCV too.

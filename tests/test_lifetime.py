@@ -118,6 +118,15 @@ def test_close_does_not_wait_for_a_stuck_worker(data):
     assert not all(worker.is_running() for worker in workers)
 
 
+def test_pixels_from_workers_arrive_in_shared_memory_outside_dev_shm(data):
+    images, _ = next(iter(make_loader(data.small, [T.ColorJitter()])))
+
+    maps = psutil.Process().memory_maps(grouped=False)
+    spans = {range(*(int(end, 16) for end in each.addr.split("-"))): each.path for each in maps}
+    (path,) = (path for span, path in spans.items() if images.ctypes.data in span)
+    assert path.startswith("/memfd:ffcv-bridge")
+
+
 def test_a_compiled_pipeline_starts_no_process(data):
     gc.collect()
     before = count_resources()[2]

@@ -134,18 +134,16 @@ def _place_calls(
     device = next((form.device for form in forms if form.device != CPU), CPU)
     if device == CPU:
         try:
-            yield (
-                steps,
-                CallInWorkers(resources.workers, resources.workers.ship(calls), work),
-                "spread",
-            )
-            return
+            parcel = resources.workers.ship(calls)
         except Unsendable as unsendable:
             if len(steps) > 1:
                 for half in (steps[: len(steps) // 2], steps[len(steps) // 2 :]):
                     yield from _place_calls(half, gathered, reasons, resources)
                 return
             reasons[steps[0]] += f"; it runs in the main process, as {unsendable}"
+        else:
+            yield steps, CallInWorkers(resources.workers, parcel, work), "spread"
+            return
     yield steps, CallHere(Chain(calls, device), work), "caller"
 
 

@@ -1,5 +1,6 @@
 """Memory for batches. A buffer is used again only once nothing refers to it."""
 
+import ctypes
 import math
 import mmap
 import os
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 _SMALLEST = 1 << 16
+_MFD_CLOEXEC = 1
 
 
 class Buffers:
@@ -69,6 +71,14 @@ class Buffers:
         pass
 
 
+def _create_memory_file() -> int:
+    """`os.memfd_create`, which Pythons built against an old libc lack."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"ffcv-bridge", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "Cannot create the memory that workers share")
+    return descriptor
+
+
 class SharedBuffers(Buffers):
     """Lends out blocks of one growing, sparse memory file that workers map too.
 
@@ -78,9 +88,8 @@ class SharedBuffers(Buffers):
 
     def __init__(self, most_spare: int) -> None:
         super().__init__(most_spare)
-        self.descriptor = os.memfd_create("ffcv-bridge")
-        self._close_descriptor = weakref.finalize(self, os.close, self.descriptor)
-        self._close_descriptor.atexit = False
+        self.descriptor = _create_memory_file()
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
         self._maps: list[tuple[mmap.mmap, range]] = []  # Each covers the file as it then was.
         self._cold: defaultdict[int, list[int]] = defaultdict(list)
         self._used = 0

@@ -11,7 +11,6 @@ import numpy as np
 from ffcv_bridge.dataset.storage import Pages
 from ffcv_bridge.errors import DataError
 from ffcv_bridge.runtime.resources import Resources
-from ffcv_bridge.runtime.threads import Threads
 
 _serials = itertools.count()
 
@@ -35,14 +34,9 @@ class Job:
     damaged: dict[int, DataError] = field(default_factory=dict)  # By row.
     shared_states: dict[int, Any] = field(default_factory=dict)  # By the id of the operation.
 
-    def spread(
-        self,
-        work: Callable[[slice], Any],
-        finish: Callable[[list[Any]], Any],
-        threads: Threads | None = None,
-    ) -> Pending:
+    def spread(self, work: Callable[[slice], Any], finish: Callable[[list[Any]], Any]) -> Pending:
         """Start `work` on an equal share of the rows in each thread."""
-        threads = threads or self.resources.threads
+        threads = self.resources.threads
         count = len(self.indices)
         parts = min(threads.count, count)
         edges = [count * part // parts for part in range(parts + 1)]

@@ -32,6 +32,11 @@ ONE_THREAD = {
     "OPENCV_FOR_THREADS_NUM": "1",
 }
 
+# By default glibc hands a sample's temporaries back to the system, and the next sample's fault in.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
 _PR_SET_PDEATHSIG = 1
 # The watcher comes before the imports, so that a parent killed during them leaves nothing behind.
 _BOOTSTRAP = """
@@ -71,7 +76,12 @@ class Nursery:
                 [sys.executable, "-c", _BOOTSTRAP, *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **ONE_THREAD, "NO_ALBUMENTATIONS_UPDATE": "1"},
+                env={
+                    **_KEEP_FREED_MEMORY,
+                    **os.environ,
+                    **ONE_THREAD,
+                    "NO_ALBUMENTATIONS_UPDATE": "1",
+                },
                 start_new_session=True,  # Ctrl-C is for the training program to handle.
             )
         self._connection = Connection(ours.detach())

@@ -17,7 +17,8 @@ class Resources:
 
     def __init__(self, cores: int, batches_ahead: int) -> None:
         self._most_spare = 2 * (batches_ahead + 3)  # Two for each batch, the caller's too.
-        self.threads = Threads(cores, "ffcv-bridge-kernels")
+        # Each either runs kernels or waits for one worker, so together they keep `cores` busy.
+        self.threads = Threads(cores)
         self.buffers = Buffers(self._most_spare)
         self._workers: Workers | None = None
         self._parts: list[Any] = [self.buffers, self.threads]

@@ -39,9 +39,8 @@ class Threads:
     `ThreadPoolExecutor` has no priorities, and finishes all queued work before Python may exit.
     """
 
-    def __init__(self, count: int, name: str) -> None:
+    def __init__(self, count: int) -> None:
         self.count = count
-        self._name = name
         # `close` may be called by the garbage collector at any point, even inside a method of a
         # `PriorityQueue`, whose lock would then block it. A `SimpleQueue` is made for that.
         self._work: list[Any] = []
@@ -58,7 +57,7 @@ class Threads:
             if self._is_closed:
                 raise RuntimeError("The loader is closed.")
             while len(self._threads) < self.count:
-                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                thread = threading.Thread(target=self._serve, name="ffcv-bridge", daemon=True)
                 thread.start()
                 self._threads.append(thread)
             heapq.heappush(self._work, (priority, next(self._tickets), future, function))

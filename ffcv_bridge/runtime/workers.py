@@ -22,7 +22,6 @@ from ffcv_bridge.errors import TransformError, describe_exception
 from ffcv_bridge.runtime.buffers import SharedBuffers
 from ffcv_bridge.runtime.nursery import ONE_THREAD, Nursery
 from ffcv_bridge.runtime.shipping import list_libraries, list_modules, pack
-from ffcv_bridge.runtime.threads import Threads
 from ffcv_bridge.runtime.worker import Failure, Order, Reply, Request, Surroundings
 
 _GRACE_SECONDS = 1.0
@@ -78,7 +77,6 @@ class Workers:
 
     def __init__(self, count: int, buffers: SharedBuffers) -> None:
         self.buffers = buffers
-        self.threads = Threads(count, "ffcv-bridge-workers")  # Each waits for one worker.
         self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
         for _ in range(count):
             self._idle.put(None)
@@ -140,7 +138,6 @@ class Workers:
             workers, self._all = self._all, []
         for worker in workers:
             worker.nursery.release(worker.process)
-        self.threads.close()
         while not self._idle.empty():
             if idle := self._idle.get():
                 idle.connection.close()

@@ -129,9 +129,7 @@ class CallInWorkers:
                     f"samples {job.indices[rows].tolist()}. Iterating again starts a new one."
                 ) from None
 
-        return job.spread(
-            send, lambda replies: self.work.gather(job, replies, memory, base), self.workers.threads
-        )
+        return job.spread(send, lambda replies: self.work.gather(job, replies, memory, base))
 
     @property
     def _ends(self) -> list[str]:
