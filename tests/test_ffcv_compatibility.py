@@ -15,6 +15,7 @@ from support.loading import assert_same, collect, first_batch, label_steps, make
 from support.operations import Add, AddSharedDraw, InPython, PairField, StampIndex
 
 from ffcv_bridge import Loader
+from ffcv_bridge.tasks.rowwise import RunRowwise
 
 MEAN, STD = np.array([120.0, 110, 100]), np.array([60.0, 61, 62])
 # The stock loader alters one of Numba's types, and Numba trips over that when it cleans up.
@@ -216,6 +217,8 @@ def test_kernels_for_ffcv_operations_give_what_ffcv_code_gives(data, dtype):
 
     def list_outcomes(compile):
         loader = make_loader(data.copies, steps, 400, indices=[0] * 400, compile=compile)
+        tasks = [placed.task for stage in loader.code.stages for placed in stage.tasks]
+        assert sum(isinstance(task, RunRowwise) for task in tasks) == (0 if compile else 3)
         return {image.tobytes() for images, _ in loader for image in images}
 
     assert list_outcomes(True) == list_outcomes(False)
