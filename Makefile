@@ -10,7 +10,7 @@ demo: .venv/installed-demo
 	$(BIN)/ffcv-bridge demo $(if $(FOLDER),"$(FOLDER)")
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

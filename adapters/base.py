@@ -3,10 +3,11 @@
 import functools
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ffcv_bridge.adapters.descriptions import Description
+from ffcv_bridge.adapters.descriptions import Choice, Reading
 from ffcv_bridge.adapters.samples import Kind
 
 
@@ -14,11 +15,24 @@ class Declined(Exception):
     """A transform cannot be compiled. The message says why, and `explain()` shows it."""
 
 
+@dataclass(frozen=True)
+class Given:
+    """What a transform is handed, as far as that changes what it does."""
+
+    kind: Kind
+    is_float: bool
+
+
+Reader = Callable[[Any, Given], Reading]
+
+
 class Adapter:
     """Answers for a callable of unknown origin. A library's adapter overrides what it knows."""
 
     package: ClassVar[str] = ""
     wants_unit_range: ClassVar[bool] = False  # Whether uint8 images must be scaled to 0..1.
+    readers: ClassVar[Mapping[str, Reader]] = {}  # By the name of the class.
+    drawing_modules: ClassVar[tuple[str, ...]] = ()  # Those that use `random` or `np.random`.
 
     def owns(self, transform: Any) -> bool:
         """Whether `transform` is a function of `package`, or has a class of it as an ancestor."""
@@ -31,6 +45,10 @@ class Adapter:
         """Whether its class is the package's of that name, and not just one of the user's."""
         cls = type(transform)
         return cls.__name__ == name and cls.__module__.startswith(f"{self.package}.")
+
+    def name_class(self, transform: Any) -> str | None:
+        """The name of its class, if it is sure to behave as the library's class of that name."""
+        return None
 
     def list_kinds(self, transform: Any) -> tuple[Kind, ...] | None:
         """The kinds of sample that it is known to take, best first, or None for no knowledge."""
@@ -48,6 +66,13 @@ class Adapter:
         """Its members, if calling them in turn is all that it does."""
         return None
 
+    def choose(self, transform: Any) -> Choice | None:
+        """The draw among its members, if calling those that it draws is all that it does."""
+        return None
+
+    def load_dice(self, transform: Any, quantile: float) -> None:
+        """Make the generators that an isolated transform holds give that quantile."""
+
     def isolate(self, transform: Any) -> Any:
         """Return an equal transform that can be called and seeded without changing this one."""
         return transform
@@ -59,9 +84,17 @@ class Adapter:
     def call(self, transform: Any, sample: Any) -> Any:
         return transform(sample)
 
-    def read(self, transform: Any, kind: Kind) -> tuple[Description, ...]:
-        """Say exactly what it does to an image of `kind`, or raise `Declined`."""
-        raise Declined("there is no kernel for it")
+    def read(self, transform: Any, given: Given) -> Reading:
+        """Say exactly what a transform that has no members does, or raise `Declined`."""
+        reader = self.readers.get(self.name_class(transform) or "")
+        if reader is None:
+            if any(cls.__name__ in self.readers for cls in type(transform).__mro__):
+                raise Declined("it is subclassed, hooked or altered, so it may do anything")
+            raise Declined("there is no kernel for it")
+        try:
+            return reader(transform, given)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise Declined(f"its settings are not as expected ({error})") from None
 
     def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
         """The mean and standard deviation that it removes, if it is a normalisation."""

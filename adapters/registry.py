@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ffcv_bridge.adapters.albumentations import AlbumentationsAdapter
+from ffcv_bridge.adapters.albumentations.adapter import AlbumentationsAdapter
 from ffcv_bridge.adapters.base import Adapter
 from ffcv_bridge.adapters.kornia import KorniaAdapter
-from ffcv_bridge.adapters.timm import TimmAdapter
+from ffcv_bridge.adapters.timm.adapter import TimmAdapter
 from ffcv_bridge.adapters.torch import TorchAdapter
-from ffcv_bridge.adapters.torchvision import TorchvisionAdapter
+from ffcv_bridge.adapters.torchvision.adapter import TorchvisionAdapter
 
 # The more specific come first: timm extends torchvision's classes, and most extend torch's.
 ADAPTERS = (

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from ffcv_bridge.adapters.base import Adapter, name_exact_class
-from ffcv_bridge.adapters.descriptions import Description, Pointwise
-from ffcv_bridge.adapters.samples import Kind
+from ffcv_bridge.adapters.base import Adapter, Given, name_exact_class
+from ffcv_bridge.adapters.descriptions import Pointwise, Reading
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class TorchAdapter(Adapter):
     def split(self, transform: Any) -> Sequence[Any] | None:
         return list(transform) if name_exact_class(transform, "torch.nn") == "Sequential" else None
 
-    def read(self, transform: Any, kind: Kind) -> tuple[Description, ...]:
-        if isinstance(transform, Cast) or name_exact_class(transform, "torch.nn") == "Identity":
-            return (Pointwise(),)
-        return super().read(transform, kind)
+    def read(self, transform: Any, given: Given) -> Reading:
+        if name_exact_class(transform, "torch.nn") == "Identity":
+            return ()
+        return (Pointwise(),) if isinstance(transform, Cast) else super().read(transform, given)

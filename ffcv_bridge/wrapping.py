@@ -19,7 +19,7 @@ from ffcv_bridge.plan.draft import Context, Draft
 from ffcv_bridge.plan.forms import Form, Home, guess_layout
 from ffcv_bridge.plan.infer import infer
 from ffcv_bridge.plan.lower import Lowered, lower
-from ffcv_bridge.plan.read import Marked, Node, Options, check_step, expand
+from ffcv_bridge.plan.read import End, Marked, Node, Options, check_step, expand
 from ffcv_bridge.plan.steps import Step
 from ffcv_bridge.plan.trials import SAMPLES, Trials
 from ffcv_bridge.runtime.job import Job
@@ -124,7 +124,10 @@ class Wrapped(Marked):
         form = _read_state(state)
         root = Node("wrap()", 0, None, None, None)
         given = Step(root, None, None, form, lambda: _make_noise(form))  # type: ignore[arg-type]
-        nodes, draft = list(expand(self, root.field, root)), Draft(self._context)
+        nodes: list[Node] = []
+        if not isinstance(expand(self, root.field, End(root), nodes), End):
+            raise PipelineError("Views needs ffcv_bridge.Loader. Use it instead of ffcv.Loader.")
+        draft = Draft(self._context)
         outputs = infer(draft, nodes, nodes[-1:], given)
         routine = _Routine(
             lower(draft.steps, outputs, self._context, self._resources), outputs[0].form

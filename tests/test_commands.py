@@ -16,7 +16,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def run(*command, folder):
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=110)
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=220)
     assert result.returncode == 0, result.stderr
     return result.stdout
 

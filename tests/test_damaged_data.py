@@ -16,7 +16,7 @@ from ffcv.fields.decoders import (
 from ffcv.loader import OrderOption
 from ffcv.reader import Reader
 from ffcv.types import ALLOC_TABLE_TYPE, HeaderType
-from support.loading import assert_same, collect, make_loader
+from support.loading import assert_same, collect, in_python, make_loader
 from support.operations import PairField
 
 from ffcv_bridge import DataError, Loader, PipelineError
@@ -76,7 +76,7 @@ DAMAGE = {
     "huge": (set_metadata(width=60_000, height=60_000), "limit of 250,000,000 pixels"),
 }
 DECODERS = {
-    "ours": lambda: [T.RandomCrop(8), T.ColorJitter(0.4)],
+    "ours": lambda: [T.RandomCrop(8), in_python(T.ColorJitter(0.4))],
     "simple": lambda: [SimpleRGBImageDecoder()],
     "random-crop": lambda: [RandomResizedCropRGBImageDecoder((8, 8))],
 }
@@ -116,7 +116,9 @@ def test_whole_batches_can_be_left_out_even_the_first(data, tmp_path, os_cache):
     dataset = open_copy(data.small_jpeg.path, tmp_path)
     for index in range(10):
         (zero(0, 1) if index > 4 else set_metadata(mode=9))(dataset, index)
-    loader = make_loader(dataset, [T.ColorJitter()], 4, on_error="skip", os_cache=os_cache)
+    loader = make_loader(
+        dataset, [in_python(T.ColorJitter())], 4, on_error="skip", os_cache=os_cache
+    )
 
     assert [labels.tolist() for _, labels in loader][:2] == [[10, 11], [12, 13, 14, 15]]
     assert loader.filter("image", lambda _: True).indices.tolist() == list(range(10, 100))

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torchvision.transforms as T
 from ffcv import transforms as F
-from support.loading import collect, make_loader
+from support.loading import collect, in_python, make_loader
 from support.operations import InPython
 
 from ffcv_bridge import TransformError
@@ -67,7 +67,7 @@ def throw(error):
 )
 def test_an_exception_names_the_field_the_step_and_the_sample(data, error, cls, sendable):
     step = FailAt(data.small.images[37], throw(error), sendable)
-    loader = make_loader(data.small, [T.ColorJitter(), step, T.Resize(8)], 5)
+    loader = make_loader(data.small, [in_python(T.ColorJitter()), step, T.Resize(8)], 5)
     seen = []
 
     with pytest.raises(TransformError, match=r"'image', step 2 \(FailAt\).* sample 37:") as caught:

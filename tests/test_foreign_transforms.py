@@ -21,6 +21,7 @@ from support.loading import (
     assert_same,
     collect,
     first_batch,
+    in_python,
     list_runs,
     make_loader,
     to_nchw,
@@ -44,6 +45,8 @@ MIRRORS = {
     "v2": v2.RandomApply([v2.RandomHorizontalFlip(1)], p=1),
     "functional": functional.hflip,
     "albumentations": A.HorizontalFlip(p=1),
+    "albumentations-python": in_python(A.HorizontalFlip(p=1)),
+    "drawn-function": T.RandomApply([functional.hflip], p=1),
     "one-of": A.Compose([A.OneOf([A.HorizontalFlip(p=1)], p=1)]),
     "kornia": K.RandomHorizontalFlip(p=1),
     "kornia-sequential": K.AugmentationSequential(K.RandomHorizontalFlip(p=1)),
@@ -259,7 +262,7 @@ def test_the_users_lists_and_transforms_are_left_alone(data):
 
 
 def test_explain_tells_where_each_step_runs(data):
-    recipe = T.Compose([T.Resize(16), T.ColorJitter(0.4), T.RandomHorizontalFlip()])
+    recipe = T.Compose([T.Resize(16), T.RandomPerspective(), T.RandomHorizontalFlip()])
     loader = make_loader(data.small, [recipe, F.Cutout(2)])
 
     plan = loader.explain()
@@ -267,14 +270,20 @@ def test_explain_tells_where_each_step_runs(data):
     assert [(step.field, step.name, step.runs, step.reason) for step in plan.steps] == [
         ("image", "Decode", "compiled", None),
         ("image", "Resize", "compiled", None),
-        ("image", "ColorJitter", "python", "there is no kernel for it"),
+        ("image", "RandomPerspective", "python", "there is no kernel for it"),
         ("image", "RandomHorizontalFlip", "compiled", None),
         ("image", "Cutout", "ffcv", None),
         ("label", "IntDecoder", "ffcv", None),
         ("label", "ToTensor", "ffcv", None),
         ("label", "Squeeze", "ffcv", None),
     ]
-    assert str(plan).splitlines()[4].split()[:5] == ["image", "ColorJitter", "python", "PIL", "RGB"]
+    assert str(plan).splitlines()[4].split()[:5] == [
+        "image",
+        "RandomPerspective",
+        "python",
+        "PIL",
+        "RGB",
+    ]
     assert list_runs(make_loader(data.small, [recipe], compile=False))[1:] == ["python"] * 3
 
 

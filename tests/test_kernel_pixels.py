@@ -1,4 +1,4 @@
-"""Compiled steps give exactly their library's pixels."""
+"""Decoding, crops, resizes and conversions give exactly their library's pixels, in the loader."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision.transforms as T
-from PIL import Image
+from PIL import Image, ImageOps
 from support.loading import (
     MEAN,
     STD,
@@ -155,45 +155,10 @@ def test_random_chains_of_geometry_match_the_library(data, seed):
 
 
 def test_kernels_take_grey_images_from_a_python_step(data):
-    steps = [T.Grayscale(), T.Resize((50, 41)), T.RandomHorizontalFlip(1), T.ToTensor()]
+    steps = [ImageOps.grayscale, T.Resize((50, 41)), T.RandomHorizontalFlip(1), T.ToTensor()]
     loader = make_loader(data.mixed, steps, batch_size=16)
 
     ((images, _),) = loader
 
     assert list_runs(loader) == ["compiled", "python", "compiled", "compiled", "compiled"]
     assert_same(images.numpy(), np.stack(apply_to_pil(T.Compose(steps), data.mixed.images)))
-
-
-class Subclass(T.Resize):
-    def forward(self, image):
-        return super().forward(image).rotate(90)
-
-
-def hook(module):
-    module.register_forward_hook(lambda module, inputs, image: image.rotate(90))
-    return module
-
-
-@pytest.mark.parametrize(
-    ("steps", "reason"),
-    [
-        ([T.Resize((9, 9), T.InterpolationMode.LANCZOS)], "interpolation='lanczos'"),
-        ([T.RandomCrop(34, padding=1, padding_mode="reflect")], "padding_mode='reflect'"),
-        ([Subclass((9, 9))], "subclassed"),
-        ([hook(T.Resize((9, 9)))], "hooked"),
-        ([T.PILToTensor(), T.Resize((9, 9))], "v1 resizes tensors in floating point"),
-        ([v2.ToImage(), v2.Resize((9, 9), antialias=False)], "antialias=False"),
-        ([T.ToTensor(), T.CenterCrop(40)], "float32"),
-        ([T.ToTensor(), T.Normalize(torch.rand(3, 32, 32), [1.0])], "one number for each channel"),
-        ([lambda image: image.convert("RGBA"), T.Resize((9, 9))], "PIL RGBA"),
-    ],
-)
-def test_what_is_not_understood_runs_in_its_library(data, steps, reason):
-    loader = make_loader(data.small, steps)
-
-    images, _ = next(iter(loader))
-
-    step = loader.explain().steps[len(steps)]
-    assert step.runs == "python"
-    assert reason in step.reason
-    assert_same(np.asarray(images), np.stack(apply_to_pil(T.Compose(steps), data.small.images[:8])))

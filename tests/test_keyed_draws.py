@@ -12,7 +12,7 @@ import torchvision.transforms as T
 from ffcv import transforms as F
 from ffcv.fields.decoders import RandomResizedCropRGBImageDecoder
 from ffcv.loader import OrderOption
-from support.loading import collect, make_loader
+from support.loading import collect, in_python, make_loader
 from timm.data import create_transform
 
 from ffcv_bridge import wrap
@@ -56,6 +56,13 @@ RECIPES = {
     "timm": lambda: [create_transform(16, is_training=True, auto_augment="rand-m9", re_prob=1)],
     "albumentations": lambda: [
         A.Compose([A.Affine(rotate=(-30, 30), p=1), A.GaussNoise()], seed=1)
+    ],
+    "torchvision-python": lambda: [
+        in_python(T.Compose([T.ColorJitter(0.4), T.RandomRotation(30)]))
+    ],
+    "timm-python": lambda: [in_python(create_transform(16, is_training=True, auto_augment="rand"))],
+    "albumentations-python": lambda: [
+        in_python(A.Compose([A.Affine(rotate=(-30, 30), p=1), A.GaussNoise()], seed=1))
     ],
     "albumentations-in-a-closure": lambda: [hide(A.Compose([A.GaussNoise(p=1)], seed=1))],
     "kornia": lambda: [K.RandomRotation(30, p=1), K.ColorJiggle(0.4, 0.4)],

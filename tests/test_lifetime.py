@@ -15,14 +15,14 @@ import torch
 import torchvision.transforms as T
 from ffcv import transforms as F
 from ffcv.loader import OrderOption
-from support.loading import assert_same, collect, label_steps, make_loader
+from support.loading import assert_same, collect, in_python, label_steps, make_loader
 
 from ffcv_bridge import Loader, TransformError
 
 STRENGTH = 0
 PIPELINES = {
     "compiled": lambda: [T.RandomVerticalFlip(0)],
-    "python": lambda: [T.ColorJitter()],
+    "python": lambda: [in_python(T.ColorJitter())],
     "ffcv": lambda: [F.RandomHorizontalFlip(0.0), F.ToTensor()],
 }
 
@@ -57,7 +57,7 @@ def test_dropped_batches_are_used_again(data, build):
 
 @pytest.mark.parametrize("os_cache", [True, False])
 def test_leaving_early_leaks_nothing(data, os_cache):
-    steps = [T.RandomCrop(32), T.RandomInvert(), F.Cutout(4)]
+    steps = [T.RandomCrop(32), in_python(T.RandomInvert()), F.Cutout(4)]
     loader = make_loader(data.small, steps, os_cache=os_cache)
     list(loader)
     gc.collect()
@@ -88,7 +88,7 @@ def test_iterators_and_loaders_run_side_by_side(data, build, os_cache):
 def test_all_ends_with_the_loader(data, how):
     gc.collect()
     before = count_resources()
-    loader = make_loader(data.small, [T.ColorJitter()])
+    loader = make_loader(data.small, [in_python(T.ColorJitter())])
     batches = iter(loader)
     next(batches)
     assert count_resources()[2] > before[2]
@@ -119,7 +119,7 @@ def test_close_does_not_wait_for_a_stuck_worker(data):
 
 
 def test_pixels_from_workers_arrive_in_shared_memory_outside_dev_shm(data):
-    images, _ = next(iter(make_loader(data.small, [T.ColorJitter()])))
+    images, _ = next(iter(make_loader(data.small, [in_python(T.ColorJitter())])))
 
     maps = psutil.Process().memory_maps(grouped=False)
     spans = {range(*(int(end, 16) for end in each.addr.split("-"))): each.path for each in maps}

@@ -14,6 +14,7 @@ from ffcv.fields.decoders import (
     SimpleRGBImageDecoder,
 )
 from ffcv.loader import OrderOption
+from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 from support.loading import (
     MEAN,
@@ -83,19 +84,22 @@ def test_albumentations_then_ffcv_then_torchvision(data):
 
 
 @pytest.mark.filterwarnings("ignore:ShiftScaleRotate is a special case")
-def test_albumentations_in_a_row(data):
+@pytest.mark.parametrize("compile", [True, False])
+def test_albumentations_in_a_row(data, compile):
     flip = A.HorizontalFlip(p=1)
     turn = A.ShiftScaleRotate((0, 0), (0, 0), (30, 30), p=1)
     drop = A.CoarseDropout((1, 1), (6, 6), (6, 6), fill=7, p=1)
 
-    images = first_batch(data.small, [SimpleRGBImageDecoder(), flip, turn, drop])
+    images = first_batch(data.small, [SimpleRGBImageDecoder(), flip, turn, drop], compile=compile)
 
     corners = set()
     for image, original in zip(images, data.small.images, strict=False):
         expected = turn(**flip(image=original))["image"]
-        top, left = np.argwhere((image != expected).any(axis=2)).min(axis=0)
+        top, left = np.argwhere(sliding_window_view(image == 7, (6, 6, 3)).all(axis=(2, 3, 4, 5)))[
+            0
+        ]
         expected[top : top + 6, left : left + 6] = 7
-        assert_same(image, expected)
+        np.testing.assert_allclose(image, expected.astype(int), rtol=0, atol=int(compile))
         corners.add((top, left))
     assert len(corners) > 4
 
@@ -152,32 +156,29 @@ def make_timm_recipe(as_modules, scale=1):
     return torch.nn.Sequential(*map(Holder, recipe.transforms)) if as_modules else recipe
 
 
-def replay(recipe, image, index, flips):
+def replay(recipe, image, index):
     """Call the recipe's steps as a Dataset would, from the seeds that the loader gives them."""
     key = derive_sample_keys(0, 0, np.array([index]), np.array([0]))
     sample = Image.fromarray(image)
     for position, step in enumerate(recipe.transforms, 1):
         Generators(step).seed(derive_step_keys(key, hash_name("image", position)).item())
-        is_flip = isinstance(step, T.RandomHorizontalFlip)  # Compiled, it has another stream.
-        sample = (T.RandomHorizontalFlip(flips) if is_flip else step)(sample)
+        sample = step(sample)
     return sample.numpy()
 
 
 @pytest.mark.parametrize("as_modules", [False, True])
 def test_timm_recipe_gives_timm_pixels(data, as_modules):
+    """Compiled, it has another random stream: see test_kernel_recipes.py."""
     steps = [SimpleRGBImageDecoder(), make_timm_recipe(as_modules)]
     with warnings.catch_warnings(action="error", category=UserWarning):
-        loader = make_loader(data.small, steps, 20, order=OrderOption.QUASI_RANDOM)
+        loader = make_loader(
+            data.small, steps, 20, order=OrderOption.QUASI_RANDOM, compile=as_modules
+        )
 
     images = collect(loader)
 
-    flipped = 0
     for index, original in enumerate(data.small.images):
-        plain, mirrored = (replay(make_timm_recipe(False), original, index, p) for p in (0, 1))
-        is_flipped = not np.array_equal(images[index], plain)
-        assert_same(images[index], mirrored if is_flipped else plain)
-        flipped += is_flipped
-    assert 30 < flipped < 70
+        assert_same(images[index], replay(make_timm_recipe(False), original, index))
 
 
 @pytest.mark.parametrize("as_modules", [False, True])

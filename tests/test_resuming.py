@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torchvision.transforms as T
 from ffcv.loader import OrderOption
-from support.loading import make_loader
+from support.loading import in_python, make_loader
 
 
 def make(data, **arguments):
-    steps = [T.RandomResizedCrop(8), T.ColorJitter(0.4)]
+    steps = [T.RandomResizedCrop(8), in_python(T.ColorJitter(0.4))]
     return make_loader(data.small, steps, 16, **{"order": OrderOption.RANDOM, **arguments})
 
 

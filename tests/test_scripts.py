@@ -113,18 +113,17 @@ def test_importing_the_package_imports_nothing_heavy(tmp_path):
 
 
 KERNEL = """
-    import sys
     import numpy as np
     from ffcv_bridge.kernels import geometry, jit
     from ffcv_bridge.kernels.frame import FRAME
     from ffcv_bridge.kernels.machine import Program
-    import numba
 
+    made, make = [], jit.compile_function
+    jit.compile_function = lambda *arguments: made.append(make(*arguments)) or made[-1]
     frames = np.zeros(1, FRAME)
-    Program([geometry.scale_to(height=5, width=7)]).run(frames)
-    types = numba.from_dtype(FRAME), numba.from_dtype(geometry.scale_to.settings_type)
-    compiled = jit.compile_function(geometry.scale_to.function, *types)
-    print(frames["x"]["size"][0], compiled.cache_hits)
+    frames["values"] = 7
+    Program([geometry.scale()]).run(frames)
+    print(frames["x"]["size"][0], made[0].cache_hits)
 """
 
 

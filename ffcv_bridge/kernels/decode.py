@@ -9,19 +9,19 @@ from ffcv_bridge.kernels.frame import MESSAGE_OFFSET, Status
 from ffcv_bridge.kernels.intrinsics import address_of, call, copy_bytes, pointer
 from ffcv_bridge.kernels.jit import kernel
 from ffcv_bridge.kernels.scratch import reserve_canvas
-from ffcv_bridge.kernels.taps import find_span
+from ffcv_bridge.kernels.taps import Filter, find_span
 from ffcv_bridge.kernels.view import is_blank
 
 
-@kernel(touches_pixels=True, decoder=int, fast=int, radius=int)
+@kernel(touches_pixels=True, decoder=int, fast=int, filter=int)
 def decode_view(frame: Any, settings: Any) -> int:
-    """If the source is a JPEG, decode the part that the view needs under a filter of `radius`."""
+    """If the source is a JPEG, decode the part that the view needs under `filter`."""
     if not frame.jpeg_size:
         return Status.OK
     top, bottom, left, right = 0, 1, 0, 1
-    if not is_blank(frame):
-        top, bottom = find_span(frame.y, settings.radius)
-        left, right = find_span(frame.x, settings.radius)
+    if settings.filter == Filter.ANY or not is_blank(frame):
+        top, bottom = find_span(frame.y, settings.filter)
+        left, right = find_span(frame.x, settings.filter)
     canvas = reserve_canvas(frame, (bottom - top) * frame.stride)
     if not canvas:
         return Status.OUT_OF_MEMORY

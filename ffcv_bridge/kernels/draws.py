@@ -27,7 +27,7 @@ def derive(key: Any, part: Any) -> Any:
 def draw_uniform(frame: Any, low: float, high: float) -> float:
     """Draw from [low, high)."""
     frame.random += GAMMA
-    return low + (high - low) * ((mix(frame.random) >> np.uint64(11)) * 2.0**-53)
+    return low + (high - low) * (frame.quantile or (mix(frame.random) >> np.uint64(11)) * 2.0**-53)
 
 
 @helper

@@ -23,25 +23,35 @@ AXIS = np.dtype(
     ]
 )
 
+MOST_VALUES, MOST_PICKS = 8, 32
+
 FRAME = np.dtype(
     [
         ("y", AXIS),
         ("x", AXIS),
         ("channels", "i8"),
-        ("pixels", "i8"),  # Address of the source's first pixel, HWC uint8, or of a JPEG.
+        ("pixel_size", "i8"),  # In bytes. Values are uint8 or float32.
+        ("pixels", "i8"),  # Address of the source's first pixel, HWC, or of a JPEG.
         ("stride", "i8"),  # Bytes from one row of the source to the next.
         ("jpeg_size", "i8"),  # Zero unless the source is a JPEG that is still to be decoded.
         ("verify", "i8"),  # Whether to check the whole JPEG for damage. Cleared once that is done.
-        ("destination", "i8"),
+        ("kept", "i8", 6),  # An image that several results start from.
+        ("results", "i8"),  # Address of a RESULT for each of them.
+        ("destination", "i8"),  # Of the result that is being stored.
         ("scratch", "i8"),  # Address of this thread's scratch table.
         ("canvas", "i8"),  # The scratch slot that holds the source, if one does.
         ("key", "u8"),  # The sample's key for this epoch.
         ("random", "u8"),  # State of the generator, reset for each instruction.
+        ("quantile", "f8"),  # Unless zero, every draw gives this quantile. For checks.
+        ("values", "f8", MOST_VALUES),  # What the last formulas came to.
+        ("picks", "u1", MOST_PICKS),  # The options that the open choices have drawn.
+        ("skip", "i8"),  # How many instructions to pass over.
         ("status", "i8"),
         ("instruction", "i8"),  # The one that failed.
         ("message", f"S{MESSAGE_SIZE}"),
     ]
 )
+RESULT = np.dtype([("height", "i8"), ("width", "i8"), ("destination", "i8")])
 MESSAGE_OFFSET = FRAME.itemsize - MESSAGE_SIZE
 
 

@@ -19,11 +19,11 @@ BLOCK = 16  # Side of the square that `transpose_block` moves.
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
-def _point(builder: Any, address: Any, element: Any) -> Any:
+def point(builder: Any, address: Any, element: Any) -> Any:
     return builder.inttoptr(address, element.as_pointer())
 
 
-def _splat(builder: Any, value: Any, lanes: int) -> Any:
+def splat(builder: Any, value: Any, lanes: int) -> Any:
     vector = ir.VectorType(value.type, lanes)(None)
     vector = builder.insert_element(vector, value, _I32(0))
     return builder.shuffle_vector(vector, vector, ir.VectorType(_I32, lanes)(None))
@@ -31,9 +31,11 @@ def _splat(builder: Any, value: Any, lanes: int) -> Any:
 
 @intrinsic
 def pointer(typing_context: Any, address: Any, element: Any) -> Any:
-    """`pointer(address, np.uint8)`: indexed like a C pointer, without checks or wraparound."""
-    dtype = element.instance_type if isinstance(element, types.NumberClass) else element.dtype
-    result = types.CPointer(dtype)
+    """`pointer(address, np.uint8)`: indexed like a C pointer, without checks or wraparound.
+
+    A number stands for its own type.
+    """
+    result = types.CPointer(element if isinstance(element, types.Number) else element.dtype)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(result))
@@ -50,6 +52,25 @@ def address_of(typing_context: Any, record: Any) -> Any:
 
 
 @intrinsic
+def size_of(typing_context: Any, element: Any) -> Any:
+    """The bytes that a number of this type takes, as a constant."""
+    return types.int64(element), lambda *_: _I64(element.bitwidth // 8)
+
+
+@intrinsic
+def multiply_add(typing_context: Any, first: Any, second: Any, addend: Any) -> Any:
+    """`first * second + addend` in float32, rounded once where the CPU can, as libraries do."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        single = ir.FloatType()
+        shape = ir.FunctionType(single, [single] * 3)
+        function = builder.module.declare_intrinsic("llvm.fmuladd", [single], shape)
+        return builder.call(function, arguments)
+
+    return types.float32(*[types.float32] * 3), generate
+
+
+@intrinsic
 def call(typing_context: Any, address: Any, arguments: Any) -> Any:
     """Call the C function at `address` with a tuple of integers and addresses."""
 
@@ -59,7 +80,7 @@ def call(typing_context: Any, address: Any, arguments: Any) -> Any:
             for value, kind in zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)
         ]
         function_type = ir.FunctionType(_I64, [_I64] * len(integers))
-        return builder.call(_point(builder, values[0], function_type), integers)
+        return builder.call(point(builder, values[0], function_type), integers)
 
     return types.int64(types.int64, arguments), generate
 
@@ -67,7 +88,7 @@ def call(typing_context: Any, address: Any, arguments: Any) -> Any:
 @intrinsic
 def copy_bytes(typing_context: Any, destination: Any, source: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        to, origin = (_point(builder, address, _I8) for address in arguments[:2])
+        to, origin = (point(builder, address, _I8) for address in arguments[:2])
         cgutils.raw_memcpy(builder, to, origin, arguments[2], 1)
 
     return types.void(*[types.int64] * 3), generate
@@ -89,21 +110,21 @@ def weigh_rows(
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         _, out, source, stride, taps, bits = arguments
-        taps = _point(builder, taps, _I32)
+        taps = point(builder, taps, _I32)
         shift = builder.trunc(bits, _I32)
         half = builder.lshr(builder.shl(_I32(1), shift), _I32(1))
-        total = cgutils.alloca_once_value(builder, _splat(builder, half, width))
+        total = cgutils.alloca_once_value(builder, splat(builder, half, width))
         with cgutils.for_range(builder, builder.sext(builder.load(taps), _I64)) as loop:
             row = builder.add(source, builder.mul(loop.index, stride))
-            levels = builder.zext(builder.load(_point(builder, row, narrow), align=1), wide)
+            levels = builder.zext(builder.load(point(builder, row, narrow), align=1), wide)
             weight = builder.load(builder.gep(taps, [builder.add(loop.index, _I64(1))]))
-            product = builder.mul(levels, _splat(builder, weight, width))
+            product = builder.mul(levels, splat(builder, weight, width))
             builder.store(builder.add(builder.load(total), product), total)
-        result = builder.ashr(builder.load(total), _splat(builder, shift, width))
+        result = builder.ashr(builder.load(total), splat(builder, shift, width))
         for comparison, level in (("<", 0), (">", 255)):
             limit = wide([level] * width)
             result = builder.select(builder.icmp_signed(comparison, result, limit), limit, result)
-        builder.store(builder.trunc(result, narrow), _point(builder, out, narrow), align=1)
+        builder.store(builder.trunc(result, narrow), point(builder, out, narrow), align=1)
 
     return types.void(lanes, *[types.int64] * 5), generate
 
@@ -123,7 +144,7 @@ def transpose_block(
         out, out_stride, source, source_stride = arguments
 
         def locate(base: Any, stride: Any, row: int) -> Any:
-            return _point(builder, builder.add(base, builder.mul(stride, _I64(row))), row_type)
+            return point(builder, builder.add(base, builder.mul(stride, _I64(row))), row_type)
 
         rows = [builder.load(locate(source, source_stride, i), align=1) for i in range(BLOCK)]
         # Each round of zipping moves one bit of the row number into the column number.

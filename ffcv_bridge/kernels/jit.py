@@ -3,9 +3,10 @@
 import contextlib
 import hashlib
 import pickle
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +26,11 @@ _OPTIONS = {"error_model": "numpy"}  # Kernels never raise; they return a status
 def helper(function: Function) -> Function:
     """Make `function` callable from kernels. It is compiled into, and cached with, its callers."""
     return numba.extending.register_jitable(**_OPTIONS)(function)
+
+
+def inlined(function: Function) -> Function:
+    """A helper that inner loops call. A loop that still holds a call does not vectorise."""
+    return numba.extending.register_jitable(**_OPTIONS, forceinline=True)(function)
 
 
 @cache
@@ -81,46 +87,65 @@ def call_function(function: Callable[..., int], *arguments: int) -> int:
     return compile_function(function, *[numba.int64] * len(arguments)).ctypes(*arguments)
 
 
+class Element:
+    """The type of a setting that is given as a NumPy type, and arrives as a zero of that type.
+
+    The kernel is compiled for each such type that is used. It must not hand its whole `settings` to
+    a helper: Numba names compiled code by a record type's number, which differs between processes.
+    """
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A function `(frame, settings) -> status`. Calling it with settings makes an instruction."""
 
     function: Callable[[Any, Any], int]
-    settings_type: np.dtype
+    settings: tuple[tuple[str, type], ...]
     touches_pixels: bool
-
-    @cached_property
-    def address(self) -> int:
-        types = numba.from_dtype(FRAME), numba.from_dtype(self.settings_type)
-        return compile_function(self.function, *types).address
 
     def __call__(self, *, salt: int = 0, **settings: Any) -> "Instruction":
         """Bind settings. An array given for an integer setting is passed by address."""
+        elements = tuple(np.dtype(settings[name]) for name, t in self.settings if t is Element)
+        address, settings_type = _specialise(self, elements)
+        record = np.zeros(1, settings_type)
+        for name, kind in self.settings:
+            if kind is not Element:
+                value = settings[name]
+                record[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
         arrays = tuple(value for value in settings.values() if isinstance(value, np.ndarray))
-        record = np.zeros(1, self.settings_type)
-        for name in self.settings_type.names or ():
-            value = settings[name]
-            record[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
-        return Instruction(self, record, salt, arrays)
+        return Instruction(address, record, salt, self.touches_pixels, arrays)
+
+
+@cache
+def _specialise(kernel: Kernel, elements: tuple[np.dtype, ...]) -> tuple[int, np.dtype]:
+    """Compile or load a kernel. Returns its address, and the type of its settings."""
+    given, original = iter(elements), kernel.function
+    fields = [(name, next(given) if kind is Element else kind) for name, kind in kernel.settings]
+    settings_type = np.dtype(fields, align=True)
+    # Each version has a name of its own, for its symbols and its cache files.
+    function = types.FunctionType(original.__code__, original.__globals__)
+    function.__qualname__ = "_".join([original.__name__, *map(str, elements)])
+    arguments = numba.from_dtype(FRAME), numba.from_dtype(settings_type)
+    return compile_function(function, *arguments).address, settings_type
 
 
 @dataclass(frozen=True)
 class Instruction:
     """A kernel with its settings. `salt` sets its draws apart from every other step's."""
 
-    kernel: Kernel
+    address: int
     settings: np.ndarray
     salt: int
+    touches_pixels: bool
     arrays: tuple[np.ndarray, ...]  # Kept alive for the addresses in `settings`.
 
 
 def kernel(
     *, touches_pixels: bool = False, **settings: type
 ) -> Callable[[Callable[[Any, Any], int]], Kernel]:
-    """Declare a kernel and its settings, each `int` or `float`.
+    """Declare a kernel and its settings, each `int`, `float` or `Element`.
 
     Kernels that touch pixels must leave the view's size alone, as they are passed over in the dry
     run that finds out how large each result will be.
     """
-    settings_type = np.dtype(list(settings.items()))
-    return lambda function: Kernel(function, settings_type, touches_pixels)
+    return lambda function: Kernel(function, tuple(settings.items()), touches_pixels)

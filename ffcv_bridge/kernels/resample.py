@@ -9,8 +9,18 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.kernels.frame import Status
-from ffcv_bridge.kernels.intrinsics import BLOCK, call, pointer, transpose_block, weigh_rows
-from ffcv_bridge.kernels.jit import helper, kernel
+from ffcv_bridge.kernels.intrinsics import (
+    BLOCK,
+    call,
+    copy_bytes,
+    multiply_add,
+    pointer,
+    size_of,
+    transpose_block,
+    weigh_rows,
+)
+from ffcv_bridge.kernels.jit import Element, helper, kernel
+from ffcv_bridge.kernels.lanes import LANES, add_weighted, load_lanes, store_lanes, zero_lanes
 from ffcv_bridge.kernels.render import start_canvas
 from ffcv_bridge.kernels.scratch import (
     BETWEEN_PASSES,
@@ -20,10 +30,10 @@ from ffcv_bridge.kernels.scratch import (
     reserve,
     reserve_canvas,
 )
-from ffcv_bridge.kernels.taps import build_taps, find_span
+from ffcv_bridge.kernels.taps import Filter, Weights, build_taps, find_span
 from ffcv_bridge.kernels.view import adopt, is_blank, locate_source
 
-_LANES = 32
+_STRIP = 32
 
 Rows = tuple[int, int]  # The address of the first row, and the stride.
 Taps = tuple[int, int, int]  # As `build_taps` returns them.
@@ -54,13 +64,13 @@ def _filter_down(out: Rows, source: Rows, top: int, taps: Taps, height: int, len
     for y in range(height):
         entry, to = table + y * pitch, out[0] + y * out[1]
         rows = source[0] + (pointer(entry, np.int32)[0] - top) * source[1]
-        if length < _LANES:
+        if length < _STRIP:
             for x in range(length):
                 weigh_rows(1, to + x, rows + x, source[1], entry + 4, bits)
         else:
-            for column in range(0, length, _LANES):
-                x = min(column, length - _LANES)
-                weigh_rows(_LANES, to + x, rows + x, source[1], entry + 4, bits)
+            for column in range(0, length, _STRIP):
+                x = min(column, length - _STRIP)
+                weigh_rows(_STRIP, to + x, rows + x, source[1], entry + 4, bits)
 
 
 @helper
@@ -70,28 +80,29 @@ def _filter_across(
     """Make the visible columns of `height` rows. `source` holds the image's columns in `span`."""
     width, channels = frame.x.stop - frame.x.start, frame.channels
     source_length, length = (span[1] - span[0]) * channels, width * channels
-    before = reserve(frame, STRIPS, (source_length + length) * _LANES)
+    before = reserve(frame, STRIPS, (source_length + length) * _STRIP)
     if not before:
         return False
-    after, pixel, rows = before + source_length * _LANES, channels * _LANES, min(height, _LANES)
-    for row in range(0, height, _LANES):
+    after, pixel, rows = before + source_length * _STRIP, channels * _STRIP, min(height, _STRIP)
+    for row in range(0, height, _STRIP):
         y = min(row, height - rows)
-        _transpose((before, _LANES), (source[0] + y * source[1], source[1]), rows, source_length)
+        _transpose((before, _STRIP), (source[0] + y * source[1], source[1]), rows, source_length)
         _filter_down((after, pixel), (before, pixel), span[0], taps, width, pixel)
-        _transpose((out[0] + y * out[1], out[1]), (after, _LANES), length, rows)
+        _transpose((out[0] + y * out[1], out[1]), (after, _STRIP), length, rows)
     return True
 
 
 @helper
 def _filter(frame: Any, settings: Any, out: Rows) -> bool:
     y, x = frame.y, frame.x
-    taps_y = build_taps(frame, TAPS_Y, y, settings.radius, settings.int16)
-    taps_x = build_taps(frame, TAPS_X, x, settings.radius, settings.int16)
-    (top, bottom), span = find_span(y, settings.radius), find_span(x, settings.radius)
+    taps_y = build_taps(frame, TAPS_Y, y, settings.filter, settings.weights)
+    taps_x = build_taps(frame, TAPS_X, x, settings.filter, settings.weights)
+    (top, bottom), span = find_span(y, settings.filter), find_span(x, settings.filter)
     source, height = (locate_source(frame, top, span[0]), frame.stride), y.stop - y.start
 
     lost_rows, lost_columns = y.source - y.scaled, x.source - x.scaled
     down_first = settings.may_go_down_first and lost_rows > max(0, 2 * lost_columns)
+    down_first |= settings.filter > Filter.BICUBIC and lost_rows > 0  # Only because it is quicker.
     rows = height if down_first else bottom - top
     length = (span[1] - span[0] if down_first else x.stop - x.start) * frame.channels
     between = reserve(frame, BETWEEN_PASSES, rows * length), length
@@ -106,7 +117,7 @@ def _filter(frame: Any, settings: Any, out: Rows) -> bool:
     return True
 
 
-@kernel(touches_pixels=True, radius=int, int16=int, may_go_down_first=int, fill=int)
+@kernel(touches_pixels=True, filter=int, weights=int, may_go_down_first=int, fill=int)
 def resample_view(frame: Any, settings: Any) -> int:
     """Render a resized view, computing only the pixels inside its window.
 
@@ -118,6 +129,52 @@ def resample_view(frame: Any, settings: Any) -> int:
         return Status.OUT_OF_MEMORY
     adopt(frame, canvas, stride)
     return Status.OK
+
+
+@kernel(touches_pixels=True, filter=int, fill=int, element=Element)
+def resample_in_floats(frame: Any, settings: Any) -> int:
+    """As `resample_view`, but nothing is rounded or clipped until a uint8 result is stored."""
+    canvas, stride, out = start_canvas(frame, settings.fill)
+    if not canvas:
+        return Status.OUT_OF_MEMORY
+    if not is_blank(frame):
+        element, channels = settings.element, frame.channels
+        left, right = find_span(frame.x, settings.filter)
+        length, width = (right - left) * channels, frame.x.stop - frame.x.start
+        table_y, pitch_y, _ = build_taps(frame, TAPS_Y, frame.y, settings.filter, Weights.FLOAT)
+        table_x, pitch_x, _ = build_taps(frame, TAPS_X, frame.x, settings.filter, Weights.FLOAT)
+        between = reserve(frame, BETWEEN_PASSES, 4 * length)
+        finished = reserve(frame, STRIPS, width * frame.pixel_size)  # Lanes may run over its end.
+        if not (table_y and table_x and between and finished):
+            return Status.OUT_OF_MEMORY
+        for y in range(frame.y.stop - frame.y.start):
+            _sum_rows(
+                frame, pointer(between, np.float32), table_y + y * pitch_y, left, length, element
+            )
+            for x in range(width):
+                entry = table_x + x * pitch_x
+                first = between + 4 * channels * (pointer(entry, np.int32)[0] - left)
+                for channel in range(0, channels, LANES):
+                    total = zero_lanes()
+                    for tap in range(pointer(entry, np.int32)[1]):
+                        values = load_lanes(first + 4 * (tap * channels + channel), np.float32(0))
+                        total = add_weighted(total, values, pointer(entry, np.float32)[2 + tap])
+                    to = finished + (x * channels + channel) * size_of(element)
+                    store_lanes(to, total, element, 0.5)
+            copy_bytes(out + y * stride, finished, width * frame.pixel_size)
+    adopt(frame, canvas, stride)
+    return Status.OK
+
+
+@helper
+def _sum_rows(frame: Any, sums: Any, entry: int, left: int, length: int, element: Any) -> None:
+    for i in range(length):
+        sums[i] = 0
+    for tap in range(pointer(entry, np.int32)[1]):
+        row = pointer(locate_source(frame, pointer(entry, np.int32)[0] + tap, left), element)
+        weight = pointer(entry, np.float32)[2 + tap]
+        for i in range(length):
+            sums[i] = multiply_add(row[i], weight, sums[i])
 
 
 @kernel(touches_pixels=True, resizer=int)

@@ -12,7 +12,7 @@ from ffcv_bridge.kernels.intrinsics import pointer
 from ffcv_bridge.kernels.jit import helper
 
 # Slots 0 and 1 are the canvases, which take turns at holding the current image.
-BETWEEN_PASSES, STRIPS, TAPS_Y, TAPS_X, _SLOTS = range(2, 7)
+KEPT, REGISTERS, BETWEEN_PASSES, STRIPS, TAPS_Y, TAPS_X, _SLOTS = range(2, 9)
 
 _LINE = 64
 _malloc = types.ExternalFunction("malloc", types.int64(types.int64))
@@ -35,12 +35,20 @@ def _release(table: np.ndarray) -> None:
 
 
 @helper
+def find_entry(frame: Any, slot: int) -> Any:
+    return pointer(frame.scratch + 16 * slot, np.int64)
+
+
+@helper
 def reserve(frame: Any, slot: int, size: int) -> int:
-    """Return the address of `size` uninitialised bytes in `slot`, or 0 if memory ran out."""
-    entry = pointer(frame.scratch + 16 * slot, np.int64)
-    if entry[1] < size + _LINE:
+    """Return the address of `size` uninitialised bytes in `slot`, or 0 if memory ran out.
+
+    A vector may run over the end: a further cache line is there to be read and written.
+    """
+    entry = find_entry(frame, slot)
+    if entry[1] < size + 2 * _LINE:
         _free(entry[0])
-        capacity = size + size // 4 + _LINE
+        capacity = size + size // 4 + 2 * _LINE
         entry[0] = _malloc(capacity)
         entry[1] = capacity if entry[0] else 0
     return (entry[0] + _LINE - 1) // _LINE * _LINE

@@ -1,28 +1,57 @@
-"""Kernels that write a rendered view to its place in the batch."""
+"""Kernels that write a rendered view to its place in the batch, or through a table to a canvas."""
 
 from typing import Any
 
+import numba
 import numpy as np
 
-from ffcv_bridge.kernels.frame import Status
-from ffcv_bridge.kernels.intrinsics import copy_bytes, pointer
-from ffcv_bridge.kernels.jit import helper, kernel
+from ffcv_bridge.kernels.frame import RESULT, Status
+from ffcv_bridge.kernels.intrinsics import copy_bytes, pointer, size_of
+from ffcv_bridge.kernels.jit import Element, inlined, kernel
+from ffcv_bridge.kernels.scratch import reserve_canvas
+from ffcv_bridge.kernels.view import adopt
+
+
+@kernel(number=int)
+def open_result(frame: Any, settings: Any) -> int:
+    """Report the view's size, and make that result the frame's destination."""
+    result = numba.carray(pointer(frame.results, RESULT), settings.number + 1)[settings.number]
+    result.height, result.width = frame.y.size, frame.x.size
+    frame.destination = result.destination
+    return Status.OK
 
 
 @kernel(touches_pixels=True)
 def store_pixels(frame: Any, settings: Any) -> int:
-    """Layout: HWC uint8."""
-    length = frame.x.size * frame.channels
+    """Layout: HWC."""
+    length = frame.x.size * frame.pixel_size
     for y in range(frame.y.size):
         copy_bytes(frame.destination + y * length, frame.pixels + y * frame.stride, length)
     return Status.OK
 
 
-@helper
-def _look_up(frame: Any, settings: Any, element: Any) -> None:
+@kernel(touches_pixels=True, element=Element)
+def store_planes(frame: Any, settings: Any) -> int:
+    """Layout: CHW."""
     height, width, channels = frame.y.size, frame.x.size, frame.channels
-    table, out = pointer(settings.table, element), pointer(frame.destination, element)
-    step, plane = (1, height * width) if settings.planar else (channels, 1)
+    out = pointer(frame.destination, settings.element)
+    for y in range(height):
+        row = pointer(frame.pixels + y * frame.stride, settings.element)
+        for channel in range(channels):
+            first = (channel * height + y) * width
+            if channels == 3:  # With a constant count the loop vectorises.
+                for x in range(width):
+                    out[first + x] = row[3 * x + channel]
+            else:
+                for x in range(width):
+                    out[first + x] = row[channels * x + channel]
+    return Status.OK
+
+
+@inlined
+def _look_up(frame: Any, out: Any, table: Any, planar: bool) -> None:
+    height, width, channels = frame.y.size, frame.x.size, frame.channels
+    step, plane = (1, height * width) if planar else (channels, 1)
     for y in range(height):
         row, first = pointer(frame.pixels + y * frame.stride, np.uint8), y * width * step
         if channels == 3:
@@ -39,18 +68,29 @@ def _look_up(frame: Any, settings: Any, element: Any) -> None:
                     out[first + x * step + channel * plane] = table[256 * channel + level]
 
 
-@kernel(touches_pixels=True, table=int, item_size=int, planar=int)
+@kernel(touches_pixels=True, table=int, planar=int, element=Element)
 def store_through_table(frame: Any, settings: Any) -> int:
     """Write `table[channel, level]` for each value, as bits, so the table may be of any type.
 
     Layout: CHW if `planar`, else HWC.
     """
-    if settings.item_size == 1:
-        _look_up(frame, settings, np.uint8)
-    elif settings.item_size == 2:
-        _look_up(frame, settings, np.uint16)
-    elif settings.item_size == 4:
-        _look_up(frame, settings, np.uint32)
-    else:
-        _look_up(frame, settings, np.uint64)
+    out, table = (
+        pointer(frame.destination, settings.element),
+        pointer(settings.table, settings.element),
+    )
+    _look_up(frame, out, table, settings.planar != 0)
+    return Status.OK
+
+
+@kernel(touches_pixels=True, table=int, element=Element)
+def apply_table(frame: Any, settings: Any) -> int:
+    """Replace each level of a uint8 image with `table[channel, level]`."""
+    element = settings.element
+    frame.pixel_size = frame.channels * size_of(element)
+    stride = frame.x.size * frame.pixel_size
+    canvas = reserve_canvas(frame, frame.y.size * stride)
+    if not canvas:
+        return Status.OUT_OF_MEMORY
+    _look_up(frame, pointer(canvas, element), pointer(settings.table, element), False)
+    adopt(frame, canvas, stride)
     return Status.OK

@@ -1,8 +1,36 @@
 """Arithmetic on a frame's lazy view, one axis at a time."""
 
+from enum import IntEnum
 from typing import Any
 
 from ffcv_bridge.kernels.jit import helper
+
+
+class Edge(IntEnum):
+    """What lies outside an image."""
+
+    CONSTANT = 0
+    EDGE = 1  # aa|abc|cc
+    REFLECT = 2  # cb|abc|ba
+    SYMMETRIC = 3  # ba|abc|cb
+    WRAP = 4  # bc|abc|ab
+
+
+@helper
+def fold(position: int, length: int, edge: int) -> int:
+    """Return the pixel that shows at `position`, or -1 for the constant."""
+    if 0 <= position < length:
+        return position
+    if edge == Edge.CONSTANT:
+        return -1
+    if edge == Edge.EDGE or length == 1:
+        return 0 if position < 0 else length - 1
+    if edge == Edge.WRAP:
+        return position % length
+    repeats_edge = int(edge == Edge.SYMMETRIC)
+    period = 2 * (length - 1 + repeats_edge)
+    position %= period
+    return position if position < length else period - repeats_edge - position
 
 
 @helper
@@ -41,7 +69,7 @@ def count_leading_padding(axis: Any) -> int:
 
 @helper
 def locate_source(frame: Any, y: int, x: int) -> int:
-    return frame.pixels + y * frame.stride + x * frame.channels
+    return frame.pixels + y * frame.stride + x * frame.pixel_size
 
 
 @helper

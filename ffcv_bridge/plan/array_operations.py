@@ -8,15 +8,15 @@ from ffcv import transforms
 
 from ffcv_bridge.adapters import descriptions as d
 from ffcv_bridge.adapters.calls import Call
+from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, integer
 from ffcv_bridge.adapters.samples import Conversion
 from ffcv_bridge.plan.custom import blaming
 from ffcv_bridge.plan.draft import Draft
 from ffcv_bridge.plan.forms import CPU, Form, Home
-from ffcv_bridge.plan.programs import ProgramBuilder
+from ffcv_bridge.plan.programs.builder import ProgramBuilder
 from ffcv_bridge.plan.read import Node
 from ffcv_bridge.plan.steps import EachSample, Ready, Step
 from ffcv_bridge.tasks import rowwise
-from ffcv_bridge.tasks.program import GivenImages
 
 
 def _find_array_home(form: Form) -> Home:
@@ -40,16 +40,17 @@ def hand_array(draft: Draft, source: Step) -> tuple[Step, Form]:
     return step, _prepare_for_array(step.form, home)
 
 
-def _describe(operation: Any) -> tuple[d.Description, Any] | None:
+def _describe(operation: Any) -> tuple[d.Reading, Any] | None:
     """Read those of FFCV's operations that our kernels do more quickly, to the same pixels."""
     if isinstance(operation, transforms.RandomHorizontalFlip):
-        return d.Flip(False, float(operation.flip_prob)), None
+        return d.sometimes(float(operation.flip_prob), d.Flip(False)), None
     if isinstance(operation, transforms.RandomTranslate) and operation.padding in range(1 << 16):
         fill = np.broadcast_to(operation.fill, 3).astype(np.uint8).tolist()
-        return d.RandomShift(int(operation.padding), tuple(fill)), None
+        top, left = (integer(-int(operation.padding), int(operation.padding)) for _ in "yx")
+        return (d.Crop(d.Box(HEIGHT, WIDTH, top, left), d.Border(fill=tuple(fill))),), None
     if isinstance(operation, transforms.NormalizeImage):
         table = operation.lookup_table
-        return d.Pointwise(), lambda image: table[image, np.arange(3)]
+        return (d.Pointwise(),), lambda image: table[image, np.arange(3)]
     return None
 
 
@@ -64,12 +65,12 @@ def _infer_kernel(draft: Draft, node: Node, source: Step) -> Step | None:
         after = replace(_declare_rowwise(frozen, before), is_batch=False)
         if (reading := _describe(frozen)) is None:
             return None
-    action = EachSample(Call(reading[1], Conversion("numpy")), False, reading[:1], None)
+    action = EachSample(Call(reading[1], Conversion("numpy")), False, reading[0], None)
     trials = draft.context.trials
 
     def make_trial() -> Any:
-        builder = ProgramBuilder(GivenImages(node.site, given), given)
-        builder.add(reading[:1], node.site, node.salt, action.call)
+        builder = ProgramBuilder.start_from(node.site, given)
+        builder.add(reading[0], node.site, node.salt, action.call)
         return trials.run(builder.finish(after), source.trial)
 
     return draft.add(node, source, action, after, make_trial, str(before))

@@ -8,12 +8,14 @@ from ffcv.fields import decoders
 from ffcv.pipeline.graph import INITIAL_STATE
 
 from ffcv_bridge.adapters import descriptions as d
+from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, minimum, trunc
+from ffcv_bridge.adapters.shapes import place_in_middle
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.plan.custom import declare_custom, prepare_custom
 from ffcv_bridge.plan.draft import Draft
 from ffcv_bridge.plan.forms import STORED_IMAGE, Form, Home, guess_layout
-from ffcv_bridge.plan.programs import ProgramBuilder
+from ffcv_bridge.plan.programs.builder import ProgramBuilder
 from ffcv_bridge.plan.read import Node
 from ffcv_bridge.plan.steps import ReadImages, Ready, Step
 from ffcv_bridge.plan.trials import DatasetTrials
@@ -69,7 +71,8 @@ def _read_image_decoder(
         height, width = map(int, decoder.output_size[:2])
         window: d.Description
         if type(decoder) is decoders.CenterCropRGBImageDecoder:
-            window, is_sound = d.CenterSquare(float(decoder.ratio)), 0 < decoder.ratio <= 1
+            side = trunc(float(decoder.ratio) * minimum(HEIGHT, WIDTH))
+            window, is_sound = d.Crop(place_in_middle(side, side)), 0 < decoder.ratio <= 1
         else:
             (low, high), (narrow, wide) = (
                 sorted(map(float, each)) for each in (decoder.scale, decoder.ratio)

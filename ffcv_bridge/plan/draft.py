@@ -27,6 +27,7 @@ class Context:
     # None inside a stock loader, where we run no workers and seed no generators.
     storage: Storage | None = None
     code: dict[Any, Any] = field(default_factory=dict)  # What custom operations generated.
+    disagreements: dict[Any, str | None] = field(default_factory=dict)  # Of checked readings.
     warned: set[str] = field(default_factory=set)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ffcv_bridge.plan.forms import CPU
 from ffcv_bridge.plan.steps import Step
@@ -15,6 +15,7 @@ class PlannedStep:
     runs: Literal["compiled", "ffcv", "python", "device"]
     input: str  # The form in which the step gets its samples.
     reason: str | None  # Why a "python" step is not compiled.
+    view: tuple[int, ...] = ()  # Its number in each `Views` that it is in or after.
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,7 +26,9 @@ class Plan:
 
     def __repr__(self) -> str:
         rows = [("field", "step", "runs", "input", "reason")]
-        rows += [(s.field, s.name, s.runs, s.input, s.reason or "") for s in self.steps]
+        for step in self.steps:
+            field = step.field + "".join(f"[{number}]" for number in step.view)
+            rows.append((field, step.name, step.runs, step.input, step.reason or ""))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(
             1, ("-" * widths[0], "-" * widths[1], "-" * widths[2], "-" * widths[3], "------")
@@ -34,15 +37,19 @@ class Plan:
 
 
 def explain(steps: Sequence[Step], reasons: Mapping[Step, str]) -> Plan:
-    return Plan(tuple(_explain_step(step, reasons) for step in steps if step.given is not None))
+    # A choice that draws several times has a step for each member and turn, but lists them once.
+    shown = [each for each in steps if each.given and not any(d.turn for d in each.node.draws)]
+    return Plan(tuple(_explain_step(step, reasons) for step in shown))
 
 
 def _explain_step(step: Step, reasons: Mapping[Step, str]) -> PlannedStep:
-    node, given = step.node, str(step.given)
-    if node.is_operation:
-        return PlannedStep(node.field, node.name, "ffcv", given, None)
-    if step not in reasons:
-        return PlannedStep(node.field, node.name, "compiled", given, None)
-    if step.form.device != CPU:
-        return PlannedStep(node.field, node.name, "device", given, None)
-    return PlannedStep(node.field, node.name, "python", given, reasons[step])
+    node, reason = step.node, None
+    runs: Any = "ffcv" if node.is_operation else "compiled"
+    if step in reasons and not node.is_operation:
+        runs, reason = ("python", reasons[step]) if step.form.device == CPU else ("device", None)
+    if reason and node.draws:
+        chooser = node.draws[0].chooser
+        reason += "; it gets only the samples that draw it" + f" in {chooser}" * (
+            chooser != node.name
+        )
+    return PlannedStep(node.field, node.name, runs, str(step.given), reason, node.view)

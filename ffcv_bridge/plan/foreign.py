@@ -1,22 +1,32 @@
 """Inference for foreign transforms: what to hand them, and what comes back."""
 
+import contextlib
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
-from ffcv_bridge.adapters.base import Adapter, Declined
-from ffcv_bridge.adapters.calls import Call
-from ffcv_bridge.adapters.descriptions import Description, Pointwise
+from ffcv_bridge.adapters.base import Adapter, Declined, Given
+from ffcv_bridge.adapters.calls import Call, Promise
+from ffcv_bridge.adapters.descriptions import Choice, Reading, is_pointwise
+from ffcv_bridge.adapters.reading import find_choice, read_transform
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import NATURAL_LAYOUT
 from ffcv_bridge.errors import PipelineError
+from ffcv_bridge.kernels.frame import MOST_PICKS
+from ffcv_bridge.plan.agreement import Disagreement, check_reading
 from ffcv_bridge.plan.attempts import Attempt, choose_offer, keeps_unit_range
 from ffcv_bridge.plan.draft import Draft
 from ffcv_bridge.plan.forms import CPU, Form, guess_layout
-from ffcv_bridge.plan.read import Node
+from ffcv_bridge.plan.read import Draw, Node, Options, take_apart
 from ffcv_bridge.plan.steps import EachSample, Step
 from ffcv_bridge.plan.trials import SAMPLES
 from ffcv_bridge.plan.whole_batch import infer_whole_batch
+
+_MOST_MEMBERS = (
+    64  # Times the turns. Each is a step, and each uncompiled one a trip to the workers.
+)
 
 
 def infer_foreign(draft: Draft, node: Node, source: Step) -> Step:
@@ -71,33 +81,40 @@ def _infer_each_sample(draft: Draft, node: Node, source: Step, adapter: Adapter)
     if adapter.wants_unit_range and was_rescaled and keeps_unit_range(node, offer.form, after):
         after = replace(after, home=before.home, is_rescaled=True)
 
-    descriptions: tuple[Description, ...] | None = None
-    reason = None if draft.context.compile and options.compile else "compile=False"
+    may_compile = draft.context.compile and options.compile
+    is_separable = may_compile and attempt.was_made and options.promise == Promise()
+    descriptions: Reading | None = None
+    reason = None if may_compile else "compile=False"
     try:
-        descriptions = _describe(node, adapter, attempt)
+        descriptions = _describe(node, attempt)
+        if may_compile and offer.form.device == CPU:
+            check_reading(draft.context, node.transform, offer.form)
     except Declined as declined:
         reason = reason or str(declined)
+        is_separable &= not (isinstance(declined, Disagreement) and declined.part is node.transform)
 
-    is_pointwise = descriptions == (Pointwise(),)
     is_torch_batch = before.is_batch and (before.kind, before.layout) == ("tensor", "chw")
-    if is_pointwise and is_torch_batch and offer.form.kind == after.kind == "tensor":
+    if is_pointwise(descriptions) and is_torch_batch and offer.form.kind == after.kind == "tensor":
         if reason is None and not (before.is_uint8_image and before.device == CPU):
             reason = f"its input is a {before}"
         if reason is not None:  # The values are the same, and it is far quicker.
             return infer_whole_batch(draft, node, source, reason, takes_any_count=True)
 
-    call = Call(
-        adapter.isolate(node.transform), offer.conversion, options.promise, not is_pointwise
-    )
+    if reason and is_separable and (last := _infer_members(draft, node, source, offer.form, after)):
+        last.form, last.make_trial = after, lambda: results
+        return last
+
+    draws = not is_pointwise(descriptions)
+    call = Call(adapter.isolate(node.transform), offer.conversion, options.promise, draws)
     action = EachSample(call, offer.is_as_is, None if reason else descriptions, reason)
     return draft.add(node, source, action, after, lambda: results, offer.describe())
 
 
-def _describe(node: Node, adapter: Adapter, attempt: Attempt) -> tuple[Description, ...]:
+def _describe(node: Node, attempt: Attempt) -> Reading:
     form = attempt.offer.form
     if form.kind is None:
         raise Declined("its input is not an image")
-    descriptions = adapter.read(node.transform, form.kind)
+    descriptions = read_transform(node.transform, Given(form.kind, not form.is_uint8_image))
     is_natural = len(form.shape) == 3 and form.layout == NATURAL_LAYOUT[form.kind]
     if not is_natural or form.pil_mode not in (None, "L", "RGB"):
         raise Declined(f"its input is a {form}")
@@ -107,4 +124,51 @@ def _describe(node: Node, adapter: Adapter, attempt: Attempt) -> tuple[Descripti
         raise Declined("it follows kornia, whose floats must become levels first")
     if not attempt.was_made:
         raise Declined("wrap() was told its result, so it was not tried")
+    if is_pointwise(descriptions) and node.draws:
+        raise Declined("it is compiled only where every sample takes it")
     return descriptions
+
+
+def _infer_members(draft: Draft, node: Node, source: Step, given: Form, after: Form) -> Step | None:
+    """Make a step of each member of a choice, which only the samples that draw it go through.
+
+    The others pass it by as they are, so this works only where no member changes the form.
+    """
+    choice, held = find_choice(node.transform), source.form
+    if (
+        choice is None
+        or choice.count * len(choice.options) > _MOST_MEMBERS
+        or choice.count > MOST_PICKS
+    ):
+        return None
+    is_held_so = (held.kind == "tensor", held.layout) == (given.kind == "tensor", given.layout)
+    if not (is_held_so and held.fits_kernels and not held.is_rescaled and _is_like(after, given)):
+        return None
+    last, mark = source, len(draft.steps)
+    with contextlib.suppress(PipelineError):
+        for member in _list_members(node, choice, given):
+            last = _infer_each_sample(draft, member, last, find_adapter(member.transform))
+            is_changed = not _is_like(last.form, given) or last.form.is_rescaled
+            if is_changed or not isinstance(last.action, EachSample):
+                break
+        else:
+            return None if last is source else last
+    del draft.steps[mark:]
+    return None
+
+
+def _list_members(node: Node, choice: Choice, given: Form) -> Iterator[Node]:
+    bare = replace(choice, options=())
+    for turn, (number, option) in itertools.product(range(choice.count), enumerate(choice.options)):
+        draws = *node.draws, Draw(node.name, bare, node.salt, turn, number)
+        members = [each for member in option for each in take_apart(member, Options())]
+        for place, (transform, options, _) in enumerate(members):
+            options = replace(options, input=given.kind, per_sample=True)
+            member = *node.member, turn, number, place
+            yield replace(node, transform=transform, options=options, draws=draws, member=member)
+
+
+def _is_like(one: Form, other: Form) -> bool:
+    names = "kind", "layout", "dtype", "device", "pil_mode", "tensor_class", "channels"
+    is_like = all(getattr(one, name) == getattr(other, name) for name in names)
+    return is_like and len(one.shape) == len(other.shape)

@@ -92,6 +92,11 @@ class Form:
         return self.layout is not None and name_dtype(self.dtype) == "uint8"
 
     @property
+    def fits_kernels(self) -> bool:
+        is_float_image = len(self.shape) == 3 and name_dtype(self.dtype) == "float32"
+        return self.device == CPU and (self.is_uint8_image or is_float_image)
+
+    @property
     def fits_pil(self) -> bool:
         return self.kind == "pil" or (self.is_uint8_image and self.channels in PLAIN_MODES)
 

@@ -8,16 +8,19 @@ from typing import Any
 
 from ffcv_bridge.adapters.calls import Call, Chain
 from ffcv_bridge.adapters.samples import Conversion, find_kind, to_array
+from ffcv_bridge.kernels.machine import Program
 from ffcv_bridge.plan.draft import Context
 from ffcv_bridge.plan.forms import CPU
-from ffcv_bridge.plan.programs import ProgramBuilder
+from ffcv_bridge.plan.programs.builder import ProgramBuilder
+from ffcv_bridge.plan.programs.flow import Drawn, draw_picks
 from ffcv_bridge.plan.steps import EachSample, Place, ReadImages, Ready, Step
 from ffcv_bridge.runtime.job import Task
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.slots import count_bytes
 from ffcv_bridge.runtime.workers import Unsendable
-from ffcv_bridge.tasks.arrange import Arrange, Duplicate
-from ffcv_bridge.tasks.program import GivenImages, RunProgram
+from ffcv_bridge.tasks.arrange import Arrange, Duplicate, Pick
+from ffcv_bridge.tasks.drawn import RunOnDrawn
+from ffcv_bridge.tasks.program import RunProgram
 from ffcv_bridge.tasks.python import CallHere, CallInWorkers, Room, SampleWork
 
 
@@ -38,7 +41,7 @@ class Lowered:
     reasons: dict[Step, str]  # Why a foreign step is not compiled.
 
 
-@dataclass
+@dataclass(eq=False)
 class _Run:
     """Steps that follow each other with no branch between them, and that make one task."""
 
@@ -58,15 +61,41 @@ def lower(
     }
     reasons: dict[Step, str] = {}
     units: list[Unit] = []
-    for run in _fuse(steps, uses, reasons):
+    runs = _fuse(steps, uses, reasons)
+    while runs:
+        run = runs.pop(0)
+        if branches := _take_branches(run, runs, uses):
+            assert run.builder is not None
+            ends = [(each.builder, each.steps[-1].form) for each in branches if each.builder]
+            source, both = run.steps[0].source, next(spare_numbers)
+            reads = () if source is None else (numbers.get(source, -1),)
+            units.append(Unit(run.builder.finish_branches(ends), "spread", reads, both))
+            for number, branch in enumerate(branches):
+                units.append(Unit(Pick(number), "stage", (both,), numbers[branch.steps[-1]]))
+            continue
         for members, task, place in _make_tasks(run, gathered, reasons, context, resources):
             source = members[0].source
             reads = () if source is None else (numbers.get(source, -1),)
             if reads and uses[source] > 1 and not isinstance(task, RunProgram):
                 units.append(Unit(Duplicate(), "stage", reads, next(spare_numbers)))
                 reads = (units[-1].writes,)
+            if (draws := members[0].node.draws) and run.builder is None:
+                picks = [(Program([draw_picks(d.choice, d.salt)]), d.turn, d.option) for d in draws]
+                task = RunOnDrawn(task, picks)
             units.append(Unit(task, place, reads, numbers[members[-1]]))
     return Lowered(units, [numbers.get(step, -1) for step in outputs], reasons)
+
+
+def _take_branches(run: _Run, later: list[_Run], uses: Counter[Any]) -> list[_Run]:
+    """Take the compiled runs that branch from a compiled one out of `later`, to share its task."""
+    last = run.steps[-1]
+    branches = [each for each in later if each.builder and each.steps[0].source is last]
+    if run.builder is None or uses[last] == 1 or not branches:
+        return []
+    later[:] = [each for each in later if each not in branches]
+    if len(branches) < uses[last]:  # Something else needs the image as it is.
+        branches.append(_Run([last], ProgramBuilder.start_from(last.node.site, last.form)))
+    return branches
 
 
 def _fuse(steps: Sequence[Step], uses: Counter[Any], reasons: dict[Step, str]) -> list[_Run]:
@@ -82,14 +111,14 @@ def _fuse(steps: Sequence[Step], uses: Counter[Any], reasons: dict[Step, str]) -
             continue
         if isinstance(action, ReadImages):
             run = _Run([], ProgramBuilder.start_reading(action, node.site, node.salt))
-        elif action.descriptions is not None and (compiled := _find_program(step, previous)):
+        elif compiled := _compile(step, previous):
             run = compiled
-            assert run.builder is not None
-            run.builder.add(action.descriptions, node.site, node.salt, action.call)
         else:
             assert source is not None
-            reasons[step] = action.reason or f"its input is a {source.form}, not a uint8 image"
-            run = previous if previous is not None and previous.builder is None else _Run([])
+            reasons[step] = action.reason or f"its input is a {source.form}"
+            is_python = previous is not None and previous.builder is None
+            joins = is_python and source.node.draws == node.draws
+            run = previous if previous and joins else _Run([])
         if not run.steps:
             runs.append(run)
         run.steps.append(step)
@@ -97,15 +126,23 @@ def _fuse(steps: Sequence[Step], uses: Counter[Any], reasons: dict[Step, str]) -
     return runs
 
 
-def _find_program(step: Step, previous: _Run | None) -> _Run | None:
-    """Return the run of kernels that a described step can join or start, if there is one."""
-    action, source = step.action, step.source
+def _compile(step: Step, previous: _Run | None) -> _Run | None:
+    """Add a step to the run of kernels before it or to a new one, if it can be, and return that."""
+    action, source, node = step.action, step.source, step.node
     assert isinstance(action, EachSample)
     assert source is not None
-    if previous and previous.builder and previous.builder.can_add(action.descriptions or ()):
-        return previous
-    if source.form.is_uint8_image and source.form.device == CPU:
-        return _Run([], ProgramBuilder(GivenImages(source.node.site, source.form), source.form))
+    if action.descriptions is None:
+        return None
+    reading: Sequence[Any] = action.descriptions
+    for draw in reversed(node.draws):
+        reading = [Drawn(draw, reading)]
+    runs = [previous]
+    if source.form.fits_kernels:
+        runs.append(_Run([], ProgramBuilder.start_from(source.node.site, source.form)))
+    for run in runs:
+        if run and run.builder and run.builder.can_add(reading):
+            run.builder.add(reading, node.site, node.salt, action.call)
+            return run
     return None
 
 

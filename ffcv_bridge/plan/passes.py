@@ -10,6 +10,7 @@ from ffcv_bridge.plan.lower import lower
 from ffcv_bridge.plan.read import read
 from ffcv_bridge.plan.synchronize import Schedule, synchronize
 from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.runtime.slots import list_leaves, map_leaves
 
 
 def make_schedule(
@@ -19,11 +20,13 @@ def make_schedule(
     assert context.storage is not None
     forest = read(specs, context.storage.fields)
     draft = Draft(context)
-    outputs = infer(draft, forest.nodes, forest.outputs)
+    ends = list_leaves(forest.outputs)
+    outputs = infer(draft, forest.nodes, [end.node for end in ends])
     lowered = lower(draft.steps, outputs, context, resources)
     stages = synchronize(lowered.units, lowered.outputs)
 
     fields = dict.fromkeys(node.stored for node in forest.nodes if node.stored is not None)
     devices = frozenset(step.form.device for step in draft.steps)
-    schedule = Schedule(stages, tuple(lowered.outputs), tuple(fields), devices)
+    numbers = dict(zip(ends, lowered.outputs, strict=True))
+    schedule = Schedule(stages, map_leaves(numbers.get, forest.outputs), tuple(fields), devices)
     return schedule, explain(draft.steps, lowered.reasons)

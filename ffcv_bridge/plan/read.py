@@ -4,6 +4,7 @@ import difflib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +16,14 @@ from ffcv.transforms import ModuleWrapper, ToTensor
 
 from ffcv_bridge.adapters.base import name_transform
 from ffcv_bridge.adapters.calls import Promise
+from ffcv_bridge.adapters.descriptions import Choice
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import Kind
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import PipelineError, describe_exception
 from ffcv_bridge.runtime.keys import hash_name
+from ffcv_bridge.runtime.slots import map_leaves
+from ffcv_bridge.views import Views
 
 _DECODERS = (
     decoders.SimpleRGBImageDecoder,
@@ -46,6 +50,17 @@ class Marked(Operation):
     options: Options
 
 
+@dataclass(frozen=True)
+class Draw:
+    """That a sample draws `option` in one `turn` of the choice that `chooser` makes."""
+
+    chooser: str
+    choice: Choice
+    salt: int
+    turn: int
+    option: int
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
     field: str  # The name of the output.
@@ -55,6 +70,9 @@ class Node:
     stored: StoredField | None
     options: Options = Options()
     follows_member: bool = False  # Whether the step before it is of the same composition.
+    view: tuple[int, ...] = ()  # Its number in each `Views` that it is in or after.
+    draws: tuple[Draw, ...] = ()  # What a sample must draw to reach a member of a choice,
+    member: tuple[int, ...] = ()  # and that member's place in it.
 
     @property
     def name(self) -> str:
@@ -63,21 +81,30 @@ class Node:
     @property
     def site(self) -> str:
         """How messages begin."""
-        return f"Field {self.field!r}, step {self.position} ({self.name})"
+        views = "".join(f", view {number}" for number in self.view)
+        return f"Field {self.field!r}{views}, step {self.position} ({self.name})"
 
     @property
     def salt(self) -> int:
-        return hash_name(self.field, self.position)
+        return hash_name(self.field, self.position, *map(str, self.view), *self.member)
 
     @property
     def is_operation(self) -> bool:
         return isinstance(self.transform, Operation)
 
 
+@dataclass(frozen=True, eq=False)
+class End:
+    """Where a list of steps has got to. Views that have no step yet share a node."""
+
+    node: Node
+    view: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True)
 class Forest:
     nodes: list[Node]  # Each comes after its parent.
-    outputs: list[Node]  # In the order of a batch's tuple.
+    outputs: tuple[Any, ...]  # Shaped like a batch: an `End`, or a tuple of them, for each field.
 
 
 def list_specs(pipelines: Any, fields: Mapping[str, StoredField]) -> dict[str, Any]:
@@ -115,7 +142,7 @@ def check_step(step: Any, site: str) -> None:
         raise PipelineError(f"{site} is the class {name}. Pass an instance of it: {name}(...).")
     if isinstance(step, list | tuple):
         raise PipelineError(f"{site} is a list. Unpack it with *, or put it in a Compose.")
-    if not (callable(step) or isinstance(step, Operation)):
+    if not (callable(step) or isinstance(step, Operation | Views)):
         raise PipelineError(
             f"{site} is {step!r:.60}, which cannot be called. "
             "Pass a transform, a function or an FFCV operation."
@@ -124,28 +151,27 @@ def check_step(step: Any, site: str) -> None:
 
 def read(specs: Mapping[str, Any], fields: Mapping[str, StoredField]) -> Forest:
     nodes: list[Node] = []
-    ends: dict[str, Node] = {}
-    results: dict[int, list[Node]] = {}  # By the id of what the user listed.
+    ends: dict[str, Any] = {}
+    results: dict[int, list[Any]] = {}  # By the id of what the user listed.
     waiting = dict(specs)
     while waiting:
         name, spec = _pick_ready(waiting, specs, results)
         steps = list(waiting.pop(name).transforms)
         if isinstance(spec.source, str):
-            last = _read_decoder(name, spec, steps, fields[spec.source])
-            nodes.append(last)
-            results.setdefault(id(last.transform), []).append(last)
+            nodes.append(_read_decoder(name, spec, steps, fields[spec.source]))
+            last = End(nodes[-1])
+            results.setdefault(id(nodes[-1].transform), []).append(last)
         else:
             (last,) = results[id(spec.source)]
         for step in steps:
-            nodes += expand(step, name, last)
-            last = nodes[-1]
+            last = expand(step, name, last, nodes)
             results.setdefault(id(step), []).append(last)
         ends[name] = last
-    return Forest(nodes, [ends[name] for name in specs])
+    return Forest(nodes, tuple(ends[name] for name in specs))
 
 
 def _pick_ready(
-    waiting: Mapping[str, Any], specs: Mapping[str, Any], results: Mapping[int, list[Node]]
+    waiting: Mapping[str, Any], specs: Mapping[str, Any], results: Mapping[int, list[Any]]
 ) -> tuple[str, Any]:
     listed = [step for spec in specs.values() for step in (spec.decoder, *spec.transforms)]
     for name, spec in waiting.items():
@@ -197,22 +223,42 @@ def _wants_our_decoder(stored: StoredField, steps: list[Any]) -> bool:
     return stored.sizes_differ
 
 
-def expand(step: Any, name: str, parent: Node) -> Iterator[Node]:
-    """Yield a node for `step` or, if it is a plain composition, for each of its members."""
-    for transform, options, follows_member in _take_apart(step, Options()):
-        parent = Node(
-            name, parent.position + 1, transform, parent, parent.stored, options, follows_member
+def expand(step: Any, name: str, ends: Any, nodes: list[Node], compile: bool = True) -> Any:
+    """Add a node for `step`, or for each member of a plain composition, after each of `ends`.
+
+    `ends` is an `End` or, after `Views`, a tuple of ends. Returns the new ones.
+    """
+    for transform, options, follows_member in take_apart(step, Options(compile=compile)):
+        ends = map_leaves(partial(_extend, transform, options, follows_member, name, nodes), ends)
+    return ends
+
+
+def _extend(
+    transform: Any, options: Options, follows: bool, name: str, nodes: list[Node], end: End
+) -> Any:
+    if isinstance(transform, Views):
+        branches = []
+        for number, view in enumerate(transform.views):
+            ends = End(end.node, (*end.view, number))
+            for step in view if isinstance(view, list | tuple) else [view]:
+                ends = expand(step, name, ends, nodes, options.compile)
+            branches.append(ends)
+        return tuple(branches)
+    parent = end.node
+    node = Node(
+        name, parent.position + 1, transform, parent, parent.stored, options, follows, end.view
+    )
+    check_step(transform, node.site)
+    if isinstance(transform, _DECODERS) and node.stored is not None:
+        raise PipelineError(
+            f"{node.site} is a decoder out of place. A list has one at most, first, and "
+            f"for this field it is a {node.stored.handler.get_decoder_class().__name__}."
         )
-        check_step(transform, parent.site)
-        if isinstance(transform, _DECODERS) and parent.stored is not None:
-            raise PipelineError(
-                f"{parent.site} is a decoder out of place. A list has one at most, first, and "
-                f"for this field it is a {parent.stored.handler.get_decoder_class().__name__}."
-            )
-        yield parent
+    nodes.append(node)
+    return End(node, end.view)
 
 
-def _take_apart(step: Any, options: Options) -> Iterator[tuple[Any, Options, bool]]:
+def take_apart(step: Any, options: Options) -> Iterator[tuple[Any, Options, bool]]:
     if isinstance(step, Marked):
         step, options = (
             step.transform,
@@ -232,5 +278,5 @@ def _take_apart(step: Any, options: Options) -> Iterator[tuple[Any, Options, boo
             input=options.input if number == 0 else None,
             promise=options.promise if number == len(members) - 1 else Promise(),
         )
-        for inner, (transform, inner_options, follows) in enumerate(_take_apart(member, own)):
+        for inner, (transform, inner_options, follows) in enumerate(take_apart(member, own)):
             yield transform, inner_options, follows if inner else number > 0

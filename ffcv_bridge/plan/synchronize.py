@@ -6,6 +6,7 @@ compiled code never sees what it could not type.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -34,7 +35,7 @@ class Stage:
 @dataclass(frozen=True)
 class Schedule:
     stages: tuple[Stage, ...]
-    outputs: tuple[int, ...]
+    outputs: tuple[Any, ...]  # Shaped like a batch, with the number of each value.
     fields: tuple[StoredField, ...]
     devices: frozenset[torch.device]
 

@@ -9,7 +9,7 @@ import torch
 from ffcv_bridge.adapters.samples import find_kind, to_array
 from ffcv_bridge.dataset.storage import Storage, StoredField
 from ffcv_bridge.errors import DataError, PipelineError, TransformError
-from ffcv_bridge.plan.programs import read_whole_images
+from ffcv_bridge.plan.programs.builder import read_whole_images
 from ffcv_bridge.runtime.job import Job, Task
 from ffcv_bridge.runtime.keys import derive_sample_keys
 from ffcv_bridge.runtime.resources import Resources
@@ -37,15 +37,21 @@ class Trials:
         job = self._make_job(self.batch_size if in_full else SAMPLES)
         return self._finish(job, task, _repeat(value, len(job.indices)))
 
+    def run_once(self, task: Task, sample: Any) -> Any:
+        return self._resolve(self._make_job(1), task, [sample])[0]
+
     def _make_job(self, count: int) -> Job:
         indices = np.resize(self.indices, count)
         return Job(indices, derive_sample_keys(0, 0, indices, np.arange(count)), self._resources)
 
-    def _finish(self, job: Job, task: Task, *inputs: Any) -> Any:
+    def _resolve(self, job: Job, task: Task, *inputs: Any) -> Any:
         try:
-            result = job.resolve(task.run(job, *inputs))
+            return job.resolve(task.run(job, *inputs))
         except TransformError as error:
             raise PipelineError(str(error)) from error.__cause__
+
+    def _finish(self, job: Job, task: Task, *inputs: Any) -> Any:
+        result = self._resolve(job, task, *inputs)
         if isinstance(result, tuple | dict):
             return map_leaves(lambda leaf: _repeat(leaf, SAMPLES), result)
         return _repeat(result, SAMPLES)

@@ -12,6 +12,7 @@ from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import DataError
 from ffcv_bridge.plan.synchronize import Stage
 from ffcv_bridge.runtime.job import Job
+from ffcv_bridge.runtime.slots import map_leaves
 
 
 class Passage:
@@ -49,7 +50,7 @@ class Passage:
         except BaseException as error:
             self._error = error
 
-    def finish(self, outputs: Sequence[int]) -> tuple[Any, ...] | None:
+    def finish(self, outputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """Return the batch, or None if no sample is left in it. Raises what any stage raised."""
         try:
             if self._error is not None:
@@ -59,7 +60,7 @@ class Passage:
             return None
         if self._job.stopped.done() or not len(self._job.indices):
             return None
-        return tuple(self.values[value] for value in outputs)
+        return map_leaves(self.values.__getitem__, outputs)
 
     def _turn_pages(self) -> None:
         if self._job.pages is not None:
@@ -84,6 +85,6 @@ class Passage:
 
 
 def _select(batch: Any, keep: np.ndarray) -> Any:
-    if isinstance(batch, tuple):  # A custom decoder may return several arrays.
+    if isinstance(batch, tuple):  # Views, or the arrays of a custom decoder.
         return tuple(_select(part, keep) for part in batch)
     return list(itertools.compress(batch, keep)) if isinstance(batch, list) else batch[keep]

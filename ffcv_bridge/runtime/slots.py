@@ -59,6 +59,12 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
+def list_leaves(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_leaves(leaves.append, tree)
+    return leaves
+
+
 def copy_sample(sample: Any) -> Any:
     def copy_leaf(leaf: Any) -> Any:
         return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
@@ -68,9 +74,7 @@ def copy_sample(sample: Any) -> Any:
 
 def count_bytes(tree: Any) -> int:
     """The room that `put` needs for `tree`, alignment aside."""
-    sizes: list[int] = []
-    map_leaves(lambda leaf: sizes.append(getattr(_flatten(leaf), "nbytes", 0)), tree)
-    return sum(sizes)
+    return sum(getattr(_flatten(leaf), "nbytes", 0) for leaf in list_leaves(tree))
 
 
 def put(tree: Any, memory: np.ndarray, start: int, stop: int, interleave: bool = False) -> Any:

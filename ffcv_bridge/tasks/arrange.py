@@ -145,3 +145,13 @@ class Duplicate:
         if isinstance(batch, np.ndarray):
             return _fill(job, job.resources.buffers.take(batch.shape, batch.dtype), batch)
         return copy_sample(batch)
+
+
+@dataclass(frozen=True)
+class Pick:
+    """Takes one of the results of a task that makes several."""
+
+    number: int
+
+    def run(self, job: Job, batches: tuple[Any, ...]) -> Any:
+        return batches[self.number]

@@ -14,8 +14,9 @@ from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import TransformError
 from ffcv_bridge.kernels._jpeg import DECODE
 from ffcv_bridge.kernels.decode import decode_view
-from ffcv_bridge.kernels.frame import FRAME, Status
+from ffcv_bridge.kernels.frame import FRAME, RESULT, Status
 from ffcv_bridge.kernels.machine import Program
+from ffcv_bridge.kernels.taps import Filter
 from ffcv_bridge.plan.forms import Form
 from ffcv_bridge.runtime.job import Job, Pending, Task
 from ffcv_bridge.runtime.slots import Slot
@@ -41,7 +42,7 @@ class StoredImages:
         assert job.pages is not None
         metadata, extents = self.field.metadata[job.indices], self.field.extents
         addresses = job.pages.locate(extents.pointers[job.indices])
-        _set_sources(frames, addresses, metadata["height"], metadata["width"], 3)
+        _set_sources(frames, addresses, metadata["height"], metadata["width"], 3, 1)
         frames["jpeg_size"] = extents.sizes[job.indices] * (metadata["mode"] == JPEG)
         frames["verify"] = self.field.unverified[job.indices]
         return job.pages
@@ -65,7 +66,7 @@ class StoredImages:
 
 @cache
 def _make_decoding_program() -> Program:
-    return Program([decode_view(decoder=DECODE, fast=0, radius=0)])
+    return Program([decode_view(decoder=DECODE, fast=0, filter=Filter.NONE)])
 
 
 @dataclass(frozen=True)
@@ -89,95 +90,83 @@ class VerifyFirst:
 
 @dataclass(frozen=True)
 class GivenImages:
-    """uint8 images of `form` that come from the step at `site`."""
+    """Images of `form` that come from the step at `site`."""
 
     site: str
     form: Form
 
+    @property
+    def is_planar(self) -> bool:
+        """Whether they are expected to lie in memory as CHW. Others are copied to make them."""
+        form = self.form
+        return form.layout == "chw" and form.channels > 1 and not form.home.wants_interleaved
+
     def point_at(self, job: Job, frames: np.ndarray, batch: Any) -> Any:
+        pixel = self.form.channels, self.form.dtype.itemsize
         if isinstance(batch, list):
-            images = [self._interleave(job, row, each, 0) for row, each in enumerate(batch)]
+            images = [self._lay_out(job, row, each, 0) for row, each in enumerate(batch)]
             addresses = [image.ctypes.data for image in images]
             heights, widths = zip(*(image.shape[:2] for image in images), strict=True)
-            _set_sources(frames, addresses, heights, widths, self.form.channels)
+            _set_sources(frames, addresses, heights, widths, *pixel)
             return images
-        array = self._interleave(job, 0, batch, 1)
+        array = self._lay_out(job, 0, batch, 1)
         addresses = array.ctypes.data + array[0].nbytes * np.arange(len(frames))
-        _set_sources(frames, addresses, array.shape[1], array.shape[2], self.form.channels)
+        _set_sources(frames, addresses, array.shape[1], array.shape[2], *pixel)
         return array
 
-    def _interleave(self, job: Job, row: int, value: Any, batch_axes: int) -> np.ndarray:
-        """Check a sample or a batch, and return it as a contiguous array with channels last."""
+    def _lay_out(self, job: Job, row: int, value: Any, batch_axes: int) -> np.ndarray:
+        """Check a sample or a batch, and return it without gaps, with channels as its last axis."""
+        dtype = name_dtype(self.form.dtype)
         found = getattr(value, "mode", None) if find_kind(value) == "pil" else None
         if find_kind(value) is not None and found in (None, "L", "RGB"):
             array = to_array(value)
-            found = f"{name_dtype(array.dtype)} of shape {array.shape[batch_axes:]}"
+            found = f"{array.dtype} of shape {array.shape[batch_axes:]}"
             if array.ndim == batch_axes + 2:
                 array = array[..., None]
             elif array.ndim == batch_axes + 3 and self.form.layout == "chw":
                 array = np.moveaxis(array, -3, -1)
-            is_image = array.dtype == np.uint8 and array.size and array.ndim == batch_axes + 3
+            is_image = array.dtype == dtype and array.size and array.ndim == batch_axes + 3
             has_rows = not batch_axes or len(array) == len(job.indices)
             if is_image and has_rows and array.shape[-1] == self.form.channels:
+                if self.is_planar:
+                    return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, -1, -3)), -3, -1)
                 return np.ascontiguousarray(array)
         raise TransformError(
             f"{self.site}: its result for sample {job.indices[row]} is "
-            f"{found or type(value).__name__}, but the next step was compiled for uint8 images "
+            f"{found or type(value).__name__}, but the next step was compiled for {dtype} images "
             f"with {self.form.channels} channels, as it returned at first. Make it return one "
             "kind of image, or pass compile=False."
         )
 
 
 def _set_sources(
-    frames: np.ndarray, addresses: Any, height: Any, width: Any, channels: int
+    frames: np.ndarray, addresses: Any, height: Any, width: Any, channels: int, item_size: int
 ) -> None:
     frames["pixels"], frames["channels"] = addresses, channels
     frames["y"]["source"], frames["x"]["source"] = height, width
-    frames["stride"] = frames["x"]["source"] * channels
+    frames["pixel_size"] = channels * item_size
+    frames["stride"] = frames["x"]["source"] * (channels * item_size)
 
 
 @dataclass(frozen=True)
-class RunProgram:
-    """Results are HWC arrays or, if `dtype` is one of torch's, CHW tensors."""
+class Output:
+    """Results that are HWC arrays or, if `dtype` is one of torch's, CHW tensors."""
 
-    source: Any  # StoredImages or GivenImages.
-    program: Program
-    sites: Sequence[str]  # For each instruction.
     channels: int
     dtype: Any
     interleaved: bool
 
-    def run(self, job: Job, *inputs: Any) -> Pending:
-        frames = np.zeros(len(job.indices), FRAME)
-        frames["key"] = job.keys
-        sources = self.source.point_at(job, frames, *inputs)
-        result = self._make_room(job, frames)
-
-        def run_rows(rows: slice) -> Any:
-            self.program.run(frames[rows])
-            return sources, result  # Named here so that they outlive the kernels, come what may.
-
-        def finish(_: Any) -> Any:
-            if isinstance(self.source, StoredImages):
-                self.source.report(job, frames)
-            for row in np.flatnonzero(frames["status"]).tolist():
-                if row not in job.damaged:
-                    raise self._explain_failure(job.indices[row], frames[row])
-            return result
-
-        return job.spread(run_rows, finish)
-
-    def _make_room(self, job: Job, frames: np.ndarray) -> Any:
-        rehearsed = self.program.rehearse(frames)
-        sizes = np.stack([rehearsed["y"]["size"], rehearsed["x"]["size"]], axis=1)
-        failed = rehearsed["status"] != Status.OK
-        sizes[failed] = (1, 1) if failed.all() else sizes[~failed][0]  # They will store nothing.
-        lengths = sizes.prod(axis=1) * self.channels * self.dtype.itemsize
+    def make_room(self, job: Job, results: np.ndarray) -> Any:
+        """Give each result a destination. Returns the batch, or a list if sizes differ."""
+        sizes = np.stack([results["height"], results["width"]], axis=1)
+        if (failed := sizes[:, 0] == 0).any():  # They fail before they come to be stored.
+            sizes[failed] = (1, 1) if failed.all() else sizes[~failed][0]
+        lengths = sizes[:, 0] * sizes[:, 1] * (self.channels * self.dtype.itemsize)
         offsets = lengths.cumsum() - lengths
         memory = job.resources.buffers.take_bytes(int(lengths.sum()))
-        frames["destination"] = memory.ctypes.data + offsets
+        results["destination"] = memory.ctypes.data + offsets
         if (sizes == sizes[0]).all():
-            return self._view(memory, 0, len(frames), *sizes[0].tolist())
+            return self._view(memory, 0, len(results), *sizes[0].tolist())
         places = zip(offsets.tolist(), sizes.tolist(), strict=True)
         return [self._view(memory, offset, 1, *size)[0] for offset, size in places]
 
@@ -185,6 +174,44 @@ class RunProgram:
         is_tensor = isinstance(self.dtype, torch.dtype)
         shape = (self.channels, height, width) if is_tensor else (height, width, self.channels)
         return Slot(offset, (count, *shape), self.dtype, self.interleaved).view(memory)
+
+
+@dataclass(frozen=True)
+class RunProgram:
+    """Returns a batch or, if there are several outputs, a tuple of them."""
+
+    source: Any  # StoredImages or GivenImages.
+    program: Program
+    sites: Sequence[str]  # For each instruction.
+    outputs: tuple[Output, ...]
+    quantile: float = 0.0  # See `FRAME`.
+
+    def run(self, job: Job, *inputs: Any) -> Pending:
+        frames = np.zeros(len(job.indices), FRAME)
+        results = np.zeros((len(frames), len(self.outputs)), RESULT)
+        frames["key"], frames["quantile"] = job.keys, self.quantile
+        frames["results"] = results.ctypes.data + results.strides[0] * np.arange(len(frames))
+        sources = self.source.point_at(job, frames, *inputs)
+        self.program.rehearse(frames)
+        batches = [each.make_room(job, results[:, n]) for n, each in enumerate(self.outputs)]
+
+        def run_rows(rows: slice) -> Any:
+            self.program.run(frames[rows])
+            return (
+                sources,
+                results,
+                batches,
+            )  # Named so that they outlive the kernels, come what may.
+
+        def finish(_: Any) -> Any:
+            if isinstance(self.source, StoredImages):
+                self.source.report(job, frames)
+            for row in np.flatnonzero(frames["status"]).tolist():
+                if row not in job.damaged:
+                    raise self._explain_failure(job.indices[row], frames[row])
+            return batches[0] if len(batches) == 1 else tuple(batches)
+
+        return job.spread(run_rows, finish)
 
     def _explain_failure(self, index: int, frame: np.void) -> TransformError:
         remedy = _REMEDIES[Status(frame["status"])]

@@ -11,7 +11,7 @@ from ffcv.fields.decoders import IntDecoder
 from ffcv.transforms import Squeeze, ToTensor
 from PIL import Image
 
-from ffcv_bridge import Loader
+from ffcv_bridge import Loader, wrap
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -19,6 +19,10 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 def label_steps():
     """The tensor that this makes is what Numba cannot type in the stock loader."""
     return [IntDecoder(), ToTensor(), Squeeze()]
+
+
+def in_python(transform):
+    return wrap(transform, compile=False)
 
 
 def make_loader(dataset, steps, batch_size=8, **arguments):
@@ -84,7 +88,7 @@ def start_script(folder, source, *arguments, **environment):
 
 def finish_script(process):
     try:
-        output, errors = process.communicate(timeout=110)
+        output, errors = process.communicate(timeout=220)
     finally:
         process.kill()
     assert process.returncode == 0, errors

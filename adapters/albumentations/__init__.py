@@ -1,0 +1,1 @@
+"""albumentations' transforms and compositions, which take HWC arrays by keyword."""

@@ -1,0 +1,114 @@
+"""Recognises, calls and seeds albumentations' transforms, and takes its compositions apart."""
+
+import copy
+import functools
+import random
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.adapters.albumentations import geometry, values
+from ffcv_bridge.adapters.base import Adapter, Declined, Given, name_exact_class
+from ffcv_bridge.adapters.descriptions import Choice, Reading
+from ffcv_bridge.adapters.dice import LoadedGenerator, LoadedRandom
+from ffcv_bridge.adapters.samples import Kind
+from ffcv_bridge.adapters.settings import read_integer, read_number, read_numbers
+
+# Each is applied with a probability of `p`, unless a composition forces it.
+_COMPOSITIONS = ("Compose", "Sequential", "OneOf")
+_NEVER_FORCED = ("SomeOf", "RandomOrder")
+
+
+class AlbumentationsAdapter(Adapter):
+    package = "albumentations"
+    readers = geometry.READERS | values.READERS
+    drawing_modules = ("albumentations.augmentations.dropout.transforms",)
+
+    def owns(self, transform: Any) -> bool:
+        library = sys.modules.get(self.package)
+        transform = transform.func if isinstance(transform, functools.partial) else transform
+        return library is not None and isinstance(
+            transform, (library.BasicTransform, library.BaseCompose)
+        )
+
+    def list_kinds(self, transform: Any) -> tuple[Kind, ...]:
+        return ("numpy",)
+
+    def name_class(self, transform: Any) -> str | None:
+        is_plain = not any(getattr(transform, each, 0) for each in ("processors", "replay_mode"))
+        module = f"{self.package}.pytorch" if "Tensor" in type(transform).__name__ else self.package
+        return name_exact_class(transform, module) if is_plain else None
+
+    def split(self, transform: Any) -> Sequence[Any] | None:
+        is_list = self.name_class(transform) in ("Compose", "Sequential") and transform.p >= 1
+        return transform.transforms if is_list and self._holds_own(transform) else None
+
+    def choose(self, transform: Any) -> Choice | None:
+        name = self.name_class(transform)
+        if isinstance(transform, sys.modules[self.package].BaseCompose):
+            if name not in (*_COMPOSITIONS, *_NEVER_FORCED) or not self._holds_own(transform):
+                return None
+        elif name is None:
+            return None
+        if (probability := read_number("p", transform.p)) < 1:
+            return Choice.gate(probability, [_make_certain(transform)])
+        if name == "OneOf":
+            weights = read_numbers("p", transform.transforms_ps, None, least=0)
+            return Choice(tuple((self._force(each),) for each in transform.transforms), (*weights,))
+        if name not in _NEVER_FORCED:
+            return None
+        options, count = (
+            [[each] for each in transform.transforms],
+            read_integer("n", transform.n, 0),
+        )
+        return Choice.evenly(options, count=count, replace=transform.replace, sort=name == "SomeOf")
+
+    def _holds_own(self, composition: Any) -> bool:
+        return all(map(self.owns, composition.transforms))
+
+    def _force(self, member: Any) -> Any:
+        """Return what does the same as `member` does when it is called with `force_apply`."""
+        name, library = self.name_class(member), sys.modules[self.package]
+        if name in _NEVER_FORCED:
+            return member
+        if name in _COMPOSITIONS or (name and isinstance(member, library.BasicTransform)):
+            return _make_certain(member) if member.p > 0 or name in _COMPOSITIONS else member
+        return functools.partial(member, force_apply=True)
+
+    def read(self, transform: Any, given: Given) -> Reading:
+        if given.kind != "numpy":
+            raise Declined("it is made for arrays")
+        reading = super().read(transform, given)
+        takes_floats = geometry.EXACT_READERS | values.POINTWISE_READERS
+        if given.is_float and type(transform).__name__ not in takes_floats:
+            raise Declined("albumentations is compiled for uint8; put it before Normalize")
+        return reading
+
+    def load_dice(self, transform: Any, quantile: float) -> None:
+        transform.set_random_state(LoadedGenerator(quantile), LoadedRandom(quantile))
+
+    def isolate(self, transform: Any) -> Any:
+        transform = copy.deepcopy(transform)  # Each call stores its parameters on the transform.
+        if hasattr(transform, "set_random_state"):
+            # One pair of generators for all members is quicker to seed than a pair for each.
+            transform.set_random_state(np.random.default_rng(), random.Random())
+        return transform
+
+    def call(self, transform: Any, sample: Any) -> Any:
+        return transform(image=sample)["image"]
+
+    def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
+        if name_exact_class(transform, self.package) != "Normalize":
+            return None
+        if getattr(transform, "normalization", "standard") != "standard":
+            return None
+        peak = transform.max_pixel_value
+        return np.multiply(transform.mean, peak), np.multiply(transform.std, peak)
+
+
+def _make_certain(transform: Any) -> Any:
+    certain = object.__new__(type(transform))  # Copying a Compose would reseed its members.
+    vars(certain).update(vars(transform), p=1.0)
+    return certain

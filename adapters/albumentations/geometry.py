@@ -1,0 +1,215 @@
+"""Readers of the transforms that move pixels. The numbered constants are OpenCV's."""
+
+from typing import Any
+
+from ffcv_bridge.adapters import descriptions as d
+from ffcv_bridge.adapters import formulas as f
+from ffcv_bridge.adapters import shapes
+from ffcv_bridge.adapters.base import Given, Reader
+from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, Formula, Value
+from ffcv_bridge.adapters.settings import (
+    decline,
+    read_fill,
+    read_integer,
+    read_integers,
+    read_number,
+    read_positive_range,
+    read_range,
+)
+
+_NEAREST, _LINEAR, _CUBIC, _AREA = range(4)
+_RESAMPLINGS = {
+    _NEAREST: d.Resampling("nearest", "opencv"),
+    _LINEAR: d.Resampling("plain_bilinear", "opencv"),
+    _CUBIC: d.Resampling("plain_bicubic", "float"),
+}
+_WARP_FILTERS = {_NEAREST: "nearest", _LINEAR: "bilinear", _CUBIC: "bicubic", _AREA: "bilinear"}
+_BORDERS: dict[int, Any] = dict(enumerate(("constant", "edge", "symmetric", "wrap", "reflect")))
+_POSITIONS = ("center", "random", "top_left", "top_right", "bottom_left", "bottom_right")
+_QUARTER_TURNS = (
+    d.Warp(WIDTH, HEIGHT, (0, -1, WIDTH, 1, 0, 0)),
+    d.Warp(WIDTH, HEIGHT, (0, 1, 0, -1, 0, HEIGHT)),
+)
+
+
+def _resize(transform: Any, height: Value, width: Value, shrinks: Value | None = None) -> d.Reading:
+    def by_area(filter: Any) -> d.Reading:
+        return (d.Resize(height, width, d.Resampling(filter, "opencv")),)
+
+    grows = (height > HEIGHT) + (width > WIDTH)
+    area = (d.When(grows, by_area("plain_area"), by_area("area")),)
+    if transform.interpolation == _AREA:
+        return area
+    if transform.interpolation not in _RESAMPLINGS:
+        raise decline("interpolation", transform.interpolation)
+    usual = (d.Resize(height, width, _RESAMPLINGS[transform.interpolation]),)
+    if getattr(transform, "area_for_downscale", None) is None:
+        return usual
+    return (
+        d.When((height < HEIGHT) + (width < WIDTH) if shrinks is None else shrinks, area, usual),
+    )
+
+
+def _read_size(transform: Any) -> list[int]:
+    size = transform.size if hasattr(transform, "size") else (transform.height, transform.width)
+    return read_integers("size", size, (2,), least=1)
+
+
+def _read_resize(transform: Any, given: Given) -> d.Reading:
+    return _resize(transform, *_read_size(transform))
+
+
+def _read_max_size(transform: Any, given: Given) -> d.Reading:
+    def scale_to(height: Any, width: Any) -> d.Reading:
+        sides = (height, HEIGHT), (width, WIDTH)
+        scales = [read_integer("max_size", size, 1) / side for size, side in sides if size]
+        choose = f.minimum if type(transform).__name__ == "LongestMaxSize" else f.maximum
+        scale = choose(scales[0], scales[-1])
+        size = f.maximum(round(HEIGHT * scale), 1), f.maximum(round(WIDTH * scale), 1)
+        return _resize(transform, *size, shrinks=scale < 1)
+
+    if transform.max_size is None:
+        return scale_to(*transform.max_size_hw)
+    sizes = read_integers("max_size", transform.max_size, None, least=1)
+    return (d.Choice.evenly(scale_to(size, size) for size in sizes),)
+
+
+def _read_random_resized_crop(transform: Any, given: Given) -> d.Reading:
+    scale = read_range("scale", transform.scale, least=0)
+    window = d.RandomWindow(scale, read_positive_range("ratio", transform.ratio))
+    return window, *_read_resize(transform, given)
+
+
+def _read_random_sized_crop(transform: Any, given: Given) -> d.Reading:
+    height = f.integer(*read_integers("min_max_height", transform.min_max_height, (2,), least=1))
+    width = f.trunc(height * read_number("w2h_ratio", transform.w2h_ratio, least=0))
+    box = shapes.place_anywhere(f.minimum(height, HEIGHT), f.minimum(width, WIDTH))
+    return d.Crop(box), *_read_resize(transform, given)
+
+
+def _read_border(transform: Any, given: Given) -> d.Border:
+    if transform.border_mode not in _BORDERS:
+        raise decline("border_mode", transform.border_mode)
+    if isinstance(transform.fill, int) and transform.fill:  # It would reach one channel only.
+        raise decline("fill", transform.fill)
+    return d.Border(_BORDERS[transform.border_mode], read_fill(transform.fill, given))
+
+
+def _pad_to(height: Formula, width: Formula, position: Any, border: d.Border) -> d.Crop:
+    if position not in _POSITIONS:
+        raise decline("position", position)
+
+    def draw_offset(missing: Formula, first: str) -> Value:
+        offsets = {"center": missing // 2, "random": f.integer(0, missing)}
+        return -offsets.get(position, 0 if first in position else missing)
+
+    top, left = draw_offset(height - HEIGHT, "top"), draw_offset(width - WIDTH, "left")
+    return d.Crop(d.Box(height, width, top, left), border)
+
+
+def _read_pad_if_needed(transform: Any, given: Given) -> d.Reading:
+    def extend(side: Formula, least: Any, divisor: Any) -> Formula:
+        if least is not None:
+            return f.maximum(side, read_integer("the least size", least, least=0))
+        step = read_integer("the divisor", divisor, least=1)
+        return f.ceil(side / step) * step
+
+    height = extend(HEIGHT, transform.min_height, transform.pad_height_divisor)
+    width = extend(WIDTH, transform.min_width, transform.pad_width_divisor)
+    return (_pad_to(height, width, transform.position, _read_border(transform, given)),)
+
+
+def _read_sized_crop(transform: Any, given: Given) -> d.Reading:
+    height, width = _read_size(transform)
+    is_random = type(transform).__name__ == "RandomCrop"
+    crop = d.Crop((shapes.place_anywhere if is_random else shapes.place_in_middle)(height, width))
+    if not transform.pad_if_needed:
+        return (crop,)
+    size = f.maximum(HEIGHT, height), f.maximum(WIDTH, width)
+    return _pad_to(*size, transform.pad_position, _read_border(transform, given)), crop
+
+
+def _read_crop(transform: Any, given: Given) -> d.Reading:
+    if transform.pad_if_needed:
+        raise decline("pad_if_needed", True)
+    corners = transform.y_min, transform.x_min, transform.y_max, transform.x_max
+    top, left, bottom, right = read_integers("the corners", corners, (4,), least=0)
+    size = f.minimum(HEIGHT, bottom) - top, f.minimum(WIDTH, right) - left
+    return (d.Crop(d.Box(*size, top, left)),)
+
+
+def _read_rotate_90(transform: Any, given: Given) -> d.Reading:
+    left, right = _QUARTER_TURNS
+    return (d.Choice.evenly([[], [left], [d.Flip(False), d.Flip(True)], [right]]),)
+
+
+def _read_warp_style(transform: Any, given: Given) -> dict[str, Any]:
+    for name in ("fit_output", "crop_border"):
+        if getattr(transform, name, False):
+            raise decline(name, True)
+    if transform.interpolation not in _WARP_FILTERS:
+        raise decline("interpolation", transform.interpolation)
+    filter = _WARP_FILTERS[transform.interpolation]
+    return {"filter": filter, "rim": "soft", "border": _read_border(transform, given)}
+
+
+def _read_rotate(transform: Any, given: Given) -> d.Reading:
+    inverse = shapes.undo_turn(f.uniform(*read_range("limit", transform.limit)))
+    return (shapes.warp(inverse, **_read_warp_style(transform, given)),)
+
+
+def _draw_scale(transform: Any, axis: str) -> Value:
+    low, high = read_positive_range("scale", transform.scale[axis])
+    if not transform.balanced_scale:
+        return f.uniform(low, high)
+    halves = [f.uniform(low, 1)] * (low < 1) + [f.uniform(1, high)] * (high > 1)
+    return f.pick(halves) if halves else 1
+
+
+def _draw_shift(transform: Any, axis: str, side: Formula) -> Value:
+    if transform.translate_px is not None:
+        return f.integer(*map(int, read_range("translate_px", transform.translate_px[axis])))
+    if transform.translate_percent is None:
+        return 0
+    limits = read_range("translate_percent", transform.translate_percent[axis])
+    return f.trunc(f.uniform(*limits) * side)
+
+
+def _read_affine(transform: Any, given: Given) -> d.Reading:
+    """It scales, turns, shears and shifts, in that order."""
+    scale_x = _draw_scale(transform, "x")
+    scale_y = scale_x if transform.keep_ratio else _draw_scale(transform, "y")
+    xx, xy, yx, yy = shapes.undo_turn(f.uniform(*read_range("rotate", transform.rotate)))
+    across, down = (f.tan(f.uniform(*read_range("shear", transform.shear[axis]))) for axis in "xy")
+    area = 1 - across * down
+    inverse = (
+        (xx + xy * down) / (area * scale_x),
+        (xx * across + xy) / (area * scale_x),
+        (yx + yy * down) / (area * scale_y),
+        (yx * across + yy) / (area * scale_y),
+    )
+    shift = _draw_shift(transform, "x", WIDTH), _draw_shift(transform, "y", HEIGHT)
+    return (shapes.warp(inverse, shift=shift, **_read_warp_style(transform, given)),)
+
+
+# These only copy pixels, so they are the same for any type.
+EXACT_READERS: dict[str, Reader] = {
+    "CenterCrop": _read_sized_crop,
+    "Crop": _read_crop,
+    "HorizontalFlip": lambda transform, given: (d.Flip(False),),
+    "PadIfNeeded": _read_pad_if_needed,
+    "RandomCrop": _read_sized_crop,
+    "RandomRotate90": _read_rotate_90,
+    "Transpose": lambda transform, given: (d.Warp(WIDTH, HEIGHT, (0, 1, 0, 1, 0, 0)),),
+    "VerticalFlip": lambda transform, given: (d.Flip(True),),
+}
+READERS: dict[str, Reader] = EXACT_READERS | {
+    "Affine": _read_affine,
+    "LongestMaxSize": _read_max_size,
+    "RandomResizedCrop": _read_random_resized_crop,
+    "RandomSizedCrop": _read_random_sized_crop,
+    "Resize": _read_resize,
+    "Rotate": _read_rotate,
+    "ShiftScaleRotate": _read_affine,
+    "SmallestMaxSize": _read_max_size,
+}

@@ -1,0 +1,55 @@
+"""Reads a transform, and all that is inside it, into descriptions."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ffcv_bridge.adapters.base import Declined, Given, name_transform
+from ffcv_bridge.adapters.descriptions import Choice, Pointwise, Reading
+from ffcv_bridge.adapters.registry import find_adapter
+
+
+def read_transform(transform: Any, given: Given) -> Reading:
+    """Say exactly what `transform` does to such an image, or raise `Declined`."""
+    adapter = find_adapter(transform)
+    if (members := adapter.split(transform)) is not None:
+        return _read_members(transform, members, given)
+    if (choice := find_choice(transform)) is not None:
+        options = tuple(_read_members(transform, option, given) for option in choice.options)
+        return (replace(choice, options=options),)
+    return adapter.read(transform, given)
+
+
+def find_choice(transform: Any) -> Choice | None:
+    """The draw among its members, if that is all that it makes, and its settings are sound."""
+    try:
+        choice = find_adapter(transform).choose(transform)
+    except (Declined, AttributeError, TypeError):
+        return None
+    if choice is None or len(choice.weights) != len(choice.options):
+        return None
+    possible = sum(weight > 0 for weight in choice.weights)
+    return choice if possible >= (1 if choice.replace else max(choice.count, 1)) else None
+
+
+def list_parts(transform: Any) -> Iterator[Any]:
+    """Yield the members at every depth, each before what holds it, and last `transform`."""
+    choice = find_choice(transform)
+    for group in choice.options if choice else [find_adapter(transform).split(transform) or ()]:
+        for member in group:
+            yield from list_parts(member)
+    yield transform
+
+
+def _read_members(owner: Any, members: Iterable[Any], given: Given) -> Reading:
+    reading: Reading = ()
+    for member in members:
+        try:
+            reading += read_transform(member, given)
+            if reading and isinstance(reading[-1], Pointwise):
+                raise Declined("it is compiled only where every sample takes it")
+        except Declined as declined:
+            name = name_transform(member)
+            where = "" if name == name_transform(owner) else f"it holds {name}, and "
+            raise Declined(f"{where}{declined}") from None
+    return reading

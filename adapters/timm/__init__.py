@@ -1,0 +1,1 @@
+"""timm's transforms. `create_transform` puts them in a torchvision `Compose`."""

@@ -1,0 +1,39 @@
+"""Recognises timm's transforms, and takes its policies apart."""
+
+from typing import Any
+
+from ffcv_bridge.adapters.base import Adapter, name_exact_class
+from ffcv_bridge.adapters.descriptions import Choice
+from ffcv_bridge.adapters.samples import Kind
+from ffcv_bridge.adapters.settings import read_integer, read_numbers
+from ffcv_bridge.adapters.timm import policies, transforms
+
+
+class TimmAdapter(Adapter):
+    package = "timm.data"
+    readers = transforms.READERS | {"AugmentOp": policies.read_operation}
+    drawing_modules = (policies.MODULE, "timm.data.random_erasing", "timm.data.transforms")
+
+    def name_class(self, transform: Any) -> str | None:
+        module = type(transform).__module__
+        return name_exact_class(transform, module) if module in self.drawing_modules else None
+
+    def list_kinds(self, transform: Any) -> tuple[Kind, ...]:
+        return ("tensor",) if self.name_class(transform) == "RandomErasing" else ("pil", "tensor")
+
+    def ignores(self, transform: Any, kind: Kind | None) -> bool:
+        # It would leave a uint8 tensor unscaled.
+        return kind == "tensor" and type(transform).__name__ == "MaybeToTensor"
+
+    def choose(self, transform: Any) -> Choice | None:
+        name = self.name_class(transform)
+        if name == "AutoAugment":
+            return Choice.evenly(transform.policy)
+        if name != "RandAugment":
+            return None
+        options = tuple((operation,) for operation in transform.ops)
+        count = read_integer("num_layers", transform.num_layers, least=0)
+        if transform.choice_weights is None:
+            return Choice.evenly(options, count=count)
+        weights = read_numbers("choice_weights", list(transform.choice_weights), None, least=0)
+        return Choice(options, tuple(weights), count, replace=False)

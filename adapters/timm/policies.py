@@ -1,0 +1,102 @@
+"""Reads `AugmentOp`, of which all of timm's policies are made."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ffcv_bridge.adapters import descriptions as d
+from ffcv_bridge.adapters import formulas as f
+from ffcv_bridge.adapters import shapes
+from ffcv_bridge.adapters.base import Declined, Given
+from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, Formula
+from ffcv_bridge.adapters.settings import decline, read_fill, read_number
+from ffcv_bridge.adapters.timm.transforms import for_each_interpolation
+from ffcv_bridge.adapters.torchvision.settings import read_interpolation
+from ffcv_bridge.adapters.torchvision.values import adjust
+
+MODULE = "timm.data.auto_augment"
+
+_QUALITIES = {
+    "Brightness": "brightness",
+    "Color": "saturation",
+    "Contrast": "contrast",
+    "Sharpness": "sharpness",
+}
+# Each takes the level: the magnitude over 10.
+_OF_VALUES: dict[str, Callable[[Formula], d.Description]] = {
+    "AutoContrast": lambda _: d.AutoContrast(),
+    "Desaturate": lambda level: adjust("saturation", f.maximum(0.5 - 0.5 * level, 0), "pillow"),
+    "Equalize": lambda _: d.Equalize(),
+    "GaussianBlur": lambda level: d.BoxBlur(f.minimum(0.1 + 1.9 * level, 2)),
+    "GaussianBlurRand": lambda level: d.BoxBlur(f.uniform(0.1, 2 * f.minimum(level, 1))),
+    "Invert": lambda _: d.Solarize(),
+    "Posterize": lambda level: d.Posterize(f.trunc(level * 4)),
+    "PosterizeIncreasing": lambda level: d.Posterize(4 - f.trunc(level * 4)),
+    "PosterizeOriginal": lambda level: d.Posterize(4 + f.trunc(level * 4)),
+    "Solarize": lambda level: d.Solarize(f.trunc(level * 256)),
+    "SolarizeAdd": lambda level: d.Scale(1, f.minimum(f.trunc(level * 110), 128), below=128),
+    "SolarizeIncreasing": lambda level: d.Solarize(256 - f.trunc(level * 256)),
+}
+
+
+def _draw_level(operation: Any) -> Formula:
+    mean, spread = read_number("magnitude", operation.magnitude), operation.magnitude_std
+    magnitude: f.Value = mean
+    if spread == math.inf:
+        magnitude = f.uniform(0, mean)
+    elif read_number("magnitude_std", spread) > 0:
+        magnitude = f.normal(mean, spread)
+    return f.clamp(magnitude, 0, read_number("magnitude_max", operation.magnitude_max or 10)) / 10
+
+
+def _read_map(name: str, level: Formula, hparams: Any) -> dict[str, Any]:
+    amount = f.signed(level)
+    if name == "Rotate":
+        return {"inverse": shapes.undo_turn(amount * 30)}
+    if name in ("ShearX", "ShearY"):
+        slope = amount * 0.3
+        inverse = (1, slope, 0, 1) if name == "ShearX" else (1, 0, slope, 1)
+        return {"inverse": inverse, "center": (0, 0)}
+    is_across = name.startswith("TranslateX")
+    if name in ("TranslateXRel", "TranslateYRel"):
+        share = read_number("translate_pct", hparams.get("translate_pct", 0.45))
+        pixels = amount * share * (WIDTH if is_across else HEIGHT)
+    elif name in ("TranslateX", "TranslateY"):
+        pixels = amount * read_number("translate_const", hparams.get("translate_const"))
+    else:
+        raise decline("the operation", name)
+    return {"center": (0, 0), "shift": (-pixels, 0) if is_across else (0, -pixels)}
+
+
+def _describe(operation: Any, given: Given) -> d.Description:
+    name, level, keywords = operation.name, _draw_level(operation), operation.kwargs
+    if name in _OF_VALUES:
+        return _OF_VALUES[name](level)
+    if quality := _QUALITIES.get(name.removesuffix("Increasing")):
+        increasing = f.maximum(1 + f.signed(level * 0.9), 0.1)
+        return adjust(quality, level * 1.8 + 0.1 if name in _QUALITIES else increasing, "pillow")
+    fill = keywords.get("fillcolor")
+    # Pillow takes a single number for packed RGB.
+    if set(keywords) != {"fillcolor", "resample"} or (fill and not isinstance(fill, tuple)):
+        raise decline("kwargs", keywords)
+    border = d.Border(fill=read_fill(fill or 0, given))
+    settings = _read_map(name, level, operation.hparams)
+
+    def warp(mode: Any) -> d.Warp:
+        filter = read_interpolation(mode, "nearest", "bilinear", "bicubic")
+        return shapes.warp(**settings, filter=filter, border=border)
+
+    return for_each_interpolation(keywords["resample"], warp)
+
+
+def read_operation(operation: Any, given: Given) -> d.Reading:
+    library, name = sys.modules[MODULE], operation.name
+    functions = library.NAME_TO_OP.get(name), library.LEVEL_TO_ARG.get(name)
+    is_own = all(getattr(each, "func", each).__module__ == MODULE for each in functions if each)
+    # Copies of a `partial` are not equal, but they print alike.
+    if not is_own or repr(functions) != repr((operation.aug_fn, operation.level_fn)):
+        raise Declined("its functions were replaced, so it may do anything")
+    if given.kind != "pil":
+        raise Declined("it is made for PIL images")
+    return d.sometimes(read_number("prob", operation.prob), _describe(operation, given))

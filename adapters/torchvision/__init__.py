@@ -1,0 +1,1 @@
+"""torchvision's transforms, v1 and v2."""

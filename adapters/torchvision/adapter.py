@@ -1,0 +1,74 @@
+"""Recognises torchvision's transforms, and takes its compositions apart."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ffcv_bridge.adapters.base import Adapter, name_exact_class
+from ffcv_bridge.adapters.descriptions import Choice
+from ffcv_bridge.adapters.samples import Kind
+from ffcv_bridge.adapters.settings import read_number, read_numbers
+from ffcv_bridge.adapters.torchvision import geometry, policies, values
+from ffcv_bridge.adapters.torchvision.settings import V1, V2, is_v2
+
+# On other kinds these raise only for some draws, or do nothing.
+_KINDS: dict[str, tuple[Kind, ...]] = {
+    "ConvertImageDtype": ("tensor",),
+    "Normalize": ("tensor",),
+    "RandomErasing": ("tensor",),
+    "ToDtype": ("tensor",),
+    "ToPILImage": ("numpy", "tensor"),
+    "ToTensor": ("pil", "numpy"),
+}
+
+
+class TorchvisionAdapter(Adapter):
+    package = V1
+    readers = geometry.READERS | values.READERS | policies.READERS
+    drawing_modules = (f"{V1}.transforms",)
+
+    def name_class(self, transform: Any) -> str | None:
+        return name_exact_class(transform, V2 if is_v2(transform) else V1)
+
+    def list_kinds(self, transform: Any) -> tuple[Kind, ...] | None:
+        name = type(transform).__name__
+        if not self.is_own_class(transform, name):
+            return ("pil", "tensor")
+        members = getattr(transform, "transforms", ())
+        if len(members) and all(_KINDS.get(type(each).__name__) == ("tensor",) for each in members):
+            return ("tensor",)
+        return None if name == "Lambda" else _KINDS.get(name, ("pil", "tensor"))
+
+    def ignores(self, transform: Any, kind: Kind | None) -> bool:
+        name = type(transform).__name__
+        if not is_v2(transform) or name == "Lambda":
+            return False
+        if name in ("ToTensor", "PILToTensor"):
+            return kind == "tensor" or (name, kind) == ("PILToTensor", "numpy")
+        if kind == "numpy":
+            return name not in ("ToImage", "ToPILImage")
+        return kind == "pil" and name in ("ToDtype", "ConvertImageDtype")
+
+    def split(self, transform: Any) -> Sequence[Any] | None:
+        return transform.transforms if self.name_class(transform) == "Compose" else None
+
+    def choose(self, transform: Any) -> Choice | None:
+        name = self.name_class(transform)
+        if name == "RandomApply":
+            return Choice.gate(read_number("p", transform.p), transform.transforms)
+        if name not in ("RandomChoice", "RandomOrder"):
+            return None
+        options = tuple((member,) for member in transform.transforms)
+        if name == "RandomOrder":
+            return Choice.evenly(options, count=len(options), replace=False)
+        if transform.p is None:
+            return Choice.evenly(options)
+        return Choice(options, tuple(read_numbers("p", transform.p, None, least=0)))
+
+    def draws_from_torch_alone(self, transform: Any) -> bool:
+        if self.name_class(transform) is None or hasattr(transform, "transforms"):
+            return False
+        return not any(hasattr(transform, name) for name in ("lambd", "labels_getter"))
+
+    def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
+        is_normalize = self.is_own_class(transform, "Normalize")
+        return (transform.mean, transform.std) if is_normalize else None

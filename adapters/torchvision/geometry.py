@@ -1,0 +1,174 @@
+"""Readers of the transforms that move pixels."""
+
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.adapters import descriptions as d
+from ffcv_bridge.adapters import formulas as f
+from ffcv_bridge.adapters import shapes
+from ffcv_bridge.adapters.base import Declined, Given, Reader
+from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, Formula, Value
+from ffcv_bridge.adapters.settings import (
+    decline,
+    read_integer,
+    read_integers,
+    read_number,
+    read_numbers,
+    read_positive_range,
+    read_range,
+)
+from ffcv_bridge.adapters.torchvision.settings import (
+    is_v2,
+    read_border,
+    read_interpolation,
+    read_warp_style,
+)
+
+
+def read_resampling(
+    mode: Any, given: Given, v2: bool = False, antialias: Any = True
+) -> d.Resampling:
+    filter = read_interpolation(mode, "bilinear", "bicubic")
+    if given.kind == "pil":
+        return d.Resampling(filter, "pillow")
+    if antialias:
+        return d.Resampling(filter, "torch" if v2 and not given.is_float else "float")
+    if filter == "bilinear":
+        return d.Resampling("plain_bilinear", "float")
+    if v2 and not given.is_float:
+        raise decline("bicubic uint8 tensors with antialias", antialias)
+    return d.Resampling("plain_bicubic", "float")
+
+
+def read_ratio(transform: Any) -> tuple[float, float]:
+    ratio = read_positive_range("ratio", transform.ratio)
+    # v2 draws from the logarithms that it took when it was made.
+    if is_v2(transform) and not np.allclose(transform._log_ratio.exp().tolist(), ratio):
+        raise Declined("its ratio was changed after it was made, which v2 ignores in part")
+    return ratio
+
+
+def _read_resize(transform: Any, given: Given) -> d.Reading:
+    mode, max_size = transform.interpolation, getattr(transform, "max_size", None)
+    resampling = read_resampling(mode, given, is_v2(transform), transform.antialias)
+    size = [] if transform.size is None else read_integers("size", transform.size, (1, 2), least=1)
+    if len(size) == 2:
+        return (d.Resize(size[0], size[1], resampling),)
+    short: Value = f.minimum(HEIGHT, WIDTH)
+    long = f.maximum(HEIGHT, WIDTH)
+    if size:
+        short, long = size[0], f.trunc(size[0] * long / short)
+    if max_size is not None:
+        most = read_integer("max_size", max_size, least=1)
+        is_cut = long > most if size else True
+        short, long = (
+            f.where(is_cut, f.trunc(most * short / long), short),
+            f.where(is_cut, most, long),
+        )
+    is_wide = WIDTH > HEIGHT
+    return (d.Resize(f.where(is_wide, short, long), f.where(is_wide, long, short), resampling),)
+
+
+def _read_random_resized_crop(transform: Any, given: Given) -> d.Reading:
+    window = d.RandomWindow(read_range("scale", transform.scale, least=0), read_ratio(transform))
+    return window, *_read_resize(transform, given)
+
+
+def _read_center_crop(transform: Any, given: Given) -> d.Reading:
+    size = read_integers("size", transform.size, (1, 2), least=1)
+    return (shapes.crop_or_pad_center(size[0], size[-1], d.Border()),)
+
+
+def _read_padding(padding: Any) -> list[int]:
+    """Left, top, right, bottom."""
+    return (read_integers("padding", padding, (1, 2, 4), least=0) * 4)[:4]
+
+
+def _read_pad(transform: Any, given: Given) -> d.Reading:
+    left, top, right, bottom = _read_padding(transform.padding)
+    return (shapes.pad(top, bottom, left, right, read_border(transform, given)),)
+
+
+def _read_random_crop(transform: Any, given: Given) -> d.Reading:
+    height, width = read_integers("size", transform.size, (2,), least=1)
+    if not transform.padding and not transform.pad_if_needed:
+        return (d.Crop(shapes.place_anywhere(height, width)),)
+    border, reading = read_border(transform, given), []
+    left, top, right, bottom = _read_padding(transform.padding or 0)
+    if is_v2(transform):
+        top, right = right, top  # It keeps all four, as left, right, top, bottom.
+    elif transform.pad_if_needed and border.mode != "constant":  # v1 pads twice, which shows.
+        reading.append(shapes.pad(top, bottom, left, right, border))
+        left = top = right = bottom = 0
+    spare_y, spare_x = HEIGHT + (top + bottom - height), WIDTH + (left + right - width)
+
+    def draw_offset(spare: Formula) -> Formula:
+        """What is missing is added to both sides."""
+        return f.integer(f.minimum(spare, 0), f.maximum(spare, 0))
+
+    fits = True if transform.pad_if_needed else f.minimum(spare_y, spare_x) > -1
+    box = d.Box(height, width, draw_offset(spare_y) - top, draw_offset(spare_x) - left, fits)
+    return *reading, d.Crop(box, border)
+
+
+def _read_flip(transform: Any, given: Given) -> d.Reading:
+    flip = d.Flip(type(transform).__name__ == "RandomVerticalFlip")
+    return d.sometimes(read_number("p", transform.p), flip)
+
+
+def _read_center(transform: Any) -> shapes.Pair:
+    if transform.center is None:
+        return shapes.MIDDLE
+    x, y = read_numbers("center", transform.center, (2,))
+    return x, y
+
+
+def _read_rotation(transform: Any, given: Given) -> d.Reading:
+    inverse = shapes.undo_turn(f.uniform(*read_range("degrees", transform.degrees)))
+    style = read_warp_style(transform, given)
+    if not transform.expand:
+        return (shapes.warp(inverse, _read_center(transform), **style),)
+    if transform.center is not None:
+        raise decline("expand=True with center", transform.center)
+    cosine, sine = abs(inverse[0]), abs(inverse[2])
+    slack = 1e-9 if given.kind == "pil" else 1e-4
+    # All but v1 on tensors do right angles by transposing.
+    is_right = cosine * sine < (1e-12 if given.kind == "pil" or is_v2(transform) else 0)
+
+    def expand(side: Formula, other: Formula) -> Formula:
+        reach = side * cosine + other * sine
+        ends = f.ceil((side + reach) / 2 - slack) - f.floor((side - reach) / 2 + slack)
+        return f.where(is_right, round(reach), ends)
+
+    size = expand(WIDTH, HEIGHT), expand(HEIGHT, WIDTH)
+    shift = (size[0] - WIDTH) / 2, (size[1] - HEIGHT) / 2
+    return (shapes.warp(inverse, shift=shift, size=size, **style),)
+
+
+def _read_affine(transform: Any, given: Given) -> d.Reading:
+    angle = f.uniform(*read_range("degrees", transform.degrees))
+    scale = f.uniform(*read_positive_range("scale", transform.scale or (1, 1)))
+    x, y = read_numbers("translate", transform.translate or (0, 0), (2,), least=0)
+    shift = round(f.uniform(-x, x) * WIDTH), round(f.uniform(-y, y) * HEIGHT)
+    shears = [*read_numbers("shear", transform.shear or (0, 0), (2, 4)), 0, 0]
+    slope_x, slope_y = f.tan(f.uniform(*shears[:2])), f.tan(f.uniform(*shears[2:4]))
+    cosine, sine = f.cos(angle), f.sin(angle)
+    xx, yx = cosine + sine * slope_y, sine - cosine * slope_y
+    xy, yy = -xx * slope_x - sine, cosine - yx * slope_x
+    inverse = yy / scale, -xy / scale, -yx / scale, xx / scale
+    style = read_warp_style(transform, given)
+    return (shapes.warp(inverse, _read_center(transform), shift, **style),)
+
+
+READERS: dict[str, Reader] = {
+    "CenterCrop": _read_center_crop,
+    "Pad": _read_pad,
+    "RandomAffine": _read_affine,
+    "RandomCrop": _read_random_crop,
+    "RandomHorizontalFlip": _read_flip,
+    "RandomResizedCrop": _read_random_resized_crop,
+    "RandomRotation": _read_rotation,
+    "RandomVerticalFlip": _read_flip,
+    "Resize": _read_resize,
+}

@@ -1,0 +1,110 @@
+"""Readers of AutoAugment, RandAugment and TrivialAugmentWide. The tables are the library's own."""
+
+from typing import Any
+
+from ffcv_bridge.adapters import descriptions as d
+from ffcv_bridge.adapters import formulas as f
+from ffcv_bridge.adapters import shapes
+from ffcv_bridge.adapters.base import Given, Reader
+from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, Value
+from ffcv_bridge.adapters.settings import decline, read_integer, read_number
+from ffcv_bridge.adapters.torchvision.settings import find_arithmetic, is_v2, read_warp_style
+from ffcv_bridge.adapters.torchvision.values import adjust, solarize
+
+_QUALITIES = {
+    "Brightness": "brightness",
+    "Color": "saturation",
+    "Contrast": "contrast",
+    "Sharpness": "sharpness",
+}
+_PLAIN: dict[str, d.Reading] = {
+    "AutoContrast": (d.AutoContrast(),),
+    "Equalize": (d.Equalize(),),
+    "Identity": (),
+    "Invert": (d.Solarize(),),
+}
+_SIDE = 1024  # A power of two, so that dividing by it is exact.
+
+
+class _Space:
+    """The operations of a policy, and the magnitudes of each."""
+
+    def __init__(self, transform: Any, given: Given, bins: Any) -> None:
+        self._transform, self._given = transform, given
+        self.bins = read_integer("num_magnitude_bins", bins, least=1)
+        self._table, self._doubled = self._tabulate(_SIDE), self._tabulate(2 * _SIDE)
+        self.names = list(self._table)
+        # Of the two halves of a draw, it is the lower that negates in these.
+        self._sign = -1 if is_v2(transform) or type(transform).__name__ == "AutoAugment" else 1
+
+    def _tabulate(self, side: int) -> dict[str, tuple[Any, bool]]:
+        transform = self._transform
+        if is_v2(transform):
+            space = transform._AUGMENTATION_SPACE.items()
+            return {name: (make(self.bins, side, side), signed) for name, (make, signed) in space}
+        if type(transform).__name__ == "TrivialAugmentWide":
+            return transform._augmentation_space(self.bins)
+        return transform._augmentation_space(self.bins, (side, side))
+
+    def describe(self, name: str, bins: Any) -> d.Reading:
+        """One operation, with a magnitude from any of `bins`."""
+        if name in _PLAIN:
+            return _PLAIN[name]
+        if name not in self._table or not all(each in range(self.bins) for each in bins):
+            raise decline(name, bins)
+        magnitudes, is_signed = self._table[name]
+        magnitude = f.pick([float(magnitudes[int(each)]) for each in bins])
+        if not magnitudes.equal(self._doubled[name][0]):
+            # The nudge keeps a whole number of pixels from being truncated to the one before.
+            magnitude = magnitude / _SIDE * (HEIGHT if name.endswith("Y") else WIDTH) + 1e-4
+        return (self._describe(name, f.signed(self._sign * magnitude) if is_signed else magnitude),)
+
+    def _describe(self, name: str, magnitude: Value) -> d.Description:
+        transform, given = self._transform, self._given
+        if name in _QUALITIES:
+            return adjust(_QUALITIES[name], 1 + magnitude, find_arithmetic(transform, given))
+        if name == "Posterize":
+            return d.Posterize(magnitude)
+        if name == "Solarize":
+            return solarize(
+                magnitude * (255 if is_v2(transform) and not given.is_float else 1), given
+            )
+        maps: dict[str, dict[str, Any]] = {
+            "Rotate": {"inverse": shapes.undo_turn(magnitude)},
+            "ShearX": {"inverse": (1, magnitude, 0, 1), "center": (0, 0)},
+            "ShearY": {"inverse": (1, 0, magnitude, 1), "center": (0, 0)},
+            "TranslateX": {"shift": (f.trunc(magnitude), 0)},
+            "TranslateY": {"shift": (0, f.trunc(magnitude))},
+        }
+        if name not in maps:
+            raise decline("the operation", name)
+        return shapes.warp(**maps[name], **read_warp_style(transform, given))
+
+
+def _read_auto_augment(transform: Any, given: Given) -> d.Reading:
+    space = _Space(transform, given, 10)
+
+    def describe(policy: Any) -> d.Reading:
+        steps = [(read_number("p", p), space.describe(name, [bin])) for name, p, bin in policy]
+        return tuple(each for p, reading in steps for each in d.sometimes(p, *reading))
+
+    policies = transform._policies if is_v2(transform) else transform.policies
+    return (d.Choice.evenly(map(describe, policies)),)
+
+
+def _read_rand_augment(transform: Any, given: Given) -> d.Reading:
+    space = _Space(transform, given, transform.num_magnitude_bins)
+    options = [space.describe(name, [transform.magnitude]) for name in space.names]
+    return (d.Choice.evenly(options, count=read_integer("num_ops", transform.num_ops, least=0)),)
+
+
+def _read_trivial_augment(transform: Any, given: Given) -> d.Reading:
+    space = _Space(transform, given, transform.num_magnitude_bins)
+    return (d.Choice.evenly(space.describe(name, range(space.bins)) for name in space.names),)
+
+
+READERS: dict[str, Reader] = {
+    "AutoAugment": _read_auto_augment,
+    "RandAugment": _read_rand_augment,
+    "TrivialAugmentWide": _read_trivial_augment,
+}

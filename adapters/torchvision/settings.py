@@ -1,0 +1,55 @@
+"""The settings that many of torchvision's transforms have, in the spellings of v1 and v2."""
+
+import sys
+from typing import Any
+
+from PIL import Image
+
+from ffcv_bridge.adapters import descriptions as d
+from ffcv_bridge.adapters.base import Given
+from ffcv_bridge.adapters.settings import decline, read_fill
+
+V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
+
+_PILLOW_MODES = {mode: mode.name.lower() for mode in Image.Resampling}
+
+
+def is_v2(transform: Any) -> bool:
+    return V2 in sys.modules and isinstance(transform, sys.modules[V2].Transform)
+
+
+def find_arithmetic(transform: Any, given: Given) -> d.Arithmetic:
+    if given.kind == "pil":
+        return "pillow"
+    return "torch" if is_v2(transform) else "torch_v1"
+
+
+def read_interpolation(value: Any, *known: str) -> Any:
+    mode: Any = _PILLOW_MODES.get(value, value)
+    mode = getattr(mode, "value", mode)
+    if mode not in known:
+        raise decline("interpolation", mode)
+    return mode
+
+
+def find_fill(transform: Any) -> Any:
+    """v2 goes by a table that it made of `fill`, with an entry for each type of input."""
+    if is_v2(transform) and list(transform._fill) == ["others"]:
+        return transform._fill["others"]
+    return transform.fill
+
+
+def read_border(transform: Any, given: Given) -> d.Border:
+    mode: Any = getattr(transform, "padding_mode", "constant")
+    fill = find_fill(transform)
+    if mode not in ("constant", "edge", "reflect", "symmetric"):
+        raise decline("padding_mode", mode)
+    return d.Border(mode, read_fill(0 if fill is None or mode != "constant" else fill, given))
+
+
+def read_warp_style(transform: Any, given: Given) -> dict[str, Any]:
+    """The keywords of a `Warp` that do not depend on the map."""
+    known = ("nearest", "bilinear", "bicubic") if given.kind == "pil" else ("nearest", "bilinear")
+    rim = "hard" if given.kind == "pil" else "soft" if find_fill(transform) is None else "masked"
+    filter = read_interpolation(transform.interpolation, *known)
+    return {"filter": filter, "rim": rim, "border": read_border(transform, given)}

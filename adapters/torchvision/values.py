@@ -1,0 +1,128 @@
+"""Readers of the transforms that change values: colour, blur, erasing and conversions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ffcv_bridge.adapters import descriptions as d
+from ffcv_bridge.adapters import formulas as f
+from ffcv_bridge.adapters import shapes
+from ffcv_bridge.adapters.base import Declined, Given, Reader
+from ffcv_bridge.adapters.formulas import Value
+from ffcv_bridge.adapters.settings import (
+    decline,
+    read_fill,
+    read_integer,
+    read_integers,
+    read_number,
+    read_positive_range,
+    read_range,
+)
+from ffcv_bridge.adapters.torchvision.geometry import read_ratio
+from ffcv_bridge.adapters.torchvision.settings import find_arithmetic, is_v2
+
+
+def adjust(quality: Any, amount: Value, arithmetic: d.Arithmetic) -> d.Description:
+    """The functions `adjust_brightness`, `_contrast`, `_saturation`, `_sharpness` and `_hue`."""
+    if quality == "brightness":
+        return d.Scale(amount)
+    return (
+        d.TurnHue(amount, arithmetic)
+        if quality == "hue"
+        else d.Enhance(quality, amount, arithmetic)
+    )
+
+
+def solarize(threshold: Value, given: Given) -> d.Solarize:
+    """Pillow compares levels with the threshold in float64, and kernels in float32."""
+    return d.Solarize(f.ceil(threshold) if given.kind == "pil" else threshold)
+
+
+def _read_color_jitter(transform: Any, given: Given) -> d.Reading:
+    def read(quality: str) -> d.Reading:
+        if (limits := getattr(transform, quality)) is None:
+            return ()
+        amount = f.uniform(*read_range(quality, limits, least=-0.5 if quality == "hue" else 0))
+        return (adjust(quality, amount, find_arithmetic(transform, given)),)
+
+    options = map(read, ("brightness", "contrast", "saturation", "hue"))
+    return (d.Choice.evenly(options, count=4, replace=False),)
+
+
+def _read_grayscale(transform: Any, given: Given) -> d.Reading:
+    if transform.num_output_channels not in (1, 3):
+        raise decline("num_output_channels", transform.num_output_channels)
+    return (d.Grey(int(transform.num_output_channels), find_arithmetic(transform, given)),)
+
+
+def _gated(describe: Callable[[Any, Given], d.Description]) -> Reader:
+    """The reader of a transform that does one thing, with a probability of `p`."""
+    return lambda each, given: d.sometimes(read_number("p", each.p), describe(each, given))
+
+
+def _describe_sharpness(transform: Any, given: Given) -> d.Description:
+    factor = read_number("sharpness_factor", transform.sharpness_factor, least=0)
+    return adjust("sharpness", factor, find_arithmetic(transform, given))
+
+
+def _describe_erasing(transform: Any, given: Given) -> d.Description:
+    box = shapes.draw_erased_box(read_range("scale", transform.scale, 0), read_ratio(transform))
+    is_noise = transform.value is None if is_v2(transform) else isinstance(transform.value, str)
+    return d.Paint(
+        box, "normal" if is_noise else read_fill(transform.value, given), is_noise, tries=10
+    )
+
+
+def _read_blur(transform: Any, given: Given) -> d.Reading:
+    width, height = read_integers("kernel_size", transform.kernel_size, (2,), least=1)
+    if not width * height % 2:
+        raise decline("kernel_size", transform.kernel_size)
+    return (
+        d.GaussianBlur(f.uniform(*read_positive_range("sigma", transform.sigma)), height, width),
+    )
+
+
+def _read_normalize(transform: Any, given: Given) -> d.Reading:
+    statistics = []
+    for statistic in (transform.mean, transform.std):
+        entries = statistic if isinstance(statistic, list | tuple) else [statistic]
+        depth = max(torch.as_tensor(entry).ndim for entry in entries) + (entries is statistic)
+        if depth > 1:
+            raise Declined("its mean or std is not one number for each channel")
+        statistics.append(tuple(torch.as_tensor(statistic).float().reshape(-1).tolist()))
+    return (d.Pointwise(*statistics),)
+
+
+def _read_conversion(transform: Any, given: Given) -> d.Reading:
+    if getattr(transform, "mode", None) is not None:
+        raise decline("mode", transform.mode)
+    is_idle = given.kind == "tensor" and given.is_float and type(transform).__name__ != "ToPILImage"
+    is_idle = is_idle and getattr(transform, "dtype", torch.float32) == torch.float32
+    return (d.UNCHANGED if is_idle else d.Pointwise(),)
+
+
+READERS: dict[str, Reader] = {
+    "ColorJitter": _read_color_jitter,
+    "ConvertImageDtype": _read_conversion,
+    "GaussianBlur": _read_blur,
+    "Grayscale": _read_grayscale,
+    "Identity": lambda transform, given: (),
+    "Normalize": _read_normalize,
+    "PILToTensor": _read_conversion,
+    "RandomAdjustSharpness": _gated(_describe_sharpness),
+    "RandomAutocontrast": _gated(lambda transform, given: d.AutoContrast()),
+    "RandomEqualize": _gated(lambda transform, given: d.Equalize()),
+    "RandomErasing": _gated(_describe_erasing),
+    "RandomGrayscale": _gated(lambda each, given: d.Grey(None, find_arithmetic(each, given))),
+    "RandomInvert": _gated(lambda transform, given: d.Solarize()),
+    "RandomPosterize": _gated(lambda each, _: d.Posterize(read_integer("bits", each.bits, 0))),
+    "RandomSolarize": _gated(
+        lambda each, given: solarize(read_number("threshold", each.threshold), given)
+    ),
+    "ToDtype": _read_conversion,
+    "ToImage": _read_conversion,
+    "ToPILImage": _read_conversion,
+    "ToPureTensor": _read_conversion,
+    "ToTensor": _read_conversion,
+}

@@ -1,0 +1,1 @@
+"""Lowers descriptions to programs of kernels."""

@@ -1,0 +1,77 @@
+"""Measures how far kernels are from their libraries. Run it to print the table in the docs."""
+
+from collections import defaultdict
+from functools import cache
+
+import numpy as np
+import skimage.data
+
+from ffcv_bridge.adapters.calls import CallFailed
+from ffcv_bridge.adapters.descriptions import Choice
+from ffcv_bridge.adapters.samples import Conversion
+from ffcv_bridge.plan.agreement import Duel
+from ffcv_bridge.plan.forms import Form, Home
+from ffcv_bridge.plan.trials import Trials
+from ffcv_bridge.runtime.resources import Resources
+from support.catalogue import CATALOGUE
+
+TRIALS = Trials(Resources(1, 0), 1)
+COLUMNS = {"pil": "PIL", "uint8": "uint8 tensors", "float": "float tensors", "array": "Arrays"}
+
+
+@cache
+def list_images(form, channels):
+    """Photos, noise, a flat image, and some that are smaller than any crop."""
+    random = np.random.default_rng(0)
+    images = [skimage.data.astronaut()[:390:3, 100:400:3], skimage.data.chelsea()[::7, ::5]]
+    images += [
+        random.integers(0, 256, (*size, 3), np.uint8)
+        for size in [(64, 64), (37, 53), (17, 9), (7, 40)]
+    ]
+    images.append(np.full((25, 22, 3), 200, np.uint8))
+    images = [np.ascontiguousarray(image[:, :, :channels]) for image in images]
+    return [image / np.float32(255) for image in images] if form == "float" else images
+
+
+def make_duel(transform, form, channels=3):
+    kind = {"pil": "pil", "array": "numpy"}.get(form, "tensor")
+    sample = Conversion(kind, "hwc")(list_images(form, channels)[0])
+    return Duel(transform, Form.observe(sample, "chw" if kind == "tensor" else "hwc", Home()))
+
+
+def measure(case, channels=3):
+    """Yield the differences, in levels, for each image and set of parameters."""
+    duel = make_duel(case.make(), case.form, channels)
+    task, (first, *_) = duel.build(), duel.reading
+    options = len(first.options) if isinstance(first, Choice) else 0
+    for number, image in enumerate(list_images(case.form, channels)):
+        count = max(4, options) * (2 if number == 0 else 1)
+        for quantile in (np.arange(count) + (number + 1) * 0.61803 % 1) / count:
+            try:
+                expected = duel.ask_library(image, float(quantile))
+            except CallFailed:
+                assert number > 0, "only small images may be refused"
+                continue
+            actual = duel.ask_kernels(TRIALS, task, image, quantile)
+            assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+            scale = 255 if case.form == "float" else 1
+            yield np.abs(actual.numpy().astype(float) - expected.numpy()).ravel() * scale
+
+
+def print_table():
+    cells = defaultdict(list)
+    for case in CATALOGUE:
+        differences = np.concatenate(list(measure(case)))
+        is_stray = differences > case.levels
+        cells[case.group, case.form].append((differences[~is_stray].max(), is_stray.mean()))
+    print(f"| Transforms | {' | '.join(COLUMNS.values())} |\n{'|---' * 5}|")
+    for group in dict.fromkeys(case.group for case in CATALOGUE):
+        texts = []
+        for form in COLUMNS:
+            most, strays = np.max(cells[group, form] or [[np.nan, 0]], axis=0)
+            texts.append(f"{most:.1g}".replace("nan", "") + f" ({strays:.2%} ties)" * bool(strays))
+        print(f"| {group} | {' | '.join(texts)} |")
+
+
+if __name__ == "__main__":
+    print_table()

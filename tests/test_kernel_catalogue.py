@@ -1,0 +1,60 @@
+"""Every compiled transform beside its library, with loaded dice so that both draw alike."""
+
+import numpy as np
+import pytest
+import torchvision.transforms as T
+from support.catalogue import CATALOGUE
+from support.parity import TRIALS, make_duel, measure
+
+from ffcv_bridge.adapters.registry import ADAPTERS
+from ffcv_bridge.plan.agreement import check_reading
+from ffcv_bridge.plan.draft import Context
+
+# Without those that have a colour among their settings, or that need one.
+FOR_GREY = [
+    case
+    for case in CATALOGUE
+    if case.library in ("v1", "v2")
+    and case.form != "float"
+    and ",120," not in case.name
+    and "value=" not in case.name
+    and case.library == ("v1" if case.form == "pil" else "v2")
+]
+
+
+def assert_close(case, channels):
+    for differences in measure(case, channels):
+        assert np.mean(differences > case.levels) <= case.strays, differences.max()
+
+
+@pytest.mark.parametrize("case", CATALOGUE, ids=lambda case: case.name)
+def test_kernels_match_the_library(case):
+    assert_close(case, channels=3)
+
+    duel = make_duel(case.make(), case.form)
+    check_reading(Context(TRIALS, 1, compile=True), duel.transform, duel.form)
+
+
+@pytest.mark.parametrize("case", FOR_GREY, ids=lambda case: case.name)
+def test_kernels_match_the_library_on_grey_images(case):
+    assert_close(case, channels=1)
+
+
+def test_the_catalogue_is_whole():
+    listed = {case.build.func.__name__ for case in CATALOGUE}
+    tables = {"ConvertImageDtype", "Identity", "NoOp", "Normalize"}  # See test_kernel_pixels.py.
+    tables |= {name for adapter in ADAPTERS for name in adapter.readers if "To" in name}
+
+    assert {name for adapter in ADAPTERS for name in adapter.readers} - tables <= listed
+
+
+def test_pillows_hue_is_within_a_level_for_every_colour():
+    colours = np.arange(1 << 24, dtype="<u4").view(np.uint8).reshape(4096, 4096, 4)[:, :, :3].copy()
+    duel = make_duel(T.ColorJitter(hue=0.5), "pil")
+
+    actual = duel.ask_kernels(TRIALS, duel.build(), colours, 0.3)
+
+    expected = duel.ask_library(colours, 0.3)
+    is_off = actual != expected
+    assert is_off.sum() < 50
+    assert ((actual[is_off].int() - expected[is_off]).abs() == 1).all()
