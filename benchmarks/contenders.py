@@ -3,12 +3,14 @@
 Each has a process of its own, so that none sees another's imports, threads or settings.
 """
 
+import importlib.util
 import json
 import select
 import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +23,16 @@ from ffcv_bridge.demo import make_data_loader, time_epoch
 OURS, DATA_LOADER, STOCK = "ffcv_bridge", "DataLoader", "FFCV's operations"
 FIRST_EPOCH, UNCOMPILED = "ffcv_bridge, first epoch", "ffcv_bridge, compile=False"
 OURS_ON_STOCK, WRAPPER = "FFCV's operations in ffcv_bridge", "FFCV with a wrapper"
-DECODING = "FFCV's decoding alone"
-NAMES = [OURS, FIRST_EPOCH, UNCOMPILED, DATA_LOADER, STOCK, OURS_ON_STOCK, WRAPPER, DECODING]
+DECODING, DALI = "FFCV's decoding alone", "DALI on the CPU"
+NAMES = [OURS, FIRST_EPOCH, UNCOMPILED, DATA_LOADER, STOCK, OURS_ON_STOCK, WRAPPER, DECODING, DALI]
 
 
 def can_run(name, recipe):
+    if name == DALI:
+        modules = "nvidia", "nvidia.dali"
+        return recipe == "basic" and all(importlib.util.find_spec(each) for each in modules)
+    if name == WRAPPER:
+        return RECIPES[recipe].views == 1
     if name in (STOCK, OURS_ON_STOCK):
         return RECIPES[recipe].build_in_ffcv is not None
     return not (name in (DECODING, FIRST_EPOCH) and RECIPES[recipe].small)
@@ -36,6 +43,10 @@ def make_callable(transform):
     if type(transform).__module__.startswith("albumentations"):
         return lambda image: transform(image=np.asarray(image))["image"]
     return transform
+
+
+def draw_views(transform, count, image):
+    return [transform(image) for _ in range(count)]
 
 
 def wrap_by_hand(recipe):
@@ -69,18 +80,25 @@ def prepare(name, recipe, path, workers):
     batch_size = 500 if recipe.small else 64
     if name == DATA_LOADER:
         transform = make_callable(recipe.build())
+        transform = partial(draw_views, transform, recipe.views) if recipe.views > 1 else transform
         return lambda: make_data_loader(path, transform, batch_size, workers)
+    if name == DALI:
+        from benchmarks.dali import DaliLoader
+
+        return lambda: DaliLoader(path, batch_size, workers)
 
     import ffcv
     from ffcv.fields.decoders import CenterCropRGBImageDecoder, IntDecoder
     from ffcv.transforms import Squeeze, ToTensor
 
-    from ffcv_bridge import Loader
+    from ffcv_bridge import Loader, Views
 
     if name in (STOCK, OURS_ON_STOCK):
         steps = recipe.build_in_ffcv()
     elif name == DECODING:  # It decodes the whole image, and then looks at a few pixels.
         steps = [CenterCropRGBImageDecoder((2, 2), 0.04)]
+    elif recipe.views > 1:
+        steps = [Views(*[recipe.build()] * recipe.views)]
     else:
         steps = wrap_by_hand(recipe) if name == WRAPPER else [recipe.build()]
     pipelines = {"image": steps, "label": [IntDecoder(), ToTensor(), Squeeze()]}

@@ -19,6 +19,7 @@ class Recipe:
     build: Callable
     build_in_ffcv: Callable | None = None  # The nearest that FFCV's own operations come.
     small: bool = False  # For 32 px images, stored raw, in batches of 500.
+    views: int = 1
 
 
 def finish_in_ffcv():
@@ -57,7 +58,6 @@ def deit():
 
 
 def simclr():
-    """One of its two views."""
     return v2.Compose(
         [
             v2.RandomResizedCrop(224, scale=(0.2, 1.0)),
@@ -104,7 +104,7 @@ RECIPES = {
     "basic": Recipe(basic, basic_in_ffcv),
     "evaluation": Recipe(evaluation, evaluation_in_ffcv),
     "deit": Recipe(deit),
-    "simclr": Recipe(simclr),
+    "simclr": Recipe(simclr, views=2),
     "albu": Recipe(albu),
     "cifar": Recipe(cifar, cifar_in_ffcv, small=True),
 }

@@ -4,7 +4,7 @@ import statistics
 import tempfile
 from contextlib import ExitStack
 
-from benchmarks.contenders import DATA_LOADER, NAMES, STOCK, Contender, can_run
+from benchmarks.contenders import DALI, DATA_LOADER, DECODING, NAMES, STOCK, Contender, can_run
 from benchmarks.setting import make_parser, write_for
 
 
@@ -22,7 +22,9 @@ def race(entries, recipe, path, rounds):
 
 def report(recipe, rates, workers):
     medians = {entry: statistics.median(each) for entry, each in rates.items()}
-    baselines = [name for name in (DATA_LOADER, STOCK) if (name, workers) in medians]
+    baselines = [
+        name for name in (DATA_LOADER, STOCK, DALI, DECODING) if (name, workers) in medians
+    ]
     print(f"\n| {recipe} | workers | images/s | range | x " + " | x ".join(baselines) + " |")
     print("|---" * (4 + len(baselines)) + "|")
     for entry, each in rates.items():

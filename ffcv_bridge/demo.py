@@ -117,7 +117,7 @@ def _limit_opencv(_: int) -> None:
 def time_epoch(loader: Iterable[Any]) -> float:
     """Return images per second."""
     start = time.perf_counter()
-    return sum(len(images) for images, _ in loader) / (time.perf_counter() - start)
+    return sum(len(labels) for _, labels in loader) / (time.perf_counter() - start)
 
 
 def run_demo(folder: Path | None, picture: Path, seconds: float) -> None:

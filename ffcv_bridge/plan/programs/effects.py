@@ -12,6 +12,7 @@ from ffcv_bridge.adapters.dice import NORMAL_SHADES
 from ffcv_bridge.adapters.formulas import Value
 from ffcv_bridge.kernels import blend, blur, geometry, hue, paint, tones, warp
 from ffcv_bridge.kernels.jit import Instruction
+from ffcv_bridge.kernels.lanes import LANES
 from ffcv_bridge.kernels.view import Edge
 from ffcv_bridge.plan.programs.terms import flatten, list_values, set_values
 from ffcv_bridge.plan.programs.views import View
@@ -79,6 +80,8 @@ def _lower_warp(description: d.Warp, view: View) -> Instruction:
     outside = {"edge": Edge[border.mode.upper()], "fill": view.make_pixel(border.fill)}
     if description.filter == "nearest":
         return warp.warp_nearest(as_pillow=description.rim == "hard", **outside)  # type: ignore[arg-type]
+    if view.channels > LANES:
+        raise Declined(f"its input has {view.channels} channels")
     kernel = warp.warp_bilinear if description.filter == "bilinear" else warp.warp_bicubic
     return kernel(rim=warp.Rim[description.rim.upper()], element=view.element, **outside)  # type: ignore[arg-type]
 
