@@ -117,6 +117,8 @@ def name_exact_class(transform: Any, module: str) -> str | None:
 
 
 def name_transform(transform: Any) -> str:
+    if not inspect.isroutine(transform):
+        transform = getattr(transform, "__dict__", {}).get("__wrapped__", transform)
     while isinstance(transform, functools.partial):
         transform = transform.func
     is_named = inspect.isroutine(transform) or inspect.isclass(transform)

@@ -9,7 +9,14 @@ import torch
 
 from ffcv_bridge.adapters.generators import Generators
 from ffcv_bridge.adapters.registry import find_adapter
-from ffcv_bridge.adapters.samples import Conversion, name_dtype, to_array
+from ffcv_bridge.adapters.samples import (
+    NATURAL_LAYOUT,
+    Conversion,
+    Kind,
+    find_kind,
+    name_dtype,
+    to_array,
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,21 @@ class Call:
     conversion: Conversion
     promise: Promise = Promise()
     draws: bool = True  # False where it is known not to.
+
+
+class Converting:
+    """Hands a transform `kind`, inside a composition that passes another kind around."""
+
+    def __init__(self, transform: Any, kind: Kind | None) -> None:
+        self.__wrapped__, self._kind = transform, kind
+
+    def __call__(self, sample: Any) -> Any:
+        held = find_kind(sample)
+        given = Conversion(self._kind, NATURAL_LAYOUT[held])(sample) if held else sample
+        result = find_adapter(self.__wrapped__).call(self.__wrapped__, given)
+        if held is None or self._kind is None or find_kind(result) != self._kind:
+            return result
+        return Conversion(held, NATURAL_LAYOUT[self._kind])(result)
 
 
 class CallFailed(Exception):

@@ -87,7 +87,14 @@ class Resampling:
     """The plain filters do not antialias. `"float"` rounds once; the others after each pass."""
 
     filter: Literal[
-        "bilinear", "bicubic", "plain_bilinear", "plain_bicubic", "area", "plain_area", "nearest"
+        "bilinear",
+        "bicubic",
+        "lanczos",
+        "plain_bilinear",
+        "plain_bicubic",
+        "area",
+        "plain_area",
+        "nearest",
     ]
     arithmetic: Literal["pillow", "torch", "opencv", "float", "ffcv"]
 
@@ -113,6 +120,7 @@ class Warp:
     filter: Literal["nearest", "bilinear", "bicubic"] = "nearest"
     rim: Literal["hard", "soft", "masked"] = "hard"
     border: Border = Border()
+    rounding: Literal["pillow", "torch", "opencv"] = "pillow"  # Of a nearest position.
 
 
 @dataclass(frozen=True)

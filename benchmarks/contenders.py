@@ -119,7 +119,9 @@ def serve(name, recipe, path, workers):
     for _ in batches:
         pass
     print(json.dumps(seconds), flush=True)
-    for _ in sys.stdin:
+    for breaks in sys.stdin:
+        for _ in range(int(breaks)):
+            next(iter(loader))
         if name == FIRST_EPOCH:
             loader._storage.fields["image"].unverified[:] = True
         print(json.dumps(time_epoch(loader)), flush=True)
@@ -134,8 +136,9 @@ class Contender:
         self._process = subprocess.Popen(command, text=True, env=environment, **pipes)
         self.seconds_to_first_batch = self._listen()
 
-    def time_epoch(self, meanwhile=None):
-        print(file=self._process.stdin, flush=True)
+    def time_epoch(self, meanwhile=None, breaks=0):
+        """Before the epoch, it leaves `breaks` others after their first batch."""
+        print(breaks, file=self._process.stdin, flush=True)
         while meanwhile is not None:
             meanwhile()
             if select.select([self._process.stdout], [], [], 0.05)[0]:

@@ -1,4 +1,4 @@
-"""Memory of each loader, alone on the machine: over many epochs, and for ten times the data."""
+"""Memory of each loader, alone: over many epochs, whole or not, and for ten times the data."""
 
 import tempfile
 
@@ -16,18 +16,21 @@ def measure_peak(contender):
 def main():
     parser = make_parser(__doc__)
     parser.add_argument("--epochs", type=int, default=50)
+    parser.add_argument("--breaks", type=int, default=200, help="epochs left after one batch")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for recipe in options.recipes:
             sizes = options.samples, 10 * options.samples
             small, large = (write_for(recipe, options.photos, size, folder) for size in sizes)
-            print(f"\n| {recipe}, MB | epoch 2 | epoch {options.epochs} | ten times the data |")
-            print("|---|---|---|---|")
+            later = f"epoch {options.epochs} | after {options.breaks} breaks"
+            print(f"\n| {recipe}, MB | epoch 2 | {later} | ten times the data |\n{'|---' * 5}|")
             for name in (OURS, UNCOMPILED, DATA_LOADER):
                 with Contender(name, recipe, small, options.workers) as contender:
                     peaks = [measure_peak(contender)]
                     for _ in range(options.epochs - 3):
                         contender.time_epoch()
+                    peaks.append(measure_peak(contender))
+                    contender.time_epoch(breaks=options.breaks)
                     peaks.append(measure_peak(contender))
                 with Contender(name, recipe, large, options.workers) as contender:
                     peaks.append(measure_peak(contender))

@@ -1,7 +1,7 @@
 """The time for each batch that more cores cannot share, and the number of cores that it allows.
 
 Kernels run on the pool's threads without the GIL. All other CPU time counts as serial, whichever
-thread spends it: planning a batch, its dry run, the queues, the labels and the caller's `next`.
+thread spends it: setting a batch up, its dry run, the queues, the labels and the caller's `next`.
 """
 
 import tempfile
@@ -37,9 +37,9 @@ def main():
                 loader._resources.threads.count = options.threads
                 loader.batch_size = max(loader.batch_size, 256)
                 sum(1 for _ in loader)
-                batches = iter(loader)
+                loader._plan = lambda recompile: None  # That is once for each epoch, not batch.
                 spent.clear()
-                start, count = time.process_time(), sum(1 for _ in batches)
+                start, count = time.process_time(), sum(1 for _ in loader)
                 serial, parallel = time.process_time() - start - sum(spent), sum(spent)
                 times = [f"{1e3 * each / count:.1f}" for each in (parallel, serial)]
                 cells = [name, str(loader.batch_size), *times, f"{parallel / serial:.0f}"]

@@ -133,8 +133,8 @@ class Loader(ffcv.Loader):
             self.batches_ahead,
             progress,
             on_damage,
+            owner=self,
         )
-        epoch.loader = self
         self._epochs.add(epoch)
         self._progress, self._is_resuming = progress, False
         self.next_epoch += 1

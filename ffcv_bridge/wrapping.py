@@ -12,7 +12,7 @@ from ffcv.pipeline.operation import Operation
 from ffcv.pipeline.state import State
 
 from ffcv_bridge.adapters.base import name_transform
-from ffcv_bridge.adapters.calls import Promise
+from ffcv_bridge.adapters.calls import Converting, Promise
 from ffcv_bridge.adapters.samples import KINDS, Kind, name_dtype, to_torch_dtype
 from ffcv_bridge.errors import PipelineError, TransformError
 from ffcv_bridge.plan.draft import Context, Draft
@@ -96,6 +96,10 @@ class Wrapped(Marked):
 
     def __repr__(self) -> str:
         return f"wrap({self.transform!r})"
+
+    def __call__(self, sample: Any) -> Any:
+        """For a composition that is called whole, with this among its members."""
+        return Converting(self.transform, self.options.input)(sample)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Wrapped, (self.transform, self.options)

@@ -38,7 +38,7 @@ def explain_last(data, steps):
 @pytest.mark.parametrize(
     ("steps", "reason"),
     [
-        ([T.Resize((9, 9), T.InterpolationMode.LANCZOS)], "interpolation='lanczos'"),
+        ([T.Resize((9, 9), T.InterpolationMode.HAMMING)], "interpolation='hamming'"),
         ([T.Pad(-2)], "padding=-2"),
         ([Subclass((9, 9))], "subclassed"),
         ([hook(T.Resize((9, 9)))], "hooked"),

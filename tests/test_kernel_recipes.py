@@ -116,6 +116,7 @@ OTHERS = {
             A.RandomOrder([A.CoarseDropout(), A.HorizontalFlip()], 2),
             A.Normalize(MEAN, STD),
             A.HorizontalFlip(),
+            A.CoarseDropout(fill=0.5),
             ToTensorV2(),
         ]
     ),

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 import torch
 import torchvision.transforms as T
+from ffcv import transforms as F
 from PIL import ImageOps
 from support.loading import apply_to_pil, assert_same, collect, first_batch, list_runs, make_loader
 from torchvision.transforms import v2
 
-from ffcv_bridge import TransformError
+from ffcv_bridge import TransformError, wrap
 
 SAMPLES = 600
 
@@ -144,3 +145,44 @@ def test_a_failing_member_names_its_sample(data):
 
     with pytest.raises(TransformError, match=r"step 1 \(refuse_small\) failed on sample 7"):
         first_batch(data.mixed, [T.RandomApply([refuse_small], 1), T.Resize((5, 5))])
+
+
+@pytest.mark.parametrize("probability", [0, 0.5])
+def test_conversions_after_a_choice_reach_every_sample(data, probability):
+    to_image = [F.ToTensor(), F.ToTorchImage()]
+    same = A.Lambda(image=lambda image, **_: image, p=probability)
+    shrink = T.RandomChoice([T.Resize((16, 16)), lambda image: image.resize((16, 16))])
+
+    images = first_batch(data.small, [*to_image, A.NoOp(), same])
+
+    assert_same(images, first_batch(data.small, to_image))
+    assert first_batch(data.small, [shrink, F.Cutout(4)]).shape == (8, 16, 16, 3)
+
+
+def test_a_batch_that_the_users_code_returned_is_not_written_to(data):
+    kept = torch.ones(1, 1, 32, 32, dtype=torch.uint8)
+    constant = wrap(lambda batch: kept.expand(len(batch), 3, 32, 32), per_sample=False)
+    steps = [F.ToTensor(), F.ToTorchImage(), constant, T.RandomApply([torch.zeros_like])]
+
+    images = first_batch(data.small, steps, 32)
+
+    assert 8 < images.flatten(1).all(1).sum() < 24
+    assert kept.all()
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_wrap_works_inside_a_choice(data, compile):
+    choice = T.RandomApply([wrap(np.fliplr, input="numpy"), wrap(INVERT, compile=False)])
+
+    shares, runs = count_outcomes(data, [choice], compile=compile)
+
+    np.testing.assert_allclose(shares, (0.5, 0, 0, 0.5), atol=0.06)
+    assert set(runs) == {"python"}
+
+
+def test_more_draws_than_a_frame_holds_run_in_python(data):
+    members = [A.HorizontalFlip(), A.Lambda(image=mirror_array)]
+
+    shares, _ = count_outcomes(data, [A.SomeOf(members, 32, replace=True, p=0.5)])
+
+    np.testing.assert_allclose(shares, (0.75, 0.25, 0, 0), atol=0.06)

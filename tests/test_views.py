@@ -123,3 +123,11 @@ def test_misuse_gets_a_clear_error(data):
             1,
             pipelines={"image": [SimpleRGBImageDecoder(), wrap(Views(SMALL))]},
         )
+
+
+def test_empty_views_have_batches_of_their_own(data):
+    one, other = first_batch(data.small, [F.ToTensor(), Views([], [])])
+
+    one.zero_()
+
+    assert_same(other.numpy(), np.stack(data.small.images[:8]))

@@ -81,7 +81,7 @@ class AlbumentationsAdapter(Adapter):
         if given.kind != "numpy":
             raise Declined("it is made for arrays")
         reading = super().read(transform, given)
-        takes_floats = geometry.EXACT_READERS | values.POINTWISE_READERS
+        takes_floats = geometry.EXACT_READERS | values.EXACT_READERS
         if given.is_float and type(transform).__name__ not in takes_floats:
             raise Declined("albumentations is compiled for uint8; put it before Normalize")
         return reading

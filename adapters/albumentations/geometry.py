@@ -107,6 +107,11 @@ def _pad_to(height: Formula, width: Formula, position: Any, border: d.Border) ->
     return d.Crop(d.Box(height, width, top, left), border)
 
 
+def _read_pad(transform: Any, given: Given) -> d.Reading:
+    left, top, right, bottom = (read_integers("padding", transform.padding, (1, 2, 4), 0) * 4)[:4]
+    return (shapes.pad(top, bottom, left, right, _read_border(transform, given)),)
+
+
 def _read_pad_if_needed(transform: Any, given: Given) -> d.Reading:
     def extend(side: Formula, least: Any, divisor: Any) -> Formula:
         if least is not None:
@@ -149,8 +154,8 @@ def _read_warp_style(transform: Any, given: Given) -> dict[str, Any]:
             raise decline(name, True)
     if transform.interpolation not in _WARP_FILTERS:
         raise decline("interpolation", transform.interpolation)
-    filter = _WARP_FILTERS[transform.interpolation]
-    return {"filter": filter, "rim": "soft", "border": _read_border(transform, given)}
+    filter, border = _WARP_FILTERS[transform.interpolation], _read_border(transform, given)
+    return {"filter": filter, "rim": "soft", "border": border, "rounding": "opencv"}
 
 
 def _read_rotate(transform: Any, given: Given) -> d.Reading:
@@ -197,6 +202,7 @@ EXACT_READERS: dict[str, Reader] = {
     "CenterCrop": _read_sized_crop,
     "Crop": _read_crop,
     "HorizontalFlip": lambda transform, given: (d.Flip(False),),
+    "Pad": _read_pad,
     "PadIfNeeded": _read_pad_if_needed,
     "RandomCrop": _read_sized_crop,
     "RandomRotate90": _read_rotate_90,

@@ -79,7 +79,7 @@ def _read_coarse_dropout(transform: Any, given: Given) -> d.Reading:
 
     box = shapes.place_anywhere(draw_side(heights, HEIGHT), draw_side(widths, WIDTH))
     count = f.integer(*read_integers("num_holes_range", transform.num_holes_range, (2,), least=0))
-    if transform.fill in ("random", "random_uniform"):
+    if transform.fill in ("random", "random_uniform") and not given.is_float:
         return (d.Paint(box, "levels", transform.fill == "random", count),)
     return (d.Paint(box, read_fill(transform.fill, given), count=count),)
 
@@ -92,14 +92,15 @@ def _read_normalize(transform: Any, given: Given) -> d.Reading:
     return (d.Pointwise(),)
 
 
-POINTWISE_READERS: dict[str, Reader] = {
+# These are the same for any type.
+EXACT_READERS: dict[str, Reader] = {
+    "CoarseDropout": _read_coarse_dropout,
     "Normalize": _read_normalize,
     "NoOp": lambda transform, given: (),
     "ToFloat": lambda transform, given: (d.Pointwise(),),
     "ToTensorV2": lambda transform, given: (d.UNCHANGED,),
 }
-READERS: dict[str, Reader] = POINTWISE_READERS | {
-    "CoarseDropout": _read_coarse_dropout,
+READERS: dict[str, Reader] = EXACT_READERS | {
     "ColorJitter": _read_color_jitter,
     "GaussianBlur": _read_blur,
     "HueSaturationValue": _read_hue_saturation_value,

@@ -17,7 +17,7 @@ from ffcv_bridge.adapters.settings import (
     read_positive_range,
     read_range,
 )
-from ffcv_bridge.adapters.torchvision.geometry import read_resampling
+from ffcv_bridge.adapters.torchvision.geometry import resize
 from ffcv_bridge.adapters.torchvision.settings import read_border
 
 _MOST_BOXES = 16
@@ -32,7 +32,7 @@ def for_each_interpolation(modes: Any, describe: Callable[[Any], d.Description])
 
 def _resize(transform: Any, given: Given, height: Value, width: Value) -> d.Description:
     return for_each_interpolation(
-        transform.interpolation, lambda mode: d.Resize(height, width, read_resampling(mode, given))
+        transform.interpolation, lambda mode: resize(height, width, mode, given)
     )
 
 

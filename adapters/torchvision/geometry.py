@@ -26,12 +26,19 @@ from ffcv_bridge.adapters.torchvision.settings import (
 )
 
 
-def read_resampling(
-    mode: Any, given: Given, v2: bool = False, antialias: Any = True
-) -> d.Resampling:
+def resize(
+    height: Value, width: Value, mode: Any, given: Given, v2: bool = False, antialias: Any = True
+) -> d.Description:
+    if given.kind != "pil":
+        return d.Resize(height, width, _resample_tensors(mode, given, v2, antialias))
+    filter = read_interpolation(mode, "nearest", "nearest-exact", "bilinear", "bicubic", "lanczos")
+    if filter.startswith("nearest"):
+        return d.Warp(height, width, (WIDTH / width, 0, 0, 0, HEIGHT / height, 0))
+    return d.Resize(height, width, d.Resampling(filter, "pillow"))
+
+
+def _resample_tensors(mode: Any, given: Given, v2: bool, antialias: Any) -> d.Resampling:
     filter = read_interpolation(mode, "bilinear", "bicubic")
-    if given.kind == "pil":
-        return d.Resampling(filter, "pillow")
     if antialias:
         return d.Resampling(filter, "torch" if v2 and not given.is_float else "float")
     if filter == "bilinear":
@@ -51,10 +58,10 @@ def read_ratio(transform: Any) -> tuple[float, float]:
 
 def _read_resize(transform: Any, given: Given) -> d.Reading:
     mode, max_size = transform.interpolation, getattr(transform, "max_size", None)
-    resampling = read_resampling(mode, given, is_v2(transform), transform.antialias)
+    style = mode, given, is_v2(transform), transform.antialias
     size = [] if transform.size is None else read_integers("size", transform.size, (1, 2), least=1)
     if len(size) == 2:
-        return (d.Resize(size[0], size[1], resampling),)
+        return (resize(size[0], size[1], *style),)
     short: Value = f.minimum(HEIGHT, WIDTH)
     long = f.maximum(HEIGHT, WIDTH)
     if size:
@@ -67,7 +74,7 @@ def _read_resize(transform: Any, given: Given) -> d.Reading:
             f.where(is_cut, most, long),
         )
     is_wide = WIDTH > HEIGHT
-    return (d.Resize(f.where(is_wide, short, long), f.where(is_wide, long, short), resampling),)
+    return (resize(f.where(is_wide, short, long), f.where(is_wide, long, short), *style),)
 
 
 def _read_random_resized_crop(transform: Any, given: Given) -> d.Reading:

@@ -52,4 +52,5 @@ def read_warp_style(transform: Any, given: Given) -> dict[str, Any]:
     known = ("nearest", "bilinear", "bicubic") if given.kind == "pil" else ("nearest", "bilinear")
     rim = "hard" if given.kind == "pil" else "soft" if find_fill(transform) is None else "masked"
     filter = read_interpolation(transform.interpolation, *known)
-    return {"filter": filter, "rim": rim, "border": read_border(transform, given)}
+    border, rounding = read_border(transform, given), "pillow" if given.kind == "pil" else "torch"
+    return {"filter": filter, "rim": rim, "border": border, "rounding": rounding}

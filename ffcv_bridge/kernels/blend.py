@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.kernels.frame import Status
-from ffcv_bridge.kernels.intrinsics import copy_bytes, multiply_add, pointer, size_of
+from ffcv_bridge.kernels.intrinsics import multiply_add, pointer, size_of
 from ffcv_bridge.kernels.jit import Element, helper, inlined, kernel
 from ffcv_bridge.kernels.pixels import (
     clip,
@@ -170,6 +170,8 @@ def make_grey(frame: Any, settings: Any) -> int:
 @kernel(touches_pixels=True, arithmetic=int, element=Element)
 def adjust_sharpness(frame: Any, settings: Any) -> int:
     """The dull image is a mean of 3 x 3 pixels, the middle one five times. The border stays."""
+    if min(frame.y.size, frame.x.size) <= 2:
+        return Status.OK
     element, step, height = settings.element, frame.channels, frame.y.size
     length, stride = frame.x.size * step, frame.x.size * frame.pixel_size
     canvas, strip = reserve_canvas(frame, height * stride), reserve(frame, STRIPS, 4 * length)
@@ -177,10 +179,11 @@ def adjust_sharpness(frame: Any, settings: Any) -> int:
         return Status.OUT_OF_MEMORY
     columns, mix = pointer(strip, np.float32), _choose_mix(frame.values[0], settings.arithmetic)
     for y in range(height):
-        copy_bytes(canvas + y * stride, frame.pixels + y * frame.stride, stride)
+        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        for i in range(length):
+            out[i] = row[i] if has_levels(element) else clip(single(row[i]), element)
         if 0 < y < height - 1:
             above, below = find_row(frame, y - 1, element), find_row(frame, y + 1, element)
-            row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
             for i in range(length):
                 columns[i] = single(above[i]) + single(row[i]) + single(below[i])
             for i in range(step, length - step):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.kernels.jit import Element, inlined, kernel
-from ffcv_bridge.kernels.pixels import has_levels, least, map_colours, most, single
+from ffcv_bridge.kernels.pixels import clip, has_levels, least, map_colours, most, single
 
 _ZERO, _ONE, _WHITE = single(0), single(1), single(255)
 
@@ -28,11 +28,17 @@ def _find_sixths(red: float, green: float, blue: float, top: float, chroma: floa
 
 
 @inlined
-def _to_rgb(sixths: float, top: float, chroma: float) -> tuple[float, float, float]:
-    """For a hue from 0 to 6."""
+def _find_dips(sixths: float) -> tuple[float, float, float]:
+    """How far each channel is below the largest, in chromas, for a hue from 0 to 6."""
     red = least(most(single(2) - abs(sixths - single(3)), _ZERO), _ONE)
     green = least(most(abs(sixths - single(2)) - _ONE, _ZERO), _ONE)
     blue = least(most(abs(sixths - single(4)) - _ONE, _ZERO), _ONE)
+    return red, green, blue
+
+
+@inlined
+def _to_rgb(sixths: float, top: float, chroma: float) -> tuple[float, float, float]:
+    red, green, blue = _find_dips(sixths)
     return top - chroma * red, top - chroma * green, top - chroma * blue
 
 
@@ -65,15 +71,24 @@ def turn_hue_as_pillow(frame: Any, settings: Any) -> int:
 
 
 @inlined
+def _dip_as_torch(top: float, chroma: float, dip: float, element: Any) -> float:
+    """Of floats outside 0..1, it clips all but the largest."""
+    if has_levels(element):
+        return (top - chroma * dip) * single(255.999 / 255)
+    return clip(top - chroma * dip, element) if dip > 0 else top
+
+
+@inlined
 def _turn_as_torch(red: float, green: float, blue: float, element: Any, turn: float) -> Any:
     top, chroma = _find_extremes(red, green, blue)
     sixths = _find_sixths(red, green, blue, top, chroma) / (chroma if chroma > 0 else _ONE) + turn
     sixths -= single(6) * np.floor(sixths * single(1 / 6))
-    red, green, blue = _to_rgb(sixths, top, chroma)
-    if has_levels(element):
-        gain = single(255.999 / 255)
-        return red * gain, green * gain, blue * gain
-    return red, green, blue
+    red, green, blue = _find_dips(sixths)
+    return (
+        _dip_as_torch(top, chroma, red, element),
+        _dip_as_torch(top, chroma, green, element),
+        _dip_as_torch(top, chroma, blue, element),
+    )
 
 
 @kernel(touches_pixels=True, element=Element)

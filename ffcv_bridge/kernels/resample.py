@@ -102,7 +102,7 @@ def _filter(frame: Any, settings: Any, out: Rows) -> bool:
 
     lost_rows, lost_columns = y.source - y.scaled, x.source - x.scaled
     down_first = settings.may_go_down_first and lost_rows > max(0, 2 * lost_columns)
-    down_first |= settings.filter > Filter.BICUBIC and lost_rows > 0  # Only because it is quicker.
+    down_first |= settings.filter > Filter.LANCZOS and lost_rows > 0  # Only because it is quicker.
     rows = height if down_first else bottom - top
     length = (span[1] - span[0] if down_first else x.stop - x.start) * frame.channels
     between = reserve(frame, BETWEEN_PASSES, rows * length), length

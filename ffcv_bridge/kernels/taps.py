@@ -16,13 +16,14 @@ _PILLOW_BITS = 22
 class Filter(IntEnum):
     NONE = 0  # The view is not resampled.
     ANY = 1  # It may show any pixel of its source.
-    BILINEAR = 2  # Pillow's two widen as the image shrinks, and are cut off at its edge.
+    BILINEAR = 2  # Pillow's three widen as the image shrinks, and are cut off at its edge.
     BICUBIC = 3  # a = -0.5.
-    PLAIN_BILINEAR = 4  # These two do not antialias, and repeat the edge.
-    PLAIN_BICUBIC = 5  # a = -0.75.
-    AREA = 6
-    PLAIN_AREA = 7  # What OpenCV makes of AREA if either side grows.
-    NEAREST = 8  # Goes by the pixel's corner, as OpenCV does.
+    LANCZOS = 4
+    PLAIN_BILINEAR = 5  # These two do not antialias, and repeat the edge.
+    PLAIN_BICUBIC = 6  # a = -0.75.
+    AREA = 7
+    PLAIN_AREA = 8  # What OpenCV makes of AREA if either side grows.
+    NEAREST = 9  # Goes by the pixel's corner, as OpenCV does.
 
 
 class Weights(IntEnum):
@@ -42,10 +43,10 @@ def _weigh_cubic(distance: float, a: float) -> float:
 @helper
 def _find_support(axis: Any, filter: int) -> float:
     """Half the filter's width, in source pixels."""
-    widening = max(axis.source / axis.scaled, 1.0)
-    if filter in (Filter.BILINEAR, Filter.BICUBIC, Filter.AREA):
-        return 2 * widening if filter == Filter.BICUBIC else widening
-    return 2.0 if filter == Filter.PLAIN_BICUBIC else 1.0
+    radius = 3 if filter == Filter.LANCZOS else 1
+    radius = 2 if filter in (Filter.BICUBIC, Filter.PLAIN_BICUBIC) else radius
+    widens = filter <= Filter.LANCZOS or filter == Filter.AREA
+    return radius * (max(axis.source / axis.scaled, 1.0) if widens else 1.0)
 
 
 @helper
@@ -79,10 +80,12 @@ def find_span(axis: Any, filter: int) -> tuple[int, int]:
 def _evaluate(filter: int, scale: float, position: int, pixel: int, first: int) -> float:
     """The weight of a source pixel in the output pixel at `position`, before normalising."""
     distance = pixel - (position + 0.5) * scale + 0.5
-    if filter <= Filter.BICUBIC:
+    if filter <= Filter.LANCZOS:
         distance *= 1.0 / max(scale, 1.0)
     if filter in (Filter.BILINEAR, Filter.PLAIN_BILINEAR):
         return max(1.0 - abs(distance), 0.0)
+    if filter == Filter.LANCZOS:
+        return np.sinc(distance) * np.sinc(distance / 3) if -3 <= distance < 3 else 0.0
     if filter < Filter.AREA:
         return _weigh_cubic(distance, -0.5 if filter == Filter.BICUBIC else -0.75)
     if filter == Filter.AREA:
@@ -98,7 +101,7 @@ def _weigh(axis: Any, filter: int, position: int, weights: Any) -> tuple[int, in
     """Write an output pixel's normalised weights; return its first source pixel and their count."""
     low, high = _find_reach(axis, filter, position)
     first, end = max(low, 0), min(high, axis.source)
-    if filter <= Filter.BICUBIC:
+    if filter <= Filter.LANCZOS:
         low, high = first, end
     scale, total = axis.source / axis.scaled, 0.0
     for pixel in range(low, high):

@@ -127,7 +127,8 @@ def autocontrast(frame: Any, settings: Any) -> int:
 def _to_level(value: Any, element: Any) -> Any:
     if has_levels(element):
         return np.int64(value)
-    return np.int64(clip(single(value), element) * single(255.999)) & 255
+    # Outside 0..1 the levels wrap around, as they do in torchvision.
+    return np.int64(least(single(1e9), most(single(-1e9), value * single(255.999)))) & 255
 
 
 @helper

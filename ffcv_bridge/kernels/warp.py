@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.kernels.frame import Status
-from ffcv_bridge.kernels.intrinsics import copy_bytes, pointer
+from ffcv_bridge.kernels.intrinsics import copy_bytes, multiply_add, pointer
 from ffcv_bridge.kernels.jit import Element, helper, inlined, kernel
 from ffcv_bridge.kernels.lanes import add_weighted, load_lanes, store_lanes, zero_lanes
 from ffcv_bridge.kernels.pixels import least, most, single
@@ -29,6 +29,14 @@ class Rim(IntEnum):
     HARD = 0  # Pillow: a pixel whose centre is inside sees only the image.
     SOFT = 1  # Taps that fall outside see the fill.
     MASKED = 2  # torchvision: they see black, and the result is then blended with the fill.
+
+
+class Rounding(IntEnum):
+    """Whose arithmetic decides for a position just between two pixels."""
+
+    PILLOW = 0  # Adds up steps and floors: in 16.16 fixed point if it turns, or else in float64.
+    TORCH = 1  # Scales to -1..1 and back in float32, and rounds half to even.
+    OPENCV = 2  # Rounds half to even.
 
 
 @inlined
@@ -67,28 +75,52 @@ def _find_nearest(indices: Any, count: int, step: float, start: float, floors: b
         indices[x] = np.int32(np.floor(position) if floors else np.rint(position - 0.5))
 
 
+@helper
+def _find_on_grid(indices: Any, frame: Any, y: int, first: int, length: int, fuses: bool) -> None:
+    """As torch's `grid_sample` finds them, for the row of the map that starts at value `first`."""
+    a, b, c = frame.values[first], frame.values[first + 1], frame.values[first + 2]
+    count, height, half = frame.x.size, frame.y.size, single(length / 2)
+    c = single(c + (a * count + b * height - length) / 2) / half
+    a, b, down = single(a) / half, single(b) / half, single(y - (height - 1) / 2)
+    for x in range(count):
+        across = single(np.int32(x)) - single((count - 1) / 2)
+        share = (multiply_add(down, b, across * a) if fuses else down * b + across * a) + c
+        position = multiply_add(share + single(1), half, single(-0.5))
+        indices[x] = np.int32(np.rint(_tame(position)))
+
+
 @inlined
 def _is_below(index: int, end: int) -> bool:
     """`0 <= index < end`, in one comparison."""
     return np.uint64(np.int64(index)) < np.uint64(end)  # type: ignore[return-value]
 
 
-@kernel(touches_pixels=True, as_pillow=int, edge=int, fill=int)
+@kernel(touches_pixels=True, rounding=int, fuses=int, edge=int, fill=int)
 def warp_nearest(frame: Any, settings: Any) -> int:
-    """Rounding: Pillow floors, in 16.16 fixed point if it turns. Others round half to even."""
     canvas, across, down = _start(frame, 1)
     if not canvas:
         return Status.OUT_OF_MEMORY
     a, b, c, d, e, f = _read_map(frame)
-    if settings.as_pillow and (b or d):
+    as_pillow = settings.rounding == Rounding.PILLOW
+    if as_pillow and (b or d):
         a, b, c = _quantise(a), _quantise(b), _quantise(c)
         d, e, f = _quantise(d), _quantise(e), _quantise(f)
     columns, rows, count = pointer(across, np.int32), pointer(down, np.int32), frame.x.size
     pixels, stride, size = frame.pixels, frame.stride, frame.pixel_size
     height, width, edge, fill = frame.y.source, frame.x.source, settings.edge, settings.fill
     for y in range(frame.y.size):
-        _find_nearest(columns, count, a, b * y + c, settings.as_pillow != 0)
-        _find_nearest(rows, count, d, e * y + f, settings.as_pillow != 0)
+        if settings.rounding == Rounding.TORCH:
+            _find_on_grid(columns, frame, y, 2, width, settings.fuses != 0)
+            _find_on_grid(rows, frame, y, 5, height, settings.fuses != 0)
+        elif as_pillow and not (b or d):
+            position = c
+            for x in range(count if y == 0 else 0):
+                columns[x], position = np.int32(np.floor(_tame(position))), position + a
+            _find_nearest(rows, count, 0.0, f, True)
+            f += e
+        else:
+            _find_nearest(columns, count, a, b * y + c, as_pillow)
+            _find_nearest(rows, count, d, e * y + f, as_pillow)
         for x in range(count if edge != Edge.CONSTANT else 0):
             rows[x], columns[x] = fold(rows[x], height, edge), fold(columns[x], width, edge)
         for x in range(count):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from ffcv_bridge.adapters.base import Adapter, Declined, Given
-from ffcv_bridge.adapters.calls import Call, Promise
+from ffcv_bridge.adapters.calls import Call, Converting, Promise
 from ffcv_bridge.adapters.descriptions import Choice, Reading, is_pointwise
 from ffcv_bridge.adapters.reading import find_choice, read_transform
 from ffcv_bridge.adapters.registry import find_adapter
@@ -106,7 +106,7 @@ def _infer_each_sample(draft: Draft, node: Node, source: Step, adapter: Adapter)
 
     draws = not is_pointwise(descriptions)
     call = Call(adapter.isolate(node.transform), offer.conversion, options.promise, draws)
-    action = EachSample(call, offer.is_as_is, None if reason else descriptions, reason)
+    action = EachSample(call, offer.is_as_is, None if reason else descriptions, reason, node.draws)
     return draft.add(node, source, action, after, lambda: results, offer.describe())
 
 
@@ -135,11 +135,9 @@ def _infer_members(draft: Draft, node: Node, source: Step, given: Form, after: F
     The others pass it by as they are, so this works only where no member changes the form.
     """
     choice, held = find_choice(node.transform), source.form
-    if (
-        choice is None
-        or choice.count * len(choice.options) > _MOST_MEMBERS
-        or choice.count > MOST_PICKS
-    ):
+    if choice is None or choice.count * len(choice.options) > _MOST_MEMBERS:
+        return None
+    if choice.count > MOST_PICKS:
         return None
     is_held_so = (held.kind == "tensor", held.layout) == (given.kind == "tensor", given.layout)
     if not (is_held_so and held.fits_kernels and not held.is_rescaled and _is_like(after, given)):
@@ -163,6 +161,8 @@ def _list_members(node: Node, choice: Choice, given: Form) -> Iterator[Node]:
         draws = *node.draws, Draw(node.name, bare, node.salt, turn, number)
         members = [each for member in option for each in take_apart(member, Options())]
         for place, (transform, options, _) in enumerate(members):
+            if options.input not in (None, given.kind):
+                transform = Converting(transform, options.input)
             options = replace(options, input=given.kind, per_sample=True)
             member = *node.member, turn, number, place
             yield replace(node, transform=transform, options=options, draws=draws, member=member)

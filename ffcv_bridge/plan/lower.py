@@ -1,11 +1,13 @@
 """The third pass: fuses runs of steps into tasks, and decides where each runs."""
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ffcv_bridge.adapters.base import Declined
 from ffcv_bridge.adapters.calls import Call, Chain
 from ffcv_bridge.adapters.samples import Conversion, find_kind, to_array
 from ffcv_bridge.kernels.machine import Program
@@ -61,6 +63,11 @@ def lower(
     }
     reasons: dict[Step, str] = {}
     units: list[Unit] = []
+
+    def duplicate(number: int) -> int:
+        units.append(Unit(Duplicate(), "stage", (number,), next(spare_numbers)))
+        return units[-1].writes
+
     runs = _fuse(steps, uses, reasons)
     while runs:
         run = runs.pop(0)
@@ -76,14 +83,19 @@ def lower(
         for members, task, place in _make_tasks(run, gathered, reasons, context, resources):
             source = members[0].source
             reads = () if source is None else (numbers.get(source, -1),)
-            if reads and uses[source] > 1 and not isinstance(task, RunProgram):
-                units.append(Unit(Duplicate(), "stage", reads, next(spare_numbers)))
-                reads = (units[-1].writes,)
-            if (draws := members[0].node.draws) and run.builder is None:
+            draws = () if run.builder else getattr(members[0].action, "draws", ())
+            is_shared = uses[source] > 1 and not isinstance(task, RunProgram)
+            # Drawn samples are put back in place, and what the user's code returns may be its own.
+            if reads and (is_shared or (draws and source and isinstance(source.action, Ready))):
+                reads = (duplicate(reads[0]),)
+            if draws:
                 picks = [(Program([draw_picks(d.choice, d.salt)]), d.turn, d.option) for d in draws]
                 task = RunOnDrawn(task, picks)
             units.append(Unit(task, place, reads, numbers[members[-1]]))
-    return Lowered(units, [numbers.get(step, -1) for step in outputs], reasons)
+    results: list[int] = []
+    for number in (numbers.get(step, -1) for step in outputs):
+        results.append(duplicate(number) if number in results else number)
+    return Lowered(units, results, reasons)
 
 
 def _take_branches(run: _Run, later: list[_Run], uses: Counter[Any]) -> list[_Run]:
@@ -117,7 +129,7 @@ def _fuse(steps: Sequence[Step], uses: Counter[Any], reasons: dict[Step, str]) -
             assert source is not None
             reasons[step] = action.reason or f"its input is a {source.form}"
             is_python = previous is not None and previous.builder is None
-            joins = is_python and source.node.draws == node.draws
+            joins = is_python and getattr(source.action, "draws", ()) == action.draws
             run = previous if previous and joins else _Run([])
         if not run.steps:
             runs.append(run)
@@ -134,15 +146,16 @@ def _compile(step: Step, previous: _Run | None) -> _Run | None:
     if action.descriptions is None:
         return None
     reading: Sequence[Any] = action.descriptions
-    for draw in reversed(node.draws):
+    for draw in reversed(action.draws):
         reading = [Drawn(draw, reading)]
     runs = [previous]
     if source.form.fits_kernels:
         runs.append(_Run([], ProgramBuilder.start_from(source.node.site, source.form)))
     for run in runs:
         if run and run.builder and run.builder.can_add(reading):
-            run.builder.add(reading, node.site, node.salt, action.call)
-            return run
+            with contextlib.suppress(Declined):  # Inside choices, it may need too many draws.
+                run.builder.add(reading, node.site, node.salt, action.call)
+                return run
     return None
 
 

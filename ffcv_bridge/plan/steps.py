@@ -8,7 +8,7 @@ from ffcv_bridge.adapters.calls import Call
 from ffcv_bridge.adapters.descriptions import Description
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.plan.forms import Form
-from ffcv_bridge.plan.read import Node
+from ffcv_bridge.plan.read import Draw, Node
 from ffcv_bridge.runtime.job import Task
 
 # Where a task runs: on its stage's thread, spread over threads or workers, or on the caller's.
@@ -39,6 +39,7 @@ class EachSample:
     takes_as_is: bool  # Whether its conversion only restores what the step before returned.
     descriptions: tuple[Description, ...] | None
     reason: str | None  # Why it is not described.
+    draws: tuple[Draw, ...] = ()  # What a sample must draw to go through it.
 
 
 @dataclass(eq=False)

@@ -45,8 +45,6 @@ class Epoch(Iterator[tuple[Any, ...]]):
     damaged sample is an error.
     """
 
-    loader: Any  # Kept alive, as its threads and workers end with it.
-
     def __init__(
         self,
         schedule: Schedule,
@@ -56,7 +54,9 @@ class Epoch(Iterator[tuple[Any, ...]]):
         batches_ahead: int,
         progress: Progress,
         on_damage: Callable[[int, DataError], None] | None,
+        owner: object,
     ) -> None:
+        self._owner = owner  # Kept alive, as the threads and workers end with it.
         self._schedule, self._resources = schedule, resources
         self._progress, self._on_damage = progress, on_damage
         self._waiting = deque(enumerate(batches))

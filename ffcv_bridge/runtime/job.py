@@ -34,11 +34,16 @@ class Job:
     damaged: dict[int, DataError] = field(default_factory=dict)  # By row.
     shared_states: dict[int, Any] = field(default_factory=dict)  # By the id of the operation.
 
-    def spread(self, work: Callable[[slice], Any], finish: Callable[[list[Any]], Any]) -> Pending:
+    def spread(
+        self,
+        work: Callable[[slice], Any],
+        finish: Callable[[list[Any]], Any],
+        most_parts: int | None = None,
+    ) -> Pending:
         """Start `work` on an equal share of the rows in each thread."""
         threads = self.resources.threads
         count = len(self.indices)
-        parts = min(threads.count, count)
+        parts = min(threads.count, count, most_parts or count)
         edges = [count * part // parts for part in range(parts + 1)]
 
         def start(rows: slice) -> Future[Any]:

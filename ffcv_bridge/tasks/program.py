@@ -1,5 +1,6 @@
 """The task that takes each sample through a run of kernels, on all threads."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -21,6 +22,7 @@ from ffcv_bridge.plan.forms import Form
 from ffcv_bridge.runtime.job import Job, Pending, Task
 from ffcv_bridge.runtime.slots import Slot
 
+_BYTES_PER_PART = 1 << 20  # Handing a thread less takes longer than the work itself.
 _REMEDIES = {
     Status.CROP_TOO_LARGE: (
         "is smaller than the crop, at {height} x {width} pixels. "
@@ -155,9 +157,15 @@ class Output:
     channels: int
     dtype: Any
     interleaved: bool
+    size: tuple[int, int] | None  # None if it takes a dry run to find out.
 
     def make_room(self, job: Job, results: np.ndarray) -> Any:
         """Give each result a destination. Returns the batch, or a list if sizes differ."""
+        if self.size is not None:
+            length = math.prod(self.size) * self.channels * self.dtype.itemsize
+            memory = job.resources.buffers.take_bytes(len(results) * length)
+            results["destination"] = memory.ctypes.data + length * np.arange(len(results))
+            return self._view(memory, 0, len(results), *self.size)
         sizes = np.stack([results["height"], results["width"]], axis=1)
         if (failed := sizes[:, 0] == 0).any():  # They fail before they come to be stored.
             sizes[failed] = (1, 1) if failed.all() else sizes[~failed][0]
@@ -192,7 +200,8 @@ class RunProgram:
         frames["key"], frames["quantile"] = job.keys, self.quantile
         frames["results"] = results.ctypes.data + results.strides[0] * np.arange(len(frames))
         sources = self.source.point_at(job, frames, *inputs)
-        self.program.rehearse(frames)
+        if not all(each.size for each in self.outputs):
+            self.program.rehearse(frames)
         batches = [each.make_room(job, results[:, n]) for n, each in enumerate(self.outputs)]
 
         def run_rows(rows: slice) -> Any:
@@ -211,7 +220,9 @@ class RunProgram:
                     raise self._explain_failure(job.indices[row], frames[row])
             return batches[0] if len(batches) == 1 else tuple(batches)
 
-        return job.spread(run_rows, finish)
+        pixels = int(frames["stride"] @ frames["y"]["source"])
+        pixels += sum(getattr(batch, "nbytes", 0) for batch in batches)
+        return job.spread(run_rows, finish, most_parts=2 + pixels // _BYTES_PER_PART)
 
     def _explain_failure(self, index: int, frame: np.void) -> TransformError:
         remedy = _REMEDIES[Status(frame["status"])]

@@ -50,13 +50,13 @@ CATALOGUE = []
 TIES = 0.02  # A position just between two pixels may take either, as float32 falls.
 
 
-def torchvision(group, name, *arguments, levels=(0, 0, 0), strays=0.0, only=None, **keywords):
+def torchvision(group, name, *arguments, levels=(0, 0, 0), only=None, **keywords):
     """`levels` are for PIL images, uint8 tensors and float tensors. None leaves one out."""
     for library, module in (("v1", T), ("v2", v2)):
         for form, most in zip(("pil", "uint8", "float"), levels, strict=True):
             if most is not None and (library, form) != only:
                 build = partial(getattr(module, name), *arguments, **keywords)
-                CATALOGUE.append(Case(group, library, form, build, most, strays * (form != "pil")))
+                CATALOGUE.append(Case(group, library, form, build, most))
 
 
 def in_timm(group, cls, *arguments, levels=0, form="pil", **keywords):
@@ -94,6 +94,7 @@ for cls in (A.RandomCrop, A.CenterCrop):
     albumentations(GROUP, cls, 40, 45, pad_if_needed=True, pad_position="random", fill=ORANGE)
 for mode, position in enumerate(("center", "top_left", "top_right", "bottom_left", "bottom_right")):
     albumentations(GROUP, A.PadIfNeeded, 50, 71, position=position, border_mode=mode, fill=7)
+albumentations(GROUP, A.Pad, (1, 2, 3, 4), fill=ORANGE)
 albumentations(GROUP, A.PadIfNeeded, None, None, 16, 7)
 
 GROUP = "Resizes"
@@ -101,6 +102,8 @@ for mode in (BILINEAR, BICUBIC):
     torchvision(GROUP, "Resize", (40, 56), mode, levels=ROUNDED)
     torchvision(GROUP, "Resize", 30, mode, max_size=36, levels=ROUNDED)
     torchvision(GROUP, "RandomResizedCrop", 33, interpolation=mode, levels=ROUNDED)
+for mode in (NEAREST, InterpolationMode.LANCZOS):
+    torchvision(GROUP, "RandomResizedCrop", (45, 36), interpolation=mode, levels=(0, None, None))
 torchvision(GROUP, "Resize", (40, 56), antialias=False, levels=(None, 1, HAIR))
 torchvision(GROUP, "Resize", 35, BICUBIC, antialias=False, levels=(None, None, HAIR))
 in_timm(GROUP, timm.RandomResizedCropAndInterpolation, (33, 40), interpolation="random")
@@ -118,11 +121,15 @@ for cls in (A.SmallestMaxSize, A.LongestMaxSize):
 
 GROUP = "Rotation, shear and shift, nearest"
 AFFINE = {"degrees": 40, "translate": (0.1, 0.2), "scale": (0.7, 1.4), "shear": (-9, 20, -15, 5)}
-torchvision(GROUP, "RandomRotation", 180, strays=TIES)
-torchvision(GROUP, "RandomRotation", 50, expand=True, fill=1, strays=TIES)
-torchvision(GROUP, "RandomRotation", (90, 90), expand=True, levels=(0, None, None))
-torchvision(GROUP, "RandomAffine", **AFFINE, center=(3, 5), strays=TIES)
-torchvision(GROUP, "RandomAffine", 0, (0.3, 0.3), (0.5, 2), strays=TIES)
+torchvision(GROUP, "RandomRotation", 180)
+torchvision(GROUP, "RandomRotation", 50, expand=True, fill=1)
+torchvision(GROUP, "RandomRotation", (90, 90), expand=True)
+torchvision(GROUP, "RandomAffine", **AFFINE, center=(3, 5))
+torchvision(GROUP, "RandomAffine", 0, (0.3, 0.3), (0.5, 2))
+for scale in (0.5, 0.8, 1.2, 1.5):  # These put whole rows just between two pixels.
+    torchvision(GROUP, "RandomAffine", 0, scale=(scale, scale))
+torchvision(GROUP, "RandomAffine", 0, shear=(45, 45))
+torchvision(GROUP, "RandomRotation", (90, 90))
 albumentations(GROUP, A.Rotate, 90, cv2.INTER_NEAREST, cv2.BORDER_REFLECT_101, strays=TIES)
 
 GROUP = "Rotation, shear and shift, interpolated"
@@ -187,8 +194,7 @@ for fill in (0, ORANGE, "random", "random_uniform"):
 albumentations(GROUP, A.CoarseDropout, (2, 5), (3, 12), (2, 40))
 
 GROUP = "torchvision's policies"
-# Each operation is a step. Magnitudes such as 0.09 put whole rows just between two pixels.
-torchvision(GROUP, "RandAugment", 1, 13, levels=(0, 1, None), strays=0.1)
+torchvision(GROUP, "RandAugment", 1, 13, levels=(0, 1, None))
 torchvision(GROUP, "RandAugment", 1, 20, interpolation=BILINEAR, fill=9, levels=(1, 1, None))
 torchvision(
     GROUP, "TrivialAugmentWide", interpolation=BILINEAR, levels=(1, 1, HAIR), only=("v1", "float")

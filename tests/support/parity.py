@@ -21,7 +21,10 @@ COLUMNS = {"pil": "PIL", "uint8": "uint8 tensors", "float": "float tensors", "ar
 
 @cache
 def list_images(form, channels):
-    """Photos, noise, a flat image, and some that are smaller than any crop."""
+    """Photos, noise, a flat image, and some that are smaller than any crop.
+
+    One of the floats is outside 0..1.
+    """
     random = np.random.default_rng(0)
     images = [skimage.data.astronaut()[:390:3, 100:400:3], skimage.data.chelsea()[::7, ::5]]
     images += [
@@ -30,7 +33,9 @@ def list_images(form, channels):
     ]
     images.append(np.full((25, 22, 3), 200, np.uint8))
     images = [np.ascontiguousarray(image[:, :, :channels]) for image in images]
-    return [image / np.float32(255) for image in images] if form == "float" else images
+    if form != "float":
+        return images
+    return [*(image / np.float32(255) for image in images), images[3] / np.float32(160) - 0.3]
 
 
 def make_duel(transform, form, channels=3):

@@ -154,7 +154,7 @@ class ProgramBuilder:
             self._emit(store.store_pixels())
         self._lower_paints(Lowering(partial(lower_paint, dtype=dtype, planar=planar)))
         stored = dtype if is_tensor else to_numpy_dtype(dtype)
-        return Output(self._view.channels, stored, is_tensor and not planar)
+        return Output(self._view.channels, stored, is_tensor and not planar, self._view.size)
 
     def _make_task(self, outputs: list[Output]) -> RunProgram:
         code, source = self._code, self._source

@@ -77,13 +77,28 @@ def lower_effect(description: d.Description, view: View, salt: int) -> list[Inst
 
 def _lower_warp(description: d.Warp, view: View) -> Instruction:
     border = description.border
-    outside = {"edge": Edge[border.mode.upper()], "fill": view.make_pixel(border.fill)}
+    outside: dict[str, Any] = {
+        "edge": Edge[border.mode.upper()],
+        "fill": view.make_pixel(border.fill),
+    }
     if description.filter == "nearest":
-        return warp.warp_nearest(as_pillow=description.rim == "hard", **outside)  # type: ignore[arg-type]
+        rounding = warp.Rounding[description.rounding.upper()]
+        fuses = rounding == warp.Rounding.TORCH and _torch_fuses_products()
+        return warp.warp_nearest(rounding=rounding, fuses=fuses, **outside)
     if view.channels > LANES:
         raise Declined(f"its input has {view.channels} channels")
     kernel = warp.warp_bilinear if description.filter == "bilinear" else warp.warp_bicubic
-    return kernel(rim=warp.Rim[description.rim.upper()], element=view.element, **outside)  # type: ignore[arg-type]
+    return kernel(rim=warp.Rim[description.rim.upper()], element=view.element, **outside)
+
+
+@cache
+def _torch_fuses_products() -> bool:
+    """Ask the installed torch how it multiplies a grid by a matrix, which depends on the CPU."""
+    random = np.random.default_rng(0)
+    grid, matrix = (random.random(shape, np.float32) for shape in [(1, 999, 3), (1, 3, 2)])
+    products = grid[0] * matrix[0, :, 0]
+    result = torch.from_numpy(grid).bmm(torch.from_numpy(matrix))[0, :, 0].numpy()
+    return not np.array_equal(result, products[:, 0] + products[:, 1] + products[:, 2])
 
 
 def lower_paint(

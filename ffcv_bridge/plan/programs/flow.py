@@ -9,6 +9,7 @@ import numpy as np
 
 from ffcv_bridge.adapters import descriptions as d
 from ffcv_bridge.adapters.base import Declined
+from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH
 from ffcv_bridge.kernels import control, geometry
 from ffcv_bridge.kernels.frame import MOST_PICKS
 from ffcv_bridge.kernels.jit import Instruction
@@ -69,6 +70,7 @@ class Lowering:
         for number, description in enumerate(reading):
             more, view = self._lower(description, view, hash_name(salt, number))
             instructions += more
+            view = replace(view, size=_find_size(description, view.size))
         return instructions, view
 
     def _lower(self, description: Any, view: View, salt: int) -> Code:
@@ -128,7 +130,7 @@ class Lowering:
         Each takes over what is pending in the view, and renders it only if they end up unlike.
         """
         codes = [self.lower(each, view, hash_name(salt, n)) for n, each in enumerate(options)]
-        if len({replace(end, is_fresh=False) for _, end in codes}) > 1:
+        if len({replace(end, is_fresh=False, size=None) for _, end in codes}) > 1:
             renderings = [end.render() for _, end in codes]
             codes = [(a[0] + b[0], b[1]) for a, b in zip(codes, renderings, strict=True)]
         ends = [end for _, end in codes]
@@ -144,7 +146,9 @@ class Lowering:
         starts = [
             edge if code else edges[-1] for (code, _), edge in zip(codes, edges, strict=False)
         ]
-        return instructions, starts, replace(ends[0], is_fresh=all(end.is_fresh for end in ends))
+        size = ends[0].size if len({end.size for end in ends}) == 1 else None
+        view = replace(ends[0], is_fresh=all(end.is_fresh for end in ends), size=size)
+        return instructions, starts, view
 
 
 def _make_room_for(border: d.Border | None, view: View) -> Code:
@@ -155,3 +159,13 @@ def _make_room_for(border: d.Border | None, view: View) -> Code:
         instructions, view = ([], view) if fits else view.render()
         view.spread(border.fill)
     return instructions, replace(view, is_fresh=False, border=border or view.border)
+
+
+def _find_size(description: Any, size: tuple[int, int] | None) -> tuple[int, int] | None:
+    """The size after a description, if it is known. A choice has already worked out its own."""
+    match description:
+        case d.Crop(d.Box(height, width)) | d.Resize(height, width) | d.Warp(height, width):
+            if isinstance(height, int) and isinstance(width, int):
+                return height, width
+            return size if height is HEIGHT and width is WIDTH else None
+    return None if isinstance(description, d.RandomWindow) else size

@@ -30,6 +30,7 @@ class View:
     is_fresh: bool = True  # It is just its source.
     resampling: d.Resampling | None = None
     border: d.Border | None = None
+    size: tuple[int, int] | None = None  # If it is the same for all samples.
 
     def spread(self, values: tuple[float, ...]) -> np.ndarray:
         """Return one of the values for each channel."""
