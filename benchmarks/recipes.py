@@ -1,5 +1,6 @@
 """The pipelines that are measured, as their libraries' users write them for a Dataset."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 import torchvision.transforms as T
 from albumentations.pytorch import ToTensorV2
+from PIL import ImageFilter
 from timm.data import create_transform
 from torchvision.transforms import v2
 
@@ -72,6 +74,25 @@ def simclr():
     )
 
 
+def blur_with_pillow(image):
+    return image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2)))
+
+
+def moco():
+    """One view of MoCo v2, whose blur is a function of its own, and so stays in Python."""
+    return T.Compose(
+        [
+            T.RandomResizedCrop(224, scale=(0.2, 1.0)),
+            T.RandomApply([T.ColorJitter(0.4, 0.4, 0.4, 0.1)], p=0.8),
+            T.RandomGrayscale(p=0.2),
+            T.RandomApply([blur_with_pillow], p=0.5),
+            T.RandomHorizontalFlip(),
+            T.ToTensor(),
+            T.Normalize(MEAN, STD),
+        ]
+    )
+
+
 def albu():
     return A.Compose(
         [
@@ -105,6 +126,7 @@ RECIPES = {
     "evaluation": Recipe(evaluation, evaluation_in_ffcv),
     "deit": Recipe(deit),
     "simclr": Recipe(simclr, views=2),
+    "moco": Recipe(moco),
     "albu": Recipe(albu),
     "cifar": Recipe(cifar, cifar_in_ffcv, small=True),
 }

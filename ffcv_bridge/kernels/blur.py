@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.kernels.frame import Status
-from ffcv_bridge.kernels.intrinsics import copy_bytes, multiply_add, pointer
+from ffcv_bridge.kernels.intrinsics import copy_bytes, pointer, size_of
 from ffcv_bridge.kernels.jit import Element, helper, inlined, kernel
-from ffcv_bridge.kernels.pixels import find_row, single, to_whole
+from ffcv_bridge.kernels.lanes import ROW_LANES, add_weighted, load_lanes, store_lanes, zero_lanes
+from ffcv_bridge.kernels.pixels import single
+from ffcv_bridge.kernels.render import own_source
 from ffcv_bridge.kernels.scratch import (
     BETWEEN_PASSES,
     STRIPS,
@@ -24,16 +26,15 @@ _SIGMAS = 5.8  # Further out, a weight is lost in float32.
 
 @helper
 def _weigh_gaussian(frame: Any, slot: int, sigma: float, size: float) -> tuple[int, int]:
-    """Return the address of the weights from the middle outwards, and the radius."""
+    """Return the address of the weights, and the radius."""
     radius = int(min(size // 2, _SIGMAS * sigma))
-    memory = reserve(frame, slot, 4 * (radius + 1))
+    memory = reserve(frame, slot, 4 * (2 * radius + 1))
     if memory:
-        weights, total = pointer(memory, np.float32), 1.0
-        weights[0] = 1
-        for i in range(1, radius + 1):
-            weights[i] = math.exp(-0.5 * (i / sigma) ** 2)
-            total += 2.0 * weights[i]
-        for i in range(radius + 1):
+        weights, total = pointer(memory, np.float32), 0.0
+        for i in range(2 * radius + 1):
+            weights[i] = math.exp(-0.5 * ((i - radius) / sigma) ** 2)
+            total += weights[i]
+        for i in range(2 * radius + 1):
             weights[i] /= total
     return memory, radius
 
@@ -48,40 +49,41 @@ def _extend(row: Any, width: int, channels: int, margin: int, edge: int) -> None
                 row[x * channels + channel] = row[source * channels + channel]
 
 
+@inlined
+def _weigh_rows(out: int, to: Any, rows: Any, element: Any, taps: Any, length: int) -> None:
+    """Sum the rows at the addresses in `rows`. `to` and `element` are zeros of the two types."""
+    weights, radius = pointer(taps[0], np.float32), taps[1]
+    for i in range(0, length, ROW_LANES):
+        total = zero_lanes(ROW_LANES)
+        for tap in range(2 * radius + 1):
+            values = load_lanes(ROW_LANES, rows[tap] + i * size_of(element), element)
+            total = add_weighted(total, values, weights[tap])
+        store_lanes(out + i * size_of(to), total, to, 0.5)
+
+
 @kernel(touches_pixels=True, element=Element)
 def blur_gaussian(frame: Any, settings: Any) -> int:
     """Values: sigma, the filter's height and width. Rounding: once, at the end."""
     element, height, channels = settings.element, frame.y.size, frame.channels
     length, stride = frame.x.size * channels, frame.x.size * frame.pixel_size
-    taps_y, radius_y = _weigh_gaussian(frame, TAPS_Y, frame.values[0], frame.values[1])
-    taps_x, radius_x = _weigh_gaussian(frame, TAPS_X, frame.values[0], frame.values[2])
-    margin = radius_x * channels
-    canvas, strip = reserve_canvas(frame, height * stride), reserve(frame, STRIPS, 4 * length)
+    taps_y = _weigh_gaussian(frame, TAPS_Y, frame.values[0], frame.values[1])
+    taps_x = _weigh_gaussian(frame, TAPS_X, frame.values[0], frame.values[2])
+    margin = taps_x[1] * channels
     between = reserve(frame, BETWEEN_PASSES, 4 * (length + 2 * margin))
-    if not (canvas and strip and between and taps_y and taps_x):
+    addresses = reserve(frame, STRIPS, 16 * max(taps_y[1], taps_x[1]) + 8)
+    canvas = reserve_canvas(frame, height * stride) if own_source(frame) else 0
+    if not (canvas and addresses and between and taps_y[0] and taps_x[0]):
         return Status.OUT_OF_MEMORY
-    down, across = pointer(between + 4 * margin, np.float32), pointer(strip, np.float32)
+    rows, line = pointer(addresses, np.int64), between + 4 * margin
     for y in range(height):
-        row, weight = find_row(frame, y, element), pointer(taps_y, np.float32)[0]
-        for i in range(length):
-            down[i] = single(row[i]) * weight
-        for tap in range(1, radius_y + 1):
-            above = find_row(frame, fold(y - tap, height, Edge.REFLECT.value), element)
-            below = find_row(frame, fold(y + tap, height, Edge.REFLECT.value), element)
-            weight = pointer(taps_y, np.float32)[tap]
-            for i in range(length):
-                down[i] = multiply_add(single(above[i]) + single(below[i]), weight, down[i])
-        _extend(down, frame.x.size, channels, radius_x, Edge.REFLECT.value)
-        weight = pointer(taps_x, np.float32)[0]
-        for i in range(length):
-            across[i] = down[i] * weight
-        for tap in range(1, radius_x + 1):
-            weight, shift = pointer(taps_x, np.float32)[tap], tap * channels
-            for i in range(length):
-                across[i] = multiply_add(down[i - shift] + down[i + shift], weight, across[i])
-        out = pointer(canvas + y * stride, element)
-        for i in range(length):
-            out[i] = to_whole(across[i], element)
+        for tap in range(2 * taps_y[1] + 1):
+            row = fold(y + tap - taps_y[1], height, Edge.REFLECT.value)
+            rows[tap] = frame.pixels + row * frame.stride
+        _weigh_rows(line, single(0), rows, element, taps_y, length)
+        _extend(pointer(line, np.float32), frame.x.size, channels, taps_x[1], Edge.REFLECT.value)
+        for tap in range(2 * taps_x[1] + 1):
+            rows[tap] = between + 4 * tap * channels
+        _weigh_rows(canvas + y * stride, element, rows, single(0), taps_x, length)
     adopt(frame, canvas, stride)
     return Status.OK
 

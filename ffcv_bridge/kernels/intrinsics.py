@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic as _intrinsic
 
 intrinsic: Callable[..., Any] = _intrinsic
-_literal_intrinsic: Callable[..., Any] = _intrinsic(prefer_literal=True)
+literal_intrinsic: Callable[..., Any] = _intrinsic(prefer_literal=True)
 
 BLOCK = 16  # Side of the square that `transpose_block` moves.
 
@@ -94,7 +94,7 @@ def copy_bytes(typing_context: Any, destination: Any, source: Any, count: Any) -
     return types.void(*[types.int64] * 3), generate
 
 
-@_literal_intrinsic
+@literal_intrinsic
 def weigh_rows(
     typing_context: Any, lanes: Any, out: Any, source: Any, stride: Any, taps: Any, bits: Any
 ) -> Any:

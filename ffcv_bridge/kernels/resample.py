@@ -12,15 +12,11 @@ from ffcv_bridge.kernels.frame import Status
 from ffcv_bridge.kernels.intrinsics import (
     BLOCK,
     call,
-    copy_bytes,
-    multiply_add,
     pointer,
-    size_of,
     transpose_block,
     weigh_rows,
 )
-from ffcv_bridge.kernels.jit import Element, helper, kernel
-from ffcv_bridge.kernels.lanes import LANES, add_weighted, load_lanes, store_lanes, zero_lanes
+from ffcv_bridge.kernels.jit import helper, kernel
 from ffcv_bridge.kernels.render import start_canvas
 from ffcv_bridge.kernels.scratch import (
     BETWEEN_PASSES,
@@ -30,7 +26,7 @@ from ffcv_bridge.kernels.scratch import (
     reserve,
     reserve_canvas,
 )
-from ffcv_bridge.kernels.taps import Filter, Weights, build_taps, find_span
+from ffcv_bridge.kernels.taps import Filter, build_taps, find_span
 from ffcv_bridge.kernels.view import adopt, is_blank, locate_source
 
 _STRIP = 32
@@ -129,52 +125,6 @@ def resample_view(frame: Any, settings: Any) -> int:
         return Status.OUT_OF_MEMORY
     adopt(frame, canvas, stride)
     return Status.OK
-
-
-@kernel(touches_pixels=True, filter=int, fill=int, element=Element)
-def resample_in_floats(frame: Any, settings: Any) -> int:
-    """As `resample_view`, but nothing is rounded or clipped until a uint8 result is stored."""
-    canvas, stride, out = start_canvas(frame, settings.fill)
-    if not canvas:
-        return Status.OUT_OF_MEMORY
-    if not is_blank(frame):
-        element, channels = settings.element, frame.channels
-        left, right = find_span(frame.x, settings.filter)
-        length, width = (right - left) * channels, frame.x.stop - frame.x.start
-        table_y, pitch_y, _ = build_taps(frame, TAPS_Y, frame.y, settings.filter, Weights.FLOAT)
-        table_x, pitch_x, _ = build_taps(frame, TAPS_X, frame.x, settings.filter, Weights.FLOAT)
-        between = reserve(frame, BETWEEN_PASSES, 4 * length)
-        finished = reserve(frame, STRIPS, width * frame.pixel_size)  # Lanes may run over its end.
-        if not (table_y and table_x and between and finished):
-            return Status.OUT_OF_MEMORY
-        for y in range(frame.y.stop - frame.y.start):
-            _sum_rows(
-                frame, pointer(between, np.float32), table_y + y * pitch_y, left, length, element
-            )
-            for x in range(width):
-                entry = table_x + x * pitch_x
-                first = between + 4 * channels * (pointer(entry, np.int32)[0] - left)
-                for channel in range(0, channels, LANES):
-                    total = zero_lanes()
-                    for tap in range(pointer(entry, np.int32)[1]):
-                        values = load_lanes(first + 4 * (tap * channels + channel), np.float32(0))
-                        total = add_weighted(total, values, pointer(entry, np.float32)[2 + tap])
-                    to = finished + (x * channels + channel) * size_of(element)
-                    store_lanes(to, total, element, 0.5)
-            copy_bytes(out + y * stride, finished, width * frame.pixel_size)
-    adopt(frame, canvas, stride)
-    return Status.OK
-
-
-@helper
-def _sum_rows(frame: Any, sums: Any, entry: int, left: int, length: int, element: Any) -> None:
-    for i in range(length):
-        sums[i] = 0
-    for tap in range(pointer(entry, np.int32)[1]):
-        row = pointer(locate_source(frame, pointer(entry, np.int32)[0] + tap, left), element)
-        weight = pointer(entry, np.float32)[2 + tap]
-        for i in range(length):
-            sums[i] = multiply_add(row[i], weight, sums[i])
 
 
 @kernel(touches_pixels=True, resizer=int)

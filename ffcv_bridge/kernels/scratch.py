@@ -43,12 +43,12 @@ def find_entry(frame: Any, slot: int) -> Any:
 def reserve(frame: Any, slot: int, size: int) -> int:
     """Return the address of `size` uninitialised bytes in `slot`, or 0 if memory ran out.
 
-    A vector may run over the end: a further cache line is there to be read and written.
+    A vector may run over the end: two more cache lines are there to be read and written.
     """
     entry = find_entry(frame, slot)
-    if entry[1] < size + 2 * _LINE:
+    if entry[1] < size + 3 * _LINE:
         _free(entry[0])
-        capacity = size + size // 4 + 2 * _LINE
+        capacity = size + size // 4 + 3 * _LINE
         entry[0] = _malloc(capacity)
         entry[1] = capacity if entry[0] else 0
     return (entry[0] + _LINE - 1) // _LINE * _LINE

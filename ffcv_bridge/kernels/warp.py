@@ -14,7 +14,7 @@ import numpy as np
 from ffcv_bridge.kernels.frame import Status
 from ffcv_bridge.kernels.intrinsics import copy_bytes, multiply_add, pointer
 from ffcv_bridge.kernels.jit import Element, helper, inlined, kernel
-from ffcv_bridge.kernels.lanes import add_weighted, load_lanes, store_lanes, zero_lanes
+from ffcv_bridge.kernels.lanes import PIXEL_LANES, add_weighted, load_lanes, store_lanes, zero_lanes
 from ffcv_bridge.kernels.pixels import least, most, single
 from ffcv_bridge.kernels.render import own_source
 from ffcv_bridge.kernels.scratch import TAPS_X, TAPS_Y, reserve, reserve_canvas
@@ -158,11 +158,11 @@ def _find_taps(table: int, count: int, step: float, start: float, taps: int, a: 
 @inlined
 def _sum_inside(corner: int, image: Any, taps: int, weights: Any, element: Any) -> Any:
     (_, stride, size, _, _), (down, across, count) = image, weights
-    total = zero_lanes()
+    total = zero_lanes(PIXEL_LANES)
     for j in range(taps):
-        line = zero_lanes()
+        line = zero_lanes(PIXEL_LANES)
         for i in range(taps):
-            values = load_lanes(corner + j * stride + i * size, element)
+            values = load_lanes(PIXEL_LANES, corner + j * stride + i * size, element)
             line = add_weighted(line, values, across[i * count])
         total = add_weighted(total, line, down[j * count])
     return total
@@ -172,17 +172,17 @@ def _sum_inside(corner: int, image: Any, taps: int, weights: Any, element: Any) 
 def _sum_at_rim(image: Any, corner: Any, taps: int, weights: Any, border: Any, element: Any) -> Any:
     (pixels, stride, size, height, width), (down, across, count) = image, weights
     rim, edge, fill = border
-    total, cover = zero_lanes(), single(0)
+    total, cover = zero_lanes(PIXEL_LANES), single(0)
     for j in range(taps):
         row = fold(corner[0] + j, height, edge)
         for i in range(taps if row >= 0 else 0):
             column, weight = fold(corner[1] + i, width, edge), down[j * count] * across[i * count]
             if column >= 0:
-                values = load_lanes(pixels + row * stride + column * size, element)
+                values = load_lanes(PIXEL_LANES, pixels + row * stride + column * size, element)
                 total, cover = add_weighted(total, values, weight), cover + weight
     if rim == Rim.MASKED:
-        total = add_weighted(zero_lanes(), total, cover)
-    return add_weighted(total, load_lanes(fill, element), single(1) - cover)
+        total = add_weighted(zero_lanes(PIXEL_LANES), total, cover)
+    return add_weighted(total, load_lanes(PIXEL_LANES, fill, element), single(1) - cover)
 
 
 @inlined
@@ -214,7 +214,7 @@ def _warp(frame: Any, taps: int, sharpness: float, border: Any, element: Any) ->
             elif -margin <= a * x + u < width + margin and -margin <= d * x + v < height + margin:
                 total = _sum_at_rim(image, (row, column), taps, weights, border, element)
             else:
-                total = load_lanes(fill, element)
+                total = load_lanes(PIXEL_LANES, fill, element)
             store_lanes(canvas + (y * count + x) * size, total, element, bias)
     adopt(frame, canvas, count * size)
     return Status.OK

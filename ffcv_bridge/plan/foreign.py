@@ -1,32 +1,25 @@
 """Inference for foreign transforms: what to hand them, and what comes back."""
 
-import contextlib
-import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
-from ffcv_bridge.adapters.base import Adapter, Declined, Given
-from ffcv_bridge.adapters.calls import Call, Converting, Promise
-from ffcv_bridge.adapters.descriptions import Choice, Reading, is_pointwise
-from ffcv_bridge.adapters.reading import find_choice, read_transform
+from ffcv_bridge.adapters.base import Declined, Given
+from ffcv_bridge.adapters.calls import Call, Promise
+from ffcv_bridge.adapters.descriptions import Reading, is_pointwise
+from ffcv_bridge.adapters.reading import read_transform
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import NATURAL_LAYOUT
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.kernels.frame import MOST_PICKS
 from ffcv_bridge.plan.agreement import Disagreement, check_reading
 from ffcv_bridge.plan.attempts import Attempt, choose_offer, keeps_unit_range
 from ffcv_bridge.plan.draft import Draft
 from ffcv_bridge.plan.forms import CPU, Form, guess_layout
-from ffcv_bridge.plan.read import Draw, Node, Options, take_apart
+from ffcv_bridge.plan.members import infer_members
+from ffcv_bridge.plan.read import Node
 from ffcv_bridge.plan.steps import EachSample, Step
 from ffcv_bridge.plan.trials import SAMPLES
 from ffcv_bridge.plan.whole_batch import infer_whole_batch
-
-_MOST_MEMBERS = (
-    64  # Times the turns. Each is a step, and each uncompiled one a trip to the workers.
-)
 
 
 def infer_foreign(draft: Draft, node: Node, source: Step) -> Step:
@@ -47,7 +40,7 @@ def infer_foreign(draft: Draft, node: Node, source: Step) -> Step:
             f"{node.site} works on samples, but the step before it does not return one array or "
             "tensor. Wrap it with per_sample=False."
         )
-    return _infer_each_sample(draft, node, source, adapter)
+    return _infer_each_sample(draft, node, source)
 
 
 def _look_at(draft: Draft, source: Step, is_for_tensors: bool) -> Step:
@@ -71,8 +64,8 @@ def _look_at(draft: Draft, source: Step, is_for_tensors: bool) -> Step:
     return source
 
 
-def _infer_each_sample(draft: Draft, node: Node, source: Step, adapter: Adapter) -> Step:
-    before, options = source.form, node.options
+def _infer_each_sample(draft: Draft, node: Node, source: Step) -> Step:
+    before, options, adapter = source.form, node.options, find_adapter(node.transform)
     attempt = choose_offer(draft.context, node, before, list(source.trial))
     offer = attempt.offer
     results = [attempt.results[number % len(attempt.results)] for number in range(SAMPLES)]
@@ -100,9 +93,11 @@ def _infer_each_sample(draft: Draft, node: Node, source: Step, adapter: Adapter)
         if reason is not None:  # The values are the same, and it is far quicker.
             return infer_whole_batch(draft, node, source, reason, takes_any_count=True)
 
-    if reason and is_separable and (last := _infer_members(draft, node, source, offer.form, after)):
-        last.form, last.make_trial = after, lambda: results
-        return last
+    if reason and is_separable:
+        last = infer_members(draft, node, source, offer.form, after, _infer_each_sample)
+        if last is not None:
+            last.form, last.make_trial = after, lambda: results
+            return last
 
     draws = not is_pointwise(descriptions)
     call = Call(adapter.isolate(node.transform), offer.conversion, options.promise, draws)
@@ -127,48 +122,3 @@ def _describe(node: Node, attempt: Attempt) -> Reading:
     if is_pointwise(descriptions) and node.draws:
         raise Declined("it is compiled only where every sample takes it")
     return descriptions
-
-
-def _infer_members(draft: Draft, node: Node, source: Step, given: Form, after: Form) -> Step | None:
-    """Make a step of each member of a choice, which only the samples that draw it go through.
-
-    The others pass it by as they are, so this works only where no member changes the form.
-    """
-    choice, held = find_choice(node.transform), source.form
-    if choice is None or choice.count * len(choice.options) > _MOST_MEMBERS:
-        return None
-    if choice.count > MOST_PICKS:
-        return None
-    is_held_so = (held.kind == "tensor", held.layout) == (given.kind == "tensor", given.layout)
-    if not (is_held_so and held.fits_kernels and not held.is_rescaled and _is_like(after, given)):
-        return None
-    last, mark = source, len(draft.steps)
-    with contextlib.suppress(PipelineError):
-        for member in _list_members(node, choice, given):
-            last = _infer_each_sample(draft, member, last, find_adapter(member.transform))
-            is_changed = not _is_like(last.form, given) or last.form.is_rescaled
-            if is_changed or not isinstance(last.action, EachSample):
-                break
-        else:
-            return None if last is source else last
-    del draft.steps[mark:]
-    return None
-
-
-def _list_members(node: Node, choice: Choice, given: Form) -> Iterator[Node]:
-    bare = replace(choice, options=())
-    for turn, (number, option) in itertools.product(range(choice.count), enumerate(choice.options)):
-        draws = *node.draws, Draw(node.name, bare, node.salt, turn, number)
-        members = [each for member in option for each in take_apart(member, Options())]
-        for place, (transform, options, _) in enumerate(members):
-            if options.input not in (None, given.kind):
-                transform = Converting(transform, options.input)
-            options = replace(options, input=given.kind, per_sample=True)
-            member = *node.member, turn, number, place
-            yield replace(node, transform=transform, options=options, draws=draws, member=member)
-
-
-def _is_like(one: Form, other: Form) -> bool:
-    names = "kind", "layout", "dtype", "device", "pil_mode", "tensor_class", "channels"
-    is_like = all(getattr(one, name) == getattr(other, name) for name in names)
-    return is_like and len(one.shape) == len(other.shape)

@@ -1,21 +1,19 @@
-"""The third pass: fuses runs of steps into tasks, and decides where each runs."""
+"""The third pass: makes a task of each run of steps, and decides where each runs."""
 
-import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ffcv_bridge.adapters.base import Declined
 from ffcv_bridge.adapters.calls import Call, Chain
 from ffcv_bridge.adapters.samples import Conversion, find_kind, to_array
 from ffcv_bridge.kernels.machine import Program
 from ffcv_bridge.plan.draft import Context
 from ffcv_bridge.plan.forms import CPU
-from ffcv_bridge.plan.programs.builder import ProgramBuilder
-from ffcv_bridge.plan.programs.flow import Drawn, draw_picks
-from ffcv_bridge.plan.steps import EachSample, Place, ReadImages, Ready, Step
+from ffcv_bridge.plan.fuse import Run, fuse, take_branches
+from ffcv_bridge.plan.programs.flow import draw_picks
+from ffcv_bridge.plan.steps import EachSample, Place, Ready, Step
 from ffcv_bridge.runtime.job import Task
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.slots import count_bytes
@@ -43,14 +41,6 @@ class Lowered:
     reasons: dict[Step, str]  # Why a foreign step is not compiled.
 
 
-@dataclass(eq=False)
-class _Run:
-    """Steps that follow each other with no branch between them, and that make one task."""
-
-    steps: list[Step]
-    builder: ProgramBuilder | None = None  # If they are compiled.
-
-
 def lower(
     steps: Sequence[Step], outputs: Sequence[Step], context: Context, resources: Resources
 ) -> Lowered:
@@ -68,10 +58,10 @@ def lower(
         units.append(Unit(Duplicate(), "stage", (number,), next(spare_numbers)))
         return units[-1].writes
 
-    runs = _fuse(steps, uses, reasons)
+    runs = fuse(steps, uses, reasons)
     while runs:
         run = runs.pop(0)
-        if branches := _take_branches(run, runs, uses):
+        if branches := take_branches(run, runs, uses):
             assert run.builder is not None
             ends = [(each.builder, each.steps[-1].form) for each in branches if each.builder]
             source, both = run.steps[0].source, next(spare_numbers)
@@ -98,69 +88,8 @@ def lower(
     return Lowered(units, results, reasons)
 
 
-def _take_branches(run: _Run, later: list[_Run], uses: Counter[Any]) -> list[_Run]:
-    """Take the compiled runs that branch from a compiled one out of `later`, to share its task."""
-    last = run.steps[-1]
-    branches = [each for each in later if each.builder and each.steps[0].source is last]
-    if run.builder is None or uses[last] == 1 or not branches:
-        return []
-    later[:] = [each for each in later if each not in branches]
-    if len(branches) < uses[last]:  # Something else needs the image as it is.
-        branches.append(_Run([last], ProgramBuilder.start_from(last.node.site, last.form)))
-    return branches
-
-
-def _fuse(steps: Sequence[Step], uses: Counter[Any], reasons: dict[Step, str]) -> list[_Run]:
-    runs: list[_Run] = []
-    open_runs: dict[Step | None, _Run] = {}  # By their last step.
-    for step in steps:
-        action, node, source = step.action, step.node, step.source
-        previous = open_runs.get(source) if uses[source] == 1 else None
-        if isinstance(action, Ready):
-            runs.append(_Run([step]))
-            if action.reason is not None:
-                reasons[step] = action.reason
-            continue
-        if isinstance(action, ReadImages):
-            run = _Run([], ProgramBuilder.start_reading(action, node.site, node.salt))
-        elif compiled := _compile(step, previous):
-            run = compiled
-        else:
-            assert source is not None
-            reasons[step] = action.reason or f"its input is a {source.form}"
-            is_python = previous is not None and previous.builder is None
-            joins = is_python and getattr(source.action, "draws", ()) == action.draws
-            run = previous if previous and joins else _Run([])
-        if not run.steps:
-            runs.append(run)
-        run.steps.append(step)
-        open_runs[step] = run
-    return runs
-
-
-def _compile(step: Step, previous: _Run | None) -> _Run | None:
-    """Add a step to the run of kernels before it or to a new one, if it can be, and return that."""
-    action, source, node = step.action, step.source, step.node
-    assert isinstance(action, EachSample)
-    assert source is not None
-    if action.descriptions is None:
-        return None
-    reading: Sequence[Any] = action.descriptions
-    for draw in reversed(action.draws):
-        reading = [Drawn(draw, reading)]
-    runs = [previous]
-    if source.form.fits_kernels:
-        runs.append(_Run([], ProgramBuilder.start_from(source.node.site, source.form)))
-    for run in runs:
-        if run and run.builder and run.builder.can_add(reading):
-            with contextlib.suppress(Declined):  # Inside choices, it may need too many draws.
-                run.builder.add(reading, node.site, node.salt, action.call)
-                return run
-    return None
-
-
 def _make_tasks(
-    run: _Run, gathered: set[Any], reasons: dict[Step, str], context: Context, resources: Resources
+    run: Run, gathered: set[Any], reasons: dict[Step, str], context: Context, resources: Resources
 ) -> Iterator[tuple[list[Step], Task, Place]]:
     steps = run.steps
     if run.builder is not None:

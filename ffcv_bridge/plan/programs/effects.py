@@ -12,7 +12,7 @@ from ffcv_bridge.adapters.dice import NORMAL_SHADES
 from ffcv_bridge.adapters.formulas import Value
 from ffcv_bridge.kernels import blend, blur, geometry, hue, paint, tones, warp
 from ffcv_bridge.kernels.jit import Instruction
-from ffcv_bridge.kernels.lanes import LANES
+from ffcv_bridge.kernels.lanes import PIXEL_LANES
 from ffcv_bridge.kernels.view import Edge
 from ffcv_bridge.plan.programs.terms import flatten, list_values, set_values
 from ffcv_bridge.plan.programs.views import View
@@ -85,7 +85,7 @@ def _lower_warp(description: d.Warp, view: View) -> Instruction:
         rounding = warp.Rounding[description.rounding.upper()]
         fuses = rounding == warp.Rounding.TORCH and _torch_fuses_products()
         return warp.warp_nearest(rounding=rounding, fuses=fuses, **outside)
-    if view.channels > LANES:
+    if view.channels > PIXEL_LANES:
         raise Declined(f"its input has {view.channels} channels")
     kernel = warp.warp_bilinear if description.filter == "bilinear" else warp.warp_bicubic
     return kernel(rim=warp.Rim[description.rim.upper()], element=view.element, **outside)

@@ -14,7 +14,8 @@ from ffcv_bridge.adapters.base import Declined
 from ffcv_bridge.kernels import decode, render, resample
 from ffcv_bridge.kernels._jpeg import DECODE
 from ffcv_bridge.kernels.jit import Instruction
-from ffcv_bridge.kernels.lanes import LANES
+from ffcv_bridge.kernels.lanes import PIXEL_LANES
+from ffcv_bridge.kernels.resample_floats import resample_in_floats
 from ffcv_bridge.kernels.taps import Filter, Weights
 from ffcv_bridge.kernels.view import Edge
 
@@ -40,7 +41,7 @@ class View:
 
     def make_pixel(self, fill: tuple[float, ...]) -> np.ndarray:
         """Return the colour, with room to load a vector from it."""
-        return np.pad(self.spread(fill), (0, LANES)).astype(self.element)
+        return np.pad(self.spread(fill), (0, PIXEL_LANES)).astype(self.element)
 
     def render(self) -> tuple[list[Instruction], "View"]:
         """Return the instructions that make it fresh and decoded, and the view after them."""
@@ -68,7 +69,7 @@ class View:
             resizer = ctypes.cast(ctypes_resize, ctypes.c_void_p).value
             return resample.resample_with_ffcv(resizer=resizer)
         if arithmetic == "float":
-            return resample.resample_in_floats(filter=filter, fill=fill, element=self.element)
+            return resample_in_floats(filter=filter, fill=fill, element=self.element)
         return resample.resample_view(
             filter=filter,
             weights=Weights.INT16 if arithmetic == "torch" else Weights.PILLOW,
