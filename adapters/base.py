@@ -3,12 +3,15 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
+
 from ffcv_bridge.adapters.descriptions import Choice, Reading
 from ffcv_bridge.adapters.samples import Kind
+from ffcv_bridge.adapters.targets import EVERYTHING, Role, Targets
 
 
 class Declined(Exception):
@@ -21,6 +24,8 @@ class Given:
 
     kind: Kind
     is_float: bool
+    tensor_class: type[torch.Tensor] = torch.Tensor
+    is_mask: bool = False
 
 
 Reader = Callable[[Any, Given], Reading]
@@ -33,6 +38,8 @@ class Adapter:
     wants_unit_range: ClassVar[bool] = False  # Whether uint8 images must be scaled to 0..1.
     readers: ClassVar[Mapping[str, Reader]] = {}  # By the name of the class.
     drawing_modules: ClassVar[tuple[str, ...]] = ()  # Those that use `random` or `np.random`.
+    mask_kind: ClassVar[Kind | None] = None  # What it takes a mask as, if it has `call_jointly`.
+    mixes_in_pairs: ClassVar[bool] = False  # Whether its mixers need a batch of even size.
 
     def owns(self, transform: Any) -> bool:
         """Whether `transform` is a function of `package`, or has a class of it as an ancestor."""
@@ -60,6 +67,14 @@ class Adapter:
 
     def mixes_samples(self, transform: Any) -> bool:
         """Whether it would silently do nothing to a sample that it gets alone."""
+        return False
+
+    def mixes_labels(self, transform: Any) -> bool:
+        """Whether it must be called with a batch and its labels."""
+        return False
+
+    def misreads(self, transform: Any, pil_mode: str | None) -> bool:
+        """Whether it would silently garble a PIL image of this mode."""
         return False
 
     def split(self, transform: Any) -> Sequence[Any] | None:
@@ -99,6 +114,35 @@ class Adapter:
     def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
         """The mean and standard deviation that it removes, if it is a normalisation."""
         return None
+
+    # The rest are for a `Joint`.
+
+    def check_roles(self, transform: Any, roles: Set[Role]) -> None:
+        """Raise `Declined` unless it can take these together. The user's own code is trusted."""
+        if self.list_kinds(transform) is not None:
+            raise Declined("it takes an image alone. Use albumentations or torchvision v2")
+
+    def list_changed(self, transform: Any) -> frozenset[Role]:
+        """All that a transform without members may change, or look at."""
+        return EVERYTHING
+
+    def split_with_points(self, transform: Any) -> Sequence[Any] | None:
+        """As `split`, for a composition that may also look after boxes and keypoints."""
+        return self.split(transform)
+
+    def find_image_class(self) -> type[torch.Tensor]:
+        """The class that marks a tensor as an image."""
+        return torch.Tensor
+
+    def call_jointly(self, transform: Any, given: Targets) -> Targets:
+        raise NotImplementedError
+
+
+def copy_with(transform: Any, **settings: Any) -> Any:
+    """Return a shallow copy with other settings. `copy.copy` would reseed a Compose's members."""
+    changed = object.__new__(type(transform))
+    vars(changed).update(vars(transform), **settings)
+    return changed
 
 
 def name_exact_class(transform: Any, module: str) -> str | None:

@@ -95,6 +95,7 @@ class Resampling:
         "area",
         "plain_area",
         "nearest",
+        "torch_nearest",
     ]
     arithmetic: Literal["pillow", "torch", "opencv", "float", "ffcv"]
 

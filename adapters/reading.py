@@ -7,6 +7,7 @@ from typing import Any
 from ffcv_bridge.adapters.base import Declined, Given, name_transform
 from ffcv_bridge.adapters.descriptions import Choice, Pointwise, Reading
 from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.adapters.targets import Role
 
 
 def read_transform(transform: Any, given: Given) -> Reading:
@@ -17,7 +18,15 @@ def read_transform(transform: Any, given: Given) -> Reading:
     if (choice := find_choice(transform)) is not None:
         options = tuple(_read_members(transform, option, given) for option in choice.options)
         return (replace(choice, options=options),)
+    if given.is_mask and "mask" not in adapter.list_changed(transform):
+        return ()
     return adapter.read(transform, given)
+
+
+def list_changed(transform: Any) -> frozenset[Role]:
+    """All that `transform`, or anything inside it, may change."""
+    leaves = [part for part in list_parts(transform) if not _list_members(part)]
+    return frozenset().union(*(find_adapter(each).list_changed(each) for each in leaves))
 
 
 def find_choice(transform: Any) -> Choice | None:
@@ -34,20 +43,26 @@ def find_choice(transform: Any) -> Choice | None:
 
 def list_parts(transform: Any) -> Iterator[Any]:
     """Yield the members at every depth, each before what holds it, and last `transform`."""
-    choice = find_choice(transform)
-    for group in choice.options if choice else [find_adapter(transform).split(transform) or ()]:
-        for member in group:
-            yield from list_parts(member)
+    for member in _list_members(transform):
+        yield from list_parts(member)
     yield transform
 
 
+def _list_members(transform: Any) -> list[Any]:
+    choice = find_choice(transform)
+    groups = choice.options if choice else [find_adapter(transform).split(transform) or ()]
+    return [member for group in groups for member in group]
+
+
 def _read_members(owner: Any, members: Iterable[Any], given: Given) -> Reading:
+    """Each member is one description, so that it has the same draws for an image and its mask."""
     reading: Reading = ()
     for member in members:
         try:
-            reading += read_transform(member, given)
-            if reading and isinstance(reading[-1], Pointwise):
+            own = read_transform(member, given)
+            if own and isinstance(own[-1], Pointwise):
                 raise Declined("it is compiled only where every sample takes it")
+            reading += own if len(own) == 1 else (Choice.evenly([own]),)
         except Declined as declined:
             name = name_transform(member)
             where = "" if name == name_transform(owner) else f"it holds {name}, and "

@@ -24,3 +24,9 @@ _UNKNOWN = Adapter()
 
 def find_adapter(transform: Any) -> Adapter:
     return next((adapter for adapter in ADAPTERS if adapter.owns(transform)), _UNKNOWN)
+
+
+def find_joint_adapter(transform: Any) -> Adapter:
+    """The adapter that hands it masks and boxes. The user's own code gets them as v2 would."""
+    adapter = find_adapter(transform)
+    return adapter if adapter.mask_kind else TorchvisionAdapter()

@@ -10,13 +10,13 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 from PIL import Image
 
+from benchmarks.annotated import FIELDS, make_annotated_loader
 from benchmarks.recipes import RECIPES
 from ffcv_bridge.demo import make_data_loader, time_epoch
 
@@ -31,8 +31,10 @@ def can_run(name, recipe):
     if name == DALI:
         modules = "nvidia", "nvidia.dali"
         return recipe == "basic" and all(importlib.util.find_spec(each) for each in modules)
+    if RECIPES[recipe].targets:
+        return name in (OURS, UNCOMPILED, DATA_LOADER)
     if name == WRAPPER:
-        return RECIPES[recipe].views == 1
+        return not isinstance(RECIPES[recipe].build(), list)
     if name in (STOCK, OURS_ON_STOCK):
         return RECIPES[recipe].build_in_ffcv is not None
     return not (name in (DECODING, FIRST_EPOCH) and RECIPES[recipe].small)
@@ -40,13 +42,11 @@ def can_run(name, recipe):
 
 def make_callable(transform):
     """What a Dataset's author would write to hand the recipe a PIL image."""
+    if isinstance(transform, list):
+        return lambda image: [view(image) for view in transform]
     if type(transform).__module__.startswith("albumentations"):
         return lambda image: transform(image=np.asarray(image))["image"]
     return transform
-
-
-def draw_views(transform, count, image):
-    return [transform(image) for _ in range(count)]
 
 
 def wrap_by_hand(recipe):
@@ -78,10 +78,12 @@ def wrap_by_hand(recipe):
 def prepare(name, recipe, path, workers):
     """Do the imports, and return a function that makes the loader."""
     batch_size = 500 if recipe.small else 64
+    transform = recipe.build()
+    if name == DATA_LOADER and recipe.targets:
+        has_masks = "mask" in recipe.targets
+        return lambda: make_annotated_loader(path, transform, has_masks, batch_size, workers)
     if name == DATA_LOADER:
-        transform = make_callable(recipe.build())
-        transform = partial(draw_views, transform, recipe.views) if recipe.views > 1 else transform
-        return lambda: make_data_loader(path, transform, batch_size, workers)
+        return lambda: make_data_loader(path, make_callable(transform), batch_size, workers)
     if name == DALI:
         from benchmarks.dali import DaliLoader
 
@@ -91,17 +93,21 @@ def prepare(name, recipe, path, workers):
     from ffcv.fields.decoders import CenterCropRGBImageDecoder, IntDecoder
     from ffcv.transforms import Squeeze, ToTensor
 
-    from ffcv_bridge import Loader, Views
+    from ffcv_bridge import Decode, Joint, Loader, Views
 
     if name in (STOCK, OURS_ON_STOCK):
         steps = recipe.build_in_ffcv()
     elif name == DECODING:  # It decodes the whole image, and then looks at a few pixels.
         steps = [CenterCropRGBImageDecoder((2, 2), 0.04)]
-    elif recipe.views > 1:
-        steps = [Views(*[recipe.build()] * recipe.views)]
+    elif isinstance(transform, list):
+        steps = [Views(*transform)]
     else:
-        steps = wrap_by_hand(recipe) if name == WRAPPER else [recipe.build()]
+        steps = wrap_by_hand(recipe) if name == WRAPPER else [transform]
     pipelines = {"image": steps, "label": [IntDecoder(), ToTensor(), Squeeze()]}
+    if recipe.targets:
+        joint, pipelines = Joint(transform), dict.fromkeys(FIELDS)
+        for field in ("image", *recipe.targets):
+            pipelines[field] = [Decode()] * (field == "mask") + [getattr(joint, field)]
     options = {"order": ffcv.loader.OrderOption.RANDOM, "pipelines": pipelines}
     if name == UNCOMPILED:
         options["compile"] = False

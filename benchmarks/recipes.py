@@ -18,10 +18,10 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 @dataclass(frozen=True)
 class Recipe:
-    build: Callable
+    build: Callable  # Returns a transform, or a list with one for each view.
     build_in_ffcv: Callable | None = None  # The nearest that FFCV's own operations come.
     small: bool = False  # For 32 px images, stored raw, in batches of 500.
-    views: int = 1
+    targets: tuple[str, ...] = ()  # The fields that share the image's draw.
 
 
 def finish_in_ffcv():
@@ -59,10 +59,10 @@ def deit():
     return create_transform(224, is_training=True, interpolation="bicubic", **policy)
 
 
-def simclr():
+def simclr(size=224, scale=(0.2, 1.0)):
     return v2.Compose(
         [
-            v2.RandomResizedCrop(224, scale=(0.2, 1.0)),
+            v2.RandomResizedCrop(size, scale),
             v2.RandomHorizontalFlip(),
             v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.4, 0.1)], p=0.8),
             v2.RandomGrayscale(p=0.2),
@@ -72,6 +72,10 @@ def simclr():
             v2.Normalize(MEAN, STD),
         ]
     )
+
+
+def multicrop():
+    return [simclr(224, (0.14, 1.0))] * 2 + [simclr(96, (0.05, 0.14))] * 6
 
 
 def blur_with_pillow(image):
@@ -121,12 +125,38 @@ def cifar_in_ffcv():
     return [SimpleRGBImageDecoder(), *steps, *finish_in_ffcv()]
 
 
+def segmentation(**parameters):
+    geometry = [A.SmallestMaxSize(320), A.RandomCrop(256, 256), A.HorizontalFlip()]
+    colour = A.ColorJitter(0.4, 0.4, 0.4, 0.1, p=0.8)
+    return A.Compose([*geometry, colour, A.Normalize(MEAN, STD), ToTensorV2()], **parameters)
+
+
+def segmentation_v2(*tidying):
+    geometry = [v2.Resize(320), v2.RandomCrop(256), v2.RandomHorizontalFlip(), *tidying]
+    colour = v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.4, 0.1)], p=0.8)
+    floats = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+    return v2.Compose([*geometry, colour, *floats])
+
+
+def detection():
+    return segmentation(bbox_params=A.BboxParams("pascal_voc", ["labels"], min_visibility=0.2))
+
+
+def detection_v2():
+    return segmentation_v2(v2.SanitizeBoundingBoxes())
+
+
 RECIPES = {
     "basic": Recipe(basic, basic_in_ffcv),
     "evaluation": Recipe(evaluation, evaluation_in_ffcv),
     "deit": Recipe(deit),
-    "simclr": Recipe(simclr, views=2),
+    "simclr": Recipe(lambda: [simclr()] * 2),
+    "multicrop": Recipe(multicrop),
     "moco": Recipe(moco),
     "albu": Recipe(albu),
     "cifar": Recipe(cifar, cifar_in_ffcv, small=True),
+    "segmentation": Recipe(segmentation, targets=("mask",)),
+    "segmentation_v2": Recipe(segmentation_v2, targets=("mask",)),
+    "detection": Recipe(detection, targets=("boxes", "labels")),
+    "detection_v2": Recipe(detection_v2, targets=("boxes", "labels")),
 }

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from benchmarks.annotated import write_annotated
 from benchmarks.recipes import RECIPES
 from ffcv_bridge.demo import read_photos, write_dataset
 
@@ -21,11 +22,15 @@ def make_parser(description):
 
 def write_for(recipe, photos, samples, folder):
     """Return the path of the recipe's dataset, writing it unless it is there."""
-    is_small = RECIPES[recipe].small
-    path = Path(folder, f"{'small' if is_small else 'photos'}-{samples}.beton")
-    if not path.exists():
-        images = read_photos(photos)
-        if is_small:
-            images = [np.array(Image.fromarray(image).resize((32, 32))) for image in images]
-        write_dataset(path, images, samples * (10 if is_small else 1), "raw" if is_small else "jpg")
+    is_small, is_annotated = RECIPES[recipe].small, bool(RECIPES[recipe].targets)
+    kind = "small" if is_small else "annotated" if is_annotated else "photos"
+    path = Path(folder, f"{kind}-{samples}.beton")
+    if path.exists():
+        return path
+    images = read_photos(photos)
+    if is_small:
+        images = [np.array(Image.fromarray(image).resize((32, 32))) for image in images]
+        write_dataset(path, images, 10 * samples, "raw")
+    else:
+        (write_annotated if is_annotated else write_dataset)(path, images, samples)
     return path

@@ -3,14 +3,25 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import DataError, PipelineError, TransformError
+from ffcv_bridge.joint import Joint
 from ffcv_bridge.views import Views
 
 if TYPE_CHECKING:
     from ffcv_bridge.loader import Loader
     from ffcv_bridge.wrapping import wrap
 
-__all__ = ["DataError", "Loader", "PipelineError", "TransformError", "Views", "wrap"]
+__all__ = [
+    "DataError",
+    "Decode",
+    "Joint",
+    "Loader",
+    "PipelineError",
+    "TransformError",
+    "Views",
+    "wrap",
+]
 
 # FFCV takes seconds to import, and neither worker processes nor `--help` need it.
 _LAZY = {"Loader": "loader", "wrap": "wrapping"}

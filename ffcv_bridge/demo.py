@@ -104,11 +104,11 @@ def make_data_loader(path: Path, transform: Any, batch_size: int, workers: int) 
         drop_last=True,
         num_workers=workers,
         persistent_workers=True,
-        worker_init_fn=_limit_opencv,
+        worker_init_fn=limit_opencv,
     )
 
 
-def _limit_opencv(_: int) -> None:
+def limit_opencv(_: int) -> None:
     """Its threads would compete with the other workers, and slow the DataLoader down."""
     if opencv := sys.modules.get("cv2"):
         opencv.setNumThreads(0)
@@ -117,7 +117,7 @@ def _limit_opencv(_: int) -> None:
 def time_epoch(loader: Iterable[Any]) -> float:
     """Return images per second."""
     start = time.perf_counter()
-    return sum(len(labels) for _, labels in loader) / (time.perf_counter() - start)
+    return sum(len(batch[-1]) for batch in loader) / (time.perf_counter() - start)
 
 
 def run_demo(folder: Path | None, picture: Path, seconds: float) -> None:

@@ -3,7 +3,9 @@
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import takewhile
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
@@ -13,18 +15,22 @@ from ffcv.loader import OrderOption
 from ffcv.loader.loader import DEFAULT_OS_CACHE
 
 from ffcv_bridge.arguments import check_integer, read_indices
-from ffcv_bridge.dataset.orders import find_order_class
+from ffcv_bridge.dataset.orders import make_order
 from ffcv_bridge.dataset.storage import SAMPLE_REMEDY, Storage
+from ffcv_bridge.dataset.visits import Visits, read_sampler_seed
 from ffcv_bridge.errors import DataError, PipelineError
+from ffcv_bridge.joint import Member
+from ffcv_bridge.plan.decoding import find_file_reader
 from ffcv_bridge.plan.draft import Context
 from ffcv_bridge.plan.explain import Plan
 from ffcv_bridge.plan.passes import make_schedule
-from ffcv_bridge.plan.read import list_specs
+from ffcv_bridge.plan.read import list_specs, read
 from ffcv_bridge.plan.trials import DatasetTrials
 from ffcv_bridge.resuming import digest_indices, read_state, write_state
 from ffcv_bridge.runtime.epoch import Epoch, Progress
-from ffcv_bridge.runtime.keys import count_repeats, derive_sample_keys
+from ffcv_bridge.runtime.ranks import count_own_cores
 from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.runtime.substitutes import Substitutes
 from ffcv_bridge.runtime.threads import count_cores
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -39,6 +45,7 @@ class Loader(ffcv.Loader):
         compile: False runs every foreign transform in its own library.
         on_error: What a damaged sample does: `"raise"` a `DataError`, or `"skip"`, which warns once
             and leaves it out of every field of its batch.
+        sampler: A torch `Sampler`, instead of `order`. It yields positions in `indices`.
 
     Raises:
         PipelineError: A pipeline cannot work.
@@ -63,6 +70,7 @@ class Loader(ffcv.Loader):
         *,
         compile: bool = True,
         on_error: Literal["raise", "skip"] = "raise",
+        sampler: Iterable[int] | None = None,
     ) -> None:
         # FFCV's constructor is not called. It would build the graph that we replace, compile for
         # seconds, and set torch's thread count for the whole process.
@@ -70,14 +78,16 @@ class Loader(ffcv.Loader):
             raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
         # All ranks must shuffle alike. Otherwise `np.random.seed` decides, as in FFCV.
         if seed is None:
-            seed = 0 if distributed else int(np.random.randint(np.iinfo(np.int32).max))
+            seed = 0 if distributed else read_sampler_seed(sampler)
+        if seed is None:
+            seed = int(np.random.randint(np.iinfo(np.int32).max))
         self.fname = os.fspath(fname)
         self.batch_size = check_integer("batch_size", batch_size, least=1)
         self.batches_ahead = check_integer("batches_ahead", batches_ahead, least=0)
         self.seed = check_integer("seed", seed)
-        self.num_workers = max(check_integer("num_workers", num_workers), 0) or count_cores()
+        self.num_workers = max(check_integer("num_workers", num_workers), 0) or count_own_cores()
         self.drop_last, self.distributed, self.recompile = drop_last, distributed, recompile
-        self.next_epoch = 0
+        self.sampler, self.next_epoch = sampler, 0
         self.pipelines: dict[str, Any] = {}  # Empty in FFCV too.
 
         self._storage = Storage(self.fname, custom_fields, os_cache)
@@ -88,9 +98,9 @@ class Loader(ffcv.Loader):
         count = int(self.reader.num_samples)
         everything = np.arange(count, dtype=np.uint64)
         self.indices = everything if indices is None else read_indices(indices, count)
-        # With no cycle through its order, a loader that is dropped ends its workers at once.
-        self.traversal_order = find_order_class(order)(weakref.proxy(self))
-        self.first_traversal_order = self.next_traversal_order()
+        self.traversal_order = make_order(self, order, sampler)
+        self._visits = Visits(self)
+        self.first_traversal_order = self._visits.first
 
         self._arguments = {
             "num_workers": num_workers,
@@ -118,33 +128,37 @@ class Loader(ffcv.Loader):
         progress = Progress(self.next_epoch)
         if self._is_resuming and self._progress and self._progress.epoch == self.next_epoch:
             progress = self._progress
-        order = self.next_traversal_order()
-        repeats = count_repeats(order, self.indices, *self._find_rank())
-        keys = derive_sample_keys(self.seed, self.next_epoch, order, repeats)
+        order, keys = self._visits.draw(self.next_epoch)
         size, start = self.batch_size, progress.position
         stop = len(order) - size + 1 if self.drop_last else len(order)
         batches = [(order[i : i + size], keys[i : i + size]) for i in range(start, stop, size)]
-        on_damage = self._warn_of_skip if self._arguments["on_error"] == "skip" else None
-        epoch = Epoch(
-            self.code,
-            self._storage,
-            self._resources,
-            batches,
-            self.batches_ahead,
-            progress,
-            on_damage,
+        skips = self._arguments["on_error"] == "skip"
+        start_epoch = partial(
+            Epoch,
+            schedule=self.code,
+            storage=self._storage,
+            resources=self._resources,
+            batches_ahead=self.batches_ahead,
+            on_damage=self._warn_of_skip if skips else None,
             owner=self,
         )
+        if skips and self._visits.find_rank()[1] > 1:
+            substitutes = Substitutes(order, self._skipped, start_epoch)
+            batches = [substitutes.replace(*each) for each in batches]
+            epoch = start_epoch(batches, progress, substitutes.reload)
+        else:
+            epoch = start_epoch(batches, progress)
         self._epochs.add(epoch)
         self._progress, self._is_resuming = progress, False
         self.next_epoch += 1
         return epoch
 
+    def __len__(self) -> int:
+        batches, rest = divmod(len(self._visits), self.batch_size)
+        return batches + (rest > 0 and not self.drop_last)
+
     def next_traversal_order(self) -> np.ndarray:
-        if not len(self.indices):
-            return self.indices
-        order = self.traversal_order.sample_order(self.next_epoch)
-        return read_indices(order, int(self.reader.num_samples), "The traversal order")
+        return self._visits.draw(self.next_epoch)[0]
 
     def generate_code(self) -> None:
         """Plan again, and have custom operations generate their code again."""
@@ -161,8 +175,16 @@ class Loader(ffcv.Loader):
                 f"Field {field_name!r} is not in the dataset. "
                 f"Use one of {list(self._storage.fields)}."
             )
-        pipelines = dict.fromkeys(self._storage.fields)
-        pipelines[field_name] = self._arguments["pipelines"].get(field_name) or []
+        if self.sampler is not None:
+            raise ValueError(
+                "filter() would change what the sampler's positions mean. Filter a loader that "
+                "has no sampler, and pass its `indices` to one that has."
+            )
+        steps = self._arguments["pipelines"].get(field_name) or []
+        if isinstance(steps, list | tuple | Member):  # The other members of a Joint are not loaded.
+            listed = [steps] if isinstance(steps, Member) else steps
+            steps = list(takewhile(lambda step: not isinstance(step, Member), listed))
+        pipelines = dict.fromkeys(self._storage.fields) | {field_name: steps}
         plain = {"order": OrderOption.SEQUENTIAL, "distributed": False, "drop_last": False}
         chosen: list[int] = []
         with self._make_variant(pipelines=pipelines, **plain) as scanner:
@@ -186,9 +208,7 @@ class Loader(ffcv.Loader):
         """Make the next iteration go on from `state_dict`, with its seed."""
         self.seed, self._progress = read_state(state_dict, self._identify())
         self.next_epoch, self._is_resuming = self._progress.epoch, True
-        for holder in (self.traversal_order, getattr(self.traversal_order, "sampler", None)):
-            if holder is not None:
-                holder.seed = self.seed
+        self.traversal_order.seed = self.seed
 
     def close(self) -> None:
         """End all iterators, threads and workers. Iterating again starts them again."""
@@ -216,17 +236,18 @@ class Loader(ffcv.Loader):
         threads = min(self.num_workers, count_cores())
         self._resources = Resources(threads, self.batches_ahead)
         weakref.finalize(self, self._resources.close).atexit = False
-        sources = {
-            spec.source for spec in self.pipeline_specs.values() if isinstance(spec.source, str)
-        }
-        fields = [field for name, field in self._storage.fields.items() if name in sources]
+        nodes = read(self.pipeline_specs, self._storage.fields).nodes
+        fields = list(dict.fromkeys(node.stored for node in nodes if node.stored is not None))
         if self._arguments["on_error"] == "raise":  # Better now than hours into the epoch.
             for field in fields:
                 for _, error in field.find_damage(self.indices):
                     raise error
         candidates = self.indices if len(self.indices) else np.arange(self.reader.num_samples)
         candidates = candidates.astype(self.first_traversal_order.dtype)
-        trials = DatasetTrials(self._resources, self.batch_size, self._storage, fields, candidates)
+        readers = list(filter(None, map(find_file_reader, nodes)))
+        trials = DatasetTrials(
+            self._resources, self.batch_size, self._storage, fields, readers, candidates
+        )
         self._context = Context(trials, threads, self._arguments["compile"], self._storage)
 
     def _make_variant(self, **changes: Any) -> Self:
@@ -244,17 +265,12 @@ class Loader(ffcv.Loader):
         Loader.__init__(variant, self._storage.path, **arguments)
         return variant
 
-    def _find_rank(self) -> tuple[int, int]:
-        """Return this process's rank, and the number of ranks."""
-        sampler = getattr(self.traversal_order, "sampler", None)
-        return getattr(sampler, "rank", 0), getattr(sampler, "num_replicas", 1)
-
     def _identify(self) -> dict[str, Any]:
         return {
             "dataset": self._storage.fingerprint,
             "indices": digest_indices(self.indices),
-            "order": type(self.traversal_order).__name__,
-            "world_size": self._find_rank()[1],
+            "order": type(self.traversal_order if self.sampler is None else self.sampler).__name__,
+            "world_size": self._visits.find_rank()[1],
         }
 
     def _warn_of_skip(self, index: int, error: DataError) -> None:

@@ -13,7 +13,7 @@ VERSION = 1
 _MISMATCHES = {
     "dataset": "another dataset",
     "indices": "other `indices`",
-    "order": "another `order`",
+    "order": "another `order` or `sampler`",
     "world_size": "another number of processes",
 }
 

@@ -1,4 +1,4 @@
-"""The demo and the examples, run as a user would."""
+"""The demo, run as a user would."""
 
 import subprocess
 import sys
@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 from ffcv_bridge.cli import app
 
 COMMAND = Path(sys.executable).with_name("ffcv-bridge")
-EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def run(*command, folder):
@@ -49,9 +48,3 @@ def test_a_mistake_in_the_demo_gets_one_line(tmp_path, monkeypatch, arguments, m
     assert result.exit_code == 1
     assert result.output.startswith(f"Error: {message}")
     assert result.output.count("\n") == 1
-
-
-def test_the_example_runs(tmp_path):
-    output = run(sys.executable, EXAMPLES / "mixed_pipeline.py", folder=tmp_path)
-
-    assert output.count("(16, 3, 128, 128) torch.float32") == 3

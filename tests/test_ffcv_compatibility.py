@@ -10,7 +10,6 @@ from ffcv.fields import JSONField
 from ffcv.fields.decoders import CenterCropRGBImageDecoder, IntDecoder, SimpleRGBImageDecoder
 from ffcv.loader import OrderOption
 from ffcv.pipeline import PipelineSpec
-from ffcv.traversal_order.base import TraversalOrder
 from support.loading import assert_same, collect, first_batch, label_steps, make_loader, to_nchw
 from support.operations import Add, AddSharedDraw, InPython, PairField, StampIndex
 
@@ -130,14 +129,6 @@ def test_process_cache_recycles_pages_safely(data, order):
 
     for index, expected in enumerate(data.paged.images):
         assert_same(images[index], expected[::-1])
-
-
-def test_a_custom_traversal_order_works(data):
-    class Backwards(TraversalOrder):
-        def sample_order(self, epoch):
-            return list(self.indices[::-1])
-
-    assert list(collect(make_loader(data.small, [], order=Backwards))) == list(range(99, -1, -1))
 
 
 def test_ranks_get_their_shards(data, tmp_path):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torchvision.transforms as T
-from support.catalogue import CATALOGUE
+from support.catalogue import CATALOGUE, TIES
 from support.parity import TRIALS, make_duel, measure
 
 from ffcv_bridge.adapters.registry import ADAPTERS
@@ -19,6 +19,13 @@ FOR_GREY = [
     and ",120," not in case.name
     and "value=" not in case.name
     and case.library == ("v1" if case.form == "pil" else "v2")
+]
+
+FOR_MASKS = [
+    case
+    for case in CATALOGUE
+    if (case.library, case.form) in (("v2", "uint8"), ("albumentations", "array"))
+    and case.group.startswith(("Crops", "Resizes", "Rotation", "Erasing"))
 ]
 
 
@@ -38,6 +45,14 @@ def test_kernels_match_the_library(case):
 @pytest.mark.parametrize("case", FOR_GREY, ids=lambda case: case.name)
 def test_kernels_match_the_library_on_grey_images(case):
     assert_close(case, channels=1)
+
+
+@pytest.mark.parametrize("case", FOR_MASKS, ids=lambda case: case.name)
+def test_kernels_match_the_library_on_masks(case):
+    is_warped_by_opencv = case.library == "albumentations" and case.group.startswith("Rotation")
+
+    for differences in measure(case, channels=1, is_mask=True):
+        assert np.mean(differences > 0) <= TIES * is_warped_by_opencv
 
 
 def test_the_catalogue_is_whole():

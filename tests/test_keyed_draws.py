@@ -16,7 +16,6 @@ from support.loading import collect, in_python, make_loader
 from timm.data import create_transform
 
 from ffcv_bridge import wrap
-from ffcv_bridge.runtime.keys import count_repeats
 
 
 class OwnGenerators:
@@ -149,11 +148,3 @@ def test_the_training_program_draws_as_if_there_were_no_loader(data, steps):
 
     np.testing.assert_array_equal(drawn, expected)
     assert torch.get_num_threads() == threads
-
-
-def test_repeats_differ_across_ranks_and_other_samples_ignore_the_rank():
-    indices = np.array([0, 0, 0, 0, 1, 2])
-
-    first, second = (count_repeats(indices[rank::2], indices, rank, 2) for rank in (0, 1))
-
-    assert (first.tolist(), second.tolist()) == ([0, 2, 0], [1, 3, 0])

@@ -18,6 +18,7 @@ from ffcv.loader import OrderOption
 from support.loading import assert_same, collect, in_python, label_steps, make_loader
 
 from ffcv_bridge import Loader, TransformError
+from ffcv_bridge.runtime.passage import Passage
 
 STRENGTH = 0
 PIPELINES = {
@@ -63,10 +64,16 @@ def test_leaving_early_leaks_nothing(data, os_cache):
     gc.collect()
     before = count_resources()
 
-    for _ in range(200):
-        for _ in loader:
-            break
+    gc.disable()  # Abandoned batches must not wait for it, or their buffers pile up.
+    try:
+        for _ in range(200):
+            for _ in loader:
+                break
+        abandoned = sum(type(each) is Passage for each in gc.get_objects())
+    finally:
+        gc.enable()
 
+    assert abandoned == 0
     assert all(now <= then for now, then in zip(count_resources(), before, strict=True))
 
 

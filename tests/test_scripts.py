@@ -13,8 +13,10 @@ from support.loading import finish_script, start_script
 import ffcv_bridge
 
 ENDLESS = """
-    import sys, time
+    import signal, sys, time
     from ffcv_bridge import Loader
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 
     def slow(image):
         time.sleep(600 * ("fb-stuck" in __import__("os").listdir()))

@@ -1,5 +1,7 @@
 """`Views`: several results from one decoded image."""
 
+import random
+
 import albumentations as A
 import ffcv
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 import torchvision.transforms as T
 from ffcv import transforms as F
 from ffcv.fields.decoders import SimpleRGBImageDecoder
-from PIL import ImageOps
+from PIL import ImageFilter, ImageOps
 from support.loading import apply_to_pil, assert_same, first_batch, list_runs, make_loader, to_nchw
 
 from ffcv_bridge import PipelineError, TransformError, Views, wrap
@@ -80,6 +82,33 @@ def test_work_in_place_never_shows_in_another_view(data, before):
     assert not any(batch.any() for batch in batches[::2])
     for batch in batches[1::2]:
         assert_same(batch, expect(T.Compose(before), data.small.images[:8]))
+
+
+def test_a_users_two_crop_callable_yields_two_batches(data):
+    class TwoCrops:
+        def __call__(self, image):
+            return [augment(image), augment(image)]
+
+    def blur(image):
+        return image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2)))
+
+    augment = T.Compose([T.RandomResizedCrop(24), blur, T.ToTensor()])
+
+    first, second = first_batch(data.copies, [TwoCrops()])
+
+    assert first.shape == second.shape == (8, 3, 24, 24)
+    assert len({image.numpy().tobytes() for image in [*first, *second]}) == 16
+
+
+def test_multi_crop_is_compiled_whole(data):
+    large, small = ([T.RandomResizedCrop(side), T.ToTensor()] for side in (224, 96))
+    loader = make_loader(data.photos, [Views(*[large] * 2, *[small] * 6)])
+
+    views, _ = next(iter(loader))
+
+    assert [view.shape[-1] for view in views] == [224] * 2 + [96] * 6
+    assert len({view.numpy().tobytes() for view in views}) == 8
+    assert set(list_runs(loader)) == {"compiled"}
 
 
 def test_steps_after_views_apply_to_each_and_views_nest(data):

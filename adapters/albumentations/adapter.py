@@ -4,17 +4,18 @@ import copy
 import functools
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.adapters.albumentations import geometry, values
-from ffcv_bridge.adapters.base import Adapter, Declined, Given, name_exact_class
+from ffcv_bridge.adapters.albumentations import geometry, targets, values
+from ffcv_bridge.adapters.base import Adapter, Declined, Given, copy_with, name_exact_class
 from ffcv_bridge.adapters.descriptions import Choice, Reading
 from ffcv_bridge.adapters.dice import LoadedGenerator, LoadedRandom
 from ffcv_bridge.adapters.samples import Kind
 from ffcv_bridge.adapters.settings import read_integer, read_number, read_numbers
+from ffcv_bridge.adapters.targets import EVERYTHING, IMAGE, PIXELS, Role, Targets
 
 # Each is applied with a probability of `p`, unless a composition forces it.
 _COMPOSITIONS = ("Compose", "Sequential", "OneOf")
@@ -25,6 +26,7 @@ class AlbumentationsAdapter(Adapter):
     package = "albumentations"
     readers = geometry.READERS | values.READERS
     drawing_modules = ("albumentations.augmentations.dropout.transforms",)
+    mask_kind = "numpy"
 
     def owns(self, transform: Any) -> bool:
         library = sys.modules.get(self.package)
@@ -37,7 +39,8 @@ class AlbumentationsAdapter(Adapter):
         return ("numpy",)
 
     def name_class(self, transform: Any) -> str | None:
-        is_plain = not any(getattr(transform, each, 0) for each in ("processors", "replay_mode"))
+        has_points = hasattr(transform, "transforms") and getattr(transform, "processors", None)
+        is_plain = not (has_points or getattr(transform, "replay_mode", False))
         module = f"{self.package}.pytorch" if "Tensor" in type(transform).__name__ else self.package
         return name_exact_class(transform, module) if is_plain else None
 
@@ -53,7 +56,7 @@ class AlbumentationsAdapter(Adapter):
         elif name is None:
             return None
         if (probability := read_number("p", transform.p)) < 1:
-            return Choice.gate(probability, [_make_certain(transform)])
+            return Choice.gate(probability, [copy_with(transform, p=1.0)])
         if name == "OneOf":
             weights = read_numbers("p", transform.transforms_ps, None, least=0)
             return Choice(tuple((self._force(each),) for each in transform.transforms), (*weights,))
@@ -74,13 +77,14 @@ class AlbumentationsAdapter(Adapter):
         if name in _NEVER_FORCED:
             return member
         if name in _COMPOSITIONS or (name and isinstance(member, library.BasicTransform)):
-            return _make_certain(member) if member.p > 0 or name in _COMPOSITIONS else member
+            return copy_with(member, p=1.0) if member.p > 0 or name in _COMPOSITIONS else member
         return functools.partial(member, force_apply=True)
 
     def read(self, transform: Any, given: Given) -> Reading:
         if given.kind != "numpy":
             raise Declined("it is made for arrays")
-        reading = super().read(transform, given)
+        aimed = targets.aim_at_masks(transform) if given.is_mask else transform
+        reading = super().read(aimed, given)
         takes_floats = geometry.EXACT_READERS | values.EXACT_READERS
         if given.is_float and type(transform).__name__ not in takes_floats:
             raise Declined("albumentations is compiled for uint8; put it before Normalize")
@@ -107,8 +111,21 @@ class AlbumentationsAdapter(Adapter):
         peak = transform.max_pixel_value
         return np.multiply(transform.mean, peak), np.multiply(transform.std, peak)
 
+    def check_roles(self, transform: Any, roles: Set[Role]) -> None:
+        targets.check_roles(transform, roles)
 
-def _make_certain(transform: Any) -> Any:
-    certain = object.__new__(type(transform))  # Copying a Compose would reseed its members.
-    vars(certain).update(vars(transform), p=1.0)
-    return certain
+    def list_changed(self, transform: Any) -> frozenset[Role]:
+        name = self.name_class(transform)
+        if name is None or getattr(transform, "targets_as_params", None):
+            return EVERYTHING
+        if name == "CoarseDropout" and transform.fill_mask is None:
+            return EVERYTHING - {"mask"}
+        if isinstance(transform, sys.modules[self.package].ImageOnlyTransform):
+            return IMAGE
+        return PIXELS if name == "ToTensorV2" else EVERYTHING
+
+    def split_with_points(self, transform: Any) -> Sequence[Any] | None:
+        return self.split(copy_with(transform, processors={}))
+
+    def call_jointly(self, transform: Any, given: Targets) -> Targets:
+        return targets.call(transform, given)

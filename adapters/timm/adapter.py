@@ -13,6 +13,7 @@ class TimmAdapter(Adapter):
     package = "timm.data"
     readers = transforms.READERS | {"AugmentOp": policies.read_operation}
     drawing_modules = (policies.MODULE, "timm.data.random_erasing", "timm.data.transforms")
+    mixes_in_pairs = True
 
     def name_class(self, transform: Any) -> str | None:
         module = type(transform).__module__
@@ -24,6 +25,9 @@ class TimmAdapter(Adapter):
     def ignores(self, transform: Any, kind: Kind | None) -> bool:
         # It would leave a uint8 tensor unscaled.
         return kind == "tensor" and type(transform).__name__ == "MaybeToTensor"
+
+    def mixes_labels(self, transform: Any) -> bool:
+        return any(cls.__name__ == "Mixup" for cls in type(transform).__mro__)
 
     def choose(self, transform: Any) -> Choice | None:
         name = self.name_class(transform)

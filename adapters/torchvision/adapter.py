@@ -1,13 +1,16 @@
 """Recognises torchvision's transforms, and takes its compositions apart."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
-from ffcv_bridge.adapters.base import Adapter, name_exact_class
-from ffcv_bridge.adapters.descriptions import Choice
+import torch
+
+from ffcv_bridge.adapters.base import Adapter, Declined, Given, name_exact_class
+from ffcv_bridge.adapters.descriptions import Choice, Reading
 from ffcv_bridge.adapters.samples import Kind
 from ffcv_bridge.adapters.settings import read_number, read_numbers
-from ffcv_bridge.adapters.torchvision import geometry, policies, values
+from ffcv_bridge.adapters.targets import EVERYTHING, Role, Targets
+from ffcv_bridge.adapters.torchvision import geometry, policies, targets, values
 from ffcv_bridge.adapters.torchvision.settings import V1, V2, is_v2
 
 # On other kinds these raise only for some draws, or do nothing.
@@ -25,6 +28,7 @@ class TorchvisionAdapter(Adapter):
     package = V1
     readers = geometry.READERS | values.READERS | policies.READERS
     drawing_modules = (f"{V1}.transforms",)
+    mask_kind = "tensor"
 
     def name_class(self, transform: Any) -> str | None:
         return name_exact_class(transform, V2 if is_v2(transform) else V1)
@@ -48,6 +52,13 @@ class TorchvisionAdapter(Adapter):
             return name not in ("ToImage", "ToPILImage")
         return kind == "pil" and name in ("ToDtype", "ConvertImageDtype")
 
+    def mixes_labels(self, transform: Any) -> bool:
+        is_mixer = any(cls.__name__ in ("MixUp", "CutMix") for cls in type(transform).__mro__)
+        return is_mixer or any(map(self.mixes_labels, getattr(transform, "transforms", ())))
+
+    def misreads(self, transform: Any, pil_mode: str | None) -> bool:
+        return pil_mode == "I;16" and type(transform).__name__ == "ToTensor"  # As signed values.
+
     def split(self, transform: Any) -> Sequence[Any] | None:
         return transform.transforms if self.name_class(transform) == "Compose" else None
 
@@ -69,6 +80,26 @@ class TorchvisionAdapter(Adapter):
             return False
         return not any(hasattr(transform, name) for name in ("lambd", "labels_getter"))
 
+    def read(self, transform: Any, given: Given) -> Reading:
+        if given.is_mask and type(transform).__name__ in policies.READERS:
+            raise Declined("it takes no masks")
+        return super().read(transform, given)
+
     def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
         is_normalize = self.is_own_class(transform, "Normalize")
         return (transform.mean, transform.std) if is_normalize else None
+
+    def check_roles(self, transform: Any, roles: Set[Role]) -> None:
+        if not is_v2(transform):
+            raise Declined("it takes an image alone. Use torchvision.transforms.v2")
+
+    def list_changed(self, transform: Any) -> frozenset[Role]:
+        if not is_v2(transform):
+            return EVERYTHING
+        return targets.list_changed(transform, self.name_class(transform))
+
+    def find_image_class(self) -> type[torch.Tensor]:
+        return targets.find_classes().Image
+
+    def call_jointly(self, transform: Any, given: Targets) -> Targets:
+        return targets.call(transform, given)

@@ -38,7 +38,9 @@ def resize(
 
 
 def _resample_tensors(mode: Any, given: Given, v2: bool, antialias: Any) -> d.Resampling:
-    filter = read_interpolation(mode, "bilinear", "bicubic")
+    filter = read_interpolation(mode, "nearest", "bilinear", "bicubic")
+    if filter == "nearest" or given.is_mask:
+        return d.Resampling("torch_nearest", "float" if given.is_float else "opencv")
     if antialias:
         return d.Resampling(filter, "torch" if v2 and not given.is_float else "float")
     if filter == "bilinear":

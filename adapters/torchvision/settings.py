@@ -8,6 +8,7 @@ from PIL import Image
 from ffcv_bridge.adapters import descriptions as d
 from ffcv_bridge.adapters.base import Given
 from ffcv_bridge.adapters.settings import decline, read_fill
+from ffcv_bridge.adapters.torchvision.targets import find_classes
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
 
@@ -32,16 +33,18 @@ def read_interpolation(value: Any, *known: str) -> Any:
     return mode
 
 
-def find_fill(transform: Any) -> Any:
+def find_fill(transform: Any, given: Given) -> Any:
     """v2 goes by a table that it made of `fill`, with an entry for each type of input."""
-    if is_v2(transform) and list(transform._fill) == ["others"]:
-        return transform._fill["others"]
-    return transform.fill
+    if not is_v2(transform):
+        return transform.fill
+    cls = Image.Image if given.kind == "pil" else given.tensor_class
+    table = transform._fill
+    return table.get(find_classes().Mask if given.is_mask else cls, table.get("others"))
 
 
 def read_border(transform: Any, given: Given) -> d.Border:
     mode: Any = getattr(transform, "padding_mode", "constant")
-    fill = find_fill(transform)
+    fill = find_fill(transform, given)
     if mode not in ("constant", "edge", "reflect", "symmetric"):
         raise decline("padding_mode", mode)
     return d.Border(mode, read_fill(0 if fill is None or mode != "constant" else fill, given))
@@ -50,7 +53,13 @@ def read_border(transform: Any, given: Given) -> d.Border:
 def read_warp_style(transform: Any, given: Given) -> dict[str, Any]:
     """The keywords of a `Warp` that do not depend on the map."""
     known = ("nearest", "bilinear", "bicubic") if given.kind == "pil" else ("nearest", "bilinear")
-    rim = "hard" if given.kind == "pil" else "soft" if find_fill(transform) is None else "masked"
-    filter = read_interpolation(transform.interpolation, *known)
+    rim = (
+        "hard"
+        if given.kind == "pil"
+        else "soft"
+        if find_fill(transform, given) is None
+        else "masked"
+    )
+    filter = "nearest" if given.is_mask else read_interpolation(transform.interpolation, *known)
     border, rounding = read_border(transform, given), "pillow" if given.kind == "pil" else "torch"
     return {"filter": filter, "rim": rim, "border": border, "rounding": rounding}

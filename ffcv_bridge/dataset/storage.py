@@ -35,6 +35,10 @@ class StoredField:
     def holds_images(self) -> bool:
         return self.extents is not None and "height" in (self.metadata.dtype.names or ())
 
+    @property
+    def holds_bytes(self) -> bool:
+        return self.extents is not None and "size" in (self.metadata.dtype.names or ())
+
     @cached_property
     def sizes_differ(self) -> bool:
         return bool(np.ptp(self.metadata["height"]) or np.ptp(self.metadata["width"]))

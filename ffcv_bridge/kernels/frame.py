@@ -6,6 +6,7 @@ rendered, and then only those that the window needs.
 """
 
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -61,3 +62,17 @@ class Status(IntEnum):
     CROP_TOO_LARGE = 2
     EMPTY = 3
     OUT_OF_MEMORY = 4
+
+
+def set_sources(
+    frames: np.ndarray, addresses: Any, height: Any, width: Any, channels: int, item_size: int
+) -> None:
+    """Point frames at HWC images whose rows have no gaps."""
+    frames["pixels"], frames["channels"] = addresses, channels
+    frames["y"]["source"], frames["x"]["source"] = height, width
+    frames["pixel_size"] = channels * item_size
+    frames["stride"] = frames["x"]["source"] * (channels * item_size)
+
+
+def read_message(frame: np.void) -> str:
+    return frame["message"].partition(b"\0")[0].decode()

@@ -22,7 +22,8 @@ def _draw_shade(state: Any, count: int, quantile: float) -> Any:
 @helper
 def _paint_box(frame: Any, out: Any, steps: Any, palette: Any, shades: int, is_noise: bool) -> None:
     """`steps` are those in `out` to the next row, column and channel, and in `palette`."""
-    values, state, quantile = frame.values, frame.random, frame.quantile
+    # Shades have a stream of their own, so that an image and its mask get the same boxes.
+    values, state, quantile = frame.values, mix(frame.random), frame.quantile
     top, left = max(int(values[2]), 0), max(int(values[3]), 0)
     bottom = min(int(values[2] + values[0]), frame.y.size)
     width = min(int(values[3] + values[1]), frame.x.size) - left
@@ -39,7 +40,6 @@ def _paint_box(frame: Any, out: Any, steps: Any, palette: Any, shades: int, is_n
             else:
                 for x in range(width):
                     out[first + x * steps[1]] = shade
-    frame.random = state
 
 
 @kernel(

@@ -24,6 +24,7 @@ class Filter(IntEnum):
     AREA = 7
     PLAIN_AREA = 8  # What OpenCV makes of AREA if either side grows.
     NEAREST = 9  # Goes by the pixel's corner, as OpenCV does.
+    TORCH_NEAREST = 10  # The same, in float32.
 
 
 class Weights(IntEnum):
@@ -53,6 +54,9 @@ def _find_support(axis: Any, filter: int) -> float:
 def _find_reach(axis: Any, filter: int, position: int) -> tuple[int, int]:
     """Return the range of pixels under an output pixel's filter. It may leave the source."""
     scale = axis.source / axis.scaled
+    if filter == Filter.TORCH_NEAREST:
+        first = min(int(np.float32(position) * np.float32(scale)), axis.source - 1)
+        return first, first + 1
     if filter >= Filter.AREA:
         first = int(position * (1 / (axis.scaled / axis.source)))
         if filter == Filter.AREA:
@@ -90,7 +94,7 @@ def _evaluate(filter: int, scale: float, position: int, pixel: int, first: int) 
         return _weigh_cubic(distance, -0.5 if filter == Filter.BICUBIC else -0.75)
     if filter == Filter.AREA:
         return max(min(pixel + 1.0, (position + 1) * scale) - max(pixel, position * scale), 0.0)
-    if filter == Filter.NEAREST:
+    if filter >= Filter.NEAREST:
         return 1.0
     excess = max(position + 1 - (first + 1) / scale, 0.0) % 1
     return 1 - excess if pixel == first else excess

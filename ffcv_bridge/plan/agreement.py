@@ -13,9 +13,10 @@ import numpy as np
 import torch
 
 from ffcv_bridge.adapters import descriptions as d
-from ffcv_bridge.adapters.base import Declined, Given, name_transform
+from ffcv_bridge.adapters.base import Declined, name_transform
 from ffcv_bridge.adapters.calls import Call, CallFailed, Chain
 from ffcv_bridge.adapters.dice import loading_dice
+from ffcv_bridge.adapters.joint import OnMask
 from ffcv_bridge.adapters.reading import find_choice, list_parts, read_transform
 from ffcv_bridge.adapters.registry import ADAPTERS, find_adapter
 from ffcv_bridge.adapters.samples import Conversion, name_dtype, to_tensor
@@ -48,22 +49,21 @@ class Duel:
 
     @property
     def reading(self) -> d.Reading:
-        assert self.form.kind is not None
-        return read_transform(self.transform, Given(self.form.kind, not self.form.is_uint8_image))
+        return read_transform(self.transform, self.form.given)
 
-    @property
-    def _call(self) -> Call:
-        conversion = Conversion(self.form.kind, "hwc", None, self.form.tensor_class)
-        return Call(find_adapter(self.transform).isolate(self.transform), conversion)
+    def _make_call(self, quantile: float | None = None) -> Call:
+        form, adapter = self.form, find_adapter(self.transform)
+        transform = adapter.isolate(self.transform)
+        if quantile is not None:
+            adapter.load_dice(transform, quantile)
+        conversion = Conversion(form.kind, "hwc", None, form.tensor_class)
+        return Call(OnMask(transform) if form.is_mask else transform, conversion)
 
     def ask_library(self, image: np.ndarray, quantile: float) -> torch.Tensor:
         """Raises `CallFailed`."""
-        call = self._call
-        chain = Chain([call])
-        with chain.leaving_no_trace():
-            find_adapter(call.transform).load_dice(call.transform, quantile)
-            with loading_dice(quantile, _DRAWING_MODULES):
-                result = chain.apply(image.copy(), None)
+        chain = Chain([self._make_call(quantile)])
+        with chain.leaving_no_trace(), loading_dice(quantile, _DRAWING_MODULES):
+            result = chain.apply(image.copy(), None)
         if isinstance(result, torch.Tensor):
             return result.as_subclass(torch.Tensor).movedim(0, -1)
         return to_tensor(result)
@@ -72,7 +72,7 @@ class Duel:
         """Return the task that stands in for the transform. Raises `Declined`."""
         given = replace(self.form, kind="numpy", layout="hwc", shape=(0, 0, self.form.channels))
         builder = ProgramBuilder.start_from("", given)
-        builder.add(self.reading, "", 0, self._call)
+        builder.add(self.reading, "", 0, self._make_call())
         home = replace(given.home, channels_last=True)
         return builder.finish(replace(given, kind="tensor", home=home))
 
@@ -90,7 +90,7 @@ def check_reading(context: Context, transform: Any, form: Form) -> None:
         form = replace(form, dtype=torch.float32 if form.kind == "tensor" else np.dtype("f"))
     for part in list_parts(transform):
         duel = Duel(part, form)
-        key = type(part), pickle.dumps(duel.reading), form.kind, form.dtype, form.channels
+        key = type(part), pickle.dumps(duel.reading), form.given, form.dtype, form.channels
         if key not in context.disagreements:
             context.disagreements[key] = _find_disagreement(context.trials, duel)
         if (cause := context.disagreements[key]) is not None:
@@ -102,8 +102,8 @@ def _find_disagreement(trials: Trials, duel: Duel) -> str | None:
     if d.is_pointwise(reading) and not ProgramBuilder.start_from("", form).can_add(reading):
         return None  # It only ever joins a table, which the library itself makes.
     task, leaves = duel.build(), list(list_effects(reading))
-    sizes = [_LARGE if any(isinstance(leaf, d.Resize) for leaf in leaves) else _SMALL]
-    sizes.append(form.shape[1:] if form.layout == "chw" else form.shape[:2])  # type: ignore[arg-type]
+    sizes: list[Any] = [_LARGE if any(isinstance(leaf, d.Resize) for leaf in leaves) else _SMALL]
+    sizes.append(form.size)
     for quantile in _list_quantiles(duel.transform, reading):
         for size in sizes:
             image = _make_probe(*size, form.channels, name_dtype(form.dtype))

@@ -51,7 +51,7 @@ def choose_offer(context: Context, node: Node, before: Form, samples: list[Any])
         return Attempt(offers[0], [result], None, was_made=False)
     attempts = []
     for offer in offers:
-        attempts.append(attempt := _attempt(context, node, offer, samples))
+        attempts.append(attempt := try_offer(context, node, offer, samples))
         if attempt.error is None:
             return attempt
     best = max(attempts, key=lambda each: len(each.results), default=None)
@@ -69,7 +69,8 @@ def choose_offer(context: Context, node: Node, before: Form, samples: list[Any])
     ) from (attempts[0].error if attempts else None)
 
 
-def _attempt(context: Context, node: Node, offer: Offer, samples: list[Any]) -> Attempt:
+def try_offer(context: Context, node: Node, offer: Offer, samples: list[Any]) -> Attempt:
+    """Call a copy of the node's transform on each sample, and note the first error."""
     transform = copy_for_trial(node.transform)
     chain = Chain([Call(transform, Conversion(), node.options.promise)], offer.form.device)
     convert = Conversion() if offer.is_as_is else offer.conversion

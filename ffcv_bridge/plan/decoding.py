@@ -1,6 +1,7 @@
 """Inference for the first step of a field."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,18 @@ from ffcv.pipeline.graph import INITIAL_STATE
 from ffcv_bridge.adapters import descriptions as d
 from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, minimum, trunc
 from ffcv_bridge.adapters.shapes import place_in_middle
+from ffcv_bridge.dataset.files import parse_image, parse_json
 from ffcv_bridge.dataset.storage import StoredField
+from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.plan.custom import declare_custom, prepare_custom
 from ffcv_bridge.plan.draft import Draft
 from ffcv_bridge.plan.forms import STORED_IMAGE, Form, Home, guess_layout
 from ffcv_bridge.plan.programs.builder import ProgramBuilder
-from ffcv_bridge.plan.read import Node
+from ffcv_bridge.plan.read import Node, ParseJson
 from ffcv_bridge.plan.steps import ReadImages, Ready, Step
 from ffcv_bridge.plan.trials import DatasetTrials
-from ffcv_bridge.tasks.decoders import ReadArrays, ReadNumbers
+from ffcv_bridge.tasks.decoders import ReadArrays, ReadFiles, ReadNumbers
 from ffcv_bridge.tasks.program import StoredImages, VerifyFirst
 
 _IMAGE_DECODERS = (
@@ -41,6 +44,9 @@ def infer_decoder(draft: Draft, node: Node) -> Step:
             node, None, ReadImages(stored), form, lambda: trials.read_images(stored), _GIVEN
         )
 
+    if (reader := find_file_reader(node)) is not None:
+        return _infer_files(draft, node, reader, trials.read(reader))
+
     if type(decoder) in _IMAGE_DECODERS and stored.holds_images:
         (height, width), descriptions = _read_image_decoder(node, stored, trials)
         reading = ReadImages(stored, True, descriptions)
@@ -58,6 +64,24 @@ def infer_decoder(draft: Draft, node: Node) -> Step:
     return draft.add(
         node, None, action, form, lambda: trials.read(action.task, in_full=True), _GIVEN
     )
+
+
+def find_file_reader(node: Node) -> ReadFiles | None:
+    """Return the task of a decoder that finds damage only by parsing."""
+    if node.stored is not None and isinstance(node.transform, Decode):
+        return ReadFiles(node.stored, partial(parse_image, node.transform.mode))
+    if node.stored is not None and isinstance(node.transform, ParseJson):
+        return ReadFiles(node.stored, parse_json)
+    return None
+
+
+def _infer_files(draft: Draft, node: Node, reader: ReadFiles, trial: list[Any]) -> Step:
+    form, parser = Form.observe(trial[0], None, Home()), "the json module"
+    if isinstance(node.transform, Decode):
+        home, parser = Home(layout="hwc", is_flat=form.shape[2] == 1), "Pillow"
+        form = replace(form, layout="hwc", home=home)
+    action = Ready(reader, "spread", f"it is read by {parser}, on the loader's threads")
+    return draft.add(node, None, action, form, lambda: trial, _GIVEN)
 
 
 def _read_image_decoder(

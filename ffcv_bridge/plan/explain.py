@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ffcv_bridge.plan.forms import CPU
+from ffcv_bridge.plan.read import Node
 from ffcv_bridge.plan.steps import Step
 
 
@@ -39,17 +40,22 @@ class Plan:
 def explain(steps: Sequence[Step], reasons: Mapping[Step, str]) -> Plan:
     # A choice that draws several times has a step for each member and turn, but lists them once.
     shown = [each for each in steps if each.given and not any(d.turn for d in each.node.draws)]
-    return Plan(tuple(_explain_step(step, reasons) for step in shown))
+    rows = [
+        _explain_step(step, node, str(given), reasons)
+        for step in shown
+        for node, given in [(step.node, step.given), *step.partners]
+    ]
+    fields = [row.field for row in rows]
+    return Plan(tuple(sorted(rows, key=lambda row: fields.index(row.field))))
 
 
-def _explain_step(step: Step, reasons: Mapping[Step, str]) -> PlannedStep:
-    node, reason = step.node, None
+def _explain_step(step: Step, node: Node, given: str, reasons: Mapping[Step, str]) -> PlannedStep:
+    reason = None
     runs: Any = "ffcv" if node.is_operation else "compiled"
     if step in reasons and not node.is_operation:
         runs, reason = ("python", reasons[step]) if step.form.device == CPU else ("device", None)
     if reason and node.draws:
         chooser = node.draws[0].chooser
-        reason += "; it gets only the samples that draw it" + f" in {chooser}" * (
-            chooser != node.name
-        )
-    return PlannedStep(node.field, node.name, runs, str(step.given), reason, node.view)
+        where = "" if chooser == node.name else f" in {chooser}"
+        reason += f"; it gets only the samples that draw it{where}"
+    return PlannedStep(node.field, node.name, runs, given, reason, node.view)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from ffcv_bridge.adapters.base import Declined, Given
+from ffcv_bridge.adapters.base import Declined
 from ffcv_bridge.adapters.calls import Call, Promise
 from ffcv_bridge.adapters.descriptions import Reading, is_pointwise
 from ffcv_bridge.adapters.reading import read_transform
@@ -26,8 +26,13 @@ def infer_foreign(draft: Draft, node: Node, source: Step) -> Step:
     transform, per_sample = node.transform, node.options.per_sample
     adapter = find_adapter(transform)
     known = adapter.list_kinds(transform)
-    source = _look_at(draft, source, is_for_tensors="tensor" in (known or ()))
+    source = look_at(draft, source, is_for_tensors="tensor" in (known or ()))
     home = source.form.home
+    if adapter.mixes_labels(transform):
+        raise PipelineError(
+            f"{node.site} mixes labels too. Make mix = Joint(...) of it, and list mix.image here "
+            "and mix.labels in the field of the labels."
+        )
     if per_sample is False:
         return infer_whole_batch(draft, node, source, "per_sample=False")
     if per_sample is None and adapter.mixes_samples(transform):
@@ -43,7 +48,7 @@ def infer_foreign(draft: Draft, node: Node, source: Step) -> Step:
     return _infer_each_sample(draft, node, source)
 
 
-def _look_at(draft: Draft, source: Step, is_for_tensors: bool) -> Step:
+def look_at(draft: Draft, source: Step, is_for_tensors: bool) -> Step:
     """Return the source with the form that it really has, as a foreign transform must take it."""
     form = source.form
     if form.is_batch and form.kind is not None:  # Custom operations are often vague about theirs.
@@ -79,7 +84,7 @@ def _infer_each_sample(draft: Draft, node: Node, source: Step) -> Step:
     descriptions: Reading | None = None
     reason = None if may_compile else "compile=False"
     try:
-        descriptions = _describe(node, attempt)
+        descriptions = describe(node, attempt)
         if may_compile and offer.form.device == CPU:
             check_reading(draft.context, node.transform, offer.form)
     except Declined as declined:
@@ -105,11 +110,12 @@ def _infer_each_sample(draft: Draft, node: Node, source: Step) -> Step:
     return draft.add(node, source, action, after, lambda: results, offer.describe())
 
 
-def _describe(node: Node, attempt: Attempt) -> Reading:
+def describe(node: Node, attempt: Attempt) -> Reading:
+    """Read a transform for the form that it took. Raises `Declined`."""
     form = attempt.offer.form
     if form.kind is None:
         raise Declined("its input is not an image")
-    descriptions = read_transform(node.transform, Given(form.kind, not form.is_uint8_image))
+    descriptions = read_transform(node.transform, form.given)
     is_natural = len(form.shape) == 3 and form.layout == NATURAL_LAYOUT[form.kind]
     if not is_natural or form.pil_mode not in (None, "L", "RGB"):
         raise Declined(f"its input is a {form}")

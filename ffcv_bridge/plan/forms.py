@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from ffcv.pipeline.state import State
 
+from ffcv_bridge.adapters.base import Given
 from ffcv_bridge.adapters.samples import (
     NATURAL_LAYOUT,
     PLAIN_MODES,
@@ -38,6 +39,7 @@ class Home:
     is_torch_image: bool = False  # Made CHW by a conversion, so FFCV's has nothing to do.
     is_guessed: bool = False  # It is only the shape that suggests an image of this layout.
     is_flat: bool = False  # Images are held without a channel axis.
+    is_ragged: bool = False  # The batch is a list of tensors, such as each sample's boxes.
 
     @property
     def wants_interleaved(self) -> bool:
@@ -63,6 +65,7 @@ class Form:
     tensor_class: type[torch.Tensor] = torch.Tensor
     is_rescaled: bool = False  # We scaled it from uint8 to 0..1, and must scale it back.
     hides_halves: bool = False  # float16 as int16, since Numba has no half floats.
+    is_mask: bool = False  # It is handed to a transform as the mask of an image.
 
     @classmethod
     def observe(
@@ -99,6 +102,17 @@ class Form:
     @property
     def fits_pil(self) -> bool:
         return self.kind == "pil" or (self.is_uint8_image and self.channels in PLAIN_MODES)
+
+    @property
+    def given(self) -> Given:
+        """The form in an adapter's terms."""
+        assert self.kind is not None
+        return Given(self.kind, not self.is_uint8_image, self.tensor_class, self.is_mask)
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        """An image's height and width."""
+        return self.shape[1:] if self.layout == "chw" else self.shape[:2]
 
     @property
     def state(self) -> Any:
@@ -140,6 +154,8 @@ class Form:
         after = replace(Form.observe(result, likely, home, channels), is_foreign=True)
         if kind is None:
             return after
+        if home.is_ragged:
+            return replace(after, layout=None, home=replace(home, device=after.device))
         has_moved = kind != "pil" and len(after.shape) != len(given.shape)
         if kind == "tensor":
             # Levels that became floats while we had them lent out as a tensor stay a tensor.
@@ -180,16 +196,17 @@ class Form:
             return replace(self, is_batch=True, is_foreign=False)
         layout, shape = self.layout and (home.layout or self.layout), self.shape
         if layout is not None and (layout != self.layout or home.is_flat):
-            height, width = shape[1:] if self.layout == "chw" else shape[:2]
+            height, width = self.size
             if layout == "chw":
                 shape = (self.channels, height, width)
             else:
                 is_flat = home.is_flat and self.channels == 1
                 shape = (height, width) if is_flat else (height, width, self.channels)
         dtype = (to_torch_dtype if home.kind == "tensor" else to_numpy_dtype)(self.dtype)
-        arranged = Form(home.kind, layout, shape, dtype, self.home, home.device, is_batch=True)
+        arranged = Form(home.kind, layout, shape, dtype, self.home, home.device)
         return replace(
             arranged,
+            is_batch=not self.home.is_ragged,
             is_declared=self.is_declared,
             jit_mode=self.jit_mode,
             hides_halves=self.hides_halves,

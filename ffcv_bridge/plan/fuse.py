@@ -48,6 +48,11 @@ def fuse(steps: Sequence[Step], uses: Counter[Any], reasons: dict[Step, str]) ->
     return runs
 
 
+def is_sure_to_compile(step: Step) -> bool:
+    """Whether kernels will do a described step, whatever becomes of the steps before it."""
+    return _compile(step, None) is not None
+
+
 def _compile(step: Step, previous: Run | None) -> Run | None:
     """Add a step to the run of kernels before it or to a new one, if it can be, and return that."""
     action, source, node = step.action, step.source, step.node

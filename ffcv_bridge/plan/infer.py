@@ -1,11 +1,14 @@
 """The second pass: works out the form of every value, and the conversions between steps."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
+from ffcv_bridge.errors import PipelineError
+from ffcv_bridge.joint import Member
 from ffcv_bridge.plan.decoding import infer_decoder
 from ffcv_bridge.plan.draft import Draft
 from ffcv_bridge.plan.foreign import infer_foreign
+from ffcv_bridge.plan.joint.parts import infer_joint
 from ffcv_bridge.plan.operations import infer_operation
 from ffcv_bridge.plan.read import Node
 from ffcv_bridge.plan.steps import Step
@@ -21,12 +24,36 @@ def infer(
     children = defaultdict(list)
     for node in nodes:
         children[node.parent].append(node)
-    results = {} if given is None else {given.node: given}
-    for node in nodes:
+    results: dict[Node | None, Step] = {} if given is None else {given.node: given}
+    waiting = _group(nodes)
+    while waiting:
+        waiting.remove(group := _pick_ready(waiting, results))
+        node = group[0]
         if node.parent is None:
             results[node] = infer_decoder(draft, node)
+        elif isinstance(node.transform, Member):
+            sources = {member: results[member.parent] for member in group}
+            results.update(infer_joint(draft, sources).items())
         elif node.is_operation:
             results[node] = infer_operation(draft, node, results[node.parent], children[node])
         else:
             results[node] = infer_foreign(draft, node, results[node.parent])
     return [draft.bring_home(results[node]) for node in outputs]
+
+
+def _group(nodes: Sequence[Node]) -> list[list[Node]]:
+    """The members of a `Joint` are inferred together, and all other nodes alone."""
+    groups = defaultdict(list)
+    for node in nodes:
+        groups[node.transform.joint if isinstance(node.transform, Member) else node].append(node)
+    return list(groups.values())
+
+
+def _pick_ready(waiting: list[list[Node]], known: Container[Node | None]) -> list[Node]:
+    for group in waiting:
+        if all(node.parent is None or node.parent in known for node in group):
+            return group
+    raise PipelineError(
+        f"{waiting[0][0].site} waits for a step that waits for it. Use each Joint once in a list, "
+        "and several in the same order in all lists."
+    )

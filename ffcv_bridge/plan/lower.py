@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ffcv_bridge.adapters.calls import Call, Chain
 from ffcv_bridge.adapters.samples import Conversion, find_kind, to_array
 from ffcv_bridge.kernels.machine import Program
@@ -16,12 +18,15 @@ from ffcv_bridge.plan.programs.flow import draw_picks
 from ffcv_bridge.plan.steps import EachSample, Place, Ready, Step
 from ffcv_bridge.runtime.job import Task
 from ffcv_bridge.runtime.resources import Resources
-from ffcv_bridge.runtime.slots import count_bytes
+from ffcv_bridge.runtime.slots import count_bytes, list_leaves
 from ffcv_bridge.runtime.workers import Unsendable
 from ffcv_bridge.tasks.arrange import Arrange, Duplicate, Pick
 from ffcv_bridge.tasks.drawn import RunOnDrawn
+from ffcv_bridge.tasks.joint import Measure, Pluck, Zip
 from ffcv_bridge.tasks.program import RunProgram
 from ffcv_bridge.tasks.python import CallHere, CallInWorkers, Room, SampleWork
+
+_ONLY_READ = (CallHere, CallInWorkers, Measure, Pick, Pluck, RunProgram, Zip)
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,13 @@ def lower(
     steps: Sequence[Step], outputs: Sequence[Step], context: Context, resources: Resources
 ) -> Lowered:
     """Values are numbered as their steps are, and -1 is a value given from outside."""
-    uses = Counter([*(step.source for step in steps), *outputs])
+    uses = Counter([*(source for step in steps for source in step.sources), *outputs])
     numbers = {step: number for number, step in enumerate(steps)}
     spare_numbers = itertools.count(len(steps))
     gathered = {
-        step.source for step in steps if isinstance(getattr(step.action, "task", 0), Arrange)
+        step.source
+        for step in steps
+        if isinstance(getattr(step.action, "task", 0), Arrange | Pluck)
     }
     reasons: dict[Step, str] = {}
     units: list[Unit] = []
@@ -65,19 +72,22 @@ def lower(
             assert run.builder is not None
             ends = [(each.builder, each.steps[-1].form) for each in branches if each.builder]
             source, both = run.steps[0].source, next(spare_numbers)
-            reads = () if source is None else (numbers.get(source, -1),)
+            reads: tuple[int, ...] = () if source is None else (numbers.get(source, -1),)
             units.append(Unit(run.builder.finish_branches(ends), "spread", reads, both))
             for number, branch in enumerate(branches):
                 units.append(Unit(Pick(number), "stage", (both,), numbers[branch.steps[-1]]))
             continue
         for members, task, place in _make_tasks(run, gathered, reasons, context, resources):
-            source = members[0].source
-            reads = () if source is None else (numbers.get(source, -1),)
+            sources = members[0].sources
             draws = () if run.builder else getattr(members[0].action, "draws", ())
-            is_shared = uses[source] > 1 and not isinstance(task, RunProgram)
+            may_overwrite = draws or not isinstance(task, _ONLY_READ)
             # Drawn samples are put back in place, and what the user's code returns may be its own.
-            if reads and (is_shared or (draws and source and isinstance(source.action, Ready))):
-                reads = (duplicate(reads[0]),)
+            reads = tuple(
+                duplicate(numbers.get(each, -1))
+                if (may_overwrite and uses[each] > 1) or (draws and isinstance(each.action, Ready))
+                else numbers.get(each, -1)
+                for each in sources
+            )
             if draws:
                 picks = [(Program([draw_picks(d.choice, d.salt)]), d.turn, d.option) for d in draws]
                 task = RunOnDrawn(task, picks)
@@ -150,19 +160,15 @@ def _guess_room(steps: list[Step]) -> Room:
     assert steps[0].source is not None
     inputs, results, form = list(steps[0].source.trial), steps[-1].trial, steps[-1].form
     sizes = [count_bytes(result) for result in results]
-    if form.kind is None:
-        return Room(fixed=max(sizes) + 256, alignment=64)
-    is_same_size = all(
-        _count_pixels(a) == _count_pixels(b) for a, b in zip(inputs, results, strict=True)
-    )
-    if len(set(sizes)) == 1 and not is_same_size:
-        return Room(fixed=sizes[0])
+    slack, alignment = (4096, 64) if form.kind is None else (0, form.dtype.itemsize)
+    before, after = list(map(_count_pixels, inputs)), list(map(_count_pixels, results))
+    if before != after and all(each == after[0] for each in after):
+        return Room(max(sizes) + slack, 0, alignment)
     growth = max(size / max(count_bytes(each), 1) for each, size in zip(inputs, sizes, strict=True))
-    return Room(per_input_byte=growth, alignment=form.dtype.itemsize)
+    return Room(slack, growth, alignment)
 
 
 def _count_pixels(sample: Any) -> list[int]:
     """The lengths of the two longest axes, which are an image's height and width."""
-    if find_kind(sample) is None:
-        return []
-    return sorted((to_array(sample) if find_kind(sample) == "pil" else sample).shape)[-2:]
+    first = next(filter(find_kind, list_leaves(sample)), np.zeros(()))
+    return sorted((to_array(first) if find_kind(first) == "pil" else first).shape)[-2:]

@@ -17,9 +17,8 @@ from ffcv_bridge.plan.steps import EachSample, Step
 
 Infer = Callable[[Draft, Node, Step], Step]
 
-_MOST_MEMBERS = (
-    64  # Times the turns. Each is a step, and each uncompiled one a trip to the workers.
-)
+# Times the turns. Each is a step, and each uncompiled one a trip to the workers.
+_MOST_MEMBERS = 64
 
 
 def infer_members(

@@ -32,11 +32,13 @@ def list_offers(node: Node, form: Form) -> list[Offer]:
         is_hwc_for_sure = wanted == "tensor" and guess_layout(form.shape, "chw") == "hwc"
         keeps_axes = known is None and form.home.is_guessed
         keeps_axes = keeps_axes and not (is_hwc_for_sure and len(form.shape) == 3)
-        return _convert(form, kind, adapter.wants_unit_range, keeps_axes)
+        return convert_form(form, kind, adapter.wants_unit_range, keeps_axes)
 
     offers = list(filter(None, map(offer, [wanted] if wanted else _rank_kinds(form, known))))
     if wanted or adapter.wants_unit_range:
         return offers
+    if adapter.misreads(transform, form.pil_mode):
+        return [each for each in offers if each.form.kind != "pil"]
 
     # Doing nothing to a tensor is what a conversion to one should do, if there is no other way.
     idle = [each for each in offers if adapter.ignores(transform, each.form.kind)]
@@ -65,7 +67,7 @@ def _rank_kinds(form: Form, known: tuple[Kind, ...] | None) -> list[Kind]:
     return list(dict.fromkeys([*first, *(known or ()), *KINDS]))
 
 
-def _convert(form: Form, kind: Kind, wants_unit_range: bool, keeps_axes: bool) -> Offer | None:
+def convert_form(form: Form, kind: Kind, wants_unit_range: bool, keeps_axes: bool) -> Offer | None:
     """Return the offer of `form` as `kind`, or None if it cannot be one."""
     rescale: Any = None
     if form.is_rescaled and not (wants_unit_range and kind == "tensor"):

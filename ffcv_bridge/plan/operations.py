@@ -1,6 +1,5 @@
 """Inference for FFCV's operations and the user's own."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,10 +20,18 @@ from ffcv_bridge.plan.steps import Ready, Step
 from ffcv_bridge.plan.trials import make_alike
 from ffcv_bridge.tasks import rowwise
 from ffcv_bridge.tasks.arrange import SqueezeSamples
+from ffcv_bridge.tasks.lookup import LookUp
+
+_FOR_LISTS = (transforms.Convert, transforms.ToDevice, transforms.ToTensor)
 
 
 def infer_operation(draft: Draft, node: Node, source: Step, children: Sequence[Node]) -> Step:
     operation = node.transform
+    if source.form.home.is_ragged and type(operation) not in _FOR_LISTS:
+        raise PipelineError(
+            f"{node.site} needs one array or tensor, but gets a list with one for each sample. "
+            "Only ToTensor, ToDevice, Convert and functions can follow this member of a Joint."
+        )
     if _joins_a_table(draft, node, source.form, children):
         cast = replace(node, transform=Cast(to_torch_dtype(operation.target_dtype)))
         step = infer_foreign(draft, cast, source)
@@ -41,8 +48,9 @@ def infer_operation(draft: Draft, node: Node, source: Step, children: Sequence[N
         with blaming(node, source.form.state):
             return _CONVERSIONS[type(operation)](draft, node, source)
     if type(operation) is transforms.NormalizeImage and source.form.home.device != CPU:
-        node = replace(node, transform=copy.copy(operation))  # It would move its table there.
-    elif type(operation) in rowwise.ROWWISE:
+        with blaming(node, source.form.state):
+            return _normalize_on_device(draft, node, source)
+    if type(operation) in rowwise.ROWWISE:
         return infer_array_operation(draft, node, source)
     return _infer_custom(draft, node, source)
 
@@ -104,6 +112,16 @@ def _squeeze(draft: Draft, node: Node, source: Step) -> Step:
     shape = task.squeeze(torch.empty(2, *before.shape, device="meta")).shape[1:]
     after = before.take_shape(tuple(shape)).move_home(before)
     return draft.add(node, source, Ready(task), after, given=str(before))
+
+
+def _normalize_on_device(draft: Draft, node: Node, source: Step) -> Step:
+    source, operation = draft.bring_home(source), node.transform
+    before, dtype = source.form, to_torch_dtype(operation.original_dtype)
+    if not (before.is_uint8_image and before.channels == 3):
+        raise TypeError("it takes uint8 RGB images")
+    table = torch.as_tensor(operation.lookup_table).view(dtype).to(before.device)
+    task = LookUp(table, 1 if before.layout == "chw" else 3)
+    return draft.add(node, source, Ready(task), replace(before, dtype=dtype), given=str(before))
 
 
 # We do the work of these ourselves. FFCV's versions each fail in some place of a pipeline.

@@ -19,8 +19,11 @@ from ffcv_bridge.adapters.calls import Promise
 from ffcv_bridge.adapters.descriptions import Choice
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import Kind
+from ffcv_bridge.adapters.targets import LISTS
 from ffcv_bridge.dataset.storage import StoredField
+from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import PipelineError, describe_exception
+from ffcv_bridge.joint import Joint, Member
 from ffcv_bridge.runtime.keys import hash_name
 from ffcv_bridge.runtime.slots import map_leaves
 from ffcv_bridge.views import Views
@@ -31,6 +34,7 @@ _DECODERS = (
     decoders.NDArrayDecoder,
     BasicDecoder,
 )
+_ONLY_COPY = (type(None), decoders.BytesDecoder)  # No decoder, or one that parses nothing.
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,10 @@ class Marked(Operation):
 
     transform: Any
     options: Options
+
+
+class ParseJson:
+    """The decoder of a `JSONField` whose boxes, labels or keypoints go to a `Joint`."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,7 @@ class Node:
     view: tuple[int, ...] = ()  # Its number in each `Views` that it is in or after.
     draws: tuple[Draw, ...] = ()  # What a sample must draw to reach a member of a choice,
     member: tuple[int, ...] = ()  # and that member's place in it.
+    origin: tuple[Any, ...] = ()  # Stands for field and position where fields share their draws.
 
     @property
     def name(self) -> str:
@@ -86,7 +95,8 @@ class Node:
 
     @property
     def salt(self) -> int:
-        return hash_name(self.field, self.position, *map(str, self.view), *self.member)
+        origin = self.origin or (self.field, self.position, *map(str, self.view))
+        return hash_name(*origin, *self.member)
 
     @property
     def is_operation(self) -> bool:
@@ -142,7 +152,9 @@ def check_step(step: Any, site: str) -> None:
         raise PipelineError(f"{site} is the class {name}. Pass an instance of it: {name}(...).")
     if isinstance(step, list | tuple):
         raise PipelineError(f"{site} is a list. Unpack it with *, or put it in a Compose.")
-    if not (callable(step) or isinstance(step, Operation | Views)):
+    if isinstance(step, Joint):
+        raise PipelineError(f"{site} is a Joint. List one of its members there, such as .image.")
+    if not (callable(step) or isinstance(step, Operation | Views | Member | Decode)):
         raise PipelineError(
             f"{site} is {step!r:.60}, which cannot be called. "
             "Pass a transform, a function or an FFCV operation."
@@ -193,6 +205,12 @@ def _read_decoder(name: str, spec: Any, steps: list[Any], stored: StoredField) -
     """Return the field's first node, taking the decoder out of `steps` if it is there."""
     default = stored.handler.get_decoder_class()
     decoder = steps.pop(0) if steps and isinstance(steps[0], default) else spec.decoder
+    if steps and isinstance(steps[0], Decode) and type(decoder) in _ONLY_COPY:
+        decoder = steps.pop(0)
+    if isinstance(decoder, Decode):
+        return _read_decode(name, decoder, stored)
+    if stored.holds_bytes and _wants_json(decoder, steps):
+        return Node(name, 0, ParseJson(), None, stored)
     if decoder is None and not _wants_our_decoder(stored, steps):
         try:
             decoder = default()
@@ -206,6 +224,23 @@ def _read_decoder(name: str, spec: Any, steps: list[Any], stored: StoredField) -
             f"Field {name!r}: its decoder must be an instance of an FFCV operation."
         )
     return Node(name, 0, decoder, None, stored)
+
+
+def _read_decode(name: str, decoder: Decode, stored: StoredField) -> Node:
+    if stored.holds_images and decoder.mode in (None, "RGB"):
+        return Node(name, 0, None, None, stored)
+    if not stored.holds_bytes:
+        raise PipelineError(
+            f"Field {name!r}: {decoder} reads files from a BytesField, and this is a "
+            f"{type(stored.handler).__name__}. Leave it out, and convert in a later step."
+        )
+    return Node(name, 0, decoder, None, stored)
+
+
+def _wants_json(decoder: Any, steps: list[Any]) -> bool:
+    """After a `BytesDecoder` that is listed, a step of the user's gets the bytes."""
+    steps = steps if decoder is None else steps[: type(decoder) in _ONLY_COPY]
+    return any(isinstance(step, Member) and step.role in LISTS for step in steps)
 
 
 def _wants_our_decoder(stored: StoredField, steps: list[Any]) -> bool:
@@ -249,10 +284,11 @@ def _extend(
         name, parent.position + 1, transform, parent, parent.stored, options, follows, end.view
     )
     check_step(transform, node.site)
-    if isinstance(transform, _DECODERS) and node.stored is not None:
+    if isinstance(transform, (*_DECODERS, Decode)) and node.stored is not None:
         raise PipelineError(
             f"{node.site} is a decoder out of place. A list has one at most, first, and "
-            f"for this field it is a {node.stored.handler.get_decoder_class().__name__}."
+            f"for this field it is a {node.stored.handler.get_decoder_class().__name__}"
+            + (" or Decode." if node.stored.holds_bytes else ".")
         )
     nodes.append(node)
     return End(node, end.view)

@@ -52,7 +52,13 @@ class Step:
     form: Form  # Of its result.
     make_trial: Callable[[], Any] = field(repr=False)
     given: str | None = None  # What it is handed, for `explain()`. None for steps of our own.
+    others: tuple["Step", ...] = ()  # More sources, for a step that joins fields,
+    partners: tuple[tuple[Node, str], ...] = ()  # and their nodes, with what they hand over.
     _trial: list[Any] = field(default_factory=list, repr=False)
+
+    @property
+    def sources(self) -> tuple["Step", ...]:
+        return () if self.source is None else (self.source, *self.others)
 
     @property
     def trial(self) -> Any:

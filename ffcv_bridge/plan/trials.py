@@ -14,6 +14,7 @@ from ffcv_bridge.runtime.job import Job, Task
 from ffcv_bridge.runtime.keys import derive_sample_keys
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.slots import copy_sample, map_leaves
+from ffcv_bridge.tasks.decoders import ReadFiles
 
 SAMPLES = 4
 _MOST_DAMAGED = 256  # How far to look for sound samples.
@@ -32,10 +33,10 @@ class Trials:
     def indices(self) -> np.ndarray:
         return np.arange(SAMPLES)
 
-    def run(self, task: Task, value: Any, *, in_full: bool = False) -> Any:
-        """Run `task` on a copy of `value`. The user's code may count on a batch `in_full`."""
+    def run(self, task: Task, *values: Any, in_full: bool = False) -> Any:
+        """Run `task` on copies of `values`. The user's code may count on a batch `in_full`."""
         job = self._make_job(self.batch_size if in_full else SAMPLES)
-        return self._finish(job, task, _repeat(value, len(job.indices)))
+        return self._finish(job, task, *(_repeat(value, len(job.indices)) for value in values))
 
     def run_once(self, task: Task, sample: Any) -> Any:
         return self._resolve(self._make_job(1), task, [sample])[0]
@@ -66,9 +67,11 @@ class DatasetTrials(Trials):
         batch_size: int,
         storage: Storage,
         fields: list[StoredField],
+        readers: list[ReadFiles],
         candidates: np.ndarray,
     ) -> None:
         super().__init__(resources, batch_size)
+        self._readers = readers
         self._storage, self._fields, self._candidates = storage, fields, candidates
         self._images: dict[str, Any] = {}
 
@@ -93,9 +96,11 @@ class DatasetTrials(Trials):
         """Return the error of each damaged sample, by its position in `indices`."""
         damaged = dict(field.find_damage(indices))
         rows = np.delete(np.arange(len(indices)), list(damaged))
-        if field.holds_images and len(rows):
+        readers: list[Task] = [each for each in self._readers if each.field is field]
+        readers += [read_whole_images(field)] if field.holds_images else []
+        for reader in readers if len(rows) else ():
             job = Job(indices[rows], np.zeros(len(rows), np.uint64), self._resources)
-            self._read(job, read_whole_images(field))
+            self._read(job, reader)
             damaged |= {int(rows[row]): error for row, error in job.damaged.items()}
         return damaged
 

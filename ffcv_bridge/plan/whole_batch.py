@@ -61,7 +61,7 @@ def _hand_batch(draft: Draft, node: Node, source: Step) -> Step:
     is_for_tensors = "tensor" in (find_adapter(transform).list_kinds(transform) or ())
     if is_for_tensors or (isinstance(transform, torch.nn.Module) and form.kind == "numpy"):
         wanted = wanted or "tensor"
-    if wanted is None or form.kind is None:
+    if wanted is None or form.kind is None or form.home.is_ragged:
         return source
     kind: Any = wanted
     layout = NATURAL_LAYOUT[wanted] if len(form.shape) == 3 else None
@@ -75,6 +75,7 @@ def _observe(node: Node, before: Form, result: Any) -> Form:
         node.options.promise.check(result[0, ...])
     except ValueError as error:
         raise PipelineError(f"{node.site}: {error}. Correct that keyword, or drop it.") from None
+    before = replace(before, home=replace(before.home, is_ragged=False))
     after = replace(before.observe_result(before, result[0, ...]), is_batch=True)
     if before.home.kind == after.kind == "tensor":  # As in FFCV, whatever it did to the axes.
         return replace(after, home=before.home).move_home(before)

@@ -26,6 +26,7 @@ from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.streams import Streams
 from ffcv_bridge.runtime.threads import join_threads
 
+Batch = tuple[np.ndarray, np.ndarray]  # Its samples, and their keys.
 Lane = SimpleQueue[Passage | None]
 
 
@@ -42,23 +43,25 @@ class Epoch(Iterator[tuple[Any, ...]]):
     """Yields a tuple for each batch of indices and keys.
 
     `on_damage` is called, on the caller's thread, for each sample that was left out. Without it a
-    damaged sample is an error.
+    damaged sample is an error. `reload` then makes up for the batch that came out short.
     """
 
     def __init__(
         self,
+        batches: Sequence[Batch],
+        progress: Progress,
+        reload: Callable[[np.ndarray, np.ndarray], tuple[Any, np.ndarray]] | None = None,
+        *,
         schedule: Schedule,
         storage: Storage,
         resources: Resources,
-        batches: Sequence[tuple[np.ndarray, np.ndarray]],
         batches_ahead: int,
-        progress: Progress,
         on_damage: Callable[[int, DataError], None] | None,
         owner: object,
     ) -> None:
         self._owner = owner  # Kept alive, as the threads and workers end with it.
         self._schedule, self._resources = schedule, resources
-        self._progress, self._on_damage = progress, on_damage
+        self._progress, self._on_damage, self._reload = progress, on_damage, reload
         self._waiting = deque(enumerate(batches))
         self.indices = np.zeros(0, np.int64)  # Of the samples in the last batch returned.
         self._in_flight = 0
@@ -134,8 +137,10 @@ class Epoch(Iterator[tuple[Any, ...]]):
         if self._on_damage is not None:
             for index, error in passage.skipped:
                 self._on_damage(index, error)
-        self._progress.position += passage.size
         self.indices = passage.indices
+        if passage.skipped and self._reload is not None:
+            batch, self.indices = self._reload(*passage.wanted)
+        self._progress.position += len(passage.wanted[0])
         return batch
 
 

@@ -22,14 +22,11 @@ def derive_step_keys(sample_keys: np.ndarray, salt: int) -> np.ndarray:
     return derive(sample_keys, np.uint64(salt))
 
 
-def count_repeats(order: np.ndarray, indices: np.ndarray, rank: int, ranks: int) -> np.ndarray:
-    """Number the occurrences of each index in one rank's `order`, unlike any other rank's."""
+def count_repeats(order: np.ndarray) -> np.ndarray:
+    """Number the occurrences of each index in `order`."""
     repeats = np.zeros(len(order), np.int64)
     if np.bincount(order.astype(np.int64)).max(initial=0) > 1:
         ranking = np.argsort(order, kind="stable")
         ranked = order[ranking]
         repeats[ranking] = np.arange(len(order)) - np.searchsorted(ranked, ranked)
-    if ranks == 1:
-        return repeats
-    is_listed_twice = np.bincount(indices.astype(np.int64), minlength=1) > 1
-    return repeats * ranks + rank * is_listed_twice.take(order.astype(np.int64), mode="clip")
+    return repeats

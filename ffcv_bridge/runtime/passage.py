@@ -19,7 +19,7 @@ class Passage:
     def __init__(
         self, job: Job, number: int, fields: Sequence[StoredField], skips_damage: bool
     ) -> None:
-        self.size = len(job.indices)  # Before any sample is left out.
+        self.wanted = job.indices, job.keys  # Before any sample is left out.
         self.skipped: list[tuple[int, DataError]] = []
         self.values: dict[int, Any] = {}
         self._job, self._number = job, number
@@ -48,7 +48,8 @@ class Passage:
             if stage.reads_file and job.pages is not None and job.pages.are_recycled:
                 self._settle()
         except BaseException as error:
-            self._error = error
+            # Its traceback leads back here, so it would keep an abandoned batch until a collection.
+            self._error = None if job.stopped.done() else error
 
     def finish(self, outputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
         """Return the batch, or None if no sample is left in it. Raises what any stage raised."""

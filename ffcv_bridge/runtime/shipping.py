@@ -8,10 +8,12 @@ import traceback
 from typing import Any
 
 import cloudpickle
+import torch
 
 from ffcv_bridge.adapters.contents import is_users_module, walk
 from ffcv_bridge.adapters.registry import LIBRARIES
 
+_UNPICKLABLE = (torch.uint16, torch.uint32, torch.uint64)  # torch cannot load such tensors again.
 _registry_lock = threading.Lock()
 
 
@@ -54,6 +56,8 @@ class _ReplyPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and is_users_module(value.__module__):
             return _find_class, (value.__module__, value.__name__)
+        if type(value) is torch.Tensor and value.is_cpu and value.dtype in _UNPICKLABLE:
+            return torch.from_numpy, (value.numpy(),)
         return NotImplemented
 
 

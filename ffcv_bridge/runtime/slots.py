@@ -74,7 +74,8 @@ def copy_sample(sample: Any) -> Any:
 
 def count_bytes(tree: Any) -> int:
     """The room that `put` needs for `tree`, alignment aside."""
-    return sum(getattr(_flatten(leaf), "nbytes", 0) for leaf in list_leaves(tree))
+    leaves = (to_array(it) if isinstance(it, Image.Image) else it for it in list_leaves(tree))
+    return sum(getattr(_flatten(leaf), "nbytes", 0) for leaf in leaves)
 
 
 def put(tree: Any, memory: np.ndarray, start: int, stop: int, interleave: bool = False) -> Any:

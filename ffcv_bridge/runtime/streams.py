@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ class Streams:
     """A stream for each CUDA device that a plan uses. With no such device, it does nothing."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._streams = [torch.cuda.Stream(each) for each in devices if each.type == "cuda"]
+        self._streams = [_find_stream(each) for each in devices if each.type == "cuda"]
 
     @contextmanager
     def use(self, values: Any) -> Iterator[None]:
@@ -36,6 +37,12 @@ class Streams:
         """Keep torch from reusing the memory of `values` while the current stream may need it."""
         if self._streams:
             map_leaves(_record, values)
+
+
+@cache
+def _find_stream(device: torch.device) -> Any:
+    """torch keeps freed memory for each stream, so a new one for each epoch would add to it."""
+    return torch.cuda.Stream(device)
 
 
 def _record(leaf: Any) -> None:

@@ -26,6 +26,8 @@ class Arrange:
     after: Form
 
     def run(self, job: Job, batch: Any) -> Any:
+        if self.after.home.is_ragged:
+            return list(batch) if self.before.kind is None else list(map(self._detach, batch))
         if isinstance(batch, list) and not self.before.is_batch:
             batch = self._collate(job, batch)
         if self.before.kind is None:
@@ -36,6 +38,17 @@ class Arrange:
                 return array
             return _fill(job, job.resources.buffers.take(array.shape, self.after.dtype), array)
         return self._arrange_tensor(job, to_tensor(batch))
+
+    def _detach(self, sample: Any) -> torch.Tensor:
+        """Copy a few boxes or labels, which would otherwise keep their batch's pixels alive."""
+        tensor = to_tensor(sample)
+        dtype = self._find_dtype(tensor)
+        return _send(tensor.to(dtype, copy=True), self.after.device)
+
+    def _find_dtype(self, tensor: torch.Tensor) -> torch.dtype:
+        """A custom operation may have declared another type than it returns."""
+        is_kept = name_dtype(self.before.dtype) == name_dtype(self.after.dtype)
+        return tensor.dtype if is_kept else self.after.dtype
 
     def _move_axes(self, batch: Any) -> Any:
         layouts = self.before.layout, self.after.layout
@@ -52,14 +65,13 @@ class Arrange:
         before, after = self.before, self.after
         if before.hides_halves and not after.hides_halves:
             tensor = tensor.view(torch.float16)
-        # A custom operation may have declared another type than it returns.
-        dtype = tensor.dtype if name_dtype(before.dtype) == name_dtype(after.dtype) else after.dtype
+        dtype = self._find_dtype(tensor)
         if before.is_batch and (before.kind, before.layout) == (after.kind, after.layout):
             interleaved = tensor.ndim == 4 and not tensor.is_contiguous()  # It stays as it is.
         else:
             interleaved = after.home.channels_last and after.layout == "chw"
         memory_format = torch.channels_last if interleaved else torch.contiguous_format
-        tensor = self._move_axes(tensor).to(after.device, non_blocking=tensor.is_cpu)
+        tensor = _send(self._move_axes(tensor), after.device)
         if tensor.dtype == dtype and tensor.is_contiguous(memory_format=memory_format):
             return tensor
         if not tensor.is_cpu or tensor.requires_grad:
@@ -102,6 +114,13 @@ class Arrange:
                     "Give them one type and size, with a Resize or a crop after this step for "
                     "images, or use batch_size=1."
                 )
+
+
+def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Only a copy from pinned memory overlaps other work. torch keeps that until it is done."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def _outline(sample: Any) -> str:

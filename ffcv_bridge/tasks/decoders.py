@@ -1,15 +1,18 @@
-"""Checked stand-ins for FFCV's decoders of everything but images. They give the same values.
+"""Tasks that read all fields but FFCV's images.
 
-FFCV's own trust the file's metadata, leave stale bytes after short samples, and are compiled anew
-for every loader.
+Two are checked stand-ins for FFCV's decoders, and give the same values. FFCV's own trust the file's
+metadata, leave stale bytes after short samples, and are compiled anew for every loader.
 """
 
+import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ffcv_bridge.dataset.storage import StoredField
+from ffcv_bridge.errors import DataError, describe_exception
 from ffcv_bridge.kernels.decode import gather_rows
 from ffcv_bridge.kernels.jit import call_function
 from ffcv_bridge.runtime.job import Job
@@ -43,3 +46,35 @@ class ReadArrays:
             call_function(gather_rows, out[rows].ctypes.data, out[0].nbytes, *table)
 
         return job.spread(copy_rows, lambda _: out)
+
+
+@dataclass(frozen=True)
+class ReadFiles:
+    """Makes a list of what `parse` makes of each sample's bytes, on all threads."""
+
+    field: StoredField
+    parse: Callable[[bytes], Any]
+
+    def run(self, job: Job) -> Any:
+        assert job.pages is not None
+        indices, samples = job.indices, [None] * len(job.indices)
+        addresses = job.pages.locate(self.field.extents.pointers[indices]).tolist()
+        sizes = self.field.extents.sizes[indices].tolist()
+        damaged: dict[int, DataError] = {}
+
+        def parse_rows(rows: slice) -> None:
+            for row in range(rows.start, rows.stop):
+                if job.stopped.done():
+                    return
+                try:
+                    samples[row] = self.parse(ctypes.string_at(addresses[row], sizes[row]))
+                except MemoryError:
+                    raise
+                except Exception as error:
+                    damaged[row] = self.field.refuse(indices[row], describe_exception(error))
+
+        def finish(_: Any) -> list[Any]:
+            job.damaged.update(damaged)
+            return samples
+
+        return job.spread(parse_rows, finish)

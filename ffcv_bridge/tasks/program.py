@@ -15,7 +15,7 @@ from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import TransformError
 from ffcv_bridge.kernels._jpeg import DECODE
 from ffcv_bridge.kernels.decode import decode_view
-from ffcv_bridge.kernels.frame import FRAME, RESULT, Status
+from ffcv_bridge.kernels.frame import FRAME, RESULT, Status, read_message, set_sources
 from ffcv_bridge.kernels.machine import Program
 from ffcv_bridge.kernels.taps import Filter
 from ffcv_bridge.plan.forms import Form
@@ -44,7 +44,7 @@ class StoredImages:
         assert job.pages is not None
         metadata, extents = self.field.metadata[job.indices], self.field.extents
         addresses = job.pages.locate(extents.pointers[job.indices])
-        _set_sources(frames, addresses, metadata["height"], metadata["width"], 3, 1)
+        set_sources(frames, addresses, metadata["height"], metadata["width"], 3, 1)
         frames["jpeg_size"] = extents.sizes[job.indices] * (metadata["mode"] == JPEG)
         frames["verify"] = self.field.unverified[job.indices]
         return job.pages
@@ -62,7 +62,7 @@ class StoredImages:
         _make_decoding_program().run(probes)
         for row, probe in zip(failed.tolist(), probes, strict=True):
             if Status.DAMAGED in (probe["status"], frames[row]["status"]):
-                cause = (probe["message"] or frames[row]["message"]).partition(b"\0")[0].decode()
+                cause = read_message(probe) or read_message(frames[row])
                 job.damaged[row] = self.field.refuse(job.indices[row], cause)
 
 
@@ -109,18 +109,18 @@ class GivenImages:
             images = [self._lay_out(job, row, each, 0) for row, each in enumerate(batch)]
             addresses = [image.ctypes.data for image in images]
             heights, widths = zip(*(image.shape[:2] for image in images), strict=True)
-            _set_sources(frames, addresses, heights, widths, *pixel)
+            set_sources(frames, addresses, heights, widths, *pixel)
             return images
         array = self._lay_out(job, 0, batch, 1)
         addresses = array.ctypes.data + array[0].nbytes * np.arange(len(frames))
-        _set_sources(frames, addresses, array.shape[1], array.shape[2], *pixel)
+        set_sources(frames, addresses, array.shape[1], array.shape[2], *pixel)
         return array
 
     def _lay_out(self, job: Job, row: int, value: Any, batch_axes: int) -> np.ndarray:
         """Check a sample or a batch, and return it without gaps, with channels as its last axis."""
         dtype = name_dtype(self.form.dtype)
         found = getattr(value, "mode", None) if find_kind(value) == "pil" else None
-        if find_kind(value) is not None and found in (None, "L", "RGB"):
+        if find_kind(value) is not None and found in (None, "L", "RGB", self.form.pil_mode):
             array = to_array(value)
             found = f"{array.dtype} of shape {array.shape[batch_axes:]}"
             if array.ndim == batch_axes + 2:
@@ -137,17 +137,8 @@ class GivenImages:
             f"{self.site}: its result for sample {job.indices[row]} is "
             f"{found or type(value).__name__}, but the next step was compiled for {dtype} images "
             f"with {self.form.channels} channels, as it returned at first. Make it return one "
-            "kind of image, or pass compile=False."
+            "kind of image, as Decode does if it is given a mode, or pass compile=False."
         )
-
-
-def _set_sources(
-    frames: np.ndarray, addresses: Any, height: Any, width: Any, channels: int, item_size: int
-) -> None:
-    frames["pixels"], frames["channels"] = addresses, channels
-    frames["y"]["source"], frames["x"]["source"] = height, width
-    frames["pixel_size"] = channels * item_size
-    frames["stride"] = frames["x"]["source"] * (channels * item_size)
 
 
 @dataclass(frozen=True)
@@ -206,11 +197,7 @@ class RunProgram:
 
         def run_rows(rows: slice) -> Any:
             self.program.run(frames[rows])
-            return (
-                sources,
-                results,
-                batches,
-            )  # Named so that they outlive the kernels, come what may.
+            return sources, results, batches  # So that they outlive the kernels, come what may.
 
         def finish(_: Any) -> Any:
             if isinstance(self.source, StoredImages):

@@ -17,6 +17,8 @@ from ffcv_bridge.runtime.slots import Slot, count_bytes, map_leaves, put, take
 from ffcv_bridge.runtime.worker import Order, Reply, fulfil
 from ffcv_bridge.runtime.workers import Parcel, WorkerDied, Workers
 
+_WORTH_SHARING = 1024  # Bytes. Less is quicker to pickle.
+
 
 def describe_batch(job: Job) -> str:
     shown = ", ".join(map(str, job.indices[:8].tolist()))
@@ -142,6 +144,8 @@ def _share(sample: Any, buffers: SharedBuffers, kept: list[np.ndarray]) -> Any:
         return slot
     if not isinstance(sample, np.ndarray | torch.Tensor):
         return sample
+    if isinstance(sample, np.ndarray) and sample.nbytes < _WORTH_SHARING:
+        return sample
     kept.append(memory := buffers.take_bytes(max(sample.nbytes, 1)))
     return _shift(put(sample, memory, 0, len(memory)), buffers.find_offset(memory.ctypes.data) or 0)
 
@@ -162,13 +166,14 @@ def _find_slot(sample: Any, buffers: SharedBuffers) -> Slot | None:
 
 @dataclass(frozen=True)
 class CallOnBatch:
-    """Hands a transform the whole batch."""
+    """Hands a transform the whole batch, or a tuple of several fields' batches."""
 
     site: str
     chain: Chain
     salt: int | None  # None leaves the generators alone.
 
-    def run(self, job: Job, batch: Any) -> Any:
+    def run(self, job: Job, batch: Any, *others: Any) -> Any:
+        batch = (batch, *others) if others else batch
         try:
             if self.salt is None:
                 return self.chain.apply(batch, None)

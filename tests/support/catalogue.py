@@ -104,6 +104,7 @@ for mode in (BILINEAR, BICUBIC):
     torchvision(GROUP, "RandomResizedCrop", 33, interpolation=mode, levels=ROUNDED)
 for mode in (NEAREST, InterpolationMode.LANCZOS):
     torchvision(GROUP, "RandomResizedCrop", (45, 36), interpolation=mode, levels=(0, None, None))
+torchvision(GROUP, "RandomResizedCrop", (45, 36), interpolation=NEAREST, levels=(None, 0, 0))
 torchvision(GROUP, "Resize", (40, 56), antialias=False, levels=(None, 1, HAIR))
 torchvision(GROUP, "Resize", 35, BICUBIC, antialias=False, levels=(None, None, HAIR))
 in_timm(GROUP, timm.RandomResizedCropAndInterpolation, (33, 40), interpolation="random")

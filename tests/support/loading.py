@@ -1,6 +1,7 @@
 """Short ways to load and compare."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -8,6 +9,7 @@ import textwrap
 import numpy as np
 import torch
 from ffcv.fields.decoders import IntDecoder
+from ffcv.reader import Reader
 from ffcv.transforms import Squeeze, ToTensor
 from PIL import Image
 
@@ -29,6 +31,13 @@ def make_loader(dataset, steps, batch_size=8, **arguments):
     arguments = {"num_workers": 2, "seed": 0, "drop_last": False, **arguments}
     pipelines = {"image": steps, "label": label_steps()}
     return Loader(dataset.path, batch_size, pipelines=pipelines, **arguments)
+
+
+def load_only(path, pipelines, batch_size=12, **arguments):
+    """A loader of just these fields."""
+    unused = dict.fromkeys(Reader(path).field_names)
+    arguments = {"num_workers": 2, "seed": 0, "drop_last": False, **arguments}
+    return Loader(path, batch_size, pipelines=unused | pipelines, **arguments)
 
 
 def first_batch(dataset, steps, batch_size=8, **arguments):
@@ -84,6 +93,27 @@ def start_script(folder, source, *arguments, **environment):
         text=True,
         start_new_session=True,
     )
+
+
+def run_on_two_ranks(script, *arguments, folder):
+    """Return what `script` prints under torchrun."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = "--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}"
+    launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address
+    process = subprocess.Popen(
+        [*launcher, script, *map(str, arguments)],
+        cwd=folder,
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    try:
+        output, errors = process.communicate(timeout=200)
+    finally:
+        process.terminate()  # It passes that on to the ranks.
+    assert process.returncode == 0, errors
+    return output
 
 
 def finish_script(process):

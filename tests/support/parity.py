@@ -1,6 +1,7 @@
 """Measures how far kernels are from their libraries. Run it to print the table in the docs."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -38,16 +39,17 @@ def list_images(form, channels):
     return [*(image / np.float32(255) for image in images), images[3] / np.float32(160) - 0.3]
 
 
-def make_duel(transform, form, channels=3):
+def make_duel(transform, form, channels=3, is_mask=False):
     kind = {"pil": "pil", "array": "numpy"}.get(form, "tensor")
     sample = Conversion(kind, "hwc")(list_images(form, channels)[0])
-    return Duel(transform, Form.observe(sample, "chw" if kind == "tensor" else "hwc", Home()))
+    observed = Form.observe(sample, "chw" if kind == "tensor" else "hwc", Home())
+    return Duel(transform, replace(observed, is_mask=is_mask))
 
 
-def measure(case, channels=3):
+def measure(case, channels=3, is_mask=False):
     """Yield the differences, in levels, for each image and set of parameters."""
-    duel = make_duel(case.make(), case.form, channels)
-    task, (first, *_) = duel.build(), duel.reading
+    duel = make_duel(case.make(), case.form, channels, is_mask)
+    task, first = duel.build(), next(iter(duel.reading), None)
     options = len(first.options) if isinstance(first, Choice) else 0
     for number, image in enumerate(list_images(case.form, channels)):
         count = max(4, options) * (2 if number == 0 else 1)

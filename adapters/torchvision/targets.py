@@ -1,0 +1,96 @@
+"""How torchvision v2 takes masks, boxes and keypoints. Callables of unknown origin follow it."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffcv_bridge.adapters.samples import to_array, to_tensor
+from ffcv_bridge.adapters.targets import EVERYTHING, IMAGE, PIXELS, Role, Targets
+
+_FOR_IMAGES = frozenset(
+    {
+        *("ColorJitter", "ConvertImageDtype", "GaussianBlur", "GaussianNoise", "Grayscale"),
+        *("Identity", "JPEG", "Normalize", "PILToTensor", "RGB", "RandomAdjustSharpness"),
+        *("RandomAutocontrast", "RandomChannelPermutation", "RandomEqualize", "RandomErasing"),
+        *("RandomGrayscale", "RandomInvert", "RandomPhotometricDistort", "RandomPosterize"),
+        *("RandomSolarize", "ToImage", "ToPILImage", "ToPureTensor", "ToTensor"),
+    }
+)
+
+
+def find_classes() -> Any:
+    return importlib.import_module("torchvision.tv_tensors")
+
+
+def list_changed(transform: Any, name: str | None) -> frozenset[Role]:
+    """For a transform that has no members, and is exactly the class of that `name`."""
+    if name != "ToDtype":
+        return IMAGE if name in _FOR_IMAGES else EVERYTHING
+    if not isinstance(types := transform.dtype, dict):
+        return IMAGE
+    points = [getattr(find_classes(), each, None) for each in ("BoundingBoxes", "KeyPoints")]
+    return EVERYTHING if any(types.get(each, types.get("others")) for each in points) else PIXELS
+
+
+def call(transform: Any, given: Targets) -> Targets:
+    """As torchvision's datasets do: `(image, mask)`, or `(image, target)` with a dict."""
+    image, *others = given.images
+    masks = [_mark_mask(mask) for mask in given.masks]
+    if not given.points:
+        image, *rest = transform(image, *masks, *others)
+        return Targets([image, *rest[len(masks) :]], list(map(_unmark, rest[: len(masks)])))
+
+    owner: Role = "boxes" if "boxes" in given.points else "keypoints"
+    size = tuple(image.shape[-2:]) if isinstance(image, torch.Tensor) else image.size[::-1]
+    target: dict[str, Any] = {
+        role: _mark_points(role, rows, size) for role, rows in given.points.items()
+    }
+    keys = {name: name if number else "labels" for number, name in enumerate(given.labels)}
+    target["labels"] = torch.zeros(len(given.points[owner]), dtype=torch.int64)
+    for name, key in keys.items():
+        given.check_labels(name, owner, "Store one for each")
+        target[key] = to_tensor(given.labels[name])
+    mask_keys = [f"masks_{number}" if number else "masks" for number in range(len(masks))]
+
+    image, after, *others = transform(
+        image, target | dict(zip(mask_keys, masks, strict=True)), *others
+    )
+
+    result = Targets(
+        [image, *others],
+        [_unmark(after[key]) for key in mask_keys],
+        {role: _restore(after[role], rows, role) for role, rows in given.points.items()},
+        {name: to_array(after[key]) for name, key in keys.items()},
+    )
+    for name, key in keys.items():
+        result.check_labels(name, owner, f"Have labels_getter return the target's {key!r} too")
+    return result
+
+
+def _mark_mask(mask: torch.Tensor) -> Any:
+    """Few of torch's routines take uint16."""
+    return (mask.int() if mask.dtype == torch.uint16 else mask).as_subclass(find_classes().Mask)
+
+
+def _unmark(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_subclass(torch.Tensor)
+
+
+def _mark_points(role: Role, rows: np.ndarray, size: tuple[int, ...]) -> Any:
+    if role == "keypoints":
+        return find_classes().KeyPoints(to_tensor(rows[..., :2].copy()), canvas_size=size)
+    if rows.shape[1:] != (4,):
+        raise ValueError(f"boxes must be rows of x1, y1, x2, y2, but have shape {rows.shape}")
+    return find_classes().BoundingBoxes(to_tensor(rows), format="XYXY", canvas_size=size)
+
+
+def _restore(points: torch.Tensor, before: np.ndarray, role: Role) -> np.ndarray:
+    """v2 takes only the x and y of a keypoint, so columns such as visibility go round it."""
+    rows = to_array(_unmark(points))
+    if role == "boxes" or before.shape[-1] == 2:
+        return rows
+    if len(rows) != len(before):
+        raise ValueError("it dropped keypoints that have more columns. Store those as labels")
+    return np.concatenate([rows, before[..., 2:]], axis=-1)

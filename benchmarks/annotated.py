@@ -1,0 +1,99 @@
+"""Photos with made-up masks and boxes, and a DataLoader of the very same bytes."""
+
+import io
+import json
+from functools import partial
+
+import numpy as np
+import torch
+from PIL import Image, ImageFilter
+from torchvision import tv_tensors
+
+from ffcv_bridge.demo import QUALITY, limit_opencv
+
+FIELDS = ("image", "mask", "boxes", "labels")
+
+
+def annotate(random, image):
+    """The mask is a palette PNG of a few smooth regions. There are seven boxes on average."""
+    mask = Image.fromarray(image).convert("L").filter(ImageFilter.GaussianBlur(12)).quantize(4)
+    mask.save(file := io.BytesIO(), "PNG")
+    count, size = random.integers(0, 15), np.array(image.shape[1::-1])
+    starts = random.uniform(0, 0.6, (count, 2))
+    boxes = np.hstack([starts * size, (starts + random.uniform(0.1, 0.39, (count, 2))) * size])
+    labels = random.integers(0, 80, count)
+    return image, np.frombuffer(file.getvalue(), np.uint8), boxes.round(1).tolist(), labels.tolist()
+
+
+def write_annotated(path, images, count):
+    from ffcv import DatasetWriter, fields
+
+    from ffcv_bridge.dataset.storage import Storage
+
+    samples = list(map(partial(annotate, np.random.default_rng(0)), images))
+    image = fields.RGBImageField("jpg", jpeg_quality=QUALITY)
+    types = image, fields.BytesField(), fields.JSONField(), fields.JSONField()
+    writer = DatasetWriter(str(path), dict(zip(FIELDS, types, strict=True)), num_workers=1)
+    writer.from_indexed_dataset([samples[index % len(samples)] for index in range(count)])
+    extents = [each.extents for each in Storage(str(path), {}, os_cache=True).fields.values()]
+    np.save(
+        path.with_suffix(".npy"),
+        np.transpose([(it.pointers, it.sizes) for it in extents], (2, 0, 1)),
+    )
+
+
+class Annotated(torch.utils.data.Dataset):
+    def __init__(self, path, transform, has_masks):
+        self._file, self._places = (
+            memoryview(np.memmap(path, mode="r")),
+            np.load(path.with_suffix(".npy")),
+        )
+        self._transform, self._has_masks = transform, has_masks
+        self._takes_arrays = type(transform).__module__.startswith("albumentations")
+
+    def __len__(self):
+        return len(self._places)
+
+    def __getitem__(self, index):
+        image, mask, *lists = (
+            self._file[at : at + size] for at, size in self._places[index].tolist()
+        )
+        image = Image.open(io.BytesIO(image)).convert("RGB")
+        if self._has_masks:
+            return self._segment(image, np.array(Image.open(io.BytesIO(mask))))
+        return self._detect(image, *(json.loads(bytes(each[:-1])) for each in lists))
+
+    def _segment(self, image, mask):
+        if not self._takes_arrays:
+            return self._transform(image, tv_tensors.Mask(mask))
+        result = self._transform(image=np.asarray(image), mask=mask)
+        return result["image"], result["mask"]
+
+    def _detect(self, image, boxes, labels):
+        if self._takes_arrays:
+            target = self._transform(image=np.asarray(image), bboxes=boxes, labels=labels)
+            return target["image"], target["bboxes"], target["labels"]
+        boxes = tv_tensors.BoundingBoxes(
+            torch.tensor(boxes).view(-1, 4), format="XYXY", canvas_size=image.size[::-1]
+        )
+        image, target = self._transform(image, {"boxes": boxes, "labels": torch.tensor(labels)})
+        return image, target["boxes"].tolist(), target["labels"].tolist()
+
+
+def _collate_boxes(samples):
+    """Boxes travel as Python lists, which is far quicker than a shared tensor for each."""
+    images, boxes, labels = zip(*samples, strict=True)
+    return torch.utils.data.default_collate(images), boxes, labels
+
+
+def make_annotated_loader(path, transform, has_masks, batch_size, workers):
+    return torch.utils.data.DataLoader(
+        Annotated(path, transform, has_masks),
+        batch_size,
+        shuffle=True,
+        drop_last=True,
+        num_workers=workers,
+        persistent_workers=True,
+        collate_fn=None if has_masks else _collate_boxes,
+        worker_init_fn=limit_opencv,
+    )

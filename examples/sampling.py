@@ -1,0 +1,29 @@
+"""A weighted sampler that balances the classes, and images that grow from epoch to epoch."""
+
+import torch
+import torch.nn.functional as F
+import torchvision.transforms as T
+import toy
+from ffcv.fields.decoders import IntDecoder
+from ffcv.transforms import Squeeze, ToTensor
+from torch.utils.data import WeightedRandomSampler
+
+from ffcv_bridge import Loader
+
+label_steps = [IntDecoder(), ToTensor(), Squeeze()]
+scan = Loader(
+    "classes.beton", 256, drop_last=False, pipelines={"image": None, "label": label_steps}
+)
+labels = torch.cat([batch for (batch,) in scan])
+sampler = WeightedRandomSampler(1 / labels.bincount()[labels], num_samples=len(labels))
+
+crop = T.RandomResizedCrop(24, (0.7, 1))
+pipelines = {"image": [crop, T.ToTensor()], "label": label_steps}
+loader = Loader("classes.beton", 32, seed=0, pipelines=pipelines, sampler=sampler)
+
+torch.manual_seed(0)
+model = toy.make_classifier()
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+for epoch, side in enumerate([24, 32, 48]):
+    crop.size = (side, side)
+    toy.report(epoch, [toy.learn(optimizer, F.cross_entropy(model(x), y)) for x, y in loader])

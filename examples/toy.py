@@ -1,0 +1,71 @@
+"""Toy data and a tiny network for the examples. Run this first: it writes four datasets here.
+
+Each image shows up to three rectangles, whose colour tells their class.
+"""
+
+import io
+
+import numpy as np
+from ffcv import DatasetWriter, fields
+from PIL import Image
+from torch import nn
+
+COLOURS = np.array([(220, 40, 40), (40, 220, 40), (40, 40, 220)])
+SAMPLES = 512
+
+
+def make_features():
+    """Makes 16 channels at a quarter of the size."""
+    first, second = nn.Conv2d(3, 16, 3, 2, 1), nn.Conv2d(16, 16, 3, 2, 1)
+    return nn.Sequential(first, nn.ReLU(), second, nn.ReLU())
+
+
+def make_classifier(outputs=3):
+    return nn.Sequential(
+        make_features(), nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(16, outputs)
+    )
+
+
+def learn(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def report(epoch, losses):
+    print(f"epoch {epoch}: {len(losses)} batches, loss {np.mean(losses):.4f}\n", end="", flush=True)
+
+
+def _draw(random, labels):
+    height, width = random.integers(64, 97, 2)
+    image, mask = random.integers(60, 120, (height, width, 3)), np.zeros((height, width), np.uint8)
+    boxes = []
+    for label in labels:
+        left, top = random.integers(0, 32, 2).tolist()
+        right, bottom = (random.integers(16, 32, 2) + np.array([left, top])).tolist()
+        image[top:bottom, left:right], mask[top:bottom, left:right] = COLOURS[label], label + 1
+        boxes.append([left, top, right, bottom])
+    return image.astype(np.uint8), mask, boxes, labels
+
+
+def _to_png(array):
+    file = io.BytesIO()
+    Image.fromarray(array).save(file, "PNG")
+    return np.frombuffer(file.getvalue(), np.uint8)
+
+
+def _write(path, samples, **types):
+    DatasetWriter(path, types, num_workers=1).from_indexed_dataset(samples)
+
+
+if __name__ == "__main__":
+    random, photo, number = np.random.default_rng(0), fields.RGBImageField("jpg"), fields.IntField()
+    file, json = fields.BytesField(), fields.JSONField()
+    singles = [_draw(random, [label]) for label in random.choice(3, SAMPLES, p=[0.6, 0.3, 0.1])]
+    scenes = [_draw(random, random.integers(0, 3, n % 4).tolist()) for n in range(SAMPLES)]
+    _write("classes.beton", [(s[0], s[3][0]) for s in singles], image=photo, label=number)
+    _write("masks.beton", [(s[0], _to_png(s[1])) for s in scenes], image=photo, mask=file)
+    _write("boxes.beton", [(s[0], *s[2:]) for s in scenes], image=photo, boxes=json, labels=json)
+    scans = [(_to_png(s[1].astype(np.uint16) * 21845), s[3][0]) for s in singles]
+    _write("scans.beton", scans, scan=file, label=number)

@@ -1,0 +1,23 @@
+"""`Decode`: image files that are kept in a `BytesField`."""
+
+from dataclasses import dataclass
+
+from ffcv_bridge.errors import PipelineError
+
+_MODES = (None, "1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "YCbCr", "HSV", "I", "I;16", "F")
+
+
+@dataclass(frozen=True, eq=False)
+class Decode:
+    """The first step of a `BytesField` that holds JPEG, PNG, WebP or TIFF files of any size.
+
+    Args:
+        mode: A Pillow mode to convert each image to, such as `"RGB"` or `"L"`. By default values
+            arrive as stored: 16 bits stay 16 bits, and a palette image gives its indices.
+    """
+
+    mode: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.mode not in _MODES:
+            raise PipelineError(f"Decode has no mode {self.mode!r}. Use one of {_MODES}.")

@@ -1,0 +1,184 @@
+"""`Joint` on boxes, their labels and keypoints."""
+
+import albumentations as A
+import numpy as np
+import pytest
+import torch
+from albumentations.pytorch import ToTensorV2
+from ffcv import transforms as F
+from ffcv.fields.decoders import BytesDecoder
+from ffcv.pipeline import PipelineSpec
+from support.loading import assert_same, list_runs, load_only
+from support.scenes import BIG_LABEL, CLASSES, SCENES
+from torch.nn.utils.rnn import pad_sequence
+from torchvision.transforms import v2
+
+from ffcv_bridge import Decode, Joint, PipelineError, wrap
+
+BOXES = {"bbox_params": A.BboxParams("pascal_voc", label_fields=["labels"], min_area=16)}
+KEYPOINTS = {"keypoint_params": A.KeypointParams("xy")}
+FLOATS = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+RANDOM = {
+    "albumentations": lambda: A.Compose(
+        [A.RandomCrop(48, 48), A.HorizontalFlip(), A.ToFloat(), ToTensorV2()], **BOXES
+    ),
+    "no label_fields": lambda: A.Compose(
+        [A.RandomCrop(48, 48), A.ToFloat(), ToTensorV2()], A.BboxParams("pascal_voc", min_area=16)
+    ),
+    "v2": lambda: v2.Compose(
+        [v2.RandomCrop(48), v2.RandomHorizontalFlip(), v2.SanitizeBoundingBoxes(), *FLOATS]
+    ),
+}
+FIXED = {
+    "albumentations": lambda **more: A.Compose(
+        [A.Crop(0, 0, 56, 56), A.HorizontalFlip(p=1)], **BOXES, **more
+    ),
+    "v2": lambda **_: v2.Compose(
+        [v2.Pad([28, 0, 0, 0]), crop_to_56, v2.RandomHorizontalFlip(1), v2.SanitizeBoundingBoxes()]
+    ),
+}
+
+
+def crop_to_56(image, target):
+    def crop(each):
+        return v2.functional.crop(each, 0, 28, 56, 56)
+
+    return crop(image), {key: it if key == "labels" else crop(it) for key, it in target.items()}
+
+
+def load(data, transform, prefix="", after=(), **arguments):
+    joint = Joint(transform)
+    pipelines = {"image": [joint.image], f"{prefix}labels": [joint.labels]}
+    return load_only(
+        data.scenes, pipelines | {f"{prefix}boxes": [joint.boxes, *after]}, **arguments
+    )
+
+
+@pytest.mark.parametrize("compile", [True, False])
+@pytest.mark.parametrize("prefix", ["", "padded_"])
+@pytest.mark.parametrize("library", RANDOM)
+def test_boxes_follow_the_pixels_and_take_their_labels_along(data, library, prefix, compile):
+    loader, counts = load(data, RANDOM[library](), prefix, compile=compile), set()
+
+    for images, boxes, labels in (next(iter(loader)) for _ in range(4)):
+        assert (type(boxes), type(labels), images.shape) == (list, list, (12, 3, 48, 48))
+        for scene, image, own, named in zip(SCENES, images, boxes, labels, strict=True):
+            assert (type(own), own.dtype, own.shape) == (
+                torch.Tensor,
+                torch.float32,
+                (len(named), 4),
+            )
+            assert named.dtype == torch.int64
+            counts.add((len(scene.boxes), len(own)))
+            for box, label in zip(own.round().int().tolist(), named.tolist(), strict=True):
+                rows, columns = np.nonzero(
+                    np.rint(image[0].numpy() * 255) == CLASSES[label - BIG_LABEL + 1]
+                )
+                assert box == [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+
+    assert {(0, 0), (1, 0), (1, 1), (3, 2)} <= counts
+    assert (list_runs(loader)[-1] == "compiled") == compile
+
+
+@pytest.mark.parametrize("library", FIXED)
+def test_masks_boxes_and_keypoints_go_together(data, library):
+    joint = Joint(FIXED[library](keypoint_params=A.KeypointParams("xy", remove_invisible=False)))
+    pipelines = {name: [getattr(joint, name)] for name in ("image", "boxes", "labels", "keypoints")}
+
+    ((images, masks, boxes, labels, keypoints),) = load_only(
+        data.scenes, pipelines | {"mask": [Decode(), joint.mask]}
+    )
+
+    assert_same(np.asarray(masks), np.stack([each.mask[:56, 55::-1] for each in SCENES]))
+    assert_same(images[..., 0], np.asarray(masks))
+    torch.testing.assert_close(boxes[2], torch.tensor([[32.0, 6, 52, 30], [2, 32, 26, 56]]))
+    assert labels[2].tolist() == [BIG_LABEL, BIG_LABEL + 1]
+    assert keypoints[2][:2].tolist() == [[41, 18, 2], [13, 44, 2]]
+    assert keypoints[0].shape == (0, 3)
+
+
+def test_labels_follow_keypoints_where_there_are_no_boxes(data):
+    joint = Joint(A.Compose([A.Crop(26, 0, 82, 56)], **KEYPOINTS))
+    pipelines = {name: [getattr(joint, name)] for name in ("image", "labels", "keypoints")}
+
+    ((_, labels, keypoints),) = load_only(data.scenes, pipelines)
+
+    assert labels[2].tolist() == [BIG_LABEL + 1, BIG_LABEL + 2]
+    assert keypoints[2].tolist() == [[16, 44, 2], [43, 15, 2]]
+
+
+def test_a_format_that_v2_changes_midway_holds(data):
+    steps = [v2.ConvertBoundingBoxFormat("CXCYWH"), v2.ToImage(), v2.Resize((37, 41))]
+
+    ((_, boxes, _),) = load(data, v2.Compose(steps))
+
+    assert boxes[2][0].tolist() == [7, 9, 10, 12]
+
+
+def test_one_json_field_can_feed_several_members(data):
+    joint = Joint(FIXED["albumentations"]())
+    pipelines = {
+        "image": [joint.image],
+        "labels": PipelineSpec(
+            "target", None, [lambda it: list(map(len, it["names"])), joint.labels]
+        ),
+        "boxes": PipelineSpec("target", None, [lambda it: it["boxes"], joint.boxes]),
+    }
+
+    ((_, boxes, labels),) = load_only(data.scenes, pipelines)
+
+    assert [each.tolist() for each in labels[:3]] == [[], [3], [3, 3]]
+    assert [len(each) for each in boxes[:3]] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("indices", [range(12), [1, 4, 7, 10], [0, 3, 6, 9]])
+def test_boxes_stay_a_list_through_later_steps(data, indices):
+    after = [lambda boxes: boxes / 56, F.ToTensor(), F.Convert(torch.float64), F.ToDevice("meta")]
+
+    ((_, boxes, _),) = load(data, FIXED["albumentations"](), after=after, indices=indices)
+
+    assert type(boxes) is list
+    assert [each.shape for each in boxes] == [(index % 3, 4) for index in indices]
+    assert {(each.dtype, each.device.type) for each in boxes} == {(torch.float64, "meta")}
+
+
+def test_a_function_on_the_whole_list_can_pad_it(data):
+    pad = wrap(lambda boxes: pad_sequence(boxes, batch_first=True), per_sample=False)
+
+    ((_, boxes, _),) = load(data, FIXED["albumentations"](), after=[pad, F.Convert(torch.half)])
+
+    assert (boxes.shape, boxes.dtype) == ((12, 2, 4), torch.half)
+
+
+def test_filter_takes_a_field_of_a_joint(data):
+    joint = Joint(FIXED["albumentations"]())
+    pipelines = {"image": [joint.image], "boxes": [BytesDecoder(), joint.boxes]}
+    loader = load_only(data.scenes, pipelines)
+
+    filtered = loader.filter("boxes", lambda content: bytes(content[:2]) != b"[]")
+
+    assert filtered.indices.tolist() == [index for index in range(12) if index % 3]
+
+
+@pytest.mark.parametrize(
+    ("transform", "boxes", "after", "message"),
+    [
+        (A.HorizontalFlip(), "boxes", [], "bbox_params=A.BboxParams"),
+        (v2.RandomHorizontalFlip(), "target", [], r"Put a function before \.boxes"),
+        (v2.RandomHorizontalFlip(), "boxes", [F.Squeeze()], "gets a list with one for each sample"),
+    ],
+)
+def test_misuse_gets_a_clear_error(data, transform, boxes, after, message):
+    joint = Joint(transform)
+
+    with pytest.raises(PipelineError, match=message):
+        load_only(data.scenes, {"image": [joint.image], boxes: [joint.boxes, *after]})
+
+
+@pytest.mark.parametrize("library", FIXED)
+def test_a_wrong_number_of_labels_is_refused(data, library):
+    joint = Joint(FIXED[library]())
+    pipelines = {"image": [joint.image], "boxes": [joint.boxes], "index": [joint.labels]}
+
+    with pytest.raises(PipelineError, match="'index' has 1 labels for 3 boxes"):
+        load_only(data.scenes, pipelines, indices=[2, 5])
