@@ -4,7 +4,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt ffcv_bridge/kernels/jpeg
 
 export NO_ALBUMENTATIONS_UPDATE := 1
 
-.PHONY: demo test lint benchmark system-libraries
+.PHONY: demo test lint check-wheel benchmark system-libraries
 
 demo: .venv/installed-demo
 	$(BIN)/ffcv-bridge demo $(if $(FOLDER),"$(FOLDER)")
@@ -16,6 +16,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+check-wheel: .venv/installed-dev
+	sh scripts/check-wheel.sh
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)

@@ -37,6 +37,7 @@ class Adapter:
     package: ClassVar[str] = ""
     wants_unit_range: ClassVar[bool] = False  # Whether uint8 images must be scaled to 0..1.
     readers: ClassVar[Mapping[str, Reader]] = {}  # By the name of the class.
+    containers: ClassVar[tuple[str, ...]] = ()  # The classes that `split` and `choose` know.
     drawing_modules: ClassVar[tuple[str, ...]] = ()  # Those that use `random` or `np.random`.
     mask_kind: ClassVar[Kind | None] = None  # What it takes a mask as, if it has `call_jointly`.
     mixes_in_pairs: ClassVar[bool] = False  # Whether its mixers need a batch of even size.
@@ -103,7 +104,8 @@ class Adapter:
         """Say exactly what a transform that has no members does, or raise `Declined`."""
         reader = self.readers.get(self.name_class(transform) or "")
         if reader is None:
-            if any(cls.__name__ in self.readers for cls in type(transform).__mro__):
+            known = {*self.readers, *self.containers}
+            if any(cls.__name__ in known for cls in type(transform).__mro__):
                 raise Declined("it is subclassed, hooked or altered, so it may do anything")
             raise Declined("there is no kernel for it")
         try:

@@ -1,12 +1,12 @@
 """Plain torch modules. The user's own are of unknown origin, but `nn.Sequential` comes apart."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
-from ffcv_bridge.adapters.base import Adapter, Given, name_exact_class
+from ffcv_bridge.adapters.base import Adapter, Given, Reader, name_exact_class
 from ffcv_bridge.adapters.descriptions import Pointwise, Reading
 
 
@@ -22,14 +22,17 @@ class Cast:
 
 class TorchAdapter(Adapter):
     package = "torch"
+    readers: ClassVar[Mapping[str, Reader]] = {"Identity": lambda transform, given: ()}
+    containers = ("Sequential",)
 
     def owns(self, transform: Any) -> bool:
         return isinstance(transform, torch.nn.Module | Cast)
 
+    def name_class(self, transform: Any) -> str | None:
+        return name_exact_class(transform, "torch.nn")
+
     def split(self, transform: Any) -> Sequence[Any] | None:
-        return list(transform) if name_exact_class(transform, "torch.nn") == "Sequential" else None
+        return list(transform) if self.name_class(transform) in self.containers else None
 
     def read(self, transform: Any, given: Given) -> Reading:
-        if name_exact_class(transform, "torch.nn") == "Identity":
-            return ()
         return (Pointwise(),) if isinstance(transform, Cast) else super().read(transform, given)

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageFilter
 from torchvision import tv_tensors
 
-from ffcv_bridge.demo import QUALITY, limit_opencv
+from benchmarks.photos import QUALITY, limit_opencv
 
 FIELDS = ("image", "mask", "boxes", "labels")
 

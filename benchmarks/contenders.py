@@ -17,8 +17,8 @@ import psutil
 from PIL import Image
 
 from benchmarks.annotated import FIELDS, make_annotated_loader
+from benchmarks.photos import make_data_loader
 from benchmarks.recipes import RECIPES
-from ffcv_bridge.demo import make_data_loader, time_epoch
 
 OURS, DATA_LOADER, STOCK = "ffcv_bridge", "DataLoader", "FFCV's operations"
 FIRST_EPOCH, UNCOMPILED = "ffcv_bridge, first epoch", "ffcv_bridge, compile=False"
@@ -113,6 +113,12 @@ def prepare(name, recipe, path, workers):
         options["compile"] = False
     cls = ffcv.Loader if name in (STOCK, WRAPPER, DECODING) else Loader
     return lambda: cls(str(path), batch_size, workers, **options)
+
+
+def time_epoch(loader):
+    """Return images per second."""
+    start = time.perf_counter()
+    return sum(len(batch[-1]) for batch in loader) / (time.perf_counter() - start)
 
 
 def serve(name, recipe, path, workers):

@@ -15,9 +15,9 @@ from ffcv.loader import OrderOption
 from PIL import Image
 from torch import nn
 
+from benchmarks.photos import StoredPhotos, write_dataset
 from benchmarks.recipes import MEAN, STD, cifar
 from ffcv_bridge import Loader
-from ffcv_bridge.demo import StoredPhotos, write_dataset
 
 BATCH_SIZE = 100
 

@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.annotated import write_annotated
+from benchmarks.photos import read_photos, write_dataset
 from benchmarks.recipes import RECIPES
-from ffcv_bridge.demo import read_photos, write_dataset
 
 
 def make_parser(description):

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import DataError, PipelineError, TransformError
+from ffcv_bridge.installation import find_remedy
 from ffcv_bridge.joint import Joint
 from ffcv_bridge.views import Views
 
 if TYPE_CHECKING:
     from ffcv_bridge.loader import Loader
     from ffcv_bridge.wrapping import wrap
+    from ffcv_bridge.writing.write import write
 
 __all__ = [
     "DataError",
@@ -21,10 +23,11 @@ __all__ = [
     "TransformError",
     "Views",
     "wrap",
+    "write",
 ]
 
 # FFCV takes seconds to import, and neither worker processes nor `--help` need it.
-_LAZY = {"Loader": "loader", "wrap": "wrapping"}
+_LAZY = {"Loader": "loader", "wrap": "wrapping", "write": "writing.write"}
 
 
 def __getattr__(name: str) -> Any:
@@ -33,7 +36,10 @@ def __getattr__(name: str) -> Any:
     import torch
 
     threads = torch.get_num_threads()
-    module = importlib.import_module(f"{__name__}.{_LAZY[name]}")
+    try:
+        module = importlib.import_module(f"{__name__}.{_LAZY[name]}")
+    except (ImportError, OSError) as error:
+        raise ImportError(f"{error}. {find_remedy(str(error))}") from error
     if torch.get_num_threads() != threads:  # Importing FFCV sets it to 1.
         torch.set_num_threads(threads)
     return getattr(module, name)

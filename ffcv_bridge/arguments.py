@@ -1,4 +1,4 @@
-"""Checks the arguments of `Loader` that are not pipelines."""
+"""Checks the plain arguments of `Loader` and `write`."""
 
 import numbers
 from typing import Any
@@ -11,6 +11,12 @@ def check_integer(name: str, value: Any, least: int | None = None) -> int:
         wanted = "a whole number" + ("" if least is None else f" of at least {least}")
         raise ValueError(f"{name} must be {wanted}, not {value!r}.")
     return int(value)
+
+
+def check_on_error(value: Any) -> str:
+    if value not in ("raise", "skip"):
+        raise ValueError(f'on_error must be "raise" or "skip", not {value!r}.')
+    return value
 
 
 def read_indices(indices: Any, count: int, name: str = "indices") -> np.ndarray:

@@ -14,18 +14,15 @@ import numpy as np
 from ffcv.loader import OrderOption
 from ffcv.loader.loader import DEFAULT_OS_CACHE
 
-from ffcv_bridge.arguments import check_integer, read_indices
+from ffcv_bridge.arguments import check_integer, check_on_error, read_indices
 from ffcv_bridge.dataset.orders import make_order
 from ffcv_bridge.dataset.storage import SAMPLE_REMEDY, Storage
 from ffcv_bridge.dataset.visits import Visits, read_sampler_seed
 from ffcv_bridge.errors import DataError, PipelineError
 from ffcv_bridge.joint import Member
-from ffcv_bridge.plan.decoding import find_file_reader
-from ffcv_bridge.plan.draft import Context
 from ffcv_bridge.plan.explain import Plan
-from ffcv_bridge.plan.passes import make_schedule
+from ffcv_bridge.plan.passes import list_fields, make_context, make_schedule
 from ffcv_bridge.plan.read import list_specs, read
-from ffcv_bridge.plan.trials import DatasetTrials
 from ffcv_bridge.resuming import digest_indices, read_state, write_state
 from ffcv_bridge.runtime.epoch import Epoch, Progress
 from ffcv_bridge.runtime.ranks import count_own_cores
@@ -74,8 +71,7 @@ class Loader(ffcv.Loader):
     ) -> None:
         # FFCV's constructor is not called. It would build the graph that we replace, compile for
         # seconds, and set torch's thread count for the whole process.
-        if on_error not in ("raise", "skip"):
-            raise ValueError(f'on_error must be "raise" or "skip", not {on_error!r}.')
+        check_on_error(on_error)
         # All ranks must shuffle alike. Otherwise `np.random.seed` decides, as in FFCV.
         if seed is None:
             seed = 0 if distributed else read_sampler_seed(sampler)
@@ -233,22 +229,21 @@ class Loader(ffcv.Loader):
         self.code, self.graph = make_schedule(self.pipeline_specs, self._context, self._resources)
 
     def _start(self) -> None:
-        threads = min(self.num_workers, count_cores())
-        self._resources = Resources(threads, self.batches_ahead)
+        self._resources = Resources(min(self.num_workers, count_cores()), self.batches_ahead)
         weakref.finalize(self, self._resources.close).atexit = False
-        nodes = read(self.pipeline_specs, self._storage.fields).nodes
-        fields = list(dict.fromkeys(node.stored for node in nodes if node.stored is not None))
+        candidates = self.indices if len(self.indices) else np.arange(self.reader.num_samples)
+        self._context = make_context(
+            self.pipeline_specs,
+            self._storage,
+            self._resources,
+            self.batch_size,
+            candidates.astype(self.first_traversal_order.dtype),
+            self._arguments["compile"],
+        )
         if self._arguments["on_error"] == "raise":  # Better now than hours into the epoch.
-            for field in fields:
+            for field in list_fields(read(self.pipeline_specs, self._storage.fields)):
                 for _, error in field.find_damage(self.indices):
                     raise error
-        candidates = self.indices if len(self.indices) else np.arange(self.reader.num_samples)
-        candidates = candidates.astype(self.first_traversal_order.dtype)
-        readers = list(filter(None, map(find_file_reader, nodes)))
-        trials = DatasetTrials(
-            self._resources, self.batch_size, self._storage, fields, readers, candidates
-        )
-        self._context = Context(trials, threads, self._arguments["compile"], self._storage)
 
     def _make_variant(self, **changes: Any) -> Self:
         names = (

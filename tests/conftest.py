@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
@@ -25,3 +28,11 @@ def _nursery(data):
     nursery = Nursery.acquire()
     yield
     nursery.release(None)
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """The folder of the examples' datasets."""
+    script, folder = Path(__file__).parents[1] / "examples/toy.py", tmp_path_factory.mktemp("toy")
+    subprocess.run([sys.executable, script], cwd=folder, check=True, capture_output=True)
+    return folder

@@ -1,5 +1,7 @@
-"""The demo, run as a user would."""
+"""The command line, run as a user would."""
 
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,44 +9,207 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from typer.testing import CliRunner
+from support.datasets import encode
+from support.scenes import DAMAGED
 
-from ffcv_bridge.cli import app
+from ffcv_bridge.cli import main
+from ffcv_bridge.cli.picture import GAP, HEADER, SIDE
 
 COMMAND = Path(sys.executable).with_name("ffcv-bridge")
+RECIPES = """
+import time
+import albumentations as A, numpy as np, timm.data, torchvision.transforms as T
+from albumentations.pytorch import ToTensorV2
+from ffcv import transforms as F
+from ffcv.fields.decoders import CenterCropRGBImageDecoder
+from torchvision.transforms import v2
+from ffcv_bridge import Joint, Views
+
+MEAN, STD = np.array([0.5, 0.4, 0.3]), np.array([0.2, 0.3, 0.1])
+vision = T.Compose([T.ToTensor(), T.Normalize(MEAN, STD)])
+albu = A.Compose([A.Normalize(MEAN, STD), ToTensorV2()])
+stock = {"image": [F.NormalizeImage(255 * MEAN, 255 * STD, np.float16)]}
+views = Views(vision, albu)
+mix = Joint(timm.data.Mixup(prob=0, num_classes=100))
+scene = Joint(A.Compose([A.Resize(96, 96)], A.BboxParams("pascal_voc"), A.KeypointParams("xy")))
+scene_v2 = Joint(v2.Resize((96, 96)))
+cropped = [CenterCropRGBImageDecoder((8, 8), 1)]
+
+def dawdle(image):
+    time.sleep(0.004)
+    return image
+
+def slow():
+    return [T.RandomResizedCrop(16), T.RandomApply([dawdle]), T.RandomPerspective(), F.Cutout(2)]
+"""
 
 
-def run(*command, folder):
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=220)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    Path("recipes.py").write_text(RECIPES)
+    Path("broken.py").write_text("\n1 / 0")
+
+    def run(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        return "".join(capsys.readouterr())
+
+    yield run
+    sys.modules.pop("recipes", None)
 
 
-def test_the_demo_runs_on_a_folder_of_photos(data, tmp_path):
-    (tmp_path / "my photos" / "cats").mkdir(parents=True)
-    (tmp_path / "my photos" / "notes.txt").write_text("not an image")
-    for number, mode in enumerate(["RGB", "L", "RGBA"]):
-        photo = Image.fromarray(data.small.images[number]).convert(mode)
-        photo.save(tmp_path / "my photos" / "cats" / f"{number}.png")
+def read_tiles(path="preview.png"):
+    sheet, pitch = np.array(Image.open(path)).astype(int), SIDE + GAP
+    tops, lefts = range(HEADER, len(sheet), pitch), range(GAP, sheet.shape[1], pitch)
+    return np.array([[sheet[y : y + SIDE, x : x + SIDE] for x in lefts] for y in tops])
 
-    output = run(COMMAND, "demo", "my photos", "--seconds", "0", folder=tmp_path)
 
-    for expected in ("Writing 3 photos", "compiled", "python", "ffcv", "DataLoader"):
-        assert expected in output
-    picture = np.array(Image.open(tmp_path / "demo.png"))
-    assert picture.shape == (4 * 226 + 2, 8 * 226 + 2, 3)
-    assert picture.std() > 20
+def run_alone(*arguments, folder, **environment):
+    options = {"cwd": folder, "env": os.environ | environment, "timeout": 220}
+    return subprocess.run(arguments, capture_output=True, text=True, **options)
+
+
+def test_write_and_inspect(data, run):
+    for number, name in enumerate(["cats/a.jpg", "cats/b.jpg", "dogs/a.jpg"]):
+        Path("in", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("in", name).write_bytes(encode(data.small.images[number]))
+    Path("in/dogs/bad.jpg").touch()
+
+    assert "--skip-unreadable" in run("write", "in", "out.beton", status=1)
+    written = run("write", "in", "out.beton", "--skip-unreadable", "--max-side", 16, "--raw")
+    shown = run("inspect", "out.beton", "--verify")
+
+    assert re.search(r"(?s)Wrote 3 images.*left out: 1\..*bad\.jpg", written)
+    for expected in ("3 samples", "cats, dogs", "0 JPEG, 3 raw; height 16", "0 to 1", ": 0 of 3"):
+        assert expected in shown
+
+
+def test_inspect_names_every_damaged_sample(data, run):
+    content = bytearray(Path(data.small_jpeg.path).read_bytes())
+    for index in (3, 77):
+        start = content.index(encode(data.small.images[index]))
+        content[start : start + 20] = bytes(20)
+    Path("bad.beton").write_bytes(content)
+
+    for path, expected in (("bad.beton", [3, 77]), (data.files.damaged, list(DAMAGED))):
+        output = run("inspect", path, "--verify", status=1)
+        assert list(map(int, re.findall(r"Sample (\d+) of", output))) == expected
+    assert "JSONField" in run("inspect", data.scenes, "--verify")
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"), [("vision", 3), ("albu", 3), ("stock", 3), ("views", 5), ("mix", 3)]
+)
+def test_preview_undoes_normalisation(data, run, name, columns):
+    run("preview", data.small.path, f"recipes.py:{name}", "--samples", 4, "--draws", 2)
+
+    tiles = read_tiles()
+    assert tiles.shape[:2] == (4, columns)
+    assert np.abs(tiles - tiles[:, :1]).max() <= 1 < tiles.std(axis=(2, 3, 4)).min()
+
+
+@pytest.mark.parametrize("name", ["scene", "scene_v2"])
+def test_preview_draws_masks_boxes_and_keypoints(data, run, name):
+    run("preview", data.scenes, f"recipes:{name}", "--samples", 12, "--draws", 1)
+
+    original, drawn = read_tiles()[4]  # It has one box, at 4, 6, 24, 30 in 91 x 60 pixels.
+    for tile, scale in ((original, [SIDE / 91] * 2), (drawn, [SIDE / 91, SIDE / 60])):
+        rows, columns = np.nonzero((tile == (255, 255, 0)).all(axis=2))
+        corners = np.array([4, 6, 24, 30]) * (scale * 2)
+        assert [columns.min(), rows.min(), rows.max()] == pytest.approx(corners[[0, 1, 3]], abs=2)
+        assert tile[round(18 * scale[1]), round(14 * scale[0])].tolist() == [0, 255, 255]
+        assert np.ptp(tile[round(26 * scale[1]), round(20 * scale[0])]) > 50  # The image is grey.
+
+
+def test_bench_names_the_costliest_step_that_is_not_compiled(data, run):
+    output = run("bench", data.small.path, "recipes.py:slow", "--seconds", 0, "--batch-size", 16)
+
+    assert re.search(r"RandomResizedCrop +compiled +\d", output)
+    assert re.search(r"not compiled is dawdle \(\d+%\): there is no kernel for it", output)
+    assert re.search(
+        r"ffcv_bridge +[\d,]+ +\([\d.]+x\)\n +DataLoader +[\d,]+\n.*out Cutout", output
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("views", "x)"),
+        ("mix", "leaves out Mixup"),
+        ("scene", "x)"),
+        ("cropped", "has no CenterCrop"),
+    ],
+)
+def test_bench_takes_any_pipeline(data, run, name, expected):
+    path = data.scenes if name == "scene" else data.small.path
+
+    assert expected in run("bench", path, f"recipes.py:{name}", "--seconds", 0, "--batch-size", 4)
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["."], "There is no image in"), (["--picture", "nowhere/demo.png"], "Cannot save to")],
+    [
+        ("wirte", "No such command"),
+        ("write .", "Missing argument"),
+        ("write . out.beton", "There is no image in"),
+        ("write . nowhere/out.beton", "There is no folder nowhere"),
+        ("write . out.beton --quality 0", "--quality"),
+        ("inspect nothing.beton", "does not exist"),
+        ("inspect recipes.py", "not a whole .beton"),
+        ("preview DATA recipes.py", "Write file.py:name or module:name"),
+        ("preview DATA nothing.py:x", "There is no file nothing.py"),
+        ("preview DATA nothing:x", "No module named 'nothing'"),
+        ("preview DATA recipes.py:visoin", "It has: MEAN, STD, vision"),
+        ("preview DATA recipes.py:MEAN", "cannot be called"),
+        ("preview DATA recipes.py:vision -o x.txt", "Cannot save to"),
+        ("bench DATA broken.py:x", "ZeroDivisionError: division by zero (line 2 of"),
+        ("demo .", "There is no image in"),
+    ],
 )
-def test_a_mistake_in_the_demo_gets_one_line(tmp_path, monkeypatch, arguments, message):
-    monkeypatch.chdir(tmp_path)
+def test_a_mistake_gets_one_line(data, run, capsys, arguments, message):
+    assert main(arguments.replace("DATA", data.small.path).split()) != 0
 
-    result = CliRunner().invoke(app, ["demo", *arguments])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("Error: ")
+    assert message in line
 
-    assert result.exit_code == 1
-    assert result.output.startswith(f"Error: {message}")
-    assert result.output.count("\n") == 1
+
+def test_help_imports_no_torch(tmp_path):
+    result = run_alone(COMMAND, "write", "--help", folder=tmp_path, PYTHONPROFILEIMPORTTIME="1")
+
+    imported = set(re.findall(r"(?m)\| +(\w+)$", result.stderr))
+    assert "--max-side" in result.stdout
+    assert imported & {"typer", "torch", "numpy", "numba", "ffcv"} == {"typer"}
+
+
+def test_doctor_finds_this_installation_sound(run):
+    output = run("doctor")
+
+    assert "its native library decodes" in output
+    assert "FAULT" not in output
+
+
+def test_without_libgl_all_say_what_is_missing(tmp_path):
+    (tmp_path / "cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object')")
+    commands = [
+        (COMMAND, "doctor"),
+        (COMMAND, "write", ".", "out.beton"),
+        (sys.executable, "-c", "from ffcv_bridge import Loader"),
+    ]
+
+    for command in commands:
+        result = run_alone(*command, folder=tmp_path, PYTHONPATH=str(tmp_path))
+        assert result.returncode == 1
+        assert "pip install opencv-python-headless" in result.stdout + result.stderr
+
+
+def test_the_demo_runs_without_any_transform_library(tmp_path):
+    hidden = "torchvision", "albumentations", "timm", "kornia", "skimage"
+    code = f"import sys; sys.modules.update(dict.fromkeys({hidden})); import ffcv_bridge.__main__"
+
+    result = run_alone(sys.executable, "-c", code, "demo", "--seconds", "0", folder=tmp_path)
+
+    assert result.returncode == 0, result.stderr
+    assert "DataLoader" in result.stdout
+    assert read_tiles(tmp_path / "demo.png").shape[:2] == (4, 7)

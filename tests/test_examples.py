@@ -21,12 +21,6 @@ def run(name, folder):
     return subprocess.check_output(command, cwd=folder, text=True, timeout=220)
 
 
-@pytest.fixture(scope="session")
-def toy(tmp_path_factory):
-    run("toy.py", folder := tmp_path_factory.mktemp("toy"))
-    return folder
-
-
 def assert_learns(output, ranks):
     """There are 512 samples and 32 to a step, so 16 batches mean that they were sharded once."""
     reports = sorted(re.findall(r"epoch (\d): (\d+) batches, loss ([\d.]+)", output))

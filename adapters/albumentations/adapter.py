@@ -25,6 +25,7 @@ _NEVER_FORCED = ("SomeOf", "RandomOrder")
 class AlbumentationsAdapter(Adapter):
     package = "albumentations"
     readers = geometry.READERS | values.READERS
+    containers = (*_COMPOSITIONS, *_NEVER_FORCED)
     drawing_modules = ("albumentations.augmentations.dropout.transforms",)
     mask_kind = "numpy"
 
@@ -51,7 +52,7 @@ class AlbumentationsAdapter(Adapter):
     def choose(self, transform: Any) -> Choice | None:
         name = self.name_class(transform)
         if isinstance(transform, sys.modules[self.package].BaseCompose):
-            if name not in (*_COMPOSITIONS, *_NEVER_FORCED) or not self._holds_own(transform):
+            if name not in self.containers or not self._holds_own(transform):
                 return None
         elif name is None:
             return None

@@ -12,6 +12,7 @@ from ffcv_bridge.adapters.timm import policies, transforms
 class TimmAdapter(Adapter):
     package = "timm.data"
     readers = transforms.READERS | {"AugmentOp": policies.read_operation}
+    containers = ("AutoAugment", "RandAugment")
     drawing_modules = (policies.MODULE, "timm.data.random_erasing", "timm.data.transforms")
     mixes_in_pairs = True
 

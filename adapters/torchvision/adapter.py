@@ -27,6 +27,7 @@ _KINDS: dict[str, tuple[Kind, ...]] = {
 class TorchvisionAdapter(Adapter):
     package = V1
     readers = geometry.READERS | values.READERS | policies.READERS
+    containers = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
     drawing_modules = (f"{V1}.transforms",)
     mask_kind = "tensor"
 

@@ -29,7 +29,7 @@ def parse_image(mode: str | None, content: bytes) -> np.ndarray | Image.Image:
     except UnidentifiedImageError:
         raise ValueError(f"it is no file of {', '.join(_FORMATS)}") from None
     if image.format == "JPEG" and image.mode in ("L", "RGB"):
-        pixels = _decode_jpeg(content, image.height, image.width)
+        pixels = decode_jpeg(content, image.height, image.width)
         if (mode or image.mode) == "RGB":
             return pixels
         image = Image.fromarray(pixels if image.mode == "RGB" else pixels[..., 0])
@@ -41,7 +41,7 @@ def parse_image(mode: str | None, content: bytes) -> np.ndarray | Image.Image:
     return np.atleast_3d(np.array(image)) if image.mode in PLAIN_MODES.values() else image.copy()
 
 
-def _decode_jpeg(content: bytes, height: int, width: int) -> np.ndarray:
+def decode_jpeg(content: bytes, height: int, width: int) -> np.ndarray:
     """To Pillow's pixels. Pillow itself would make up what is missing from a damaged file."""
     pixels, frames = np.empty((height, width, 3), np.uint8), np.zeros(1, FRAME)
     result = np.array([(0, 0, pixels.ctypes.data)], RESULT)

@@ -48,6 +48,11 @@ class StoredField:
         """The JPEGs not yet read to their end. The rest need only be read to their crop's end."""
         return np.ones(len(self.metadata), bool)
 
+    def read_bytes(self, index: int) -> bytes:
+        """One sample's data, outside any epoch."""
+        with open(self.path, "rb", buffering=0) as file:
+            return os.pread(file.fileno(), self.extents.sizes[index], self.extents.pointers[index])
+
     def refuse(self, index: int, cause: str) -> DataError:
         return DataError(
             f"Sample {index} of {self.path} is damaged in field {self.name!r}: {cause}. "

@@ -72,6 +72,14 @@ class _Cache(FunctionCache):
             super().save_overload(signature, result)
 
 
+def find_cache_folder() -> str | None:
+    """None if no folder is writable."""
+    try:
+        return _Cache(call_function).cache_path
+    except RuntimeError:
+        return None
+
+
 @cache
 def compile_function(function: Callable[..., int], *argument_types: Any) -> Any:
     """Return `function` as a C function with an int64 result: see `.address` and `.ctypes`."""

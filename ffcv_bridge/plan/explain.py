@@ -7,6 +7,7 @@ from typing import Any, Literal
 from ffcv_bridge.plan.forms import CPU
 from ffcv_bridge.plan.read import Node
 from ffcv_bridge.plan.steps import Step
+from ffcv_bridge.tables import format_table
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,12 @@ class Plan:
     steps: tuple[PlannedStep, ...]
 
     def __repr__(self) -> str:
-        rows = [("field", "step", "runs", "input", "reason")]
-        for step in self.steps:
-            field = step.field + "".join(f"[{number}]" for number in step.view)
-            rows.append((field, step.name, step.runs, step.input, step.reason or ""))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        rows.insert(
-            1, ("-" * widths[0], "-" * widths[1], "-" * widths[2], "-" * widths[3], "------")
-        )
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        rows = [(name_field(it), it.name, it.runs, it.input, it.reason or "") for it in self.steps]
+        return format_table(("field", "step", "runs", "input", "reason"), rows)
+
+
+def name_field(step: PlannedStep) -> str:
+    return step.field + "".join(f"[{number}]" for number in step.view)
 
 
 def explain(steps: Sequence[Step], reasons: Mapping[Step, str]) -> Plan:

@@ -20,6 +20,10 @@ class Run:
     builder: ProgramBuilder | None = None  # If they are compiled.
 
 
+def count_uses(steps: Sequence[Step], outputs: Sequence[Step]) -> Counter[Any]:
+    return Counter([*(source for step in steps for source in step.sources), *outputs])
+
+
 def fuse(steps: Sequence[Step], uses: Counter[Any], reasons: dict[Step, str]) -> list[Run]:
     runs: list[Run] = []
     open_runs: dict[Step | None, Run] = {}  # By their last step.

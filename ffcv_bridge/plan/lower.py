@@ -1,7 +1,6 @@
 """The third pass: makes a task of each run of steps, and decides where each runs."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +12,7 @@ from ffcv_bridge.adapters.samples import Conversion, find_kind, to_array
 from ffcv_bridge.kernels.machine import Program
 from ffcv_bridge.plan.draft import Context
 from ffcv_bridge.plan.forms import CPU
-from ffcv_bridge.plan.fuse import Run, fuse, take_branches
+from ffcv_bridge.plan.fuse import Run, count_uses, fuse, take_branches
 from ffcv_bridge.plan.programs.flow import draw_picks
 from ffcv_bridge.plan.steps import EachSample, Place, Ready, Step
 from ffcv_bridge.runtime.job import Task
@@ -50,7 +49,7 @@ def lower(
     steps: Sequence[Step], outputs: Sequence[Step], context: Context, resources: Resources
 ) -> Lowered:
     """Values are numbered as their steps are, and -1 is a value given from outside."""
-    uses = Counter([*(source for step in steps for source in step.sources), *outputs])
+    uses = count_uses(steps, outputs)
     numbers = {step: number for number, step in enumerate(steps)}
     spare_numbers = itertools.count(len(steps))
     gathered = {

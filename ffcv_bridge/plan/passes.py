@@ -3,12 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from ffcv_bridge.dataset.storage import Storage, StoredField
+from ffcv_bridge.plan.decoding import find_file_reader
 from ffcv_bridge.plan.draft import Context, Draft
 from ffcv_bridge.plan.explain import Plan, explain
 from ffcv_bridge.plan.infer import infer
 from ffcv_bridge.plan.lower import lower
-from ffcv_bridge.plan.read import read
+from ffcv_bridge.plan.read import Forest, read
+from ffcv_bridge.plan.steps import Step
 from ffcv_bridge.plan.synchronize import Schedule, synchronize
+from ffcv_bridge.plan.trials import DatasetTrials
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.slots import list_leaves, map_leaves
 
@@ -17,16 +23,42 @@ def make_schedule(
     specs: Mapping[str, Any], context: Context, resources: Resources
 ) -> tuple[Schedule, Plan]:
     """Plan an epoch, from the transforms as they are now."""
-    assert context.storage is not None
-    forest = read(specs, context.storage.fields)
-    draft = Draft(context)
-    ends = list_leaves(forest.outputs)
-    outputs = infer(draft, forest.nodes, [end.node for end in ends])
-    lowered = lower(draft.steps, outputs, context, resources)
+    forest, steps, outputs = read_and_infer(specs, context)
+    lowered = lower(steps, outputs, context, resources)
     stages = synchronize(lowered.units, lowered.outputs)
 
-    fields = dict.fromkeys(node.stored for node in forest.nodes if node.stored is not None)
-    devices = frozenset(step.form.device for step in draft.steps)
-    numbers = dict(zip(ends, lowered.outputs, strict=True))
-    schedule = Schedule(stages, map_leaves(numbers.get, forest.outputs), tuple(fields), devices)
-    return schedule, explain(draft.steps, lowered.reasons)
+    devices = frozenset(step.form.device for step in steps)
+    numbers = dict(zip(list_leaves(forest.outputs), lowered.outputs, strict=True))
+    schedule = Schedule(
+        stages, map_leaves(numbers.get, forest.outputs), list_fields(forest), devices
+    )
+    return schedule, explain(steps, lowered.reasons)
+
+
+def read_and_infer(
+    specs: Mapping[str, Any], context: Context
+) -> tuple[Forest, list[Step], list[Step]]:
+    """Return the nodes, all steps, and those that make the outputs."""
+    assert context.storage is not None
+    forest, draft = read(specs, context.storage.fields), Draft(context)
+    outputs = infer(draft, forest.nodes, [end.node for end in list_leaves(forest.outputs)])
+    return forest, draft.steps, outputs
+
+
+def list_fields(forest: Forest) -> tuple[StoredField, ...]:
+    return tuple(dict.fromkeys(node.stored for node in forest.nodes if node.stored is not None))
+
+
+def make_context(
+    specs: Mapping[str, Any],
+    storage: Storage,
+    resources: Resources,
+    batch_size: int,
+    candidates: np.ndarray,
+    compile: bool,
+) -> Context:
+    """Trials will run on the first sound samples among `candidates`."""
+    forest = read(specs, storage.fields)
+    readers = list(filter(None, map(find_file_reader, forest.nodes)))
+    trials = DatasetTrials(resources, batch_size, storage, list_fields(forest), readers, candidates)
+    return Context(trials, resources.threads.count, compile, storage)

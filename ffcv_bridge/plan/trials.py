@@ -1,5 +1,6 @@
 """Runs steps on a few real samples, to learn what nothing declares."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -66,7 +67,7 @@ class DatasetTrials(Trials):
         resources: Resources,
         batch_size: int,
         storage: Storage,
-        fields: list[StoredField],
+        fields: Sequence[StoredField],
         readers: list[ReadFiles],
         candidates: np.ndarray,
     ) -> None:

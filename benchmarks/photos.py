@@ -1,0 +1,75 @@
+"""A dataset of photos, and a DataLoader of the very same bytes."""
+
+import io
+import sys
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+LONGEST_SIDE, QUALITY = 500, 90
+
+
+def read_photos(folder):
+    from ffcv_bridge.cli.demo import list_photos  # It imports FFCV, which a DataLoader must not.
+
+    photos = []
+    for path in list_photos(folder):
+        with Image.open(path) as image:
+            image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+            photos.append(np.array(ImageOps.exif_transpose(image).convert("RGB")))
+    return photos
+
+
+def write_dataset(path, images, count, mode="jpg"):
+    """Store `count` samples, going round `images`, and beside them where each image lies."""
+    from ffcv.fields import IntField, RGBImageField
+    from ffcv.writer import DatasetWriter
+
+    from ffcv_bridge.dataset.storage import Storage
+
+    fields = {"image": RGBImageField(mode, jpeg_quality=QUALITY), "label": IntField()}
+    samples = [(images[index % len(images)], index) for index in range(count)]
+    DatasetWriter(str(path), fields, num_workers=1).from_indexed_dataset(samples)
+    stored = Storage(str(path), {}, os_cache=True).fields["image"]
+    columns = stored.extents.pointers, stored.extents.sizes, stored.metadata["height"]
+    np.save(path.with_suffix(".npy"), np.stack([*columns, stored.metadata["mode"]], axis=1))
+
+
+class StoredPhotos(torch.utils.data.Dataset):
+    """The very bytes that `write_dataset` stored, for a DataLoader."""
+
+    def __init__(self, path, transform):
+        self._file = memoryview(np.memmap(path, mode="r"))
+        self._places = np.load(path.with_suffix(".npy"))
+        self._transform = transform
+
+    def __len__(self):
+        return len(self._places)
+
+    def __getitem__(self, index):
+        pointer, size, height, is_raw = self._places[index].tolist()
+        content = self._file[pointer : pointer + size]
+        if is_raw:
+            image = Image.frombytes("RGB", (size // height // 3, height), content)
+        else:
+            image = Image.open(io.BytesIO(content)).convert("RGB")
+        return self._transform(image), index
+
+
+def make_data_loader(path, transform, batch_size, workers):
+    return torch.utils.data.DataLoader(
+        StoredPhotos(path, transform),
+        batch_size,
+        shuffle=True,
+        drop_last=True,
+        num_workers=workers,
+        persistent_workers=True,
+        worker_init_fn=limit_opencv,
+    )
+
+
+def limit_opencv(_):
+    """Its threads would compete with the other workers, and slow the DataLoader down."""
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(0)

@@ -1,0 +1,188 @@
+"""The `ffcv-bridge` command. Heavy imports wait until a command needs them."""
+
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from tqdm import tqdm
+from typer import Argument, Option
+
+from ffcv_bridge.errors import DataError, TransformError
+from ffcv_bridge.installation import find_remedy
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Dataset = Annotated[Path, Argument(help="A .beton file.", exists=True, dir_okay=False)]
+Pipeline = Annotated[
+    str,
+    Argument(
+        help="file.py:name or module:name, of a transform, a list of steps, a Joint, a dict of "
+        "pipelines, or a function without arguments that returns one of these."
+    ),
+]
+Workers = Annotated[int, Option(help="By default, one for each core.", min=0, show_default=False)]
+Seconds = Annotated[float, Option(help="How long to time each loader.", min=0)]
+
+# What messages tell a programmer to do, and the same for the command line.
+_WORDINGS = {
+    'pass on_error="skip" to leave it': "pass --skip-unreadable to leave it",
+    "The traceback above shows": "`ffcv-bridge --traceback ...` shows",
+}
+
+
+@app.callback()
+def _take_options(
+    traceback: Annotated[bool, Option("--traceback", help="Show where an error arose.")] = False,
+) -> None:
+    """Any transform, anywhere in an FFCV pipeline."""
+
+
+@app.command()
+def write(
+    folder: Annotated[Path, Argument(help="It has a folder of images for each class.")],
+    out: Annotated[Path, Argument(help="The .beton file to write.")],
+    max_side: Annotated[
+        int | None, Option(help="Shrink images to this longest side.", min=1)
+    ] = None,
+    quality: Annotated[
+        int | None,
+        Option(help="Of JPEGs. By default they keep theirs, and all else gets 90.", min=1, max=100),
+    ] = None,
+    raw: Annotated[bool, Option("--raw", help="Store pixels, without loss.")] = False,
+    exif: Annotated[bool, Option(help="Turn images as their EXIF data says.")] = True,
+    skip_unreadable: Annotated[
+        bool, Option("--skip-unreadable", help="Leave such images out, instead of stopping.")
+    ] = False,
+    workers: Workers = 0,
+) -> None:
+    """Turn class folders into a dataset."""
+    from ffcv_bridge.writing.write import find_classes_file, write
+
+    written = write(
+        folder,
+        out,
+        max_side=max_side,
+        quality=quality,
+        raw=raw,
+        apply_exif=exif,
+        on_error="skip" if skip_unreadable else "raise",
+        num_workers=workers,
+        progress=sys.stderr.isatty(),
+    )
+    print(f"Wrote {written.samples:,} images to {out} ({out.stat().st_size / 1e6:,.1f} MB).")
+    print(
+        f"JPEGs kept as they were: {written.kept:,}. Unreadable, and left out: {written.skipped:,}."
+    )
+    print(f"Classes: {len(written.classes or ()):,}, listed in {find_classes_file(out)}.")
+
+
+@app.command()
+def inspect(
+    file: Dataset,
+    verify: Annotated[
+        bool, Option("--verify", help="Read all, and name each damaged sample.")
+    ] = False,
+) -> None:
+    """Show a dataset's fields, counts and sizes."""
+    from ffcv_bridge.cli.inspection import run_inspect
+
+    raise typer.Exit(not run_inspect(file, verify))
+
+
+@app.command()
+def preview(
+    file: Dataset,
+    pipeline: Pipeline,
+    picture: Annotated[Path, Option("--picture", "-o", help="Where to save it.")] = Path(
+        "preview.png"
+    ),
+    samples: Annotated[int, Option(help="Rows.", min=1, max=64)] = 6,
+    draws: Annotated[int, Option(help="For each sample.", min=1, max=32)] = 5,
+    seed: Annotated[int, Option(help="Chooses the samples and the draws.", min=0)] = 0,
+) -> None:
+    """Save a picture of originals beside what a pipeline makes of them."""
+    from ffcv_bridge.cli.pipelines import load_pipelines
+    from ffcv_bridge.cli.preview import run_preview
+
+    run_preview(file, load_pipelines(file, pipeline), picture, samples, draws, seed)
+
+
+@app.command()
+def bench(
+    file: Dataset,
+    pipeline: Pipeline,
+    batch_size: Annotated[int, Option(min=1)] = 64,
+    workers: Workers = 0,
+    seconds: Seconds = 5.0,
+) -> None:
+    """Time a pipeline beside a DataLoader, and each of its steps."""
+    from ffcv_bridge.cli.bench import run_bench
+    from ffcv_bridge.cli.pipelines import load_pipelines
+
+    run_bench(file, load_pipelines(file, pipeline), batch_size, workers, seconds)
+
+
+@app.command()
+def doctor() -> None:
+    """Check the installation, and say how to mend it."""
+    from ffcv_bridge.cli.doctor import run_doctor
+
+    raise typer.Exit(not run_doctor())
+
+
+@app.command()
+def demo(
+    folder: Annotated[
+        Path | None, Argument(help="A folder of photos. By default, scikit-image's.")
+    ] = None,
+    picture: Annotated[Path, Option(help="Where to save the preview.")] = Path("demo.png"),
+    seconds: Seconds = 4.0,
+) -> None:
+    """Run write, bench and preview on some photos and a mixed pipeline."""
+    from ffcv_bridge.cli.demo import run_demo
+
+    run_demo(folder, picture, seconds)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status. A user's mistake gets one line."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it goes online.
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it tidies up.
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return app(arguments, "ffcv-bridge", standalone_mode=False) or 0
+    except Exception as error:
+        if (message := _describe_mistake(error)) is None or arguments[0] == "--traceback":
+            raise
+        _say("Error", message)
+        return getattr(error, "exit_code", 1)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _describe_mistake(error: Exception) -> str | None:
+    if hasattr(error, "format_message"):
+        return f"{error.format_message()} See --help."
+    if isinstance(error, ImportError) or "shared object" in str(error):
+        cause = str(error.__cause__ or error)
+        return f"{cause}. {find_remedy(cause)}"
+    if isinstance(error, OSError):
+        return f"{error.strerror or error}" + (f": {error.filename}" if error.filename else ".")
+    return str(error) if isinstance(error, ValueError | DataError | TransformError) else None
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    _say("Warning", str(message))
+
+
+def _say(kind: str, message: str) -> None:
+    for wording, replacement in _WORDINGS.items():
+        message = message.replace(wording, replacement)
+    tqdm.write(f"{kind}: {' '.join(map(str.strip, message.splitlines()))}", sys.stderr)

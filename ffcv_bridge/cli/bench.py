@@ -1,0 +1,92 @@
+"""`ffcv-bridge bench`: the user's pipeline beside a DataLoader, and where its time goes."""
+
+import statistics
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.cli.costs import measure_costs
+from ffcv_bridge.cli.rival import Rival
+from ffcv_bridge.dataset.storage import Storage
+from ffcv_bridge.errors import PipelineError
+from ffcv_bridge.loader import Loader
+from ffcv_bridge.plan.explain import PlannedStep, name_field
+from ffcv_bridge.plan.passes import make_context
+from ffcv_bridge.plan.read import list_specs
+from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.runtime.threads import count_cores
+from ffcv_bridge.tables import format_table
+
+_BATCHES = 8  # In an epoch, for each worker. Fewer would mostly time its start and its end.
+_OURS, _THEIRS = "ffcv_bridge", "DataLoader"
+
+
+def run_bench(
+    path: Path, pipelines: Mapping[str, Any], batch_size: int, workers: int, seconds: float
+) -> None:
+    storage, resources = Storage(str(path), {}, os_cache=True), Resources(1, 0)
+    specs, workers = (
+        list_specs(pipelines, storage.fields),
+        min(workers or count_cores(), count_cores()),
+    )
+    order = np.random.default_rng(0).permutation(int(storage.reader.num_samples))
+    indices = np.resize(order, _BATCHES * workers * batch_size)
+    context = make_context(specs, storage, resources, batch_size, indices, compile=True)
+
+    print("Timing each step. The first time, this compiles the kernels...\n", flush=True)
+    _print_costs(measure_costs(specs, context, resources, indices[:batch_size]))
+
+    loaders: dict[str, Iterable[Any]] = {}
+    try:
+        rival = Rival(specs, context, indices)
+        loaders[_THEIRS] = rival.make_loader(batch_size, workers)
+        left_out = ", ".join(dict.fromkeys(rival.left_out))
+        note = f"The DataLoader does less: it leaves out {left_out}." if left_out else ""
+    except PipelineError as error:
+        note = f"A DataLoader cannot run this pipeline: {str(error).splitlines()[0].rstrip('.')}."
+    resources.close()
+    with Loader(path, batch_size, workers, indices=indices, seed=0, pipelines=pipelines) as ours:
+        rates = _race({_OURS: ours, **loaders}, len(indices), seconds)
+    print(f"\nImages per second, with {workers} workers and batches of {batch_size}:")
+    for name, rate in rates.items():
+        ratio = f"  ({rate / rates[_THEIRS]:.1f}x)" if name == _OURS and _THEIRS in rates else ""
+        print(f"  {name:<12}{rate:9,.0f}{ratio}")
+    print(note, end="\n" * bool(note))
+
+
+def _print_costs(costs: list[tuple[PlannedStep, float]]) -> None:
+    rows = [
+        (name_field(it), it.name, it.runs, f"{1e6 * cost:8,.0f}", it.reason or "")
+        for it, cost in costs
+    ]
+    print(format_table(("field", "step", "runs", "µs/image", "reason"), rows))
+    print("\nEach step ran alone, on one core. Compiled steps take less together, as they fuse.")
+    if uncompiled := [each for each in costs if each[0].runs == "python"]:
+        step, cost = max(uncompiled, key=lambda each: each[1])
+        share = cost / sum(each for _, each in costs)
+        print(
+            f"The costliest step that is not compiled is {step.name} ({share:.0%}): {step.reason}."
+        )
+    else:
+        print("No step runs in Python.")
+
+
+def _race(loaders: Mapping[str, Iterable[Any]], samples: int, seconds: float) -> dict[str, float]:
+    """They take turns, an epoch each, after one to warm up. Returns the median rates."""
+
+    def time_epoch(loader: Iterable[Any]) -> float:
+        start = time.perf_counter()
+        for _ in loader:
+            pass
+        return samples / (time.perf_counter() - start)
+
+    for loader in loaders.values():
+        time_epoch(loader)
+    rounds: list[list[float]] = []
+    deadline = time.monotonic() + seconds * len(loaders)
+    while not rounds or time.monotonic() < deadline:
+        rounds.append([time_epoch(loader) for loader in loaders.values()])
+    return dict(zip(loaders, map(statistics.median, zip(*rounds, strict=True)), strict=True))

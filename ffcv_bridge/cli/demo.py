@@ -1,0 +1,75 @@
+"""`ffcv-bridge demo`: `write`, `bench` and `preview`, with the libraries that are installed."""
+
+import importlib.util
+import random
+import tempfile
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ffcv.transforms import Cutout, RandomHorizontalFlip
+from PIL import Image, ImageOps
+
+from ffcv_bridge.cli.bench import run_bench
+from ffcv_bridge.cli.preview import check_picture, run_preview
+from ffcv_bridge.runtime.threads import count_cores
+from ffcv_bridge.writing.sources import open_source
+from ffcv_bridge.writing.write import write
+
+_MOST_PHOTOS, _LONGEST_SIDE = 512, 500
+_BUNDLED = (
+    *("astronaut.png", "chelsea.png", "coffee.png", "hubble_deep_field.jpg"),
+    *("ihc.png", "motorcycle_left.png", "retina.jpg", "rocket.jpg"),
+)
+
+
+def _has(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def list_photos(folder: Path | None) -> list[Path | Image.Image]:
+    """Some files from `folder`, or else scikit-image's, or else fractals."""
+    if folder is not None:
+        source = open_source(folder)
+        stride = -(-source.count // _MOST_PHOTOS)
+        return [sample.image for sample in islice(source.samples, 0, None, stride)]
+    if _has("skimage"):
+        import skimage.data
+
+        return [Path(skimage.data.__file__).with_name(name) for name in _BUNDLED]
+    regions = [(-2 + n / 5, -1 + n / 9, 0.6 - n / 9, 1 - n / 9) for n in range(8)]
+    fractals = (Image.effect_mandelbrot((500, 375), region, 40) for region in regions)
+    return [ImageOps.colorize(each, "navy", "white", "orange") for each in fractals]
+
+
+def run_demo(folder: Path | None, picture: Path, seconds: float) -> None:
+    check_picture(picture)
+    photos, pipelines = list_photos(folder), {"image": _list_steps(), "label": None}
+    if not (_has("torchvision") and _has("albumentations")):
+        print("This shows little without torchvision and albumentations. Install the demo extra.")
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "photos.beton")
+        print(f"Writing {len(photos)} photos...", flush=True)
+        write(photos, path, max_side=_LONGEST_SIDE, on_error="skip")
+        run_bench(path, pipelines, 32, min(count_cores(), 8), seconds)
+        run_preview(path, pipelines, picture, rows=4, draws=6, seed=0)
+
+
+def _list_steps() -> list[Any]:
+    def posterize(image: Image.Image) -> Image.Image:
+        return ImageOps.posterize(image, 2) if random.random() < 0.2 else image
+
+    def fit(image: Image.Image) -> Image.Image:
+        return ImageOps.fit(image, (224, 224), centering=(random.random(), random.random()))
+
+    if not _has("torchvision"):
+        return [fit, posterize, RandomHorizontalFlip(), Cutout(48)]
+    import torchvision.transforms as T
+
+    steps = [T.RandomResizedCrop(224, scale=(0.2, 1)), T.ColorJitter(0.4, 0.4, 0.4), posterize]
+    if _has("albumentations"):
+        import albumentations as A
+
+        steps.append(A.Rotate(15))
+    normalize = T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    return [*steps, Cutout(48), T.ToTensor(), normalize]

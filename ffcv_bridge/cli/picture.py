@@ -1,0 +1,88 @@
+"""Draws samples, with their masks, boxes and keypoints, on a sheet."""
+
+import colorsys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from ffcv_bridge.adapters.samples import Layout, to_tensor
+from ffcv_bridge.plan.forms import guess_layout
+
+SIDE, GAP, HEADER = 192, 4, 18
+
+Statistics = tuple[np.ndarray, np.ndarray]  # What a normalisation removed.
+
+
+@dataclass
+class Tile:
+    pixels: np.ndarray  # RGB levels.
+    masks: list[np.ndarray] = field(default_factory=list)
+    boxes: Sequence[Sequence[float]] = ()  # x1, y1, x2, y2 in pixels.
+    labels: Sequence[Any] = ()
+    keypoints: Sequence[Sequence[float]] = ()
+
+
+def to_hwc(sample: Any) -> np.ndarray:
+    """Return an image or a mask as an array of floats."""
+    likely: Layout = "hwc" if isinstance(sample, np.ndarray) else "chw"
+    array = to_tensor(sample).detach().cpu().double().numpy()
+    if array.ndim not in (2, 3):
+        raise ValueError(f"The pipeline yields shape {array.shape}, which is no image to show.")
+    is_chw = guess_layout(array.shape, likely) == "chw"
+    return array.transpose(1, 2, 0) if is_chw else np.atleast_3d(array)
+
+
+def to_levels(sample: Any, statistics: Statistics | None) -> np.ndarray:
+    """Undo a normalisation. Values of unknown scale are stretched to fill the levels."""
+    values, tensor = np.nan_to_num(to_hwc(sample)), to_tensor(sample)
+    if statistics is not None and tensor.is_floating_point():
+        mean, deviation = statistics
+        values = (values * deviation + mean) * (1 if max(*mean, *deviation) > 8 else 255)
+    elif values.min() < 0 or values.max() > 255:
+        values = (values - values.min()) * (255 / (np.ptp(values) or 1))
+    elif tensor.is_floating_point() and values.max() < 2:
+        values = values * 255
+    values = values[..., :3] if values.shape[2] >= 3 else values[..., :1].repeat(3, axis=2)
+    return np.rint(values).clip(0, 255).astype(np.uint8)
+
+
+def find_colour(number: int) -> tuple[int, ...]:
+    return tuple(round(255 * each) for each in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.9, 1))
+
+
+def draw_sheet(titles: Sequence[str], rows: Sequence[Sequence[Tile]]) -> Image.Image:
+    pitch = SIDE + GAP
+    sheet = Image.new("RGB", (len(titles) * pitch + GAP, len(rows) * pitch + HEADER), "white")
+    for column, title in enumerate(titles):
+        ImageDraw.Draw(sheet).text((GAP + column * pitch, 3), title, "black")
+        for row, tiles in enumerate(rows):
+            sheet.paste(_draw_tile(tiles[column]), (GAP + column * pitch, HEADER + row * pitch))
+    return sheet
+
+
+def _draw_tile(tile: Tile) -> Image.Image:
+    pixels = tile.pixels.copy()
+    for mask in tile.masks:
+        classes = (
+            np.where(mask.any(2), mask.argmax(2) + 1, 0) if mask.shape[2] > 1 else mask[..., 0]
+        )
+        for value in np.unique(classes[classes != 0]) if classes.shape == pixels.shape[:2] else ():
+            pixels[classes == value] = (
+                pixels[classes == value] + np.array(find_colour(value))
+            ) // 2
+    scale = SIDE / max(pixels.shape[:2])
+    size = max(round(pixels.shape[1] * scale), 1), max(round(pixels.shape[0] * scale), 1)
+    image = Image.fromarray(pixels).resize(size, Image.Resampling.NEAREST if scale > 1 else None)
+    pen = ImageDraw.Draw(image)
+    for number, box in enumerate(tile.boxes):
+        left, top, right, bottom = (scale * each for each in box[:4])
+        label = tile.labels[number] if number < len(tile.labels) else None
+        corners = min(left, right), min(top, bottom), max(left, right), max(top, bottom)
+        pen.rectangle(corners, outline="yellow", width=2)
+        pen.text((left + 4, top + 2), "" if label is None else str(label), "yellow")
+    for x, y, *_ in tile.keypoints:
+        pen.ellipse((scale * x - 3, scale * y - 3, scale * x + 3, scale * y + 3), "cyan", "black")
+    return image

@@ -1,0 +1,100 @@
+"""Finds the pipelines that a command is told to run."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ffcv_bridge.dataset.storage import Storage
+from ffcv_bridge.decode import Decode
+from ffcv_bridge.errors import PipelineError, describe_exception
+from ffcv_bridge.joint import Joint
+
+
+def load_pipelines(dataset: Path, reference: str) -> dict[str, Any]:
+    """Return a `pipelines` dict for `file.py:name` or `module:name`."""
+    fields = Storage(str(dataset), {}, os_cache=True).fields
+    found = _find(reference)
+    if isinstance(found, Mapping):
+        return dict(found)
+    images = [name for name, field in fields.items() if field.holds_images]
+    images = images or [name for name, field in fields.items() if field.holds_bytes]
+    image = "image" if "image" in fields else next(iter(images or fields))
+    steps = {image: [found.image] if isinstance(found, Joint) else found}
+    if isinstance(found, Joint):
+        roles = [role for role in ("mask", "boxes", "labels", "keypoints") if role in fields]
+        steps |= {role: [getattr(found, role)] for role in roles}
+        steps |= {"label": [found.labels]} if not roles and "label" in fields else {}
+    for name in steps.keys() & {image, "mask"}:
+        listed = steps[name] if isinstance(steps[name], list | tuple) else [steps[name]]
+        if fields[name].holds_bytes and not any(isinstance(step, Decode) for step in listed):
+            steps[name] = [Decode("RGB" if name == image else None), *listed]
+    return dict.fromkeys(fields) | steps
+
+
+def _find(reference: str) -> Any:
+    place, _, name = reference.rpartition(":")
+    if not (place and name):
+        raise PipelineError(f"{reference} names no pipeline. Write file.py:name or module:name.")
+    if place.endswith(".py") and not os.path.isfile(place):
+        raise PipelineError(f"There is no file {place}. Write file.py:name or module:name.")
+    with _blaming(f"{place} cannot be imported"):
+        module = _import(place)
+    if not hasattr(module, name):
+        names = [each for each, value in vars(module).items() if _is_own(each, value, module)]
+        raise PipelineError(f"{place} has no {name}. It has: {', '.join(names[:20]) or 'nothing'}.")
+    found = getattr(module, name)
+    if inspect.isfunction(found) and not _needs_arguments(found):
+        with _blaming(f"{name}() failed"):
+            return found()
+    return found
+
+
+def _import(place: str) -> Any:
+    if not place.endswith(".py"):
+        sys.path.insert(0, os.getcwd())
+        return importlib.import_module(place)
+    path = Path(place).absolute()
+    sys.path.insert(0, str(path.parent))
+    name = f"_{path.stem}" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@contextmanager
+def _blaming(failure: str) -> Iterator[None]:
+    arguments, sys.argv = sys.argv, sys.argv[:1]  # It may parse them.
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [it for it in frames if it.filename != __file__ and "importlib" not in it.filename]
+        lines = [it for it in lines if "contextlib" not in it.filename]
+        where = f" (line {lines[0].lineno} of {lines[0].filename})" if lines else ""
+        raise PipelineError(f"{failure}: {describe_exception(error)}{where}.") from error
+    finally:
+        sys.argv = arguments
+
+
+def _is_own(name: str, value: Any, module: Any) -> bool:
+    is_code = inspect.isfunction(value) or inspect.isclass(value)
+    is_imported = inspect.ismodule(value) or (is_code and value.__module__ != module.__name__)
+    return not (name.startswith("_") or is_imported)
+
+
+def _needs_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    return False

@@ -1,0 +1,27 @@
+"""What to do when FFCV, OpenCV or our JPEG decoder cannot be imported."""
+
+HEADLESS = (
+    "pip uninstall -y opencv-python opencv-python-headless && pip install opencv-python-headless"
+)
+_LIBRARIES = (
+    "apt-get install --no-install-recommends libopencv-dev libturbojpeg0-dev libjpeg-dev, or "
+    "activate the conda environment that has them"
+)
+_REBUILD = "pip install --force-reinstall --no-cache-dir --no-deps"
+# By a word in the error. The first that is found counts.
+_REMEDIES = {
+    "libGL": f"OpenCV's wheel wants a display library. Run: apt-get install libgl1, or: {HEADLESS}",
+    "libgthread": f"OpenCV's wheel wants GLib. Run: apt-get install libglib2.0-0, or: {HEADLESS}",
+    "libxcb": f"OpenCV's wheel wants a display library. Run: {HEADLESS}",
+    "cv2": f"OpenCV's wheel is missing or broken. Run: {HEADLESS}",
+    "distutils": "FFCV needs distutils, which setuptools has. Run: pip install setuptools",
+    "No module named 'ffcv'": f"Run: {_LIBRARIES}. Then: pip install ffcv",
+    "_jpeg": f"Our JPEG decoder was not built here. In the checkout, run: {_REBUILD} .",
+    "cannot open shared object": f"Run: {_LIBRARIES}. If that does not help: {_REBUILD} ffcv",
+    "ffcv": f"FFCV was built against other libraries than it finds. Run: {_REBUILD} ffcv",
+}
+
+
+def find_remedy(error: str) -> str:
+    found = (remedy for word, remedy in _REMEDIES.items() if word in error)
+    return next(found, "Run `pip check`, and install again what it names")

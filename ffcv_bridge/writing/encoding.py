@@ -1,0 +1,136 @@
+"""Makes the bytes that an `RGBImageField` holds of a file, a PIL image, an array or a tensor."""
+
+import io
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from ffcv.libffcv import imdecode
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from ffcv_bridge.adapters.samples import to_array
+from ffcv_bridge.dataset.checks import JPEG, MAX_PIXELS, RAW
+from ffcv_bridge.dataset.files import decode_jpeg
+
+_DEFAULT_QUALITY = 90
+_MOST_STRAY_BYTES = 64  # More are the rest of the data, after the decoder has lost its way.
+_LONGEST_SIDE = 65_500  # JPEG's limit, and nearly the field's.
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
+
+
+@dataclass(frozen=True)
+class Encoded:
+    mode: int
+    width: int
+    height: int
+    content: bytes
+    is_kept: bool = False  # Whether these are the very bytes of a file.
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """The keywords of `write`. Whatever a call raises means that the image is unreadable."""
+
+    max_side: int | None
+    quality: int | None
+    raw: bool
+    apply_exif: bool
+
+    def __call__(self, source: Any) -> Encoded:
+        if not isinstance(source, Path):
+            return self._encode(_to_pil(source))
+        content = source.read_bytes()
+        image = _open(content)
+        if image.format == "JPEG" and image.mode in ("L", "RGB"):
+            if not _decodes_in_ffcv(content, image):
+                _check_for_damage(content, image)
+            elif not self._must_change(image):
+                return Encoded(JPEG, *image.size, content, is_kept=True)
+        return self._encode(image)
+
+    def _must_change(self, jpeg: Any) -> bool:
+        is_too_large = self.max_side is not None and max(jpeg.size) > self.max_side
+        is_too_fine = self.quality is not None and _sum_steps(jpeg) < _sum_steps_at(self.quality)
+        return self.raw or is_too_large or is_too_fine or self._must_turn(jpeg)
+
+    def _must_turn(self, image: Image.Image) -> bool:
+        return self.apply_exif and image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+
+    def _encode(self, image: Image.Image) -> Encoded:
+        image = (ImageOps.exif_transpose(image) or image) if self._must_turn(image) else image
+        if image.mode.startswith("I"):  # Pillow would clip 16 bits, and leave little but white.
+            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        image = (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
+        if self.max_side is not None:
+            image.thumbnail((self.max_side,) * 2, Image.Resampling.LANCZOS, reducing_gap=3)
+        if max(image.size) > _LONGEST_SIDE or image.width * image.height > MAX_PIXELS:
+            raise ValueError(f"{image.width} x {image.height} is too large. Set a longest side")
+        if self.raw:
+            return Encoded(RAW, *image.size, image.tobytes())
+        image.info = {}
+        return Encoded(JPEG, *image.size, _compress(image, self.quality or _DEFAULT_QUALITY))
+
+
+def _open(content: bytes) -> Image.Image:
+    Image.init()
+    try:
+        return Image.open(io.BytesIO(content), formats=[it for it in _FORMATS if it in Image.OPEN])
+    except UnidentifiedImageError:
+        raise ValueError("it is no image that Pillow knows" if content else "it is empty") from None
+
+
+def _compress(image: Image.Image, quality: int) -> bytes:
+    image.save(file := io.BytesIO(), "JPEG", quality=quality)
+    return file.getvalue()
+
+
+def _sum_steps(jpeg: Any) -> int:
+    """The coarser a JPEG, the larger the steps by which its brightness is quantised."""
+    return sum(next(iter(jpeg.quantization.values())))
+
+
+@cache
+def _sum_steps_at(quality: int) -> int:
+    return _sum_steps(_open(_compress(Image.new("RGB", (8, 8)), quality)))
+
+
+def _decodes_in_ffcv(content: bytes, image: Image.Image) -> bool:
+    size = image.height, image.width
+    return (
+        imdecode(np.frombuffer(content, np.uint8), np.empty((*size, 3), np.uint8), *size, *size)
+        == 0
+    )
+
+
+def _check_for_damage(content: bytes, image: Image.Image) -> None:
+    """Pillow makes up what is missing. Stray bytes at the end, as cameras leave, do no harm."""
+    try:
+        decode_jpeg(content, image.height, image.width)
+    except ValueError as error:
+        stray = re.search(r"(\d+) extraneous bytes before marker 0xd9", str(error))
+        if stray is None or int(stray[1]) > _MOST_STRAY_BYTES:
+            raise
+
+
+def _to_pil(image: Any) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return image
+    if not isinstance(image, np.ndarray | torch.Tensor):
+        raise TypeError(f"it is a {type(image).__name__}, not a PIL image, an array or a tensor")
+    array = np.atleast_3d(to_array(image))
+    first, last = (array.shape[axis] in (1, 3, 4) for axis in (0, -1))
+    if image.ndim == 3 and first and (isinstance(image, torch.Tensor) or not last):
+        array = array.transpose(1, 2, 0)
+    if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or not array.size:
+        raise ValueError(f"its shape {tuple(image.shape)} is not that of an image")
+    peak = 1 if array.dtype.kind in "bf" else 65535 if array.dtype == np.uint16 else 255
+    if not -1e-3 <= array.min() <= array.max() <= peak + 1e-3:
+        raise ValueError(
+            f"its {array.dtype} values are not within 0..{peak}. Write images before Normalize"
+        )
+    levels = array if array.dtype == np.uint8 else np.rint(array * (255 / peak)).astype(np.uint8)
+    return Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)

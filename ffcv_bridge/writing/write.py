@@ -1,0 +1,178 @@
+"""`write`: from a folder or a Dataset to a .beton file."""
+
+import json
+import math
+import numbers
+import os
+import tempfile
+import warnings
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from tqdm.auto import tqdm
+
+from ffcv_bridge.arguments import check_integer, check_on_error
+from ffcv_bridge.errors import DataError, describe_exception
+from ffcv_bridge.runtime.threads import count_cores
+from ffcv_bridge.writing.beton import Beton
+from ffcv_bridge.writing.encoding import Encoded, Encoder
+from ffcv_bridge.writing.sources import Sample, Source, open_source
+from ffcv_bridge.writing.staging import Staged
+
+_Result = tuple[Sample, Future[Encoded]]
+
+
+@dataclass(frozen=True)
+class Written:
+    """What `write` returns."""
+
+    samples: int
+    classes: list[str] | None
+    kept: int  # JPEGs that are stored byte for byte.
+    skipped: int
+
+
+def find_classes_file(path: Path) -> Path:
+    return path.with_suffix(".classes.json")
+
+
+def write(
+    source: Any,
+    path: str | os.PathLike[str],
+    *,
+    max_side: int | None = None,
+    quality: int | None = None,
+    raw: bool = False,
+    apply_exif: bool = True,
+    on_error: Literal["raise", "skip"] = "raise",
+    num_workers: int = -1,
+    progress: bool = False,
+) -> Written:
+    """Write a dataset with the fields `image` and `label`, and its class names beside it.
+
+    The file appears only when it is whole, and until then an older one stays as it is.
+
+    Args:
+        source: A folder with one for each class, or a Dataset of `(image, label)`. An image is a
+            PIL image, an HWC array or a CHW tensor; floats must be within 0..1.
+        path: The .beton file. The class names go to a .classes.json of the same name.
+        max_side: Larger images are shrunk to this longest side.
+        quality: Of JPEGs, 1 to 100. Files that are finer are compressed again. By default files
+            keep their quality, and all else gets 90.
+        raw: Store pixels, without loss.
+        apply_exif: Turn images as their EXIF data says.
+        on_error: What an unreadable image does: `"raise"` a `DataError`, or `"skip"`, which warns.
+        num_workers: Threads. By default, one for each core.
+        progress: Show a progress bar.
+    """
+    path, skips = Path(path), check_on_error(on_error) == "skip"
+    if max_side is not None:
+        check_integer("max_side", max_side, least=1)
+    if quality is not None and (raw or not 1 <= check_integer("quality", quality) <= 100):
+        raise ValueError("quality goes from 1 to 100, and is not for raw pixels. Leave it out.")
+    workers = max(check_integer("num_workers", num_workers), 0) or count_cores()
+    _check_destination(path)
+    opened = open_source(source)
+    if opened.loose:
+        message = f"{opened.loose} images in {source} are in no class folder, and are left out."
+        warnings.warn(message, stacklevel=2)
+    encoder = Encoder(max_side, quality, raw, apply_exif)
+    with (
+        closing(_encode_ahead(opened, encoder, workers)) as results,
+        tqdm(results, total=opened.count, unit=" images", disable=not progress) as bar,
+        Staged(path) as data,
+        tempfile.TemporaryFile(dir=path.parent) as spool,
+    ):
+        count, kept = _store(_drop_unreadable(bar, skips), opened.count, data.file, spool)
+        data.secure()
+        _save_classes(opened.classes, find_classes_file(path))
+        data.publish()
+    return Written(count, opened.classes, kept, opened.count - count)
+
+
+def _check_destination(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise ValueError(f"There is no folder {path.parent} to write to. Make it first.")
+    if path.is_dir() or (path.exists() and path.suffix not in (".beton", ".ffcv")):
+        raise ValueError(f"{path} exists, and is no dataset. Name a file that ends in .beton.")
+
+
+def _encode_ahead(source: Source, encoder: Encoder, workers: int) -> Generator[_Result, None, None]:
+    """A Dataset is read on this thread alone, as it may well share an open file."""
+
+    def encode(image: Any) -> Encoded:
+        if isinstance(image, Exception):
+            raise image
+        return encoder(image)
+
+    pool, waiting = ThreadPoolExecutor(workers), deque[_Result]()
+    try:
+        for sample in islice(source.samples, source.count):
+            waiting.append((sample, pool.submit(encode, sample.image)))
+            if len(waiting) > 4 * workers:
+                yield waiting.popleft()
+        yield from waiting
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _drop_unreadable(results: Iterable[_Result], skips: bool) -> Iterator[tuple[Sample, Encoded]]:
+    for sample, future in results:
+        if (error := future.exception()) is None:
+            yield sample, future.result()
+            continue
+        message = f"{sample.name} cannot be read: {describe_exception(error)}."
+        if not skips or isinstance(error, MemoryError):
+            raise DataError(
+                f'{message} Mend it, or pass on_error="skip" to leave it out.'
+            ) from error
+        warnings.warn(f"{message} It is left out.", stacklevel=4)
+
+
+def _store(
+    samples: Iterable[tuple[Sample, Encoded]], most: int, file: IO[bytes], spool: IO[bytes]
+) -> tuple[int, int]:
+    """Return how many samples were stored, and how many of them kept their bytes."""
+    beton, has_floats, kept = None, None, 0
+    for sample, encoded in samples:
+        label = _read_label(sample, has_floats)
+        if beton is None:
+            has_floats = isinstance(label, float)
+            beton = Beton(file, spool, most, has_floats)
+        beton.add(encoded, label)
+        kept += encoded.is_kept
+    if beton is None:
+        raise DataError("There is no readable image to write. Check the source.")
+    beton.finish()
+    return beton.count, kept
+
+
+def _save_classes(classes: list[str] | None, path: Path) -> None:
+    if classes is None:  # Those of an older dataset would be taken for this one's.
+        path.unlink(missing_ok=True)
+        return
+    with Staged(path) as staged:
+        text = json.dumps(classes, ensure_ascii=False, indent=0)
+        staged.file.write(f"{text}\n".encode(errors="backslashreplace"))
+        staged.secure()
+        staged.publish()
+
+
+def _read_label(sample: Sample, has_floats: bool | None) -> float:
+    """The first label decides the field's type."""
+    label = sample.label
+    label = label.item() if hasattr(label, "item") and math.prod(label.shape) == 1 else label
+    if isinstance(label, numbers.Integral) and -(1 << 63) <= int(label) < 1 << 63:
+        return int(label)
+    if isinstance(label, float) and has_floats is not False:
+        return label
+    raise ValueError(
+        f"{sample.name} has the label {sample.label!r:.60}. Labels must be all integers or all "
+        "floats. Use FFCV's DatasetWriter for others."
+    )

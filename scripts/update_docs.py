@@ -1,0 +1,47 @@
+"""Writes the parts of the docs that follow from the code and from the measured figures."""
+
+import re
+from pathlib import Path
+
+from ffcv_bridge.adapters.registry import ADAPTERS
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def list_compiled():
+    def quote(names):
+        return ", ".join(f"`{name}`" for name in sorted(names))
+
+    adapters = sorted((each for each in ADAPTERS if each.readers), key=lambda each: each.package)
+    rows = [f"| `{it.package}` | {quote(it.containers)} | {quote(it.readers)} |" for it in adapters]
+    table = "\n".join(["| Package | Compositions | Transforms |", "|---|---|---|", *rows])
+    page = (DOCS / "compiled.md").read_text()
+    return re.sub(r"(?s)(<!-- generated[^\n]*\n).*?(<!-- end)", rf"\1\n{table}\n\n\2", page)
+
+
+def draw_chart():
+    section = (DOCS / "performance.md").read_text().split("## Recipes")[1].split("\n## ")[0]
+    ratios = re.findall(r"(?m)^\| `(\w+)` \|[^|]*\| ([\d.]+) \|", section)
+    ratios = [("DataLoader", 1.0)] + [(name, float(it)) for name, it in ratios if name != "cifar"]
+    unit, height = 400 / max(ratio for _, ratio in ratios), 44 + 22 * len(ratios)
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="600" height="{height}" '
+        'font-family="sans-serif" font-size="13">',
+        f'<rect width="600" height="{height}" fill="white"/>',
+        '<text x="130" y="20" font-weight="bold">Images per second, against a DataLoader</text>',
+    ]
+    for row, (name, ratio) in enumerate(ratios):
+        top, colour = 34 + 22 * row, "#2b6cb0" if row else "#a0aec0"
+        parts += [
+            f'<text x="122" y="{top + 12}" text-anchor="end">{name}</text>',
+            f'<rect x="130" y="{top}" width="{ratio * unit:.0f}" height="16" fill="{colour}"/>',
+            f'<text x="{136 + ratio * unit:.0f}" y="{top + 12}">{ratio:.1f}x</text>',
+        ]
+    return "\n".join([*parts, "</svg>\n"])
+
+
+GENERATED = {"compiled.md": list_compiled, "speed.svg": draw_chart}
+
+if __name__ == "__main__":
+    for name, generate in GENERATED.items():
+        (DOCS / name).write_text(generate())

@@ -1,0 +1,253 @@
+"""`write`, on folders as people keep them and on Datasets."""
+
+import errno
+import io
+import json
+import os
+import resource
+import signal
+
+import ffcv
+import numpy as np
+import pytest
+import skimage.data
+import torch
+import torchvision.transforms as T
+from PIL import Image
+from support.datasets import encode, make_noise
+from support.loading import assert_same, start_script
+from torchvision.datasets import ImageFolder
+
+from ffcv_bridge import DataError, Loader, write
+from ffcv_bridge.dataset.storage import Storage
+
+CAT = Image.fromarray(skimage.data.chelsea()[::6, ::6])
+JPEG = encode(np.array(CAT), quality=95)
+
+
+def save(path, image=CAT, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(image) if isinstance(image, bytes) else image.save(path, **options)
+    return path
+
+
+def read(path):
+    """Return each image with its label."""
+    with Loader(path, 1, pipelines={"image": [T.RandomHorizontalFlip(0)]}) as loader:
+        return [(images[0], labels.item()) for images, labels in loader]
+
+
+def read_bytes(path):
+    field = Storage(str(path), {}, True).fields["image"]
+    return [field.read_bytes(index) for index in range(len(field.metadata))]
+
+
+def read_with_stock_ffcv(path, os_cache):
+    loader = ffcv.Loader(str(path), 1, 1, os_cache, pipelines={"image": [DECODER]})
+    return [(images[0].copy(), labels.item()) for images, labels in loader]
+
+
+DECODER = ffcv.fields.decoders.CenterCropRGBImageDecoder((8, 8), 1)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    root = tmp_path / "my photos"
+    save(root / "Zèbre à pois/B.JPG", JPEG)
+    save(root / "Zèbre à pois/a.jpeg", encode(np.array(CAT), progressive=True))
+    save(root / "cats/grey.jpg", CAT.convert("L"))
+    save(root / "cats/cmyk.jpg", CAT.convert("CMYK"))
+    save(root / "cats/a/b/palette.png", CAT.quantize())
+    save(root / "cats/a b/rgba.PNG", CAT.convert("RGBA"))
+    save(root / "dogs/really png.jpg", format="PNG")
+    save(root / "dogs/x.webp")
+    (root / "dogs/link.jpg").symlink_to(save(tmp_path / "elsewhere/x.jpg"))
+    (root / "linked").symlink_to(tmp_path / "elsewhere")
+    return root
+
+
+def test_a_folder_is_written_as_image_folder_reads_it(folder, tmp_path):
+    expected = list(ImageFolder(folder, np.array))
+    for junk in (".DS_Store", "cats/._a.jpg", "cats/Thumbs.db", "dogs/notes.txt", "__MACOSX/a.jpg"):
+        save(folder / junk, b"junk")
+    save(folder / ".ipynb_checkpoints/a.jpg")
+    save(folder / "cats/.hidden/a.jpg")
+    (folder / "cats/a/circle").symlink_to(folder / "cats")
+
+    written = write(folder, path := tmp_path / "out.beton", raw=True)
+
+    classes = ["Zèbre à pois", "cats", "dogs", "linked"]
+    assert json.loads((tmp_path / "out.classes.json").read_bytes()) == written.classes == classes
+    np.testing.assert_equal(read(path), expected)
+
+
+@pytest.mark.parametrize("os_cache", [True, False])
+def test_stock_ffcv_reads_it_even_with_an_image_larger_than_a_page(folder, tmp_path, os_cache):
+    large = Image.fromarray(make_noise(3000, 2000))
+    save(folder / "cats/large.jpg", large, quality=100, subsampling=0)
+
+    write(folder, path := tmp_path / "out.beton")
+
+    assert ffcv.reader.Reader(str(path)).page_size > 1 << 23
+    with Loader(path, 1, pipelines={"image": [DECODER]}) as loader:
+        ours = [(images[0], labels.item()) for images, labels in loader]
+    np.testing.assert_equal(read_with_stock_ffcv(path, os_cache), ours)
+    for (image, _), (original, _) in zip(read(path), ImageFolder(folder, np.array), strict=True):
+        assert np.abs(image.astype(int) - original).mean() < 5
+
+
+@pytest.mark.parametrize(
+    ("options", "is_kept"),
+    [
+        ({}, True),
+        ({"max_side": 76, "quality": 95}, True),
+        ({"max_side": 75}, False),
+        ({"quality": 60}, False),
+    ],
+)
+def test_a_jpeg_that_needs_no_change_keeps_its_bytes(tmp_path, options, is_kept):
+    save(tmp_path / "in/a/a.jpg", JPEG)
+
+    written = write(tmp_path / "in", path := tmp_path / "out.beton", **options)
+
+    assert (read_bytes(path) == [JPEG]) == is_kept == written.kept
+    assert read(path)[0][0].shape[1] == min(options.get("max_side", 76), 76)
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+@pytest.mark.parametrize(("apply_exif", "turns"), [(True, -1), (False, 0)])
+def test_exif_rotation(tmp_path, name, apply_exif, turns):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    original = np.array(Image.open(save(tmp_path / "in/a" / name, exif=exif)))
+
+    write(tmp_path / "in", path := tmp_path / "out.beton", raw=True, apply_exif=apply_exif)
+
+    assert_same(read(path)[0][0], np.rot90(original, turns))
+
+
+def test_sixteen_bits_are_scaled_and_stray_bytes_do_no_harm(tmp_path):
+    save(tmp_path / "in/a.png", Image.fromarray(np.array([[0, 257, 65535]], np.uint16)))
+    save(tmp_path / "in/b.jpg", JPEG[:-2] + b"\1" * 20 + JPEG[-2:])
+
+    written = write(tmp_path / "in", path := tmp_path / "out.beton", raw=True)
+
+    (deep, _), (stray, _) = read(path)
+    assert (deep[0, :, 0].tolist(), written.classes) == ([0, 1, 255], ["in"])
+    assert_same(stray, np.array(Image.open(io.BytesIO(JPEG))))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"<html>", JPEG[:-500], JPEG[:900] + bytes(600) + JPEG[1500:], None],
+    ids=range(5),
+)
+def test_an_unreadable_image_stops_the_run_or_is_counted(folder, tmp_path, content):
+    bad, path = folder / "cats/bad.jpg", save(tmp_path / "out/out.beton", b"older")
+    bad.symlink_to("nowhere") if content is None else save(bad, content)
+
+    with pytest.raises(DataError, match=r"cats/bad\.jpg cannot be read"):
+        write(folder, path)
+    assert (os.listdir(path.parent), path.read_bytes()) == (["out.beton"], b"older")
+
+    with pytest.warns(UserWarning, match=r"bad\.jpg cannot be read.*left out"):
+        written = write(folder, path, on_error="skip")
+    assert (written.samples, written.skipped, len(read(path))) == (10, 1, 10)
+
+
+def test_a_write_that_runs_out_of_room_harms_nothing(folder, tmp_path):
+    path, limits = (
+        save(tmp_path / "out/out.beton", b"older"),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, ((1 << 23) + 5000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=os.strerror(errno.EFBIG)):
+            write(folder, path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    assert (os.listdir(path.parent), path.read_bytes()) == (["out.beton"], b"older")
+
+
+STALLING = """
+    import time, numpy as np
+    from ffcv_bridge import write
+
+    class Stalling:
+        def __len__(self):
+            return 200
+
+        def __getitem__(self, index):
+            if index == 100:
+                print("ready", flush=True)
+                time.sleep(200)
+            return np.zeros((64, 64, 3), np.uint8), 0
+
+    write(Stalling(), "out/out.beton", raw=True, num_workers=1)
+"""
+
+
+def test_a_killed_write_harms_nothing(tmp_path):
+    path = save(tmp_path / "out/out.beton", b"older")
+    script = start_script(tmp_path, STALLING)
+    assert script.stdout.readline() == "ready\n", script.stderr.read()
+
+    script.send_signal(signal.SIGKILL)
+    script.communicate()
+
+    assert [it for it in os.listdir(path.parent) if not it.startswith(".")] == ["out.beton"]
+    assert path.read_bytes() == b"older"
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda it: it,
+        np.array,
+        T.PILToTensor(),
+        T.ToTensor(),
+        lambda it: np.array(it).transpose(2, 0, 1),
+    ],
+)
+def test_a_dataset_may_hold_any_kind_of_image(tmp_path, convert):
+    labels = [torch.tensor(4), np.int64(-1), 1 << 40]
+
+    write([(convert(CAT), each) for each in labels], path := tmp_path / "out.beton", raw=True)
+
+    np.testing.assert_equal(read(path), [(np.array(CAT), int(each)) for each in labels])
+
+
+def test_an_image_folder_keeps_its_bytes_and_its_classes(folder, tmp_path):
+    write(ImageFolder(folder), path := tmp_path / "out.beton")
+    assert read_bytes(path)[0] == JPEG
+    assert len(json.loads((tmp_path / "out.classes.json").read_bytes())) == 4
+
+    write([{"image": CAT, "label": 0.5}], path)
+    assert read(path)[0][1] == 0.5
+    assert not (tmp_path / "out.classes.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "error", "message"),
+    [
+        ([(T.ToTensor()(CAT) - 0.5, 0)], {}, DataError, "before Normalize"),
+        ([(CAT, 0), (CAT, 0.5)], {}, ValueError, "Sample 1 has the label 0.5"),
+        ([(CAT, "cat")], {}, ValueError, "all integers or all floats"),
+        ([(CAT, 0, 0)], {}, ValueError, "3 parts"),
+        ([], {}, DataError, "no readable image"),
+        (iter([]), {}, ValueError, "a Dataset with a length"),
+        ("nowhere", {}, ValueError, "not a folder"),
+        ([CAT], {"raw": True, "quality": 90}, ValueError, "not for raw"),
+    ],
+)
+def test_misuse_gets_a_clear_error_and_leaves_nothing(tmp_path, source, options, error, message):
+    with pytest.raises(error, match=message):
+        write(source, tmp_path / "out.beton", **options)
+
+    assert os.listdir(tmp_path) == []
+
+
+def test_only_a_dataset_is_replaced(tmp_path):
+    with pytest.raises(ValueError, match="is no dataset"):
+        write([CAT], save(tmp_path / "photo.jpg", JPEG))
