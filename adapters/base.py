@@ -124,6 +124,9 @@ class Adapter:
         if self.list_kinds(transform) is not None:
             raise Declined("it takes an image alone. Use albumentations or torchvision v2")
 
+    def check_mixing(self, transform: Any, labels: torch.Tensor) -> None:
+        """Raise `TypeError` if a mixer would make nonsense of such a batch."""
+
     def list_changed(self, transform: Any) -> frozenset[Role]:
         """All that a transform without members may change, or look at."""
         return EVERYTHING

@@ -21,20 +21,18 @@ class Seat:
     field: str
     role: Role
     conversion: Conversion
-    is_flat: bool = False  # For a mask: the transform gets it without its one channel.
     empty: Any = None  # For boxes, labels and keypoints: an array of no rows.
 
     def hand_over(self, sample: Any) -> Any:
         if self.empty is not None:
             rows = read_rows(self.role, sample)
             return rows if rows.size else self.empty.copy()
-        sample = self.conversion(sample)
-        return sample.squeeze(0 if find_kind(sample) == "tensor" else 2) if self.is_flat else sample
+        return self.conversion(sample)
 
     def take_back(self, result: Any) -> Any:
         if self.empty is not None:
             return to_tensor(np.ascontiguousarray(result))
-        if self.is_flat and result.ndim == 2:
+        if self.conversion.flattens and result.ndim == 2:
             return result[None] if find_kind(result) == "tensor" else result[..., None]
         return result
 
@@ -105,7 +103,11 @@ def _drop_padding(targets: Targets) -> Targets:
         name: each[is_real] if len(each) == len(boxes) else each
         for name, each in targets.labels.items()
     }
-    return replace(targets, points={**targets.points, "boxes": boxes[is_real]}, labels=labels)
+    points = {
+        role: each[is_real] if role == "boxes" or targets.has_groups else each
+        for role, each in targets.points.items()
+    }
+    return replace(targets, points=points, labels=labels)
 
 
 class OnMask:
@@ -115,14 +117,9 @@ class OnMask:
         self.__wrapped__ = transform
 
     def __call__(self, mask: Any) -> Any:
-        is_tensor = find_kind(mask) == "tensor"
-        size, channels = (
-            (mask.shape[1:], len(mask)) if is_tensor else (mask.shape[:2], mask.shape[2])
-        )
-        adapter, seat = (
-            find_joint_adapter(self.__wrapped__),
-            Seat("", "mask", Conversion(), is_flat=channels == 1),
-        )
+        adapter, kind = find_joint_adapter(self.__wrapped__), find_kind(mask)
+        *size, channels = (mask.movedim(0, 2) if kind == "tensor" else mask).shape
+        seat = Seat("", "mask", Conversion(kind, flattens=channels == 1))
         convert = Conversion(adapter.mask_kind, "hwc", None, adapter.find_image_class())
         given = Targets([convert(np.zeros((*size, 3), np.uint8))], [seat.hand_over(mask)])
         return seat.take_back(adapter.call_jointly(self.__wrapped__, given).masks[0])
@@ -138,10 +135,12 @@ class Mixing:
         images, labels = batches[0], to_tensor(batches[1]).to(batches[0].device)
         if not labels.is_floating_point() and labels.shape[1:] in ((), (1,)):
             labels = labels.reshape(-1).long()  # Or FFCV's column would be blended as numbers.
+        adapter = find_adapter(self.__wrapped__)
+        adapter.check_mixing(self.__wrapped__, labels)
         dtype, count = images.dtype, len(images)
         images = images if dtype.is_floating_point else images.float()
         # The middle sample of an odd batch has no partner, so it gets itself for one.
-        is_odd = count % 2 == 1 and find_adapter(self.__wrapped__).mixes_in_pairs
+        is_odd = count % 2 == 1 and adapter.mixes_in_pairs
         if is_odd:
             rows = [*range(count // 2 + 1), *range(count // 2, count)]
             images, labels = images[rows], labels[rows]

@@ -1,6 +1,6 @@
 """The three kinds of sample that transforms take, and the conversions between them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -68,11 +68,14 @@ class Conversion:
     layout: Layout | None = None  # Of the sample that comes in.
     rescale: Literal["to_unit", "to_levels"] | None = None
     tensor_class: type[torch.Tensor] = torch.Tensor  # torchvision v2 goes by a tensor's class.
+    flattens: bool = False  # Whether to drop the axis of a single channel.
     to_number: bool = False  # Instead of all the above, for a sample that is one value.
 
     def __call__(self, sample: Any) -> Any:
         if self.to_number:
             return sample.item()
+        if self.flattens:
+            return replace(self, flattens=False)(sample).squeeze(0 if self.kind == "tensor" else 2)
         is_pil = isinstance(sample, Image.Image)
         if self.kind is None or (is_pil and self.kind == "pil"):
             return sample

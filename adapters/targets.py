@@ -26,3 +26,11 @@ class Targets:
     def check_labels(self, name: str, owner: Role, remedy: str) -> None:
         if (count := len(self.labels[name])) != (wanted := len(self.points[owner])):
             raise ValueError(f"{name!r} has {count} labels for {wanted} {owner}. {remedy}")
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether each box has a group of keypoints, which goes where the box goes."""
+        boxes, keypoints = self.points.get("boxes"), self.points.get("keypoints")
+        if boxes is None or keypoints is None:
+            return False
+        return keypoints.ndim == 3 and len(keypoints) == len(boxes)

@@ -19,7 +19,9 @@ def check_on_error(value: Any) -> str:
     return value
 
 
-def read_indices(indices: Any, count: int, name: str = "indices") -> np.ndarray:
+def read_indices(
+    indices: Any, count: int, name: str = "indices", pool: str = "the dataset"
+) -> np.ndarray:
     """Return sample numbers as an array of our own. FFCV would read out of bounds for bad ones."""
     array = np.array(indices if hasattr(indices, "__getitem__") else list(indices))
     if not array.size:
@@ -33,7 +35,7 @@ def read_indices(indices: Any, count: int, name: str = "indices") -> np.ndarray:
     outside = array[(array < 0) | (array >= count)]
     if len(outside):
         raise ValueError(
-            f"{name} holds {outside[0]}, which is out of range: the dataset has {count} samples. "
+            f"{name} holds {outside[0]}, which is out of range: {pool} has {count} samples. "
             f"Use indices from 0 to {count - 1}."
         )
     return array

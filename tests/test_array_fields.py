@@ -40,7 +40,9 @@ def test_torchvision_takes_a_tensor_as_chw(data, field, transform):
     assert_same(load(data, field, [F.ToTensor(), transform]), expected)
 
 
-@pytest.mark.parametrize(("field", "axis"), [("hwc", 2), ("mask", 2), ("chw", 3), ("bands", 2)])
+@pytest.mark.parametrize(
+    ("field", "axis"), [("hwc", 2), ("mask", 2), ("chw", 3), ("bands", 2), ("spectra", 3)]
+)
 @pytest.mark.parametrize("mirror", [T.RandomHorizontalFlip(1), A.HorizontalFlip(p=1)])
 def test_a_library_finds_the_width_of_an_array(data, field, axis, mirror):
     assert_same(load(data, field, [mirror]), np.flip(ARRAYS[field], axis))

@@ -182,3 +182,28 @@ def test_a_wrong_number_of_labels_is_refused(data, library):
 
     with pytest.raises(PipelineError, match="'index' has 1 labels for 3 boxes"):
         load_only(data.scenes, pipelines, indices=[2, 5])
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        A.Compose(
+            [A.Crop(28, 0, 82, 60)],
+            keypoint_params=A.KeypointParams("xy", remove_invisible=False),
+            **BOXES,
+        ),
+        v2.Compose([v2.CenterCrop((60, 32)), v2.SanitizeBoundingBoxes()]),
+    ],
+)
+def test_a_box_takes_its_group_of_keypoints_and_all_labels_along(data, transform):
+    joint, groups = Joint(transform), np.arange(3.0).repeat(6).reshape(3, 2, 3)
+    pipelines = {"image": [joint.image], "padded_boxes": [joint.boxes], "labels": [joint.labels]}
+    pipelines |= {"keypoints": [lambda _: groups, joint.keypoints], "padded_labels": [joint.labels]}
+
+    batches = list(load_only(data.scenes, pipelines, 1, indices=[0, 1, 2]))
+
+    for _, labels, keypoints, boxes, more in batches:
+        rows = (labels[0] - BIG_LABEL).tolist()
+        assert keypoints[0][:, 0, 2].tolist() == (more[0] - BIG_LABEL).tolist() == rows
+        assert len(boxes[0]) == len(rows)
+    assert rows[0] == 1

@@ -17,7 +17,7 @@ from support.scenes import CLASSES, SCENES
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from ffcv_bridge import Decode, Joint, PipelineError, TransformError
+from ffcv_bridge import Decode, Joint, PipelineError, TransformError, Views
 from ffcv_bridge.adapters.contents import walk
 
 
@@ -212,6 +212,36 @@ def test_members_take_steps_before_and_after(data):
 
     assert masks.dtype == torch.int64
     assert_aligned(images, masks)
+
+
+@pytest.mark.parametrize("crop", [A.RandomCrop(48, 48), v2.RandomCrop(48)])
+def test_a_function_after_the_joint_gets_a_mask_with_its_stored_axes(data, crop):
+    def widen(mask):
+        assert mask.shape == (48, 48)
+        return torch.as_tensor(mask).long()
+
+    ((images, masks),) = load(data, crop, after=[widen])
+
+    assert_same(masks, torch.from_numpy(images[..., 0]).long())
+
+
+@pytest.mark.parametrize("resize", [A.Resize(70, 70), v2.Resize(20)])
+def test_blending_a_mask_after_the_joint_is_warned_of(data, resize):
+    with pytest.warns(UserWarning, match="blends the classes of a mask"):
+        load(data, v2.RandomCrop(48), after=[resize])
+
+
+def test_a_joint_in_views_draws_for_each_view(data):
+    joint = Joint(A.RandomCrop(48, 48))
+    pipelines = {
+        "image": [Views([], []), joint.image],
+        "mask": [Decode(), Views([], []), joint.mask],
+    }
+
+    ((images, masks),) = load_only(data.scenes, pipelines)
+
+    assert (masks[0] != masks[1]).any()
+    assert_same(np.stack(images)[..., 0], np.stack(masks))
 
 
 def test_the_users_own_code_is_called_as_v2_would_be(data):

@@ -118,3 +118,5 @@ def test_misuse_gets_a_clear_error(data):
         load_only(data.small.path, {"image": [T.ToTensor(), MIXERS["v2 both"]]})
     with pytest.raises(PipelineError, match=r"\.labels in another"):
         load_only(data.small.path, {"image": [Joint(MIXERS["timm batch"]).image]})
+    with pytest.raises(PipelineError, match="one integer class for each image"):
+        load(data, MIXERS["timm batch"], [T.ToTensor()], [lambda label: np.eye(100)[label[0]]])

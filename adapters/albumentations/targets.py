@@ -51,6 +51,8 @@ def call(transform: Any, given: Targets) -> Targets:
     for role, before in given.points.items():
         rows = np.asarray(result[_KEYS[role]], np.float32).reshape(-1, before.shape[-1] + 1)
         points[role], kept[role] = _group(rows[:, :-1], before), rows[:, -1].astype(np.int64)
+    if given.has_groups:
+        points["keypoints"] = points["keypoints"][kept["boxes"]]
     labels = {}
     for name, owner in owners.items():
         given.check_labels(name, owner, "Store one for each")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from ffcv_bridge.adapters.base import Adapter, name_exact_class
 from ffcv_bridge.adapters.descriptions import Choice
 from ffcv_bridge.adapters.samples import Kind
@@ -29,6 +31,13 @@ class TimmAdapter(Adapter):
 
     def mixes_labels(self, transform: Any) -> bool:
         return any(cls.__name__ == "Mixup" for cls in type(transform).__mro__)
+
+    def check_mixing(self, transform: Any, labels: torch.Tensor) -> None:
+        if self.is_own_class(transform, "FastCollateMixup"):
+            raise TypeError("it is a collate_fn. Use timm's Mixup, with the same settings")
+        is_classes = labels.ndim == 1 and not labels.is_floating_point()
+        if not (is_classes or getattr(transform, "multi_label", False)):
+            raise TypeError("it takes one integer class for each image. For vectors, use v2.MixUp")
 
     def choose(self, transform: Any) -> Choice | None:
         name = self.name_class(transform)

@@ -38,35 +38,54 @@ def call(transform: Any, given: Targets) -> Targets:
     """As torchvision's datasets do: `(image, mask)`, or `(image, target)` with a dict."""
     image, *others = given.images
     masks = [_mark_mask(mask) for mask in given.masks]
-    if not given.points:
-        image, *rest = transform(image, *masks, *others)
-        return Targets([image, *rest[len(masks) :]], list(map(_unmark, rest[: len(masks)])))
+    if given.points:
+        return _call_with_target(transform, given, masks)
+    image, *rest = transform(image, *masks, *others)
+    return Targets([image, *rest[len(masks) :]], list(map(_unmark, rest[: len(masks)])))
 
-    owner: Role = "boxes" if "boxes" in given.points else "keypoints"
+
+def _call_with_target(transform: Any, given: Targets, masks: list[Any]) -> Targets:
+    """v2 drops only the target's "labels" with a box. Row numbers there let us drop all else too.
+
+    The user's own code may look at the labels, so it gets the real ones.
+    """
+    image, *others = given.images
     size = tuple(image.shape[-2:]) if isinstance(image, torch.Tensor) else image.size[::-1]
-    target: dict[str, Any] = {
-        role: _mark_points(role, rows, size) for role, rows in given.points.items()
-    }
-    keys = {name: name if number else "labels" for number, name in enumerate(given.labels)}
-    target["labels"] = torch.zeros(len(given.points[owner]), dtype=torch.int64)
-    for name, key in keys.items():
+    owner: Role = "boxes" if "boxes" in given.points else "keypoints"
+    for name in given.labels:
         given.check_labels(name, owner, "Store one for each")
-        target[key] = to_tensor(given.labels[name])
+    has_numbers = not (given.labels and _holds_users_code(transform))
+    keys = {name: name if number else "labels" for number, name in enumerate(given.labels)}
     mask_keys = [f"masks_{number}" if number else "masks" for number in range(len(masks))]
+    target: dict[str, Any] = dict(zip(mask_keys, masks, strict=True))
+    target |= {role: _mark_points(role, rows, size) for role, rows in given.points.items()}
+    target |= {key: to_tensor(given.labels[name]) for name, key in keys.items()}
+    target |= {"labels": torch.arange(len(given.points[owner]))} if has_numbers else {}
 
-    image, after, *others = transform(
-        image, target | dict(zip(mask_keys, masks, strict=True)), *others
-    )
+    image, after, *others = transform(image, target, *others)
 
-    result = Targets(
-        [image, *others],
-        [_unmark(after[key]) for key in mask_keys],
-        {role: _restore(after[role], rows, role) for role, rows in given.points.items()},
-        {name: to_array(after[key]) for name, key in keys.items()},
-    )
+    points = {role: _restore(after[role], rows, role) for role, rows in given.points.items()}
+    labels = {name: to_array(after[key]) for name, key in keys.items()}
+    if has_numbers:
+        kept = to_array(after["labels"])
+        labels = {name: each[kept] for name, each in given.labels.items()}
+        if given.has_groups and len(points["keypoints"]) != len(points["boxes"]):
+            points["keypoints"] = points["keypoints"][kept]
+    result = Targets([image, *others], [_unmark(after[key]) for key in mask_keys], points, labels)
     for name, key in keys.items():
         result.check_labels(name, owner, f"Have labels_getter return the target's {key!r} too")
+    if given.has_groups and not result.has_groups:
+        raise ValueError(
+            "it dropped boxes but not their keypoints. Have labels_getter return those"
+        )
     return result
+
+
+def _holds_users_code(transform: Any) -> bool:
+    is_own = type(transform).__module__.startswith("torchvision.") and not hasattr(
+        transform, "lambd"
+    )
+    return not is_own or any(map(_holds_users_code, getattr(transform, "transforms", ())))
 
 
 def _mark_mask(mask: torch.Tensor) -> Any:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,7 @@ from ffcv_bridge.kernels.frame import FRAME, RESULT, read_message, set_sources
 from ffcv_bridge.kernels.machine import Program
 from ffcv_bridge.kernels.taps import Filter
 
+_MOST_STRAY_BYTES = 64  # More are the rest of the data, after the decoder has lost its way.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
 
 
@@ -27,9 +29,9 @@ def parse_image(mode: str | None, content: bytes) -> np.ndarray | Image.Image:
     try:
         image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
     except UnidentifiedImageError:
-        raise ValueError(f"it is no file of {', '.join(_FORMATS)}") from None
-    if image.format == "JPEG" and image.mode in ("L", "RGB"):
-        pixels = decode_jpeg(content, image.height, image.width)
+        raise ValueError(f"Pillow cannot read it as any of {', '.join(_FORMATS)}") from None
+    is_jpeg = image.format == "JPEG" and image.mode in ("L", "RGB")
+    if is_jpeg and (pixels := decode_jpeg(content, image.height, image.width)) is not None:
         if (mode or image.mode) == "RGB":
             return pixels
         image = Image.fromarray(pixels if image.mode == "RGB" else pixels[..., 0])
@@ -41,16 +43,22 @@ def parse_image(mode: str | None, content: bytes) -> np.ndarray | Image.Image:
     return np.atleast_3d(np.array(image)) if image.mode in PLAIN_MODES.values() else image.copy()
 
 
-def decode_jpeg(content: bytes, height: int, width: int) -> np.ndarray:
-    """To Pillow's pixels. Pillow itself would make up what is missing from a damaged file."""
+def decode_jpeg(content: bytes, height: int, width: int) -> np.ndarray | None:
+    """To Pillow's pixels. Pillow itself would make up what is missing from a damaged file.
+
+    Returns None for one with a few stray bytes at its end, as cameras leave, which do no harm.
+    """
     pixels, frames = np.empty((height, width, 3), np.uint8), np.zeros(1, FRAME)
     result = np.array([(0, 0, pixels.ctypes.data)], RESULT)
     set_sources(frames, np.frombuffer(content, np.uint8).ctypes.data, height, width, 3, 1)
     frames["jpeg_size"], frames["verify"], frames["results"] = len(content), 1, result.ctypes.data
     _make_jpeg_program().run(frames)
-    if frames["status"][0]:
+    if not frames["status"][0]:
+        return pixels
+    stray = re.search(r"(\d+) extraneous bytes before marker 0xd9", read_message(frames[0]))
+    if stray is None or int(stray[1]) > _MOST_STRAY_BYTES:
         raise ValueError(read_message(frames[0]))
-    return pixels
+    return None
 
 
 @cache

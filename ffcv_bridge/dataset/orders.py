@@ -73,7 +73,10 @@ class Sampled(TraversalOrder):
         elif hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
             self._told = epoch
-        return self.indices[read_indices(list(self.sampler), len(self.indices), "The sampler")]
+        pool = "it yields positions in `indices`, which"
+        return self.indices[
+            read_indices(list(self.sampler), len(self.indices), "The sampler", pool)
+        ]
 
 
 class _Alone:

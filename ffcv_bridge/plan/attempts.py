@@ -14,10 +14,10 @@ from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import Conversion
 from ffcv_bridge.errors import PipelineError, describe_exception
 from ffcv_bridge.plan.draft import Context
-from ffcv_bridge.plan.forms import Form
+from ffcv_bridge.plan.forms import CPU, Form
 from ffcv_bridge.plan.offers import Offer, list_offers
 from ffcv_bridge.plan.read import Node
-from ffcv_bridge.plan.scales import ScaleWatch
+from ffcv_bridge.plan.scales import ScaleWatch, watch_masks
 from ffcv_bridge.plan.trials import SAMPLES
 from ffcv_bridge.runtime.keys import hash_name
 from ffcv_bridge.runtime.slots import copy_sample
@@ -96,6 +96,8 @@ def try_offer(context: Context, node: Node, offer: Offer, samples: list[Any]) ->
         return Attempt(offer, [], TypeError("torchvision v2 passes over arrays"))
     if results:
         watch.warn(context, node)
+        if offer.form.device == CPU:
+            watch_masks(context, node, samples, results)
     return Attempt(offer, results, error)
 
 

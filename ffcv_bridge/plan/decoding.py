@@ -144,7 +144,8 @@ def _stand_in(decoder: Any, stored: StoredField) -> tuple[Ready, Form] | None:
 
 
 def _describe(shape: tuple[int, ...], dtype: Any) -> Form:
-    layout = guess_layout(shape, "hwc")
+    is_bands = len(shape) == 3 and 2 * shape[0] <= min(shape[1:])
+    layout = guess_layout(shape, "chw" if is_bands else "hwc")
     home = Home(layout=layout, is_guessed=True, is_flat=len(shape) == 2)
     return Form("numpy", layout, shape, dtype, home, is_batch=True, is_declared=True, jit_mode=True)
 

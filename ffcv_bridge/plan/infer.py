@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
+from typing import Any
 
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.joint import Member
@@ -42,10 +43,13 @@ def infer(
 
 
 def _group(nodes: Sequence[Node]) -> list[list[Node]]:
-    """The members of a `Joint` are inferred together, and all other nodes alone."""
-    groups = defaultdict(list)
+    """The members of a `Joint` are inferred together, for each view if all of them are in one."""
+    members = [node for node in nodes if isinstance(node.transform, Member)]
+    spanning = {member.transform.joint for member in members if not member.view}
+    groups: dict[Any, list[Node]] = defaultdict(list)
     for node in nodes:
-        groups[node.transform.joint if isinstance(node.transform, Member) else node].append(node)
+        owner = node.transform.joint if node in members else node
+        groups[owner, () if owner in spanning else node.view].append(node)
     return list(groups.values())
 
 

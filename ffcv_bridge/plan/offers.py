@@ -26,13 +26,16 @@ def list_offers(node: Node, form: Form) -> list[Offer]:
     if form.kind is None:
         return [Offer(Conversion(), form, is_as_is=True)]
     known, wanted = adapter.list_kinds(transform), node.options.input
+    # We hold a mask or a grey file with a channel axis, which the user's code does not expect.
+    flattens = known is None and form.home.is_flat and (len(form.shape), form.channels) == (3, 1)
 
     def offer(kind: Kind) -> Offer | None:
         # An array that need not be an image reaches the user's code with its axes as they are.
         is_hwc_for_sure = wanted == "tensor" and guess_layout(form.shape, "chw") == "hwc"
         keeps_axes = known is None and form.home.is_guessed
         keeps_axes = keeps_axes and not (is_hwc_for_sure and len(form.shape) == 3)
-        return convert_form(form, kind, adapter.wants_unit_range, keeps_axes)
+        made = convert_form(form, kind, adapter.wants_unit_range, keeps_axes and not flattens)
+        return _flatten(made) if made and flattens and kind in ("numpy", form.home.kind) else made
 
     offers = list(filter(None, map(offer, [wanted] if wanted else _rank_kinds(form, known))))
     if wanted or adapter.wants_unit_range:
@@ -52,9 +55,16 @@ def list_offers(node: Node, form: Form) -> list[Offer]:
     is_expected = known is None or (
         (node.follows_member or is_marked) and form.kind in (*known, "pil")
     )
+    if form.is_foreign and flattens:
+        return sorted(offers, key=lambda each: each.form.kind != form.kind)
     if form.is_foreign and is_expected:
         return [as_is, *offers]
     return [*offers, as_is] if form.is_rescaled else offers
+
+
+def _flatten(offer: Offer) -> Offer:
+    form = replace(offer.form, shape=offer.form.size, layout="hwc")
+    return Offer(replace(offer.conversion, flattens=True), form)
 
 
 def _rank_kinds(form: Form, known: tuple[Kind, ...] | None) -> list[Kind]:

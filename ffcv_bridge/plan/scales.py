@@ -1,15 +1,17 @@
-"""Warns when a normalisation's statistics and its images are on different scales."""
+"""Warns of values that a trial shows to be wrong: scales that do not match, and blended masks."""
 
 import threading
 import warnings
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 
 from ffcv_bridge.adapters.contents import walk
 from ffcv_bridge.adapters.registry import find_adapter
-from ffcv_bridge.adapters.samples import find_kind, to_tensor
+from ffcv_bridge.adapters.samples import find_kind, to_array, to_tensor
+from ffcv_bridge.joint import Member
 from ffcv_bridge.plan.draft import Context
 from ffcv_bridge.plan.read import Node
 
@@ -47,14 +49,37 @@ class ScaleWatch(ExitStack):
     def warn(self, context: Context, node: Node) -> None:
         for receiver, peak in self._peaks.values():
             slip = _find_slip(receiver, peak)
-            if slip is not None and node.site not in context.warned:
-                context.warned.add(node.site)
-                message = f"{node.site}: the scales do not match: {_SLIPS[slip]}."
-                warnings.warn(message, stacklevel=1)
+            if slip is not None:
+                _warn_once(context, node, f"the scales do not match: {_SLIPS[slip]}")
 
     def _note_inputs(self, module: Any, inputs: tuple[Any, ...]) -> None:
         if inputs:
             self.note(module, inputs[0])
+
+
+def watch_masks(context: Context, node: Node, samples: list[Any], results: list[Any]) -> None:
+    """Past its `Joint`, a library takes a mask for an image."""
+    ancestor = node.parent
+    while ancestor is not None and not isinstance(ancestor.transform, Member):
+        ancestor = ancestor.parent
+    is_mask = ancestor is not None and ancestor.transform.role == "mask"
+    if (
+        is_mask
+        and find_adapter(node.transform).list_kinds(node.transform)
+        and find_kind(results[0])
+    ):
+        before, after = (
+            np.unique(np.concatenate([to_array(each).ravel() for each in part]))
+            for part in (samples, results)
+        )
+        if len(after) > len(before) + 1:  # One more may be a fill.
+            _warn_once(context, node, "it blends the classes of a mask. Put it inside the Joint")
+
+
+def _warn_once(context: Context, node: Node, text: str) -> None:
+    if node.site not in context.warned:
+        context.warned.add(node.site)
+        warnings.warn(f"{node.site}: {text}.", stacklevel=1)
 
 
 def _find_peak(sample: Any, receiver: Any) -> float | None:

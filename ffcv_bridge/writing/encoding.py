@@ -1,7 +1,6 @@
 """Makes the bytes that an `RGBImageField` holds of a file, a PIL image, an array or a tensor."""
 
 import io
-import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -17,7 +16,6 @@ from ffcv_bridge.dataset.checks import JPEG, MAX_PIXELS, RAW
 from ffcv_bridge.dataset.files import decode_jpeg
 
 _DEFAULT_QUALITY = 90
-_MOST_STRAY_BYTES = 64  # More are the rest of the data, after the decoder has lost its way.
 _LONGEST_SIDE = 65_500  # JPEG's limit, and nearly the field's.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 
@@ -47,7 +45,7 @@ class Encoder:
         image = _open(content)
         if image.format == "JPEG" and image.mode in ("L", "RGB"):
             if not _decodes_in_ffcv(content, image):
-                _check_for_damage(content, image)
+                decode_jpeg(content, image.height, image.width)  # It raises if that is for damage.
             elif not self._must_change(image):
                 return Encoded(JPEG, *image.size, content, is_kept=True)
         return self._encode(image)
@@ -104,16 +102,6 @@ def _decodes_in_ffcv(content: bytes, image: Image.Image) -> bool:
         imdecode(np.frombuffer(content, np.uint8), np.empty((*size, 3), np.uint8), *size, *size)
         == 0
     )
-
-
-def _check_for_damage(content: bytes, image: Image.Image) -> None:
-    """Pillow makes up what is missing. Stray bytes at the end, as cameras leave, do no harm."""
-    try:
-        decode_jpeg(content, image.height, image.width)
-    except ValueError as error:
-        stray = re.search(r"(\d+) extraneous bytes before marker 0xd9", str(error))
-        if stray is None or int(stray[1]) > _MOST_STRAY_BYTES:
-            raise
 
 
 def _to_pil(image: Any) -> Image.Image:

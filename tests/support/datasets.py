@@ -21,6 +21,7 @@ ARRAYS = {
     "bands": RANDOM.random((8, 6, 8, 10), np.float32),
     "hwc": RANDOM.integers(0, 256, (8, 8, 10, 3), np.uint8),
     "mask": RANDOM.integers(0, 4, (8, 8, 10), np.uint8),
+    "spectra": np.arange(8 * 5 * 12 * 10, dtype=np.float32).reshape(8, 5, 12, 10),
 }
 
 

@@ -107,6 +107,7 @@ def _list_files():
         "floats": stored(floats, "TIFF"),
         "webp": stored(colour, "WEBP", lossless=True),
         "jpeg": decoded(jpeg),
+        "padded_jpeg": decoded(jpeg[:-2] + bytes(40) + jpeg[-2:]),
         "grey_jpeg": decoded(encode(colour, "L")),
         "cmyk_jpeg": decoded(encode(colour, "CMYK")),
     }

@@ -119,7 +119,7 @@ def _make_seat(strand: Strand, offer: Offer) -> Seat:
     if role in LISTS:
         return Seat(field, role, Conversion(), empty=make_empty(role, strand.step.trial))
     is_flat = role == "mask" and strand.step.form.home.is_flat and offer.form.channels == 1
-    return Seat(field, role, offer.conversion, is_flat)
+    return Seat(field, role, replace(offer.conversion, flattens=is_flat))
 
 
 def _describe_tuple(strands: list[Strand]) -> Form:
