@@ -27,5 +27,6 @@ setup(
             extra_link_args=ask_pkg_config("--libs"),
             py_limited_api=True,
         )
-    ]
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},  # One wheel for every later Python.
 )

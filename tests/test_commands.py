@@ -29,11 +29,14 @@ MEAN, STD = np.array([0.5, 0.4, 0.3]), np.array([0.2, 0.3, 0.1])
 vision = T.Compose([T.ToTensor(), T.Normalize(MEAN, STD)])
 albu = A.Compose([A.Normalize(MEAN, STD), ToTensorV2()])
 stock = {"image": [F.NormalizeImage(255 * MEAN, 255 * STD, np.float16)]}
-views = Views(vision, albu)
+views = Views(albu, T.ToTensor())
 mix = Joint(timm.data.Mixup(prob=0, num_classes=100))
 scene = Joint(A.Compose([A.Resize(96, 96)], A.BboxParams("pascal_voc"), A.KeypointParams("xy")))
 scene_v2 = Joint(v2.Resize((96, 96)))
 cropped = [CenterCropRGBImageDecoder((8, 8), 1)]
+
+def forgetful():
+    pass
 
 def dawdle(image):
     time.sleep(0.004)
@@ -164,6 +167,7 @@ def test_bench_takes_any_pipeline(data, run, name, expected):
         ("preview DATA recipes.py:MEAN", "cannot be called"),
         ("preview DATA recipes.py:vision -o x.txt", "Cannot save to"),
         ("bench DATA broken.py:x", "ZeroDivisionError: division by zero (line 2 of"),
+        ("bench DATA recipes.py:forgetful", "gives None"),
         ("demo .", "There is no image in"),
     ],
 )

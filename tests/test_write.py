@@ -13,7 +13,7 @@ import pytest
 import skimage.data
 import torch
 import torchvision.transforms as T
-from PIL import Image
+from PIL import Image, ImageOps
 from support.datasets import encode, make_noise
 from support.loading import assert_same, start_script
 from torchvision.datasets import ImageFolder
@@ -114,16 +114,57 @@ def test_a_jpeg_that_needs_no_change_keeps_its_bytes(tmp_path, options, is_kept)
     assert read(path)[0][0].shape[1] == min(options.get("max_side", 76), 76)
 
 
-@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
-@pytest.mark.parametrize(("apply_exif", "turns"), [(True, -1), (False, 0)])
-def test_exif_rotation(tmp_path, name, apply_exif, turns):
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tiff"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation_is_applied(tmp_path, name, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    original = Image.open(save(tmp_path / "in/a" / name, exif=exif))
+
+    write(tmp_path / "in", path := tmp_path / "out.beton", raw=True)
+
+    assert read_bytes(path) == [ImageOps.exif_transpose(original).tobytes()]
+
+
+def test_files_are_kept_with_exif_that_is_broken_or_not_wanted(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
-    original = np.array(Image.open(save(tmp_path / "in/a" / name, exif=exif)))
+    files = [
+        save(tmp_path / "in/broken.jpg", exif=b"Exif\0\0garbagegarbage", dpi=(72, 72)),
+        save(tmp_path / "in/camera.jpg", format="MPO", save_all=True, append_images=[CAT]),
+        save(tmp_path / "in/turned.jpg", exif=exif),
+    ]
 
-    write(tmp_path / "in", path := tmp_path / "out.beton", raw=True, apply_exif=apply_exif)
+    written = write(tmp_path / "in", path := tmp_path / "out.beton")
+    write(tmp_path / "in", path, apply_exif=False)
 
-    assert_same(read(path)[0][0], np.rot90(original, turns))
+    assert written.kept == 2
+    assert read_bytes(path) == [file.read_bytes() for file in files]
+
+
+@pytest.mark.parametrize("values", [np.int32([[0, 51, 255]]), np.float32([[0, 0.2, 1]])])
+def test_wide_values_become_levels(tmp_path, values):
+    save(tmp_path / "in/a.tiff", Image.fromarray(values))
+
+    write(tmp_path / "in", path := tmp_path / "out.beton", raw=True)
+
+    assert read(path)[0][0][0, :, 0].tolist() == [0, 51, 255]
+
+
+def test_a_dataset_may_use_one_buffer_for_all_samples(tmp_path):
+    class Reusing:
+        classes, buffer = 10, np.zeros((200, 200, 3), np.uint8)
+
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            self.buffer[:] = index
+            return self.buffer, index
+
+    write(Reusing(), path := tmp_path / "out.beton", raw=True)
+
+    assert [set(each) for each in read_bytes(path)] == [{index} for index in range(40)]
 
 
 def test_sixteen_bits_are_scaled_and_stray_bytes_do_no_harm(tmp_path):
@@ -231,9 +272,10 @@ def test_an_image_folder_keeps_its_bytes_and_its_classes(folder, tmp_path):
 @pytest.mark.parametrize(
     ("source", "options", "error", "message"),
     [
-        ([(T.ToTensor()(CAT) - 0.5, 0)], {}, DataError, "before Normalize"),
+        ([(T.ToTensor()(CAT) - 0.5, 0)], {}, DataError, "leave Normalize out"),
         ([(CAT, 0), (CAT, 0.5)], {}, ValueError, "Sample 1 has the label 0.5"),
         ([(CAT, "cat")], {}, ValueError, "all integers or all floats"),
+        ([{"image": CAT, "target": 1}], {}, ValueError, "Name them"),
         ([(CAT, 0, 0)], {}, ValueError, "3 parts"),
         ([], {}, DataError, "no readable image"),
         (iter([]), {}, ValueError, "a Dataset with a length"),
@@ -249,5 +291,5 @@ def test_misuse_gets_a_clear_error_and_leaves_nothing(tmp_path, source, options,
 
 
 def test_only_a_dataset_is_replaced(tmp_path):
-    with pytest.raises(ValueError, match="is no dataset"):
+    with pytest.raises(ValueError, match="no name for a dataset"):
         write([CAT], save(tmp_path / "photo.jpg", JPEG))

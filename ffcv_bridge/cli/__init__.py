@@ -31,6 +31,7 @@ Seconds = Annotated[float, Option(help="How long to time each loader.", min=0)]
 # What messages tell a programmer to do, and the same for the command line.
 _WORDINGS = {
     'pass on_error="skip" to leave it': "pass --skip-unreadable to leave it",
+    ', or pass on_error="skip" to leave such samples out': ". `inspect --verify` lists them all",
     "The traceback above shows": "`ffcv-bridge --traceback ...` shows",
 }
 
@@ -61,6 +62,7 @@ def write(
     workers: Workers = 0,
 ) -> None:
     """Turn class folders into a dataset."""
+    from ffcv_bridge.cli.inspection import describe_classes
     from ffcv_bridge.writing.write import find_classes_file, write
 
     written = write(
@@ -78,7 +80,9 @@ def write(
     print(
         f"JPEGs kept as they were: {written.kept:,}. Unreadable, and left out: {written.skipped:,}."
     )
-    print(f"Classes: {len(written.classes or ()):,}, listed in {find_classes_file(out)}.")
+    print(
+        f"{describe_classes(written.classes or [])}. They are listed in {find_classes_file(out)}."
+    )
 
 
 @app.command()
@@ -169,7 +173,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _describe_mistake(error: Exception) -> str | None:
     if hasattr(error, "format_message"):
-        return f"{error.format_message()} See --help."
+        return f"{error.format_message().rstrip('.')}. See `ffcv-bridge --help`.".replace("?.", "?")
     if isinstance(error, ImportError) or "shared object" in str(error):
         cause = str(error.__cause__ or error)
         return f"{cause}. {find_remedy(cause)}"

@@ -31,8 +31,7 @@ def run_inspect(path: Path, verify: bool) -> bool:
     size, page = path.stat().st_size / 1e6, reader.page_size >> 20
     print(f"{path}: {reader.num_samples:,} samples, {size:,.1f} MB, pages of {page} MiB")
     with contextlib.suppress(OSError, ValueError, TypeError):
-        classes = json.loads(find_classes_file(path).read_bytes())
-        print(f"Classes ({len(classes):,}): {', '.join(classes[:5])}{', ...' * (len(classes) > 5)}")
+        print(describe_classes(json.loads(find_classes_file(path).read_bytes())))
     rows = [
         (field.name, name, _describe_size(field), _describe_values(field))
         for field, name in zip(fields, types, strict=True)
@@ -43,6 +42,11 @@ def run_inspect(path: Path, verify: bool) -> bool:
     if is_damaged := any(each.extents is not None and each.extents.damage.any() for each in fields):
         print("Some samples have damaged metadata. --verify names them.")
     return not is_damaged
+
+
+def describe_classes(classes: list[str]) -> str:
+    shown = ", ".join(classes[:5]).encode(errors="backslashreplace").decode()
+    return f"Classes ({len(classes):,}): {shown}{' and more' * (len(classes) > 5)}"
 
 
 def _describe_size(field: StoredField) -> str:

@@ -66,13 +66,10 @@ def draw_sheet(titles: Sequence[str], rows: Sequence[Sequence[Tile]]) -> Image.I
 def _draw_tile(tile: Tile) -> Image.Image:
     pixels = tile.pixels.copy()
     for mask in tile.masks:
-        classes = (
-            np.where(mask.any(2), mask.argmax(2) + 1, 0) if mask.shape[2] > 1 else mask[..., 0]
-        )
-        for value in np.unique(classes[classes != 0]) if classes.shape == pixels.shape[:2] else ():
-            pixels[classes == value] = (
-                pixels[classes == value] + np.array(find_colour(value))
-            ) // 2
+        classes = mask[..., 0] if mask.shape[2] == 1 else (mask.argmax(2) + 1) * mask.any(2)
+        for value in np.unique(classes[classes != 0]):
+            area = classes == value
+            pixels[area] = (pixels[area] + np.array(find_colour(value))) // 2
     scale = SIDE / max(pixels.shape[:2])
     size = max(round(pixels.shape[1] * scale), 1), max(round(pixels.shape[0] * scale), 1)
     image = Image.fromarray(pixels).resize(size, Image.Resampling.NEAREST if scale > 1 else None)

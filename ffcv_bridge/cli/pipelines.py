@@ -52,7 +52,9 @@ def _find(reference: str) -> Any:
     found = getattr(module, name)
     if inspect.isfunction(found) and not _needs_arguments(found):
         with _blaming(f"{name}() failed"):
-            return found()
+            found = found()
+    if found is None:
+        raise PipelineError(f"{reference} gives None. Have it hold or return a pipeline.")
     return found
 
 

@@ -1,5 +1,6 @@
 """`ffcv-bridge preview`: originals beside what a pipeline makes of them."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import TransformError
 from ffcv_bridge.joint import Joint, Member
 from ffcv_bridge.loader import Loader
-from ffcv_bridge.plan.read import list_specs
+from ffcv_bridge.plan.read import Node, list_specs, read
 from ffcv_bridge.runtime.slots import list_leaves
 
 Sample = dict[str, list[Any]]  # Each field's views.
@@ -46,8 +47,9 @@ def run_preview(
 
     try:
         epochs = load(pipelines, len(indices), draws)
-    except TransformError:  # Sizes may vary. Any other fault is raised again.
+    except TransformError as error:  # Sizes may vary. Any other fault is raised again.
         epochs = load(pipelines, 1, draws)
+        warnings.warn(f"Each sample was loaded alone, as batches fail. {error}", stacklevel=1)
     (originals,) = load(scene.list_original_pipelines(), 1, 1)
     sheet = [
         [tile for n, sample in enumerate(samples) for tile in scene.make_tiles(sample, n > 0)]
@@ -73,6 +75,8 @@ class _Scene:
 
     def __init__(self, storage: Storage, specs: Mapping[str, Any]) -> None:
         self._storage, self._specs = storage, specs
+        outputs = map(list_leaves, read(specs, storage.fields).outputs)
+        self._ends = dict(zip(specs, outputs, strict=True))  # One for each view.
         self._members = {
             name: step
             for name, spec in specs.items()
@@ -103,13 +107,14 @@ class _Scene:
 
     def make_tiles(self, sample: Sample, is_drawn: bool) -> Iterator[Tile]:
         for name in self.images:
-            statistics = _find_statistics(self._specs[name].transforms) if is_drawn else None
-            for view in sample[name]:
+            for number, view in enumerate(sample[name]):
+                end = self._ends[name][min(number, len(self._ends[name]) - 1)]
+                statistics = _find_statistics(end.node) if is_drawn else None
                 if statistics is not None and name_dtype(view.dtype) == "int16":
                     view = to_array(view).view(np.float16)  # As FFCV carries them.
                 tile = Tile(to_levels(view, statistics))
                 for field, member in self._members.items():
-                    _annotate(tile, member, sample[field][0])
+                    _annotate(tile, member, sample[field][min(number, len(sample[field]) - 1)])
                 yield tile
 
     def _find_source(self, name: str) -> str:
@@ -139,7 +144,12 @@ class _Scene:
 
 def _annotate(tile: Tile, member: Member, value: Any) -> None:
     if member.role == "mask":
-        tile.masks.append(to_hwc(value))
+        if (mask := to_hwc(value)).shape[:2] == tile.pixels.shape[:2]:
+            tile.masks.append(mask)
+        else:
+            warnings.warn(
+                "A mask is not drawn, as it differs from its image in size.", stacklevel=1
+            )
     elif member.role == "labels":
         tile.labels = value.tolist()
     elif member.role in POINTS:
@@ -161,10 +171,11 @@ def _to_corners(boxes: np.ndarray, format: str, size: tuple[int, ...]) -> np.nda
     return boxes * (size[::-1] * 2) if format in ("yolo", "albumentations") else boxes
 
 
-def _find_statistics(steps: list[Any]) -> Statistics | None:
-    for each in walk(
-        [step.joint.transform if isinstance(step, Member) else step for step in steps]
-    ):
+def _find_statistics(node: Node | None) -> Statistics | None:
+    """Those of the last normalisation up to `node`."""
+    if node is None:
+        return None
+    for each in walk(node.transform):
         if isinstance(each, NormalizeImage):
             table = np.asarray(each.lookup_table).view(each.original_dtype).astype(float)
             deviation = 255 / (table[255] - table[0])
@@ -172,4 +183,4 @@ def _find_statistics(steps: list[Any]) -> Statistics | None:
         if callable(each) and (found := find_adapter(each).read_statistics(each)) is not None:
             mean, deviation = (np.ravel(np.asarray(it, float)) for it in found)
             return mean, deviation
-    return None
+    return _find_statistics(node.parent)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from ffcv.libffcv import imdecode
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ffcv_bridge.adapters.samples import to_array
 from ffcv_bridge.dataset.checks import JPEG, MAX_PIXELS, RAW
@@ -17,7 +17,16 @@ from ffcv_bridge.dataset.files import decode_jpeg
 
 _DEFAULT_QUALITY = 90
 _LONGEST_SIDE = 65_500  # JPEG's limit, and nearly the field's.
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,7 @@ class Encoder:
             return self._encode(_to_pil(source))
         content = source.read_bytes()
         image = _open(content)
-        if image.format == "JPEG" and image.mode in ("L", "RGB"):
+        if image.format in ("JPEG", "MPO") and image.mode in ("L", "RGB"):
             if not _decodes_in_ffcv(content, image):
                 decode_jpeg(content, image.height, image.width)  # It raises if that is for damage.
             elif not self._must_change(image):
@@ -53,15 +62,23 @@ class Encoder:
     def _must_change(self, jpeg: Any) -> bool:
         is_too_large = self.max_side is not None and max(jpeg.size) > self.max_side
         is_too_fine = self.quality is not None and _sum_steps(jpeg) < _sum_steps_at(self.quality)
-        return self.raw or is_too_large or is_too_fine or self._must_turn(jpeg)
+        return self.raw or is_too_large or is_too_fine or self._find_turn(jpeg) is not None
 
-    def _must_turn(self, image: Image.Image) -> bool:
-        return self.apply_exif and image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+    def _find_turn(self, image: Image.Image) -> Image.Transpose | None:
+        try:
+            return (
+                _TURNS.get(image.getexif()[ExifTags.Base.Orientation]) if self.apply_exif else None
+            )
+        except Exception:  # It has none, or EXIF data that is broken, as is common.
+            return None
 
     def _encode(self, image: Image.Image) -> Encoded:
-        image = (ImageOps.exif_transpose(image) or image) if self._must_turn(image) else image
-        if image.mode.startswith("I"):  # Pillow would clip 16 bits, and leave little but white.
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        image.load()
+        if (turn := self._find_turn(image)) is not None:
+            image = image.transpose(turn)
+        if image.mode.startswith(("I", "F")):  # Pillow would clip, and leave white or black.
+            values = np.asarray(image)
+            image = _to_pil(values.astype(np.uint16) if image.mode.startswith("I;") else values)
         image = (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
         if self.max_side is not None:
             image.thumbnail((self.max_side,) * 2, Image.Resampling.LANCZOS, reducing_gap=3)
@@ -78,7 +95,8 @@ def _open(content: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(content), formats=[it for it in _FORMATS if it in Image.OPEN])
     except UnidentifiedImageError:
-        raise ValueError("it is no image that Pillow knows" if content else "it is empty") from None
+        kind = "HEIC, which Pillow reads only with a plugin" if b"ftyphei" in content[:16] else None
+        raise ValueError(f"it is {kind or ('no image' if content else 'empty')}") from None
 
 
 def _compress(image: Image.Image, quality: int) -> bytes:
@@ -118,7 +136,7 @@ def _to_pil(image: Any) -> Image.Image:
     peak = 1 if array.dtype.kind in "bf" else 65535 if array.dtype == np.uint16 else 255
     if not -1e-3 <= array.min() <= array.max() <= peak + 1e-3:
         raise ValueError(
-            f"its {array.dtype} values are not within 0..{peak}. Write images before Normalize"
+            f"its {array.dtype} values are not within 0..{peak}. Scale them, or leave Normalize out"
         )
     levels = array if array.dtype == np.uint8 else np.rint(array * (255 / peak)).astype(np.uint8)
     return Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)

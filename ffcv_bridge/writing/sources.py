@@ -2,10 +2,14 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
+
+from ffcv_bridge.runtime.slots import copy_sample, map_leaves
 
 _SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpe", ".jpeg", ".jpg"),
@@ -36,7 +40,8 @@ def open_source(source: Any) -> Source:
         raise ValueError(
             f"Cannot write a {type(source).__name__}. Pass a folder, or a Dataset with a length."
         )
-    classes = list(map(str, source.classes)) if hasattr(source, "classes") else None
+    names = getattr(source, "classes", None)
+    classes = list(map(str, names)) if isinstance(names, Iterable) else None
     folder_class = getattr(sys.modules.get("torchvision.datasets"), "ImageFolder", None)
     if type(source) is folder_class and _gives_files_as_they_are(source):
         samples = (Sample(str(path), Path(path), label) for path, label in source.samples)
@@ -51,17 +56,25 @@ def _gives_files_as_they_are(folder: Any) -> bool:
 
 def _fetch(dataset: Any, index: int) -> Sample:
     name = f"Sample {index}"
-    try:
+    try:  # The Dataset may use the same buffer or open file for its next sample.
         item = dataset[index]
-        if isinstance(item, Mapping):
-            return Sample(name, item["image"], item.get("label", 0))
+        item = dict(item) if isinstance(item, Mapping) else item
+        item = map_leaves(_copy, list(item) if isinstance(item, tuple) else item)
     except Exception as error:
         return Sample(name, error)
-    if not isinstance(item, list | tuple):
+    if isinstance(item, Mapping):
+        if "image" not in item or ("label" not in item and len(item) > 1):
+            raise ValueError(f"{name} has the keys {list(item)}. Name them 'image' and 'label'.")
+        return Sample(name, item["image"], item.get("label", 0))
+    if not isinstance(item, list):
         return Sample(name, item)
     if len(item) not in (1, 2):
         raise ValueError(f"{name} has {len(item)} parts. Use FFCV's DatasetWriter for more fields.")
     return Sample(name, *item)
+
+
+def _copy(value: Any) -> Any:
+    return value.copy() if isinstance(value, Image.Image) else copy_sample(value)
 
 
 def _open_folder(root: Path) -> Source:

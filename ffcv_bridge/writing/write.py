@@ -99,8 +99,8 @@ def write(
 def _check_destination(path: Path) -> None:
     if not path.parent.is_dir():
         raise ValueError(f"There is no folder {path.parent} to write to. Make it first.")
-    if path.is_dir() or (path.exists() and path.suffix not in (".beton", ".ffcv")):
-        raise ValueError(f"{path} exists, and is no dataset. Name a file that ends in .beton.")
+    if path.is_dir() or path.suffix not in (".beton", ".ffcv"):  # So a slip replaces nothing else.
+        raise ValueError(f"{path} is no name for a dataset. Name a file that ends in .beton.")
 
 
 def _encode_ahead(source: Source, encoder: Encoder, workers: int) -> Generator[_Result, None, None]:
