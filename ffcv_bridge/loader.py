@@ -22,7 +22,8 @@ from ffcv_bridge.errors import DataError, PipelineError
 from ffcv_bridge.joint import Member
 from ffcv_bridge.plan.explain import Plan
 from ffcv_bridge.plan.passes import list_fields, make_context, make_schedule
-from ffcv_bridge.plan.read import list_specs, read
+from ffcv_bridge.plan.read.forest import read
+from ffcv_bridge.plan.read.specs import list_specs
 from ffcv_bridge.resuming import digest_indices, read_state, write_state
 from ffcv_bridge.runtime.epoch import Epoch, Progress
 from ffcv_bridge.runtime.ranks import count_own_cores
@@ -171,10 +172,10 @@ class Loader(ffcv.Loader):
                 f"Field {field_name!r} is not in the dataset. "
                 f"Use one of {list(self._storage.fields)}."
             )
-        if self.sampler is not None:
+        if self.sampler is not None or self._arguments["order"] is self.traversal_order:
             raise ValueError(
-                "filter() would change what the sampler's positions mean. Filter a loader that "
-                "has no sampler, and pass its `indices` to one that has."
+                "A sampler, or an order that is an instance, would know nothing of filter(). "
+                "Filter a loader without one, and make it for that loader's `indices`."
             )
         steps = self._arguments["pipelines"].get(field_name) or []
         if isinstance(steps, list | tuple | Member):  # The other members of a Joint are not loaded.
@@ -246,16 +247,9 @@ class Loader(ffcv.Loader):
                     raise error
 
     def _make_variant(self, **changes: Any) -> Self:
-        names = (
-            "batch_size",
-            "distributed",
-            "seed",
-            "indices",
-            "drop_last",
-            "batches_ahead",
-            "recompile",
-        )
-        arguments = {name: getattr(self, name) for name in names} | self._arguments | changes
+        names = "batch_size", "distributed", "seed", "indices", "drop_last", "batches_ahead"
+        arguments = {name: getattr(self, name) for name in (*names, "recompile")}
+        arguments |= self._arguments | changes
         variant = type(self).__new__(type(self))
         Loader.__init__(variant, self._storage.path, **arguments)
         return variant

@@ -15,13 +15,15 @@ from ffcv_bridge.adapters.base import name_transform
 from ffcv_bridge.adapters.calls import Converting, Promise
 from ffcv_bridge.adapters.samples import KINDS, Kind, name_dtype, to_torch_dtype
 from ffcv_bridge.errors import PipelineError, TransformError
-from ffcv_bridge.plan.draft import Context, Draft
 from ffcv_bridge.plan.forms import Form, Home, guess_layout
-from ffcv_bridge.plan.infer import infer
-from ffcv_bridge.plan.lower import Lowered, lower
-from ffcv_bridge.plan.read import End, Marked, Node, Options, check_step, expand
+from ffcv_bridge.plan.infer.draft import Context, Draft
+from ffcv_bridge.plan.infer.forest import infer
+from ffcv_bridge.plan.infer.trials import SAMPLES, Trials
+from ffcv_bridge.plan.lower.units import Lowered, lower
+from ffcv_bridge.plan.read.forest import expand
+from ffcv_bridge.plan.read.nodes import End, Marked, Node, Options
+from ffcv_bridge.plan.read.specs import check_step
 from ffcv_bridge.plan.steps import Step
-from ffcv_bridge.plan.trials import SAMPLES, Trials
 from ffcv_bridge.runtime.job import Job
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.threads import count_cores

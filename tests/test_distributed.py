@@ -3,8 +3,10 @@
 import json
 import textwrap
 
+import lightning
 import numpy as np
 import pytest
+import torch
 import torchvision.transforms as T
 from ffcv.loader import OrderOption
 from support.loading import load_only, make_loader, run_on_two_ranks
@@ -111,6 +113,40 @@ def test_shards_that_do_not_divide_have_one_length(
 
     assert [len(shard) for shard in shards] == [each] * 3
     assert len(set().union(*shards)) == distinct
+
+
+def test_ranks_that_seed_their_samplers_apart_still_get_disjoint_shards(data, on_each_rank):
+    def load(rank):
+        sampler = RandomSampler(range(100), generator=torch.Generator().manual_seed(rank))
+        return list_labels(make_loader(data.small, [], 5, sampler=sampler, distributed=True))
+
+    first, second = on_each_rank(load, 2)
+
+    assert sorted(first + second) == list(range(100))
+
+
+def test_lightning_resumes_the_loader_from_its_checkpoint(data, tmp_path):
+    class Recorder(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+
+        def training_step(self, batch, _):
+            self.seen += batch[1].tolist()
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(epochs, checkpoint=None):
+        options = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+        trainer, model = lightning.Trainer(max_epochs=epochs, **options), Recorder()
+        loader = make_loader(data.small, [], 25, order=OrderOption.RANDOM)
+        trainer.fit(model, loader, ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return model.seen
+
+    assert fit(4) == fit(2) + fit(4, tmp_path / "last.ckpt")
 
 
 @pytest.mark.parametrize("distributed", [True, False])

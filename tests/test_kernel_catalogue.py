@@ -7,8 +7,8 @@ from support.catalogue import CATALOGUE, TIES
 from support.parity import TRIALS, make_duel, measure
 
 from ffcv_bridge.adapters.registry import ADAPTERS
-from ffcv_bridge.plan.agreement import check_reading
-from ffcv_bridge.plan.draft import Context
+from ffcv_bridge.plan.infer.agreement import check_reading
+from ffcv_bridge.plan.infer.draft import Context
 
 # Without those that have a colour among their settings, or that need one.
 FOR_GREY = [

@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 
 from ffcv_bridge.adapters.dice import LoadedGenerator, LoadedRandom, loading_dice
 from ffcv_bridge.adapters.registry import ADAPTERS
-from ffcv_bridge.plan.programs.builder import ProgramBuilder
+from ffcv_bridge.plan.lower.programs.builder import ProgramBuilder
 
 MODULES = [name for adapter in ADAPTERS for name in adapter.drawing_modules]
 QUANTILES = (0.0713, 0.2371, 0.4391, 0.7717)

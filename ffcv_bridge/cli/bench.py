@@ -15,7 +15,7 @@ from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.loader import Loader
 from ffcv_bridge.plan.explain import PlannedStep, name_field
 from ffcv_bridge.plan.passes import make_context
-from ffcv_bridge.plan.read import list_specs
+from ffcv_bridge.plan.read.specs import list_specs
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.threads import count_cores
 from ffcv_bridge.tables import format_table

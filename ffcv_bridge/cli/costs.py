@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.plan.draft import Context
 from ffcv_bridge.plan.explain import PlannedStep, explain
-from ffcv_bridge.plan.fuse import count_uses, fuse
-from ffcv_bridge.plan.lower import lower
+from ffcv_bridge.plan.infer.draft import Context
+from ffcv_bridge.plan.lower.fuse import count_uses, fuse
+from ffcv_bridge.plan.lower.units import lower
 from ffcv_bridge.plan.passes import read_and_infer
 from ffcv_bridge.plan.steps import Step
 from ffcv_bridge.runtime.job import Job

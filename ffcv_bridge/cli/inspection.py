@@ -13,7 +13,7 @@ from tqdm import tqdm
 from ffcv_bridge.dataset.checks import JPEG
 from ffcv_bridge.dataset.files import parse_image, parse_json
 from ffcv_bridge.dataset.storage import SAMPLE_REMEDY, Storage, StoredField
-from ffcv_bridge.plan.trials import DatasetTrials
+from ffcv_bridge.plan.infer.trials import DatasetTrials
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.threads import count_cores
 from ffcv_bridge.tables import format_table

@@ -20,7 +20,9 @@ from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import TransformError
 from ffcv_bridge.joint import Joint, Member
 from ffcv_bridge.loader import Loader
-from ffcv_bridge.plan.read import Node, list_specs, read
+from ffcv_bridge.plan.read.forest import read
+from ffcv_bridge.plan.read.nodes import Node
+from ffcv_bridge.plan.read.specs import list_specs
 from ffcv_bridge.runtime.slots import list_leaves
 
 Sample = dict[str, list[Any]]  # Each field's views.

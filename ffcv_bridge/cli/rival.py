@@ -21,9 +21,9 @@ from ffcv_bridge.dataset.files import parse_json
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.plan.draft import Context
+from ffcv_bridge.plan.infer.draft import Context
 from ffcv_bridge.plan.passes import read_and_infer
-from ffcv_bridge.plan.read import Marked, ParseJson
+from ffcv_bridge.plan.read.nodes import Marked, ParseJson
 from ffcv_bridge.plan.steps import EachSample, Step
 from ffcv_bridge.runtime.slots import map_leaves
 from ffcv_bridge.tasks.arrange import Pick

@@ -77,8 +77,9 @@ class Visits:
         if not len(loader.indices):
             return loader.indices
         generators = Generators(loader.sampler)
+        own_seed = None if self._cuts else read_sampler_seed(loader.sampler)  # It may go by rank.
         with generators.preserved():
-            generators.seed(hash_name(int(loader.seed), epoch, read_sampler_seed(loader.sampler)))
+            generators.seed(hash_name(int(loader.seed), epoch, own_seed))
             order = loader.traversal_order.sample_order(epoch)
             return read_indices(order, int(loader.reader.num_samples), "The traversal order")
 

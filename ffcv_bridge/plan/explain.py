@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ffcv_bridge.plan.forms import CPU
-from ffcv_bridge.plan.read import Node
+from ffcv_bridge.plan.read.nodes import Node
 from ffcv_bridge.plan.steps import Step
 from ffcv_bridge.tables import format_table
 

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.dataset.storage import Storage, StoredField
-from ffcv_bridge.plan.decoding import find_file_reader
-from ffcv_bridge.plan.draft import Context, Draft
 from ffcv_bridge.plan.explain import Plan, explain
-from ffcv_bridge.plan.infer import infer
-from ffcv_bridge.plan.lower import lower
-from ffcv_bridge.plan.read import Forest, read
+from ffcv_bridge.plan.infer.decoding import find_file_reader
+from ffcv_bridge.plan.infer.draft import Context, Draft
+from ffcv_bridge.plan.infer.forest import infer
+from ffcv_bridge.plan.infer.trials import DatasetTrials
+from ffcv_bridge.plan.lower.units import lower
+from ffcv_bridge.plan.read.forest import read
+from ffcv_bridge.plan.read.nodes import Forest
 from ffcv_bridge.plan.steps import Step
 from ffcv_bridge.plan.synchronize import Schedule, synchronize
-from ffcv_bridge.plan.trials import DatasetTrials
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.slots import list_leaves, map_leaves
 

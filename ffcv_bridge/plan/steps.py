@@ -8,7 +8,7 @@ from ffcv_bridge.adapters.calls import Call
 from ffcv_bridge.adapters.descriptions import Description
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.plan.forms import Form
-from ffcv_bridge.plan.read import Draw, Node
+from ffcv_bridge.plan.read.nodes import Draw, Node
 from ffcv_bridge.runtime.job import Task
 
 # Where a task runs: on its stage's thread, spread over threads or workers, or on the caller's.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ffcv_bridge.dataset.storage import StoredField
-from ffcv_bridge.plan.lower import Unit
+from ffcv_bridge.plan.lower.units import Unit
 from ffcv_bridge.runtime.job import Task
 
 

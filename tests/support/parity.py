@@ -10,9 +10,9 @@ import skimage.data
 from ffcv_bridge.adapters.calls import CallFailed
 from ffcv_bridge.adapters.descriptions import Choice
 from ffcv_bridge.adapters.samples import Conversion
-from ffcv_bridge.plan.agreement import Duel
 from ffcv_bridge.plan.forms import Form, Home
-from ffcv_bridge.plan.trials import Trials
+from ffcv_bridge.plan.infer.agreement import Duel
+from ffcv_bridge.plan.infer.trials import Trials
 from ffcv_bridge.runtime.resources import Resources
 from support.catalogue import CATALOGUE
 

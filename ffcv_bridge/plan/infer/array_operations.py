@@ -10,11 +10,11 @@ from ffcv_bridge.adapters import descriptions as d
 from ffcv_bridge.adapters.calls import Call
 from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, integer
 from ffcv_bridge.adapters.samples import Conversion
-from ffcv_bridge.plan.custom import blaming
-from ffcv_bridge.plan.draft import Draft
 from ffcv_bridge.plan.forms import CPU, Form, Home
-from ffcv_bridge.plan.programs.builder import ProgramBuilder
-from ffcv_bridge.plan.read import Node
+from ffcv_bridge.plan.infer.custom import blaming
+from ffcv_bridge.plan.infer.draft import Draft
+from ffcv_bridge.plan.lower.programs.builder import ProgramBuilder
+from ffcv_bridge.plan.read.nodes import Node
 from ffcv_bridge.plan.steps import EachSample, Ready, Step
 from ffcv_bridge.tasks import rowwise
 

@@ -10,7 +10,7 @@ import torch
 from ffcv_bridge.adapters.samples import find_kind, to_array
 from ffcv_bridge.dataset.storage import Storage, StoredField
 from ffcv_bridge.errors import DataError, PipelineError, TransformError
-from ffcv_bridge.plan.programs.builder import read_whole_images
+from ffcv_bridge.plan.lower.programs.builder import read_whole_images
 from ffcv_bridge.runtime.job import Job, Task
 from ffcv_bridge.runtime.keys import derive_sample_keys
 from ffcv_bridge.runtime.resources import Resources

@@ -8,10 +8,10 @@ import numpy as np
 
 from ffcv_bridge.adapters.targets import PIXELS
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.plan.draft import Draft
-from ffcv_bridge.plan.foreign import look_at
 from ffcv_bridge.plan.forms import Form, Home
-from ffcv_bridge.plan.joint.together import Strand
+from ffcv_bridge.plan.infer.draft import Draft
+from ffcv_bridge.plan.infer.foreign import look_at
+from ffcv_bridge.plan.infer.joint.together import Strand
 from ffcv_bridge.plan.steps import ReadImages, Ready, Step
 from ffcv_bridge.tasks.joint import MatchSizes, Measure, ReadSizes, measure, standardise_masks
 

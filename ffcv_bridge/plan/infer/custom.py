@@ -8,8 +8,8 @@ from typing import Any
 from ffcv.transforms import ImageMixup, LabelMixup
 
 from ffcv_bridge.errors import PipelineError, describe_exception
-from ffcv_bridge.plan.draft import Context
-from ffcv_bridge.plan.read import Node
+from ffcv_bridge.plan.infer.draft import Context
+from ffcv_bridge.plan.read.nodes import Node
 from ffcv_bridge.tasks.operation import Code, RunOperation, SharedState, generating_for
 
 

@@ -10,9 +10,9 @@ from ffcv_bridge.adapters.calls import Call
 from ffcv_bridge.adapters.samples import Conversion
 from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.plan.forms import Form, Home
-from ffcv_bridge.plan.read import Node
+from ffcv_bridge.plan.infer.trials import Trials, make_alike
+from ffcv_bridge.plan.read.nodes import Node
 from ffcv_bridge.plan.steps import EachSample, Ready, Step
-from ffcv_bridge.plan.trials import Trials, make_alike
 from ffcv_bridge.runtime.slots import copy_sample
 from ffcv_bridge.tasks.arrange import Arrange
 

@@ -14,8 +14,8 @@ from ffcv_bridge.kernels import blend, blur, geometry, hue, paint, tones, warp
 from ffcv_bridge.kernels.jit import Instruction
 from ffcv_bridge.kernels.lanes import PIXEL_LANES
 from ffcv_bridge.kernels.view import Edge
-from ffcv_bridge.plan.programs.terms import flatten, list_values, set_values
-from ffcv_bridge.plan.programs.views import View
+from ffcv_bridge.plan.lower.programs.terms import flatten, list_values, set_values
+from ffcv_bridge.plan.lower.programs.views import View
 from ffcv_bridge.runtime.keys import hash_name
 
 _ENHANCERS = {

@@ -1,4 +1,4 @@
-"""The second pass: works out the form of every value, and the conversions between steps."""
+"""Infers each node once its parents are known."""
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -6,12 +6,12 @@ from typing import Any
 
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.joint import Member
-from ffcv_bridge.plan.decoding import infer_decoder
-from ffcv_bridge.plan.draft import Draft
-from ffcv_bridge.plan.foreign import infer_foreign
-from ffcv_bridge.plan.joint.parts import infer_joint
-from ffcv_bridge.plan.operations import infer_operation
-from ffcv_bridge.plan.read import Node
+from ffcv_bridge.plan.infer.decoding import infer_decoder
+from ffcv_bridge.plan.infer.draft import Draft
+from ffcv_bridge.plan.infer.foreign import infer_foreign
+from ffcv_bridge.plan.infer.joint.parts import infer_joint
+from ffcv_bridge.plan.infer.operations import infer_operation
+from ffcv_bridge.plan.read.nodes import Node
 from ffcv_bridge.plan.steps import Step
 
 

@@ -17,9 +17,9 @@ from ffcv_bridge.kernels import control, render, store
 from ffcv_bridge.kernels.jit import Instruction
 from ffcv_bridge.kernels.machine import Program
 from ffcv_bridge.plan.forms import STORED_IMAGE, Form
-from ffcv_bridge.plan.programs.effects import lower_paint
-from ffcv_bridge.plan.programs.flow import Lowering, list_effects
-from ffcv_bridge.plan.programs.views import View
+from ffcv_bridge.plan.lower.programs.effects import lower_paint
+from ffcv_bridge.plan.lower.programs.flow import Lowering, list_effects
+from ffcv_bridge.plan.lower.programs.views import View
 from ffcv_bridge.plan.steps import ReadImages
 from ffcv_bridge.tasks.program import GivenImages, Output, RunProgram, StoredImages
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ffcv_bridge.adapters.base import Declined
-from ffcv_bridge.plan.programs.builder import ProgramBuilder
-from ffcv_bridge.plan.programs.flow import Drawn
+from ffcv_bridge.plan.lower.programs.builder import ProgramBuilder
+from ffcv_bridge.plan.lower.programs.flow import Drawn
 from ffcv_bridge.plan.steps import EachSample, ReadImages, Ready, Step
 
 

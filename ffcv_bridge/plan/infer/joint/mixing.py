@@ -12,12 +12,12 @@ from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import Conversion
 from ffcv_bridge.adapters.targets import Role
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.plan.attempts import copy_for_trial
-from ffcv_bridge.plan.draft import Draft
 from ffcv_bridge.plan.forms import Form, Home
-from ffcv_bridge.plan.joint.together import Strand
+from ffcv_bridge.plan.infer.attempts import copy_for_trial
+from ffcv_bridge.plan.infer.draft import Draft
+from ffcv_bridge.plan.infer.joint.together import Strand
+from ffcv_bridge.plan.infer.trials import make_alike
 from ffcv_bridge.plan.steps import Ready
-from ffcv_bridge.plan.trials import make_alike
 from ffcv_bridge.tasks.arrange import Pick
 from ffcv_bridge.tasks.python import CallOnBatch
 

@@ -10,13 +10,13 @@ from ffcv_bridge.adapters.generators import Generators
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import NATURAL_LAYOUT, Conversion, find_kind
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.plan.attempts import copy_for_trial, keeps_unit_range
-from ffcv_bridge.plan.draft import Draft
 from ffcv_bridge.plan.forms import CPU, Form, Home
-from ffcv_bridge.plan.read import Node
-from ffcv_bridge.plan.scales import ScaleWatch
+from ffcv_bridge.plan.infer.attempts import copy_for_trial, keeps_unit_range
+from ffcv_bridge.plan.infer.draft import Draft
+from ffcv_bridge.plan.infer.scales import ScaleWatch
+from ffcv_bridge.plan.infer.trials import SAMPLES, make_alike
+from ffcv_bridge.plan.read.nodes import Node
 from ffcv_bridge.plan.steps import Ready, Step
-from ffcv_bridge.plan.trials import SAMPLES, make_alike
 from ffcv_bridge.tasks.python import CallOnBatch
 
 

@@ -15,13 +15,13 @@ from ffcv_bridge.dataset.files import parse_image, parse_json
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.plan.custom import declare_custom, prepare_custom
-from ffcv_bridge.plan.draft import Draft
 from ffcv_bridge.plan.forms import STORED_IMAGE, Form, Home, guess_layout
-from ffcv_bridge.plan.programs.builder import ProgramBuilder
-from ffcv_bridge.plan.read import Node, ParseJson
+from ffcv_bridge.plan.infer.custom import declare_custom, prepare_custom
+from ffcv_bridge.plan.infer.draft import Draft
+from ffcv_bridge.plan.infer.trials import DatasetTrials
+from ffcv_bridge.plan.lower.programs.builder import ProgramBuilder
+from ffcv_bridge.plan.read.nodes import Node, ParseJson
 from ffcv_bridge.plan.steps import ReadImages, Ready, Step
-from ffcv_bridge.plan.trials import DatasetTrials
 from ffcv_bridge.tasks.decoders import ReadArrays, ReadFiles, ReadNumbers
 from ffcv_bridge.tasks.program import StoredImages, VerifyFirst
 

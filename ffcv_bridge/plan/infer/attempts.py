@@ -13,12 +13,12 @@ from ffcv_bridge.adapters.contents import walk
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import Conversion
 from ffcv_bridge.errors import PipelineError, describe_exception
-from ffcv_bridge.plan.draft import Context
 from ffcv_bridge.plan.forms import CPU, Form
-from ffcv_bridge.plan.offers import Offer, list_offers
-from ffcv_bridge.plan.read import Node
-from ffcv_bridge.plan.scales import ScaleWatch, watch_masks
-from ffcv_bridge.plan.trials import SAMPLES
+from ffcv_bridge.plan.infer.draft import Context
+from ffcv_bridge.plan.infer.offers import Offer, list_offers
+from ffcv_bridge.plan.infer.scales import ScaleWatch, watch_masks
+from ffcv_bridge.plan.infer.trials import SAMPLES
+from ffcv_bridge.plan.read.nodes import Node
 from ffcv_bridge.runtime.keys import hash_name
 from ffcv_bridge.runtime.slots import copy_sample
 

@@ -21,11 +21,11 @@ from ffcv_bridge.adapters.reading import find_choice, list_parts, read_transform
 from ffcv_bridge.adapters.registry import ADAPTERS, find_adapter
 from ffcv_bridge.adapters.samples import Conversion, name_dtype, to_tensor
 from ffcv_bridge.errors import PipelineError, describe_exception
-from ffcv_bridge.plan.draft import Context
 from ffcv_bridge.plan.forms import Form
-from ffcv_bridge.plan.programs.builder import ProgramBuilder
-from ffcv_bridge.plan.programs.flow import list_effects
-from ffcv_bridge.plan.trials import Trials
+from ffcv_bridge.plan.infer.draft import Context
+from ffcv_bridge.plan.infer.trials import Trials
+from ffcv_bridge.plan.lower.programs.builder import ProgramBuilder
+from ffcv_bridge.plan.lower.programs.flow import list_effects
 
 _DRAWING_MODULES = [name for adapter in ADAPTERS for name in adapter.drawing_modules]
 _SMALL, _LARGE = (61, 82), (293, 370)  # A resize is mostly used to shrink.

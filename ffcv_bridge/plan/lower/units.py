@@ -1,4 +1,4 @@
-"""The third pass: makes a task of each run of steps, and decides where each runs."""
+"""Makes the task of each run, with the values that it reads and writes."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,10 +10,10 @@ import numpy as np
 from ffcv_bridge.adapters.calls import Call, Chain
 from ffcv_bridge.adapters.samples import Conversion, find_kind, to_array
 from ffcv_bridge.kernels.machine import Program
-from ffcv_bridge.plan.draft import Context
 from ffcv_bridge.plan.forms import CPU
-from ffcv_bridge.plan.fuse import Run, count_uses, fuse, take_branches
-from ffcv_bridge.plan.programs.flow import draw_picks
+from ffcv_bridge.plan.infer.draft import Context
+from ffcv_bridge.plan.lower.fuse import Run, count_uses, fuse, take_branches
+from ffcv_bridge.plan.lower.programs.flow import draw_picks
 from ffcv_bridge.plan.steps import EachSample, Place, Ready, Step
 from ffcv_bridge.runtime.job import Task
 from ffcv_bridge.runtime.resources import Resources

@@ -8,7 +8,7 @@ import torch
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import KINDS, NATURAL_LAYOUT, PLAIN_MODES, Conversion, Kind
 from ffcv_bridge.plan.forms import CPU, Form, Home, guess_layout
-from ffcv_bridge.plan.read import Node
+from ffcv_bridge.plan.read.nodes import Node
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from ffcv_bridge.adapters.descriptions import Choice
 from ffcv_bridge.adapters.reading import find_choice
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.kernels.frame import MOST_PICKS
-from ffcv_bridge.plan.draft import Draft
 from ffcv_bridge.plan.forms import Form
-from ffcv_bridge.plan.read import Draw, Node, Options, take_apart
+from ffcv_bridge.plan.infer.draft import Draft
+from ffcv_bridge.plan.read.forest import take_apart
+from ffcv_bridge.plan.read.nodes import Draw, Node, Options
 from ffcv_bridge.plan.steps import EachSample, Step
 
 Infer = Callable[[Draft, Node, Step], Step]

@@ -10,12 +10,13 @@ from ffcv_bridge.adapters.reading import list_changed, read_transform
 from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
 from ffcv_bridge.adapters.targets import EVERYTHING, LISTS, POINTS, Role
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.plan.draft import Draft
-from ffcv_bridge.plan.foreign import infer_foreign
-from ffcv_bridge.plan.joint.mixing import infer_mixer, is_mixer
-from ffcv_bridge.plan.joint.sizes import match_sizes
-from ffcv_bridge.plan.joint.together import Strand, infer_together
-from ffcv_bridge.plan.read import Marked, Node, Options, take_apart
+from ffcv_bridge.plan.infer.draft import Draft
+from ffcv_bridge.plan.infer.foreign import infer_foreign
+from ffcv_bridge.plan.infer.joint.mixing import infer_mixer, is_mixer
+from ffcv_bridge.plan.infer.joint.sizes import match_sizes
+from ffcv_bridge.plan.infer.joint.together import Strand, infer_together
+from ffcv_bridge.plan.read.forest import take_apart
+from ffcv_bridge.plan.read.nodes import Marked, Node, Options
 from ffcv_bridge.plan.steps import Step
 
 Part = tuple[Any, Options, frozenset[Role]]  # With the roles that it is handed.

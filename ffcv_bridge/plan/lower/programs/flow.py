@@ -13,10 +13,10 @@ from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH
 from ffcv_bridge.kernels import control, geometry
 from ffcv_bridge.kernels.frame import MOST_PICKS
 from ffcv_bridge.kernels.jit import Instruction
-from ffcv_bridge.plan.programs.effects import lower_effect
-from ffcv_bridge.plan.programs.terms import list_values, set_values
-from ffcv_bridge.plan.programs.views import View
-from ffcv_bridge.plan.read import Draw
+from ffcv_bridge.plan.lower.programs.effects import lower_effect
+from ffcv_bridge.plan.lower.programs.terms import list_values, set_values
+from ffcv_bridge.plan.lower.programs.views import View
+from ffcv_bridge.plan.read.nodes import Draw
 from ffcv_bridge.runtime.keys import hash_name
 
 Code = tuple[list[Instruction], View]  # With the view that it leaves.

@@ -12,8 +12,8 @@ from ffcv_bridge.adapters.contents import walk
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import find_kind, to_array, to_tensor
 from ffcv_bridge.joint import Member
-from ffcv_bridge.plan.draft import Context
-from ffcv_bridge.plan.read import Node
+from ffcv_bridge.plan.infer.draft import Context
+from ffcv_bridge.plan.read.nodes import Node
 
 _SURELY_LEVELS = 8  # Neither pixels nor statistics in 0..1 come near this.
 _SLIPS = {

@@ -11,15 +11,15 @@ from ffcv_bridge.adapters.reading import read_transform
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import NATURAL_LAYOUT
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.plan.agreement import Disagreement, check_reading
-from ffcv_bridge.plan.attempts import Attempt, choose_offer, keeps_unit_range
-from ffcv_bridge.plan.draft import Draft
 from ffcv_bridge.plan.forms import CPU, Form, guess_layout
-from ffcv_bridge.plan.members import infer_members
-from ffcv_bridge.plan.read import Node
+from ffcv_bridge.plan.infer.agreement import Disagreement, check_reading
+from ffcv_bridge.plan.infer.attempts import Attempt, choose_offer, keeps_unit_range
+from ffcv_bridge.plan.infer.draft import Draft
+from ffcv_bridge.plan.infer.members import infer_members
+from ffcv_bridge.plan.infer.trials import SAMPLES
+from ffcv_bridge.plan.infer.whole_batch import infer_whole_batch
+from ffcv_bridge.plan.read.nodes import Node
 from ffcv_bridge.plan.steps import EachSample, Step
-from ffcv_bridge.plan.trials import SAMPLES
-from ffcv_bridge.plan.whole_batch import infer_whole_batch
 
 
 def infer_foreign(draft: Draft, node: Node, source: Step) -> Step:

@@ -16,16 +16,16 @@ from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
 from ffcv_bridge.adapters.samples import NATURAL_LAYOUT, Conversion
 from ffcv_bridge.adapters.targets import LISTS, Role
 from ffcv_bridge.errors import PipelineError, describe_exception
-from ffcv_bridge.plan.agreement import check_reading
-from ffcv_bridge.plan.attempts import Attempt, try_offer
-from ffcv_bridge.plan.draft import Draft
-from ffcv_bridge.plan.foreign import describe
 from ffcv_bridge.plan.forms import CPU, Form, Home
-from ffcv_bridge.plan.fuse import is_sure_to_compile
-from ffcv_bridge.plan.offers import Offer, convert_form, list_offers
-from ffcv_bridge.plan.read import Node
+from ffcv_bridge.plan.infer.agreement import check_reading
+from ffcv_bridge.plan.infer.attempts import Attempt, try_offer
+from ffcv_bridge.plan.infer.draft import Draft
+from ffcv_bridge.plan.infer.foreign import describe
+from ffcv_bridge.plan.infer.offers import Offer, convert_form, list_offers
+from ffcv_bridge.plan.infer.trials import SAMPLES
+from ffcv_bridge.plan.lower.fuse import is_sure_to_compile
+from ffcv_bridge.plan.read.nodes import Node
 from ffcv_bridge.plan.steps import EachSample, Ready, Step
-from ffcv_bridge.plan.trials import SAMPLES
 from ffcv_bridge.tasks.joint import Pluck, Zip
 
 _RAGGED = Home("tensor", is_foreign=True, is_guessed=True, is_ragged=True)

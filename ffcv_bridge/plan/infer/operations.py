@@ -10,14 +10,14 @@ from ffcv import transforms
 from ffcv_bridge.adapters.samples import name_dtype, to_numpy_dtype, to_torch_dtype
 from ffcv_bridge.adapters.torch import Cast
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.plan.array_operations import hand_array, infer_array_operation
-from ffcv_bridge.plan.custom import blaming, declare_custom, prepare_custom
-from ffcv_bridge.plan.draft import Draft
-from ffcv_bridge.plan.foreign import infer_foreign
 from ffcv_bridge.plan.forms import CPU, Form, Home
-from ffcv_bridge.plan.read import Node
+from ffcv_bridge.plan.infer.array_operations import hand_array, infer_array_operation
+from ffcv_bridge.plan.infer.custom import blaming, declare_custom, prepare_custom
+from ffcv_bridge.plan.infer.draft import Draft
+from ffcv_bridge.plan.infer.foreign import infer_foreign
+from ffcv_bridge.plan.infer.trials import make_alike
+from ffcv_bridge.plan.read.nodes import Node
 from ffcv_bridge.plan.steps import Ready, Step
-from ffcv_bridge.plan.trials import make_alike
 from ffcv_bridge.tasks import rowwise
 from ffcv_bridge.tasks.arrange import SqueezeSamples
 from ffcv_bridge.tasks.lookup import LookUp

@@ -1,0 +1,1 @@
+"""The second pass: works out the form of every value, and the conversions between steps."""
