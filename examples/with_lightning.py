@@ -27,6 +27,11 @@ class Classifier(lightning.LightningModule):
         options = {"order": OrderOption.RANDOM, "distributed": self.trainer.world_size > 1}
         return Loader("classes.beton", 16, pipelines=pipelines, **options)
 
+    def on_train_batch_start(self, *_):
+        # Lightning never runs a loader to its end, so a checkpoint would resume with an empty rest.
+        if self.trainer.is_last_batch:
+            self.trainer.train_dataloader.set_epoch(self.current_epoch + 1)
+
     def training_step(self, batch, _):
         images, labels = batch
         loss = F.cross_entropy(self.model(images), labels)

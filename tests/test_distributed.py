@@ -131,6 +131,10 @@ def test_lightning_resumes_the_loader_from_its_checkpoint(data, tmp_path):
             super().__init__()
             self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
 
+        def on_train_batch_start(self, *_):  # As in the example.
+            if self.trainer.is_last_batch:
+                self.trainer.train_dataloader.set_epoch(self.current_epoch + 1)
+
         def training_step(self, batch, _):
             self.seen += batch[1].tolist()
             return self.weight.sum()
