@@ -20,17 +20,23 @@ pipelines = {
 class Classifier(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.model, self.losses = toy.make_classifier(), []
+        self.model, self.losses, self.first_epoch = toy.make_classifier(), [], 0
 
     def train_dataloader(self):
-        # Lightning shards only a DataLoader. It does save and restore this loader's state.
+        # Lightning shards only a DataLoader.
         options = {"order": OrderOption.RANDOM, "distributed": self.trainer.world_size > 1}
-        return Loader("classes.beton", 16, pipelines=pipelines, **options)
+        self.loader = Loader("classes.beton", 16, pipelines=pipelines, **options)
+        self.loader.set_epoch(self.first_epoch)
+        return self.loader
+
+    def on_load_checkpoint(self, checkpoint):
+        # It restores the loader's state within an epoch, but not from the end of one.
+        self.first_epoch = checkpoint["epoch"] + 1
 
     def on_train_batch_start(self, *_):
-        # Lightning never runs a loader to its end, so a checkpoint would resume with an empty rest.
+        # It never runs a loader to its end, so a state saved here would resume an empty rest.
         if self.trainer.is_last_batch:
-            self.trainer.train_dataloader.set_epoch(self.current_epoch + 1)
+            self.loader.set_epoch(self.loader.next_epoch)
 
     def training_step(self, batch, _):
         images, labels = batch
