@@ -37,6 +37,12 @@ def assert_aligned(images, masks):
     assert (np.abs(images - masks)[is_inside] > 3).mean() < 0.005  # Slivers, and soft edges.
 
 
+def assert_compiled(loader, compile):
+    """Of all steps after the decoders."""
+    runs = {*list_runs(loader)[1:], *list_runs(loader, "mask")[1:]}
+    assert runs == {"compiled" if compile else "python"}
+
+
 def unchanged(image, **_):
     return image
 
@@ -123,11 +129,12 @@ def test_albumentations_gives_what_it_would_in_a_dataset(data, compile):
     pad = A.PadIfNeeded(90, 110, fill_mask=255)
     steps = [pad, A.Resize(50, 47), A.VerticalFlip(p=1), A.Normalize(MEAN, STD), ToTensorV2()]
 
-    ((images, masks),) = load(data, A.Compose(steps), compile=compile)
+    ((images, masks),) = loader = load(data, A.Compose(steps), compile=compile)
 
     expected = [A.Compose(steps)(image=each.image, mask=each.mask) for each in SCENES]
     assert_same(masks, torch.stack([each["mask"] for each in expected]))
     assert images.is_contiguous()
+    assert_compiled(loader, compile)
     assert images.allclose(torch.stack([each["image"] for each in expected]), atol=0.018)
 
 
@@ -151,6 +158,7 @@ def test_v2_gives_what_it_would_in_a_dataset(data, compile):
     assert_same(images, torch.stack(expected[0]))
     assert_same(masks, torch.stack(expected[1]))
     assert ("python" in list_runs(loader)) != compile
+    assert_compiled(loader, compile)
 
 
 @pytest.mark.parametrize("library", RANDOM)

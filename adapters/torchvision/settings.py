@@ -53,13 +53,8 @@ def read_border(transform: Any, given: Given) -> d.Border:
 def read_warp_style(transform: Any, given: Given) -> dict[str, Any]:
     """The keywords of a `Warp` that do not depend on the map."""
     known = ("nearest", "bilinear", "bicubic") if given.kind == "pil" else ("nearest", "bilinear")
-    rim = (
-        "hard"
-        if given.kind == "pil"
-        else "soft"
-        if find_fill(transform, given) is None
-        else "masked"
-    )
+    on_tensors = "soft" if find_fill(transform, given) is None else "masked"
+    rim = "hard" if given.kind == "pil" else on_tensors
     filter = "nearest" if given.is_mask else read_interpolation(transform.interpolation, *known)
     border, rounding = read_border(transform, given), "pillow" if given.kind == "pil" else "torch"
     return {"filter": filter, "rim": rim, "border": border, "rounding": rounding}

@@ -11,9 +11,10 @@ import torch
 from ffcv.libffcv import imdecode
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from ffcv_bridge.adapters.samples import to_array
+from ffcv_bridge.adapters.samples import NATURAL_LAYOUT, find_kind, to_array
 from ffcv_bridge.dataset.checks import JPEG, MAX_PIXELS, RAW
 from ffcv_bridge.dataset.files import decode_jpeg
+from ffcv_bridge.plan.forms import guess_layout
 
 _DEFAULT_QUALITY = 90
 _LONGEST_SIDE = 65_500  # JPEG's limit, and nearly the field's.
@@ -128,8 +129,7 @@ def _to_pil(image: Any) -> Image.Image:
     if not isinstance(image, np.ndarray | torch.Tensor):
         raise TypeError(f"it is a {type(image).__name__}, not a PIL image, an array or a tensor")
     array = np.atleast_3d(to_array(image))
-    first, last = (array.shape[axis] in (1, 3, 4) for axis in (0, -1))
-    if image.ndim == 3 and first and (isinstance(image, torch.Tensor) or not last):
+    if guess_layout(tuple(image.shape), NATURAL_LAYOUT[find_kind(image)]) == "chw":
         array = array.transpose(1, 2, 0)
     if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or not array.size:
         raise ValueError(f"its shape {tuple(image.shape)} is not that of an image")

@@ -106,12 +106,15 @@ def _extend(
     return End(node, end.view)
 
 
+def unwrap(step: Any, options: Options) -> tuple[Any, Options]:
+    """Return what `wrap` was given, with its keywords. An outer `compile=False` still holds."""
+    if not isinstance(step, Marked):
+        return step, options
+    return step.transform, replace(step.options, compile=step.options.compile & options.compile)
+
+
 def take_apart(step: Any, options: Options) -> Iterator[tuple[Any, Options, bool]]:
-    if isinstance(step, Marked):
-        step, options = (
-            step.transform,
-            replace(step.options, compile=step.options.compile & options.compile),
-        )
+    step, options = unwrap(step, options)
     if type(step) is ModuleWrapper:
         step = step.module
     members = None if options.per_sample is False else find_adapter(step).split(step)

@@ -15,8 +15,8 @@ from ffcv_bridge.plan.infer.foreign import infer_foreign
 from ffcv_bridge.plan.infer.joint.mixing import infer_mixer, is_mixer
 from ffcv_bridge.plan.infer.joint.sizes import match_sizes
 from ffcv_bridge.plan.infer.joint.together import Strand, infer_together
-from ffcv_bridge.plan.read.forest import take_apart
-from ffcv_bridge.plan.read.nodes import Marked, Node, Options
+from ffcv_bridge.plan.read.forest import take_apart, unwrap
+from ffcv_bridge.plan.read.nodes import Node, Options
 from ffcv_bridge.plan.steps import Step
 
 Part = tuple[Any, Options, frozenset[Role]]  # With the roles that it is handed.
@@ -64,9 +64,7 @@ def _check_roles(strands: list[Strand]) -> None:
 
 
 def _list_parts(transform: Any, roles: Set[Role], options: Options) -> list[Part]:
-    if isinstance(transform, Marked):
-        options = replace(transform.options, compile=transform.options.compile & options.compile)
-        transform = transform.transform
+    transform, options = unwrap(transform, options)
     options = replace(options, per_sample=True)
     if roles & POINTS:
         return _peel(transform, options)
