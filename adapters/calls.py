@@ -1,13 +1,13 @@
 """Calls foreign transforms on samples. This code runs in the loader's process and in workers."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ffcv_bridge.adapters.generators import Generators
+from ffcv_bridge.adapters.generators import Generators, leaving_no_trace
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import (
     NATURAL_LAYOUT,
@@ -94,10 +94,13 @@ class Chain:
                 raise CallFailed(position) from error
         return sample
 
-    @contextmanager
-    def leaving_no_trace(self) -> Iterator[None]:
-        """Put all generators back afterwards. Only safe on the thread that otherwise uses them."""
-        with ExitStack() as stack:
-            for _, _, generators in self._links:
-                stack.enter_context(generators.preserved())
-            yield
+    @property
+    def generators(self) -> list[Generators]:
+        return [generators for _, _, generators in self._links]
+
+    def adopt_new_generators(self) -> bool:
+        """Returns whether the calls so far made a generator, which we could not yet seed."""
+        return sum(each.adopt_new() for each in self.generators) > 0
+
+    def leaving_no_trace(self) -> AbstractContextManager[None]:
+        return leaving_no_trace(self.generators)

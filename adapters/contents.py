@@ -1,22 +1,34 @@
-"""Looks inside a transform for what it holds: generators, other transforms, libraries."""
+"""Looks inside a transform for what it holds: generators, other transforms, arrays, libraries."""
 
 import functools
+import gc
+import random
 import site
 import sys
 import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ffcv_bridge.adapters.registry import LIBRARIES
 
-_MOST_OBJECTS = 20_000  # A transform may well refer to the whole training program.
-_PLAIN = (str, bytes, int, float, complex, type(None), np.ndarray, np.generic, torch.Tensor)
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+_PLAIN = (str, bytes, int, float, complex, type(None), np.generic, types.CodeType)
+_CALL_STACK = (types.FrameType, types.TracebackType)
+_CONTAINERS = frozenset({dict, list, tuple})
 _NEVER_THE_USERS = LIBRARIES | {"ffcv", "ffcv_bridge", "numpy", "PIL"}
+# By package and name. These own threads and files, and lead to the whole training program.
+_RESIDENTS = {
+    ("ffcv", "Loader"),
+    ("ffcv_bridge", "LoaderIterator"),
+    ("lightning", "Trainer"),
+    ("pytorch_lightning", "Trainer"),
+}
 
 
 def is_users_module(name: str | None) -> bool:
@@ -36,49 +48,122 @@ def _list_install_folders() -> tuple[str, ...]:
     return sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
 
 
-def walk(root: Any) -> Iterator[Any]:
-    """Yield `root` and what it refers to, nearest first, in the same order in any process.
-
-    The user's functions and classes are followed into the globals that they name.
-    """
-    seen, waiting = {id(root)}, deque([root])
-    kept = [root]  # So that no id is used twice.
-    while waiting:
-        current = waiting.popleft()
-        yield current
-        for member in _list_members(current):
-            if len(seen) < _MOST_OBJECTS and id(member) not in seen and not _is(member, _PLAIN):
-                seen.add(id(member))
-                waiting.append(member)
-                kept.append(member)
+def is_resident(value: Any) -> bool:
+    """Whether it is never searched, copied or sent to a worker, as a loader is not."""
+    classes = type(value).__mro__
+    return any((str(it.__module__).partition(".")[0], it.__name__) in _RESIDENTS for it in classes)
 
 
-def _is(value: Any, classes: type | tuple[type, ...]) -> bool:
+def has_trainer(value: Any) -> bool:
+    """A Lightning module drops its trainer when it is copied, and its `current_epoch` becomes 0."""
+    return has_type(value, torch.nn.Module) and is_resident(vars(value).get("_trainer"))
+
+
+def has_type(value: Any, classes: type | tuple[type, ...]) -> bool:
     """`isinstance` without asking the object, which wakes up lazy proxies."""
     return issubclass(type(value), classes)
 
 
-def _list_members(value: Any) -> Iterable[Any]:
-    if _is(value, dict):
+class Found(NamedTuple):
+    """An object, and how the search came to it."""
+
+    value: Any
+    holder: "Found | None"
+
+    @property
+    def path(self) -> tuple[Any, ...]:
+        """The attribute names, text keys and list positions that lead to it."""
+        if self.holder is None:
+            return ()
+        members = self.holder.value
+        if has_type(members, (list, tuple)):
+            pairs: Iterable[tuple[Any, Any]] = enumerate(members)
+        else:
+            named = members if has_type(members, dict) else _find_attributes(members)
+            pairs = (pair for pair in dict.items(named) if isinstance(pair[0], str))
+        return *self.holder.path, next((key for key, it in pairs if it is self.value), None)
+
+
+def walk(root: Any) -> Iterator[Any]:
+    """Yield `root` and all that it refers to, apart from numbers, text and plain containers."""
+    return (found.value for found in search(root))
+
+
+def search(root: Any, most: float = float("inf")) -> Iterator[Found]:
+    """Yield what `walk` does, in the same order in any process.
+
+    The user's functions and classes are followed into the globals that they name. With `most`, it
+    passes over longer containers, and stops once it has met so many objects.
+
+    A generator's seed follows from its place in this order, so the order must never change. It is
+    breadth first, and what only the garbage collector can list comes last.
+    """
+    seen = {id(root): root}  # Keeps them alive, so that no id is used twice.
+    waiting, opaque = deque([Found(root, None)]), deque[Found]()
+    plain_types = dict.fromkeys(_PLAIN, True)
+    while (waiting or opaque) and len(seen) <= most:
+        if not waiting:
+            members = _list_hidden_members((found := opaque.popleft()).value)
+        elif type((found := waiting.popleft()).value) in _CONTAINERS:
+            members = _list_members(found.value)
+        else:
+            yield found
+            if is_resident(found.value):
+                continue
+            members = _list_members(found.value)
+            opaque.append(found)
+        for member in members if len(members) <= most else ():
+            if (kind := type(member)) not in plain_types:
+                plain_types[kind] = issubclass(kind, _PLAIN + _CALL_STACK)
+            if not plain_types[kind] and id(member) not in seen:
+                seen[id(member)] = member
+                waiting.append(Found(member, found))
+    yield from (found for found in waiting if type(found.value) not in _CONTAINERS)
+
+
+def _list_members(value: Any) -> Any:
+    if has_type(value, dict):
         return list(dict.values(value))
-    if _is(value, (list, tuple)):
-        return value[:_MOST_OBJECTS]
-    if _is(value, functools.partial):
+    if has_type(value, (list, tuple)):
+        return value
+    if has_type(value, (np.ndarray, torch.Tensor)):
+        return ()
+    if has_type(value, functools.partial):
         return value.func, value.args, value.keywords
-    if _is(value, (types.MethodType, types.BuiltinMethodType)):
+    if has_type(value, (types.MethodType, types.BuiltinMethodType)):
         return value.__self__, getattr(value, "__func__", None)
-    if _is(value, types.FunctionType):
-        return _list_function_members(value)
-    if _is(value, types.ModuleType):
+    if has_type(value, types.FunctionType):
+        return list(_list_function_members(value))
+    if has_type(value, types.ModuleType):
         return list(vars(value).values()) if is_users_module(value.__name__) else ()
-    if _is(value, type):
-        return (
-            [*vars(value).values(), *value.__bases__] if is_users_module(value.__module__) else ()
-        )
+    if has_type(value, type):
+        is_users = is_users_module(value.__module__)
+        return [*vars(value).values(), *value.__bases__] if is_users else ()
+    return type(value), *_find_attributes(value).values()
+
+
+def _list_hidden_members(value: Any) -> Any:
+    """Slots, sets, caches and the like, and the generators among a package's globals."""
+    if has_type(value, np.ndarray):
+        return value.ravel() if value.dtype == object else ()
+    if has_type(value, (types.FunctionType, type, types.ModuleType)):
+        name = str(value.__name__ if has_type(value, types.ModuleType) else value.__module__)
+        package = name.partition(".")[0]
+        own = list(vars(value).values()) if has_type(value, types.FunctionType) else []
+        if package in _NEVER_THE_USERS or package in sys.stdlib_module_names:
+            return own
+        names = {} if is_users_module(name) else _find_attributes(sys.modules[name])
+        return own + [each for each in list(names.values()) if has_type(each, GENERATORS)]
+    is_leaf = has_type(value, (torch.Tensor, types.BuiltinMethodType, *GENERATORS))
+    return () if is_leaf else gc.get_referents(value)
+
+
+def _find_attributes(value: Any) -> dict[str, Any]:
     try:
-        return type(value), *object.__getattribute__(value, "__dict__").values()
+        attributes = object.__getattribute__(value, "__dict__")
     except AttributeError:
-        return (type(value),)
+        return {}
+    return attributes if isinstance(attributes, dict) else dict(attributes)
 
 
 def _list_function_members(function: Any) -> Iterator[Any]:
@@ -87,11 +172,12 @@ def _list_function_members(function: Any) -> Iterator[Any]:
             yield cell.cell_contents
     yield from (function.__defaults__, function.__kwdefaults__)
     if is_users_module(function.__module__):
-        yield from map(function.__globals__.get, _list_names(function.__code__))
+        yield from map(function.__globals__.get, list_names(function.__code__))
 
 
-def _list_names(code: types.CodeType) -> Iterator[str]:
+def list_names(code: types.CodeType) -> Iterator[str]:
+    """The globals and attributes that code uses."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _list_names(constant)
+            yield from list_names(constant)

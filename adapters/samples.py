@@ -24,6 +24,18 @@ def find_kind(sample: Any) -> Kind | None:
     return "tensor" if isinstance(sample, torch.Tensor) else None
 
 
+def guess_layout(
+    shape: tuple[int, ...], likely: Layout | None, channels: int | None = None
+) -> Layout | None:
+    """Go by `likely` unless only the other end of `shape` has `channels`, or else 1, 3 or 4."""
+    if len(shape) != 3:
+        return "hwc" if len(shape) == 2 else None
+    first, last = (shape[axis] in ([channels] if channels else PLAIN_MODES) for axis in (0, 2))
+    if first != last:
+        return "chw" if first else "hwc"
+    return likely or "hwc"
+
+
 def to_array(value: Any) -> np.ndarray:
     """View a tensor as an array, or copy a PIL image to an HWC one. No axis moves."""
     if isinstance(value, torch.Tensor):
@@ -70,16 +82,19 @@ class Conversion:
     tensor_class: type[torch.Tensor] = torch.Tensor  # torchvision v2 goes by a tensor's class.
     flattens: bool = False  # Whether to drop the axis of a single channel.
     to_number: bool = False  # Instead of all the above, for a sample that is one value.
+    channels: int | None = None  # Of the samples that `layout` was learnt from.
 
     def __call__(self, sample: Any) -> Any:
         if self.to_number:
             return sample.item()
         if self.flattens:
-            return replace(self, flattens=False)(sample).squeeze(0 if self.kind == "tensor" else 2)
+            image, axis = replace(self, flattens=False)(sample), 0 if self.kind == "tensor" else 2
+            return image.squeeze(axis) if image.ndim == 3 and image.shape[axis] == 1 else image
         is_pil = isinstance(sample, Image.Image)
         if self.kind is None or (is_pil and self.kind == "pil"):
             return sample
         layout = "hwc" if is_pil else self.layout
+        self._check(sample)
         if self.rescale == "to_levels":
             sample = sample.mul(255).round_().clamp_(0, 255).to(torch.uint8)
         if self.kind == "tensor":
@@ -96,3 +111,34 @@ class Conversion:
         if self.kind == "numpy":
             return np.require(array, requirements=["C_CONTIGUOUS", "WRITEABLE"])
         return Image.fromarray(array[:, :, 0] if array.shape[2:] == (1,) else array)
+
+    def _check(self, sample: Any) -> None:
+        """The layout and the scale were learnt from the first samples, and this one may differ."""
+        if isinstance(sample, Image.Image):
+            if self.rescale is None:
+                return
+            sample = to_array(sample)
+        elif find_kind(sample) is None:
+            raise ChangedSample(f"a {type(sample).__name__}", "arrays or tensors")
+        elif self.layout and self.channels and self._is_transposed(sample.shape):
+            raise ChangedSample(f"of shape {tuple(sample.shape)}", self.layout.upper())
+        if self.rescale is not None:
+            dtype, wanted = (
+                name_dtype(sample.dtype),
+                "uint8" if self.rescale == "to_unit" else "float",
+            )
+            if wanted not in dtype:
+                raise ChangedSample(dtype, wanted)
+
+    def _is_transposed(self, shape: tuple[int, ...]) -> bool:
+        return guess_layout(shape, self.layout, self.channels) != self.layout
+
+
+class ChangedSample(TypeError):
+    """A sample is unlike those that its conversion was chosen for."""
+
+    def __init__(self, found: str, expected: str) -> None:
+        super().__init__(
+            f"its input is {found}, but the first samples were {expected}. Make the step before it "
+            "return one kind of image, as Decode does if it is given a mode"
+        )

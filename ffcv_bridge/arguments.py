@@ -1,9 +1,17 @@
 """Checks the plain arguments of `Loader` and `write`."""
 
 import numbers
+import operator
+from collections.abc import Iterator, Sized
+from itertools import islice
 from typing import Any
 
 import numpy as np
+
+# An epoch's order is listed before it starts, so it cannot be endless.
+_MOST_ENTRIES = 1 << 28
+_MOST_UNANNOUNCED_PASSES, _LEAST_LIMIT = 10, 1 << 20
+_CHUNK = 1 << 16
 
 
 def check_integer(name: str, value: Any, least: int | None = None) -> int:
@@ -23,7 +31,28 @@ def read_indices(
     indices: Any, count: int, name: str = "indices", pool: str = "the dataset"
 ) -> np.ndarray:
     """Return sample numbers as an array of our own. FFCV would read out of bounds for bad ones."""
-    array = np.array(indices if hasattr(indices, "__getitem__") else list(indices))
+    length = operator.length_hint(indices) if not isinstance(indices, Iterator) else 0
+    if length > max(_MOST_ENTRIES, count):
+        raise _refuse_length(name, max(_MOST_ENTRIES, count), "")
+    if hasattr(indices, "__getitem__") and isinstance(indices, Sized):
+        return _check_indices(np.array(indices), count, name, pool)
+    limit = max(length, _MOST_UNANNOUNCED_PASSES * count, _LEAST_LIMIT)
+    entries, chunks = iter(indices), []
+    while chunk := list(islice(entries, _CHUNK)):
+        chunks.append(_check_indices(np.array(chunk), count, name, pool).astype(np.int64))
+        if sum(map(len, chunks)) > limit:
+            raise _refuse_length(name, limit, " If it does end, give it a true __len__.")
+    return np.concatenate([np.zeros(0, np.int64), *chunks])
+
+
+def _refuse_length(name: str, limit: int, hint: str) -> ValueError:
+    return ValueError(
+        f"{name} has more than the limit of {limit:,} entries, and may be endless. "
+        f"Make it end after one epoch, and loop over the loader again for the next.{hint}"
+    )
+
+
+def _check_indices(array: np.ndarray, count: int, name: str, pool: str) -> np.ndarray:
     if not array.size:
         return np.zeros(0, np.int64)
     if array.ndim != 1 or array.dtype.kind not in "iu":

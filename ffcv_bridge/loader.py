@@ -1,10 +1,12 @@
 """The loader."""
 
+import copy
 import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import takewhile
 from types import MappingProxyType
 from typing import Any, Literal, Self
@@ -15,23 +17,29 @@ from ffcv.loader import OrderOption
 from ffcv.loader.loader import DEFAULT_OS_CACHE
 
 from ffcv_bridge.arguments import check_integer, check_on_error, read_indices
-from ffcv_bridge.dataset.orders import make_order
+from ffcv_bridge.dataset.orders import OWN_ORDERS, Alone, make_order
 from ffcv_bridge.dataset.storage import SAMPLE_REMEDY, Storage
 from ffcv_bridge.dataset.visits import Visits, read_sampler_seed
 from ffcv_bridge.errors import DataError, PipelineError
+from ffcv_bridge.iteration import LoaderIterator, TrainerHook
 from ffcv_bridge.joint import Member
 from ffcv_bridge.plan.explain import Plan
+from ffcv_bridge.plan.infer.draft import Context
 from ffcv_bridge.plan.passes import list_fields, make_context, make_schedule
 from ffcv_bridge.plan.read.forest import read
 from ffcv_bridge.plan.read.specs import list_specs
-from ffcv_bridge.resuming import digest_indices, read_state, write_state
-from ffcv_bridge.runtime.epoch import Epoch, Progress
+from ffcv_bridge.plan.synchronize import Schedule
+from ffcv_bridge.resuming import Progress, digest_indices, read_state, write_state
+from ffcv_bridge.runtime.epoch import Epoch
 from ffcv_bridge.runtime.ranks import count_own_cores
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.substitutes import Substitutes
 from ffcv_bridge.runtime.threads import count_cores
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
+# What a copy of a loader makes for itself.
+_NOT_COPIED = {"_context", "_epochs", "_iterator", "_probed", "_resources", "_storage", "_visits"}
+_NOT_COPIED |= {"batch_sampler", "code", "graph", "memory_manager", "reader"}
 
 
 class Loader(ffcv.Loader):
@@ -49,6 +57,11 @@ class Loader(ffcv.Loader):
         PipelineError: A pipeline cannot work.
         DataError: The file is damaged.
     """
+
+    _iterator: weakref.ref[LoaderIterator] | None = None  # The newest.
+    _resources: Resources | None = None
+    _context: Context | None = None
+    _probed: tuple[np.ndarray, int] | None = None  # The indices and batch size of the context.
 
     def __init__(
         self,
@@ -88,71 +101,75 @@ class Loader(ffcv.Loader):
         self.pipelines: dict[str, Any] = {}  # Empty in FFCV too.
 
         self._storage = Storage(self.fname, custom_fields, os_cache)
-        self.reader, self.memory_manager = self._storage.reader, self._storage.manager
+        self._path, self._fingerprint = self._storage.path, self._storage.file.fingerprint
         self.field_name_to_f_ix = {name: number for number, name in enumerate(self._storage.fields)}
         self.pipeline_specs = list_specs(pipelines, self._storage.fields)
 
         count = int(self.reader.num_samples)
-        everything = np.arange(count, dtype=np.uint64)
-        self.indices = everything if indices is None else read_indices(indices, count)
+        is_whole = indices is None
+        self.indices = np.arange(count, dtype="u8") if is_whole else read_indices(indices, count)
         self.traversal_order = make_order(self, order, sampler)
-        self._visits = Visits(self)
-        self.first_traversal_order = self._visits.first
-
         self._arguments = {
             "num_workers": num_workers,
             "os_cache": os_cache,
             "order": order,
             "pipelines": dict(pipelines),
-            "custom_fields": custom_fields,
+            "custom_fields": dict(custom_fields),
             "compile": compile,
             "on_error": on_error,
         }
+        self._default_workers = None if num_workers > 0 else self.num_workers
         self._progress: Progress | None = None  # Of the newest iterator, or of the next.
-        self._is_resuming = False
-        self._epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()
+        self._is_resuming = self._was_given_epoch = False
         self._skipped: set[int] = set()
-        self._resources: Resources | None = None
+        self._start_idle()
+        self.first_traversal_order = self._visits.draw_first()
         try:
             self.generate_code()
         except BaseException:
             self.close()
             raise
 
-    def __iter__(self) -> Epoch:
-        self._plan(recompile=self.recompile)
-        assert self._resources is not None
-        progress = Progress(self.next_epoch)
-        if self._is_resuming and self._progress and self._progress.epoch == self.next_epoch:
-            progress = self._progress
-        order, keys = self._visits.draw(self.next_epoch)
-        size, start = self.batch_size, progress.position
-        stop = len(order) - size + 1 if self.drop_last else len(order)
-        batches = [(order[i : i + size], keys[i : i + size]) for i in range(start, stop, size)]
-        skips = self._arguments["on_error"] == "skip"
-        start_epoch = partial(
-            Epoch,
-            schedule=self.code,
-            storage=self._storage,
-            resources=self._resources,
-            batches_ahead=self.batches_ahead,
-            on_damage=self._warn_of_skip if skips else None,
-            owner=self,
-        )
-        if skips and self._visits.find_rank()[1] > 1:
-            substitutes = Substitutes(order, self._skipped, start_epoch)
-            batches = [substitutes.replace(*each) for each in batches]
-            epoch = start_epoch(batches, progress, substitutes.reload)
-        else:
-            epoch = start_epoch(batches, progress)
-        self._epochs.add(epoch)
-        self._progress, self._is_resuming = progress, False
-        self.next_epoch += 1
-        return epoch
+    def __iter__(self) -> LoaderIterator:
+        self._iterator = weakref.ref(iterator := LoaderIterator(self))
+        return iterator
 
     def __len__(self) -> int:
         batches, rest = divmod(len(self._visits), self.batch_size)
         return batches + (rest > 0 and not self.drop_last)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The arguments and the state. A copy opens the file, and plans, when it is first used."""
+        self._visits.follow_changes()
+        state = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
+        own = ["_progress", *["traversal_order"] * self._owns_order()]
+        return state | {name: copy.copy(state[name]) for name in own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._start_idle()
+        if self._owns_order():
+            self.traversal_order.loader = Alone(self)
+
+    @cached_property
+    def reader(self) -> Any:
+        return self._storage.reader
+
+    @cached_property
+    def memory_manager(self) -> Any:
+        return self._storage.manager
+
+    @cached_property
+    def graph(self) -> Plan:
+        return self._plan(recompile=False)[1]
+
+    @cached_property
+    def code(self) -> Schedule:
+        return self._plan(recompile=False)[0]
+
+    @cached_property
+    def batch_sampler(self) -> TrainerHook:
+        return TrainerHook(self)
 
     def next_traversal_order(self) -> np.ndarray:
         return self._visits.draw(self.next_epoch)[0]
@@ -172,6 +189,7 @@ class Loader(ffcv.Loader):
                 f"Field {field_name!r} is not in the dataset. "
                 f"Use one of {list(self._storage.fields)}."
             )
+        self._visits.follow_changes()
         if self.sampler is not None or self._arguments["order"] is self.traversal_order:
             raise ValueError(
                 "A sampler, or an order that is an instance, would know nothing of filter(). "
@@ -193,7 +211,7 @@ class Loader(ffcv.Loader):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration that of `epoch`. A loaded state of that epoch still holds."""
-        self.next_epoch = check_integer("epoch", epoch, least=0)
+        self.next_epoch, self._was_given_epoch = check_integer("epoch", epoch, least=0), True
         if not (self._is_resuming and self._progress and self._progress.epoch == epoch):
             self._progress, self._is_resuming = None, False
 
@@ -202,10 +220,21 @@ class Loader(ffcv.Loader):
         return write_state(self._identify(), self.seed, self._progress or Progress(self.next_epoch))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next iteration go on from `state_dict`, with its seed."""
-        self.seed, self._progress = read_state(state_dict, self._identify())
-        self.next_epoch, self._is_resuming = self._progress.epoch, True
-        self.traversal_order.seed = self.seed
+        """Make the next iteration go on from `state_dict`, with its seed. `{}` has no effect."""
+        if isinstance(state_dict, Mapping) and not state_dict:
+            return
+        seed, progress = read_state(state_dict, self._identify())
+        earlier, self.seed = self.seed, seed
+        try:
+            # Any other order may still be set up for the epoch, and is checked by `iter()`.
+            if progress.position and type(self.traversal_order) in OWN_ORDERS:
+                progress.check_order(self._visits.draw(progress.epoch)[2])
+        except BaseException:
+            self.seed = earlier
+            raise
+        self.traversal_order.seed = seed
+        self._progress, self.next_epoch = progress, progress.epoch
+        self._is_resuming = self._was_given_epoch = True
 
     def close(self) -> None:
         """End all iterators, threads and workers. Iterating again starts them again."""
@@ -221,42 +250,119 @@ class Loader(ffcv.Loader):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _plan(self, recompile: bool) -> None:
-        if self._resources is None or self._resources.process != os.getpid():
-            self._start()
+    @cached_property
+    def _storage(self) -> Storage:
+        """Only a copy comes here."""
+        storage = Storage(self._path, self._arguments["custom_fields"], self._arguments["os_cache"])
+        if storage.file.fingerprint != self._fingerprint:
+            raise storage.file.refuse_change()
+        return storage
+
+    def _start_idle(self) -> None:
+        self._visits = Visits(self)
+        self._epochs = weakref.WeakSet[Epoch]()
+
+    def _owns_order(self) -> bool:
+        return isinstance(getattr(self.traversal_order, "loader", None), Alone)
+
+    def _start_epoch(self) -> Epoch:
+        schedule, _ = self._plan(recompile=self.recompile)
+        order, keys, shards = self._visits.draw(self.next_epoch)
+        progress = Progress(self.next_epoch)
+        if self._is_resuming and self._progress and self._progress.epoch == self.next_epoch:
+            try:
+                self._progress.check_order(shards)
+            except ValueError:
+                self._progress, self._is_resuming = None, False  # Or `set_epoch` would keep it.
+                raise
+            progress = self._progress
+        progress.shards = shards
+        left = len(order) - progress.position
+        rest = slice(progress.position, len(order) - left % self.batch_size * self.drop_last)
+        skips = self._arguments["on_error"] == "skip"
         assert self._resources is not None
+        start_epoch = partial(
+            Epoch,
+            batch_size=self.batch_size,
+            schedule=schedule,
+            storage=self._storage,
+            resources=self._resources,
+            batches_ahead=self.batches_ahead,
+            on_damage=self._warn_of_skip if skips else None,
+        )
+        if skips and self._visits.find_rank()[1] > 1:
+            substitutes = Substitutes(order, self._skipped, start_epoch)
+            samples = substitutes.replace(order[rest], keys[rest])
+            epoch = start_epoch(*samples, progress, substitutes.reload)
+        else:
+            epoch = start_epoch(order[rest], keys[rest], progress)
+        self._epochs.add(epoch)
+        self._progress, self._is_resuming = progress, False
+        self.next_epoch += 1
+        return epoch
+
+    def _follow_trainer(self, epoch: int) -> None:
+        """The trainer is about to run `epoch`. A loader counts by itself, once it is in step."""
+        iterator = self._iterator() if self._iterator else None
+        waiting = iterator if iterator is not None and not iterator.is_started else None
+        is_first, self._was_given_epoch = not self._was_given_epoch, True
+        if is_first and epoch > 0:
+            self.set_epoch(epoch)
+        elif waiting and waiting.is_empty and self._progress and epoch > self._progress.epoch:
+            self.set_epoch(self.next_epoch)  # The state was saved at the epoch's last batch.
+        else:
+            return
+        if waiting:
+            waiting.postpone()
+
+    def _plan(self, recompile: bool) -> tuple[Schedule, Plan]:
+        self._visits.follow_changes()
+        if self._resources is None or self._resources.process != os.getpid():
+            if self.num_workers == self._default_workers:  # The ranks may have started since.
+                self.num_workers = self._default_workers = count_own_cores()
+            self._resources = Resources(min(self.num_workers, count_cores()), self.batches_ahead)
+            weakref.finalize(self, self._resources.close).atexit = False
+            self._context = self._probed = None
+        indices, batch_size = self._probed or (None, None)
+        if indices is not self.indices or batch_size != self.batch_size:
+            self._choose_probes(self._resources)
+        assert self._context is not None
         if recompile:
             self._context.code.clear()
         self.code, self.graph = make_schedule(self.pipeline_specs, self._context, self._resources)
+        return self.code, self.graph
 
-    def _start(self) -> None:
-        self._resources = Resources(min(self.num_workers, count_cores()), self.batches_ahead)
-        weakref.finalize(self, self._resources.close).atexit = False
-        candidates = self.indices if len(self.indices) else np.arange(self.reader.num_samples)
-        self._context = make_context(
-            self.pipeline_specs,
-            self._storage,
-            self._resources,
-            self.batch_size,
-            candidates.astype(self.first_traversal_order.dtype),
-            self._arguments["compile"],
-        )
-        if self._arguments["on_error"] == "raise":  # Better now than hours into the epoch.
+    def _choose_probes(self, resources: Resources) -> None:
+        skips = self._arguments["on_error"] == "skip"
+        if not skips:  # Better now than hours into the epoch.
             for field in list_fields(read(self.pipeline_specs, self._storage.fields)):
                 for _, error in field.find_damage(self.indices):
                     raise error
+        candidates = self.indices if len(self.indices) else np.arange(self.reader.num_samples)
+        context = make_context(
+            self.pipeline_specs,
+            self._storage,
+            resources,
+            self.batch_size,
+            candidates.astype(self.first_traversal_order.dtype, copy=False),
+            self._arguments["compile"],
+            skips,
+        )
+        self._context = replace(self._context or context, trials=context.trials)
+        self._probed = self.indices, self.batch_size
 
     def _make_variant(self, **changes: Any) -> Self:
         names = "batch_size", "distributed", "seed", "indices", "drop_last", "batches_ahead"
         arguments = {name: getattr(self, name) for name in (*names, "recompile")}
         arguments |= self._arguments | changes
         variant = type(self).__new__(type(self))
-        Loader.__init__(variant, self._storage.path, **arguments)
+        Loader.__init__(variant, self._path, **arguments)
         return variant
 
     def _identify(self) -> dict[str, Any]:
+        self._visits.follow_changes()
         return {
-            "dataset": self._storage.fingerprint,
+            "dataset": self._fingerprint,
             "indices": digest_indices(self.indices),
             "order": type(self.traversal_order if self.sampler is None else self.sampler).__name__,
             "world_size": self._visits.find_rank()[1],
@@ -265,4 +371,4 @@ class Loader(ffcv.Loader):
     def _warn_of_skip(self, index: int, error: DataError) -> None:
         if index not in self._skipped:
             self._skipped.add(index)
-            warnings.warn(f"{str(error).removesuffix(SAMPLE_REMEDY)}It is left out.", stacklevel=4)
+            warnings.warn(f"{str(error).removesuffix(SAMPLE_REMEDY)}It is left out.", stacklevel=5)

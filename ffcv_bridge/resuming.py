@@ -2,11 +2,12 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.runtime.epoch import Progress
+from ffcv_bridge.dataset.visits import Shards
 
 VERSION = 1
 
@@ -16,10 +17,48 @@ _MISMATCHES = {
     "order": "another `order` or `sampler`",
     "world_size": "another number of processes",
 }
+_PROOF = "consumed", "consumed_on_rank"  # States of the first release lack these.
+
+
+@dataclass
+class Progress:
+    """How far the caller has got in an epoch."""
+
+    epoch: int
+    position: int = 0  # In the epoch's order.
+    is_finished: bool = False
+    shards: Shards | None = None  # The epoch's order, once it has been drawn.
+    loaded_proof: tuple[str, int] | None = None
+
+    @property
+    def proof(self) -> tuple[str, int] | None:
+        """A digest of the samples that were consumed, and the rank that it holds for."""
+        if self.is_finished or not self.position:
+            return None
+        if self.shards is None:
+            return self.loaded_proof
+        return self.shards.digest(self.position), self.shards.sampler_rank
+
+    def check_order(self, shards: Shards) -> None:
+        """Raise ValueError unless what is left of `shards` is the exact rest of the epoch."""
+        length, proof = shards.rows.shape[1], self.proof
+        if self.position > length:
+            cause = f"is at position {self.position:,}, but the epoch has {length:,} samples"
+        elif proof and proof[1] == shards.sampler_rank and proof[0] != shards.digest(self.position):
+            cause = (
+                "was saved from another order of the samples, so some would be lost. QUASI_RANDOM "
+                "depends on batch_size, and a sampler on its settings"
+            )
+        else:
+            return
+        raise _refuse(cause, self.epoch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Progress, (self.epoch, self.position, self.is_finished, None, self.proof)
 
 
 def digest_indices(indices: np.ndarray) -> str:
-    return hashlib.sha256(indices.astype("<i8").tobytes()).hexdigest()[:32]
+    return hashlib.sha256(indices.astype("<i8").data).hexdigest()[:32]
 
 
 def write_state(identity: Mapping[str, Any], seed: int, progress: Progress) -> dict[str, Any]:
@@ -27,7 +66,9 @@ def write_state(identity: Mapping[str, Any], seed: int, progress: Progress) -> d
     epoch, position = int(progress.epoch), progress.position
     if progress.is_finished:
         epoch, position = epoch + 1, 0
-    return {"version": VERSION, **identity, "seed": int(seed), "epoch": epoch, "position": position}
+    place = {"seed": int(seed), "epoch": epoch, "position": position}
+    proof = dict(zip(_PROOF, progress.proof or (), strict=False))
+    return {"version": VERSION, **identity, **place, **proof}
 
 
 def read_state(state: Any, identity: Mapping[str, Any]) -> tuple[int, Progress]:
@@ -44,8 +85,13 @@ def read_state(state: Any, identity: Mapping[str, Any]) -> tuple[int, Progress]:
         raise ValueError("This is not a loader's state. Pass what Loader.state_dict() returned.")
     for name, mismatch in _MISMATCHES.items():
         if state.get(name) != identity[name]:
-            raise ValueError(
-                f"This state is from a loader with {mismatch}. Make the loader as it was made "
-                f"then, or start that epoch afresh with set_epoch({state['epoch']})."
-            )
-    return state["seed"], Progress(state["epoch"], state["position"])
+            raise _refuse(f"is from a loader with {mismatch}", state["epoch"])
+    proof = (state[_PROOF[0]], state.get(_PROOF[1], 0)) if _PROOF[0] in state else None
+    return state["seed"], Progress(state["epoch"], state["position"], loaded_proof=proof)
+
+
+def _refuse(cause: str, epoch: int) -> ValueError:
+    return ValueError(
+        f"This state {cause}. Make the loader as it was made then, or start that epoch afresh "
+        f"with set_epoch({epoch})."
+    )

@@ -13,9 +13,9 @@ from ffcv.pipeline.state import State
 
 from ffcv_bridge.adapters.base import name_transform
 from ffcv_bridge.adapters.calls import Converting, Promise
-from ffcv_bridge.adapters.samples import KINDS, Kind, name_dtype, to_torch_dtype
+from ffcv_bridge.adapters.samples import KINDS, Kind, guess_layout, name_dtype, to_torch_dtype
 from ffcv_bridge.errors import PipelineError, TransformError
-from ffcv_bridge.plan.forms import Form, Home, guess_layout
+from ffcv_bridge.plan.forms import Form, Home
 from ffcv_bridge.plan.infer.draft import Context, Draft
 from ffcv_bridge.plan.infer.forest import infer
 from ffcv_bridge.plan.infer.trials import SAMPLES, Trials
@@ -134,10 +134,10 @@ class Wrapped(Marked):
         if not isinstance(expand(self, root.field, End(root), nodes), End):
             raise PipelineError("Views needs ffcv_bridge.Loader. Use it instead of ffcv.Loader.")
         draft = Draft(self._context)
-        outputs = infer(draft, nodes, nodes[-1:], given)
-        routine = _Routine(
-            lower(draft.steps, outputs, self._context, self._resources), outputs[0].form
-        )
+        with self._resources.planning():
+            outputs = infer(draft, nodes, nodes[-1:], given)
+            lowered = lower(draft.steps, outputs, self._context, self._resources)
+        routine = _Routine(lowered, outputs[0].form)
         self._routines[_summarise(state)] = routine
         return routine
 

@@ -123,3 +123,17 @@ def test_a_path_names_the_file(data, tmp_path):
     assert len(list(Loader(Path(data.small.path), 50))) == 2
     with pytest.raises(FileNotFoundError, match=r"missing\.beton"):
         Loader(tmp_path / "missing.beton", 50)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "size"),
+    [((100, 200), 8), ((0.001, 0.002), 8), ((0, 0), 8), ((-2, -1), 8), ((1, 1), 0)],
+)
+def test_an_ffcv_crop_that_would_abort_the_process_is_refused(data, ratio, size):
+    with pytest.raises(PipelineError, match=r"RandomResizedCrop.*(no crop of 32 x 32|at least 1)"):
+        make_loader(data.small, [F.RandomResizedCrop((0.1, 1), ratio, size)])
+
+
+def test_a_decoder_for_one_size_raises_a_type_error_as_in_ffcv(data):
+    with pytest.raises(TypeError, match="needs images of one size"):
+        make_loader(data.mixed, [SimpleRGBImageDecoder()])

@@ -1,6 +1,7 @@
 """A damaged file gives a `DataError` or, where it cannot be told, a result. Never a crash."""
 
 import os
+import resource
 import shutil
 import warnings
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from support.loading import assert_same, collect, in_python, make_loader
 from support.operations import PairField
 
 from ffcv_bridge import DataError, Loader, PipelineError
+from ffcv_bridge.dataset.handle import FileHandle
 
 CUSTOM = {"pair": PairField}
 
@@ -232,3 +234,58 @@ def test_file_bytes_are_never_taken_for_python_objects(data, tmp_path):
 
     with pytest.raises(DataError, match="Python objects"):
         Loader(path, 4, custom_fields=CUSTOM)
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("change", ["cut", "overwritten"])
+def test_a_file_that_changes_within_an_epoch_never_gives_other_pixels(
+    data, tmp_path, change, on_error
+):
+    dataset, seen = open_copy(data.paged.path, tmp_path), {}
+    batches = iter(make_loader(dataset, [], 2, os_cache=False, on_error=on_error))
+    next(batches)
+
+    if change == "cut":
+        os.truncate(dataset.path, 3 << 21)
+    else:
+        with open(dataset.path, "r+b") as file:
+            file.seek(1 << 21)
+            file.write(bytes(10 << 21))
+
+    with pytest.raises(DataError, match="changed or removed"):  # noqa: PT012
+        for batch in batches:
+            seen |= collect([batch])
+    assert all(np.array_equal(image, data.paged.images[index]) for index, image in seen.items())
+
+
+def test_a_short_read_is_a_data_error(data, tmp_path):
+    file = FileHandle(str(shutil.copy(data.small.path, tmp_path)), {})
+    os.truncate(file.path, 5000)
+
+    with pytest.raises(DataError, match="changed or removed"):
+        file.read_into(np.empty(2000, np.uint8), 4000)
+
+
+@pytest.mark.parametrize("os_cache", [True, False])
+def test_an_epoch_needs_no_free_file_descriptor(data, os_cache):
+    loader = make_loader(data.paged, [T.CenterCrop(400)], os_cache=os_cache)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        images = collect(loader)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+    assert_same(np.stack(list(images.values())), np.stack(data.paged.images))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_our_page_cache_gives_the_bytes_of_the_file_in_any_order(data, seed):
+    random = np.random.default_rng(seed)
+    indices = random.integers(48, size=60)
+    indices = np.sort(indices) if seed % 2 else indices
+    options = {"indices": indices, "os_cache": False, "batches_ahead": seed % 4}
+
+    for images, labels in make_loader(data.paged, [], int(random.integers(1, 9)), **options):
+        assert_same(images, np.stack([data.paged.images[label] for label in labels]))

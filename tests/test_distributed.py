@@ -3,13 +3,11 @@
 import json
 import textwrap
 
-import lightning
 import numpy as np
 import pytest
 import torch
 import torchvision.transforms as T
 from ffcv.loader import OrderOption
-from lightning.pytorch.callbacks import ModelCheckpoint
 from support.loading import load_only, make_loader, run_on_two_ranks
 from support.scenes import DAMAGED
 from timm.data.distributed_sampler import RepeatAugSampler
@@ -124,45 +122,6 @@ def test_ranks_that_seed_their_samplers_apart_still_get_disjoint_shards(data, on
     first, second = on_each_rank(load, 2)
 
     assert sorted(first + second) == list(range(100))
-
-
-@pytest.mark.parametrize(
-    ("every", "steps"),
-    [({"every_n_epochs": 1}, 8), ({"every_n_train_steps": 6}, 6), ({"every_n_train_steps": 8}, 8)],
-)
-def test_lightning_resumes_with_the_hooks_of_the_example(data, tmp_path, every, steps):
-    class Recorder(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
-            self.first_epoch = 0
-
-        def on_load_checkpoint(self, checkpoint):
-            self.first_epoch = checkpoint["epoch"] + 1
-
-        def train_dataloader(self):
-            self.loader = make_loader(data.small, [], 25, order=OrderOption.RANDOM)
-            self.loader.set_epoch(self.first_epoch)
-            return self.loader
-
-        def on_train_batch_start(self, *_):
-            if self.trainer.is_last_batch:
-                self.loader.set_epoch(self.loader.next_epoch)
-
-        def training_step(self, batch, _):
-            self.seen += batch[1].tolist()
-            return self.weight.sum()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
-
-    def fit(checkpoint=None):
-        saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **every)
-        options = {"accelerator": "cpu", "logger": False, "callbacks": saving}
-        lightning.Trainer(max_epochs=4, **options).fit(model := Recorder(), ckpt_path=checkpoint)
-        return model.seen
-
-    assert fit()[25 * steps :] == fit(tmp_path / f"step={steps}.ckpt")
 
 
 @pytest.mark.parametrize("distributed", [True, False])

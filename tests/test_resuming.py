@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torchvision.transforms as T
 from ffcv.loader import OrderOption
-from support.loading import in_python, make_loader
+from support.loading import collect, in_python, make_loader
+from torch.utils.data import WeightedRandomSampler
 
 
 def make(data, **arguments):
@@ -119,3 +120,76 @@ def test_a_state_from_elsewhere_is_refused(data):
         with pytest.raises(ValueError, match=message):
             loader.load_state_dict(other)
     assert loader.state_dict() == state
+
+
+def test_an_empty_state_has_no_effect(data):
+    loader = make(data)
+    list(loader)
+    state = loader.state_dict()
+
+    loader.load_state_dict({})
+
+    assert loader.state_dict() == state
+
+
+def save_after_two_batches(loader):
+    list(itertools.islice(loader, 2))
+    return loader.state_dict()
+
+
+def test_a_state_of_another_quasi_random_order_is_refused(data):
+    def make_paged(batch_size, **arguments):
+        return make_loader(data.paged, [], batch_size, order=OrderOption.QUASI_RANDOM, **arguments)
+
+    state, other = save_after_two_batches(make_paged(4)), make_paged(1, seed=9)
+    before = other.state_dict()
+
+    with pytest.raises(ValueError, match=r"another order.*batch_size"):
+        other.load_state_dict(state)
+    assert other.state_dict() == before
+
+
+def test_another_batch_size_resumes_the_exact_rest_of_a_random_order(data):
+    state = save_after_two_batches(make(data))
+    resumed = make_loader(data.small, [], 7, order=OrderOption.RANDOM)
+
+    resumed.load_state_dict(state)
+
+    assert list(collect(resumed)) == np.random.default_rng(0).permutation(100)[32:].tolist()
+
+
+def test_a_state_of_a_sampler_with_other_settings_is_refused(data):
+    def make_weighted(weights):
+        return make_loader(data.small, [], sampler=WeightedRandomSampler(weights, 100))
+
+    other = make_weighted([1] * 50)
+    other.load_state_dict(save_after_two_batches(make_weighted([1] * 100)))
+
+    with pytest.raises(ValueError, match=r"another order.*set_epoch\(0\)"):
+        iter(other)
+    other.set_epoch(0)
+    assert len(list(other)) == 13
+
+
+@pytest.mark.parametrize("arguments", [{"order": OrderOption.RANDOM}, {"sampler": range(100)}])
+def test_a_position_past_the_end_is_refused(data, arguments):
+    loader = make_loader(data.small, [], **arguments)
+
+    with pytest.raises(ValueError, match="position 101, but the epoch has 100"):  # noqa: PT012
+        loader.load_state_dict(loader.state_dict() | {"position": 101})
+        iter(loader)
+
+
+@pytest.mark.parametrize("distributed", [False, True])
+@pytest.mark.parametrize("order", [OrderOption.RANDOM, OrderOption.QUASI_RANDOM])
+def test_any_whole_number_is_a_seed(data, monkeypatch, order, distributed):
+    monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "1")
+    seeds = [1, -3, 2**44, 2**45, 2**64 - 1, 10**30]
+
+    loaders = [
+        make_loader(data.small, [], order=order, seed=it, distributed=distributed) for it in seeds
+    ]
+
+    orders = {tuple(collect(loader)) for loader in loaders}
+    assert len(orders) == len(seeds)
+    assert all(sorted(each) == list(range(100)) for each in orders)

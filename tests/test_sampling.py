@@ -1,14 +1,18 @@
 """Samplers, custom orders and sizes that change between epochs."""
 
+import itertools
 import random
+import sys
 
 import albumentations as A
+import numpy as np
 import pytest
 import torch
 import torchvision.transforms as T
 from ffcv import transforms as F
 from ffcv.fields.decoders import CenterCropRGBImageDecoder, RandomResizedCropRGBImageDecoder
 from ffcv.loader import OrderOption
+from ffcv.traversal_order import QuasiRandom, Random
 from ffcv.traversal_order.base import TraversalOrder
 from support.loading import make_loader
 from torch.utils import data as samplers
@@ -145,3 +149,89 @@ def test_a_size_can_change_between_epochs(data, make, setting, compile):
         setattr(crop, setting, (side, side))
 
         assert {images.shape for images, _ in loader} == {(8, 3, side, side)}
+
+
+@pytest.mark.parametrize("os_cache", [True, False])
+@pytest.mark.parametrize("order", [*OrderOption, Shuffled])
+def test_samples_and_length_follow_new_indices(data, order, os_cache):
+    loader = make_loader(data.small, [], 2, order=order, os_cache=os_cache)
+    list(loader)
+
+    loader.indices = np.arange(5, 8)
+
+    assert len(loader) == 2
+    assert sorted(list_labels(loader)) == [5, 6, 7]
+
+
+class FirstHalf(TraversalOrder):
+    def __init__(self, loader):
+        super().__init__(loader)
+        self.half = self.indices[: len(self.indices) // 2]
+
+    def sample_order(self, epoch):
+        return self.half
+
+
+def test_samples_and_length_follow_a_new_order_sampler_or_seed(data):
+    loader = make_loader(data.small, [], 10, sampler=[1, 2])
+
+    loader.traversal_order = FirstHalf(loader)
+    assert (len(loader), list_labels(loader)) == (5, list(range(50)))
+
+    loader.sampler = [7, 8, 9]
+    assert (len(loader), list_labels(loader)) == (1, [7, 8, 9])
+
+    loader.traversal_order = QuasiRandom(loader)
+    loader.indices = range(20)
+    assert (len(loader), sorted(list_labels(loader))) == (2, list(range(20)))
+
+    loader.traversal_order, loader.seed = Random(loader), 5
+    loader.set_epoch(0)
+    assert list_labels(loader) == np.random.default_rng(5).permutation(20).tolist()
+
+
+@pytest.mark.parametrize(
+    ("order", "indices", "message"),
+    [(FirstHalf, [98, 99], "no longer in the loader's"), (Shuffled, [100], "out of range")],
+)
+def test_new_indices_that_cannot_be_followed_are_refused(data, order, indices, message):
+    loader = make_loader(data.small, [], order=order)
+
+    loader.indices = indices
+
+    with pytest.raises(ValueError, match=message):
+        iter(loader)
+
+
+class Endless(samplers.Sampler):
+    def __iter__(self):
+        return itertools.cycle(range(100))
+
+
+class EndlessWithALength(Endless):
+    def __init__(self, length):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+
+class EndlessOrder(TraversalOrder):
+    def sample_order(self, epoch):
+        return itertools.repeat(0)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"sampler": Endless()},
+        {"sampler": EndlessWithALength(100)},
+        {"sampler": EndlessWithALength(sys.maxsize)},
+        {"sampler": samplers.RandomSampler(range(100), True, 10**12)},
+        {"order": EndlessOrder},
+        {"indices": itertools.repeat(0)},
+    ],
+)
+def test_an_endless_order_is_refused(data, arguments):
+    with pytest.raises(ValueError, match=r"limit of [\d,]+ entries, and may be endless"):
+        make_loader(data.small, [], **arguments)

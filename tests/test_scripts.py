@@ -150,6 +150,14 @@ def test_kernels_are_cached_even_by_several_processes_at_once(install):
         entry.write_bytes(entry.read_bytes()[:100])
     assert finish_script(start()) == "7 0\n"
 
+    for suffix in ("nbc", "nbi"):  # These still have their length, and the code still unpickles.
+        for entry in install.glob(f"kernels/__pycache__/*.{suffix}"):
+            content = bytearray(entry.read_bytes())
+            content[100:612] = bytes(len(content[100:612]))
+            entry.write_bytes(content)
+        assert finish_script(start()) == "7 0\n"
+    assert finish_script(start()) == "7 1\n"
+
     helper = install / "kernels" / "view.py"
     helper.write_text(helper.read_text().replace("axis.stop = scaled", "axis.stop = scaled + 1"))
     assert finish_script(start()) == "8 0\n"

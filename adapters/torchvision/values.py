@@ -88,6 +88,8 @@ def _read_normalize(transform: Any, given: Given) -> d.Reading:
     for statistic in (transform.mean, transform.std):
         entries = statistic if isinstance(statistic, list | tuple) else [statistic]
         depth = max(torch.as_tensor(entry).ndim for entry in entries) + (entries is statistic)
+        if any(torch.is_tensor(it) and it.is_cpu and it.is_shared() for it in entries):
+            raise Declined("its mean or std is in shared memory, and may change within an epoch")
         if depth > 1:
             raise Declined("its mean or std is not one number for each channel")
         statistics.append(tuple(torch.as_tensor(statistic).float().reshape(-1).tolist()))

@@ -33,8 +33,8 @@ def measure_costs(
     here = replace(context, storage=None)  # So that no step is sent to a worker.
     tasks = {step: lower([step], [step], here, resources).units[-1].task for step in steps}
     seconds: dict[Any, float] = defaultdict(float)
-    with context.storage.open_pages([indices]) as pages:
-        pages.start_batch(0)
+    with context.storage.open_pages(indices, len(indices), (), resources.readers) as pages:
+        Job(indices, indices, resources, pages).start_batch(0)
         for number in range(_ROUNDS + 1):
             keys = derive_sample_keys(0, number, indices, np.arange(len(indices)))
             job, values = Job(indices, keys, resources, pages), dict[Step, Any]()

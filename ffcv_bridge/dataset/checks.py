@@ -16,6 +16,7 @@ MAX_PIXELS = 250_000_000  # The largest camera sensors have 200 million.
 JPEG, RAW = 0, 1
 
 _CUSTOM_FIELD = 255
+_ROWS_AT_ONCE = 1 << 16  # Keeps temporary arrays small.
 _CAUSES = (
     "",
     "its metadata does not point at data of its own in the file",
@@ -122,9 +123,11 @@ def find_extents(reader: Reader, field: Any, metadata: np.ndarray) -> Extents | 
         ]
     else:
         return None
-    damage = np.select(faults, range(1, len(faults) + 1)).astype(np.uint8)
-    has_data = (damage == 0) & (sizes > 0)
-    return Extents(np.where(has_data, pointers, 0).astype(np.int64), sizes * has_data, damage)
+    damage = np.select(faults, list(np.arange(1, len(faults) + 1, dtype=np.uint8)), np.uint8(0))
+    sizes[damage > 0] = 0
+    pointers = pointers.astype(np.int64)
+    pointers[sizes == 0] = 0
+    return Extents(pointers, sizes, damage)
 
 
 def _is_stored_as(field: Any, model: Any) -> bool:
@@ -137,10 +140,9 @@ def _is_stored_as(field: Any, model: Any) -> bool:
 
 def _look_up_sizes(reader: Reader, pointers: np.ndarray) -> np.ndarray:
     """Return the size of each sample's own allocation at its pointer, or 0 if it has none."""
-    table = reader.alloc_table[reader.alloc_table["size"] > 0]
-    if not len(table):
-        return np.zeros(len(pointers), np.int64)
-    table = table[np.argsort(table["ptr"])]
-    entries = table[np.searchsorted(table["ptr"], pointers).clip(max=len(table) - 1)]
-    is_own = (entries["ptr"] == pointers) & (entries["sample_id"] == np.arange(len(pointers)))
-    return np.where(is_own, entries["size"], 0).astype(np.int64)
+    sizes = np.zeros(len(pointers), np.int64)
+    for start in range(0, len(reader.alloc_table), _ROWS_AT_ONCE):
+        rows = reader.alloc_table[start : start + _ROWS_AT_ONCE]
+        is_own = (pointers[rows["sample_id"]] == rows["ptr"]) & (rows["size"] > 0)
+        sizes[rows["sample_id"][is_own]] = rows["size"][is_own]
+    return sizes

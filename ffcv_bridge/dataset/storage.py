@@ -1,19 +1,25 @@
-"""A checked dataset, and the addresses of its samples under either of FFCV's memory managers."""
+"""A checked dataset: its fields, and access to their bytes during an epoch."""
 
-import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from ffcv.memory_managers import OSCacheManager, ProcessCacheManager
 
-from ffcv_bridge.dataset.checks import find_extents, open_reader
+from ffcv_bridge.dataset.checks import find_extents
+from ffcv_bridge.dataset.handle import FileHandle
+from ffcv_bridge.dataset.managers import OSCacheManager, ProcessCacheManager
+from ffcv_bridge.dataset.pages import Allocations, CachedPages, MappedPages, Pages
 from ffcv_bridge.errors import DataError
+from ffcv_bridge.runtime.threads import Threads
 
 SAMPLE_REMEDY = 'Write the dataset again, or pass on_error="skip" to leave such samples out.'
+
+# A small file of small samples is read sooner in the kernel's own large steps, and a system call
+# for each sample would show in every later epoch.
+_SMALL_FILE_BYTES, _SMALL_SAMPLE_BYTES = 1 << 30, 1 << 13
 
 
 class StoredField:
@@ -24,12 +30,12 @@ class StoredField:
         self.path = storage.path
         self.handler = storage.reader.handlers[name]
         self.metadata: np.ndarray = storage.reader.metadata[f"f{number}"]
-        self._reader = storage.reader
+        self._file = storage.file
 
     @cached_property
     def extents(self) -> Any:
         """See `find_extents`."""
-        return find_extents(self._reader, self.handler, self.metadata)
+        return find_extents(self._file.reader, self.handler, self.metadata)
 
     @property
     def holds_images(self) -> bool:
@@ -44,14 +50,21 @@ class StoredField:
         return bool(np.ptp(self.metadata["height"]) or np.ptp(self.metadata["width"]))
 
     @cached_property
+    def is_worth_prefetching(self) -> bool:
+        return self.extents is not None and (
+            self._file.size > _SMALL_FILE_BYTES or self.extents.sizes.mean() > _SMALL_SAMPLE_BYTES
+        )
+
+    @cached_property
     def unverified(self) -> np.ndarray:
         """The JPEGs not yet read to their end. The rest need only be read to their crop's end."""
         return np.ones(len(self.metadata), bool)
 
     def read_bytes(self, index: int) -> bytes:
         """One sample's data, outside any epoch."""
-        with open(self.path, "rb", buffering=0) as file:
-            return os.pread(file.fileno(), self.extents.sizes[index], self.extents.pointers[index])
+        content = np.empty(self.extents.sizes[index], np.uint8)
+        self._file.read_into(content, self.extents.pointers[index])
+        return content.tobytes()
 
     def refuse(self, index: int, cause: str) -> DataError:
         return DataError(
@@ -66,87 +79,39 @@ class StoredField:
                 yield row, self.refuse(indices[row], self.extents.name_damage(indices[row]))
 
 
-class Pages:
-    """The file's bytes during one epoch."""
-
-    def __init__(self, context: Any, are_recycled: bool) -> None:
-        self.state = context.state  # What FFCV's decoders call `storage_state`.
-        self.start_batch = context.start_batch
-        self.are_recycled = are_recycled  # If so, `start_batch` voids the addresses given so far.
-
-    def locate(self, pointers: np.ndarray) -> np.ndarray:
-        """Turn offsets in the file into addresses."""
-        memory = self.state[0]
-        if not self.are_recycled:
-            return memory.ctypes.data + pointers
-        pages, offsets = np.divmod(pointers, memory.shape[1])
-        slots = self.state[3][pages].astype(np.int64)
-        return memory.ctypes.data + slots * memory.shape[1] + offsets
-
-
 class Storage:
     """An open dataset."""
 
     def __init__(self, path: str, custom_fields: Mapping[str, Any], os_cache: bool) -> None:
         self.path = os.path.abspath(path)
-        self.reader = open_reader(self.path, custom_fields)
-        self._opened = os.stat(self.path)
-        # FFCV's process cache fails on a file that has no pages.
-        self._is_mapped = os_cache or not len(self.reader.alloc_table)
-        self.manager = (OSCacheManager if self._is_mapped else ProcessCacheManager)(self.reader)
-        if self._is_mapped:
-            self.manager.context.__enter__()  # Maps the file, for good.
+        self.file = FileHandle(self.path, custom_fields)
+        self.reader = self.file.reader
+        self._mapping = self.file.map() if os_cache else None
+        self.manager = (OSCacheManager if os_cache else ProcessCacheManager)(self.reader)
         self.fields = {
             name: StoredField(self, name, number)
             for number, name in enumerate(self.reader.handlers)
         }
-        self._custom_fields = custom_fields
-        self.fingerprint = _take_fingerprint(self.reader)
 
     @cached_property
     def memory_read(self) -> Any:
         """FFCV's compiled reader. It takes a second to make, and only custom operations use it."""
         return self.manager.compile_reader()
 
-    @contextmanager
-    def open_pages(self, batches: Sequence[np.ndarray]) -> Iterator[Pages]:
-        """Make the batches readable. Call `start_batch` for each of them, in order."""
-        self._check_unchanged()
-        context = self.manager.schedule_epoch(batches)
-        context.__enter__()  # The process cache returns nothing from this.
-        try:
-            yield Pages(context, are_recycled=not self._is_mapped)
-        finally:
-            context.__exit__(None, None, None)
-            for thread in () if self._is_mapped else context.executor.threads:
-                thread.join()
-
-    def _check_unchanged(self) -> None:
-        """Else new pixels would get old labels, or the process would crash or hang."""
-        now = os.stat(self.path) if os.path.exists(self.path) else None
-        if now is not None and os.path.samestat(now, self._opened):
-            is_intact = now.st_size == self._opened.st_size and (
-                now.st_mtime_ns == self._opened.st_mtime_ns
-                or self.fingerprint
-                == _take_fingerprint(open_reader(self.path, self._custom_fields))
+    def open_pages(
+        self, order: np.ndarray, batch_size: int, fields: Iterable[StoredField], threads: Threads
+    ) -> AbstractContextManager[Pages]:
+        """Make `fields` readable for the samples in `order`. Any reading is done on `threads`."""
+        self.file.check_unchanged()
+        if self._mapping is None:
+            return closing(
+                CachedPages(self.file, self.manager, self._allocations, order, batch_size, threads)
             )
-        else:
-            is_intact = self._is_mapped  # A mapping keeps the old file alive.
-        if not is_intact:
-            raise DataError(
-                f"{self.path} was changed or removed after the loader opened it. Make a new loader."
-            )
+        prefetched = [field.extents for field in fields if field.is_worth_prefetching]
+        return nullcontext(
+            MappedPages(self.file, self.manager, self._mapping, order, batch_size, prefetched)
+        )
 
-
-def _take_fingerprint(reader: Any) -> str:
-    """Return a digest of all metadata and of a spread of the data."""
-    table = reader.alloc_table
-    digest = hashlib.sha256(reader.field_descriptors.tobytes() + table.tobytes())
-    for field in reader.metadata.dtype.names:
-        metadata = reader.metadata[field]
-        for name in metadata.dtype.names or [slice(None)]:  # Leaves out the padding.
-            digest.update(metadata[name].tobytes())
-    with open(reader.file_name, "rb") as file:
-        for _, pointer, size in table[:: len(table) // 64 + 1].tolist():
-            digest.update(os.pread(file.fileno(), min(size, 1 << 16), pointer))
-    return digest.hexdigest()[:32]
+    @cached_property
+    def _allocations(self) -> Allocations:
+        return Allocations(self.reader)

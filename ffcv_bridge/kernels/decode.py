@@ -1,8 +1,10 @@
 """Kernels that read stored samples."""
 
+import os
 from typing import Any
 
 import numpy as np
+from numba import types
 
 from ffcv_bridge.kernels._jpeg import FAST_DCT, VERIFY
 from ffcv_bridge.kernels.frame import MESSAGE_OFFSET, Status
@@ -11,6 +13,12 @@ from ffcv_bridge.kernels.jit import kernel
 from ffcv_bridge.kernels.scratch import reserve_canvas
 from ffcv_bridge.kernels.taps import Filter, find_span
 from ffcv_bridge.kernels.view import is_blank
+
+_WILL_NEED = os.POSIX_FADV_WILLNEED
+_ADVICE_BYTES = 1 << 17  # Linux reads no more than its read-ahead size for one piece of advice.
+_advise = types.ExternalFunction(
+    "posix_fadvise", types.int32(types.int32, types.int64, types.int64, types.int32)
+)
 
 
 @kernel(touches_pixels=True, decoder=int, fast=int, filter=int)
@@ -43,4 +51,14 @@ def gather_rows(out: int, row_size: int, sources: int, sizes: int, count: int) -
         copy_bytes(row, pointer(sources, np.int64)[i], size)
         for position in range(size, row_size):
             pointer(row, np.uint8)[position] = 0
+    return Status.OK
+
+
+def advise_reads(descriptor: int, offsets: int, sizes: int, count: int) -> int:
+    """Have Linux start reading `count` ranges of a file, given as int64 offsets and sizes."""
+    for i in range(count):
+        start = pointer(offsets, np.int64)[i]
+        stop = start + pointer(sizes, np.int64)[i]
+        for offset in range(start, stop, _ADVICE_BYTES):
+            _advise(descriptor, offset, min(stop - offset, _ADVICE_BYTES), _WILL_NEED)
     return Status.OK

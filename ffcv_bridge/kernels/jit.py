@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
-from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile
 from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
 
@@ -37,7 +37,7 @@ def inlined(function: Function) -> Function:
 def _digest_build() -> str:
     digest = hashlib.sha256(repr(cpu_target.target_context.codegen().magic_tuple()).encode())
     digest.update(numba.__version__.encode())
-    for path in sorted(Path(__file__).parent.iterdir()):
+    for path in sorted(Path(__file__).parent.rglob("*")):
         if path.suffix in (".py", ".so"):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
@@ -54,21 +54,39 @@ class _CacheFiles(CompileResultCacheImpl):
         return f"{super().get_filename_base(fullname, abiflags)}-{_digest_build()}"
 
 
+class _CheckedFiles(IndexDataCacheFile):
+    """Ends each file with a checksum. Numba would load damaged machine code, and crash in it."""
+
+    def _dump(self, value: Any) -> bytes:
+        content = super()._dump(value)
+        return content + hashlib.sha256(content).digest()  # `pickle` stops before it.
+
+    def _load_data(self, name: str) -> Any:
+        content = Path(self._data_path(name)).read_bytes()
+        if hashlib.sha256(content[:-32]).digest() != content[-32:]:
+            raise OSError(f"{name} is damaged")
+        return pickle.loads(content)
+
+
 class _Cache(FunctionCache):
     """A cache whose failures cost time and nothing else."""
 
     _impl_class = _CacheFiles
 
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file.__class__ = _CheckedFiles
+
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
             return super().load_overload(signature, context)
-        except (OSError, EOFError, pickle.UnpicklingError):
+        except Exception:  # Unpickling a damaged index can raise anything.
             with contextlib.suppress(OSError):
                 self.flush()
             return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
+        with contextlib.suppress(Exception):
             super().save_overload(signature, result)
 
 
@@ -88,6 +106,15 @@ def compile_function(function: Callable[..., int], *argument_types: Any) -> Any:
         compiled._cache = _Cache(function)
     compiled.compile()
     return compiled
+
+
+@cache
+def compile_dispatcher(function: Callable[..., Any]) -> Any:
+    """`numba.njit` with our cache, for a function that takes arrays."""
+    dispatcher = numba.njit(function)
+    with contextlib.suppress(RuntimeError):
+        dispatcher._cache = _Cache(function)
+    return dispatcher
 
 
 def call_function(function: Callable[..., int], *arguments: int) -> int:

@@ -9,7 +9,7 @@ from ffcv_bridge.kernels.draws import derive
 from ffcv_bridge.kernels.frame import FRAME, Status
 from ffcv_bridge.kernels.intrinsics import address_of, call, pointer
 from ffcv_bridge.kernels.jit import Instruction, call_function
-from ffcv_bridge.kernels.scratch import find_scratch
+from ffcv_bridge.kernels.scratch import find_scratch, trim_scratch
 from ffcv_bridge.kernels.view import reset_axis
 
 _ROW = np.dtype([("kernel", "i8"), ("settings", "i8"), ("salt", "u8")])
@@ -59,3 +59,4 @@ class Program:
 def _run_rows(rows: np.ndarray, frames: np.ndarray) -> None:
     addresses = rows.ctypes.data, len(rows), frames.ctypes.data, len(frames)
     call_function(_execute, *addresses, find_scratch())
+    trim_scratch()

@@ -15,6 +15,7 @@ from ffcv_bridge.kernels.jit import helper
 KEPT, REGISTERS, BETWEEN_PASSES, STRIPS, TAPS_Y, TAPS_X, _SLOTS = range(2, 9)
 
 _LINE = 64
+_LARGEST_KEPT_BYTES = 32 << 20
 _malloc = types.ExternalFunction("malloc", types.int64(types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
 _thread = threading.local()
@@ -25,13 +26,20 @@ def find_scratch() -> int:
     if not hasattr(_thread, "view"):
         table = np.zeros((_SLOTS, 2), np.int64)
         _thread.view = table.view()
-        weakref.finalize(_thread.view, _release, table).atexit = False
+        weakref.finalize(_thread.view, _release, table, 0).atexit = False
     return _thread.view.ctypes.data
 
 
-def _release(table: np.ndarray) -> None:
-    for address in table[:, 0].tolist():
-        ctypes.CDLL(None).free(ctypes.c_void_p(address))
+def trim_scratch() -> None:
+    """Free the calling thread's large slots, so that one huge image does not cost for ever."""
+    _release(_thread.view, _LARGEST_KEPT_BYTES)
+
+
+def _release(table: np.ndarray, largest_kept: int) -> None:
+    for slot, (address, capacity) in enumerate(table.tolist()):
+        if capacity > largest_kept:
+            table[slot] = 0
+            ctypes.CDLL(None).free(ctypes.c_void_p(address))
 
 
 @helper

@@ -14,6 +14,7 @@ from ffcv_bridge.adapters.samples import (
     Kind,
     Layout,
     find_kind,
+    guess_layout,
     name_dtype,
     to_array,
     to_numpy_dtype,
@@ -234,15 +235,3 @@ class Form:
 
 
 STORED_IMAGE = Form("numpy", "hwc", (0, 0, 3), np.dtype(np.uint8), Home(layout="hwc"))
-
-
-def guess_layout(
-    shape: tuple[int, ...], likely: Layout | None, channels: int | None = None
-) -> Layout | None:
-    """Go by `likely` unless only the other end of `shape` has `channels`, or else 1, 3 or 4."""
-    if len(shape) != 3:
-        return "hwc" if len(shape) == 2 else None
-    first, last = (shape[axis] in ([channels] if channels else PLAIN_MODES) for axis in (0, 2))
-    if first != last:
-        return "chw" if first else "hwc"
-    return likely or "hwc"

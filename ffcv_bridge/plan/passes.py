@@ -24,8 +24,11 @@ def make_schedule(
     specs: Mapping[str, Any], context: Context, resources: Resources
 ) -> tuple[Schedule, Plan]:
     """Plan an epoch, from the transforms as they are now."""
-    forest, steps, outputs = read_and_infer(specs, context)
-    lowered = lower(steps, outputs, context, resources)
+    assert isinstance(context.trials, DatasetTrials)
+    with resources.planning():
+        forest, steps, outputs = read_and_infer(specs, context)
+        lowered = lower(steps, outputs, context, resources)
+    context.trials.forget_large_images()
     stages = synchronize(lowered.units, lowered.outputs)
 
     devices = frozenset(step.form.device for step in steps)
@@ -57,9 +60,13 @@ def make_context(
     batch_size: int,
     candidates: np.ndarray,
     compile: bool,
+    skips_damage: bool = False,
 ) -> Context:
     """Trials will run on the first sound samples among `candidates`."""
     forest = read(specs, storage.fields)
     readers = list(filter(None, map(find_file_reader, forest.nodes)))
-    trials = DatasetTrials(resources, batch_size, storage, list_fields(forest), readers, candidates)
+    fields = list_fields(forest)
+    trials = DatasetTrials(
+        resources, batch_size, storage, fields, readers, candidates, skips_damage
+    )
     return Context(trials, resources.threads.count, compile, storage)

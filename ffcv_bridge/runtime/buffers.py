@@ -1,41 +1,65 @@
 """Memory for batches. A buffer is used again only once nothing refers to it."""
 
+import contextlib
 import ctypes
 import math
 import mmap
 import os
 import threading
 import weakref
-from collections import defaultdict
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ffcv_bridge.errors import explain_os_error
+
 _SMALLEST = 1 << 16
-_MFD_CLOEXEC = 1
+# A block this large is kept only once its size has been asked for a few times in the epoch.
+# Otherwise one huge image would cost its memory for ever.
+_LARGE, _LEAST_REQUESTS = 1 << 26, 3
+_SEGMENT_BYTES = 1 << 28
+_MFD_CLOEXEC, _MADV_REMOVE = 1, 9
+_MEMORY_REMEDY = "A smaller batch_size or batches_ahead needs less."
+
+
+@dataclass(eq=False)
+class Block:
+    """Whole pages of memory, a power of two in size."""
+
+    memory: np.ndarray
+    unpin: Callable[[], None] | None = None  # Set while the block is pinned for a GPU.
+
+    def __post_init__(self) -> None:
+        self.addresses = range(self.memory.ctypes.data, self.memory.ctypes.data + len(self.memory))
 
 
 class Buffers:
     """Lends out blocks of private memory, keeping returned ones so that their pages stay warm.
 
-    Block sizes are powers of two. That wastes only addresses: untouched pages cost nothing.
+    Rounding sizes up wastes only addresses: untouched pages cost nothing.
     """
 
     def __init__(self, most_spare: int) -> None:
         self._most_spare = most_spare  # For each size.
-        self._spare: defaultdict[int, list[Any]] = defaultdict(list)
+        self._spare: defaultdict[int, list[Block]] = defaultdict(list)
+        self._blocks: set[Block] = set()  # Spare or lent out.
+        self._requests: Counter[int] = Counter()
         self._process = os.getpid()
 
     def take_bytes(self, size: int) -> np.ndarray:
         capacity = max(1 << (size - 1).bit_length(), _SMALLEST)
+        self._requests[capacity] += 1
         try:
             block = self._spare[capacity].pop()
         except IndexError:
-            block = self._make_block(capacity)
+            self._blocks.add(block := self._make_block(capacity))
         # Every view, slice and tensor made from the lease keeps this very object alive.
-        lease = np.frombuffer(self._expose(block, capacity), np.uint8, size)
-        weakref.finalize(lease, self._give_back, block, capacity).atexit = False
+        lease = np.frombuffer(block.memory.data, np.uint8, size)
+        weakref.finalize(lease, self._give_back, block).atexit = False
         return lease
 
     def take(self, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -47,77 +71,120 @@ class Buffers:
         lease = self.take_bytes(size)
         return (torch.from_numpy(lease) if is_torch else lease).view(dtype).reshape(shape)
 
+    def find_block(self, address: int) -> Block | None:
+        return next((block for block in self._blocks.copy() if address in block.addresses), None)
+
+    def start_epoch(self) -> None:
+        """Free the large blocks that the last epoch seldom used, and count requests afresh."""
+        for capacity in list(self._spare):
+            if self._is_rare(capacity):
+                self._discard_spare(capacity)
+        self._requests.clear()
+
     def close(self) -> None:
         """Free the spare blocks, and each of the others as it comes back."""
         self._most_spare = 0
-        for capacity, blocks in list(self._spare.items()):
-            while blocks:
-                self._discard(blocks.pop(), capacity)
+        for capacity in list(self._spare):
+            self._discard_spare(capacity)
 
-    def _give_back(self, block: Any, capacity: int) -> None:
+    def _is_rare(self, capacity: int) -> bool:
+        return capacity >= _LARGE and self._requests[capacity] < _LEAST_REQUESTS
+
+    def _give_back(self, block: Block) -> None:
         # The garbage collector may call this on any thread at any time, so it takes no lock.
-        if len(self._spare[capacity]) < self._most_spare:
+        capacity = len(block.memory)
+        if len(self._spare[capacity]) < self._most_spare and not self._is_rare(capacity):
             self._spare[capacity].append(block)
         elif os.getpid() == self._process:  # A forked child must not free its parent's pages.
-            self._discard(block, capacity)
+            self._discard(block)
 
-    def _make_block(self, capacity: int) -> Any:
-        return np.empty(capacity, np.uint8)
+    def _discard_spare(self, capacity: int) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._discard(self._spare[capacity].pop())
 
-    def _expose(self, block: Any, capacity: int) -> memoryview:
-        return memoryview(block)
+    def _make_block(self, capacity: int) -> Block:
+        memory = np.empty(capacity + mmap.PAGESIZE, np.uint8)
+        return Block(memory[-memory.ctypes.data % mmap.PAGESIZE :][:capacity])
 
-    def _discard(self, block: Any, capacity: int) -> None:
-        pass
+    def _discard(self, block: Block) -> None:
+        self._blocks.discard(block)
+        if block.unpin is not None:
+            block.unpin()
+            block.unpin = None
 
 
-def _create_memory_file() -> int:
+def create_memory_file() -> int:
     """`os.memfd_create`, which Pythons built against an old libc lack."""
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"ffcv-bridge", _MFD_CLOEXEC)
     if descriptor < 0:
-        raise OSError(ctypes.get_errno(), "Cannot create the memory that workers share")
+        error = OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise explain_os_error(error, "create the memory that workers share")
     return descriptor
+
+
+class _Segment(NamedTuple):
+    """A mapped part of the memory file."""
+
+    mapping: mmap.mmap
+    offset: int
+    addresses: range
 
 
 class SharedBuffers(Buffers):
     """Lends out blocks of one growing, sparse memory file that workers map too.
 
     The file has no name: it is not limited by the size of /dev/shm, and cannot outlive its users.
-    A block is its offset in the file.
     """
 
     def __init__(self, most_spare: int) -> None:
         super().__init__(most_spare)
-        self.descriptor = _create_memory_file()
+        self.descriptor = create_memory_file()
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self._maps: list[tuple[mmap.mmap, range]] = []  # Each covers the file as it then was.
-        self._cold: defaultdict[int, list[int]] = defaultdict(list)
-        self._used = 0
+        self._segments: list[_Segment] = []
+        self._unused = np.empty(0, np.uint8)  # The rest of the last segment.
+        self._cold: defaultdict[int, list[Block]] = defaultdict(list)
         self._lock = threading.Lock()
 
     def find_offset(self, address: int) -> int | None:
         """Return the place in the file of an address in one of our blocks."""
-        return next((address - span.start for _, span in self._maps if address in span), None)
+        segment = self._find_segment(address)
+        return segment and segment.offset + address - segment.addresses.start
 
-    def _make_block(self, capacity: int) -> int:
+    def _find_segment(self, address: int) -> _Segment | None:
+        return next((each for each in self._segments if address in each.addresses), None)
+
+    def _make_block(self, capacity: int) -> Block:
         with self._lock:
             if self._cold[capacity]:
                 return self._cold[capacity].pop()
-            offset, self._used = self._used, self._used + capacity
-            if not self._maps or self._used > len(self._maps[-1][1]):
-                size = max(4 * self._used, 1 << 30)
-                os.ftruncate(self.descriptor, size)
-                mapping = mmap.mmap(self.descriptor, size)
-                start = np.frombuffer(mapping, np.uint8).ctypes.data
-                self._maps.append((mapping, range(start, start + size)))
-            return offset
+            if len(self._unused) < capacity:
+                self._grow(capacity)
+            memory, self._unused = self._unused[:capacity], self._unused[capacity:]
+            return Block(memory)
 
-    def _find_map(self, end: int) -> mmap.mmap:
-        return next(mapping for mapping, span in self._maps if end <= len(span))
+    def _grow(self, capacity: int) -> None:
+        """Double the file. Under a `ulimit`, add as much as it allows."""
+        offset = sum(len(segment.addresses) for segment in self._segments)
+        size = max(capacity, offset, _SEGMENT_BYTES)
+        while True:
+            try:
+                os.ftruncate(self.descriptor, offset + size)
+                mapping = mmap.mmap(self.descriptor, size, offset=offset)
+                break
+            except OSError as error:
+                if size == capacity:
+                    action = f"grow the memory that workers share to {offset + size:,} bytes"
+                    raise explain_os_error(error, action, _MEMORY_REMEDY) from error
+                size = max(size // 4 // capacity, 1) * capacity
+        self._unused = np.frombuffer(mapping, np.uint8)
+        self._segments.append(_Segment(mapping, offset, Block(self._unused).addresses))
 
-    def _expose(self, block: int, capacity: int) -> memoryview:
-        return memoryview(self._find_map(block + capacity))[block : block + capacity]
-
-    def _discard(self, block: int, capacity: int) -> None:
-        self._find_map(block + capacity).madvise(mmap.MADV_REMOVE, block, capacity)
-        self._cold[capacity].append(block)
+    def _discard(self, block: Block) -> None:
+        super()._discard(block)
+        segment = self._find_segment(block.addresses.start)
+        assert segment is not None
+        start = block.addresses.start - segment.addresses.start
+        with contextlib.suppress(OSError):  # Some sandboxes cannot. The pages are then used again.
+            segment.mapping.madvise(_MADV_REMOVE, start, len(block.memory))
+        self._cold[len(block.memory)].append(block)

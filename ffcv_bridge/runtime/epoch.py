@@ -7,40 +7,31 @@ when the caller takes another, so no thread ever waits for room, and an abandone
 import os
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 from typing import Any, Self
 
 import numpy as np
 
-from ffcv_bridge.dataset.storage import Pages, Storage
+from ffcv_bridge.dataset.pages import Pages
+from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.errors import DataError
 from ffcv_bridge.plan.synchronize import Schedule, Stage
+from ffcv_bridge.resuming import Progress
+from ffcv_bridge.runtime.caller import default_torch_state
 from ffcv_bridge.runtime.job import Job
 from ffcv_bridge.runtime.passage import Passage
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.streams import Streams
 from ffcv_bridge.runtime.threads import join_threads
 
-Batch = tuple[np.ndarray, np.ndarray]  # Its samples, and their keys.
 Lane = SimpleQueue[Passage | None]
 
 
-@dataclass
-class Progress:
-    """How far the caller has got in an epoch."""
-
-    epoch: int
-    position: int = 0  # In the epoch's order.
-    is_finished: bool = False
-
-
 class Epoch(Iterator[tuple[Any, ...]]):
-    """Yields a tuple for each batch of indices and keys.
+    """Yields a tuple for each `batch_size` of the samples in `order`, whose keys are `keys`.
 
     `on_damage` is called, on the caller's thread, for each sample that was left out. Without it a
     damaged sample is an error. `reload` then makes up for the batch that came out short.
@@ -48,54 +39,66 @@ class Epoch(Iterator[tuple[Any, ...]]):
 
     def __init__(
         self,
-        batches: Sequence[Batch],
+        order: np.ndarray,
+        keys: np.ndarray,
         progress: Progress,
         reload: Callable[[np.ndarray, np.ndarray], tuple[Any, np.ndarray]] | None = None,
         *,
+        batch_size: int,
         schedule: Schedule,
         storage: Storage,
         resources: Resources,
         batches_ahead: int,
         on_damage: Callable[[int, DataError], None] | None,
-        owner: object,
     ) -> None:
-        self._owner = owner  # Kept alive, as the threads and workers end with it.
+        self._order, self._keys, self._batch_size = order, keys, batch_size
         self._schedule, self._resources = schedule, resources
         self._progress, self._on_damage, self._reload = progress, on_damage, reload
-        self._waiting = deque(enumerate(batches))
+        self._waiting = iter(range(0, len(order), batch_size))
         self.indices = np.zeros(0, np.int64)  # Of the samples in the last batch returned.
+        self.is_empty = not len(order)
         self._in_flight = 0
         self._is_over = False
         self._stopped: Future[None] = Future()
         self._streams = Streams(schedule.devices)
         # Lane i leads into stage i; the last leads to the caller.
         self._lanes: list[Lane] = [SimpleQueue() for _ in range(len(schedule.stages) + 1)]
-
-        cleanup = ExitStack()
-        self._pages: Pages | None = None
-        if batches:
-            self._pages = cleanup.enter_context(storage.open_pages([each for each, _ in batches]))
         threads = [
             threading.Thread(
                 target=_serve,
-                args=(stage, *self._lanes[number : number + 2], self._streams),
+                args=(stage, *self._lanes[number : number + 2]),
                 name="ffcv-bridge-stage",
                 daemon=True,
             )
             for number, stage in enumerate(schedule.stages)
             if not stage.on_caller
         ]
-        for thread in threads:
-            thread.start()
-        stopping = self._stopped, self._lanes, threads, cleanup, os.getpid()
-        self._stop = weakref.finalize(self, _stop, *stopping)
-        for _ in range(max(batches_ahead, 1)):
-            self._admit()
+        # Ctrl-C can come at any line, so the finalizer is there before anything starts, and
+        # `close` leaves it in place until all has stopped.
+        cleanup = ExitStack()
+        self._stopping = self._stopped, self._lanes, threads, cleanup, os.getpid()
+        self._finalizer = weakref.finalize(self, _stop, *self._stopping)
+        self._pages: Pages | None = None
+        try:
+            pages = storage.open_pages(order, batch_size, schedule.fields, resources.readers)
+            self._pages = cleanup.enter_context(pages)
+            for thread in threads:
+                thread.start()
+            for _ in range(max(batches_ahead, 1)):
+                self._admit()
+        except BaseException:
+            self.close()
+            raise
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> tuple[Any, ...]:
+        if os.getpid() != self._resources.process:
+            raise RuntimeError(
+                "This iterator was made before the process forked, and its threads stayed in the "
+                "parent. Call iter(loader) again in this process."
+            )
         try:
             while self._in_flight and not self._stopped.done():
                 if (batch := self._take()) is not None:
@@ -111,27 +114,30 @@ class Epoch(Iterator[tuple[Any, ...]]):
 
     def close(self) -> None:
         """Stop loading and let go of all batches. Dropping the iterator does the same."""
-        self._stop()
+        if self._finalizer.alive:
+            _stop(*self._stopping)
+            self._finalizer.detach()
         self._pages = None
 
     def _admit(self) -> None:
-        if self._waiting:
-            number, (indices, keys) = self._waiting.popleft()
+        if (start := next(self._waiting, None)) is not None:
+            rows, number = slice(start, start + self._batch_size), start // self._batch_size
+            indices, keys = self._order[rows], self._keys[rows]
             job = Job(indices, keys, self._resources, self._pages, self._stopped)
             skips = self._on_damage is not None
-            self._lanes[0].put(Passage(job, number, self._schedule.fields, skips))
+            self._lanes[0].put(Passage(job, number, self._schedule.fields, skips, self._streams))
             self._in_flight += 1
 
     def _take(self) -> tuple[Any, ...] | None:
         """Return the next batch, or None if all of its samples were left out."""
         for number, stage in enumerate(self._schedule.stages):
             if stage.on_caller and (passage := self._lanes[number].get()):
-                passage.run(stage, self._streams.share)
+                with default_torch_state():
+                    passage.run(stage)
                 self._lanes[number + 1].put(passage)
         if (passage := self._lanes[-1].get()) is None:
             return None
         batch = passage.finish(self._schedule.outputs)
-        self._streams.hand_over(batch)
         self._in_flight -= 1
         self._admit()
         if self._on_damage is not None:
@@ -144,9 +150,9 @@ class Epoch(Iterator[tuple[Any, ...]]):
         return batch
 
 
-def _serve(stage: Stage, inbox: Lane, outbox: Lane, streams: Streams) -> None:
+def _serve(stage: Stage, inbox: Lane, outbox: Lane) -> None:
     while passage := inbox.get():
-        passage.run(stage, streams.use)
+        passage.run(stage)
         outbox.put(passage)
         del passage
 
@@ -160,7 +166,8 @@ def _stop(
 ) -> None:
     if os.getpid() != process:
         return
-    stopped.set_result(None)
+    with suppress(InvalidStateError):  # An earlier call was interrupted.
+        stopped.set_result(None)
     for lane in lanes:
         lane.put(None)
     join_threads(threads)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ffcv_bridge.dataset.storage import Pages
+from ffcv_bridge.dataset.pages import Pages
 from ffcv_bridge.errors import DataError
 from ffcv_bridge.runtime.resources import Resources
 
@@ -33,6 +33,11 @@ class Job:
     serial: int = field(default_factory=_serials.__next__)
     damaged: dict[int, DataError] = field(default_factory=dict)  # By row.
     shared_states: dict[int, Any] = field(default_factory=dict)  # By the id of the operation.
+
+    def start_batch(self, number: int) -> None:
+        """Wait until the batch's samples can be read. `number` is its place in the epoch."""
+        assert self.pages is not None
+        self.resolve(Pending(self.pages.start_batch(number), lambda _: None))
 
     def spread(
         self,

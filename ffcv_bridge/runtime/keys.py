@@ -6,6 +6,8 @@ import numpy as np
 
 from ffcv_bridge.kernels.draws import derive
 
+_CHUNK = 1 << 14  # Temporary arrays of this length stay in the CPU's cache.
+
 
 def hash_name(*parts: object) -> int:
     """Return 64 bits that depend only on `parts`, in any process."""
@@ -15,7 +17,11 @@ def hash_name(*parts: object) -> int:
 def derive_sample_keys(seed: int, epoch: int, order: np.ndarray, repeats: np.ndarray) -> np.ndarray:
     """Return a uint64 key for each entry of an epoch's order."""
     keys = np.full(len(order), hash_name(int(seed), int(epoch)), np.uint64)
-    return derive(derive(keys, order.astype(np.uint64)), repeats.astype(np.uint64))
+    for start in range(0, len(keys), _CHUNK):
+        rows = slice(start, start + _CHUNK)
+        for part in (order, repeats):
+            keys[rows] = derive(keys[rows], part[rows].astype(np.uint64))
+    return keys
 
 
 def derive_step_keys(sample_keys: np.ndarray, salt: int) -> np.ndarray:
@@ -25,7 +31,9 @@ def derive_step_keys(sample_keys: np.ndarray, salt: int) -> np.ndarray:
 def count_repeats(order: np.ndarray) -> np.ndarray:
     """Number the occurrences of each index in `order`."""
     repeats = np.zeros(len(order), np.int64)
-    if np.bincount(order.astype(np.int64)).max(initial=0) > 1:
+    is_listed = np.zeros(int(order.max(initial=0)) + 1, bool)
+    is_listed[order] = True
+    if np.count_nonzero(is_listed) < len(order):
         ranking = np.argsort(order, kind="stable")
         ranked = order[ranking]
         repeats[ranking] = np.arange(len(order)) - np.searchsorted(ranked, ranked)

@@ -18,10 +18,12 @@ import subprocess
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, ClassVar, Self
 
+from ffcv_bridge.locks import make_global_lock
 from ffcv_bridge.runtime.worker import serve
 
 ONE_THREAD = {
@@ -38,10 +40,20 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
 _PR_SET_PDEATHSIG = 1
+# Schedulers send these to every process of a job, so that the program can save a checkpoint. If it
+# does not handle one, it ends, and the workers end with it.
+_JOB_SIGNALS = [
+    int(getattr(signal, f"SIG{name}"))
+    for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "XCPU")
+]
 # The watcher comes before the imports, so that a parent killed during them leaves nothing behind.
-_BOOTSTRAP = """
+# A handler that does nothing, unlike SIG_IGN, does not pass to the programs that a transform runs.
+_BOOTSTRAP = f"""
 import os, signal, sys
 descriptor, parent, *sys.path[:] = sys.argv[1:]
+for number in {_JOB_SIGNALS}:
+    signal.signal(number, lambda *_: None)
+signal.pthread_sigmask(signal.SIG_SETMASK, [])
 signal.signal(signal.SIGALRM, lambda *_: os.getppid() == int(parent) or os._exit(0))
 signal.setitimer(signal.ITIMER_REAL, 0.25, 0.25)
 from ffcv_bridge.runtime.nursery import main
@@ -49,11 +61,21 @@ main(int(descriptor))
 """
 
 
+@contextlib.contextmanager
+def _blocking_job_signals() -> Iterator[None]:
+    """A new process inherits the block, which protects it until it has its handlers."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
 class Nursery:
     """One for the whole process, alive while any loader has workers."""
 
     _current: ClassVar[Any] = None
-    _lock: ClassVar[Any] = threading.RLock()
+    _lock: ClassVar[Any] = make_global_lock()
 
     @classmethod
     def acquire(cls) -> Self:
@@ -70,7 +92,7 @@ class Nursery:
         self._speaker: int | None = None
         ours, theirs = socket.socketpair()
         paths = [os.path.abspath(path) for path in sys.path]
-        with theirs:
+        with theirs, _blocking_job_signals():
             arguments = str(theirs.fileno()), str(self._owner), *paths
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, *arguments],

@@ -1,9 +1,9 @@
 """Takes one batch through the stages, and holds its values and its failure in between."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,26 +11,34 @@ import numpy as np
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import DataError
 from ffcv_bridge.plan.synchronize import Stage
-from ffcv_bridge.runtime.job import Job
+from ffcv_bridge.runtime.job import Job, Pending
 from ffcv_bridge.runtime.slots import map_leaves
+from ffcv_bridge.runtime.streams import Streams
 
 
 class Passage:
     def __init__(
-        self, job: Job, number: int, fields: Sequence[StoredField], skips_damage: bool
+        self,
+        job: Job,
+        number: int,
+        fields: Sequence[StoredField],
+        skips_damage: bool,
+        streams: Streams,
     ) -> None:
         self.wanted = job.indices, job.keys  # Before any sample is left out.
         self.skipped: list[tuple[int, DataError]] = []
         self.values: dict[int, Any] = {}
         self._job, self._number = job, number
         self._fields, self._skips_damage = fields, skips_damage
+        self._streams = streams
+        self._events: dict[int, list[Any]] = {}  # After which each value is ready on its device.
         self._error: BaseException | None = None
 
     @property
     def indices(self) -> np.ndarray:
         return self._job.indices
 
-    def run(self, stage: Stage, scope: Callable[[Any], AbstractContextManager[None]]) -> None:
+    def run(self, stage: Stage) -> None:
         """Do a stage's tasks, or start them where they run elsewhere. Never raises."""
         job = self._job
         if self._error is not None or job.stopped.done():
@@ -39,10 +47,12 @@ class Passage:
             self._settle()
             if stage.reads_file:
                 self._turn_pages()
-            with scope(self.values):
+            with nullcontext() if stage.on_caller else self._streams.use():
                 for placed in stage.tasks if len(job.indices) else ():
-                    inputs = [self.values[value] for value in placed.reads]
-                    self.values[placed.writes] = placed.task.run(job, *inputs)
+                    result = placed.task.run(job, *map(self._read, placed.reads))
+                    self.values[placed.writes] = result
+                    if not isinstance(result, Pending):
+                        self._events[placed.writes] = self._streams.record(result)
                     for value in placed.frees:
                         del self.values[value]
             if stage.reads_file and job.pages is not None and job.pages.are_recycled:
@@ -61,11 +71,14 @@ class Passage:
             return None
         if self._job.stopped.done() or not len(self._job.indices):
             return None
-        return map_leaves(self.values.__getitem__, outputs)
+        return map_leaves(self._read, outputs)
+
+    def _read(self, value: int) -> Any:
+        self._streams.wait(self.values[value], self._events.get(value, []))
+        return self.values[value]
 
     def _turn_pages(self) -> None:
-        if self._job.pages is not None:
-            self._job.pages.start_batch(self._number)
+        self._job.start_batch(self._number)
         for field in self._fields:
             self._job.damaged.update(field.find_damage(self._job.indices))
         self._settle()

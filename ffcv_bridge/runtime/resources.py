@@ -2,11 +2,18 @@
 
 import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from ffcv_bridge.runtime.arrays import ArrayStore
 from ffcv_bridge.runtime.buffers import Buffers, SharedBuffers
+from ffcv_bridge.runtime.caller import default_torch_state
+from ffcv_bridge.runtime.pinning import Uploads
 from ffcv_bridge.runtime.threads import Threads
 from ffcv_bridge.runtime.workers import Workers
+
+_READERS = 12  # Threads that wait for the disk with `os_cache=False`, as in FFCV.
 
 
 class Resources:
@@ -19,19 +26,33 @@ class Resources:
         self._most_spare = 2 * (batches_ahead + 3)  # Two for each batch, the caller's too.
         # Each either runs kernels or waits for one worker, so together they keep `cores` busy.
         self.threads = Threads(cores)
+        self.readers = Threads(_READERS)
         self.buffers = Buffers(self._most_spare)
+        self.uploads = Uploads()
+        self.arrays = ArrayStore()
         self._workers: Workers | None = None
-        self._parts: list[Any] = [self.buffers, self.threads]
+        self._parts: list[Any] = [self.buffers, self.arrays, self.uploads, self.readers]
+        self._parts.append(self.threads)
         self.process = os.getpid()  # A forked child has none of its threads or workers.
         self.close = weakref.finalize(self, _close_parts, self._parts, self.process)
+
+    @contextmanager
+    def planning(self) -> Iterator[None]:
+        """Surrounds the planning of an epoch, which runs on the caller's thread."""
+        try:
+            with default_torch_state():
+                yield
+        finally:
+            self.arrays.finish_plan()
+            self.buffers.start_epoch()
 
     @property
     def workers(self) -> Workers:
         if self._workers is None:
             # From now on every batch is made where workers can read it.
+            shared = SharedBuffers(self._most_spare)
             self.buffers.close()
-            self.buffers = SharedBuffers(self._most_spare)
-            self._workers = Workers(self.threads.count, self.buffers)
+            self.buffers, self._workers = shared, Workers(self.threads.count, shared, self.arrays)
             self._parts += [self.buffers, self._workers]
         return self._workers
 

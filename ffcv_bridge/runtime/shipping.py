@@ -3,18 +3,22 @@
 import io
 import pickle
 import sys
-import threading
 import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 
-from ffcv_bridge.adapters.contents import is_users_module, walk
+from ffcv_bridge.adapters.contents import has_trainer, is_resident, is_users_module, walk
 from ffcv_bridge.adapters.registry import LIBRARIES
+from ffcv_bridge.locks import make_global_lock
+from ffcv_bridge.runtime import arrays
 
 _UNPICKLABLE = (torch.uint16, torch.uint32, torch.uint64)  # torch cannot load such tensors again.
-_registry_lock = threading.Lock()
+_registry_lock = make_global_lock()
 
 
 def list_modules(value: Any) -> set[str]:
@@ -34,7 +38,17 @@ def list_libraries(modules: set[str]) -> list[str]:
     return sorted(name for name in modules if name.partition(".")[0] in LIBRARIES)
 
 
-def pack(value: Any, modules: set[str]) -> bytes:
+@dataclass(frozen=True)
+class Pickled:
+    """A pickle, with what it refers to by number."""
+
+    data: bytes
+    regions: list[arrays.Region]
+    residents: list[Any]
+    shared: list[Any]  # Arrays in shared memory, kept alive while workers may map them.
+
+
+def pack(value: Any, modules: set[str], store: arrays.ArrayStore) -> Pickled:
     """Pickle `value`, with the code and the current globals of the user's among `modules`.
 
     Importing them again in the worker would lose whatever the program has set in them since.
@@ -44,10 +58,79 @@ def pack(value: Any, modules: set[str]) -> bytes:
         for name in added:
             cloudpickle.register_pickle_by_value(sys.modules[name])
         try:
-            return cloudpickle.dumps(value)
+            (pickler := _TransformPickler(file := io.BytesIO(), store)).dump(value)
+            return Pickled(file.getvalue(), pickler.regions, pickler.residents, pickler.shared)
         finally:
             for name in added:
                 cloudpickle.unregister_pickle_by_value(sys.modules[name])
+
+
+def unpack(data: bytes, memories: Sequence[np.ndarray], make_proxy: Callable[[int], Any]) -> Any:
+    """Undo `pack`, given the mapped regions and a way to stand in for each resident."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            if found is _RegionNumber:
+                return memories.__getitem__
+            return make_proxy if found is _ResidentNumber else found
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+class _RegionNumber(int):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _RegionNumber, (int(self),)
+
+
+class _ResidentNumber(int):
+    pass
+
+
+class _TransformPickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, store: arrays.ArrayStore) -> None:
+        super().__init__(file)
+        self._store = store
+        self.regions: list[arrays.Region] = []
+        self.residents: list[Any] = []
+        self.shared: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if arrays.has_flat_memory(value):
+            span = arrays.Span.of_array(value)
+            if (number := self._number(span, value.nbytes)) is not None:
+                return arrays.view_as_array, (number, *arrays.describe_array(value, span))
+        elif type(value) in (torch.TypedStorage, torch.UntypedStorage):
+            return self._reduce_storage(value)
+        elif is_resident(value):
+            self.residents.append(value)
+            return _ResidentNumber, (len(self.residents) - 1,)
+        elif has_trainer(value):
+            return object.__new__, (type(value),), vars(value)
+        return super().reducer_override(value)
+
+    def _reduce_storage(self, value: Any) -> Any:
+        is_typed = type(value) is torch.TypedStorage
+        storage = value._untyped_storage if is_typed else value
+        if storage.device.type == "cpu" and storage.nbytes():
+            number = self._number(arrays.Span.of_storage(storage), storage.nbytes())
+            if number is not None:
+                return _rebuild_storage, (number, value.dtype if is_typed else None)
+        return NotImplemented
+
+    def _number(self, span: arrays.Span, useful_bytes: int) -> _RegionNumber | None:
+        if (region := self._store.locate(span, useful_bytes)) is None:
+            return None
+        self.regions.append(region)
+        self.shared += [span.owner] if region.shares_writes else []
+        return _RegionNumber(len(self.regions) - 1)
+
+
+def _rebuild_storage(memory: np.ndarray, dtype: torch.dtype | None) -> Any:
+    storage = arrays.view_as_storage(memory)
+    if dtype is None:
+        return storage
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 class _ReplyPickler(pickle.Pickler):

@@ -1,13 +1,18 @@
-"""Orders work on CUDA devices between the loader's threads and the caller's."""
+"""Orders work on CUDA devices between the loader's threads and the caller's.
+
+Each task that leaves a result on a device records an event, and whatever reads that result makes
+its own stream wait for the event. No thread waits for a stream, least of all for the training one.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
-from ffcv_bridge.runtime.slots import map_leaves
+from ffcv_bridge.runtime.slots import list_leaves
 
 
 class Streams:
@@ -17,26 +22,30 @@ class Streams:
         self._streams = [_find_stream(each) for each in devices if each.type == "cuda"]
 
     @contextmanager
-    def use(self, values: Any) -> Iterator[None]:
-        """Run a background stage on our streams, beside the training step, and wait for it."""
+    def use(self) -> Iterator[None]:
+        """Put the work of one of the loader's threads on our streams, beside the training step."""
         with ExitStack() as stack:
             for stream in self._streams:
+                # A new thread starts on GPU 0, where entering a stream would open a context.
+                torch.cuda.set_device(stream.device)
                 stack.enter_context(torch.cuda.stream(stream))
-            with self.share(values):
-                yield
+            yield
 
-    @contextmanager
-    def share(self, values: Any) -> Iterator[None]:
-        """Run a stage on the current streams. Afterwards its results are ready for any other."""
-        self.hand_over(values)
-        yield
-        for stream in self._streams:
-            torch.cuda.current_stream(stream.device).synchronize()
+    def record(self, result: Any) -> list[Any]:
+        """Return the events after which a task's result is ready."""
+        if not self._streams or all(map(_is_on_host, list_leaves(result))):
+            return []
+        return [torch.cuda.current_stream(each.device).record_event() for each in self._streams]
 
-    def hand_over(self, values: Any) -> None:
-        """Keep torch from reusing the memory of `values` while the current stream may need it."""
-        if self._streams:
-            map_leaves(_record, values)
+    def wait(self, value: Any, events: list[Any]) -> None:
+        """Make `value` safe to use on the current streams, and keep its memory until they have."""
+        if not events:
+            return
+        for stream, event in zip(self._streams, events, strict=True):
+            torch.cuda.current_stream(stream.device).wait_event(event)
+        for leaf in list_leaves(value):
+            if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
+                leaf.record_stream(torch.cuda.current_stream(leaf.device))
 
 
 @cache
@@ -45,6 +54,6 @@ def _find_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
 
 
-def _record(leaf: Any) -> None:
-    if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
-        leaf.record_stream(torch.cuda.current_stream(leaf.device))
+def _is_on_host(leaf: Any) -> bool:
+    """An object of the user's may hold anything."""
+    return leaf.is_cpu if isinstance(leaf, torch.Tensor) else isinstance(leaf, np.ndarray)

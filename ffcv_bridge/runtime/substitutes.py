@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.errors import DataError
-from ffcv_bridge.runtime.epoch import Batch, Epoch, Progress
+from ffcv_bridge.resuming import Progress
+from ffcv_bridge.runtime.epoch import Epoch
 from ffcv_bridge.runtime.keys import derive_step_keys
 
 
@@ -23,12 +24,12 @@ class Substitutes:
     damaged: Set[int]  # It grows as epochs report to the loader.
     start_epoch: Callable[..., Epoch]
 
-    def replace(self, indices: np.ndarray, keys: np.ndarray) -> Batch:
+    def replace(self, indices: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the samples and keys with none that is known to be damaged."""
-        while not self.damaged.isdisjoint(indices.tolist()):
+        damaged = np.array(list(self.damaged), indices.dtype)
+        while (is_damaged := np.isin(indices, damaged)).any():
             if all(index in self.damaged for index in self.shard):
                 raise DataError("Every sample of this rank is damaged. Write the dataset again.")
-            is_damaged = [index in self.damaged for index in indices.tolist()]
             keys = np.where(is_damaged, derive_step_keys(keys, 1), keys)
             indices = np.where(is_damaged, self.shard[keys % np.uint64(len(self.shard))], indices)
         return indices, keys
@@ -36,7 +37,7 @@ class Substitutes:
     def reload(self, indices: np.ndarray, keys: np.ndarray) -> tuple[Any, np.ndarray]:
         """Load a batch that came out short again. Returns it, and its samples."""
         while True:
-            with closing(self.start_epoch([self.replace(indices, keys)], Progress(0))) as epoch:
+            with closing(self.start_epoch(*self.replace(indices, keys), Progress(0))) as epoch:
                 batch = next(epoch, None)
             if len(epoch.indices) == len(indices):
                 return batch, epoch.indices

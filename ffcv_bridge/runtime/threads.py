@@ -2,15 +2,15 @@
 
 import heapq
 import itertools
-import math
 import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
+
+from ffcv_bridge.runtime.cgroups import read_quota
 
 _PATIENCE_SECONDS = 2.0
 
@@ -18,18 +18,15 @@ _PATIENCE_SECONDS = 2.0
 def count_cores() -> int:
     """The cores that this process may use, by its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0))
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # No cgroup, or a quota of "max".
-        return cores
+    return min(cores, read_quota() or cores)
 
 
 def join_threads(threads: Iterable[threading.Thread]) -> None:
     """Wait for threads that were told to stop. One stuck in the user's code is left behind."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     for thread in threads:
-        if thread is not threading.current_thread():  # The garbage collector runs on any thread.
+        # The garbage collector runs on any thread, and Ctrl-C can keep one from starting.
+        if thread is not threading.current_thread() and thread.is_alive():
             thread.join(max(deadline - time.monotonic(), 0))
 
 
@@ -68,8 +65,7 @@ class Threads:
         with self._lock:
             self._is_closed = True
             threads, self._threads = self._threads, []
-        for _ in threads:
-            self._wake_ups.put(None)
+        self._wake_ups.put(None)
         join_threads(threads)
 
     def _serve(self) -> None:
@@ -77,11 +73,15 @@ class Threads:
             pass
 
     def _serve_one(self) -> bool:
-        self._wake_ups.get()
+        """Wake-ups are only hints, so Ctrl-C between two lines of `submit` loses no work."""
         with self._lock:
+            work = heapq.heappop(self._work) if self._work and not self._is_closed else None
+        if work is None:
+            self._wake_ups.get()
             if self._is_closed:
-                return False
-            _, _, future, function = heapq.heappop(self._work)
+                self._wake_ups.put(None)  # For the next thread.
+            return not self._is_closed
+        _, _, future, function = work
         try:
             future.set_result(function())
         except BaseException as error:

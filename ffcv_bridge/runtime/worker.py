@@ -5,17 +5,26 @@ import mmap
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from typing import Any
 
 import numpy as np
 import torch
 
 from ffcv_bridge.adapters.calls import CallFailed, Chain
-from ffcv_bridge.runtime.shipping import PackedException, pack_reply
+from ffcv_bridge.errors import explain_os_error
+from ffcv_bridge.runtime.arrays import OpenFile, Region, map_regions
+from ffcv_bridge.runtime.remote import Query, Remote
+from ffcv_bridge.runtime.shipping import PackedException, pack_reply, unpack
 from ffcv_bridge.runtime.slots import copy_sample, put, take
+
+QUERY = b"?"  # Starts a message that is no reply. No pickle starts so.
+_query_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -39,9 +48,19 @@ class Surroundings:
 
 
 @dataclass(frozen=True)
+class Load:
+    """A pickled chain. The descriptors of its regions' files follow the request."""
+
+    data: bytes
+    surroundings: Surroundings
+    regions: list[Region]
+    file_count: int
+
+
+@dataclass(frozen=True)
 class Request:
     token: int  # Names the chain.
-    load: tuple[bytes, Surroundings] | None  # The chain, if this worker has not got it yet.
+    load: Load | None  # The chain, if this worker has not got it yet.
     forget: set[int]
     order: Order
 
@@ -59,6 +78,13 @@ Reply = tuple[list[Any], Failure | None]
 
 def fulfil(chain: Chain, order: Order, memory: np.ndarray) -> Reply:
     """Apply `chain` to each sample until one fails. Results are slots in `memory`."""
+    reply = _apply_to_each(chain, order, memory)
+    while any(order.keys) and chain.adopt_new_generators():  # Those draws were not keyed.
+        reply = _apply_to_each(chain, order, memory)
+    return reply
+
+
+def _apply_to_each(chain: Chain, order: Order, memory: np.ndarray) -> Reply:
     results: list[Any] = []
     samples, places = take(order.samples, memory), itertools.pairwise(order.edges)
     for sample, keys, (start, stop) in zip(samples, order.keys, places, strict=True):
@@ -84,9 +110,9 @@ def serve(connection: Connection, descriptor: int) -> None:
             for token in request.forget:
                 chains.pop(token, None)
             if request.load is not None:
-                chains[request.token] = _load(*request.load)
+                chains[request.token] = _load(request.load, connection)
             if (size := os.fstat(descriptor).st_size) > len(memory):
-                memory = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+                memory = _map(descriptor, size)
             chain = chains[request.token]
             results, failure = fulfil(chain, request.order, memory)
             reply = _pack(results, failure)
@@ -109,12 +135,35 @@ def _pack(results: list[Any], failure: Failure | None) -> bytes:
         raise
 
 
-def _load(data: bytes, surroundings: Surroundings) -> Chain:
+def _map(descriptor: int, size: int) -> np.ndarray:
+    try:
+        return np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+    except OSError as error:
+        raise explain_os_error(error, "map the batches in a worker") from error
+
+
+def _ask(connection: Connection, query: Query) -> Any:
+    """The main process is waiting for our reply, and answers meanwhile."""
+    with _query_lock:
+        connection.send_bytes(QUERY + pack_reply(query))
+        value = pickle.loads(connection.recv_bytes())
+    if isinstance(value, PackedException):
+        raise value.unpack()
+    return value
+
+
+def _load(load: Load, connection: Connection) -> Chain:
+    try:
+        files = [OpenFile(recv_handle(connection)) for _ in range(load.file_count)]
+    except Exception:  # The rest of them would be taken for the next request.
+        os._exit(1)
+    memories = map_regions([each._replace(file=files[each.file]) for each in load.regions])
+    surroundings = load.surroundings
     sys.path[:] = surroundings.path
     os.chdir(surroundings.folder)
     os.environ.update(surroundings.environment)
     torch.set_default_dtype(surroundings.default_dtype)
-    chain = Chain(pickle.loads(data))
+    chain = Chain(unpack(load.data, memories, partial(Remote, partial(_ask, connection))))
     torch.set_num_threads(1)
     if opencv := sys.modules.get("cv2"):
         opencv.setNumThreads(1)

@@ -13,16 +13,26 @@ from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
 from pathlib import Path
 
 import torch
 
 from ffcv_bridge.adapters.calls import Call
 from ffcv_bridge.errors import TransformError, describe_exception
+from ffcv_bridge.runtime.arrays import ArrayStore
 from ffcv_bridge.runtime.buffers import SharedBuffers
 from ffcv_bridge.runtime.nursery import ONE_THREAD, Nursery
-from ffcv_bridge.runtime.shipping import list_libraries, list_modules, pack
-from ffcv_bridge.runtime.worker import Failure, Order, Reply, Request, Surroundings
+from ffcv_bridge.runtime.remote import answer
+from ffcv_bridge.runtime.shipping import (
+    PackedException,
+    Pickled,
+    list_libraries,
+    list_modules,
+    pack,
+    pack_reply,
+)
+from ffcv_bridge.runtime.worker import QUERY, Failure, Load, Order, Reply, Request, Surroundings
 
 _GRACE_SECONDS = 1.0
 _tokens = itertools.count()
@@ -40,7 +50,7 @@ class WorkerDied(Exception):
 class Parcel:
     """A chain of calls, pickled as it was at the start of an epoch."""
 
-    data: bytes
+    pickled: Pickled
     surroundings: Surroundings
     libraries: list[str]
     token: int = field(default_factory=_tokens.__next__)
@@ -53,8 +63,30 @@ class _Worker:
     nursery: Nursery
     tokens: set[int] = field(default_factory=set)
 
-    def receive(self, stopped: Future[None] | None) -> bytes:
-        """Wait for its answer, but not long for one that nobody wants: it may be stuck."""
+    def send(self, parcel: Parcel, forget: set[int], order: Order) -> None:
+        load, files = None, {}
+        if parcel.token not in self.tokens:
+            regions = parcel.pickled.regions
+            files = {file: n for n, file in enumerate(dict.fromkeys(it.file for it in regions))}
+            regions = [region._replace(file=files[region.file]) for region in regions]
+            load = Load(parcel.pickled.data, parcel.surroundings, regions, len(files))
+        request = Request(parcel.token, load, forget, order)
+        self.connection.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+        for file in files:
+            send_handle(self.connection, file.descriptor, self.process)
+
+    def receive(self, parcel: Parcel, stopped: Future[None] | None) -> bytes:
+        """Wait for its reply, and answer its queries meanwhile."""
+        while (message := self._receive_message(stopped)).startswith(QUERY):
+            try:
+                value = pack_reply(answer(pickle.loads(message[1:]), parcel.pickled.residents))
+            except Exception as error:
+                value = pack_reply(PackedException(error))
+            self.connection.send_bytes(value)
+        return message
+
+    def _receive_message(self, stopped: Future[None] | None) -> bytes:
+        """It does not wait long for a message that nobody wants, as the worker may be stuck."""
         is_unwanted = False
         while not self.connection.poll(_GRACE_SECONDS):
             if is_unwanted:
@@ -75,8 +107,8 @@ class _Worker:
 class Workers:
     """Up to `count` processes, each started when there is work for it and replaced if it dies."""
 
-    def __init__(self, count: int, buffers: SharedBuffers) -> None:
-        self.buffers = buffers
+    def __init__(self, count: int, buffers: SharedBuffers, arrays: ArrayStore) -> None:
+        self.buffers, self._arrays = buffers, arrays
         self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
         for _ in range(count):
             self._idle.put(None)
@@ -96,10 +128,11 @@ class Workers:
         # A module's globals may hold what cannot be pickled, and then importing it can still work.
         for by_value in (modules, set()):
             try:
-                parcel = Parcel(pack(calls, by_value), surroundings, list_libraries(modules))
+                pickled = pack(calls, by_value, self._arrays)
             except Exception as error:
                 cause = f"it cannot be pickled ({describe_exception(error)})"
                 continue
+            parcel = Parcel(pickled, surroundings, list_libraries(modules))
             self._parcels[parcel.token] = parcel
             if (failure := self._try_loading(parcel)) is None:
                 return parcel
@@ -111,11 +144,9 @@ class Workers:
         worker = self._idle.get()
         try:
             worker = worker or self._start(parcel.libraries)
-            load = None if parcel.token in worker.tokens else (parcel.data, parcel.surroundings)
             forget = {token for token in worker.tokens if token not in self._parcels}
-            request = Request(parcel.token, load, forget, order)
-            worker.connection.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
-            answer = worker.receive(stopped)
+            worker.send(parcel, forget, order)
+            reply = worker.receive(parcel, stopped)
         except BaseException as error:  # Even after Ctrl-C, its answer must never be read.
             code = self._bury(worker) if worker else None
             self._idle.put(None)
@@ -124,7 +155,7 @@ class Workers:
                 raise WorkerDied(_describe_exit(code)) from None
             raise
         try:
-            results, failure = pickle.loads(answer)
+            results, failure = pickle.loads(reply)
             worker.tokens -= forget
             if failure is None or failure.position >= 0:
                 worker.tokens.add(parcel.token)

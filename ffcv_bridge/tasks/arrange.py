@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch.utils.data import default_collate
 
-from ffcv_bridge.adapters.samples import find_kind, name_dtype, to_array, to_tensor
+from ffcv_bridge.adapters.samples import find_kind, guess_layout, name_dtype, to_array, to_tensor
 from ffcv_bridge.errors import TransformError, describe_exception
 from ffcv_bridge.plan.forms import Form
 from ffcv_bridge.runtime.job import Job
@@ -24,31 +24,62 @@ class Arrange:
     site: str
     before: Form
     after: Form
+    casts: bool = False  # Otherwise values keep their type, which `before` may not know.
 
     def run(self, job: Job, batch: Any) -> Any:
         if self.after.home.is_ragged:
-            return list(batch) if self.before.kind is None else list(map(self._detach, batch))
+            return (
+                list(batch) if self.before.kind is None else [self._detach(job, it) for it in batch]
+            )
         if isinstance(batch, list) and not self.before.is_batch:
             batch = self._collate(job, batch)
         if self.before.kind is None:
             return batch
+        self._check(job, batch)
         if self.after.kind == "numpy":
             array = self._move_axes(to_array(batch))
-            if array.dtype == self.after.dtype and array.flags.c_contiguous:
+            dtype = self.after.dtype if self.casts or self.before.is_declared else array.dtype
+            if array.dtype == dtype and array.flags.c_contiguous:
                 return array
-            return _fill(job, job.resources.buffers.take(array.shape, self.after.dtype), array)
+            return _fill(job, job.resources.buffers.take(array.shape, dtype), array)
         return self._arrange_tensor(job, to_tensor(batch))
 
-    def _detach(self, sample: Any) -> torch.Tensor:
+    def _check(self, job: Job, batch: Any) -> None:
+        """`before` describes the first samples. This batch must match where we rely on that."""
+        before, after = self.before, self.after
+        if find_kind(batch) is None:
+            found = f"a {type(batch).__name__}"
+        else:
+            shape, ranks = tuple(batch.shape[1:]), (len(before.shape), len(after.shape))
+            moves_axes = ranks[0] != ranks[1] or {before.layout, after.layout} == {"hwc", "chw"}
+            fits = len(shape) == ranks[0] and (
+                ranks[0] != 3
+                or before.is_declared
+                or guess_layout(shape, before.layout, before.channels) == before.layout
+            )
+            if ranks[0] > ranks[1]:
+                fits = fits and shape[0 if before.layout == "chw" else 2] == 1
+            reinterprets = before.hides_halves and not after.hides_halves
+            has_bits = name_dtype(batch.dtype) == "int16" or not reinterprets
+            if (fits or not moves_axes) and has_bits:
+                return
+            found = f"{name_dtype(batch.dtype)} of shape {shape}"
+        raise TransformError(
+            f"{self.site}: its result for sample {job.indices[0]} is {found}, but for the first "
+            f"samples it was a {before}. Make it return one kind of image, as Decode does if it is "
+            "given a mode."
+        )
+
+    def _detach(self, job: Job, sample: Any) -> torch.Tensor:
         """Copy a few boxes or labels, which would otherwise keep their batch's pixels alive."""
         tensor = to_tensor(sample)
-        dtype = self._find_dtype(tensor)
-        return _send(tensor.to(dtype, copy=True), self.after.device)
+        return self._send(job, tensor.to(self._find_dtype(tensor), copy=True))
 
     def _find_dtype(self, tensor: torch.Tensor) -> torch.dtype:
-        """A custom operation may have declared another type than it returns."""
-        is_kept = name_dtype(self.before.dtype) == name_dtype(self.after.dtype)
-        return tensor.dtype if is_kept else self.after.dtype
+        return self.after.dtype if self.casts else tensor.dtype
+
+    def _send(self, job: Job, tensor: torch.Tensor) -> torch.Tensor:
+        return job.resources.uploads.send(tensor, self.after.device, job.resources.buffers)
 
     def _move_axes(self, batch: Any) -> Any:
         layouts = self.before.layout, self.after.layout
@@ -71,7 +102,7 @@ class Arrange:
         else:
             interleaved = after.home.channels_last and after.layout == "chw"
         memory_format = torch.channels_last if interleaved else torch.contiguous_format
-        tensor = _send(self._move_axes(tensor), after.device)
+        tensor = self._send(job, self._move_axes(tensor))
         if tensor.dtype == dtype and tensor.is_contiguous(memory_format=memory_format):
             return tensor
         if not tensor.is_cpu or tensor.requires_grad:
@@ -114,13 +145,6 @@ class Arrange:
                     "Give them one type and size, with a Resize or a crop after this step for "
                     "images, or use batch_size=1."
                 )
-
-
-def _send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Only a copy from pinned memory overlaps other work. torch keeps that until it is done."""
-    if tensor.is_cpu and device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
 
 
 def _outline(sample: Any) -> str:

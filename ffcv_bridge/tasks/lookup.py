@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ffcv_bridge.runtime.job import Job
+from ffcv_bridge.tasks.python import blame, describe_batch
 
 
 @dataclass(frozen=True)
@@ -13,8 +14,12 @@ class LookUp:
 
     table: torch.Tensor
     channel_axis: int
+    site: str = ""
 
     def run(self, job: Job, batch: torch.Tensor) -> torch.Tensor:
+        if batch.dtype != torch.uint8 or batch.shape[self.channel_axis :][:1] != (3,):
+            error = TypeError(f"it takes uint8 RGB images, not {batch.dtype} of {batch.shape[1:]}")
+            raise blame(self.site, error, describe_batch(job))
         places = batch.movedim(self.channel_axis, 3).int().mul_(3)
         places += torch.arange(3, dtype=torch.int32, device=batch.device)
         values = self.table.flatten().index_select(0, places.flatten())

@@ -2,7 +2,6 @@
 
 import inspect
 import random
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -18,14 +17,15 @@ from numba.core.errors import NumbaError
 from ffcv_bridge.adapters.samples import name_dtype
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import TransformError
+from ffcv_bridge.locks import make_global_lock
 from ffcv_bridge.plan.forms import Form
 from ffcv_bridge.runtime.job import Job
 from ffcv_bridge.runtime.keys import derive_step_keys
 from ffcv_bridge.tasks.python import blame, describe_batch
 
 # One of Numba's threading layers aborts the process when two threads use it at once.
-_parallel_lock = threading.Lock()
-_compiler_lock = threading.RLock()
+_parallel_lock = make_global_lock()
+_compiler_lock = make_global_lock()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from ffcv_bridge.errors import TransformError, describe_exception
 from ffcv_bridge.runtime.buffers import SharedBuffers
 from ffcv_bridge.runtime.job import Job, Pending
 from ffcv_bridge.runtime.keys import derive_step_keys
-from ffcv_bridge.runtime.slots import Slot, count_bytes, map_leaves, put, take
+from ffcv_bridge.runtime.slots import Slot, copy_sample, count_bytes, map_leaves, put, take
 from ffcv_bridge.runtime.worker import Order, Reply, fulfil
 from ffcv_bridge.runtime.workers import Parcel, WorkerDied, Workers
 
@@ -178,7 +178,17 @@ class CallOnBatch:
             if self.salt is None:
                 return self.chain.apply(batch, None)
             with self.chain.leaving_no_trace():
-                return self.chain.apply(batch, derive_step_keys(job.keys[:1], self.salt).tolist())
+                return self._apply(batch, derive_step_keys(job.keys[:1], self.salt).tolist())
         except CallFailed as failed:
             error = failed.__cause__ or failed
         raise blame(self.site, error, describe_batch(job))
+
+    def _apply(self, batch: Any, keys: list[int]) -> Any:
+        """The user's code may make a generator in its first call, which is then made again."""
+        generators = self.chain.generators[0]
+        is_first = not (generators.is_library_code or generators.was_seeded)
+        spare = copy_sample(batch) if is_first else None
+        result = self.chain.apply(batch, keys)
+        if self.chain.adopt_new_generators() and is_first:
+            return self.chain.apply(spare, keys)
+        return result

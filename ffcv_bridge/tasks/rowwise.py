@@ -107,4 +107,15 @@ def declare(frozen: Any, state: Any) -> tuple[Any, Any]:
         raise TypeError("it takes RGB images")
     if np.size(getattr(frozen, "fill", 0)) not in (1, *state.shape[-1:]):
         raise TypeError("its fill must have one value for each channel")
+    if isinstance(frozen, transforms.RandomResizedCrop):
+        _check_crop(frozen, *state.shape[:2])
     return frozen.declare_state_and_memory(state)
+
+
+def _check_crop(crop: Any, height: int, width: int) -> None:
+    """FFCV hands OpenCV an empty crop or result without a check, which aborts the process."""
+    if crop.size < 1:
+        raise ValueError("its size must be at least 1")
+    narrowest, widest = min(crop.ratio), max(crop.ratio)
+    if not (narrowest > 0 and round(width / narrowest) > 0 and round(height * widest) > 0):
+        raise ValueError(f"no crop of {height} x {width} pixels has a ratio within {crop.ratio}")

@@ -11,10 +11,9 @@ import torch
 from ffcv.libffcv import imdecode
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from ffcv_bridge.adapters.samples import NATURAL_LAYOUT, find_kind, to_array
+from ffcv_bridge.adapters.samples import NATURAL_LAYOUT, find_kind, guess_layout, to_array
 from ffcv_bridge.dataset.checks import JPEG, MAX_PIXELS, RAW
 from ffcv_bridge.dataset.files import decode_jpeg
-from ffcv_bridge.plan.forms import guess_layout
 
 _DEFAULT_QUALITY = 90
 _LONGEST_SIDE = 65_500  # JPEG's limit, and nearly the field's.

@@ -1,7 +1,6 @@
 """Tries a foreign transform on the trial samples, in each form on offer."""
 
 import contextlib
-import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +15,7 @@ from ffcv_bridge.errors import PipelineError, describe_exception
 from ffcv_bridge.plan.forms import CPU, Form
 from ffcv_bridge.plan.infer.draft import Context
 from ffcv_bridge.plan.infer.offers import Offer, list_offers
+from ffcv_bridge.plan.infer.repeats import watch_draws
 from ffcv_bridge.plan.infer.scales import ScaleWatch, watch_masks
 from ffcv_bridge.plan.infer.trials import SAMPLES
 from ffcv_bridge.plan.read.nodes import Node
@@ -31,13 +31,6 @@ class Attempt:
     results: list[Any]  # For the samples that it took.
     error: BaseException | None
     was_made: bool = True
-
-
-def copy_for_trial(transform: Any) -> Any:
-    """So that trial calls leave no mark on a transform that counts, or keeps statistics."""
-    with contextlib.suppress(Exception):
-        return copy.deepcopy(transform)
-    return transform
 
 
 def choose_offer(context: Context, node: Node, before: Form, samples: list[Any]) -> Attempt:
@@ -71,7 +64,7 @@ def choose_offer(context: Context, node: Node, before: Form, samples: list[Any])
 
 def try_offer(context: Context, node: Node, offer: Offer, samples: list[Any]) -> Attempt:
     """Call a copy of the node's transform on each sample, and note the first error."""
-    transform = copy_for_trial(node.transform)
+    transform = context.trials.copy(node.transform)
     chain = Chain([Call(transform, Conversion(), node.options.promise)], offer.form.device)
     convert = Conversion() if offer.is_as_is else offer.conversion
     may_hide_work = len(find_adapter(transform).list_kinds(transform) or ()) != 1
@@ -98,11 +91,12 @@ def try_offer(context: Context, node: Node, offer: Offer, samples: list[Any]) ->
         watch.warn(context, node)
         if offer.form.device == CPU:
             watch_masks(context, node, samples, results)
+            watch_draws(context, node, chain, convert, samples)
     return Attempt(offer, results, error)
 
 
 def keeps_unit_range(
-    node: Node, given: Form, after: Form, batch_shape: tuple[int, ...] = ()
+    context: Context, node: Node, given: Form, after: Form, batch_shape: tuple[int, ...] = ()
 ) -> bool:
     """Whether a transform of images in 0..1 returns such images, give or take an overshoot.
 
@@ -114,7 +108,7 @@ def keeps_unit_range(
         return True
     generator = torch.Generator().manual_seed(0)
     probe = torch.rand((*batch_shape, *given.shape), generator=generator) * 0.4 + 0.3
-    chain = Chain([Call(copy_for_trial(node.transform), Conversion())], given.device)
+    chain = Chain([Call(context.trials.copy(node.transform), Conversion())], given.device)
     with chain.leaving_no_trace():
         for number in range(SAMPLES):
             with contextlib.suppress(CallFailed):

@@ -10,12 +10,13 @@ from ffcv.pipeline.graph import INITIAL_STATE
 
 from ffcv_bridge.adapters import descriptions as d
 from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, minimum, trunc
+from ffcv_bridge.adapters.samples import guess_layout
 from ffcv_bridge.adapters.shapes import place_in_middle
 from ffcv_bridge.dataset.files import parse_image, parse_json
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.decode import Decode
-from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.plan.forms import STORED_IMAGE, Form, Home, guess_layout
+from ffcv_bridge.errors import MixedSizesError, PipelineError
+from ffcv_bridge.plan.forms import STORED_IMAGE, Form, Home
 from ffcv_bridge.plan.infer.custom import declare_custom, prepare_custom
 from ffcv_bridge.plan.infer.draft import Draft
 from ffcv_bridge.plan.infer.trials import DatasetTrials
@@ -120,7 +121,7 @@ def _find_only_size(node: Node, stored: StoredField, trials: DatasetTrials) -> t
     height, width = (int(each[trials.indices[0]]) for each in (heights, widths))
     for index in np.flatnonzero((heights != height) | (widths != width)):
         if not trials.find_damage(stored, np.array([index])):
-            raise PipelineError(
+            raise MixedSizesError(
                 f"{node.site} needs images of one size, but there are some of {height} x {width} "
                 f"and some of {heights[index]} x {widths[index]} pixels. Leave the decoder out "
                 "and resize in a later step, or use one of FFCV's crop decoders."

@@ -1,5 +1,6 @@
 """The steps inferred so far, and the conversions that all kinds of step share."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -28,7 +29,14 @@ class Context:
     storage: Storage | None = None
     code: dict[Any, Any] = field(default_factory=dict)  # What custom operations generated.
     disagreements: dict[Any, str | None] = field(default_factory=dict)  # Of checked readings.
-    warned: set[str] = field(default_factory=set)
+    repeated: set[int] = field(default_factory=set)  # Salts of steps whose draws were checked.
+    whole_joints: set[Any] = field(default_factory=set)  # Those that are not taken apart.
+    warned: set[tuple[str, str]] = field(default_factory=set)
+
+    def warn_once(self, node: Node, text: str) -> None:
+        if (node.site, text) not in self.warned:
+            self.warned.add((node.site, text))
+            warnings.warn(f"{node.site}: {text}.", stacklevel=1)
 
 
 class Draft:
@@ -53,10 +61,15 @@ class Draft:
         return self.steps[-1]
 
     def convert(
-        self, source: Step, form: Form, node: Node | None = None, taken_as: Form | None = None
+        self,
+        source: Step,
+        form: Form,
+        node: Node | None = None,
+        taken_as: Form | None = None,
+        casts: bool = False,
     ) -> Step:
         """Add a step that makes `form`: the work of `node`, or else a conversion of our own."""
-        action = Ready(Arrange(source.node.site, taken_as or source.form, form))
+        action = Ready(Arrange(source.node.site, taken_as or source.form, form, casts))
         given = None if node is None else str(source.form)
         return self.add(node or source.node, source, action, form, given=given)
 

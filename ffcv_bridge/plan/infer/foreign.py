@@ -1,17 +1,18 @@
 """Inference for foreign transforms: what to hand them, and what comes back."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from ffcv_bridge.adapters.base import Declined
 from ffcv_bridge.adapters.calls import Call, Promise
-from ffcv_bridge.adapters.descriptions import Reading, is_pointwise
+from ffcv_bridge.adapters.descriptions import UNCHANGED, Pointwise, Reading, is_pointwise
 from ffcv_bridge.adapters.reading import read_transform
 from ffcv_bridge.adapters.registry import find_adapter
-from ffcv_bridge.adapters.samples import NATURAL_LAYOUT
+from ffcv_bridge.adapters.samples import NATURAL_LAYOUT, guess_layout, name_dtype
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.plan.forms import CPU, Form, guess_layout
+from ffcv_bridge.plan.forms import CPU, Form
 from ffcv_bridge.plan.infer.agreement import Disagreement, check_reading
 from ffcv_bridge.plan.infer.attempts import Attempt, choose_offer, keeps_unit_range
 from ffcv_bridge.plan.infer.draft import Draft
@@ -76,7 +77,8 @@ def _infer_each_sample(draft: Draft, node: Node, source: Step) -> Step:
     results = [attempt.results[number % len(attempt.results)] for number in range(SAMPLES)]
     after = before.observe_result(offer.form, results[0])
     was_rescaled = before.is_rescaled or offer.conversion.rescale == "to_unit"
-    if adapter.wants_unit_range and was_rescaled and keeps_unit_range(node, offer.form, after):
+    is_scaled = adapter.wants_unit_range and was_rescaled
+    if is_scaled and keeps_unit_range(draft.context, node, offer.form, after):
         after = replace(after, home=before.home, is_rescaled=True)
 
     may_compile = draft.context.compile and options.compile
@@ -127,4 +129,10 @@ def describe(node: Node, attempt: Attempt) -> Reading:
         raise Declined("wrap() was told its result, so it was not tried")
     if is_pointwise(descriptions) and node.draws:
         raise Declined("it is compiled only where every sample takes it")
+    if descriptions == (UNCHANGED,) and not _keeps_dtype(form, attempt.results[0]):
+        return (Pointwise(),)  # Readers take all that is not uint8 for float32.
     return descriptions
+
+
+def _keeps_dtype(form: Form, result: Any) -> bool:
+    return name_dtype(getattr(result, "dtype", form.dtype)) == name_dtype(form.dtype)

@@ -5,9 +5,16 @@ from typing import Any
 
 import torch
 
-from ffcv_bridge.adapters.registry import find_adapter
-from ffcv_bridge.adapters.samples import KINDS, NATURAL_LAYOUT, PLAIN_MODES, Conversion, Kind
-from ffcv_bridge.plan.forms import CPU, Form, Home, guess_layout
+from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
+from ffcv_bridge.adapters.samples import (
+    KINDS,
+    NATURAL_LAYOUT,
+    PLAIN_MODES,
+    Conversion,
+    Kind,
+    guess_layout,
+)
+from ffcv_bridge.plan.forms import CPU, Form, Home
 from ffcv_bridge.plan.read.nodes import Node
 
 
@@ -22,6 +29,23 @@ class Offer:
 
 
 def list_offers(node: Node, form: Form) -> list[Offer]:
+    return [_mark(node, offer) for offer in _list_unmarked(node, form)]
+
+
+def _mark(node: Node, offer: Offer) -> Offer:
+    """Give a tensor the class that tells a library which of several fields is an image.
+
+    A plain tensor that an earlier member made stays plain, as settings may go by its class. Of
+    several images it cannot, as torchvision would then transform only the first.
+    """
+    is_members_own = offer.is_as_is and node.follows_member and node.joint_images == 1
+    if not node.joint_images or offer.form.kind != "tensor" or is_members_own:
+        return offer
+    cls = find_joint_adapter(node.transform).find_image_class()
+    return Offer(replace(offer.conversion, tensor_class=cls), replace(offer.form, tensor_class=cls))
+
+
+def _list_unmarked(node: Node, form: Form) -> list[Offer]:
     transform, adapter = node.transform, find_adapter(node.transform)
     if form.kind is None:
         return [Offer(Conversion(), form, is_as_is=True)]
@@ -80,6 +104,7 @@ def _rank_kinds(form: Form, known: tuple[Kind, ...] | None) -> list[Kind]:
 def convert_form(form: Form, kind: Kind, wants_unit_range: bool, keeps_axes: bool) -> Offer | None:
     """Return the offer of `form` as `kind`, or None if it cannot be one."""
     rescale: Any = None
+    channels = form.channels if len(form.shape) == 3 else None
     if form.is_rescaled and not (wants_unit_range and kind == "tensor"):
         form, rescale = replace(form, dtype=torch.uint8), "to_levels"
     if kind == "pil":
@@ -87,7 +112,7 @@ def convert_form(form: Form, kind: Kind, wants_unit_range: bool, keeps_axes: boo
             return None
         mode = form.pil_mode or PLAIN_MODES[form.channels]
         converted = replace(form.arrange(Home(layout="hwc")), kind="pil", pil_mode=mode)
-        return Offer(Conversion(kind, form.layout, rescale), converted)
+        return Offer(Conversion(kind, form.layout, rescale, channels=channels), converted)
     try:
         device = form.device if kind == "tensor" else CPU
         converted = form.arrange(Home(kind, None if keeps_axes else NATURAL_LAYOUT[kind], device))
@@ -98,4 +123,4 @@ def convert_form(form: Form, kind: Kind, wants_unit_range: bool, keeps_axes: boo
         if wants_unit_range and form.is_uint8_image:
             converted, rescale = replace(converted, dtype=torch.float32), "to_unit"
     layout = None if keeps_axes else form.layout
-    return Offer(Conversion(kind, layout, rescale, form.tensor_class), converted)
+    return Offer(Conversion(kind, layout, rescale, form.tensor_class, channels=channels), converted)

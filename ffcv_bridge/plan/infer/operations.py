@@ -103,7 +103,7 @@ def _convert(draft: Draft, node: Node, source: Step) -> Step:
         home = replace(home, kind="tensor")
     dtype = (to_torch_dtype if home.kind == "tensor" else to_numpy_dtype)(dtype)
     after = replace(source.form.arrange(home), home=home, dtype=dtype, hides_halves=False)
-    return draft.convert(source, after, node)
+    return draft.convert(source, after, node, casts=True)
 
 
 def _squeeze(draft: Draft, node: Node, source: Step) -> Step:
@@ -120,7 +120,7 @@ def _normalize_on_device(draft: Draft, node: Node, source: Step) -> Step:
     if not (before.is_uint8_image and before.channels == 3):
         raise TypeError("it takes uint8 RGB images")
     table = torch.as_tensor(operation.lookup_table).view(dtype).to(before.device)
-    task = LookUp(table, 1 if before.layout == "chw" else 3)
+    task = LookUp(table, 1 if before.layout == "chw" else 3, node.site)
     return draft.add(node, source, Ready(task), replace(before, dtype=dtype), given=str(before))
 
 

@@ -1,7 +1,6 @@
 """Warns of values that a trial shows to be wrong: scales that do not match, and blended masks."""
 
 import threading
-import warnings
 from contextlib import ExitStack
 from typing import Any
 
@@ -50,7 +49,7 @@ class ScaleWatch(ExitStack):
         for receiver, peak in self._peaks.values():
             slip = _find_slip(receiver, peak)
             if slip is not None:
-                _warn_once(context, node, f"the scales do not match: {_SLIPS[slip]}")
+                context.warn_once(node, f"the scales do not match: {_SLIPS[slip]}")
 
     def _note_inputs(self, module: Any, inputs: tuple[Any, ...]) -> None:
         if inputs:
@@ -73,13 +72,7 @@ def watch_masks(context: Context, node: Node, samples: list[Any], results: list[
             for part in (samples, results)
         )
         if len(after) > len(before) + 1:  # One more may be a fill.
-            _warn_once(context, node, "it blends the classes of a mask. Put it inside the Joint")
-
-
-def _warn_once(context: Context, node: Node, text: str) -> None:
-    if node.site not in context.warned:
-        context.warned.add(node.site)
-        warnings.warn(f"{node.site}: {text}.", stacklevel=1)
+            context.warn_once(node, "it blends the classes of a mask. Put it inside the Joint")
 
 
 def _find_peak(sample: Any, receiver: Any) -> float | None:

@@ -1,6 +1,6 @@
 """Runs steps on a few real samples, to learn what nothing declares."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,17 +8,19 @@ import numpy as np
 import torch
 
 from ffcv_bridge.adapters.samples import find_kind, to_array
-from ffcv_bridge.dataset.storage import Storage, StoredField
+from ffcv_bridge.dataset.storage import SAMPLE_REMEDY, Storage, StoredField
 from ffcv_bridge.errors import DataError, PipelineError, TransformError
 from ffcv_bridge.plan.lower.programs.builder import read_whole_images
+from ffcv_bridge.runtime.copies import copy_for_probing
 from ffcv_bridge.runtime.job import Job, Task
 from ffcv_bridge.runtime.keys import derive_sample_keys
 from ffcv_bridge.runtime.resources import Resources
-from ffcv_bridge.runtime.slots import copy_sample, map_leaves
+from ffcv_bridge.runtime.slots import copy_sample, count_bytes, map_leaves
 from ffcv_bridge.tasks.decoders import ReadFiles
 
 SAMPLES = 4
-_MOST_DAMAGED = 256  # How far to look for sound samples.
+_NEAREST = 256  # How far to look for good samples, unless damage is to be skipped.
+_HUGE_PIXELS, _HUGE_FILE_BYTES = 1 << 22, 1 << 22
 
 
 class Trials:
@@ -41,6 +43,10 @@ class Trials:
 
     def run_once(self, task: Task, sample: Any) -> Any:
         return self._resolve(self._make_job(1), task, [sample])[0]
+
+    def copy(self, transform: Any) -> Any:
+        """So that trial calls leave no mark on a transform that counts, or keeps statistics."""
+        return copy_for_probing(transform, self._resources.arrays)
 
     def _make_job(self, count: int) -> Job:
         indices = np.resize(self.indices, count)
@@ -70,28 +76,47 @@ class DatasetTrials(Trials):
         fields: Sequence[StoredField],
         readers: list[ReadFiles],
         candidates: np.ndarray,
+        skips_damage: bool = False,
     ) -> None:
         super().__init__(resources, batch_size)
-        self._readers = readers
+        self._readers, self._skips_damage = readers, skips_damage
         self._storage, self._fields, self._candidates = storage, fields, candidates
         self._images: dict[str, Any] = {}
 
     @cached_property
     def indices(self) -> np.ndarray:
         sound: list[int] = []
-        errors: list[DataError] = []
-        for start in range(0, min(len(self._candidates), _MOST_DAMAGED), SAMPLES):
-            batch = self._candidates[start : start + SAMPLES]
+        first_error = None
+        for batch in self._list_candidates():
             damaged: dict[int, DataError] = {}
             for field in self._fields:
                 damaged |= self.find_damage(field, batch)
-            errors += damaged.values()
+            first_error = first_error or next(iter(damaged.values()), None)
             sound += np.delete(batch, list(damaged)).tolist()
             if len(sound) >= SAMPLES:
                 break
-        if not sound:
-            raise errors[0]
-        return np.resize(np.array(sound, self._candidates.dtype), SAMPLES)
+        if sound:
+            return np.resize(np.array(sound, self._candidates.dtype), SAMPLES)
+        assert first_error is not None
+        if self._skips_damage:
+            raise DataError(
+                f"All {len(self._candidates):,} samples of this loader are damaged. "
+                f"{str(first_error).removesuffix(SAMPLE_REMEDY)}Write the dataset again."
+            )
+        raise first_error
+
+    def _list_candidates(self) -> Iterator[np.ndarray]:
+        """Huge samples come last, as trials are repeated at each epoch and copy what they get."""
+        near, far = np.split(self._candidates, [_NEAREST])
+        is_huge = np.zeros(len(near), bool)
+        for field in self._fields:
+            if field.holds_images:
+                metadata = field.metadata[near]
+                is_huge |= metadata["height"] * metadata["width"].astype(np.int64) > _HUGE_PIXELS
+            elif field.holds_bytes:
+                is_huge |= field.extents.sizes[near] > _HUGE_FILE_BYTES
+        for part in (near[np.argsort(is_huge, kind="stable")], far)[: 1 + self._skips_damage]:
+            yield from (part[start : start + SAMPLES] for start in range(0, len(part), SAMPLES))
 
     def find_damage(self, field: StoredField, indices: np.ndarray) -> dict[int, DataError]:
         """Return the error of each damaged sample, by its position in `indices`."""
@@ -114,9 +139,15 @@ class DatasetTrials(Trials):
             self._images[field.name] = self.read(read_whole_images(field))
         return self._images[field.name]
 
+    def forget_large_images(self) -> None:
+        """Small ones are kept, which saves decoding them at each epoch."""
+        limit = 3 * _HUGE_PIXELS
+        self._images = {name: it for name, it in self._images.items() if count_bytes(it) < limit}
+
     def _read(self, job: Job, task: Task) -> Any:
-        with self._storage.open_pages([job.indices]) as job.pages:
-            job.pages.start_batch(0)
+        batch, readers = (job.indices, len(job.indices)), self._resources.readers
+        with self._storage.open_pages(*batch, self._fields, readers) as job.pages:
+            job.start_batch(0)
             return self._finish(job, task)
 
 

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 from ffcv_bridge.adapters.calls import Call, Chain
-from ffcv_bridge.adapters.generators import Generators
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import NATURAL_LAYOUT, Conversion, find_kind
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.plan.forms import CPU, Form, Home
-from ffcv_bridge.plan.infer.attempts import copy_for_trial, keeps_unit_range
+from ffcv_bridge.plan.infer.attempts import keeps_unit_range
 from ffcv_bridge.plan.infer.draft import Draft
 from ffcv_bridge.plan.infer.scales import ScaleWatch
 from ffcv_bridge.plan.infer.trials import SAMPLES, make_alike
@@ -29,18 +28,19 @@ def infer_whole_batch(
     rescales = adapter.wants_unit_range and before.is_uint8_image
     conversion = Conversion("tensor", None, "to_unit") if rescales else Conversion()
 
-    transform = copy_for_trial(node.transform)
-    generators = Generators(transform, before.device)
-    trial = CallOnBatch(node.site, Chain([Call(transform, conversion)]), None)
-    with generators.preserved(), ScaleWatch(transform) as watch:
+    transform = context.trials.copy(node.transform)
+    chain = Chain([Call(transform, conversion)], before.device)
+    trial, (generators,) = CallOnBatch(node.site, chain, None), chain.generators
+    with chain.leaving_no_trace(), ScaleWatch(transform) as watch:
         states = generators.read_states()
         result = context.trials.run(trial, make_alike(source.trial), in_full=not takes_any_count)
-        draws = generators.have_moved(states)
+        # Code that names a draw may make it only for some batches.
+        draws = generators.have_moved(states) or generators.names_a_draw or generators.adopt_new()
     watch.warn(context, node)
 
     calls = [Call(adapter.isolate(node.transform), conversion)]
     after = _observe(node, before, result)
-    if rescales and keeps_unit_range(node, before, after, (SAMPLES,)):
+    if rescales and keeps_unit_range(context, node, before, after, (SAMPLES,)):
         calls.append(
             Call(torch.nn.Identity(), Conversion("tensor", None, "to_levels"), draws=False)
         )

@@ -58,6 +58,7 @@ class Node:
     draws: tuple[Draw, ...] = ()  # What a sample must draw to reach a member of a choice,
     member: tuple[int, ...] = ()  # and that member's place in it.
     origin: tuple[Any, ...] = ()  # Stands for field and position where fields share their draws.
+    joint_images: int = 0  # How many images its Joint has, if that has several fields.
 
     @property
     def name(self) -> str:

@@ -13,7 +13,6 @@ from ffcv_bridge.adapters.samples import Conversion
 from ffcv_bridge.adapters.targets import Role
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.plan.forms import Form, Home
-from ffcv_bridge.plan.infer.attempts import copy_for_trial
 from ffcv_bridge.plan.infer.draft import Draft
 from ffcv_bridge.plan.infer.joint.together import Strand
 from ffcv_bridge.plan.infer.trials import make_alike
@@ -46,7 +45,7 @@ def infer_mixer(draft: Draft, strands: list[Strand]) -> None:
         chain = Chain([Call(Mixing(transform), Conversion())], before.device)
         return CallOnBatch(node.site, chain, node.salt)
 
-    trial = make_task(copy_for_trial(node.transform))
+    trial = make_task(draft.context.trials.copy(node.transform))
     results = draft.context.trials.run(trial, make_alike(images.trial), labels.trial, in_full=True)
     task = make_task(find_adapter(node.transform).isolate(node.transform))
     action = Ready(task, "caller", "it mixes the samples of a batch")

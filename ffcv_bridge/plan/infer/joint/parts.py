@@ -1,16 +1,17 @@
 """Takes a `Joint`'s transform apart, and sends each part only the fields that it may change."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Set
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ffcv_bridge.adapters.base import Declined, Given, copy_with
+from ffcv_bridge.adapters.base import Declined, Given, copy_with, name_transform
 from ffcv_bridge.adapters.reading import list_changed, read_transform
 from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
 from ffcv_bridge.adapters.targets import EVERYTHING, LISTS, POINTS, Role
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.plan.infer.draft import Draft
+from ffcv_bridge.plan.infer.draft import Context, Draft
 from ffcv_bridge.plan.infer.foreign import infer_foreign
 from ffcv_bridge.plan.infer.joint.mixing import infer_mixer, is_mixer
 from ffcv_bridge.plan.infer.joint.sizes import match_sizes
@@ -21,20 +22,85 @@ from ffcv_bridge.plan.steps import Step
 
 Part = tuple[Any, Options, frozenset[Role]]  # With the roles that it is handed.
 
+# After these, torchvision v2 called whole would pass over all fields, or all images, but the first.
+_UNMARK_ALL, _UNMARK_IMAGES = {"ToPureTensor"}, {"PILToTensor", "ToTensor"}
+
 
 def infer_joint(draft: Draft, sources: dict[Node, Step]) -> dict[Node, Step]:
     """Return the step that makes the result of each member, given those that make the inputs."""
     members = sorted(sources, key=lambda member: member.transform.role != "image")
     strands = [Strand(member, member.transform.role, sources[member]) for member in members]
     _check_roles(strands)
-    leader, roles = members[0], {strand.role for strand in strands}
     match_sizes(draft, strands)
-    may_compile = draft.context.compile and all(member.options.compile for member in members)
-    parts = _list_parts(leader.transform.joint.transform, roles, Options(compile=may_compile))
+    attempt = _choose_attempt(draft.context, strands)
+    draft.steps += attempt.steps
+    return {member: each.step for member, each in zip(members, attempt.strands, strict=True)}
+
+
+class _Attempt(NamedTuple):
+    """The steps for one way of taking the transform apart, and the strands after them."""
+
+    steps: list[Step]
+    strands: list[Strand]
+
+    @property
+    def types(self) -> list[Any]:
+        forms = [strand.step.form.settle_at_home() for strand in self.strands]
+        return [(form.kind, form.dtype, form.layout, len(form.shape)) for form in forms]
+
+
+def _choose_attempt(context: Context, strands: list[Strand]) -> _Attempt:
+    """Take a composition apart or call it whole, so that `compile` changes no result's type.
+
+    Between the parts we convert images as each needs. A library that is called whole does not, but
+    it may get another kind of image to begin with. With `compile=False` it is called whole wherever
+    that comes to the same.
+    """
+    leader, roles = strands[0].node, {strand.role for strand in strands}
+    may_compile = context.compile and all(each.node.options.compile for each in strands)
+    transform, options = unwrap(leader.transform.joint.transform, Options(compile=may_compile))
+    options = replace(options, per_sample=True)
+    parts, whole = _list_parts(transform, roles, options), [(transform, options, EVERYTHING)]
+    if len(parts) == 1 or ("labels" in roles and not roles & POINTS):
+        return _attempt(context, strands, parts)
+    names = [name_transform(part) for part, _, _ in parts]
+    key = leader.salt, options.compile, *names
+    if key in context.whole_joints:
+        return _attempt(context, strands, whole)
+    split = None
+    try:
+        split = _attempt(context, strands, parts)
+    except PipelineError as error:
+        failure = error
+    has_twins = sum(strand.role == "image" for strand in strands) > 1
+    loses_marks = not (_UNMARK_ALL | (_UNMARK_IMAGES if has_twins else set())).isdisjoint(
+        names[:-1]
+    )
+    if split and (options.compile or loses_marks):
+        return split
+    with contextlib.suppress(PipelineError):
+        together = _attempt(context, strands, whole)
+        if split is None or split.types == together.types:
+            context.whole_joints.add(key)
+            return together
+    if split is None:
+        raise failure
+    return split
+
+
+def _attempt(context: Context, strands: list[Strand], parts: list[Part]) -> _Attempt:
+    draft, strands = Draft(context), [replace(strand) for strand in strands]
+    _infer_parts(draft, strands, parts)
+    return _Attempt(draft.steps, strands)
+
+
+def _infer_parts(draft: Draft, strands: list[Strand], parts: list[Part]) -> None:
+    salt, roles = strands[0].node.salt, {strand.role for strand in strands}
+    images = sum(strand.role == "image" for strand in strands) * (len(strands) > 1)
     for number, (transform, options, handed) in enumerate(parts):
         for strand in strands:
-            node = replace(strand.node, transform=transform, options=options)
-            strand.node = replace(node, follows_member=number > 0, origin=(leader.salt, number))
+            node = replace(strand.node, transform=transform, options=options, joint_images=images)
+            strand.node = replace(node, follows_member=number > 0, origin=(salt, number))
         if is_mixer(transform, roles):
             infer_mixer(draft, strands)
             continue
@@ -45,7 +111,6 @@ def infer_joint(draft: Draft, sources: dict[Node, Step]) -> dict[Node, Step]:
             infer_together(draft, involved)
         else:
             first.step = infer_foreign(draft, first.node, first.step)
-    return {member: strand.step for member, strand in zip(members, strands, strict=True)}
 
 
 def _check_roles(strands: list[Strand]) -> None:
@@ -64,12 +129,8 @@ def _check_roles(strands: list[Strand]) -> None:
 
 
 def _list_parts(transform: Any, roles: Set[Role], options: Options) -> list[Part]:
-    transform, options = unwrap(transform, options)
-    options = replace(options, per_sample=True)
     if roles & POINTS:
         return _peel(transform, options)
-    if not options.compile and "labels" not in roles:
-        return [(transform, options, EVERYTHING)]
     return [(part, own, list_changed(part)) for part, own, _ in take_apart(transform, options)]
 
 
@@ -79,7 +140,7 @@ def _peel(transform: Any, options: Options) -> list[Part]:
     The others stay one composition, as that is what keeps track of the boxes' format and areas.
     """
     members = list(find_adapter(transform).split_with_points(transform) or ())
-    if not (options.compile and members and hasattr(transform, "transforms")):
+    if not (members and hasattr(transform, "transforms")):
         return [(transform, options, EVERYTHING)]
     staying = [place for place, member in enumerate(members) if not _comes_off(member)] or [0]
     start, stop = staying[0], staying[-1] + 1

@@ -103,15 +103,7 @@ def _list_offers(strand: Strand) -> list[Offer]:
     if strand.role == "mask":
         offer = convert_form(form, adapter.mask_kind or "numpy", False, False)
         return [replace(offer, form=replace(offer.form, is_mask=True))] * SAMPLES if offer else []
-
-    def mark(offer: Offer) -> Offer:
-        if offer.form.kind != "tensor":
-            return offer
-        cls = adapter.find_image_class()
-        conversion = replace(offer.conversion, tensor_class=cls)
-        return Offer(conversion, replace(offer.form, tensor_class=cls))
-
-    return list(map(mark, list_offers(strand.node, form)))
+    return list_offers(strand.node, form)
 
 
 def _make_seat(strand: Strand, offer: Offer) -> Seat:

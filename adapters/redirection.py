@@ -1,0 +1,121 @@
+"""Makes a library draw from other generators than the global ones, on one thread.
+
+The training program may be drawing from the global generators on another thread, so they cannot be
+borrowed and put back. torch offers a function mode for this. For Python and NumPy, the names
+`random` and `np` in the library's modules are replaced meanwhile, by proxies that other threads
+see through.
+"""
+
+import random
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ffcv_bridge.locks import make_global_lock
+
+# torch's functions and methods that draw, and take `generator=`.
+TORCH_DRAWS = frozenset(
+    {
+        *("_sample_dirichlet", "_standard_gamma", "bernoulli", "bernoulli_", "binomial"),
+        *("cauchy_", "exponential_", "geometric_", "log_normal_", "multinomial", "normal"),
+        *("normal_", "poisson", "rand", "randint", "randn", "random_", "randperm", "uniform_"),
+    }
+)
+_FILLS = {"rand_like": "uniform_", "randn_like": "normal_"}  # These take none before torch 2.10.
+_REAL = {"random": random, "np": np}
+
+_lock = make_global_lock()
+_users: Counter[str] = Counter()  # By module.
+_thread = threading.local()
+
+
+class RedirectTorch(TorchFunctionMode):
+    """Passes `find_generator(device)` to each draw that would use a default generator."""
+
+    def __init__(self, find_generator: Callable[[torch.device], torch.Generator | None]) -> None:
+        super().__init__()
+        self._find_generator = find_generator
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        name, keywords = getattr(function, "__name__", None), dict(keywords or {})
+        if name not in TORCH_DRAWS and name not in _FILLS:
+            return function(*arguments, **keywords)
+        generator = keywords.pop("generator", None)
+        if generator is None or generator is torch.default_generator:
+            tensors = [it for it in (*arguments, *keywords.values()) if torch.is_tensor(it)]
+            own = tensors[0].device if tensors else torch.get_default_device()
+            generator = self._find_generator(torch.device(keywords.get("device") or own))
+        if name in _FILLS:
+            empty = torch.empty_like(*arguments, **keywords)
+            return getattr(empty, _FILLS[name])(generator=generator)
+        return function(*arguments, **keywords, generator=generator)
+
+
+class _Overlay:
+    """Has the attributes of `top`, and else those of `base`."""
+
+    def __init__(self, top: Any, base: Any) -> None:
+        self._top, self._base = top, base
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._top if hasattr(self._top, name) else self._base, name)
+
+
+class _Proxy:
+    """Stands for the global `name` of `module`."""
+
+    def __init__(self, module: str, name: str) -> None:
+        self._module, self._name = module, name
+
+    def __getattr__(self, attribute: str) -> Any:
+        targets = getattr(_thread, "targets", {}).get(self._module, _REAL)
+        return getattr(targets[self._name], attribute)
+
+
+@contextmanager
+def redirecting(packages: Iterable[str], python: Any, numpy: Any) -> Iterator[None]:
+    """Make the modules in `packages` take `python` for `random`, and `numpy` for `np.random`."""
+    modules = _list_modules(tuple(packages), len(sys.modules))
+    overlay = SimpleNamespace(random=_Overlay(numpy, np.random))
+    targets = {"random": _Overlay(python, random), "np": _Overlay(overlay, np)}
+    earlier = getattr(_thread, "targets", {})
+    try:
+        _thread.targets = earlier | dict.fromkeys(modules, targets)
+        _count_users(modules, 1)
+        yield
+    finally:
+        _thread.targets = earlier
+        _count_users(modules, -1)
+
+
+def _count_users(modules: list[str], change: int) -> None:
+    """A module holds proxies while any thread redirects it."""
+    with _lock:
+        for module in modules:
+            _users[module] = max(_users[module] + change, 0)
+            names = vars(sys.modules[module])
+            for name in _list_names(names):
+                names[name] = _Proxy(module, name) if _users[module] else _REAL[name]
+
+
+@lru_cache(maxsize=16)
+def _list_modules(packages: tuple[str, ...], imported: int) -> list[str]:
+    """`imported` counts all modules, so that a new import renews the cache."""
+    prefixes = tuple(f"{package}." for package in packages)
+    modules = [it for it in sys.modules.copy().items() if f"{it[0]}.".startswith(prefixes)]
+    return [name for name, module in modules if _list_names(getattr(module, "__dict__", {}))]
+
+
+def _list_names(names: dict[str, Any]) -> list[str]:
+    return [it for it in _REAL if names.get(it) is _REAL[it] or type(names.get(it)) is _Proxy]

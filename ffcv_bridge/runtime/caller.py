@@ -1,0 +1,42 @@
+"""Makes the caller's thread behave like one of the loader's own, while our work runs on it.
+
+torch keeps autocast, inference mode and the default device for each thread. A training loop may
+have set any of them around `iter()` or `next()`, and a batch must not depend on that.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+
+import torch
+
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
+
+
+@contextmanager
+def default_torch_state() -> Iterator[None]:
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())  # Leaving inference mode turns gradients on.
+        for device_type in ("cpu", "cuda") if torch._C._is_any_autocast_enabled() else ():
+            if device_type == "cpu" or torch.cuda.is_available():
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        # The thread that forked still counts on OpenMP's threads, which the child does not have.
+        if _is_fork(os.getpid()) and (threads := torch.get_num_threads()) > 1:
+            torch.set_num_threads(1)
+            stack.callback(torch.set_num_threads, threads)
+        yield
+
+
+@cache
+def _is_fork(process: int) -> bool:
+    try:
+        flags = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[6]
+    except OSError:
+        return False
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)

@@ -1,0 +1,67 @@
+"""Copies batches to a GPU straight from the buffers that kernels and workers wrote them to.
+
+Only a copy from pinned memory overlaps other work. So a block is pinned the first time that a batch
+is sent from it, and stays pinned while it is used again and again.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ffcv_bridge.runtime.buffers import Block, Buffers
+
+_WORTH_PINNING = 1 << 20  # Bytes. Less is quick to copy to torch's own pinned memory.
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.
+
+
+class Uploads:
+    """Starts copies to devices, and keeps each source alive until its copy has finished."""
+
+    def __init__(self) -> None:
+        self._running: list[tuple[Any, torch.Tensor]] = []  # Each source, after its copy's event.
+        self._can_pin = True
+        self._lock = threading.Lock()
+
+    def send(self, tensor: torch.Tensor, device: torch.device, buffers: Buffers) -> torch.Tensor:
+        if not (tensor.is_cpu and device.type == "cuda"):
+            return tensor.to(device)
+        block = buffers.find_block(tensor.data_ptr()) if tensor.nbytes >= _WORTH_PINNING else None
+        if block is None or not self._pin(block, device):
+            return tensor.pin_memory().to(device, non_blocking=True)  # torch keeps that alive.
+        result = tensor.to(device, non_blocking=True)
+        event = torch.cuda.current_stream(device).record_event()
+        with self._lock:
+            self._running = [each for each in self._running if not each[0].query()]
+            self._running.append((event, tensor))
+        return result
+
+    def close(self) -> None:
+        while self._running:
+            self._running[-1][0].synchronize()
+            self._running.pop()
+
+    def _pin(self, block: Block, device: torch.device) -> bool:
+        with self._lock:
+            if block.unpin is None and self._can_pin:
+                block.unpin = _register(block.addresses, device)
+                self._can_pin = block.unpin is not None
+        return block.unpin is not None
+
+
+def _register(addresses: range, device: torch.device) -> Callable[[], None] | None:
+    """Pin memory. Returns the function that undoes it, or None where the system refuses."""
+    runtime: Any = torch.cuda.cudart()
+
+    def unregister() -> None:
+        with torch.cuda.device(device):  # Any thread may call this, and its device may be another.
+            runtime.cudaHostUnregister(addresses.start)
+
+    with torch.cuda.device(device):
+        if int(runtime.cudaHostRegister(addresses.start, len(addresses), _PORTABLE)) == 0:
+            return unregister
+        with contextlib.suppress(RuntimeError):  # The next kernel would report CUDA's last error.
+            torch.ones(1, device=device)
+    return None
