@@ -9,7 +9,7 @@ _MODES = (None, "1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "YCbCr", "HSV", "I",
 
 @dataclass(frozen=True, eq=False)
 class Decode:
-    """The first step of a `BytesField` that holds JPEG, PNG, WebP or TIFF files of any size.
+    """The first step of a `BytesField` that holds image files of any size, in Pillow's formats.
 
     Args:
         mode: A Pillow mode to convert each image to, such as `"RGB"` or `"L"`. By default values

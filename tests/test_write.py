@@ -180,12 +180,12 @@ def test_sixteen_bits_are_scaled_and_stray_bytes_do_no_harm(tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b"<html>", JPEG[:-500], JPEG[:900] + bytes(600) + JPEG[1500:], None],
-    ids=range(5),
+    [b"", b"<html>", JPEG[:-500], JPEG[:900] + bytes(600) + JPEG[1500:]],
+    ids=range(4),
 )
 def test_an_unreadable_image_stops_the_run_or_is_counted(folder, tmp_path, content):
     bad, path = folder / "cats/bad.jpg", save(tmp_path / "out/out.beton", b"older")
-    bad.symlink_to("nowhere") if content is None else save(bad, content)
+    save(bad, content)
 
     with pytest.raises(DataError, match=r"cats/bad\.jpg cannot be read"):
         write(folder, path)

@@ -78,7 +78,8 @@ def write(
     )
     print(f"Wrote {written.samples:,} images to {out} ({out.stat().st_size / 1e6:,.1f} MB).")
     print(
-        f"JPEGs kept as they were: {written.kept:,}. Unreadable, and left out: {written.skipped:,}."
+        f"JPEGs kept as they were: {written.kept:,}. Cleaned of stray bytes: {written.cleaned:,}. "
+        f"Unreadable, and left out: {written.skipped:,}."
     )
     print(
         f"{describe_classes(written.classes or [])}. They are listed in {find_classes_file(out)}."

@@ -9,8 +9,10 @@
 #include <stdint.h>
 #include <stdio.h>
 
-#include <jerror.h>
 #include <jpeglib.h>
+
+/* After jpeglib.h: the message codes depend on the JPEG_LIB_VERSION that it defines. */
+#include <jerror.h>
 
 #ifndef LIBJPEG_TURBO_VERSION
 #error "libjpeg-turbo is required: plain libjpeg cannot decode part of an image"
@@ -35,7 +37,11 @@ typedef struct {
 static void fail(j_common_ptr jpeg) {
     Errors *errors = (Errors *)jpeg->err;
     char text[JMSG_LENGTH_MAX];
-    errors->base.format_message(jpeg, text);
+    if (errors->base.msg_code == JWRN_EXTRANEOUS_DATA)
+        snprintf(text, sizeof text,
+                 "Corrupt JPEG data, or stray bytes, which `ffcv-bridge write` removes from image files");
+    else
+        errors->base.format_message(jpeg, text);
     snprintf(errors->message, MESSAGE_SIZE, "%.*s", MESSAGE_SIZE - 1, text);
     longjmp(errors->escape, 1);
 }
@@ -58,13 +64,23 @@ static void read_rows(j_decompress_ptr jpeg, uint8_t *out, int64_t stride, JDIME
     }
 }
 
+static void discard_rows(j_decompress_ptr jpeg, JDIMENSION stop) {
+    JSAMPARRAY row =
+        jpeg->mem->alloc_sarray((j_common_ptr)jpeg, JPOOL_IMAGE, 3 * jpeg->image_width, 1);
+    while (jpeg->output_scanline < stop) jpeg_read_scanlines(jpeg, row, 1);
+}
+
+/* libjpeg-turbo 3 decodes lossless JPEGs, but cannot crop or skip in them. */
+static int is_lossless(j_decompress_ptr jpeg) {
+    return !jpeg->progressive_mode && jpeg->Ss > 0 && jpeg->Se == 0;
+}
+
 static void read_to_end(j_decompress_ptr jpeg) {
     if (jpeg->output_scanline < jpeg->output_height) {
         /* A skip to the very end would not decode what it passes, so the last row is read. */
-        JSAMPARRAY row =
-            jpeg->mem->alloc_sarray((j_common_ptr)jpeg, JPOOL_IMAGE, 3 * jpeg->image_width, 1);
-        jpeg_skip_scanlines(jpeg, jpeg->output_height - 1 - jpeg->output_scanline);
-        jpeg_read_scanlines(jpeg, row, 1);
+        if (!is_lossless(jpeg))
+            jpeg_skip_scanlines(jpeg, jpeg->output_height - 1 - jpeg->output_scanline);
+        discard_rows(jpeg, jpeg->output_height);
     }
     jpeg_finish_decompress(jpeg);
 }
@@ -101,8 +117,13 @@ static int64_t decode(const uint8_t *data, int64_t size, int64_t height, int64_t
         jpeg.out_color_space = JCS_RGB;
         jpeg.dct_method = flags & FAST_DCT ? JDCT_IFAST : JDCT_ISLOW;
         jpeg_start_decompress(&jpeg);
-        if (count < width) jpeg_crop_scanline(&jpeg, &first, &count);
-        if (top > 0) jpeg_skip_scanlines(&jpeg, top);
+        if (is_lossless(&jpeg)) {
+            first = 0;
+            discard_rows(&jpeg, top);
+        } else {
+            if (count < width) jpeg_crop_scanline(&jpeg, &first, &count);
+            if (top > 0) jpeg_skip_scanlines(&jpeg, top);
+        }
         read_rows(&jpeg, out, 3 * width, bottom);
         if (flags & VERIFY) read_to_end(&jpeg);
     }

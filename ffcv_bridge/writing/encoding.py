@@ -1,7 +1,8 @@
 """Makes the bytes that an `RGBImageField` holds of a file, a PIL image, an array or a tensor."""
 
+import contextlib
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 from ffcv.libffcv import imdecode
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
 from ffcv_bridge.adapters.samples import NATURAL_LAYOUT, find_kind, guess_layout, to_array
 from ffcv_bridge.dataset.checks import JPEG, MAX_PIXELS, RAW
-from ffcv_bridge.dataset.files import decode_jpeg
+from ffcv_bridge.dataset.images import (
+    JPEG_FORMATS,
+    has_deep_colour,
+    open_image,
+    restore_sixteen_bits,
+)
+from ffcv_bridge.dataset.jpeg import decode_jpeg
+from ffcv_bridge.dataset.jpeg_markers import read_frame_header
+from ffcv_bridge.dataset.stray_bytes import remove_stray_bytes
 
 _DEFAULT_QUALITY = 90
 _LONGEST_SIDE = 65_500  # JPEG's limit, and nearly the field's.
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF")
+DARK_LIMIT = 4096  # Sensors with up to 12 bits stay below this in a 16-bit file.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -36,6 +45,8 @@ class Encoded:
     height: int
     content: bytes
     is_kept: bool = False  # Whether these are the very bytes of a file.
+    is_cleaned: bool = False  # Whether the file was a JPEG with stray bytes.
+    is_dark: bool = False  # Whether it had 16 bits, with all values below `DARK_LIMIT`.
 
 
 @dataclass(frozen=True)
@@ -49,15 +60,44 @@ class Encoder:
 
     def __call__(self, source: Any) -> Encoded:
         if not isinstance(source, Path):
-            return self._encode(_to_pil(source))
+            return self._encode_pixels(source)
         content = source.read_bytes()
-        image = _open(content)
-        if image.format in ("JPEG", "MPO") and image.mode in ("L", "RGB"):
-            if not _decodes_in_ffcv(content, image):
-                decode_jpeg(content, image.height, image.width)  # It raises if that is for damage.
-            elif not self._must_change(image):
-                return Encoded(JPEG, *image.size, content, is_kept=True)
-        return self._encode(image)
+        image = open_image(content)
+        if image.format in JPEG_FORMATS:
+            return self._encode_jpeg(content, image)
+        is_dark = has_deep_colour(image) and 0 < np.asarray(image)[..., :3].max() < DARK_LIMIT >> 8
+        encoded = self._encode_pixels(image)
+        return replace(encoded, is_dark=True) if is_dark else encoded
+
+    def _encode_jpeg(self, content: bytes, opened: Image.Image) -> Encoded:
+        frame = read_frame_header(content)
+        # Whether FFCV decodes a lossless JPEG depends on the libjpeg-turbo that it was built with.
+        is_portable = frame is not None and not frame.is_lossless and opened.mode != "CMYK"
+        may_keep = is_portable and not self._must_change(opened)
+        if may_keep and _decodes_in_ffcv(content, opened):
+            return Encoded(JPEG, *opened.size, content, is_kept=True)
+        decoded = decode_jpeg(content, opened)
+        clean = decoded.content
+        if clean == content and may_keep and frame is not None and not frame.is_arithmetic:
+            with contextlib.suppress(ValueError):  # Only FFCV minds stray bytes in the header.
+                clean = remove_stray_bytes(content, frame)
+        if may_keep and _decodes_in_ffcv(clean, opened):
+            return Encoded(JPEG, *opened.size, clean, is_cleaned=True)
+        encoded = self._encode(decoded.to_image(), self._find_turn(opened))
+        return replace(encoded, is_cleaned=clean != content)
+
+    def _encode_pixels(self, source: Any) -> Encoded:
+        turn = None
+        if isinstance(source, Image.Image):
+            source.load()  # For some formats this finds the EXIF data, and for TIFF it applies it.
+            turn, source = self._find_turn(source), restore_sixteen_bits(source)
+            if not source.mode.startswith(("I", "F")):  # Pillow would clip those to white or black.
+                return self._encode(source, turn)
+            values = np.asarray(source)
+            source = values.astype(np.uint16) if source.mode.startswith("I;") else values
+        array = _to_hwc(source)
+        is_dark = array.dtype == np.uint16 and 0 < int(array[..., :3].max()) < DARK_LIMIT
+        return replace(self._encode(_to_pil(array), turn), is_dark=is_dark)
 
     def _must_change(self, jpeg: Any) -> bool:
         is_too_large = self.max_side is not None and max(jpeg.size) > self.max_side
@@ -72,13 +112,9 @@ class Encoder:
         except Exception:  # It has none, or EXIF data that is broken, as is common.
             return None
 
-    def _encode(self, image: Image.Image) -> Encoded:
-        image.load()
-        if (turn := self._find_turn(image)) is not None:
+    def _encode(self, image: Image.Image, turn: Image.Transpose | None) -> Encoded:
+        if turn is not None:
             image = image.transpose(turn)
-        if image.mode.startswith(("I", "F")):  # Pillow would clip, and leave white or black.
-            values = np.asarray(image)
-            image = _to_pil(values.astype(np.uint16) if image.mode.startswith("I;") else values)
         image = (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
         if self.max_side is not None:
             image.thumbnail((self.max_side,) * 2, Image.Resampling.LANCZOS, reducing_gap=3)
@@ -88,15 +124,6 @@ class Encoder:
             return Encoded(RAW, *image.size, image.tobytes())
         image.info = {}
         return Encoded(JPEG, *image.size, _compress(image, self.quality or _DEFAULT_QUALITY))
-
-
-def _open(content: bytes) -> Image.Image:
-    Image.init()
-    try:
-        return Image.open(io.BytesIO(content), formats=[it for it in _FORMATS if it in Image.OPEN])
-    except UnidentifiedImageError:
-        kind = "HEIC, which Pillow reads only with a plugin" if b"ftyphei" in content[:16] else None
-        raise ValueError(f"it is {kind or ('no image' if content else 'empty')}") from None
 
 
 def _compress(image: Image.Image, quality: int) -> bytes:
@@ -111,7 +138,7 @@ def _sum_steps(jpeg: Any) -> int:
 
 @cache
 def _sum_steps_at(quality: int) -> int:
-    return _sum_steps(_open(_compress(Image.new("RGB", (8, 8)), quality)))
+    return _sum_steps(open_image(_compress(Image.new("RGB", (8, 8)), quality)))
 
 
 def _decodes_in_ffcv(content: bytes, image: Image.Image) -> bool:
@@ -122,9 +149,7 @@ def _decodes_in_ffcv(content: bytes, image: Image.Image) -> bool:
     )
 
 
-def _to_pil(image: Any) -> Image.Image:
-    if isinstance(image, Image.Image):
-        return image
+def _to_hwc(image: Any) -> np.ndarray:
     if not isinstance(image, np.ndarray | torch.Tensor):
         raise TypeError(f"it is a {type(image).__name__}, not a PIL image, an array or a tensor")
     array = np.atleast_3d(to_array(image))
@@ -132,6 +157,10 @@ def _to_pil(image: Any) -> Image.Image:
         array = array.transpose(1, 2, 0)
     if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or not array.size:
         raise ValueError(f"its shape {tuple(image.shape)} is not that of an image")
+    return array
+
+
+def _to_pil(array: np.ndarray) -> Image.Image:
     peak = 1 if array.dtype.kind in "bf" else 65535 if array.dtype == np.uint16 else 255
     if not -1e-3 <= array.min() <= array.max() <= peak + 1e-3:
         raise ValueError(

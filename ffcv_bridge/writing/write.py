@@ -21,7 +21,7 @@ from ffcv_bridge.arguments import check_integer, check_on_error
 from ffcv_bridge.errors import DataError, describe_exception
 from ffcv_bridge.runtime.threads import count_cores
 from ffcv_bridge.writing.beton import Beton
-from ffcv_bridge.writing.encoding import Encoded, Encoder
+from ffcv_bridge.writing.encoding import DARK_LIMIT, Encoded, Encoder
 from ffcv_bridge.writing.sources import Sample, Source, open_source
 from ffcv_bridge.writing.staging import Staged
 
@@ -36,6 +36,7 @@ class Written:
     classes: list[str] | None
     kept: int  # JPEGs that are stored byte for byte.
     skipped: int
+    cleaned: int = 0  # JPEGs that had stray bytes or no end marker, but intact pixels.
 
 
 def find_classes_file(path: Path) -> Path:
@@ -82,6 +83,12 @@ def write(
     if opened.loose:
         message = f"{opened.loose} images in {source} are in no class folder, and are left out."
         warnings.warn(message, stacklevel=2)
+    if opened.passed_over:
+        message = (
+            "Names that are not regular files (pipes, sockets, devices or broken links) are left "
+            f"out: {len(opened.passed_over):,}, such as {min(opened.passed_over)}."
+        )
+        warnings.warn(message, stacklevel=2)
     encoder = Encoder(max_side, quality, raw, apply_exif)
     with (
         closing(_encode_ahead(opened, encoder, workers)) as results,
@@ -89,11 +96,12 @@ def write(
         Staged(path) as data,
         tempfile.TemporaryFile(dir=path.parent) as spool,
     ):
-        count, kept = _store(_drop_unreadable(bar, skips), opened.count, data.file, spool)
+        samples = _warn_of_dark_images(_drop_unreadable(bar, skips))
+        count, kept, cleaned = _store(samples, opened.count, data.file, spool)
         data.secure()
         _save_classes(opened.classes, find_classes_file(path))
         data.publish()
-    return Written(count, opened.classes, kept, opened.count - count)
+    return Written(count, opened.classes, kept, opened.count - count, cleaned)
 
 
 def _check_destination(path: Path) -> None:
@@ -130,16 +138,34 @@ def _drop_unreadable(results: Iterable[_Result], skips: bool) -> Iterator[tuple[
         message = f"{sample.name} cannot be read: {describe_exception(error)}."
         if not skips or isinstance(error, MemoryError):
             raise DataError(
-                f'{message} Mend it, or pass on_error="skip" to leave it out.'
+                f'{message} Fix it, or pass on_error="skip" to leave it out.'
             ) from error
-        warnings.warn(f"{message} It is left out.", stacklevel=4)
+        warnings.warn(f"{message} It is left out.", stacklevel=5)
+
+
+def _warn_of_dark_images(
+    samples: Iterable[tuple[Sample, Encoded]],
+) -> Iterator[tuple[Sample, Encoded]]:
+    """Warn at the first one, so that a long run can be stopped early."""
+    has_warned = False
+    for sample, encoded in samples:
+        if encoded.is_dark and not has_warned:
+            has_warned = True
+            warnings.warn(
+                f"{sample.name} has 16-bit values that all lie below {DARK_LIMIT:,}, so it is "
+                "nearly black when scaled to 8 bits. Other such images are not reported. To keep "
+                "all bits, store the files in a BytesField with FFCV's DatasetWriter, and read "
+                "them with Decode().",
+                stacklevel=4,
+            )
+        yield sample, encoded
 
 
 def _store(
     samples: Iterable[tuple[Sample, Encoded]], most: int, file: IO[bytes], spool: IO[bytes]
-) -> tuple[int, int]:
-    """Return how many samples were stored, and how many of them kept their bytes."""
-    beton, has_floats, kept = None, None, 0
+) -> tuple[int, int, int]:
+    """Return how many samples were stored, and how many of them were kept and were cleaned."""
+    beton, has_floats, kept, cleaned = None, None, 0, 0
     for sample, encoded in samples:
         label = _read_label(sample, has_floats)
         if beton is None:
@@ -147,10 +173,11 @@ def _store(
             beton = Beton(file, spool, most, has_floats)
         beton.add(encoded, label)
         kept += encoded.is_kept
+        cleaned += encoded.is_cleaned
     if beton is None:
         raise DataError("There is no readable image to write. Check the source.")
     beton.finish()
-    return beton.count, kept
+    return beton.count, kept, cleaned
 
 
 def _save_classes(classes: list[str] | None, path: Path) -> None:

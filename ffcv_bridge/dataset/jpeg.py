@@ -1,0 +1,82 @@
+"""Decodes a whole JPEG file to Pillow's pixels, and finds the damage that Pillow would hide."""
+
+import io
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from PIL import Image, ImageFile
+
+from ffcv_bridge.dataset.jpeg_markers import lacks_end_marker, read_frame_header
+from ffcv_bridge.dataset.stray_bytes import remove_stray_bytes
+from ffcv_bridge.kernels import decode, store
+from ffcv_bridge.kernels._jpeg import DECODE
+from ffcv_bridge.kernels.frame import FRAME, RESULT, Status, read_message, set_sources
+from ffcv_bridge.kernels.machine import Program
+from ffcv_bridge.kernels.taps import Filter
+
+
+@dataclass(frozen=True)
+class DecodedJpeg:
+    pixels: np.ndarray | Image.Image  # An HWC array if the file is RGB.
+    content: bytes  # The file, without any stray bytes that kept it from decoding.
+
+    def to_image(self) -> Image.Image:
+        return Image.fromarray(self.pixels) if isinstance(self.pixels, np.ndarray) else self.pixels
+
+
+def decode_jpeg(content: bytes, opened: Image.Image) -> DecodedJpeg:
+    """`opened` is what `Image.open` made of `content`. Raises `ValueError` for damaged data."""
+    try:
+        return _decode_intact(content, opened)
+    except ValueError as error:
+        if not lacks_end_marker(content):
+            raise
+        if ImageFile.LOAD_TRUNCATED_IMAGES:
+            return _decode_in_pillow(content)
+        raise ValueError(
+            "the JPEG is truncated. To take such files, set "
+            "PIL.ImageFile.LOAD_TRUNCATED_IMAGES = True"
+        ) from error
+
+
+def _decode_intact(content: bytes, opened: Image.Image) -> DecodedJpeg:
+    failure = ValueError("Corrupt JPEG data: it has no valid frame header")
+    if opened.mode != "CMYK":
+        try:
+            return _decode_strictly(content, opened)
+        except ValueError as error:
+            failure = error
+    frame = read_frame_header(content)
+    if frame is None or (frame.is_arithmetic and opened.mode != "CMYK"):
+        raise failure
+    clean = content if frame.is_arithmetic else remove_stray_bytes(content, frame)
+    # Our decoder makes only RGB, and reads lossless JPEGs only from libjpeg-turbo 3 on.
+    if opened.mode == "CMYK" or frame.is_lossless:
+        return _decode_in_pillow(clean)
+    return _decode_strictly(clean, opened)
+
+
+def _decode_in_pillow(content: bytes) -> DecodedJpeg:
+    image = Image.open(io.BytesIO(content)).copy()
+    return DecodedJpeg(np.array(image) if image.mode == "RGB" else image, content)
+
+
+def _decode_strictly(content: bytes, opened: Image.Image) -> DecodedJpeg:
+    width, height = opened.size
+    pixels, frames = np.empty((height, width, 3), np.uint8), np.zeros(1, FRAME)
+    result = np.array([(0, 0, pixels.ctypes.data)], RESULT)
+    set_sources(frames, np.frombuffer(content, np.uint8).ctypes.data, height, width, 3, 1)
+    frames["jpeg_size"], frames["verify"], frames["results"] = len(content), 1, result.ctypes.data
+    _make_program().run(frames)
+    if frames["status"][0] == Status.OUT_OF_MEMORY:
+        raise MemoryError(f"There is not enough memory for a JPEG of {width} x {height} pixels")
+    if frames["status"][0]:
+        raise ValueError(read_message(frames[0]))
+    return DecodedJpeg(pixels if opened.mode == "RGB" else Image.fromarray(pixels[..., 0]), content)
+
+
+@cache
+def _make_program() -> Program:
+    decoding = decode.decode_view(decoder=DECODE, fast=0, filter=Filter.NONE)
+    return Program([decoding, store.open_result(number=0), store.store_pixels()])
