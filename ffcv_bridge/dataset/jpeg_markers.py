@@ -106,6 +106,18 @@ def split_huffman_tables(body: bytes) -> Iterator[tuple[int, bytes]]:
         start = stop
 
 
+def add_missing_huffman_tables(content: bytes) -> bytes:
+    """Give a file without tables the standard ones. FFCV would use those of the previous image."""
+    header = list(list_header(content))
+    if any(segment.marker == DHT for segment in header):
+        return content
+    segments = [
+        struct.pack(">BBHB", 0xFF, DHT, len(table) + 3, number) + table
+        for number, table in get_standard_huffman_tables().items()
+    ]
+    return b"".join([content[: header[-1].stop], *segments, content[header[-1].stop :]])
+
+
 @cache
 def get_standard_huffman_tables() -> dict[int, bytes]:
     """Motion JPEG frames leave these tables out. libjpeg writes them by default."""

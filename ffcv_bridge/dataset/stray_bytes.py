@@ -24,6 +24,7 @@ from ffcv_bridge.kernels.huffman import BIT_COUNT, BLOCK, FAULTS, POSITION
 from ffcv_bridge.kernels.jit import call_function
 
 _END_OF_DATA = re.compile(rb"\xff(?!\x00)|\Z")
+_MARKER_AFTER_DATA = re.compile(rb"\xff+[\xc4\xd0-\xd7\xd9\xda]|\Z")
 _NEXT_INTERVAL = re.compile(rb"\xff+[\xd0-\xd7](?:[^\xff]|\xff\x00)")
 _SHORTEST_RUN = 3  # Equal bytes at the end of the decoded data that count as overwritten.
 
@@ -118,7 +119,8 @@ class _Cleaner:
         if leftover := data[size:]:
             # Progressive and lossless MCUs are so short that arbitrary bytes often decode as some.
             has_long_mcus = not (self._frame.is_progressive or self._frame.is_lossless)
-            may_continue = has_long_mcus and any(leftover)
+            is_at_marker = _MARKER_AFTER_DATA.match(self._content, end.start())
+            may_continue = has_long_mcus and any(leftover) and is_at_marker
             if data.endswith(leftover[:1] * _SHORTEST_RUN, 0, size) or (
                 may_continue and scan.continues_to_end(data, allow_faults=not is_padded)
             ):

@@ -21,7 +21,7 @@ from ffcv_bridge.dataset.images import (
     restore_sixteen_bits,
 )
 from ffcv_bridge.dataset.jpeg import decode_jpeg
-from ffcv_bridge.dataset.jpeg_markers import read_frame_header
+from ffcv_bridge.dataset.jpeg_markers import add_missing_huffman_tables, read_frame_header
 from ffcv_bridge.dataset.stray_bytes import remove_stray_bytes
 
 _DEFAULT_QUALITY = 90
@@ -70,21 +70,17 @@ class Encoder:
         return replace(encoded, is_dark=True) if is_dark else encoded
 
     def _encode_jpeg(self, content: bytes, opened: Image.Image) -> Encoded:
-        frame = read_frame_header(content)
-        # Whether FFCV decodes a lossless JPEG depends on the libjpeg-turbo that it was built with.
-        is_portable = frame is not None and not frame.is_lossless and opened.mode != "CMYK"
-        may_keep = is_portable and not self._must_change(opened)
-        if may_keep and _decodes_in_ffcv(content, opened):
-            return Encoded(JPEG, *opened.size, content, is_kept=True)
+        may_copy = not self._must_change(opened)
+        if may_copy and (copy := _copy_for_ffcv(content, opened)):
+            return Encoded(JPEG, *opened.size, copy, is_kept=copy == content)
         decoded = decode_jpeg(content, opened)
         clean = decoded.content
-        if clean == content and may_keep and frame is not None and not frame.is_arithmetic:
-            with contextlib.suppress(ValueError):  # Only FFCV minds stray bytes in the header.
-                clean = remove_stray_bytes(content, frame)
-        if may_keep and _decodes_in_ffcv(clean, opened):
-            return Encoded(JPEG, *opened.size, clean, is_cleaned=True)
+        if may_copy and clean == content:
+            clean = _clean_header(content)
+        if may_copy and clean != content and (copy := _copy_for_ffcv(clean, opened)):
+            return Encoded(JPEG, *opened.size, copy, is_cleaned=True)
         encoded = self._encode(decoded.to_image(), self._find_turn(opened))
-        return replace(encoded, is_cleaned=clean != content)
+        return replace(encoded, is_cleaned=decoded.content != content)
 
     def _encode_pixels(self, source: Any) -> Encoded:
         turn = None
@@ -141,12 +137,24 @@ def _sum_steps_at(quality: int) -> int:
     return _sum_steps(open_image(_compress(Image.new("RGB", (8, 8)), quality)))
 
 
-def _decodes_in_ffcv(content: bytes, image: Image.Image) -> bool:
-    size = image.height, image.width
-    return (
-        imdecode(np.frombuffer(content, np.uint8), np.empty((*size, 3), np.uint8), *size, *size)
-        == 0
-    )
+def _copy_for_ffcv(content: bytes, opened: Image.Image) -> bytes | None:
+    """Return a JPEG with the same pixel data that stock FFCV decodes without a warning, or None."""
+    frame = read_frame_header(content)
+    # Whether FFCV decodes a lossless JPEG depends on the libjpeg-turbo that it was built with.
+    if frame is None or frame.is_lossless or opened.mode == "CMYK":
+        return None
+    copy = content if frame.is_arithmetic else add_missing_huffman_tables(content)
+    source, size = np.frombuffer(copy, np.uint8), (opened.height, opened.width)
+    return copy if imdecode(source, np.empty((*size, 3), np.uint8), *size, *size) == 0 else None
+
+
+def _clean_header(content: bytes) -> bytes:
+    """Our decoder passes over stray bytes in the header, but FFCV's reports them as an error."""
+    frame = read_frame_header(content)
+    if frame is not None and not frame.is_arithmetic:
+        with contextlib.suppress(ValueError):
+            return remove_stray_bytes(content, frame)
+    return content
 
 
 def _to_hwc(image: Any) -> np.ndarray:
