@@ -219,7 +219,7 @@ def test_a_lossless_jpeg_is_read_and_can_be_cropped(tmp_path, channels):
     pixels = CAT[:40, :50, :channels]
     content = make_lossless_jpeg(pixels)
 
-    written, (stored,) = write_all(tmp_path, [content])
+    written, (stored,) = write_all(tmp_path, [content], quality=95)
     ((crops, _),) = Loader(tmp_path / "out.beton", 1, pipelines={"image": [T.CenterCrop(8)]})
 
     assert_same(parse_image(None, content), pixels)
@@ -247,6 +247,15 @@ def test_an_arithmetic_coded_jpeg_is_read(tmp_path):
     assert stored == [ARITHMETIC_JPEG]
     assert_same(parse_image(None, ARITHMETIC_JPEG), decode(ARITHMETIC_JPEG))
     assert_same(crops[0], decode(ARITHMETIC_JPEG)[4:12, 8:16])
+
+
+def test_an_arithmetic_coded_jpeg_may_have_a_few_stray_bytes_at_its_end(tmp_path):
+    written, (stored,) = write_all(tmp_path, [insert(ARITHMETIC_JPEG, -2, bytes(40))])
+
+    assert written.cleaned == 1
+    assert_same(decode(stored), decode(ARITHMETIC_JPEG))
+    with pytest.raises(ValueError, match="arithmetic code are left over"):
+        parse_image(None, insert(ARITHMETIC_JPEG, -2, bytes(99)))
 
 
 def test_a_twelve_bit_jpeg_is_refused_by_name(tmp_path):

@@ -1,19 +1,23 @@
 """Decodes a whole JPEG file to Pillow's pixels, and finds the damage that Pillow would hide."""
 
+import contextlib
 import io
+import re
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 from PIL import Image, ImageFile
 
-from ffcv_bridge.dataset.jpeg_markers import lacks_end_marker, read_frame_header
+from ffcv_bridge.dataset.jpeg_markers import find_end_marker, read_frame_header
 from ffcv_bridge.dataset.stray_bytes import remove_stray_bytes
 from ffcv_bridge.kernels import decode, store
 from ffcv_bridge.kernels._jpeg import DECODE
 from ffcv_bridge.kernels.frame import FRAME, RESULT, Status, read_message, set_sources
 from ffcv_bridge.kernels.machine import Program
 from ffcv_bridge.kernels.taps import Filter
+
+_MOST_ARITHMETIC_STRAY_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ def decode_jpeg(content: bytes, opened: Image.Image) -> DecodedJpeg:
     try:
         return _decode_intact(content, opened)
     except ValueError as error:
-        if not lacks_end_marker(content):
+        if find_end_marker(content) >= 0:
             raise
         if ImageFile.LOAD_TRUNCATED_IMAGES:
             return _decode_in_pillow(content)
@@ -48,13 +52,28 @@ def _decode_intact(content: bytes, opened: Image.Image) -> DecodedJpeg:
         except ValueError as error:
             failure = error
     frame = read_frame_header(content)
-    if frame is None or (frame.is_arithmetic and opened.mode != "CMYK"):
+    if frame is None:
         raise failure
+    if frame.is_arithmetic and opened.mode != "CMYK":
+        return _decode_arithmetic_with_stray_end(content, opened, failure)
     clean = content if frame.is_arithmetic else remove_stray_bytes(content, frame)
     # Our decoder makes only RGB, and reads lossless JPEGs only from libjpeg-turbo 3 on.
     if opened.mode == "CMYK" or frame.is_lossless:
         return _decode_in_pillow(clean)
     return _decode_strictly(clean, opened)
+
+
+def _decode_arithmetic_with_stray_end(
+    content: bytes, opened: Image.Image, failure: ValueError
+) -> DecodedJpeg:
+    """Arithmetic codes show no sign of damage, so only a few bytes at the end count as stray."""
+    if (count := re.search(r"(\d+) stray bytes", str(failure))) is None:
+        raise failure
+    size, end = int(count[1]), find_end_marker(content)
+    if size <= _MOST_ARITHMETIC_STRAY_BYTES and end > size:
+        with contextlib.suppress(ValueError):  # The bytes may have been before another marker.
+            return _decode_strictly(content[: end - size] + content[end:], opened)
+    raise ValueError(f"Corrupt JPEG data: {size:,} bytes of its arithmetic code are left over")
 
 
 def _decode_in_pillow(content: bytes) -> DecodedJpeg:

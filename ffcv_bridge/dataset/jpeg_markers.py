@@ -89,10 +89,10 @@ def read_frame_header(content: bytes) -> FrameHeader | None:
     return None
 
 
-def lacks_end_marker(content: bytes) -> bool:
-    """The header is left out of the search, as a thumbnail in it has an end marker of its own."""
+def find_end_marker(content: bytes) -> int:
+    """Return its position, or -1. A thumbnail in the header has one too, which is passed over."""
     header_size = max((segment.stop for segment in list_header(content)), default=0)
-    return content.find(b"\xff\xd9", header_size) < 0
+    return content.find(b"\xff\xd9", header_size)
 
 
 def split_huffman_tables(body: bytes) -> Iterator[tuple[int, bytes]]:

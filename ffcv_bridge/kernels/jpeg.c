@@ -39,7 +39,9 @@ static void fail(j_common_ptr jpeg) {
     char text[JMSG_LENGTH_MAX];
     if (errors->base.msg_code == JWRN_EXTRANEOUS_DATA)
         snprintf(text, sizeof text,
-                 "Corrupt JPEG data, or stray bytes, which `ffcv-bridge write` removes from image files");
+                 "Corrupt JPEG data, or %d stray bytes, which `ffcv-bridge write` removes from "
+                 "image files",
+                 errors->base.msg_parm.i[0]);
     else
         errors->base.format_message(jpeg, text);
     snprintf(errors->message, MESSAGE_SIZE, "%.*s", MESSAGE_SIZE - 1, text);

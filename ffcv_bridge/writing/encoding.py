@@ -129,7 +129,7 @@ def _compress(image: Image.Image, quality: int) -> bytes:
 
 def _sum_steps(jpeg: Any) -> int:
     """The coarser a JPEG, the larger the steps by which its brightness is quantised."""
-    return sum(next(iter(jpeg.quantization.values())))
+    return sum(next(iter(jpeg.quantization.values()), ()))  # A lossless JPEG has no steps.
 
 
 @cache
