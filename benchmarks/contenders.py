@@ -24,6 +24,7 @@ OURS, DATA_LOADER, STOCK = "ffcv_bridge", "DataLoader", "FFCV's operations"
 FIRST_EPOCH, UNCOMPILED = "ffcv_bridge, first epoch", "ffcv_bridge, compile=False"
 OURS_ON_STOCK, WRAPPER = "FFCV's operations in ffcv_bridge", "FFCV with a wrapper"
 DECODING, DALI = "FFCV's decoding alone", "DALI on the CPU"
+BEFORE = ", before"
 NAMES = [OURS, FIRST_EPOCH, UNCOMPILED, DATA_LOADER, STOCK, OURS_ON_STOCK, WRAPPER, DECODING, DALI]
 
 
@@ -142,10 +143,12 @@ def serve(name, recipe, path, workers):
 class Contender:
     """A loader in another process, warmed up by one epoch."""
 
-    def __init__(self, name, recipe, path, workers, environment=None):
+    def __init__(self, name, recipe, path, workers, environment=None, before=None):
+        """A name that ends in BEFORE runs in the checkout `before`."""
+        name, folder = name.removesuffix(BEFORE), before if name.endswith(BEFORE) else None
         command = [sys.executable, "-m", "benchmarks.contenders", name, recipe, path, str(workers)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = subprocess.Popen(command, text=True, env=environment, **pipes)
+        self._process = subprocess.Popen(command, text=True, env=environment, cwd=folder, **pipes)
         self.seconds_to_first_batch = self._listen()
 
     def time_epoch(self, meanwhile=None, breaks=0):

@@ -4,14 +4,27 @@ import statistics
 import tempfile
 from contextlib import ExitStack
 
-from benchmarks.contenders import DALI, DATA_LOADER, DECODING, NAMES, STOCK, Contender, can_run
+from benchmarks.contenders import (
+    BEFORE,
+    DALI,
+    DATA_LOADER,
+    DECODING,
+    NAMES,
+    OURS,
+    STOCK,
+    Contender,
+    can_run,
+)
 from benchmarks.setting import make_parser, write_for
 
 
-def race(entries, recipe, path, rounds):
+def race(entries, recipe, path, rounds, before):
     """Return the rates of each (name, workers) entry."""
     with ExitStack() as stack:
-        contenders = [stack.enter_context(Contender(n, recipe, path, w)) for n, w in entries]
+        contenders = [
+            stack.enter_context(Contender(name, recipe, path, workers, before=before))
+            for name, workers in entries
+        ]
         rates = [[] for _ in entries]
         for number in range(rounds):
             for place in range(len(entries)):
@@ -23,7 +36,9 @@ def race(entries, recipe, path, rounds):
 def report(recipe, rates, workers):
     medians = {entry: statistics.median(each) for entry, each in rates.items()}
     baselines = [
-        name for name in (DATA_LOADER, STOCK, DALI, DECODING) if (name, workers) in medians
+        name
+        for name in (DATA_LOADER, STOCK, DALI, DECODING, OURS + BEFORE)
+        if (name, workers) in medians
     ]
     print(f"\n| {recipe} | workers | images/s | range | x " + " | x ".join(baselines) + " |")
     print("|---" * (4 + len(baselines)) + "|")
@@ -42,14 +57,17 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--contenders", nargs="+", choices=NAMES, default=NAMES, metavar="NAME")
     parser.add_argument("--scaling", action="store_true", help="also run each with one worker")
+    parser.add_argument("--before", help="another checkout, with its extension built")
     options = parser.parse_args()
     counts = dict.fromkeys([options.workers, *([1] if options.scaling else [])])
     with tempfile.TemporaryDirectory() as folder:
         for recipe in options.recipes:
             path = write_for(recipe, options.photos, options.samples, folder)
             names = [name for name in options.contenders if can_run(name, recipe)]
+            names += [name + BEFORE for name in names if options.before and OURS in name]
             entries = [(name, workers) for name in names for workers in counts]
-            report(recipe, race(entries, recipe, path, options.rounds), options.workers)
+            rates = race(entries, recipe, path, options.rounds, options.before)
+            report(recipe, rates, options.workers)
 
 
 if __name__ == "__main__":

@@ -20,23 +20,12 @@ pipelines = {
 class Classifier(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.model, self.losses, self.first_epoch = toy.make_classifier(), [], 0
+        self.model, self.losses = toy.make_classifier(), []
 
     def train_dataloader(self):
         # Lightning shards only a DataLoader.
         options = {"order": OrderOption.RANDOM, "distributed": self.trainer.world_size > 1}
-        self.loader = Loader("classes.beton", 16, pipelines=pipelines, **options)
-        self.loader.set_epoch(self.first_epoch)
-        return self.loader
-
-    def on_load_checkpoint(self, checkpoint):
-        # It restores the loader's state within an epoch, but not from the end of one.
-        self.first_epoch = checkpoint["epoch"] + 1
-
-    def on_train_batch_start(self, *_):
-        # It never runs a loader to its end, so a state saved here would resume an empty rest.
-        if self.trainer.is_last_batch:
-            self.loader.set_epoch(self.loader.next_epoch)
+        return Loader("classes.beton", 16, pipelines=pipelines, **options)
 
     def training_step(self, batch, _):
         images, labels = batch

@@ -101,6 +101,7 @@ class Loader(ffcv.Loader):
         self.pipelines: dict[str, Any] = {}  # Empty in FFCV too.
 
         self._storage = Storage(self.fname, custom_fields, os_cache)
+        self.reader, self.memory_manager = self._storage.reader, self._storage.manager
         self._path, self._fingerprint = self._storage.path, self._storage.file.fingerprint
         self.field_name_to_f_ix = {name: number for number, name in enumerate(self._storage.fields)}
         self.pipeline_specs = list_specs(pipelines, self._storage.fields)
@@ -150,6 +151,8 @@ class Loader(ffcv.Loader):
         self._start_idle()
         if self._owns_order():
             self.traversal_order.loader = Alone(self)
+
+    # A copy makes the next four when they are first used.
 
     @cached_property
     def reader(self) -> Any:
@@ -306,9 +309,9 @@ class Loader(ffcv.Loader):
         iterator = self._iterator() if self._iterator else None
         waiting = iterator if iterator is not None and not iterator.is_started else None
         is_first, self._was_given_epoch = not self._was_given_epoch, True
-        if is_first and epoch > 0:
-            self.set_epoch(epoch)
-        elif waiting and waiting.is_empty and self._progress and epoch > self._progress.epoch:
+        if is_first and epoch > 0:  # Skip the epochs that other loaders have served.
+            self.set_epoch(self.next_epoch - (waiting is not None) + epoch)
+        elif waiting and waiting.is_empty and self._progress and self._progress.position:
             self.set_epoch(self.next_epoch)  # The state was saved at the epoch's last batch.
         else:
             return

@@ -288,4 +288,4 @@ def test_our_page_cache_gives_the_bytes_of_the_file_in_any_order(data, seed):
     options = {"indices": indices, "os_cache": False, "batches_ahead": seed % 4}
 
     for images, labels in make_loader(data.paged, [], int(random.integers(1, 9)), **options):
-        assert_same(images, np.stack([data.paged.images[label] for label in labels]))
+        assert_same(images.numpy(), np.stack([data.paged.images[label] for label in labels]))

@@ -10,10 +10,12 @@ from support.loading import (
     MEAN,
     STD,
     assert_same,
+    finish_script,
     first_batch,
     list_runs,
     load_only,
     make_loader,
+    start_script,
     to_nchw,
 )
 from torchvision.transforms import v2
@@ -106,3 +108,44 @@ def test_steps_on_a_gpu_draw_for_each_sample(data, flip):
     assert 20 <= flipped <= 44
     assert sum(image.allclose(original, atol=1e-5) for image in images) == 64 - flipped
     assert state.equal(torch.cuda.get_rng_state())
+
+
+@needs_gpu
+@pytest.mark.parametrize("compile", [True, False])
+def test_batches_go_to_the_gpu_without_a_copy_on_the_host(data, compile, monkeypatch):
+    loader = make_loader(data.paged, [T.ToTensor(), F.ToDevice("cuda")], 4, compile=compile)
+    batches = iter(loader)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", None)
+
+    images = torch.cat([images for images, _ in batches])
+
+    assert_same(images.cpu(), to_nchw(data.paged.images) / 255)
+
+
+@needs_gpu
+def test_a_step_on_the_callers_thread_does_not_wait_for_the_training_stream(data):
+    steps = [T.ToTensor(), F.ToDevice("cuda"), T.RandomHorizontalFlip()]
+    batches = iter(make_loader(data.small, steps))
+    next(batches)
+
+    torch.cuda._sleep(10_000_000_000)
+    next(batches)
+
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+
+
+ON_THE_SECOND_GPU = """
+    import sys, torch, torchvision.transforms as T
+    from ffcv.transforms import ToDevice
+    from ffcv_bridge import Loader
+
+    torch.cuda.set_device(1)
+    list(Loader(sys.argv[1], 4, pipelines={"image": [T.ToTensor(), ToDevice("cuda")]}))
+    print(torch._C._cuda_hasPrimaryContext(0))
+"""
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_a_rank_opens_no_context_on_another_gpu(data, tmp_path):
+    assert finish_script(start_script(tmp_path, ON_THE_SECOND_GPU, data.paged.path)) == "False\n"

@@ -1,11 +1,11 @@
 """We reach a transform's generators wherever they live, and leave the program's alone."""
 
-import functools
 import random
 import sys
 import threading
 import warnings
 from collections import deque
+from random import Random
 
 import albumentations as A
 import kornia.augmentation as K
@@ -55,16 +55,9 @@ class Lazy:
 class LazyInBranches:
     """Which generator comes first depends on the samples that a worker gets."""
 
-    @functools.cached_property
-    def common(self):
-        return random.Random(0)
-
-    @functools.cached_property
-    def rare(self):
-        return np.random.RandomState(0)
-
     def __call__(self, _):
-        return np.full(2, (self.rare if random.random() < 0.2 else self.common).random())
+        name, make = ("rare", np.random.RandomState) if random.random() < 0.2 else ("usual", Random)
+        return np.full(2, vars(self).setdefault(name, make(0)).random())
 
 
 class LazyInTheMainProcess(Lazy):

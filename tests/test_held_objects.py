@@ -15,7 +15,7 @@ import torch
 import torchvision.transforms as T
 from ffcv.loader import OrderOption
 from support.loading import collect, finish_script, list_runs, make_loader, start_script
-from torch.utils.data import RandomSampler
+from torch.utils.data import DistributedSampler, RandomSampler
 
 from ffcv_bridge import DataError, Loader, write
 
@@ -225,17 +225,17 @@ SPAWNING = """
         def crop(self, image):
             return T.RandomCrop(8)(image)
 
-    def train(rank, module):
-        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    def train(_, module):
+        os.environ.update(RANK="1", WORLD_SIZE="2")
         labels = [label for _, batch in module.loader for label in batch.flatten().tolist()]
-        os.write(1, "".join(f"{label} " for label in labels).encode())
+        print(*labels)
 
     if __name__ == "__main__":
-        torch.multiprocessing.spawn(train, [DataModule()], 2)
+        torch.multiprocessing.spawn(train, [DataModule()])
 """
 
 
-def test_a_loader_goes_to_spawned_ranks(data, tmp_path):
+def test_a_loader_goes_to_a_spawned_rank(data, tmp_path):
     output = finish_script(start_script(tmp_path, SPAWNING, data.small.path))
 
-    assert sorted(map(int, output.split())) == list(range(100))
+    assert list(map(int, output.split())) == list(DistributedSampler(range(100), 2, 1))

@@ -62,6 +62,7 @@ def fit(model, folder, checkpoint=None, reload=0, **every):
 
 def list_four_epochs(data):
     loader = Recorder(data.small).train_dataloader()
+    loader.set_epoch(1)  # Lightning uses up epoch 0, in checking that the loader is iterable.
     return [label for _ in range(4) for _, labels in loader for label in labels.tolist()]
 
 

@@ -184,7 +184,7 @@ def test_a_position_past_the_end_is_refused(data, arguments):
 @pytest.mark.parametrize("order", [OrderOption.RANDOM, OrderOption.QUASI_RANDOM])
 def test_any_whole_number_is_a_seed(data, monkeypatch, order, distributed):
     monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "1")
-    seeds = [1, -3, 2**44, 2**45, 2**64 - 1, 10**30]
+    seeds = [1, -3, 2**44, 2**45 + 7, 2**64 - 1, 10**30]
 
     loaders = [
         make_loader(data.small, [], order=order, seed=it, distributed=distributed) for it in seeds

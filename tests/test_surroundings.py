@@ -26,6 +26,7 @@ from torchvision.transforms import v2
 
 from ffcv_bridge import Joint, wrap
 from ffcv_bridge.runtime import buffers
+from ffcv_bridge.runtime.nursery import Nursery
 
 
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM])
@@ -33,9 +34,9 @@ def test_workers_survive_a_signal_that_goes_to_the_whole_job(data, number):
     batches = iter(make_loader(data.small, [in_python(T.ColorJitter())], 2))
     next(batches)
 
-    for process in psutil.Process().children(recursive=True):
-        if "ffcv_bridge.runtime.nursery" in " ".join(process.cmdline()):
-            process.send_signal(number)
+    server = psutil.Process(Nursery._current._process.pid)
+    for process in (server, *server.children()):
+        process.send_signal(number)
 
     assert len(list(batches)) == 49
 
@@ -112,19 +113,20 @@ LIMITED = """
     import resource, sys, psutil, torchvision.transforms as T
     from ffcv_bridge import Loader
 
-    def load(side):
+    def load(side, batch_size):
         steps = [T.Resize((side, side)), lambda image: image]
+        options = {"indices": [0] * 10 * batch_size, "pipelines": {"image": steps}}
         try:
-            print(len(list(Loader(sys.argv[1], 10, pipelines={"image": steps}))))
+            print(len(list(Loader(sys.argv[1], batch_size, **options))))
         except OSError as error:
             print(error)
 
     keeps_workers = Loader(sys.argv[1], 10, pipelines={"image": [T.Resize(9), lambda it: it]})
-    for limit in (resource.RLIMIT_FSIZE, resource.RLIMIT_AS):
-        room = 20 << 20 if limit == resource.RLIMIT_FSIZE else psutil.Process().memory_info().vms
-        resource.setrlimit(limit, (room + (limit == resource.RLIMIT_AS) * (700 << 20), -1))
-        load(32)
-        load(2000 if limit == resource.RLIMIT_FSIZE else 4400)
+    addresses = psutil.Process().memory_info().vms + (700 << 20)
+    for limit, most in ((resource.RLIMIT_FSIZE, 20 << 20), (resource.RLIMIT_AS, addresses)):
+        resource.setrlimit(limit, (most, -1))
+        load(32, 10)
+        load(256, 10_000)
         resource.setrlimit(limit, (-1, -1))
 """
 
@@ -149,25 +151,23 @@ def test_a_system_that_cannot_free_shared_pages_uses_them_again(data, monkeypatc
     assert_same(np.stack(list(images.values())), np.stack(data.small.images))
 
 
-def make_mixing_loader(data):
-    mix, rotate = (
-        Joint(v2.MixUp(num_classes=100)),
-        T.RandomRotation(30, T.InterpolationMode.BILINEAR),
-    )
+def make_mixing_pipelines():
+    mix, rotate = Joint(v2.MixUp(num_classes=100)), T.RandomRotation(30, interpolation=2)
     in_place = wrap(lambda batch: batch.mul_(2), per_sample=False)
     steps = [T.ToTensor(), rotate, mix.image, in_place, wrap(rotate, per_sample=False)]
-    return load_only(data.small.path, {"image": steps, "label": [mix.labels]}, 50)
+    return {"image": steps, "label": [mix.labels]}
 
 
 @pytest.mark.parametrize(
     "mode", [lambda: torch.autocast("cpu"), torch.inference_mode, lambda: torch.device("meta")]
 )
 def test_batches_do_not_depend_on_the_modes_of_the_training_loop(data, mode):
-    plain = make_mixing_loader(data)
+    pipelines = make_mixing_pipelines()
+    plain = load_only(data.small.path, pipelines, 50)
     expected = [images for images, _ in plain]
 
     with mode():
-        loader = make_mixing_loader(data)
+        loader = load_only(data.small.path, pipelines, 50)
         batches = [images for images, _ in loader]
 
     assert_same(torch.cat(batches), torch.cat(expected))
