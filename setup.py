@@ -1,7 +1,9 @@
 """Builds the JPEG decoder. Everything else is declared in pyproject.toml."""
 
+import re
 import shlex
 import subprocess
+from pathlib import Path
 
 from setuptools import Extension, setup
 
@@ -18,13 +20,25 @@ def ask_pkg_config(option):
         ) from None
 
 
+def prefer_this_libjpeg():
+    """Return linker options that bind the decoder to the libjpeg that it is built against.
+
+    The wheels of torchvision 0.20 and earlier bring a plain libjpeg with the soname of Debian's
+    libjpeg-turbo. Once that is imported, the dynamic loader would reuse it, and it lacks functions
+    that we need. An auxiliary library is loaded by its path, and is ignored if it is not there.
+    """
+    folder = " ".join(ask_pkg_config("--variable=libdir"))
+    library = re.match(r".*\.so\.\d+", str(Path(folder, "libjpeg.so").resolve()))
+    return [f"-Wl,--auxiliary={library[0]}"] if library else []
+
+
 setup(
     ext_modules=[
         Extension(
             "ffcv_bridge.kernels._jpeg",
             ["ffcv_bridge/kernels/jpeg.c"],
             extra_compile_args=ask_pkg_config("--cflags"),
-            extra_link_args=ask_pkg_config("--libs"),
+            extra_link_args=ask_pkg_config("--libs") + prefer_this_libjpeg(),
             py_limited_api=True,
         )
     ],
