@@ -96,7 +96,8 @@ def _evaluate(filter: int, scale: float, position: int, pixel: int, first: int) 
         return max(min(pixel + 1.0, (position + 1) * scale) - max(pixel, position * scale), 0.0)
     if filter >= Filter.NEAREST:
         return 1.0
-    excess = max(position + 1 - (first + 1) / scale, 0.0) % 1
+    # OpenCV rounds to float32 first, so a value just under 1 becomes 1, and then 0.
+    excess = max(float(np.float32(position + 1 - (first + 1) / scale)), 0.0) % 1
     return 1 - excess if pixel == first else excess
 
 
