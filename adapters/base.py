@@ -13,6 +13,9 @@ from ffcv_bridge.adapters.descriptions import Choice, Reading
 from ffcv_bridge.adapters.samples import Kind
 from ffcv_bridge.adapters.targets import EVERYTHING, Role, Targets
 
+# What our use of a library's internals raises in a release where they have changed.
+UNEXPECTED_RELEASE = (AttributeError, LookupError, TypeError, ValueError)
+
 
 class Declined(Exception):
     """A transform cannot be compiled. The message says why, and `explain()` shows it."""
@@ -110,7 +113,7 @@ class Adapter:
             raise Declined("there is no kernel for it")
         try:
             return reader(transform, given)
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
+        except UNEXPECTED_RELEASE as error:
             raise Declined(f"its settings are not as expected ({error})") from None
 
     def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:

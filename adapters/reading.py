@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ffcv_bridge.adapters.base import Declined, Given, name_transform
+from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE, Declined, Given, name_transform
 from ffcv_bridge.adapters.descriptions import Choice, Pointwise, Reading
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.targets import Role
@@ -33,7 +33,7 @@ def find_choice(transform: Any) -> Choice | None:
     """The draw among its members, if that is all that it makes, and its settings are sound."""
     try:
         choice = find_adapter(transform).choose(transform)
-    except (Declined, AttributeError, TypeError):
+    except (Declined, *UNEXPECTED_RELEASE):
         return None
     if choice is None or len(choice.weights) != len(choice.options):
         return None

@@ -1,5 +1,6 @@
 """Recognises, calls and seeds albumentations' transforms, and takes its compositions apart."""
 
+import contextlib
 import copy
 import functools
 import random
@@ -10,7 +11,14 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.adapters.albumentations import geometry, targets, values
-from ffcv_bridge.adapters.base import Adapter, Declined, Given, copy_with, name_exact_class
+from ffcv_bridge.adapters.base import (
+    UNEXPECTED_RELEASE,
+    Adapter,
+    Declined,
+    Given,
+    copy_with,
+    name_exact_class,
+)
 from ffcv_bridge.adapters.descriptions import Choice, Reading
 from ffcv_bridge.adapters.dice import LoadedGenerator, LoadedRandom
 from ffcv_bridge.adapters.samples import Kind
@@ -19,7 +27,24 @@ from ffcv_bridge.adapters.targets import EVERYTHING, IMAGE, PIXELS, Role, Target
 
 # Each is applied with a probability of `p`, unless a composition forces it.
 _COMPOSITIONS = ("Compose", "Sequential", "OneOf")
-_NEVER_FORCED = ("SomeOf", "RandomOrder")
+_NEVER_FORCED = ("SomeOf", "RandomOrder")  # From 2.0.6 on. See `_weights_members`.
+
+
+def _has_own_generators() -> bool:
+    """Whether the installed release keeps generators on its transforms, as 1.4.21 and later do.
+
+    The parity check cannot fix the draws of an earlier release. Its compositions and its
+    `always_apply` also follow other rules, so none of its transforms is split up or compiled.
+    """
+    return hasattr(sys.modules["albumentations"].BasicTransform, "set_random_state")
+
+
+def _weights_members(composition: Any) -> bool:
+    """Whether it picks members in proportion to their `p`, and then forces them.
+
+    `OneOf` does. So do `SomeOf` and `RandomOrder` before 2.0.6, which can be forced themselves.
+    """
+    return hasattr(composition, "transforms_ps")
 
 
 class AlbumentationsAdapter(Adapter):
@@ -43,7 +68,7 @@ class AlbumentationsAdapter(Adapter):
         has_points = hasattr(transform, "transforms") and getattr(transform, "processors", None)
         is_plain = not (has_points or getattr(transform, "replay_mode", False))
         module = f"{self.package}.pytorch" if "Tensor" in type(transform).__name__ else self.package
-        return name_exact_class(transform, module) if is_plain else None
+        return name_exact_class(transform, module) if is_plain and _has_own_generators() else None
 
     def split(self, transform: Any) -> Sequence[Any] | None:
         is_list = self.name_class(transform) in ("Compose", "Sequential") and transform.p >= 1
@@ -58,16 +83,17 @@ class AlbumentationsAdapter(Adapter):
             return None
         if (probability := read_number("p", transform.p)) < 1:
             return Choice.gate(probability, [copy_with(transform, p=1.0)])
-        if name == "OneOf":
-            weights = read_numbers("p", transform.transforms_ps, None, least=0)
-            return Choice(tuple((self._force(each),) for each in transform.transforms), (*weights,))
-        if name not in _NEVER_FORCED:
+        settings: dict[str, Any] = {}
+        if name in _NEVER_FORCED:
+            count = read_integer("n", transform.n, 0)
+            settings = {"count": count, "replace": transform.replace, "sort": name == "SomeOf"}
+            if not _weights_members(transform):
+                return Choice.evenly([[each] for each in transform.transforms], **settings)
+        elif name != "OneOf":
             return None
-        options, count = (
-            [[each] for each in transform.transforms],
-            read_integer("n", transform.n, 0),
-        )
-        return Choice.evenly(options, count=count, replace=transform.replace, sort=name == "SomeOf")
+        weights = read_numbers("p", transform.transforms_ps, None, least=0)
+        options = tuple((self._force(each),) for each in transform.transforms)
+        return Choice(options, tuple(weights), **settings)
 
     def _holds_own(self, composition: Any) -> bool:
         return all(map(self.owns, composition.transforms))
@@ -75,13 +101,15 @@ class AlbumentationsAdapter(Adapter):
     def _force(self, member: Any) -> Any:
         """Return what does the same as `member` does when it is called with `force_apply`."""
         name, library = self.name_class(member), sys.modules[self.package]
-        if name in _NEVER_FORCED:
+        if name in _NEVER_FORCED and not _weights_members(member):
             return member
-        if name in _COMPOSITIONS or (name and isinstance(member, library.BasicTransform)):
-            return copy_with(member, p=1.0) if member.p > 0 or name in _COMPOSITIONS else member
+        if name in self.containers or (name and isinstance(member, library.BasicTransform)):
+            return copy_with(member, p=1.0) if member.p > 0 or name in self.containers else member
         return functools.partial(member, force_apply=True)
 
     def read(self, transform: Any, given: Given) -> Reading:
+        if not _has_own_generators():
+            raise Declined("albumentations is compiled from release 1.4.21 on")
         if given.kind != "numpy":
             raise Declined("it is made for arrays")
         aimed = targets.aim_at_masks(transform) if given.is_mask else transform
@@ -96,8 +124,8 @@ class AlbumentationsAdapter(Adapter):
 
     def isolate(self, transform: Any) -> Any:
         transform = copy.deepcopy(transform)  # Each call stores its parameters on the transform.
-        if hasattr(transform, "set_random_state"):
-            # One pair of generators for all members is quicker to seed than a pair for each.
+        # One pair of generators for all members is quicker to seed than a pair for each.
+        with contextlib.suppress(*UNEXPECTED_RELEASE):
             transform.set_random_state(np.random.default_rng(), random.Random())
         return transform
 
@@ -119,7 +147,7 @@ class AlbumentationsAdapter(Adapter):
         name = self.name_class(transform)
         if name is None or getattr(transform, "targets_as_params", None):
             return EVERYTHING
-        if name == "CoarseDropout" and transform.fill_mask is None:
+        if name == "CoarseDropout" and getattr(transform, "fill_mask", "unknown") is None:
             return EVERYTHING - {"mask"}
         if isinstance(transform, sys.modules[self.package].ImageOnlyTransform):
             return IMAGE

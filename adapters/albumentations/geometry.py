@@ -17,13 +17,13 @@ from ffcv_bridge.adapters.settings import (
     read_range,
 )
 
-_NEAREST, _LINEAR, _CUBIC, _AREA = range(4)
+_NEAREST, _LINEAR, _CUBIC, AREA = range(4)
 _RESAMPLINGS = {
     _NEAREST: d.Resampling("nearest", "opencv"),
     _LINEAR: d.Resampling("plain_bilinear", "opencv"),
     _CUBIC: d.Resampling("plain_bicubic", "float"),
 }
-_WARP_FILTERS = {_NEAREST: "nearest", _LINEAR: "bilinear", _CUBIC: "bicubic", _AREA: "bilinear"}
+_WARP_FILTERS = {_NEAREST: "nearest", _LINEAR: "bilinear", _CUBIC: "bicubic", AREA: "bilinear"}
 _BORDERS: dict[int, Any] = dict(enumerate(("constant", "edge", "symmetric", "wrap", "reflect")))
 _POSITIONS = ("center", "random", "top_left", "top_right", "bottom_left", "bottom_right")
 _QUARTER_TURNS = (
@@ -38,7 +38,7 @@ def _resize(transform: Any, height: Value, width: Value, shrinks: Value | None =
 
     grows = (height > HEIGHT) + (width > WIDTH)
     area = (d.When(grows, by_area("plain_area"), by_area("area")),)
-    if transform.interpolation == _AREA:
+    if transform.interpolation == AREA:
         return area
     if transform.interpolation not in _RESAMPLINGS:
         raise decline("interpolation", transform.interpolation)

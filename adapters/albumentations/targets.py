@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ffcv_bridge.adapters.albumentations.geometry import AREA
 from ffcv_bridge.adapters.base import Declined, copy_with
 from ffcv_bridge.adapters.samples import name_dtype, to_tensor
 from ffcv_bridge.adapters.targets import Role, Targets
@@ -87,4 +88,7 @@ def aim_at_masks(transform: Any) -> Any:
             changes[name] = settings.get(for_masks)
     if settings.get("area_for_downscale") == "image":
         changes["area_for_downscale"] = None
+    is_crop = type(transform).__name__ in ("RandomResizedCrop", "RandomSizedCrop")
+    if is_crop and settings.get("area_for_downscale") == "image_mask":
+        changes["interpolation"] = AREA  # In 2.0.8 these two use it for masks that grow, too.
     return copy_with(transform, **changes)
