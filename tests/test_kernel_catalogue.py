@@ -1,11 +1,14 @@
 """Every compiled transform beside its library, with loaded dice so that both draw alike."""
 
+import albumentations as A
+import cv2
 import numpy as np
 import pytest
 import torchvision.transforms as T
 from support.catalogue import CATALOGUE, TIES
 from support.parity import TRIALS, make_duel, measure
 
+from ffcv_bridge.adapters.base import Declined
 from ffcv_bridge.adapters.registry import ADAPTERS
 from ffcv_bridge.plan.infer.agreement import check_reading
 from ffcv_bridge.plan.infer.draft import Context
@@ -29,30 +32,59 @@ FOR_MASKS = [
 ]
 
 
+def for_each(cases):
+    parameters = [pytest.param(case, id=case.name, marks=case.marks) for case in cases]
+    return pytest.mark.parametrize("case", parameters)
+
+
+def is_compiled(case, channels=3, is_mask=False):
+    """Run the parity check. It may decline only the known differences of older releases."""
+    duel = make_duel(case.make(), case.form, channels, is_mask)
+    try:
+        check_reading(Context(TRIALS, 1, compile=True), duel.transform, duel.form)
+    except Declined:
+        if case.may_fall_back:
+            return False
+        raise
+    return True
+
+
 def assert_close(case, channels):
     for differences in measure(case, channels):
         assert np.mean(differences > case.levels) <= case.strays, differences.max()
 
 
-@pytest.mark.parametrize("case", CATALOGUE, ids=lambda case: case.name)
+@for_each(CATALOGUE)
 def test_kernels_match_the_library(case):
-    assert_close(case, channels=3)
-
-    duel = make_duel(case.make(), case.form)
-    check_reading(Context(TRIALS, 1, compile=True), duel.transform, duel.form)
+    if is_compiled(case):
+        assert_close(case, channels=3)
 
 
-@pytest.mark.parametrize("case", FOR_GREY, ids=lambda case: case.name)
+@for_each(FOR_GREY)
 def test_kernels_match_the_library_on_grey_images(case):
+    assert is_compiled(case, channels=1)
     assert_close(case, channels=1)
 
 
-@pytest.mark.parametrize("case", FOR_MASKS, ids=lambda case: case.name)
+@for_each(FOR_MASKS)
 def test_kernels_match_the_library_on_masks(case):
     is_warped_by_opencv = case.library == "albumentations" and case.group.startswith("Rotation")
+    # This setting makes the library blend a mask's values, as it does an image's.
+    levels = int(case.build.keywords.get("area_for_downscale") == "image_mask")
 
+    assert is_compiled(case, channels=1, is_mask=True)
     for differences in measure(case, channels=1, is_mask=True):
-        assert np.mean(differences > 0) <= TIES * is_warped_by_opencv
+        assert np.mean(differences > levels) <= TIES * is_warped_by_opencv
+
+
+def test_enlarging_by_area_takes_opencvs_pixel_where_a_position_is_a_whole_number():
+    row = np.random.default_rng(0).integers(0, 256, (1, 80, 3), np.uint8)
+    duel = make_duel(A.Resize(2, 104, cv2.INTER_AREA), "array")
+    task = duel.build()
+
+    for width in range(2, 80):
+        actual = duel.ask_kernels(TRIALS, task, row[:, :width].copy(), 0.5)
+        assert (actual.int() - duel.ask_library(row[:, :width], 0.5)).abs().max() <= 1, width
 
 
 def test_the_catalogue_is_whole():

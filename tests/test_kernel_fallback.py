@@ -3,6 +3,7 @@
 import threading
 
 import albumentations as A
+import cv2
 import numpy as np
 import pytest
 import timm.data.auto_augment as policies
@@ -79,6 +80,10 @@ def test_albumentations_settings_without_a_kernel_are_named(data, steps, reason)
     assert reason in step.reason
 
 
+def keep_red(transform, params, image):
+    return {"image": image[:, :, [0] * 3]}
+
+
 def draw_twice_as_far(degrees):
     return 2 * float(torch.empty(1).uniform_(*degrees))
 
@@ -91,10 +96,15 @@ def draw_twice_as_far(degrees):
         (T.RandomApply([T.RandomInvert(0.2)], 0.2), T.functional, "invert", ImageOps.mirror),
         (T.RandomOrder([T.Pad(2), T.RandomInvert(1)]), T.RandomOrder, "__call__", lambda _, it: it),
         (T.RandAugment(), T.functional, "equalize", ImageOps.invert),
-        (v2.CenterCrop(9), v2.CenterCrop, "transform", lambda _, it, params: it.resize((9, 8))),
+        (v2.CenterCrop(9), v2.CenterCrop, "forward", lambda _, it: it.resize((9, 8))),
         (policies.rand_augment_transform("rand", {}), ImageOps, "autocontrast", ImageOps.invert),
-        (A.ToGray(), A.augmentations.pixel.functional, "to_gray", lambda it, *_: it[:, :, [0] * 3]),
-        (A.Affine(rotate=(5, 9)), A.Affine, "_get_shear_params", lambda _: {"x": 9, "y": 0}),
+        (A.ToGray(), A.ToGray, "apply_with_params", keep_red),
+        (
+            A.Affine(rotate=(5, 9), interpolation=cv2.INTER_NEAREST),
+            A.Affine,
+            "_get_shear_params",
+            lambda _: {"x": 9, "y": 0},
+        ),
     ],
 )
 def test_a_release_that_changes_a_transform_is_noticed(
@@ -108,6 +118,88 @@ def test_a_release_that_changes_a_transform_is_noticed(
     reasons = [step.reason for step in loader.explain().steps if step.runs == "python"]
     assert len(reasons) == 1
     assert "differs from our kernel" in reasons[0]
+
+
+def shift_where(is_affected, levels=2):
+    """Return a change of a few levels to some pixels of the result, given the transform's input."""
+
+    def change(image, result):
+        shifted = np.where(result < 128, result + np.uint8(levels), result - np.uint8(levels))
+        return np.where(is_affected(image, result), shifted, result)
+
+    return change
+
+
+def is_grey(image, _):
+    return np.ptp(image, axis=2, keepdims=True) == 0
+
+
+def is_hard_edge(image, _):
+    return np.abs(image.astype(int) - np.roll(image, 1, axis=1)) == 255
+
+
+def is_flat(image, _):
+    neighbours = [np.roll(image, step, axis) for step in (1, 2, 3) for axis in (0, 1)]
+    return np.all(np.equal(neighbours, image), axis=(0, 3))[..., None]
+
+
+def is_corner(_, result):
+    return np.arange(result.size).reshape(result.shape) == 0
+
+
+BRIGHTEN, RESIZE = A.RandomBrightnessContrast(), A.Resize(24, 24)
+SMALL_CHANGES = {
+    "greys": (BRIGHTEN, shift_where(is_grey)),
+    "black": (BRIGHTEN, shift_where(lambda it, _: it.max(axis=2, keepdims=True) == 0)),
+    "white": (BRIGHTEN, shift_where(lambda it, _: it.min(axis=2, keepdims=True) == 255)),
+    "saturated": (BRIGHTEN, shift_where(lambda it, _: np.ptp(it, axis=2, keepdims=True) == 255)),
+    "hard edges": (BRIGHTEN, shift_where(is_hard_edge)),
+    "flat regions": (BRIGHTEN, shift_where(is_flat)),
+    "one value": (BRIGHTEN, shift_where(is_corner)),
+    "one level of a copy": (A.VerticalFlip(), shift_where(is_corner, 1)),
+    "enlarging": (RESIZE, shift_where(lambda it, _: max(it.shape) < 24, 3)),
+    "stretching": (RESIZE, shift_where(lambda it, _: it.shape[0] > 24 > it.shape[1], 3)),
+    "shrinking": (A.Resize(400, 400), shift_where(lambda it, _: min(it.shape[:2]) > 400, 3)),
+    "padding": (A.PadIfNeeded(40, 40), shift_where(lambda it, result: it.size < result.size)),
+}
+
+
+@pytest.mark.parametrize(("transform", "change"), SMALL_CHANGES.values(), ids=SMALL_CHANGES)
+def test_a_small_change_in_a_special_case_is_noticed(data, monkeypatch, transform, change):
+    assert "python" not in list_runs(make_loader(data.small, [transform], 1))
+    apply = type(transform).apply_with_params
+
+    def changed(self, params, image):
+        return {"image": change(image, apply(self, params, image=image)["image"])}
+
+    monkeypatch.setattr(type(transform), "apply_with_params", changed)
+
+    step, _ = explain_last(data, [transform])
+
+    assert step.runs == "python"
+    assert "its pixels are not the same" in step.reason
+
+
+def test_a_release_whose_draws_cannot_be_fixed_runs_in_its_library(data, monkeypatch):
+    transform = A.RandomCrop(9, 9)
+    monkeypatch.setattr(A.BasicTransform, "set_random_state", lambda self, one_generator: None)
+
+    step, loader = explain_last(data, [transform])
+
+    assert "cannot be checked" in step.reason
+    assert len({next(iter(loader))[0].tobytes() for _ in range(3)}) == 3
+
+
+def test_a_release_without_generators_of_its_own_runs_whole_in_its_library(data, monkeypatch):
+    transform = A.Compose([A.CenterCrop(9, 9), A.CoarseDropout(p=0)])
+    for cls in (A.BasicTransform, A.BaseCompose):
+        monkeypatch.delattr(cls, "set_random_state")
+    monkeypatch.delattr(A.Compose, "__setstate__", raising=False)
+
+    step, _ = explain_last(data, [transform])
+
+    assert (step.name, step.runs) == ("Compose", "python")
+    assert "from release 1.4.21 on" in step.reason
 
 
 def test_loaded_dice_reach_no_other_thread_and_are_put_away():

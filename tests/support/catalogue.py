@@ -13,6 +13,8 @@ from PIL import Image
 from timm.data.random_erasing import RandomErasing
 from torchvision.transforms import InterpolationMode, v2
 
+from support.releases import is_older, needs
+
 NEAREST, BILINEAR, BICUBIC = (InterpolationMode(n) for n in ("nearest", "bilinear", "bicubic"))
 ORANGE = (250, 120, 10)
 
@@ -39,6 +41,24 @@ class Case:
         ]
         text = f"{self.library}-{self.form}-{self.build.func.__name__}({','.join(arguments)})"
         return text.replace(" ", "").replace("InterpolationMode.", "")
+
+    @property
+    def marks(self):
+        """Skips for the settings that an older release lacks."""
+        settings = self.build.keywords
+        if "area_for_downscale" in settings:
+            return [needs("albumentations", "2.0.8", "area_for_downscale")]
+        if self.build.func is timm.RandomCropOrPad and settings.get("padding_mode") == "reflect":
+            return [needs("numpy", "2", "periodic reflection for padding wider than the image")]
+        return []
+
+    @property
+    def may_fall_back(self):
+        """Whether the installed release is an older one that is known to compute other pixels."""
+        if self.build.func in (A.Affine, A.Rotate, A.ShiftScaleRotate):
+            return is_older("cv2", "5")
+        is_changed = self.build.func in (A.GaussianBlur, A.HueSaturationValue)
+        return is_changed and is_older("albumentations", "2.0.8")
 
     def make(self):
         with warnings.catch_warnings():
@@ -114,11 +134,18 @@ for mode in (cv2.INTER_NEAREST, cv2.INTER_LINEAR, cv2.INTER_CUBIC, cv2.INTER_ARE
     albumentations(GROUP, A.Resize, 40, 29, mode, levels=int(mode != cv2.INTER_NEAREST))
 albumentations(GROUP, A.RandomResizedCrop, (33, 40), levels=1)
 albumentations(GROUP, A.RandomResizedCrop, (33, 40), area_for_downscale="image", levels=1)
+for cls, *sizes in (
+    (A.Resize, 40, 29),
+    (A.SmallestMaxSize, 33),
+    (A.RandomResizedCrop, (33, 40)),
+    (A.RandomSizedCrop, (10, 50), (33, 40)),
+):
+    albumentations(GROUP, cls, *sizes, area_for_downscale="image_mask", levels=1)
 albumentations(GROUP, A.RandomSizedCrop, (10, 50), (33, 40), 1.3, levels=1)
 for cls in (A.SmallestMaxSize, A.LongestMaxSize):
     albumentations(GROUP, cls, [30, 47], levels=1)
     albumentations(GROUP, cls, max_size_hw=(30, 50), area_for_downscale="image", levels=1)
-    albumentations(GROUP, cls, max_size_hw=(None, 50), levels=1)
+    albumentations(GROUP, cls, None, max_size_hw=(None, 50), levels=1)
 
 GROUP = "Rotation, shear and shift, nearest"
 AFFINE = {"degrees": 40, "translate": (0.1, 0.2), "scale": (0.7, 1.4), "shear": (-9, 20, -15, 5)}
