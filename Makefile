@@ -2,15 +2,27 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt ffcv_bridge/kernels/jpeg.c
 
+# Releases below the declared bound, which must still work, and the packages that each imports.
+OLD_ALBUMENTATIONS := 1.3.1 1.4.20
+NEEDED_BY_1.3.1 := qudida==0.0.4 scikit-learn==1.4.2 joblib==1.4.2 threadpoolctl==3.5.0
+NEEDED_BY_1.4.20 := albucore==0.0.19
+
 export NO_ALBUMENTATIONS_UPDATE := 1
 
-.PHONY: demo test lint check-wheel benchmark system-libraries
+.PHONY: demo test test-oldest lint check-wheel benchmark system-libraries
 
 demo: .venv/installed-demo
 	$(BIN)/ffcv-bridge demo $(if $(FOLDER),"$(FOLDER)")
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-oldest: .venv-oldest/installed $(OLD_ALBUMENTATIONS:%=.venv-oldest/albumentations-%)
+	for release in $(OLD_ALBUMENTATIONS); do \
+		PYTHONPATH="$(CURDIR)/.venv-oldest/albumentations-$$release" \
+		.venv-oldest/bin/pytest tests/test_library_releases.py || exit; \
+	done
+	.venv-oldest/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -31,3 +43,11 @@ system-libraries:
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	touch $@
+
+.venv-oldest/installed: $(BUILD_INPUTS) constraints-oldest.txt | system-libraries
+	test -x .venv-oldest/bin/pip || $(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable ".[test]"
+	touch $@
+
+.venv-oldest/albumentations-%: | .venv-oldest/installed
+	.venv-oldest/bin/pip install --quiet --no-deps --target $@ albumentations==$* $(NEEDED_BY_$*)
