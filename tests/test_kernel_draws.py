@@ -12,6 +12,7 @@ from ffcv.fields.decoders import RandomResizedCropRGBImageDecoder
 from ffcv.fields.rgb_image import get_random_crop
 from scipy import stats
 from support.loading import apply_to_pil, list_runs, make_loader
+from support.releases import COMPILED_BLUR_AND_HSV, COMPILED_WARPS, list_parameters
 from timm.data import auto_augment_transform, rand_augment_transform
 from timm.data.random_erasing import RandomErasing
 from torchvision.transforms import v2
@@ -122,7 +123,10 @@ def summarise(images, seed):
     return (table + np.random.default_rng(seed).normal(size=table.shape)).T
 
 
-@pytest.mark.parametrize("transform", OTHERS.values(), ids=OTHERS)
+MARKS = {"a-affine": COMPILED_WARPS, "a-one-of": COMPILED_BLUR_AND_HSV}
+
+
+@pytest.mark.parametrize("transform", list_parameters(OTHERS, MARKS))
 def test_results_are_distributed_as_the_librarys(data, transform):
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
     originals = data.copies.images[:1] * DRAWS

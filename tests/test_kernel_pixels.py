@@ -16,6 +16,7 @@ from support.loading import (
     list_runs,
     make_loader,
 )
+from support.releases import is_older, list_parameters, needs
 from timm.data import create_transform
 from torchvision.transforms import functional, v2
 
@@ -85,8 +86,17 @@ def load_compiled(dataset, steps, **arguments):
     return loader
 
 
+MARKS = {
+    "long-side-v2": needs("torchvision", "0.19", "Resize(size=None)"),
+    "tensor-resize-v2": pytest.mark.skipif(
+        is_older("torchvision", "0.29") and torch.backends.cpu.get_cpu_capability() != "AVX2",
+        reason="an older torchvision has an exact uint8 resize only for AVX2",
+    ),
+}
+
+
 @pytest.mark.filterwarnings("ignore:The transform `ToTensor")
-@pytest.mark.parametrize("build", CASES.values(), ids=CASES)
+@pytest.mark.parametrize("build", list_parameters(CASES, MARKS))
 def test_kernels_match_the_library(data, build):
     loader = load_compiled(data.mixed, build())
     expected = apply_to_pil(T.Compose(build()), data.mixed.images)

@@ -12,6 +12,7 @@ from albumentations.pytorch import ToTensorV2
 from PIL import Image
 from support.catalogue import CATALOGUE
 from support.loading import MEAN, STD, collect, list_runs, make_loader
+from support.releases import COMPILED_BLUR_AND_HSV, COMPILED_WARPS, list_parameters
 from timm.data import create_transform
 from torchvision.transforms import v2
 
@@ -121,9 +122,18 @@ OTHERS = {
         ]
     ),
 }
+PREFETCHES_TENSORS = pytest.mark.skipif(
+    "ToNumpy" in repr(create_transform(48, use_prefetcher=True)),
+    reason="this timm gives its prefetcher CHW arrays, for which there is no kernel",
+)
+MARKS = {
+    "prefetcher": PREFETCHES_TENSORS,
+    "oblong": PREFETCHES_TENSORS,
+    "albumentations": [COMPILED_WARPS, COMPILED_BLUR_AND_HSV],
+}
 
 
-@pytest.mark.parametrize("build", (TIMM | OTHERS).values(), ids=TIMM | OTHERS)
+@pytest.mark.parametrize("build", list_parameters(TIMM | OTHERS, MARKS))
 def test_recipes_are_compiled_whole_and_match_the_library(compare, build):
     is_levels = "Normalize" not in repr(build()) and "Dtype" not in repr(build())
     level = 1 if is_levels else 1 / 255 / min(STD)

@@ -103,4 +103,6 @@ class TorchvisionAdapter(Adapter):
         return targets.find_classes().Image
 
     def call_jointly(self, transform: Any, given: Targets) -> Targets:
+        if "keypoints" in given.points and not hasattr(targets.find_classes(), "KeyPoints"):
+            raise TypeError("keypoints need torchvision 0.23. Upgrade it, or use albumentations")
         return targets.call(transform, given)

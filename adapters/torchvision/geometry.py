@@ -1,8 +1,11 @@
 """Readers of the transforms that move pixels."""
 
+import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 
 from ffcv_bridge.adapters import descriptions as d
 from ffcv_bridge.adapters import formulas as f
@@ -19,6 +22,7 @@ from ffcv_bridge.adapters.settings import (
     read_range,
 )
 from ffcv_bridge.adapters.torchvision.settings import (
+    V2,
     is_v2,
     read_border,
     read_interpolation,
@@ -42,12 +46,21 @@ def _resample_tensors(mode: Any, given: Given, v2: bool, antialias: Any) -> d.Re
     if filter == "nearest" or given.is_mask:
         return d.Resampling("torch_nearest", "float" if given.is_float else "opencv")
     if antialias:
-        return d.Resampling(filter, "torch" if v2 and not given.is_float else "float")
+        in_uint8 = v2 and not given.is_float and (filter == "bicubic" or _v2_resizes_in_uint8())
+        return d.Resampling(filter, "torch" if in_uint8 else "float")
     if filter == "bilinear":
         return d.Resampling("plain_bilinear", "float")
     if v2 and not given.is_float:
         raise decline("bicubic uint8 tensors with antialias", antialias)
     return d.Resampling("plain_bicubic", "float")
+
+
+@cache
+def _v2_resizes_in_uint8() -> bool:
+    """Whether v2's bilinear resize avoids floats, which depends on the release and on the CPU."""
+    noise = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (3, 16, 16), np.uint8))
+    resize = sys.modules[V2].Resize((7, 9), antialias=True)
+    return not resize(noise).equal(resize(noise.float()).round().byte())
 
 
 def read_ratio(transform: Any) -> tuple[float, float]:
@@ -135,6 +148,9 @@ def _read_center(transform: Any) -> shapes.Pair:
 
 def _read_rotation(transform: Any, given: Given) -> d.Reading:
     inverse = shapes.undo_turn(f.uniform(*read_range("degrees", transform.degrees)))
+    if given.kind == "pil":  # Pillow rounds to 15 decimals, which makes right angles exact.
+        cosine, sine = (round(each * 1e15) / 1e15 for each in inverse[::2])
+        inverse = cosine, -sine, sine, cosine
     style = read_warp_style(transform, given)
     if not transform.expand:
         return (shapes.warp(inverse, _read_center(transform), **style),)

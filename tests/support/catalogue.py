@@ -58,7 +58,7 @@ class Case:
         if self.build.func in (A.Affine, A.Rotate, A.ShiftScaleRotate):
             return is_older("cv2", "5")
         is_changed = self.build.func in (A.GaussianBlur, A.HueSaturationValue)
-        return is_changed and is_older("albumentations", "2.0.8")
+        return is_changed and is_older("albumentations", "2.0.5")
 
     def make(self):
         with warnings.catch_warnings():
@@ -162,6 +162,7 @@ albumentations(GROUP, A.Rotate, 90, cv2.INTER_NEAREST, cv2.BORDER_REFLECT_101, s
 
 GROUP = "Rotation, shear and shift, interpolated"
 torchvision(GROUP, "RandomRotation", 70, BILINEAR, center=(9, 4), levels=(1, 1, HAIR))
+torchvision(GROUP, "RandomRotation", (90, 90), BILINEAR, levels=(1, 1, HAIR))
 torchvision(GROUP, "RandomAffine", **AFFINE, interpolation=BILINEAR, fill=1, levels=(1, 1, HAIR))
 torchvision(
     GROUP, "RandomAffine", **AFFINE, interpolation=BICUBIC, fill=ORANGE, levels=(1, None, None)
