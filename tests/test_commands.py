@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.datasets import encode
+from support.releases import KEYPOINTS_IN_V2
 from support.scenes import DAMAGED
 
 from ffcv_bridge.cli import main
@@ -27,7 +28,7 @@ from ffcv_bridge import Joint, Views
 
 MEAN, STD = np.array([0.5, 0.4, 0.3]), np.array([0.2, 0.3, 0.1])
 vision = T.Compose([T.ToTensor(), T.Normalize(MEAN, STD)])
-albu = A.Compose([A.Normalize(MEAN, STD), ToTensorV2()])
+albu = A.Compose([A.Normalize(tuple(MEAN), tuple(STD)), ToTensorV2()])
 stock = {"image": [F.NormalizeImage(255 * MEAN, 255 * STD, np.float16)]}
 views = Views(albu, T.ToTensor())
 mix = Joint(timm.data.Mixup(prob=0, num_classes=100))
@@ -112,7 +113,7 @@ def test_preview_undoes_normalisation(data, run, name, columns):
     assert np.abs(tiles - tiles[:, :1]).max() <= 1 < tiles.std(axis=(2, 3, 4)).min()
 
 
-@pytest.mark.parametrize("name", ["scene", "scene_v2"])
+@pytest.mark.parametrize("name", ["scene", pytest.param("scene_v2", marks=KEYPOINTS_IN_V2)])
 def test_preview_draws_masks_boxes_and_keypoints(data, run, name):
     run("preview", data.scenes, f"recipes:{name}", "--samples", 12, "--draws", 1)
 

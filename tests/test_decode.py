@@ -11,10 +11,13 @@ from ffcv import transforms as F
 from ffcv.fields.decoders import BytesDecoder
 from PIL import Image
 from support.loading import assert_same, first_batch, list_runs, load_only
+from support.releases import needs
 from support.scenes import DAMAGED, FILES
 from torchvision.transforms import v2
 
 from ffcv_bridge import DataError, Decode, PipelineError, TransformError
+
+DEEP = pytest.param("deep", marks=needs("PIL", "11", "a resize of 16-bit images"))
 
 
 def load(data, kind, *steps, **arguments):
@@ -33,7 +36,7 @@ def test_values_arrive_intact(data, kind, os_cache):
 
 
 @pytest.mark.parametrize("compile", [True, False])
-@pytest.mark.parametrize("kind", ["grey", "palette", "rgba", "deep", "floats", "jpeg"])
+@pytest.mark.parametrize("kind", ["grey", "palette", "rgba", DEEP, "floats", "jpeg"])
 def test_transforms_get_what_they_would_in_a_dataset(data, kind, compile):
     resize, image = T.Resize((13, 40)), open_with_pillow(kind)
 

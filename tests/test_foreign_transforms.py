@@ -337,6 +337,8 @@ def test_the_users_class_is_not_taken_for_the_librarys_of_that_name(data):
         def transform(self, image, _):
             return ImageOps.flip(image)
 
+        _transform = transform  # Its name before torchvision 0.21.
+
     assert_same(first_batch(data.small, [Normalize()]), np.stack(data.small.images[:8])[:, ::-1])
 
 

@@ -9,6 +9,7 @@ from ffcv import transforms as F
 from ffcv.fields.decoders import BytesDecoder
 from ffcv.pipeline import PipelineSpec
 from support.loading import assert_same, list_runs, load_only
+from support.releases import KEYPOINTS_IN_V2
 from support.scenes import BIG_LABEL, CLASSES, SCENES
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.transforms import v2
@@ -80,7 +81,7 @@ def test_boxes_follow_the_pixels_and_take_their_labels_along(data, library, pref
     assert (list_runs(loader)[-1] == "compiled") == compile
 
 
-@pytest.mark.parametrize("library", FIXED)
+@pytest.mark.parametrize("library", ["albumentations", pytest.param("v2", marks=KEYPOINTS_IN_V2)])
 def test_masks_boxes_and_keypoints_go_together(data, library):
     joint = Joint(FIXED[library](keypoint_params=A.KeypointParams("xy", remove_invisible=False)))
     pipelines = {name: [getattr(joint, name)] for name in ("image", "boxes", "labels", "keypoints")}
@@ -192,7 +193,9 @@ def test_a_wrong_number_of_labels_is_refused(data, library):
             keypoint_params=A.KeypointParams("xy", remove_invisible=False),
             **BOXES,
         ),
-        v2.Compose([v2.CenterCrop((60, 32)), v2.SanitizeBoundingBoxes()]),
+        pytest.param(
+            v2.Compose([v2.CenterCrop((60, 32)), v2.SanitizeBoundingBoxes()]), marks=KEYPOINTS_IN_V2
+        ),
     ],
 )
 def test_a_box_takes_its_group_of_keypoints_and_all_labels_along(data, transform):

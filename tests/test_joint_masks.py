@@ -13,6 +13,7 @@ from ffcv.pipeline import PipelineSpec
 from PIL import Image
 from support.datasets import ARRAYS
 from support.loading import MEAN, STD, assert_same, list_runs, load_only
+from support.releases import is_older
 from support.scenes import CLASSES, SCENES
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -84,7 +85,8 @@ def test_masks_stay_aligned_and_gain_no_class(data, library, compile):
         assert_aligned(images, masks)
     assert len({np.asarray(masks[2]).tobytes() for _, masks in epochs}) == 5
     runs = {*list_runs(loader), *list_runs(loader, "mask")[1:]}
-    assert runs == {"compiled"} | (set() if compile else {"python"})
+    has_old_warps = library == "albumentations" and is_older("cv2", "5")
+    assert runs == {"compiled"} | (set() if compile and not has_old_warps else {"python"})
 
 
 def test_an_image_that_is_resampled_as_its_mask_equals_it(data):

@@ -7,6 +7,7 @@ import torchvision.transforms as T
 from ffcv import transforms as F
 from ffcv.fields.decoders import SimpleRGBImageDecoder
 from support.loading import assert_same, label_steps, load_only, to_nchw
+from support.releases import needs
 from timm.data import Mixup
 from torchvision.transforms import v2
 
@@ -111,9 +112,13 @@ def test_a_mixer_can_be_turned_off_between_epochs(data):
     assert next(iter(loader))[1].equal(torch.eye(100)[:10])
 
 
-def test_misuse_gets_a_clear_error(data):
+@needs("torchvision", "0.19", "an optional num_classes")
+def test_a_mixer_without_num_classes_gets_a_clear_error(data):
     with pytest.raises(PipelineError, match="num_classes must be passed"):
         load(data, v2.MixUp(), [T.ToTensor()])
+
+
+def test_misuse_gets_a_clear_error(data):
     with pytest.raises(PipelineError, match=r"mixes labels too\. Make mix = Joint"):
         load_only(data.small.path, {"image": [T.ToTensor(), MIXERS["v2 both"]]})
     with pytest.raises(PipelineError, match=r"\.labels in another"):

@@ -8,6 +8,7 @@ import torchvision.transforms as T
 from ffcv import transforms as F
 from PIL import ImageOps
 from support.loading import apply_to_pil, assert_same, collect, first_batch, list_runs, make_loader
+from support.releases import UNFORCED_SOME_OF
 from torchvision.transforms import v2
 
 from ffcv_bridge import TransformError, wrap
@@ -58,10 +59,11 @@ INVERT = T.RandomInvert(1)
         (A.Lambda(image=mirror_array, p=0.2), (0.8, 0.2, 0, 0), "p"),
         (A.OneOf([Mirror(p=0.1), A.NoOp(p=0.3)], p=0.8), (0.8, 0.2, 0, 0), "pc"),
         (A.OneOf([A.HorizontalFlip(p=0.1), A.InvertImg(p=0.3)], p=1), (0, 0.25, 0.75, 0), "cp"),
-        (
+        pytest.param(
             A.SomeOf([A.HorizontalFlip(), A.InvertImg(p=1), A.NoOp()], 2),
             (1 / 6, 1 / 6, 1 / 2, 1 / 6),
             "cpc",
+            marks=UNFORCED_SOME_OF,
         ),
     ],
 )
@@ -180,6 +182,7 @@ def test_wrap_works_inside_a_choice(data, compile):
     assert set(runs) == {"python"}
 
 
+@UNFORCED_SOME_OF
 def test_more_draws_than_a_frame_holds_run_in_python(data):
     members = [A.HorizontalFlip(), A.Lambda(image=mirror_array)]
 
