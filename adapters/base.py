@@ -39,6 +39,7 @@ class Adapter:
 
     package: ClassVar[str] = ""
     wants_unit_range: ClassVar[bool] = False  # Whether uint8 images must be scaled to 0..1.
+    stores_parameters: ClassVar[bool] = False  # Whether each call changes the transform.
     readers: ClassVar[Mapping[str, Reader]] = {}  # By the name of the class.
     containers: ClassVar[tuple[str, ...]] = ()  # The classes that `split` and `choose` know.
     drawing_modules: ClassVar[tuple[str, ...]] = ()  # Those that use `random` or `np.random`.
@@ -92,9 +93,8 @@ class Adapter:
     def load_dice(self, transform: Any, quantile: float) -> None:
         """Make the generators that an isolated transform holds give that quantile."""
 
-    def isolate(self, transform: Any) -> Any:
-        """Return an equal transform that can be called and seeded without changing this one."""
-        return transform
+    def prepare_copy(self, transform: Any) -> None:
+        """Set up our own copy of a transform that `stores_parameters`."""
 
     def draws_from_torch_alone(self, transform: Any) -> bool:
         """If so, the other generators are not seeded for it, which shows on small images."""

@@ -1,12 +1,15 @@
 """Calls foreign transforms on samples. This code runs in the loader's process and in workers."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
+from ffcv_bridge.adapters.contents import LARGE_BYTES, has_type, is_resident, walk
 from ffcv_bridge.adapters.generators import Generators, leaving_no_trace
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import (
@@ -47,6 +50,24 @@ class Call:
     conversion: Conversion
     promise: Promise = Promise()
     draws: bool = True  # False where it is known not to.
+
+
+def isolate(transform: Any) -> Any:
+    """Return an equal transform that can be called and seeded without changing this one."""
+    adapter = find_adapter(transform)
+    if adapter.stores_parameters:
+        kept = {id(each): each for each in walk(transform) if _is_never_copied(each)}
+        adapter.prepare_copy(transform := copy.deepcopy(transform, kept))
+    return transform
+
+
+def _is_never_copied(value: Any) -> bool:
+    """Large arrays would be slow to copy, and copies of shared ones would not see changes."""
+    if has_type(value, np.ndarray):
+        return value.nbytes >= LARGE_BYTES or value.base is not None
+    if has_type(value, torch.Tensor) and value.layout == torch.strided:
+        return value.is_cpu and (value.nbytes >= LARGE_BYTES or value.is_shared())
+    return is_resident(value)
 
 
 class Converting:

@@ -9,6 +9,7 @@ import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +18,12 @@ import torch
 from ffcv_bridge.adapters.registry import LIBRARIES
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+LARGE_BYTES = 1 << 16  # An array of this size is not copied with its transform.
 
 _PLAIN = (str, bytes, int, float, complex, type(None), np.generic, types.CodeType)
 _CALL_STACK = (types.FrameType, types.TracebackType)
 _CONTAINERS = frozenset({dict, list, tuple})
+_LONG, _DEEPEST_DATA, _MOST_DATA = 256, 6, 1 << 26  # See `_is_bulk_data`.
 _NEVER_THE_USERS = LIBRARIES | {"ffcv", "ffcv_bridge", "numpy", "PIL"}
 # By package and name. These own threads and files, and lead to the whole training program.
 _RESIDENTS = {
@@ -105,7 +108,8 @@ def search(root: Any, most: float = float("inf")) -> Iterator[Found]:
         if not waiting:
             members = _list_hidden_members((found := opaque.popleft()).value)
         elif type((found := waiting.popleft()).value) in _CONTAINERS:
-            members = _list_members(found.value)
+            is_passed_over = len(found.value) > most or _is_bulk_data(found.value)
+            members = () if is_passed_over else _list_members(found.value)
         else:
             yield found
             if is_resident(found.value):
@@ -119,6 +123,25 @@ def search(root: Any, most: float = float("inf")) -> Iterator[Found]:
                 seen[id(member)] = member
                 waiting.append(Found(member, found))
     yield from (found for found in waiting if type(found.value) not in _CONTAINERS)
+
+
+def _is_bulk_data(container: Any) -> bool:
+    """Whether it is long and holds only numbers and text, as annotations do.
+
+    Each level is checked at once, which is far quicker than a search.
+    """
+    level = [container] if len(container) >= _LONG else []
+    for _ in range(_DEEPEST_DATA):
+        if not level or sum(map(len, level)) > _MOST_DATA:
+            break
+        members = gc.get_referents(*level)
+        kinds = set(map(type, members))
+        if not all(issubclass(kind, _PLAIN) for kind in kinds - _CONTAINERS):
+            break
+        if kinds.isdisjoint(_CONTAINERS):
+            return True
+        level = list(compress(members, map(_CONTAINERS.__contains__, map(type, members))))
+    return False
 
 
 def _list_members(value: Any) -> Any:

@@ -6,10 +6,8 @@ they order their draws, so their pixels can be compared.
 
 import math
 import random
-import sys
-import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from statistics import NormalDist
 from typing import Any
 
@@ -17,9 +15,9 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-NORMAL_SHADES = 1 << 16  # Kernels draw noise from this many equally likely values.
+from ffcv_bridge.adapters.redirection import redirecting
 
-_lock = threading.RLock()
+NORMAL_SHADES = 1 << 16  # Kernels draw noise from this many equally likely values.
 
 
 class LoadedRandom(random.Random):
@@ -102,30 +100,9 @@ class _LoadedTorch(TorchFunctionMode):
         return result
 
 
-class _ForThisThread:
-    """Stands in for a module. Other threads, and names that `loaded` lacks, reach the real one."""
-
-    def __init__(self, real: Any, loaded: Any) -> None:
-        self._real, self._loaded, self._thread = real, loaded, threading.get_ident()
-
-    def __getattr__(self, name: str) -> Any:
-        is_loaded = threading.get_ident() == self._thread and hasattr(self._loaded, name)
-        return getattr(self._loaded if is_loaded else self._real, name)
-
-
-class _NumPy:
-    def __init__(self, quantile: float) -> None:
-        self.random = LoadedGenerator(quantile)
-
-
 @contextmanager
 def loading_dice(quantile: float, modules: Sequence[str]) -> Iterator[None]:
     """Load torch's generator, and Python's and NumPy's as `modules` see them, for this thread."""
-    with _lock, ExitStack() as stack:
-        for names in (vars(sys.modules[name]) for name in modules if name in sys.modules):
-            for name, loaded in (("random", LoadedRandom(quantile)), ("np", _NumPy(quantile))):
-                if name in names:
-                    stack.callback(names.__setitem__, name, names[name])
-                    names[name] = _ForThisThread(names[name], loaded)
-        with _LoadedTorch(quantile):
-            yield
+    stand_ins = LoadedRandom(quantile), LoadedGenerator(quantile)
+    with redirecting(modules, *stand_ins), _LoadedTorch(quantile):
+        yield

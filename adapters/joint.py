@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ffcv_bridge.adapters.calls import isolate
 from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
 from ffcv_bridge.adapters.samples import Conversion, find_kind, to_array, to_tensor
 from ffcv_bridge.adapters.targets import POINTS, Role, Targets
@@ -67,7 +68,7 @@ class JointCall:
     """Takes and returns a tuple with a sample for each seat."""
 
     def __init__(self, transform: Any, seats: Sequence[Seat]) -> None:
-        self.__wrapped__, self._seats = find_adapter(transform).isolate(transform), seats
+        self.__wrapped__, self._seats = isolate(transform), seats
 
     def __call__(self, samples: Sequence[Any]) -> tuple[Any, ...]:
         given = Targets([], [])

@@ -1,6 +1,5 @@
 """kornia's modules and functions, which take batches of floats in 0..1."""
 
-import copy
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from ffcv_bridge.adapters.samples import Kind
 class KorniaAdapter(Adapter):
     package = "kornia"
     wants_unit_range = True
+    stores_parameters = True
 
     def list_kinds(self, transform: Any) -> tuple[Kind, ...]:
         return ("tensor",)
@@ -20,9 +20,6 @@ class KorniaAdapter(Adapter):
         modules = transform.modules() if isinstance(transform, torch.nn.Module) else ()
         classes = (cls for module in modules for cls in type(module).__mro__)
         return any(cls.__name__.startswith("MixAugmentationBase") for cls in classes)
-
-    def isolate(self, transform: Any) -> Any:
-        return copy.deepcopy(transform)  # Each call stores its parameters on the module.
 
     def call(self, transform: Any, sample: Any) -> Any:
         if sample.ndim != 3:

@@ -7,6 +7,7 @@ import os
 import pickle
 from multiprocessing.shared_memory import SharedMemory
 
+import albumentations as A
 import lightning
 import numpy as np
 import psutil
@@ -59,6 +60,20 @@ def test_a_change_to_shared_memory_shows_within_the_epoch(data, tmp_path, kind):
 
     assert (seen[0][0], seen[-1][0]) == (1, 2)
     assert (seen[-1][1] == os.getpid()) == (kind == "anonymous")
+
+
+def test_shared_memory_stays_shared_inside_a_library_that_we_copy(data):
+    class Fill(A.ImageOnlyTransform):
+        def apply(self, image, **_):
+            return np.full_like(image, int(self.level))
+
+    fill = Fill(p=1)
+    fill.level = torch.zeros(()).share_memory_()
+
+    for images, _ in make_loader(data.small, [fill], 4):  # noqa: B007
+        fill.level.fill_(7)
+
+    assert images.min() == 7
 
 
 def test_statistics_in_shared_memory_are_not_compiled_in(data):

@@ -1,7 +1,6 @@
 """Recognises, calls and seeds albumentations' transforms, and takes its compositions apart."""
 
 import contextlib
-import copy
 import functools
 import random
 import sys
@@ -53,6 +52,7 @@ class AlbumentationsAdapter(Adapter):
     containers = (*_COMPOSITIONS, *_NEVER_FORCED)
     drawing_modules = ("albumentations.augmentations.dropout.transforms",)
     mask_kind = "numpy"
+    stores_parameters = True
 
     def owns(self, transform: Any) -> bool:
         library = sys.modules.get(self.package)
@@ -122,12 +122,10 @@ class AlbumentationsAdapter(Adapter):
     def load_dice(self, transform: Any, quantile: float) -> None:
         transform.set_random_state(LoadedGenerator(quantile), LoadedRandom(quantile))
 
-    def isolate(self, transform: Any) -> Any:
-        transform = copy.deepcopy(transform)  # Each call stores its parameters on the transform.
+    def prepare_copy(self, transform: Any) -> None:
         # One pair of generators for all members is quicker to seed than a pair for each.
         with contextlib.suppress(*UNEXPECTED_RELEASE):
             transform.set_random_state(np.random.default_rng(), random.Random())
-        return transform
 
     def call(self, transform: Any, sample: Any) -> Any:
         return transform(image=sample)["image"]

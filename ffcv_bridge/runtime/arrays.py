@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ffcv_bridge.adapters.contents import LARGE_BYTES
 from ffcv_bridge.runtime.buffers import create_memory_file
 
-LARGE_BYTES = 1 << 16
 _MAP_NORESERVE = 0x4000
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ffcv_bridge.adapters.contents import has_trainer, is_resident, walk
+from ffcv_bridge.adapters.contents import LARGE_BYTES, has_trainer, is_resident, walk
 from ffcv_bridge.runtime import arrays
 
 
@@ -37,9 +37,9 @@ def copy_for_probing(transform: Any, store: arrays.ArrayStore) -> Any:
 def _find_large_span(value: Any) -> arrays.Span | None:
     if type(value) in (torch.Tensor, torch.nn.Parameter):
         is_plain = value.layout == torch.strided and not (value.is_quantized or vars(value))
-        if is_plain and value.is_cpu and value.nbytes >= arrays.LARGE_BYTES:
+        if is_plain and value.is_cpu and value.nbytes >= LARGE_BYTES:
             return arrays.Span.of_storage(value.untyped_storage())
-    elif arrays.has_flat_memory(value) and value.nbytes >= arrays.LARGE_BYTES:
+    elif arrays.has_flat_memory(value) and value.nbytes >= LARGE_BYTES:
         return arrays.Span.of_array(value)
     return None
 

@@ -16,7 +16,7 @@ import torch
 
 from ffcv_bridge.adapters import descriptions as d
 from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE, Declined, name_transform
-from ffcv_bridge.adapters.calls import Call, CallFailed, Chain
+from ffcv_bridge.adapters.calls import Call, CallFailed, Chain, isolate
 from ffcv_bridge.adapters.dice import loading_dice
 from ffcv_bridge.adapters.joint import OnMask
 from ffcv_bridge.adapters.reading import find_choice, list_parts, read_transform
@@ -67,7 +67,7 @@ class Duel:
 
     def _make_call(self, quantile: float | None = None) -> Call:
         form, adapter = self.form, find_adapter(self.transform)
-        transform = adapter.isolate(self.transform)
+        transform = isolate(self.transform)
         if quantile is not None:
             try:
                 adapter.load_dice(transform, quantile)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ffcv_bridge.adapters.base import Declined
-from ffcv_bridge.adapters.calls import Call, Promise
+from ffcv_bridge.adapters.calls import Call, Promise, isolate
 from ffcv_bridge.adapters.descriptions import UNCHANGED, Pointwise, Reading, is_pointwise
 from ffcv_bridge.adapters.reading import read_transform
 from ffcv_bridge.adapters.registry import find_adapter
@@ -107,7 +107,7 @@ def _infer_each_sample(draft: Draft, node: Node, source: Step) -> Step:
             return last
 
     draws = not is_pointwise(descriptions)
-    call = Call(adapter.isolate(node.transform), offer.conversion, options.promise, draws)
+    call = Call(isolate(node.transform), offer.conversion, options.promise, draws)
     action = EachSample(call, offer.is_as_is, None if reason else descriptions, reason, node.draws)
     return draft.add(node, source, action, after, lambda: results, offer.describe())
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ffcv_bridge.adapters.calls import Call, Chain
+from ffcv_bridge.adapters.calls import Call, Chain, isolate
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import NATURAL_LAYOUT, Conversion, find_kind
 from ffcv_bridge.errors import PipelineError
@@ -38,7 +38,7 @@ def infer_whole_batch(
         draws = generators.have_moved(states) or generators.names_a_draw or generators.adopt_new()
     watch.warn(context, node)
 
-    calls = [Call(adapter.isolate(node.transform), conversion)]
+    calls = [Call(isolate(node.transform), conversion)]
     after = _observe(node, before, result)
     if rescales and keeps_unit_range(context, node, before, after, (SAMPLES,)):
         calls.append(

@@ -6,7 +6,7 @@ from functools import partial
 from operator import getitem
 from typing import Any
 
-from ffcv_bridge.adapters.calls import Call, Chain
+from ffcv_bridge.adapters.calls import Call, Chain, isolate
 from ffcv_bridge.adapters.joint import Mixing
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.adapters.samples import Conversion
@@ -47,7 +47,7 @@ def infer_mixer(draft: Draft, strands: list[Strand]) -> None:
 
     trial = make_task(draft.context.trials.copy(node.transform))
     results = draft.context.trials.run(trial, make_alike(images.trial), labels.trial, in_full=True)
-    task = make_task(find_adapter(node.transform).isolate(node.transform))
+    task = make_task(isolate(node.transform))
     action = Ready(task, "caller", "it mixes the samples of a batch")
     form = Form(None, None, (), None, before.home, before.device)
     both = draft.add(node, images, action, form, lambda: results, f"a batch: {before}")

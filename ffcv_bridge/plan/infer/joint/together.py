@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ffcv_bridge.adapters.base import Declined
-from ffcv_bridge.adapters.calls import Call
+from ffcv_bridge.adapters.calls import Call, isolate
 from ffcv_bridge.adapters.descriptions import is_pointwise
 from ffcv_bridge.adapters.joint import JointCall, OnMask, Seat, make_empty
 from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
@@ -141,7 +141,7 @@ def _compile(draft: Draft, strands: list[Strand], outcomes: list[_Outcome]) -> l
         reading = describe(node, Attempt(offer, outcome.results, None))
         if offer.form.device != CPU or after.layout != NATURAL_LAYOUT.get(after.kind):
             raise Declined(f"field {node.field!r} is a {after}")
-        transform = find_adapter(node.transform).isolate(node.transform)
+        transform = isolate(node.transform)
         transform = OnMask(transform) if offer.form.is_mask else transform
         action = EachSample(Call(transform, offer.conversion, draws=False), False, reading, None)
         make_trial = outcome.results.copy
