@@ -7,6 +7,7 @@ import argparse
 import gc
 import json
 import os
+import re
 import resource
 import statistics
 import subprocess
@@ -49,6 +50,11 @@ def count_private_bytes():
     return sum(each.pss for each in maps if not each.path.endswith(".beton"))
 
 
+def read_status(name):
+    """Bytes. `ru_maxrss` would start at the parent's peak."""
+    return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def make_loader(path, steps=None, batch_size=64, order="RANDOM", **arguments):
     import torchvision.transforms as T
     from ffcv.loader import OrderOption
@@ -62,14 +68,16 @@ def make_loader(path, steps=None, batch_size=64, order="RANDOM", **arguments):
 
 def measure_many(folder, name, order, os_cache):
     next(iter(make_loader(folder / "few.beton", order=order, os_cache=os_cache)))  # Loads kernels.
-    before, start = count_private_bytes(), time.perf_counter()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before, resident, start = count_private_bytes(), read_status("VmRSS"), time.perf_counter()
     loader = make_loader(folder / name, order=order, os_cache=os_cache)
     made = time.perf_counter()
     next(batches := iter(loader))
     started, count = time.perf_counter(), len(loader.indices)
-    kept = (count_private_bytes() - before) / count
+    peak = (read_status("VmHWM") - resident) / count
+    memory = {"bytes a sample": (count_private_bytes() - before) / count, "at the peak": peak}
     batches.close()
-    return {"bytes a sample": kept, "s to make": made - start, "s to a batch": started - made}
+    return memory | {"s to make": made - start, "s to a batch": started - made}
 
 
 def measure_cold(folder):
@@ -138,7 +146,7 @@ class DataModule:
 
 def measure_owner(folder):
     figures = time_start((module := DataModule(folder / "photos.beton")).loader)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    peak = read_status("VmHWM") / 1e6
     in_workers = "main process" not in module.loader.explain().steps[1].reason
     return figures | {"peak MB": peak, "runs in workers": in_workers}
 

@@ -64,7 +64,8 @@ class QuasiRandom(stock.QuasiRandom):
         pages = {page: each[is_wanted[each]] for page, each in list_samples_by_page(reader)}
         self.page_sizes = np.zeros(max(pages) + 1, np.int64)
         self.page_sizes[list(pages)] = list(map(len, pages.values()))
-        self._unshuffled = np.zeros((len(self.page_sizes), self.page_sizes.max()), np.int64)
+        shape = len(self.page_sizes), self.page_sizes.max()
+        self._unshuffled = np.zeros(shape, np.min_scalar_type(len(is_wanted)))
         for page, samples in pages.items():
             self._unshuffled[page, : len(samples)] = samples
             is_wanted[samples] = False
@@ -72,7 +73,7 @@ class QuasiRandom(stock.QuasiRandom):
             raise refuse_file(
                 reader.file_name, "its allocation table does not give each sample a page"
             )
-        self.page_to_samples_array = self._unshuffled.copy()
+        self.page_to_samples_array = self._unshuffled.astype(np.int64)
         self._listed = self.indices
         self._last: tuple[Any, int, np.ndarray] | None = None
 
