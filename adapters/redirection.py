@@ -54,7 +54,7 @@ class RedirectTorch(TorchFunctionMode):
         generator = keywords.pop("generator", None)
         if generator is None or generator is torch.default_generator:
             tensors = [it for it in (*arguments, *keywords.values()) if torch.is_tensor(it)]
-            own = tensors[0].device if tensors else torch.get_default_device()
+            own = (tensors[0] if tensors else torch.empty(0)).device
             generator = self._find_generator(torch.device(keywords.get("device") or own))
         if name in _FILLS:
             empty = torch.empty_like(*arguments, **keywords)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision.transforms as T
+from albumentations.pytorch import ToTensorV2
 from ffcv import fields
 from ffcv import transforms as F
 from ffcv.pipeline import PipelineSpec
@@ -190,7 +191,7 @@ def test_compiling_changes_no_type_class_or_shape(data, seed):
     chosen = [table[0], *random.choice(table, random.integers(1, 5))]
     before = BEFORE[random.integers(len(BEFORE))]
     fields = ["image", *[[], ["mask"], ["mask"], ["mask", "twin"]][seed % 4]]
-    ending = [A.pytorch.ToTensorV2()] * (library is A and random.random() < 0.5)
+    ending = [ToTensorV2()] * (library is A and random.random() < 0.5)
 
     def make_pipelines():
         transform = library.Compose([make() for make in chosen] + ending)

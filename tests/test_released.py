@@ -14,11 +14,13 @@ import albumentations as A
 import kornia.augmentation as K
 import numpy as np
 import pytest
+import timm
 import torch
 import torchvision.transforms as T
 from ffcv import transforms as F
 from ffcv.loader import OrderOption
 from ffcv.pipeline import PipelineSpec
+from packaging.version import Version
 from timm.data import Mixup
 from torch.utils import data as samplers
 from torchvision.transforms import v2
@@ -126,6 +128,8 @@ def path(tmp_path_factory):
 
 @pytest.mark.parametrize("name", CASES)
 def test_batches_and_saved_states_are_those_of_the_release(path, name):
+    if name == "timm's mixer" and Version(timm.__version__) < Version("1.0.32"):
+        pytest.skip("the record is of timm 1.0.32, and earlier releases cut other boxes")
     expected, loader = json.loads(RECORD.read_text())[name], make_loader(path, name)
 
     assert digest(loader) == expected["first"]

@@ -62,7 +62,7 @@ def _is_planar(opened: Any) -> bool:
 
 def has_deep_colour(opened: Any) -> bool:
     """Whether a file that is not loaded yet has 16-bit channels, which Pillow cuts to 8 bits."""
-    if opened.mode not in ("RGB", "RGBA", "CMYK"):
+    if opened.mode not in ("RGB", "RGBA", "RGBX", "CMYK"):  # Newer releases open RGBX as RGB.
         return False
     if opened.format == "TIFF":
         return bool(np.max(opened.tag_v2.get(ExifTags.Base.BitsPerSample, 1)) == 16)
@@ -84,7 +84,7 @@ def decode_deep_colour(content: bytes, opened: Image.Image) -> np.ndarray:
     import cv2
 
     maximum = _get_ppm_maximum(opened) if opened.format == "PPM" else 65535
-    expected, values = np.asarray(opened), None
+    expected, values = np.asarray(opened)[..., : 3 if opened.mode == "RGBX" else 4], None
     if opened.mode != "CMYK":
         values = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
     if values is not None and values.dtype == np.uint16 and values.ndim == 3:

@@ -24,7 +24,7 @@ def default_torch_state() -> Iterator[None]:
         for device_type in ("cpu", "cuda") if torch._C._is_any_autocast_enabled() else ():
             if device_type == "cpu" or torch.cuda.is_available():
                 stack.enter_context(torch.autocast(device_type, enabled=False))
-        if torch.get_default_device().type != "cpu":
+        if not torch.empty(0).is_cpu:
             stack.enter_context(torch.device("cpu"))
         # The thread that forked still counts on OpenMP's threads, which the child does not have.
         if _is_fork(os.getpid()) and (threads := torch.get_num_threads()) > 1:
