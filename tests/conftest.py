@@ -6,9 +6,23 @@ from pathlib import Path
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 import pytest
-from support import datasets, scenes
+from support import datasets, guard_pages, scenes
 
 from ffcv_bridge.runtime.nursery import Nursery
+
+
+def pytest_addoption(parser):
+    parser.addoption("--guard-pages", action="store_true", help=guard_pages.__doc__)
+
+
+def pytest_configure(config):
+    if config.getoption("--guard-pages"):
+        guard_pages.install()
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--guard-pages"):
+        items[:] = [item for item in items if item.path.name.startswith(guard_pages.TESTS)]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -42,7 +42,8 @@ def test_the_code_runs(data, toy, page, tmp_path, monkeypatch):
         else:
             exec(code, names)
 
-    assert names
+    runs_python = any(language == "python" for language, _ in list_code(page))
+    assert bool(names.keys() - {"__builtins__"}) == runs_python  # `exec` adds that one itself.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)

@@ -51,7 +51,8 @@ def is_compiled(case, channels=3, is_mask=False):
 
 def assert_close(case, channels):
     for differences in measure(case, channels):
-        assert np.mean(differences > case.levels) <= case.strays, differences.max()
+        is_close = differences <= case.levels  # False for NaN.
+        assert np.mean(~is_close) <= case.strays, differences.max()
 
 
 @for_each(CATALOGUE)
@@ -74,7 +75,7 @@ def test_kernels_match_the_library_on_masks(case):
 
     assert is_compiled(case, channels=1, is_mask=True)
     for differences in measure(case, channels=1, is_mask=True):
-        assert np.mean(differences > levels) <= TIES * is_warped_by_opencv
+        assert np.mean(~(differences <= levels)) <= TIES * is_warped_by_opencv
 
 
 def test_enlarging_by_area_takes_opencvs_pixel_where_a_position_is_a_whole_number():
@@ -89,8 +90,11 @@ def test_enlarging_by_area_takes_opencvs_pixel_where_a_position_is_a_whole_numbe
 
 def test_the_catalogue_is_whole():
     listed = {case.build.func.__name__ for case in CATALOGUE}
-    tables = {"ConvertImageDtype", "Identity", "NoOp", "Normalize"}  # See test_kernel_pixels.py.
-    tables |= {name for adapter in ADAPTERS for name in adapter.readers if "To" in name}
+    tables = {  # See test_kernel_pixels.py.
+        *("ConvertImageDtype", "Identity", "MaybePILToTensor", "MaybeToTensor", "NoOp"),
+        *("Normalize", "PILToTensor", "ToDtype", "ToFloat", "ToImage", "ToPILImage"),
+        *("ToPureTensor", "ToTensor", "ToTensorV2"),
+    }
 
     assert {name for adapter in ADAPTERS for name in adapter.readers} - tables <= listed
 

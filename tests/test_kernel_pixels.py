@@ -2,10 +2,12 @@
 
 import itertools
 
+import albumentations as A
 import numpy as np
 import pytest
 import torch
 import torchvision.transforms as T
+from albumentations.pytorch import ToTensorV2
 from PIL import Image, ImageOps
 from support.loading import (
     MEAN,
@@ -18,6 +20,7 @@ from support.loading import (
 )
 from support.releases import is_older, list_parameters, needs
 from timm.data import create_transform
+from timm.data.transforms import MaybePILToTensor
 from torchvision.transforms import functional, v2
 
 BICUBIC = T.InterpolationMode.BICUBIC
@@ -77,6 +80,7 @@ CASES = {
         v2.ToPureTensor(),
     ],
     "timm-evaluation": lambda: create_transform(56, interpolation="bicubic").transforms,
+    "timm-uint8": lambda: [MaybePILToTensor()],
 }
 
 
@@ -172,3 +176,13 @@ def test_kernels_take_grey_images_from_a_python_step(data):
 
     assert list_runs(loader) == ["compiled", "python", "compiled", "compiled", "compiled"]
     assert_same(images.numpy(), np.stack(apply_to_pil(T.Compose(steps), data.mixed.images)))
+
+
+@pytest.mark.parametrize("convert", [A.NoOp(), A.ToFloat(), A.ToFloat(100), A.Normalize()])
+def test_albumentations_conversions_match_the_library(data, convert):
+    transform = A.Compose([convert, ToTensorV2()])
+
+    actual = collect(load_compiled(data.mixed, [transform]))
+
+    for index, image in enumerate(data.mixed.images):
+        assert_same(actual[index], transform(image=image)["image"].numpy())

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ffcv_bridge.kernels.intrinsics import pointer
+from ffcv_bridge.kernels.intrinsics import call, pointer
 from ffcv_bridge.kernels.jit import helper
 
 # Slots 0 and 1 are the canvases, which take turns at holding the current image.
-KEPT, REGISTERS, BETWEEN_PASSES, STRIPS, TAPS_Y, TAPS_X, _SLOTS = range(2, 9)
+KEPT, REGISTERS, BETWEEN_PASSES, STRIPS, TAPS_Y, TAPS_X, _ALLOCATOR, _SLOTS = range(2, 10)
+# Tests set this to the address of `int64 (int64 *entry, int64 size)`, which then makes every
+# reservation, with a guard page after it.
+guarded_allocator = 0
 
 _LINE = 64
 _LARGEST_KEPT_BYTES = 32 << 20
@@ -25,6 +28,7 @@ def find_scratch() -> int:
     """Return the address of the calling thread's table of (address, capacity) pairs."""
     if not hasattr(_thread, "view"):
         table = np.zeros((_SLOTS, 2), np.int64)
+        table[_ALLOCATOR, 0] = guarded_allocator
         _thread.view = table.view()
         weakref.finalize(_thread.view, _release, table, 0).atexit = False
     return _thread.view.ctypes.data
@@ -53,8 +57,10 @@ def reserve(frame: Any, slot: int, size: int) -> int:
 
     A vector may run over the end: two more cache lines are there to be read and written.
     """
-    entry = find_entry(frame, slot)
-    if entry[1] < size + 3 * _LINE:
+    entry, allocator = find_entry(frame, slot), find_entry(frame, _ALLOCATOR)[0]
+    if allocator != 0:
+        call(allocator, (frame.scratch + 16 * slot, size + 2 * _LINE))
+    elif entry[1] < size + 3 * _LINE:
         _free(entry[0])
         capacity = size + size // 4 + 3 * _LINE
         entry[0] = _malloc(capacity)

@@ -32,6 +32,15 @@ class Drawn:
     reading: Sequence[Any]
 
 
+_KEEP_SIZE = frozenset(
+    {
+        *(Drawn, d.Choice, d.When, d.Flip, d.Paint, d.GaussianBlur, d.BoxBlur, d.Pointwise),
+        *(d.Scale, d.Enhance, d.Grey, d.TurnHue, d.ShiftHsv),
+        *(d.Solarize, d.Posterize, d.AutoContrast, d.Equalize),
+    }
+)
+
+
 def list_effects(reading: Sequence[Any]) -> Iterator[d.Description]:
     """Yield the descriptions, at any depth, that are not choices."""
     for each in reading:
@@ -168,4 +177,8 @@ def _find_size(description: Any, size: tuple[int, int] | None) -> tuple[int, int
             if isinstance(height, int) and isinstance(width, int):
                 return height, width
             return size if height is HEIGHT and width is WIDTH else None
-    return None if isinstance(description, d.RandomWindow) else size
+        case d.RandomWindow():
+            return None
+    if type(description) not in _KEEP_SIZE:  # The result's buffer is sized on the answer.
+        raise Declined(f"it is not known what {type(description).__name__} does to the size")
+    return size

@@ -4,14 +4,18 @@ from typing import Any
 
 import numpy as np
 
+from ffcv_bridge.adapters.base import Declined
 from ffcv_bridge.adapters.descriptions import Box
 from ffcv_bridge.adapters.formulas import Formula, Value
 from ffcv_bridge.kernels.formulas import TERM, Operation, evaluate
+from ffcv_bridge.kernels.frame import MOST_VALUES
 from ffcv_bridge.kernels.jit import Instruction
 
 
 def flatten(*values: Value) -> np.ndarray:
     """Return terms that leave `values` in the frame. A formula that recurs is worked out once."""
+    if len(values) > MOST_VALUES:  # The rest would overwrite the frame's picks.
+        raise Declined(f"it has {len(values)} parameters, and a kernel takes at most {MOST_VALUES}")
     terms: list[tuple[Any, ...]] = []
     numbers: dict[Value, int] = {}
 
