@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -195,12 +195,24 @@ def _list_function_members(function: Any) -> Iterator[Any]:
             yield cell.cell_contents
     yield from (function.__defaults__, function.__kwdefaults__)
     if is_users_module(function.__module__):
-        yield from map(function.__globals__.get, list_names(function.__code__))
+        yield from map(function.__globals__.get, _list_names(function.__code__))
 
 
-def list_names(code: types.CodeType) -> Iterator[str]:
+def uses_any_name(contents: Iterable[Any], names: Set[str]) -> bool:
+    """Whether a function of the user's among `contents` uses one of these globals or attributes."""
+    functions = (each for each in contents if has_type(each, types.FunctionType))
+    own = (each.__code__ for each in functions if is_users_module(each.__module__))
+    return any(not names.isdisjoint(_list_names(code)) for code in own)
+
+
+def resizes_arrays(contents: Iterable[Any]) -> bool:
+    """Such code needs tensors that own their memory, not mapped ones."""
+    return uses_any_name(contents, {"resize_", "resize_as_"})
+
+
+def _list_names(code: types.CodeType) -> Iterator[str]:
     """The globals and attributes that code uses."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from list_names(constant)
+            yield from _list_names(constant)

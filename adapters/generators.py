@@ -16,8 +16,8 @@ from ffcv_bridge.adapters.contents import (
     GENERATORS,
     has_type,
     is_users_module,
-    list_names,
     search,
+    uses_any_name,
     walk,
 )
 from ffcv_bridge.adapters.redirection import TORCH_DRAWS, RedirectTorch, redirecting
@@ -78,11 +78,12 @@ class Generators:
         self._seeds_all = not find_adapter(transform).draws_from_torch_alone(transform)
         contents = list(walk(transform)) if self._seeds_all else []
         self._held = [it for it in contents if _can_seed(it) and id(it) not in _made_in_calls]
+        self._held += _wrap_bit_generators(contents, self._held)
         self._new: dict[int, Any] = {}  # By a hash of the path that leads to each.
         modules = {f"{_name_module(each)}." for each in contents if _is_code(each)}
         self.is_library_code = all(module.startswith(_LIBRARY_CODE) for module in modules)
         self.packages = {it for it in _PACKAGES if any(n.startswith(f"{it}.") for n in modules)}
-        self.names_a_draw = any(map(_names_a_draw, contents))
+        self.names_a_draw = uses_any_name(contents, _DRAWING_NAMES)
         self.was_seeded = False
         if any(id(each) in _made_in_calls for each in contents):
             self.adopt_new()
@@ -182,9 +183,11 @@ def _name_module(code: Any) -> str | None:
     return (code if is_named else type(code)).__module__
 
 
-def _names_a_draw(value: Any) -> bool:
-    is_users = has_type(value, types.FunctionType) and is_users_module(value.__module__)
-    return is_users and not _DRAWING_NAMES.isdisjoint(list_names(value.__code__))
+def _wrap_bit_generators(contents: list[Any], held: list[Any]) -> list[np.random.Generator]:
+    """Return a generator around each bit generator that is not inside one of `held` already."""
+    inside = {id(getattr(each, "_bit_generator", None)) for each in (*held, *_GLOBALS)}
+    loose = [it for it in contents if has_type(it, np.random.BitGenerator) and id(it) not in inside]
+    return list(map(np.random.Generator, loose))
 
 
 def _seed(generator: Any, key: int) -> None:

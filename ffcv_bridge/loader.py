@@ -17,7 +17,7 @@ from ffcv.loader import OrderOption
 from ffcv.loader.loader import DEFAULT_OS_CACHE
 
 from ffcv_bridge.arguments import check_integer, check_on_error, read_indices
-from ffcv_bridge.dataset.orders import OWN_ORDERS, Alone, make_order
+from ffcv_bridge.dataset.orders import OWN_ORDERS, Alone, Sampled, make_order
 from ffcv_bridge.dataset.storage import SAMPLE_REMEDY, Storage
 from ffcv_bridge.dataset.visits import Visits, read_sampler_seed
 from ffcv_bridge.errors import DataError, PipelineError
@@ -59,6 +59,7 @@ class Loader(ffcv.Loader):
     """
 
     _iterator: weakref.ref[LoaderIterator] | None = None  # The newest.
+    _epochs_started = 0
     _resources: Resources | None = None
     _context: Context | None = None
     _probed: tuple[np.ndarray, int] | None = None  # The indices and batch size of the context.
@@ -220,7 +221,12 @@ class Loader(ffcv.Loader):
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain data that says how far the newest iterator has been consumed."""
-        return write_state(self._identify(), self.seed, self._progress or Progress(self.next_epoch))
+        identity, progress = self._identify(), self._progress
+        if progress and progress.shards and self._visits.has_changed:
+            left = progress.shards.rows.shape[1] - progress.position
+            if left < (self.batch_size if self.drop_last else 1):  # It was for the next epoch.
+                progress = None
+        return write_state(identity, self.seed, progress or Progress(self.next_epoch))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iteration go on from `state_dict`, with its seed. `{}` has no effect."""
@@ -281,7 +287,7 @@ class Loader(ffcv.Loader):
             progress = self._progress
         progress.shards = shards
         left = len(order) - progress.position
-        rest = slice(progress.position, len(order) - left % self.batch_size * self.drop_last)
+        rest = slice(progress.position, len(order) - left % self.batch_size * bool(self.drop_last))
         skips = self._arguments["on_error"] == "skip"
         assert self._resources is not None
         start_epoch = partial(
@@ -301,7 +307,8 @@ class Loader(ffcv.Loader):
             epoch = start_epoch(order[rest], keys[rest], progress)
         self._epochs.add(epoch)
         self._progress, self._is_resuming = progress, False
-        self.next_epoch += 1
+        self.next_epoch, self._epochs_started = self.next_epoch + 1, self._epochs_started + 1
+        self._visits.has_changed = False
         return epoch
 
     def _follow_trainer(self, epoch: int) -> None:
@@ -309,7 +316,10 @@ class Loader(ffcv.Loader):
         iterator = self._iterator() if self._iterator else None
         waiting = iterator if iterator is not None and not iterator.is_started else None
         is_first, self._was_given_epoch = not self._was_given_epoch, True
-        if is_first and epoch > 0:  # Skip the epochs that other loaders have served.
+        if isinstance(self.traversal_order, Sampled):
+            self.traversal_order.note_trainers_epoch(epoch)
+        if is_first and epoch > 0 and self.next_epoch == self._epochs_started:
+            # Skip the epochs that other loaders have served.
             self.set_epoch(self.next_epoch - (waiting is not None) + epoch)
         elif waiting and waiting.is_empty and self._progress and self._progress.position:
             self.set_epoch(self.next_epoch)  # The state was saved at the epoch's last batch.
@@ -323,7 +333,8 @@ class Loader(ffcv.Loader):
         if self._resources is None or self._resources.process != os.getpid():
             if self.num_workers == self._default_workers:  # The ranks may have started since.
                 self.num_workers = self._default_workers = count_own_cores()
-            self._resources = Resources(min(self.num_workers, count_cores()), self.batches_ahead)
+            cores = min(self.num_workers, count_cores())
+            self._resources = Resources(cores, self.batches_ahead, owner=id(self))
             weakref.finalize(self, self._resources.close).atexit = False
             self._context = self._probed = None
         indices, batch_size = self._probed or (None, None)

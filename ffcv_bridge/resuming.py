@@ -42,9 +42,11 @@ class Progress:
     def check_order(self, shards: Shards) -> None:
         """Raise ValueError unless what is left of `shards` is the exact rest of the epoch."""
         length, proof = shards.rows.shape[1], self.proof
+        if proof and proof[1] != shards.sampler_rank:  # Another rank's samples are unknown here.
+            return
         if self.position > length:
             cause = f"is at position {self.position:,}, but the epoch has {length:,} samples"
-        elif proof and proof[1] == shards.sampler_rank and proof[0] != shards.digest(self.position):
+        elif proof and proof[0] != shards.digest(self.position):
             cause = (
                 "was saved from another order of the samples, so some would be lost. QUASI_RANDOM "
                 "depends on batch_size, and a sampler on its settings"

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torchvision.transforms as T
 from ffcv.loader import OrderOption
+from ffcv.traversal_order import Random, Sequential
 from support.loading import load_only, make_loader, run_on_two_ranks
 from support.scenes import DAMAGED
 from timm.data.distributed_sampler import RepeatAugSampler
@@ -200,3 +201,34 @@ def test_a_loader_without_a_process_group_says_so_when_it_is_used(data):
     for use in (len, iter):
         with pytest.raises(RuntimeError, match="init_process_group"):
             use(loader)
+
+
+def test_one_ranks_state_resumes_samplers_that_are_seeded_by_rank(data, on_each_rank):
+    def make(rank):
+        sampler = RandomSampler(range(100), generator=torch.Generator().manual_seed(rank))
+        return make_loader(data.small, [], 50, sampler=sampler)
+
+    def start(rank):
+        next(batches := iter(loader := make(rank)))
+        return loader.state_dict(), next(batches)[1].tolist()
+
+    def resume(rank):
+        (loader := make(rank)).load_state_dict(started[0][0])
+        return next(iter(loader))[1].tolist()
+
+    started = on_each_rank(start, 2)
+
+    assert on_each_rank(resume, 2) == [rest for _, rest in started]
+
+
+@pytest.mark.parametrize("cls", [Random, Sequential])
+def test_an_assigned_order_of_ffcvs_that_shards_follows_new_indices(data, monkeypatch, cls):
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
+    loader = make_loader(data.small, [], 4, indices=range(16), distributed=True)
+
+    loader.traversal_order = cls(loader)
+    assert len(list_labels(loader)) == 8
+
+    loader.indices = range(32)
+    assert len(list_labels(loader)) == 16

@@ -45,6 +45,14 @@ class Slotted:
         return self.queue[0].random(2)
 
 
+class Bits:
+    def __init__(self):
+        self.bits = np.random.PCG64(0)
+
+    def __call__(self, _):
+        return np.random.Generator(self.bits).random(2)
+
+
 class Lazy:
     def __call__(self, _):
         if not hasattr(self, "rng"):
@@ -73,7 +81,9 @@ def read_epoch(loader):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("make", [Buried, Slotted, Lazy, LazyInBranches, LazyInTheMainProcess])
+@pytest.mark.parametrize(
+    "make", [Buried, Slotted, Bits, Lazy, LazyInBranches, LazyInTheMainProcess]
+)
 def test_draws_are_keyed_wherever_the_generator_lives(data, make):
     loader = make_loader(data.copies, [make()], indices=range(24))
     first, second = read_epoch(loader), read_epoch(loader)
@@ -125,7 +135,12 @@ def test_a_global_generator_of_an_installed_package_is_keyed(data, tmp_path, mon
 
 
 @pytest.mark.parametrize(
-    "draw", [lambda _: np.random.default_rng().random(), lambda _: random.SystemRandom().random()]
+    "draw",
+    [
+        lambda _: np.random.default_rng().random(),
+        lambda _: random.SystemRandom().random(),
+        wrap(lambda batch: np.random.default_rng().random(len(batch)), per_sample=False),
+    ],
 )
 def test_draws_that_cannot_be_keyed_are_warned_of_once(data, draw):
     with pytest.warns(UserWarning, match="step 1.*same sample and seed") as caught:

@@ -130,6 +130,40 @@ def test_unchanged_large_arrays_are_neither_copied_nor_sent_again(data):
     assert psutil.Process().io_counters().write_chars - written < 1 << 20
 
 
+def test_a_held_memmap_and_a_scratch_tensor_keep_their_abilities(data, tmp_path):
+    class Holder:
+        def __init__(self):
+            self.log, self.scratch = share_file(tmp_path), torch.empty(1 << 16)
+
+        def __call__(self, _):
+            self.log.flush()
+            return np.array([len(self.scratch.resize_(1 << 18)), os.getpid()])
+
+    ((size, process),) = collect(make_loader(data.small, [Holder()], indices=[0])).values()
+
+    assert size == 1 << 18
+    assert process != os.getpid()
+
+
+def test_shared_tensors_cost_a_worker_no_descriptors(data):
+    tensors = [torch.zeros(1).share_memory_() for _ in range(100)]
+    loader = make_loader(data.small, [lambda _: len(os.listdir("/proc/self/fd")) + tensors[0]])
+
+    assert max(collect(loader)[0] for _ in range(3)) < 50
+
+
+@pytest.mark.filterwarnings("ignore:.*same sample and seed")
+@pytest.mark.parametrize("holds_iterator", [True, False])
+def test_a_transform_can_take_batches_from_another_loader(data, holds_iterator):
+    other = make_loader(data.small, [], 1, indices=[7] * 200)
+    source = iter(other) if holds_iterator else other
+
+    loader = make_loader(data.small, [lambda _: next(iter(source))[0][0]], indices=range(8))
+
+    assert np.array_equal(collect(loader)[3], data.small.images[7])
+    assert "holds another loader" in loader.explain().steps[1].reason
+
+
 class DataModule:
     def __init__(self, dataset):
         self.loader = make_loader(dataset, [self.describe], indices=range(24))

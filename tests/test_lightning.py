@@ -6,6 +6,7 @@ import torch
 from ffcv.loader import OrderOption
 from lightning.pytorch.callbacks import ModelCheckpoint
 from support.loading import make_loader
+from torch.utils.data import DistributedSampler
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -35,6 +36,17 @@ class Validating(Recorder):
         pass
 
 
+class Sampling(Recorder):
+    def train_dataloader(self):
+        return make_loader(self.dataset, [], 25, sampler=DistributedSampler(range(100), 1, 0))
+
+
+class Counting(Recorder):
+    def train_dataloader(self):
+        super().train_dataloader().next_epoch = 10 * self.current_epoch
+        return self.loader
+
+
 class WithHooks(Recorder):
     """What the first release asked for."""
 
@@ -60,19 +72,21 @@ def fit(model, folder, checkpoint=None, reload=0, **every):
     return model.seen
 
 
-def list_four_epochs(data):
-    loader = Recorder(data.small).train_dataloader()
+def list_four_epochs(data, cls):
+    loader = (Sampling if cls is Sampling else Recorder)(data.small).train_dataloader()
     loader.set_epoch(1)  # Lightning uses up epoch 0, in checking that the loader is iterable.
     return [label for _ in range(4) for _, labels in loader for label in labels.tolist()]
 
 
 @pytest.mark.parametrize("reload", [0, 1, 3])
-def test_each_epoch_is_the_loaders_own_even_if_it_is_made_anew(data, tmp_path, reload):
-    assert fit(Recorder(data.small), tmp_path, reload=reload) == list_four_epochs(data)
+@pytest.mark.parametrize("cls", [Recorder, Sampling])
+def test_each_epoch_is_the_loaders_own_even_if_it_is_made_anew(data, tmp_path, cls, reload):
+    assert fit(cls(data.small), tmp_path, reload=reload) == list_four_epochs(data, cls)
 
 
 @pytest.mark.parametrize(
-    ("cls", "reload"), [(Recorder, 0), (Recorder, 1), (Validating, 0), (WithHooks, 0)]
+    ("cls", "reload"),
+    [(Recorder, 0), (Recorder, 1), (Sampling, 0), (Sampling, 1), (Validating, 0), (WithHooks, 0)],
 )
 @pytest.mark.parametrize(
     ("every", "steps"),
@@ -83,4 +97,10 @@ def test_a_checkpoint_resumes_exactly(data, tmp_path, cls, reload, every, steps)
 
     rest = fit(cls(data.small), tmp_path, tmp_path / f"step={steps}.ckpt", reload, **every)
 
-    assert rest == list_four_epochs(data)[25 * steps :]
+    assert rest == list_four_epochs(data, cls)[25 * steps :]
+
+
+def test_an_epoch_that_the_user_assigns_is_not_counted_twice(data, tmp_path):
+    fit(model := Counting(data.small), tmp_path, reload=1)
+
+    assert model.loader.next_epoch == 30 + 3  # Lightning makes three iterators for each new loader.

@@ -193,3 +193,13 @@ def test_any_whole_number_is_a_seed(data, monkeypatch, order, distributed):
     orders = {tuple(collect(loader)) for loader in loaders}
     assert len(orders) == len(seeds)
     assert all(sorted(each) == list(range(100)) for each in orders)
+
+
+def test_a_state_after_the_last_batch_goes_with_the_next_epochs_indices(data):
+    loader, resumed = make(data, drop_last=None), make(data, indices=range(16))
+    list(itertools.islice(loader, len(loader)))
+
+    loader.indices = range(16)
+    resumed.load_state_dict(loader.state_dict())
+
+    assert summarise(resumed) == summarise(loader)

@@ -130,6 +130,10 @@ class Sampled(TraversalOrder):
         self.sampler = sampler
         self._told: int | None = 0  # The epoch that we gave it, until the user gives it another.
 
+    def note_trainers_epoch(self, epoch: int) -> None:
+        """A trainer has called the sampler's `set_epoch`, which is not the user taking over."""
+        self._told = None if self._told is None else epoch
+
     def sample_order(self, epoch: int) -> np.ndarray:
         if self._told is None or getattr(self.sampler, "epoch", self._told) != self._told:
             self._told = None

@@ -34,12 +34,22 @@ class Shards:
     """An epoch's order, with a row for each rank that this process knows of."""
 
     rows: np.ndarray
-    sampler_rank: int  # The rank of the only row, where the sampler has cut it. Otherwise 0.
+    sampler_rank: int  # Whose the only row is, where a sampler may differ by rank. Otherwise 0.
 
     def digest(self, position: int) -> str:
         """Identify the samples that the ranks have consumed at `position`."""
         consumed = np.ascontiguousarray(self.rows[:, :position], "<i8")
         return hashlib.sha256(consumed.reshape(-1).data).hexdigest()[:32]
+
+
+def _refresh_stock_order(order: Any) -> None:
+    """FFCV's orders derive tables from their `indices`, once."""
+    if type(order) is stock.QuasiRandom:
+        order.prepare_data_structures()
+    elif isinstance(order, stock.Random | stock.Sequential) and order.distributed:
+        old = order.sampler
+        settings = old.num_replicas, old.rank, old.shuffle, old.seed
+        order.sampler = DistributedSampler(order.indices, *settings)
 
 
 class Visits:
@@ -49,6 +59,7 @@ class Visits:
         self._loader: Any = weakref.proxy(loader)
         self._length: int | None = None  # Of the last order that was drawn.
         self._is_restricted = False  # Whether a custom order has to follow new `indices`.
+        self.has_changed = False  # Whether the order or `indices` did, since the last epoch began.
         self._note_settings()
 
     def __len__(self) -> int:
@@ -56,7 +67,7 @@ class Visits:
         order, ranks = self._loader.traversal_order, self.find_rank()[1] if self._cuts else 1
         if isinstance(sampler := self._sampler, Sized):
             return self._count_each(len(sampler), ranks)
-        if type(order) in OWN_ORDERS:
+        if type(order) in OWN_ORDERS and self._find_own_rank() is None:
             return self._count_each(len(order.indices), ranks)
         if self._length is None:
             self._length = len(self._indices)  # For an order that asks for it while it draws.
@@ -75,10 +86,9 @@ class Visits:
         if has_new_indices:
             indices = read_indices(loader.indices, int(loader.reader.num_samples))
             loader.indices = order.indices = indices
-            if type(order) is stock.QuasiRandom:
-                order.prepare_data_structures()
+            _refresh_stock_order(order)
         if has_new_indices or order is not self._order:
-            self._length = None
+            self._length, self.has_changed = None, True
             self._is_restricted = not (is_new_order or type(order) in (*OWN_ORDERS, Sampled))
         if loader.seed != self._seed:
             order.seed = loader.seed
@@ -117,7 +127,7 @@ class Visits:
             order = np.ascontiguousarray(shards.rows[rank])
             repeats = self._cut(count_repeats(whole), ranks)[rank]
         else:
-            shards, repeats = Shards(order[None], rank), count_repeats(order)
+            shards, repeats = Shards(order[None], self._find_sampler_rank()), count_repeats(order)
             if ranks > 1 and type(self._sampler) is not DistributedSampler:
                 repeats = repeats * ranks + rank  # Other ranks may have the same samples.
         return order, derive_sample_keys(self._loader.seed, epoch, order, repeats), shards
@@ -130,6 +140,12 @@ class Visits:
         sampler = getattr(self._loader.traversal_order, "sampler", None)
         rank, ranks = (getattr(sampler, name, None) for name in ("rank", "num_replicas"))
         return None if rank is None or ranks is None else (rank, ranks)
+
+    def _find_sampler_rank(self) -> int:
+        if type(self._order) in OWN_ORDERS and self._find_own_rank() is None:
+            return 0
+        rank = getattr(getattr(self._order, "sampler", None), "rank", None)
+        return rank if isinstance(rank, int) else (find_rank() or (0, 1))[0]
 
     def _draw_order(self, epoch: int) -> np.ndarray:
         loader = self._loader

@@ -32,6 +32,9 @@ class OpenFile:
         weakref.finalize(self, os.close, descriptor).atexit = False
 
 
+_shared_files = weakref.WeakValueDictionary[Any, OpenFile]()  # So that epochs share them.
+
+
 class Region(NamedTuple):
     """Bytes of a file. `file` is an `OpenFile` or, on its way to a worker, a number."""
 
@@ -70,13 +73,14 @@ def has_flat_memory(value: Any) -> bool:
     return type(value) in (np.ndarray, np.memmap) and value.size > 0 and not value.dtype.hasobject
 
 
-def view_as_array(memory: np.ndarray, offset: int, shape: Any, dtype: Any, strides: Any) -> Any:
-    return np.ndarray(shape, dtype, memory.data, offset, strides)
+def view_as_array(memory: np.ndarray, cls: Any, offset: int, *layout: Any) -> Any:
+    shape, dtype, strides = layout
+    return np.ndarray(shape, dtype, memory.data, offset, strides).view(cls)
 
 
 def describe_array(array: np.ndarray, span: Span) -> tuple[Any, ...]:
     """The arguments of `view_as_array` after the memory."""
-    return array.ctypes.data - span.address, array.shape, array.dtype, array.strides
+    return type(array), array.ctypes.data - span.address, array.shape, array.dtype, array.strides
 
 
 def view_as_storage(memory: np.ndarray) -> torch.UntypedStorage:
@@ -88,11 +92,22 @@ def map_regions(regions: Sequence[Region]) -> list[np.ndarray]:
     ends: dict[tuple[OpenFile, bool], int] = {}
     for file, offset, size, shares_writes in regions:
         ends[file, shares_writes] = max(ends.get((file, shares_writes), 0), offset + size)
-    maps = {}
-    for (file, shares_writes), end in ends.items():
-        flags = mmap.MAP_SHARED if shares_writes else mmap.MAP_PRIVATE | _MAP_NORESERVE
-        maps[file, shares_writes] = np.frombuffer(mmap.mmap(file.descriptor, end, flags), np.uint8)
+    maps = {key: _map(*key, end) for key, end in ends.items()}
     return [maps[it.file, it.shares_writes][it.offset :][: it.size] for it in regions]
+
+
+def _map(file: OpenFile, shares_writes: bool, size: int) -> np.ndarray:
+    """Python's `mmap` would keep a descriptor for each, and a model has hundreds of tensors."""
+    library, length = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t(size)
+    library.mmap.restype = ctypes.c_ssize_t
+    flags = mmap.MAP_SHARED if shares_writes else mmap.MAP_PRIVATE | _MAP_NORESERVE
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    address = library.mmap(None, length, access, flags, file.descriptor, ctypes.c_long(0))
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory: Any = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(memory, library.munmap, ctypes.c_void_p(address), length).atexit = False
+    return np.frombuffer(memory, np.uint8)
 
 
 class ArrayStore:
@@ -163,16 +178,17 @@ class _Mapping:
         self.addresses = range(*(int(end, 16) for end in addresses.split("-")))
         self.offset, self._inode = int(offset, 16), int(inode)
         self.is_writable = "w" in permissions
-        self._file: OpenFile | None = None
 
     def open(self) -> OpenFile:
         """Shared memory mostly has no name, but its owner keeps a descriptor."""
-        if self._file is None:
+        key = self._path, self._inode, self.is_writable
+        if (file := _shared_files.get(key)) is None:
             paths = [self._path, *(f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd"))]
             if (path := next(filter(self._is_mapped_from, paths), None)) is None:
                 raise TypeError("it holds shared memory that only a forked process could map")
-            self._file = OpenFile(os.open(path, os.O_RDWR if self.is_writable else os.O_RDONLY))
-        return self._file
+            mode = os.O_RDWR if self.is_writable else os.O_RDONLY
+            file = _shared_files[key] = OpenFile(os.open(path, mode))
+        return file
 
     def _is_mapped_from(self, path: str) -> bool:
         try:

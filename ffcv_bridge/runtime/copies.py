@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 
-from ffcv_bridge.adapters.contents import LARGE_BYTES, has_trainer, is_resident, walk
+from ffcv_bridge.adapters.contents import (
+    LARGE_BYTES,
+    has_trainer,
+    is_resident,
+    resizes_arrays,
+    walk,
+)
 from ffcv_bridge.runtime import arrays
 
 
@@ -18,7 +24,7 @@ def copy_for_probing(transform: Any, store: arrays.ArrayStore) -> Any:
     contents = list(walk(transform))
     memo = {id(each): each for each in contents if is_resident(each)}
     located = []
-    for each in contents:
+    for each in () if resizes_arrays(contents) else contents:
         if (span := _find_large_span(each)) is not None:
             with contextlib.suppress(OSError, TypeError):  # It is then copied in full.
                 if region := store.locate(span, each.nbytes):

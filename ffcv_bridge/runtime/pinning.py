@@ -28,8 +28,10 @@ class Uploads:
     def send(self, tensor: torch.Tensor, device: torch.device, buffers: Buffers) -> torch.Tensor:
         if not (tensor.is_cpu and device.type == "cuda"):
             return tensor.to(device)
-        block = buffers.find_block(tensor.data_ptr()) if tensor.nbytes >= _WORTH_PINNING else None
-        if block is None or not self._pin(block, device):
+        block = buffers.find_block(tensor.data_ptr())
+        if block is not None and tensor.nbytes >= _WORTH_PINNING:
+            self._pin(block, device)
+        if block is None or block.unpin is None:
             return tensor.pin_memory().to(device, non_blocking=True)  # torch keeps that alive.
         result = tensor.to(device, non_blocking=True)
         event = torch.cuda.current_stream(device).record_event()
@@ -43,12 +45,11 @@ class Uploads:
             self._running[-1][0].synchronize()
             self._running.pop()
 
-    def _pin(self, block: Block, device: torch.device) -> bool:
+    def _pin(self, block: Block, device: torch.device) -> None:
         with self._lock:
             if block.unpin is None and self._can_pin:
                 block.unpin = _register(block.addresses, device)
                 self._can_pin = block.unpin is not None
-        return block.unpin is not None
 
 
 def _register(addresses: range, device: torch.device) -> Callable[[], None] | None:

@@ -22,7 +22,8 @@ class Resources:
     They end on `close`, or else when this object is collected or Python exits.
     """
 
-    def __init__(self, cores: int, batches_ahead: int) -> None:
+    def __init__(self, cores: int, batches_ahead: int, owner: int = 0) -> None:
+        self.owner = owner  # The id of the loader.
         self._most_spare = 2 * (batches_ahead + 3)  # Two for each batch, the caller's too.
         # Each either runs kernels or waits for one worker, so together they keep `cores` busy.
         self.threads = Threads(cores)

@@ -6,13 +6,14 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import torch
 
-from ffcv_bridge.adapters.contents import has_trainer, is_resident, is_users_module, walk
+from ffcv_bridge.adapters.contents import has_trainer, is_resident, is_users_module
 from ffcv_bridge.adapters.registry import LIBRARIES
 from ffcv_bridge.locks import make_global_lock
 from ffcv_bridge.runtime import arrays
@@ -21,12 +22,12 @@ _UNPICKLABLE = (torch.uint16, torch.uint32, torch.uint64)  # torch cannot load s
 _registry_lock = make_global_lock()
 
 
-def list_modules(value: Any) -> set[str]:
-    """Return the modules of all that `value` holds."""
+def list_modules(contents: Sequence[Any]) -> set[str]:
+    """Return the modules that these objects are, or are defined in."""
     names = set()
-    for each in walk(value):
+    for each in contents:
         is_module = issubclass(type(each), type(sys))
-        is_code = issubclass(type(each), type | type(walk))
+        is_code = issubclass(type(each), type | FunctionType)
         name = each.__name__ if is_module else each.__module__ if is_code else None
         if isinstance(name, str) and name in sys.modules:
             names.add(name)
@@ -48,7 +49,7 @@ class Pickled:
     shared: list[Any]  # Arrays in shared memory, kept alive while workers may map them.
 
 
-def pack(value: Any, modules: set[str], store: arrays.ArrayStore) -> Pickled:
+def pack(value: Any, modules: set[str], store: arrays.ArrayStore, maps_large: bool) -> Pickled:
     """Pickle `value`, with the code and the current globals of the user's among `modules`.
 
     Importing them again in the worker would lose whatever the program has set in them since.
@@ -58,7 +59,7 @@ def pack(value: Any, modules: set[str], store: arrays.ArrayStore) -> Pickled:
         for name in added:
             cloudpickle.register_pickle_by_value(sys.modules[name])
         try:
-            (pickler := _TransformPickler(file := io.BytesIO(), store)).dump(value)
+            (pickler := _TransformPickler(file := io.BytesIO(), store, maps_large)).dump(value)
             return Pickled(file.getvalue(), pickler.regions, pickler.residents, pickler.shared)
         finally:
             for name in added:
@@ -88,9 +89,9 @@ class _ResidentNumber(int):
 
 
 class _TransformPickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, store: arrays.ArrayStore) -> None:
+    def __init__(self, file: io.BytesIO, store: arrays.ArrayStore, maps_large: bool) -> None:
         super().__init__(file)
-        self._store = store
+        self._store, self._maps_large = store, maps_large
         self.regions: list[arrays.Region] = []
         self.residents: list[Any] = []
         self.shared: list[Any] = []
@@ -119,7 +120,7 @@ class _TransformPickler(cloudpickle.Pickler):
         return NotImplemented
 
     def _number(self, span: arrays.Span, useful_bytes: int) -> _RegionNumber | None:
-        if (region := self._store.locate(span, useful_bytes)) is None:
+        if (region := self._store.locate(span, useful_bytes * self._maps_large)) is None:
             return None
         self.regions.append(region)
         self.shared += [span.owner] if region.shares_writes else []

@@ -19,7 +19,8 @@ class Streams:
     """A stream for each CUDA device that a plan uses. With no such device, it does nothing."""
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._streams = [_find_stream(each) for each in devices if each.type == "cuda"]
+        gpus = {torch.empty(0, device=each).device for each in devices if each.type == "cuda"}
+        self._streams = list(map(_find_stream, gpus))  # Each device now has its index.
 
     @contextmanager
     def use(self) -> Iterator[None]:

@@ -19,11 +19,12 @@ from pathlib import Path
 import torch
 
 from ffcv_bridge.adapters.calls import Call
+from ffcv_bridge.adapters.contents import resizes_arrays, walk
 from ffcv_bridge.errors import TransformError, describe_exception
 from ffcv_bridge.runtime.arrays import ArrayStore
 from ffcv_bridge.runtime.buffers import SharedBuffers
 from ffcv_bridge.runtime.nursery import ONE_THREAD, Nursery
-from ffcv_bridge.runtime.remote import answer
+from ffcv_bridge.runtime.remote import answer, find_obstacle
 from ffcv_bridge.runtime.shipping import (
     PackedException,
     Pickled,
@@ -117,10 +118,16 @@ class Workers:
         self._lock = threading.RLock()
         self._is_closed = self._has_reported_death = False
 
-    def ship(self, calls: Sequence[Call]) -> Parcel:
-        """Pickle `calls` and make sure that a worker can load them, or raise `Unsendable`."""
+    def ship(self, calls: Sequence[Call], owner: int) -> Parcel:
+        """Pickle `calls` and make sure that a worker can load them, or raise `Unsendable`.
+
+        `owner` is the id of the loader that they are for.
+        """
         self._check_health()
-        modules = list_modules(calls)
+        contents = list(walk(calls))
+        if obstacle := find_obstacle(contents, owner):
+            raise Unsendable(obstacle)
+        modules, keeps_sizes = list_modules(contents), not resizes_arrays(contents)
         environment = {name: value for name, value in os.environ.items() if name not in ONE_THREAD}
         surroundings = Surroundings(
             sys.path[:], os.getcwd(), environment, torch.get_default_dtype()
@@ -128,7 +135,7 @@ class Workers:
         # A module's globals may hold what cannot be pickled, and then importing it can still work.
         for by_value in (modules, set()):
             try:
-                pickled = pack(calls, by_value, self._arrays)
+                pickled = pack(calls, by_value, self._arrays, keeps_sizes)
             except Exception as error:
                 cause = f"it cannot be pickled ({describe_exception(error)})"
                 continue

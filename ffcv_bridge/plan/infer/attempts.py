@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -91,8 +92,18 @@ def try_offer(context: Context, node: Node, offer: Offer, samples: list[Any]) ->
         watch.warn(context, node)
         if offer.form.device == CPU:
             watch_masks(context, node, samples, results)
-            watch_draws(context, node, chain, convert, samples)
+            watch_draws(context, node, chain, partial(_call_each, node, chain, convert, samples))
     return Attempt(offer, results, error)
+
+
+def _call_each(node: Node, chain: Chain, convert: Conversion, samples: list[Any]) -> list[Any]:
+    results = []
+    for number, sample in enumerate(samples):
+        with contextlib.suppress(CallFailed, TypeError):
+            results.append(
+                chain.apply(convert(copy_sample(sample)), [hash_name(node.salt, number)])
+            )
+    return results
 
 
 def keeps_unit_range(

@@ -1,17 +1,17 @@
 """Warns of a transform whose draws we cannot seed."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from ffcv_bridge.adapters.calls import CallFailed, Chain
-from ffcv_bridge.adapters.samples import Conversion, find_kind, to_array
+from ffcv_bridge.adapters.calls import Chain
+from ffcv_bridge.adapters.samples import find_kind, to_array
 from ffcv_bridge.plan.infer.draft import Context
 from ffcv_bridge.plan.read.nodes import Node
-from ffcv_bridge.runtime.keys import hash_name
-from ffcv_bridge.runtime.slots import copy_sample, list_leaves
+from ffcv_bridge.runtime.slots import list_leaves
 
 _WARNING = (
     "it gave different results for the same sample and seed, so `seed` and resuming will not "
@@ -20,29 +20,17 @@ _WARNING = (
 )
 
 
-def watch_draws(
-    context: Context, node: Node, chain: Chain, convert: Conversion, samples: list[Any]
-) -> None:
-    """Call the user's own code twice with the same keys. This is done once for each loader."""
+def watch_draws(context: Context, node: Node, chain: Chain, call: Callable[[], Any]) -> None:
+    """Make a keyed `call` of the user's own code twice. This is done once for each loader."""
     is_seeded = context.storage is not None
     if not is_seeded or node.salt in context.repeated or chain.generators[0].is_library_code:
         return
     context.repeated.add(node.salt)
-
-    def call_each() -> list[Any]:
-        results: list[Any] = []
-        for number, sample in enumerate(samples):
-            try:
-                result = chain.apply(convert(copy_sample(sample)), [hash_name(node.salt, number)])
-            except (CallFailed, TypeError):
-                continue
-            results += map(_summarise, list_leaves(result))
-        return results
-
     with chain.leaving_no_trace():
         chain.adopt_new_generators()
-        if call_each() != call_each():
-            context.warn_once(node, _WARNING)
+        first, second = (list(map(_summarise, list_leaves(call()))) for _ in range(2))
+    if first != second:
+        context.warn_once(node, _WARNING)
 
 
 def _summarise(leaf: Any) -> Any:

@@ -12,6 +12,7 @@ from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.plan.forms import CPU, Form, Home
 from ffcv_bridge.plan.infer.attempts import keeps_unit_range
 from ffcv_bridge.plan.infer.draft import Draft
+from ffcv_bridge.plan.infer.repeats import watch_draws
 from ffcv_bridge.plan.infer.scales import ScaleWatch
 from ffcv_bridge.plan.infer.trials import SAMPLES, make_alike
 from ffcv_bridge.plan.read.nodes import Node
@@ -37,6 +38,9 @@ def infer_whole_batch(
         # Code that names a draw may make it only for some batches.
         draws = generators.have_moved(states) or generators.names_a_draw or generators.adopt_new()
     watch.warn(context, node)
+    if generators.names_a_draw:
+        keyed, batch = replace(trial, salt=node.salt), make_alike(source.trial)
+        watch_draws(context, node, chain, lambda: context.trials.run(keyed, batch, in_full=True))
 
     calls = [Call(isolate(node.transform), conversion)]
     after = _observe(node, before, result)

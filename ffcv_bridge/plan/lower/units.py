@@ -122,7 +122,7 @@ def _place_calls(
     device = next((form.device for form in forms if form.device != CPU), CPU)
     if device == CPU:
         try:
-            parcel = resources.workers.ship(calls)
+            parcel = resources.workers.ship(calls, resources.owner)
         except Unsendable as unsendable:
             if len(steps) > 1:
                 for half in (steps[: len(steps) // 2], steps[len(steps) // 2 :]):
