@@ -50,8 +50,10 @@ class Adapter:
         """Whether `transform` is a function of `package`, or has a class of it as an ancestor."""
         while isinstance(transform, functools.partial):
             transform = transform.func
-        origins = [transform] if inspect.isfunction(transform) else type(transform).__mro__
-        return any(f"{each.__module__}.".startswith(f"{self.package}.") for each in origins)
+        if inspect.isfunction(transform):
+            return f"{transform.__module__}.".startswith(f"{self.package}.")
+        cls: Any = type(transform)
+        return _descends_from(cls, self.package)
 
     def is_own_class(self, transform: Any, name: str) -> bool:
         """Whether its class is the package's of that name, and not just one of the user's."""
@@ -144,6 +146,11 @@ class Adapter:
 
     def call_jointly(self, transform: Any, given: Targets) -> Targets:
         raise NotImplementedError
+
+
+@functools.lru_cache(maxsize=1024)
+def _descends_from(cls: type, package: str) -> bool:
+    return any(f"{each.__module__}.".startswith(f"{package}.") for each in cls.__mro__)
 
 
 def copy_with(transform: Any, **settings: Any) -> Any:

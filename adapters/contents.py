@@ -7,7 +7,7 @@ import site
 import sys
 import sysconfig
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Set
 from itertools import compress
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ LARGE_BYTES = 1 << 16  # An array of this size is not copied with its transform.
 _PLAIN = (str, bytes, int, float, complex, type(None), np.generic, types.CodeType)
 _CALL_STACK = (types.FrameType, types.TracebackType)
 _CONTAINERS = frozenset({dict, list, tuple})
+_OFTEN_EMPTY = _CONTAINERS | {OrderedDict, set}  # A module has a dozen, for its hooks.
 _LONG, _DEEPEST_DATA, _MOST_DATA = 256, 6, 1 << 26  # See `_is_bulk_data`.
 _NEVER_THE_USERS = LIBRARIES | {"ffcv", "ffcv_bridge", "numpy", "PIL"}
 # By package and name. These own threads and files, and lead to the whole training program.
@@ -53,8 +54,14 @@ def _list_install_folders() -> tuple[str, ...]:
 
 def is_resident(value: Any) -> bool:
     """Whether it is never searched, copied or sent to a worker, as a loader is not."""
-    classes = type(value).__mro__
-    return any((str(it.__module__).partition(".")[0], it.__name__) in _RESIDENTS for it in classes)
+    cls: Any = type(value)
+    return _is_resident_class(cls)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_resident_class(cls: type) -> bool:
+    names = ((str(each.__module__).partition(".")[0], each.__name__) for each in cls.__mro__)
+    return not _RESIDENTS.isdisjoint(names)
 
 
 def has_trainer(value: Any) -> bool:
@@ -117,7 +124,9 @@ def search(root: Any, most: float = float("inf")) -> Iterator[Found]:
             members = _list_members(found.value)
             opaque.append(found)
         for member in members if len(members) <= most else ():
-            if (kind := type(member)) not in plain_types:
+            if (kind := type(member)) in _OFTEN_EMPTY and not member:
+                continue
+            if kind not in plain_types:
                 plain_types[kind] = issubclass(kind, _PLAIN + _CALL_STACK)
             if not plain_types[kind] and id(member) not in seen:
                 seen[id(member)] = member
