@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ffcv_bridge.dataset.orders import Sampled
 from ffcv_bridge.runtime.epoch import Epoch
 
 
@@ -60,5 +61,21 @@ class TrainerHook:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        if (loader := self._loader()) is not None:
-            loader._follow_trainer(epoch)
+        """The trainer is about to run `epoch`. A loader counts by itself, once it is in step."""
+        if (loader := self._loader()) is None:
+            return
+        cursor, iterator = loader._cursor, loader._newest and loader._newest()
+        waiting = iterator if iterator and not iterator.is_started else None
+        is_new = not cursor.was_moved and loader.next_epoch == cursor.epochs_begun
+        cursor.was_moved = True
+        if isinstance(loader.traversal_order, Sampled):
+            loader.traversal_order.note_trainers_epoch(epoch)
+        # A state that was saved at an epoch's last batch leaves nothing of that epoch.
+        is_at_end = waiting and waiting.is_empty and cursor.progress and cursor.progress.position
+        if is_new and epoch > 0:  # Skip the epochs that other loaders have served.
+            loader.next_epoch += epoch - (waiting is not None)
+        elif not is_at_end:
+            return
+        cursor.move_to(loader.next_epoch)
+        if waiting:
+            waiting.postpone()

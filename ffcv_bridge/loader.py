@@ -17,7 +17,7 @@ from ffcv.loader import OrderOption
 from ffcv.loader.loader import DEFAULT_OS_CACHE
 
 from ffcv_bridge.arguments import check_integer, check_on_error, read_indices
-from ffcv_bridge.dataset.orders import OWN_ORDERS, Alone, Sampled, make_order
+from ffcv_bridge.dataset.orders import OWN_ORDERS, Alone, make_order
 from ffcv_bridge.dataset.storage import SAMPLE_REMEDY, Storage
 from ffcv_bridge.dataset.visits import Visits, read_sampler_seed
 from ffcv_bridge.errors import DataError, PipelineError
@@ -29,7 +29,7 @@ from ffcv_bridge.plan.passes import list_fields, make_context, make_schedule
 from ffcv_bridge.plan.read.forest import read
 from ffcv_bridge.plan.read.specs import list_specs
 from ffcv_bridge.plan.synchronize import Schedule
-from ffcv_bridge.resuming import Progress, digest_indices, read_state, write_state
+from ffcv_bridge.resuming import Cursor, Progress, digest_indices, read_state, write_state
 from ffcv_bridge.runtime.epoch import Epoch
 from ffcv_bridge.runtime.ranks import count_own_cores
 from ffcv_bridge.runtime.resources import Resources
@@ -38,7 +38,7 @@ from ffcv_bridge.runtime.threads import count_cores
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 # What a copy of a loader makes for itself.
-_NOT_COPIED = {"_context", "_epochs", "_iterator", "_probed", "_resources", "_storage", "_visits"}
+_NOT_COPIED = {"_context", "_epochs", "_newest", "_probed", "_resources", "_storage", "_visits"}
 _NOT_COPIED |= {"batch_sampler", "code", "graph", "memory_manager", "reader"}
 
 
@@ -58,8 +58,7 @@ class Loader(ffcv.Loader):
         DataError: The file is damaged.
     """
 
-    _iterator: weakref.ref[LoaderIterator] | None = None  # The newest.
-    _epochs_started = 0
+    _newest: weakref.ref[LoaderIterator] | None = None
     _resources: Resources | None = None
     _context: Context | None = None
     _probed: tuple[np.ndarray, int] | None = None  # The indices and batch size of the context.
@@ -121,8 +120,7 @@ class Loader(ffcv.Loader):
             "on_error": on_error,
         }
         self._default_workers = None if num_workers > 0 else self.num_workers
-        self._progress: Progress | None = None  # Of the newest iterator, or of the next.
-        self._is_resuming = self._was_given_epoch = False
+        self._cursor = Cursor()
         self._skipped: set[int] = set()
         self._start_idle()
         self.first_traversal_order = self._visits.draw_first()
@@ -133,7 +131,7 @@ class Loader(ffcv.Loader):
             raise
 
     def __iter__(self) -> LoaderIterator:
-        self._iterator = weakref.ref(iterator := LoaderIterator(self))
+        self._newest = weakref.ref(iterator := LoaderIterator(self))
         return iterator
 
     def __len__(self) -> int:
@@ -144,8 +142,10 @@ class Loader(ffcv.Loader):
         """The arguments and the state. A copy opens the file, and plans, when it is first used."""
         self._visits.follow_changes()
         state = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
-        own = ["_progress", *["traversal_order"] * self._owns_order()]
-        return state | {name: copy.copy(state[name]) for name in own}
+        state["_cursor"] = copy.deepcopy(self._cursor)  # A shallow copy must move on its own too.
+        if self._owns_order():
+            state["traversal_order"] = copy.copy(self.traversal_order)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -215,13 +215,12 @@ class Loader(ffcv.Loader):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration that of `epoch`. A loaded state of that epoch still holds."""
-        self.next_epoch, self._was_given_epoch = check_integer("epoch", epoch, least=0), True
-        if not (self._is_resuming and self._progress and self._progress.epoch == epoch):
-            self._progress, self._is_resuming = None, False
+        self.next_epoch = check_integer("epoch", epoch, least=0)
+        self._cursor.move_to(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain data that says how far the newest iterator has been consumed."""
-        identity, progress = self._identify(), self._progress
+        identity, progress = self._identify(), self._cursor.progress
         if progress and progress.shards and self._visits.has_changed:
             left = progress.shards.rows.shape[1] - progress.position
             if left < (self.batch_size if self.drop_last else 1):  # It was for the next epoch.
@@ -242,8 +241,8 @@ class Loader(ffcv.Loader):
             self.seed = earlier
             raise
         self.traversal_order.seed = seed
-        self._progress, self.next_epoch = progress, progress.epoch
-        self._is_resuming = self._was_given_epoch = True
+        self.next_epoch = progress.epoch
+        self._cursor.load(progress)
 
     def close(self) -> None:
         """End all iterators, threads and workers. Iterating again starts them again."""
@@ -277,15 +276,7 @@ class Loader(ffcv.Loader):
     def _start_epoch(self) -> Epoch:
         schedule, _ = self._plan(recompile=self.recompile)
         order, keys, shards = self._visits.draw(self.next_epoch)
-        progress = Progress(self.next_epoch)
-        if self._is_resuming and self._progress and self._progress.epoch == self.next_epoch:
-            try:
-                self._progress.check_order(shards)
-            except ValueError:
-                self._progress, self._is_resuming = None, False  # Or `set_epoch` would keep it.
-                raise
-            progress = self._progress
-        progress.shards = shards
+        progress = self._cursor.plan(self.next_epoch, shards)
         left = len(order) - progress.position
         rest = slice(progress.position, len(order) - left % self.batch_size * bool(self.drop_last))
         skips = self._arguments["on_error"] == "skip"
@@ -306,27 +297,10 @@ class Loader(ffcv.Loader):
         else:
             epoch = start_epoch(order[rest], keys[rest], progress)
         self._epochs.add(epoch)
-        self._progress, self._is_resuming = progress, False
-        self.next_epoch, self._epochs_started = self.next_epoch + 1, self._epochs_started + 1
+        self._cursor.begin(progress)
+        self.next_epoch += 1
         self._visits.has_changed = False
         return epoch
-
-    def _follow_trainer(self, epoch: int) -> None:
-        """The trainer is about to run `epoch`. A loader counts by itself, once it is in step."""
-        iterator = self._iterator() if self._iterator else None
-        waiting = iterator if iterator is not None and not iterator.is_started else None
-        is_first, self._was_given_epoch = not self._was_given_epoch, True
-        if isinstance(self.traversal_order, Sampled):
-            self.traversal_order.note_trainers_epoch(epoch)
-        if is_first and epoch > 0 and self.next_epoch == self._epochs_started:
-            # Skip the epochs that other loaders have served.
-            self.set_epoch(self.next_epoch - (waiting is not None) + epoch)
-        elif waiting and waiting.is_empty and self._progress and self._progress.position:
-            self.set_epoch(self.next_epoch)  # The state was saved at the epoch's last batch.
-        else:
-            return
-        if waiting:
-            waiting.postpone()
 
     def _plan(self, recompile: bool) -> tuple[Schedule, Plan]:
         self._visits.follow_changes()

@@ -59,6 +59,44 @@ class Progress:
         return Progress, (self.epoch, self.position, self.is_finished, None, self.proof)
 
 
+@dataclass
+class Cursor:
+    """Where a loader is: in its newest epoch, or at a loaded state that the next will resume."""
+
+    progress: Progress | None = None
+    is_resuming: bool = False
+    was_moved: bool = False  # By `set_epoch`, a loaded state or a trainer.
+    epochs_begun: int = 0
+
+    def move_to(self, epoch: int) -> None:
+        """A loaded state of that epoch still holds."""
+        self.was_moved = True
+        if self._find_loaded(epoch) is None:
+            self.progress, self.is_resuming = None, False
+
+    def load(self, progress: Progress) -> None:
+        self.progress, self.is_resuming, self.was_moved = progress, True, True
+
+    def plan(self, epoch: int, shards: Shards) -> Progress:
+        """Return where `epoch` starts. A loaded state that does not fit is refused, and dropped."""
+        progress = self._find_loaded(epoch) or Progress(epoch)
+        try:
+            progress.check_order(shards)
+        except ValueError:
+            self.progress, self.is_resuming = None, False  # Or `set_epoch` would keep it.
+            raise
+        progress.shards = shards
+        return progress
+
+    def begin(self, progress: Progress) -> None:
+        self.progress, self.is_resuming = progress, False
+        self.epochs_begun += 1
+
+    def _find_loaded(self, epoch: int) -> Progress | None:
+        is_loaded = self.is_resuming and self.progress and self.progress.epoch == epoch
+        return self.progress if is_loaded else None
+
+
 def digest_indices(indices: np.ndarray) -> str:
     return hashlib.sha256(indices.astype("<i8").data).hexdigest()[:32]
 
