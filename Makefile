@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BUILD_INPUTS := pyproject.toml setup.py constraints.txt ffcv_bridge/kernels/jpeg.c
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt ffcv_bridge/kernels/jpeg/jpeg.c
 
 # Releases below the declared bound, which must still work, and the packages that each imports.
 OLD_ALBUMENTATIONS := 1.3.1 1.4.20
@@ -20,7 +20,7 @@ test: .venv/installed-dev
 test-oldest: .venv-oldest/installed $(OLD_ALBUMENTATIONS:%=.venv-oldest/albumentations-%)
 	for release in $(OLD_ALBUMENTATIONS); do \
 		PYTHONPATH="$(CURDIR)/.venv-oldest/albumentations-$$release" \
-		.venv-oldest/bin/pytest tests/test_library_releases.py || exit; \
+		.venv-oldest/bin/pytest tests/adapters/test_library_releases.py || exit; \
 	done
 	.venv-oldest/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
 

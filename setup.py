@@ -35,8 +35,8 @@ def prefer_this_libjpeg():
 setup(
     ext_modules=[
         Extension(
-            "ffcv_bridge.kernels._jpeg",
-            ["ffcv_bridge/kernels/jpeg.c"],
+            "ffcv_bridge.kernels.jpeg._jpeg",
+            ["ffcv_bridge/kernels/jpeg/jpeg.c"],
             extra_compile_args=ask_pkg_config("--cflags"),
             extra_link_args=ask_pkg_config("--libs") + prefer_this_libjpeg(),
             py_limited_api=True,

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from ffcv_bridge.adapters.descriptions import Choice, Reading
-from ffcv_bridge.adapters.samples import Kind
-from ffcv_bridge.adapters.targets import EVERYTHING, Role, Targets
+from ffcv_bridge.ir.descriptions import Choice, Reading
+from ffcv_bridge.ir.roles import EVERYTHING, Role, Targets
+from ffcv_bridge.ir.samples import Kind
 
 # What our use of a library's internals raises in a release where they have changed.
 UNEXPECTED_RELEASE = (AttributeError, LookupError, TypeError, ValueError)
@@ -22,7 +22,7 @@ class Declined(Exception):
 
 
 @dataclass(frozen=True)
-class Given:
+class InputSpec:
     """What a transform is handed, as far as that changes what it does."""
 
     kind: Kind
@@ -31,7 +31,7 @@ class Given:
     is_mask: bool = False
 
 
-Reader = Callable[[Any, Given], Reading]
+Reader = Callable[[Any, InputSpec], Reading]
 
 
 class Adapter:
@@ -105,7 +105,7 @@ class Adapter:
     def call(self, transform: Any, sample: Any) -> Any:
         return transform(sample)
 
-    def read(self, transform: Any, given: Given) -> Reading:
+    def read(self, transform: Any, given: InputSpec) -> Reading:
         """Say exactly what a transform that has no members does, or raise `Declined`."""
         reader = self.readers.get(self.name_class(transform) or "")
         if reader is None:

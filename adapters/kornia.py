@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ffcv_bridge.adapters.base import Adapter
-from ffcv_bridge.adapters.samples import Kind
+from ffcv_bridge.ir.samples import Kind
 
 
 class KorniaAdapter(Adapter):

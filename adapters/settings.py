@@ -3,7 +3,7 @@
 import numbers
 from typing import Any
 
-from ffcv_bridge.adapters.base import Declined, Given
+from ffcv_bridge.adapters.base import Declined, InputSpec
 
 _LARGEST = 1 << 16
 
@@ -50,7 +50,7 @@ def read_positive_range(name: str, value: Any) -> tuple[float, float]:
     return read_range(name, value, least=1e-9)
 
 
-def read_fill(value: Any, given: Given) -> tuple[float, ...]:
+def read_fill(value: Any, given: InputSpec) -> tuple[float, ...]:
     """Libraries differ in how they make a level of a fraction, so only whole ones are taken."""
     if given.is_float:
         return tuple(read_numbers("fill", value, None))

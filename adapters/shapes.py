@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ffcv_bridge.adapters import descriptions as d
-from ffcv_bridge.adapters import formulas as f
-from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, Formula, Value
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir import expressions as e
+from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression, Value
 
 Pair = tuple[Value, Value]  # x, then y.
 MIDDLE = WIDTH / 2, HEIGHT / 2
@@ -19,22 +19,22 @@ def place_in_middle(height: Value, width: Value) -> d.Box:
 
 
 def place_anywhere(height: Value, width: Value, fits: Value = True) -> d.Box:
-    return d.Box(height, width, f.integer(0, HEIGHT - height), f.integer(0, WIDTH - width), fits)
+    return d.Box(height, width, e.integer(0, HEIGHT - height), e.integer(0, WIDTH - width), fits)
 
 
 def crop_or_pad_center(height: int, width: int, border: d.Border) -> d.Crop:
     """torchvision's way: a small image is padded, with the odd pixel last."""
 
-    def center(spare: Formula) -> Formula:
-        return f.where(spare < 0, f.trunc(spare / 2), round(spare / 2))
+    def center(spare: Expression) -> Expression:
+        return e.where(spare < 0, e.trunc(spare / 2), round(spare / 2))
 
     return d.Crop(d.Box(height, width, center(HEIGHT - height), center(WIDTH - width)), border)
 
 
 def draw_erased_box(scale: tuple[float, float], ratio: tuple[float, float]) -> d.Box:
     """The box of random erasing, whose `ratio` is height over width."""
-    area, aspect = f.uniform(*scale) * HEIGHT * WIDTH, f.log_uniform(*ratio)
-    height, width = round(f.sqrt(area * aspect)), round(f.sqrt(area / aspect))
+    area, aspect = e.uniform(*scale) * HEIGHT * WIDTH, e.log_uniform(*ratio)
+    height, width = round(e.sqrt(area * aspect)), round(e.sqrt(area / aspect))
     return place_anywhere(height, width, (height < HEIGHT) * (width < WIDTH))
 
 
@@ -51,7 +51,7 @@ def warp(
     return d.Warp(size[1], size[0], matrix, **style)
 
 
-def undo_turn(degrees: Value) -> tuple[Formula, Formula, Formula, Formula]:
+def undo_turn(degrees: Value) -> tuple[Expression, Expression, Expression, Expression]:
     """The inverse of a turn counter-clockwise."""
-    cosine, sine = f.cos(degrees), f.sin(degrees)
+    cosine, sine = e.cos(degrees), e.sin(degrees)
     return cosine, -sine, sine, cosine

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from ffcv_bridge.adapters.base import Adapter, Given, Reader, name_exact_class
-from ffcv_bridge.adapters.descriptions import Pointwise, Reading
+from ffcv_bridge.adapters.base import Adapter, InputSpec, Reader, name_exact_class
+from ffcv_bridge.ir.descriptions import LookUpTable, Reading
 
 
 @dataclass(frozen=True)
@@ -34,5 +34,5 @@ class TorchAdapter(Adapter):
     def split(self, transform: Any) -> Sequence[Any] | None:
         return list(transform) if self.name_class(transform) in self.containers else None
 
-    def read(self, transform: Any, given: Given) -> Reading:
-        return (Pointwise(),) if isinstance(transform, Cast) else super().read(transform, given)
+    def read(self, transform: Any, given: InputSpec) -> Reading:
+        return (LookUpTable(),) if isinstance(transform, Cast) else super().read(transform, given)

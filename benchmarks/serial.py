@@ -11,7 +11,7 @@ import time
 from benchmarks.contenders import OURS, prepare
 from benchmarks.recipes import RECIPES
 from benchmarks.setting import make_parser, write_for
-from ffcv_bridge.kernels import machine
+from ffcv_bridge.kernels.vm import machine
 
 
 def main():

@@ -9,7 +9,22 @@ _LIMIT_REMEDIES = {
 }
 
 
-class PipelineError(ValueError):
+class Error(Exception):
+    """Base class of our errors. The message is the problem, followed by the remedy.
+
+    Attributes:
+        problem: What went wrong, in whole sentences.
+        remedy: What a programmer can do about it.
+        cli_remedy: What a user of the `ffcv-bridge` command can do. By default, `remedy`.
+    """
+
+    def __init__(self, *args: object, remedy: str = "", cli_remedy: str | None = None) -> None:
+        self.problem = str(args[0]) if args else ""
+        self.remedy, self.cli_remedy = remedy, remedy if cli_remedy is None else cli_remedy
+        super().__init__(*((f"{self.problem} {remedy}",) if remedy else args))
+
+
+class PipelineError(Error, ValueError):
     """A pipeline that cannot work. Raised before any batch is loaded."""
 
 
@@ -17,11 +32,11 @@ class MixedSizesError(PipelineError, TypeError):
     """A decoder for one size met images of several. FFCV raises a `TypeError` for that."""
 
 
-class TransformError(RuntimeError):
+class TransformError(Error, RuntimeError):
     """A step failed while loading. If it raised an exception, that is the `__cause__`."""
 
 
-class DataError(RuntimeError):
+class DataError(Error, RuntimeError):
     """The dataset file, or a sample in it, is damaged."""
 
 

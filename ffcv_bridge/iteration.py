@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ffcv_bridge.dataset.orders import Sampled
 from ffcv_bridge.runtime.epoch import Epoch
+from ffcv_bridge.sampling.orders import Sampled
 
 
 class LoaderIterator(Iterator[tuple[Any, ...]]):

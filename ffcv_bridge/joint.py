@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from ffcv_bridge.errors import PipelineError
 
 if TYPE_CHECKING:
-    from ffcv_bridge.adapters.targets import Role
+    from ffcv_bridge.ir.roles import Role
 
 
 class Joint:

@@ -17,28 +17,36 @@ from ffcv.loader import OrderOption
 from ffcv.loader.loader import DEFAULT_OS_CACHE
 
 from ffcv_bridge.arguments import check_integer, check_on_error, read_indices
-from ffcv_bridge.dataset.orders import OWN_ORDERS, Alone, make_order
-from ffcv_bridge.dataset.storage import SAMPLE_REMEDY, Storage
-from ffcv_bridge.dataset.visits import Visits, read_sampler_seed
+from ffcv_bridge.cores import count_cores
+from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.errors import DataError, PipelineError
 from ffcv_bridge.iteration import LoaderIterator, TrainerHook
 from ffcv_bridge.joint import Member
 from ffcv_bridge.plan.explain import Plan
-from ffcv_bridge.plan.infer.draft import Context
+from ffcv_bridge.plan.infer.conversions import Context
+from ffcv_bridge.plan.parse.pipelines import read
+from ffcv_bridge.plan.parse.specs import list_specs
 from ffcv_bridge.plan.passes import list_fields, make_context, make_schedule
-from ffcv_bridge.plan.read.forest import read
-from ffcv_bridge.plan.read.specs import list_specs
 from ffcv_bridge.plan.synchronize import Schedule
-from ffcv_bridge.resuming import Cursor, Progress, digest_indices, read_state, write_state
 from ffcv_bridge.runtime.epoch import Epoch
-from ffcv_bridge.runtime.ranks import count_own_cores
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.substitutes import Substitutes
-from ffcv_bridge.runtime.threads import count_cores
+from ffcv_bridge.sampling.epoch_sampler import EpochSampler, read_sampler_seed
+from ffcv_bridge.sampling.orders import OWN_ORDERS, Alone, make_order
+from ffcv_bridge.sampling.ranks import count_own_cores
+from ffcv_bridge.sampling.resuming import Cursor, Progress, digest_indices, read_state, write_state
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 # What a copy of a loader makes for itself.
-_NOT_COPIED = {"_context", "_epochs", "_newest", "_probed", "_resources", "_storage", "_visits"}
+_NOT_COPIED = {
+    "_context",
+    "_epochs",
+    "_newest",
+    "_probed",
+    "_resources",
+    "_storage",
+    "_epoch_sampler",
+}
 _NOT_COPIED |= {"batch_sampler", "code", "graph", "memory_manager", "reader"}
 
 
@@ -123,7 +131,7 @@ class Loader(ffcv.Loader):
         self._cursor = Cursor()
         self._skipped: set[int] = set()
         self._start_idle()
-        self.first_traversal_order = self._visits.draw_first()
+        self.first_traversal_order = self._epoch_sampler.draw_first()
         try:
             self.generate_code()
         except BaseException:
@@ -135,12 +143,12 @@ class Loader(ffcv.Loader):
         return iterator
 
     def __len__(self) -> int:
-        batches, rest = divmod(len(self._visits), self.batch_size)
+        batches, rest = divmod(len(self._epoch_sampler), self.batch_size)
         return batches + (rest > 0 and not self.drop_last)
 
     def __getstate__(self) -> dict[str, Any]:
         """The arguments and the state. A copy opens the file, and plans, when it is first used."""
-        self._visits.follow_changes()
+        self._epoch_sampler.follow_changes()
         state = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
         state["_cursor"] = copy.deepcopy(self._cursor)  # A shallow copy must move on its own too.
         if self._owns_order():
@@ -176,7 +184,7 @@ class Loader(ffcv.Loader):
         return TrainerHook(self)
 
     def next_traversal_order(self) -> np.ndarray:
-        return self._visits.draw(self.next_epoch)[0]
+        return self._epoch_sampler.draw(self.next_epoch)[0]
 
     def generate_code(self) -> None:
         """Plan again, and have custom operations generate their code again."""
@@ -193,7 +201,7 @@ class Loader(ffcv.Loader):
                 f"Field {field_name!r} is not in the dataset. "
                 f"Use one of {list(self._storage.fields)}."
             )
-        self._visits.follow_changes()
+        self._epoch_sampler.follow_changes()
         if self.sampler is not None or self._arguments["order"] is self.traversal_order:
             raise ValueError(
                 "A sampler, or an order that is an instance, would know nothing of filter(). "
@@ -221,7 +229,7 @@ class Loader(ffcv.Loader):
     def state_dict(self) -> dict[str, Any]:
         """Return plain data that says how far the newest iterator has been consumed."""
         identity, progress = self._identify(), self._cursor.progress
-        if progress and progress.shards and self._visits.has_changed:
+        if progress and progress.shards and self._epoch_sampler.has_changed:
             left = progress.shards.rows.shape[1] - progress.position
             if left < (self.batch_size if self.drop_last else 1):  # It was for the next epoch.
                 progress = None
@@ -236,7 +244,7 @@ class Loader(ffcv.Loader):
         try:
             # Any other order may still be set up for the epoch, and is checked by `iter()`.
             if progress.position and type(self.traversal_order) in OWN_ORDERS:
-                progress.check_order(self._visits.draw(progress.epoch)[2])
+                progress.check_order(self._epoch_sampler.draw(progress.epoch)[2])
         except BaseException:
             self.seed = earlier
             raise
@@ -267,7 +275,7 @@ class Loader(ffcv.Loader):
         return storage
 
     def _start_idle(self) -> None:
-        self._visits = Visits(self)
+        self._epoch_sampler = EpochSampler(self)
         self._epochs = weakref.WeakSet[Epoch]()
 
     def _owns_order(self) -> bool:
@@ -275,7 +283,7 @@ class Loader(ffcv.Loader):
 
     def _start_epoch(self) -> Epoch:
         schedule, _ = self._plan(recompile=self.recompile)
-        order, keys, shards = self._visits.draw(self.next_epoch)
+        order, keys, shards = self._epoch_sampler.draw(self.next_epoch)
         progress = self._cursor.plan(self.next_epoch, shards)
         left = len(order) - progress.position
         rest = slice(progress.position, len(order) - left % self.batch_size * bool(self.drop_last))
@@ -290,7 +298,7 @@ class Loader(ffcv.Loader):
             batches_ahead=self.batches_ahead,
             on_damage=self._warn_of_skip if skips else None,
         )
-        if skips and self._visits.find_rank()[1] > 1:
+        if skips and self._epoch_sampler.find_rank()[1] > 1:
             substitutes = Substitutes(order, self._skipped, start_epoch)
             samples = substitutes.replace(order[rest], keys[rest])
             epoch = start_epoch(*samples, progress, substitutes.reload)
@@ -299,11 +307,11 @@ class Loader(ffcv.Loader):
         self._epochs.add(epoch)
         self._cursor.begin(progress)
         self.next_epoch += 1
-        self._visits.has_changed = False
+        self._epoch_sampler.has_changed = False
         return epoch
 
     def _plan(self, recompile: bool) -> tuple[Schedule, Plan]:
-        self._visits.follow_changes()
+        self._epoch_sampler.follow_changes()
         if self._resources is None or self._resources.process != os.getpid():
             if self.num_workers == self._default_workers:  # The ranks may have started since.
                 self.num_workers = self._default_workers = count_own_cores()
@@ -336,7 +344,7 @@ class Loader(ffcv.Loader):
             self._arguments["compile"],
             skips,
         )
-        self._context = replace(self._context or context, trials=context.trials)
+        self._context = replace(self._context or context, prober=context.prober)
         self._probed = self.indices, self.batch_size
 
     def _make_variant(self, **changes: Any) -> Self:
@@ -348,15 +356,15 @@ class Loader(ffcv.Loader):
         return variant
 
     def _identify(self) -> dict[str, Any]:
-        self._visits.follow_changes()
+        self._epoch_sampler.follow_changes()
         return {
             "dataset": self._fingerprint,
             "indices": digest_indices(self.indices),
             "order": type(self.traversal_order if self.sampler is None else self.sampler).__name__,
-            "world_size": self._visits.find_rank()[1],
+            "world_size": self._epoch_sampler.find_rank()[1],
         }
 
     def _warn_of_skip(self, index: int, error: DataError) -> None:
         if index not in self._skipped:
             self._skipped.add(index)
-            warnings.warn(f"{str(error).removesuffix(SAMPLE_REMEDY)}It is left out.", stacklevel=5)
+            warnings.warn(f"{error.problem} It is left out.", stacklevel=5)

@@ -12,21 +12,21 @@ from ffcv.pipeline.operation import Operation
 from ffcv.pipeline.state import State
 
 from ffcv_bridge.adapters.base import name_transform
-from ffcv_bridge.adapters.calls import Converting, Promise
-from ffcv_bridge.adapters.samples import KINDS, Kind, guess_layout, name_dtype, to_torch_dtype
+from ffcv_bridge.calling.calls import Converting, DeclaredResult
+from ffcv_bridge.cores import count_cores
 from ffcv_bridge.errors import PipelineError, TransformError
-from ffcv_bridge.plan.forms import Form, Home
-from ffcv_bridge.plan.infer.draft import Context, Draft
-from ffcv_bridge.plan.infer.forest import infer
-from ffcv_bridge.plan.infer.trials import SAMPLES, Trials
-from ffcv_bridge.plan.lower.units import Lowered, lower
-from ffcv_bridge.plan.read.forest import expand
-from ffcv_bridge.plan.read.nodes import End, Marked, Node, Options
-from ffcv_bridge.plan.read.specs import check_step
-from ffcv_bridge.plan.steps import Step
-from ffcv_bridge.runtime.job import Job
+from ffcv_bridge.ir.samples import KINDS, Kind, guess_layout, name_dtype, to_torch_dtype
+from ffcv_bridge.ir.spec import OutputFormat, SampleSpec
+from ffcv_bridge.plan.entries import End, Entry, Marked, Options
+from ffcv_bridge.plan.graph import Step
+from ffcv_bridge.plan.infer.conversions import Context, Draft
+from ffcv_bridge.plan.infer.traversal import infer
+from ffcv_bridge.plan.parse.pipelines import expand
+from ffcv_bridge.plan.parse.specs import check_step
+from ffcv_bridge.plan.probing import SAMPLES, Prober
+from ffcv_bridge.plan.units import Lowered, lower
+from ffcv_bridge.runtime.batch import InFlightBatch
 from ffcv_bridge.runtime.resources import Resources
-from ffcv_bridge.runtime.threads import count_cores
 
 
 def wrap(
@@ -58,7 +58,7 @@ def wrap(
             "a whole batch cannot be a PIL image."
         )
     try:
-        promise = Promise(
+        declared = DeclaredResult(
             None if shape is None else tuple(map(int, shape)),
             None if dtype is None else name_dtype(dtype),
             isinstance(dtype, torch.dtype),
@@ -67,7 +67,7 @@ def wrap(
         raise PipelineError(
             f"wrap() takes a tuple for shape and a NumPy or torch type for dtype: {error}."
         ) from None
-    options = Options(input, per_sample, promise, compile)
+    options = Options(input, per_sample, declared, compile)
     if not isinstance(transform, Operation):
         return Wrapped(transform, options)
     if options == Options():
@@ -83,7 +83,7 @@ class _Routine:
     """The plan for one form of input."""
 
     lowered: Lowered
-    result: Form
+    result: SampleSpec
 
 
 class Wrapped(Marked):
@@ -126,30 +126,30 @@ class Wrapped(Marked):
     def _plan(self, state: Any) -> _Routine:
         if self._resources is None or self._context is None:
             self._resources = Resources(min(Compiler.num_threads, count_cores()), 0)
-            self._context = Context(Trials(self._resources, SAMPLES), 1, compile=True)
-        form = _read_state(state)
-        root = Node("wrap()", 0, None, None, None)
-        given = Step(root, None, None, form, lambda: _make_noise(form))  # type: ignore[arg-type]
-        nodes: list[Node] = []
-        if not isinstance(expand(self, root.field, End(root), nodes), End):
+            self._context = Context(Prober(self._resources, SAMPLES), 1, compile=True)
+        spec = _read_state(state)
+        root = Entry("wrap()", 0, None, None, None)
+        given = Step(root, None, None, spec, lambda: _make_noise(spec))  # type: ignore[arg-type]
+        entries: list[Entry] = []
+        if not isinstance(expand(self, root.field, End(root), entries), End):
             raise PipelineError("Views needs ffcv_bridge.Loader. Use it instead of ffcv.Loader.")
         draft = Draft(self._context)
         with self._resources.planning():
-            outputs = infer(draft, nodes, nodes[-1:], given)
+            outputs = infer(draft, entries, entries[-1:], given)
             lowered = lower(draft.steps, outputs, self._context, self._resources)
-        routine = _Routine(lowered, outputs[0].form)
+        routine = _Routine(lowered, outputs[0].spec)
         self._routines[_summarise(state)] = routine
         return routine
 
     def _run(self, lowered: Lowered, batch: Any) -> Any:
         assert self._resources is not None
         keys = torch.randint(1 << 62, (len(batch),)).numpy().view(np.uint64)
-        job, values = Job(np.arange(len(batch)), keys, self._resources), {-1: batch}
+        job, values = InFlightBatch(np.arange(len(batch)), keys, self._resources), {-1: batch}
         for unit in lowered.units:
             values[unit.writes] = job.resolve(unit.task.run(job, *map(values.get, unit.reads)))
         return values[lowered.outputs[0]]
 
-    def _store(self, result: Any, destination: Any, declared: Form) -> Any:
+    def _store(self, result: Any, destination: Any, declared: SampleSpec) -> Any:
         if destination is None:
             return result
         if result.shape != destination.shape:
@@ -157,7 +157,7 @@ class Wrapped(Marked):
                 f"{self!r} returned a batch of shape {tuple(result.shape)} after declaring "
                 f"{tuple(destination.shape)}. Make it return one size."
             )
-        if declared.layout == "chw" and declared.home.channels_last:
+        if declared.layout == "chw" and declared.output.channels_last:
             destination = destination.view(result.movedim(1, 3).shape).movedim(3, 1)
         destination[...] = result
         return destination
@@ -167,23 +167,25 @@ def _summarise(state: Any) -> tuple[Any, ...]:
     return tuple(map(int, state.shape)), str(state.dtype), str(state.device)
 
 
-def _read_state(state: Any) -> Form:
+def _read_state(state: Any) -> SampleSpec:
     """The stock loader tells no layout, so we go by the shape."""
     shape, device = tuple(map(int, state.shape)), torch.device(state.device)
     is_tensor = isinstance(state.dtype, torch.dtype) or device.type != "cpu"
     kind: Any = "tensor" if is_tensor else "numpy"
     layout = guess_layout(shape, "chw" if is_tensor else "hwc")
     is_image = is_tensor and layout == "chw"
-    home = Home(kind, layout, device, is_image, is_torch_image=is_image, is_flat=len(shape) == 2)
-    home = replace(home, is_guessed=len(shape) != 3 or 3 not in (shape[0], shape[2]))
+    output = OutputFormat(
+        kind, layout, device, is_image, is_torch_image=is_image, is_flat=len(shape) == 2
+    )
+    output = replace(output, is_guessed=len(shape) != 3 or 3 not in (shape[0], shape[2]))
     dtype = to_torch_dtype(state.dtype) if is_tensor else np.dtype(state.dtype)
-    return Form(kind, layout, shape, dtype, home, device, is_batch=True)
+    return SampleSpec(kind, layout, shape, dtype, output, device, is_batch=True)
 
 
-def _make_noise(form: Form) -> Any:
+def _make_noise(spec: SampleSpec) -> Any:
     """The stock loader offers no data before it starts, so trials run on this."""
-    noise = np.random.default_rng(0).random((SAMPLES, *form.shape))
-    noise *= 256 if form.is_uint8_image else 1
-    if form.kind == "tensor":
-        return torch.from_numpy(noise).to(form.device, form.dtype)
-    return noise.astype(form.dtype)
+    noise = np.random.default_rng(0).random((SAMPLES, *spec.shape))
+    noise *= 256 if spec.is_uint8_image else 1
+    if spec.kind == "tensor":
+        return torch.from_numpy(noise).to(spec.device, spec.dtype)
+    return noise.astype(spec.dtype)

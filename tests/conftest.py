@@ -8,7 +8,7 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 import pytest
 from support import datasets, guard_pages, scenes
 
-from ffcv_bridge.runtime.nursery import Nursery
+from ffcv_bridge.workers.fork_server import ForkServer
 
 
 def pytest_addoption(parser):
@@ -37,11 +37,11 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _nursery(data):
+def _fork_server(data):
     """Keeps the nursery alive between tests, which saves importing torch for each."""
-    nursery = Nursery.acquire()
+    fork_server = ForkServer.acquire()
     yield
-    nursery.release(None)
+    fork_server.release(None)
 
 
 @pytest.fixture(scope="session")

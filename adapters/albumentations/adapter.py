@@ -14,15 +14,15 @@ from ffcv_bridge.adapters.base import (
     UNEXPECTED_RELEASE,
     Adapter,
     Declined,
-    Given,
+    InputSpec,
     copy_with,
     name_exact_class,
 )
-from ffcv_bridge.adapters.descriptions import Choice, Reading
-from ffcv_bridge.adapters.dice import LoadedGenerator, LoadedRandom
-from ffcv_bridge.adapters.samples import Kind
 from ffcv_bridge.adapters.settings import read_integer, read_number, read_numbers
-from ffcv_bridge.adapters.targets import EVERYTHING, IMAGE, PIXELS, Role, Targets
+from ffcv_bridge.calling.fixed_quantile import FixedQuantileGenerator, FixedQuantileRandom
+from ffcv_bridge.ir.descriptions import Choice, Reading
+from ffcv_bridge.ir.roles import EVERYTHING, IMAGE, PIXELS, Role, Targets
+from ffcv_bridge.ir.samples import Kind
 
 # Each is applied with a probability of `p`, unless a composition forces it.
 _COMPOSITIONS = ("Compose", "Sequential", "OneOf")
@@ -107,7 +107,7 @@ class AlbumentationsAdapter(Adapter):
             return copy_with(member, p=1.0) if member.p > 0 or name in self.containers else member
         return functools.partial(member, force_apply=True)
 
-    def read(self, transform: Any, given: Given) -> Reading:
+    def read(self, transform: Any, given: InputSpec) -> Reading:
         if not _has_own_generators():
             raise Declined("albumentations is compiled from release 1.4.21 on")
         if given.kind != "numpy":
@@ -120,7 +120,7 @@ class AlbumentationsAdapter(Adapter):
         return reading
 
     def load_dice(self, transform: Any, quantile: float) -> None:
-        transform.set_random_state(LoadedGenerator(quantile), LoadedRandom(quantile))
+        transform.set_random_state(FixedQuantileGenerator(quantile), FixedQuantileRandom(quantile))
 
     def prepare_copy(self, transform: Any) -> None:
         # One pair of generators for all members is quicker to seed than a pair for each.

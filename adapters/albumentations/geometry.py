@@ -2,11 +2,8 @@
 
 from typing import Any
 
-from ffcv_bridge.adapters import descriptions as d
-from ffcv_bridge.adapters import formulas as f
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.base import Given, Reader
-from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, Formula, Value
+from ffcv_bridge.adapters.base import InputSpec, Reader
 from ffcv_bridge.adapters.settings import (
     decline,
     read_fill,
@@ -16,6 +13,9 @@ from ffcv_bridge.adapters.settings import (
     read_positive_range,
     read_range,
 )
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir import expressions as e
+from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression, Value
 
 _NEAREST, _LINEAR, _CUBIC, AREA = range(4)
 _RESAMPLINGS = {
@@ -55,17 +55,17 @@ def _read_size(transform: Any) -> list[int]:
     return read_integers("size", size, (2,), least=1)
 
 
-def _read_resize(transform: Any, given: Given) -> d.Reading:
+def _read_resize(transform: Any, given: InputSpec) -> d.Reading:
     return _resize(transform, *_read_size(transform))
 
 
-def _read_max_size(transform: Any, given: Given) -> d.Reading:
+def _read_max_size(transform: Any, given: InputSpec) -> d.Reading:
     def scale_to(height: Any, width: Any) -> d.Reading:
         sides = (height, HEIGHT), (width, WIDTH)
         scales = [read_integer("max_size", size, 1) / side for size, side in sides if size]
-        choose = f.minimum if type(transform).__name__ == "LongestMaxSize" else f.maximum
+        choose = e.minimum if type(transform).__name__ == "LongestMaxSize" else e.maximum
         scale = choose(scales[0], scales[-1])
-        size = f.maximum(round(HEIGHT * scale), 1), f.maximum(round(WIDTH * scale), 1)
+        size = e.maximum(round(HEIGHT * scale), 1), e.maximum(round(WIDTH * scale), 1)
         return _resize(transform, *size, shrinks=scale < 1)
 
     if transform.max_size is None:
@@ -74,20 +74,20 @@ def _read_max_size(transform: Any, given: Given) -> d.Reading:
     return (d.Choice.evenly(scale_to(size, size) for size in sizes),)
 
 
-def _read_random_resized_crop(transform: Any, given: Given) -> d.Reading:
+def _read_random_resized_crop(transform: Any, given: InputSpec) -> d.Reading:
     scale = read_range("scale", transform.scale, least=0)
     window = d.RandomWindow(scale, read_positive_range("ratio", transform.ratio))
     return window, *_read_resize(transform, given)
 
 
-def _read_random_sized_crop(transform: Any, given: Given) -> d.Reading:
-    height = f.integer(*read_integers("min_max_height", transform.min_max_height, (2,), least=1))
-    width = f.trunc(height * read_number("w2h_ratio", transform.w2h_ratio, least=0))
-    box = shapes.place_anywhere(f.minimum(height, HEIGHT), f.minimum(width, WIDTH))
+def _read_random_sized_crop(transform: Any, given: InputSpec) -> d.Reading:
+    height = e.integer(*read_integers("min_max_height", transform.min_max_height, (2,), least=1))
+    width = e.trunc(height * read_number("w2h_ratio", transform.w2h_ratio, least=0))
+    box = shapes.place_anywhere(e.minimum(height, HEIGHT), e.minimum(width, WIDTH))
     return d.Crop(box), *_read_resize(transform, given)
 
 
-def _read_border(transform: Any, given: Given) -> d.Border:
+def _read_border(transform: Any, given: InputSpec) -> d.Border:
     if transform.border_mode not in _BORDERS:
         raise decline("border_mode", transform.border_mode)
     if isinstance(transform.fill, int) and transform.fill:  # It would reach one channel only.
@@ -95,60 +95,60 @@ def _read_border(transform: Any, given: Given) -> d.Border:
     return d.Border(_BORDERS[transform.border_mode], read_fill(transform.fill, given))
 
 
-def _pad_to(height: Formula, width: Formula, position: Any, border: d.Border) -> d.Crop:
+def _pad_to(height: Expression, width: Expression, position: Any, border: d.Border) -> d.Crop:
     if position not in _POSITIONS:
         raise decline("position", position)
 
-    def draw_offset(missing: Formula, first: str) -> Value:
-        offsets = {"center": missing // 2, "random": f.integer(0, missing)}
+    def draw_offset(missing: Expression, first: str) -> Value:
+        offsets = {"center": missing // 2, "random": e.integer(0, missing)}
         return -offsets.get(position, 0 if first in position else missing)
 
     top, left = draw_offset(height - HEIGHT, "top"), draw_offset(width - WIDTH, "left")
     return d.Crop(d.Box(height, width, top, left), border)
 
 
-def _read_pad(transform: Any, given: Given) -> d.Reading:
+def _read_pad(transform: Any, given: InputSpec) -> d.Reading:
     left, top, right, bottom = (read_integers("padding", transform.padding, (1, 2, 4), 0) * 4)[:4]
     return (shapes.pad(top, bottom, left, right, _read_border(transform, given)),)
 
 
-def _read_pad_if_needed(transform: Any, given: Given) -> d.Reading:
-    def extend(side: Formula, least: Any, divisor: Any) -> Formula:
+def _read_pad_if_needed(transform: Any, given: InputSpec) -> d.Reading:
+    def extend(side: Expression, least: Any, divisor: Any) -> Expression:
         if least is not None:
-            return f.maximum(side, read_integer("the least size", least, least=0))
+            return e.maximum(side, read_integer("the least size", least, least=0))
         step = read_integer("the divisor", divisor, least=1)
-        return f.ceil(side / step) * step
+        return e.ceil(side / step) * step
 
     height = extend(HEIGHT, transform.min_height, transform.pad_height_divisor)
     width = extend(WIDTH, transform.min_width, transform.pad_width_divisor)
     return (_pad_to(height, width, transform.position, _read_border(transform, given)),)
 
 
-def _read_sized_crop(transform: Any, given: Given) -> d.Reading:
+def _read_sized_crop(transform: Any, given: InputSpec) -> d.Reading:
     height, width = _read_size(transform)
     is_random = type(transform).__name__ == "RandomCrop"
     crop = d.Crop((shapes.place_anywhere if is_random else shapes.place_in_middle)(height, width))
     if not transform.pad_if_needed:
         return (crop,)
-    size = f.maximum(HEIGHT, height), f.maximum(WIDTH, width)
+    size = e.maximum(HEIGHT, height), e.maximum(WIDTH, width)
     return _pad_to(*size, transform.pad_position, _read_border(transform, given)), crop
 
 
-def _read_crop(transform: Any, given: Given) -> d.Reading:
+def _read_crop(transform: Any, given: InputSpec) -> d.Reading:
     if transform.pad_if_needed:
         raise decline("pad_if_needed", True)
     corners = transform.y_min, transform.x_min, transform.y_max, transform.x_max
     top, left, bottom, right = read_integers("the corners", corners, (4,), least=0)
-    size = f.minimum(HEIGHT, bottom) - top, f.minimum(WIDTH, right) - left
+    size = e.minimum(HEIGHT, bottom) - top, e.minimum(WIDTH, right) - left
     return (d.Crop(d.Box(*size, top, left)),)
 
 
-def _read_rotate_90(transform: Any, given: Given) -> d.Reading:
+def _read_rotate_90(transform: Any, given: InputSpec) -> d.Reading:
     left, right = _QUARTER_TURNS
     return (d.Choice.evenly([[], [left], [d.Flip(False), d.Flip(True)], [right]]),)
 
 
-def _read_warp_style(transform: Any, given: Given) -> dict[str, Any]:
+def _read_warp_style(transform: Any, given: InputSpec) -> dict[str, Any]:
     for name in ("fit_output", "crop_border"):
         if getattr(transform, name, False):
             raise decline(name, True)
@@ -158,34 +158,34 @@ def _read_warp_style(transform: Any, given: Given) -> dict[str, Any]:
     return {"filter": filter, "rim": "soft", "border": border, "rounding": "opencv"}
 
 
-def _read_rotate(transform: Any, given: Given) -> d.Reading:
-    inverse = shapes.undo_turn(f.uniform(*read_range("limit", transform.limit)))
+def _read_rotate(transform: Any, given: InputSpec) -> d.Reading:
+    inverse = shapes.undo_turn(e.uniform(*read_range("limit", transform.limit)))
     return (shapes.warp(inverse, **_read_warp_style(transform, given)),)
 
 
 def _draw_scale(transform: Any, axis: str) -> Value:
     low, high = read_positive_range("scale", transform.scale[axis])
     if not transform.balanced_scale:
-        return f.uniform(low, high)
-    halves = [f.uniform(low, 1)] * (low < 1) + [f.uniform(1, high)] * (high > 1)
-    return f.pick(halves) if halves else 1
+        return e.uniform(low, high)
+    halves = [e.uniform(low, 1)] * (low < 1) + [e.uniform(1, high)] * (high > 1)
+    return e.pick(halves) if halves else 1
 
 
-def _draw_shift(transform: Any, axis: str, side: Formula) -> Value:
+def _draw_shift(transform: Any, axis: str, side: Expression) -> Value:
     if transform.translate_px is not None:
-        return f.integer(*map(int, read_range("translate_px", transform.translate_px[axis])))
+        return e.integer(*map(int, read_range("translate_px", transform.translate_px[axis])))
     if transform.translate_percent is None:
         return 0
     limits = read_range("translate_percent", transform.translate_percent[axis])
-    return f.trunc(f.uniform(*limits) * side)
+    return e.trunc(e.uniform(*limits) * side)
 
 
-def _read_affine(transform: Any, given: Given) -> d.Reading:
+def _read_affine(transform: Any, given: InputSpec) -> d.Reading:
     """It scales, turns, shears and shifts, in that order."""
     scale_x = _draw_scale(transform, "x")
     scale_y = scale_x if transform.keep_ratio else _draw_scale(transform, "y")
-    xx, xy, yx, yy = shapes.undo_turn(f.uniform(*read_range("rotate", transform.rotate)))
-    across, down = (f.tan(f.uniform(*read_range("shear", transform.shear[axis]))) for axis in "xy")
+    xx, xy, yx, yy = shapes.undo_turn(e.uniform(*read_range("rotate", transform.rotate)))
+    across, down = (e.tan(e.uniform(*read_range("shear", transform.shear[axis]))) for axis in "xy")
     area = 1 - across * down
     inverse = (
         (xx + xy * down) / (area * scale_x),

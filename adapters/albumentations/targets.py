@@ -7,8 +7,8 @@ import numpy as np
 
 from ffcv_bridge.adapters.albumentations.geometry import AREA
 from ffcv_bridge.adapters.base import Declined, copy_with
-from ffcv_bridge.adapters.samples import name_dtype, to_tensor
-from ffcv_bridge.adapters.targets import Role, Targets
+from ffcv_bridge.ir.roles import Role, Targets
+from ffcv_bridge.ir.samples import name_dtype, to_tensor
 
 _KEYS: dict[Role, str] = {"boxes": "bboxes", "keypoints": "keypoints"}
 _PARAMETERS = {

@@ -2,11 +2,8 @@
 
 from typing import Any
 
-from ffcv_bridge.adapters import descriptions as d
-from ffcv_bridge.adapters import formulas as f
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.base import Given, Reader
-from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, Formula
+from ffcv_bridge.adapters.base import InputSpec, Reader
 from ffcv_bridge.adapters.settings import (
     decline,
     read_fill,
@@ -14,82 +11,85 @@ from ffcv_bridge.adapters.settings import (
     read_positive_range,
     read_range,
 )
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir import expressions as e
+from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression
 
 
-def _draw(transform: Any, name: str) -> Formula:
-    return f.uniform(*read_range(name, getattr(transform, name)))
+def _draw(transform: Any, name: str) -> Expression:
+    return e.uniform(*read_range(name, getattr(transform, name)))
 
 
-def _read_color_jitter(transform: Any, given: Given) -> d.Reading:
+def _read_color_jitter(transform: Any, given: InputSpec) -> d.Reading:
     # A turn of nothing is passed over, as going through HSV loses a little.
     is_turned = any(read_range("hue", transform.hue))
     options = [
         [d.Scale(_draw(transform, "brightness"))],
         [d.Enhance("contrast", _draw(transform, "contrast"), "opencv")],
         [d.Enhance("saturation", _draw(transform, "saturation"), "opencv")],
-        [d.ShiftHsv(f.floor(180 * _draw(transform, "hue")))] if is_turned else [],
+        [d.ShiftHsv(e.floor(180 * _draw(transform, "hue")))] if is_turned else [],
     ]
     return (d.Choice.evenly(options, count=4, replace=False),)
 
 
-def _read_brightness_contrast(transform: Any, given: Given) -> d.Reading:
+def _read_brightness_contrast(transform: Any, given: InputSpec) -> d.Reading:
     gain, offset = 1 + _draw(transform, "contrast_limit"), _draw(transform, "brightness_limit")
     if not transform.brightness_by_max:
         if transform.ensure_safe_range:
             raise decline("brightness_by_max=False with ensure_safe_range", True)
         return (d.Scale(gain, offset, is_relative=True),)
     if transform.ensure_safe_range:
-        offset = f.clamp(offset, f.where(gain > 0, 0, offset), 1)
-        gain = f.where(gain > 0, f.minimum(gain, 1 - offset), f.maximum(gain, -offset))
+        offset = e.clamp(offset, e.where(gain > 0, 0, offset), 1)
+        gain = e.where(gain > 0, e.minimum(gain, 1 - offset), e.maximum(gain, -offset))
     return (d.Scale(gain, offset * 255),)
 
 
-def _read_hue_saturation_value(transform: Any, given: Given) -> d.Reading:
+def _read_hue_saturation_value(transform: Any, given: InputSpec) -> d.Reading:
     names = "hue_shift_limit", "sat_shift_limit", "val_shift_limit"
     if not any(any(read_range(name, getattr(transform, name))) for name in names):
         return ()
     hue, saturation, value = (_draw(transform, name) for name in names)
-    return (d.ShiftHsv(f.floor(hue), f.trunc(saturation), f.trunc(value)),)
+    return (d.ShiftHsv(e.floor(hue), e.trunc(saturation), e.trunc(value)),)
 
 
-def _read_to_gray(transform: Any, given: Given) -> d.Reading:
+def _read_to_gray(transform: Any, given: InputSpec) -> d.Reading:
     for name, usual in (("method", "weighted_average"), ("num_output_channels", 3)):
         if getattr(transform, name) != usual:
             raise decline(name, getattr(transform, name))
     return (d.Grey(None, "opencv"),)
 
 
-def _read_blur(transform: Any, given: Given) -> d.Reading:
-    sigma = f.uniform(*read_positive_range("sigma_limit", transform.sigma_limit))
-    size = f.integer(*read_integers("blur_limit", transform.blur_limit, (2,), least=0))
-    size = f.where(size, size // 2, f.trunc(sigma * 3.5)) * 2 + 1
+def _read_blur(transform: Any, given: InputSpec) -> d.Reading:
+    sigma = e.uniform(*read_positive_range("sigma_limit", transform.sigma_limit))
+    size = e.integer(*read_integers("blur_limit", transform.blur_limit, (2,), least=0))
+    size = e.where(size, size // 2, e.trunc(sigma * 3.5)) * 2 + 1
     return (d.GaussianBlur(sigma, size, size),)
 
 
-def _read_coarse_dropout(transform: Any, given: Given) -> d.Reading:
+def _read_coarse_dropout(transform: Any, given: InputSpec) -> d.Reading:
     heights = read_range("hole_height_range", transform.hole_height_range, least=0)
     widths = read_range("hole_width_range", transform.hole_width_range, least=0)
     if heights[1] < 1 < widths[1]:
         raise decline("hole_width_range", widths)
 
-    def draw_side(limits: tuple[float, float], side: Formula) -> Formula:
+    def draw_side(limits: tuple[float, float], side: Expression) -> Expression:
         if heights[1] < 1:
-            return f.trunc(side * f.uniform(*limits))
-        return f.integer(f.minimum(int(limits[0]), side), f.minimum(int(limits[1]), side))
+            return e.trunc(side * e.uniform(*limits))
+        return e.integer(e.minimum(int(limits[0]), side), e.minimum(int(limits[1]), side))
 
     box = shapes.place_anywhere(draw_side(heights, HEIGHT), draw_side(widths, WIDTH))
-    count = f.integer(*read_integers("num_holes_range", transform.num_holes_range, (2,), least=0))
+    count = e.integer(*read_integers("num_holes_range", transform.num_holes_range, (2,), least=0))
     if transform.fill in ("random", "random_uniform") and not given.is_float:
         return (d.Paint(box, "levels", transform.fill == "random", count),)
     return (d.Paint(box, read_fill(transform.fill, given), count=count),)
 
 
-def _read_normalize(transform: Any, given: Given) -> d.Reading:
+def _read_normalize(transform: Any, given: InputSpec) -> d.Reading:
     if getattr(transform, "normalization", "standard") != "standard":
         raise decline("normalization", transform.normalization)
     if max(transform.mean_np.ndim, transform.denominator.ndim) > 1:
         raise decline("mean", transform.mean)
-    return (d.Pointwise(),)
+    return (d.LookUpTable(),)
 
 
 # These are the same for any type.
@@ -97,7 +97,7 @@ EXACT_READERS: dict[str, Reader] = {
     "CoarseDropout": _read_coarse_dropout,
     "Normalize": _read_normalize,
     "NoOp": lambda transform, given: (),
-    "ToFloat": lambda transform, given: (d.Pointwise(),),
+    "ToFloat": lambda transform, given: (d.LookUpTable(),),
     "ToTensorV2": lambda transform, given: (d.UNCHANGED,),
 }
 READERS: dict[str, Reader] = EXACT_READERS | {

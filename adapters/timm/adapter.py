@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from ffcv_bridge.adapters.base import Adapter, name_exact_class
-from ffcv_bridge.adapters.descriptions import Choice
-from ffcv_bridge.adapters.samples import Kind
 from ffcv_bridge.adapters.settings import read_integer, read_numbers
 from ffcv_bridge.adapters.timm import policies, transforms
+from ffcv_bridge.ir.descriptions import Choice
+from ffcv_bridge.ir.samples import Kind
 
 
 class TimmAdapter(Adapter):

@@ -5,15 +5,15 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ffcv_bridge.adapters import descriptions as d
-from ffcv_bridge.adapters import formulas as f
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.base import Declined, Given
-from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, Formula
+from ffcv_bridge.adapters.base import Declined, InputSpec
 from ffcv_bridge.adapters.settings import decline, read_fill, read_number
 from ffcv_bridge.adapters.timm.transforms import for_each_interpolation
 from ffcv_bridge.adapters.torchvision.settings import read_interpolation
 from ffcv_bridge.adapters.torchvision.values import adjust
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir import expressions as e
+from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression
 
 MODULE = "timm.data.auto_augment"
 
@@ -24,34 +24,34 @@ _QUALITIES = {
     "Sharpness": "sharpness",
 }
 # Each takes the level: the magnitude over 10.
-_OF_VALUES: dict[str, Callable[[Formula], d.Description]] = {
+_OF_VALUES: dict[str, Callable[[Expression], d.Description]] = {
     "AutoContrast": lambda _: d.AutoContrast(),
-    "Desaturate": lambda level: adjust("saturation", f.maximum(0.5 - 0.5 * level, 0), "pillow"),
+    "Desaturate": lambda level: adjust("saturation", e.maximum(0.5 - 0.5 * level, 0), "pillow"),
     "Equalize": lambda _: d.Equalize(),
-    "GaussianBlur": lambda level: d.BoxBlur(f.minimum(0.1 + 1.9 * level, 2)),
-    "GaussianBlurRand": lambda level: d.BoxBlur(f.uniform(0.1, 2 * f.minimum(level, 1))),
+    "GaussianBlur": lambda level: d.BoxBlur(e.minimum(0.1 + 1.9 * level, 2)),
+    "GaussianBlurRand": lambda level: d.BoxBlur(e.uniform(0.1, 2 * e.minimum(level, 1))),
     "Invert": lambda _: d.Solarize(),
-    "Posterize": lambda level: d.Posterize(f.trunc(level * 4)),
-    "PosterizeIncreasing": lambda level: d.Posterize(4 - f.trunc(level * 4)),
-    "PosterizeOriginal": lambda level: d.Posterize(4 + f.trunc(level * 4)),
-    "Solarize": lambda level: d.Solarize(f.trunc(level * 256)),
-    "SolarizeAdd": lambda level: d.Scale(1, f.minimum(f.trunc(level * 110), 128), below=128),
-    "SolarizeIncreasing": lambda level: d.Solarize(256 - f.trunc(level * 256)),
+    "Posterize": lambda level: d.Posterize(e.trunc(level * 4)),
+    "PosterizeIncreasing": lambda level: d.Posterize(4 - e.trunc(level * 4)),
+    "PosterizeOriginal": lambda level: d.Posterize(4 + e.trunc(level * 4)),
+    "Solarize": lambda level: d.Solarize(e.trunc(level * 256)),
+    "SolarizeAdd": lambda level: d.Scale(1, e.minimum(e.trunc(level * 110), 128), below=128),
+    "SolarizeIncreasing": lambda level: d.Solarize(256 - e.trunc(level * 256)),
 }
 
 
-def _draw_level(operation: Any) -> Formula:
+def _draw_level(operation: Any) -> Expression:
     mean, spread = read_number("magnitude", operation.magnitude), operation.magnitude_std
-    magnitude: f.Value = mean
+    magnitude: e.Value = mean
     if spread == math.inf:
-        magnitude = f.uniform(0, mean)
+        magnitude = e.uniform(0, mean)
     elif read_number("magnitude_std", spread) > 0:
-        magnitude = f.normal(mean, spread)
-    return f.clamp(magnitude, 0, read_number("magnitude_max", operation.magnitude_max or 10)) / 10
+        magnitude = e.normal(mean, spread)
+    return e.clamp(magnitude, 0, read_number("magnitude_max", operation.magnitude_max or 10)) / 10
 
 
-def _read_map(name: str, level: Formula, hparams: Any) -> dict[str, Any]:
-    amount = f.signed(level)
+def _read_map(name: str, level: Expression, hparams: Any) -> dict[str, Any]:
+    amount = e.signed(level)
     if name == "Rotate":
         return {"inverse": shapes.undo_turn(amount * 30)}
     if name in ("ShearX", "ShearY"):
@@ -69,12 +69,12 @@ def _read_map(name: str, level: Formula, hparams: Any) -> dict[str, Any]:
     return {"center": (0, 0), "shift": (-pixels, 0) if is_across else (0, -pixels)}
 
 
-def _describe(operation: Any, given: Given) -> d.Description:
+def _describe(operation: Any, given: InputSpec) -> d.Description:
     name, level, keywords = operation.name, _draw_level(operation), operation.kwargs
     if name in _OF_VALUES:
         return _OF_VALUES[name](level)
     if quality := _QUALITIES.get(name.removesuffix("Increasing")):
-        increasing = f.maximum(1 + f.signed(level * 0.9), 0.1)
+        increasing = e.maximum(1 + e.signed(level * 0.9), 0.1)
         return adjust(quality, level * 1.8 + 0.1 if name in _QUALITIES else increasing, "pillow")
     fill = keywords.get("fillcolor")
     # Pillow takes a single number for packed RGB.
@@ -90,7 +90,7 @@ def _describe(operation: Any, given: Given) -> d.Description:
     return for_each_interpolation(keywords["resample"], warp)
 
 
-def read_operation(operation: Any, given: Given) -> d.Reading:
+def read_operation(operation: Any, given: InputSpec) -> d.Reading:
     library, name = sys.modules[MODULE], operation.name
     functions = library.NAME_TO_OP.get(name), library.LEVEL_TO_ARG.get(name)
     is_own = all(getattr(each, "func", each).__module__ == MODULE for each in functions if each)

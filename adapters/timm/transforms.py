@@ -4,11 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ffcv_bridge.adapters import descriptions as d
-from ffcv_bridge.adapters import formulas as f
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.base import Given, Reader
-from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, Formula, Value
+from ffcv_bridge.adapters.base import InputSpec, Reader
 from ffcv_bridge.adapters.settings import (
     decline,
     read_integer,
@@ -19,6 +16,9 @@ from ffcv_bridge.adapters.settings import (
 )
 from ffcv_bridge.adapters.torchvision.geometry import resize
 from ffcv_bridge.adapters.torchvision.settings import read_border
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir import expressions as e
+from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression, Value
 
 _MOST_BOXES = 16
 
@@ -30,7 +30,7 @@ def for_each_interpolation(modes: Any, describe: Callable[[Any], d.Description])
     return describe(modes)
 
 
-def _resize(transform: Any, given: Given, height: Value, width: Value) -> d.Description:
+def _resize(transform: Any, given: InputSpec, height: Value, width: Value) -> d.Description:
     return for_each_interpolation(
         transform.interpolation, lambda mode: resize(height, width, mode, given)
     )
@@ -40,48 +40,48 @@ def _read_size(transform: Any) -> list[int]:
     return read_integers("size", transform.size, (2,), least=1)
 
 
-def _read_random_resized_crop(transform: Any, given: Given) -> d.Reading:
+def _read_random_resized_crop(transform: Any, given: InputSpec) -> d.Reading:
     scale = read_range("scale", transform.scale, least=0)
     window = d.RandomWindow(scale, read_positive_range("ratio", transform.ratio))
     return window, _resize(transform, given, *_read_size(transform))
 
 
-def _read_resize_keep_ratio(transform: Any, given: Given) -> d.Reading:
+def _read_resize_keep_ratio(transform: Any, given: InputSpec) -> d.Reading:
     (height, width), longest = _read_size(transform), read_number("longest", transform.longest)
     ratios = HEIGHT / height, WIDTH / width
-    ratio = f.maximum(*ratios) * longest + f.minimum(*ratios) * (1 - longest)
-    scale = f.uniform(*read_positive_range("random_scale_range", transform.random_scale_range))
-    scale = 1 / f.sqrt(scale) if transform.random_scale_area else scale
-    scale = f.where(
-        f.chance(read_number("random_scale_prob", transform.random_scale_prob)), scale, 1
+    ratio = e.maximum(*ratios) * longest + e.minimum(*ratios) * (1 - longest)
+    scale = e.uniform(*read_positive_range("random_scale_range", transform.random_scale_range))
+    scale = 1 / e.sqrt(scale) if transform.random_scale_area else scale
+    scale = e.where(
+        e.chance(read_number("random_scale_prob", transform.random_scale_prob)), scale, 1
     )
     aspects = read_positive_range("random_aspect_range", transform.random_aspect_range)
-    is_stretched = f.chance(read_number("random_aspect_prob", transform.random_aspect_prob))
-    aspect = f.where(is_stretched, f.sqrt(f.log_uniform(*aspects)), 1)
+    is_stretched = e.chance(read_number("random_aspect_prob", transform.random_aspect_prob))
+    aspect = e.where(is_stretched, e.sqrt(e.log_uniform(*aspects)), 1)
     size = round(HEIGHT * (scale / aspect) / ratio), round(WIDTH * (scale * aspect) / ratio)
     return (_resize(transform, given, *size),)
 
 
-def _read_center_crop_or_pad(transform: Any, given: Given) -> d.Reading:
+def _read_center_crop_or_pad(transform: Any, given: InputSpec) -> d.Reading:
     height, width = _read_size(transform)
     return (shapes.crop_or_pad_center(height, width, read_border(transform, given)),)
 
 
-def _read_random_crop_or_pad(transform: Any, given: Given) -> d.Reading:
-    def draw_offset(spare: Formula) -> Formula:
-        return f.integer(0, abs(spare)) * f.where(spare < 0, -1, 1)
+def _read_random_crop_or_pad(transform: Any, given: InputSpec) -> d.Reading:
+    def draw_offset(spare: Expression) -> Expression:
+        return e.integer(0, abs(spare)) * e.where(spare < 0, -1, 1)
 
     height, width = _read_size(transform)
     box = d.Box(height, width, draw_offset(HEIGHT - height), draw_offset(WIDTH - width))
     return (d.Crop(box, read_border(transform, given)),)
 
 
-def _read_trim_border(transform: Any, given: Given) -> d.Reading:
+def _read_trim_border(transform: Any, given: InputSpec) -> d.Reading:
     size = read_integer("border_size", transform.border_size, least=0)
     return (d.Crop(d.Box(HEIGHT - 2 * size, WIDTH - 2 * size, size, size)),)
 
 
-def _read_erasing(transform: Any, given: Given) -> d.Reading:
+def _read_erasing(transform: Any, given: InputSpec) -> d.Reading:
     is_drawn = bool(transform.per_pixel or transform.rand_color)
     low, high = read_range("the area", (transform.min_area, transform.max_area), least=0)
     narrow, wide = map(math.exp, read_range("log_aspect_ratio", transform.log_aspect_ratio))
@@ -98,8 +98,8 @@ def _read_erasing(transform: Any, given: Given) -> d.Reading:
     return d.sometimes(read_number("probability", transform.probability), choice)
 
 
-def _read_conversion(transform: Any, given: Given) -> d.Reading:
-    return (d.UNCHANGED if given.kind == "tensor" else d.Pointwise(),)
+def _read_conversion(transform: Any, given: InputSpec) -> d.Reading:
+    return (d.UNCHANGED if given.kind == "tensor" else d.LookUpTable(),)
 
 
 READERS: dict[str, Reader] = {

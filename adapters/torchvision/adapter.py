@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from ffcv_bridge.adapters.base import Adapter, Declined, Given, name_exact_class
-from ffcv_bridge.adapters.descriptions import Choice, Reading
-from ffcv_bridge.adapters.samples import Kind
+from ffcv_bridge.adapters.base import Adapter, Declined, InputSpec, name_exact_class
 from ffcv_bridge.adapters.settings import read_number, read_numbers
-from ffcv_bridge.adapters.targets import EVERYTHING, Role, Targets
 from ffcv_bridge.adapters.torchvision import geometry, policies, targets, values
 from ffcv_bridge.adapters.torchvision.settings import V1, V2, is_v2
+from ffcv_bridge.ir.descriptions import Choice, Reading
+from ffcv_bridge.ir.roles import EVERYTHING, Role, Targets
+from ffcv_bridge.ir.samples import Kind
 
 # On other kinds these raise only for some draws, or do nothing.
 _KINDS: dict[str, tuple[Kind, ...]] = {
@@ -81,7 +81,7 @@ class TorchvisionAdapter(Adapter):
             return False
         return not any(hasattr(transform, name) for name in ("lambd", "labels_getter"))
 
-    def read(self, transform: Any, given: Given) -> Reading:
+    def read(self, transform: Any, given: InputSpec) -> Reading:
         if given.is_mask and type(transform).__name__ in policies.READERS:
             raise Declined("it takes no masks")
         return super().read(transform, given)

@@ -7,11 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.adapters import descriptions as d
-from ffcv_bridge.adapters import formulas as f
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.base import Declined, Given, Reader
-from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, Formula, Value
+from ffcv_bridge.adapters.base import Declined, InputSpec, Reader
 from ffcv_bridge.adapters.settings import (
     decline,
     read_integer,
@@ -28,10 +25,18 @@ from ffcv_bridge.adapters.torchvision.settings import (
     read_interpolation,
     read_warp_style,
 )
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir import expressions as e
+from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression, Value
 
 
 def resize(
-    height: Value, width: Value, mode: Any, given: Given, v2: bool = False, antialias: Any = True
+    height: Value,
+    width: Value,
+    mode: Any,
+    given: InputSpec,
+    v2: bool = False,
+    antialias: Any = True,
 ) -> d.Description:
     if given.kind != "pil":
         return d.Resize(height, width, _resample_tensors(mode, given, v2, antialias))
@@ -41,7 +46,7 @@ def resize(
     return d.Resize(height, width, d.Resampling(filter, "pillow"))
 
 
-def _resample_tensors(mode: Any, given: Given, v2: bool, antialias: Any) -> d.Resampling:
+def _resample_tensors(mode: Any, given: InputSpec, v2: bool, antialias: Any) -> d.Resampling:
     filter = read_interpolation(mode, "nearest", "bilinear", "bicubic")
     if filter == "nearest" or given.is_mask:
         return d.Resampling("torch_nearest", "float" if given.is_float else "opencv")
@@ -71,33 +76,33 @@ def read_ratio(transform: Any) -> tuple[float, float]:
     return ratio
 
 
-def _read_resize(transform: Any, given: Given) -> d.Reading:
+def _read_resize(transform: Any, given: InputSpec) -> d.Reading:
     mode, max_size = transform.interpolation, getattr(transform, "max_size", None)
     style = mode, given, is_v2(transform), transform.antialias
     size = [] if transform.size is None else read_integers("size", transform.size, (1, 2), least=1)
     if len(size) == 2:
         return (resize(size[0], size[1], *style),)
-    short: Value = f.minimum(HEIGHT, WIDTH)
-    long = f.maximum(HEIGHT, WIDTH)
+    short: Value = e.minimum(HEIGHT, WIDTH)
+    long = e.maximum(HEIGHT, WIDTH)
     if size:
-        short, long = size[0], f.trunc(size[0] * long / short)
+        short, long = size[0], e.trunc(size[0] * long / short)
     if max_size is not None:
         most = read_integer("max_size", max_size, least=1)
         is_cut = long > most if size else True
         short, long = (
-            f.where(is_cut, f.trunc(most * short / long), short),
-            f.where(is_cut, most, long),
+            e.where(is_cut, e.trunc(most * short / long), short),
+            e.where(is_cut, most, long),
         )
     is_wide = WIDTH > HEIGHT
-    return (resize(f.where(is_wide, short, long), f.where(is_wide, long, short), *style),)
+    return (resize(e.where(is_wide, short, long), e.where(is_wide, long, short), *style),)
 
 
-def _read_random_resized_crop(transform: Any, given: Given) -> d.Reading:
+def _read_random_resized_crop(transform: Any, given: InputSpec) -> d.Reading:
     window = d.RandomWindow(read_range("scale", transform.scale, least=0), read_ratio(transform))
     return window, *_read_resize(transform, given)
 
 
-def _read_center_crop(transform: Any, given: Given) -> d.Reading:
+def _read_center_crop(transform: Any, given: InputSpec) -> d.Reading:
     size = read_integers("size", transform.size, (1, 2), least=1)
     return (shapes.crop_or_pad_center(size[0], size[-1], d.Border()),)
 
@@ -107,12 +112,12 @@ def _read_padding(padding: Any) -> list[int]:
     return (read_integers("padding", padding, (1, 2, 4), least=0) * 4)[:4]
 
 
-def _read_pad(transform: Any, given: Given) -> d.Reading:
+def _read_pad(transform: Any, given: InputSpec) -> d.Reading:
     left, top, right, bottom = _read_padding(transform.padding)
     return (shapes.pad(top, bottom, left, right, read_border(transform, given)),)
 
 
-def _read_random_crop(transform: Any, given: Given) -> d.Reading:
+def _read_random_crop(transform: Any, given: InputSpec) -> d.Reading:
     height, width = read_integers("size", transform.size, (2,), least=1)
     if not transform.padding and not transform.pad_if_needed:
         return (d.Crop(shapes.place_anywhere(height, width)),)
@@ -125,16 +130,16 @@ def _read_random_crop(transform: Any, given: Given) -> d.Reading:
         left = top = right = bottom = 0
     spare_y, spare_x = HEIGHT + (top + bottom - height), WIDTH + (left + right - width)
 
-    def draw_offset(spare: Formula) -> Formula:
+    def draw_offset(spare: Expression) -> Expression:
         """What is missing is added to both sides."""
-        return f.integer(f.minimum(spare, 0), f.maximum(spare, 0))
+        return e.integer(e.minimum(spare, 0), e.maximum(spare, 0))
 
-    fits = True if transform.pad_if_needed else f.minimum(spare_y, spare_x) > -1
+    fits = True if transform.pad_if_needed else e.minimum(spare_y, spare_x) > -1
     box = d.Box(height, width, draw_offset(spare_y) - top, draw_offset(spare_x) - left, fits)
     return *reading, d.Crop(box, border)
 
 
-def _read_flip(transform: Any, given: Given) -> d.Reading:
+def _read_flip(transform: Any, given: InputSpec) -> d.Reading:
     flip = d.Flip(type(transform).__name__ == "RandomVerticalFlip")
     return d.sometimes(read_number("p", transform.p), flip)
 
@@ -146,8 +151,8 @@ def _read_center(transform: Any) -> shapes.Pair:
     return x, y
 
 
-def _read_rotation(transform: Any, given: Given) -> d.Reading:
-    inverse = shapes.undo_turn(f.uniform(*read_range("degrees", transform.degrees)))
+def _read_rotation(transform: Any, given: InputSpec) -> d.Reading:
+    inverse = shapes.undo_turn(e.uniform(*read_range("degrees", transform.degrees)))
     if given.kind == "pil":  # Pillow rounds to 15 decimals, which makes right angles exact.
         cosine, sine = (round(each * 1e15) / 1e15 for each in inverse[::2])
         inverse = cosine, -sine, sine, cosine
@@ -161,24 +166,24 @@ def _read_rotation(transform: Any, given: Given) -> d.Reading:
     # All but v1 on tensors do right angles by transposing.
     is_right = cosine * sine < (1e-12 if given.kind == "pil" or is_v2(transform) else 0)
 
-    def expand(side: Formula, other: Formula) -> Formula:
+    def expand(side: Expression, other: Expression) -> Expression:
         reach = side * cosine + other * sine
-        ends = f.ceil((side + reach) / 2 - slack) - f.floor((side - reach) / 2 + slack)
-        return f.where(is_right, round(reach), ends)
+        ends = e.ceil((side + reach) / 2 - slack) - e.floor((side - reach) / 2 + slack)
+        return e.where(is_right, round(reach), ends)
 
     size = expand(WIDTH, HEIGHT), expand(HEIGHT, WIDTH)
     shift = (size[0] - WIDTH) / 2, (size[1] - HEIGHT) / 2
     return (shapes.warp(inverse, shift=shift, size=size, **style),)
 
 
-def _read_affine(transform: Any, given: Given) -> d.Reading:
-    angle = f.uniform(*read_range("degrees", transform.degrees))
-    scale = f.uniform(*read_positive_range("scale", transform.scale or (1, 1)))
+def _read_affine(transform: Any, given: InputSpec) -> d.Reading:
+    angle = e.uniform(*read_range("degrees", transform.degrees))
+    scale = e.uniform(*read_positive_range("scale", transform.scale or (1, 1)))
     x, y = read_numbers("translate", transform.translate or (0, 0), (2,), least=0)
-    shift = round(f.uniform(-x, x) * WIDTH), round(f.uniform(-y, y) * HEIGHT)
+    shift = round(e.uniform(-x, x) * WIDTH), round(e.uniform(-y, y) * HEIGHT)
     shears = [*read_numbers("shear", transform.shear or (0, 0), (2, 4)), 0, 0]
-    slope_x, slope_y = f.tan(f.uniform(*shears[:2])), f.tan(f.uniform(*shears[2:4]))
-    cosine, sine = f.cos(angle), f.sin(angle)
+    slope_x, slope_y = e.tan(e.uniform(*shears[:2])), e.tan(e.uniform(*shears[2:4]))
+    cosine, sine = e.cos(angle), e.sin(angle)
     xx, yx = cosine + sine * slope_y, sine - cosine * slope_y
     xy, yy = -xx * slope_x - sine, cosine - yx * slope_x
     inverse = yy / scale, -xy / scale, -yx / scale, xx / scale

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from ffcv_bridge.adapters import descriptions as d
-from ffcv_bridge.adapters import formulas as f
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.base import Given, Reader
-from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, Value
+from ffcv_bridge.adapters.base import InputSpec, Reader
 from ffcv_bridge.adapters.settings import decline, read_integer, read_number
 from ffcv_bridge.adapters.torchvision.settings import find_arithmetic, is_v2, read_warp_style
 from ffcv_bridge.adapters.torchvision.values import adjust, solarize
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir import expressions as e
+from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Value
 
 _QUALITIES = {
     "Brightness": "brightness",
@@ -29,7 +29,7 @@ _SIDE = 1024  # A power of two, so that dividing by it is exact.
 class _Space:
     """The operations of a policy, and the magnitudes of each."""
 
-    def __init__(self, transform: Any, given: Given, bins: Any) -> None:
+    def __init__(self, transform: Any, given: InputSpec, bins: Any) -> None:
         self._transform, self._given = transform, given
         self.bins = read_integer("num_magnitude_bins", bins, least=1)
         self._table, self._doubled = self._tabulate(_SIDE), self._tabulate(2 * _SIDE)
@@ -53,11 +53,11 @@ class _Space:
         if name not in self._table or not all(each in range(self.bins) for each in bins):
             raise decline(name, bins)
         magnitudes, is_signed = self._table[name]
-        magnitude = f.pick([float(magnitudes[int(each)]) for each in bins])
+        magnitude = e.pick([float(magnitudes[int(each)]) for each in bins])
         if not magnitudes.equal(self._doubled[name][0]):
             # The nudge keeps a whole number of pixels from being truncated to the one before.
             magnitude = magnitude / _SIDE * (HEIGHT if name.endswith("Y") else WIDTH) + 1e-4
-        return (self._describe(name, f.signed(self._sign * magnitude) if is_signed else magnitude),)
+        return (self._describe(name, e.signed(self._sign * magnitude) if is_signed else magnitude),)
 
     def _describe(self, name: str, magnitude: Value) -> d.Description:
         transform, given = self._transform, self._given
@@ -73,15 +73,15 @@ class _Space:
             "Rotate": {"inverse": shapes.undo_turn(magnitude)},
             "ShearX": {"inverse": (1, magnitude, 0, 1), "center": (0, 0)},
             "ShearY": {"inverse": (1, 0, magnitude, 1), "center": (0, 0)},
-            "TranslateX": {"shift": (f.trunc(magnitude), 0)},
-            "TranslateY": {"shift": (0, f.trunc(magnitude))},
+            "TranslateX": {"shift": (e.trunc(magnitude), 0)},
+            "TranslateY": {"shift": (0, e.trunc(magnitude))},
         }
         if name not in maps:
             raise decline("the operation", name)
         return shapes.warp(**maps[name], **read_warp_style(transform, given))
 
 
-def _read_auto_augment(transform: Any, given: Given) -> d.Reading:
+def _read_auto_augment(transform: Any, given: InputSpec) -> d.Reading:
     space = _Space(transform, given, 10)
 
     def describe(policy: Any) -> d.Reading:
@@ -92,13 +92,13 @@ def _read_auto_augment(transform: Any, given: Given) -> d.Reading:
     return (d.Choice.evenly(map(describe, policies)),)
 
 
-def _read_rand_augment(transform: Any, given: Given) -> d.Reading:
+def _read_rand_augment(transform: Any, given: InputSpec) -> d.Reading:
     space = _Space(transform, given, transform.num_magnitude_bins)
     options = [space.describe(name, [transform.magnitude]) for name in space.names]
     return (d.Choice.evenly(options, count=read_integer("num_ops", transform.num_ops, least=0)),)
 
 
-def _read_trivial_augment(transform: Any, given: Given) -> d.Reading:
+def _read_trivial_augment(transform: Any, given: InputSpec) -> d.Reading:
     space = _Space(transform, given, transform.num_magnitude_bins)
     return (d.Choice.evenly(space.describe(name, range(space.bins)) for name in space.names),)
 

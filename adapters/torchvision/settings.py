@@ -5,10 +5,10 @@ from typing import Any
 
 from PIL import Image
 
-from ffcv_bridge.adapters import descriptions as d
-from ffcv_bridge.adapters.base import Given
+from ffcv_bridge.adapters.base import InputSpec
 from ffcv_bridge.adapters.settings import decline, read_fill
 from ffcv_bridge.adapters.torchvision.targets import find_classes
+from ffcv_bridge.ir import descriptions as d
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
 
@@ -19,7 +19,7 @@ def is_v2(transform: Any) -> bool:
     return V2 in sys.modules and isinstance(transform, sys.modules[V2].Transform)
 
 
-def find_arithmetic(transform: Any, given: Given) -> d.Arithmetic:
+def find_arithmetic(transform: Any, given: InputSpec) -> d.Arithmetic:
     if given.kind == "pil":
         return "pillow"
     return "torch" if is_v2(transform) else "torch_v1"
@@ -33,7 +33,7 @@ def read_interpolation(value: Any, *known: str) -> Any:
     return mode
 
 
-def find_fill(transform: Any, given: Given) -> Any:
+def find_fill(transform: Any, given: InputSpec) -> Any:
     """v2 goes by a table that it made of `fill`, with an entry for each type of input."""
     if not is_v2(transform):
         return transform.fill
@@ -42,7 +42,7 @@ def find_fill(transform: Any, given: Given) -> Any:
     return table.get(find_classes().Mask if given.is_mask else cls, table.get("others"))
 
 
-def read_border(transform: Any, given: Given) -> d.Border:
+def read_border(transform: Any, given: InputSpec) -> d.Border:
     mode: Any = getattr(transform, "padding_mode", "constant")
     fill = find_fill(transform, given)
     if mode not in ("constant", "edge", "reflect", "symmetric"):
@@ -50,7 +50,7 @@ def read_border(transform: Any, given: Given) -> d.Border:
     return d.Border(mode, read_fill(0 if fill is None or mode != "constant" else fill, given))
 
 
-def read_warp_style(transform: Any, given: Given) -> dict[str, Any]:
+def read_warp_style(transform: Any, given: InputSpec) -> dict[str, Any]:
     """The keywords of a `Warp` that do not depend on the map."""
     known = ("nearest", "bilinear", "bicubic") if given.kind == "pil" else ("nearest", "bilinear")
     on_tensors = "soft" if find_fill(transform, given) is None else "masked"

@@ -5,11 +5,8 @@ from typing import Any
 
 import torch
 
-from ffcv_bridge.adapters import descriptions as d
-from ffcv_bridge.adapters import formulas as f
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.base import Declined, Given, Reader
-from ffcv_bridge.adapters.formulas import Value
+from ffcv_bridge.adapters.base import Declined, InputSpec, Reader
 from ffcv_bridge.adapters.settings import (
     decline,
     read_fill,
@@ -21,6 +18,9 @@ from ffcv_bridge.adapters.settings import (
 )
 from ffcv_bridge.adapters.torchvision.geometry import read_ratio
 from ffcv_bridge.adapters.torchvision.settings import find_arithmetic, is_v2
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir import expressions as e
+from ffcv_bridge.ir.expressions import Value
 
 
 def adjust(quality: Any, amount: Value, arithmetic: d.Arithmetic) -> d.Description:
@@ -34,39 +34,39 @@ def adjust(quality: Any, amount: Value, arithmetic: d.Arithmetic) -> d.Descripti
     )
 
 
-def solarize(threshold: Value, given: Given) -> d.Solarize:
+def solarize(threshold: Value, given: InputSpec) -> d.Solarize:
     """Pillow compares levels with the threshold in float64, and kernels in float32."""
-    return d.Solarize(f.ceil(threshold) if given.kind == "pil" else threshold)
+    return d.Solarize(e.ceil(threshold) if given.kind == "pil" else threshold)
 
 
-def _read_color_jitter(transform: Any, given: Given) -> d.Reading:
+def _read_color_jitter(transform: Any, given: InputSpec) -> d.Reading:
     def read(quality: str) -> d.Reading:
         if (limits := getattr(transform, quality)) is None:
             return ()
-        amount = f.uniform(*read_range(quality, limits, least=-0.5 if quality == "hue" else 0))
+        amount = e.uniform(*read_range(quality, limits, least=-0.5 if quality == "hue" else 0))
         return (adjust(quality, amount, find_arithmetic(transform, given)),)
 
     options = map(read, ("brightness", "contrast", "saturation", "hue"))
     return (d.Choice.evenly(options, count=4, replace=False),)
 
 
-def _read_grayscale(transform: Any, given: Given) -> d.Reading:
+def _read_grayscale(transform: Any, given: InputSpec) -> d.Reading:
     if transform.num_output_channels not in (1, 3):
         raise decline("num_output_channels", transform.num_output_channels)
     return (d.Grey(int(transform.num_output_channels), find_arithmetic(transform, given)),)
 
 
-def _gated(describe: Callable[[Any, Given], d.Description]) -> Reader:
+def _gated(describe: Callable[[Any, InputSpec], d.Description]) -> Reader:
     """The reader of a transform that does one thing, with a probability of `p`."""
     return lambda each, given: d.sometimes(read_number("p", each.p), describe(each, given))
 
 
-def _describe_sharpness(transform: Any, given: Given) -> d.Description:
+def _describe_sharpness(transform: Any, given: InputSpec) -> d.Description:
     factor = read_number("sharpness_factor", transform.sharpness_factor, least=0)
     return adjust("sharpness", factor, find_arithmetic(transform, given))
 
 
-def _describe_erasing(transform: Any, given: Given) -> d.Description:
+def _describe_erasing(transform: Any, given: InputSpec) -> d.Description:
     box = shapes.draw_erased_box(read_range("scale", transform.scale, 0), read_ratio(transform))
     is_noise = transform.value is None if is_v2(transform) else isinstance(transform.value, str)
     return d.Paint(
@@ -74,16 +74,16 @@ def _describe_erasing(transform: Any, given: Given) -> d.Description:
     )
 
 
-def _read_blur(transform: Any, given: Given) -> d.Reading:
+def _read_blur(transform: Any, given: InputSpec) -> d.Reading:
     width, height = read_integers("kernel_size", transform.kernel_size, (2,), least=1)
     if not width * height % 2:
         raise decline("kernel_size", transform.kernel_size)
     return (
-        d.GaussianBlur(f.uniform(*read_positive_range("sigma", transform.sigma)), height, width),
+        d.GaussianBlur(e.uniform(*read_positive_range("sigma", transform.sigma)), height, width),
     )
 
 
-def _read_normalize(transform: Any, given: Given) -> d.Reading:
+def _read_normalize(transform: Any, given: InputSpec) -> d.Reading:
     statistics = []
     for statistic in (transform.mean, transform.std):
         entries = statistic if isinstance(statistic, list | tuple) else [statistic]
@@ -93,15 +93,15 @@ def _read_normalize(transform: Any, given: Given) -> d.Reading:
         if depth > 1:
             raise Declined("its mean or std is not one number for each channel")
         statistics.append(tuple(torch.as_tensor(statistic).float().reshape(-1).tolist()))
-    return (d.Pointwise(*statistics),)
+    return (d.LookUpTable(*statistics),)
 
 
-def _read_conversion(transform: Any, given: Given) -> d.Reading:
+def _read_conversion(transform: Any, given: InputSpec) -> d.Reading:
     if getattr(transform, "mode", None) is not None:
         raise decline("mode", transform.mode)
     is_idle = given.kind == "tensor" and given.is_float and type(transform).__name__ != "ToPILImage"
     is_idle = is_idle and getattr(transform, "dtype", torch.float32) == torch.float32
-    return (d.UNCHANGED if is_idle else d.Pointwise(),)
+    return (d.UNCHANGED if is_idle else d.LookUpTable(),)
 
 
 READERS: dict[str, Reader] = {

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.cli.costs import measure_costs
-from ffcv_bridge.cli.rival import Rival
+from ffcv_bridge.cores import count_cores
 from ffcv_bridge.dataset.storage import Storage
+from ffcv_bridge.diagnostics.baseline import Baseline
+from ffcv_bridge.diagnostics.costs import measure_costs
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.loader import Loader
 from ffcv_bridge.plan.explain import PlannedStep, name_field
+from ffcv_bridge.plan.parse.specs import list_specs
 from ffcv_bridge.plan.passes import make_context
-from ffcv_bridge.plan.read.specs import list_specs
 from ffcv_bridge.runtime.resources import Resources
-from ffcv_bridge.runtime.threads import count_cores
 from ffcv_bridge.tables import format_table
 
 _BATCHES = 8  # In an epoch, for each worker. Fewer would mostly time its start and its end.
@@ -41,9 +41,9 @@ def run_bench(
 
     loaders: dict[str, Iterable[Any]] = {}
     try:
-        rival = Rival(specs, context, indices)
-        loaders[_THEIRS] = rival.make_loader(batch_size, workers)
-        left_out = ", ".join(dict.fromkeys(rival.left_out))
+        baseline = Baseline(specs, context, indices)
+        loaders[_THEIRS] = baseline.make_loader(batch_size, workers)
+        left_out = ", ".join(dict.fromkeys(baseline.left_out))
         note = f"The DataLoader does less: it leaves out {left_out}." if left_out else ""
     except PipelineError as error:
         note = f"A DataLoader cannot run this pipeline: {str(error).splitlines()[0].rstrip('.')}."

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from ffcv_bridge.cli.bench import run_bench
 from ffcv_bridge.cli.preview import check_picture, run_preview
-from ffcv_bridge.runtime.threads import count_cores
+from ffcv_bridge.cores import count_cores
 from ffcv_bridge.writing.sources import open_source
 from ffcv_bridge.writing.write import write
 

@@ -24,7 +24,7 @@ assert native.imdecode(jpeg, out, 8, 8, 8, 8) == 0 and out.all(), "ffcv cannot d
 print("imports, and its native library decodes")
 """
 _TRY_CACHE = (
-    "from ffcv_bridge.kernels.jit import find_cache_folder; print(find_cache_folder() or '')"
+    "from ffcv_bridge.kernels.vm.jit import find_cache_folder; print(find_cache_folder() or '')"
 )
 _TRY_MEMORY = "import ctypes; assert ctypes.CDLL(None).memfd_create(b'', 0) >= 0, 'no memfd_create'"
 
@@ -97,7 +97,7 @@ def _check_opencv() -> Iterator[Finding]:
 
 def _check_native() -> Iterator[Finding]:
     yield _try("FFCV", _TRY_FFCV)
-    yield _try("JPEG decoder", "import ffcv_bridge.kernels._jpeg; print('imports')")
+    yield _try("JPEG decoder", "import ffcv_bridge.kernels.jpeg._jpeg; print('imports')")
 
 
 def _check_cache() -> Iterator[Finding]:

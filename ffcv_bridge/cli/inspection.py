@@ -10,14 +10,14 @@ import numpy as np
 from ffcv.types import TYPE_ID_HANDLER
 from tqdm import tqdm
 
+from ffcv_bridge.cores import count_cores
 from ffcv_bridge.dataset.checks import JPEG
 from ffcv_bridge.dataset.files import parse_image, parse_json
-from ffcv_bridge.dataset.storage import SAMPLE_REMEDY, Storage, StoredField
-from ffcv_bridge.plan.infer.trials import DatasetTrials
+from ffcv_bridge.dataset.storage import Storage, StoredField
+from ffcv_bridge.plan.probing import DatasetProber
 from ffcv_bridge.runtime.resources import Resources
-from ffcv_bridge.runtime.threads import count_cores
+from ffcv_bridge.runtime.tasks.decoders import ReadFiles
 from ffcv_bridge.tables import format_table
-from ffcv_bridge.tasks.decoders import ReadFiles
 from ffcv_bridge.writing.write import find_classes_file
 
 _AT_ONCE = 32  # Samples, each decoded whole.
@@ -88,17 +88,17 @@ def _find_reader(field: StoredField, type_name: str) -> ReadFiles | None:
 def _verify(storage: Storage, readers: list[ReadFiles | None]) -> bool:
     indices, damaged = np.arange(int(storage.reader.num_samples)), set()
     resources, fields = Resources(count_cores(), 0), list(storage.fields.values())
-    trials = DatasetTrials(resources, 1, storage, fields, list(filter(None, readers)), indices)
+    prober = DatasetProber(resources, 1, storage, fields, list(filter(None, readers)), indices)
     with tqdm(total=len(indices), unit=" samples", disable=not sys.stderr.isatty()) as bar:
         for start in range(0, len(indices), _AT_ONCE):
             batch = indices[start : start + _AT_ONCE]
             for field in fields:
-                for row, error in sorted(trials.find_damage(field, batch).items()):
+                for row, error in sorted(prober.find_damage(field, batch).items()):
                     damaged.add(start + row)
-                    bar.write(str(error).removesuffix(SAMPLE_REMEDY).strip())
+                    bar.write(error.problem)
             bar.update(len(batch))
     resources.close()
     print(f"Damaged samples: {len(damaged):,} of {len(indices):,}.")
     if damaged:
-        print(SAMPLE_REMEDY)
+        print('Write the dataset again, or pass on_error="skip" to leave such samples out.')
     return not damaged

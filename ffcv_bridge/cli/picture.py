@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from ffcv_bridge.adapters.samples import Layout, guess_layout, to_tensor
+from ffcv_bridge.ir.samples import Layout, guess_layout, to_tensor
 
 SIDE, GAP, HEADER = 192, 4, 18
 

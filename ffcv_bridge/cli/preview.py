@@ -10,20 +10,20 @@ from ffcv.pipeline import PipelineSpec
 from ffcv.transforms import NormalizeImage
 
 from ffcv_bridge.adapters.base import copy_with
-from ffcv_bridge.adapters.contents import walk
 from ffcv_bridge.adapters.registry import find_adapter
-from ffcv_bridge.adapters.samples import name_dtype, to_array
-from ffcv_bridge.adapters.targets import LISTS, POINTS
+from ffcv_bridge.calling.contents import walk
 from ffcv_bridge.cli.picture import Statistics, Tile, draw_sheet, to_hwc, to_levels
 from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import TransformError
+from ffcv_bridge.ir.roles import LISTS, POINTS
+from ffcv_bridge.ir.samples import name_dtype, to_array
 from ffcv_bridge.joint import Joint, Member
 from ffcv_bridge.loader import Loader
-from ffcv_bridge.plan.read.forest import read
-from ffcv_bridge.plan.read.nodes import Node
-from ffcv_bridge.plan.read.specs import list_specs
-from ffcv_bridge.runtime.slots import list_leaves
+from ffcv_bridge.plan.entries import Entry
+from ffcv_bridge.plan.parse.pipelines import read
+from ffcv_bridge.plan.parse.specs import list_specs
+from ffcv_bridge.trees import list_leaves
 
 Sample = dict[str, list[Any]]  # Each field's views.
 
@@ -111,7 +111,7 @@ class _Scene:
         for name in self.images:
             for number, view in enumerate(sample[name]):
                 end = self._ends[name][min(number, len(self._ends[name]) - 1)]
-                statistics = _find_statistics(end.node) if is_drawn else None
+                statistics = _find_statistics(end.entry) if is_drawn else None
                 if statistics is not None and name_dtype(view.dtype) == "int16":
                     view = to_array(view).view(np.float16)  # As FFCV carries them.
                 tile = Tile(to_levels(view, statistics))
@@ -173,11 +173,11 @@ def _to_corners(boxes: np.ndarray, format: str, size: tuple[int, ...]) -> np.nda
     return boxes * (size[::-1] * 2) if format in ("yolo", "albumentations") else boxes
 
 
-def _find_statistics(node: Node | None) -> Statistics | None:
-    """Those of the last normalisation up to `node`."""
-    if node is None:
+def _find_statistics(entry: Entry | None) -> Statistics | None:
+    """Those of the last normalisation up to `entry`."""
+    if entry is None:
         return None
-    for each in walk(node.transform):
+    for each in walk(entry.transform):
         if isinstance(each, NormalizeImage):
             table = np.asarray(each.lookup_table).view(each.original_dtype).astype(float)
             deviation = 255 / (table[255] - table[0])
@@ -185,4 +185,4 @@ def _find_statistics(node: Node | None) -> Statistics | None:
         if callable(each) and (found := find_adapter(each).read_statistics(each)) is not None:
             mean, deviation = (np.ravel(np.asarray(it, float)) for it in found)
             return mean, deviation
-    return _find_statistics(node.parent)
+    return _find_statistics(entry.parent)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ffcv_bridge.adapters.samples import PLAIN_MODES
 from ffcv_bridge.dataset.images import (
     JPEG_FORMATS,
     decode_deep_colour,
@@ -14,6 +13,7 @@ from ffcv_bridge.dataset.images import (
     open_image,
 )
 from ffcv_bridge.dataset.jpeg import decode_jpeg
+from ffcv_bridge.ir.samples import PLAIN_MODES
 
 
 def parse_json(content: bytes) -> Any:

@@ -11,11 +11,12 @@ from PIL import Image, ImageFile
 
 from ffcv_bridge.dataset.jpeg_markers import find_end_marker, read_frame_header
 from ffcv_bridge.dataset.stray_bytes import remove_stray_bytes
-from ffcv_bridge.kernels import decode, store
-from ffcv_bridge.kernels._jpeg import DECODE
-from ffcv_bridge.kernels.frame import FRAME, RESULT, Status, read_message, set_sources
-from ffcv_bridge.kernels.machine import Program
-from ffcv_bridge.kernels.taps import Filter
+from ffcv_bridge.kernels.colour import store
+from ffcv_bridge.kernels.geometry.taps import Filter
+from ffcv_bridge.kernels.jpeg import decode
+from ffcv_bridge.kernels.jpeg._jpeg import DECODE
+from ffcv_bridge.kernels.vm.frame import FRAME, RESULT, Status, read_message, set_sources
+from ffcv_bridge.kernels.vm.machine import Program
 
 _MOST_ARITHMETIC_STRAY_BYTES = 64
 
@@ -97,5 +98,5 @@ def _decode_strictly(content: bytes, opened: Image.Image) -> DecodedJpeg:
 
 @cache
 def _make_program() -> Program:
-    decoding = decode.decode_view(decoder=DECODE, fast=0, filter=Filter.NONE)
+    decoding = decode.decode_viewport(decoder=DECODE, fast=0, filter=Filter.NONE)
     return Program([decoding, store.open_result(number=0), store.store_pixels()])

@@ -14,9 +14,9 @@ import numpy as np
 
 from ffcv_bridge.dataset.checks import Extents
 from ffcv_bridge.dataset.handle import FileHandle
-from ffcv_bridge.kernels.decode import advise_reads
-from ffcv_bridge.kernels.jit import call_function
-from ffcv_bridge.runtime.threads import Threads
+from ffcv_bridge.dataset.native import advise_reads
+from ffcv_bridge.kernels.vm.jit import call_function
+from ffcv_bridge.threads import Threads
 
 _BATCHES_READ_AHEAD = 3  # Into our own cache, as in FFCV.
 

@@ -13,9 +13,7 @@ from ffcv_bridge.dataset.handle import FileHandle
 from ffcv_bridge.dataset.managers import OSCacheManager, ProcessCacheManager
 from ffcv_bridge.dataset.pages import Allocations, CachedPages, MappedPages, Pages
 from ffcv_bridge.errors import DataError
-from ffcv_bridge.runtime.threads import Threads
-
-SAMPLE_REMEDY = 'Write the dataset again, or pass on_error="skip" to leave such samples out.'
+from ffcv_bridge.threads import Threads
 
 # A small file of small samples is read sooner in the kernel's own large steps, and a system call
 # for each sample would show in every later epoch.
@@ -68,8 +66,9 @@ class StoredField:
 
     def refuse(self, index: int, cause: str) -> DataError:
         return DataError(
-            f"Sample {index} of {self.path} is damaged in field {self.name!r}: {cause}. "
-            + SAMPLE_REMEDY
+            f"Sample {index} of {self.path} is damaged in field {self.name!r}: {cause}.",
+            remedy='Write the dataset again, or pass on_error="skip" to leave such samples out.',
+            cli_remedy="Write the dataset again. `inspect --verify` lists all damaged samples.",
         )
 
     def find_damage(self, indices: np.ndarray) -> Iterator[tuple[int, DataError]]:

@@ -19,9 +19,9 @@ import numpy as np
 
 from ffcv_bridge.dataset import jpeg_markers as markers
 from ffcv_bridge.dataset.jpeg_markers import FrameHeader
-from ffcv_bridge.kernels import huffman
-from ffcv_bridge.kernels.huffman import BIT_COUNT, BLOCK, FAULTS, POSITION
-from ffcv_bridge.kernels.jit import call_function
+from ffcv_bridge.kernels.jpeg import huffman
+from ffcv_bridge.kernels.jpeg.huffman import BIT_COUNT, BLOCK, FAULTS, POSITION
+from ffcv_bridge.kernels.vm.jit import call_function
 
 _END_OF_DATA = re.compile(rb"\xff(?!\x00)|\Z")
 _MARKER_AFTER_DATA = re.compile(rb"\xff+[\xc4\xd0-\xd7\xd9\xda]|\Z")

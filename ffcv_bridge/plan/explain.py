@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ffcv_bridge.plan.forms import CPU
-from ffcv_bridge.plan.read.nodes import Node
-from ffcv_bridge.plan.steps import Step
+from ffcv_bridge.ir.spec import CPU
+from ffcv_bridge.plan.entries import Entry
+from ffcv_bridge.plan.graph import Step
 from ffcv_bridge.tables import format_table
 
 
@@ -37,23 +37,23 @@ def name_field(step: PlannedStep) -> str:
 
 def explain(steps: Sequence[Step], reasons: Mapping[Step, str]) -> Plan:
     # A choice that draws several times has a step for each member and turn, but lists them once.
-    shown = [each for each in steps if each.given and not any(d.turn for d in each.node.draws)]
+    shown = [each for each in steps if each.given and not any(d.turn for d in each.entry.draws)]
     rows = [
-        _explain_step(step, node, str(given), reasons)
+        _explain_step(step, entry, str(given), reasons)
         for step in shown
-        for node, given in [(step.node, step.given), *step.partners]
+        for entry, given in [(step.entry, step.given), *step.partners]
     ]
     fields = [row.field for row in rows]
     return Plan(tuple(sorted(rows, key=lambda row: fields.index(row.field))))
 
 
-def _explain_step(step: Step, node: Node, given: str, reasons: Mapping[Step, str]) -> PlannedStep:
+def _explain_step(step: Step, entry: Entry, given: str, reasons: Mapping[Step, str]) -> PlannedStep:
     reason = None
-    runs: Any = "ffcv" if node.is_operation else "compiled"
-    if step in reasons and not node.is_operation:
-        runs, reason = ("python", reasons[step]) if step.form.device == CPU else ("device", None)
-    if reason and node.draws:
-        chooser = node.draws[0].chooser
-        where = "" if chooser == node.name else f" in {chooser}"
+    runs: Any = "ffcv" if entry.is_operation else "compiled"
+    if step in reasons and not entry.is_operation:
+        runs, reason = ("python", reasons[step]) if step.spec.device == CPU else ("device", None)
+    if reason and entry.draws:
+        chooser = entry.draws[0].chooser
+        where = "" if chooser == entry.name else f" in {chooser}"
         reason += f"; it gets only the samples that draw it{where}"
-    return PlannedStep(node.field, node.name, runs, given, reason, node.view)
+    return PlannedStep(entry.field, entry.name, runs, given, reason, entry.view)

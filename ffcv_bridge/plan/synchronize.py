@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ffcv_bridge.dataset.storage import StoredField
-from ffcv_bridge.plan.lower.units import Unit
-from ffcv_bridge.runtime.job import Task
+from ffcv_bridge.plan.units import Unit
+from ffcv_bridge.runtime.batch import Task
 
 
 @dataclass(frozen=True)

@@ -15,17 +15,17 @@ from typing import Any, Self
 
 import numpy as np
 
+from ffcv_bridge.calling.torch_state import default_torch_state
 from ffcv_bridge.dataset.pages import Pages
 from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.errors import DataError
 from ffcv_bridge.plan.synchronize import Schedule, Stage
-from ffcv_bridge.resuming import Progress
-from ffcv_bridge.runtime.caller import default_torch_state
-from ffcv_bridge.runtime.job import Job
+from ffcv_bridge.runtime.batch import InFlightBatch
 from ffcv_bridge.runtime.passage import Passage
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.streams import Streams
-from ffcv_bridge.runtime.threads import join_threads
+from ffcv_bridge.sampling.resuming import Progress
+from ffcv_bridge.threads import join_threads
 
 Lane = SimpleQueue[Passage | None]
 
@@ -123,7 +123,7 @@ class Epoch(Iterator[tuple[Any, ...]]):
         if (start := next(self._waiting, None)) is not None:
             rows, number = slice(start, start + self._batch_size), start // self._batch_size
             indices, keys = self._order[rows], self._keys[rows]
-            job = Job(indices, keys, self._resources, self._pages, self._stopped)
+            job = InFlightBatch(indices, keys, self._resources, self._pages, self._stopped)
             skips = self._on_damage is not None
             self._lanes[0].put(Passage(job, number, self._schedule.fields, skips, self._streams))
             self._in_flight += 1

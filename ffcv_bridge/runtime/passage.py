@@ -11,15 +11,15 @@ import numpy as np
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import DataError
 from ffcv_bridge.plan.synchronize import Stage
-from ffcv_bridge.runtime.job import Job, Pending
-from ffcv_bridge.runtime.slots import map_leaves
+from ffcv_bridge.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.runtime.streams import Streams
+from ffcv_bridge.trees import map_leaves
 
 
 class Passage:
     def __init__(
         self,
-        job: Job,
+        job: InFlightBatch,
         number: int,
         fields: Sequence[StoredField],
         skips_damage: bool,

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ffcv_bridge.runtime.buffers import Block, Buffers
+from ffcv_bridge.workers.buffers import Block, Buffers
 
 _WORTH_PINNING = 1 << 20  # Bytes. Less is quick to copy to torch's own pinned memory.
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.

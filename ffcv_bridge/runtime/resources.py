@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ffcv_bridge.runtime.arrays import ArrayStore
-from ffcv_bridge.runtime.buffers import Buffers, SharedBuffers
-from ffcv_bridge.runtime.caller import default_torch_state
+from ffcv_bridge.calling.torch_state import default_torch_state
 from ffcv_bridge.runtime.pinning import Uploads
-from ffcv_bridge.runtime.threads import Threads
-from ffcv_bridge.runtime.workers import Workers
+from ffcv_bridge.threads import Threads
+from ffcv_bridge.workers.arrays import ArrayStore
+from ffcv_bridge.workers.buffers import Buffers, SharedBuffers
+from ffcv_bridge.workers.pool import Workers
 
 _READERS = 12  # Threads that wait for the disk with `os_cache=False`, as in FFCV.
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.runtime.slots import list_leaves
+from ffcv_bridge.trees import list_leaves
 
 
 class Streams:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.errors import DataError
-from ffcv_bridge.resuming import Progress
 from ffcv_bridge.runtime.epoch import Epoch
-from ffcv_bridge.runtime.keys import derive_step_keys
+from ffcv_bridge.sampling.keys import derive_step_keys
+from ffcv_bridge.sampling.resuming import Progress
 
 
 @dataclass(frozen=True)

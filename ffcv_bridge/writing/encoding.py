@@ -12,7 +12,6 @@ import torch
 from ffcv.libffcv import imdecode
 from PIL import ExifTags, Image
 
-from ffcv_bridge.adapters.samples import NATURAL_LAYOUT, find_kind, guess_layout, to_array
 from ffcv_bridge.dataset.checks import JPEG, MAX_PIXELS, RAW
 from ffcv_bridge.dataset.images import (
     JPEG_FORMATS,
@@ -23,6 +22,7 @@ from ffcv_bridge.dataset.images import (
 from ffcv_bridge.dataset.jpeg import decode_jpeg
 from ffcv_bridge.dataset.jpeg_markers import add_missing_huffman_tables, read_frame_header
 from ffcv_bridge.dataset.stray_bytes import remove_stray_bytes
+from ffcv_bridge.ir.samples import NATURAL_LAYOUT, find_kind, guess_layout, to_array
 
 _DEFAULT_QUALITY = 90
 _LONGEST_SIDE = 65_500  # JPEG's limit, and nearly the field's.

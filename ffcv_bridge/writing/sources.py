@@ -14,7 +14,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 
 from ffcv_bridge.dataset.images import restore_sixteen_bits
-from ffcv_bridge.runtime.slots import copy_sample, map_leaves
+from ffcv_bridge.trees import copy_sample, map_leaves
 
 _SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpe", ".jpeg", ".jpg"),

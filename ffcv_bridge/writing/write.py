@@ -18,8 +18,8 @@ from typing import IO, Any, Literal
 from tqdm.auto import tqdm
 
 from ffcv_bridge.arguments import check_integer, check_on_error
+from ffcv_bridge.cores import count_cores
 from ffcv_bridge.errors import DataError, describe_exception
-from ffcv_bridge.runtime.threads import count_cores
 from ffcv_bridge.writing.beton import Beton
 from ffcv_bridge.writing.encoding import DARK_LIMIT, Encoded, Encoder
 from ffcv_bridge.writing.sources import Sample, Source, open_source

@@ -8,8 +8,8 @@ import mmap
 
 import numpy as np
 
-from ffcv_bridge.kernels import scratch
-from ffcv_bridge.runtime.buffers import Buffers, SharedBuffers
+from ffcv_bridge.kernels.vm import scratch
+from ffcv_bridge.workers.buffers import Buffers, SharedBuffers
 
 # The other tests look at where buffers lie and how they are used again.
 TESTS = ("test_kernel_", "test_joint_", "test_views", "test_partly", "test_random_pipelines")

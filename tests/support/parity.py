@@ -7,16 +7,16 @@ from functools import cache
 import numpy as np
 import skimage.data
 
-from ffcv_bridge.adapters.calls import CallFailed
-from ffcv_bridge.adapters.descriptions import Choice
-from ffcv_bridge.adapters.samples import Conversion
-from ffcv_bridge.plan.forms import Form, Home
-from ffcv_bridge.plan.infer.agreement import Duel
-from ffcv_bridge.plan.infer.trials import Trials
+from ffcv_bridge.calling.calls import CallFailed
+from ffcv_bridge.calling.conversion import Conversion
+from ffcv_bridge.ir.descriptions import Choice
+from ffcv_bridge.ir.spec import OutputFormat, SampleSpec
+from ffcv_bridge.plan.probing import Prober
+from ffcv_bridge.plan.select.parity import Duel
 from ffcv_bridge.runtime.resources import Resources
 from support.catalogue import CATALOGUE
 
-TRIALS = Trials(Resources(1, 0), 1)
+PROBER = Prober(Resources(1, 0), 1)
 COLUMNS = {"pil": "PIL", "uint8": "uint8 tensors", "float": "float tensors", "array": "Arrays"}
 
 
@@ -42,7 +42,7 @@ def list_images(form, channels):
 def make_duel(transform, form, channels=3, is_mask=False):
     kind = {"pil": "pil", "array": "numpy"}.get(form, "tensor")
     sample = Conversion(kind, "hwc")(list_images(form, channels)[0])
-    observed = Form.observe(sample, "chw" if kind == "tensor" else "hwc", Home())
+    observed = SampleSpec.observe(sample, "chw" if kind == "tensor" else "hwc", OutputFormat())
     return Duel(transform, replace(observed, is_mask=is_mask))
 
 
@@ -59,7 +59,7 @@ def measure(case, channels=3, is_mask=False):
             except CallFailed:
                 assert number > 0, "only small images may be refused"
                 continue
-            actual = duel.ask_kernels(TRIALS, task, image, quantile)
+            actual = duel.ask_kernels(PROBER, task, image, quantile)
             assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
             scale = 255 if case.form == "float" else 1
             yield np.abs(actual.numpy().astype(float) - expected.numpy()).ravel() * scale

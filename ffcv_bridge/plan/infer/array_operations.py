@@ -6,38 +6,38 @@ from typing import Any
 import numpy as np
 from ffcv import transforms
 
-from ffcv_bridge.adapters import descriptions as d
-from ffcv_bridge.adapters.calls import Call
-from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, integer
-from ffcv_bridge.adapters.samples import Conversion
-from ffcv_bridge.plan.forms import CPU, Form, Home
+from ffcv_bridge.calling.calls import Call
+from ffcv_bridge.calling.conversion import Conversion
+from ffcv_bridge.codegen.builder import ProgramBuilder
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, integer
+from ffcv_bridge.ir.spec import CPU, OutputFormat, SampleSpec
+from ffcv_bridge.plan.entries import Entry
+from ffcv_bridge.plan.graph import EachSample, Ready, Step
+from ffcv_bridge.plan.infer.conversions import Draft
 from ffcv_bridge.plan.infer.custom import blaming
-from ffcv_bridge.plan.infer.draft import Draft
-from ffcv_bridge.plan.lower.programs.builder import ProgramBuilder
-from ffcv_bridge.plan.read.nodes import Node
-from ffcv_bridge.plan.steps import EachSample, Ready, Step
-from ffcv_bridge.tasks import rowwise
+from ffcv_bridge.runtime.tasks import rowwise
 
 
-def _find_array_home(form: Form) -> Home:
+def _find_array_format(spec: SampleSpec) -> OutputFormat:
     """How compiled operations take a batch."""
-    home = form.home
-    layout = "hwc" if home.is_torch_image else home.layout
-    return Home(layout=layout, is_guessed=home.is_guessed, is_flat=home.is_flat)
+    output = spec.output
+    layout = "hwc" if output.is_torch_image else output.layout
+    return OutputFormat(layout=layout, is_guessed=output.is_guessed, is_flat=output.is_flat)
 
 
-def _prepare_for_array(form: Form, home: Home) -> Form:
+def _prepare_for_array(spec: SampleSpec, output: OutputFormat) -> SampleSpec:
     """FFCV's `ToTensor` and `ToTorchImage` outlast an array operation, unlike foreign ones."""
-    return replace(form, jit_mode=True, home=home if form.home.is_foreign else form.home)
+    return replace(spec, jit_mode=True, output=output if spec.output.is_foreign else spec.output)
 
 
-def hand_array(draft: Draft, source: Step) -> tuple[Step, Form]:
+def hand_array(draft: Draft, source: Step) -> tuple[Step, SampleSpec]:
     """Return the batch as an array, and its form for the operation that takes it."""
-    home = _find_array_home(source.form)
-    step = draft.arrange(source, home)
-    if step is source and not source.form.jit_mode:  # Python code may have left any strides.
-        step = draft.convert(source, source.form)
-    return step, _prepare_for_array(step.form, home)
+    output = _find_array_format(source.spec)
+    step = draft.arrange(source, output)
+    if step is source and not source.spec.jit_mode:  # Python code may have left any strides.
+        step = draft.convert(source, source.spec)
+    return step, _prepare_for_array(step.spec, output)
 
 
 def _describe(operation: Any) -> tuple[d.Reading, Any] | None:
@@ -50,47 +50,47 @@ def _describe(operation: Any) -> tuple[d.Reading, Any] | None:
         return (d.Crop(d.Box(HEIGHT, WIDTH, top, left), d.Border(fill=tuple(fill))),), None
     if isinstance(operation, transforms.NormalizeImage):
         table = operation.lookup_table
-        return (d.Pointwise(),), lambda image: table[image, np.arange(3)]
+        return (d.LookUpTable(),), lambda image: table[image, np.arange(3)]
     return None
 
 
-def _infer_kernel(draft: Draft, node: Node, source: Step) -> Step | None:
-    given, home = source.form, _find_array_home(source.form)
+def _infer_kernel(draft: Draft, entry: Entry, source: Step) -> Step | None:
+    given, output = source.spec, _find_array_format(source.spec)
     is_rgb = given.is_uint8_image and given.channels == 3 and given.pil_mode in (None, "RGB")
-    if not (draft.context.compile and is_rgb and given.device == CPU and home.layout == "hwc"):
+    if not (draft.context.compile and is_rgb and given.device == CPU and output.layout == "hwc"):
         return None
-    before = _prepare_for_array(given.arrange(home), home)
-    with blaming(node, before.state):
-        frozen = rowwise.freeze(node.transform)
+    before = _prepare_for_array(given.arrange(output), output)
+    with blaming(entry, before.state):
+        frozen = rowwise.freeze(entry.transform)
         after = replace(_declare_rowwise(frozen, before), is_batch=False)
         if (reading := _describe(frozen)) is None:
             return None
     action = EachSample(Call(reading[1], Conversion("numpy")), False, reading[0], None)
-    trials = draft.context.trials
+    prober = draft.context.prober
 
-    def make_trial() -> Any:
-        builder = ProgramBuilder.start_from(node.site, given)
-        builder.add(reading[0], node.site, node.salt, action.call)
-        return trials.run(builder.finish(after), source.trial)
+    def make_probe() -> Any:
+        builder = ProgramBuilder.start_from(entry.site, given)
+        builder.add(reading[0], entry.site, entry.salt, action.call)
+        return prober.run(builder.finish(after), source.probe)
 
-    return draft.add(node, source, action, after, make_trial, str(before))
+    return draft.add(entry, source, action, after, make_probe, str(before))
 
 
-def _declare_rowwise(frozen: Any, before: Form) -> Form:
+def _declare_rowwise(frozen: Any, before: SampleSpec) -> SampleSpec:
     after = before.take_state(rowwise.declare(frozen, before.state)[0])
     if isinstance(frozen, transforms.NormalizeImage):
-        return replace(after, hides_halves=frozen.original_dtype == np.float16)
+        return replace(after, float16_as_int16=frozen.original_dtype == np.float16)
     return after
 
 
-def _infer_rowwise(draft: Draft, node: Node, source: Step) -> Step:
+def _infer_rowwise(draft: Draft, entry: Entry, source: Step) -> Step:
     source, before = hand_array(draft, source)
-    with blaming(node, before.state):
-        frozen = rowwise.freeze(node.transform)
+    with blaming(entry, before.state):
+        frozen = rowwise.freeze(entry.transform)
         after = _declare_rowwise(frozen, before)
-        task = rowwise.RunRowwise(node.site, node.salt, frozen)
-    return draft.add(node, source, Ready(task, "spread"), after, given=str(before))
+        task = rowwise.RunRowwise(entry.site, entry.salt, frozen)
+    return draft.add(entry, source, Ready(task, "spread"), after, given=str(before))
 
 
-def infer_array_operation(draft: Draft, node: Node, source: Step) -> Step:
-    return _infer_kernel(draft, node, source) or _infer_rowwise(draft, node, source)
+def infer_array_operation(draft: Draft, entry: Entry, source: Step) -> Step:
+    return _infer_kernel(draft, entry, source) or _infer_rowwise(draft, entry, source)

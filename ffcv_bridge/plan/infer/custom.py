@@ -8,48 +8,53 @@ from typing import Any
 from ffcv.transforms import ImageMixup, LabelMixup
 
 from ffcv_bridge.errors import PipelineError, describe_exception
-from ffcv_bridge.plan.infer.draft import Context
-from ffcv_bridge.plan.read.nodes import Node
-from ffcv_bridge.tasks.operation import Code, RunOperation, SharedState, generating_for
+from ffcv_bridge.plan.entries import Entry
+from ffcv_bridge.plan.infer.conversions import Context
+from ffcv_bridge.runtime.tasks.operation import Code, RunOperation, SharedState, generating_for
 
 
 @contextmanager
-def blaming(node: Node, state: Any) -> Iterator[None]:
+def blaming(entry: Entry, state: Any) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         given = "" if state.shape is None else f" for {state.dtype} of shape {state.shape}"
         raise PipelineError(
-            f"{node.site} cannot be set up{given}: {describe_exception(error)}. "
+            f"{entry.site} cannot be set up{given}: {describe_exception(error)}. "
             "Check its settings and its place in the list."
         ) from error
 
 
-def declare_custom(context: Context, node: Node, state: Any) -> tuple[Any, Any]:
+def declare_custom(context: Context, entry: Entry, state: Any) -> tuple[Any, Any]:
     """Return the operation's next state and its request for memory."""
-    with blaming(node, state):
-        if node.stored is not None and context.storage is not None:
-            node.transform.accept_field(node.stored.handler)
-            node.transform.accept_globals(node.stored.metadata, context.storage.memory_read)
-        after, query = node.transform.declare_state_and_memory(replace(state))
+    with blaming(entry, state):
+        if entry.stored is not None and context.storage is not None:
+            entry.transform.accept_field(entry.stored.handler)
+            entry.transform.accept_globals(entry.stored.metadata, context.storage.memory_read)
+        after, query = entry.transform.declare_state_and_memory(replace(state))
         tuple(map(int, after.shape))  # Fails here, with context, if it is no shape.
         return after, query
 
 
 def prepare_custom(
-    context: Context, node: Node, state: Any, query: Any, compiles: bool, may_give_up: bool = False
+    context: Context,
+    entry: Entry,
+    state: Any,
+    query: Any,
+    compiles: bool,
+    may_give_up: bool = False,
 ) -> RunOperation:
     """Return the task for an operation that was just declared with `state`.
 
     As in FFCV, its code is generated once and kept until the loader is told to recompile.
     """
-    operation = node.transform
-    key = node.field, node.position, id(operation), compiles
+    operation = entry.transform
+    key = entry.field, entry.position, id(operation), compiles
     # Numba would spread the draws of a mixup's weights over threads that it has not seeded, and
     # the labels would no longer match the pixels.
     draws_weights = isinstance(operation, ImageMixup | LabelMixup) and not operation.same_lambda
     threads = 1 if draws_weights else context.threads
-    with blaming(node, state):
+    with blaming(entry, state):
         shared_query = operation.declare_shared_memory(state)
         if key not in context.code:
             with generating_for(threads):
@@ -61,4 +66,4 @@ def prepare_custom(
                 ]
     code, fill = context.code[key]
     shared = SharedState(id(operation), shared_query, fill) if fill else None
-    return RunOperation(node.site, node.salt, code, query, shared)
+    return RunOperation(entry.site, entry.salt, code, query, shared)

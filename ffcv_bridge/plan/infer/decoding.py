@@ -8,23 +8,23 @@ import numpy as np
 from ffcv.fields import decoders
 from ffcv.pipeline.graph import INITIAL_STATE
 
-from ffcv_bridge.adapters import descriptions as d
-from ffcv_bridge.adapters.formulas import HEIGHT, WIDTH, minimum, trunc
-from ffcv_bridge.adapters.samples import guess_layout
 from ffcv_bridge.adapters.shapes import place_in_middle
+from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.dataset.files import parse_image, parse_json
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import MixedSizesError, PipelineError
-from ffcv_bridge.plan.forms import STORED_IMAGE, Form, Home
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, minimum, trunc
+from ffcv_bridge.ir.samples import guess_layout
+from ffcv_bridge.ir.spec import STORED_IMAGE, OutputFormat, SampleSpec
+from ffcv_bridge.plan.entries import Entry, ParseJson
+from ffcv_bridge.plan.graph import ReadImages, Ready, Step
+from ffcv_bridge.plan.infer.conversions import Draft
 from ffcv_bridge.plan.infer.custom import declare_custom, prepare_custom
-from ffcv_bridge.plan.infer.draft import Draft
-from ffcv_bridge.plan.infer.trials import DatasetTrials
-from ffcv_bridge.plan.lower.programs.builder import ProgramBuilder
-from ffcv_bridge.plan.read.nodes import Node, ParseJson
-from ffcv_bridge.plan.steps import ReadImages, Ready, Step
-from ffcv_bridge.tasks.decoders import ReadArrays, ReadFiles, ReadNumbers
-from ffcv_bridge.tasks.program import StoredImages, VerifyFirst
+from ffcv_bridge.plan.probing import DatasetProber
+from ffcv_bridge.runtime.tasks.decoders import ReadArrays, ReadFiles, ReadNumbers
+from ffcv_bridge.runtime.tasks.program import StoredImages, VerifyFirst
 
 _IMAGE_DECODERS = (
     decoders.SimpleRGBImageDecoder,
@@ -34,64 +34,64 @@ _IMAGE_DECODERS = (
 _GIVEN = "the file"
 
 
-def infer_decoder(draft: Draft, node: Node) -> Step:
-    stored, decoder, trials = node.stored, node.transform, draft.context.trials
+def infer_decoder(draft: Draft, entry: Entry) -> Step:
+    stored, decoder, prober = entry.stored, entry.transform, draft.context.prober
     assert stored is not None
-    assert isinstance(trials, DatasetTrials)
+    assert isinstance(prober, DatasetProber)
     if decoder is None:
-        shape = trials.read_images(stored)[0].shape
-        form = replace(STORED_IMAGE, shape=shape)
+        shape = prober.read_images(stored)[0].shape
+        spec = replace(STORED_IMAGE, shape=shape)
         return draft.add(
-            node, None, ReadImages(stored), form, lambda: trials.read_images(stored), _GIVEN
+            entry, None, ReadImages(stored), spec, lambda: prober.read_images(stored), _GIVEN
         )
 
-    if (reader := find_file_reader(node)) is not None:
-        return _infer_files(draft, node, reader, trials.read(reader))
+    if (reader := find_file_reader(entry)) is not None:
+        return _infer_files(draft, entry, reader, prober.read(reader))
 
     if type(decoder) in _IMAGE_DECODERS and stored.holds_images:
-        (height, width), descriptions = _read_image_decoder(node, stored, trials)
+        (height, width), descriptions = _read_image_decoder(entry, stored, prober)
         reading = ReadImages(stored, True, descriptions)
         # Not yet sure to be one batch: the metadata of a damaged sample may give another size.
-        form = replace(STORED_IMAGE, shape=(height, width, 3), is_declared=True, jit_mode=True)
+        spec = replace(STORED_IMAGE, shape=(height, width, 3), is_declared=True, jit_mode=True)
 
-        def make_trial() -> Any:
-            return trials.read(
-                ProgramBuilder.start_reading(reading, node.site, node.salt).finish(form)
+        def make_probe() -> Any:
+            return prober.read(
+                ProgramBuilder.start_reading(reading, entry.site, entry.salt).finish(spec)
             )
 
-        return draft.add(node, None, reading, form, make_trial, _GIVEN)
+        return draft.add(entry, None, reading, spec, make_probe, _GIVEN)
 
-    action, form = _stand_in(decoder, stored) or _run_custom(draft, node, stored)
+    action, spec = _stand_in(decoder, stored) or _run_custom(draft, entry, stored)
     return draft.add(
-        node, None, action, form, lambda: trials.read(action.task, in_full=True), _GIVEN
+        entry, None, action, spec, lambda: prober.read(action.task, in_full=True), _GIVEN
     )
 
 
-def find_file_reader(node: Node) -> ReadFiles | None:
+def find_file_reader(entry: Entry) -> ReadFiles | None:
     """Return the task of a decoder that finds damage only by parsing."""
-    if node.stored is not None and isinstance(node.transform, Decode):
-        return ReadFiles(node.stored, partial(parse_image, node.transform.mode))
-    if node.stored is not None and isinstance(node.transform, ParseJson):
-        return ReadFiles(node.stored, parse_json)
+    if entry.stored is not None and isinstance(entry.transform, Decode):
+        return ReadFiles(entry.stored, partial(parse_image, entry.transform.mode))
+    if entry.stored is not None and isinstance(entry.transform, ParseJson):
+        return ReadFiles(entry.stored, parse_json)
     return None
 
 
-def _infer_files(draft: Draft, node: Node, reader: ReadFiles, trial: list[Any]) -> Step:
-    form, parser = Form.observe(trial[0], None, Home()), "the json module"
-    if isinstance(node.transform, Decode):
-        home, parser = Home(layout="hwc", is_flat=form.shape[2] == 1), "Pillow"
-        form = replace(form, layout="hwc", home=home)
+def _infer_files(draft: Draft, entry: Entry, reader: ReadFiles, probe: list[Any]) -> Step:
+    spec, parser = SampleSpec.observe(probe[0], None, OutputFormat()), "the json module"
+    if isinstance(entry.transform, Decode):
+        output, parser = OutputFormat(layout="hwc", is_flat=spec.shape[2] == 1), "Pillow"
+        spec = replace(spec, layout="hwc", output=output)
     action = Ready(reader, "spread", f"it is read by {parser}, on the loader's threads")
-    return draft.add(node, None, action, form, lambda: trial, _GIVEN)
+    return draft.add(entry, None, action, spec, lambda: probe, _GIVEN)
 
 
 def _read_image_decoder(
-    node: Node, stored: StoredField, trials: DatasetTrials
+    entry: Entry, stored: StoredField, prober: DatasetProber
 ) -> tuple[tuple[int, int], tuple[d.Description, ...]]:
     """FFCV's image decoders ignore errors, so we decode for them, to the very same pixels."""
-    decoder = node.transform
+    decoder = entry.transform
     if type(decoder) is decoders.SimpleRGBImageDecoder:
-        return _find_only_size(node, stored, trials), ()
+        return _find_only_size(entry, stored, prober), ()
     try:
         height, width = map(int, decoder.output_size[:2])
         window: d.Description
@@ -108,28 +108,28 @@ def _read_image_decoder(
         is_sound = False
     if not (is_sound and min(height, width) > 0):
         raise PipelineError(
-            f"{node.site} has impossible settings. output_size is (height, width); scale and ratio "
-            "are positive (least, most) pairs, and a centre crop's ratio is a number from 0 to 1."
+            f"{entry.site} has impossible settings. output_size is (height, width); scale and "
+            "ratio are positive (min, max) pairs, and a centre crop's ratio is from 0 to 1."
         )
     return (height, width), (window, d.Resize(height, width, d.Resampling("area", "ffcv")))
 
 
-def _find_only_size(node: Node, stored: StoredField, trials: DatasetTrials) -> tuple[int, int]:
+def _find_only_size(entry: Entry, stored: StoredField, prober: DatasetProber) -> tuple[int, int]:
     heights, widths = stored.metadata["height"], stored.metadata["width"]
     if not stored.sizes_differ:
         return int(heights[0]), int(widths[0])
-    height, width = (int(each[trials.indices[0]]) for each in (heights, widths))
+    height, width = (int(each[prober.indices[0]]) for each in (heights, widths))
     for index in np.flatnonzero((heights != height) | (widths != width)):
-        if not trials.find_damage(stored, np.array([index])):
+        if not prober.find_damage(stored, np.array([index])):
             raise MixedSizesError(
-                f"{node.site} needs images of one size, but there are some of {height} x {width} "
+                f"{entry.site} needs images of one size, but there are some of {height} x {width} "
                 f"and some of {heights[index]} x {widths[index]} pixels. Leave the decoder out "
                 "and resize in a later step, or use one of FFCV's crop decoders."
             )
     return height, width
 
 
-def _stand_in(decoder: Any, stored: StoredField) -> tuple[Ready, Form] | None:
+def _stand_in(decoder: Any, stored: StoredField) -> tuple[Ready, SampleSpec] | None:
     """Return the action and form for one of FFCV's other decoders, if that is what this is."""
     if type(decoder) in (decoders.IntDecoder, decoders.FloatDecoder):
         if stored.metadata.dtype.kind not in "iuf" or stored.metadata.ndim != 1:
@@ -138,26 +138,28 @@ def _stand_in(decoder: Any, stored: StoredField) -> tuple[Ready, Form] | None:
     if stored.extents is None or type(decoder) is not stored.handler.get_decoder_class():
         return None
     if type(decoder) is decoders.BytesDecoder:
-        form = _describe((int(stored.extents.sizes.max()),), np.dtype(np.uint8))
+        spec = _describe((int(stored.extents.sizes.max()),), np.dtype(np.uint8))
     else:
-        form = _describe(tuple(map(int, stored.handler.shape)), stored.handler.dtype)
-    return Ready(ReadArrays(stored, form.shape, form.dtype), "spread"), form
+        spec = _describe(tuple(map(int, stored.handler.shape)), stored.handler.dtype)
+    return Ready(ReadArrays(stored, spec.shape, spec.dtype), "spread"), spec
 
 
-def _describe(shape: tuple[int, ...], dtype: Any) -> Form:
+def _describe(shape: tuple[int, ...], dtype: Any) -> SampleSpec:
     is_bands = len(shape) == 3 and 2 * shape[0] <= min(shape[1:])
     layout = guess_layout(shape, "chw" if is_bands else "hwc")
-    home = Home(layout=layout, is_guessed=True, is_flat=len(shape) == 2)
-    return Form("numpy", layout, shape, dtype, home, is_batch=True, is_declared=True, jit_mode=True)
+    output = OutputFormat(layout=layout, is_guessed=True, is_flat=len(shape) == 2)
+    return SampleSpec(
+        "numpy", layout, shape, dtype, output, is_batch=True, is_declared=True, jit_mode=True
+    )
 
 
-def _run_custom(draft: Draft, node: Node, stored: StoredField) -> tuple[Ready, Form]:
-    state, query = declare_custom(draft.context, node, INITIAL_STATE)
-    task = prepare_custom(draft.context, node, INITIAL_STATE, query, compiles=True)
-    form = replace(
+def _run_custom(draft: Draft, entry: Entry, stored: StoredField) -> tuple[Ready, SampleSpec]:
+    state, query = declare_custom(draft.context, entry, INITIAL_STATE)
+    task = prepare_custom(draft.context, entry, INITIAL_STATE, query, compiles=True)
+    spec = replace(
         _describe(tuple(map(int, state.shape)), np.dtype(state.dtype)), jit_mode=state.jit_mode
     )
-    if stored.holds_images and form.shape[2:] == (3,):
-        form = replace(form, layout="hwc", home=STORED_IMAGE.home)
+    if stored.holds_images and spec.shape[2:] == (3,):
+        spec = replace(spec, layout="hwc", output=STORED_IMAGE.output)
     task = replace(task, decodes=stored)
-    return Ready(VerifyFirst(StoredImages(stored), task) if stored.holds_images else task), form
+    return Ready(VerifyFirst(StoredImages(stored), task) if stored.holds_images else task), spec

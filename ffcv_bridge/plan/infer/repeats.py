@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.adapters.calls import Chain
-from ffcv_bridge.adapters.samples import find_kind, to_array
-from ffcv_bridge.plan.infer.draft import Context
-from ffcv_bridge.plan.read.nodes import Node
-from ffcv_bridge.runtime.slots import list_leaves
+from ffcv_bridge.calling.calls import Chain
+from ffcv_bridge.ir.samples import find_kind, to_array
+from ffcv_bridge.plan.entries import Entry
+from ffcv_bridge.plan.infer.conversions import Context
+from ffcv_bridge.trees import list_leaves
 
 _WARNING = (
     "it gave different results for the same sample and seed, so `seed` and resuming will not "
@@ -20,17 +20,17 @@ _WARNING = (
 )
 
 
-def watch_draws(context: Context, node: Node, chain: Chain, call: Callable[[], Any]) -> None:
+def watch_draws(context: Context, entry: Entry, chain: Chain, call: Callable[[], Any]) -> None:
     """Make a keyed `call` of the user's own code twice. This is done once for each loader."""
     is_seeded = context.storage is not None
-    if not is_seeded or node.salt in context.repeated or chain.generators[0].is_library_code:
+    if not is_seeded or entry.salt in context.repeated or chain.generators[0].is_library_code:
         return
-    context.repeated.add(node.salt)
+    context.repeated.add(entry.salt)
     with chain.leaving_no_trace():
         chain.adopt_new_generators()
         first, second = (list(map(_summarise, list_leaves(call()))) for _ in range(2))
     if first != second:
-        context.warn_once(node, _WARNING)
+        context.warn_once(entry, _WARNING)
 
 
 def _summarise(leaf: Any) -> Any:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.adapters.contents import walk
 from ffcv_bridge.adapters.registry import find_adapter
-from ffcv_bridge.adapters.samples import find_kind, to_array, to_tensor
+from ffcv_bridge.calling.contents import walk
+from ffcv_bridge.ir.samples import find_kind, to_array, to_tensor
 from ffcv_bridge.joint import Member
-from ffcv_bridge.plan.infer.draft import Context
-from ffcv_bridge.plan.read.nodes import Node
+from ffcv_bridge.plan.entries import Entry
+from ffcv_bridge.plan.infer.conversions import Context
 
 _SURELY_LEVELS = 8  # Neither pixels nor statistics in 0..1 come near this.
 _SLIPS = {
@@ -45,26 +45,26 @@ class ScaleWatch(ExitStack):
             earlier = self._peaks.get(id(receiver), (None, 0))[1]
             self._peaks[id(receiver)] = receiver, max(peak, earlier)
 
-    def warn(self, context: Context, node: Node) -> None:
+    def warn(self, context: Context, entry: Entry) -> None:
         for receiver, peak in self._peaks.values():
             slip = _find_slip(receiver, peak)
             if slip is not None:
-                context.warn_once(node, f"the scales do not match: {_SLIPS[slip]}")
+                context.warn_once(entry, f"the scales do not match: {_SLIPS[slip]}")
 
     def _note_inputs(self, module: Any, inputs: tuple[Any, ...]) -> None:
         if inputs:
             self.note(module, inputs[0])
 
 
-def watch_masks(context: Context, node: Node, samples: list[Any], results: list[Any]) -> None:
+def watch_masks(context: Context, entry: Entry, samples: list[Any], results: list[Any]) -> None:
     """Past its `Joint`, a library takes a mask for an image."""
-    ancestor = node.parent
+    ancestor = entry.parent
     while ancestor is not None and not isinstance(ancestor.transform, Member):
         ancestor = ancestor.parent
     is_mask = ancestor is not None and ancestor.transform.role == "mask"
     if (
         is_mask
-        and find_adapter(node.transform).list_kinds(node.transform)
+        and find_adapter(entry.transform).list_kinds(entry.transform)
         and find_kind(results[0])
     ):
         before, after = (
@@ -72,7 +72,7 @@ def watch_masks(context: Context, node: Node, samples: list[Any], results: list[
             for part in (samples, results)
         )
         if len(after) > len(before) + 1:  # One more may be a fill.
-            context.warn_once(node, "it blends the classes of a mask. Put it inside the Joint")
+            context.warn_once(entry, "it blends the classes of a mask. Put it inside the Joint")
 
 
 def _find_peak(sample: Any, receiver: Any) -> float | None:

@@ -6,19 +6,19 @@ from collections.abc import Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ffcv_bridge.adapters.base import Declined, Given, copy_with, name_transform
-from ffcv_bridge.adapters.reading import list_changed, read_transform
+from ffcv_bridge.adapters.base import Declined, InputSpec, copy_with, name_transform
 from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
-from ffcv_bridge.adapters.targets import EVERYTHING, LISTS, POINTS, Role
+from ffcv_bridge.calling.describing import list_changed, read_transform
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.plan.infer.draft import Context, Draft
+from ffcv_bridge.ir.roles import EVERYTHING, LISTS, POINTS, Role
+from ffcv_bridge.plan.entries import Entry, Options
+from ffcv_bridge.plan.graph import Step
+from ffcv_bridge.plan.infer.conversions import Context, Draft
 from ffcv_bridge.plan.infer.foreign import infer_foreign
 from ffcv_bridge.plan.infer.joint.mixing import infer_mixer, is_mixer
 from ffcv_bridge.plan.infer.joint.sizes import match_sizes
-from ffcv_bridge.plan.infer.joint.together import Strand, infer_together
-from ffcv_bridge.plan.read.forest import take_apart, unwrap
-from ffcv_bridge.plan.read.nodes import Node, Options
-from ffcv_bridge.plan.steps import Step
+from ffcv_bridge.plan.infer.joint.together import JointField, infer_together
+from ffcv_bridge.plan.parse.pipelines import take_apart, unwrap
 
 Part = tuple[Any, Options, frozenset[Role]]  # With the roles that it is handed.
 
@@ -26,60 +26,60 @@ Part = tuple[Any, Options, frozenset[Role]]  # With the roles that it is handed.
 _UNMARK_ALL, _UNMARK_IMAGES = {"ToPureTensor"}, {"PILToTensor", "ToTensor"}
 
 
-def infer_joint(draft: Draft, sources: dict[Node, Step]) -> dict[Node, Step]:
+def infer_joint(draft: Draft, sources: dict[Entry, Step]) -> dict[Entry, Step]:
     """Return the step that makes the result of each member, given those that make the inputs."""
-    members = sorted(sources, key=lambda member: member.transform.role != "image")
-    strands = [Strand(member, member.transform.role, sources[member]) for member in members]
-    _check_roles(strands)
-    match_sizes(draft, strands)
-    attempt = _choose_attempt(draft.context, strands)
-    draft.steps += attempt.steps
-    return {member: each.step for member, each in zip(members, attempt.strands, strict=True)}
+    entries = sorted(sources, key=lambda member: member.transform.role != "image")
+    members = [JointField(member, member.transform.role, sources[member]) for member in entries]
+    _check_roles(members)
+    match_sizes(draft, members)
+    outcome = _choose_attempt(draft.context, members)
+    draft.steps += outcome.steps
+    return {member: each.step for member, each in zip(entries, outcome.members, strict=True)}
 
 
 class _Attempt(NamedTuple):
     """The steps for one way of taking the transform apart, and the strands after them."""
 
     steps: list[Step]
-    strands: list[Strand]
+    members: list[JointField]
 
     @property
     def types(self) -> list[Any]:
-        forms = [strand.step.form.settle_at_home() for strand in self.strands]
-        return [(form.kind, form.dtype, form.layout, len(form.shape)) for form in forms]
+        specs = [member.step.spec.as_output() for member in self.members]
+        return [(spec.kind, spec.dtype, spec.layout, len(spec.shape)) for spec in specs]
 
 
-def _choose_attempt(context: Context, strands: list[Strand]) -> _Attempt:
+def _choose_attempt(context: Context, members: list[JointField]) -> _Attempt:
     """Take a composition apart or call it whole, so that `compile` changes no result's type.
 
     Between the parts we convert images as each needs. A library that is called whole does not, but
     it may get another kind of image to begin with. With `compile=False` it is called whole wherever
     that comes to the same.
     """
-    leader, roles = strands[0].node, {strand.role for strand in strands}
-    may_compile = context.compile and all(each.node.options.compile for each in strands)
+    leader, roles = members[0].entry, {member.role for member in members}
+    may_compile = context.compile and all(each.entry.options.compile for each in members)
     transform, options = unwrap(leader.transform.joint.transform, Options(compile=may_compile))
     options = replace(options, per_sample=True)
     parts, whole = _list_parts(transform, roles, options), [(transform, options, EVERYTHING)]
     if len(parts) == 1 or ("labels" in roles and not roles & POINTS):
-        return _attempt(context, strands, parts)
+        return _attempt(context, members, parts)
     names = [name_transform(part) for part, _, _ in parts]
     key = leader.salt, options.compile, *names
     if key in context.whole_joints:
-        return _attempt(context, strands, whole)
+        return _attempt(context, members, whole)
     split = None
     try:
-        split = _attempt(context, strands, parts)
+        split = _attempt(context, members, parts)
     except PipelineError as error:
         failure = error
-    has_twins = sum(strand.role == "image" for strand in strands) > 1
+    has_twins = sum(member.role == "image" for member in members) > 1
     loses_marks = not (_UNMARK_ALL | (_UNMARK_IMAGES if has_twins else set())).isdisjoint(
         names[:-1]
     )
     if split and (options.compile or loses_marks):
         return split
     with contextlib.suppress(PipelineError):
-        together = _attempt(context, strands, whole)
+        together = _attempt(context, members, whole)
         if split is None or split.types == together.types:
             context.whole_joints.add(key)
             return together
@@ -88,42 +88,42 @@ def _choose_attempt(context: Context, strands: list[Strand]) -> _Attempt:
     return split
 
 
-def _attempt(context: Context, strands: list[Strand], parts: list[Part]) -> _Attempt:
-    draft, strands = Draft(context), [replace(strand) for strand in strands]
-    _infer_parts(draft, strands, parts)
-    return _Attempt(draft.steps, strands)
+def _attempt(context: Context, members: list[JointField], parts: list[Part]) -> _Attempt:
+    draft, members = Draft(context), [replace(member) for member in members]
+    _infer_parts(draft, members, parts)
+    return _Attempt(draft.steps, members)
 
 
-def _infer_parts(draft: Draft, strands: list[Strand], parts: list[Part]) -> None:
-    salt, roles = strands[0].node.salt, {strand.role for strand in strands}
-    images = sum(strand.role == "image" for strand in strands) * (len(strands) > 1)
+def _infer_parts(draft: Draft, members: list[JointField], parts: list[Part]) -> None:
+    salt, roles = members[0].entry.salt, {member.role for member in members}
+    images = sum(member.role == "image" for member in members) * (len(members) > 1)
     for number, (transform, options, handed) in enumerate(parts):
-        for strand in strands:
-            node = replace(strand.node, transform=transform, options=options, joint_images=images)
-            strand.node = replace(node, follows_member=number > 0, origin=(salt, number))
+        for member in members:
+            entry = replace(member.entry, transform=transform, options=options, joint_images=images)
+            member.entry = replace(entry, follows_member=number > 0, origin=(salt, number))
         if is_mixer(transform, roles):
-            infer_mixer(draft, strands)
+            infer_mixer(draft, members)
             continue
         # Labels that belong to no boxes or keypoints are for a mixer.
         handed = handed if roles & POINTS else handed - LISTS
-        first, *others = involved = [strand for strand in strands if strand.role in handed]
+        first, *others = involved = [member for member in members if member.role in handed]
         if others:
             infer_together(draft, involved)
         else:
-            first.step = infer_foreign(draft, first.node, first.step)
+            first.step = infer_foreign(draft, first.entry, first.step)
 
 
-def _check_roles(strands: list[Strand]) -> None:
-    first, counts = strands[0], Counter(strand.role for strand in strands)
+def _check_roles(members: list[JointField]) -> None:
+    first, counts = members[0], Counter(member.role for member in members)
     if first.role != "image":
         raise PipelineError(
-            f"{first.node.site} is the .{first.role} of a Joint whose .image is in no list. "
+            f"{first.entry.site} is the .{first.role} of a Joint whose .image is in no list. "
             "Put that member in the list of the image field."
         )
     for role in POINTS:
         if counts[role] > 1:
             raise PipelineError(
-                f"{first.node.site}: {counts[role]} fields hold this Joint's .{role}. "
+                f"{first.entry.site}: {counts[role]} fields hold this Joint's .{role}. "
                 "Store them in one field, with labels that tell them apart."
             )
 
@@ -153,7 +153,7 @@ def _peel(transform: Any, options: Options) -> list[Part]:
 
 def _comes_off(member: Any) -> bool:
     try:
-        read_transform(member, Given(find_joint_adapter(member).mask_kind or "pil", False))
+        read_transform(member, InputSpec(find_joint_adapter(member).mask_kind or "pil", False))
     except Declined:
         return False
     return not list_changed(member) & LISTS

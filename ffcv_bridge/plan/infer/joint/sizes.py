@@ -6,39 +6,45 @@ from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.adapters.targets import PIXELS
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.plan.forms import Form, Home
-from ffcv_bridge.plan.infer.draft import Draft
+from ffcv_bridge.ir.roles import PIXELS
+from ffcv_bridge.ir.spec import OutputFormat, SampleSpec
+from ffcv_bridge.plan.graph import ReadImages, Ready, Step
+from ffcv_bridge.plan.infer.conversions import Draft
 from ffcv_bridge.plan.infer.foreign import look_at
-from ffcv_bridge.plan.infer.joint.together import Strand
-from ffcv_bridge.plan.steps import ReadImages, Ready, Step
-from ffcv_bridge.tasks.joint import MatchSizes, Measure, ReadSizes, measure, standardise_masks
+from ffcv_bridge.plan.infer.joint.together import JointField
+from ffcv_bridge.runtime.tasks.joint import (
+    MatchSizes,
+    Measure,
+    ReadSizes,
+    measure,
+    standardise_masks,
+)
 
 
-def match_sizes(draft: Draft, strands: list[Strand]) -> None:
+def match_sizes(draft: Draft, members: list[JointField]) -> None:
     """Libraries and kernels alike would apply one draw to any sizes, and so misalign them."""
-    leader, *others = pixels = [strand for strand in strands if strand.role in PIXELS]
-    for strand in pixels:
-        strand.step = look_at(draft, strand.step, is_for_tensors=False)
-        if strand.step.form.layout is None:
+    leader, *others = pixels = [member for member in members if member.role in PIXELS]
+    for member in pixels:
+        member.step = look_at(draft, member.step, is_for_tensors=False)
+        if member.step.spec.layout is None:
             raise PipelineError(
-                f"{strand.node.site} needs an image or a mask, but gets a {strand.step.form}. "
+                f"{member.entry.site} needs an image or a mask, but gets a {member.step.spec}. "
                 "If the field holds files, start its list with Decode()."
             )
     if not others:
         return
     sizes = _add_sizes(draft, leader.step)
-    for strand in others:
-        form, trial = strand.step.form, strand.step.trial
-        if holds_masks := strand.role == "mask":
-            trial = standardise_masks(trial)
-            form = _describe_mask(form, trial[0], leader.step.form.size)
-        task = MatchSizes(strand.node.site, leader.node.field, form.layout, holds_masks)
-        if (measure(trial, form.layout) != sizes.trial).any(axis=1).all():
-            draft.context.trials.run(task, trial, sizes.trial)  # For its error.
-        strand.step = draft.add(strand.node, strand.step, Ready(task), form, partial(_same, trial))
-        strand.step.others = (sizes,)
+    for member in others:
+        spec, probe = member.step.spec, member.step.probe
+        if holds_masks := member.role == "mask":
+            probe = standardise_masks(probe)
+            spec = _describe_mask(spec, probe[0], leader.step.spec.size)
+        task = MatchSizes(member.entry.site, leader.entry.field, spec.layout, holds_masks)
+        if (measure(probe, spec.layout) != sizes.probe).any(axis=1).all():
+            draft.context.prober.run(task, probe, sizes.probe)  # For its error.
+        member.step = draft.add(member.entry, member.step, Ready(task), spec, partial(_same, probe))
+        member.step.others = (sizes,)
 
 
 def _same(value: Any) -> Any:
@@ -46,17 +52,17 @@ def _same(value: Any) -> Any:
 
 
 def _add_sizes(draft: Draft, image: Step) -> Step:
-    form, action = Form("numpy", None, (2,), np.dtype(np.int64), Home()), image.action
-    make_trial = partial(measure, image.trial, image.form.layout)
+    spec, action = SampleSpec("numpy", None, (2,), np.dtype(np.int64), OutputFormat()), image.action
+    make_probe = partial(measure, image.probe, image.spec.layout)
     if isinstance(action, ReadImages) and not action.descriptions:
-        return draft.add(image.node, None, Ready(ReadSizes(action.stored)), form, make_trial)
-    return draft.add(image.node, image, Ready(Measure(image.form.layout)), form, make_trial)
+        return draft.add(image.entry, None, Ready(ReadSizes(action.stored)), spec, make_probe)
+    return draft.add(image.entry, image, Ready(Measure(image.spec.layout)), spec, make_probe)
 
 
-def _describe_mask(before: Form, mask: Any, size: tuple[int, ...]) -> Form:
+def _describe_mask(before: SampleSpec, mask: Any, size: tuple[int, ...]) -> SampleSpec:
     """The image's size tells which end of a stored array has the channels."""
-    shape, layout, home = tuple(mask.shape), before.layout, before.home
-    if home.is_guessed and len(before.shape) == 3 and (shape[:2] == size) != (shape[1:] == size):
+    shape, layout, output = tuple(mask.shape), before.layout, before.output
+    if output.is_guessed and len(before.shape) == 3 and (shape[:2] == size) != (shape[1:] == size):
         layout = "hwc" if shape[:2] == size else "chw"
-        home = replace(home, layout=layout)
-    return replace(Form.observe(mask, None, home), layout=layout, is_batch=before.is_batch)
+        output = replace(output, layout=layout)
+    return replace(SampleSpec.observe(mask, None, output), layout=layout, is_batch=before.is_batch)

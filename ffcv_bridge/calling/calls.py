@@ -1,0 +1,121 @@
+"""Calls foreign transforms on samples. This code runs in the loader's process and in workers."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.calling.contents import LARGE_BYTES, has_type, is_resident, walk
+from ffcv_bridge.calling.conversion import Conversion
+from ffcv_bridge.calling.generators import Generators, leaving_no_trace
+from ffcv_bridge.ir.samples import NATURAL_LAYOUT, Kind, find_kind, name_dtype, to_array
+
+
+@dataclass(frozen=True)
+class DeclaredResult:
+    """What `wrap` was told about each result."""
+
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    is_tensor: bool = False  # Whether the type was one of torch's.
+
+    def check(self, result: Any) -> None:
+        if self.shape is None and self.dtype is None:
+            return
+        result = result if isinstance(result, torch.Tensor) else to_array(result)
+        found = {"shape": tuple(result.shape), "dtype": name_dtype(result.dtype)}
+        for name, expected in (("shape", self.shape), ("dtype", self.dtype)):
+            if expected is not None and expected != found[name]:
+                raise ValueError(
+                    f"wrap() was told {name}={expected}, but it returned {found[name]}"
+                )
+
+
+@dataclass(frozen=True)
+class Call:
+    """A transform, and how a sample is converted for it."""
+
+    transform: Any
+    conversion: Conversion
+    declared: DeclaredResult = DeclaredResult()
+    draws: bool = True  # False where it is known not to.
+
+
+def isolate(transform: Any) -> Any:
+    """Return an equal transform that can be called and seeded without changing this one."""
+    adapter = find_adapter(transform)
+    if adapter.stores_parameters:
+        kept = {id(each): each for each in walk(transform) if _is_never_copied(each)}
+        adapter.prepare_copy(transform := copy.deepcopy(transform, kept))
+    return transform
+
+
+def _is_never_copied(value: Any) -> bool:
+    """Large arrays would be slow to copy, and copies of shared ones would not see changes."""
+    if has_type(value, np.ndarray):
+        return value.nbytes >= LARGE_BYTES or value.base is not None
+    if has_type(value, torch.Tensor) and value.layout == torch.strided:
+        return value.is_cpu and (value.nbytes >= LARGE_BYTES or value.is_shared())
+    return is_resident(value)
+
+
+class Converting:
+    """Hands a transform `kind`, inside a composition that passes another kind around."""
+
+    def __init__(self, transform: Any, kind: Kind | None) -> None:
+        self.__wrapped__, self._kind = transform, kind
+
+    def __call__(self, sample: Any) -> Any:
+        held = find_kind(sample)
+        given = Conversion(self._kind, NATURAL_LAYOUT[held])(sample) if held else sample
+        result = find_adapter(self.__wrapped__).call(self.__wrapped__, given)
+        if held is None or self._kind is None or find_kind(result) != self._kind:
+            return result
+        return Conversion(held, NATURAL_LAYOUT[self._kind])(result)
+
+
+class CallFailed(Exception):
+    """The call at `position` raised. The original exception is the cause."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+class Chain:
+    """Calls made in turn on one sample at a time."""
+
+    def __init__(self, calls: Sequence[Call], device: torch.device | None = None) -> None:
+        self._links = [
+            (call, find_adapter(call.transform), Generators(call.transform, device))
+            for call in calls
+        ]
+
+    def apply(self, sample: Any, keys: Sequence[int] | None) -> Any:
+        """Seed each call with its key, if there are keys, and make it. Raises `CallFailed`."""
+        for position, (call, adapter, generators) in enumerate(self._links):
+            try:
+                if keys is not None and call.draws:
+                    generators.seed(keys[position])
+                sample = adapter.call(call.transform, call.conversion(sample))
+                if sample is None:
+                    raise TypeError("it returned None instead of the transformed sample")
+                call.declared.check(sample)
+            except (Exception, SystemExit) as error:
+                raise CallFailed(position) from error
+        return sample
+
+    @property
+    def generators(self) -> list[Generators]:
+        return [generators for _, _, generators in self._links]
+
+    def adopt_new_generators(self) -> bool:
+        """Returns whether the calls so far made a generator, which we could not yet seed."""
+        return sum(each.adopt_new() for each in self.generators) > 0
+
+    def leaving_no_trace(self) -> AbstractContextManager[None]:
+        return leaving_no_trace(self.generators)

@@ -1,0 +1,94 @@
+"""Converts a sample to the kind that a transform takes."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ffcv_bridge.ir.samples import (
+    Kind,
+    Layout,
+    find_kind,
+    guess_layout,
+    name_dtype,
+    to_array,
+    to_tensor,
+)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Makes a PIL image, a contiguous HWC array or a contiguous CHW tensor of a sample.
+
+    With no `kind` the sample is left as it is, and with no `layout` its axes are. Values change
+    only on request: `to_unit` divides uint8 by 255, and `to_uint8` undoes that.
+    """
+
+    kind: Kind | None = None
+    layout: Layout | None = None  # Of the sample that comes in.
+    rescale: Literal["to_unit", "to_uint8"] | None = None
+    tensor_class: type[torch.Tensor] = torch.Tensor  # torchvision v2 goes by a tensor's class.
+    flattens: bool = False  # Whether to drop the axis of a single channel.
+    to_number: bool = False  # Instead of all the above, for a sample that is one value.
+    channels: int | None = None  # Of the samples that `layout` was learnt from.
+
+    def __call__(self, sample: Any) -> Any:
+        if self.to_number:
+            return sample.item()
+        if self.flattens:
+            image, axis = replace(self, flattens=False)(sample), 0 if self.kind == "tensor" else 2
+            return image.squeeze(axis) if image.ndim == 3 and image.shape[axis] == 1 else image
+        is_pil = isinstance(sample, Image.Image)
+        if self.kind is None or (is_pil and self.kind == "pil"):
+            return sample
+        layout = "hwc" if is_pil else self.layout
+        self._check(sample)
+        if self.rescale == "to_uint8":
+            sample = sample.mul(255).round_().clamp_(0, 255).to(torch.uint8)
+        if self.kind == "tensor":
+            tensor = to_tensor(sample)
+            if layout == "hwc":
+                tensor = tensor[None] if tensor.ndim == 2 else tensor.permute(2, 0, 1)
+            tensor = tensor.contiguous()
+            if self.rescale == "to_unit":
+                return tensor.float().div_(255)
+            is_right = type(tensor) is self.tensor_class
+            return tensor if is_right else tensor.as_subclass(self.tensor_class)
+        array = to_array(sample)
+        array = array.transpose(1, 2, 0) if layout == "chw" else array
+        if self.kind == "numpy":
+            return np.require(array, requirements=["C_CONTIGUOUS", "WRITEABLE"])
+        return Image.fromarray(array[:, :, 0] if array.shape[2:] == (1,) else array)
+
+    def _check(self, sample: Any) -> None:
+        """The layout and the scale were learnt from the first samples, and this one may differ."""
+        if isinstance(sample, Image.Image):
+            if self.rescale is None:
+                return
+            sample = to_array(sample)
+        elif find_kind(sample) is None:
+            raise ChangedSample(f"a {type(sample).__name__}", "arrays or tensors")
+        elif self.layout and self.channels and self._is_transposed(sample.shape):
+            raise ChangedSample(f"of shape {tuple(sample.shape)}", self.layout.upper())
+        if self.rescale is not None:
+            dtype, wanted = (
+                name_dtype(sample.dtype),
+                "uint8" if self.rescale == "to_unit" else "float",
+            )
+            if wanted not in dtype:
+                raise ChangedSample(dtype, wanted)
+
+    def _is_transposed(self, shape: tuple[int, ...]) -> bool:
+        return guess_layout(shape, self.layout, self.channels) != self.layout
+
+
+class ChangedSample(TypeError):
+    """A sample is unlike those that its conversion was chosen for."""
+
+    def __init__(self, found: str, expected: str) -> None:
+        super().__init__(
+            f"its input is {found}, but the first samples were {expected}. Make the step before it "
+            "return one kind of image, as Decode does if it is given a mode"
+        )

@@ -1,0 +1,233 @@
+"""Seeds, and puts back, every random generator that a transform can draw from."""
+
+import hashlib
+import random
+import sys
+import threading
+import types
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffcv_bridge.adapters.registry import ADAPTERS, find_adapter
+from ffcv_bridge.calling.contents import (
+    GENERATORS,
+    has_type,
+    is_users_module,
+    search,
+    uses_any_name,
+    walk,
+)
+from ffcv_bridge.calling.redirection import TORCH_DRAWS, RedirectTorch, redirecting
+
+_MASK = (1 << 64) - 1
+_SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # 2**128 over the golden ratio.
+_PACKAGES = tuple(adapter.package for adapter in ADAPTERS if adapter.package != "torch")
+# Code whose draws `redirection` reaches. Other modules of torch, such as Dropout, draw in C++.
+_LIBRARY_CODE = tuple(
+    f"{name}."
+    for name in (
+        *_PACKAGES,
+        *("albucore", "ffcv_bridge", "functools"),
+        *("torch.nn.modules.container", "torch.nn.modules.linear"),
+    )
+)
+_DRAWING_NAMES = TORCH_DRAWS | {"Generator", "Random", "default_rng", "dropout", "random"}
+_DRAWING_NAMES |= {"rand_like", "randint_like", "randn_like"}
+_NEAREST_OBJECTS = 2000  # How far to look for new generators, which is done for every batch.
+_MOST_NEW_GENERATORS = 256
+
+# Those that a transform made in a call, by their id. The main process may call it in every epoch,
+# and they must then be seeded as they are in the first epoch of a resumed run.
+_made_in_calls: dict[int, Any] = {}
+
+
+class _ThreadsOwn(threading.local):
+    """Private stand-ins for the global generators. Equal seeds give equal draws."""
+
+    def __init__(self) -> None:
+        self.are_in_use = False
+        self.python, self.numpy = random.Random(0), np.random.RandomState(0)
+        self._by_device: dict[torch.device, torch.Generator] = {}
+
+    def find_for(self, device: torch.device) -> torch.Generator | None:
+        if device.type not in ("cpu", "cuda"):
+            return None
+        device = torch.device("cpu") if device.type == "cpu" else _add_index(device)
+        if device not in self._by_device:
+            self._by_device[device] = torch.Generator(device)
+        return self._by_device[device]
+
+
+_own = _ThreadsOwn()
+
+
+class Generators:
+    """The process's global generators, and those that a transform holds itself.
+
+    The latter are albumentations' or the user's. Left alone, their copies would replay one stream
+    in every worker and every epoch.
+    """
+
+    def __init__(self, transform: Any, device: torch.device | None = None) -> None:
+        self._transform = transform
+        self._cuda = _add_index(device) if device is not None and device.type == "cuda" else None
+        self._seeds_all = not find_adapter(transform).draws_from_torch_alone(transform)
+        contents = list(walk(transform)) if self._seeds_all else []
+        self._held = [it for it in contents if _can_seed(it) and id(it) not in _made_in_calls]
+        self._held += _wrap_bit_generators(contents, self._held)
+        self._new: dict[int, Any] = {}  # By a hash of the path that leads to each.
+        modules = {f"{_name_module(each)}." for each in contents if _is_code(each)}
+        self.is_library_code = all(module.startswith(_LIBRARY_CODE) for module in modules)
+        self.packages = {it for it in _PACKAGES if any(n.startswith(f"{it}.") for n in modules)}
+        self.names_a_draw = uses_any_name(contents, _DRAWING_NAMES)
+        self.was_seeded = False
+        if any(id(each) in _made_in_calls for each in contents):
+            self.adopt_new()
+
+    def seed(self, key: int) -> None:
+        self.was_seeded = True
+        for path, generator in self._new.items():
+            _seed(generator, (key ^ path) * 0xD1342543DE82EF95 >> 32 & _MASK)
+        for generator in self._list_known():
+            # Several of them are the same Mersenne Twister, so each needs a seed of its own.
+            key = (key * 0xD1342543DE82EF95 + 1) & _MASK
+            _seed(generator, key ^ key >> 32)
+        if self._seeds_all and not _own.are_in_use and (opencv := sys.modules.get("cv2")):
+            opencv.setRNGSeed(key >> 33)  # This one belongs to the thread, and cannot be read.
+
+    def adopt_new(self) -> bool:
+        """Look for generators that the user's code has made since. Returns whether one is new.
+
+        Workers may make them in any order, so each is seeded by the path that leads to it.
+        """
+        if self.is_library_code or len(self._new) >= _MOST_NEW_GENERATORS:
+            return False
+        known, new = set(map(id, self._held)), {}
+        for found in search(self._transform, _NEAREST_OBJECTS):
+            if _can_seed(found.value) and id(found.value) not in known:
+                digest = hashlib.blake2b(repr(found.path).encode(), digest_size=8).digest()
+                path = int.from_bytes(digest, "little")
+                while path in new:  # Keys that are not text, such as process ids, do not count.
+                    path = (path * 0xD1342543DE82EF95 + 1) & _MASK
+                new[path] = found.value
+        fresh = {id(new[path]): new[path] for path in new.keys() - self._new.keys()}
+        _made_in_calls.update(fresh)
+        self._new |= new
+        return bool(fresh)
+
+    def read_states(self) -> list[tuple[Any, Any]]:
+        return [(each, _read_state(each)) for each in (*self._list_known(), *self._new.values())]
+
+    def have_moved(self, states: list[tuple[Any, Any]]) -> bool:
+        """Whether anything was drawn since `read_states` returned `states`."""
+        return any(_flatten(state) != _flatten(_read_state(each)) for each, state in states)
+
+    def _list_known(self) -> list[Any]:
+        if _own.are_in_use:
+            shared = [_own.find_for(torch.device("cpu")), _own.python, _own.numpy]
+            on_device = [_own.find_for(self._cuda)] if self._cuda else []
+        else:
+            shared = list(_GLOBALS)
+            on_device = [torch.cuda.default_generators[self._cuda.index]] if self._cuda else []
+        return (shared if self._seeds_all else shared[:1]) + self._held + on_device
+
+
+_GLOBALS = torch.default_generator, vars(random)["_inst"], np.random.mtrand._rand
+
+
+@contextmanager
+def leaving_no_trace(sets: Sequence[Generators], redirects: bool | None = None) -> Iterator[None]:
+    """Put all generators back afterwards.
+
+    For library code, or if it `redirects`, the global generators are not touched at all. Other code
+    has to borrow them, which is safe only while no other thread draws from them.
+    """
+    with ExitStack() as stack:
+        if all(each.is_library_code for each in sets) if redirects is None else redirects:
+            packages = sorted(set[str]().union(*(each.packages for each in sets)))
+            stack.enter_context(redirecting(packages, _own.python, _own.numpy))
+            stack.enter_context(RedirectTorch(_own.find_for))
+            stack.callback(setattr, _own, "are_in_use", _own.are_in_use)
+            _own.are_in_use = True
+        for generators in sets:
+            for generator, state in generators.read_states():
+                stack.callback(_write_state, generator, state)
+        yield
+
+
+def _add_index(device: torch.device) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+def _can_seed(value: Any) -> bool:
+    """Whether it is a generator, other than a global one or the operating system's."""
+    is_generator = has_type(value, GENERATORS) and not has_type(value, random.SystemRandom)
+    return is_generator and not any(value is each for each in _GLOBALS)
+
+
+def _is_code(value: Any) -> bool:
+    """Whether it is code that may draw. A method is judged by its object and its function."""
+    if has_type(value, type):
+        return is_users_module(value.__module__)
+    if has_type(value, types.BuiltinFunctionType) and value.__module__ == "torch":
+        return value.__name__ not in TORCH_DRAWS
+    return callable(value) and not has_type(value, types.MethodType)
+
+
+def _name_module(code: Any) -> str | None:
+    is_named = has_type(code, (type, types.FunctionType, types.BuiltinFunctionType))
+    return (code if is_named else type(code)).__module__
+
+
+def _wrap_bit_generators(contents: list[Any], held: list[Any]) -> list[np.random.Generator]:
+    """Return a generator around each bit generator that is not inside one of `held` already."""
+    inside = {id(getattr(each, "_bit_generator", None)) for each in (*held, *_GLOBALS)}
+    loose = [it for it in contents if has_type(it, np.random.BitGenerator) and id(it) not in inside]
+    return list(map(np.random.Generator, loose))
+
+
+def _seed(generator: Any, key: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(key)
+    elif isinstance(generator, random.Random):
+        generator.seed(key)
+    elif isinstance(generator, np.random.RandomState):
+        generator.seed(key & 0xFFFFFFFF)
+    elif type(generator.bit_generator) is np.random.PCG64:  # The default, set the quick way.
+        generator.bit_generator.state = {
+            "bit_generator": "PCG64",
+            "state": {"state": key * _SPREAD % (1 << 128), "inc": 2 * key + 1},
+            "has_uint32": 0,
+            "uinteger": 0,
+        }
+    else:
+        generator.bit_generator.state = type(generator.bit_generator)(key).state
+
+
+def _read_state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state()
+
+
+def _write_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def _flatten(state: Any) -> Any:
+    if isinstance(state, np.ndarray | torch.Tensor):
+        return state.tolist()
+    if isinstance(state, dict):
+        return _flatten(list(state.values()))
+    return [_flatten(part) for part in state] if isinstance(state, list | tuple) else state

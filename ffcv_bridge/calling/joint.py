@@ -1,0 +1,156 @@
+"""Callables that hand the fields of a `Joint` to its transform. They may run in workers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
+from ffcv_bridge.calling.calls import isolate
+from ffcv_bridge.calling.conversion import Conversion
+from ffcv_bridge.ir.roles import POINTS, Role, Targets
+from ffcv_bridge.ir.samples import find_kind, to_array, to_tensor
+
+_COLUMNS = {"boxes": 4, "keypoints": 2}  # At least.
+
+
+@dataclass(frozen=True)
+class Binding:
+    """How one field's sample is handed over."""
+
+    field: str
+    role: Role
+    conversion: Conversion
+    empty: Any = None  # For boxes, labels and keypoints: an array of no rows.
+
+    def hand_over(self, sample: Any) -> Any:
+        if self.empty is not None:
+            rows = read_rows(self.role, sample)
+            return rows if rows.size else self.empty.copy()
+        return self.conversion(sample)
+
+    def take_back(self, result: Any) -> Any:
+        if self.empty is not None:
+            return to_tensor(np.ascontiguousarray(result))
+        if self.conversion.flattens and result.ndim == 2:
+            return result[None] if find_kind(result) == "tensor" else result[..., None]
+        return result
+
+
+def read_rows(role: Role, sample: Any) -> np.ndarray:
+    """Return boxes, labels or keypoints as an array, or say what is wrong with them."""
+    rows = np.atleast_1d(to_array(sample))
+    if rows.dtype.kind not in "biuf":
+        raise TypeError(
+            f"{role} must be numbers, not {sample!r:.60}. Put a function before .{role} that "
+            "picks them out or converts them"
+        )
+    if role not in POINTS:
+        return rows
+    if rows.size and rows.shape[-1] < _COLUMNS[role]:
+        raise ValueError(f"{role} need {_COLUMNS[role]} numbers each, but have shape {rows.shape}")
+    return np.atleast_2d(rows).astype(np.float32)
+
+
+def make_empty(role: Role, samples: Sequence[Any]) -> np.ndarray:
+    """An empty JSON list tells neither its type nor its columns, so we go by other samples."""
+    for sample in samples:
+        try:
+            if (rows := read_rows(role, sample)).size:
+                return rows[:0].copy()
+        except (TypeError, ValueError):
+            continue
+    return np.zeros((0, _COLUMNS[role]), np.float32) if role in POINTS else np.zeros(0, np.int64)
+
+
+class JointCall:
+    """Takes and returns a tuple with a sample for each seat."""
+
+    def __init__(self, transform: Any, bindings: Sequence[Binding]) -> None:
+        self.__wrapped__, self._bindings = isolate(transform), bindings
+
+    def __call__(self, samples: Sequence[Any]) -> tuple[Any, ...]:
+        given = Targets([], [])
+        for binding, sample in zip(self._bindings, samples, strict=True):
+            value = binding.hand_over(sample)
+            if binding.role in POINTS:
+                given.points[binding.role] = value
+            elif binding.role == "labels":
+                given.labels[binding.field] = value
+            else:
+                (given.images if binding.role == "image" else given.masks).append(value)
+        transform = self.__wrapped__
+        result = find_joint_adapter(transform).call_jointly(transform, _drop_padding(given))
+
+        def pick(binding: Binding) -> Any:
+            if binding.role in POINTS:
+                return result.points[binding.role]
+            if binding.role == "labels":
+                return result.labels[binding.field]
+            return (result.images if binding.role == "image" else result.masks).pop(0)
+
+        return tuple(binding.take_back(pick(binding)) for binding in self._bindings)
+
+
+def _drop_padding(targets: Targets) -> Targets:
+    """An `NDArrayField` has one shape, so people fill it up with boxes of 0, -1 or NaN."""
+    if (boxes := targets.points.get("boxes")) is None:
+        return targets
+    is_real = (boxes[:, :4] > 0).any(axis=1) | (np.ptp(boxes[:, :4], axis=1) > 0)
+    if is_real.all():
+        return targets
+    labels = {
+        name: each[is_real] if len(each) == len(boxes) else each
+        for name, each in targets.labels.items()
+    }
+    points = {
+        role: each[is_real] if role == "boxes" or targets.has_groups else each
+        for role, each in targets.points.items()
+    }
+    return replace(targets, points=points, labels=labels)
+
+
+class OnMask:
+    """What an isolated transform does to a mask, which it gets beside a black image."""
+
+    def __init__(self, transform: Any) -> None:
+        self.__wrapped__ = transform
+
+    def __call__(self, mask: Any) -> Any:
+        adapter, kind = find_joint_adapter(self.__wrapped__), find_kind(mask)
+        *size, channels = (mask.movedim(0, 2) if kind == "tensor" else mask).shape
+        binding = Binding("", "mask", Conversion(kind, flattens=channels == 1))
+        convert = Conversion(adapter.mask_kind, "hwc", None, adapter.find_image_class())
+        given = Targets([convert(np.zeros((*size, 3), np.uint8))], [binding.hand_over(mask)])
+        return binding.take_back(adapter.call_jointly(self.__wrapped__, given).masks[0])
+
+
+class Mixing:
+    """Takes and returns a pair of batches: NCHW tensors, and their labels."""
+
+    def __init__(self, transform: Any) -> None:
+        self.__wrapped__ = transform
+
+    def __call__(self, batches: tuple[torch.Tensor, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        images, labels = batches[0], to_tensor(batches[1]).to(batches[0].device)
+        if not labels.is_floating_point() and labels.shape[1:] in ((), (1,)):
+            labels = labels.reshape(-1).long()  # Or FFCV's column would be blended as numbers.
+        adapter = find_adapter(self.__wrapped__)
+        adapter.check_mixing(self.__wrapped__, labels)
+        dtype, count = images.dtype, len(images)
+        images = images if dtype.is_floating_point else images.float()
+        # The middle sample of an odd batch has no partner, so it gets itself for one.
+        is_odd = count % 2 == 1 and adapter.mixes_in_pairs
+        if is_odd:
+            rows = [*range(count // 2 + 1), *range(count // 2, count)]
+            images, labels = images[rows], labels[rows]
+        result = self.__wrapped__(images, labels)
+        if not (isinstance(result, list | tuple) and len(result) == 2):
+            raise TypeError("a batch mixer must return the images and the labels")
+        images, labels = result
+        if is_odd:
+            rows = [row for row in range(count + 1) if row != count // 2]
+            images, labels = images[rows], labels[rows]
+        return images if dtype.is_floating_point else images.round_().to(dtype), labels

@@ -1,0 +1,1 @@
+"""Measures and examines pipelines and datasets, for the command line and for developers."""

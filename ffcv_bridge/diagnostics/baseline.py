@@ -1,0 +1,144 @@
+"""A `DataLoader` that does a pipeline's work on the same bytes, each transform in its library."""
+
+import io
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from ffcv import transforms
+from ffcv.fields import decoders
+from ffcv.pipeline import PipelineSpec
+from ffcv.pipeline.operation import Operation
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from ffcv_bridge.calling.calls import Chain
+from ffcv_bridge.dataset.checks import JPEG
+from ffcv_bridge.dataset.files import parse_json
+from ffcv_bridge.dataset.storage import StoredField
+from ffcv_bridge.decode import Decode
+from ffcv_bridge.errors import PipelineError
+from ffcv_bridge.plan.entries import Marked, ParseJson
+from ffcv_bridge.plan.graph import EachSample, Step
+from ffcv_bridge.plan.infer.conversions import Context
+from ffcv_bridge.plan.passes import read_and_infer
+from ffcv_bridge.runtime.tasks.arrange import Pick
+from ffcv_bridge.runtime.tasks.joint import MatchSizes, Pluck, standardise_masks
+from ffcv_bridge.runtime.tasks.python import CallOnBatch
+from ffcv_bridge.trees import map_leaves
+from ffcv_bridge.views import Views
+
+_RESIZING = (
+    decoders.CenterCropRGBImageDecoder,
+    decoders.RandomResizedCropRGBImageDecoder,
+    transforms.RandomResizedCrop,
+)
+_ARRANGING = ("Decoder", "ToTensor", "ToTorchImage", "ToDevice", "Squeeze")
+
+
+def limit_opencv(_: int) -> None:
+    """Its threads would compete with the other workers, and slow a DataLoader down."""
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(0)
+
+
+class Baseline(Dataset[Any]):
+    """Raises `PipelineError` if what is left without FFCV's operations cannot work."""
+
+    def __init__(self, specs: Mapping[str, Any], context: Context, indices: np.ndarray) -> None:
+        self.left_out: list[str] = []  # FFCV's operations, and what works on whole batches.
+        stripped = {name: self._strip_spec(spec) for name, spec in specs.items()}
+        _, steps, self._outputs = read_and_infer(stripped, replace(context, compile=False))
+        self._works = {step: self._find_work(step) for step in steps}
+        self._indices = indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, position: int) -> list[Any]:
+        index, values = self._indices[position], dict[Step, Any]()
+        for step, work in self._works.items():
+            values[step] = work(*[values[each] for each in step.sources] or [index])
+        return [
+            values[step].tolist()
+            if step.spec.output.is_ragged
+            else map_leaves(_to_array, values[step])
+            for step in self._outputs
+        ]
+
+    def make_loader(self, batch_size: int, workers: int) -> DataLoader[Any]:
+        return DataLoader(
+            self,
+            batch_size,
+            num_workers=workers,
+            collate_fn=self._collate,
+            persistent_workers=True,
+            worker_init_fn=limit_opencv,
+            multiprocessing_context="fork",
+        )
+
+    def _collate(self, samples: list[list[Any]]) -> list[Any]:
+        parts = zip(self._outputs, zip(*samples, strict=True), strict=True)
+        return [
+            part if step.spec.output.is_ragged else default_collate(list(part))
+            for step, part in parts
+        ]
+
+    def _strip_spec(self, spec: Any) -> Any:
+        if not isinstance(spec.source, str):
+            raise PipelineError("it has a branch")
+        return PipelineSpec(spec.source, None, self._strip([spec.decoder, *spec.transforms]))
+
+    def _strip(self, steps: Any) -> list[Any]:
+        kept = []
+        for step in steps if isinstance(steps, list | tuple) else [steps]:
+            name = type(step).__name__
+            if isinstance(step, _RESIZING):
+                raise PipelineError(f"a DataLoader has no {name}")
+            if isinstance(step, Operation) and not isinstance(
+                step, Marked | transforms.ModuleWrapper
+            ):
+                self.left_out += [] if name.endswith(_ARRANGING) else [name]
+            elif step is not None:
+                kept.append(
+                    Views(*map(self._strip, step.views)) if isinstance(step, Views) else step
+                )
+        return kept
+
+    def _find_work(self, step: Step) -> Callable[..., Any]:
+        task = getattr(step.action, "task", None)
+        if step.source is None:
+            assert step.entry.stored is not None
+            return partial(_read, step.entry.stored, step.entry.transform) if step.given else int
+        if isinstance(step.action, EachSample):
+            return partial(Chain([step.action.call]).apply, keys=None)
+        if isinstance(task, Pick | Pluck):
+            return lambda parts: parts[task.number]
+        if isinstance(task, MatchSizes):
+            return lambda sample, _: standardise_masks(sample, 0) if task.holds_masks else sample
+        self.left_out += [step.entry.name] if isinstance(task, CallOnBatch) else []
+        return lambda *parts: parts if len(parts) > 1 else parts[0]
+
+
+def _read(field: StoredField, decoder: Any, index: int) -> Any:
+    """As a Dataset's author would."""
+    if field.extents is None:
+        return field.metadata[index : index + 1].copy()
+    content, metadata = field.read_bytes(index), field.metadata[index]
+    if field.holds_images and metadata["mode"] != JPEG:
+        return Image.frombytes("RGB", (int(metadata["width"]), int(metadata["height"])), content)
+    if field.holds_images or isinstance(decoder, Decode):
+        image, mode = Image.open(io.BytesIO(content)), getattr(decoder, "mode", "RGB")
+        return image if mode in (None, image.mode) else image.convert(mode)
+    if isinstance(decoder, ParseJson):
+        return parse_json(content)
+    if field.holds_bytes:
+        return np.frombuffer(content.ljust(field.extents.sizes.max(), b"\0"), np.uint8).copy()
+    return np.frombuffer(content, field.handler.dtype).reshape(field.handler.shape).copy()
+
+
+def _to_array(leaf: Any) -> Any:
+    return np.array(leaf) if isinstance(leaf, Image.Image) else leaf

@@ -1,0 +1,67 @@
+"""The three kinds of sample that transforms take, and the conversions between them."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+
+Kind = Literal["pil", "numpy", "tensor"]
+Layout = Literal["hwc", "chw"]  # A 2-D image counts as "hwc"; what is no image has no layout.
+
+KINDS: tuple[Kind, ...] = ("pil", "numpy", "tensor")
+NATURAL_LAYOUT: dict[Kind | None, Layout] = {"pil": "hwc", "numpy": "hwc", "tensor": "chw"}
+# The PIL modes that an array stands for without loss, by their number of channels.
+PLAIN_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+def find_kind(sample: Any) -> Kind | None:
+    if isinstance(sample, Image.Image):
+        return "pil"
+    if isinstance(sample, np.ndarray):
+        return "numpy"
+    return "tensor" if isinstance(sample, torch.Tensor) else None
+
+
+def guess_layout(
+    shape: tuple[int, ...], likely: Layout | None, channels: int | None = None
+) -> Layout | None:
+    """Go by `likely` unless only the other end of `shape` has `channels`, or else 1, 3 or 4."""
+    if len(shape) != 3:
+        return "hwc" if len(shape) == 2 else None
+    first, last = (shape[axis] in ([channels] if channels else PLAIN_MODES) for axis in (0, 2))
+    if first != last:
+        return "chw" if first else "hwc"
+    return likely or "hwc"
+
+
+def to_array(value: Any) -> np.ndarray:
+    """View a tensor as an array, or copy a PIL image to an HWC one. No axis moves."""
+    if isinstance(value, torch.Tensor):
+        return value.numpy(force=True)
+    return np.atleast_3d(np.asarray(value)) if isinstance(value, Image.Image) else np.asarray(value)
+
+
+def to_tensor(value: Any) -> torch.Tensor:
+    """Share the memory of an array where torch can, else copy it. No axis moves."""
+    if isinstance(value, torch.Tensor):
+        return value
+    array = to_array(value)
+    is_shareable = array.flags.writeable and all(stride >= 0 for stride in array.strides)
+    return torch.from_numpy(array if is_shareable else array.copy())
+
+
+def to_torch_dtype(dtype: Any) -> torch.dtype:
+    return dtype if isinstance(dtype, torch.dtype) else torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def to_numpy_dtype(dtype: Any) -> np.dtype:
+    """Raises TypeError for the types that only torch has."""
+    if isinstance(dtype, torch.dtype):
+        return torch.empty(0, dtype=dtype).numpy().dtype
+    return np.dtype(dtype)
+
+
+def name_dtype(dtype: Any) -> str:
+    """Spell torch's and NumPy's types alike, as in "uint8"."""
+    return str(dtype if isinstance(dtype, torch.dtype) else np.dtype(dtype)).removeprefix("torch.")

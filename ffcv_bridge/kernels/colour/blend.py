@@ -1,0 +1,198 @@
+"""Kernels that mix an image with a duller version of it: contrast, saturation, sharpness, grey.
+
+The factor is the frame's first value. Rounding follows the library named by `arithmetic`.
+"""
+
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.kernels.colour.pixels import (
+    clip,
+    find_row,
+    is_uint8,
+    map_colours,
+    map_values,
+    single,
+    to_whole,
+)
+from ffcv_bridge.kernels.vm.frame import Status
+from ffcv_bridge.kernels.vm.intrinsics import multiply_add, pointer, size_of
+from ffcv_bridge.kernels.vm.jit import Element, helper, inlined, kernel
+from ffcv_bridge.kernels.vm.scratch import STRIPS, reserve, reserve_canvas
+from ffcv_bridge.kernels.vm.viewport import adopt
+
+
+class Arithmetic(IntEnum):
+    PILLOW = 0
+    TORCH_V1 = 1
+    TORCH = 2  # torchvision v2, which fuses its multiplications and additions.
+    OPENCV = 3
+
+
+@helper
+def _choose_luma(arithmetic: int) -> Any:
+    """The weights of red, green and blue, a bias, and whether to fuse.
+
+    Pillow's and OpenCV's fixed-point sums have at most 24 bits, and so are exact in float32.
+    """
+    weights = 0.2989, 0.587, 0.114, 0.0
+    if arithmetic == Arithmetic.PILLOW:
+        weights = 19595 / 65536, 38470 / 65536, 7471 / 65536, 0.5
+    elif arithmetic == Arithmetic.OPENCV:
+        weights = 9798 / 32768, 19235 / 32768, 3735 / 32768, 0.5
+    red, green, blue, bias = weights
+    return single(red), single(green), single(blue), single(bias), arithmetic == Arithmetic.TORCH
+
+
+@inlined
+def _find_grey(red: float, green: float, blue: float, element: Any, luma: Any) -> float:
+    if luma[4]:
+        grey = multiply_add(blue, luma[2], multiply_add(green, luma[1], red * luma[0]))
+    else:
+        grey = red * luma[0] + green * luma[1] + blue * luma[2] + luma[3]
+    return np.floor(grey) if is_uint8(element) else grey
+
+
+@helper
+def _choose_mix(factor: float, arithmetic: int) -> Any:
+    return single(factor), single(1 - factor), arithmetic
+
+
+@inlined
+def _mix(value: float, dull: float, element: Any, mix: Any) -> float:
+    factor, rest, arithmetic = mix
+    if arithmetic == Arithmetic.PILLOW:
+        mixed = dull + factor * (value - dull)
+    elif arithmetic == Arithmetic.TORCH_V1:
+        mixed = value * factor + dull * rest
+    elif arithmetic == Arithmetic.TORCH:
+        mixed = multiply_add(dull, rest, value * factor)
+    else:
+        mixed = np.rint(multiply_add(value, factor, dull * rest))
+    return clip(mixed, element)
+
+
+@helper
+def find_mean(frame: Any, element: Any, arithmetic: int, of_grey: bool) -> float:
+    """The mean of all values, or of the greys of an RGB image. NaN if memory ran out."""
+    length = frame.x.size * (1 if of_grey else frame.channels)
+    memory, luma = reserve(frame, STRIPS, 4 * length), _choose_luma(arithmetic)
+    if not memory:
+        return np.nan
+    columns = pointer(memory, np.float32)  # A sum for each, as a single one would not vectorise.
+    for i in range(length):
+        columns[i] = 0
+    for y in range(frame.y.size):
+        row = find_row(frame, y, element)
+        if of_grey:
+            for x in range(length):
+                red, green, blue = (
+                    single(row[3 * x]),
+                    single(row[3 * x + 1]),
+                    single(row[3 * x + 2]),
+                )
+                columns[x] += _find_grey(red, green, blue, element, luma)
+        else:
+            for i in range(length):
+                columns[i] += single(row[i])
+    total = 0.0
+    for i in range(length):
+        total += columns[i]
+    return total / (length * frame.y.size)
+
+
+@inlined
+def _mix_with_mean(value: float, element: Any, parameters: Any) -> float:
+    return _mix(value, parameters[0], element, parameters[1])
+
+
+@kernel(touches_pixels=True, arithmetic=int, element=Element)
+def adjust_contrast(frame: Any, settings: Any) -> int:
+    arithmetic, factor = settings.arithmetic, frame.values[0]
+    mean = find_mean(frame, settings.element, arithmetic, frame.channels == 3)
+    if np.isnan(mean) and is_uint8(settings.element):
+        return Status.OUT_OF_MEMORY
+    mix = _choose_mix(factor, arithmetic)
+    if arithmetic == Arithmetic.OPENCV and factor != 0:  # albumentations truncates here.
+        mix = single(factor), single(mean * (1 - factor)), np.int64(Arithmetic.TORCH_V1.value)
+        mean = 1.0
+    elif arithmetic in (Arithmetic.PILLOW, Arithmetic.OPENCV):
+        mean = np.floor(mean + 0.5)
+    return map_values(frame, settings.element, _mix_with_mean, (single(mean), mix))
+
+
+@inlined
+def _mix_with_grey(red: float, green: float, blue: float, element: Any, parameters: Any) -> Any:
+    grey, mix = _find_grey(red, green, blue, element, parameters[0]), parameters[1]
+    return (
+        _mix(red, grey, element, mix),
+        _mix(green, grey, element, mix),
+        _mix(blue, grey, element, mix),
+    )
+
+
+@kernel(touches_pixels=True, arithmetic=int, element=Element)
+def adjust_saturation(frame: Any, settings: Any) -> int:
+    luma, mix = _choose_luma(settings.arithmetic), _choose_mix(frame.values[0], settings.arithmetic)
+    return map_colours(frame, settings.element, _mix_with_grey, (luma, mix))
+
+
+@kernel(touches_pixels=True, channels=int, arithmetic=int, element=Element)
+def make_grey(frame: Any, settings: Any) -> int:
+    """Turn an image of one or three channels into a grey one of one or three."""
+    element, width, luma = settings.element, frame.x.size, _choose_luma(settings.arithmetic)
+    stride = width * settings.channels * size_of(element)
+    canvas = reserve_canvas(frame, frame.y.size * stride)
+    strip = reserve(frame, STRIPS, width * size_of(element))
+    if not (canvas and strip):
+        return Status.OUT_OF_MEMORY
+    for y in range(frame.y.size):
+        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        if frame.channels == 3:
+            greys = out if settings.channels == 1 else pointer(strip, element)
+            for x in range(width):
+                red, green, blue = (
+                    single(row[3 * x]),
+                    single(row[3 * x + 1]),
+                    single(row[3 * x + 2]),
+                )
+                greys[x] = _find_grey(red, green, blue, element, luma)
+            row = greys
+        for x in range(width if settings.channels == 3 else 0):
+            out[3 * x] = out[3 * x + 1] = out[3 * x + 2] = row[x]
+    frame.channels, frame.pixel_size = settings.channels, settings.channels * size_of(element)
+    adopt(frame, canvas, stride)
+    return Status.OK
+
+
+@kernel(touches_pixels=True, arithmetic=int, element=Element)
+def adjust_sharpness(frame: Any, settings: Any) -> int:
+    """The dull image is a mean of 3 x 3 pixels, the middle one five times. The border stays."""
+    if min(frame.y.size, frame.x.size) <= 2:
+        return Status.OK
+    element, step, height = settings.element, frame.channels, frame.y.size
+    length, stride = frame.x.size * step, frame.x.size * frame.pixel_size
+    canvas, strip = reserve_canvas(frame, height * stride), reserve(frame, STRIPS, 4 * length)
+    if not (canvas and strip):
+        return Status.OUT_OF_MEMORY
+    columns, mix = pointer(strip, np.float32), _choose_mix(frame.values[0], settings.arithmetic)
+    for y in range(height):
+        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        for i in range(length):
+            out[i] = row[i] if is_uint8(element) else clip(single(row[i]), element)
+        if 0 < y < height - 1:
+            above, below = find_row(frame, y - 1, element), find_row(frame, y + 1, element)
+            for i in range(length):
+                columns[i] = single(above[i]) + single(row[i]) + single(below[i])
+            for i in range(step, length - step):
+                value = single(row[i])
+                total = columns[i - step] + columns[i] + columns[i + step] + single(4) * value
+                dull = to_whole(total * single(1 / 13), element)
+                if settings.arithmetic == Arithmetic.TORCH:
+                    out[i] = clip(multiply_add(dull - value, mix[1], value), element)
+                else:
+                    out[i] = _mix(value, dull, element, mix)
+    adopt(frame, canvas, stride)
+    return Status.OK

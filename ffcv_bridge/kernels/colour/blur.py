@@ -1,0 +1,148 @@
+"""Kernels that blur. Both directions weigh whole rows, the one across at shifted addresses."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.kernels.colour.pixels import single
+from ffcv_bridge.kernels.geometry.render import own_source
+from ffcv_bridge.kernels.vm.frame import Status
+from ffcv_bridge.kernels.vm.intrinsics import copy_bytes, pointer, size_of
+from ffcv_bridge.kernels.vm.jit import Element, helper, inlined, kernel
+from ffcv_bridge.kernels.vm.lanes import (
+    ROW_LANES,
+    add_weighted,
+    load_lanes,
+    store_lanes,
+    zero_lanes,
+)
+from ffcv_bridge.kernels.vm.scratch import (
+    BETWEEN_PASSES,
+    STRIPS,
+    TAPS_X,
+    TAPS_Y,
+    reserve,
+    reserve_canvas,
+)
+from ffcv_bridge.kernels.vm.viewport import Edge, adopt, fold
+
+_SIGMAS = 5.8  # Further out, a weight is lost in float32.
+
+
+@helper
+def _weigh_gaussian(frame: Any, slot: int, sigma: float, size: float) -> tuple[int, int]:
+    """Return the address of the weights, and the radius."""
+    radius = int(min(size // 2, _SIGMAS * sigma))
+    memory = reserve(frame, slot, 4 * (2 * radius + 1))
+    if memory:
+        weights, total = pointer(memory, np.float32), 0.0
+        for i in range(2 * radius + 1):
+            weights[i] = math.exp(-0.5 * ((i - radius) / sigma) ** 2)
+            total += weights[i]
+        for i in range(2 * radius + 1):
+            weights[i] /= total
+    return memory, radius
+
+
+@inlined
+def _extend(row: Any, width: int, channels: int, margin: int, edge: int) -> None:
+    """Fill `margin` pixels before and after a row."""
+    for i in range(margin):
+        for x in (-1 - i, width + i):
+            source = fold(x, width, edge)
+            for channel in range(channels):
+                row[x * channels + channel] = row[source * channels + channel]
+
+
+@inlined
+def _weigh_rows(out: int, to: Any, rows: Any, element: Any, taps: Any, length: int) -> None:
+    """Sum the rows at the addresses in `rows`. `to` and `element` are zeros of the two types."""
+    weights, radius = pointer(taps[0], np.float32), taps[1]
+    for i in range(0, length, ROW_LANES):
+        total = zero_lanes(ROW_LANES)
+        for tap in range(2 * radius + 1):
+            values = load_lanes(ROW_LANES, rows[tap] + i * size_of(element), element)
+            total = add_weighted(total, values, weights[tap])
+        store_lanes(out + i * size_of(to), total, to, 0.5)
+
+
+@kernel(touches_pixels=True, element=Element)
+def blur_gaussian(frame: Any, settings: Any) -> int:
+    """Values: sigma, the filter's height and width. Rounding: once, at the end."""
+    element, height, channels = settings.element, frame.y.size, frame.channels
+    length, stride = frame.x.size * channels, frame.x.size * frame.pixel_size
+    taps_y = _weigh_gaussian(frame, TAPS_Y, frame.values[0], frame.values[1])
+    taps_x = _weigh_gaussian(frame, TAPS_X, frame.values[0], frame.values[2])
+    margin = taps_x[1] * channels
+    between = reserve(frame, BETWEEN_PASSES, 4 * (length + 2 * margin))
+    addresses = reserve(frame, STRIPS, 16 * max(taps_y[1], taps_x[1]) + 8)
+    canvas = reserve_canvas(frame, height * stride) if own_source(frame) else 0
+    if not (canvas and addresses and between and taps_y[0] and taps_x[0]):
+        return Status.OUT_OF_MEMORY
+    rows, line = pointer(addresses, np.int64), between + 4 * margin
+    for y in range(height):
+        for tap in range(2 * taps_y[1] + 1):
+            row = fold(y + tap - taps_y[1], height, Edge.REFLECT.value)
+            rows[tap] = frame.pixels + row * frame.stride
+        _weigh_rows(line, single(0), rows, element, taps_y, length)
+        _extend(pointer(line, np.float32), frame.x.size, channels, taps_x[1], Edge.REFLECT.value)
+        for tap in range(2 * taps_x[1] + 1):
+            rows[tap] = between + 4 * tap * channels
+        _weigh_rows(canvas + y * stride, element, rows, single(0), taps_x, length)
+    adopt(frame, canvas, stride)
+    return Status.OK
+
+
+@helper
+def _shape_box(sigma: float) -> tuple[int, int, int]:
+    """Pillow's box: its whole radius, the weight of each pixel in it, and of the two outside."""
+    variance = single(sigma) * single(sigma) / single(3)
+    whole = single(np.floor((single(math.sqrt(12.0 * variance + 1.0)) - 1.0) / 2.0))
+    next_whole = whole + single(1)
+    part = (whole + next_whole) * (whole * next_whole - single(3) * variance)
+    radius = whole + part / (single(6) * (variance - next_whole * next_whole))
+    inner = int(single(1 << 24) / (single(2) * radius + single(1)))
+    return int(radius), inner, ((1 << 24) - (2 * int(radius) + 1) * inner) // 2
+
+
+@helper
+def _pass_box(out: int, rows: Any, length: int, sums: Any, box: tuple[int, int, int]) -> None:
+    """Weigh the rows at the addresses in `rows`: the box's, and one more at each end."""
+    last, to = 2 * box[0] + 2, pointer(out, np.uint8)
+    inner, outer = np.uint32(box[1]), np.uint32(box[2])
+    before, after = pointer(rows[0], np.uint8), pointer(rows[last], np.uint8)
+    for i in range(length):
+        sums[i] = np.uint32(before[i] + after[i]) * outer + np.uint32(1 << 23)
+    for tap in range(1, last):
+        row = pointer(rows[tap], np.uint8)
+        for i in range(length):
+            sums[i] += row[i] * inner
+    for i in range(length):
+        to[i] = sums[i] >> 24
+
+
+@kernel(touches_pixels=True)
+def blur_with_boxes(frame: Any, settings: Any) -> int:
+    """Pillow's Gaussian, for uint8. Values: sigma. Rounding: after each of its six passes."""
+    box, height, channels = _shape_box(frame.values[0]), frame.y.size, frame.channels
+    reach, length = box[0] + 1, frame.x.size * channels
+    strip = reserve(frame, STRIPS, 4 * length)
+    line = reserve(frame, BETWEEN_PASSES, length + 2 * reach * channels)
+    addresses = reserve(frame, TAPS_Y, 8 * (2 * reach + 1))
+    sums, rows = pointer(strip, np.uint32), pointer(addresses, np.int64)
+    for number in range(6):
+        canvas = reserve_canvas(frame, height * length)
+        if not (canvas and strip and line and addresses):
+            return Status.OUT_OF_MEMORY
+        for y in range(height):
+            if number < 3:
+                middle = line + reach * channels
+                copy_bytes(middle, frame.pixels + y * frame.stride, length)
+                _extend(pointer(middle, np.uint8), frame.x.size, channels, reach, Edge.EDGE.value)
+            for tap in range(2 * reach + 1):
+                below = frame.pixels + min(max(y + tap - reach, 0), height - 1) * frame.stride
+                rows[tap] = line + tap * channels if number < 3 else below
+            _pass_box(canvas + y * length, rows, length, sums, box)
+        adopt(frame, canvas, length)
+    return Status.OK

@@ -1,0 +1,125 @@
+"""Kernels that turn the hue. Each library has an HSV of its own, and they differ by many levels."""
+
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.kernels.colour.pixels import clip, is_uint8, least, map_colours, most, single
+from ffcv_bridge.kernels.vm.jit import Element, inlined, kernel
+
+_ZERO, _ONE, _WHITE = single(0), single(1), single(255)
+
+
+@inlined
+def _find_extremes(red: float, green: float, blue: float) -> tuple[float, float]:
+    """The largest value, and the chroma."""
+    top = most(most(red, green), blue)
+    return top, top - least(least(red, green), blue)
+
+
+@inlined
+def _find_sixths(red: float, green: float, blue: float, top: float, chroma: float) -> float:
+    """The hue in sixths of a turn, from -1 to 5, times the chroma."""
+    if red == top:
+        return green - blue
+    if green == top:
+        return blue - red + single(2) * chroma
+    return red - green + single(4) * chroma
+
+
+@inlined
+def _find_dips(sixths: float) -> tuple[float, float, float]:
+    """How far each channel is below the largest, in chromas, for a hue from 0 to 6."""
+    red = least(most(single(2) - abs(sixths - single(3)), _ZERO), _ONE)
+    green = least(most(abs(sixths - single(2)) - _ONE, _ZERO), _ONE)
+    blue = least(most(abs(sixths - single(4)) - _ONE, _ZERO), _ONE)
+    return red, green, blue
+
+
+@inlined
+def _to_rgb(sixths: float, top: float, chroma: float) -> tuple[float, float, float]:
+    red, green, blue = _find_dips(sixths)
+    return top - chroma * red, top - chroma * green, top - chroma * blue
+
+
+@inlined
+def _turn_as_pillow(red: float, green: float, blue: float, element: Any, turn: float) -> Any:
+    top, chroma = _find_extremes(red, green, blue)
+    # Hue is truncated to 8 bits, so where it is a whole number, each rounding on the way decides.
+    if red == top:
+        start, plus, minus = _ZERO, blue, green
+    elif green == top:
+        start, plus, minus = single(2), red, blue
+    else:
+        start, plus, minus = single(4), green, red
+    divisor = most(chroma, _ONE)
+    sixths = single(np.float64(start) + (top - plus) / divisor - (top - minus) / divisor)
+    turns = sixths * (1 / 6) + 1.0
+    hue = single(np.floor(single(turns - np.floor(turns)) * 255.0)) + turn
+    saturation = single(np.floor(chroma / most(top, _ONE) * 255.0))
+    hue = hue - single(256) if hue > _WHITE else hue
+    red, green, blue = _to_rgb(hue * single(6 / 255), top, top * saturation * single(1 / 255))
+    return np.rint(red), np.rint(green), np.rint(blue)
+
+
+@kernel(touches_pixels=True)
+def turn_hue_as_pillow(frame: Any, settings: Any) -> int:
+    """Values: the share of a full turn."""
+    return map_colours(
+        frame, np.uint8(0), _turn_as_pillow, single(int(frame.values[0] * 255) % 256)
+    )
+
+
+@inlined
+def _dip_as_torch(top: float, chroma: float, dip: float, element: Any) -> float:
+    """Of floats outside 0..1, it clips all but the largest."""
+    if is_uint8(element):
+        return (top - chroma * dip) * single(255.999 / 255)
+    return clip(top - chroma * dip, element) if dip > 0 else top
+
+
+@inlined
+def _turn_as_torch(red: float, green: float, blue: float, element: Any, turn: float) -> Any:
+    top, chroma = _find_extremes(red, green, blue)
+    sixths = _find_sixths(red, green, blue, top, chroma) / (chroma if chroma > 0 else _ONE) + turn
+    sixths -= single(6) * np.floor(sixths * single(1 / 6))
+    red, green, blue = _find_dips(sixths)
+    return (
+        _dip_as_torch(top, chroma, red, element),
+        _dip_as_torch(top, chroma, green, element),
+        _dip_as_torch(top, chroma, blue, element),
+    )
+
+
+@kernel(touches_pixels=True, element=Element)
+def turn_hue_as_torch(frame: Any, settings: Any) -> int:
+    """Values: the share of a full turn."""
+    return map_colours(frame, settings.element, _turn_as_torch, single(6 * frame.values[0]))
+
+
+@inlined
+def _divide_as_opencv(number: float, peak: float, divisor: float) -> float:
+    """`number * peak / divisor`, by way of a reciprocal with 12 fractional bits."""
+    reciprocal = np.rint(peak * single(4096) / most(divisor, _ONE))
+    return np.floor(number * reciprocal * single(1 / 4096) + single(0.5))
+
+
+@inlined
+def _shift_as_opencv(red: float, green: float, blue: float, element: Any, shifts: Any) -> Any:
+    top, chroma = _find_extremes(red, green, blue)
+    hue = _divide_as_opencv(_find_sixths(red, green, blue, top, chroma), single(30), chroma)
+    hue = (hue + single(180) if hue < 0 else hue) + shifts[0]
+    hue = hue - single(180) if hue >= single(180) else hue
+    saturation = _divide_as_opencv(chroma, _WHITE, top)
+    saturation = least(most(saturation + shifts[1], _ZERO), _WHITE) if saturation > 0 else _ZERO
+    top = least(most(top + shifts[2], _ZERO), _WHITE)
+    red, green, blue = _to_rgb(hue * single(1 / 30), top, top * saturation * single(1 / 255))
+    return red + shifts[3], green + shifts[3], blue + shifts[3]
+
+
+@kernel(touches_pixels=True)
+def shift_hsv_as_opencv(frame: Any, settings: Any) -> int:
+    """Values: whole numbers to add to the hue, of 180 for a turn, the saturation and the value."""
+    values = frame.values
+    shifts = single(values[0] % 180), single(values[1]), single(values[2]), single(1e-4)
+    return map_colours(frame, np.uint8(0), _shift_as_opencv, shifts)

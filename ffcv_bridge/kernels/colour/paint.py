@@ -1,0 +1,79 @@
+"""The kernel that paints over boxes, in the current image or in the stored result."""
+
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.kernels.geometry.render import own_source
+from ffcv_bridge.kernels.vm.draws import GAMMA, mix
+from ffcv_bridge.kernels.vm.expressions import evaluate_terms
+from ffcv_bridge.kernels.vm.frame import Status
+from ffcv_bridge.kernels.vm.intrinsics import pointer, size_of
+from ffcv_bridge.kernels.vm.jit import Element, helper, inlined, kernel
+
+
+@inlined
+def _draw_shade(state: Any, count: int, quantile: float) -> Any:
+    if quantile:
+        return int(quantile * count)
+    return np.int64(mix(state) >> np.uint64(32)) * count >> 32
+
+
+@helper
+def _paint_box(frame: Any, out: Any, steps: Any, palette: Any, shades: int, is_noise: bool) -> None:
+    """`steps` are those in `out` to the next row, column and channel, and in `palette`."""
+    # Shades have a stream of their own, so that an image and its mask get the same boxes.
+    values, state, quantile = frame.values, mix(frame.random), frame.quantile
+    top, left = max(int(values[2]), 0), max(int(values[3]), 0)
+    bottom = min(int(values[2] + values[0]), frame.y.size)
+    width = min(int(values[3] + values[1]), frame.x.size) - left
+    for channel in range(frame.channels):
+        state += GAMMA
+        shade = palette[channel * steps[3] + _draw_shade(state, shades, quantile)]
+        for y in range(top, bottom):
+            first = y * steps[0] + left * steps[1] + channel * steps[2]
+            if is_noise:
+                for x in range(width):
+                    state += GAMMA
+                    number = channel * steps[3] + _draw_shade(state, shades, quantile)
+                    out[first + x * steps[1]] = palette[number]
+            else:
+                for x in range(width):
+                    out[first + x * steps[1]] = shade
+
+
+@kernel(
+    touches_pixels=True,
+    terms=int,
+    count=int,
+    tries=int,
+    palette=int,
+    shades=int,
+    palette_step=int,
+    is_noise=int,
+    on_result=int,
+    planar=int,
+    element=Element,
+)
+def paint_boxes(frame: Any, settings: Any) -> int:
+    """Values: the number of boxes. For each try, `terms` give: height, width, top, left, fits.
+
+    Each channel of a box, or each value if `is_noise`, gets one of its palette's equally likely
+    `shades`. They are copied as bits, so a result may be of any type.
+    """
+    channels, width = frame.channels, frame.x.size
+    if not (settings.on_result or own_source(frame)):
+        return Status.OUT_OF_MEMORY
+    out = pointer(frame.destination if settings.on_result else frame.pixels, settings.element)
+    row = width * channels if settings.on_result else frame.stride // size_of(settings.element)
+    layout = (width, 1, frame.y.size * width) if settings.planar else (row, channels, 1)
+    steps = layout[0], layout[1], layout[2], settings.palette_step
+    palette = pointer(settings.palette, settings.element)
+    for _ in range(int(frame.values[0])):
+        for _ in range(settings.tries):
+            if not evaluate_terms(frame, settings.terms, settings.count):
+                return Status.OUT_OF_MEMORY
+            if frame.values[4]:
+                _paint_box(frame, out, steps, palette, settings.shades, settings.is_noise != 0)
+                break
+    return Status.OK

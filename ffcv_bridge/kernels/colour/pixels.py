@@ -1,0 +1,88 @@
+"""Loops over a rendered view, for kernels that change its values.
+
+Arithmetic is in float32, which vectorises best. `element` is a zero of the image's type: uint8, or
+float32 with 1 for white. Results go to the other canvas, so the source may be anyone's memory.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.kernels.vm.frame import Status
+from ffcv_bridge.kernels.vm.intrinsics import pointer, size_of
+from ffcv_bridge.kernels.vm.jit import inlined
+from ffcv_bridge.kernels.vm.scratch import reserve_canvas
+from ffcv_bridge.kernels.vm.viewport import adopt
+
+single: Any = np.float32  # A bare constant would turn the arithmetic around it into float64.
+
+
+@inlined
+def is_uint8(element: Any) -> bool:
+    return size_of(element) == 1
+
+
+@inlined
+def find_white(element: Any) -> float:
+    return single(255) if is_uint8(element) else single(1)
+
+
+@inlined
+def least(a: float, b: float) -> float:
+    """One instruction, unlike `min` with its care for NaN."""
+    return b if b < a else a
+
+
+@inlined
+def most(a: float, b: float) -> float:
+    return b if b > a else a
+
+
+@inlined
+def clip(value: float, element: Any) -> float:
+    """Storing the result as uint8 truncates it."""
+    return least(most(value, single(0)), find_white(element))
+
+
+@inlined
+def to_whole(value: float, element: Any) -> float:
+    """Round levels, half to even, and leave floats alone."""
+    return np.rint(value) if is_uint8(element) else value
+
+
+@inlined
+def find_row(frame: Any, y: int, element: Any) -> Any:
+    return pointer(frame.pixels + y * frame.stride, element)
+
+
+@inlined
+def map_values(frame: Any, element: Any, function: Callable[..., float], parameters: Any) -> int:
+    """Replace each value with `function(value, element, parameters)`."""
+    length, stride = frame.x.size * frame.channels, frame.x.size * frame.pixel_size
+    canvas = reserve_canvas(frame, frame.y.size * stride)
+    if not canvas:
+        return Status.OUT_OF_MEMORY
+    for y in range(frame.y.size):
+        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        for i in range(length):
+            out[i] = function(single(row[i]), element, parameters)
+    adopt(frame, canvas, stride)
+    return Status.OK
+
+
+@inlined
+def map_colours(frame: Any, element: Any, function: Callable[..., Any], parameters: Any) -> int:
+    """Replace each RGB pixel with `function(red, green, blue, element, parameters)`."""
+    width, stride = frame.x.size, frame.x.size * frame.pixel_size
+    canvas = reserve_canvas(frame, frame.y.size * stride)
+    if not canvas:
+        return Status.OUT_OF_MEMORY
+    for y in range(frame.y.size):
+        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        for x in range(width):
+            red, green, blue = single(row[3 * x]), single(row[3 * x + 1]), single(row[3 * x + 2])
+            red, green, blue = function(red, green, blue, element, parameters)
+            out[3 * x], out[3 * x + 1], out[3 * x + 2] = red, green, blue
+    adopt(frame, canvas, stride)
+    return Status.OK

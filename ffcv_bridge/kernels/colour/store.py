@@ -1,0 +1,96 @@
+"""Kernels that write a rendered view to its place in the batch, or through a table to a canvas."""
+
+from typing import Any
+
+import numba
+import numpy as np
+
+from ffcv_bridge.kernels.vm.frame import RESULT, Status
+from ffcv_bridge.kernels.vm.intrinsics import copy_bytes, pointer, size_of
+from ffcv_bridge.kernels.vm.jit import Element, inlined, kernel
+from ffcv_bridge.kernels.vm.scratch import reserve_canvas
+from ffcv_bridge.kernels.vm.viewport import adopt
+
+
+@kernel(number=int)
+def open_result(frame: Any, settings: Any) -> int:
+    """Report the view's size, and make that result the frame's destination."""
+    result = numba.carray(pointer(frame.results, RESULT), settings.number + 1)[settings.number]
+    result.height, result.width = frame.y.size, frame.x.size
+    frame.destination = result.destination
+    return Status.OK
+
+
+@kernel(touches_pixels=True)
+def store_pixels(frame: Any, settings: Any) -> int:
+    """Layout: HWC."""
+    length = frame.x.size * frame.pixel_size
+    for y in range(frame.y.size):
+        copy_bytes(frame.destination + y * length, frame.pixels + y * frame.stride, length)
+    return Status.OK
+
+
+@kernel(touches_pixels=True, element=Element)
+def store_planes(frame: Any, settings: Any) -> int:
+    """Layout: CHW."""
+    height, width, channels = frame.y.size, frame.x.size, frame.channels
+    out = pointer(frame.destination, settings.element)
+    for y in range(height):
+        row = pointer(frame.pixels + y * frame.stride, settings.element)
+        for channel in range(channels):
+            first = (channel * height + y) * width
+            if channels == 3:  # With a constant count the loop vectorises.
+                for x in range(width):
+                    out[first + x] = row[3 * x + channel]
+            else:
+                for x in range(width):
+                    out[first + x] = row[channels * x + channel]
+    return Status.OK
+
+
+@inlined
+def _look_up(frame: Any, out: Any, table: Any, planar: bool) -> None:
+    height, width, channels = frame.y.size, frame.x.size, frame.channels
+    step, plane = (1, height * width) if planar else (channels, 1)
+    for y in range(height):
+        row, first = pointer(frame.pixels + y * frame.stride, np.uint8), y * width * step
+        if channels == 3:
+            for x in range(width):
+                red, green, blue = row[3 * x], row[3 * x + 1], row[3 * x + 2]
+                position = first + x * step
+                out[position] = table[red]
+                out[position + plane] = table[256 + green]
+                out[position + 2 * plane] = table[512 + blue]
+        else:
+            for channel in range(channels):
+                for x in range(width):
+                    level = row[channels * x + channel]
+                    out[first + x * step + channel * plane] = table[256 * channel + level]
+
+
+@kernel(touches_pixels=True, table=int, planar=int, element=Element)
+def store_through_table(frame: Any, settings: Any) -> int:
+    """Write `table[channel, level]` for each value, as bits, so the table may be of any type.
+
+    Layout: CHW if `planar`, else HWC.
+    """
+    out, table = (
+        pointer(frame.destination, settings.element),
+        pointer(settings.table, settings.element),
+    )
+    _look_up(frame, out, table, settings.planar != 0)
+    return Status.OK
+
+
+@kernel(touches_pixels=True, table=int, element=Element)
+def apply_table(frame: Any, settings: Any) -> int:
+    """Replace each level of a uint8 image with `table[channel, level]`."""
+    element = settings.element
+    frame.pixel_size = frame.channels * size_of(element)
+    stride = frame.x.size * frame.pixel_size
+    canvas = reserve_canvas(frame, frame.y.size * stride)
+    if not canvas:
+        return Status.OUT_OF_MEMORY
+    _look_up(frame, pointer(canvas, element), pointer(settings.table, element), False)
+    adopt(frame, canvas, stride)
+    return Status.OK

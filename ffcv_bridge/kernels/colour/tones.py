@@ -1,0 +1,181 @@
+"""Kernels that take each value through a curve, which may depend on the image's statistics."""
+
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.kernels.colour.blend import find_mean
+from ffcv_bridge.kernels.colour.pixels import (
+    clip,
+    find_row,
+    find_white,
+    is_uint8,
+    least,
+    map_values,
+    most,
+    single,
+)
+from ffcv_bridge.kernels.vm.frame import Status
+from ffcv_bridge.kernels.vm.intrinsics import pointer
+from ffcv_bridge.kernels.vm.jit import Element, helper, inlined, kernel
+from ffcv_bridge.kernels.vm.scratch import BETWEEN_PASSES, STRIPS, reserve, reserve_canvas
+from ffcv_bridge.kernels.vm.viewport import adopt
+
+
+@inlined
+def _scale(value: float, element: Any, parameters: Any) -> float:
+    gain, offset, limit = parameters
+    return clip(value * gain + offset, element) if value < limit else value
+
+
+@kernel(touches_pixels=True, is_relative=int, element=Element)
+def scale_values(frame: Any, settings: Any) -> int:
+    """Values: gain, offset (in means of the image if `is_relative`), the first value left alone."""
+    offset = frame.values[1]
+    if settings.is_relative:
+        offset *= find_mean(frame, settings.element, 0, False)
+        if np.isnan(offset):
+            return Status.OUT_OF_MEMORY
+    parameters = single(frame.values[0]), single(offset), single(frame.values[2])
+    return map_values(frame, settings.element, _scale, parameters)
+
+
+@inlined
+def _solarize(value: float, element: Any, threshold: float) -> float:
+    return find_white(element) - value if value >= threshold else value
+
+
+@kernel(touches_pixels=True, element=Element)
+def solarize(frame: Any, settings: Any) -> int:
+    """Values: the threshold."""
+    return map_values(frame, settings.element, _solarize, single(frame.values[0]))
+
+
+@inlined
+def _posterize(value: float, element: Any, parameters: Any) -> float:
+    per_value, step, last = parameters
+    return least(most(np.floor(value * per_value), single(0)), last) * step
+
+
+@kernel(touches_pixels=True, element=Element)
+def posterize(frame: Any, settings: Any) -> int:
+    """Values: the bits to keep."""
+    count = 1 << min(max(int(frame.values[0]), 0), 8)
+    step = (256 if is_uint8(settings.element) else 1) / count
+    parameters = single(1 / step), single(step), single(count - 1)
+    return map_values(frame, settings.element, _posterize, parameters)
+
+
+@helper
+def _stretch(frame: Any, element: Any, gains: Any, offsets: Any, clips: bool) -> int:
+    """Apply a gain and an offset for each channel, in float64. Both have room for a whole row."""
+    length, stride = frame.x.size * frame.channels, frame.x.size * frame.pixel_size
+    canvas = reserve_canvas(frame, frame.y.size * stride)
+    if not canvas:
+        return Status.OUT_OF_MEMORY
+    for i in range(frame.channels, length):
+        gains[i], offsets[i] = gains[i - frame.channels], offsets[i - frame.channels]
+    low, high = (0.0, np.float64(find_white(element))) if clips else (-np.inf, np.inf)
+    for y in range(frame.y.size):
+        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        for i in range(length):
+            out[i] = least(most(row[i] * gains[i] + offsets[i], low), high)
+    adopt(frame, canvas, stride)
+    return Status.OK
+
+
+@kernel(touches_pixels=True, means=int, deviations=int)
+def normalize(frame: Any, settings: Any) -> int:
+    """For floats. Both statistics are a float64 for each channel."""
+    length = frame.x.size * frame.channels
+    memory = reserve(frame, STRIPS, 16 * length)
+    if not memory:
+        return Status.OUT_OF_MEMORY
+    gains, offsets = pointer(memory, np.float64), pointer(memory + 8 * length, np.float64)
+    for channel in range(frame.channels):
+        gains[channel] = 1 / pointer(settings.deviations, np.float64)[channel]
+        offsets[channel] = -pointer(settings.means, np.float64)[channel] * gains[channel]
+    return _stretch(frame, single(0), gains, offsets, False)
+
+
+@kernel(touches_pixels=True, element=Element)
+def autocontrast(frame: Any, settings: Any) -> int:
+    """Stretch each channel from black to white, unless it is flat. Rounding: Pillow's."""
+    element, channels, length = settings.element, frame.channels, frame.x.size * frame.channels
+    memory, ends = reserve(frame, STRIPS, 16 * length), reserve(frame, BETWEEN_PASSES, 8 * length)
+    if not (memory and ends):
+        return Status.OUT_OF_MEMORY
+    lows, highs = pointer(ends, element), pointer(ends + 4 * length, element)
+    for i in range(length):
+        lows[i] = highs[i] = find_row(frame, 0, element)[i]
+    for y in range(frame.y.size):
+        row = find_row(frame, y, element)
+        for i in range(length):
+            lows[i], highs[i] = least(lows[i], row[i]), most(highs[i], row[i])
+    for i in range(length - 1, channels - 1, -1):
+        lows[i - channels] = least(lows[i - channels], lows[i])
+        highs[i - channels] = most(highs[i - channels], highs[i])
+    gains, offsets = pointer(memory, np.float64), pointer(memory + 8 * length, np.float64)
+    for channel in range(channels):
+        low, high = np.float64(lows[channel]), np.float64(highs[channel])
+        gains[channel] = find_white(element) / (high - low) if high > low else 1.0
+        offsets[channel] = -low * gains[channel] if high > low else 0.0
+    return _stretch(frame, element, gains, offsets, True)
+
+
+@inlined
+def _to_level(value: Any, element: Any) -> Any:
+    if is_uint8(element):
+        return np.int64(value)
+    # Outside 0..1 the levels wrap around, as they do in torchvision.
+    return np.int64(least(single(1e9), most(single(-1e9), value * single(255.999)))) & 255
+
+
+@helper
+def _equalize_counts(counts: Any, total: int) -> None:
+    """Turn a channel's histogram into its table."""
+    top = 255
+    while not counts[top]:
+        top -= 1
+    step = (total - counts[top]) // 255
+    below = step // 2
+    for level in range(256):
+        count = counts[level]
+        counts[level] = min(below // step, 255) if step else level
+        below += count
+
+
+@kernel(touches_pixels=True, element=Element)
+def equalize(frame: Any, settings: Any) -> int:
+    """Flatten each channel's histogram of 256 levels, as Pillow does."""
+    element, channels, width = settings.element, frame.channels, frame.x.size
+    stride = width * frame.pixel_size
+    canvas = reserve_canvas(frame, frame.y.size * stride)
+    memory = reserve(frame, STRIPS, 8 * 256 * channels)
+    if not (canvas and memory):
+        return Status.OUT_OF_MEMORY
+    table = pointer(memory, np.int64)
+    for i in range(256 * channels):
+        table[i] = 0
+    for y in range(frame.y.size):
+        row = find_row(frame, y, element)
+        if channels == 3:  # Neighbours often share a level, and would wait for each other's count.
+            for x in range(width):
+                for channel in range(3):
+                    table[256 * channel + _to_level(row[3 * x + channel], element)] += 1
+        else:
+            for x in range(width):
+                table[_to_level(row[x], element)] += 1
+    for channel in range(channels):
+        _equalize_counts(pointer(memory + 8 * 256 * channel, np.int64), frame.y.size * width)
+    for y in range(frame.y.size):
+        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        for channel in range(channels):
+            for x in range(width):
+                level = table[256 * channel + _to_level(row[channels * x + channel], element)]
+                if is_uint8(element):
+                    out[channels * x + channel] = level
+                else:
+                    out[channels * x + channel] = single(level) * single(1 / 255)
+    adopt(frame, canvas, stride)
+    return Status.OK

@@ -1,0 +1,1 @@
+"""Kernels that move pixels: crops, flips, resizes and warps."""

@@ -1,0 +1,74 @@
+"""Kernels that apply crops, resizes and flips by editing the view. None reads a pixel.
+
+`round` is half-to-even here, as it is in the Python code of the libraries.
+"""
+
+import math
+from typing import Any
+
+from ffcv_bridge.kernels.vm.draws import draw_uniform, draw_up_to
+from ffcv_bridge.kernels.vm.frame import Status
+from ffcv_bridge.kernels.vm.jit import helper, kernel
+from ffcv_bridge.kernels.vm.viewport import cut_axis, reset_axis
+
+_LONGEST = float(1 << 24)  # No product of lengths overflows.
+
+
+@kernel(min_scale=float, max_scale=float, min_ratio=float, max_ratio=float)
+def cut_random_window(frame: Any, settings: Any) -> int:
+    """The crop of RandomResizedCrop: ten tries for an area and a shape, then the middle."""
+    height, width = frame.y.size, frame.x.size
+    low, high = math.log(settings.min_ratio), math.log(settings.max_ratio)
+    for _ in range(10):
+        area = height * width * draw_uniform(frame, settings.min_scale, settings.max_scale)
+        ratio = math.exp(draw_uniform(frame, low, high))
+        rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        if 0 < rows <= height and 0 < columns <= width:
+            cut_axis(frame.y, draw_up_to(frame, height - rows), rows)
+            cut_axis(frame.x, draw_up_to(frame, width - columns), columns)
+            return Status.OK
+    if width / height < settings.min_ratio:
+        height = round(width / settings.min_ratio)
+    elif width / height > settings.max_ratio:
+        width = round(height * settings.max_ratio)
+    cut_axis(frame.y, (frame.y.size - height) // 2, height)
+    cut_axis(frame.x, (frame.x.size - width) // 2, width)
+    return Status.OK if min(height, width) > 0 else Status.EMPTY
+
+
+@helper
+def _check_size(height: float, width: float) -> int:
+    if not (height >= 1 and width >= 1):
+        return Status.EMPTY
+    return Status.OK if max(height, width) < _LONGEST else Status.OUT_OF_MEMORY
+
+
+@kernel(may_pad=int)
+def cut(frame: Any, settings: Any) -> int:
+    """Values: height, width, top, left, and whether the image is large enough."""
+    height, width, top, left = frame.values[0], frame.values[1], frame.values[2], frame.values[3]
+    is_inside = 0 <= top <= frame.y.size - height and 0 <= left <= frame.x.size - width
+    if not (frame.values[4] and (is_inside or settings.may_pad)):
+        return Status.CROP_TOO_LARGE
+    status = _check_size(height, width)
+    if status == Status.OK:
+        cut_axis(frame.y, int(top), int(height))
+        cut_axis(frame.x, int(left), int(width))
+    return status
+
+
+@kernel(vertical=int)
+def flip(frame: Any, settings: Any) -> int:
+    axis = frame.y if settings.vertical else frame.x
+    axis.flipped = 1 - axis.flipped
+    return Status.OK
+
+
+@kernel()
+def scale(frame: Any, settings: Any) -> int:
+    """Give a fresh view a new size. Values: height, width."""
+    status = _check_size(frame.values[0], frame.values[1])
+    if status == Status.OK:
+        reset_axis(frame.y, frame.y.size, int(frame.values[0]))
+        reset_axis(frame.x, frame.x.size, int(frame.values[1]))
+    return status

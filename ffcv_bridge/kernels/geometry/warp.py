@@ -1,0 +1,238 @@
+"""Kernels that render a view through an affine map.
+
+The frame's values, after the new size, are the map from an output position to the source. A pixel's
+centre is at its index plus a half. `fill` is the address of a pixel, with room for a vector.
+
+Each row takes two loops: one that vectorises finds the positions, and one fetches the pixels.
+"""
+
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.kernels.colour.pixels import least, most, single
+from ffcv_bridge.kernels.geometry.render import own_source
+from ffcv_bridge.kernels.vm.frame import Status
+from ffcv_bridge.kernels.vm.intrinsics import copy_bytes, multiply_add, pointer
+from ffcv_bridge.kernels.vm.jit import Element, helper, inlined, kernel
+from ffcv_bridge.kernels.vm.lanes import (
+    PIXEL_LANES,
+    add_weighted,
+    load_lanes,
+    store_lanes,
+    zero_lanes,
+)
+from ffcv_bridge.kernels.vm.scratch import TAPS_X, TAPS_Y, reserve, reserve_canvas
+from ffcv_bridge.kernels.vm.viewport import Edge, adopt, fold
+
+_FAR = 1e9
+
+
+class Rim(IntEnum):
+    """How the image meets a constant fill."""
+
+    HARD = 0  # Pillow: a pixel whose centre is inside sees only the image.
+    SOFT = 1  # Taps that fall outside see the fill.
+    MASKED = 2  # torchvision: they see black, and the result is then blended with the fill.
+
+
+class Rounding(IntEnum):
+    """Whose arithmetic decides for a position just between two pixels."""
+
+    PILLOW = 0  # Adds up steps and floors: in 16.16 fixed point if it turns, or else in float64.
+    TORCH = 1  # Scales to -1..1 and back in float32, and rounds half to even.
+    OPENCV = 2  # Rounds half to even.
+
+
+@inlined
+def _tame(position: float) -> float:
+    """Keep a position within the integers, even if the map is degenerate."""
+    return least(_FAR, most(-_FAR, position))
+
+
+@helper
+def _quantise(value: float) -> float:
+    return np.floor(value * 65536.0 + 0.5) / 65536.0
+
+
+@inlined
+def _read_map(frame: Any) -> Any:
+    """The map, from the index of an output pixel."""
+    v = frame.values
+    a, b, c, d, e, f = v[2], v[3], v[4], v[5], v[6], v[7]
+    return a, b, c + a * 0.5 + b * 0.5, d, e, f + d * 0.5 + e * 0.5
+
+
+@helper
+def _start(frame: Any, words: int) -> tuple[int, int, int]:
+    """Return the canvas, or 0, and for each axis room for that many 32-bit words a column."""
+    size = 4 * words * frame.x.size
+    across, down = reserve(frame, TAPS_X, size), reserve(frame, TAPS_Y, size)
+    if not (across and down and own_source(frame)):
+        return 0, 0, 0
+    return reserve_canvas(frame, frame.y.size * frame.x.size * frame.pixel_size), across, down
+
+
+@helper
+def _find_nearest(indices: Any, count: int, step: float, start: float, floors: bool) -> None:
+    for x in range(count):
+        position = _tame(step * np.int32(x) + start)
+        indices[x] = np.int32(np.floor(position) if floors else np.rint(position - 0.5))
+
+
+@helper
+def _find_on_grid(indices: Any, frame: Any, y: int, first: int, length: int, fuses: bool) -> None:
+    """As torch's `grid_sample` finds them, for the row of the map that starts at value `first`."""
+    a, b, c = frame.values[first], frame.values[first + 1], frame.values[first + 2]
+    count, height, half = frame.x.size, frame.y.size, single(length / 2)
+    c = single(c + (a * count + b * height - length) / 2) / half
+    a, b, down = single(a) / half, single(b) / half, single(y - (height - 1) / 2)
+    for x in range(count):
+        across = single(np.int32(x)) - single((count - 1) / 2)
+        share = (multiply_add(down, b, across * a) if fuses else down * b + across * a) + c
+        position = multiply_add(share + single(1), half, single(-0.5))
+        indices[x] = np.int32(np.rint(_tame(position)))
+
+
+@inlined
+def _is_below(index: int, end: int) -> bool:
+    """`0 <= index < end`, in one comparison."""
+    return np.uint64(np.int64(index)) < np.uint64(end)  # type: ignore[return-value]
+
+
+@kernel(touches_pixels=True, rounding=int, fuses=int, edge=int, fill=int)
+def warp_nearest(frame: Any, settings: Any) -> int:
+    canvas, across, down = _start(frame, 1)
+    if not canvas:
+        return Status.OUT_OF_MEMORY
+    a, b, c, d, e, f = _read_map(frame)
+    as_pillow = settings.rounding == Rounding.PILLOW
+    if as_pillow and (b or d):
+        a, b, c = _quantise(a), _quantise(b), _quantise(c)
+        d, e, f = _quantise(d), _quantise(e), _quantise(f)
+    columns, rows, count = pointer(across, np.int32), pointer(down, np.int32), frame.x.size
+    pixels, stride, size = frame.pixels, frame.stride, frame.pixel_size
+    height, width, edge, fill = frame.y.source, frame.x.source, settings.edge, settings.fill
+    for y in range(frame.y.size):
+        if settings.rounding == Rounding.TORCH:
+            _find_on_grid(columns, frame, y, 2, width, settings.fuses != 0)
+            _find_on_grid(rows, frame, y, 5, height, settings.fuses != 0)
+        elif as_pillow and not (b or d):
+            position = c
+            for x in range(count if y == 0 else 0):
+                columns[x], position = np.int32(np.floor(_tame(position))), position + a
+            _find_nearest(rows, count, 0.0, f, True)
+            f += e
+        else:
+            _find_nearest(columns, count, a, b * y + c, as_pillow)
+            _find_nearest(rows, count, d, e * y + f, as_pillow)
+        for x in range(count if edge != Edge.CONSTANT else 0):
+            rows[x], columns[x] = fold(rows[x], height, edge), fold(columns[x], width, edge)
+        for x in range(count):
+            is_inside = _is_below(rows[x], height) & _is_below(columns[x], width)
+            source = pixels + rows[x] * stride + columns[x] * size if is_inside else fill
+            to = canvas + (y * count + x) * size
+            if size <= 4:
+                copy_bytes(to, source, 4)
+            else:
+                copy_bytes(to, source, size)
+    adopt(frame, canvas, count * size)
+    return Status.OK
+
+
+@inlined
+def _find_taps(table: int, count: int, step: float, start: float, taps: int, a: float) -> None:
+    """Write each column's first source pixel, and then for each tap a row of weights."""
+    firsts, weights = pointer(table, np.int32), pointer(table + 4 * count, np.float32)
+    for x in range(count):
+        position = _tame(step * np.int32(x) + start) - 0.5
+        before = np.floor(position)
+        firsts[x], weights[count + x] = np.int32(before - (taps // 2 - 1)), position - before
+    for x in range(count):
+        t = weights[count + x]
+        rest = single(1) - t
+        if taps == 2:
+            weights[x] = rest
+        else:
+            first, last = a * t * rest * rest, a * t * t * rest
+            second = ((a + single(2)) * t - (a + single(3))) * t * t + single(1)
+            weights[x], weights[count + x] = first, second
+            weights[2 * count + x], weights[3 * count + x] = single(1) - first - second - last, last
+
+
+@inlined
+def _sum_inside(corner: int, image: Any, taps: int, weights: Any, element: Any) -> Any:
+    (_, stride, size, _, _), (down, across, count) = image, weights
+    total = zero_lanes(PIXEL_LANES)
+    for j in range(taps):
+        line = zero_lanes(PIXEL_LANES)
+        for i in range(taps):
+            values = load_lanes(PIXEL_LANES, corner + j * stride + i * size, element)
+            line = add_weighted(line, values, across[i * count])
+        total = add_weighted(total, line, down[j * count])
+    return total
+
+
+@inlined
+def _sum_at_rim(image: Any, corner: Any, taps: int, weights: Any, border: Any, element: Any) -> Any:
+    (pixels, stride, size, height, width), (down, across, count) = image, weights
+    rim, edge, fill = border
+    total, cover = zero_lanes(PIXEL_LANES), single(0)
+    for j in range(taps):
+        row = fold(corner[0] + j, height, edge)
+        for i in range(taps if row >= 0 else 0):
+            column, weight = fold(corner[1] + i, width, edge), down[j * count] * across[i * count]
+            if column >= 0:
+                values = load_lanes(PIXEL_LANES, pixels + row * stride + column * size, element)
+                total, cover = add_weighted(total, values, weight), cover + weight
+    if rim == Rim.MASKED:
+        total = add_weighted(zero_lanes(PIXEL_LANES), total, cover)
+    return add_weighted(total, load_lanes(PIXEL_LANES, fill, element), single(1) - cover)
+
+
+@inlined
+def _warp(frame: Any, taps: int, sharpness: float, border: Any, element: Any) -> int:
+    """For at most as many channels as a vector has lanes."""
+    canvas, across, down = _start(frame, 1 + taps)
+    if not canvas:
+        return Status.OUT_OF_MEMORY
+    a, b, c, d, e, f = _read_map(frame)
+    columns, rows, count = pointer(across, np.int32), pointer(down, np.int32), frame.x.size
+    image = frame.pixels, frame.stride, frame.pixel_size, frame.y.source, frame.x.source
+    (pixels, stride, size, height, width), (rim, edge, fill) = image, border
+    inner_height, inner_width = max(height - taps + 1, 0), max(width - taps + 1, 0)
+    # Pillow truncates. The nudge keeps a flat area from falling a level.
+    bias = single(1e-3 if rim == Rim.HARD else 0.5)
+    margin = 0.0 if rim == Rim.HARD else (taps - 1) / 2 if edge == Edge.CONSTANT else np.inf
+    border = rim, Edge.EDGE.value if rim == Rim.HARD else edge, fill
+    for y in range(frame.y.size):
+        u, v = b * y + c, e * y + f
+        _find_taps(across, count, a, u, taps, single(sharpness))
+        _find_taps(down, count, d, v, taps, single(sharpness))
+        for x in range(count):
+            row, column, place = rows[x], columns[x], 4 * (count + x)
+            weights = pointer(down + place, np.float32), pointer(across + place, np.float32), count
+            if _is_below(row, inner_height) & _is_below(column, inner_width):
+                total = _sum_inside(
+                    pixels + row * stride + column * size, image, taps, weights, element
+                )
+            elif -margin <= a * x + u < width + margin and -margin <= d * x + v < height + margin:
+                total = _sum_at_rim(image, (row, column), taps, weights, border, element)
+            else:
+                total = load_lanes(PIXEL_LANES, fill, element)
+            store_lanes(canvas + (y * count + x) * size, total, element, bias)
+    adopt(frame, canvas, count * size)
+    return Status.OK
+
+
+@kernel(touches_pixels=True, rim=int, edge=int, fill=int, element=Element)
+def warp_bilinear(frame: Any, settings: Any) -> int:
+    return _warp(frame, 2, 0.0, (settings.rim, settings.edge, settings.fill), settings.element)
+
+
+@kernel(touches_pixels=True, rim=int, edge=int, fill=int, element=Element)
+def warp_bicubic(frame: Any, settings: Any) -> int:
+    """The cubic has a = -1 in Pillow, and -0.75 elsewhere."""
+    border = settings.rim, settings.edge, settings.fill
+    return _warp(frame, 4, -1.0 if settings.rim == Rim.HARD else -0.75, border, settings.element)

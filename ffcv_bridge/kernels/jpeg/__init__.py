@@ -1,0 +1,1 @@
+"""Kernels that decode JPEGs, and check their entropy-coded data."""

@@ -1,0 +1,79 @@
+"""Kernels that steer the machine: choices, and several results from one image."""
+
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.kernels.vm.draws import draw_uniform
+from ffcv_bridge.kernels.vm.frame import Status
+from ffcv_bridge.kernels.vm.intrinsics import pointer
+from ffcv_bridge.kernels.vm.jit import helper, kernel
+from ffcv_bridge.kernels.vm.scratch import KEPT, find_entry
+from ffcv_bridge.kernels.vm.viewport import reset_axis
+
+
+@helper
+def _weigh_option(frame: Any, settings: Any, option: int, end: int) -> float:
+    for slot in range(settings.slot, settings.slot if settings.replace else end):
+        if frame.picks[slot] == option:
+            return 0.0
+    return pointer(settings.weights, np.float64)[option]
+
+
+@kernel(weights=int, options=int, count=int, replace=int, sort=int, slot=int)
+def draw_picks(frame: Any, settings: Any) -> int:
+    """Draw `count` options by their weights, into `frame.picks` from `slot` on."""
+    for slot in range(settings.slot, settings.slot + settings.count):
+        total = 0.0
+        for option in range(settings.options):
+            total += _weigh_option(frame, settings, option, slot)
+        rest, pick = draw_uniform(frame, 0.0, total), 0
+        for option in range(settings.options):
+            weight = _weigh_option(frame, settings, option, slot)
+            if weight > 0 and rest >= 0:
+                rest, pick = rest - weight, option
+        place = slot
+        while settings.sort and place > settings.slot and frame.picks[place - 1] > pick:
+            frame.picks[place] = frame.picks[place - 1]
+            place -= 1
+        frame.picks[place] = pick
+    return Status.OK
+
+
+@kernel(slot=int, skips=int)
+def jump_by_pick(frame: Any, settings: Any) -> int:
+    frame.skip = pointer(settings.skips, np.int64)[frame.picks[settings.slot]]
+    return Status.OK
+
+
+@kernel(if_true=int, if_false=int)
+def jump_by_value(frame: Any, settings: Any) -> int:
+    frame.skip = settings.if_true if frame.values[0] else settings.if_false
+    return Status.OK
+
+
+@kernel()
+def keep_image(frame: Any, settings: Any) -> int:
+    """Set the rendered view aside. Its canvas, if it is on one, is taken out of use."""
+    canvas, kept = find_entry(frame, frame.canvas), find_entry(frame, KEPT)
+    for i in range(2):
+        canvas[i], kept[i] = kept[i], canvas[i]
+    image = frame.y.size, frame.x.size, frame.channels, frame.pixel_size, frame.pixels, frame.stride
+    for i, number in enumerate(image):
+        frame.kept[i] = number
+    return Status.OK
+
+
+@kernel()
+def resume_image(frame: Any, settings: Any) -> int:
+    """Go on from the image that was set aside."""
+    kept = frame.kept
+    reset_axis(frame.y, kept[0], kept[0])
+    reset_axis(frame.x, kept[1], kept[1])
+    frame.channels, frame.pixel_size, frame.pixels, frame.stride = (
+        kept[2],
+        kept[3],
+        kept[4],
+        kept[5],
+    )
+    return Status.OK

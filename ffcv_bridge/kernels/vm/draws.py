@@ -1,0 +1,36 @@
+"""Random numbers for kernels: SplitMix64 (Steele, Lea and Flood, 2014), started from a key."""
+
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.kernels.vm.jit import helper
+
+GAMMA = np.uint64(0x9E3779B97F4A7C15)
+
+
+@helper
+def mix(value: Any) -> Any:
+    """Scramble uint64s, one to one. Works in kernels, and on arrays in Python."""
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))
+
+
+@helper
+def derive(key: Any, part: Any) -> Any:
+    """Return the key below `key` that `part` names. Both are uint64."""
+    return mix(mix(key + GAMMA) ^ part)
+
+
+@helper
+def draw_uniform(frame: Any, low: float, high: float) -> float:
+    """Draw from [low, high)."""
+    frame.random += GAMMA
+    return low + (high - low) * (frame.quantile or (mix(frame.random) >> np.uint64(11)) * 2.0**-53)
+
+
+@helper
+def draw_up_to(frame: Any, last: int) -> int:
+    """Draw an integer from 0 to `last`, both included."""
+    return min(int(draw_uniform(frame, 0.0, last + 1.0)), last)

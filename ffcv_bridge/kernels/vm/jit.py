@@ -1,0 +1,186 @@
+"""Compiles kernels on first use and keeps them on disk."""
+
+import contextlib
+import hashlib
+import pickle
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile
+from numba.core.ccallback import CFunc
+from numba.core.registry import cpu_target
+
+from ffcv_bridge.kernels.vm.frame import FRAME
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPTIONS = {"error_model": "numpy"}  # Kernels never raise; they return a status.
+
+
+def helper(function: Function) -> Function:
+    """Make `function` callable from kernels. It is compiled into, and cached with, its callers."""
+    return numba.extending.register_jitable(**_OPTIONS)(function)
+
+
+def inlined(function: Function) -> Function:
+    """A helper that inner loops call. A loop that still holds a call does not vectorise."""
+    return numba.extending.register_jitable(**_OPTIONS, forceinline=True)(function)
+
+
+@cache
+def _digest_build() -> str:
+    digest = hashlib.sha256(repr(cpu_target.target_context.codegen().magic_tuple()).encode())
+    digest.update(numba.__version__.encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*")):
+        if path.suffix in (".py", ".so"):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+class _CacheFiles(CompileResultCacheImpl):
+    """Names files after all kernel sources and the CPU.
+
+    Numba alone would miss a change to a helper in another file. And as one name now only ever holds
+    the same code, any number of processes and machines can fill one cache folder at once.
+    """
+
+    def get_filename_base(self, fullname: str, abiflags: str) -> str:
+        return f"{super().get_filename_base(fullname, abiflags)}-{_digest_build()}"
+
+
+class _CheckedFiles(IndexDataCacheFile):
+    """Ends each file with a checksum. Numba would load damaged machine code, and crash in it."""
+
+    def _dump(self, value: Any) -> bytes:
+        content = super()._dump(value)
+        return content + hashlib.sha256(content).digest()  # `pickle` stops before it.
+
+    def _load_data(self, name: str) -> Any:
+        content = Path(self._data_path(name)).read_bytes()
+        if hashlib.sha256(content[:-32]).digest() != content[-32:]:
+            raise OSError(f"{name} is damaged")
+        return pickle.loads(content)
+
+
+class _Cache(FunctionCache):
+    """A cache whose failures cost time and nothing else."""
+
+    _impl_class = _CacheFiles
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file.__class__ = _CheckedFiles
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # Unpickling a damaged index can raise anything.
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(signature, result)
+
+
+def find_cache_folder() -> str | None:
+    """None if no folder is writable."""
+    try:
+        return _Cache(call_function).cache_path
+    except RuntimeError:
+        return None
+
+
+@cache
+def compile_function(function: Callable[..., int], *argument_types: Any) -> Any:
+    """Return `function` as a C function with an int64 result: see `.address` and `.ctypes`."""
+    compiled = CFunc(function, (argument_types, numba.int64), locals={}, options=dict(_OPTIONS))
+    with contextlib.suppress(RuntimeError):  # Raised when no folder at all is writable.
+        compiled._cache = _Cache(function)
+    compiled.compile()
+    return compiled
+
+
+@cache
+def compile_dispatcher(function: Callable[..., Any]) -> Any:
+    """`numba.njit` with our cache, for a function that takes arrays."""
+    dispatcher = numba.njit(function)
+    with contextlib.suppress(RuntimeError):
+        dispatcher._cache = _Cache(function)
+    return dispatcher
+
+
+def call_function(function: Callable[..., int], *arguments: int) -> int:
+    """Run the compiled form of a function of integers and addresses, without the GIL."""
+    return compile_function(function, *[numba.int64] * len(arguments)).ctypes(*arguments)
+
+
+class Element:
+    """The type of a setting that is given as a NumPy type, and arrives as a zero of that type.
+
+    The kernel is compiled for each such type that is used. It must not hand its whole `settings` to
+    a helper: Numba names compiled code by a record type's number, which differs between processes.
+    """
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A function `(frame, settings) -> status`. Calling it with settings makes an instruction."""
+
+    function: Callable[[Any, Any], int]
+    settings: tuple[tuple[str, type], ...]
+    touches_pixels: bool
+
+    def __call__(self, *, salt: int = 0, **settings: Any) -> "Instruction":
+        """Bind settings. An array given for an integer setting is passed by address."""
+        elements = tuple(np.dtype(settings[name]) for name, t in self.settings if t is Element)
+        address, settings_type = _specialise(self, elements)
+        record = np.zeros(1, settings_type)
+        for name, kind in self.settings:
+            if kind is not Element:
+                value = settings[name]
+                record[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
+        arrays = tuple(value for value in settings.values() if isinstance(value, np.ndarray))
+        return Instruction(address, record, salt, self.touches_pixels, arrays)
+
+
+@cache
+def _specialise(kernel: Kernel, elements: tuple[np.dtype, ...]) -> tuple[int, np.dtype]:
+    """Compile or load a kernel. Returns its address, and the type of its settings."""
+    given, original = iter(elements), kernel.function
+    fields = [(name, next(given) if kind is Element else kind) for name, kind in kernel.settings]
+    settings_type = np.dtype(fields, align=True)
+    # Each version has a name of its own, for its symbols and its cache files.
+    function = types.FunctionType(original.__code__, original.__globals__)
+    function.__qualname__ = "_".join([original.__name__, *map(str, elements)])
+    arguments = numba.from_dtype(FRAME), numba.from_dtype(settings_type)
+    return compile_function(function, *arguments).address, settings_type
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """A kernel with its settings. `salt` sets its draws apart from every other step's."""
+
+    address: int
+    settings: np.ndarray
+    salt: int
+    touches_pixels: bool
+    arrays: tuple[np.ndarray, ...]  # Kept alive for the addresses in `settings`.
+
+
+def kernel(
+    *, touches_pixels: bool = False, **settings: type
+) -> Callable[[Callable[[Any, Any], int]], Kernel]:
+    """Declare a kernel and its settings, each `int`, `float` or `Element`.
+
+    Kernels that touch pixels must leave the view's size alone, as they are passed over in the dry
+    run that finds out how large each result will be.
+    """
+    return lambda function: Kernel(function, tuple(settings.items()), touches_pixels)

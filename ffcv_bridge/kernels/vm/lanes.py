@@ -1,0 +1,83 @@
+"""Vectors of float32s, for sums that should stay in registers.
+
+Loads and stores move all lanes, however few are needed. Scratch memory has room for that.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core.datamodel import default_manager, models
+
+from ffcv_bridge.kernels.vm.intrinsics import intrinsic, literal_intrinsic, point, splat
+
+PIXEL_LANES, ROW_LANES = 4, 32
+
+
+class _Lanes(types.Type):
+    def __init__(self, count: int) -> None:
+        super().__init__(f"Lanes{count}")
+        self.count, self.floats = count, ir.VectorType(ir.FloatType(), count)
+
+    def of_integers(self, bits: int) -> Any:
+        return ir.VectorType(ir.IntType(bits), self.count)
+
+
+default_manager.register(
+    _Lanes, lambda manager, kind: models.PrimitiveModel(manager, kind, kind.floats)
+)
+
+
+@literal_intrinsic
+def zero_lanes(typing_context: Any, count: Any) -> Any:
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+    lanes = _Lanes(count.literal_value)
+    return lanes(count), lambda *_: lanes.floats(None)
+
+
+@literal_intrinsic
+def load_lanes(typing_context: Any, count: Any, address: Any, element: Any) -> Any:
+    """Load values of the type of `element`, uint8 or float32."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+    lanes = _Lanes(count.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if element == types.float32:
+            return builder.load(point(builder, arguments[1], lanes.floats), align=1)
+        levels = builder.load(point(builder, arguments[1], lanes.of_integers(8)), align=1)
+        return builder.sitofp(builder.zext(levels, lanes.of_integers(32)), lanes.floats)
+
+    return lanes(count, types.int64, element), generate
+
+
+@intrinsic
+def store_lanes(typing_context: Any, address: Any, lanes: Any, element: Any, bias: Any) -> Any:
+    """Store floats as they are. For uint8, add `bias`, truncate and clip."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address, values, _, bias = arguments
+        if element == types.uint8:
+            values = builder.fadd(values, splat(builder, bias, lanes.count))
+            values = builder.fptosi(values, lanes.of_integers(32))
+            for comparison, level in (("<", 0), (">", 255)):
+                limit = values.type([level] * lanes.count)
+                is_beyond = builder.icmp_signed(comparison, values, limit)
+                values = builder.select(is_beyond, limit, values)
+            values = builder.trunc(values, lanes.of_integers(8))
+        builder.store(values, point(builder, address, values.type), align=1)
+
+    return types.void(types.int64, lanes, element, types.float32), generate
+
+
+@intrinsic
+def add_weighted(typing_context: Any, total: Any, lanes: Any, weight: Any) -> Any:
+    """`total + lanes * weight`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        total, values, weight = arguments
+        product = builder.fmul(values, splat(builder, weight, lanes.count), flags=["contract"])
+        return builder.fadd(total, product, flags=["contract"])
+
+    return lanes(lanes, lanes, types.float32), generate

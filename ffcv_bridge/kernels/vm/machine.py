@@ -1,0 +1,62 @@
+"""Runs a list of instructions on each of a number of frames, without the GIL."""
+
+from collections.abc import Sequence
+
+import numba
+import numpy as np
+
+from ffcv_bridge.kernels.vm.draws import derive
+from ffcv_bridge.kernels.vm.frame import FRAME, Status
+from ffcv_bridge.kernels.vm.intrinsics import address_of, call, pointer
+from ffcv_bridge.kernels.vm.jit import Instruction, call_function
+from ffcv_bridge.kernels.vm.scratch import find_scratch, trim_scratch
+from ffcv_bridge.kernels.vm.viewport import reset_axis
+
+_ROW = np.dtype([("kernel", "i8"), ("settings", "i8"), ("salt", "u8")])
+
+
+def _execute(rows: int, row_count: int, frames: int, frame_count: int, scratch: int) -> int:
+    table = numba.carray(pointer(rows, _ROW), row_count)
+    for frame in numba.carray(pointer(frames, FRAME), frame_count):
+        frame.scratch = scratch
+        reset_axis(frame.y, frame.y.source, frame.y.source)
+        reset_axis(frame.x, frame.x.source, frame.x.source)
+        position = 0
+        while position < row_count:
+            row, frame.skip = table[position], 0
+            if row.kernel:
+                frame.random = derive(frame.key, row.salt)
+                frame.status = call(row.kernel, (address_of(frame), row.settings))
+                if frame.status != Status.OK:
+                    frame.instruction = position
+                    break
+            position += 1 + frame.skip
+    return Status.OK
+
+
+class Program:
+    """Instructions, laid out for the machine. Control only ever moves forwards.
+
+    Frames come with their source, `key` and `results` set. Each reports its own `status`.
+    """
+
+    def __init__(self, instructions: Sequence[Instruction]) -> None:
+        self.instructions = tuple(instructions)
+        rows = [(each.address, each.settings.ctypes.data, each.salt) for each in self.instructions]
+        self._rows = np.array(rows, _ROW)
+        self._dry_rows = self._rows.copy()
+        self._dry_rows["kernel"][[each.touches_pixels for each in self.instructions]] = 0
+
+    def dry_run(self, frames: np.ndarray) -> None:
+        """Fill in the size of each result that is reached, without touching a pixel."""
+        _run_rows(self._dry_rows, frames.view(np.uint8).copy().view(FRAME))
+
+    def run(self, frames: np.ndarray) -> None:
+        """Write each result to its `destination`."""
+        _run_rows(self._rows, frames)
+
+
+def _run_rows(rows: np.ndarray, frames: np.ndarray) -> None:
+    addresses = rows.ctypes.data, len(rows), frames.ctypes.data, len(frames)
+    call_function(_execute, *addresses, find_scratch())
+    trim_scratch()

@@ -1,0 +1,142 @@
+"""Tries a foreign transform on the trial samples, in each form on offer."""
+
+import contextlib
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.calling.calls import Call, CallFailed, Chain
+from ffcv_bridge.calling.contents import walk
+from ffcv_bridge.calling.conversion import Conversion
+from ffcv_bridge.errors import PipelineError, describe_exception
+from ffcv_bridge.hashing import hash_name
+from ffcv_bridge.ir.spec import CPU, SampleSpec
+from ffcv_bridge.plan.entries import Entry
+from ffcv_bridge.plan.infer.candidates import Candidate, list_candidates
+from ffcv_bridge.plan.infer.conversions import Context
+from ffcv_bridge.plan.infer.repeats import watch_draws
+from ffcv_bridge.plan.infer.scales import ScaleWatch, watch_masks
+from ffcv_bridge.plan.probing import SAMPLES
+from ffcv_bridge.trees import copy_sample
+
+_MOST_DRAWS = 48  # For a transform that keeps returning its input, as one with a small p does.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    candidate: Candidate
+    results: list[Any]  # For the samples that it took.
+    error: BaseException | None
+    was_called: bool = True
+
+
+def choose_candidate(
+    context: Context, entry: Entry, before: SampleSpec, samples: list[Any]
+) -> Outcome:
+    """Return the first offer that suits all trial samples, or else the one that suits the most."""
+    candidates, declared = list_candidates(entry, before), entry.options.declared
+    if (
+        candidates
+        and entry.options.input
+        and declared.shape is not None
+        and declared.dtype is not None
+    ):
+        zeros: Any = torch.zeros if declared.is_tensor else np.zeros
+        result = zeros(
+            declared.shape, dtype=getattr(torch if declared.is_tensor else np, declared.dtype)
+        )
+        return Outcome(candidates[0], [result], None, was_called=False)
+    outcomes = []
+    for candidate in candidates:
+        outcomes.append(outcome := probe_candidate(context, entry, candidate, samples))
+        if outcome.error is None:
+            return outcome
+    best = max(outcomes, key=lambda each: len(each.results), default=None)
+    if best is not None and best.results:
+        return best
+    tried = "".join(
+        f"\n  {each.candidate.describe()}: {describe_exception(each.error)}"
+        for each in outcomes
+        if each.error
+    )
+    raise PipelineError(
+        f"{entry.site} takes no form of its input, which is a {before}."
+        f"{tried or ' Only uint8 images with 1, 3 or 4 channels can be PIL images.'}\n"
+        "Check its settings, or put the conversion that it needs, such as ToTensor, before it."
+    ) from (outcomes[0].error if outcomes else None)
+
+
+def probe_candidate(
+    context: Context, entry: Entry, candidate: Candidate, samples: list[Any]
+) -> Outcome:
+    """Call a copy of the node's transform on each sample, and note the first error."""
+    transform = context.prober.copy(entry.transform)
+    chain = Chain([Call(transform, Conversion(), entry.options.declared)], candidate.spec.device)
+    convert = Conversion() if candidate.is_as_is else candidate.conversion
+    may_hide_work = len(find_adapter(transform).list_kinds(transform) or ()) != 1
+    results, error, is_idle = [], None, True
+    with chain.leaving_no_trace(), ScaleWatch(transform) as watch:
+        for number in range(_MOST_DRAWS):
+            if number >= len(samples) and not (
+                is_idle and may_hide_work and not entry.options.input
+            ):
+                break
+            try:
+                given = convert(copy_sample(samples[number % len(samples)]))
+                watch.note(transform, given)
+                result = chain.apply(given, [hash_name(entry.salt, number)])
+            except (CallFailed, TypeError) as failure:
+                error, is_idle = error or failure.__cause__ or failure, False
+            else:
+                is_idle = is_idle and result is given
+                results += [result] * (number < len(samples))
+    is_suspect = is_idle and candidate.spec.kind == "numpy" and not entry.options.input
+    if is_suspect and any(find_adapter(each).ignores(each, "numpy") for each in walk(transform)):
+        return Outcome(candidate, [], TypeError("torchvision v2 passes over arrays"))
+    if results:
+        watch.warn(context, entry)
+        if candidate.spec.device == CPU:
+            watch_masks(context, entry, samples, results)
+            watch_draws(context, entry, chain, partial(_call_each, entry, chain, convert, samples))
+    return Outcome(candidate, results, error)
+
+
+def _call_each(entry: Entry, chain: Chain, convert: Conversion, samples: list[Any]) -> list[Any]:
+    results = []
+    for number, sample in enumerate(samples):
+        with contextlib.suppress(CallFailed, TypeError):
+            results.append(
+                chain.apply(convert(copy_sample(sample)), [hash_name(entry.salt, number)])
+            )
+    return results
+
+
+def keeps_unit_range(
+    context: Context,
+    entry: Entry,
+    given: SampleSpec,
+    after: SampleSpec,
+    batch_shape: tuple[int, ...] = (),
+) -> bool:
+    """Whether a transform of images in 0..1 returns such images, give or take an overshoot.
+
+    It is asked about a made-up image of middle tones, so that the answer is the same for any data.
+    """
+    if (after.kind, after.layout) != ("tensor", "chw") or not after.dtype.is_floating_point:
+        return False
+    if given.device.type == "meta":
+        return True
+    generator = torch.Generator().manual_seed(0)
+    probe = torch.rand((*batch_shape, *given.shape), generator=generator) * 0.4 + 0.3
+    chain = Chain([Call(context.prober.copy(entry.transform), Conversion())], given.device)
+    with chain.leaving_no_trace():
+        for number in range(SAMPLES):
+            with contextlib.suppress(CallFailed):
+                result = chain.apply(probe.to(given.device, copy=True), [hash_name(number)])
+                if -1e-3 < result.min() <= result.max() < 1.001:
+                    return True
+    return False

@@ -1,1 +1,0 @@
-"""The third pass: makes a task of each run of steps, and decides where each runs."""

@@ -1,0 +1,73 @@
+"""Chooses the first step of a field."""
+
+from typing import Any
+
+import torch
+from ffcv.fields import decoders
+from ffcv.pipeline.operation import Operation
+from ffcv.transforms import ModuleWrapper, ToTensor
+
+from ffcv_bridge.dataset.storage import StoredField
+from ffcv_bridge.decode import Decode
+from ffcv_bridge.errors import PipelineError, describe_exception
+from ffcv_bridge.ir.roles import LISTS
+from ffcv_bridge.joint import Member
+from ffcv_bridge.plan.entries import Entry, Marked, ParseJson
+
+_ONLY_COPY = (type(None), decoders.BytesDecoder)  # No decoder, or one that parses nothing.
+
+
+def read_decoder(name: str, spec: Any, steps: list[Any], stored: StoredField) -> Entry:
+    """Return the field's first node, taking the decoder out of `steps` if it is there."""
+    default = stored.handler.get_decoder_class()
+    decoder = steps.pop(0) if steps and isinstance(steps[0], default) else spec.decoder
+    if steps and isinstance(steps[0], Decode) and type(decoder) in _ONLY_COPY:
+        decoder = steps.pop(0)
+    if isinstance(decoder, Decode):
+        return _read_decode(name, decoder, stored)
+    if stored.holds_bytes and _wants_json(decoder, steps):
+        return Entry(name, 0, ParseJson(), None, stored)
+    if decoder is None and not _wants_our_decoder(stored, steps):
+        try:
+            decoder = default()
+        except Exception as error:
+            raise PipelineError(
+                f"Field {name!r} has no default decoder ({describe_exception(error)}). "
+                f"Start its list with a {default.__name__}."
+            ) from error
+    if not (decoder is None or isinstance(decoder, Operation)):
+        raise PipelineError(
+            f"Field {name!r}: its decoder must be an instance of an FFCV operation."
+        )
+    return Entry(name, 0, decoder, None, stored)
+
+
+def _read_decode(name: str, decoder: Decode, stored: StoredField) -> Entry:
+    if stored.holds_images and decoder.mode in (None, "RGB"):
+        return Entry(name, 0, None, None, stored)
+    if not stored.holds_bytes:
+        raise PipelineError(
+            f"Field {name!r}: {decoder} reads files from a BytesField, and this is a "
+            f"{type(stored.handler).__name__}. Leave it out, and convert in a later step."
+        )
+    return Entry(name, 0, decoder, None, stored)
+
+
+def _wants_json(decoder: Any, steps: list[Any]) -> bool:
+    """After a `BytesDecoder` that is listed, a step of the user's gets the bytes."""
+    steps = steps if decoder is None else steps[: type(decoder) in _ONLY_COPY]
+    return any(isinstance(step, Member) and step.role in LISTS for step in steps)
+
+
+def _wants_our_decoder(stored: StoredField, steps: list[Any]) -> bool:
+    """Ours decodes as Pillow does, but a list that works in FFCV must keep FFCV's pixels."""
+    if not stored.holds_images:
+        return False
+    has_tensors = False
+    for step in steps:
+        is_module = isinstance(step, torch.nn.Module | ModuleWrapper)
+        works_in_ffcv = has_tensors if is_module else isinstance(step, Operation)
+        if not works_in_ffcv or isinstance(step, Marked):
+            return True
+        has_tensors = has_tensors or isinstance(step, ToTensor)
+    return stored.sizes_differ

@@ -1,0 +1,179 @@
+"""Runs steps on a few real samples, to learn what nothing declares."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffcv_bridge.codegen.builder import read_whole_images
+from ffcv_bridge.dataset.storage import Storage, StoredField
+from ffcv_bridge.errors import DataError, PipelineError, TransformError
+from ffcv_bridge.ir.samples import find_kind, to_array
+from ffcv_bridge.runtime.batch import InFlightBatch, Task
+from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.runtime.tasks.decoders import ReadFiles
+from ffcv_bridge.sampling.keys import derive_sample_keys
+from ffcv_bridge.trees import copy_sample, map_leaves
+from ffcv_bridge.workers.array_refs import count_bytes
+from ffcv_bridge.workers.copies import copy_for_probing
+
+SAMPLES = 4
+_NEAREST = 256  # How far to look for good samples, unless damage is to be skipped.
+_HUGE_PIXELS, _HUGE_FILE_BYTES = 1 << 22, 1 << 22
+
+
+class Prober:
+    """Trial runs, with draws that are the same for every seed and epoch.
+
+    A trial value is a batch, or a list, of `SAMPLES` samples.
+    """
+
+    def __init__(self, resources: Resources, batch_size: int) -> None:
+        self._resources, self.batch_size = resources, batch_size
+
+    @property
+    def indices(self) -> np.ndarray:
+        return np.arange(SAMPLES)
+
+    def run(self, task: Task, *values: Any, in_full: bool = False) -> Any:
+        """Run `task` on copies of `values`. The user's code may count on a batch `in_full`."""
+        batch = self._make_batch(self.batch_size if in_full else SAMPLES)
+        return self._finish(batch, task, *(_repeat(value, len(batch.indices)) for value in values))
+
+    def run_once(self, task: Task, sample: Any) -> Any:
+        return self._resolve(self._make_batch(1), task, [sample])[0]
+
+    def copy(self, transform: Any) -> Any:
+        """So that trial calls leave no mark on a transform that counts, or keeps statistics."""
+        return copy_for_probing(transform, self._resources.arrays)
+
+    def _make_batch(self, count: int) -> InFlightBatch:
+        indices = np.resize(self.indices, count)
+        return InFlightBatch(
+            indices, derive_sample_keys(0, 0, indices, np.arange(count)), self._resources
+        )
+
+    def _resolve(self, batch: InFlightBatch, task: Task, *inputs: Any) -> Any:
+        try:
+            return batch.resolve(task.run(batch, *inputs))
+        except TransformError as error:
+            raise PipelineError(str(error)) from error.__cause__
+
+    def _finish(self, batch: InFlightBatch, task: Task, *inputs: Any) -> Any:
+        result = self._resolve(batch, task, *inputs)
+        if isinstance(result, tuple | dict):
+            return map_leaves(lambda leaf: _repeat(leaf, SAMPLES), result)
+        return _repeat(result, SAMPLES)
+
+
+class DatasetProber(Prober):
+    """Trials on the first sound samples among `candidates`."""
+
+    def __init__(
+        self,
+        resources: Resources,
+        batch_size: int,
+        storage: Storage,
+        fields: Sequence[StoredField],
+        readers: list[ReadFiles],
+        candidates: np.ndarray,
+        skips_damage: bool = False,
+    ) -> None:
+        super().__init__(resources, batch_size)
+        self._readers, self._skips_damage = readers, skips_damage
+        self._storage, self._fields, self._candidates = storage, fields, candidates
+        self._images: dict[str, Any] = {}
+
+    @cached_property
+    def indices(self) -> np.ndarray:
+        sound: list[int] = []
+        first_error = None
+        for rows_ in self._list_candidates():
+            damaged: dict[int, DataError] = {}
+            for field in self._fields:
+                damaged |= self.find_damage(field, rows_)
+            first_error = first_error or next(iter(damaged.values()), None)
+            sound += np.delete(rows_, list(damaged)).tolist()
+            if len(sound) >= SAMPLES:
+                break
+        if sound:
+            return np.resize(np.array(sound, self._candidates.dtype), SAMPLES)
+        assert first_error is not None
+        if self._skips_damage:
+            raise DataError(
+                f"All {len(self._candidates):,} samples of this loader are damaged. "
+                f"{first_error.problem}",
+                remedy="Write the dataset again.",
+            )
+        raise first_error
+
+    def _list_candidates(self) -> Iterator[np.ndarray]:
+        """Huge samples come last, as trials are repeated at each epoch and copy what they get."""
+        near, far = np.split(self._candidates, [_NEAREST])
+        is_huge = np.zeros(len(near), bool)
+        for field in self._fields:
+            if field.holds_images:
+                metadata = field.metadata[near]
+                is_huge |= metadata["height"] * metadata["width"].astype(np.int64) > _HUGE_PIXELS
+            elif field.holds_bytes:
+                is_huge |= field.extents.sizes[near] > _HUGE_FILE_BYTES
+        for part in (near[np.argsort(is_huge, kind="stable")], far)[: 1 + self._skips_damage]:
+            yield from (part[start : start + SAMPLES] for start in range(0, len(part), SAMPLES))
+
+    def find_damage(self, field: StoredField, indices: np.ndarray) -> dict[int, DataError]:
+        """Return the error of each damaged sample, by its position in `indices`."""
+        damaged = dict(field.find_damage(indices))
+        rows = np.delete(np.arange(len(indices)), list(damaged))
+        readers: list[Task] = [each for each in self._readers if each.field is field]
+        readers += [read_whole_images(field)] if field.holds_images else []
+        for reader in readers if len(rows) else ():
+            batch = InFlightBatch(indices[rows], np.zeros(len(rows), np.uint64), self._resources)
+            self._read(batch, reader)
+            damaged |= {int(rows[row]): error for row, error in batch.damaged.items()}
+        return damaged
+
+    def read(self, task: Task, *, in_full: bool = False) -> Any:
+        """Run a task that reads from the file."""
+        return self._read(self._make_batch(self.batch_size if in_full else SAMPLES), task)
+
+    def read_images(self, field: StoredField) -> Any:
+        if field.name not in self._images:
+            self._images[field.name] = self.read(read_whole_images(field))
+        return self._images[field.name]
+
+    def forget_large_images(self) -> None:
+        """Small ones are kept, which saves decoding them at each epoch."""
+        limit = 3 * _HUGE_PIXELS
+        self._images = {name: it for name, it in self._images.items() if count_bytes(it) < limit}
+
+    def _read(self, batch: InFlightBatch, task: Task) -> Any:
+        rows_, readers = (batch.indices, len(batch.indices)), self._resources.readers
+        with self._storage.open_pages(*rows_, self._fields, readers) as batch.pages:
+            batch.start_batch(0)
+            return self._finish(batch, task)
+
+
+def make_alike(samples: Any) -> Any:
+    """Stand the first sample in for those of another size, so that a trial can go on."""
+    if not isinstance(samples, list):
+        return samples
+
+    def outline(sample: Any) -> Any:
+        return map_leaves(lambda leaf: _find_shape(leaf) if find_kind(leaf) else None, sample)
+
+    return [each if outline(each) == outline(samples[0]) else samples[0] for each in samples]
+
+
+def _find_shape(leaf: Any) -> Any:
+    return (tuple(leaf.shape), leaf.dtype) if find_kind(leaf) != "pil" else to_array(leaf).shape
+
+
+def _repeat(value: Any, count: int) -> Any:
+    """Return a copy of a batch or a list, cut or repeated to `count` samples."""
+    if isinstance(value, list):
+        return [copy_sample(value[row % len(value)]) for row in range(count)]
+    if isinstance(value, np.ndarray | torch.Tensor) and value.ndim and len(value):
+        return value[np.arange(count) % len(value)]
+    return value

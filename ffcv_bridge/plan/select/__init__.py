@@ -1,0 +1,1 @@
+"""The third pass: decides which steps are compiled. No other pass does."""

@@ -1,0 +1,202 @@
+"""Tasks that change how a batch is held: one array or a list, NumPy or torch, HWC or CHW, where."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import default_collate
+
+from ffcv_bridge.errors import TransformError, describe_exception
+from ffcv_bridge.ir.samples import find_kind, guess_layout, name_dtype, to_array, to_tensor
+from ffcv_bridge.ir.spec import SampleSpec
+from ffcv_bridge.runtime.batch import InFlightBatch
+from ffcv_bridge.trees import copy_sample
+
+_WORTH_SPREADING = 1 << 20  # Bytes.
+
+
+@dataclass(frozen=True)
+class Arrange:
+    """Makes one batch of form `after` from samples of form `before`, copying only if it must."""
+
+    site: str
+    before: SampleSpec
+    after: SampleSpec
+    casts: bool = False  # Otherwise values keep their type, which `before` may not know.
+
+    def run(self, batch: InFlightBatch, value: Any) -> Any:
+        if self.after.output.is_ragged:
+            return (
+                list(value)
+                if self.before.kind is None
+                else [self._detach(batch, it) for it in value]
+            )
+        if isinstance(value, list) and not self.before.is_batch:
+            value = self._collate(batch, value)
+        if self.before.kind is None:
+            return value
+        self._check(batch, value)
+        if self.after.kind == "numpy":
+            array = self._move_axes(to_array(value))
+            dtype = self.after.dtype if self.casts or self.before.is_declared else array.dtype
+            if array.dtype == dtype and array.flags.c_contiguous:
+                return array
+            return _fill(batch, batch.resources.buffers.take(array.shape, dtype), array)
+        return self._arrange_tensor(batch, to_tensor(value))
+
+    def _check(self, batch: InFlightBatch, value: Any) -> None:
+        """`before` describes the first samples. This batch must match where we rely on that."""
+        before, after = self.before, self.after
+        if find_kind(value) is None:
+            found = f"a {type(value).__name__}"
+        else:
+            shape, ranks = tuple(value.shape[1:]), (len(before.shape), len(after.shape))
+            moves_axes = ranks[0] != ranks[1] or {before.layout, after.layout} == {"hwc", "chw"}
+            fits = len(shape) == ranks[0] and (
+                ranks[0] != 3
+                or before.is_declared
+                or guess_layout(shape, before.layout, before.channels) == before.layout
+            )
+            if ranks[0] > ranks[1]:
+                fits = fits and shape[0 if before.layout == "chw" else 2] == 1
+            reinterprets = before.float16_as_int16 and not after.float16_as_int16
+            has_bits = name_dtype(value.dtype) == "int16" or not reinterprets
+            if (fits or not moves_axes) and has_bits:
+                return
+            found = f"{name_dtype(value.dtype)} of shape {shape}"
+        raise TransformError(
+            f"{self.site}: its result for sample {batch.indices[0]} is {found}, but for the first "
+            f"samples it was a {before}. Make it return one kind of image, as Decode does if it is "
+            "given a mode."
+        )
+
+    def _detach(self, batch: InFlightBatch, sample: Any) -> torch.Tensor:
+        """Copy a few boxes or labels, which would otherwise keep their batch's pixels alive."""
+        tensor = to_tensor(sample)
+        return self._send(batch, tensor.to(self._find_dtype(tensor), copy=True))
+
+    def _find_dtype(self, tensor: torch.Tensor) -> torch.dtype:
+        return self.after.dtype if self.casts else tensor.dtype
+
+    def _send(self, batch: InFlightBatch, tensor: torch.Tensor) -> torch.Tensor:
+        return batch.resources.uploads.send(tensor, self.after.device, batch.resources.buffers)
+
+    def _move_axes(self, value: Any) -> Any:
+        layouts = self.before.layout, self.after.layout
+        if len(self.before.shape) < len(self.after.shape):
+            return value[:, None]
+        if len(self.before.shape) > len(self.after.shape):
+            return value.squeeze(1 if self.before.layout == "chw" else 3)
+        if layouts in (("hwc", "chw"), ("chw", "hwc")):
+            order = (0, 3, 1, 2) if self.after.layout == "chw" else (0, 2, 3, 1)
+            return value.transpose(order) if isinstance(value, np.ndarray) else value.permute(order)
+        return value
+
+    def _arrange_tensor(self, batch: InFlightBatch, tensor: torch.Tensor) -> torch.Tensor:
+        before, after = self.before, self.after
+        if before.float16_as_int16 and not after.float16_as_int16:
+            tensor = tensor.view(torch.float16)
+        dtype = self._find_dtype(tensor)
+        if before.is_batch and (before.kind, before.layout) == (after.kind, after.layout):
+            interleaved = tensor.ndim == 4 and not tensor.is_contiguous()  # It stays as it is.
+        else:
+            interleaved = after.output.channels_last and after.layout == "chw"
+        memory_format = torch.channels_last if interleaved else torch.contiguous_format
+        tensor = self._send(batch, self._move_axes(tensor))
+        if tensor.dtype == dtype and tensor.is_contiguous(memory_format=memory_format):
+            return tensor
+        if not tensor.is_cpu or tensor.requires_grad:
+            return tensor.to(dtype).contiguous(memory_format=memory_format)
+        shape = (tensor.movedim(1, 3) if interleaved else tensor).shape
+        out = batch.resources.buffers.take(tuple(shape), dtype)
+        return _fill(batch, out.movedim(3, 1) if interleaved else out, tensor)
+
+    def _collate(self, batch: InFlightBatch, samples: list[Any]) -> Any:
+        """As a DataLoader does, except that images and arrays make an array, not a tensor."""
+        first = samples[0]
+        if type(first) in (list, tuple, dict):
+            names = first if isinstance(first, dict) else range(len(first))
+            outlines = [list(each) if type(each) is dict else _outline(each) for each in samples]
+            self._check_alike(batch, outlines)
+            parts = {name: self._collate(batch, [each[name] for each in samples]) for name in names}
+            return parts if isinstance(first, dict) else tuple(parts.values())
+        samples = [to_array(each) if isinstance(each, Image.Image) else each for each in samples]
+        self._check_alike(batch, [_outline(each) for each in samples])
+        first = samples[0]
+        if isinstance(first, np.ndarray) or (isinstance(first, torch.Tensor) and first.is_cpu):
+            out = batch.resources.buffers.take((len(samples), *first.shape), first.dtype)
+            for row, sample in enumerate(samples):
+                out[row] = sample
+            return out
+        try:
+            return default_collate(samples)
+        except (TypeError, RuntimeError) as error:
+            raise TransformError(
+                f"{self.site}: its results cannot be made into a batch "
+                f"({describe_exception(error)}). Return images, arrays, tensors or numbers."
+            ) from error
+
+    def _check_alike(self, batch: InFlightBatch, outlines: list[Any]) -> None:
+        for row, outline in enumerate(outlines):
+            if outline != outlines[0]:
+                raise TransformError(
+                    f"{self.site}: sample {batch.indices[0]} is {outlines[0]}, but sample "
+                    f"{batch.indices[row]} is {outline}, and they are in one batch. "
+                    "Give them one type and size, with a Resize or a crop after this step for "
+                    "images, or use batch_size=1."
+                )
+
+
+def _outline(sample: Any) -> str:
+    if find_kind(sample) is not None:
+        return f"{name_dtype(sample.dtype)} of shape {tuple(sample.shape)}"
+    if isinstance(sample, list | tuple):
+        return f"a sequence of {len(sample)}"
+    return "a number" if isinstance(sample, int | float | np.number) else type(sample).__name__
+
+
+def _fill(batch: InFlightBatch, out: Any, source: Any) -> Any:
+    def copy_rows(rows: slice) -> None:
+        out[rows] = source[rows]
+
+    if out.nbytes < _WORTH_SPREADING or len(out) != len(batch.indices):
+        out[...] = source
+    else:
+        batch.resolve(batch.spread(copy_rows, lambda _: None))
+    return out
+
+
+@dataclass(frozen=True)
+class SqueezeSamples:
+    """FFCV's `Squeeze`, except that a batch of one keeps its batch axis."""
+
+    axes: tuple[Any, ...]
+
+    def run(self, batch: InFlightBatch, value: Any) -> Any:
+        return self.squeeze(value)
+
+    def squeeze(self, value: Any) -> Any:
+        if self.axes:
+            return value.squeeze(self.axes if len(self.axes) > 1 else self.axes[0])
+        return value.squeeze(tuple(axis for axis in range(1, value.ndim) if value.shape[axis] == 1))
+
+
+class Duplicate:
+    """Gives a branch a batch of its own, as any step may work in place."""
+
+    def run(self, batch: InFlightBatch, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return _fill(batch, batch.resources.buffers.take(value.shape, value.dtype), value)
+        return copy_sample(value)
+
+
+@dataclass(frozen=True)
+class Pick:
+    """Takes one of the results of a task that makes several."""
+
+    number: int
+
+    def run(self, batch: InFlightBatch, values: tuple[Any, ...]) -> Any:
+        return values[self.number]

@@ -1,0 +1,80 @@
+"""Tasks that read all fields but FFCV's images.
+
+Two are checked stand-ins for FFCV's decoders, and give the same values. FFCV's own trust the file's
+metadata, leave stale bytes after short samples, and are compiled anew for every loader.
+"""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.dataset.native import gather_rows
+from ffcv_bridge.dataset.storage import StoredField
+from ffcv_bridge.errors import DataError, describe_exception
+from ffcv_bridge.kernels.vm.jit import call_function
+from ffcv_bridge.runtime.batch import InFlightBatch
+
+
+@dataclass(frozen=True)
+class ReadNumbers:
+    field: StoredField
+    dtype: np.dtype
+
+    def run(self, batch: InFlightBatch) -> np.ndarray:
+        return self.field.metadata[batch.indices].astype(self.dtype)[:, None]
+
+
+@dataclass(frozen=True)
+class ReadArrays:
+    """Copies each sample's bytes to a row of `shape` and `dtype`, with zeros after them."""
+
+    field: StoredField
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def run(self, batch: InFlightBatch) -> Any:
+        assert batch.pages is not None
+        addresses = batch.pages.locate(self.field.extents.pointers[batch.indices])
+        sizes = self.field.extents.sizes[batch.indices]
+        out = batch.resources.buffers.take((len(batch.indices), *self.shape), self.dtype)
+
+        def copy_rows(rows: slice) -> None:
+            table = addresses[rows].ctypes.data, sizes[rows].ctypes.data, len(sizes[rows])
+            call_function(gather_rows, out[rows].ctypes.data, out[0].nbytes, *table)
+
+        return batch.spread(copy_rows, lambda _: out)
+
+
+@dataclass(frozen=True)
+class ReadFiles:
+    """Makes a list of what `parse` makes of each sample's bytes, on all threads."""
+
+    field: StoredField
+    parse: Callable[[bytes], Any]
+
+    def run(self, batch: InFlightBatch) -> Any:
+        assert batch.pages is not None
+        indices, samples = batch.indices, [None] * len(batch.indices)
+        addresses = batch.pages.locate(self.field.extents.pointers[indices]).tolist()
+        sizes = self.field.extents.sizes[indices].tolist()
+        damaged: dict[int, DataError] = {}
+
+        def parse_rows(rows: slice) -> None:
+            for row in range(rows.start, rows.stop):
+                if batch.stopped.done():
+                    return
+                try:
+                    samples[row] = self.parse(ctypes.string_at(addresses[row], sizes[row]))
+                except MemoryError:
+                    raise
+                except Exception as error:
+                    damaged[row] = self.field.refuse(indices[row], describe_exception(error))
+
+        def finish(_: Any) -> list[Any]:
+            batch.damaged.update(damaged)
+            return samples
+
+        return batch.spread(parse_rows, finish)

@@ -1,0 +1,150 @@
+"""Runs any FFCV operation on whole batches, as FFCV would."""
+
+import inspect
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from ffcv.pipeline.allocation_query import AllocationQuery
+from ffcv.pipeline.compiler import Compiler
+from numba.core.errors import NumbaError
+
+from ffcv_bridge.dataset.storage import StoredField
+from ffcv_bridge.errors import TransformError
+from ffcv_bridge.ir.samples import name_dtype
+from ffcv_bridge.ir.spec import SampleSpec
+from ffcv_bridge.locks import make_global_lock
+from ffcv_bridge.runtime.batch import InFlightBatch
+from ffcv_bridge.runtime.tasks.python import blame, describe_batch
+from ffcv_bridge.sampling.keys import derive_step_keys
+
+# One of Numba's threading layers aborts the process when two threads use it at once.
+_parallel_lock = make_global_lock()
+_compiler_lock = make_global_lock()
+
+
+@contextmanager
+def generating_for(threads: int) -> Iterator[None]:
+    """Have operations generate code for `threads` threads.
+
+    `Compiler.set_num_threads` would also change torch's thread count for the whole process.
+    """
+    with _compiler_lock:
+        previous, Compiler.num_threads = Compiler.num_threads, threads
+        try:
+            yield
+        finally:
+            Compiler.num_threads = previous
+
+
+def allocate(batch: InFlightBatch, query: Any) -> Any:
+    """Answer an operation's request for memory, for this batch alone."""
+    if query is None:
+        return None
+    if not isinstance(query, AllocationQuery):
+        return tuple(allocate(batch, each) for each in query)
+    shape = (len(batch.indices), *map(int, query.shape))
+    if isinstance(query.dtype, torch.dtype) and torch.device(query.device or "cpu").type != "cpu":
+        return torch.empty(shape, dtype=query.dtype, device=query.device)
+    return batch.resources.buffers.take(shape, query.dtype)
+
+
+class Code:
+    """A function that an operation generated. If it is compiled, that happens at its first call."""
+
+    def __init__(self, function: Any, compiles: bool, may_give_up: bool, threads: int) -> None:
+        self.with_indices = getattr(function, "with_indices", False)
+        self._plain = self._function = function
+        self._may_give_up = may_give_up
+        self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        if compiles and inspect.isfunction(function):
+            self._function = Compiler.compile(function)
+
+    def __call__(self, key: int, *arguments: Any) -> Any:
+        options = getattr(self._function, "targetoptions", None)
+        if options is None:
+            return self._function(*arguments)
+        is_parallel = bool(options.get("parallel"))
+        try:
+            with _parallel_lock if is_parallel else nullcontext():
+                if is_parallel:
+                    numba.set_num_threads(self._threads)
+                _seed_this_thread(key >> 32)
+                return self._function(*arguments)
+        except NumbaError:
+            if not self._may_give_up:
+                raise
+        self._function = self._plain
+        return self._function(*arguments)
+
+
+def _seed(seed: int) -> None:
+    np.random.seed(seed)
+    random.seed(seed + 1)
+
+
+_seed_this_thread = numba.njit(_seed)  # Each thread has a generator of its own in compiled code.
+
+
+@dataclass(frozen=True)
+class SharedState:
+    """One buffer for each batch, filled once, for all the places where an operation is used."""
+
+    owner: int
+    query: Any
+    fill: Code
+
+
+@dataclass(frozen=True)
+class RunOperation:
+    site: str
+    salt: int
+    code: Code
+    query: Any
+    shared: SharedState | None
+    decodes: StoredField | None = None
+    expected: SampleSpec | None = (
+        None  # What the operation was told to expect, if that was a guess.
+    )
+
+    def run(self, batch: InFlightBatch, value: Any = None) -> Any:
+        if self.expected is not None:
+            self._check(batch, value, self.expected)
+        try:
+            return self.code(
+                self._derive_key(batch, self.salt), *self._list_arguments(batch, value)
+            )
+        except (Exception, SystemExit) as error:
+            raise blame(self.site, error, describe_batch(batch)) from error
+
+    def _list_arguments(self, batch: InFlightBatch, value: Any) -> list[Any]:
+        arguments = [value if self.decodes is None else batch.indices, allocate(batch, self.query)]
+        if self.code.with_indices:
+            arguments.append(batch.indices)
+        if self.decodes is not None and batch.pages is not None:
+            arguments += [self.decodes.metadata, batch.pages.state]
+        if (shared := self.shared) is not None:
+            if shared.owner not in batch.shared_states:
+                state = batch.shared_states[shared.owner] = allocate(batch, shared.query)
+                shared.fill(self._derive_key(batch, self.salt ^ 1), state)
+            arguments.append(batch.shared_states[shared.owner])
+        return arguments
+
+    @staticmethod
+    def _derive_key(batch: InFlightBatch, salt: int) -> int:
+        return int(derive_step_keys(batch.keys[:1], salt)[0])
+
+    def _check(self, batch: InFlightBatch, value: Any, expected: SampleSpec) -> None:
+        """Compiled code does not check bounds, so it must get the size that it made room for."""
+        found = name_dtype(value.dtype), tuple(value.shape[1:])
+        if found != (name_dtype(expected.dtype), expected.shape):
+            raise TransformError(
+                f"{self.site} was set up for {name_dtype(expected.dtype)} of shape "
+                f"{expected.shape}, but {describe_batch(batch)} holds {found[0]} of shape "
+                f"{found[1]}. Add a Resize or a crop to a fixed size before it."
+            )

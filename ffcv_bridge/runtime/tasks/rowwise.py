@@ -1,0 +1,121 @@
+"""Runs those of FFCV's own operations that treat each sample alone, one sample at a time.
+
+That gives each sample a draw of its own key, and the work goes to our threads, not Numba's.
+"""
+
+import copy
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from ffcv import transforms
+from ffcv.pipeline.state import State
+
+from ffcv_bridge.runtime.batch import InFlightBatch, Pending
+from ffcv_bridge.runtime.tasks.operation import allocate, generating_for
+from ffcv_bridge.runtime.tasks.python import blame, describe_batch
+from ffcv_bridge.sampling.keys import derive_step_keys
+
+
+@dataclass(frozen=True)
+class Habits:
+    draws: bool
+    in_place: bool
+    needs_rgb: bool = False  # It would read or write out of bounds on anything but uint8 RGB.
+    needs_colour: bool = False  # The same, on fewer than three channels.
+
+
+ROWWISE = {
+    transforms.Cutout: Habits(draws=True, in_place=True),
+    transforms.NormalizeImage: Habits(draws=False, in_place=False, needs_rgb=True),
+    transforms.Poison: Habits(draws=False, in_place=True),
+    transforms.RandomBrightness: Habits(draws=True, in_place=True),
+    transforms.RandomContrast: Habits(draws=True, in_place=True, needs_colour=True),
+    transforms.RandomHorizontalFlip: Habits(draws=True, in_place=False),
+    transforms.RandomResizedCrop: Habits(draws=True, in_place=False, needs_rgb=True),
+    transforms.RandomSaturation: Habits(draws=True, in_place=True, needs_colour=True),
+    transforms.RandomTranslate: Habits(draws=True, in_place=True),
+    transforms.ReplaceLabel: Habits(draws=False, in_place=True),
+}
+
+
+def freeze(operation: Any) -> Any:
+    """Return a copy with today's settings and no ties to a dataset."""
+    frozen = copy.copy(operation)
+    frozen.field = frozen.metadata = frozen.memory_read = None
+    if isinstance(frozen, transforms.RandomResizedCrop):  # Numba can take tuples but not lists.
+        frozen.scale, frozen.ratio = tuple(frozen.scale), tuple(frozen.ratio)
+    return frozen
+
+
+@lru_cache(maxsize=64)
+def _compile_loop(pickled_operation: bytes) -> Callable[..., None]:
+    """Operations with the same settings share their code, in all loaders."""
+    operation = pickle.loads(pickled_operation)
+    with generating_for(threads=1):
+        function = operation.generate_code()
+    draws, with_indices = ROWWISE[type(operation)].draws, hasattr(function, "with_indices")
+    apply = numba.njit(function, fastmath=True, nogil=True, error_model="numpy")
+
+    def loop(samples: Any, memory: Any, indices: Any, keys: Any) -> None:
+        for i in range(len(samples)):
+            if draws:
+                np.random.seed(keys[i] >> np.uint64(32))
+            if with_indices:
+                apply(samples[i : i + 1], memory[i : i + 1], indices[i : i + 1])
+            else:
+                apply(samples[i : i + 1], memory[i : i + 1])
+
+    return numba.njit(loop, nogil=True)
+
+
+class RunRowwise:
+    def __init__(self, site: str, salt: int, frozen: Any) -> None:
+        self._site, self._salt, self._operation = site, salt, frozen
+        self._habits = ROWWISE[type(frozen)]
+        self._loop = _compile_loop(pickle.dumps(frozen))
+
+    def run(self, batch: InFlightBatch, value: np.ndarray) -> Pending:
+        try:
+            state = State(True, torch.device("cpu"), value.shape[1:], value.dtype)
+            query = declare(self._operation, state)[1]
+        except Exception as error:
+            raise blame(self._site, error, describe_batch(batch)) from error
+        memory = value if query is None else allocate(batch, query)
+        indices, keys = batch.indices.astype(np.int64), derive_step_keys(batch.keys, self._salt)
+
+        def run_rows(rows: slice) -> None:
+            try:
+                self._loop(value[rows], memory[rows], indices[rows], keys[rows])
+            except Exception as error:
+                raise blame(self._site, error, describe_batch(batch)) from error
+
+        return batch.spread(run_rows, lambda _: value if self._habits.in_place else memory)
+
+
+def declare(frozen: Any, state: Any) -> tuple[Any, Any]:
+    """`declare_state_and_memory`, with the check of the input that FFCV leaves out."""
+    habits, channels = ROWWISE[type(frozen)], state.shape[2] if len(state.shape) == 3 else 0
+    if habits.needs_rgb and (state.dtype != np.uint8 or channels != 3):
+        raise TypeError("it takes uint8 RGB images")
+    if habits.needs_colour and channels < 3:
+        raise TypeError("it takes RGB images")
+    if np.size(getattr(frozen, "fill", 0)) not in (1, *state.shape[-1:]):
+        raise TypeError("its fill must have one value for each channel")
+    if isinstance(frozen, transforms.RandomResizedCrop):
+        _check_crop(frozen, *state.shape[:2])
+    return frozen.declare_state_and_memory(state)
+
+
+def _check_crop(crop: Any, height: int, width: int) -> None:
+    """FFCV hands OpenCV an empty crop or result without a check, which aborts the process."""
+    if crop.size < 1:
+        raise ValueError("its size must be at least 1")
+    narrowest, widest = min(crop.ratio), max(crop.ratio)
+    if not (narrowest > 0 and round(width / narrowest) > 0 and round(height * widest) > 0):
+        raise ValueError(f"no crop of {height} x {width} pixels has a ratio within {crop.ratio}")

@@ -1,0 +1,1 @@
+"""Which samples an epoch has, and in what order: shuffling, shards, keys and resuming."""

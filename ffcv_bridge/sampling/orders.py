@@ -1,0 +1,186 @@
+"""The order in which an epoch visits the samples."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from ffcv import traversal_order as stock
+from ffcv.loader.loader import OrderOption
+from ffcv.traversal_order.base import TraversalOrder
+from ffcv.traversal_order.quasi_random import generate_order_inner
+
+from ffcv_bridge.arguments import read_indices
+from ffcv_bridge.dataset.checks import refuse_file
+from ffcv_bridge.dataset.managers import list_samples_by_page
+from ffcv_bridge.hashing import hash_name
+from ffcv_bridge.kernels.vm.jit import compile_dispatcher
+
+_LONGEST_REPLAY = 100  # Epochs.
+_TABLES = ("_last", "_unshuffled", "page_sizes", "page_to_samples_array")
+
+
+class Random(stock.Random):
+    """FFCV's order, which fails for a negative seed."""
+
+    def sample_order(self, epoch: int) -> np.ndarray:
+        seed = self.seed + epoch
+        return np.random.default_rng(seed % 2**64 if seed < 0 else seed).permutation(self.indices)
+
+
+class QuasiRandom(stock.QuasiRandom):
+    """FFCV's order, as a function of seed, epoch and batch size, which resuming needs.
+
+    FFCV shuffles one table over and over, so an epoch's order depends on all before it. We replay
+    those shuffles, and start from the unshuffled table again now and then to keep that short.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        TraversalOrder.__init__(self, loader)  # FFCV's would build a set for each page and sample.
+        if not len(loader.reader.alloc_table):
+            raise ValueError("QUASI_RANDOM needs a dataset that has pages. Use RANDOM.")
+        self.prepare_data_structures()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes tables of its own."""
+        state = vars(self)
+        return {name: state[name] for name in state if name not in _TABLES} | {"_listed": None}
+
+    @property
+    def page_to_samples(self) -> Any:
+        return self.loader.memory_manager.page_to_samples
+
+    def prepare_data_structures(self) -> None:
+        """List the samples of each page. This follows by itself when `indices` is replaced."""
+        reader, indices = self.loader.reader, np.asarray(self.indices)
+        is_wanted = np.zeros(int(reader.num_samples), bool)
+        is_wanted[indices] = True
+        if np.count_nonzero(is_wanted) < len(indices):
+            raise ValueError(
+                "QUASI_RANDOM cannot repeat a sample. Use RANDOM, or distinct indices."
+            )
+        pages = {page: each[is_wanted[each]] for page, each in list_samples_by_page(reader)}
+        self.page_sizes = np.zeros(max(pages) + 1, np.int64)
+        self.page_sizes[list(pages)] = list(map(len, pages.values()))
+        shape = len(self.page_sizes), self.page_sizes.max()
+        self._unshuffled = np.zeros(shape, np.min_scalar_type(len(is_wanted)))
+        for page, samples in pages.items():
+            self._unshuffled[page, : len(samples)] = samples
+            is_wanted[samples] = False
+        if is_wanted.any() or self.page_sizes.sum() != len(indices):
+            raise refuse_file(
+                reader.file_name, "its allocation table does not give each sample a page"
+            )
+        self.page_to_samples_array = self._unshuffled.astype(np.int64)
+        self._listed = self.indices
+        self._last: tuple[Any, int, np.ndarray] | None = None
+
+    def sample_order(self, epoch: int) -> np.ndarray:
+        if self.indices is not self._listed:
+            self.prepare_data_structures()
+        with ThreadPoolExecutor(1) as thread:  # FFCV reseeds Numba's generators of its thread.
+            return thread.submit(self._replay, epoch, self.loader.batch_size).result()
+
+    def _replay(self, epoch: int, batch_size: int) -> np.ndarray:
+        first, settings = epoch - epoch % _LONGEST_REPLAY, (self.seed, batch_size)
+        if self._last is None or self._last[0] != settings or not first <= self._last[1] <= epoch:
+            self.page_to_samples_array[:] = self._unshuffled
+            # FFCV's loader asks for the first order twice.
+            self._last = settings, first - 1, self._shuffle(first, batch_size)
+        for number in range(self._last[1] + 1, epoch + 1):
+            self._last = settings, number, self._shuffle(number, batch_size)
+        return self._last[2]
+
+    def _shuffle(self, epoch: int, batch_size: int) -> np.ndarray:
+        seed = int(self.seed) * 912300 + int(epoch)
+        seed = seed if -(2**63) <= seed < 2**63 else hash_name(seed)  # FFCV's would overflow.
+        order = np.zeros(len(self.indices), np.int64)
+        tables = self.page_to_samples_array, self.page_sizes
+        generate = compile_dispatcher(
+            getattr(generate_order_inner, "py_func", generate_order_inner)
+        )
+        generate(seed % 2**32, *tables, order, 2 * int(batch_size))  # Numba keeps 32 bits.
+        return order
+
+
+class DistributedRandom(TraversalOrder):
+    """The shuffle that FFCV's ranks take their shards from, which is `DistributedSampler`'s."""
+
+    def sample_order(self, epoch: int) -> np.ndarray:
+        generator = torch.Generator().manual_seed((self.seed + epoch) % 2**64)
+        return self.indices[torch.randperm(len(self.indices), generator=generator).numpy()]
+
+
+# Each lists all of its `indices` once, by seed and epoch alone.
+OWN_ORDERS = (stock.Sequential, Random, QuasiRandom, DistributedRandom)
+
+
+class Sampled(TraversalOrder):
+    """What a torch `Sampler` yields, taken as positions in `indices`."""
+
+    def __init__(self, loader: Any, sampler: Any) -> None:
+        if not isinstance(sampler, Iterable) or isinstance(sampler, Iterator):
+            raise ValueError(
+                f"sampler must be iterable again at each epoch, which {sampler!r:.60} is not. "
+                "Pass a torch Sampler, or a list."
+            )
+        super().__init__(loader)
+        self.sampler = sampler
+        self._told: int | None = 0  # The epoch that we gave it, until the user gives it another.
+
+    def note_trainers_epoch(self, epoch: int) -> None:
+        """A trainer has called the sampler's `set_epoch`, which is not the user taking over."""
+        self._told = None if self._told is None else epoch
+
+    def sample_order(self, epoch: int) -> np.ndarray:
+        if self._told is None or getattr(self.sampler, "epoch", self._told) != self._told:
+            self._told = None
+        elif hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+            self._told = epoch
+        pool = "it yields positions in `indices`, which"
+        return self.indices[read_indices(self.sampler, len(self.indices), "The sampler", pool)]
+
+
+class Alone:
+    """The loader as an order sees it. Orders list all samples, and we cut the shards."""
+
+    distributed = False
+
+    def __init__(self, loader: Any = None) -> None:
+        # Weak, so that a dropped loader ends its workers at once.
+        is_weak = loader is None or isinstance(loader, weakref.ProxyTypes)
+        self._loader: Any = loader if is_weak else weakref.proxy(loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Alone, ()  # A copy of the loader binds its order again.
+
+
+def make_order(loader: Any, order: Any, sampler: Any) -> Any:
+    """Return the `TraversalOrder` for the loader's arguments."""
+    if sampler is not None:
+        if order is not OrderOption.SEQUENTIAL:
+            raise ValueError("sampler and order both set the order. Leave one of them out.")
+        return Sampled(Alone(loader), sampler)
+    if isinstance(order, OrderOption):
+        shuffled = DistributedRandom if loader.distributed else Random
+        own = {OrderOption.RANDOM: shuffled, OrderOption.QUASI_RANDOM: QuasiRandom}
+        order = own.get(order, stock.Sequential)
+    if not isinstance(order, type) and hasattr(order, "sample_order"):
+        return order
+    if not (isinstance(order, type) and issubclass(order, TraversalOrder)):
+        raise ValueError(
+            "order must be one of ffcv.loader.OrderOption or a subclass of TraversalOrder, "
+            f"not {order!r}. A torch Sampler goes in sampler=."
+        )
+    return order(Alone(loader))

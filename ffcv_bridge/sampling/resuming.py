@@ -1,0 +1,137 @@
+"""The loader's state: plain data that says where to go on."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.sampling.epoch_sampler import Shards
+
+VERSION = 1
+
+_MISMATCHES = {
+    "dataset": "another dataset",
+    "indices": "other `indices`",
+    "order": "another `order` or `sampler`",
+    "world_size": "another number of processes",
+}
+_PROOF = "consumed", "consumed_on_rank"  # States of the first release lack these.
+
+
+@dataclass
+class Progress:
+    """How far the caller has got in an epoch."""
+
+    epoch: int
+    position: int = 0  # In the epoch's order.
+    is_finished: bool = False
+    shards: Shards | None = None  # The epoch's order, once it has been drawn.
+    loaded_proof: tuple[str, int] | None = None
+
+    @property
+    def proof(self) -> tuple[str, int] | None:
+        """A digest of the samples that were consumed, and the rank that it holds for."""
+        if self.is_finished or not self.position:
+            return None
+        if self.shards is None:
+            return self.loaded_proof
+        return self.shards.digest(self.position), self.shards.sampler_rank
+
+    def check_order(self, shards: Shards) -> None:
+        """Raise ValueError unless what is left of `shards` is the exact rest of the epoch."""
+        length, proof = shards.rows.shape[1], self.proof
+        if proof and proof[1] != shards.sampler_rank:  # Another rank's samples are unknown here.
+            return
+        if self.position > length:
+            cause = f"is at position {self.position:,}, but the epoch has {length:,} samples"
+        elif proof and proof[0] != shards.digest(self.position):
+            cause = (
+                "was saved from another order of the samples, so some would be lost. QUASI_RANDOM "
+                "depends on batch_size, and a sampler on its settings"
+            )
+        else:
+            return
+        raise _refuse(cause, self.epoch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Progress, (self.epoch, self.position, self.is_finished, None, self.proof)
+
+
+@dataclass
+class Cursor:
+    """Where a loader is: in its newest epoch, or at a loaded state that the next will resume."""
+
+    progress: Progress | None = None
+    is_resuming: bool = False
+    was_moved: bool = False  # By `set_epoch`, a loaded state or a trainer.
+    epochs_begun: int = 0
+
+    def move_to(self, epoch: int) -> None:
+        """A loaded state of that epoch still holds."""
+        self.was_moved = True
+        if self._find_loaded(epoch) is None:
+            self.progress, self.is_resuming = None, False
+
+    def load(self, progress: Progress) -> None:
+        self.progress, self.is_resuming, self.was_moved = progress, True, True
+
+    def plan(self, epoch: int, shards: Shards) -> Progress:
+        """Return where `epoch` starts. A loaded state that does not fit is refused, and dropped."""
+        progress = self._find_loaded(epoch) or Progress(epoch)
+        try:
+            progress.check_order(shards)
+        except ValueError:
+            self.progress, self.is_resuming = None, False  # Or `set_epoch` would keep it.
+            raise
+        progress.shards = shards
+        return progress
+
+    def begin(self, progress: Progress) -> None:
+        self.progress, self.is_resuming = progress, False
+        self.epochs_begun += 1
+
+    def _find_loaded(self, epoch: int) -> Progress | None:
+        is_loaded = self.is_resuming and self.progress and self.progress.epoch == epoch
+        return self.progress if is_loaded else None
+
+
+def digest_indices(indices: np.ndarray) -> str:
+    return hashlib.sha256(indices.astype("<i8").data).hexdigest()[:32]
+
+
+def write_state(identity: Mapping[str, Any], seed: int, progress: Progress) -> dict[str, Any]:
+    """`identity` holds what a loader must share with this one to go on where it stopped."""
+    epoch, position = int(progress.epoch), progress.position
+    if progress.is_finished:
+        epoch, position = epoch + 1, 0
+    place = {"seed": int(seed), "epoch": epoch, "position": position}
+    proof = dict(zip(_PROOF, progress.proof or (), strict=False))
+    return {"version": VERSION, **identity, **place, **proof}
+
+
+def read_state(state: Any, identity: Mapping[str, Any]) -> tuple[int, Progress]:
+    """Return the seed and the progress in `state`, or raise ValueError."""
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and version > VERSION:
+        raise ValueError(
+            f"This state has version {version}, and only {VERSION} is known. Upgrade ffcv-bridge."
+        )
+    numbers: list[Any] = (
+        [state.get(name) for name in ("seed", "epoch", "position")] if version else [None]
+    )
+    if not all(isinstance(number, int) for number in numbers) or min(numbers[1:]) < 0:
+        raise ValueError("This is not a loader's state. Pass what Loader.state_dict() returned.")
+    for name, mismatch in _MISMATCHES.items():
+        if state.get(name) != identity[name]:
+            raise _refuse(f"is from a loader with {mismatch}", state["epoch"])
+    proof = (state[_PROOF[0]], state.get(_PROOF[1], 0)) if _PROOF[0] in state else None
+    return state["seed"], Progress(state["epoch"], state["position"], loaded_proof=proof)
+
+
+def _refuse(cause: str, epoch: int) -> ValueError:
+    return ValueError(
+        f"This state {cause}. Make the loader as it was made then, or start that epoch afresh "
+        f"with set_epoch({epoch})."
+    )

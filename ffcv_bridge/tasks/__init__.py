@@ -1,1 +1,0 @@
-"""The units of work that a plan is made of. Each is a `runtime.job.Task`."""

@@ -1,0 +1,29 @@
+"""Nested lists, tuples and dicts, which is what a sample or a batch may be."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `function` to all that is inside nested plain lists, tuples and dicts."""
+    if type(tree) in (list, tuple):
+        return type(tree)(map_leaves(function, branch) for branch in tree)
+    if type(tree) is dict:
+        return {name: map_leaves(function, branch) for name, branch in tree.items()}
+    return function(tree)
+
+
+def list_leaves(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_leaves(leaves.append, tree)
+    return leaves
+
+
+def copy_sample(sample: Any) -> Any:
+    def copy_leaf(leaf: Any) -> Any:
+        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
+
+    return map_leaves(copy_leaf, sample)

@@ -1,0 +1,237 @@
+"""A loader's worker processes."""
+
+import contextlib
+import itertools
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+
+import torch
+
+from ffcv_bridge.calling.calls import Call
+from ffcv_bridge.calling.contents import resizes_arrays, walk
+from ffcv_bridge.errors import TransformError, describe_exception
+from ffcv_bridge.workers.arrays import ArrayStore
+from ffcv_bridge.workers.buffers import SharedBuffers
+from ffcv_bridge.workers.fork_server import ONE_THREAD, ForkServer
+from ffcv_bridge.workers.pickling import (
+    PackedException,
+    Pickled,
+    list_libraries,
+    list_modules,
+    pack,
+    pack_reply,
+)
+from ffcv_bridge.workers.remote import answer, find_obstacle
+from ffcv_bridge.workers.worker import QUERY, Failure, Load, Reply, Request, Surroundings, WorkItem
+
+_GRACE_SECONDS = 1.0
+_tokens = itertools.count()
+
+
+class Unsendable(Exception):
+    """Calls cannot be made in a worker. The message says why."""
+
+
+class WorkerDied(Exception):
+    """The message says how."""
+
+
+@dataclass(frozen=True, eq=False)
+class PickledChain:
+    """A chain of calls, pickled as it was at the start of an epoch."""
+
+    pickled: Pickled
+    surroundings: Surroundings
+    libraries: list[str]
+    token: int = field(default_factory=_tokens.__next__)
+
+
+@dataclass(eq=False)
+class _Worker:
+    process: int
+    connection: Connection
+    fork_server: ForkServer
+    tokens: set[int] = field(default_factory=set)
+
+    def send(self, chain: PickledChain, forget: set[int], item: WorkItem) -> None:
+        load, files = None, {}
+        if chain.token not in self.tokens:
+            regions = chain.pickled.regions
+            files = {file: n for n, file in enumerate(dict.fromkeys(it.file for it in regions))}
+            regions = [region._replace(file=files[region.file]) for region in regions]
+            load = Load(chain.pickled.data, chain.surroundings, regions, len(files))
+        request = Request(chain.token, load, forget, item)
+        self.connection.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+        for file in files:
+            send_handle(self.connection, file.descriptor, self.process)
+
+    def receive(self, chain: PickledChain, stopped: Future[None] | None) -> bytes:
+        """Wait for its reply, and answer its queries meanwhile."""
+        while (message := self._receive_message(stopped)).startswith(QUERY):
+            try:
+                value = pack_reply(answer(pickle.loads(message[1:]), chain.pickled.residents))
+            except Exception as error:
+                value = pack_reply(PackedException(error))
+            self.connection.send_bytes(value)
+        return message
+
+    def _receive_message(self, stopped: Future[None] | None) -> bytes:
+        """It does not wait long for a message that nobody wants, as the worker may be stuck."""
+        is_unwanted = False
+        while not self.connection.poll(_GRACE_SECONDS):
+            if is_unwanted:
+                raise CancelledError
+            is_unwanted = stopped is not None and stopped.done()
+            if self._has_died():  # A process that it started can hold its line open.
+                raise EOFError
+        return self.connection.recv_bytes()
+
+    def _has_died(self) -> bool:
+        try:
+            status = Path(f"/proc/{self.process}/stat").read_text()
+        except OSError:
+            return not self.fork_server.is_alive()
+        return status.rpartition(")")[2].split()[0] == "Z"
+
+
+class Workers:
+    """Up to `count` processes, each started when there is work for it and replaced if it dies."""
+
+    def __init__(self, count: int, buffers: SharedBuffers, arrays: ArrayStore) -> None:
+        self.buffers, self._arrays = buffers, arrays
+        self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
+        for _ in range(count):
+            self._idle.put(None)
+        self._all: list[_Worker] = []
+        self._chains: weakref.WeakValueDictionary[int, PickledChain] = weakref.WeakValueDictionary()
+        self._lock = threading.RLock()
+        self._is_closed = self._has_reported_death = False
+
+    def send(self, calls: Sequence[Call], owner: int) -> PickledChain:
+        """Pickle `calls` and make sure that a worker can load them, or raise `Unsendable`.
+
+        `owner` is the id of the loader that they are for.
+        """
+        self._check_health()
+        contents = list(walk(calls))
+        if obstacle := find_obstacle(contents, owner):
+            raise Unsendable(obstacle)
+        modules, keeps_sizes = list_modules(contents), not resizes_arrays(contents)
+        environment = {name: value for name, value in os.environ.items() if name not in ONE_THREAD}
+        surroundings = Surroundings(
+            sys.path[:], os.getcwd(), environment, torch.get_default_dtype()
+        )
+        # A module's globals may hold what cannot be pickled, and then importing it can still work.
+        for by_value in (modules, set()):
+            try:
+                pickled = pack(calls, by_value, self._arrays, keeps_sizes)
+            except Exception as error:
+                cause = f"it cannot be pickled ({describe_exception(error)})"
+                continue
+            chain = PickledChain(pickled, surroundings, list_libraries(modules))
+            self._chains[chain.token] = chain
+            if (failure := self._try_loading(chain)) is None:
+                return chain
+            cause = f"a worker cannot load it ({describe_exception(failure.error)})"
+        raise Unsendable(cause)
+
+    def apply(
+        self, chain: PickledChain, item: WorkItem, stopped: Future[None] | None = None
+    ) -> Reply:
+        """Have the next free worker do `process_item`. Raises `WorkerDied`."""
+        worker = self._idle.get()
+        try:
+            worker = worker or self._start(chain.libraries)
+            forget = {token for token in worker.tokens if token not in self._chains}
+            worker.send(chain, forget, item)
+            reply = worker.receive(chain, stopped)
+        except BaseException as error:  # Even after Ctrl-C, its answer must never be read.
+            code = self._reap(worker) if worker else None
+            self._idle.put(None)
+            if isinstance(error, EOFError | ConnectionError):
+                self._has_reported_death = True
+                raise WorkerDied(_describe_exit(code)) from None
+            raise
+        try:
+            results, failure = pickle.loads(reply)
+            worker.tokens -= forget
+            if failure is None or failure.position >= 0:
+                worker.tokens.add(chain.token)
+        finally:
+            self._idle.put(worker)
+        return results, failure and Failure(failure.position, failure.error.unpack())
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            workers, self._all = self._all, []
+        for worker in workers:
+            worker.fork_server.release(worker.process)
+        while not self._idle.empty():
+            if idle := self._idle.get():
+                idle.connection.close()
+
+    def _try_loading(self, chain: PickledChain) -> Failure | None:
+        try:
+            return self.apply(chain, WorkItem([], [], [], False))[1]
+        except WorkerDied as error:
+            return Failure(-1, error)
+
+    def _check_health(self) -> None:
+        """Bury the workers that died while idle. One error is enough for a number of deaths."""
+        waiting: list[_Worker | None] = []
+        with contextlib.suppress(queue.Empty):
+            while True:
+                waiting.append(self._idle.get_nowait())
+        # An idle worker says nothing, so there is something to read only if its line has closed.
+        dead = [worker for worker in waiting if worker and worker.connection.poll()]
+        for worker in reversed(waiting):
+            self._idle.put(None if worker in dead else worker)
+        codes = [self._reap(worker) for worker in dead]
+        is_news, self._has_reported_death = not self._has_reported_death, False
+        if codes and is_news:
+            raise TransformError(
+                f"A worker process died {_describe_exit(codes[0])}, between two epochs. "
+                "Iterating again starts a new one."
+            )
+
+    def _start(self, libraries: list[str]) -> _Worker:
+        fork_server = ForkServer.acquire()
+        try:
+            worker = _Worker(*fork_server.fork(libraries, self.buffers.descriptor), fork_server)
+        except BaseException:
+            fork_server.release(None)
+            raise
+        with self._lock:
+            self._all.append(worker)
+            if self._is_closed:
+                self._reap(worker)
+        return worker
+
+    def _reap(self, worker: _Worker) -> int | None:
+        worker.connection.close()
+        with self._lock:
+            if worker not in self._all:
+                return None
+            self._all.remove(worker)
+        return worker.fork_server.release(worker.process)
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "for an unknown reason"
+    if code >= 0:
+        return f"with exit code {code}"
+    hint = ", which often means that memory ran out" if -code == signal.SIGKILL else ""
+    return f"of signal {-code} ({signal.strsignal(-code)}){hint}"

@@ -1,0 +1,171 @@
+"""What a worker process does: load chains of calls, and apply them to samples in shared memory."""
+
+import itertools
+import mmap
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffcv_bridge.calling.calls import CallFailed, Chain
+from ffcv_bridge.errors import explain_os_error
+from ffcv_bridge.trees import copy_sample
+from ffcv_bridge.workers.array_refs import put, take
+from ffcv_bridge.workers.arrays import OpenFile, Region, map_regions
+from ffcv_bridge.workers.pickling import PackedException, pack_reply, unpack
+from ffcv_bridge.workers.remote import Query, Remote
+
+QUERY = b"?"  # Starts a message that is no reply. No pickle starts so.
+_query_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class WorkItem:
+    """Work on some samples. Result i goes to the memory from `edges[i]` on, if it fits there."""
+
+    samples: Any  # A batch or a list, of slots or of the samples themselves.
+    keys: Sequence[Sequence[int] | None]
+    edges: Sequence[int]
+    interleave: bool
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The state of the loader's process that a transform may depend on."""
+
+    path: list[str]
+    folder: str
+    environment: dict[str, str]
+    default_dtype: Any
+
+
+@dataclass(frozen=True)
+class Load:
+    """A pickled chain. The descriptors of its regions' files follow the request."""
+
+    data: bytes
+    surroundings: Surroundings
+    regions: list[Region]
+    file_count: int
+
+
+@dataclass(frozen=True)
+class Request:
+    token: int  # Names the chain.
+    load: Load | None  # The chain, if this worker has not got it yet.
+    forget: set[int]
+    item: WorkItem
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The call at `position` failed on the sample after the last result."""
+
+    position: int
+    error: Any
+
+
+Reply = tuple[list[Any], Failure | None]
+
+
+def process_item(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
+    """Apply `chain` to each sample until one fails. Results are slots in `memory`."""
+    reply = _apply_to_each(chain, item, memory)
+    while any(item.keys) and chain.adopt_new_generators():  # Those draws were not keyed.
+        reply = _apply_to_each(chain, item, memory)
+    return reply
+
+
+def _apply_to_each(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
+    results: list[Any] = []
+    samples, places = take(item.samples, memory), itertools.pairwise(item.edges)
+    for sample, keys, (start, stop) in zip(samples, item.keys, places, strict=True):
+        try:
+            result = chain.apply(copy_sample(sample), keys)  # It may keep what it is given.
+        except CallFailed as failed:
+            return results, Failure(failed.position, failed.__cause__)
+        results.append(put(result, memory, start, stop, item.interleave))
+    return results, None
+
+
+def serve(connection: Connection, descriptor: int) -> None:
+    """Answer requests until the connection closes."""
+    chains: dict[int, Chain] = {}
+    memory = np.empty(0, np.uint8)
+    while True:
+        try:
+            message = connection.recv_bytes()
+        except (EOFError, OSError):
+            return
+        try:
+            request: Request = pickle.loads(message)
+            for token in request.forget:
+                chains.pop(token, None)
+            if request.load is not None:
+                chains[request.token] = _load(request.load, connection)
+            if (size := os.fstat(descriptor).st_size) > len(memory):
+                memory = _map(descriptor, size)
+            chain = chains[request.token]
+            results, failure = process_item(chain, request.item, memory)
+            reply = _pack(results, failure)
+        except BaseException as error:
+            reply = pack_reply(([], Failure(-1, PackedException(error))))
+        sys.stdout.flush()
+        connection.send_bytes(reply)
+
+
+def _pack(results: list[Any], failure: Failure | None) -> bytes:
+    packed = failure and Failure(failure.position, PackedException(failure.error))
+    try:
+        return pack_reply((results, packed))
+    except Exception:
+        for row, result in enumerate(results):
+            try:
+                pack_reply(result)
+            except Exception as error:
+                return _pack(results[:row], Failure(-1, error))
+        raise
+
+
+def _map(descriptor: int, size: int) -> np.ndarray:
+    try:
+        return np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+    except OSError as error:
+        raise explain_os_error(error, "map the batches in a worker") from error
+
+
+def _ask(connection: Connection, query: Query) -> Any:
+    """The main process is waiting for our reply, and answers meanwhile."""
+    with _query_lock:
+        connection.send_bytes(QUERY + pack_reply(query))
+        value = pickle.loads(connection.recv_bytes())
+    if isinstance(value, PackedException):
+        raise value.unpack()
+    return value
+
+
+def _load(load: Load, connection: Connection) -> Chain:
+    try:
+        files = [OpenFile(recv_handle(connection)) for _ in range(load.file_count)]
+    except Exception:  # The rest of them would be taken for the next request.
+        os._exit(1)
+    memories = map_regions([each._replace(file=files[each.file]) for each in load.regions])
+    surroundings = load.surroundings
+    sys.path[:] = surroundings.path
+    os.chdir(surroundings.folder)
+    os.environ.update(surroundings.environment)
+    torch.set_default_dtype(surroundings.default_dtype)
+    chain = Chain(unpack(load.data, memories, partial(Remote, partial(_ask, connection))))
+    torch.set_num_threads(1)
+    if opencv := sys.modules.get("cv2"):
+        opencv.setNumThreads(1)
+    return chain

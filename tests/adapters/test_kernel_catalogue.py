@@ -1,0 +1,111 @@
+"""Every compiled transform beside its library, with loaded dice so that both draw alike."""
+
+import albumentations as A
+import cv2
+import numpy as np
+import pytest
+import torchvision.transforms as T
+from support.catalogue import CATALOGUE, TIES
+from support.parity import PROBER, make_duel, measure
+
+from ffcv_bridge.adapters.base import Declined
+from ffcv_bridge.adapters.registry import ADAPTERS
+from ffcv_bridge.plan.infer.conversions import Context
+from ffcv_bridge.plan.select.parity import check_reading
+
+# Without those that have a colour among their settings, or that need one.
+FOR_GREY = [
+    case
+    for case in CATALOGUE
+    if case.library in ("v1", "v2")
+    and case.form != "float"
+    and ",120," not in case.name
+    and "value=" not in case.name
+    and case.library == ("v1" if case.form == "pil" else "v2")
+]
+
+FOR_MASKS = [
+    case
+    for case in CATALOGUE
+    if (case.library, case.form) in (("v2", "uint8"), ("albumentations", "array"))
+    and case.group.startswith(("Crops", "Resizes", "Rotation", "Erasing"))
+]
+
+
+def for_each(cases):
+    parameters = [pytest.param(case, id=case.name, marks=case.marks) for case in cases]
+    return pytest.mark.parametrize("case", parameters)
+
+
+def is_compiled(case, channels=3, is_mask=False):
+    """Run the parity check. It may decline only the known differences of older releases."""
+    duel = make_duel(case.make(), case.form, channels, is_mask)
+    try:
+        check_reading(Context(PROBER, 1, compile=True), duel.transform, duel.form)
+    except Declined:
+        if case.may_fall_back:
+            return False
+        raise
+    return True
+
+
+def assert_close(case, channels):
+    for differences in measure(case, channels):
+        is_close = differences <= case.levels  # False for NaN.
+        assert np.mean(~is_close) <= case.strays, differences.max()
+
+
+@for_each(CATALOGUE)
+def test_kernels_match_the_library(case):
+    if is_compiled(case):
+        assert_close(case, channels=3)
+
+
+@for_each(FOR_GREY)
+def test_kernels_match_the_library_on_grey_images(case):
+    assert is_compiled(case, channels=1)
+    assert_close(case, channels=1)
+
+
+@for_each(FOR_MASKS)
+def test_kernels_match_the_library_on_masks(case):
+    is_warped_by_opencv = case.library == "albumentations" and case.group.startswith("Rotation")
+    # This setting makes the library blend a mask's values, as it does an image's.
+    levels = int(case.build.keywords.get("area_for_downscale") == "image_mask")
+
+    assert is_compiled(case, channels=1, is_mask=True)
+    for differences in measure(case, channels=1, is_mask=True):
+        assert np.mean(~(differences <= levels)) <= TIES * is_warped_by_opencv
+
+
+def test_enlarging_by_area_takes_opencvs_pixel_where_a_position_is_a_whole_number():
+    row = np.random.default_rng(0).integers(0, 256, (1, 80, 3), np.uint8)
+    duel = make_duel(A.Resize(2, 104, cv2.INTER_AREA), "array")
+    task = duel.build()
+
+    for width in range(2, 80):
+        actual = duel.ask_kernels(PROBER, task, row[:, :width].copy(), 0.5)
+        assert (actual.int() - duel.ask_library(row[:, :width], 0.5)).abs().max() <= 1, width
+
+
+def test_the_catalogue_is_whole():
+    listed = {case.build.func.__name__ for case in CATALOGUE}
+    tables = {  # See test_kernel_pixels.py.
+        *("ConvertImageDtype", "Identity", "MaybePILToTensor", "MaybeToTensor", "NoOp"),
+        *("Normalize", "PILToTensor", "ToDtype", "ToFloat", "ToImage", "ToPILImage"),
+        *("ToPureTensor", "ToTensor", "ToTensorV2"),
+    }
+
+    assert {name for adapter in ADAPTERS for name in adapter.readers} - tables <= listed
+
+
+def test_pillows_hue_is_within_a_level_for_every_colour():
+    colours = np.arange(1 << 24, dtype="<u4").view(np.uint8).reshape(4096, 4096, 4)[:, :, :3].copy()
+    duel = make_duel(T.ColorJitter(hue=0.5), "pil")
+
+    actual = duel.ask_kernels(PROBER, duel.build(), colours, 0.3)
+
+    expected = duel.ask_library(colours, 0.3)
+    is_off = actual != expected
+    assert is_off.sum() < 50
+    assert ((actual[is_off].int() - expected[is_off]).abs() == 1).all()

@@ -1,0 +1,78 @@
+"""Mistakes in a new description or kernel are caught before they can corrupt memory."""
+
+import signal
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from support.loading import start_script
+
+from ffcv_bridge.adapters.base import Declined
+from ffcv_bridge.codegen.flow import _KEEP_SIZE, Lowering
+from ffcv_bridge.codegen.image_state import View
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.kernels.vm import jit
+
+
+def test_more_parameters_than_a_frame_holds_are_declined():
+    perspective = d.Warp(8, 8, (1, 0, 0, 0, 1, 0, 0, 0))
+
+    with pytest.raises(Declined, match=r"10 parameters.*at most 8"):
+        Lowering().lower([perspective], View(3), 0)
+
+
+def test_a_description_whose_size_is_unknown_is_declined():
+    @dataclass(frozen=True)
+    class Tile:
+        pass
+
+    with pytest.raises(Declined, match="what Tile does to the size"):
+        Lowering(effect=lambda *_: []).lower([Tile()], View(3, size=(8, 8)), 0)
+
+
+def test_the_size_after_every_description_is_known():
+    changing = set(typing.get_args(d.Description)) - _KEEP_SIZE
+
+    assert changing == {d.Crop, d.RandomWindow, d.Resize, d.Warp}
+
+
+def test_a_change_in_a_subfolder_renames_the_cached_kernels(tmp_path, monkeypatch):
+    monkeypatch.setattr(jit, "__file__", str(tmp_path / "vm" / "jit.py"))
+    (source := tmp_path / "colour" / "hue.py").parent.mkdir()
+
+    def digest(text):
+        source.write_text(text)
+        return jit._digest_build.__wrapped__()
+
+    assert digest("gain = 1") != digest("gain = 2")
+
+
+OVERRUN = """
+    import sys
+    import numpy as np
+    from support import guard_pages
+    from ffcv_bridge.kernels.vm.frame import FRAME
+    from ffcv_bridge.kernels.vm.intrinsics import pointer
+    from ffcv_bridge.kernels.vm.jit import kernel
+    from ffcv_bridge.kernels.vm.machine import Program
+    from ffcv_bridge.kernels.vm.scratch import STRIPS, reserve
+
+    @kernel(position=int)
+    def write_at(frame, settings):
+        pointer(reserve(frame, STRIPS, 64), np.uint8)[settings.position] = 1
+        return 0
+
+    guard_pages.install()
+    for position in (191, 192):  # A kernel may run two cache lines over.
+        Program([write_at(position=position)]).run(np.zeros(1, FRAME))
+        print(position, flush=True)
+"""
+
+
+def test_guard_pages_stop_a_kernel_at_the_first_byte_too_many(tmp_path):
+    script = start_script(tmp_path, OVERRUN, PYTHONPATH=str(Path(__file__).parents[1]))
+
+    output, errors = script.communicate(timeout=200)
+
+    assert (output, script.returncode) == ("191\n", -signal.SIGSEGV), errors

@@ -1,0 +1,174 @@
+"""Whole programs, each in a process of its own."""
+
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from support.loading import finish_script, start_script
+
+import ffcv_bridge
+
+ENDLESS = """
+    import signal, sys, time
+    from ffcv_bridge import Loader
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
+
+    def slow(image):
+        time.sleep(600 * ("fb-stuck" in __import__("os").listdir()))
+        return image
+
+    loader = Loader(sys.argv[1], 4, 2, pipelines={"image": [slow]})
+    list(loader)
+    batches = iter(loader)
+    next(batches)
+    open("fb-stuck", "w")
+    print("ready", flush=True)
+    list(batches)
+"""
+
+
+def wait_until_gone(processes):
+    def is_alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 20
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return [process for process in processes if is_alive(process)]
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_an_interrupted_program(data, tmp_path, how):
+    shared_memory = set(os.listdir("/dev/shm"))
+    script = start_script(tmp_path, ENDLESS, data.small.path)
+    try:
+        assert script.stdout.readline() == "ready\n", script.stderr.read()
+        family = psutil.Process(script.pid).children(recursive=True)
+
+        os.killpg(script.pid, how)
+        _, errors = script.communicate(timeout=30)
+    finally:
+        script.kill()
+
+    assert len(family) > 1
+    assert wait_until_gone(family) == []
+    assert script.returncode == -how
+    assert errors.count("Traceback") == (how == signal.SIGINT)
+    assert set(os.listdir("/dev/shm")) <= shared_memory
+
+
+UNGUARDED = """
+    import hashlib, os, random, sys
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[2])])
+    import torch
+    torch.set_num_threads(3)
+    from ffcv_bridge import Loader
+    import albumentations as A, numpy as np, torchvision.transforms as T
+    from ffcv.transforms import Cutout
+
+    print("started")
+
+    class Turn:
+        def __call__(self, image):
+            return image.rotate(random.uniform(0, LIMIT))
+
+    LIMIT = 40
+    steps = [T.RandomResizedCrop(16), Turn(), lambda it: it, A.GaussNoise(), Cutout(3)]
+    loader = Loader(sys.argv[1], int(sys.argv[2]) * 10, seed=4, pipelines={"image": steps})
+    assert not any("main process" in (step.reason or "") for step in loader.explain().steps)
+    assert loader.num_workers == len(os.sched_getaffinity(0))
+    print(hashlib.sha256(np.concatenate([images for images, _ in loader])).hexdigest())
+    assert torch.get_num_threads() == 3
+    unfinished = iter(loader)
+"""
+
+
+def test_a_script_without_a_main_guard_gives_the_same_bytes_on_any_cores(data, tmp_path):
+    scripts = [
+        start_script(tmp_path, UNGUARDED, data.small.path, cores, PYTHONHASHSEED=str(cores))
+        for cores in (1, 2)
+    ]
+
+    one, two = map(finish_script, scripts)
+
+    assert one == two
+    assert one.count("started") == 1
+
+
+def test_importing_the_package_imports_nothing_heavy(tmp_path):
+    source = """
+        import sys, ffcv_bridge, ffcv_bridge.cli
+        assert not {"torch", "numba", "ffcv"} & set(sys.modules)
+        import ffcv_bridge.workers.fork_server
+        print(sorted({"numba", "ffcv", "torchvision", "albumentations", "timm"} & set(sys.modules)))
+    """
+
+    assert finish_script(start_script(tmp_path, source)) == "[]\n"
+
+
+KERNEL = """
+    import numpy as np
+    from ffcv_bridge.kernels.geometry import crops
+    from ffcv_bridge.kernels.vm import jit
+    from ffcv_bridge.kernels.vm.frame import FRAME
+    from ffcv_bridge.kernels.vm.machine import Program
+
+    made, make = [], jit.compile_function
+    jit.compile_function = lambda *arguments: made.append(make(*arguments)) or made[-1]
+    frames = np.zeros(1, FRAME)
+    frames["values"] = 7
+    Program([crops.scale()]).run(frames)
+    print(frames["x"]["size"][0], made[0].cache_hits)
+"""
+
+
+@pytest.fixture
+def install(tmp_path):
+    """A copy of the package with no cache, which scripts in `tmp_path` import."""
+    source, copy = Path(ffcv_bridge.__file__).parent, tmp_path / "ffcv_bridge"
+    shutil.copytree(source, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    return copy
+
+
+def test_kernels_are_cached_even_by_several_processes_at_once(install):
+    def start():
+        return start_script(install.parent, KERNEL, NUMBA_CACHE_DIR="")
+
+    assert [output.split()[0] for output in map(finish_script, [start() for _ in range(3)])] == [
+        "7"
+    ] * 3
+    assert finish_script(start()) == "7 1\n"
+
+    for entry in install.glob("kernels/**/__pycache__/*.nbc"):
+        entry.write_bytes(entry.read_bytes()[:100])
+    assert finish_script(start()) == "7 0\n"
+
+    for suffix in ("nbc", "nbi"):  # These still have their length, and the code still unpickles.
+        for entry in install.glob(f"kernels/**/__pycache__/*.{suffix}"):
+            content = bytearray(entry.read_bytes())
+            content[100:612] = bytes(len(content[100:612]))
+            entry.write_bytes(content)
+        assert finish_script(start()) == "7 0\n"
+    assert finish_script(start()) == "7 1\n"
+
+    helper = install / "kernels" / "view.py"
+    helper.write_text(helper.read_text().replace("axis.stop = scaled", "axis.stop = scaled + 1"))
+    assert finish_script(start()) == "8 0\n"
+
+
+@pytest.mark.parametrize(("home", "second_run"), [("home", "7 1\n"), ("train.py", "7 0\n")])
+def test_a_read_only_install_works(install, home, second_run):
+    (install / "kernels" / "__pycache__").touch()  # Stops root too, unlike permissions.
+    environment = {"XDG_CACHE_HOME": str(install.parent / home), "NUMBA_CACHE_DIR": ""}
+
+    runs = [finish_script(start_script(install.parent, KERNEL, **environment)) for _ in range(2)]
+
+    assert runs == ["7 0\n", second_run]

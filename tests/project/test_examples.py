@@ -1,0 +1,47 @@
+"""The examples run, and their models learn."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.loading import run_on_two_ranks
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+ON_TWO_RANKS = ["many_processes.py", "with_accelerate.py", "with_lightning.py"]
+ALONE = sorted(
+    {path.name for path in EXAMPLES.glob("*.py")} - {"toy.py", "mixed_pipeline.py", *ON_TWO_RANKS}
+)
+
+
+def run(name, folder):
+    command = sys.executable, EXAMPLES / name
+    return subprocess.check_output(command, cwd=folder, text=True, timeout=220)
+
+
+def assert_learns(output, ranks):
+    """There are 512 samples and 32 to a step, so 16 batches mean that they were sharded once."""
+    reports = sorted(re.findall(r"epoch (\d): (\d+) batches, loss ([\d.]+)", output))
+    assert [each[:2] for each in reports] == [(n, "16") for n in "012" for _ in range(ranks)]
+    assert float(reports[-1][2]) < 0.97 * float(reports[0][2])
+
+
+@pytest.mark.parametrize("name", ALONE)
+def test_an_example_learns(toy, name, monkeypatch, capsys):
+    monkeypatch.chdir(toy)
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")["loader"].close()
+
+    assert_learns(capsys.readouterr().out, ranks=1)
+
+
+@pytest.mark.parametrize("name", ON_TWO_RANKS)
+def test_an_example_learns_on_two_ranks(toy, name):
+    assert_learns(run_on_two_ranks(EXAMPLES / name, folder=toy), ranks=2)
+
+
+def test_the_mixed_pipeline_runs(tmp_path):
+    assert run("mixed_pipeline.py", tmp_path).count("(16, 3, 128, 128) torch.float32") == 3
