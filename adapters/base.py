@@ -4,31 +4,17 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 
-from ffcv_bridge.ir.descriptions import Choice, Reading
+from ffcv_bridge.ir.descriptions import Choice, Declined, Reading
 from ffcv_bridge.ir.roles import EVERYTHING, Role, Targets
 from ffcv_bridge.ir.samples import Kind
+from ffcv_bridge.ir.spec import InputSpec
 
 # What our use of a library's internals raises in a release where they have changed.
 UNEXPECTED_RELEASE = (AttributeError, LookupError, TypeError, ValueError)
-
-
-class Declined(Exception):
-    """A transform cannot be compiled. The message says why, and `explain()` shows it."""
-
-
-@dataclass(frozen=True)
-class InputSpec:
-    """What a transform is handed, as far as that changes what it does."""
-
-    kind: Kind
-    is_float: bool
-    tensor_class: type[torch.Tensor] = torch.Tensor
-    is_mask: bool = False
 
 
 Reader = Callable[[Any, InputSpec], Reading]
@@ -92,11 +78,8 @@ class Adapter:
         """The draw among its members, if calling those that it draws is all that it does."""
         return None
 
-    def load_dice(self, transform: Any, quantile: float) -> None:
-        """Make the generators that an isolated transform holds give that quantile."""
-
-    def prepare_copy(self, transform: Any) -> None:
-        """Set up our own copy of a transform that `stores_parameters`."""
+    def set_generators(self, transform: Any, python: Any, numpy: Any) -> None:
+        """Replace the random generators that the library keeps on our copy of a transform."""
 
     def draws_from_torch_alone(self, transform: Any) -> bool:
         """If so, the other generators are not seeded for it, which shows on small images."""

@@ -3,7 +3,8 @@
 import numbers
 from typing import Any
 
-from ffcv_bridge.adapters.base import Declined, InputSpec
+from ffcv_bridge.ir.descriptions import Declined
+from ffcv_bridge.ir.spec import InputSpec
 
 _LARGEST = 1 << 16
 

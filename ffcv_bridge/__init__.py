@@ -7,6 +7,7 @@ from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import DataError, PipelineError, TransformError
 from ffcv_bridge.installation import find_remedy
 from ffcv_bridge.joint import Joint
+from ffcv_bridge.registration import register
 from ffcv_bridge.views import Views
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ __all__ = [
     "PipelineError",
     "TransformError",
     "Views",
+    "register",
     "wrap",
     "write",
 ]

@@ -22,14 +22,14 @@ from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.errors import DataError, PipelineError
 from ffcv_bridge.iteration import LoaderIterator, TrainerHook
 from ffcv_bridge.joint import Member
-from ffcv_bridge.plan.explain import Plan
-from ffcv_bridge.plan.infer.conversions import Context
-from ffcv_bridge.plan.parse.pipelines import read
+from ffcv_bridge.plan.context import Context
+from ffcv_bridge.plan.explain import Plan, explain
+from ffcv_bridge.plan.parse.pipelines import parse
 from ffcv_bridge.plan.parse.specs import list_specs
-from ffcv_bridge.plan.passes import list_fields, make_context, make_schedule
-from ffcv_bridge.plan.synchronize import Schedule
+from ffcv_bridge.plan.passes import make_context, make_plan, make_schedule
 from ffcv_bridge.runtime.epoch import Epoch
 from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.runtime.schedule import Schedule
 from ffcv_bridge.runtime.substitutes import Substitutes
 from ffcv_bridge.sampling.epoch_sampler import EpochSampler, read_sampler_seed
 from ffcv_bridge.sampling.orders import OWN_ORDERS, Alone, make_order
@@ -325,13 +325,14 @@ class Loader(ffcv.Loader):
         assert self._context is not None
         if recompile:
             self._context.code.clear()
-        self.code, self.graph = make_schedule(self.pipeline_specs, self._context, self._resources)
+        graph = make_plan(self.pipeline_specs, self._context)
+        self.code, self.graph = make_schedule(graph), explain(graph)
         return self.code, self.graph
 
     def _choose_probes(self, resources: Resources) -> None:
         skips = self._arguments["on_error"] == "skip"
         if not skips:  # Better now than hours into the epoch.
-            for field in list_fields(read(self.pipeline_specs, self._storage.fields)):
+            for field in parse(self.pipeline_specs, self._storage.fields).fields:
                 for _, error in field.find_damage(self.indices):
                     raise error
         candidates = self.indices if len(self.indices) else np.arange(self.reader.num_samples)

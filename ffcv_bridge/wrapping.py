@@ -1,11 +1,12 @@
 """`wrap`: makes an FFCV operation of any transform."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from ffcv.pipeline import PipelineSpec
 from ffcv.pipeline.allocation_query import AllocationQuery
 from ffcv.pipeline.compiler import Compiler
 from ffcv.pipeline.operation import Operation
@@ -17,16 +18,15 @@ from ffcv_bridge.cores import count_cores
 from ffcv_bridge.errors import PipelineError, TransformError
 from ffcv_bridge.ir.samples import KINDS, Kind, guess_layout, name_dtype, to_torch_dtype
 from ffcv_bridge.ir.spec import OutputFormat, SampleSpec
-from ffcv_bridge.plan.entries import End, Entry, Marked, Options
-from ffcv_bridge.plan.graph import Step
-from ffcv_bridge.plan.infer.conversions import Context, Draft
-from ffcv_bridge.plan.infer.traversal import infer
-from ffcv_bridge.plan.parse.pipelines import expand
+from ffcv_bridge.plan.context import Context
+from ffcv_bridge.plan.entries import Options, WrappedTransform
 from ffcv_bridge.plan.parse.specs import check_step
+from ffcv_bridge.plan.passes import make_plan, make_schedule
 from ffcv_bridge.plan.probing import SAMPLES, Prober
-from ffcv_bridge.plan.units import Lowered, lower
 from ffcv_bridge.runtime.batch import InFlightBatch
+from ffcv_bridge.runtime.interpreter import Interpreter
 from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.runtime.tasks.arrange import TakeInput
 
 
 def wrap(
@@ -78,23 +78,14 @@ def wrap(
     )
 
 
-@dataclass(frozen=True)
-class _Routine:
-    """The plan for one form of input."""
-
-    lowered: Lowered
-    result: SampleSpec
-
-
-class Wrapped(Marked):
+class Wrapped(WrappedTransform):
     """Our `Loader` reads `transform` and `options`. The methods are for the stock loader."""
 
     def __init__(self, transform: Any, options: Options) -> None:
         super().__init__()
         self.transform, self.options = transform, options
-        self._routines: dict[Any, _Routine] = {}
+        self._interpreters: dict[Any, Interpreter] = {}
         self._context: Context | None = None
-        self._resources: Resources | None = None
 
     def __repr__(self) -> str:
         return f"wrap({self.transform!r})"
@@ -108,7 +99,7 @@ class Wrapped(Marked):
 
     def declare_state_and_memory(self, previous_state: Any) -> tuple[Any, Any]:
         """FFCV calls this at each epoch, so that is when the transform is read again."""
-        result = self._plan(previous_state).result
+        result = self._plan(previous_state).schedule.outputs[0].spec
         if result.kind is None:
             return replace(previous_state, jit_mode=False), None
         state = State(False, result.device, result.shape, result.dtype)
@@ -118,36 +109,31 @@ class Wrapped(Marked):
         def apply_wrapped(batch: Any, destination: Any) -> Any:
             device = batch.device if isinstance(batch, torch.Tensor) else torch.device("cpu")
             state = State(False, device, batch.shape[1:], batch.dtype)
-            routine = self._routines.get(_summarise(state)) or self._plan(state)
-            return self._store(self._run(routine.lowered, batch), destination, routine.result)
+            interpreter = self._interpreters.get(_summarise(state)) or self._plan(state)
+            declared = interpreter.schedule.outputs[0].spec
+            return self._store(self._run(interpreter, batch), destination, declared)
 
         return apply_wrapped
 
-    def _plan(self, state: Any) -> _Routine:
-        if self._resources is None or self._context is None:
-            self._resources = Resources(min(Compiler.num_threads, count_cores()), 0)
-            self._context = Context(Prober(self._resources, SAMPLES), 1, compile=True)
-        spec = _read_state(state)
-        root = Entry("wrap()", 0, None, None, None)
-        given = Step(root, None, None, spec, lambda: _make_noise(spec))  # type: ignore[arg-type]
-        entries: list[Entry] = []
-        if not isinstance(expand(self, root.field, End(root), entries), End):
-            raise PipelineError("Views needs ffcv_bridge.Loader. Use it instead of ffcv.Loader.")
-        draft = Draft(self._context)
-        with self._resources.planning():
-            outputs = infer(draft, entries, entries[-1:], given)
-            lowered = lower(draft.steps, outputs, self._context, self._resources)
-        routine = _Routine(lowered, outputs[0].spec)
-        self._routines[_summarise(state)] = routine
-        return routine
+    def _plan(self, state: Any) -> Interpreter:
+        if self._context is None:
+            resources = Resources(min(Compiler.num_threads, count_cores()), 0)
+            self._context = Context(Prober(resources, SAMPLES), compile=True)
+        pipeline = PipelineSpec("wrap()", TakeInput(_read_state(state)), [self])
+        graph = make_plan({"wrap()": pipeline}, self._context)
+        if isinstance(graph.outputs[0], tuple):
+            raise PipelineError(
+                "Views needs ffcv_bridge.Loader.", remedy="Use it instead of ffcv.Loader."
+            )
+        interpreter = self._interpreters[_summarise(state)] = Interpreter(make_schedule(graph))
+        return interpreter
 
-    def _run(self, lowered: Lowered, batch: Any) -> Any:
-        assert self._resources is not None
-        keys = torch.randint(1 << 62, (len(batch),)).numpy().view(np.uint64)
-        job, values = InFlightBatch(np.arange(len(batch)), keys, self._resources), {-1: batch}
-        for unit in lowered.units:
-            values[unit.writes] = job.resolve(unit.task.run(job, *map(values.get, unit.reads)))
-        return values[lowered.outputs[0]]
+    def _run(self, interpreter: Interpreter, value: Any) -> Any:
+        assert self._context is not None
+        keys = torch.randint(1 << 62, (len(value),)).numpy().view(np.uint64)
+        batch = InFlightBatch(np.arange(len(value)), keys, self._context.resources)
+        batch.values[TakeInput] = value
+        return interpreter.run(batch)[0]
 
     def _store(self, result: Any, destination: Any, declared: SampleSpec) -> Any:
         if destination is None:
@@ -180,12 +166,3 @@ def _read_state(state: Any) -> SampleSpec:
     output = replace(output, is_guessed=len(shape) != 3 or 3 not in (shape[0], shape[2]))
     dtype = to_torch_dtype(state.dtype) if is_tensor else np.dtype(state.dtype)
     return SampleSpec(kind, layout, shape, dtype, output, device, is_batch=True)
-
-
-def _make_noise(spec: SampleSpec) -> Any:
-    """The stock loader offers no data before it starts, so trials run on this."""
-    noise = np.random.default_rng(0).random((SAMPLES, *spec.shape))
-    noise *= 256 if spec.is_uint8_image else 1
-    if spec.kind == "tensor":
-        return torch.from_numpy(noise).to(spec.device, spec.dtype)
-    return noise.astype(spec.dtype)

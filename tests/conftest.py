@@ -38,7 +38,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _fork_server(data):
-    """Keeps the nursery alive between tests, which saves importing torch for each."""
+    """Keeps the fork server alive between tests, which saves importing torch for each."""
     fork_server = ForkServer.acquire()
     yield
     fork_server.release(None)

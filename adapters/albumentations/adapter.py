@@ -1,8 +1,6 @@
 """Recognises, calls and seeds albumentations' transforms, and takes its compositions apart."""
 
-import contextlib
 import functools
-import random
 import sys
 from collections.abc import Sequence, Set
 from typing import Any
@@ -10,19 +8,12 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.adapters.albumentations import geometry, targets, values
-from ffcv_bridge.adapters.base import (
-    UNEXPECTED_RELEASE,
-    Adapter,
-    Declined,
-    InputSpec,
-    copy_with,
-    name_exact_class,
-)
+from ffcv_bridge.adapters.base import Adapter, copy_with, name_exact_class
 from ffcv_bridge.adapters.settings import read_integer, read_number, read_numbers
-from ffcv_bridge.calling.fixed_quantile import FixedQuantileGenerator, FixedQuantileRandom
-from ffcv_bridge.ir.descriptions import Choice, Reading
+from ffcv_bridge.ir.descriptions import Choice, Declined, Reading
 from ffcv_bridge.ir.roles import EVERYTHING, IMAGE, PIXELS, Role, Targets
 from ffcv_bridge.ir.samples import Kind
+from ffcv_bridge.ir.spec import InputSpec
 
 # Each is applied with a probability of `p`, unless a composition forces it.
 _COMPOSITIONS = ("Compose", "Sequential", "OneOf")
@@ -119,13 +110,8 @@ class AlbumentationsAdapter(Adapter):
             raise Declined("albumentations is compiled for uint8; put it before Normalize")
         return reading
 
-    def load_dice(self, transform: Any, quantile: float) -> None:
-        transform.set_random_state(FixedQuantileGenerator(quantile), FixedQuantileRandom(quantile))
-
-    def prepare_copy(self, transform: Any) -> None:
-        # One pair of generators for all members is quicker to seed than a pair for each.
-        with contextlib.suppress(*UNEXPECTED_RELEASE):
-            transform.set_random_state(np.random.default_rng(), random.Random())
+    def set_generators(self, transform: Any, python: Any, numpy: Any) -> None:
+        transform.set_random_state(numpy, python)
 
     def call(self, transform: Any, sample: Any) -> Any:
         return transform(image=sample)["image"]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.base import InputSpec, Reader
+from ffcv_bridge.adapters.base import Reader
 from ffcv_bridge.adapters.settings import (
     decline,
     read_fill,
@@ -16,6 +16,7 @@ from ffcv_bridge.adapters.settings import (
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir import expressions as e
 from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression, Value
+from ffcv_bridge.ir.spec import InputSpec
 
 _NEAREST, _LINEAR, _CUBIC, AREA = range(4)
 _RESAMPLINGS = {

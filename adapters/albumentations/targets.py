@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.adapters.albumentations.geometry import AREA
-from ffcv_bridge.adapters.base import Declined, copy_with
+from ffcv_bridge.adapters.base import copy_with
+from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.ir.roles import Role, Targets
 from ffcv_bridge.ir.samples import name_dtype, to_tensor
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.base import InputSpec, Reader
+from ffcv_bridge.adapters.base import Reader
 from ffcv_bridge.adapters.settings import (
     decline,
     read_fill,
@@ -14,6 +14,7 @@ from ffcv_bridge.adapters.settings import (
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir import expressions as e
 from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression
+from ffcv_bridge.ir.spec import InputSpec
 
 
 def _draw(transform: Any, name: str) -> Expression:
@@ -80,7 +81,7 @@ def _read_coarse_dropout(transform: Any, given: InputSpec) -> d.Reading:
     box = shapes.place_anywhere(draw_side(heights, HEIGHT), draw_side(widths, WIDTH))
     count = e.integer(*read_integers("num_holes_range", transform.num_holes_range, (2,), least=0))
     if transform.fill in ("random", "random_uniform") and not given.is_float:
-        return (d.Paint(box, "levels", transform.fill == "random", count),)
+        return (d.Paint(box, "uint8", transform.fill == "random", count),)
     return (d.Paint(box, read_fill(transform.fill, given), count=count),)
 
 

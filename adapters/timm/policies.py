@@ -6,14 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.base import Declined, InputSpec
 from ffcv_bridge.adapters.settings import decline, read_fill, read_number
 from ffcv_bridge.adapters.timm.transforms import for_each_interpolation
 from ffcv_bridge.adapters.torchvision.settings import read_interpolation
 from ffcv_bridge.adapters.torchvision.values import adjust
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir import expressions as e
+from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression
+from ffcv_bridge.ir.spec import InputSpec
 
 MODULE = "timm.data.auto_augment"
 

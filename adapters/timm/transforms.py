@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.base import InputSpec, Reader
+from ffcv_bridge.adapters.base import Reader
 from ffcv_bridge.adapters.settings import (
     decline,
     read_integer,
@@ -19,6 +19,7 @@ from ffcv_bridge.adapters.torchvision.settings import read_border
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir import expressions as e
 from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression, Value
+from ffcv_bridge.ir.spec import InputSpec
 
 _MOST_BOXES = 16
 

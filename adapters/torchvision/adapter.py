@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from ffcv_bridge.adapters.base import Adapter, Declined, InputSpec, name_exact_class
+from ffcv_bridge.adapters.base import Adapter, name_exact_class
 from ffcv_bridge.adapters.settings import read_number, read_numbers
 from ffcv_bridge.adapters.torchvision import geometry, policies, targets, values
 from ffcv_bridge.adapters.torchvision.settings import V1, V2, is_v2
-from ffcv_bridge.ir.descriptions import Choice, Reading
+from ffcv_bridge.ir.descriptions import Choice, Declined, Reading
 from ffcv_bridge.ir.roles import EVERYTHING, Role, Targets
 from ffcv_bridge.ir.samples import Kind
+from ffcv_bridge.ir.spec import InputSpec
 
 # On other kinds these raise only for some draws, or do nothing.
 _KINDS: dict[str, tuple[Kind, ...]] = {

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.base import Declined, InputSpec, Reader
+from ffcv_bridge.adapters.base import Reader
 from ffcv_bridge.adapters.settings import (
     decline,
     read_integer,
@@ -27,7 +27,9 @@ from ffcv_bridge.adapters.torchvision.settings import (
 )
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir import expressions as e
+from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression, Value
+from ffcv_bridge.ir.spec import InputSpec
 
 
 def resize(

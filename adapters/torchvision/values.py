@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.base import Declined, InputSpec, Reader
+from ffcv_bridge.adapters.base import Reader
 from ffcv_bridge.adapters.settings import (
     decline,
     read_fill,
@@ -20,7 +20,9 @@ from ffcv_bridge.adapters.torchvision.geometry import read_ratio
 from ffcv_bridge.adapters.torchvision.settings import find_arithmetic, is_v2
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir import expressions as e
+from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.ir.expressions import Value
+from ffcv_bridge.ir.spec import InputSpec
 
 
 def adjust(quality: Any, amount: Value, arithmetic: d.Arithmetic) -> d.Description:
@@ -93,14 +95,15 @@ def _read_normalize(transform: Any, given: InputSpec) -> d.Reading:
         if depth > 1:
             raise Declined("its mean or std is not one number for each channel")
         statistics.append(tuple(torch.as_tensor(statistic).float().reshape(-1).tolist()))
-    return (d.LookUpTable(*statistics),)
+    return (d.LookUpTable(mean=statistics[0], deviation=statistics[1]),)
 
 
 def _read_conversion(transform: Any, given: InputSpec) -> d.Reading:
     if getattr(transform, "mode", None) is not None:
         raise decline("mode", transform.mode)
     is_idle = given.kind == "tensor" and given.is_float and type(transform).__name__ != "ToPILImage"
-    is_idle = is_idle and getattr(transform, "dtype", torch.float32) == torch.float32
+    dtype = getattr(torch, given.dtype, None)
+    is_idle = is_idle and getattr(transform, "dtype", dtype) == dtype
     return (d.UNCHANGED if is_idle else d.LookUpTable(),)
 
 

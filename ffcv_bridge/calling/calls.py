@@ -1,7 +1,9 @@
 """Calls foreign transforms on samples. This code runs in the loader's process and in workers."""
 
+import contextlib
 import copy
-from collections.abc import Sequence
+import random
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.calling.contents import LARGE_BYTES, has_type, is_resident, walk
 from ffcv_bridge.calling.conversion import Conversion
@@ -50,9 +53,17 @@ def isolate(transform: Any) -> Any:
     """Return an equal transform that can be called and seeded without changing this one."""
     adapter = find_adapter(transform)
     if adapter.stores_parameters:
-        kept = {id(each): each for each in walk(transform) if _is_never_copied(each)}
-        adapter.prepare_copy(transform := copy.deepcopy(transform, kept))
+        transform = copy_transform(transform)
+        # One pair of generators for all children is quicker to seed than a pair for each.
+        with contextlib.suppress(*UNEXPECTED_RELEASE):
+            adapter.set_generators(transform, random.Random(), np.random.default_rng())
     return transform
+
+
+def copy_transform(transform: Any, substitutes: Mapping[int, Any] | None = None) -> Any:
+    """Return a deep copy, with the objects whose ids are in `substitutes` replaced."""
+    kept = {id(each): each for each in walk(transform) if _is_never_copied(each)}
+    return copy.deepcopy(transform, {**kept, **(substitutes or {})})
 
 
 def _is_never_copied(value: Any) -> bool:

@@ -1,70 +1,145 @@
-"""Reads a transform, and all that is inside it, into descriptions."""
+"""Describes a transform, and all that is inside it, for a given input."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE, Declined, InputSpec, name_transform
+import torch
+
+from ffcv_bridge.adapters.base import name_transform
+from ffcv_bridge.adapters.compositions import find_choice, list_children
 from ffcv_bridge.adapters.registry import find_adapter
-from ffcv_bridge.ir.descriptions import Choice, LookUpTable, Reading
-from ffcv_bridge.ir.roles import Role
+from ffcv_bridge.calling.calls import isolate
+from ffcv_bridge.calling.conversion import Conversion
+from ffcv_bridge.calling.joint import OnMask
+from ffcv_bridge.errors import PipelineError, describe_exception
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir.samples import NATURAL_LAYOUT, find_kind, to_hwc_tensor
+from ffcv_bridge.ir.spec import InputSpec, OutputFormat, SampleSpec
+from ffcv_bridge.registration import EQUIVALENTS
 
 
-def read_transform(transform: Any, given: InputSpec) -> Reading:
-    """Say exactly what `transform` does to such an image, or raise `Declined`."""
+@dataclass(frozen=True)
+class Described:
+    """A transform with its reading. The parity check goes through the tree of `children`."""
+
+    transform: Any
+    given: InputSpec
+    reading: d.Reading
+    result: InputSpec
+    children: tuple["Described", ...] = ()  # Of a composition; or a registered class's equivalent.
+
+    @property
+    def is_registered(self) -> bool:
+        return type(self.transform) in EQUIVALENTS
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a library transform that draws nothing, and maps each value on its own."""
+        return d.is_table(self.reading) and not self.children
+
+    def walk(self) -> Iterator["Described"]:
+        """Yield each descendant before its parent, and this one last."""
+        for child in self.children:
+            yield from child.walk()
+        yield self
+
+
+def is_simple(transform: Any) -> bool:
+    """Whether describing it takes no more than reading its settings."""
+    return type(transform) not in EQUIVALENTS and not list_children(transform)
+
+
+def describe(transform: Any, given: InputSpec, expanded: tuple[type, ...] = ()) -> Described:
+    """Say exactly what `transform` does to such an image, or raise `Declined`.
+
+    `expanded` lists the registered classes whose equivalents contain this transform.
+    """
+    if type(transform) in EQUIVALENTS:
+        return _describe_registered(transform, given, expanded)
     adapter = find_adapter(transform)
-    if (members := adapter.split(transform)) is not None:
-        return _read_members(transform, members, given)
+    if (children := adapter.split(transform)) is not None:
+        return _describe_sequence(transform, children, given, expanded)
     if (choice := find_choice(transform)) is not None:
-        options = tuple(_read_members(transform, option, given) for option in choice.options)
-        return (replace(choice, options=options),)
+        options = [_describe_sequence(transform, it, given, expanded) for it in choice.options]
+        results = {each.result for each in options} | ({given} if choice.count != 1 else set())
+        if len(results) > 1:
+            raise d.Declined("only some of its draws change the type or the number of channels")
+        choice = replace(choice, options=tuple(each.reading for each in options))
+        parts = tuple(child for each in options for child in each.children)
+        return Described(transform, given, (choice,), results.pop(), parts)
     if given.is_mask and "mask" not in adapter.list_changed(transform):
-        return ()
-    return adapter.read(transform, given)
+        return Described(transform, given, (), given)
+    reading = adapter.read(transform, given)
+    match reading:
+        case [d.LookUpTable(function=None) as table]:
+            return _describe_table(transform, table, given)
+    result = replace(given, channels=d.count_channels(reading, given.channels))
+    return Described(transform, given, reading, result)
 
 
-def list_changed(transform: Any) -> frozenset[Role]:
-    """All that `transform`, or anything inside it, may change."""
-    leaves = [part for part in list_parts(transform) if not _list_members(part)]
-    return frozenset().union(*(find_adapter(each).list_changed(each) for each in leaves))
-
-
-def find_choice(transform: Any) -> Choice | None:
-    """The draw among its members, if that is all that it makes, and its settings are sound."""
-    try:
-        choice = find_adapter(transform).choose(transform)
-    except (Declined, *UNEXPECTED_RELEASE):
-        return None
-    if choice is None or len(choice.weights) != len(choice.options):
-        return None
-    possible = sum(weight > 0 for weight in choice.weights)
-    return choice if possible >= (1 if choice.replace else max(choice.count, 1)) else None
-
-
-def list_parts(transform: Any) -> Iterator[Any]:
-    """Yield the members at every depth, each before what holds it, and last `transform`."""
-    for member in _list_members(transform):
-        yield from list_parts(member)
-    yield transform
-
-
-def _list_members(transform: Any) -> list[Any]:
-    choice = find_choice(transform)
-    groups = choice.options if choice else [find_adapter(transform).split(transform) or ()]
-    return [member for group in groups for member in group]
-
-
-def _read_members(owner: Any, members: Iterable[Any], given: InputSpec) -> Reading:
-    """Each member is one description, so that it has the same draws for an image and its mask."""
-    reading: Reading = ()
-    for member in members:
+def _describe_sequence(
+    owner: Any, children: Iterable[Any], given: InputSpec, expanded: tuple[type, ...]
+) -> Described:
+    """Each child becomes one description, so that an image and its mask get the same salts."""
+    parts, result = [], given
+    for child in children:
         try:
-            own = read_transform(member, given)
-            if own and isinstance(own[-1], LookUpTable):
-                raise Declined("it is compiled only where every sample takes it")
-            reading += own if len(own) == 1 else (Choice.evenly([own]),)
-        except Declined as declined:
-            name = name_transform(member)
+            parts.append(describe(child, result, expanded))
+        except d.Declined as declined:
+            name = name_transform(child)
             where = "" if name == name_transform(owner) else f"it holds {name}, and "
-            raise Declined(f"{where}{declined}") from None
-    return reading
+            raise d.Declined(f"{where}{declined}") from None
+        result = parts[-1].result
+    readings = [part.reading for part in parts]
+    reading = tuple(it[0] if len(it) == 1 else d.Choice.evenly([it]) for it in readings)
+    return Described(owner, given, reading, result, tuple(parts))
+
+
+def _describe_registered(transform: Any, given: InputSpec, expanded: tuple[type, ...]) -> Described:
+    cls = type(transform)
+    if cls in expanded:
+        raise d.Declined("its registered equivalent leads back to its own class")
+    try:
+        equivalent = EQUIVALENTS[cls](transform)
+    except Exception as error:
+        raise PipelineError(
+            f"The function that is registered for {cls.__name__} raised "
+            f"{describe_exception(error)}.",
+            remedy="Have it return a library transform, or None.",
+        ) from error
+    if equivalent is None:
+        raise d.Declined("its registered function returned None")
+    # A class that takes PIL images may be equivalent to a transform of arrays, and vice versa.
+    kinds = find_adapter(equivalent).list_kinds(equivalent) or (given.kind,)
+    own = given if given.kind in kinds else replace(given, kind=kinds[0])
+    try:
+        inner = describe(equivalent, own, (*expanded, cls))
+    except d.Declined as declined:
+        raise d.Declined(
+            f"it is registered as {name_transform(equivalent)}, and {declined}"
+        ) from None
+    result = (
+        replace(inner.result, kind=given.kind) if inner.result.kind == own.kind else inner.result
+    )
+    return Described(transform, given, inner.reading, result, (inner,))
+
+
+def _describe_table(transform: Any, table: d.LookUpTable, given: InputSpec) -> Described:
+    """Make the transform itself the table's function, and call it to see what it returns."""
+    own = OnMask(isolate(transform)) if given.is_mask else isolate(transform)
+    convert = Conversion(given.kind, "hwc", None, given.tensor_class)
+
+    def call(make_image: Callable[[], torch.Tensor]) -> Any:
+        try:
+            return find_adapter(own).call(own, convert(make_image()))
+        except Exception as error:
+            raise d.Declined(f"it raises {describe_exception(error)}") from None
+
+    black = call(lambda: torch.zeros(1, 256, given.channels, dtype=getattr(torch, given.dtype)))
+    result = SampleSpec.observe(black, NATURAL_LAYOUT.get(find_kind(black)), OutputFormat())
+    if result.kind is None or result.pil_mode not in (None, "L", "RGB"):
+        raise d.Declined(f"its result is a {result}")
+    table = replace(table, function=lambda image: to_hwc_tensor(call(image.clone)))
+    result_spec = replace(result.as_input(given.is_mask), channels=given.channels)
+    return Described(transform, given, (table,), result_spec)

@@ -1,4 +1,4 @@
-"""Loaded dice: generators whose every draw gives the same quantile of its distribution.
+"""Fixed-quantile RNGs: generators whose every draw gives the same quantile of its distribution.
 
 Kernels can draw in the same way. A library and a kernel then arrive at the same parameters however
 they order their draws, so their pixels can be compared.
@@ -6,6 +6,8 @@ they order their draws, so their pixels can be compared.
 
 import math
 import random
+import sys
+import types
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import NormalDist
@@ -15,9 +17,11 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.calling.calls import copy_transform, isolate
+from ffcv_bridge.calling.contents import has_type, is_users_module, walk
 from ffcv_bridge.calling.redirection import redirecting
-
-NORMAL_SHADES = 1 << 16  # Kernels draw noise from this many equally likely values.
+from ffcv_bridge.ir.descriptions import NORMAL_STEPS
 
 
 class FixedQuantileRandom(random.Random):
@@ -60,10 +64,19 @@ class FixedQuantileGenerator:
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
         return low + np.full(size or (), self._quantile) * (high - low)
 
-    def integers(self, low: Any, high: Any, size: Any = None, dtype: Any = np.int64) -> Any:
+    def random(self, size: Any = None) -> Any:
+        return self.uniform(size=size)
+
+    def rand(self, *size: int) -> Any:
+        return self.uniform(size=size)
+
+    def integers(self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64) -> Any:
+        low, high = (0, low) if high is None else (low, high)
         if np.any(high <= low):
             raise ValueError("low >= high")
         return np.floor(self.uniform(low, high, size)).astype(dtype)
+
+    randint, random_sample = integers, random
 
     def choice(self, a: Any, size: int | None = None, replace: bool = True, p: Any = None) -> Any:
         options = np.arange(a) if isinstance(a, int) else np.asarray(a)
@@ -80,7 +93,7 @@ class _FixedQuantileTorch(TorchFunctionMode):
         self._random = FixedQuantileRandom(quantile)
 
     def __torch_function__(
-        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+        self, function: Any, classes: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         fixed, result = self._random, function(*arguments, **keywords or {})
         bounds = (
@@ -97,14 +110,38 @@ class _FixedQuantileTorch(TorchFunctionMode):
             case "multinomial":
                 return torch.tensor(fixed.pick(arguments[0].tolist(), len(result), replace=False))
             case "normal_":
-                middle = (fixed.randrange(NORMAL_SHADES) + 0.5) / NORMAL_SHADES
+                middle = (fixed.randrange(NORMAL_STEPS) + 0.5) / NORMAL_STEPS
                 return result.fill_(NormalDist().inv_cdf(middle))
         return result
 
 
 @contextmanager
 def fixing_quantile(quantile: float, modules: Sequence[str]) -> Iterator[None]:
-    """Load torch's generator, and Python's and NumPy's as `modules` see them, for this thread."""
+    """On this thread, fix torch's draws, and Python's and NumPy's as `modules` see them."""
     stand_ins = FixedQuantileRandom(quantile), FixedQuantileGenerator(quantile)
     with redirecting(modules, *stand_ins), _FixedQuantileTorch(quantile):
         yield
+
+
+def copy_with_fixed_quantile(transform: Any, quantile: float, has_users_code: bool) -> Any:
+    """Return an equal transform in which the generators that it holds give `quantile`."""
+    python, numpy = FixedQuantileRandom(quantile), FixedQuantileGenerator(quantile)
+    if not has_users_code:
+        find_adapter(transform).set_generators(transform := isolate(transform), python, numpy)
+        return transform
+    substitutes = {
+        id(each): python if has_type(each, random.Random) else numpy
+        for each in walk(transform)
+        if has_type(each, (random.Random, np.random.Generator, np.random.RandomState))
+    }
+    for each in list(walk(transform := copy_transform(transform, substitutes))):
+        find_adapter(each).set_generators(each, python, numpy)
+    return transform
+
+
+def list_code_modules(transform: Any) -> list[str]:
+    """The modules that define the user's classes and functions inside a transform."""
+    code = [it if has_type(it, (type, types.FunctionType)) else type(it) for it in walk(transform)]
+    own = {cls.__module__ for cls in type(transform).__mro__[:-1]}  # They may be installed.
+    names = own | {each.__module__ for each in code if is_users_module(each.__module__)}
+    return sorted(name for name in names if name in sys.modules and not name.startswith("torch."))

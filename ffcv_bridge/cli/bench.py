@@ -15,9 +15,6 @@ from ffcv_bridge.diagnostics.costs import measure_costs
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.loader import Loader
 from ffcv_bridge.plan.explain import PlannedStep, name_field
-from ffcv_bridge.plan.parse.specs import list_specs
-from ffcv_bridge.plan.passes import make_context
-from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.tables import format_table
 
 _BATCHES = 8  # In an epoch, for each worker. Fewer would mostly time its start and its end.
@@ -27,27 +24,21 @@ _OURS, _THEIRS = "ffcv_bridge", "DataLoader"
 def run_bench(
     path: Path, pipelines: Mapping[str, Any], batch_size: int, workers: int, seconds: float
 ) -> None:
-    storage, resources = Storage(str(path), {}, os_cache=True), Resources(1, 0)
-    specs, workers = (
-        list_specs(pipelines, storage.fields),
-        min(workers or count_cores(), count_cores()),
+    workers = min(workers or count_cores(), count_cores())
+    order = np.random.default_rng(0).permutation(
+        int(Storage(str(path), {}, os_cache=True).reader.num_samples)
     )
-    order = np.random.default_rng(0).permutation(int(storage.reader.num_samples))
     indices = np.resize(order, _BATCHES * workers * batch_size)
-    context = make_context(specs, storage, resources, batch_size, indices, compile=True)
-
     print("Timing each step. The first time, this compiles the kernels...\n", flush=True)
-    _print_costs(measure_costs(specs, context, resources, indices[:batch_size]))
-
+    _print_costs(measure_costs(path, pipelines, indices[:batch_size]))
     loaders: dict[str, Iterable[Any]] = {}
     try:
-        baseline = Baseline(specs, context, indices)
+        baseline = Baseline(path, pipelines, indices)
         loaders[_THEIRS] = baseline.make_loader(batch_size, workers)
         left_out = ", ".join(dict.fromkeys(baseline.left_out))
         note = f"The DataLoader does less: it leaves out {left_out}." if left_out else ""
     except PipelineError as error:
-        note = f"A DataLoader cannot run this pipeline: {str(error).splitlines()[0].rstrip('.')}."
-    resources.close()
+        note = f"A DataLoader cannot run this pipeline: {error.problem}"
     with Loader(path, batch_size, workers, indices=indices, seed=0, pipelines=pipelines) as ours:
         rates = _race({_OURS: ours, **loaders}, len(indices), seconds)
     print(f"\nImages per second, with {workers} workers and batches of {batch_size}:")

@@ -3,27 +3,20 @@
 import contextlib
 import json
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 from ffcv.types import TYPE_ID_HANDLER
 from tqdm import tqdm
 
-from ffcv_bridge.cores import count_cores
 from ffcv_bridge.dataset.checks import JPEG
-from ffcv_bridge.dataset.files import parse_image, parse_json
 from ffcv_bridge.dataset.storage import Storage, StoredField
-from ffcv_bridge.plan.probing import DatasetProber
-from ffcv_bridge.runtime.resources import Resources
-from ffcv_bridge.runtime.tasks.decoders import ReadFiles
+from ffcv_bridge.diagnostics.verification import verify
 from ffcv_bridge.tables import format_table
 from ffcv_bridge.writing.write import find_classes_file
 
-_AT_ONCE = 32  # Samples, each decoded whole.
 
-
-def run_inspect(path: Path, verify: bool) -> bool:
+def run_inspect(path: Path, reads_all: bool) -> bool:
     """Return whether no damage was found."""
     storage = Storage(str(path), {}, os_cache=True)
     reader, fields = storage.reader, list(storage.fields.values())
@@ -37,8 +30,8 @@ def run_inspect(path: Path, verify: bool) -> bool:
         for field, name in zip(fields, types, strict=True)
     ]
     print(f"\n{format_table(('field', 'type', 'size', 'holds'), rows)}\n")
-    if verify:
-        return _verify(storage, [_find_reader(*each) for each in zip(fields, types, strict=True)])
+    if reads_all:
+        return _verify(storage, types)
     if is_damaged := any(each.extents is not None and each.extents.damage.any() for each in fields):
         print("Some samples have damaged metadata. --verify names them.")
     return not is_damaged
@@ -74,31 +67,13 @@ def _describe_values(field: StoredField) -> str:
     return f"{_describe_range(metadata)}, {len(np.unique(metadata)):,} distinct"
 
 
-def _find_reader(field: StoredField, type_name: str) -> ReadFiles | None:
-    """Bytes count as image files if one of the first samples is one."""
-    if type_name == "JSONField":
-        return ReadFiles(field, parse_json)
-    for index in range(min(len(field.metadata), 16) if field.holds_bytes else 0):
-        with contextlib.suppress(Exception):
-            parse_image(None, field.read_bytes(index))
-            return ReadFiles(field, partial(parse_image, None))
-    return None
-
-
-def _verify(storage: Storage, readers: list[ReadFiles | None]) -> bool:
-    indices, damaged = np.arange(int(storage.reader.num_samples)), set()
-    resources, fields = Resources(count_cores(), 0), list(storage.fields.values())
-    prober = DatasetProber(resources, 1, storage, fields, list(filter(None, readers)), indices)
-    with tqdm(total=len(indices), unit=" samples", disable=not sys.stderr.isatty()) as bar:
-        for start in range(0, len(indices), _AT_ONCE):
-            batch = indices[start : start + _AT_ONCE]
-            for field in fields:
-                for row, error in sorted(prober.find_damage(field, batch).items()):
-                    damaged.add(start + row)
-                    bar.write(error.problem)
-            bar.update(len(batch))
-    resources.close()
-    print(f"Damaged samples: {len(damaged):,} of {len(indices):,}.")
+def _verify(storage: Storage, type_names: list[str]) -> bool:
+    count, damaged, is_quiet = int(storage.reader.num_samples), 0, not sys.stderr.isatty()
+    for errors in tqdm(verify(storage, type_names), total=count, unit=" samples", disable=is_quiet):
+        damaged += bool(errors)
+        for error in errors:
+            tqdm.write(error.problem)
+    print(f"Damaged samples: {damaged:,} of {count:,}.")
     if damaged:
         print('Write the dataset again, or pass on_error="skip" to leave such samples out.')
     return not damaged

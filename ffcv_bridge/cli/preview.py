@@ -6,26 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ffcv.pipeline import PipelineSpec
-from ffcv.transforms import NormalizeImage
 
-from ffcv_bridge.adapters.base import copy_with
-from ffcv_bridge.adapters.registry import find_adapter
-from ffcv_bridge.calling.contents import walk
-from ffcv_bridge.cli.picture import Statistics, Tile, draw_sheet, to_hwc, to_levels
-from ffcv_bridge.dataset.storage import Storage
-from ffcv_bridge.decode import Decode
+from ffcv_bridge.diagnostics.picture import draw_sheet
+from ffcv_bridge.diagnostics.scene import Sample, Scene
 from ffcv_bridge.errors import TransformError
-from ffcv_bridge.ir.roles import LISTS, POINTS
-from ffcv_bridge.ir.samples import name_dtype, to_array
-from ffcv_bridge.joint import Joint, Member
 from ffcv_bridge.loader import Loader
-from ffcv_bridge.plan.entries import Entry
-from ffcv_bridge.plan.parse.pipelines import read
-from ffcv_bridge.plan.parse.specs import list_specs
 from ffcv_bridge.trees import list_leaves
-
-Sample = dict[str, list[Any]]  # Each field's views.
 
 
 def check_picture(picture: Path) -> None:
@@ -37,11 +23,8 @@ def run_preview(
     path: Path, pipelines: Mapping[str, Any], picture: Path, rows: int, draws: int, seed: int
 ) -> None:
     check_picture(picture)
-    storage = Storage(str(path), {}, os_cache=True)
-    scene = _Scene(storage, list_specs(pipelines, storage.fields))
-    indices = np.sort(
-        np.random.default_rng(seed).permutation(int(storage.reader.num_samples))[:rows]
-    )
+    scene = Scene(path, pipelines)
+    indices = np.sort(np.random.default_rng(seed).permutation(scene.sample_count)[:rows])
 
     def load(pipelines: Mapping[str, Any], batch_size: int, epochs: int) -> list[list[Sample]]:
         with Loader(path, batch_size, indices=indices, seed=seed, pipelines=pipelines) as loader:
@@ -51,7 +34,10 @@ def run_preview(
         epochs = load(pipelines, len(indices), draws)
     except TransformError as error:  # Sizes may vary. Any other fault is raised again.
         epochs = load(pipelines, 1, draws)
-        warnings.warn(f"Each sample was loaded alone, as batches fail. {error}", stacklevel=1)
+        warnings.warn(
+            f"Each sample was loaded alone, as batches fail. {error.problem} {error.cli_remedy}",
+            stacklevel=1,
+        )
     (originals,) = load(scene.list_original_pipelines(), 1, 1)
     sheet = [
         [tile for n, sample in enumerate(samples) for tile in scene.make_tiles(sample, n > 0)]
@@ -70,119 +56,3 @@ def _list_samples(loader: Loader) -> Iterator[Sample]:
         for row in range(loader.batch_size):
             views = ([view[row] for view in each] for each in fields)
             yield dict(zip(loader.pipeline_specs, views, strict=True))
-
-
-class _Scene:
-    """What each output is: an image, or something that is drawn on the images."""
-
-    def __init__(self, storage: Storage, specs: Mapping[str, Any]) -> None:
-        self._storage, self._specs = storage, specs
-        outputs = map(list_leaves, read(specs, storage.fields).outputs)
-        self._ends = dict(zip(specs, outputs, strict=True))  # One for each view.
-        self._members = {
-            name: step
-            for name, spec in specs.items()
-            for step in reversed(spec.transforms)
-            if isinstance(step, Member)
-        }
-        if not any(member.role in POINTS for member in self._members.values()):
-            self._members = {n: it for n, it in self._members.items() if it.role != "labels"}
-        self.images = [name for name in specs if self._find_role(name) == "image"]
-        if not self.images:
-            raise ValueError("The pipeline yields no image. Give it a field that holds images.")
-
-    def list_original_pipelines(self) -> dict[str, Any]:
-        """Images only decoded, and all else as it is where it meets its Joint."""
-        pipelines: dict[str, Any] = dict.fromkeys(self._storage.fields)
-        idle = self._make_idle_joint()
-        for name, spec in self._specs.items():
-            role, steps = self._find_role(name), [spec.decoder, *spec.transforms]
-            if role == "image":
-                steps = [step for step in steps if isinstance(step, Decode)]
-            elif role is not None:
-                steps = [step for step in steps[: steps.index(self._members[name])] if step]
-            if idle is not None and (role in LISTS or name == self.images[0]):
-                steps.append(getattr(idle, str(role)))
-            if role is not None:
-                pipelines[name] = PipelineSpec(self._find_source(name), None, steps)
-        return pipelines
-
-    def make_tiles(self, sample: Sample, is_drawn: bool) -> Iterator[Tile]:
-        for name in self.images:
-            for number, view in enumerate(sample[name]):
-                end = self._ends[name][min(number, len(self._ends[name]) - 1)]
-                statistics = _find_statistics(end.entry) if is_drawn else None
-                if statistics is not None and name_dtype(view.dtype) == "int16":
-                    view = to_array(view).view(np.float16)  # As FFCV carries them.
-                tile = Tile(to_levels(view, statistics))
-                for field, member in self._members.items():
-                    _annotate(tile, member, sample[field][min(number, len(sample[field]) - 1)])
-                yield tile
-
-    def _find_source(self, name: str) -> str:
-        source = self._specs[name].source
-        if isinstance(source, str):
-            return source
-        holders = (n for n, it in self._specs.items() if source in (it.decoder, *it.transforms))
-        return self._find_source(next(holders))
-
-    def _find_role(self, name: str) -> str | None:
-        if name in self._members:
-            return self._members[name].role
-        spec, field = self._specs[name], self._storage.fields[self._find_source(name)]
-        is_decoded = any(isinstance(step, Decode) for step in (spec.decoder, *spec.transforms))
-        is_array = len(getattr(field.handler, "shape", ())) == 3
-        return "image" if field.holds_images or is_decoded or is_array else None
-
-    def _make_idle_joint(self) -> Joint | None:
-        for member in self._members.values():
-            if member.role in POINTS:
-                transform = member.joint.transform
-                if hasattr(transform, "processors"):
-                    return Joint(copy_with(transform, transforms=[]))
-                return Joint(lambda *parts: parts)
-        return None
-
-
-def _annotate(tile: Tile, member: Member, value: Any) -> None:
-    if member.role == "mask":
-        if (mask := to_hwc(value)).shape[:2] == tile.pixels.shape[:2]:
-            tile.masks.append(mask)
-        else:
-            warnings.warn(
-                "A mask is not drawn, as it differs from its image in size.", stacklevel=1
-            )
-    elif member.role == "labels":
-        tile.labels = value.tolist()
-    elif member.role in POINTS:
-        key = "bboxes" if member.role == "boxes" else "keypoints"
-        processor = getattr(member.joint.transform, "processors", {}).get(key)
-        format = "pascal_voc" if processor is None else processor.params.format
-        rows = to_array(value).reshape(-1, value.shape[-1])
-        if member.role == "boxes":
-            tile.boxes = _to_corners(rows[:, :4], format, tile.pixels.shape[:2]).tolist()
-        else:
-            tile.keypoints = (rows[:, 1::-1] if format == "yx" else rows).tolist()
-
-
-def _to_corners(boxes: np.ndarray, format: str, size: tuple[int, ...]) -> np.ndarray:
-    """The formats are albumentations'."""
-    first, second = boxes[:, :2], boxes[:, 2:]
-    corners = {"coco": (first, first + second), "yolo": (first - second / 2, first + second / 2)}
-    boxes = np.hstack(corners.get(format, (first, second)))
-    return boxes * (size[::-1] * 2) if format in ("yolo", "albumentations") else boxes
-
-
-def _find_statistics(entry: Entry | None) -> Statistics | None:
-    """Those of the last normalisation up to `entry`."""
-    if entry is None:
-        return None
-    for each in walk(entry.transform):
-        if isinstance(each, NormalizeImage):
-            table = np.asarray(each.lookup_table).view(each.original_dtype).astype(float)
-            deviation = 255 / (table[255] - table[0])
-            return -table[0] * deviation, deviation
-        if callable(each) and (found := find_adapter(each).read_statistics(each)) is not None:
-            mean, deviation = (np.ravel(np.asarray(it, float)) for it in found)
-            return mean, deviation
-    return _find_statistics(entry.parent)

@@ -1,1 +1,1 @@
-"""Lowers descriptions to programs of kernels."""
+"""Lowers descriptions to a program of kernels. It needs no batch, file or thread."""

@@ -1,79 +1,117 @@
-"""What is known of a frame's lazy view at one point of a program, and how to render it."""
+"""What is known about the image at one point of a program, and which work on it is put off."""
 
 import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from ffcv.libffcv import ctypes_resize
 from PIL import Image
 
-from ffcv_bridge.adapters.base import Declined
 from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir.samples import name_dtype
+from ffcv_bridge.kernels.colour import store
 from ffcv_bridge.kernels.geometry import render, resample
 from ffcv_bridge.kernels.geometry.resample_floats import resample_in_floats
 from ffcv_bridge.kernels.geometry.taps import Filter, Weights
 from ffcv_bridge.kernels.jpeg import decode
 from ffcv_bridge.kernels.jpeg._jpeg import DECODE
+from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.kernels.vm.jit import Instruction
-from ffcv_bridge.kernels.vm.lanes import PIXEL_LANES
 from ffcv_bridge.kernels.vm.viewport import Edge
+
+Code = tuple[list[Instruction], "ImageState"]  # Instructions, and the state after them.
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """What has become of each uint8 value in each channel, as an HWC tensor of 1 x 256 pixels."""
+
+    values: torch.Tensor
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """For the kernels that apply it. They copy bits, so it may have any type."""
+        bits = self.values[0].T.contiguous().view(torch.uint8).numpy()
+        return {"table": bits, "element": f"u{self.values.dtype.itemsize}"}
 
 
 @dataclass(frozen=True)
-class View:
-    """Crops, flips, one resize and one border pile up here, and are then rendered in one go."""
+class ImageState:
+    """Crops, flips, one resize and one border pile up in the viewport, and are rendered at once.
 
-    channels: int
-    element: Any = np.uint8  # Or float32.
+    Look-up tables that follow are composed into one. If nothing else needs its values, the image
+    stays uint8 until that table is applied as the result is stored.
+    """
+
+    pixels: PixelFormat  # Before `table` is applied.
+    size: d.Size = None
     is_decoded: bool = True
-    fast: bool = False  # Whether to decode with FFCV's inexact DCT.
-    is_fresh: bool = True  # It is just its source.
+    uses_fast_dct: bool = False  # FFCV's, which is inexact.
+    is_rendered: bool = True  # The viewport shows exactly its source.
     resampling: d.Resampling | None = None
     border: d.Border | None = None
-    size: tuple[int, int] | None = None  # If it is the same for all samples.
+    table: Table | None = None
 
-    def spread(self, values: tuple[float, ...]) -> np.ndarray:
-        """Return one of the values for each channel."""
-        if len(values) not in (1, self.channels):
-            raise Declined(f"it has {len(values)} values for {self.channels} channels")
-        return np.resize(np.array(values, np.float64), self.channels)
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.pixels.dtype if self.table is None else self.table.values.dtype
 
-    def make_pixel(self, fill: tuple[float, ...]) -> np.ndarray:
-        """Return the colour, with room to load a vector from it."""
-        return np.pad(self.spread(fill), (0, PIXEL_LANES)).astype(self.element)
+    def compose(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "ImageState":
+        """Return the state in which `function` has mapped the values of a uint8 image."""
+        identity = torch.arange(256, dtype=torch.uint8)[None, :, None]
+        identity = identity.repeat(1, 1, self.pixels.channels)
+        values = function(identity.clone() if self.table is None else self.table.values.clone())
+        if values.shape != identity.shape:  # The kernel would read past its end.
+            raise d.Declined("it does not return one value for each that it gets")
+        is_identity = values.dtype == torch.uint8 and values.equal(identity)
+        return replace(self, table=None if is_identity else Table(values))
 
-    def render(self) -> tuple[list[Instruction], "View"]:
-        """Return the instructions that make it fresh and decoded, and the view after them."""
-        if self.is_fresh and self.is_decoded:
+    def materialize(self) -> Code:
+        """Do all that was put off."""
+        instructions, image = self.render()
+        if self.table is None:
+            return instructions, image
+        if self.dtype not in (torch.uint8, torch.float32):
+            raise d.Declined(f"its input is {name_dtype(self.dtype)}")
+        image = replace(image, pixels=replace(self.pixels, dtype=self.dtype), table=None)
+        return [*instructions, store.apply_table(**self.table.settings)], image
+
+    def render(self) -> Code:
+        """Decode the image and render the viewport. The table is still put off."""
+        if self.is_rendered and self.is_decoded:
             return [], self
-        border = self.border or d.Border()
+        border, element = self.border or d.Border(), self.pixels.element
         filter = Filter[self.resampling.filter.upper()] if self.resampling else Filter.NONE
         if border.mode != "constant":
             filter = Filter.ANY
-            drawing = render.fold_viewport(edge=Edge[border.mode.upper()], element=self.element)
+            drawing = render.fold_viewport(edge=Edge[border.mode.upper()], element=element)
         else:
-            drawing = self._draw(filter, self.make_pixel(border.fill))
-        after = replace(self, is_decoded=True, is_fresh=True, resampling=None, border=None)
+            drawing = self._draw(filter, self.pixels.make_pixel(border.fill))
+        after = replace(self, is_decoded=True, is_rendered=True, resampling=None, border=None)
         if self.is_decoded:
             return [drawing], after
         if self.resampling and self.resampling.arithmetic == "ffcv":
             filter = Filter.ANY
-        return [
-            decode.decode_viewport(decoder=DECODE, fast=self.fast, filter=filter),
-            drawing,
-        ], after
+        settings: dict[str, Any] = {
+            "decoder": np.uintp(DECODE),
+            "fast": self.uses_fast_dct,
+            "filter": filter,
+        }
+        return [decode.decode_viewport(**settings), drawing], after
 
     def _draw(self, filter: Filter, fill: np.ndarray) -> Instruction:
         if self.resampling is None:
-            return render.place_viewport(fill=fill, element=self.element)
+            return render.place_viewport(fill=fill, element=self.pixels.element)
         arithmetic = self.resampling.arithmetic
         if arithmetic == "ffcv":
-            resizer = ctypes.cast(ctypes_resize, ctypes.c_void_p).value
+            resizer = np.uintp(ctypes.cast(ctypes_resize, ctypes.c_void_p).value or 0)
             return resample.resample_with_ffcv(resizer=resizer)
         if arithmetic == "float":
-            return resample_in_floats(filter=filter, fill=fill, element=self.element)
+            return resample_in_floats(filter=filter, fill=fill, element=self.pixels.element)
         return resample.resample_viewport(
             filter=filter,
             weights=Weights.INT16 if arithmetic == "torch" else Weights.PILLOW,

@@ -3,8 +3,9 @@
 import io
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,18 @@ from ffcv_bridge.dataset.checks import JPEG
 from ffcv_bridge.dataset.files import parse_json
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.decode import Decode
+from ffcv_bridge.diagnostics.planning import open_context
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.plan.entries import Marked, ParseJson
-from ffcv_bridge.plan.graph import EachSample, Step
-from ffcv_bridge.plan.infer.conversions import Context
-from ffcv_bridge.plan.passes import read_and_infer
-from ffcv_bridge.runtime.tasks.arrange import Pick
+from ffcv_bridge.plan.actions import CallEach
+from ffcv_bridge.plan.entries import ParseJson, WrappedTransform
+from ffcv_bridge.plan.graph import Step
+from ffcv_bridge.plan.infer.traversal import infer
+from ffcv_bridge.plan.parse.pipelines import parse
+from ffcv_bridge.runtime.schedule import Stage
+from ffcv_bridge.runtime.tasks.arrange import GetItem
 from ffcv_bridge.runtime.tasks.joint import MatchSizes, Pluck, standardise_masks
 from ffcv_bridge.runtime.tasks.python import CallOnBatch
-from ffcv_bridge.trees import map_leaves
+from ffcv_bridge.trees import list_leaves, map_leaves
 from ffcv_bridge.views import Views
 
 _RESIZING = (
@@ -45,23 +49,39 @@ def limit_opencv(_: int) -> None:
         opencv.setNumThreads(0)
 
 
+@dataclass(frozen=True)
+class _OnSample:
+    """An action on one sample. A decoder gets the sample's index."""
+
+    work: Callable[..., Any]
+
+    def run(self, index: int, *inputs: Any) -> Any:
+        return self.work(*inputs or [index])
+
+
 class Baseline(Dataset[Any]):
     """Raises `PipelineError` if what is left without FFCV's operations cannot work."""
 
-    def __init__(self, specs: Mapping[str, Any], context: Context, indices: np.ndarray) -> None:
+    def __init__(self, path: Path, pipelines: Mapping[str, Any], indices: np.ndarray) -> None:
         self.left_out: list[str] = []  # FFCV's operations, and what works on whole batches.
-        stripped = {name: self._strip_spec(spec) for name, spec in specs.items()}
-        _, steps, self._outputs = read_and_infer(stripped, replace(context, compile=False))
-        self._works = {step: self._find_work(step) for step in steps}
+        with open_context(path, pipelines) as (specs, context):
+            assert context.storage is not None
+            stripped = {name: self._strip_spec(spec) for name, spec in specs.items()}
+            graph = infer(parse(stripped, context.storage.fields), replace(context, compile=False))
+        graph = graph.rewrite(
+            lambda step, inputs: Step(
+                step.entry, inputs, _OnSample(self._find_work(step)), step.spec
+            )
+        )
+        self._stage, self._outputs = Stage(graph.steps), list_leaves(graph.outputs)
         self._indices = indices
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def __getitem__(self, position: int) -> list[Any]:
-        index, values = self._indices[position], dict[Step, Any]()
-        for step, work in self._works.items():
-            values[step] = work(*[values[each] for each in step.sources] or [index])
+        values: dict[Step, Any] = {}
+        self._stage.run(self._indices[position], values)
         return [
             values[step].tolist()
             if step.spec.output.is_ragged
@@ -89,7 +109,7 @@ class Baseline(Dataset[Any]):
 
     def _strip_spec(self, spec: Any) -> Any:
         if not isinstance(spec.source, str):
-            raise PipelineError("it has a branch")
+            raise PipelineError("it has a branch.")
         return PipelineSpec(spec.source, None, self._strip([spec.decoder, *spec.transforms]))
 
     def _strip(self, steps: Any) -> list[Any]:
@@ -97,9 +117,9 @@ class Baseline(Dataset[Any]):
         for step in steps if isinstance(steps, list | tuple) else [steps]:
             name = type(step).__name__
             if isinstance(step, _RESIZING):
-                raise PipelineError(f"a DataLoader has no {name}")
+                raise PipelineError(f"a DataLoader has no {name}.")
             if isinstance(step, Operation) and not isinstance(
-                step, Marked | transforms.ModuleWrapper
+                step, WrappedTransform | transforms.ModuleWrapper
             ):
                 self.left_out += [] if name.endswith(_ARRANGING) else [name]
             elif step is not None:
@@ -109,13 +129,13 @@ class Baseline(Dataset[Any]):
         return kept
 
     def _find_work(self, step: Step) -> Callable[..., Any]:
-        task = getattr(step.action, "task", None)
-        if step.source is None:
+        task = step.action
+        if not step.inputs:
             assert step.entry.stored is not None
-            return partial(_read, step.entry.stored, step.entry.transform) if step.given else int
-        if isinstance(step.action, EachSample):
-            return partial(Chain([step.action.call]).apply, keys=None)
-        if isinstance(task, Pick | Pluck):
+            return partial(_read, step.entry.stored, step.entry.transform) if step.rows else int
+        if isinstance(task, CallEach):
+            return partial(Chain([task.call]).apply, keys=None)
+        if isinstance(task, GetItem | Pluck):
             return lambda parts: parts[task.number]
         if isinstance(task, MatchSizes):
             return lambda sample, _: standardise_masks(sample, 0) if task.holds_masks else sample

@@ -3,54 +3,69 @@
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.plan.explain import PlannedStep, explain
-from ffcv_bridge.plan.fuse import count_uses, fuse
+from ffcv_bridge.diagnostics.planning import open_context
+from ffcv_bridge.plan.entries import Entry
+from ffcv_bridge.plan.explain import PlannedStep, explain_row, list_rows
 from ffcv_bridge.plan.graph import Step
-from ffcv_bridge.plan.infer.conversions import Context
-from ffcv_bridge.plan.passes import read_and_infer
-from ffcv_bridge.plan.units import lower
+from ffcv_bridge.plan.infer.traversal import infer
+from ffcv_bridge.plan.parse.pipelines import parse
+from ffcv_bridge.plan.passes import make_schedule
+from ffcv_bridge.plan.select.selection import select
+from ffcv_bridge.plan.synchronize import synchronize
 from ffcv_bridge.runtime.batch import InFlightBatch
-from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.runtime.interpreter import Interpreter
+from ffcv_bridge.runtime.tasks.base import Task
 from ffcv_bridge.sampling.keys import derive_sample_keys
-from ffcv_bridge.trees import copy_sample
 
 _ROUNDS = 3  # After one that compiles.
 
 
+@dataclass(frozen=True)
+class _Timed(Task):
+    task: Task
+    seconds: list[float]
+
+    def run(self, batch: InFlightBatch, *inputs: Any) -> Any:
+        start = time.perf_counter()
+        result = batch.resolve(self.task.run(batch, *inputs))
+        self.seconds.append(time.perf_counter() - start)
+        return result
+
+
 def measure_costs(
-    specs: Mapping[str, Any], context: Context, resources: Resources, indices: np.ndarray
+    path: Path, pipelines: Mapping[str, Any], indices: np.ndarray
 ) -> list[tuple[PlannedStep, float]]:
     """Return each step with its seconds for a sample. Each runs alone, on what it would get."""
-    assert context.storage is not None
-    _, steps, outputs = read_and_infer(specs, context)
-    reasons: dict[Step, str] = {}
-    fuse(steps, count_uses(steps, outputs), reasons)
-    here = replace(context, storage=None)  # So that no step is sent to a worker.
-    tasks = {step: lower([step], [step], here, resources).units[-1].task for step in steps}
-    seconds: dict[Any, float] = defaultdict(float)
-    with context.storage.open_pages(indices, len(indices), (), resources.readers) as pages:
-        InFlightBatch(indices, indices, resources, pages).start_batch(0)
-        for number in range(_ROUNDS + 1):
-            keys = derive_sample_keys(0, number, indices, np.arange(len(indices)))
-            job, values = InFlightBatch(indices, keys, resources, pages), dict[Step, Any]()
-            for step, task in tasks.items():
-                inputs = [copy_sample(values[source]) for source in step.sources]
-                start = time.perf_counter()
-                values[step] = job.resolve(task.run(job, *inputs))
-                if number and step.given:
-                    seconds[_identify(step)] += time.perf_counter() - start
-                for error in job.damaged.values():
-                    raise error
-    rows = [(row, step) for step in steps for row in explain([step], reasons).steps[:1]]
-    return [(row, seconds[_identify(step)] / _ROUNDS / len(indices)) for row, step in rows]
+    seconds: dict[Any, list[float]] = defaultdict(list)
+
+    def add_timer(step: Step, inputs: tuple[Step, ...]) -> Step:
+        times = seconds[step.rows and _identify(step.rows[0].entry)]
+        return replace(step, inputs=inputs, action=_Timed(step.action, times))
+
+    with open_context(path, pipelines, len(indices)) as (specs, context):
+        storage, resources = context.storage, context.resources
+        assert storage is not None
+        inferred = infer(parse(specs, storage.fields), context)
+        # With no storage in the context, no step is sent to a worker.
+        unfused = synchronize(select(inferred, context, False), replace(context, storage=None))
+        interpreter = Interpreter(make_schedule(unfused.rewrite(add_timer)))
+        with storage.open_pages(indices, len(indices), (), resources.readers) as pages:
+            for number in range(_ROUNDS + 1):
+                for times in seconds.values() if number == 1 else ():
+                    times.clear()
+                keys = derive_sample_keys(0, number, indices, np.arange(len(indices)))
+                interpreter.run(InFlightBatch(indices, keys, resources, pages))
+        rows = list_rows(select(inferred, context))
+    count, timed = _ROUNDS * len(indices), [row for row in rows if _identify(row.entry) in seconds]
+    return [(explain_row(row), sum(seconds[_identify(row.entry)]) / count) for row in timed]
 
 
-def _identify(step: Step) -> Any:
-    """A member of a choice is a step for each turn, but is listed once."""
-    entry = step.entry
-    return entry.site, entry.origin, tuple(n for place, n in enumerate(entry.member) if place % 3)
+def _identify(entry: Entry) -> Any:
+    """A child of a choice is a step for each turn, but is listed once."""
+    return entry.site, entry.origin, tuple(n for place, n in enumerate(entry.path) if place % 3)

@@ -1,20 +1,107 @@
-"""What transforms do, as plain data. Libraries that mean the same thing share a description.
+"""Descriptions: what transforms do, as plain data that all libraries share.
 
-Values are on the image's own scale: 0 to 255 for uint8, 0 to 1 for floats. A tuple of them has one
-entry, or one for each channel.
+A *reading* is the sequence of descriptions that one transform amounts to. Pixel values are on the
+image's own scale: 0 to 255 for uint8, 0 to 1 for floats. A tuple of them has one entry, or one for
+each channel.
 """
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ffcv_bridge.ir.expressions import Value
+from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Value
 
 # Whose rounding to follow. "torch" is torchvision v2.
 Arithmetic = Literal["pillow", "torch_v1", "torch", "opencv"]
 
 
+Size = tuple[int, int] | None  # Height and width, or None if they vary between samples.
+
+NORMAL_STEPS = 1 << 16  # Normal noise is drawn from this many equally likely values.
+
+
+class Declined(Exception):
+    """A transform cannot be compiled. The message says why, and `explain()` shows it."""
+
+
+class Description(ABC):
+    """One effect on an image. Subclasses are frozen dataclasses.
+
+    Output buffers are allocated from `find_size` and `count_channels`, so neither has a default.
+    """
+
+    @abstractmethod
+    def find_size(self, size: Size) -> Size:
+        """Return the size of the result, for an input of `size`."""
+
+    @abstractmethod
+    def count_channels(self, channels: int) -> int:
+        """Return the number of channels of the result."""
+
+    @property
+    def parameters(self) -> tuple[Value, ...]:
+        """What is computed for each sample, and passed to the kernel in `frame.values`.
+
+        By default these are the fields that are annotated as `Value`, in order.
+        """
+        return tuple(
+            getattr(self, name) for name, it in self.__annotations__.items() if it is Value
+        )
+
+    @property
+    def copies_pixels(self) -> bool:
+        """Whether every output value is an input value or a fill."""
+        return False
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it has one right uint8 result, so that the parity check allows no rounding."""
+        return self.copies_pixels
+
+
+class SameShape(Description):
+    """A description that changes neither the size nor the number of channels."""
+
+    def find_size(self, size: Size) -> Size:
+        return size
+
+    def count_channels(self, channels: int) -> int:
+        return channels
+
+
+class Geometric(Description):
+    """A description whose first two parameters are the height and the width of its result."""
+
+    def find_size(self, size: Size) -> Size:
+        height, width, *_ = self.parameters
+        if isinstance(height, int) and isinstance(width, int):
+            return height, width
+        return size if height is HEIGHT and width is WIDTH else None
+
+    def count_channels(self, channels: int) -> int:
+        return channels
+
+
+class Branching(Description):
+    """Control flow: each sample goes through some of the `branches`."""
+
+    @property
+    @abstractmethod
+    def branches(self) -> Sequence["Reading"]: ...
+
+    def find_size(self, size: Size) -> Size:
+        return None  # Lowering knows better, as it follows each branch.
+
+    def count_channels(self, channels: int) -> int:
+        counts = {count_channels(branch, channels) for branch in self.branches}
+        if len(counts) > 1:
+            raise Declined("only some of its draws change the number of channels")
+        return counts.pop() if counts else channels
+
+
 @dataclass(frozen=True)
-class Choice:
+class Choice(Branching):
     """Draw `count` of the `options` by their `weights`, and do them, in listed order if `sort`.
 
     Each option is a reading or, where an adapter takes a composition apart, a tuple of transforms.
@@ -25,6 +112,10 @@ class Choice:
     count: int = 1
     replace: bool = True
     sort: bool = False
+
+    @property
+    def branches(self) -> Sequence["Reading"]:
+        return self.options if self.count else ()
 
     @classmethod
     def evenly(cls, options: Any, **settings: Any) -> "Choice":
@@ -38,10 +129,37 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class When:
+class When(Branching):
     condition: Value
     then: "Reading"
     otherwise: "Reading" = ()
+
+    @property
+    def branches(self) -> Sequence["Reading"]:
+        return self.then, self.otherwise
+
+
+@dataclass(frozen=True)
+class Pick:
+    """The event that a sample picks `option` in one `turn` of a choice with that `salt`."""
+
+    chooser: str  # The name of the transform that makes the choice.
+    choice: Choice
+    salt: int
+    turn: int
+    option: int
+
+
+@dataclass(frozen=True)
+class IfPicked(Branching):
+    """One option of a choice whose options are separate steps, as only some can be compiled."""
+
+    pick: Pick
+    reading: "Reading"
+
+    @property
+    def branches(self) -> Sequence["Reading"]:
+        return self.reading, ()
 
 
 @dataclass(frozen=True)
@@ -60,26 +178,40 @@ class Box:
     left: Value
     fits: Value = True
 
+    @property
+    def parameters(self) -> tuple[Value, ...]:
+        return self.height, self.width, self.top, self.left, self.fits
+
 
 @dataclass(frozen=True)
-class Crop:
+class Crop(Geometric):
     """Cut a box. With a border it may reach outside, and so pads. One that does not fit fails."""
 
     box: Box
     border: Border | None = None
+    copies_pixels = True
+
+    @property
+    def parameters(self) -> tuple[Value, ...]:
+        return self.box.parameters
 
 
 @dataclass(frozen=True)
-class RandomWindow:
+class RandomWindow(Geometric):
     """Cut a window with a share of the area in `scale` and a width over height in `ratio`."""
 
     scale: tuple[float, float]
     ratio: tuple[float, float]
+    copies_pixels = True
+
+    def find_size(self, size: Size) -> Size:
+        return None
 
 
 @dataclass(frozen=True)
-class Flip:
+class Flip(SameShape):
     vertical: bool
+    copies_pixels = True
 
 
 @dataclass(frozen=True)
@@ -101,14 +233,22 @@ class Resampling:
 
 
 @dataclass(frozen=True)
-class Resize:
+class Resize(Geometric):
     height: Value
     width: Value
     resampling: Resampling
 
+    @property
+    def copies_pixels(self) -> bool:
+        return self.resampling.filter.endswith("nearest")
+
+    @property
+    def is_exact(self) -> bool:
+        return self.copies_pixels or self.resampling.arithmetic == "pillow"  # Fixed point.
+
 
 @dataclass(frozen=True)
-class Warp:
+class Warp(Geometric):
     """Position (x, y) shows the source at (ax + by + c, dx + ey + f), where `matrix` is a to f.
 
     A pixel's centre is at its index plus a half. `rim` is how the image meets a constant fill:
@@ -123,19 +263,27 @@ class Warp:
     border: Border = Border()
     rounding: Literal["pillow", "torch", "opencv"] = "pillow"  # Of a nearest position.
 
+    @property
+    def parameters(self) -> tuple[Value, ...]:
+        return self.height, self.width, *self.matrix
+
+    @property
+    def copies_pixels(self) -> bool:
+        return self.filter == "nearest"
+
 
 @dataclass(frozen=True)
-class Scale:
+class Scale(SameShape):
     """`value * gain + offset` for values under `below`. A relative offset is in means."""
 
     gain: Value
     offset: Value = 0
     is_relative: bool = False
-    below: float = float("inf")
+    below: Value = float("inf")
 
 
 @dataclass(frozen=True)
-class Enhance:
+class Enhance(SameShape):
     """A factor of 1 changes nothing, and 0 takes all of the quality away."""
 
     quality: Literal["contrast", "saturation", "sharpness"]
@@ -144,19 +292,22 @@ class Enhance:
 
 
 @dataclass(frozen=True)
-class Grey:
+class Grey(SameShape):
     channels: int | None  # None keeps their number.
     arithmetic: Arithmetic
 
+    def count_channels(self, channels: int) -> int:
+        return self.channels or channels
+
 
 @dataclass(frozen=True)
-class TurnHue:
+class TurnHue(SameShape):
     turns: Value
     arithmetic: Arithmetic
 
 
 @dataclass(frozen=True)
-class ShiftHsv:
+class ShiftHsv(SameShape):
     """Add whole numbers in OpenCV's 8-bit HSV, where a turn is 180."""
 
     hue: Value
@@ -165,29 +316,33 @@ class ShiftHsv:
 
 
 @dataclass(frozen=True)
-class Solarize:
+class Solarize(SameShape):
     """Invert the values from `threshold` up."""
 
     threshold: Value = float("-inf")
+    is_exact = True
 
 
 @dataclass(frozen=True)
-class Posterize:
+class Posterize(SameShape):
     bits: Value
+    is_exact = True
 
 
 @dataclass(frozen=True)
-class AutoContrast:
-    pass
+class AutoContrast(SameShape):
+    """Stretch each channel from black to white."""
 
 
 @dataclass(frozen=True)
-class Equalize:
-    pass
+class Equalize(SameShape):
+    """Flatten each channel's histogram."""
+
+    is_exact = True
 
 
 @dataclass(frozen=True)
-class GaussianBlur:
+class GaussianBlur(SameShape):
     """A sampled Gaussian of an odd size, with a reflected border."""
 
     sigma: Value
@@ -196,64 +351,45 @@ class GaussianBlur:
 
 
 @dataclass(frozen=True)
-class BoxBlur:
+class BoxBlur(SameShape):
     """Pillow's Gaussian blur, which is three box filters."""
 
     sigma: Value
 
 
 @dataclass(frozen=True)
-class Paint:
+class Paint(SameShape):
     """Paint `count` boxes, each with a number of `tries` to fit.
 
-    A drawn `fill` is standard normal, or a level from 0 to 255. There is a draw for each value if
-    `is_noise`, and otherwise for each channel of a box.
+    A drawn `fill` is standard normal, or uniform over the uint8 values. There is a draw
+    for each value if `is_noise`, and otherwise for each channel of a box.
     """
 
     box: Box
-    fill: tuple[float, ...] | Literal["normal", "levels"]
+    fill: tuple[float, ...] | Literal["normal", "uint8"]
     is_noise: bool = False
     count: Value = 1
     tries: int = 1
+    copies_pixels = True
 
 
 @dataclass(frozen=True)
-class LookUpTable:
-    """Each value depends only on the value before it and its channel, and nothing is drawn.
+class LookUpTable(SameShape):
+    """Map each value by a function of that value and its channel alone. The type may change.
 
-    The transform's own results for the 256 levels therefore make an exact table. It may change the
-    type and the kind of the image. Floats that came from no table can take it only if it is known
-    to be `(value - mean) / deviation`.
+    `function` takes and returns an HWC tensor. It is called once, on what has become of the 256
+    uint8 values, which gives an exact table. A reader leaves it out to mean the transform itself.
+    Other floats can be mapped only if the function is known to be `(value - mean) / deviation`.
     """
 
+    function: Callable[[Any], Any] | None = field(default=None, compare=False, repr=False)
     mean: tuple[float, ...] | None = None
     deviation: tuple[float, ...] = (1.0,)
 
 
-UNCHANGED = LookUpTable((0.0,))
+UNCHANGED = LookUpTable(mean=(0.0,))
 
-Description = (
-    Choice
-    | When
-    | Crop
-    | RandomWindow
-    | Flip
-    | Resize
-    | Warp
-    | Scale
-    | Enhance
-    | Grey
-    | TurnHue
-    | ShiftHsv
-    | Solarize
-    | Posterize
-    | AutoContrast
-    | Equalize
-    | GaussianBlur
-    | BoxBlur
-    | Paint
-    | LookUpTable
-)
+
 Reading = tuple[Description, ...]
 
 
@@ -261,5 +397,21 @@ def sometimes(probability: float, *descriptions: Description) -> Reading:
     return descriptions if probability >= 1 else (Choice.gate(probability, descriptions),)
 
 
-def is_table(reading: Reading | None) -> bool:
-    return reading is not None and len(reading) == 1 and isinstance(reading[0], LookUpTable)
+def is_table(reading: Reading) -> bool:
+    return len(reading) == 1 and isinstance(reading[0], LookUpTable)
+
+
+def count_channels(reading: Reading, channels: int) -> int:
+    for description in reading:
+        channels = description.count_channels(channels)
+    return channels
+
+
+def list_effects(reading: Reading) -> Iterator[Description]:
+    """Yield the descriptions, at any depth, that are not control flow."""
+    for description in reading:
+        if isinstance(description, Branching):
+            for branch in description.branches:
+                yield from list_effects(branch)
+        else:
+            yield description

@@ -1,7 +1,7 @@
 """Parameters that differ from sample to sample, written as arithmetic.
 
 `trunc(uniform(-0.1, 0.1) * WIDTH)` says how a library draws a shift, and a kernel works it out for
-each sample. Within one description, a formula that is used twice has one value.
+each sample. Within one description, an expression that is used twice has one value.
 """
 
 import math
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    operation: str
+    operator: str
     operands: tuple["Value", ...] = ()
 
     def __add__(self, other: "Value") -> "Expression":
@@ -52,7 +52,7 @@ class Expression:
         return Expression("round", (self,))
 
     def __bool__(self) -> bool:
-        raise TypeError("A formula has no value until a sample is there. Use where().")
+        raise TypeError("An expression has no value until a sample is there. Use where().")
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -62,6 +62,11 @@ HEIGHT, WIDTH = (
     Expression("height"),
     Expression("width"),
 )  # Of the image that the description is given.
+
+
+def argument(number: int) -> Expression:
+    """A number that is passed each time the program runs, so that one program serves any value."""
+    return Expression("argument", (number,))
 
 
 def floor(value: Value) -> Expression:

@@ -65,3 +65,10 @@ def to_numpy_dtype(dtype: Any) -> np.dtype:
 def name_dtype(dtype: Any) -> str:
     """Spell torch's and NumPy's types alike, as in "uint8"."""
     return str(dtype if isinstance(dtype, torch.dtype) else np.dtype(dtype)).removeprefix("torch.")
+
+
+def to_hwc_tensor(image: Any) -> torch.Tensor:
+    """View a PIL image, an HWC array or a CHW tensor as a plain HWC tensor."""
+    if isinstance(image, torch.Tensor):
+        return image.as_subclass(torch.Tensor).movedim(0, -1)
+    return to_tensor(image)

@@ -5,9 +5,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from ffcv.pipeline.state import State
 
-from ffcv_bridge.adapters.base import InputSpec
 from ffcv_bridge.ir.samples import (
     NATURAL_LAYOUT,
     PLAIN_MODES,
@@ -22,6 +20,21 @@ from ffcv_bridge.ir.samples import (
 )
 
 CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """The image that a transform is called with, as far as that changes what the transform does."""
+
+    kind: Kind
+    dtype: str = "uint8"
+    channels: int = 3
+    tensor_class: type[torch.Tensor] = torch.Tensor
+    is_mask: bool = False  # It is passed as the mask of an image.
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype != "uint8"
 
 
 @dataclass(frozen=True)
@@ -66,7 +79,6 @@ class SampleSpec:
     tensor_class: type[torch.Tensor] = torch.Tensor
     is_rescaled: bool = False  # We scaled it from uint8 to 0..1, and must scale it back.
     float16_as_int16: bool = False  # float16 as int16, since Numba has no half floats.
-    is_mask: bool = False  # It is handed to a transform as the mask of an image.
 
     @classmethod
     def observe(
@@ -104,22 +116,20 @@ class SampleSpec:
     def fits_pil(self) -> bool:
         return self.kind == "pil" or (self.is_uint8_image and self.channels in PLAIN_MODES)
 
-    @property
-    def given(self) -> InputSpec:
-        """The form in an adapter's terms."""
+    def as_input(self, is_mask: bool = False) -> InputSpec:
         assert self.kind is not None
-        return InputSpec(self.kind, not self.is_uint8_image, self.tensor_class, self.is_mask)
+        return InputSpec(
+            self.kind, name_dtype(self.dtype), self.channels, self.tensor_class, is_mask
+        )
 
     @property
     def size(self) -> tuple[int, ...]:
         """An image's height and width."""
         return self.shape[1:] if self.layout == "chw" else self.shape[:2]
 
-    @property
-    def state(self) -> Any:
-        """The form in FFCV's terms."""
-        jit_mode = self.kind == "numpy" and bool(self.jit_mode)
-        return State(jit_mode, self.device, self.shape, self.dtype)
+    def is_laid_out_as(self, other: "SampleSpec") -> bool:
+        names = "kind", "layout", "shape", "device"
+        return all(getattr(self, name) == getattr(other, name) for name in names)
 
     def take_state(self, state: Any) -> "SampleSpec":
         """The form after an operation that declared `state`."""
@@ -238,4 +248,5 @@ class SampleSpec:
         return f"{name_dtype(self.dtype)} {axes} {noun}{place}"
 
 
+UNKNOWN = SampleSpec(None, None, (), None, OutputFormat())
 STORED_IMAGE = SampleSpec("numpy", "hwc", (0, 0, 3), np.dtype(np.uint8), OutputFormat(layout="hwc"))

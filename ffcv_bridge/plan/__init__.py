@@ -1,1 +1,1 @@
-"""From the user's lists to a schedule: read, infer, lower, synchronize. See `passes.py`."""
+"""Turns the user's pipelines into a schedule, by passes over one graph. See `passes.py`."""

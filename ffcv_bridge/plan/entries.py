@@ -1,6 +1,7 @@
-"""What reading makes of the user's steps."""
+"""Where a step comes from: an entry in the user's lists, which names it and salts its draws."""
 
-from dataclasses import dataclass, field
+import dataclasses
+from dataclasses import dataclass
 from typing import Any
 
 from ffcv.pipeline.operation import Operation
@@ -9,7 +10,8 @@ from ffcv_bridge.adapters.base import name_transform
 from ffcv_bridge.calling.calls import DeclaredResult
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.hashing import hash_name
-from ffcv_bridge.ir.descriptions import Choice
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir.roles import Role
 from ffcv_bridge.ir.samples import Kind
 
 
@@ -19,11 +21,11 @@ class Options:
 
     input: Kind | None = None
     per_sample: bool | None = None
-    declared: DeclaredResult = field(default_factory=DeclaredResult)
+    declared: DeclaredResult = dataclasses.field(default_factory=DeclaredResult)
     compile: bool = True
 
 
-class Marked(Operation):
+class WrappedTransform(Operation):
     """A foreign transform with options: the part of `wrap`'s result that planning reads."""
 
     transform: Any
@@ -34,30 +36,20 @@ class ParseJson:
     """The decoder of a `JSONField` whose boxes, labels or keypoints go to a `Joint`."""
 
 
-@dataclass(frozen=True)
-class Draw:
-    """That a sample draws `option` in one `turn` of the choice that `chooser` makes."""
-
-    chooser: str
-    choice: Choice
-    salt: int
-    turn: int
-    option: int
-
-
 @dataclass(frozen=True, eq=False)
 class Entry:
     field: str  # The name of the output.
-    position: int  # The decoder is 0, and each member of a composition counts.
+    position: int  # The decoder is 0, and each child of a composition counts.
     transform: Any  # An operation or a callable; None for our own image decoder.
-    parent: "Entry | None"  # None for a decoder.
     stored: StoredField | None
+    number: int = 0  # Its place among the entries of all fields.
     options: Options = Options()
-    follows_member: bool = False  # Whether the step before it is of the same composition.
+    follows_sibling: bool = False  # The entry before it is a child of the same composition.
     view: tuple[int, ...] = ()  # Its number in each `Views` that it is in or after.
-    draws: tuple[Draw, ...] = ()  # What a sample must draw to reach a member of a choice,
-    member: tuple[int, ...] = ()  # and that member's place in it.
-    origin: tuple[Any, ...] = ()  # Stands for field and position where fields share their draws.
+    after_role: Role | None = None  # Of the last member of a `Joint` before it.
+    picks: tuple[d.Pick, ...] = ()  # What a sample must pick to reach a child of a choice,
+    path: tuple[int, ...] = ()  # and that child's turn, option and place in each choice.
+    origin: tuple[Any, ...] = ()  # Replaces field and position where fields share their draws.
     joint_images: int = 0  # How many images its Joint has, if that has several fields.
 
     @property
@@ -66,29 +58,15 @@ class Entry:
 
     @property
     def site(self) -> str:
-        """How messages begin."""
+        """How messages about it begin."""
         views = "".join(f", view {number}" for number in self.view)
         return f"Field {self.field!r}{views}, step {self.position} ({self.name})"
 
     @property
     def salt(self) -> int:
         origin = self.origin or (self.field, self.position, *map(str, self.view))
-        return hash_name(*origin, *self.member)
+        return hash_name(*origin, *self.path)
 
     @property
     def is_operation(self) -> bool:
         return isinstance(self.transform, Operation)
-
-
-@dataclass(frozen=True, eq=False)
-class End:
-    """Where a list of steps has got to. Views that have no step yet share a node."""
-
-    entry: Entry
-    view: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
-class Forest:
-    entries: list[Entry]  # Each comes after its parent.
-    outputs: tuple[Any, ...]  # Shaped like a batch: an `End`, or a tuple of them, for each field.

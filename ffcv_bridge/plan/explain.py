@@ -1,12 +1,10 @@
 """The plan as users see it."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ffcv_bridge.ir.spec import CPU
-from ffcv_bridge.plan.entries import Entry
-from ffcv_bridge.plan.graph import Step
+from ffcv_bridge.plan.graph import Graph, Row
 from ffcv_bridge.tables import format_table
 
 
@@ -35,25 +33,27 @@ def name_field(step: PlannedStep) -> str:
     return step.field + "".join(f"[{number}]" for number in step.view)
 
 
-def explain(steps: Sequence[Step], reasons: Mapping[Step, str]) -> Plan:
-    # A choice that draws several times has a step for each member and turn, but lists them once.
-    shown = [each for each in steps if each.given and not any(d.turn for d in each.entry.draws)]
-    rows = [
-        _explain_step(step, entry, str(given), reasons)
-        for step in shown
-        for entry, given in [(step.entry, step.given), *step.partners]
-    ]
-    fields = [row.field for row in rows]
-    return Plan(tuple(sorted(rows, key=lambda row: fields.index(row.field))))
+def explain(graph: Graph) -> Plan:
+    return Plan(tuple(map(explain_row, list_rows(graph))))
 
 
-def _explain_step(step: Step, entry: Entry, given: str, reasons: Mapping[Step, str]) -> PlannedStep:
-    reason = None
+def list_rows(graph: Graph) -> list[Row]:
+    """By field, and then in the order in which the user wrote them."""
+    # A choice that draws several times has a step for each child and turn, but lists them once.
+    rows = [row for step in graph.steps for row in step.rows]
+    rows = [row for row in rows if not any(pick.turn for pick in row.entry.picks)]
+    rows.sort(key=lambda row: row.entry.number)
+    fields = [row.entry.field for row in rows]
+    return sorted(rows, key=lambda row: fields.index(row.entry.field))
+
+
+def explain_row(row: Row) -> PlannedStep:
+    entry, reason = row.entry, None
     runs: Any = "ffcv" if entry.is_operation else "compiled"
-    if step in reasons and not entry.is_operation:
-        runs, reason = ("python", reasons[step]) if step.spec.device == CPU else ("device", None)
-    if reason and entry.draws:
-        chooser = entry.draws[0].chooser
+    if row.reason is not None:
+        runs, reason = ("python", row.reason) if row.device == CPU else ("device", None)
+    if reason and entry.picks:
+        chooser = entry.picks[0].chooser
         where = "" if chooser == entry.name else f" in {chooser}"
         reason += f"; it gets only the samples that draw it{where}"
-    return PlannedStep(entry.field, entry.name, runs, given, reason, entry.view)
+    return PlannedStep(entry.field, entry.name, runs, row.given, reason, entry.view)

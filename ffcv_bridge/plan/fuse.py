@@ -1,90 +1,75 @@
-"""Groups steps into runs, each of which becomes one program or one chain of calls."""
+"""The fourth pass: merges consecutive steps that can be one task."""
 
-import contextlib
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
-from ffcv_bridge.adapters.base import Declined
-from ffcv_bridge.codegen.builder import ProgramBuilder
-from ffcv_bridge.codegen.flow import Drawn
-from ffcv_bridge.plan.graph import EachSample, ReadImages, Ready, Step
+from ffcv_bridge.ir.spec import UNKNOWN
+from ffcv_bridge.plan.actions import CallChain, CallEach, Compiled, start_program
+from ffcv_bridge.plan.context import Context
+from ffcv_bridge.plan.graph import Graph, Step
+from ffcv_bridge.runtime.tasks.arrange import GetItem
+from ffcv_bridge.runtime.tasks.joint import Pluck, Zip
 
 
-@dataclass(eq=False)
-class Run:
-    """Steps that follow each other with no branch between them, and that make one task."""
-
-    steps: list[Step]
-    builder: ProgramBuilder | None = None  # If they are compiled.
+def fuse(graph: Graph, context: Context) -> Graph:
+    return _fuse_branches(_fuse_chains(_cancel_unzipping(graph)))
 
 
-def count_uses(steps: Sequence[Step], outputs: Sequence[Step]) -> Counter[Any]:
-    return Counter([*(source for step in steps for source in step.sources), *outputs])
+def _cancel_unzipping(graph: Graph) -> Graph:
+    """Fields that a Joint parts only to zip them again stay zipped, and so in one worker."""
+
+    def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
+        plucks = [Pluck(number) for number in range(len(inputs))]
+        if isinstance(step.action, Zip) and [each.action for each in inputs] == plucks:
+            tuples = step.source.source
+            is_same_joint = tuples.entry.origin[:1] == step.entry.origin[:1]
+            if is_same_joint and set(graph.users[tuples]) == set(step.inputs):
+                return inputs[0].source
+        return step.with_inputs(inputs)
+
+    return graph.rewrite(rule)
 
 
-def fuse(steps: Sequence[Step], uses: Counter[Any], reasons: dict[Step, str]) -> list[Run]:
-    runs: list[Run] = []
-    open_runs: dict[Step | None, Run] = {}  # By their last step.
-    for step in steps:
-        action, entry, source = step.action, step.entry, step.source
-        previous = open_runs.get(source) if uses[source] == 1 else None
-        if isinstance(action, Ready):
-            runs.append(Run([step]))
-            if action.reason is not None:
-                reasons[step] = action.reason
-            continue
-        if isinstance(action, ReadImages):
-            run = Run([], ProgramBuilder.start_reading(action, entry.site, entry.salt))
-        elif compiled := _compile(step, previous):
-            run = compiled
-        else:
-            assert source is not None
-            reasons[step] = action.reason or f"its input is a {source.spec}"
-            is_python = previous is not None and previous.builder is None
-            joins = is_python and getattr(source.action, "draws", ()) == action.draws
-            run = previous if previous and joins else Run([])
-        if not run.steps:
-            runs.append(run)
-        run.steps.append(step)
-        open_runs[step] = run
-    return runs
+def _fuse_chains(graph: Graph) -> Graph:
+    """Consecutive compiled steps become one program, and consecutive calls one chain."""
+
+    def merge(before: Step, step: Step, action: Any) -> Step:
+        return replace(step, inputs=before.inputs, action=action, rows=before.rows + step.rows)
+
+    def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
+        action = step.action
+        if isinstance(action, Compiled) and action.continues:
+            reading = inputs[0].action.reading + action.reading
+            return merge(inputs[0], step, replace(action, reading=reading, continues=False))
+        if not isinstance(action, CallEach):
+            return step.with_inputs(inputs)
+        (before,) = inputs
+        is_private = len(graph.users[step.source]) == 1 and before.entry.picks == step.entry.picks
+        if isinstance(before.action, CallChain) and is_private:
+            return merge(before, step, CallChain((*before.action.steps, step)))
+        return replace(step, inputs=inputs, action=CallChain((step,)))
+
+    return graph.rewrite(rule)
 
 
-def is_sure_to_compile(step: Step) -> bool:
-    """Whether kernels will do a described step, whatever becomes of the steps before it."""
-    return _compile(step, None) is not None
+def _fuse_branches(graph: Graph) -> Graph:
+    """Programs that start from one program's result, as views do, become part of that program."""
+    absorbed: dict[Step, Step] = {}
 
+    def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
+        if step in absorbed:
+            return absorbed[step]
+        users = graph.users[step]
+        branches = [each for each in users if each and isinstance(each.action, Compiled)]
+        if not (isinstance(step.action, Compiled) and branches and len(users) > 1):
+            return step.with_inputs(inputs)
+        ends = [(each.action.builder, each.spec) for each in branches]
+        if len(branches) < len(users):  # Another step needs the image as it is.
+            ends.append((start_program(step).builder, step.spec))
+        action = replace(step.action, branches=tuple(ends))
+        both = (replace(step, inputs=inputs, action=action, spec=UNKNOWN),)
+        for number, branch in enumerate(branches):
+            absorbed[branch] = replace(branch, inputs=both, action=GetItem(number))
+        return replace(step, inputs=both, action=GetItem(len(branches)), rows=())
 
-def _compile(step: Step, previous: Run | None) -> Run | None:
-    """Add a step to the run of kernels before it or to a new one, if it can be, and return that."""
-    action, source, entry = step.action, step.source, step.entry
-    assert isinstance(action, EachSample)
-    assert source is not None
-    if action.descriptions is None:
-        return None
-    reading: Sequence[Any] = action.descriptions
-    for draw in reversed(action.draws):
-        reading = [Drawn(draw, reading)]
-    runs = [previous]
-    if source.spec.fits_kernels:
-        runs.append(Run([], ProgramBuilder.start_from(source.entry.site, source.spec)))
-    for run in runs:
-        if run and run.builder and run.builder.can_add(reading):
-            with contextlib.suppress(Declined):  # Inside choices, it may need too many draws.
-                run.builder.add(reading, entry.site, entry.salt, action.call)
-                return run
-    return None
-
-
-def take_branches(run: Run, later: list[Run], uses: Counter[Any]) -> list[Run]:
-    """Take the compiled runs that branch from a compiled one out of `later`, to share its task."""
-    last = run.steps[-1]
-    branches = [each for each in later if each.builder and each.steps[0].source is last]
-    if run.builder is None or uses[last] == 1 or not branches:
-        return []
-    later[:] = [each for each in later if each not in branches]
-    if len(branches) < uses[last]:  # Something else needs the image as it is.
-        branches.append(Run([last], ProgramBuilder.start_from(last.entry.site, last.spec)))
-    return branches
+    return graph.rewrite(rule)

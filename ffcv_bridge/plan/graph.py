@@ -1,68 +1,131 @@
-"""What inference makes of the nodes: steps between numbered values of known form."""
+"""The graph that every pass takes and returns. It is immutable.
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+A graph is just its outputs, as each step refers to its inputs. A pass makes new steps, and whatever
+the new outputs do not lead to is gone, so an alternative that was not chosen needs no undoing.
+"""
 
-from ffcv_bridge.calling.calls import Call
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+
 from ffcv_bridge.dataset.storage import StoredField
-from ffcv_bridge.ir.descriptions import Description
-from ffcv_bridge.ir.spec import SampleSpec
-from ffcv_bridge.plan.entries import Draw, Entry
-from ffcv_bridge.runtime.batch import Task
-
-# Where a task runs: on its stage's thread, spread over threads or workers, or on the caller's.
-Place = Literal["stage", "spread", "caller"]
+from ffcv_bridge.ir.spec import CPU, UNKNOWN, SampleSpec
+from ffcv_bridge.plan.entries import Entry
+from ffcv_bridge.trees import list_leaves, map_leaves
 
 
 @dataclass(frozen=True)
-class Ready:
-    """Work on whole batches, which needs no lowering. `reason` is for a foreign transform."""
-
-    task: Task
-    place: Place = "stage"
-    reason: str | None = None
-
-
-@dataclass(frozen=True)
-class ReadImages:
-    stored: StoredField
-    fast: bool = False  # FFCV's inexact DCT.
-    descriptions: tuple[Description, ...] = ()
-
-
-@dataclass(frozen=True)
-class EachSample:
-    """A foreign transform on single samples: compiled if it is described, else called."""
-
-    call: Call
-    takes_as_is: bool  # Whether its conversion only restores what the step before returned.
-    descriptions: tuple[Description, ...] | None
-    reason: str | None  # Why it is not described.
-    draws: tuple[Draw, ...] = ()  # What a sample must draw to go through it.
-
-
-@dataclass(eq=False)
-class Step:
-    """One action, and thereby the value that it makes."""
+class Row:
+    """What `explain()` says about one entry. A fused step has several, and a conversion none."""
 
     entry: Entry
-    source: "Step | None"
-    action: Ready | ReadImages | EachSample
-    spec: SampleSpec  # Of its result.
-    make_probe: Callable[[], Any] = field(repr=False)
-    given: str | None = None  # What it is handed, for `explain()`. None for steps of our own.
-    others: tuple["Step", ...] = ()  # More sources, for a step that joins fields,
-    partners: tuple[tuple[Entry, str], ...] = ()  # and their nodes, with what they hand over.
-    _trial: list[Any] = field(default_factory=list, repr=False)
+    given: str  # The input that it gets.
+    reason: str | None = None  # Why it is not compiled.
+    device: torch.device = CPU
+
+
+def _refuse_probe() -> Any:
+    raise AssertionError("steps have probes only from infer to synchronize")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Step:
+    """An action, and the value that it makes of the values of its inputs."""
+
+    entry: Entry
+    inputs: tuple["Step", ...] = ()
+    action: Any = None  # From infer on, a task or one of `actions.py`. At the end, a task.
+    spec: SampleSpec = UNKNOWN  # Of its value, from infer on.
+    rows: tuple[Row, ...] = ()
+    make_probe: Callable[[], Any] = _refuse_probe
+    stage: int | None = None  # From synchronize on.
 
     @property
-    def sources(self) -> tuple["Step", ...]:
-        return () if self.source is None else (self.source, *self.others)
+    def source(self) -> "Step":
+        return self.inputs[0]
 
     @property
     def probe(self) -> Any:
-        """Its result for the trial samples. Made only on demand, as that may compile or call."""
-        if not self._trial:
-            self._trial.append(self.make_probe())
-        return self._trial[0]
+        """Its value for the probe samples. It is made on demand, as that may compile or call."""
+        return self.make_probe()
+
+    def with_inputs(self, inputs: tuple["Step", ...]) -> "Step":
+        return self if inputs == self.inputs else replace(self, inputs=inputs)
+
+    def with_reason(self, reason: str) -> "Step":
+        return replace(self, rows=tuple(replace(row, reason=reason) for row in self.rows))
+
+
+def make_step(
+    entry: Entry,
+    inputs: Sequence[Step],
+    action: Any,
+    spec: SampleSpec,
+    make_probe: Callable[[], Any],
+    given: str | None = None,
+    reason: str | None = None,
+) -> Step:
+    """A step with no `given` is one of our own, which `explain()` does not list."""
+    rows = () if given is None else (Row(entry, given, reason, spec.device),)
+    return Step(entry, tuple(inputs), action, spec, rows, cache(make_probe))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    outputs: tuple[Any, ...]  # Shaped like a batch: a step, or a tuple of them, for each field.
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """Each comes after its inputs."""
+        ordered: dict[Step, None] = {}
+        stack = list_leaves(self.outputs)[::-1]
+        while stack:
+            if waiting := [each for each in stack[-1].inputs if each not in ordered]:
+                stack += reversed(waiting)
+            else:
+                ordered[stack.pop()] = None
+        return list(ordered)
+
+    @cached_property
+    def users(self) -> dict[Step, list[Step | None]]:
+        """The steps that read each step's value, and a None for each time that it is an output."""
+        users: dict[Step, list[Step | None]] = {step: [] for step in self.steps}
+        for step in self.steps:
+            for source in step.inputs:
+                users[source].append(step)
+        for output in list_leaves(self.outputs):
+            users[output].append(None)
+        return users
+
+    @property
+    def fields(self) -> tuple[StoredField, ...]:
+        """Those that it reads from the dataset."""
+        return tuple(filter(None, dict.fromkeys(step.entry.stored for step in self.steps)))
+
+    def rewrite(self, rule: Callable[[Step, tuple[Step, ...]], Step]) -> "Graph":
+        """Replace each step with `rule(step, the replacements of its inputs)`."""
+        new: dict[Step, Step] = {}
+        for step in self.steps:
+            new[step] = rule(step, tuple(new[each] for each in step.inputs))
+        return Graph(map_leaves(new.__getitem__, self.outputs))
+
+    def __repr__(self) -> str:
+        names = {step: f"%{number}" for number, step in enumerate(self.steps)}
+        lines = [_format_step(step, names) for step in self.steps]
+        return "\n".join(
+            [*lines, f"return {', '.join(map(names.__getitem__, list_leaves(self.outputs)))}"]
+        )
+
+
+def _format_step(step: Step, names: Mapping[Step, str]) -> str:
+    inputs = "".join(f" {names[each]}" for each in step.inputs)
+    if step.action is None:
+        return f"{names[step]} = {step.entry.name}{inputs or f' {step.entry.field!r}'}"
+    action, *details = str(step.action).splitlines()
+    stage = "" if step.stage is None else f", stage {step.stage}"
+    entries = ", ".join(dict.fromkeys(row.entry.name for row in step.rows))
+    line = f"{names[step]} = {action}{inputs} -> {step.spec}{stage}{entries and f'  # {entries}'}"
+    return "\n".join([line, *(f"       {each}" for each in details)])

@@ -1,62 +1,62 @@
-"""The passes, in order."""
+"""The passes, in order, and the schedule that comes of them."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.dataset.storage import Storage, StoredField
-from ffcv_bridge.plan.entries import Forest
-from ffcv_bridge.plan.explain import Plan, explain
-from ffcv_bridge.plan.graph import Step
-from ffcv_bridge.plan.infer.conversions import Context, Draft
+from ffcv_bridge.dataset.storage import Storage
+from ffcv_bridge.plan.context import Context
+from ffcv_bridge.plan.fuse import fuse
+from ffcv_bridge.plan.graph import Graph, Step
 from ffcv_bridge.plan.infer.decoding import find_file_reader
 from ffcv_bridge.plan.infer.traversal import infer
-from ffcv_bridge.plan.parse.pipelines import read
+from ffcv_bridge.plan.parse.pipelines import parse
 from ffcv_bridge.plan.probing import DatasetProber
-from ffcv_bridge.plan.synchronize import Schedule, synchronize
-from ffcv_bridge.plan.units import lower
+from ffcv_bridge.plan.select.selection import select
+from ffcv_bridge.plan.synchronize import synchronize
 from ffcv_bridge.runtime.resources import Resources
-from ffcv_bridge.trees import list_leaves, map_leaves
+from ffcv_bridge.runtime.schedule import Schedule, Stage
+from ffcv_bridge.trees import list_leaves
+
+Specs = Mapping[str, Any]  # A `PipelineSpec` for each output.
 
 
-def make_schedule(
-    specs: Mapping[str, Any], context: Context, resources: Resources
-) -> tuple[Schedule, Plan]:
-    """Plan an epoch, from the transforms as they are now."""
-    assert isinstance(context.prober, DatasetProber)
-    with resources.planning():
-        forest, steps, outputs = read_and_infer(specs, context)
-        lowered = lower(steps, outputs, context, resources)
+def run_passes(specs: Specs, context: Context) -> dict[str, Graph]:
+    """Return the graph after each pass, by the name of the pass."""
+    graphs = {}
+    with context.resources.planning():
+        graph = graphs["parse"] = parse(specs, context.storage.fields if context.storage else {})
+        for run_pass in (infer, select, fuse, synchronize):
+            graph = graphs[run_pass.__name__] = run_pass(graph, context)
     context.prober.forget_large_images()
-    stages = synchronize(lowered.units, lowered.outputs)
+    return graphs
 
+
+def make_plan(specs: Specs, context: Context) -> Graph:
+    """Plan an epoch, from the transforms as they are now."""
+    return run_passes(specs, context)["synchronize"]
+
+
+def make_schedule(graph: Graph) -> Schedule:
+    """Group the steps of a synchronized graph by their stage."""
+    steps, outputs = (
+        sorted(graph.steps, key=lambda step: step.stage or 0),
+        list_leaves(graph.outputs),
+    )
+    last_readers = {source: step for step in steps for source in step.inputs}
+    frees: dict[Step, list[Step]] = defaultdict(list)
+    for source, step in last_readers.items():
+        frees[step] += [] if source in outputs else [source]
+    stages = [Stage(tuple(it), frees) for _, it in itertools.groupby(steps, lambda it: it.stage)]
     devices = frozenset(step.spec.device for step in steps)
-    numbers = dict(zip(list_leaves(forest.outputs), lowered.outputs, strict=True))
-    schedule = Schedule(
-        stages, map_leaves(numbers.get, forest.outputs), list_fields(forest), devices
-    )
-    return schedule, explain(steps, lowered.reasons)
-
-
-def read_and_infer(
-    specs: Mapping[str, Any], context: Context
-) -> tuple[Forest, list[Step], list[Step]]:
-    """Return the nodes, all steps, and those that make the outputs."""
-    assert context.storage is not None
-    forest, draft = read(specs, context.storage.fields), Draft(context)
-    outputs = infer(draft, forest.entries, [end.entry for end in list_leaves(forest.outputs)])
-    return forest, draft.steps, outputs
-
-
-def list_fields(forest: Forest) -> tuple[StoredField, ...]:
-    return tuple(
-        dict.fromkeys(entry.stored for entry in forest.entries if entry.stored is not None)
-    )
+    return Schedule(tuple(stages), graph.outputs, graph.fields, devices)
 
 
 def make_context(
-    specs: Mapping[str, Any],
+    specs: Specs,
     storage: Storage,
     resources: Resources,
     batch_size: int,
@@ -64,11 +64,10 @@ def make_context(
     compile: bool,
     skips_damage: bool = False,
 ) -> Context:
-    """Trials will run on the first sound samples among `candidates`."""
-    forest = read(specs, storage.fields)
-    readers = list(filter(None, map(find_file_reader, forest.entries)))
-    fields = list_fields(forest)
+    """The probe samples are the first undamaged ones among `candidates`."""
+    graph = parse(specs, storage.fields)
+    readers = list(filter(None, (find_file_reader(step.entry) for step in graph.steps)))
     prober = DatasetProber(
-        resources, batch_size, storage, fields, readers, candidates, skips_damage
+        resources, batch_size, storage, graph.fields, readers, candidates, skips_damage
     )
-    return Context(prober, resources.threads.count, compile, storage)
+    return Context(prober, compile, storage)

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.codegen.builder import read_whole_images
 from ffcv_bridge.dataset.storage import Storage, StoredField
 from ffcv_bridge.errors import DataError, PipelineError, TransformError
 from ffcv_bridge.ir.samples import find_kind, to_array
-from ffcv_bridge.runtime.batch import InFlightBatch, Task
+from ffcv_bridge.runtime.batch import InFlightBatch
 from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.runtime.tasks.base import Task
 from ffcv_bridge.runtime.tasks.decoders import ReadFiles
+from ffcv_bridge.runtime.tasks.program import make_image_reader
 from ffcv_bridge.sampling.keys import derive_sample_keys
 from ffcv_bridge.trees import copy_sample, map_leaves
 from ffcv_bridge.workers.array_refs import count_bytes
@@ -31,7 +32,7 @@ class Prober:
     """
 
     def __init__(self, resources: Resources, batch_size: int) -> None:
-        self._resources, self.batch_size = resources, batch_size
+        self.resources, self.batch_size = resources, batch_size
 
     @property
     def indices(self) -> np.ndarray:
@@ -42,24 +43,25 @@ class Prober:
         batch = self._make_batch(self.batch_size if in_full else SAMPLES)
         return self._finish(batch, task, *(_repeat(value, len(batch.indices)) for value in values))
 
-    def run_once(self, task: Task, sample: Any) -> Any:
-        return self._resolve(self._make_batch(1), task, [sample])[0]
-
     def copy(self, transform: Any) -> Any:
         """So that trial calls leave no mark on a transform that counts, or keeps statistics."""
-        return copy_for_probing(transform, self._resources.arrays)
+        return copy_for_probing(transform, self.resources.arrays)
+
+    def forget_large_images(self) -> None:
+        """Called after planning."""
 
     def _make_batch(self, count: int) -> InFlightBatch:
         indices = np.resize(self.indices, count)
         return InFlightBatch(
-            indices, derive_sample_keys(0, 0, indices, np.arange(count)), self._resources
+            indices, derive_sample_keys(0, 0, indices, np.arange(count)), self.resources
         )
 
     def _resolve(self, batch: InFlightBatch, task: Task, *inputs: Any) -> Any:
         try:
             return batch.resolve(task.run(batch, *inputs))
         except TransformError as error:
-            raise PipelineError(str(error)) from error.__cause__
+            remedies = {"remedy": error.remedy, "cli_remedy": error.cli_remedy}
+            raise PipelineError(error.problem, **remedies) from error.__cause__
 
     def _finish(self, batch: InFlightBatch, task: Task, *inputs: Any) -> Any:
         result = self._resolve(batch, task, *inputs)
@@ -90,12 +92,12 @@ class DatasetProber(Prober):
     def indices(self) -> np.ndarray:
         sound: list[int] = []
         first_error = None
-        for rows_ in self._list_candidates():
+        for part in self._list_candidates():
             damaged: dict[int, DataError] = {}
             for field in self._fields:
-                damaged |= self.find_damage(field, rows_)
+                damaged |= self.find_damage(field, part)
             first_error = first_error or next(iter(damaged.values()), None)
-            sound += np.delete(rows_, list(damaged)).tolist()
+            sound += np.delete(part, list(damaged)).tolist()
             if len(sound) >= SAMPLES:
                 break
         if sound:
@@ -127,9 +129,9 @@ class DatasetProber(Prober):
         damaged = dict(field.find_damage(indices))
         rows = np.delete(np.arange(len(indices)), list(damaged))
         readers: list[Task] = [each for each in self._readers if each.field is field]
-        readers += [read_whole_images(field)] if field.holds_images else []
+        readers += [make_image_reader(field, f"Field {field.name!r}")] if field.holds_images else []
         for reader in readers if len(rows) else ():
-            batch = InFlightBatch(indices[rows], np.zeros(len(rows), np.uint64), self._resources)
+            batch = InFlightBatch(indices[rows], np.zeros(len(rows), np.uint64), self.resources)
             self._read(batch, reader)
             damaged |= {int(rows[row]): error for row, error in batch.damaged.items()}
         return damaged
@@ -140,7 +142,7 @@ class DatasetProber(Prober):
 
     def read_images(self, field: StoredField) -> Any:
         if field.name not in self._images:
-            self._images[field.name] = self.read(read_whole_images(field))
+            self._images[field.name] = self.read(make_image_reader(field, f"Field {field.name!r}"))
         return self._images[field.name]
 
     def forget_large_images(self) -> None:
@@ -149,9 +151,9 @@ class DatasetProber(Prober):
         self._images = {name: it for name, it in self._images.items() if count_bytes(it) < limit}
 
     def _read(self, batch: InFlightBatch, task: Task) -> Any:
-        rows_, readers = (batch.indices, len(batch.indices)), self._resources.readers
-        with self._storage.open_pages(*rows_, self._fields, readers) as batch.pages:
-            batch.start_batch(0)
+        order, readers = (batch.indices, len(batch.indices)), self.resources.readers
+        with self._storage.open_pages(*order, self._fields, readers) as batch.pages:
+            batch.load_pages()
             return self._finish(batch, task)
 
 

@@ -1,73 +1,113 @@
-"""The last pass: cuts the tasks of all fields into stages.
+"""The last pass: makes a task of each step, and groups the tasks of all fields into stages.
 
-A task is handed only the values that it reads. All others, tensors above all, wait outside, so
-compiled code never sees what it could not type.
+FFCV passes the values of all fields through each compiled stage, where Numba fails on a
+`torch.Tensor`. Here a task gets only the values that it reads, and all others wait outside.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-import torch
-
-from ffcv_bridge.dataset.storage import StoredField
-from ffcv_bridge.plan.units import Unit
-from ffcv_bridge.runtime.batch import Task
-
-
-@dataclass(frozen=True)
-class Placed:
-    task: Task
-    reads: tuple[int, ...]
-    writes: int
-    frees: tuple[int, ...]  # The values that nothing needs after this task.
-
-
-@dataclass(frozen=True)
-class Stage:
-    """Tasks that one thread does or starts, in order, once all earlier stages have finished."""
-
-    tasks: tuple[Placed, ...]
-    on_caller: bool
-    reads_file: bool
+from ffcv_bridge.codegen.control_flow import draw_picks
+from ffcv_bridge.codegen.executable import ResultLayout
+from ffcv_bridge.ir.spec import SampleSpec
+from ffcv_bridge.kernels.vm.machine import Program
+from ffcv_bridge.plan.actions import CallChain, CallEach, Compiled
+from ffcv_bridge.plan.context import Context
+from ffcv_bridge.plan.graph import Graph, Step
+from ffcv_bridge.plan.placing import place_calls
+from ffcv_bridge.runtime.tasks.arrange import Arrange, Duplicate, GetItem
+from ffcv_bridge.runtime.tasks.base import Placement
+from ffcv_bridge.runtime.tasks.joint import Pluck
+from ffcv_bridge.runtime.tasks.picked import RunIfPicked
+from ffcv_bridge.runtime.tasks.program import RunProgram
+from ffcv_bridge.trees import map_leaves
 
 
-@dataclass(frozen=True)
-class Schedule:
-    stages: tuple[Stage, ...]
-    outputs: tuple[Any, ...]  # Shaped like a batch, with the number of each value.
-    fields: tuple[StoredField, ...]
-    devices: frozenset[torch.device]
-
-
-def synchronize(units: Sequence[Unit], outputs: Sequence[int]) -> tuple[Stage, ...]:
-    # Decoders get the first stage to themselves: the file's pages may be recycled after it, and
-    # only then is it known which samples are damaged.
-    groups = [[unit for unit in units if not unit.reads]]
-    waiting = [unit for unit in units if unit.reads]
-    while waiting:
-        known = {unit.writes for group in groups for unit in group}
-        groups.append(_take_ready(waiting, known, False) or _take_ready(waiting, known, True))
-        waiting = [unit for unit in waiting if not any(unit is each for each in groups[-1])]
-
-    last_reader = {value: unit for group in groups for unit in group for value in unit.reads}
-
-    def place(unit: Unit) -> Placed:
-        frees = [each for each in unit.reads if last_reader[each] is unit and each not in outputs]
-        return Placed(unit.task, unit.reads, unit.writes, tuple(frees))
-
-    return tuple(
-        Stage(tuple(map(place, group)), any(unit.place == "caller" for unit in group), number == 0)
-        for number, group in enumerate(groups)
+def synchronize(graph: Graph, context: Context) -> Graph:
+    graph = _make_tasks(graph, context)
+    stages = _assign_stages(graph.steps)
+    # Probes are dropped here, as they would keep images alive for the whole epoch.
+    return graph.rewrite(
+        lambda it, inputs: Step(it.entry, inputs, it.action, it.spec, it.rows, stage=stages[it])
     )
 
 
-def _take_ready(waiting: Sequence[Unit], known: set[int], on_caller: bool) -> list[Unit]:
-    """Return all that one thread can do or start now, without waiting for another."""
-    ready, known = [], set(known)
-    for unit in waiting:
-        if (unit.place == "caller") == on_caller and known.issuperset(unit.reads):
-            ready.append(unit)
-            if unit.place != "spread":
-                known.add(unit.writes)
+def _make_tasks(graph: Graph, context: Context) -> Graph:
+    def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
+        if isinstance(step.action, CallEach | CallChain):
+            return _make_calls(graph, context, step, inputs[0])
+        task = _make_program(step) if isinstance(step.action, Compiled) else step.action
+        inputs = tuple(
+            _duplicate(new) if task.may_overwrite and len(graph.users[old]) > 1 else new
+            for old, new in zip(step.inputs, inputs, strict=True)
+        )
+        return replace(step, inputs=inputs, action=task)
+
+    seen: set[Step] = set()
+
+    def give_own_copy(output: Step) -> Step:
+        output = _duplicate(output) if output in seen else output
+        seen.add(output)
+        return output
+
+    return Graph(map_leaves(give_own_copy, graph.rewrite(rule).outputs))
+
+
+def _duplicate(step: Step) -> Step:
+    return Step(step.entry, (step,), Duplicate(), step.spec)
+
+
+def _make_program(step: Step) -> RunProgram:
+    def choose_layout(spec: SampleSpec) -> ResultLayout:
+        if spec.kind != "tensor":
+            return "array"
+        return "channels_last" if spec.output.wants_interleaved else "tensor"
+
+    action = step.action
+    if branches := [(builder, choose_layout(spec)) for builder, spec in action.branches]:
+        return RunProgram(action.source, action.builder.finish_branches(branches))
+    return RunProgram(action.source, action.builder.finish(choose_layout(step.spec)))
+
+
+def _make_calls(graph: Graph, context: Context, step: Step, last: Step) -> Step:
+    """Return the last of the steps that make the calls, after the step `last`."""
+    steps = step.action.steps if isinstance(step.action, CallChain) else (step,)
+    is_collated = any(it and isinstance(it.action, Arrange | Pluck) for it in graph.users[step])
+    picks = [
+        (Program([draw_picks(it.choice, it.salt)]), it.turn, it.option) for it in step.entry.picks
+    ]
+    # Picked samples are written back in place, and what the user's code returns may be its own.
+    source = step.source.source if isinstance(step.source.action, GetItem) else step.source
+    is_ours = isinstance(source.action, Compiled | CallEach | CallChain)
+    if picks and (len(graph.users[step.source]) > 1 or not is_ours):
+        last = _duplicate(last)
+    for part, task in place_calls(steps, is_collated, context):
+        rows = tuple(row for each in part for row in each.rows)
+        action = RunIfPicked(task, picks) if picks else task
+        last = replace(part[-1], inputs=(last,), action=action, rows=rows)
+    return last
+
+
+def _assign_stages(steps: Sequence[Step]) -> dict[Step, int]:
+    # Decoders get the first stage to themselves: the file's pages may be reused after it, and
+    # only then is it known which samples are damaged.
+    stages = {step: 0 for step in steps if not step.inputs}
+    for number in itertools.count(1):
+        if not (waiting := [step for step in steps if step not in stages]):
+            break
+        ready = _list_ready(waiting, stages, False) or _list_ready(waiting, stages, True)
+        stages |= dict.fromkeys(ready, number)
+    return stages
+
+
+def _list_ready(waiting: Sequence[Step], done: Iterable[Step], is_on_caller: bool) -> list[Step]:
+    """Return all that one thread can run or start now, without waiting for another thread."""
+    ready, known = [], set(done)
+    for step in waiting:
+        placement = step.action.placement
+        if (placement is Placement.CALLER) == is_on_caller and known.issuperset(step.inputs):
+            ready.append(step)
+            if placement is not Placement.POOL:
+                known.add(step)
     return ready

@@ -1,10 +1,10 @@
-"""One batch on its way through the plan, and what tasks can ask of it."""
+"""A batch while it is being loaded, and what tasks can ask of it."""
 
 import itertools
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -25,19 +25,30 @@ class Pending:
 
 @dataclass
 class InFlightBatch:
+    """The samples of one batch, and the values that the steps so far have made for them."""
+
     indices: np.ndarray
     keys: np.ndarray
     resources: Resources
     pages: Pages | None = None
     stopped: Future[None] = field(default_factory=Future)  # Done once nobody wants the batch.
+    number: int = 0  # Its place in the epoch.
     serial: int = field(default_factory=_serials.__next__)
     damaged: dict[int, DataError] = field(default_factory=dict)  # By row.
     shared_states: dict[int, Any] = field(default_factory=dict)  # By the id of the operation.
 
-    def start_batch(self, number: int) -> None:
-        """Wait until the batch's samples can be read. `number` is its place in the epoch."""
+    values: dict[Any, Any] = field(default_factory=dict)  # By step.
+    events: dict[Any, list[Any]] = field(default_factory=dict)  # CUDA's, for each of the values.
+    skipped: list[tuple[int, DataError]] = field(default_factory=list)  # By the sample's index.
+    error: BaseException | None = None  # It is raised when the caller takes the batch.
+
+    def __post_init__(self) -> None:
+        self.requested = self.indices, self.keys  # Before any sample is skipped.
+
+    def load_pages(self) -> None:
+        """Wait until the batch's samples can be read."""
         assert self.pages is not None
-        self.resolve(Pending(self.pages.start_batch(number), lambda _: None))
+        self.resolve(Pending(self.pages.start_batch(self.number), lambda _: None))
 
     def spread(
         self,
@@ -57,7 +68,7 @@ class InFlightBatch:
         return Pending([start(slice(*pair)) for pair in itertools.pairwise(edges)], finish)
 
     def resolve(self, result: Any) -> Any:
-        """Wait for a task's result. Raises `CancelledError` as soon as the job is stopped."""
+        """Wait for a task's result. Raises `CancelledError` as soon as the batch is stopped."""
         if not isinstance(result, Pending):
             return result
         parts = []
@@ -68,14 +79,3 @@ class InFlightBatch:
                 raise CancelledError
             parts.append(future.result())
         return result.finish(parts)
-
-
-class Task(Protocol):
-    """A unit of work on a batch.
-
-    A batch is an array or a tensor. Between tasks that work on single samples it may instead be a
-    list, where the samples differ in size or are not arrays. A task may overwrite its inputs.
-    """
-
-    def run(self, job: InFlightBatch, /, *inputs: Any) -> Any:
-        """Return the result, or a `Pending` for it."""

@@ -19,15 +19,15 @@ from ffcv_bridge.calling.torch_state import default_torch_state
 from ffcv_bridge.dataset.pages import Pages
 from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.errors import DataError
-from ffcv_bridge.plan.synchronize import Schedule, Stage
 from ffcv_bridge.runtime.batch import InFlightBatch
-from ffcv_bridge.runtime.passage import Passage
+from ffcv_bridge.runtime.interpreter import Interpreter
 from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.runtime.schedule import Schedule, Stage
 from ffcv_bridge.runtime.streams import Streams
 from ffcv_bridge.sampling.resuming import Progress
 from ffcv_bridge.threads import join_threads
 
-Lane = SimpleQueue[Passage | None]
+Queue = SimpleQueue[InFlightBatch | None]
 
 
 class Epoch(Iterator[tuple[Any, ...]]):
@@ -60,23 +60,23 @@ class Epoch(Iterator[tuple[Any, ...]]):
         self._in_flight = 0
         self._is_over = False
         self._stopped: Future[None] = Future()
-        self._streams = Streams(schedule.devices)
-        # Lane i leads into stage i; the last leads to the caller.
-        self._lanes: list[Lane] = [SimpleQueue() for _ in range(len(schedule.stages) + 1)]
+        self._interpreter = Interpreter(schedule, Streams(schedule.devices), on_damage is not None)
+        # Queue i leads into stage i; the last leads to the caller.
+        self._queues: list[Queue] = [SimpleQueue() for _ in range(len(schedule.stages) + 1)]
         threads = [
             threading.Thread(
                 target=_serve,
-                args=(stage, *self._lanes[number : number + 2]),
+                args=(self._interpreter, stage, *self._queues[number : number + 2]),
                 name="ffcv-bridge-stage",
                 daemon=True,
             )
             for number, stage in enumerate(schedule.stages)
-            if not stage.on_caller
+            if not stage.is_on_caller
         ]
         # Ctrl-C can come at any line, so the finalizer is there before anything starts, and
         # `close` leaves it in place until all has stopped.
         cleanup = ExitStack()
-        self._stopping = self._stopped, self._lanes, threads, cleanup, os.getpid()
+        self._stopping = self._stopped, self._queues, threads, cleanup, os.getpid()
         self._finalizer = weakref.finalize(self, _stop, *self._stopping)
         self._pages: Pages | None = None
         try:
@@ -122,44 +122,43 @@ class Epoch(Iterator[tuple[Any, ...]]):
     def _admit(self) -> None:
         if (start := next(self._waiting, None)) is not None:
             rows, number = slice(start, start + self._batch_size), start // self._batch_size
-            indices, keys = self._order[rows], self._keys[rows]
-            job = InFlightBatch(indices, keys, self._resources, self._pages, self._stopped)
-            skips = self._on_damage is not None
-            self._lanes[0].put(Passage(job, number, self._schedule.fields, skips, self._streams))
+            samples = self._order[rows], self._keys[rows]
+            batch = InFlightBatch(*samples, self._resources, self._pages, self._stopped, number)
+            self._queues[0].put(batch)
             self._in_flight += 1
 
     def _take(self) -> tuple[Any, ...] | None:
-        """Return the next batch, or None if all of its samples were left out."""
+        """Return the next batch, or None if all of its samples were skipped."""
         for number, stage in enumerate(self._schedule.stages):
-            if stage.on_caller and (passage := self._lanes[number].get()):
+            if stage.is_on_caller and (batch := self._queues[number].get()):
                 with default_torch_state():
-                    passage.run(stage)
-                self._lanes[number + 1].put(passage)
-        if (passage := self._lanes[-1].get()) is None:
+                    self._interpreter.run_stage(stage, batch)
+                self._queues[number + 1].put(batch)
+        if (batch := self._queues[-1].get()) is None:
             return None
-        batch = passage.finish(self._schedule.outputs)
+        outputs = self._interpreter.finish(batch)
         self._in_flight -= 1
         self._admit()
         if self._on_damage is not None:
-            for index, error in passage.skipped:
+            for index, error in batch.skipped:
                 self._on_damage(index, error)
-        self.indices = passage.indices
-        if passage.skipped and self._reload is not None:
-            batch, self.indices = self._reload(*passage.wanted)
-        self._progress.position += len(passage.wanted[0])
-        return batch
+        self.indices = batch.indices
+        if batch.skipped and self._reload is not None:
+            outputs, self.indices = self._reload(*batch.requested)
+        self._progress.position += len(batch.requested[0])
+        return outputs
 
 
-def _serve(stage: Stage, inbox: Lane, outbox: Lane) -> None:
-    while passage := inbox.get():
-        passage.run(stage)
-        outbox.put(passage)
-        del passage
+def _serve(interpreter: Interpreter, stage: Stage, inbox: Queue, outbox: Queue) -> None:
+    while batch := inbox.get():
+        interpreter.run_stage(stage, batch)
+        outbox.put(batch)
+        del batch
 
 
 def _stop(
     stopped: Future[None],
-    lanes: list[Lane],
+    queues: list[Queue],
     threads: list[threading.Thread],
     cleanup: ExitStack,
     process: int,
@@ -168,11 +167,11 @@ def _stop(
         return
     with suppress(InvalidStateError):  # An earlier call was interrupted.
         stopped.set_result(None)
-    for lane in lanes:
-        lane.put(None)
+    for queue in queues:
+        queue.put(None)
     join_threads(threads)
     cleanup.close()
-    for lane in lanes:
-        while not lane.empty():
-            lane.get()
-        lane.put(None)  # For a thread that was too busy to see the first.
+    for queue in queues:
+        while not queue.empty():
+            queue.get()
+        queue.put(None)  # For a thread that was too busy to see the first.

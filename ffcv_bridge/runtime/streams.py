@@ -6,19 +6,21 @@ its own stream wait for the event. No thread waits for a stream, least of all fo
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
+from ffcv_bridge.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.trees import list_leaves
 
 
 class Streams:
     """A stream for each CUDA device that a plan uses. With no such device, it does nothing."""
 
-    def __init__(self, devices: Iterable[torch.device]) -> None:
+    def __init__(self, devices: Iterable[torch.device] = ()) -> None:
         gpus = {torch.empty(0, device=each).device for each in devices if each.type == "cuda"}
         self._streams = list(map(_find_stream, gpus))  # Each device now has its index.
 
@@ -32,21 +34,35 @@ class Streams:
                 stack.enter_context(torch.cuda.stream(stream))
             yield
 
-    def record(self, result: Any) -> list[Any]:
-        """Return the events after which a task's result is ready."""
-        if not self._streams or all(map(_is_on_host, list_leaves(result))):
-            return []
-        return [torch.cuda.current_stream(each.device).record_event() for each in self._streams]
+    def track(self, batch: InFlightBatch) -> Any:
+        """Return the batch's values, as a mapping that is safe to use on the current streams."""
+        return _TrackedValues(batch, self._streams) if self._streams else batch.values
 
-    def wait(self, value: Any, events: list[Any]) -> None:
-        """Make `value` safe to use on the current streams, and keep its memory until they have."""
-        if not events:
-            return
-        for stream, event in zip(self._streams, events, strict=True):
-            torch.cuda.current_stream(stream.device).wait_event(event)
-        for leaf in list_leaves(value):
-            if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
-                leaf.record_stream(torch.cuda.current_stream(leaf.device))
+
+@dataclass(frozen=True)
+class _TrackedValues:
+    batch: InFlightBatch
+    streams: list[Any]
+
+    def __setitem__(self, step: Any, value: Any) -> None:
+        self.batch.values[step] = value
+        if not (isinstance(value, Pending) or all(map(_is_on_host, list_leaves(value)))):
+            current = [torch.cuda.current_stream(each.device) for each in self.streams]
+            self.batch.events[step] = [stream.record_event() for stream in current]
+
+    def __getitem__(self, step: Any) -> Any:
+        """Wait for the value's events, and keep its memory until the current streams are done."""
+        value = self.batch.values[step]
+        if events := self.batch.events.get(step):
+            for stream, event in zip(self.streams, events, strict=True):
+                torch.cuda.current_stream(stream.device).wait_event(event)
+            for leaf in list_leaves(value):
+                if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
+                    leaf.record_stream(torch.cuda.current_stream(leaf.device))
+        return value
+
+    def __delitem__(self, step: Any) -> None:
+        del self.batch.values[step]
 
 
 @cache

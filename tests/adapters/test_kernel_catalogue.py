@@ -1,4 +1,4 @@
-"""Every compiled transform beside its library, with loaded dice so that both draw alike."""
+"""Every compiled transform beside its library, with fixed-quantile RNGs so that both draw alike."""
 
 import albumentations as A
 import cv2
@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 import torchvision.transforms as T
 from support.catalogue import CATALOGUE, TIES
-from support.parity import PROBER, make_duel, measure
+from support.parity import make_check, measure
 
-from ffcv_bridge.adapters.base import Declined
 from ffcv_bridge.adapters.registry import ADAPTERS
-from ffcv_bridge.plan.infer.conversions import Context
-from ffcv_bridge.plan.select.parity import check_reading
+from ffcv_bridge.ir.descriptions import Declined
+from ffcv_bridge.plan.select.parity import check_parity
 
 # Without those that have a colour among their settings, or that need one.
 FOR_GREY = [
@@ -39,9 +38,9 @@ def for_each(cases):
 
 def is_compiled(case, channels=3, is_mask=False):
     """Run the parity check. It may decline only the known differences of older releases."""
-    duel = make_duel(case.make(), case.form, channels, is_mask)
+    check = make_check(case.make(), case.form, channels, is_mask)
     try:
-        check_reading(Context(PROBER, 1, compile=True), duel.transform, duel.form)
+        check_parity(check.described, (130, 100), {})
     except Declined:
         if case.may_fall_back:
             return False
@@ -80,15 +79,14 @@ def test_kernels_match_the_library_on_masks(case):
 
 def test_enlarging_by_area_takes_opencvs_pixel_where_a_position_is_a_whole_number():
     row = np.random.default_rng(0).integers(0, 256, (1, 80, 3), np.uint8)
-    duel = make_duel(A.Resize(2, 104, cv2.INTER_AREA), "array")
-    task = duel.build()
+    check = make_check(A.Resize(2, 104, cv2.INTER_AREA), "array")
 
     for width in range(2, 80):
-        actual = duel.ask_kernels(PROBER, task, row[:, :width].copy(), 0.5)
-        assert (actual.int() - duel.ask_library(row[:, :width], 0.5)).abs().max() <= 1, width
+        actual = check.run_kernels(row[:, :width].copy(), 0.5)
+        assert (actual.int() - check.run_library(row[:, :width], 0.5)).abs().max() <= 1, width
 
 
-def test_the_catalogue_is_whole():
+def test_the_catalogue_is_complete():
     listed = {case.build.func.__name__ for case in CATALOGUE}
     tables = {  # See test_kernel_pixels.py.
         *("ConvertImageDtype", "Identity", "MaybePILToTensor", "MaybeToTensor", "NoOp"),
@@ -99,13 +97,13 @@ def test_the_catalogue_is_whole():
     assert {name for adapter in ADAPTERS for name in adapter.readers} - tables <= listed
 
 
-def test_pillows_hue_is_within_a_level_for_every_colour():
+def test_pillows_hue_is_within_one_for_every_colour():
     colours = np.arange(1 << 24, dtype="<u4").view(np.uint8).reshape(4096, 4096, 4)[:, :, :3].copy()
-    duel = make_duel(T.ColorJitter(hue=0.5), "pil")
+    check = make_check(T.ColorJitter(hue=0.5), "pil")
 
-    actual = duel.ask_kernels(PROBER, duel.build(), colours, 0.3)
+    actual = check.run_kernels(colours, 0.3)
 
-    expected = duel.ask_library(colours, 0.3)
+    expected = check.run_library(colours, 0.3)
     is_off = actual != expected
     assert is_off.sum() < 50
     assert ((actual[is_off].int() - expected[is_off]).abs() == 1).all()

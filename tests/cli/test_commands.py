@@ -14,7 +14,7 @@ from support.releases import KEYPOINTS_IN_V2
 from support.scenes import DAMAGED
 
 from ffcv_bridge.cli import main
-from ffcv_bridge.cli.picture import GAP, HEADER, SIDE
+from ffcv_bridge.diagnostics.picture import GAP, HEADER, SIDE
 
 COMMAND = Path(sys.executable).with_name("ffcv-bridge")
 RECIPES = """

@@ -1,17 +1,16 @@
 """Mistakes in a new description or kernel are caught before they can corrupt memory."""
 
 import signal
-import typing
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from support.loading import start_script
 
-from ffcv_bridge.adapters.base import Declined
-from ffcv_bridge.codegen.flow import _KEEP_SIZE, Lowering
-from ffcv_bridge.codegen.image_state import View
+from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir.descriptions import Declined
+from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.kernels.vm import jit
 
 
@@ -19,22 +18,30 @@ def test_more_parameters_than_a_frame_holds_are_declined():
     perspective = d.Warp(8, 8, (1, 0, 0, 0, 1, 0, 0, 0))
 
     with pytest.raises(Declined, match=r"10 parameters.*at most 8"):
-        Lowering().lower([perspective], View(3), 0)
+        ProgramBuilder.start(PixelFormat(3)).add((perspective,))
 
 
-def test_a_description_whose_size_is_unknown_is_declined():
+def test_a_description_must_declare_its_size_and_channels():
     @dataclass(frozen=True)
-    class Tile:
+    class Tile(d.Description):
         pass
 
-    with pytest.raises(Declined, match="what Tile does to the size"):
-        Lowering(effect=lambda *_: []).lower([Tile()], View(3, size=(8, 8)), 0)
+    with pytest.raises(TypeError, match=r"count_channels.*find_size"):
+        Tile()
 
 
-def test_the_size_after_every_description_is_known():
-    changing = set(typing.get_args(d.Description)) - _KEEP_SIZE
+def test_a_description_with_no_lowering_is_declined():
+    @dataclass(frozen=True)
+    class Sepia(d.SameShape):
+        pass
 
-    assert changing == {d.Crop, d.RandomWindow, d.Resize, d.Warp}
+    with pytest.raises(Declined, match="no kernel for Sepia"):
+        ProgramBuilder.start(PixelFormat(3)).add((Sepia(),))
+
+
+def test_a_table_of_another_shape_is_declined():
+    with pytest.raises(Declined, match="one value for each"):
+        ProgramBuilder.start(PixelFormat(3)).add((d.LookUpTable(lambda image: image[..., :1]),))
 
 
 def test_a_change_in_a_subfolder_renames_the_cached_kernels(tmp_path, monkeypatch):

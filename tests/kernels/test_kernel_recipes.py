@@ -1,7 +1,7 @@
 """Whole pipelines through the loader, with loaded dice, beside what a Dataset would return."""
 
 import random
-from dataclasses import replace
+from functools import partial
 
 import albumentations as A
 import numpy as np
@@ -22,7 +22,8 @@ from ffcv_bridge.calling.fixed_quantile import (
     FixedQuantileRandom,
     fixing_quantile,
 )
-from ffcv_bridge.codegen.builder import ProgramBuilder
+from ffcv_bridge.codegen.executable import Launch
+from ffcv_bridge.runtime.tasks import program
 
 MODULES = [name for adapter in ADAPTERS for name in adapter.drawing_modules]
 QUANTILES = (0.0713, 0.2371, 0.4391, 0.7717)
@@ -32,13 +33,9 @@ PHOTOS = [0, 1, 2, 3, 4, 5, 6, 9, 14, 15]  # Of `mixed`: all but the narrow and 
 @pytest.fixture
 def compare(data, monkeypatch):
     """Returns a function that gives the differences between the loader and the library."""
-    make_task = ProgramBuilder._make_task
 
     def find_differences(recipe, quantile):
-        def make_loaded_task(*arguments):
-            return replace(make_task(*arguments), quantile=quantile)
-
-        monkeypatch.setattr(ProgramBuilder, "_make_task", make_loaded_task)
+        monkeypatch.setattr(program, "Launch", partial(Launch, quantile=quantile))
         loader = make_loader(data.mixed, [recipe], 1, indices=PHOTOS)
         assert set(list_runs(loader)) == {"compiled"}, loader.explain()
         for index, actual in collect(loader).items():

@@ -208,7 +208,7 @@ def test_kernels_for_ffcv_operations_give_what_ffcv_code_gives(data, dtype):
 
     def list_outcomes(compile):
         loader = make_loader(data.copies, steps, 400, indices=[0] * 400, compile=compile)
-        tasks = [placed.task for stage in loader.code.stages for placed in stage.tasks]
+        tasks = [step.action for stage in loader.code.stages for step in stage.steps]
         assert sum(isinstance(task, RunRowwise) for task in tasks) == (0 if compile else 3)
         return {image.tobytes() for images, _ in loader for image in images}
 

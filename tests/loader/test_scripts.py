@@ -159,14 +159,15 @@ def test_kernels_are_cached_even_by_several_processes_at_once(install):
         assert finish_script(start()) == "7 0\n"
     assert finish_script(start()) == "7 1\n"
 
-    helper = install / "kernels" / "view.py"
+    helper = install / "kernels" / "vm" / "viewport.py"
     helper.write_text(helper.read_text().replace("axis.stop = scaled", "axis.stop = scaled + 1"))
     assert finish_script(start()) == "8 0\n"
 
 
 @pytest.mark.parametrize(("home", "second_run"), [("home", "7 1\n"), ("train.py", "7 0\n")])
 def test_a_read_only_install_works(install, home, second_run):
-    (install / "kernels" / "__pycache__").touch()  # Stops root too, unlike permissions.
+    for package in list(install.glob("kernels/**/__init__.py")):
+        package.with_name("__pycache__").touch()  # Stops root too, unlike permissions.
     environment = {"XDG_CACHE_HOME": str(install.parent / home), "NUMBA_CACHE_DIR": ""}
 
     runs = [finish_script(start_script(install.parent, KERNEL, **environment)) for _ in range(2)]

@@ -43,10 +43,10 @@ def test_each_view_is_its_transform_of_the_same_image(data, compile, os_cache):
 def test_compiled_views_share_one_task_and_one_decode(data):
     loader = make_loader(data.photos, [Views(SMALL, LARGE, SMALL)])
 
-    tasks = [placed.task for stage in loader.code.stages for placed in stage.tasks]
+    tasks = [step.action for stage in loader.code.stages for step in stage.steps]
     (task,) = [each for each in tasks if isinstance(each, RunProgram)]
     decoding = decode_viewport(decoder=0, fast=0, filter=0).address
-    assert [each.address for each in task.program.instructions].count(decoding) == 1
+    assert [each.address for each in task.executable.program.instructions].count(decoding) == 1
     assert set(list_runs(loader)) == {"compiled"}
     views = [step.view for step in loader.explain().steps if step.field == "image"]
     assert views == [(), (0,), (0,), (1,), (1,), (1,), (2,), (2,)]

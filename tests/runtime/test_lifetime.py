@@ -18,7 +18,7 @@ from ffcv.loader import OrderOption
 from support.loading import assert_same, collect, in_python, label_steps, make_loader
 
 from ffcv_bridge import Loader, TransformError
-from ffcv_bridge.runtime.passage import Passage
+from ffcv_bridge.runtime.batch import InFlightBatch
 
 STRENGTH = 0
 PIPELINES = {
@@ -69,7 +69,7 @@ def test_leaving_early_leaks_nothing(data, os_cache):
         for _ in range(200):
             for _ in loader:
                 break
-        abandoned = sum(type(each) is Passage for each in gc.get_objects())
+        abandoned = sum(type(each) is InFlightBatch for each in gc.get_objects())
     finally:
         gc.enable()
 

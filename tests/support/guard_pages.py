@@ -8,6 +8,7 @@ import mmap
 
 import numpy as np
 
+from ffcv_bridge.codegen import executable
 from ffcv_bridge.kernels.vm import scratch
 from ffcv_bridge.workers.buffers import Buffers, SharedBuffers
 
@@ -48,5 +49,6 @@ def install():
     """Call it before any kernel runs. Buffers that workers share stay as they are."""
     scratch.guarded_allocator = ctypes.cast(_reserve, ctypes.c_void_p).value
     scratch._release = _release
+    executable.allocate_bytes = allocate
     SharedBuffers.take_bytes = Buffers.take_bytes
     Buffers.take_bytes = lambda _, size: allocate(size)

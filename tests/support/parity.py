@@ -1,22 +1,18 @@
 """Measures how far kernels are from their libraries. Run it to print the table in the docs."""
 
 from collections import defaultdict
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import skimage.data
 
 from ffcv_bridge.calling.calls import CallFailed
-from ffcv_bridge.calling.conversion import Conversion
+from ffcv_bridge.calling.describing import describe
 from ffcv_bridge.ir.descriptions import Choice
-from ffcv_bridge.ir.spec import OutputFormat, SampleSpec
-from ffcv_bridge.plan.probing import Prober
-from ffcv_bridge.plan.select.parity import Duel
-from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.plan.select.parity import ParityCheck
 from support.catalogue import CATALOGUE
 
-PROBER = Prober(Resources(1, 0), 1)
 COLUMNS = {"pil": "PIL", "uint8": "uint8 tensors", "float": "float tensors", "array": "Arrays"}
 
 
@@ -39,27 +35,26 @@ def list_images(form, channels):
     return [*(image / np.float32(255) for image in images), images[3] / np.float32(160) - 0.3]
 
 
-def make_duel(transform, form, channels=3, is_mask=False):
+def make_check(transform, form, channels=3, is_mask=False):
     kind = {"pil": "pil", "array": "numpy"}.get(form, "tensor")
-    sample = Conversion(kind, "hwc")(list_images(form, channels)[0])
-    observed = SampleSpec.observe(sample, "chw" if kind == "tensor" else "hwc", OutputFormat())
-    return Duel(transform, replace(observed, is_mask=is_mask))
+    given = InputSpec(kind, "float32" if form == "float" else "uint8", channels, is_mask=is_mask)
+    return ParityCheck(describe(transform, given))
 
 
 def measure(case, channels=3, is_mask=False):
-    """Yield the differences, in levels, for each image and set of parameters."""
-    duel = make_duel(case.make(), case.form, channels, is_mask)
-    task, first = duel.build(), next(iter(duel.reading), None)
+    """Yield the differences, in units of 1/255, for each image and set of parameters."""
+    check = make_check(case.make(), case.form, channels, is_mask)
+    first = next(iter(check.described.reading), None)
     options = len(first.options) if isinstance(first, Choice) else 0
     for number, image in enumerate(list_images(case.form, channels)):
         count = max(4, options) * (2 if number == 0 else 1)
         for quantile in (np.arange(count) + (number + 1) * 0.61803 % 1) / count:
             try:
-                expected = duel.ask_library(image, float(quantile))
+                expected = check.run_library(image, float(quantile))
             except CallFailed:
                 assert number > 0, "only small images may be refused"
                 continue
-            actual = duel.ask_kernels(PROBER, task, image, quantile)
+            actual = check.run_kernels(image, quantile)
             assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
             scale = 255 if case.form == "float" else 1
             yield np.abs(actual.numpy().astype(float) - expected.numpy()).ravel() * scale

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.colour.pixels import (
     clip,
     find_row,
@@ -17,9 +18,10 @@ from ffcv_bridge.kernels.colour.pixels import (
     single,
     to_whole,
 )
+from ffcv_bridge.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
 from ffcv_bridge.kernels.vm.frame import Status
 from ffcv_bridge.kernels.vm.intrinsics import multiply_add, pointer, size_of
-from ffcv_bridge.kernels.vm.jit import Element, helper, inlined, kernel
+from ffcv_bridge.kernels.vm.jit import Element, Instruction, helper, inlined, kernel
 from ffcv_bridge.kernels.vm.scratch import STRIPS, reserve, reserve_canvas
 from ffcv_bridge.kernels.vm.viewport import adopt
 
@@ -196,3 +198,24 @@ def adjust_sharpness(frame: Any, settings: Any) -> int:
                     out[i] = _mix(value, dull, element, mix)
     adopt(frame, canvas, stride)
     return Status.OK
+
+
+@lowers(d.Enhance, GREY_OR_RGB)
+def _lower_enhance(enhance: d.Enhance, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    if enhance.quality == "saturation" and pixels.channels == 1:
+        return []
+    kernels = {
+        "contrast": adjust_contrast,
+        "saturation": adjust_saturation,
+        "sharpness": adjust_sharpness,
+    }
+    arithmetic = Arithmetic[enhance.arithmetic.upper()]
+    return [kernels[enhance.quality](arithmetic=arithmetic, element=pixels.element)]
+
+
+@lowers(d.Grey, GREY_OR_RGB)
+def _lower_grey(grey: d.Grey, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    channels, arithmetic = grey.count_channels(pixels.channels), Arithmetic[grey.arithmetic.upper()]
+    if channels == pixels.channels == 1:
+        return []
+    return [make_grey(channels=channels, arithmetic=arithmetic, element=pixels.element)]

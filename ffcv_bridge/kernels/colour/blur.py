@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.colour.pixels import single
 from ffcv_bridge.kernels.geometry.render import own_source
+from ffcv_bridge.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.kernels.vm.frame import Status
 from ffcv_bridge.kernels.vm.intrinsics import copy_bytes, pointer, size_of
-from ffcv_bridge.kernels.vm.jit import Element, helper, inlined, kernel
+from ffcv_bridge.kernels.vm.jit import Element, Instruction, helper, inlined, kernel
 from ffcv_bridge.kernels.vm.lanes import (
     ROW_LANES,
     add_weighted,
@@ -33,12 +35,12 @@ _SIGMAS = 5.8  # Further out, a weight is lost in float32.
 @helper
 def _weigh_gaussian(frame: Any, slot: int, sigma: float, size: float) -> tuple[int, int]:
     """Return the address of the weights, and the radius."""
-    radius = int(min(size // 2, _SIGMAS * sigma))
+    radius = int(min(size // 2, _SIGMAS * sigma)) if sigma > 0 and size > 0 else 0
     memory = reserve(frame, slot, 4 * (2 * radius + 1))
     if memory:
         weights, total = pointer(memory, np.float32), 0.0
         for i in range(2 * radius + 1):
-            weights[i] = math.exp(-0.5 * ((i - radius) / sigma) ** 2)
+            weights[i] = math.exp(-0.5 * ((i - radius) / sigma) ** 2) if radius else 1.0
             total += weights[i]
         for i in range(2 * radius + 1):
             weights[i] /= total
@@ -146,3 +148,13 @@ def blur_with_boxes(frame: Any, settings: Any) -> int:
             _pass_box(canvas + y * length, rows, length, sums, box)
         adopt(frame, canvas, length)
     return Status.OK
+
+
+@lowers(d.GaussianBlur)
+def _lower_gaussian(_: d.GaussianBlur, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    return [blur_gaussian(element=pixels.element)]
+
+
+@lowers(d.BoxBlur)
+def _lower_boxes(_: d.BoxBlur, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    return [blur_with_boxes()]

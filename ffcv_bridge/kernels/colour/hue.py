@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.colour.pixels import clip, is_uint8, least, map_colours, most, single
-from ffcv_bridge.kernels.vm.jit import Element, inlined, kernel
+from ffcv_bridge.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
+from ffcv_bridge.kernels.vm.jit import Element, Instruction, inlined, kernel
 
 _ZERO, _ONE, _WHITE = single(0), single(1), single(255)
 
@@ -123,3 +125,16 @@ def shift_hsv_as_opencv(frame: Any, settings: Any) -> int:
     values = frame.values
     shifts = single(values[0] % 180), single(values[1]), single(values[2]), single(1e-4)
     return map_colours(frame, np.uint8(0), _shift_as_opencv, shifts)
+
+
+@lowers(d.TurnHue, GREY_OR_RGB)
+def _lower_turn(turn: d.TurnHue, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    if pixels.channels == 1:
+        return []
+    is_pillow = turn.arithmetic == "pillow"
+    return [turn_hue_as_pillow() if is_pillow else turn_hue_as_torch(element=pixels.element)]
+
+
+@lowers(d.ShiftHsv, channels=[3])
+def _lower_shift(_: d.ShiftHsv, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    return [shift_hsv_as_opencv()]

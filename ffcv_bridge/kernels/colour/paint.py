@@ -1,15 +1,21 @@
 """The kernel that paints over boxes, in the current image or in the stored result."""
 
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 
+from ffcv_bridge.hashing import hash_name
+from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.geometry.render import own_source
+from ffcv_bridge.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.kernels.vm.draws import GAMMA, mix
-from ffcv_bridge.kernels.vm.expressions import evaluate_terms
+from ffcv_bridge.kernels.vm.expressions import evaluate_terms, flatten
 from ffcv_bridge.kernels.vm.frame import Status
 from ffcv_bridge.kernels.vm.intrinsics import pointer, size_of
-from ffcv_bridge.kernels.vm.jit import Element, helper, inlined, kernel
+from ffcv_bridge.kernels.vm.jit import Element, Instruction, helper, inlined, kernel
 
 
 @inlined
@@ -77,3 +83,35 @@ def paint_boxes(frame: Any, settings: Any) -> int:
                 _paint_box(frame, out, steps, palette, settings.shades, settings.is_noise != 0)
                 break
     return Status.OK
+
+
+@lowers(d.Paint)
+def _lower_paint(paint: d.Paint, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    if isinstance(paint.fill, str):
+        palette = _list_shades(paint.fill, pixels.dtype)
+    else:
+        palette = torch.from_numpy(pixels.broadcast(paint.fill)).float().to(pixels.dtype)
+    is_drawn, terms = isinstance(paint.fill, str), flatten(paint.box.parameters)
+    instruction = paint_boxes(
+        salt=hash_name(salt, "boxes"),
+        terms=terms,
+        count=len(terms),
+        tries=paint.tries,
+        palette=palette.view(torch.uint8).numpy(),
+        shades=len(palette) if is_drawn else 1,
+        palette_step=not is_drawn,
+        is_noise=paint.is_noise,
+        on_result=pixels.is_result,
+        planar=pixels.is_planar,
+        element=f"u{pixels.dtype.itemsize}",
+    )
+    return [replace(instruction, parameters=paint.box.parameters)]
+
+
+@cache
+def _list_shades(distribution: str, dtype: torch.dtype) -> torch.Tensor:
+    """Values that are equally likely."""
+    if distribution == "uint8":
+        return torch.arange(256, device="cpu").to(dtype)
+    middles = torch.from_numpy((np.arange(d.NORMAL_STEPS) + 0.5) / d.NORMAL_STEPS)
+    return torch.special.ndtri(middles).float().to(dtype)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.colour.blend import find_mean
 from ffcv_bridge.kernels.colour.pixels import (
     clip,
@@ -15,9 +16,10 @@ from ffcv_bridge.kernels.colour.pixels import (
     most,
     single,
 )
+from ffcv_bridge.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
 from ffcv_bridge.kernels.vm.frame import Status
 from ffcv_bridge.kernels.vm.intrinsics import pointer
-from ffcv_bridge.kernels.vm.jit import Element, helper, inlined, kernel
+from ffcv_bridge.kernels.vm.jit import Element, Instruction, helper, inlined, kernel
 from ffcv_bridge.kernels.vm.scratch import BETWEEN_PASSES, STRIPS, reserve, reserve_canvas
 from ffcv_bridge.kernels.vm.viewport import adopt
 
@@ -179,3 +181,28 @@ def equalize(frame: Any, settings: Any) -> int:
                     out[channels * x + channel] = single(level) * single(1 / 255)
     adopt(frame, canvas, stride)
     return Status.OK
+
+
+@lowers(d.Scale, GREY_OR_RGB)
+def _lower_scale(scale: d.Scale, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    return [scale_values(is_relative=scale.is_relative, element=pixels.element)]
+
+
+@lowers(d.Solarize, GREY_OR_RGB)
+def _lower_solarize(_: d.Solarize, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    return [solarize(element=pixels.element)]
+
+
+@lowers(d.Posterize, GREY_OR_RGB)
+def _lower_posterize(_: d.Posterize, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    return [posterize(element=pixels.element)]
+
+
+@lowers(d.AutoContrast, GREY_OR_RGB)
+def _lower_autocontrast(_: d.AutoContrast, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    return [autocontrast(element=pixels.element)]
+
+
+@lowers(d.Equalize, GREY_OR_RGB)
+def _lower_equalize(_: d.Equalize, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    return [equalize(element=pixels.element)]

@@ -7,15 +7,20 @@ Each row takes two loops: one that vectorises finds the positions, and one fetch
 """
 
 from enum import IntEnum
+from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 
+from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.colour.pixels import least, most, single
+from ffcv_bridge.kernels.geometry.crops import scale
 from ffcv_bridge.kernels.geometry.render import own_source
+from ffcv_bridge.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.kernels.vm.frame import Status
 from ffcv_bridge.kernels.vm.intrinsics import copy_bytes, multiply_add, pointer
-from ffcv_bridge.kernels.vm.jit import Element, helper, inlined, kernel
+from ffcv_bridge.kernels.vm.jit import Element, Instruction, helper, inlined, kernel
 from ffcv_bridge.kernels.vm.lanes import (
     PIXEL_LANES,
     add_weighted,
@@ -236,3 +241,29 @@ def warp_bicubic(frame: Any, settings: Any) -> int:
     """The cubic has a = -1 in Pillow, and -0.75 elsewhere."""
     border = settings.rim, settings.edge, settings.fill
     return _warp(frame, 4, -1.0 if settings.rim == Rim.HARD else -0.75, border, settings.element)
+
+
+@lowers(d.Warp)
+def _lower_warp(warp: d.Warp, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    edge, fill = Edge[warp.border.mode.upper()], pixels.make_pixel(warp.border.fill)
+    if warp.filter == "nearest":
+        rounding = Rounding[warp.rounding.upper()]
+        fuses = rounding == Rounding.TORCH and _torch_fuses_products()
+        return [scale(), warp_nearest(rounding=rounding, fuses=fuses, edge=edge, fill=fill)]
+    if pixels.channels > PIXEL_LANES:
+        raise d.Declined(f"its input has {pixels.channels} channels")
+    chosen, rim = (
+        warp_bilinear if warp.filter == "bilinear" else warp_bicubic,
+        Rim[warp.rim.upper()],
+    )
+    return [scale(), chosen(rim=rim, edge=edge, fill=fill, element=pixels.element)]
+
+
+@cache
+def _torch_fuses_products() -> bool:
+    """Ask the installed torch how it multiplies a grid by a matrix, which depends on the CPU."""
+    random = np.random.default_rng(0)
+    grid, matrix = (random.random(shape, np.float32) for shape in [(1, 999, 3), (1, 3, 2)])
+    products = grid[0] * matrix[0, :, 0]
+    result = torch.from_numpy(grid).bmm(torch.from_numpy(matrix))[0, :, 0].numpy()
+    return not np.array_equal(result, products[:, 0] + products[:, 1] + products[:, 2])

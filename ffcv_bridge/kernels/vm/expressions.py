@@ -1,25 +1,30 @@
-"""Works out a transform's parameters for one sample, from a list of terms."""
+"""Evaluates a description's parameters for one sample. Expressions are flattened to terms."""
 
 import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from enum import IntEnum, auto
 from typing import Any
 
 import numba
 import numpy as np
 
+from ffcv_bridge.ir.descriptions import Declined
+from ffcv_bridge.ir.expressions import Expression, Value
 from ffcv_bridge.kernels.vm.draws import draw_uniform
-from ffcv_bridge.kernels.vm.frame import Status
+from ffcv_bridge.kernels.vm.frame import MOST_VALUES, Status
 from ffcv_bridge.kernels.vm.intrinsics import pointer
-from ffcv_bridge.kernels.vm.jit import helper, kernel
+from ffcv_bridge.kernels.vm.jit import Instruction, helper, kernel
 from ffcv_bridge.kernels.vm.scratch import REGISTERS, reserve
 
 # Operands are the numbers of earlier terms.
-TERM = np.dtype([("operation", "i4"), ("a", "i4"), ("b", "i4"), ("c", "i4"), ("constant", "f8")])
+TERM = np.dtype([("opcode", "i4"), ("a", "i4"), ("b", "i4"), ("c", "i4"), ("constant", "f8")])
 
 
 class Opcode(IntEnum):
     CONSTANT = auto()
     OUTPUT = auto()  # Makes `a` the frame's value number `constant`.
+    ARGUMENT = auto()
     HEIGHT = auto()
     WIDTH = auto()
     UNIFORM = auto()
@@ -41,9 +46,11 @@ class Opcode(IntEnum):
 
 @helper
 def _apply(frame: Any, term: Any, a: float, b: float, c: float) -> float:
-    match term.operation:
+    match term.opcode:
         case Opcode.CONSTANT:
             return term.constant
+        case Opcode.ARGUMENT:
+            return pointer(frame.arguments, np.float64)[int(a)]
         case Opcode.HEIGHT:
             return float(frame.y.size)
         case Opcode.WIDTH:
@@ -98,3 +105,38 @@ def evaluate_terms(frame: Any, terms: int, count: int) -> bool:
 def evaluate(frame: Any, settings: Any) -> int:
     is_done = evaluate_terms(frame, settings.terms, settings.count)
     return Status.OK if is_done else Status.OUT_OF_MEMORY
+
+
+def set_parameters(salt: int, parameters: Sequence[Value]) -> Instruction:
+    """Return the instruction that puts `parameters` in `frame.values`."""
+    terms = flatten(parameters)
+    return replace(evaluate(salt=salt, terms=terms, count=len(terms)), parameters=tuple(parameters))
+
+
+def flatten(values: Sequence[Value]) -> np.ndarray:
+    """Return the terms that compute `values`. An expression that recurs is computed once."""
+    if len(values) > MOST_VALUES:  # The rest would overwrite the frame's picks.
+        raise Declined(f"it has {len(values)} parameters, and a kernel takes at most {MOST_VALUES}")
+    terms: list[tuple[Any, ...]] = []
+    numbers: dict[Value, int] = {}
+
+    def add(value: Value) -> int:
+        if value not in numbers:
+            if isinstance(value, Expression):
+                operands = [*map(add, value.operands), 0, 0, 0][:3]
+                terms.append((Opcode[value.operator.upper()], *operands, 0))
+            else:
+                terms.append((Opcode.CONSTANT, 0, 0, 0, value))
+            numbers[value] = len(terms) - 1
+        return numbers[value]
+
+    for position, value in enumerate(values):
+        terms.append((Opcode.OUTPUT, add(value), 0, 0, position))
+    return np.array(terms, TERM)
+
+
+def count_arguments(instructions: Iterable[Instruction]) -> int:
+    """How many run-time arguments the instructions read."""
+    lists = [each.settings["terms"] for each in instructions if each.parameters]
+    used = [terms["constant"][terms["a"][terms["opcode"] == Opcode.ARGUMENT]] for terms in lists]
+    return int(np.concatenate([[-1], *used]).max()) + 1

@@ -44,7 +44,8 @@ FRAME = np.dtype(
         ("key", "u8"),  # The sample's key for this epoch.
         ("random", "u8"),  # State of the generator, reset for each instruction.
         ("quantile", "f8"),  # Unless zero, every draw gives this quantile. For checks.
-        ("values", "f8", MOST_VALUES),  # What the last formulas came to.
+        ("arguments", "i8"),  # Address of the program's run-time arguments, as float64s.
+        ("values", "f8", MOST_VALUES),  # What the last expressions came to.
         ("picks", "u1", MOST_PICKS),  # The options that the open choices have drawn.
         ("skip", "i8"),  # How many instructions to pass over.
         ("status", "i8"),

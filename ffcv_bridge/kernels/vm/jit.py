@@ -6,6 +6,7 @@ import pickle
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +17,8 @@ from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataC
 from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
 
+from ffcv_bridge.ir.expressions import Value
+from ffcv_bridge.ir.printing import format_values
 from ffcv_bridge.kernels.vm.frame import FRAME
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -147,8 +150,7 @@ class Kernel:
             if kind is not Element:
                 value = settings[name]
                 record[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
-        arrays = tuple(value for value in settings.values() if isinstance(value, np.ndarray))
-        return Instruction(address, record, salt, self.touches_pixels, arrays)
+        return Instruction(self, settings, salt, address, record)
 
 
 @cache
@@ -164,15 +166,37 @@ def _specialise(kernel: Kernel, elements: tuple[np.dtype, ...]) -> tuple[int, np
     return compile_function(function, *arguments).address, settings_type
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Instruction:
     """A kernel with its settings. `salt` sets its draws apart from every other step's."""
 
-    address: int
-    settings: np.ndarray
+    kernel: Kernel
+    settings: dict[
+        str, Any
+    ]  # As given. This keeps the arrays alive whose addresses are in `record`.
     salt: int
-    touches_pixels: bool
-    arrays: tuple[np.ndarray, ...]  # Kept alive for the addresses in `settings`.
+    address: int  # Of the compiled kernel.
+    record: np.ndarray  # The settings as the kernel reads them.
+    parameters: tuple[Value, ...] = ()  # The expressions that its `terms` setting computes.
+
+    def __str__(self) -> str:
+        hidden = ("terms", "count") if self.parameters else ()
+        shown = [
+            f"{name}={_format_setting(value, dict(self.kernel.settings)[name])}"
+            for name, value in self.settings.items()
+            if name not in hidden
+            and not isinstance(value, np.uintp)  # The address of a C function.
+        ]
+        shown += [format_values(self.parameters)] if self.parameters else []
+        return f"{self.kernel.function.__name__}({', '.join(shown)})"
+
+
+def _format_setting(value: Any, kind: type) -> str:
+    if isinstance(value, np.ndarray):
+        return str(value.tolist()) if value.size <= 16 else f"<{value.nbytes} bytes>"
+    if isinstance(value, Enum):
+        return value.name
+    return np.dtype(value).name if kind is Element else str(value)
 
 
 def kernel(

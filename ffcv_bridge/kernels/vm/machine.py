@@ -42,10 +42,13 @@ class Program:
 
     def __init__(self, instructions: Sequence[Instruction]) -> None:
         self.instructions = tuple(instructions)
-        rows = [(each.address, each.settings.ctypes.data, each.salt) for each in self.instructions]
+        rows = [(each.address, each.record.ctypes.data, each.salt) for each in self.instructions]
         self._rows = np.array(rows, _ROW)
         self._dry_rows = self._rows.copy()
-        self._dry_rows["kernel"][[each.touches_pixels for each in self.instructions]] = 0
+        self._dry_rows["kernel"][[each.kernel.touches_pixels for each in self.instructions]] = 0
+
+    def __str__(self) -> str:
+        return "\n".join(f"{number:3}  {each}" for number, each in enumerate(self.instructions))
 
     def dry_run(self, frames: np.ndarray) -> None:
         """Fill in the size of each result that is reached, without touching a pixel."""

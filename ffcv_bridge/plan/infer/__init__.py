@@ -1,1 +1,4 @@
-"""The second pass: works out the form of every value, and the conversions between steps."""
+"""The second pass: works out the sample spec of every value, and adds conversions between steps.
+
+Each step gets the action that would run it in its own library, whether or not it will be compiled.
+"""

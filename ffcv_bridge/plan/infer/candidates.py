@@ -1,6 +1,6 @@
 """The forms in which a sample is offered to a foreign transform, best first."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,17 +9,8 @@ from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
 from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.ir.samples import KINDS, NATURAL_LAYOUT, PLAIN_MODES, Kind, guess_layout
 from ffcv_bridge.ir.spec import CPU, OutputFormat, SampleSpec
+from ffcv_bridge.plan.actions import Candidate
 from ffcv_bridge.plan.entries import Entry
-
-
-@dataclass(frozen=True)
-class Candidate:
-    conversion: Conversion
-    spec: SampleSpec  # Of the converted sample.
-    is_as_is: bool = False  # Just what the foreign transform before returned.
-
-    def describe(self) -> str:
-        return "a number" if self.conversion.to_number else str(self.spec)
 
 
 def list_candidates(entry: Entry, spec: SampleSpec) -> list[Candidate]:
@@ -32,7 +23,7 @@ def _mark(entry: Entry, candidate: Candidate) -> Candidate:
     A plain tensor that an earlier member made stays plain, as settings may go by its class. Of
     several images it cannot, as torchvision would then transform only the first.
     """
-    is_members_own = candidate.is_as_is and entry.follows_member and entry.joint_images == 1
+    is_members_own = candidate.is_as_is and entry.follows_sibling and entry.joint_images == 1
     if not entry.joint_images or candidate.spec.kind != "tensor" or is_members_own:
         return candidate
     cls = find_joint_adapter(entry.transform).find_image_class()
@@ -77,7 +68,7 @@ def _list_unmarked(entry: Entry, spec: SampleSpec) -> list[Candidate]:
     as_is = Candidate(Conversion(spec.kind, tensor_class=spec.tensor_class), spec, is_as_is=True)
     is_marked = spec.tensor_class is not torch.Tensor  # As a mask, say, which must not be lost.
     is_expected = known is None or (
-        (entry.follows_member or is_marked) and spec.kind in (*known, "pil")
+        (entry.follows_sibling or is_marked) and spec.kind in (*known, "pil")
     )
     if spec.is_foreign and flattens:
         return sorted(candidates, key=lambda each: each.spec.kind != spec.kind)

@@ -15,9 +15,10 @@ from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.errors import PipelineError, describe_exception
 from ffcv_bridge.hashing import hash_name
 from ffcv_bridge.ir.spec import CPU, SampleSpec
+from ffcv_bridge.plan.actions import Candidate
+from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
-from ffcv_bridge.plan.infer.candidates import Candidate, list_candidates
-from ffcv_bridge.plan.infer.conversions import Context
+from ffcv_bridge.plan.infer.candidates import list_candidates
 from ffcv_bridge.plan.infer.repeats import watch_draws
 from ffcv_bridge.plan.infer.scales import ScaleWatch, watch_masks
 from ffcv_bridge.plan.probing import SAMPLES

@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from ffcv.pipeline.state import State
 from ffcv.transforms import ImageMixup, LabelMixup
 
 from ffcv_bridge.errors import PipelineError, describe_exception
+from ffcv_bridge.ir.spec import SampleSpec
+from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
-from ffcv_bridge.plan.infer.conversions import Context
 from ffcv_bridge.runtime.tasks.operation import Code, RunOperation, SharedState, generating_for
 
 
@@ -53,7 +55,7 @@ def prepare_custom(
     # Numba would spread the draws of a mixup's weights over threads that it has not seeded, and
     # the labels would no longer match the pixels.
     draws_weights = isinstance(operation, ImageMixup | LabelMixup) and not operation.same_lambda
-    threads = 1 if draws_weights else context.threads
+    threads = 1 if draws_weights else context.resources.threads.count
     with blaming(entry, state):
         shared_query = operation.declare_shared_memory(state)
         if key not in context.code:
@@ -67,3 +69,8 @@ def prepare_custom(
     code, fill = context.code[key]
     shared = SharedState(id(operation), shared_query, fill) if fill else None
     return RunOperation(entry.site, entry.salt, code, query, shared)
+
+
+def to_state(spec: SampleSpec) -> Any:
+    """The spec in FFCV's terms."""
+    return State(spec.kind == "numpy" and bool(spec.jit_mode), spec.device, spec.shape, spec.dtype)

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from ffcv.fields import decoders
 from ffcv.pipeline.graph import INITIAL_STATE
 
 from ffcv_bridge.adapters.shapes import place_in_middle
-from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.dataset.files import parse_image, parse_json
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.decode import Decode
@@ -18,13 +18,16 @@ from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, minimum, trunc
 from ffcv_bridge.ir.samples import guess_layout
 from ffcv_bridge.ir.spec import STORED_IMAGE, OutputFormat, SampleSpec
+from ffcv_bridge.plan.actions import ReadImages
+from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry, ParseJson
-from ffcv_bridge.plan.graph import ReadImages, Ready, Step
-from ffcv_bridge.plan.infer.conversions import Draft
+from ffcv_bridge.plan.graph import Step, make_step
 from ffcv_bridge.plan.infer.custom import declare_custom, prepare_custom
-from ffcv_bridge.plan.probing import DatasetProber
+from ffcv_bridge.plan.probing import SAMPLES, DatasetProber
+from ffcv_bridge.runtime.tasks.arrange import TakeInput
+from ffcv_bridge.runtime.tasks.base import Task
 from ffcv_bridge.runtime.tasks.decoders import ReadArrays, ReadFiles, ReadNumbers
-from ffcv_bridge.runtime.tasks.program import StoredImages, VerifyFirst
+from ffcv_bridge.runtime.tasks.program import StoredImages, VerifyFirst, make_image_reader
 
 _IMAGE_DECODERS = (
     decoders.SimpleRGBImageDecoder,
@@ -34,37 +37,41 @@ _IMAGE_DECODERS = (
 _GIVEN = "the file"
 
 
-def infer_decoder(draft: Draft, entry: Entry) -> Step:
-    stored, decoder, prober = entry.stored, entry.transform, draft.context.prober
+def infer_decoder(context: Context, entry: Entry) -> Step:
+    stored, decoder, prober = entry.stored, entry.transform, context.prober
+    if isinstance(decoder, TakeInput):
+        return make_step(entry, (), decoder, decoder.spec, partial(_make_noise, decoder.spec))
     assert stored is not None
     assert isinstance(prober, DatasetProber)
-    if decoder is None:
-        shape = prober.read_images(stored)[0].shape
-        spec = replace(STORED_IMAGE, shape=shape)
-        return draft.add(
-            entry, None, ReadImages(stored), spec, lambda: prober.read_images(stored), _GIVEN
-        )
-
     if (reader := find_file_reader(entry)) is not None:
-        return _infer_files(draft, entry, reader, prober.read(reader))
-
-    if type(decoder) in _IMAGE_DECODERS and stored.holds_images:
-        (height, width), descriptions = _read_image_decoder(entry, stored, prober)
-        reading = ReadImages(stored, True, descriptions)
+        return _infer_files(entry, reader, prober.read(reader))
+    action: Any
+    if decoder is None:
+        make_probe = partial(prober.read_images, stored)
+        action, spec = ReadImages(stored), replace(STORED_IMAGE, shape=make_probe()[0].shape)
+    elif type(decoder) in _IMAGE_DECODERS and stored.holds_images:
+        (height, width), reading = _read_image_decoder(entry, stored, prober)
+        action = ReadImages(stored, reading, uses_fast_dct=True)
         # Not yet sure to be one batch: the metadata of a damaged sample may give another size.
         spec = replace(STORED_IMAGE, shape=(height, width, 3), is_declared=True, jit_mode=True)
+        make_probe = partial(_read_with_ffcv_pixels, prober, entry, action)
+    else:
+        action, spec = _stand_in(decoder, stored) or _run_custom(context, entry, stored)
+        make_probe = partial(prober.read, action, in_full=True)
+    return make_step(entry, (), action, spec, make_probe, _GIVEN)
 
-        def make_probe() -> Any:
-            return prober.read(
-                ProgramBuilder.start_reading(reading, entry.site, entry.salt).finish(spec)
-            )
 
-        return draft.add(entry, None, reading, spec, make_probe, _GIVEN)
+def _read_with_ffcv_pixels(prober: DatasetProber, entry: Entry, action: ReadImages) -> Any:
+    return prober.read(make_image_reader(action.stored, entry.site, action.reading, True))
 
-    action, spec = _stand_in(decoder, stored) or _run_custom(draft, entry, stored)
-    return draft.add(
-        entry, None, action, spec, lambda: prober.read(action.task, in_full=True), _GIVEN
-    )
+
+def _make_noise(spec: SampleSpec) -> Any:
+    """A stock FFCV loader gives no data before it starts, so this stands in for probe samples."""
+    noise = np.random.default_rng(0).random((SAMPLES, *spec.shape))
+    noise *= 256 if spec.is_uint8_image else 1
+    if spec.kind == "tensor":
+        return torch.from_numpy(noise).to(spec.device, spec.dtype)
+    return noise.astype(spec.dtype)
 
 
 def find_file_reader(entry: Entry) -> ReadFiles | None:
@@ -76,13 +83,13 @@ def find_file_reader(entry: Entry) -> ReadFiles | None:
     return None
 
 
-def _infer_files(draft: Draft, entry: Entry, reader: ReadFiles, probe: list[Any]) -> Step:
+def _infer_files(entry: Entry, reader: ReadFiles, probe: list[Any]) -> Step:
     spec, parser = SampleSpec.observe(probe[0], None, OutputFormat()), "the json module"
     if isinstance(entry.transform, Decode):
         output, parser = OutputFormat(layout="hwc", is_flat=spec.shape[2] == 1), "Pillow"
         spec = replace(spec, layout="hwc", output=output)
-    action = Ready(reader, "spread", f"it is read by {parser}, on the loader's threads")
-    return draft.add(entry, None, action, spec, lambda: probe, _GIVEN)
+    reason = f"it is read by {parser}, on the loader's threads"
+    return make_step(entry, (), reader, spec, lambda: probe, _GIVEN, reason)
 
 
 def _read_image_decoder(
@@ -97,16 +104,16 @@ def _read_image_decoder(
         window: d.Description
         if type(decoder) is decoders.CenterCropRGBImageDecoder:
             side = trunc(float(decoder.ratio) * minimum(HEIGHT, WIDTH))
-            window, is_sound = d.Crop(place_in_middle(side, side)), 0 < decoder.ratio <= 1
+            window, is_valid = d.Crop(place_in_middle(side, side)), 0 < decoder.ratio <= 1
         else:
             (low, high), (narrow, wide) = (
                 sorted(map(float, each)) for each in (decoder.scale, decoder.ratio)
             )
             window = d.RandomWindow((low, high), (narrow, wide))
-            is_sound = low >= 0 and narrow > 0 and max(high, wide) < 1e6
+            is_valid = low >= 0 and narrow > 0 and max(high, wide) < 1e6
     except (TypeError, ValueError):
-        is_sound = False
-    if not (is_sound and min(height, width) > 0):
+        is_valid = False
+    if not (is_valid and min(height, width) > 0):
         raise PipelineError(
             f"{entry.site} has impossible settings. output_size is (height, width); scale and "
             "ratio are positive (min, max) pairs, and a centre crop's ratio is from 0 to 1."
@@ -129,19 +136,19 @@ def _find_only_size(entry: Entry, stored: StoredField, prober: DatasetProber) ->
     return height, width
 
 
-def _stand_in(decoder: Any, stored: StoredField) -> tuple[Ready, SampleSpec] | None:
+def _stand_in(decoder: Any, stored: StoredField) -> tuple[Task, SampleSpec] | None:
     """Return the action and form for one of FFCV's other decoders, if that is what this is."""
     if type(decoder) in (decoders.IntDecoder, decoders.FloatDecoder):
         if stored.metadata.dtype.kind not in "iuf" or stored.metadata.ndim != 1:
             return None
-        return Ready(ReadNumbers(stored, decoder.dtype)), _describe((1,), decoder.dtype)
+        return ReadNumbers(stored, decoder.dtype), _describe((1,), decoder.dtype)
     if stored.extents is None or type(decoder) is not stored.handler.get_decoder_class():
         return None
     if type(decoder) is decoders.BytesDecoder:
         spec = _describe((int(stored.extents.sizes.max()),), np.dtype(np.uint8))
     else:
         spec = _describe(tuple(map(int, stored.handler.shape)), stored.handler.dtype)
-    return Ready(ReadArrays(stored, spec.shape, spec.dtype), "spread"), spec
+    return ReadArrays(stored, spec.shape, spec.dtype), spec
 
 
 def _describe(shape: tuple[int, ...], dtype: Any) -> SampleSpec:
@@ -153,13 +160,13 @@ def _describe(shape: tuple[int, ...], dtype: Any) -> SampleSpec:
     )
 
 
-def _run_custom(draft: Draft, entry: Entry, stored: StoredField) -> tuple[Ready, SampleSpec]:
-    state, query = declare_custom(draft.context, entry, INITIAL_STATE)
-    task = prepare_custom(draft.context, entry, INITIAL_STATE, query, compiles=True)
+def _run_custom(context: Context, entry: Entry, stored: StoredField) -> tuple[Task, SampleSpec]:
+    state, query = declare_custom(context, entry, INITIAL_STATE)
+    task = prepare_custom(context, entry, INITIAL_STATE, query, compiles=True)
     spec = replace(
         _describe(tuple(map(int, state.shape)), np.dtype(state.dtype)), jit_mode=state.jit_mode
     )
     if stored.holds_images and spec.shape[2:] == (3,):
         spec = replace(spec, layout="hwc", output=STORED_IMAGE.output)
     task = replace(task, decodes=stored)
-    return Ready(VerifyFirst(StoredImages(stored), task) if stored.holds_images else task), spec
+    return (VerifyFirst(StoredImages(stored), task) if stored.holds_images else task), spec

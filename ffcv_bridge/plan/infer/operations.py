@@ -1,22 +1,21 @@
 """Inference for FFCV's operations and the user's own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from ffcv import transforms
 
-from ffcv_bridge.adapters.torch import Cast
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.ir.samples import name_dtype, to_numpy_dtype, to_torch_dtype
-from ffcv_bridge.ir.spec import CPU, OutputFormat, SampleSpec
+from ffcv_bridge.ir.spec import CPU, OutputFormat
+from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
-from ffcv_bridge.plan.graph import Ready, Step
+from ffcv_bridge.plan.graph import Step, make_step
 from ffcv_bridge.plan.infer.array_operations import hand_array, infer_array_operation
-from ffcv_bridge.plan.infer.conversions import Draft
-from ffcv_bridge.plan.infer.custom import blaming, declare_custom, prepare_custom
-from ffcv_bridge.plan.infer.foreign import infer_foreign
+from ffcv_bridge.plan.infer.conversions import apply_task, arrange, convert, to_output_format
+from ffcv_bridge.plan.infer.custom import blaming, declare_custom, prepare_custom, to_state
 from ffcv_bridge.plan.probing import make_alike
 from ffcv_bridge.runtime.tasks import rowwise
 from ffcv_bridge.runtime.tasks.arrange import SqueezeSamples
@@ -25,66 +24,49 @@ from ffcv_bridge.runtime.tasks.lookup import LookUp
 _FOR_LISTS = (transforms.Convert, transforms.ToDevice, transforms.ToTensor)
 
 
-def infer_operation(draft: Draft, entry: Entry, source: Step, children: Sequence[Entry]) -> Step:
+def infer_operation(context: Context, entry: Entry, source: Step) -> Step:
     operation = entry.transform
     if source.spec.output.is_ragged and type(operation) not in _FOR_LISTS:
         raise PipelineError(
             f"{entry.site} needs one array or tensor, but gets a list with one for each sample. "
             "Only ToTensor, ToDevice, Convert and functions can follow this member of a Joint."
         )
-    if _joins_a_table(draft, entry, source.spec, children):
-        cast = replace(entry, transform=Cast(to_torch_dtype(operation.target_dtype)))
-        step = infer_foreign(draft, cast, source)
-        step.entry, step.spec = entry, replace(step.spec, is_foreign=False)
-        return step
     if source.spec.kind is None:
-        source = draft.to_output_format(source)
+        source = to_output_format(context, source)
         if source.spec.kind is None:
             raise PipelineError(
                 f"{entry.site} needs one array or tensor, which step {source.entry.position} "
                 f"({source.entry.name}) does not return. Put it before that step."
             )
     if type(operation) in _CONVERSIONS:
-        with blaming(entry, source.spec.state):
-            return _CONVERSIONS[type(operation)](draft, entry, source)
+        with blaming(entry, to_state(source.spec)):
+            return _CONVERSIONS[type(operation)](context, entry, source)
     if type(operation) is transforms.NormalizeImage and source.spec.output.device != CPU:
-        with blaming(entry, source.spec.state):
-            return _normalize_on_device(draft, entry, source)
+        with blaming(entry, to_state(source.spec)):
+            return _normalize_on_device(context, entry, source)
     if type(operation) in rowwise.ROWWISE:
-        return infer_array_operation(draft, entry, source)
-    return _infer_custom(draft, entry, source)
+        return infer_array_operation(context, entry, source)
+    return _infer_custom(context, entry, source)
 
 
-def _joins_a_table(draft: Draft, entry: Entry, spec: SampleSpec, children: Sequence[Entry]) -> bool:
-    """`Convert` and then `Normalize`, the usual end of an FFCV pipeline, make a single look-up."""
-    return (
-        type(entry.transform) is transforms.Convert
-        and draft.context.compile
-        and spec.is_uint8_image
-        and spec.output.is_torch_image
-        and (spec.kind, spec.device, spec.output.device) == ("tensor", CPU, CPU)
-        and [child.name for child in children] == ["Normalize"]
-    )
-
-
-def _to_tensor(draft: Draft, entry: Entry, source: Step, **changes: Any) -> Step:
-    source = draft.to_output_format(source)
+def _to_tensor(context: Context, entry: Entry, source: Step, **changes: Any) -> Step:
+    source = to_output_format(context, source)
     output = replace(source.spec.output, kind="tensor", **changes)
-    return draft.convert(
-        source, replace(source.spec.arrange(output), output=output, jit_mode=False), entry
+    return convert(
+        context, source, replace(source.spec.arrange(output), output=output, jit_mode=False), entry
     )
 
 
-def _to_device(draft: Draft, entry: Entry, source: Step) -> Step:
+def _to_device(context: Context, entry: Entry, source: Step) -> Step:
     device = torch.empty(0, device=entry.transform.device).device  # With its index, if it is there.
-    return _to_tensor(draft, entry, source, device=device)
+    return _to_tensor(context, entry, source, device=device)
 
 
-def _to_torch_image(draft: Draft, entry: Entry, source: Step) -> Step:
-    source = draft.to_output_format(source)
+def _to_torch_image(context: Context, entry: Entry, source: Step) -> Step:
+    source = to_output_format(context, source)
     before = source.spec
     if before.output.is_torch_image and before.layout == "chw":
-        return _to_tensor(draft, entry, source)
+        return _to_tensor(context, entry, source)
     if before.layout is None:
         raise ValueError("that is not an image")
     float16_as_int16 = name_dtype(before.dtype) == "int16" and entry.transform.convert_int16
@@ -93,11 +75,11 @@ def _to_torch_image(draft: Draft, entry: Entry, source: Step) -> Step:
         "tensor", "chw", before.device, entry.transform.channels_last, is_torch_image=True
     )
     after = replace(before.arrange(output), output=output, jit_mode=False).view_as_float16()
-    return draft.convert(source, after, entry, before)
+    return convert(context, source, after, entry, before)
 
 
-def _convert(draft: Draft, entry: Entry, source: Step) -> Step:
-    source, dtype = draft.to_output_format(source), entry.transform.target_dtype
+def _convert(context: Context, entry: Entry, source: Step) -> Step:
+    source, dtype = to_output_format(context, source), entry.transform.target_dtype
     if isinstance(dtype, type) and hasattr(dtype, "is_sparse"):  # As in `torch.FloatTensor`.
         dtype = dtype.dtype  # type: ignore[attr-defined]
     output = source.spec.output
@@ -105,29 +87,29 @@ def _convert(draft: Draft, entry: Entry, source: Step) -> Step:
         output = replace(output, kind="tensor")
     dtype = (to_torch_dtype if output.kind == "tensor" else to_numpy_dtype)(dtype)
     after = replace(source.spec.arrange(output), output=output, dtype=dtype, float16_as_int16=False)
-    return draft.convert(source, after, entry, casts=True)
+    return convert(context, source, after, entry, casts=True)
 
 
-def _squeeze(draft: Draft, entry: Entry, source: Step) -> Step:
-    source = draft.to_output_format(source)
+def _squeeze(context: Context, entry: Entry, source: Step) -> Step:
+    source = to_output_format(context, source)
     task, before = SqueezeSamples(entry.transform.dims), source.spec
     shape = task.squeeze(torch.empty(2, *before.shape, device="meta")).shape[1:]
     after = before.take_shape(tuple(shape)).update_output(before)
-    return draft.add(entry, source, Ready(task), after, given=str(before))
+    return apply_task(context, entry, source, task, after, str(before))
 
 
-def _normalize_on_device(draft: Draft, entry: Entry, source: Step) -> Step:
-    source, operation = draft.to_output_format(source), entry.transform
+def _normalize_on_device(context: Context, entry: Entry, source: Step) -> Step:
+    source, operation = to_output_format(context, source), entry.transform
     before, dtype = source.spec, to_torch_dtype(operation.original_dtype)
     if not (before.is_uint8_image and before.channels == 3):
         raise TypeError("it takes uint8 RGB images")
     table = torch.as_tensor(operation.lookup_table).view(dtype).to(before.device)
     task = LookUp(table, 1 if before.layout == "chw" else 3, entry.site)
-    return draft.add(entry, source, Ready(task), replace(before, dtype=dtype), given=str(before))
+    return apply_task(context, entry, source, task, replace(before, dtype=dtype), str(before))
 
 
 # We do the work of these ourselves. FFCV's versions each fail in some place of a pipeline.
-_CONVERSIONS: dict[type, Callable[[Draft, Entry, Step], Step]] = {
+_CONVERSIONS: dict[type, Callable[[Context, Entry, Step], Step]] = {
     transforms.Convert: _convert,
     transforms.Squeeze: _squeeze,
     transforms.ToDevice: _to_device,
@@ -136,16 +118,16 @@ _CONVERSIONS: dict[type, Callable[[Draft, Entry, Step], Step]] = {
 }
 
 
-def _infer_custom(draft: Draft, entry: Entry, source: Step) -> Step:
+def _infer_custom(context: Context, entry: Entry, source: Step) -> Step:
     """Find out from what it declares whether the operation is compiled, and so takes an array."""
-    context = draft.context
     if type(entry.transform) is transforms.MixupToOneHot:
-        source = draft.arrange(source, replace(source.spec.output, kind="tensor"))
-        source.spec = replace(source.spec, output=replace(source.spec.output, kind="tensor"))
+        source = arrange(context, source, replace(source.spec.output, kind="tensor"))
+        output = replace(source.spec.output, kind="tensor")
+        source = convert(context, source, replace(source.spec, output=output))
     as_output = source.spec.as_output()
     insists = type(entry.transform) in (transforms.ImageMixup, transforms.LabelMixup)
     try:
-        state, query = declare_custom(context, entry, as_output.state)
+        state, query = declare_custom(context, entry, to_state(as_output))
     except PipelineError:
         if as_output.kind != "tensor":
             raise
@@ -155,13 +137,13 @@ def _infer_custom(draft: Draft, entry: Entry, source: Step) -> Step:
 
     # One that keeps whatever mode it is given would have been compiled, but for a foreign step.
     if insists or (as_output.kind == "numpy" and as_output.jit_mode is None):
-        source, before = hand_array(draft, source)
-        if before.state != as_output.state:
-            state, query = declare_custom(context, entry, before.state)
+        source, before = hand_array(context, source)
+        if to_state(before) != to_state(as_output):
+            state, query = declare_custom(context, entry, to_state(before))
     else:
-        source = draft.to_output_format(source)
+        source = to_output_format(context, source)
         before = source.spec
-    task = prepare_custom(context, entry, before.state, query, state.jit_mode, not insists)
+    task = prepare_custom(context, entry, to_state(before), query, state.jit_mode, not insists)
     if not before.is_declared:
         task = replace(task, expected=before)
 
@@ -169,4 +151,4 @@ def _infer_custom(draft: Draft, entry: Entry, source: Step) -> Step:
         return context.prober.run(task, make_alike(source.probe), in_full=True)
 
     after = replace(before.take_state(state), is_declared=True)
-    return draft.add(entry, source, Ready(task), after, make_probe, str(before))
+    return make_step(entry, [source], task, after, make_probe, str(before))

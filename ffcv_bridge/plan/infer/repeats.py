@@ -9,8 +9,8 @@ import torch
 
 from ffcv_bridge.calling.calls import Chain
 from ffcv_bridge.ir.samples import find_kind, to_array
+from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
-from ffcv_bridge.plan.infer.conversions import Context
 from ffcv_bridge.trees import list_leaves
 
 _WARNING = (

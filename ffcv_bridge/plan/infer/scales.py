@@ -10,9 +10,8 @@ import torch
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.calling.contents import walk
 from ffcv_bridge.ir.samples import find_kind, to_array, to_tensor
-from ffcv_bridge.joint import Member
+from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
-from ffcv_bridge.plan.infer.conversions import Context
 
 _SURELY_LEVELS = 8  # Neither pixels nor statistics in 0..1 come near this.
 _SLIPS = {
@@ -58,10 +57,7 @@ class ScaleWatch(ExitStack):
 
 def watch_masks(context: Context, entry: Entry, samples: list[Any], results: list[Any]) -> None:
     """Past its `Joint`, a library takes a mask for an image."""
-    ancestor = entry.parent
-    while ancestor is not None and not isinstance(ancestor.transform, Member):
-        ancestor = ancestor.parent
-    is_mask = ancestor is not None and ancestor.transform.role == "mask"
+    is_mask = entry.after_role == "mask"
     if (
         is_mask
         and find_adapter(entry.transform).list_kinds(entry.transform)

@@ -1,4 +1,4 @@
-"""Infers each node once its parents are known."""
+"""Infers each step once its input is known."""
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -6,58 +6,49 @@ from typing import Any
 
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.joint import Member
-from ffcv_bridge.plan.entries import Entry
-from ffcv_bridge.plan.graph import Step
-from ffcv_bridge.plan.infer.conversions import Draft
+from ffcv_bridge.plan.context import Context
+from ffcv_bridge.plan.graph import Graph, Step
+from ffcv_bridge.plan.infer.conversions import to_output_format
 from ffcv_bridge.plan.infer.decoding import infer_decoder
 from ffcv_bridge.plan.infer.foreign import infer_foreign
 from ffcv_bridge.plan.infer.joint.parts import infer_joint
 from ffcv_bridge.plan.infer.operations import infer_operation
+from ffcv_bridge.trees import map_leaves
 
 
-def infer(
-    draft: Draft, entries: Sequence[Entry], outputs: Sequence[Entry], given: Step | None = None
-) -> list[Step]:
-    """Add the steps of `entries` to `draft`, and return those that make the `outputs`.
-
-    `given` stands for a parent that is not among the nodes.
-    """
-    children = defaultdict(list)
-    for entry in entries:
-        children[entry.parent].append(entry)
-    results: dict[Entry | None, Step] = {} if given is None else {given.entry: given}
-    waiting = _group(entries)
+def infer(graph: Graph, context: Context) -> Graph:
+    results: dict[Step, Step] = {}
+    waiting = _group(sorted(graph.steps, key=lambda step: step.entry.number))
     while waiting:
         waiting.remove(group := _pick_ready(waiting, results))
-        entry = group[0]
-        if entry.parent is None:
-            results[entry] = infer_decoder(draft, entry)
+        step, entry = group[0], group[0].entry
+        if not step.inputs:
+            results[step] = infer_decoder(context, entry)
         elif isinstance(entry.transform, Member):
-            sources = {member: results[member.parent] for member in group}
-            results.update(infer_joint(draft, sources).items())
-        elif entry.is_operation:
-            results[entry] = infer_operation(draft, entry, results[entry.parent], children[entry])
+            inferred = infer_joint(context, {each.entry: results[each.source] for each in group})
+            results |= {each: inferred[each.entry] for each in group}
         else:
-            results[entry] = infer_foreign(draft, entry, results[entry.parent])
-    return [draft.to_output_format(results[entry]) for entry in outputs]
+            infer_step = infer_operation if entry.is_operation else infer_foreign
+            results[step] = infer_step(context, entry, results[step.source])
+    return Graph(map_leaves(lambda step: to_output_format(context, results[step]), graph.outputs))
 
 
-def _group(entries: Sequence[Entry]) -> list[list[Entry]]:
+def _group(steps: Sequence[Step]) -> list[list[Step]]:
     """The members of a `Joint` are inferred together, for each view if all of them are in one."""
-    members = [entry for entry in entries if isinstance(entry.transform, Member)]
+    members = [step.entry for step in steps if isinstance(step.entry.transform, Member)]
     spanning = {member.transform.joint for member in members if not member.view}
-    groups: dict[Any, list[Entry]] = defaultdict(list)
-    for entry in entries:
-        owner = entry.transform.joint if entry in members else entry
-        groups[owner, () if owner in spanning else entry.view].append(entry)
+    groups: dict[Any, list[Step]] = defaultdict(list)
+    for step in steps:
+        owner = step.entry.transform.joint if step.entry in members else step
+        groups[owner, () if owner in spanning else step.entry.view].append(step)
     return list(groups.values())
 
 
-def _pick_ready(waiting: list[list[Entry]], known: Container[Entry | None]) -> list[Entry]:
+def _pick_ready(waiting: list[list[Step]], known: Container[Step]) -> list[Step]:
     for group in waiting:
-        if all(entry.parent is None or entry.parent in known for entry in group):
+        if all(source in known for step in group for source in step.inputs):
             return group
     raise PipelineError(
-        f"{waiting[0][0].site} waits for a step that waits for it. Use each Joint once in a list, "
-        "and several in the same order in all lists."
+        f"{waiting[0][0].entry.site} has a circular dependency on another Joint.",
+        remedy="Use each Joint once in a list, and several in the same order in all lists.",
     )

@@ -11,21 +11,20 @@ from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.ir.samples import NATURAL_LAYOUT, find_kind
 from ffcv_bridge.ir.spec import CPU, OutputFormat, SampleSpec
+from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
-from ffcv_bridge.plan.graph import Ready, Step
+from ffcv_bridge.plan.graph import Step, make_step
 from ffcv_bridge.plan.infer.choosing import keeps_unit_range
-from ffcv_bridge.plan.infer.conversions import Draft
+from ffcv_bridge.plan.infer.conversions import arrange, to_output_format
 from ffcv_bridge.plan.infer.repeats import watch_draws
 from ffcv_bridge.plan.infer.scales import ScaleWatch
 from ffcv_bridge.plan.probing import SAMPLES, make_alike
 from ffcv_bridge.runtime.tasks.python import CallOnBatch
 
 
-def infer_whole_batch(
-    draft: Draft, entry: Entry, source: Step, reason: str, takes_any_count: bool = False
-) -> Step:
-    context, adapter = draft.context, find_adapter(entry.transform)
-    source = _hand_batch(draft, entry, source)
+def infer_whole_batch(context: Context, entry: Entry, source: Step, reason: str) -> Step:
+    adapter = find_adapter(entry.transform)
+    source = _hand_batch(context, entry, source)
     before = source.spec
     rescales = adapter.wants_unit_range and before.is_uint8_image
     conversion = Conversion("tensor", None, "to_unit") if rescales else Conversion()
@@ -35,7 +34,7 @@ def infer_whole_batch(
     probe, (generators,) = CallOnBatch(entry.site, chain, None), chain.generators
     with chain.leaving_no_trace(), ScaleWatch(transform) as watch:
         states = generators.read_states()
-        result = context.prober.run(probe, make_alike(source.probe), in_full=not takes_any_count)
+        result = context.prober.run(probe, make_alike(source.probe), in_full=True)
         # Code that names a draw may make it only for some batches.
         draws = generators.have_moved(states) or generators.names_a_draw or generators.adopt_new()
     watch.warn(context, entry)
@@ -50,16 +49,14 @@ def infer_whole_batch(
         result = calls[-1].conversion(result)
         after = _observe(entry, before, result)
 
-    # Only the caller's thread can lend its generators out and put them back unnoticed.
     is_keyed = draws and context.storage is not None
     task = CallOnBatch(entry.site, Chain(calls, before.device), entry.salt if is_keyed else None)
-    action = Ready(task, "caller" if is_keyed else "stage", reason)
-    return draft.add(entry, source, action, after, lambda: result, f"a batch: {before}")
+    return make_step(entry, [source], task, after, lambda: result, f"a batch: {before}", reason)
 
 
-def _hand_batch(draft: Draft, entry: Entry, source: Step) -> Step:
+def _hand_batch(context: Context, entry: Entry, source: Step) -> Step:
     """The batch is handed over as it is held, unless the transform is known to want otherwise."""
-    source, transform = draft.to_output_format(source), entry.transform
+    source, transform = to_output_format(context, source), entry.transform
     spec, wanted = source.spec, entry.options.input
     is_for_tensors = "tensor" in (find_adapter(transform).list_kinds(transform) or ())
     if is_for_tensors or (isinstance(transform, torch.nn.Module) and spec.kind == "numpy"):
@@ -68,8 +65,8 @@ def _hand_batch(draft: Draft, entry: Entry, source: Step) -> Step:
         return source
     kind: Any = wanted
     layout = NATURAL_LAYOUT[wanted] if len(spec.shape) == 3 else None
-    return draft.arrange(
-        source, OutputFormat(kind, layout, spec.device if kind == "tensor" else CPU)
+    return arrange(
+        context, source, OutputFormat(kind, layout, spec.device if kind == "tensor" else CPU)
     )
 
 

@@ -1,1 +1,1 @@
-"""The first pass: the user's `pipelines` become a forest of nodes, one for each single step."""
+"""The first pass: makes a step of each entry in the user's pipelines."""

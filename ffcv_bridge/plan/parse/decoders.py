@@ -12,21 +12,21 @@ from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import PipelineError, describe_exception
 from ffcv_bridge.ir.roles import LISTS
 from ffcv_bridge.joint import Member
-from ffcv_bridge.plan.entries import Entry, Marked, ParseJson
+from ffcv_bridge.plan.entries import ParseJson, WrappedTransform
 
 _ONLY_COPY = (type(None), decoders.BytesDecoder)  # No decoder, or one that parses nothing.
 
 
-def read_decoder(name: str, spec: Any, steps: list[Any], stored: StoredField) -> Entry:
-    """Return the field's first node, taking the decoder out of `steps` if it is there."""
+def choose_decoder(name: str, spec: Any, steps: list[Any], stored: StoredField) -> Any:
+    """Return the field's decoder, taking it out of `steps` if it is there. None means our own."""
     default = stored.handler.get_decoder_class()
     decoder = steps.pop(0) if steps and isinstance(steps[0], default) else spec.decoder
     if steps and isinstance(steps[0], Decode) and type(decoder) in _ONLY_COPY:
         decoder = steps.pop(0)
     if isinstance(decoder, Decode):
-        return _read_decode(name, decoder, stored)
+        return _check_decode(name, decoder, stored)
     if stored.holds_bytes and _wants_json(decoder, steps):
-        return Entry(name, 0, ParseJson(), None, stored)
+        return ParseJson()
     if decoder is None and not _wants_our_decoder(stored, steps):
         try:
             decoder = default()
@@ -39,18 +39,18 @@ def read_decoder(name: str, spec: Any, steps: list[Any], stored: StoredField) ->
         raise PipelineError(
             f"Field {name!r}: its decoder must be an instance of an FFCV operation."
         )
-    return Entry(name, 0, decoder, None, stored)
+    return decoder
 
 
-def _read_decode(name: str, decoder: Decode, stored: StoredField) -> Entry:
+def _check_decode(name: str, decoder: Decode, stored: StoredField) -> Decode | None:
     if stored.holds_images and decoder.mode in (None, "RGB"):
-        return Entry(name, 0, None, None, stored)
+        return None
     if not stored.holds_bytes:
         raise PipelineError(
             f"Field {name!r}: {decoder} reads files from a BytesField, and this is a "
             f"{type(stored.handler).__name__}. Leave it out, and convert in a later step."
         )
-    return Entry(name, 0, decoder, None, stored)
+    return decoder
 
 
 def _wants_json(decoder: Any, steps: list[Any]) -> bool:
@@ -67,7 +67,7 @@ def _wants_our_decoder(stored: StoredField, steps: list[Any]) -> bool:
     for step in steps:
         is_module = isinstance(step, torch.nn.Module | ModuleWrapper)
         works_in_ffcv = has_tensors if is_module else isinstance(step, Operation)
-        if not works_in_ffcv or isinstance(step, Marked):
+        if not works_in_ffcv or isinstance(step, WrappedTransform):
             return True
         has_tensors = has_tensors or isinstance(step, ToTensor)
     return stored.sizes_differ

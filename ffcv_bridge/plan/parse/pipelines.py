@@ -1,7 +1,8 @@
-"""Links the nodes of all fields, with their compositions, views and branches."""
+"""Links the steps of all fields, with their compositions, views and branches."""
 
+import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,8 +17,10 @@ from ffcv_bridge.calling.calls import DeclaredResult
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.plan.entries import End, Entry, Forest, Marked, Options
-from ffcv_bridge.plan.parse.decoders import read_decoder
+from ffcv_bridge.joint import Member
+from ffcv_bridge.plan.entries import Entry, Options, WrappedTransform
+from ffcv_bridge.plan.graph import Graph, Step
+from ffcv_bridge.plan.parse.decoders import choose_decoder
 from ffcv_bridge.plan.parse.specs import check_step
 from ffcv_bridge.trees import map_leaves
 from ffcv_bridge.views import Views
@@ -30,25 +33,34 @@ _DECODERS = (
 )
 
 
-def read(specs: Mapping[str, Any], fields: Mapping[str, StoredField]) -> Forest:
-    entries: list[Entry] = []
+@dataclass(frozen=True)
+class _End:
+    """Where a list has got to. Views that have no entry yet share a step."""
+
+    step: Step
+    view: tuple[int, ...] = ()
+
+
+def parse(specs: Mapping[str, Any], fields: Mapping[str, StoredField]) -> Graph:
+    numbers = itertools.count()
     ends: dict[str, Any] = {}
     results: dict[int, list[Any]] = {}  # By the id of what the user listed.
     waiting = dict(specs)
     while waiting:
         name, spec = _pick_ready(waiting, specs, results)
-        steps = list(waiting.pop(name).transforms)
+        items = list(waiting.pop(name).transforms)
         if isinstance(spec.source, str):
-            entries.append(read_decoder(name, spec, steps, fields[spec.source]))
-            last = End(entries[-1])
-            results.setdefault(id(entries[-1].transform), []).append(last)
+            stored = fields.get(spec.source)
+            decoder = spec.decoder if stored is None else choose_decoder(name, spec, items, stored)
+            last = _End(Step(Entry(name, 0, decoder, stored, next(numbers))))
+            results.setdefault(id(decoder), []).append(last)
         else:
             (last,) = results[id(spec.source)]
-        for step in steps:
-            last = expand(step, name, last, entries)
-            results.setdefault(id(step), []).append(last)
+        for item in items:
+            last = _expand(item, name, last, numbers)
+            results.setdefault(id(item), []).append(last)
         ends[name] = last
-    return Forest(entries, tuple(ends[name] for name in specs))
+    return Graph(map_leaves(lambda end: end.step, tuple(ends[name] for name in specs)))
 
 
 def _pick_ready(
@@ -70,64 +82,67 @@ def _pick_ready(
     raise PipelineError(f"Fields {list(waiting)} branch from each other. Start one from a field.")
 
 
-def expand(step: Any, name: str, ends: Any, entries: list[Entry], compile: bool = True) -> Any:
-    """Add a node for `step`, or for each member of a plain composition, after each of `ends`.
+def _expand(item: Any, name: str, ends: Any, numbers: Iterator[int], compile: bool = True) -> Any:
+    """Add a step for `item`, or for each child of a plain composition, after each of `ends`.
 
-    `ends` is an `End` or, after `Views`, a tuple of ends. Returns the new ones.
+    `ends` is an `_End` or, after `Views`, a tuple of ends. Returns the new ones.
     """
-    for transform, options, follows_member in take_apart(step, Options(compile=compile)):
-        ends = map_leaves(partial(_extend, transform, options, follows_member, name, entries), ends)
+    for transform, options, follows in take_apart(item, Options(compile=compile)):
+        ends = map_leaves(partial(_extend, transform, options, follows, name, numbers), ends)
     return ends
 
 
 def _extend(
-    transform: Any, options: Options, follows: bool, name: str, entries: list[Entry], end: End
+    transform: Any, options: Options, follows: bool, name: str, numbers: Iterator[int], end: _End
 ) -> Any:
     if isinstance(transform, Views):
         branches = []
         for number, view in enumerate(transform.views):
-            ends = End(end.entry, (*end.view, number))
-            for step in view if isinstance(view, list | tuple) else [view]:
-                ends = expand(step, name, ends, entries, options.compile)
+            ends = _End(end.step, (*end.view, number))
+            for item in view if isinstance(view, list | tuple) else [view]:
+                ends = _expand(item, name, ends, numbers, options.compile)
             branches.append(ends)
         return tuple(branches)
-    parent = end.entry
+    before = end.step.entry
+    role = before.transform.role if isinstance(before.transform, Member) else before.after_role
+    position, stored = before.position + 1, before.stored
     entry = Entry(
-        name, parent.position + 1, transform, parent, parent.stored, options, follows, end.view
+        name, position, transform, stored, next(numbers), options, follows, end.view, role
     )
     check_step(transform, entry.site)
-    if isinstance(transform, (*_DECODERS, Decode)) and entry.stored is not None:
+    if isinstance(transform, (*_DECODERS, Decode)) and stored is not None:
+        default = stored.handler.get_decoder_class().__name__
         raise PipelineError(
-            f"{entry.site} is a decoder out of place. A list has one at most, first, and "
-            f"for this field it is a {entry.stored.handler.get_decoder_class().__name__}"
-            + (" or Decode." if entry.stored.holds_bytes else ".")
+            f"{entry.site} is a decoder out of place.",
+            remedy=f"A list has one at most, first, and for this field it is a {default}"
+            + (" or Decode." if stored.holds_bytes else "."),
         )
-    entries.append(entry)
-    return End(entry, end.view)
+    return _End(Step(entry, (end.step,)), end.view)
 
 
 def unwrap(step: Any, options: Options) -> tuple[Any, Options]:
     """Return what `wrap` was given, with its keywords. An outer `compile=False` still holds."""
-    if not isinstance(step, Marked):
+    if not isinstance(step, WrappedTransform):
         return step, options
     return step.transform, replace(step.options, compile=step.options.compile & options.compile)
 
 
 def take_apart(step: Any, options: Options) -> Iterator[tuple[Any, Options, bool]]:
+    """Yield each transform in a plain composition, its options, and whether it follows another."""
     step, options = unwrap(step, options)
     if type(step) is ModuleWrapper:
         step = step.module
-    members = None if options.per_sample is False else find_adapter(step).split(step)
-    if not members:
+    children = None if options.per_sample is False else find_adapter(step).split(step)
+    if not children:
         yield step, options, False
         return
     if not isinstance(step, torch.nn.Sequential):  # A library's composition is written for samples.
         options = replace(options, per_sample=True)
-    for number, member in enumerate(members):
+    for number, child in enumerate(children):
         own = replace(
             options,
             input=options.input if number == 0 else None,
-            declared=options.declared if number == len(members) - 1 else DeclaredResult(),
+            declared=options.declared if number == len(children) - 1 else DeclaredResult(),
         )
-        for inner, (transform, inner_options, follows) in enumerate(take_apart(member, own)):
+        for inner, (transform, inner_options, follows) in enumerate(take_apart(child, own)):
             yield transform, inner_options, follows if inner else number > 0

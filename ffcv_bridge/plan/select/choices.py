@@ -1,66 +1,68 @@
-"""Inference for a choice that cannot be compiled whole, such as a `RandomApply` of a function."""
+"""Takes apart a choice that cannot be compiled whole, such as a `RandomApply` of a function.
 
-import contextlib
+Each child becomes a step that only the samples which pick it go through. The others bypass it, so
+this works only where no child changes the sample spec.
+"""
+
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from ffcv_bridge.adapters.compositions import find_choice
 from ffcv_bridge.calling.calls import Converting
-from ffcv_bridge.calling.describing import find_choice
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.ir.descriptions import Choice
+from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.kernels.vm.frame import MOST_PICKS
-from ffcv_bridge.plan.entries import Draw, Entry, Options
-from ffcv_bridge.plan.graph import EachSample, Step
-from ffcv_bridge.plan.infer.conversions import Draft
+from ffcv_bridge.plan.context import Context
+from ffcv_bridge.plan.entries import Entry, Options
+from ffcv_bridge.plan.graph import Step
+from ffcv_bridge.plan.infer.foreign import infer_each_sample
 from ffcv_bridge.plan.parse.pipelines import take_apart
 
-Infer = Callable[[Draft, Entry, Step], Step]
+# Limit on the number of options multiplied by the number of draws. Each of those is a step, and
+# each one that is not compiled costs a trip to the workers.
+_MOST_CHILDREN = 64
 
-# Times the turns. Each is a step, and each uncompiled one a trip to the workers.
-_MOST_MEMBERS = 64
 
-
-def infer_members(
-    draft: Draft, entry: Entry, source: Step, given: SampleSpec, after: SampleSpec, infer: Infer
-) -> Step | None:
-    """Make a step of each member of a choice, which only the samples that draw it go through.
-
-    The others pass it by as they are, so this works only where no member changes the form.
-    """
-    choice, held = find_choice(entry.transform), source.spec
-    if choice is None or choice.count * len(choice.options) > _MOST_MEMBERS:
-        return None
-    if choice.count > MOST_PICKS:
+def expand_choice(context: Context, step: Step, select_step: Callable[[Step], Step]) -> Step | None:
+    """Return the last of the steps that replace `step`, or None if it must stay whole."""
+    choice, held, given = (
+        find_choice(step.entry.transform),
+        step.source.spec,
+        step.action.candidate.spec,
+    )
+    if choice is None or choice.count * len(choice.options) > _MOST_CHILDREN:
         return None
     is_held_so = (held.kind == "tensor", held.layout) == (given.kind == "tensor", given.layout)
-    if not (is_held_so and held.fits_kernels and not held.is_rescaled and _is_like(after, given)):
+    fits = held.fits_kernels and not held.is_rescaled and choice.count <= MOST_PICKS
+    if not (is_held_so and fits and _is_like(step.spec, given)):
         return None
-    last, mark = source, len(draft.steps)
-    with contextlib.suppress(PipelineError):
-        for member in _list_members(entry, choice, given):
-            last = infer(draft, member, last)
-            is_changed = not _is_like(last.spec, given) or last.spec.is_rescaled
-            if is_changed or not isinstance(last.action, EachSample):
-                break
-        else:
-            return None if last is source else last
-    del draft.steps[mark:]
-    return None
+    last = step.source
+    for entry in _list_entries(step.entry, choice, given):
+        try:
+            child = infer_each_sample(context, entry, last)
+        except PipelineError:
+            return None
+        if not _is_like(child.spec, given) or child.spec.is_rescaled:
+            return None
+        last = select_step(child)
+    return (
+        None if last is step.source else replace(last, spec=step.spec, make_probe=step.make_probe)
+    )
 
 
-def _list_members(entry: Entry, choice: Choice, given: SampleSpec) -> Iterator[Entry]:
+def _list_entries(entry: Entry, choice: d.Choice, given: SampleSpec) -> Iterator[Entry]:
     bare = replace(choice, options=())
     for turn, (number, option) in itertools.product(range(choice.count), enumerate(choice.options)):
-        draws = *entry.draws, Draw(entry.name, bare, entry.salt, turn, number)
-        members = [each for member in option for each in take_apart(member, Options())]
-        for place, (transform, options, _) in enumerate(members):
+        picks = *entry.picks, d.Pick(entry.name, bare, entry.salt, turn, number)
+        children = [each for child in option for each in take_apart(child, Options())]
+        for place, (transform, options, _) in enumerate(children):
             if options.input not in (None, given.kind):
                 transform = Converting(transform, options.input)
             options = replace(options, input=given.kind, per_sample=True)
-            member = *entry.member, turn, number, place
-            yield replace(entry, transform=transform, options=options, draws=draws, member=member)
+            path = *entry.path, turn, number, place
+            yield replace(entry, transform=transform, options=options, picks=picks, path=path)
 
 
 def _is_like(one: SampleSpec, other: SampleSpec) -> bool:

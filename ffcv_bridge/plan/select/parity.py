@@ -4,45 +4,53 @@ Both sides transform synthetic probe images with every draw fixed to the same qu
 use the same parameters. docs/compiled.md states the tolerances.
 """
 
-import math
+import io
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE, Declined, name_transform
-from ffcv_bridge.adapters.registry import ADAPTERS, find_adapter
-from ffcv_bridge.calling.calls import Call, CallFailed, Chain, isolate
+from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE, name_transform
+from ffcv_bridge.adapters.registry import ADAPTERS
+from ffcv_bridge.calling.calls import Call, CallFailed, Chain
 from ffcv_bridge.calling.conversion import Conversion
-from ffcv_bridge.calling.describing import find_choice, list_parts, read_transform
-from ffcv_bridge.calling.fixed_quantile import fixing_quantile
+from ffcv_bridge.calling.describing import Described
+from ffcv_bridge.calling.fixed_quantile import (
+    copy_with_fixed_quantile,
+    fixing_quantile,
+    list_code_modules,
+)
 from ffcv_bridge.calling.joint import OnMask
 from ffcv_bridge.codegen.builder import ProgramBuilder
-from ffcv_bridge.codegen.flow import list_effects
-from ffcv_bridge.errors import PipelineError, describe_exception
+from ffcv_bridge.codegen.executable import Executable
+from ffcv_bridge.errors import TransformError, describe_exception
+from ffcv_bridge.hashing import hash_name
 from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.samples import name_dtype, to_tensor
-from ffcv_bridge.ir.spec import SampleSpec
-from ffcv_bridge.plan.infer.conversions import Context
-from ffcv_bridge.plan.probing import Prober
+from ffcv_bridge.ir.samples import find_kind, to_hwc_tensor
+from ffcv_bridge.kernels.lowering import PixelFormat
+from ffcv_bridge.plan.select.probe_images import LARGE, SMALL, make_smooth_probe, make_varied_probe
 
-_DRAWING_MODULES = [name for adapter in ADAPTERS for name in adapter.drawing_modules]
-_SMALL, _LARGE = (61, 82), (293, 370)  # Probe sizes. A resize starts with the large one.
 # The later probes of a transform that resizes or pads, as multiples of its first output's height
 # and width: a smaller one, one that is taller but narrower, and a larger one.
 _SIZE_FACTORS = (0.57, 0.71), (1.37, 0.63), (1.31, 1.43)
+_DRAWING_MODULES = [name for adapter in ADAPTERS for name in adapter.drawing_modules]
 _SHORTEST_SIDE, _LONGEST_SIDE = 8, 2048
 _FLOAT_TOLERANCE = 0.1 / 255
 _OUTLIER_SHARE = 0.03
+_USERS_QUANTILES = 20  # The user's code may branch anywhere. This finds a `p` that is off by 0.05.
 
 
-class Disagreement(Declined):
-    def __init__(self, part: Any, cause: str) -> None:
-        super().__init__(f"the installed {name_transform(part)} differs from our kernel: {cause}")
+class ParityError(d.Declined):
+    def __init__(self, part: Described, cause: str) -> None:
+        name = name_transform(part.transform)
+        if part.is_registered:
+            super().__init__(f"{name} differs from its registered equivalent: {cause}")
+        else:
+            super().__init__(f"the installed {name} differs from our kernel: {cause}")
         self.part = part
 
 
@@ -56,87 +64,97 @@ class _Tolerance:
 
 
 @dataclass(frozen=True)
-class Duel:
-    """A transform and its reading, for samples of `spec`. Images are HWC, in and out."""
+class ParityCheck:
+    """Runs a transform in its library and as kernels. Images are HWC, in and out."""
 
-    transform: Any
-    spec: SampleSpec
+    described: Described
 
-    @property
-    def reading(self) -> d.Reading:
-        return read_transform(self.transform, self.spec.given)
+    @cached_property
+    def has_users_code(self) -> bool:
+        return any(part.is_registered for part in self.described.walk())
 
-    def _make_call(self, quantile: float | None = None) -> Call:
-        spec, adapter = self.spec, find_adapter(self.transform)
-        transform = isolate(self.transform)
-        if quantile is not None:
-            try:
-                adapter.load_dice(transform, quantile)
-            except UNEXPECTED_RELEASE as error:
-                raise Declined(f"the installed release cannot be checked ({error})") from None
-        conversion = Conversion(spec.kind, "hwc", None, spec.tensor_class)
-        return Call(OnMask(transform) if spec.is_mask else transform, conversion)
+    @cached_property
+    def executable(self) -> Executable:
+        """Raises `Declined`."""
+        given = self.described.given
+        pixels = PixelFormat(given.channels, torch.float32 if given.is_float else torch.uint8)
+        return ProgramBuilder.start(pixels).add(self.described.reading).finish("channels_last")
 
-    def ask_library(self, image: np.ndarray, quantile: float) -> torch.Tensor:
+    def run_kernels(self, image: np.ndarray, quantile: float) -> torch.Tensor:
+        """Raises `TransformError`."""
+        return to_hwc_tensor(self.executable.apply(image, quantile=quantile))
+
+    def run_library(self, image: np.ndarray, quantile: float) -> torch.Tensor:
         """Raises `CallFailed`."""
-        chain = Chain([self._make_call(quantile)])
-        with chain.leaving_no_trace(), fixing_quantile(quantile, _DRAWING_MODULES):
-            result = chain.apply(image.copy(), None)
-        if isinstance(result, torch.Tensor):
-            return result.as_subclass(torch.Tensor).movedim(0, -1)
-        return to_tensor(result)
-
-    def build(self) -> Any:
-        """Return the task that stands in for the transform. Raises `Declined`."""
-        given = replace(self.spec, kind="numpy", layout="hwc", shape=(0, 0, self.spec.channels))
-        builder = ProgramBuilder.start_from("", given)
-        builder.add(self.reading, "", 0, self._make_call())
-        output = replace(given.output, channels_last=True)
-        return builder.finish(replace(given, kind="tensor", output=output))
-
-    @staticmethod
-    def ask_kernels(prober: Prober, task: Any, image: np.ndarray, quantile: float) -> torch.Tensor:
-        """Raises `PipelineError`."""
-        return prober.run_once(replace(task, quantile=quantile), image).movedim(0, -1)
+        transform, given, modules = self.described.transform, self.described.given, _DRAWING_MODULES
+        if self.has_users_code:
+            modules = [*modules, *list_code_modules(transform)]
+        try:
+            transform = copy_with_fixed_quantile(transform, quantile, self.has_users_code)
+        except UNEXPECTED_RELEASE as error:
+            raise d.Declined(f"it cannot be checked against our kernel ({error})") from None
+        conversion = Conversion(given.kind, "hwc", None, given.tensor_class)
+        chain = Chain([Call(OnMask(transform) if given.is_mask else transform, conversion)])
+        # Draws that cannot be fixed are at least seeded, so that the verdict is always the same.
+        keys = [hash_name(quantile)] if self.has_users_code else None
+        with chain.leaving_no_trace(), fixing_quantile(quantile, modules):
+            result = chain.apply(image.copy(), keys)
+        return to_hwc_tensor(result) if find_kind(result) else torch.empty(0)
 
 
-def check_reading(context: Context, transform: Any, spec: SampleSpec) -> None:
-    """Raise `Declined` unless kernels do as the transform and each of its members do."""
-    if not spec.fits_kernels:  # It is compiled only if it can go on with a table of this type.
-        if d.is_table(Duel(transform, spec).reading):
-            return
-        spec = replace(spec, dtype=torch.float32 if spec.kind == "tensor" else np.dtype("f"))
-    for part in list_parts(transform):
-        duel = Duel(part, spec)
-        key = type(part), pickle.dumps(duel.reading), spec.given, spec.dtype, spec.channels
-        if key not in context.disagreements:
-            context.disagreements[key] = _find_disagreement(context.prober, duel)
-        if (cause := context.disagreements[key]) is not None:
-            raise Disagreement(part, cause)
+def check_parity(described: Described, size: tuple[int, ...], known: dict[Any, str | None]) -> None:
+    """Raise `Declined` unless kernels do what the transform and each of its children do.
+
+    `size` is that of a real sample. `known` has the differences that earlier checks found.
+    """
+    for part in described.walk():
+        check = ParityCheck(part)
+        if check.has_users_code:  # Its settings may change while its equivalent stays the same.
+            cause = _find_difference(check, size)
+        else:
+            key = type(part.transform), _pickle_reading(part.reading), part.given
+            if key not in known:
+                known[key] = _find_difference(check, size)
+            cause = known[key]
+        if cause is not None:
+            raise ParityError(part, cause)
 
 
-def _find_disagreement(prober: Prober, duel: Duel) -> str | None:
-    spec, reading = duel.spec, duel.reading
-    if d.is_table(reading) and not ProgramBuilder.start_from("", spec).can_add(reading):
-        return None  # It only ever joins a table, which the library itself makes.
-    task, leaves = duel.build(), list(list_effects(reading))
+def _pickle_reading(reading: d.Reading) -> bytes:
+    """A table's function is left out, as it is the library itself."""
+    pickler = pickle.Pickler(file := io.BytesIO())
+    pickler.dispatch_table = {
+        d.LookUpTable: lambda it: (d.LookUpTable, (None, it.mean, it.deviation))
+    }
+    pickler.dump(reading)
+    return file.getvalue()
+
+
+def _find_difference(check: ParityCheck, size: tuple[int, ...]) -> str | None:
+    part = check.described
+    leaves = list(d.list_effects(part.reading))
+    if part.is_pointwise and part.given.is_float:
+        table: Any = leaves[0]
+        if part.given.dtype != "float32" or table.mean is None:
+            return None  # It can only extend a table, which the library itself makes.
     resizes = any(isinstance(leaf, d.Resize) for leaf in leaves)
     pads = any(isinstance(leaf, d.Crop) and leaf.border for leaf in leaves)
-    # The members of a composition have been checked already. Only its draws are left to check.
-    is_composition = any(part is not duel.transform for part in list_parts(duel.transform))
-    tolerance = _find_tolerance(reading, is_composition)
-    probes = [_make_smooth_probe if is_composition else _make_varied_probe]
+    # The children of a composition have been checked already. Only its draws are left to check.
+    is_composition = any(each.children and not each.is_registered for each in part.walk())
+    tolerance = _find_tolerance(part.reading, is_composition)
+    probes: list[Any] = [make_smooth_probe if is_composition else make_varied_probe]
     # Autocontrast does nothing to an image that already has black and white.
     if not is_composition and d.AutoContrast() in leaves:
-        probes.append(_make_smooth_probe)
-
-    sizes = [_LARGE if resizes else _SMALL]
-    for number, quantile in enumerate(_list_quantiles(duel.transform, reading)):
+        probes.append(make_smooth_probe)
+    sizes = [LARGE if resizes else SMALL]
+    for number, quantile in enumerate(_list_quantiles(part)):
         for make_probe in probes:
-            image, expected = _run_library(duel, make_probe, sizes[number % len(sizes)], quantile)
+            image, expected = _run_library(
+                check, make_probe, [sizes[number % len(sizes)], size], quantile
+            )
             try:
-                actual = duel.ask_kernels(prober, task, image, quantile)
-            except PipelineError:
+                actual = check.run_kernels(image, quantile)
+            except TransformError:
                 if isinstance(expected, str):
                     continue
                 return "it takes an image that the kernel refuses"
@@ -148,19 +166,18 @@ def _find_disagreement(prober: Prober, duel: Duel) -> str | None:
 
 
 def _run_library(
-    duel: Duel, make_probe: Callable[..., np.ndarray], size: tuple[int, ...], quantile: float
+    check: ParityCheck, make_probe: Callable[..., np.ndarray], sizes: list[Any], quantile: float
 ) -> tuple[np.ndarray, torch.Tensor | str]:
     """Return the probe, and the library's result or a description of its error.
 
-    If the library refuses that size, as a large crop does, the size of a real sample is tried.
+    If the library refuses the first size, as a large crop does, the next is tried.
     """
-    spec = duel.spec
-    for each in (size, spec.size):
-        image = make_probe(*each, spec.channels)
-        if name_dtype(spec.dtype) != "uint8":
-            image = image / np.float32(255)
+    given = check.described.given
+    for size in sizes:
+        image = make_probe(*size, given.channels)
+        image = image / np.float32(255) if given.is_float else image
         try:
-            return image, duel.ask_library(image, quantile)
+            return image, check.run_library(image, quantile)
         except CallFailed as failed:
             error = describe_exception(failed.__cause__ or failed)
     return image, error
@@ -174,19 +191,19 @@ def _scale_size(size: Sequence[int], factors: Sequence[float]) -> tuple[int, int
     return height, width
 
 
-def _list_quantiles(transform: Any, reading: d.Reading) -> Iterator[float]:
+def _list_quantiles(part: Described) -> Iterator[float]:
     """One that passes any likely gate, and one for each option that is not checked on its own."""
-    count = 3
-    if reading and isinstance(reading[0], d.Choice) and find_choice(transform) is None:
-        count = max(count, len(reading[0].options))
+    count, first = _USERS_QUANTILES if part.is_registered else 3, next(iter(part.reading), None)
+    if isinstance(first, d.Choice) and not part.children:
+        count = max(count, len(first.options))
     yield 0.00937
-    if not d.is_table(reading):
+    if not part.is_pointwise:
         yield from ((number + 0.38197) / count for number in range(count))
 
 
 def _find_tolerance(reading: d.Reading, is_composition: bool) -> _Tolerance:
-    leaves = list(list_effects(reading))
-    is_exact = all(map(_is_exact, leaves))
+    leaves = list(d.list_effects(reading))
+    is_exact = all(leaf.is_exact for leaf in leaves)
     if is_composition or (not is_exact and _count_value_steps(reading) > 1):
         # A later step can amplify the rounding of an earlier one. Solarize does so without bound.
         most = 1.5 * min(len(leaves), 4)
@@ -197,20 +214,6 @@ def _find_tolerance(reading: d.Reading, is_composition: bool) -> _Tolerance:
         for leaf in leaves
     )
     return _Tolerance(0 if is_exact else 1, _FLOAT_TOLERANCE, _OUTLIER_SHARE if has_ties else 0)
-
-
-def _copies_pixels(leaf: d.Description) -> bool:
-    match leaf:
-        case d.Warp(filter=filter) | d.Resize(resampling=d.Resampling(filter)):
-            return filter.endswith("nearest")
-    return isinstance(leaf, d.Crop | d.RandomWindow | d.Flip | d.Paint)
-
-
-def _is_exact(leaf: d.Description) -> bool:
-    """Whether it needs no floating-point arithmetic on uint8 values, so has one right result."""
-    if isinstance(leaf, d.Resize) and leaf.resampling.arithmetic == "pillow":
-        return True
-    return _copies_pixels(leaf) or isinstance(leaf, d.Solarize | d.Posterize | d.Equalize)
 
 
 def _count_value_steps(reading: d.Reading) -> int:
@@ -224,7 +227,7 @@ def _count_value_steps(reading: d.Reading) -> int:
             case d.When(_, then, otherwise):
                 total += max(_count_value_steps(then), _count_value_steps(otherwise))
             case _:
-                total += not _copies_pixels(each)
+                total += not each.copies_pixels
     return total
 
 
@@ -242,45 +245,3 @@ def _compare(
     outliers = is_close.numel() - int(is_close.count_nonzero())
     is_within = outliers <= tolerance.outlier_share * is_close.numel()
     return None if is_within else "its pixels are not the same"
-
-
-@lru_cache(maxsize=4)
-def _make_smooth_probe(height: int, width: int, channels: int) -> np.ndarray:
-    """A uint8 image of gradients and noise, different in each channel, with no black or white."""
-    y, x, channel = np.ogrid[:height, :width, :channels]
-    slopes = np.sin(
-        (x / width * (3 + channel) + y / height * (5 - 2 * channel) + channel), dtype="f"
-    )
-    noise = np.random.default_rng(0).integers(0, 60, (height, width, channels), np.uint8)
-    return (100 + 80 * slopes).astype(np.uint8) + noise
-
-
-def _make_varied_probe(height: int, width: int, channels: int) -> np.ndarray:
-    """A uint8 image of small patches that reach the special cases of colour and resampling code."""
-    tile = _make_patches(channels)
-    repeats = math.ceil(height / tile.shape[0]), math.ceil(width / tile.shape[1]), 1
-    return np.ascontiguousarray(np.tile(tile, repeats)[:height, :width])
-
-
-@lru_cache(maxsize=4)
-def _make_patches(channels: int) -> np.ndarray:
-    """Patches of 5 x 7 pixels. Every row and every column of patches has each kind of content."""
-    random = np.random.default_rng(0)
-    noise = random.integers(0, 256, (*_SMALL, channels), np.uint8)
-    rows, columns = np.arange(_SMALL[0])[:, None] // 5, np.arange(_SMALL[1]) // 7
-    colours = noise[rows, columns]  # One for each patch.
-    white, smooth = np.uint8(255), _make_smooth_probe(*_SMALL, channels)
-    kinds = [
-        noise,
-        noise[..., :1],  # Greys.
-        (noise[..., :1] > 127) * white,  # Black and white pixels, with hard edges between them.
-        smooth,
-        (colours > 127) * white,  # Flat primary colours, black and white.
-        np.where(noise == noise.min(axis=2, keepdims=True), 0, noise),  # Saturated colours.
-        colours,  # Flat regions, as in a mask.
-        smooth,
-        noise // 32 + (colours[..., :1] > 127) * np.uint8(248),  # Nearly black, and nearly white.
-        colours[..., :1],  # Flat greys.
-        smooth,
-    ]
-    return np.choose(((3 * rows + columns) % len(kinds))[..., None], kinds).astype(np.uint8)

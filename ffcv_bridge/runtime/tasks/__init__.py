@@ -1,1 +1,1 @@
-"""The units of work that a plan is made of. Each is a `runtime.batch.Task`."""
+"""Tasks: the units of work on a batch that a plan is made of."""

@@ -12,13 +12,14 @@ from ffcv_bridge.errors import TransformError, describe_exception
 from ffcv_bridge.ir.samples import find_kind, guess_layout, name_dtype, to_array, to_tensor
 from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.runtime.batch import InFlightBatch
+from ffcv_bridge.runtime.tasks.base import Task
 from ffcv_bridge.trees import copy_sample
 
 _WORTH_SPREADING = 1 << 20  # Bytes.
 
 
 @dataclass(frozen=True)
-class Arrange:
+class Arrange(Task):
     """Makes one batch of form `after` from samples of form `before`, copying only if it must."""
 
     site: str
@@ -169,7 +170,7 @@ def _fill(batch: InFlightBatch, out: Any, source: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class SqueezeSamples:
+class SqueezeSamples(Task):
     """FFCV's `Squeeze`, except that a batch of one keeps its batch axis."""
 
     axes: tuple[Any, ...]
@@ -183,7 +184,17 @@ class SqueezeSamples:
         return value.squeeze(tuple(axis for axis in range(1, value.ndim) if value.shape[axis] == 1))
 
 
-class Duplicate:
+@dataclass(frozen=True)
+class TakeInput(Task):
+    """The first step inside a stock FFCV loader, which has already made the batch."""
+
+    spec: SampleSpec
+
+    def run(self, batch: InFlightBatch) -> Any:
+        return batch.values.pop(TakeInput)
+
+
+class Duplicate(Task):
     """Gives a branch a batch of its own, as any step may work in place."""
 
     def run(self, batch: InFlightBatch, value: Any) -> Any:
@@ -193,10 +204,15 @@ class Duplicate:
 
 
 @dataclass(frozen=True)
-class Pick:
+class GetItem(Task):
     """Takes one of the results of a task that makes several."""
 
     number: int
 
+    may_overwrite = False
+
     def run(self, batch: InFlightBatch, values: tuple[Any, ...]) -> Any:
         return values[self.number]
+
+    def __str__(self) -> str:
+        return f"GetItem({self.number})"

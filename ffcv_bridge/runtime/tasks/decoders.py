@@ -16,10 +16,11 @@ from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import DataError, describe_exception
 from ffcv_bridge.kernels.vm.jit import call_function
 from ffcv_bridge.runtime.batch import InFlightBatch
+from ffcv_bridge.runtime.tasks.base import Placement, Task
 
 
 @dataclass(frozen=True)
-class ReadNumbers:
+class ReadNumbers(Task):
     field: StoredField
     dtype: np.dtype
 
@@ -28,12 +29,14 @@ class ReadNumbers:
 
 
 @dataclass(frozen=True)
-class ReadArrays:
+class ReadArrays(Task):
     """Copies each sample's bytes to a row of `shape` and `dtype`, with zeros after them."""
 
     field: StoredField
     shape: tuple[int, ...]
     dtype: np.dtype
+
+    placement = Placement.POOL
 
     def run(self, batch: InFlightBatch) -> Any:
         assert batch.pages is not None
@@ -49,11 +52,13 @@ class ReadArrays:
 
 
 @dataclass(frozen=True)
-class ReadFiles:
+class ReadFiles(Task):
     """Makes a list of what `parse` makes of each sample's bytes, on all threads."""
 
     field: StoredField
     parse: Callable[[bytes], Any]
+
+    placement = Placement.POOL
 
     def run(self, batch: InFlightBatch) -> Any:
         assert batch.pages is not None

@@ -10,23 +10,31 @@ from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import TransformError
 from ffcv_bridge.ir.samples import Layout, find_kind, name_dtype, to_array
 from ffcv_bridge.runtime.batch import InFlightBatch
+from ffcv_bridge.runtime.tasks.base import Task
 
 
-class Zip:
+class Zip(Task):
     """Makes a tuple for each sample, of its part in each batch."""
+
+    may_overwrite = False
 
     def run(self, batch: InFlightBatch, *values: Any) -> list[tuple[Any, ...]]:
         return list(zip(*values, strict=True))
 
 
 @dataclass(frozen=True)
-class Pluck:
+class Pluck(Task):
     """Takes one part of each sample's tuple."""
 
     number: int
 
+    may_overwrite = False
+
     def run(self, batch: InFlightBatch, samples: list[tuple[Any, ...]]) -> list[Any]:
         return [sample[self.number] for sample in samples]
+
+    def __str__(self) -> str:
+        return f"Pluck({self.number})"
 
 
 def measure(value: Any, layout: Layout | None) -> np.ndarray:
@@ -38,15 +46,17 @@ def measure(value: Any, layout: Layout | None) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Measure:
+class Measure(Task):
     layout: Layout | None
+
+    may_overwrite = False
 
     def run(self, batch: InFlightBatch, value: Any) -> np.ndarray:
         return measure(value, self.layout)
 
 
 @dataclass(frozen=True)
-class ReadSizes:
+class ReadSizes(Task):
     """`Measure` for images that are still in the file, of which only a crop may be decoded."""
 
     field: StoredField
@@ -67,7 +77,7 @@ def standardise_masks(value: Any, batch_axes: int = 1) -> Any:
 
 
 @dataclass(frozen=True)
-class MatchSizes:
+class MatchSizes(Task):
     """Passes on masks or images that have the sizes of the images in the field `leader`."""
 
     site: str

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from ffcv_bridge.runtime.batch import InFlightBatch
-from ffcv_bridge.runtime.tasks.python import blame, describe_batch
+from ffcv_bridge.runtime.tasks.base import Task, blame, describe_batch
 
 
 @dataclass(frozen=True)
-class LookUp:
+class LookUp(Task):
     """Replaces each level of a uint8 RGB batch with `table[level, channel]`."""
 
     table: torch.Tensor

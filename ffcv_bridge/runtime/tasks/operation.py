@@ -20,7 +20,7 @@ from ffcv_bridge.ir.samples import name_dtype
 from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.locks import make_global_lock
 from ffcv_bridge.runtime.batch import InFlightBatch
-from ffcv_bridge.runtime.tasks.python import blame, describe_batch
+from ffcv_bridge.runtime.tasks.base import Task, blame, describe_batch
 from ffcv_bridge.sampling.keys import derive_step_keys
 
 # One of Numba's threading layers aborts the process when two threads use it at once.
@@ -101,7 +101,7 @@ class SharedState:
 
 
 @dataclass(frozen=True)
-class RunOperation:
+class RunOperation(Task):
     site: str
     salt: int
     code: Code

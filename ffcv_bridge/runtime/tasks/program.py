@@ -1,36 +1,29 @@
 """The task that takes each sample through a run of kernels, on all threads."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
+from ffcv_bridge.codegen.builder import ProgramBuilder
+from ffcv_bridge.codegen.executable import Executable, Launch
 from ffcv_bridge.dataset.checks import JPEG
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import TransformError
-from ffcv_bridge.ir.samples import find_kind, name_dtype, to_array
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir.samples import find_kind, name_dtype, to_array, to_torch_dtype
 from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.kernels.geometry.taps import Filter
 from ffcv_bridge.kernels.jpeg._jpeg import DECODE
 from ffcv_bridge.kernels.jpeg.decode import decode_viewport
-from ffcv_bridge.kernels.vm.frame import FRAME, RESULT, Status, read_message, set_sources
+from ffcv_bridge.kernels.lowering import PixelFormat
+from ffcv_bridge.kernels.vm.frame import FRAME, Status, read_message, set_sources
 from ffcv_bridge.kernels.vm.machine import Program
-from ffcv_bridge.runtime.batch import InFlightBatch, Pending, Task
-from ffcv_bridge.workers.array_refs import ArrayRef
+from ffcv_bridge.runtime.batch import InFlightBatch, Pending
+from ffcv_bridge.runtime.tasks.base import Placement, Task
 
 _BYTES_PER_PART = 1 << 20  # Handing a thread less takes longer than the work itself.
-_REMEDIES = {
-    Status.CROP_TOO_LARGE: (
-        "is smaller than the crop, at {height} x {width} pixels. "
-        "Resize it first, or pass pad_if_needed=True."
-    ),
-    Status.EMPTY: "would be left with no pixels. Check this step's settings.",
-    Status.OUT_OF_MEMORY: "needs more memory than there is, at {height} x {width} pixels.",
-}
 
 
 @dataclass(frozen=True)
@@ -72,7 +65,7 @@ def _make_decoding_program() -> Program:
 
 
 @dataclass(frozen=True)
-class VerifyFirst:
+class VerifyFirst(Task):
     """Reads each JPEG once ourselves before a custom decoder does, which may ignore errors."""
 
     images: StoredImages
@@ -97,11 +90,12 @@ class GivenImages:
     site: str
     spec: SampleSpec
 
-    @property
-    def is_planar(self) -> bool:
-        """Whether they are expected to lie in memory as CHW. Others are copied to make them."""
+    @cached_property
+    def pixels(self) -> PixelFormat:
+        """How they are expected to lie in memory. Images that lie otherwise are copied."""
         spec = self.spec
-        return spec.layout == "chw" and spec.channels > 1 and not spec.output.wants_interleaved
+        is_planar = spec.layout == "chw" and spec.channels > 1 and not spec.output.wants_interleaved
+        return PixelFormat(spec.channels, to_torch_dtype(spec.dtype), is_planar=is_planar)
 
     def point_at(self, batch: InFlightBatch, frames: np.ndarray, value: Any) -> Any:
         pixel = self.spec.channels, self.spec.dtype.itemsize
@@ -130,7 +124,7 @@ class GivenImages:
             is_image = array.dtype == dtype and array.size and array.ndim == batch_axes + 3
             has_rows = not batch_axes or len(array) == len(batch.indices)
             if is_image and has_rows and array.shape[-1] == self.spec.channels:
-                if self.is_planar:
+                if self.pixels.is_planar:
                     return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, -1, -3)), -3, -1)
                 return np.ascontiguousarray(array)
         raise TransformError(
@@ -142,76 +136,40 @@ class GivenImages:
 
 
 @dataclass(frozen=True)
-class Output:
-    """Results that are HWC arrays or, if `dtype` is one of torch's, CHW tensors."""
-
-    channels: int
-    dtype: Any
-    interleaved: bool
-    size: tuple[int, int] | None  # None if it takes a dry run to find out.
-
-    def make_room(self, batch: InFlightBatch, results: np.ndarray) -> Any:
-        """Give each result a destination. Returns the batch, or a list if sizes differ."""
-        if self.size is not None:
-            length = math.prod(self.size) * self.channels * self.dtype.itemsize
-            memory = batch.resources.buffers.take_bytes(len(results) * length)
-            results["destination"] = memory.ctypes.data + length * np.arange(len(results))
-            return self._view(memory, 0, len(results), *self.size)
-        sizes = np.stack([results["height"], results["width"]], axis=1)
-        if (failed := sizes[:, 0] == 0).any():  # They fail before they come to be stored.
-            sizes[failed] = (1, 1) if failed.all() else sizes[~failed][0]
-        lengths = sizes[:, 0] * sizes[:, 1] * (self.channels * self.dtype.itemsize)
-        offsets = lengths.cumsum() - lengths
-        memory = batch.resources.buffers.take_bytes(int(lengths.sum()))
-        results["destination"] = memory.ctypes.data + offsets
-        if (sizes == sizes[0]).all():
-            return self._view(memory, 0, len(results), *sizes[0].tolist())
-        places = zip(offsets.tolist(), sizes.tolist(), strict=True)
-        return [self._view(memory, offset, 1, *size)[0] for offset, size in places]
-
-    def _view(self, memory: np.ndarray, offset: int, count: int, height: int, width: int) -> Any:
-        is_tensor = isinstance(self.dtype, torch.dtype)
-        shape = (self.channels, height, width) if is_tensor else (height, width, self.channels)
-        return ArrayRef(offset, (count, *shape), self.dtype, self.interleaved).view(memory)
-
-
-@dataclass(frozen=True)
-class RunProgram:
-    """Returns a batch or, if there are several outputs, a tuple of them."""
+class RunProgram(Task):
+    """Returns a batch or, if the program has several outputs, a tuple of them."""
 
     source: Any  # StoredImages or GivenImages.
-    program: Program
-    sites: Sequence[str]  # For each instruction.
-    outputs: tuple[Output, ...]
-    quantile: float = 0.0  # See `FRAME`.
+    executable: Executable
+    placement = Placement.POOL
+    may_overwrite = False
 
     def run(self, batch: InFlightBatch, *inputs: Any) -> Pending:
-        frames = np.zeros(len(batch.indices), FRAME)
-        results = np.zeros((len(frames), len(self.outputs)), RESULT)
-        frames["key"], frames["quantile"] = batch.keys, self.quantile
-        frames["results"] = results.ctypes.data + results.strides[0] * np.arange(len(frames))
+        launch = Launch(self.executable, batch.keys)
+        frames = launch.frames
         sources = self.source.point_at(batch, frames, *inputs)
-        if not all(each.size for each in self.outputs):
-            self.program.dry_run(frames)
-        values = [each.make_room(batch, results[:, n]) for n, each in enumerate(self.outputs)]
+        results = launch.allocate(batch.resources.buffers.take_bytes)
 
         def run_rows(rows: slice) -> Any:
-            self.program.run(frames[rows])
-            return sources, results, values  # So that they outlive the kernels, come what may.
+            self.executable.program.run(frames[rows])
+            return launch, sources, results  # So that they outlive the kernels, come what may.
 
         def finish(_: Any) -> Any:
             if isinstance(self.source, StoredImages):
                 self.source.report(batch, frames)
             for row in np.flatnonzero(frames["status"]).tolist():
                 if row not in batch.damaged:
-                    raise self._explain_failure(batch.indices[row], frames[row])
-            return values[0] if len(values) == 1 else tuple(values)
+                    raise launch.explain_failure(row, f"sample {batch.indices[row]}")
+            return results[0] if len(results) == 1 else tuple(results)
 
-        pixels = int(frames["stride"] @ frames["y"]["source"])
-        pixels += sum(getattr(value, "nbytes", 0) for value in values)
-        return batch.spread(run_rows, finish, most_parts=2 + pixels // _BYTES_PER_PART)
+        size = int(frames["stride"] @ frames["y"]["source"])
+        size += sum(getattr(result, "nbytes", 0) for result in results)
+        return batch.spread(run_rows, finish, most_parts=2 + size // _BYTES_PER_PART)
 
-    def _explain_failure(self, index: int, frame: np.void) -> TransformError:
-        remedy = _REMEDIES[Status(frame["status"])]
-        text = remedy.format(height=frame["y"]["size"], width=frame["x"]["size"])
-        return TransformError(f"{self.sites[frame['instruction']]}: sample {index} {text}")
+
+def make_image_reader(
+    field: StoredField, site: str, reading: d.Reading = (), uses_fast_dct: bool = False
+) -> RunProgram:
+    """Return the task that decodes a field's images to HWC arrays."""
+    builder = ProgramBuilder.start_decoding(uses_fast_dct).add(reading, site)
+    return RunProgram(StoredImages(field), builder.finish())

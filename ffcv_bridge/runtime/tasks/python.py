@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from ffcv_bridge.calling.calls import CallFailed, Chain
-from ffcv_bridge.errors import TransformError, describe_exception
+from ffcv_bridge.errors import TransformError
 from ffcv_bridge.runtime.batch import InFlightBatch, Pending
+from ffcv_bridge.runtime.tasks.base import Placement, Task, blame, describe_batch
 from ffcv_bridge.sampling.keys import derive_step_keys
 from ffcv_bridge.trees import copy_sample, map_leaves
 from ffcv_bridge.workers.array_refs import ArrayRef, count_bytes, put, take
@@ -19,21 +20,6 @@ from ffcv_bridge.workers.pool import PickledChain, WorkerDied, Workers
 from ffcv_bridge.workers.worker import Reply, WorkItem, process_item
 
 _WORTH_SHARING = 1024  # Bytes. Less is quicker to pickle.
-
-
-def describe_batch(batch: InFlightBatch) -> str:
-    shown = ", ".join(map(str, batch.indices[:8].tolist()))
-    return f"the batch of samples {shown}{', ...' if len(batch.indices) > 8 else ''}"
-
-
-def blame(site: str, error: BaseException, samples: str, remedy: str = "") -> TransformError:
-    """The error for a step that raised `error`."""
-    blamed = TransformError(
-        f"{site} failed on {samples}: {describe_exception(error)}. "
-        f"The traceback above shows where to fix it.{remedy}"
-    )
-    blamed.__cause__ = error
-    return blamed
 
 
 @dataclass(frozen=True)
@@ -98,11 +84,17 @@ def _shift(tree: Any, distance: int) -> Any:
 
 
 @dataclass(frozen=True)
-class CallHere:
+class CallHere(Task):
     """Makes the calls on the thread that runs the task."""
 
     chain: Chain
     work: SampleWork
+
+    may_overwrite = False
+
+    @property
+    def placement(self) -> Placement:
+        return Placement.STAGE if self.work.salts is None else Placement.CALLER
 
     def run(self, batch: InFlightBatch, value: Any) -> Any:
         memory, item = self.work.prepare(batch, value)
@@ -112,10 +104,13 @@ class CallHere:
 
 
 @dataclass(frozen=True)
-class CallInWorkers:
+class CallInWorkers(Task):
     workers: Workers
     chain: PickledChain
     work: SampleWork
+
+    placement = Placement.POOL
+    may_overwrite = False
 
     def run(self, batch: InFlightBatch, value: Any) -> Pending:
         buffers = self.workers.buffers
@@ -172,12 +167,17 @@ def _find_ref(sample: Any, buffers: SharedBuffers) -> ArrayRef | None:
 
 
 @dataclass(frozen=True)
-class CallOnBatch:
+class CallOnBatch(Task):
     """Hands a transform the whole batch, or a tuple of several fields' batches."""
 
     site: str
     chain: Chain
     salt: int | None  # None leaves the generators alone.
+
+    @property
+    def placement(self) -> Placement:
+        """Only the caller's thread can borrow the global generators without being noticed."""
+        return Placement.STAGE if self.salt is None else Placement.CALLER
 
     def run(self, batch: InFlightBatch, value: Any, *others: Any) -> Any:
         value = (value, *others) if others else value

@@ -7,7 +7,7 @@ import copy
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numba
@@ -17,8 +17,8 @@ from ffcv import transforms
 from ffcv.pipeline.state import State
 
 from ffcv_bridge.runtime.batch import InFlightBatch, Pending
+from ffcv_bridge.runtime.tasks.base import Placement, Task, blame, describe_batch
 from ffcv_bridge.runtime.tasks.operation import allocate, generating_for
-from ffcv_bridge.runtime.tasks.python import blame, describe_batch
 from ffcv_bridge.sampling.keys import derive_step_keys
 
 
@@ -74,24 +74,31 @@ def _compile_loop(pickled_operation: bytes) -> Callable[..., None]:
     return numba.njit(loop, nogil=True)
 
 
-class RunRowwise:
+class RunRowwise(Task):
+    placement = Placement.POOL
+
     def __init__(self, site: str, salt: int, frozen: Any) -> None:
-        self._site, self._salt, self._operation = site, salt, frozen
+        self._site, self._salt, self.operation = site, salt, frozen
         self._habits = ROWWISE[type(frozen)]
-        self._loop = _compile_loop(pickle.dumps(frozen))
+
+    @cached_property
+    def _loop(self) -> Callable[..., None]:
+        return _compile_loop(pickle.dumps(self.operation))
 
     def run(self, batch: InFlightBatch, value: np.ndarray) -> Pending:
         try:
             state = State(True, torch.device("cpu"), value.shape[1:], value.dtype)
-            query = declare(self._operation, state)[1]
+            query = declare(self.operation, state)[1]
         except Exception as error:
             raise blame(self._site, error, describe_batch(batch)) from error
         memory = value if query is None else allocate(batch, query)
         indices, keys = batch.indices.astype(np.int64), derive_step_keys(batch.keys, self._salt)
 
+        loop = self._loop
+
         def run_rows(rows: slice) -> None:
             try:
-                self._loop(value[rows], memory[rows], indices[rows], keys[rows])
+                loop(value[rows], memory[rows], indices[rows], keys[rows])
             except Exception as error:
                 raise blame(self._site, error, describe_batch(batch)) from error
 

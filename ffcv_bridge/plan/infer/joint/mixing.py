@@ -12,12 +12,13 @@ from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.calling.joint import Mixing
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.ir.roles import Role
-from ffcv_bridge.ir.spec import OutputFormat, SampleSpec
-from ffcv_bridge.plan.graph import Ready
-from ffcv_bridge.plan.infer.conversions import Draft
+from ffcv_bridge.ir.spec import UNKNOWN, OutputFormat, SampleSpec
+from ffcv_bridge.plan.context import Context
+from ffcv_bridge.plan.graph import Row, Step, make_step
+from ffcv_bridge.plan.infer.conversions import arrange, to_output_format
 from ffcv_bridge.plan.infer.joint.together import JointField
 from ffcv_bridge.plan.probing import make_alike
-from ffcv_bridge.runtime.tasks.arrange import Pick
+from ffcv_bridge.runtime.tasks.arrange import GetItem
 from ffcv_bridge.runtime.tasks.python import CallOnBatch
 
 
@@ -29,37 +30,36 @@ def is_mixer(transform: Any, roles: Set[Role]) -> bool:
     return is_known or (is_unknown and roles == {"image", "labels"})
 
 
-def infer_mixer(draft: Draft, members: list[JointField]) -> None:
+def infer_mixer(context: Context, members: list[JointField]) -> None:
     entry = members[0].entry
     if [member.role for member in members] != ["image", "labels"]:
         raise PipelineError(
             f"{entry.site} mixes a batch. It needs .image in one list and .labels in another, "
             "and takes no other member."
         )
-    images, labels = draft.to_output_format(members[0].step), members[1].step
-    images = draft.arrange(images, OutputFormat("tensor", "chw", images.spec.device))
-    labels = labels if labels.spec.kind is None else draft.to_output_format(labels)
+    images, labels = to_output_format(context, members[0].step), members[1].step
+    images = arrange(context, images, OutputFormat("tensor", "chw", images.spec.device))
+    labels = labels if labels.spec.kind is None else to_output_format(context, labels)
     before = images.spec
 
     def make_task(transform: Any) -> CallOnBatch:
         chain = Chain([Call(Mixing(transform), Conversion())], before.device)
         return CallOnBatch(entry.site, chain, entry.salt)
 
-    probe = make_task(draft.context.prober.copy(entry.transform))
-    results = draft.context.prober.run(probe, make_alike(images.probe), labels.probe, in_full=True)
+    probe = make_task(context.prober.copy(entry.transform))
+    results = context.prober.run(probe, make_alike(images.probe), labels.probe, in_full=True)
     task = make_task(isolate(entry.transform))
-    action = Ready(task, "caller", "it mixes the samples of a batch")
-    spec = SampleSpec(None, None, (), None, before.output, before.device)
-    both = draft.add(entry, images, action, spec, lambda: results, f"a batch: {before}")
-    both.others, both.partners = (labels,), ((members[1].entry, f"a batch: {labels.spec}"),)
-
+    reason, spec = "it mixes the samples of a batch", replace(UNKNOWN, device=before.device)
+    rows = tuple(
+        Row(member.entry, f"a batch: {step.spec}", reason, before.device)
+        for member, step in zip(members, (images, labels), strict=True)
+    )
+    both = Step(entry, (images, labels), task, spec, rows, lambda: results)
     output = OutputFormat("tensor", device=results[1].device, is_foreign=True, is_guessed=True)
     specs = (
         before.observe_result(before, results[0][0]),
         SampleSpec.observe(results[1][0], None, output),
     )
     for number, (member, after) in enumerate(zip(members, specs, strict=True)):
-        action, after = Ready(Pick(number)), replace(after, is_batch=True)
-        member.step = draft.add(
-            member.entry, both, action, after, partial(getitem, results, number)
-        )
+        after, make_probe = replace(after, is_batch=True), partial(getitem, results, number)
+        member.step = make_step(member.entry, [both], GetItem(number), after, make_probe)

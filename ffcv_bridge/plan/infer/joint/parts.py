@@ -4,16 +4,19 @@ import contextlib
 from collections import Counter
 from collections.abc import Set
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from ffcv_bridge.adapters.base import Declined, InputSpec, copy_with, name_transform
+from ffcv_bridge.adapters.base import copy_with, name_transform
+from ffcv_bridge.adapters.compositions import list_changed
 from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
-from ffcv_bridge.calling.describing import list_changed, read_transform
+from ffcv_bridge.calling.describing import describe
 from ffcv_bridge.errors import PipelineError
+from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.ir.roles import EVERYTHING, LISTS, POINTS, Role
+from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry, Options
 from ffcv_bridge.plan.graph import Step
-from ffcv_bridge.plan.infer.conversions import Context, Draft
 from ffcv_bridge.plan.infer.foreign import infer_foreign
 from ffcv_bridge.plan.infer.joint.mixing import infer_mixer, is_mixer
 from ffcv_bridge.plan.infer.joint.sizes import match_sizes
@@ -26,30 +29,22 @@ Part = tuple[Any, Options, frozenset[Role]]  # With the roles that it is handed.
 _UNMARK_ALL, _UNMARK_IMAGES = {"ToPureTensor"}, {"PILToTensor", "ToTensor"}
 
 
-def infer_joint(draft: Draft, sources: dict[Entry, Step]) -> dict[Entry, Step]:
+def infer_joint(context: Context, sources: dict[Entry, Step]) -> dict[Entry, Step]:
     """Return the step that makes the result of each member, given those that make the inputs."""
     entries = sorted(sources, key=lambda member: member.transform.role != "image")
     members = [JointField(member, member.transform.role, sources[member]) for member in entries]
     _check_roles(members)
-    match_sizes(draft, members)
-    outcome = _choose_attempt(draft.context, members)
-    draft.steps += outcome.steps
-    return {member: each.step for member, each in zip(entries, outcome.members, strict=True)}
+    match_sizes(context, members)
+    members = _choose_split(context, members)
+    return {member: each.step for member, each in zip(entries, members, strict=True)}
 
 
-class _Attempt(NamedTuple):
-    """The steps for one way of taking the transform apart, and the strands after them."""
-
-    steps: list[Step]
-    members: list[JointField]
-
-    @property
-    def types(self) -> list[Any]:
-        specs = [member.step.spec.as_output() for member in self.members]
-        return [(spec.kind, spec.dtype, spec.layout, len(spec.shape)) for spec in specs]
+def _list_types(members: list[JointField]) -> list[Any]:
+    specs = [member.step.spec.as_output() for member in members]
+    return [(spec.kind, spec.dtype, spec.layout, len(spec.shape)) for spec in specs]
 
 
-def _choose_attempt(context: Context, members: list[JointField]) -> _Attempt:
+def _choose_split(context: Context, members: list[JointField]) -> list[JointField]:
     """Take a composition apart or call it whole, so that `compile` changes no result's type.
 
     Between the parts we convert images as each needs. A library that is called whole does not, but
@@ -62,14 +57,14 @@ def _choose_attempt(context: Context, members: list[JointField]) -> _Attempt:
     options = replace(options, per_sample=True)
     parts, whole = _list_parts(transform, roles, options), [(transform, options, EVERYTHING)]
     if len(parts) == 1 or ("labels" in roles and not roles & POINTS):
-        return _attempt(context, members, parts)
+        return _infer_parts(context, members, parts)
     names = [name_transform(part) for part, _, _ in parts]
     key = leader.salt, options.compile, *names
     if key in context.whole_joints:
-        return _attempt(context, members, whole)
+        return _infer_parts(context, members, whole)
     split = None
     try:
-        split = _attempt(context, members, parts)
+        split = _infer_parts(context, members, parts)
     except PipelineError as error:
         failure = error
     has_twins = sum(member.role == "image" for member in members) > 1
@@ -79,8 +74,8 @@ def _choose_attempt(context: Context, members: list[JointField]) -> _Attempt:
     if split and (options.compile or loses_marks):
         return split
     with contextlib.suppress(PipelineError):
-        together = _attempt(context, members, whole)
-        if split is None or split.types == together.types:
+        together = _infer_parts(context, members, whole)
+        if split is None or _list_types(split) == _list_types(together):
             context.whole_joints.add(key)
             return together
     if split is None:
@@ -88,29 +83,28 @@ def _choose_attempt(context: Context, members: list[JointField]) -> _Attempt:
     return split
 
 
-def _attempt(context: Context, members: list[JointField], parts: list[Part]) -> _Attempt:
-    draft, members = Draft(context), [replace(member) for member in members]
-    _infer_parts(draft, members, parts)
-    return _Attempt(draft.steps, members)
-
-
-def _infer_parts(draft: Draft, members: list[JointField], parts: list[Part]) -> None:
+def _infer_parts(
+    context: Context, members: list[JointField], parts: list[Part]
+) -> list[JointField]:
+    """Return the fields as they are after the parts."""
+    members = [replace(member) for member in members]
     salt, roles = members[0].entry.salt, {member.role for member in members}
     images = sum(member.role == "image" for member in members) * (len(members) > 1)
     for number, (transform, options, handed) in enumerate(parts):
         for member in members:
             entry = replace(member.entry, transform=transform, options=options, joint_images=images)
-            member.entry = replace(entry, follows_member=number > 0, origin=(salt, number))
+            member.entry = replace(entry, follows_sibling=number > 0, origin=(salt, number))
         if is_mixer(transform, roles):
-            infer_mixer(draft, members)
+            infer_mixer(context, members)
             continue
         # Labels that belong to no boxes or keypoints are for a mixer.
         handed = handed if roles & POINTS else handed - LISTS
         first, *others = involved = [member for member in members if member.role in handed]
         if others:
-            infer_together(draft, involved)
+            infer_together(context, involved)
         else:
-            first.step = infer_foreign(draft, first.entry, first.step)
+            first.step = infer_foreign(context, first.entry, first.step)
+    return members
 
 
 def _check_roles(members: list[JointField]) -> None:
@@ -153,7 +147,7 @@ def _peel(transform: Any, options: Options) -> list[Part]:
 
 def _comes_off(member: Any) -> bool:
     try:
-        read_transform(member, InputSpec(find_joint_adapter(member).mask_kind or "pil", False))
+        describe(member, InputSpec(find_joint_adapter(member).mask_kind or "pil"))
     except Declined:
         return False
     return not list_changed(member) & LISTS

@@ -1,5 +1,6 @@
 """Has each mask, and each further image, checked against the size of the first image."""
 
+import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,8 +10,9 @@ import numpy as np
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.ir.roles import PIXELS
 from ffcv_bridge.ir.spec import OutputFormat, SampleSpec
-from ffcv_bridge.plan.graph import ReadImages, Ready, Step
-from ffcv_bridge.plan.infer.conversions import Draft
+from ffcv_bridge.plan.actions import ReadImages
+from ffcv_bridge.plan.context import Context
+from ffcv_bridge.plan.graph import Step, make_step
 from ffcv_bridge.plan.infer.foreign import look_at
 from ffcv_bridge.plan.infer.joint.together import JointField
 from ffcv_bridge.runtime.tasks.joint import (
@@ -22,11 +24,11 @@ from ffcv_bridge.runtime.tasks.joint import (
 )
 
 
-def match_sizes(draft: Draft, members: list[JointField]) -> None:
+def match_sizes(context: Context, members: list[JointField]) -> None:
     """Libraries and kernels alike would apply one draw to any sizes, and so misalign them."""
     leader, *others = pixels = [member for member in members if member.role in PIXELS]
     for member in pixels:
-        member.step = look_at(draft, member.step, is_for_tensors=False)
+        member.step = look_at(context, member.step, is_for_tensors=False)
         if member.step.spec.layout is None:
             raise PipelineError(
                 f"{member.entry.site} needs an image or a mask, but gets a {member.step.spec}. "
@@ -34,7 +36,7 @@ def match_sizes(draft: Draft, members: list[JointField]) -> None:
             )
     if not others:
         return
-    sizes = _add_sizes(draft, leader.step)
+    sizes = _measure(leader.step)
     for member in others:
         spec, probe = member.step.spec, member.step.probe
         if holds_masks := member.role == "mask":
@@ -42,21 +44,18 @@ def match_sizes(draft: Draft, members: list[JointField]) -> None:
             spec = _describe_mask(spec, probe[0], leader.step.spec.size)
         task = MatchSizes(member.entry.site, leader.entry.field, spec.layout, holds_masks)
         if (measure(probe, spec.layout) != sizes.probe).any(axis=1).all():
-            draft.context.prober.run(task, probe, sizes.probe)  # For its error.
-        member.step = draft.add(member.entry, member.step, Ready(task), spec, partial(_same, probe))
-        member.step.others = (sizes,)
+            context.prober.run(task, probe, sizes.probe)  # For its error.
+        member.step = make_step(
+            member.entry, [member.step, sizes], task, spec, partial(copy.copy, probe)
+        )
 
 
-def _same(value: Any) -> Any:
-    return value
-
-
-def _add_sizes(draft: Draft, image: Step) -> Step:
+def _measure(image: Step) -> Step:
     spec, action = SampleSpec("numpy", None, (2,), np.dtype(np.int64), OutputFormat()), image.action
     make_probe = partial(measure, image.probe, image.spec.layout)
-    if isinstance(action, ReadImages) and not action.descriptions:
-        return draft.add(image.entry, None, Ready(ReadSizes(action.stored)), spec, make_probe)
-    return draft.add(image.entry, image, Ready(Measure(image.spec.layout)), spec, make_probe)
+    if isinstance(action, ReadImages) and not action.reading:
+        return make_step(image.entry, (), ReadSizes(action.stored), spec, make_probe)
+    return make_step(image.entry, [image], Measure(image.spec.layout), spec, make_probe)
 
 
 def _describe_mask(before: SampleSpec, mask: Any, size: tuple[int, ...]) -> SampleSpec:

@@ -1,4 +1,4 @@
-"""The task that takes only those samples to another task which have drawn it."""
+"""Runs a task on only those samples that pick its option of a choice."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,23 +8,28 @@ import numpy as np
 
 from ffcv_bridge.kernels.vm.frame import FRAME
 from ffcv_bridge.kernels.vm.machine import Program
-from ffcv_bridge.runtime.batch import InFlightBatch, Pending, Task
+from ffcv_bridge.runtime.batch import InFlightBatch, Pending
+from ffcv_bridge.runtime.tasks.base import Placement, Task
 
 
 @dataclass(frozen=True)
-class RunOnDrawn:
+class RunIfPicked(Task):
     """For each choice on the way, `picks` has the program that draws, the turn and the option."""
 
     task: Task
     picks: Sequence[tuple[Program, int, int]]
 
+    @property
+    def placement(self) -> Placement:
+        return self.task.placement
+
     def run(self, batch: InFlightBatch, value: Any) -> Any:
-        frames, is_drawn = np.zeros(len(batch.keys), FRAME), np.ones(len(batch.keys), bool)
+        frames, is_picked = np.zeros(len(batch.keys), FRAME), np.ones(len(batch.keys), bool)
         frames["key"] = batch.keys
         for program, turn, option in self.picks:
             program.run(frames)
-            is_drawn &= frames["picks"][:, turn] == option
-        if not (rows := np.flatnonzero(is_drawn).tolist()):
+            is_picked &= frames["picks"][:, turn] == option
+        if not (rows := np.flatnonzero(is_picked).tolist()):
             return value
         part = replace(batch, indices=batch.indices[rows], keys=batch.keys[rows])
         results = self.task.run(part, [value[row] for row in rows])

@@ -1,0 +1,33 @@
+"""Looks inside the libraries' compositions, such as `Compose` and `OneOf`."""
+
+from typing import Any
+
+from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
+from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.ir.descriptions import Choice, Declined
+from ffcv_bridge.ir.roles import Role
+
+
+def find_choice(transform: Any) -> Choice | None:
+    """The draw among its children, if it makes no other draw and its settings are valid."""
+    try:
+        choice = find_adapter(transform).choose(transform)
+    except (Declined, *UNEXPECTED_RELEASE):
+        return None
+    if choice is None or len(choice.weights) != len(choice.options):
+        return None
+    possible = sum(weight > 0 for weight in choice.weights)
+    return choice if possible >= (1 if choice.replace else max(choice.count, 1)) else None
+
+
+def list_children(transform: Any) -> list[Any]:
+    choice = find_choice(transform)
+    groups = choice.options if choice else [find_adapter(transform).split(transform) or ()]
+    return [child for group in groups for child in group]
+
+
+def list_changed(transform: Any) -> frozenset[Role]:
+    """The roles that `transform`, or anything inside it, may change."""
+    if children := list_children(transform):
+        return frozenset().union(*map(list_changed, children))
+    return find_adapter(transform).list_changed(transform)

@@ -1,0 +1,68 @@
+"""Lowerings that touch no pixel: they edit the viewport, or extend the look-up table."""
+
+from dataclasses import replace
+
+import torch
+
+from ffcv_bridge.codegen.dispatch import Scope
+from ffcv_bridge.codegen.image_state import Code, ImageState
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.kernels.colour import tones
+from ffcv_bridge.kernels.geometry import crops
+from ffcv_bridge.kernels.lowering import lowers
+from ffcv_bridge.kernels.vm.expressions import set_parameters
+
+
+@lowers(d.Flip, is_lazy=True)
+def _lower_flip(flip: d.Flip, image: ImageState, scope: Scope) -> Code:
+    return [crops.flip(vertical=flip.vertical)], replace(image, is_rendered=False)
+
+
+@lowers(d.RandomWindow, is_lazy=True)
+def _lower_window(window: d.RandomWindow, image: ImageState, scope: Scope) -> Code:
+    scale = {"min_scale": window.scale[0], "max_scale": window.scale[1]}
+    ratio = {"min_ratio": window.ratio[0], "max_ratio": window.ratio[1]}
+    cut = crops.cut_random_window(salt=scope.salt, **scale, **ratio)
+    return [cut], replace(image, is_rendered=False)
+
+
+@lowers(d.Crop, is_lazy=True)
+def _lower_crop(crop: d.Crop, image: ImageState, scope: Scope) -> Code:
+    instructions, image = _prepare_border(crop.border, image) if crop.border else ([], image)
+    instructions += [set_parameters(scope.salt, crop.parameters)]
+    instructions += [crops.cut(may_pad=crop.border is not None)]
+    return instructions, replace(image, is_rendered=False, border=crop.border or image.border)
+
+
+def _prepare_border(border: d.Border, image: ImageState) -> Code:
+    """A viewport has one border, and only its whole source can be repeated into that border."""
+    image.pixels.broadcast(border.fill)
+    if border.mode != "constant":
+        return ([], image) if image.is_rendered else image.render()
+    if image.table is not None and (any(border.fill) or image.table.values[0, 0].any()):
+        return image.materialize()  # The fill would go through the table.
+    return ([], image) if image.border in (None, border) else image.render()
+
+
+@lowers(d.Resize, is_lazy=True)
+def _lower_resize(resize: d.Resize, image: ImageState, scope: Scope) -> Code:
+    is_ready = image.is_rendered and image.table is None
+    instructions, image = ([], image) if is_ready else image.materialize()
+    instructions += [set_parameters(scope.salt, resize.parameters), crops.scale()]
+    image = replace(image, is_rendered=False, resampling=resize.resampling)
+    # FFCV's resize can fold in no later crop or flip.
+    rendering, image = image.render() if resize.resampling.arithmetic == "ffcv" else ([], image)
+    return instructions + rendering, image
+
+
+@lowers(d.LookUpTable, is_lazy=True)
+def _lower_table(table: d.LookUpTable, image: ImageState, scope: Scope) -> Code:
+    if table == d.UNCHANGED:
+        return [], image
+    if image.pixels.dtype == torch.uint8 and table.function is not None:
+        return [], image.compose(table.function)
+    if table.mean is None or image.dtype != torch.float32:
+        raise d.Declined("it is compiled only for values that a table has made of uint8")
+    instructions, image = image.materialize()
+    means, deviations = map(image.pixels.broadcast, (table.mean, table.deviation))
+    return [*instructions, tones.normalize(means=means, deviations=deviations)], image

@@ -1,0 +1,61 @@
+"""Lowers a reading, by looking each description up in the table of lowerings."""
+
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+
+from ffcv_bridge import kernels
+from ffcv_bridge.codegen.image_state import Code, ImageState
+from ffcv_bridge.hashing import hash_name
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.kernels.lowering import LOWERINGS, Lowering
+from ffcv_bridge.kernels.vm.expressions import set_parameters
+
+
+@dataclass(frozen=True)
+class Scope:
+    salt: int  # Of the description. Its draws follow from this, so it must never change.
+    first_pick: int = 0  # The first entry of `frame.picks` that no enclosing choice uses.
+
+    def enter(self, number: int) -> "Scope":
+        """The scope of the part with that number."""
+        return Scope(hash_name(self.salt, number), self.first_pick)
+
+
+def lower_reading(reading: d.Reading, image: ImageState, scope: Scope) -> Code:
+    """Raises `Declined` if there is no kernel for the reading on this image."""
+    instructions = []
+    for number, description in enumerate(reading):
+        more, image = lower(description, image, scope.enter(number))
+        instructions += more
+    return instructions, image
+
+
+def lower(description: d.Description, image: ImageState, scope: Scope) -> Code:
+    lowering, channels = _load_table().get(type(description)), image.pixels.channels
+    if lowering is None:
+        raise d.Declined(f"there is no kernel for {type(description).__name__}")
+    if lowering.channels is not None and channels not in lowering.channels:
+        raise d.Declined(f"there is no kernel for it on images with {channels} channels")
+    if lowering.is_lazy:
+        instructions, after = lowering.rule(description, image, scope)
+    else:
+        instructions, after = image.materialize()
+        if own := lowering.rule(description, after.pixels, scope.salt):
+            parameters = description.parameters
+            instructions += [set_parameters(scope.salt, parameters), *own] if parameters else own
+    if isinstance(description, d.Branching):
+        return instructions, after
+    pixels = replace(after.pixels, channels=description.count_channels(channels))
+    return instructions, replace(after, pixels=pixels, size=description.find_size(image.size))
+
+
+@cache
+def _load_table() -> Mapping[type[d.Description], Lowering]:
+    """Import every module that may register a lowering, so that there is no list to keep."""
+    for package in (kernels, importlib.import_module(__package__)):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
+    return LOWERINGS

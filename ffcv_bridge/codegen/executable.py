@@ -1,0 +1,154 @@
+"""A finished program, and how to run it on one image or on a batch."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from ffcv_bridge.errors import TransformError
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir.samples import to_numpy_dtype
+from ffcv_bridge.kernels.lowering import PixelFormat
+from ffcv_bridge.kernels.vm.expressions import count_arguments
+from ffcv_bridge.kernels.vm.frame import FRAME, RESULT, Status, set_sources
+from ffcv_bridge.kernels.vm.machine import Program
+
+# An HWC array; a contiguous CHW tensor; or a CHW tensor that lies in memory as HWC.
+ResultLayout = Literal["array", "tensor", "channels_last"]
+Allocator = Callable[[int], np.ndarray]  # Returns that many uninitialised bytes.
+
+_LARGEST_ARGUMENT = 1 << 24  # Kernels multiply sizes and offsets without checking for overflow.
+_FAILURES = {
+    Status.CROP_TOO_LARGE: (
+        "is smaller than the crop, at {height} x {width} pixels.",
+        "Resize it first, or pass pad_if_needed=True.",
+    ),
+    Status.EMPTY: ("would be left with no pixels.", "Check this step's settings."),
+    Status.OUT_OF_MEMORY: ("needs more memory than there is, at {height} x {width} pixels.", ""),
+}
+
+
+def allocate_bytes(size: int) -> np.ndarray:
+    return np.empty(size, np.uint8)
+
+
+@dataclass(frozen=True)
+class Output:
+    """One of a program's results."""
+
+    channels: int
+    dtype: torch.dtype
+    layout: ResultLayout
+    size: d.Size  # If None, it takes a dry run to find out.
+
+    def allocate(self, results: np.ndarray, allocator: Allocator) -> Any:
+        """Give each `RESULT` a destination. Returns the batch, or a list if sizes differ."""
+        pixel_bytes = self.channels * self.dtype.itemsize
+        if self.size is not None:
+            length = math.prod(self.size) * pixel_bytes
+            memory = allocator(len(results) * length)
+            results["destination"] = memory.ctypes.data + length * np.arange(len(results))
+            return self._view(memory, len(results), *self.size)
+        sizes = np.stack([results["height"], results["width"]], axis=1)
+        if (failed := sizes[:, 0] == 0).any():  # These will fail before they are stored.
+            sizes[failed] = (1, 1) if failed.all() else sizes[~failed][0]
+        lengths = sizes[:, 0] * sizes[:, 1] * pixel_bytes
+        stops = lengths.cumsum()
+        memory = allocator(int(stops[-1]))
+        results["destination"] = memory.ctypes.data + stops - lengths
+        if (sizes == sizes[0]).all():
+            return self._view(memory, len(results), *sizes[0].tolist())
+        parts = zip((stops - lengths).tolist(), stops.tolist(), sizes.tolist(), strict=True)
+        return [self._view(memory[start:stop], 1, *size)[0] for start, stop, size in parts]
+
+    def _view(self, memory: np.ndarray, count: int, height: int, width: int) -> Any:
+        if self.layout == "array":
+            return memory.view(self._numpy_dtype).reshape(count, height, width, self.channels)
+        values = torch.from_numpy(memory).view(self.dtype)
+        if self.layout == "tensor":
+            return values.view(count, self.channels, height, width)
+        return values.view(count, height, width, self.channels).permute(0, 3, 1, 2)
+
+    @cached_property
+    def _numpy_dtype(self) -> np.dtype:
+        return to_numpy_dtype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Executable:
+    source: PixelFormat
+    program: Program
+    sites: Sequence[str]  # The step that each instruction belongs to.
+    outputs: tuple[Output, ...]
+
+    def __str__(self) -> str:
+        return str(self.program)
+
+    @cached_property
+    def argument_count(self) -> int:
+        return count_arguments(self.program.instructions)
+
+    def apply(
+        self, image: np.ndarray, key: int = 0, arguments: Sequence[float] = (), quantile: float = 0
+    ) -> Any:
+        """Run on one HWC image, on this thread. Returns the result, or a tuple of several.
+
+        Draws follow from `key`, unless `quantile` fixes them all. Raises `TransformError`.
+        """
+        channels, element = self.source.channels, np.dtype(self.source.element)
+        if image.shape[2:] != (channels,) or image.dtype != element or not image.size:
+            raise ValueError(
+                f"This program takes {element} HWC images with {channels} channels, "
+                f"not {image.dtype} of shape {image.shape}."
+            )
+        memory = np.ascontiguousarray(image.transpose(2, 0, 1) if self.source.is_planar else image)
+        height, width = image.shape[:2]
+        launch = Launch(self, np.array([key], np.uint64), arguments, quantile)
+        set_sources(launch.frames, memory.ctypes.data, height, width, channels, element.itemsize)
+        results = tuple(batch[0] for batch in launch.allocate(allocate_bytes))
+        self.program.run(launch.frames)
+        if launch.frames["status"][0]:
+            raise launch.explain_failure(0, "the image")
+        return results[0] if len(results) == 1 else results
+
+
+class Launch:
+    """The frames for one run of a program, one for each key. It must outlive their use."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        keys: np.ndarray,
+        arguments: Sequence[float] = (),
+        quantile: float = 0,
+    ) -> None:
+        self._executable, self._arguments = executable, np.array(arguments, np.float64)
+        is_valid = all(abs(each) < _LARGEST_ARGUMENT for each in arguments)
+        if len(arguments) != executable.argument_count or not is_valid:
+            raise ValueError(
+                f"This program takes {executable.argument_count} arguments, each of a magnitude "
+                f"below {_LARGEST_ARGUMENT:,}, not {list(arguments)}."
+            )
+        self.frames = frames = np.zeros(len(keys), FRAME)
+        self._results = results = np.zeros((len(keys), len(executable.outputs)), RESULT)
+        frames["key"], frames["quantile"] = keys, quantile
+        frames["arguments"] = self._arguments.ctypes.data
+        frames["results"] = results.ctypes.data + results.strides[0] * np.arange(len(keys))
+
+    def allocate(self, allocator: Allocator) -> list[Any]:
+        """Return the batch that each output will be written to. The frames need their sources."""
+        outputs = self._executable.outputs
+        if not all(each.size for each in outputs):
+            self._executable.program.dry_run(self.frames)
+        return [each.allocate(self._results[:, n], allocator) for n, each in enumerate(outputs)]
+
+    def explain_failure(self, row: int, sample: str) -> TransformError:
+        frame = self.frames[row]
+        problem, remedy = _FAILURES[Status(frame["status"])]
+        problem = problem.format(height=frame["y"]["size"], width=frame["x"]["size"])
+        site = self._executable.sites[frame["instruction"]]
+        return TransformError(f"{site}: {sample} {problem}", remedy=remedy)

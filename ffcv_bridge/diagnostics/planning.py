@@ -1,0 +1,41 @@
+"""Plans pipelines outside a loader, to print the passes or to take the plan apart."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.dataset.storage import Storage
+from ffcv_bridge.plan.context import Context
+from ffcv_bridge.plan.parse.specs import list_specs
+from ffcv_bridge.plan.passes import Specs, make_context, run_passes
+from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.runtime.tasks.program import RunProgram
+
+
+@contextmanager
+def open_context(
+    path: str | Path, pipelines: Mapping[str, Any], batch_size: int = 1
+) -> Iterator[tuple[Specs, Context]]:
+    """Yield what the passes take. Tasks run on one core."""
+    storage, resources = Storage(str(path), {}, os_cache=True), Resources(1, 0)
+    specs, indices = (
+        list_specs(pipelines, storage.fields),
+        np.arange(int(storage.reader.num_samples)),
+    )
+    with closing(resources):
+        yield specs, make_context(specs, storage, resources, batch_size, indices, compile=True)
+
+
+def format_passes(path: str | Path, pipelines: Mapping[str, Any]) -> dict[str, str]:
+    """Return the graph after each pass as text, and under "programs" their instructions."""
+    with open_context(path, pipelines) as (specs, context):
+        graphs = run_passes(specs, context)
+    programs = [
+        f"%{number}:\n{step.action.executable}"
+        for number, step in enumerate(graphs["synchronize"].steps)
+        if isinstance(step.action, RunProgram)
+    ]
+    return {name: repr(graph) for name, graph in graphs.items()} | {"programs": "\n".join(programs)}

@@ -1,0 +1,41 @@
+"""Reads every sample of a dataset, to find the damaged ones."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+
+from ffcv_bridge.cores import count_cores
+from ffcv_bridge.dataset.files import parse_image, parse_json
+from ffcv_bridge.dataset.storage import Storage, StoredField
+from ffcv_bridge.errors import DataError
+from ffcv_bridge.plan.probing import DatasetProber
+from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.runtime.tasks.decoders import ReadFiles
+
+_AT_ONCE = 32  # Samples, each decoded whole.
+
+
+def verify(storage: Storage, type_names: Sequence[str]) -> Iterator[list[DataError]]:
+    """Yield the errors of each sample in turn. `type_names` are those of the fields' classes."""
+    indices, fields = np.arange(int(storage.reader.num_samples)), list(storage.fields.values())
+    readers = list(filter(None, map(_find_reader, fields, type_names)))
+    with closing(Resources(count_cores(), 0)) as resources:
+        prober = DatasetProber(resources, 1, storage, fields, readers, indices)
+        for start in range(0, len(indices), _AT_ONCE):
+            part = indices[start : start + _AT_ONCE]
+            damage = [prober.find_damage(field, part) for field in fields]
+            yield from ([each[row] for each in damage if row in each] for row in range(len(part)))
+
+
+def _find_reader(field: StoredField, type_name: str) -> ReadFiles | None:
+    """Bytes count as image files if one of the first samples is one."""
+    if type_name == "JSONField":
+        return ReadFiles(field, parse_json)
+    for index in range(min(len(field.metadata), 16) if field.holds_bytes else 0):
+        with contextlib.suppress(Exception):
+            parse_image(None, field.read_bytes(index))
+            return ReadFiles(field, partial(parse_image, None))
+    return None

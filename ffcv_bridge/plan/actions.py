@@ -1,0 +1,81 @@
+"""What a step may do before it has become a task. These are the steps that can be fused."""
+
+from dataclasses import dataclass
+
+from ffcv_bridge.calling.calls import Call
+from ffcv_bridge.calling.conversion import Conversion
+from ffcv_bridge.codegen.builder import ProgramBuilder
+from ffcv_bridge.dataset.storage import StoredField
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir.printing import format_description
+from ffcv_bridge.ir.spec import SampleSpec
+from ffcv_bridge.plan.graph import Step
+from ffcv_bridge.runtime.tasks.program import GivenImages, StoredImages
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to pass a sample to a foreign transform."""
+
+    conversion: Conversion
+    spec: SampleSpec  # Of the converted sample.
+    is_as_is: bool = False  # It is exactly what the foreign transform before returned.
+    is_mask: bool = False
+
+    def describe(self) -> str:
+        return "a number" if self.conversion.to_number else str(self.spec)
+
+
+@dataclass(frozen=True)
+class ReadImages:
+    """Decode stored images. The reading is the crop and resize of one of FFCV's decoders."""
+
+    stored: StoredField
+    reading: d.Reading = ()
+    uses_fast_dct: bool = False
+
+    def __str__(self) -> str:
+        return f"ReadImages({self.stored.name!r})"
+
+
+@dataclass(frozen=True)
+class CallEach:
+    """Call a transform in its library, on each sample."""
+
+    call: Call
+    candidate: Candidate | None = None  # None for a conversion of our own.
+    was_probed: bool = True
+    fields: tuple[Step, ...] = ()  # For a Joint: the same work, as a step for each field.
+
+    def __str__(self) -> str:
+        return f"CallEach({self.candidate.describe()})" if self.candidate else "CallEach"
+
+
+@dataclass(frozen=True)
+class CallChain:
+    """Consecutive `CallEach` steps, which one worker takes each sample through."""
+
+    steps: tuple[Step, ...]
+
+    def __str__(self) -> str:
+        return "CallChain"
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """Run kernels on each sample."""
+
+    reading: d.Reading
+    source: StoredImages | GivenImages  # Where its program starts.
+    builder: ProgramBuilder  # That program, up to and including this step.
+    continues: bool = False  # Its program is that of the step before, so the two must be fused.
+    branches: tuple[tuple[ProgramBuilder, SampleSpec], ...] = ()  # If it has several results.
+
+    def __str__(self) -> str:
+        return "\n".join(["Compiled", *map(format_description, self.reading)])
+
+
+def start_program(source: Step) -> Compiled:
+    """Return an empty program that starts from the value of `source`."""
+    images = GivenImages(source.entry.site, source.spec)
+    return Compiled((), images, ProgramBuilder.start(images.pixels, images.site))

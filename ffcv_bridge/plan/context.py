@@ -1,0 +1,34 @@
+"""What the passes need besides the graph."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+from ffcv_bridge.dataset.storage import Storage
+from ffcv_bridge.plan.entries import Entry
+from ffcv_bridge.plan.probing import Prober
+from ffcv_bridge.runtime.resources import Resources
+
+
+@dataclass
+class Context:
+    """It lasts from epoch to epoch, so that checks are made, and warnings given, only once."""
+
+    prober: Prober
+    compile: bool
+    # None inside a stock FFCV loader, where we run no workers and seed no generators.
+    storage: Storage | None = None
+    code: dict[Any, Any] = field(default_factory=dict)  # What custom operations generated.
+    differences: dict[Any, str | None] = field(default_factory=dict)  # The parity check's results.
+    repeated: set[int] = field(default_factory=set)  # Salts of steps whose draws were checked.
+    whole_joints: set[Any] = field(default_factory=set)  # Those that are not taken apart.
+    warned: set[tuple[str, str]] = field(default_factory=set)
+
+    @property
+    def resources(self) -> Resources:
+        return self.prober.resources
+
+    def warn_once(self, entry: Entry, text: str) -> None:
+        if (entry.site, text) not in self.warned:
+            self.warned.add((entry.site, text))
+            warnings.warn(f"{entry.site}: {text}.", stacklevel=1)

@@ -1,0 +1,211 @@
+"""Replaces library calls with kernels where it can, and records why where it cannot."""
+
+import contextlib
+from dataclasses import replace
+
+from ffcv import transforms
+
+from ffcv_bridge.calling.calls import Call, Chain, DeclaredResult, isolate
+from ffcv_bridge.calling.conversion import Conversion
+from ffcv_bridge.calling.describing import Described, describe, is_simple
+from ffcv_bridge.calling.joint import OnMask
+from ffcv_bridge.codegen.builder import ProgramBuilder
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir.samples import NATURAL_LAYOUT
+from ffcv_bridge.ir.spec import CPU
+from ffcv_bridge.plan.actions import CallEach, Candidate, Compiled, ReadImages, start_program
+from ffcv_bridge.plan.context import Context
+from ffcv_bridge.plan.graph import Graph, Row, Step
+from ffcv_bridge.plan.infer.conversions import skip_conversion
+from ffcv_bridge.plan.select.choices import expand_choice
+from ffcv_bridge.plan.select.operations import read_ffcv_operation
+from ffcv_bridge.plan.select.parity import ParityError, check_parity
+from ffcv_bridge.runtime.tasks.arrange import Arrange
+from ffcv_bridge.runtime.tasks.joint import Pluck
+from ffcv_bridge.runtime.tasks.program import StoredImages
+from ffcv_bridge.runtime.tasks.python import CallOnBatch
+from ffcv_bridge.runtime.tasks.rowwise import RunRowwise
+
+
+def select(graph: Graph, context: Context, joins_programs: bool = True) -> Graph:
+    """Without `joins_programs`, each compiled step gets its own program, and can be timed."""
+    selector = _Selector(context, joins_programs)
+
+    def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
+        selected = selector.select(step.with_inputs(inputs))
+        if len(graph.users[step]) > 1:
+            selector.shared.add(selected)
+        return selected
+
+    return graph.rewrite(rule)
+
+
+class _Selector:
+    def __init__(self, context: Context, joins_programs: bool) -> None:
+        self._context, self._joins_programs = context, joins_programs
+        self.shared: set[Step] = set()  # Steps with several users, whose programs must end there.
+        self._fields: dict[Step, list[Step]] = {}  # What replaces each compiled part of a Joint.
+
+    def select(self, step: Step) -> Step:
+        match step.action:
+            case ReadImages(stored, reading, uses_fast_dct):
+                builder = ProgramBuilder.start_decoding(uses_fast_dct)
+                builder = builder.add(reading, step.entry.site, step.entry.salt)
+                return replace(step, action=Compiled(reading, StoredImages(stored), builder))
+            case CallEach(fields=[_, *_]):
+                return self._select_joint(step)
+            case CallEach(candidate=Candidate()):
+                return self._select_transform(step)
+            case Pluck(number) if step.source in self._fields:
+                return self._fields[step.source][number]
+            case RunRowwise() if self._context.compile and not step.spec.is_batch:
+                own = read_ffcv_operation(step.action.operation)
+                direct = step.with_inputs((skip_conversion(step.source),))
+                return (own and self._compile(direct, own)) or step
+            case Arrange(before=before) if step.source.spec.is_batch and not before.is_batch:
+                # The step before has become a call on the whole batch, which needs no collating.
+                if not step.rows and step.source.spec.is_laid_out_as(step.spec):
+                    return step.source
+        return step
+
+    def _select_transform(self, step: Step) -> Step:
+        entry, before, action = step.entry, step.source.spec, step.action
+        may_compile = self._context.compile and entry.options.compile
+        is_separable = (
+            may_compile and action.was_probed and entry.options.declared == DeclaredResult()
+        )
+        described, reason = None, None if may_compile else "compile=False"
+        try:
+            if may_compile or is_simple(entry.transform):
+                described = _describe(step)
+            if described and may_compile and action.candidate.spec.device == CPU:
+                self._check(step, described)
+        except d.Declined as declined:
+            reason = reason or str(declined)
+            is_separable &= not (isinstance(declined, ParityError) and declined.part is described)
+        is_pointwise = described is not None and described.is_pointwise
+        is_torch_batch = before.is_batch and (before.kind, before.layout) == ("tensor", "chw")
+        keeps_tensors = action.candidate.spec.kind == step.spec.kind == "tensor"
+        takes_batch = is_pointwise and is_torch_batch and keeps_tensors and not entry.picks
+        if described and reason is None:
+            if takes_batch and not (before.is_uint8_image and before.device == CPU):
+                compiled = self._compile_after_convert(step, described.reading)
+            else:
+                compiled = self._compile(step, described.reading)
+        else:
+            is_separable &= not takes_batch
+            compiled = expand_choice(self._context, step, self.select) if is_separable else None
+        if compiled:
+            return compiled
+        reason = reason or f"its input is a {before}"
+        return (
+            _call_on_batch(step, reason) if takes_batch else _call(step, reason, not is_pointwise)
+        )
+
+    def _select_joint(self, step: Step) -> Step:
+        """Compile all fields or none, as kernels and libraries draw from different streams.
+
+        The fields' programs have the same salts and the same choices, and so make the same draws.
+        """
+        sources, fields = step.source.inputs, step.action.fields
+        try:
+            if not step.entry.options.compile:
+                raise d.Declined("compile=False")
+            if any(field.spec.output.is_ragged for field in fields):
+                raise d.Declined("boxes and keypoints are moved by their library")
+            pairs = zip(fields, sources, strict=True)
+            self._fields[step] = [self._select_field(it.with_inputs((own,))) for it, own in pairs]
+        except d.Declined as declined:
+            return step.with_reason(str(declined))
+        return step
+
+    def _select_field(self, step: Step) -> Step:
+        described, name, before = _describe(step), step.entry.field, step.source.spec
+        is_natural = step.spec.layout == NATURAL_LAYOUT.get(step.spec.kind)
+        if step.action.candidate.spec.device != CPU or not is_natural:
+            raise d.Declined(f"field {name!r} is a {step.spec}")
+        compiled = self._compile(step, described.reading)
+        if not (compiled or described.is_pointwise):
+            raise d.Declined(f"field {name!r} is a {before}")
+        self._check(step, described)
+        return compiled or _call(step, f"its input is a {before}", draws=False)
+
+    def _compile_after_convert(self, step: Step, reading: d.Reading) -> Step | None:
+        """`Convert` and then `Normalize`, the usual end of an FFCV pipeline, make one table."""
+        cast = step.source
+        if (
+            type(cast.entry.transform) is not transforms.Convert
+            or not cast.rows
+            or cast in self.shared
+        ):
+            return None
+        source = skip_conversion(cast.source)
+        spec, table = source.spec, d.LookUpTable(lambda image: image.to(cast.spec.dtype))
+        is_on_cpu = spec.device == cast.spec.device == CPU
+        if not (spec.is_uint8_image and spec.kind == "tensor" and is_on_cpu):
+            return None
+        first = self._compile(cast.with_inputs((source,)), (table,))
+        return first and self._compile(step.with_inputs((first,)), reading)
+
+    def _compile(self, step: Step, reading: d.Reading) -> Step | None:
+        """Add the reading to the program of the step before, or else to a new program."""
+        entry, source = step.entry, step.source
+        for pick in reversed(entry.picks):
+            reading = (d.IfPicked(pick, reading),)
+        may_join = self._joins_programs and source not in self.shared
+        for continues in (True, False):
+            if (
+                may_join and isinstance(source.action, Compiled)
+                if continues
+                else source.spec.fits_kernels
+            ):
+                start = source.action if continues else start_program(source)
+                with contextlib.suppress(d.Declined):
+                    builder = start.builder.add(reading, entry.site, entry.salt)
+                    return replace(step, action=Compiled(reading, start.source, builder, continues))
+        return None
+
+    def _check(self, step: Step, described: Described) -> None:
+        try:
+            check_parity(described, step.action.candidate.spec.size, self._context.differences)
+        except ParityError as error:
+            if error.part.is_registered:  # The user expects it to be compiled.
+                self._context.warn_once(step.entry, f"{error}. It runs in Python")
+            raise
+
+
+def _describe(step: Step) -> Described:
+    """Describe a transform for the input that it took. Raises `Declined`."""
+    candidate = step.action.candidate
+    spec = candidate.spec
+    if spec.kind is None:
+        raise d.Declined("its input is not an image")
+    described = describe(step.entry.transform, spec.as_input(candidate.is_mask))
+    is_natural = len(spec.shape) == 3 and spec.layout == NATURAL_LAYOUT[spec.kind]
+    if not is_natural or spec.pil_mode not in (None, "L", "RGB"):
+        raise d.Declined(f"its input is a {spec}")
+    if spec.tensor_class.__name__ not in ("Tensor", "Image"):
+        raise d.Declined(f"its input is a {spec.tensor_class.__name__}")
+    if candidate.conversion.rescale is not None:
+        raise d.Declined("it follows kornia, whose floats must first be converted back to uint8")
+    if not step.action.was_probed:
+        raise d.Declined("wrap() was told its result, so it was not probed")
+    return described
+
+
+def _call(step: Step, reason: str, draws: bool) -> Step:
+    """Leave the step to its library, which gets a copy of the transform if calls change it."""
+    action, transform = step.action, isolate(step.entry.transform)
+    transform = OnMask(transform) if action.candidate.is_mask else transform
+    call = replace(action.call, transform=transform, draws=draws)
+    return replace(step, action=replace(action, call=call)).with_reason(reason)
+
+
+def _call_on_batch(step: Step, reason: str) -> Step:
+    """A pointwise transform gives the same values for a whole batch, and far more quickly."""
+    entry, before = step.entry, step.source.spec
+    task = CallOnBatch(
+        entry.site, Chain([Call(isolate(entry.transform), Conversion())], before.device), None
+    )
+    row = Row(entry, f"a batch: {before}", reason, step.spec.device)
+    return replace(step, action=task, spec=replace(step.spec, is_batch=True), rows=(row,))

@@ -1,0 +1,85 @@
+"""The interpreter of plans, which takes a batch through the stages of a schedule."""
+
+import dataclasses
+import itertools
+from concurrent.futures import CancelledError
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.runtime.batch import InFlightBatch
+from ffcv_bridge.runtime.schedule import Schedule, Stage
+from ffcv_bridge.runtime.streams import Streams
+from ffcv_bridge.trees import map_leaves
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """It keeps nothing of a batch, so each stage's thread can use it for another batch at once."""
+
+    schedule: Schedule
+    streams: Streams = dataclasses.field(default_factory=Streams)
+    skips_damage: bool = False
+
+    def run(self, batch: InFlightBatch) -> Any:
+        """Run all stages on this thread, and return what `finish` does."""
+        for stage in self.schedule.stages:
+            self.run_stage(stage, batch)
+        return self.finish(batch)
+
+    def run_stage(self, stage: Stage, batch: InFlightBatch) -> None:
+        """Run a stage's tasks, or start them where they run elsewhere. Never raises."""
+        if batch.error is not None or batch.stopped.done():
+            return
+        pages = batch.pages if stage is self.schedule.stages[0] else None
+        try:
+            self._wait(batch)
+            if pages is not None:
+                self._load_pages(batch)
+            if len(batch.indices):
+                with nullcontext() if stage.is_on_caller else self.streams.use():
+                    stage.run(batch, self.streams.track(batch))
+            if pages is not None and pages.are_recycled:
+                self._wait(batch)
+        except BaseException as error:
+            # Its traceback refers to the batch, and that cycle would keep an abandoned one alive.
+            batch.error = None if batch.stopped.done() else error
+
+    def finish(self, batch: InFlightBatch) -> tuple[Any, ...] | None:
+        """Return the outputs, or None if no sample is left. Raises what any stage raised."""
+        try:
+            if batch.error is not None:
+                raise batch.error
+            self._wait(batch)
+        except CancelledError:
+            return None
+        if batch.stopped.done() or not len(batch.indices):
+            return None
+        return map_leaves(self.streams.track(batch).__getitem__, self.schedule.outputs)
+
+    def _load_pages(self, batch: InFlightBatch) -> None:
+        batch.load_pages()
+        for field in self.schedule.fields:
+            batch.damaged.update(field.find_damage(batch.indices))
+        self._wait(batch)
+
+    def _wait(self, batch: InFlightBatch) -> None:
+        """Wait for what was started, then deal with the samples that turned out to be damaged."""
+        batch.values = {step: batch.resolve(value) for step, value in batch.values.items()}
+        if not batch.damaged:
+            return
+        damaged, batch.damaged = batch.damaged, {}
+        if not self.skips_damage:
+            raise damaged[min(damaged)]
+        batch.skipped += [(int(batch.indices[row]), error) for row, error in damaged.items()]
+        keep = np.isin(np.arange(len(batch.indices)), list(damaged), invert=True)
+        batch.indices, batch.keys = batch.indices[keep], batch.keys[keep]
+        batch.values = {step: _select_rows(value, keep) for step, value in batch.values.items()}
+
+
+def _select_rows(value: Any, keep: np.ndarray) -> Any:
+    if isinstance(value, tuple):  # Views, or the arrays of a custom decoder.
+        return tuple(_select_rows(part, keep) for part in value)
+    return list(itertools.compress(value, keep)) if isinstance(value, list) else value[keep]
