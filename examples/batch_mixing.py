@@ -1,4 +1,4 @@
-"""timm's recipe with its Mixup and CutMix. The labels come out as a weight for each class."""
+"""timm's training recipe with Mixup and CutMix. Each label becomes one weight per class."""
 
 import torch
 import torch.nn.functional as F

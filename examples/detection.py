@@ -1,4 +1,4 @@
-"""Detection: boxes and labels from JSON fields, and a torchvision v2 recipe for all three."""
+"""Detection: torchvision v2 transforms each image with its boxes and labels from JSON fields."""
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ loader = Loader("boxes.beton", 32, order=OrderOption.RANDOM, seed=0, pipelines=p
 
 
 def mark_centres(boxes, labels):
-    """The model is to tell, for each class, which cell of its grid holds the centre of a box."""
+    """Return the training target: a grid per class, with 1 in each cell that has a box centre."""
     grid = torch.zeros(3, 12, 12)
     x, y = ((boxes[:, :2] + boxes[:, 2:]) / 8).long().T
     grid[labels, y, x] = 1
@@ -29,7 +29,7 @@ model = nn.Sequential(toy.make_features(), nn.Conv2d(16, 3, 5, padding=2))
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 for epoch in range(3):
     losses = []
-    for images, boxes, labels in loader:  # The last two are lists, with a tensor for each image.
+    for images, boxes, labels in loader:  # Boxes and labels are lists with one tensor per image.
         centres = torch.stack(list(map(mark_centres, boxes, labels)))
         losses.append(
             toy.learn(optimizer, F.binary_cross_entropy_with_logits(model(images), centres))

@@ -1,4 +1,4 @@
-"""Levels go to the GPU, where they are augmented and normalised. Without one, this uses the CPU."""
+"""Copies uint8 images to the GPU, then augments and normalises them. Falls back to the CPU."""
 
 import kornia.augmentation as K
 import numpy as np
@@ -19,7 +19,7 @@ pipelines = {
         ToTensor(),
         ToDevice(device),
         ToTorchImage(),
-        wrap(K.RandomAffine(15), per_sample=False),  # kornia draws for each sample of a batch.
+        wrap(K.RandomAffine(15), per_sample=False),  # kornia still draws per-sample parameters.
         NormalizeImage(np.full(3, 110.0), np.full(3, 60.0), np.float32),
     ],
     "label": [IntDecoder(), ToTensor(), Squeeze(), ToDevice(device)],

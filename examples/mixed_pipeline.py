@@ -1,4 +1,4 @@
-"""Four libraries, a function of our own and FFCV's operations in one pipeline.
+"""Four libraries, a plain function and FFCV's operations in one pipeline.
 
 Run it as `python examples/mixed_pipeline.py`. It writes a small dataset first.
 """

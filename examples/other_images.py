@@ -1,4 +1,4 @@
-"""16-bit grey PNG files of any size, kept in a BytesField."""
+"""Loads 16-bit grey PNG files of varying size from a BytesField."""
 
 import albumentations as A
 import torch

@@ -1,4 +1,4 @@
-"""A weighted sampler that balances the classes, and images that grow from epoch to epoch."""
+"""A weighted sampler that balances the classes, and progressive resizing between epochs."""
 
 import torch
 import torch.nn.functional as F

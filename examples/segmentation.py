@@ -1,4 +1,4 @@
-"""Segmentation: images of differing sizes, PNG masks, and an albumentations recipe for both."""
+"""Segmentation: albumentations transforms images of varying size together with their PNG masks."""
 
 import albumentations as A
 import torch

@@ -1,6 +1,7 @@
-"""Toy data and a tiny network for the examples. Run this first: it writes four datasets here.
+"""Toy data and a tiny network for the examples.
 
-Each image shows up to three rectangles, whose colour tells their class.
+Run this script first: it writes four datasets to the current folder. Each image shows up to three
+rectangles, and a rectangle's colour gives its class.
 """
 
 import io
@@ -15,7 +16,7 @@ SAMPLES = 512
 
 
 def make_features():
-    """Makes 16 channels at a quarter of the size."""
+    """Return a backbone with 16 output channels and a stride of 4."""
     first, second = nn.Conv2d(3, 16, 3, 2, 1), nn.Conv2d(16, 16, 3, 2, 1)
     return nn.Sequential(first, nn.ReLU(), second, nn.ReLU())
 

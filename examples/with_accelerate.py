@@ -16,7 +16,7 @@ pipelines = {
     "image": [T.RandomResizedCrop(48, (0.7, 1)), T.ToTensor(), ToDevice(accelerator.device)],
     "label": [IntDecoder(), ToTensor(), Squeeze(), ToDevice(accelerator.device)],
 }
-# Accelerate shards and moves only a DataLoader's batches, so this loader does both itself.
+# Accelerate handles sharding and devices only for a DataLoader, so this loader does both itself.
 options = {"order": OrderOption.RANDOM, "distributed": accelerator.num_processes > 1}
 loader = Loader("classes.beton", 16, pipelines=pipelines, **options)
 

@@ -1,4 +1,4 @@
-"""Lightning. Run it as `torchrun --nproc-per-node 2 examples/with_lightning.py`, or with python."""
+"""Lightning. Run it with python, or as `torchrun --nproc-per-node 2 examples/with_lightning.py`."""
 
 import lightning
 import torch
@@ -23,7 +23,7 @@ class Classifier(lightning.LightningModule):
         self.model, self.losses = toy.make_classifier(), []
 
     def train_dataloader(self):
-        # Lightning shards only a DataLoader.
+        # Lightning shards only a DataLoader, so this loader shards the samples itself.
         options = {"order": OrderOption.RANDOM, "distributed": self.trainer.world_size > 1}
         return Loader("classes.beton", 16, pipelines=pipelines, **options)
 
