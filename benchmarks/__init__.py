@@ -1,5 +1,5 @@
-"""Speed and memory, as ratios from one interleaved run. docs/performance.md has the method."""
+"""Speed and memory benchmarks, as ratios from one interleaved run. See docs/performance.md."""
 
 import os
 
-os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # Or importing it goes online.
+os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # Otherwise its import checks online.

@@ -1,4 +1,4 @@
-"""Photos with made-up masks and boxes, and a DataLoader of the very same bytes."""
+"""A dataset of photos with synthetic masks and boxes, and a DataLoader over the same bytes."""
 
 import io
 import json
@@ -15,7 +15,7 @@ FIELDS = ("image", "mask", "boxes", "labels")
 
 
 def annotate(random, image):
-    """The mask is a palette PNG of a few smooth regions. There are seven boxes on average."""
+    """Add a mask (a palette PNG of a few smooth regions) and, on average, seven labelled boxes."""
     mask = Image.fromarray(image).convert("L").filter(ImageFilter.GaussianBlur(12)).quantize(4)
     mask.save(file := io.BytesIO(), "PNG")
     count, size = random.integers(0, 15), np.array(image.shape[1::-1])
@@ -44,7 +44,7 @@ def write_annotated(path, images, count):
 
 class Annotated(torch.utils.data.Dataset):
     def __init__(self, path, transform, has_masks):
-        self._file, self._places = (
+        self._file, self._extents = (
             memoryview(np.memmap(path, mode="r")),
             np.load(path.with_suffix(".npy")),
         )
@@ -52,11 +52,11 @@ class Annotated(torch.utils.data.Dataset):
         self._takes_arrays = type(transform).__module__.startswith("albumentations")
 
     def __len__(self):
-        return len(self._places)
+        return len(self._extents)
 
     def __getitem__(self, index):
         image, mask, *lists = (
-            self._file[at : at + size] for at, size in self._places[index].tolist()
+            self._file[at : at + size] for at, size in self._extents[index].tolist()
         )
         image = Image.open(io.BytesIO(image)).convert("RGB")
         if self._has_masks:
@@ -81,7 +81,7 @@ class Annotated(torch.utils.data.Dataset):
 
 
 def _collate_boxes(samples):
-    """Boxes travel as Python lists, which is far quicker than a shared tensor for each."""
+    """Collate boxes as Python lists, which is far faster than a shared tensor for each sample."""
     images, boxes, labels = zip(*samples, strict=True)
     return torch.utils.data.default_collate(images), boxes, labels
 

@@ -1,6 +1,6 @@
-"""The loaders that are compared. Run as a module, this is one of them, awaiting orders.
+"""The loaders that are compared. Run as a module, it times one of them on request from stdin.
 
-Each has a process of its own, so that none sees another's imports, threads or settings.
+Each loader runs in its own process, isolated from the others' imports, threads and settings.
 """
 
 import importlib.util
@@ -42,7 +42,7 @@ def can_run(name, recipe):
 
 
 def make_callable(transform):
-    """What a Dataset's author would write to hand the recipe a PIL image."""
+    """Return a callable that applies the recipe to a PIL image, as a Dataset's author would."""
     if isinstance(transform, list):
         return lambda image: [view(image) for view in transform]
     if type(transform).__module__.startswith("albumentations"):
@@ -51,7 +51,7 @@ def make_callable(transform):
 
 
 def wrap_by_hand(recipe):
-    """What FFCV's users write. It has no decoder for varying sizes, so photos are cropped first."""
+    """Wrap a recipe as FFCV's users do. Photos are cropped first, as FFCV needs a fixed size."""
     import torch
     from ffcv.fields.decoders import CenterCropRGBImageDecoder, SimpleRGBImageDecoder
     from ffcv.pipeline.allocation_query import AllocationQuery
@@ -98,7 +98,7 @@ def prepare(name, recipe, path, workers):
 
     if name in (STOCK, OURS_ON_STOCK):
         steps = recipe.build_in_ffcv()
-    elif name == DECODING:  # It decodes the whole image, and then looks at a few pixels.
+    elif name == DECODING:  # This decodes the whole image, but resizes only a few pixels.
         steps = [CenterCropRGBImageDecoder((2, 2), 0.04)]
     elif isinstance(transform, list):
         steps = [Views(*transform)]
@@ -149,24 +149,24 @@ class Contender:
         command = [sys.executable, "-m", "benchmarks.contenders", name, recipe, path, str(workers)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(command, text=True, env=environment, cwd=folder, **pipes)
-        self.seconds_to_first_batch = self._listen()
+        self.seconds_to_first_batch = self._read_reply()
 
     def time_epoch(self, meanwhile=None, breaks=0):
-        """Before the epoch, it leaves `breaks` others after their first batch."""
+        """Return images per second for an epoch, after abandoning `breaks` epochs at batch one."""
         print(breaks, file=self._process.stdin, flush=True)
         while meanwhile is not None:
             meanwhile()
             if select.select([self._process.stdout], [], [], 0.05)[0]:
                 break
-        return self._listen()
+        return self._read_reply()
 
     def measure_megabytes(self):
-        """PSS, summed over its processes, without the mapped dataset."""
+        """Return the PSS summed over the contender's processes, without the mapped dataset."""
         root = psutil.Process(self._process.pid)
         maps = [each for it in (root, *root.children(recursive=True)) for each in it.memory_maps()]
         return sum(each.pss for each in maps if not each.path.endswith(".beton")) / 1e6
 
-    def _listen(self):
+    def _read_reply(self):
         return json.loads(self._process.stdout.readline())
 
     def __enter__(self):

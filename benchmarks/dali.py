@@ -22,14 +22,14 @@ def basic(source):
 
 class DaliLoader:
     def __init__(self, path, batch_size, workers):
-        file, places = np.asarray(np.memmap(path, mode="r")), np.load(path.with_suffix(".npy"))
-        self._batches = len(places) // batch_size
+        file, extents = np.asarray(np.memmap(path, mode="r")), np.load(path.with_suffix(".npy"))
+        self._batches = len(extents) // batch_size
 
         def read_for_ever():
             while True:
-                order = np.random.permutation(len(places))[: self._batches * batch_size]
+                order = np.random.permutation(len(extents))[: self._batches * batch_size]
                 for batch in order.reshape(-1, batch_size):
-                    yield [file[at : at + size] for at, size, *_ in places[batch].tolist()], batch
+                    yield [file[at : at + size] for at, size, *_ in extents[batch].tolist()], batch
 
         self._pipeline = basic(read_for_ever, batch_size=batch_size, num_threads=workers)
 

@@ -40,14 +40,14 @@ def make_network():
 
 
 def train(loader, classes, epochs):
-    """The loader's labels are the numbers of the samples."""
+    """Train a network. The loader's labels are sample indices, which `classes` maps to classes."""
     network = make_network().to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(network.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005, epochs * len(loader))
     for _ in range(epochs):
-        for images, numbers in loader:
+        for images, indices in loader:
             optimizer.zero_grad()
-            nn.functional.cross_entropy(network(images), classes[numbers.flatten()]).backward()
+            nn.functional.cross_entropy(network(images), classes[indices.flatten()]).backward()
             optimizer.step()
             schedule.step()
     return network.eval()
@@ -59,7 +59,7 @@ def main():
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
-    (images, classes), (tests, answers) = (
+    (images, classes), (tests, targets) = (
         read_split(options.archive, it) for it in ("train", "test")
     )
 
@@ -80,7 +80,7 @@ def main():
                 torch.manual_seed(seed)
                 network = train(make(seed), classes, options.epochs)
                 with torch.no_grad():
-                    scores.append(100 * (network(tests).argmax(1) == answers).float().mean().item())
+                    scores.append(100 * (network(tests).argmax(1) == targets).float().mean().item())
             listed = ", ".join(f"{score:.2f}" for score in scores)
             print(f"| {name} | {listed} | {np.mean(scores):.2f} |", flush=True)
 

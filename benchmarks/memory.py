@@ -1,4 +1,4 @@
-"""Memory of each loader, alone: over many epochs, whole or not, and for ten times the data."""
+"""Measures each loader's memory: over many epochs, after early breaks, and with 10x the data."""
 
 import tempfile
 
@@ -7,7 +7,7 @@ from benchmarks.setting import make_parser, write_for
 
 
 def measure_peak(contender):
-    """Batches in flight count too, so memory is read while an epoch runs."""
+    """Return the peak memory during an epoch, so that in-flight batches are counted."""
     readings = []
     contender.time_epoch(meanwhile=lambda: readings.append(contender.measure_megabytes()))
     return max(readings)

@@ -1,4 +1,4 @@
-"""A dataset of photos, and a DataLoader of the very same bytes."""
+"""A dataset of photos, and a DataLoader over the same bytes."""
 
 import io
 import sys
@@ -11,7 +11,7 @@ LONGEST_SIDE, QUALITY = 500, 90
 
 
 def read_photos(folder):
-    from ffcv_bridge.cli.demo import list_photos  # It imports FFCV, which a DataLoader must not.
+    from ffcv_bridge.cli.demo import list_photos  # Imports FFCV, so not for the DataLoader.
 
     photos = []
     for path in list_photos(folder):
@@ -22,7 +22,7 @@ def read_photos(folder):
 
 
 def write_dataset(path, images, count, mode="jpg"):
-    """Store `count` samples, going round `images`, and beside them where each image lies."""
+    """Store `count` samples, cycling through `images`, and a .npy of their offsets and sizes."""
     from ffcv.fields import IntField, RGBImageField
     from ffcv.writer import DatasetWriter
 
@@ -37,18 +37,18 @@ def write_dataset(path, images, count, mode="jpg"):
 
 
 class StoredPhotos(torch.utils.data.Dataset):
-    """The very bytes that `write_dataset` stored, for a DataLoader."""
+    """A torch Dataset over the bytes that `write_dataset` stored."""
 
     def __init__(self, path, transform):
         self._file = memoryview(np.memmap(path, mode="r"))
-        self._places = np.load(path.with_suffix(".npy"))
+        self._extents = np.load(path.with_suffix(".npy"))
         self._transform = transform
 
     def __len__(self):
-        return len(self._places)
+        return len(self._extents)
 
     def __getitem__(self, index):
-        pointer, size, height, is_raw = self._places[index].tolist()
+        pointer, size, height, is_raw = self._extents[index].tolist()
         content = self._file[pointer : pointer + size]
         if is_raw:
             image = Image.frombytes("RGB", (size // height // 3, height), content)
@@ -70,6 +70,6 @@ def make_data_loader(path, transform, batch_size, workers):
 
 
 def limit_opencv(_):
-    """Its threads would compete with the other workers, and slow the DataLoader down."""
+    """Disable OpenCV's threads, which would compete with other workers and slow the DataLoader."""
     if opencv := sys.modules.get("cv2"):
         opencv.setNumThreads(0)

@@ -1,4 +1,4 @@
-"""How often a pretrained model predicts the same from our pixels as from a DataLoader's.
+"""Measures how often a pretrained model predicts the same from our pixels and a DataLoader's.
 
 The photos are stored without loss. Their names start with their ImageNet class, as in `004_x.JPEG`.
 timm downloads the model from the Hugging Face hub.

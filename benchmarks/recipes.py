@@ -1,4 +1,4 @@
-"""The pipelines that are measured, as their libraries' users write them for a Dataset."""
+"""The benchmarked pipelines, written as their libraries' users write them for a Dataset."""
 
 import random
 from collections.abc import Callable
@@ -19,7 +19,7 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 @dataclass(frozen=True)
 class Recipe:
     build: Callable  # Returns a transform, or a list with one for each view.
-    build_in_ffcv: Callable | None = None  # The nearest that FFCV's own operations come.
+    build_in_ffcv: Callable | None = None  # The closest equivalent in FFCV's own operations.
     small: bool = False  # For 32 px images, stored raw, in batches of 500.
     targets: tuple[str, ...] = ()  # The fields that share the image's draw.
 
@@ -83,7 +83,7 @@ def blur_with_pillow(image):
 
 
 def moco():
-    """One view of MoCo v2, whose blur is a function of its own, and so stays in Python."""
+    """One view of MoCo v2. Its blur is a custom function, and so is not compiled."""
     return T.Compose(
         [
             T.RandomResizedCrop(224, scale=(0.2, 1.0)),
@@ -131,8 +131,8 @@ def segmentation(**parameters):
     return A.Compose([*geometry, colour, A.Normalize(MEAN, STD), ToTensorV2()], **parameters)
 
 
-def segmentation_v2(*tidying):
-    geometry = [v2.Resize(320), v2.RandomCrop(256), v2.RandomHorizontalFlip(), *tidying]
+def segmentation_v2(*cleanup):
+    geometry = [v2.Resize(320), v2.RandomCrop(256), v2.RandomHorizontalFlip(), *cleanup]
     colour = v2.RandomApply([v2.ColorJitter(0.4, 0.4, 0.4, 0.1)], p=0.8)
     floats = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
     return v2.Compose([*geometry, colour, *floats])

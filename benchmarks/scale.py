@@ -1,6 +1,6 @@
-"""What a loader costs for many samples, a cold page cache, huge photos and large transforms.
+"""Measures a loader's cost with many samples, a cold page cache, huge photos or large transforms.
 
-Each measurement has a process of its own. `--before` names another checkout to compare with.
+Each measurement runs in its own process. `--before` names another checkout to compare with.
 """
 
 import argparse
@@ -22,28 +22,28 @@ from PIL import Image
 
 
 def write_many(path, count):
-    """Raw images of 4 x 4 pixels. FFCV's writer would take minutes."""
+    """Write `count` raw images of 4 x 4 pixels directly. FFCV's writer would take minutes."""
     from ffcv import types
     from ffcv.reader import Reader
 
     from ffcv_bridge import write
 
     write([(np.zeros((4, 4, 3), np.uint8), 0)], path, raw=True)
-    model, page = Reader(str(path)), 1 << 21
-    metadata, table = np.resize(model.metadata, count), np.resize(model.alloc_table, count)
+    template, page = Reader(str(path)), 1 << 21
+    metadata, table = np.resize(template.metadata, count), np.resize(template.alloc_table, count)
     table["sample_id"] = metadata["f1"] = np.arange(count)
     start = (metadata.nbytes // page + 2) * page
     table["ptr"] = metadata["f0"]["data_ptr"] = start + 64 * table["sample_id"]
     header = np.array([(2, 2, page, count, start + 64 * count)], types.HeaderType)
     with open(path, "wb") as file:
-        for part in (header, model.field_descriptors, metadata):
+        for part in (header, template.field_descriptors, metadata):
             part.tofile(file)
         file.seek(start + 64 * count)
         table.tofile(file)
 
 
 def count_private_bytes():
-    """Of this process and its workers, without the mapped dataset."""
+    """Return the PSS of this process and its workers, without the mapped dataset."""
     gc.collect()
     processes = psutil.Process(), *psutil.Process().children(recursive=True)
     maps = [each for process in processes for each in process.memory_maps()]
@@ -51,7 +51,7 @@ def count_private_bytes():
 
 
 def read_status(name):
-    """Bytes. `ru_maxrss` would start at the parent's peak."""
+    """Return a /proc/self/status entry in bytes. `ru_maxrss` would start at the parent's peak."""
     return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
@@ -69,12 +69,12 @@ def make_loader(path, steps=None, batch_size=64, order="RANDOM", **arguments):
 def measure_many(folder, name, order, os_cache):
     next(iter(make_loader(folder / "few.beton", order=order, os_cache=os_cache)))  # Loads kernels.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before, resident, start = count_private_bytes(), read_status("VmRSS"), time.perf_counter()
+    before, rss, start = count_private_bytes(), read_status("VmRSS"), time.perf_counter()
     loader = make_loader(folder / name, order=order, os_cache=os_cache)
     made = time.perf_counter()
     next(batches := iter(loader))
     started, count = time.perf_counter(), len(loader.indices)
-    peak = (read_status("VmHWM") - resident) / count
+    peak = (read_status("VmHWM") - rss) / count
     memory = {"bytes a sample": (count_private_bytes() - before) / count, "at the peak": peak}
     batches.close()
     return memory | {"s to make": made - start, "s to a batch": started - made}

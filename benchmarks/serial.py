@@ -1,4 +1,4 @@
-"""The time for each batch that more cores cannot share, and the number of cores that it allows.
+"""Measures the serial CPU time per batch, and from it how many cores a loader can keep busy.
 
 Kernels run on the pool's threads without the GIL. All other CPU time counts as serial, whichever
 thread spends it: setting a batch up, its dry run, the queues, the labels and the caller's `next`.
@@ -37,7 +37,7 @@ def main():
                 loader._resources.threads.count = options.threads
                 loader.batch_size = max(loader.batch_size, 256)
                 sum(1 for _ in loader)
-                loader._plan = lambda recompile: None  # That is once for each epoch, not batch.
+                loader._plan = lambda recompile: None  # Planning is per epoch, not per batch.
                 spent.clear()
                 start, count = time.process_time(), sum(1 for _ in loader)
                 serial, parallel = time.process_time() - start - sum(spent), sum(spent)

@@ -1,4 +1,4 @@
-"""The options and the datasets that all benchmarks share."""
+"""The command-line options and the datasets that all benchmarks share."""
 
 import argparse
 from pathlib import Path
@@ -21,7 +21,7 @@ def make_parser(description):
 
 
 def write_for(recipe, photos, samples, folder):
-    """Return the path of the recipe's dataset, writing it unless it is there."""
+    """Return the path of the recipe's dataset, writing it first if it does not exist."""
     is_small, is_annotated = RECIPES[recipe].small, bool(RECIPES[recipe].targets)
     kind = "small" if is_small else "annotated" if is_annotated else "photos"
     path = Path(folder, f"{kind}-{samples}.beton")

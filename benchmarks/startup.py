@@ -1,4 +1,4 @@
-"""Seconds from `Loader(...)` to the first batch, each time in a new process."""
+"""Measures the seconds from `Loader(...)` to the first batch, each time in a new process."""
 
 import os
 import statistics

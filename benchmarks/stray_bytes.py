@@ -1,4 +1,4 @@
-"""How often `Decode` takes stray bytes in a JPEG for damage, and damage for stray bytes."""
+"""Measures how often `Decode` mistakes stray bytes in a JPEG for damage, and the reverse."""
 
 import argparse
 import io
@@ -36,29 +36,29 @@ def find_coded_data(content):
     while (marker := MARKER.search(content, position))[0] != b"\xff\xd9":
         ends.append(marker.start())
         position = marker.end()
-        if not 0xD0 <= marker[0][1] <= 0xD7:  # It is no restart marker, so another scan follows.
+        if not 0xD0 <= marker[0][1] <= 0xD7:  # Not a restart marker, so another scan follows.
             position = skip_segment(content, content.index(b"\xff\xda", marker.start()))
     return start, [*ends, marker.start()]
 
 
 def add_stray_bytes(content, ends, random):
-    place, count = random.choice(ends), random.choice([1, 4, 16, 16, 40, 99, 1403])
+    index, count = random.choice(ends), random.choice([1, 4, 16, 16, 40, 99, 1403])
     stray = random.integers(0, random.choice([1, 255, 256]), count, np.uint8).tobytes()
-    return content[:place] + stray + content[place:]
+    return content[:index] + stray + content[index:]
 
 
 def add_damage(content, start, stop, random):
     count = min(random.choice([4, 32, 512]), (stop - start) // 4)
-    place, noise = random.integers(start, stop - count), random.integers(0, 255, count, np.uint8)
+    index, noise = random.integers(start, stop - count), random.integers(0, 255, count, np.uint8)
     changes = [
-        (place, 1, bytes([content[place] ^ 1 << random.integers(8)])),
-        (place, 1, bytes([content[place] ^ random.integers(1, 256)])),
-        *((at, count, new) for at in (place, stop - count) for new in (bytes(count), bytes(noise))),
-        (place, count, b""),
-        (place, 0, bytes(noise)),
+        (index, 1, bytes([content[index] ^ 1 << random.integers(8)])),
+        (index, 1, bytes([content[index] ^ random.integers(1, 256)])),
+        *((at, count, new) for at in (index, stop - count) for new in (bytes(count), bytes(noise))),
+        (index, count, b""),
+        (index, 0, bytes(noise)),
     ]
-    place, removed, inserted = changes[random.integers(len(changes))]
-    return content[:place] + inserted + content[place + removed :]
+    index, removed, inserted = changes[random.integers(len(changes))]
+    return content[:index] + inserted + content[index + removed :]
 
 
 def try_to(decode, *arguments):

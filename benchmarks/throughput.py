@@ -1,4 +1,4 @@
-"""Images per second. The contenders take turns, an epoch each, and medians are compared."""
+"""Measures images per second. Contenders alternate, an epoch each, and medians are compared."""
 
 import statistics
 import tempfile
@@ -18,8 +18,8 @@ from benchmarks.contenders import (
 from benchmarks.setting import make_parser, write_for
 
 
-def race(entries, recipe, path, rounds, before):
-    """Return the rates of each (name, workers) entry."""
+def measure_rates(entries, recipe, path, rounds, before):
+    """Return the images per second in each round, for each (name, workers) entry."""
     with ExitStack() as stack:
         contenders = [
             stack.enter_context(Contender(name, recipe, path, workers, before=before))
@@ -27,8 +27,8 @@ def race(entries, recipe, path, rounds, before):
         ]
         rates = [[] for _ in entries]
         for number in range(rounds):
-            for place in range(len(entries)):
-                turn = (place + number) % len(entries)
+            for position in range(len(entries)):
+                turn = (position + number) % len(entries)
                 rates[turn].append(contenders[turn].time_epoch())
     return dict(zip(entries, rates, strict=True))
 
@@ -66,7 +66,7 @@ def main():
             names = [name for name in options.contenders if can_run(name, recipe)]
             names += [name + BEFORE for name in names if options.before and OURS in name]
             entries = [(name, workers) for name in names for workers in counts]
-            rates = race(entries, recipe, path, options.rounds, options.before)
+            rates = measure_rates(entries, recipe, path, options.rounds, options.before)
             report(recipe, rates, options.workers)
 
 

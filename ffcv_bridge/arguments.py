@@ -1,4 +1,4 @@
-"""Checks the plain arguments of `Loader` and `write`."""
+"""Validates the numbers, options and indices that are passed to `Loader` and `write`."""
 
 import numbers
 import operator
@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-# An epoch's order is listed before it starts, so it cannot be endless.
-_MOST_ENTRIES = 1 << 28
-_MOST_UNANNOUNCED_PASSES, _LEAST_LIMIT = 10, 1 << 20
+# An epoch's order is listed in full before it starts, so endless samplers must be rejected.
+_MAX_ENTRIES = 1 << 28
+_MAX_UNSIZED_PASSES, _MIN_UNSIZED_LIMIT = 10, 1 << 20  # For an iterable without a length.
 _CHUNK = 1 << 16
 
 
@@ -30,13 +30,13 @@ def check_on_error(value: Any) -> str:
 def read_indices(
     indices: Any, count: int, name: str = "indices", pool: str = "the dataset"
 ) -> np.ndarray:
-    """Return sample numbers as an array of our own. FFCV would read out of bounds for bad ones."""
+    """Return a validated copy of sample indices. FFCV would read out of bounds for bad ones."""
     length = operator.length_hint(indices) if not isinstance(indices, Iterator) else 0
-    if length > max(_MOST_ENTRIES, count):
-        raise _refuse_length(name, max(_MOST_ENTRIES, count), "")
+    if length > max(_MAX_ENTRIES, count):
+        raise _refuse_length(name, max(_MAX_ENTRIES, count), "")
     if hasattr(indices, "__getitem__") and isinstance(indices, Sized):
         return _check_indices(np.array(indices), count, name, pool)
-    limit = max(length, _MOST_UNANNOUNCED_PASSES * count, _LEAST_LIMIT)
+    limit = max(length, _MAX_UNSIZED_PASSES * count, _MIN_UNSIZED_LIMIT)
     entries, chunks = iter(indices), []
     while chunk := list(islice(entries, _CHUNK)):
         chunks.append(_check_indices(np.array(chunk), count, name, pool).astype(np.int64))

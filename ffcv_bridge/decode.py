@@ -1,10 +1,11 @@
-"""`Decode`: image files that are kept in a `BytesField`."""
+"""`Decode`: the step that decodes image files stored in a `BytesField`."""
 
 from dataclasses import dataclass
 
 from ffcv_bridge.errors import PipelineError
 
 _MODES = (None, "1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "YCbCr", "HSV", "I", "I;16", "F")
+_MODE_REMEDY = f"Use one of {_MODES}."
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,4 +21,4 @@ class Decode:
 
     def __post_init__(self) -> None:
         if self.mode not in _MODES:
-            raise PipelineError(f"Decode has no mode {self.mode!r}. Use one of {_MODES}.")
+            raise PipelineError(f"Decode has no mode {self.mode!r}.", remedy=_MODE_REMEDY)

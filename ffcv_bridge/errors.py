@@ -1,4 +1,4 @@
-"""The exceptions that a loader raises."""
+"""The library's exceptions, which carry a problem and its remedy as separate attributes."""
 
 import errno
 
@@ -29,7 +29,7 @@ class PipelineError(Error, ValueError):
 
 
 class MixedSizesError(PipelineError, TypeError):
-    """A decoder for one size met images of several. FFCV raises a `TypeError` for that."""
+    """A fixed-size decoder was given images of varying sizes. FFCV raises `TypeError` for that."""
 
 
 class TransformError(Error, RuntimeError):
@@ -41,14 +41,14 @@ class DataError(Error, RuntimeError):
 
 
 def describe_exception(error: BaseException) -> str:
-    """Return the type and the gist of `error` in one line."""
+    """Return the type of `error` and the start of its message, in one line."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     gist = " ".join(lines[:2])[:300].rstrip(".")
     return f"{type(error).__name__}: {gist}" if gist else type(error).__name__
 
 
 def explain_os_error(error: OSError, action: str, other_remedy: str = "") -> OSError:
-    """Return the same error, saying what was being done and which limit to raise."""
+    """Return a copy of `error` whose message names the failed action and the limit to raise."""
     remedy = _LIMIT_REMEDIES.get(error.errno or 0, "Check the limits of this system or container.")
     return OSError(
         error.errno, f"Cannot {action}: {error.strerror}. {remedy} {other_remedy}".strip()

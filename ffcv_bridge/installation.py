@@ -1,4 +1,4 @@
-"""What to do when FFCV, OpenCV or our JPEG decoder cannot be imported."""
+"""Suggests a fix when FFCV, OpenCV or our JPEG decoder cannot be imported."""
 
 HEADLESS = (
     "pip uninstall -y opencv-python opencv-python-headless && pip install opencv-python-headless"
@@ -8,11 +8,11 @@ _LIBRARIES = (
     "activate the conda environment that has them"
 )
 _REBUILD = "pip install --force-reinstall --no-cache-dir --no-deps"
-# By a word in the error. The first that is found counts.
+# Keyed by a substring of the import error. The first match wins.
 _REMEDIES = {
-    "libGL": f"OpenCV's wheel wants a display library. Run: apt-get install libgl1, or: {HEADLESS}",
-    "libgthread": f"OpenCV's wheel wants GLib. Run: apt-get install libglib2.0-0, or: {HEADLESS}",
-    "libxcb": f"OpenCV's wheel wants a display library. Run: {HEADLESS}",
+    "libGL": f"OpenCV's wheel needs a display library. Run: apt-get install libgl1, or: {HEADLESS}",
+    "libgthread": f"OpenCV's wheel needs GLib. Run: apt-get install libglib2.0-0, or: {HEADLESS}",
+    "libxcb": f"OpenCV's wheel needs a display library. Run: {HEADLESS}",
     "cv2": f"OpenCV's wheel is missing or broken. Run: {HEADLESS}",
     "distutils": "FFCV needs distutils, which setuptools has. Run: pip install setuptools",
     "No module named 'ffcv'": f"Run: {_LIBRARIES}. Then: pip install ffcv",
@@ -24,4 +24,4 @@ _REMEDIES = {
 
 def find_remedy(error: str) -> str:
     found = (remedy for word, remedy in _REMEDIES.items() if word in error)
-    return next(found, "Run `pip check`, and install again what it names")
+    return next(found, "Run `pip check`, and reinstall the packages that it names")

@@ -1,4 +1,4 @@
-"""The iterator that a loader returns, and the hook by which a trainer tells it the epoch."""
+"""The iterator that a loader returns, and the hook through which a trainer sets the epoch."""
 
 import weakref
 from collections.abc import Iterator
@@ -11,16 +11,16 @@ from ffcv_bridge.sampling.orders import Sampled
 
 
 class LoaderIterator(Iterator[tuple[Any, ...]]):
-    """One epoch of a loader. Dropping it stops the loading."""
+    """Iterates over one epoch of a loader. Loading stops when it is garbage-collected."""
 
     def __init__(self, loader: Any) -> None:
-        self._loader = loader  # Kept alive, as the threads and workers end with it.
+        self._loader = loader  # Keeps the loader alive, and with it the threads and workers.
         self._epoch: Epoch | None = loader._start_epoch()
         self.is_started = False
 
     @property
     def indices(self) -> np.ndarray:
-        """The samples in the last batch returned."""
+        """The indices of the samples in the last batch returned."""
         return np.zeros(0, np.int64) if self._epoch is None else self._epoch.indices
 
     @property
@@ -37,12 +37,12 @@ class LoaderIterator(Iterator[tuple[Any, ...]]):
         return next(self._epoch)
 
     def postpone(self) -> None:
-        """Discard what was loaded. The first `next()` starts whichever epoch is then the next."""
+        """Discard the prefetched batches, and defer choosing the epoch to the first `next()`."""
         self.close()
         self._epoch = None
 
     def close(self) -> None:
-        """Stop loading and let go of all batches."""
+        """Stop loading and release all batches."""
         if self._epoch is not None:
             self._epoch.close()
 
@@ -50,7 +50,7 @@ class LoaderIterator(Iterator[tuple[Any, ...]]):
 class TrainerHook:
     """A loader's `batch_sampler`. Lightning calls `batch_sampler.sampler.set_epoch`.
 
-    It does so after it has made the iterator, and it may make a new loader for each epoch.
+    Lightning calls it after creating the iterator, and may create a new loader for each epoch.
     """
 
     def __init__(self, loader: Any) -> None:
@@ -61,21 +61,21 @@ class TrainerHook:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """The trainer is about to run `epoch`. A loader counts by itself, once it is in step."""
+        """Align the loader with the trainer's `epoch`. Once aligned, it counts epochs itself."""
         if (loader := self._loader()) is None:
             return
         cursor, iterator = loader._cursor, loader._newest and loader._newest()
-        waiting = iterator if iterator and not iterator.is_started else None
+        pending = iterator if iterator and not iterator.is_started else None
         is_new = not cursor.was_moved and loader.next_epoch == cursor.epochs_begun
         cursor.was_moved = True
         if isinstance(loader.traversal_order, Sampled):
-            loader.traversal_order.note_trainers_epoch(epoch)
-        # A state that was saved at an epoch's last batch leaves nothing of that epoch.
-        is_at_end = waiting and waiting.is_empty and cursor.progress and cursor.progress.position
+            loader.traversal_order.record_trainer_epoch(epoch)
+        # A state that was saved at an epoch's last batch resumes to an empty epoch.
+        is_at_end = pending and pending.is_empty and cursor.progress and cursor.progress.position
         if is_new and epoch > 0:  # Skip the epochs that other loaders have served.
-            loader.next_epoch += epoch - (waiting is not None)
+            loader.next_epoch += epoch - (pending is not None)
         elif not is_at_end:
             return
         cursor.move_to(loader.next_epoch)
-        if waiting:
-            waiting.postpone()
+        if pending:
+            pending.postpone()

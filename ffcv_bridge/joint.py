@@ -1,4 +1,4 @@
-"""`Joint`: one draw for several fields."""
+"""`Joint`: applies one transform to several fields, with the same random parameters."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -11,22 +11,21 @@ if TYPE_CHECKING:
 class Joint:
     """Applies one transform, with one draw, to the fields whose lists hold its members.
 
-    `transform` is albumentations' or torchvision v2's, or a batch mixer such as timm's `Mixup`.
-    Each member may have steps before and after it.
+    `transform` is from albumentations or torchvision v2, or mixes a batch as timm's `Mixup` does.
+    A member is one of the attributes below, listed as a step. Other steps may precede or follow it.
 
     Attributes:
-        image: Always needed. Several fields may hold it.
-        mask: Of the image's size. Several fields may hold it.
-        boxes: Rows from a `JSONField` or an `NDArrayField`. A list of tensors comes out.
-        keypoints: Likewise.
-        labels: One for each box or keypoint, likewise. For a mixer, one for each image.
+        image: Required. Several fields may use it.
+        mask: Must have the image's size. Several fields may use it.
+        boxes: Rows from a `JSONField` or an `NDArrayField`. Yields a list of tensors.
+        keypoints: Like `boxes`.
+        labels: Like `boxes`, one per box or keypoint. For a batch mixer, one per image.
     """
 
     def __init__(self, transform: Any) -> None:
         if not callable(transform) or isinstance(transform, type):
-            raise PipelineError(
-                f"Joint takes one transform, not {transform!r:.60}. Put several in a Compose."
-            )
+            problem = f"Joint takes one transform, not {transform!r:.60}."
+            raise PipelineError(problem, remedy="Put several in a Compose.")
         self.transform = transform
         self.image, self.mask = Member(self, "image"), Member(self, "mask")
         self.boxes, self.labels = Member(self, "boxes"), Member(self, "labels")
@@ -37,11 +36,11 @@ class Joint:
 
 
 class Member:
-    """The step at which a field meets the others of a `Joint`."""
+    """The step that passes one field to a `Joint`, in a role such as image or mask."""
 
     def __init__(self, joint: Joint, role: "Role") -> None:
         self.joint, self.role = joint, role
-        self.__wrapped__ = joint.transform  # It goes by that name in messages.
+        self.__wrapped__ = joint.transform  # Messages show this step under the transform's name.
 
     def __repr__(self) -> str:
         return f"{self.joint!r}.{self.role}"

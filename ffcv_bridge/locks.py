@@ -1,4 +1,4 @@
-"""Locks that a forked child can take."""
+"""Fork-safe locks."""
 
 import os
 import threading
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def make_global_lock() -> Any:
-    """Return a reentrant lock that is free in a forked child, where its holder does not exist."""
+    """Return a reentrant lock that is reset in a forked child, where its holder does not exist."""
     lock: Any = threading.RLock()
     os.register_at_fork(after_in_child=lock._at_fork_reinit)  # As `logging` does for its locks.
     return lock

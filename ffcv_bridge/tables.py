@@ -1,4 +1,4 @@
-"""Rows of text in columns, for the plan and the command line."""
+"""Formats text tables, for the plan and the command line."""
 
 from collections.abc import Sequence
 

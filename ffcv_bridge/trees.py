@@ -1,4 +1,4 @@
-"""Nested lists, tuples and dicts, which is what a sample or a batch may be."""
+"""Helpers for trees of nested lists, tuples and dicts, which a sample or a batch may be."""
 
 import copy
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Apply `function` to all that is inside nested plain lists, tuples and dicts."""
+    """Apply `function` to each leaf of nested lists, tuples and dicts. Subclasses are leaves."""
     if type(tree) in (list, tuple):
         return type(tree)(map_leaves(function, branch) for branch in tree)
     if type(tree) is dict:

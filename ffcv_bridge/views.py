@@ -1,4 +1,4 @@
-"""`Views`: several results from one decoded image."""
+"""`Views`: produces several augmented versions of one decoded image."""
 
 from typing import Any
 
@@ -9,13 +9,14 @@ class Views:
     """A step that makes its field yield a tuple of batches, one for each view.
 
     Each view is a transform or a list of steps. It starts from the same image, which is decoded
-    once, and has draws of its own, even if it is the same object as another. Steps that follow
+    once, and has its own random draws, even if the same object is passed twice. Steps that follow
     `Views` in the field's list are applied to each view.
     """
 
     def __init__(self, *views: Any) -> None:
         if not views:
-            raise PipelineError("Views() is empty. Pass a transform or a list of steps for each.")
+            remedy = "Pass a transform or a list of steps for each view."
+            raise PipelineError("Views() is empty.", remedy=remedy)
         self.views = views
 
     def __repr__(self) -> str:

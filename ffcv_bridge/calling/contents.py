@@ -1,4 +1,4 @@
-"""Looks inside a transform for what it holds: generators, other transforms, arrays, libraries."""
+"""Searches a transform's object graph for generators, other transforms, arrays and libraries."""
 
 import functools
 import gc
@@ -18,16 +18,16 @@ import torch
 from ffcv_bridge.adapters.registry import LIBRARIES
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-LARGE_BYTES = 1 << 16  # An array of this size is not copied with its transform.
+LARGE_BYTES = 1 << 16  # Arrays of at least this size are mapped, not copied with their transform.
 
 _PLAIN = (str, bytes, int, float, complex, type(None), np.generic, types.CodeType)
 _CALL_STACK = (types.FrameType, types.TracebackType)
 _CONTAINERS = frozenset({dict, list, tuple})
-_OFTEN_EMPTY = _CONTAINERS | {OrderedDict, set}  # A module has a dozen, for its hooks.
-_LONG, _DEEPEST_DATA, _MOST_DATA = 256, 6, 1 << 26  # See `_is_bulk_data`.
-_NEVER_THE_USERS = LIBRARIES | {"ffcv", "ffcv_bridge", "numpy", "PIL"}
-# By package and name. These own threads and files, and lead to the whole training program.
-_RESIDENTS = {
+_OFTEN_EMPTY = _CONTAINERS | {OrderedDict, set}  # A torch module has a dozen empty ones, for hooks.
+_MIN_BULK_LENGTH, _MAX_BULK_DEPTH, _MAX_BULK_ITEMS = 256, 6, 1 << 26  # See `_is_bulk_data`.
+_LIBRARY_PACKAGES = LIBRARIES | {"ffcv", "ffcv_bridge", "numpy", "PIL"}
+# (package, class). These own threads and files, and refer to the whole training program.
+_MAIN_PROCESS_CLASSES = {
     ("ffcv", "Loader"),
     ("ffcv_bridge", "LoaderIterator"),
     ("lightning", "Trainer"),
@@ -42,7 +42,7 @@ def is_users_module(name: str | None) -> bool:
     path = (
         vars(sys.modules[name]).get("__file__") if hasattr(sys.modules[name], "__dict__") else None
     )
-    if not isinstance(path, str) or name.partition(".")[0] in _NEVER_THE_USERS:
+    if not isinstance(path, str) or name.partition(".")[0] in _LIBRARY_PACKAGES:
         return False
     return path.endswith(".py") and not path.startswith(_list_install_folders())
 
@@ -53,107 +53,107 @@ def _list_install_folders() -> tuple[str, ...]:
 
 
 def is_resident(value: Any) -> bool:
-    """Whether it is never searched, copied or sent to a worker, as a loader is not."""
+    """Whether `value` is a main-process object, like a loader: never searched, copied or sent."""
     cls: Any = type(value)
-    return _is_resident_class(cls)
+    return _is_main_process_class(cls)
 
 
 @functools.lru_cache(maxsize=256)
-def _is_resident_class(cls: type) -> bool:
+def _is_main_process_class(cls: type) -> bool:
     names = ((str(each.__module__).partition(".")[0], each.__name__) for each in cls.__mro__)
-    return not _RESIDENTS.isdisjoint(names)
+    return not _MAIN_PROCESS_CLASSES.isdisjoint(names)
 
 
 def has_trainer(value: Any) -> bool:
-    """A Lightning module drops its trainer when it is copied, and its `current_epoch` becomes 0."""
+    """Whether a Lightning module has a trainer. A copy drops it, so `current_epoch` becomes 0."""
     return has_type(value, torch.nn.Module) and is_resident(vars(value).get("_trainer"))
 
 
 def has_type(value: Any, classes: type | tuple[type, ...]) -> bool:
-    """`isinstance` without asking the object, which wakes up lazy proxies."""
+    """Like `isinstance`, but without reading `__class__`, which would trigger lazy proxies."""
     return issubclass(type(value), classes)
 
 
 class Found(NamedTuple):
-    """An object, and how the search came to it."""
+    """An object found by `search`, linked to the object that refers to it."""
 
     value: Any
     holder: "Found | None"
 
     @property
     def path(self) -> tuple[Any, ...]:
-        """The attribute names, text keys and list positions that lead to it."""
+        """The attribute names, string keys and list indices that lead from the root to `value`."""
         if self.holder is None:
             return ()
-        members = self.holder.value
-        if has_type(members, (list, tuple)):
-            pairs: Iterable[tuple[Any, Any]] = enumerate(members)
+        children = self.holder.value
+        if has_type(children, (list, tuple)):
+            pairs: Iterable[tuple[Any, Any]] = enumerate(children)
         else:
-            named = members if has_type(members, dict) else _find_attributes(members)
+            named = children if has_type(children, dict) else _find_attributes(children)
             pairs = (pair for pair in dict.items(named) if isinstance(pair[0], str))
         return *self.holder.path, next((key for key, it in pairs if it is self.value), None)
 
 
 def walk(root: Any) -> Iterator[Any]:
-    """Yield `root` and all that it refers to, apart from numbers, text and plain containers."""
+    """Yield `root` and every object it reaches, except numbers, strings and plain containers."""
     return (found.value for found in search(root))
 
 
-def search(root: Any, most: float = float("inf")) -> Iterator[Found]:
-    """Yield what `walk` does, in the same order in any process.
+def search(root: Any, limit: float = float("inf")) -> Iterator[Found]:
+    """Yield the same objects as `walk`, with their paths, in the same order in every process.
 
-    The user's functions and classes are followed into the globals that they name. With `most`, it
-    passes over longer containers, and stops once it has met so many objects.
+    The user's functions and classes are followed into the globals that they name. The search skips
+    containers longer than `limit`, and stops once it has seen `limit` objects.
 
-    A generator's seed follows from its place in this order, so the order must never change. It is
-    breadth first, and what only the garbage collector can list comes last.
+    A generator's seed depends on its position in this order, so the order must never change. It is
+    breadth first, and objects that only the garbage collector can list come last.
     """
     seen = {id(root): root}  # Keeps them alive, so that no id is used twice.
     waiting, opaque = deque([Found(root, None)]), deque[Found]()
     plain_types = dict.fromkeys(_PLAIN, True)
-    while (waiting or opaque) and len(seen) <= most:
+    while (waiting or opaque) and len(seen) <= limit:
         if not waiting:
-            members = _list_hidden_members((found := opaque.popleft()).value)
+            children = _list_hidden_children((found := opaque.popleft()).value)
         elif type((found := waiting.popleft()).value) in _CONTAINERS:
-            is_passed_over = len(found.value) > most or _is_bulk_data(found.value)
-            members = () if is_passed_over else _list_members(found.value)
+            is_skipped = len(found.value) > limit or _is_bulk_data(found.value)
+            children = () if is_skipped else _list_children(found.value)
         else:
             yield found
             if is_resident(found.value):
                 continue
-            members = _list_members(found.value)
+            children = _list_children(found.value)
             opaque.append(found)
-        for member in members if len(members) <= most else ():
-            if (kind := type(member)) in _OFTEN_EMPTY and not member:
+        for child in children if len(children) <= limit else ():
+            if (kind := type(child)) in _OFTEN_EMPTY and not child:
                 continue
             if kind not in plain_types:
                 plain_types[kind] = issubclass(kind, _PLAIN + _CALL_STACK)
-            if not plain_types[kind] and id(member) not in seen:
-                seen[id(member)] = member
-                waiting.append(Found(member, found))
+            if not plain_types[kind] and id(child) not in seen:
+                seen[id(child)] = child
+                waiting.append(Found(child, found))
     yield from (found for found in waiting if type(found.value) not in _CONTAINERS)
 
 
 def _is_bulk_data(container: Any) -> bool:
-    """Whether it is long and holds only numbers and text, as annotations do.
+    """Whether `container` is long and holds only numbers and strings, as annotations do.
 
-    Each level is checked at once, which is far quicker than a search.
+    Each nesting depth is checked in bulk, which is far faster than a search.
     """
-    level = [container] if len(container) >= _LONG else []
-    for _ in range(_DEEPEST_DATA):
-        if not level or sum(map(len, level)) > _MOST_DATA:
+    containers = [container] if len(container) >= _MIN_BULK_LENGTH else []
+    for _ in range(_MAX_BULK_DEPTH):
+        if not containers or sum(map(len, containers)) > _MAX_BULK_ITEMS:
             break
-        members = gc.get_referents(*level)
-        kinds = set(map(type, members))
+        children = gc.get_referents(*containers)
+        kinds = set(map(type, children))
         if not all(issubclass(kind, _PLAIN) for kind in kinds - _CONTAINERS):
             break
         if kinds.isdisjoint(_CONTAINERS):
             return True
-        level = list(compress(members, map(_CONTAINERS.__contains__, map(type, members))))
+        containers = list(compress(children, map(_CONTAINERS.__contains__, map(type, children))))
     return False
 
 
-def _list_members(value: Any) -> Any:
+def _list_children(value: Any) -> Any:
     if has_type(value, dict):
         return list(dict.values(value))
     if has_type(value, (list, tuple)):
@@ -165,7 +165,7 @@ def _list_members(value: Any) -> Any:
     if has_type(value, (types.MethodType, types.BuiltinMethodType)):
         return value.__self__, getattr(value, "__func__", None)
     if has_type(value, types.FunctionType):
-        return list(_list_function_members(value))
+        return list(_list_function_children(value))
     if has_type(value, types.ModuleType):
         return list(vars(value).values()) if is_users_module(value.__name__) else ()
     if has_type(value, type):
@@ -174,15 +174,15 @@ def _list_members(value: Any) -> Any:
     return type(value), *_find_attributes(value).values()
 
 
-def _list_hidden_members(value: Any) -> Any:
-    """Slots, sets, caches and the like, and the generators among a package's globals."""
+def _list_hidden_children(value: Any) -> Any:
+    """List what `__slots__`, sets, caches and the like hold, and a package's global generators."""
     if has_type(value, np.ndarray):
         return value.ravel() if value.dtype == object else ()
     if has_type(value, (types.FunctionType, type, types.ModuleType)):
         name = str(value.__name__ if has_type(value, types.ModuleType) else value.__module__)
         package = name.partition(".")[0]
         own = list(vars(value).values()) if has_type(value, types.FunctionType) else []
-        if package in _NEVER_THE_USERS or package in sys.stdlib_module_names:
+        if package in _LIBRARY_PACKAGES or package in sys.stdlib_module_names:
             return own
         names = {} if is_users_module(name) else _find_attributes(sys.modules[name])
         return own + [each for each in list(names.values()) if has_type(each, GENERATORS)]
@@ -198,9 +198,9 @@ def _find_attributes(value: Any) -> dict[str, Any]:
     return attributes if isinstance(attributes, dict) else dict(attributes)
 
 
-def _list_function_members(function: Any) -> Iterator[Any]:
+def _list_function_children(function: Any) -> Iterator[Any]:
     for cell in function.__closure__ or ():
-        if cell != types.CellType():  # An empty cell equals only another.
+        if cell != types.CellType():  # Comparing with an empty cell tests for emptiness.
             yield cell.cell_contents
     yield from (function.__defaults__, function.__kwdefaults__)
     if is_users_module(function.__module__):
@@ -208,19 +208,19 @@ def _list_function_members(function: Any) -> Iterator[Any]:
 
 
 def uses_any_name(contents: Iterable[Any], names: Set[str]) -> bool:
-    """Whether a function of the user's among `contents` uses one of these globals or attributes."""
+    """Whether a user function among `contents` uses any of `names` as a global or attribute."""
     functions = (each for each in contents if has_type(each, types.FunctionType))
     own = (each.__code__ for each in functions if is_users_module(each.__module__))
     return any(not names.isdisjoint(_list_names(code)) for code in own)
 
 
 def resizes_arrays(contents: Iterable[Any]) -> bool:
-    """Such code needs tensors that own their memory, not mapped ones."""
+    """Whether user code resizes tensors in place, which fails for memory-mapped ones."""
     return uses_any_name(contents, {"resize_", "resize_as_"})
 
 
 def _list_names(code: types.CodeType) -> Iterator[str]:
-    """The globals and attributes that code uses."""
+    """Yield the names of the globals and attributes that `code` and its nested code use."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

@@ -1,4 +1,4 @@
-"""Converts a sample to the kind that a transform takes."""
+"""Converts a sample to the input type that a transform accepts: PIL image, array or tensor."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -20,19 +20,19 @@ from ffcv_bridge.ir.samples import (
 
 @dataclass(frozen=True)
 class Conversion:
-    """Makes a PIL image, a contiguous HWC array or a contiguous CHW tensor of a sample.
+    """Converts a sample to a PIL image, a contiguous HWC array or a contiguous CHW tensor.
 
-    With no `kind` the sample is left as it is, and with no `layout` its axes are. Values change
-    only on request: `to_unit` divides uint8 by 255, and `to_uint8` undoes that.
+    With no `kind` the sample is unchanged, and with no `layout` its axes keep their order. Values
+    change only on request: `to_unit` divides uint8 by 255, and `to_uint8` undoes that.
     """
 
     kind: Kind | None = None
-    layout: Layout | None = None  # Of the sample that comes in.
+    layout: Layout | None = None  # The layout of the input sample.
     rescale: Literal["to_unit", "to_uint8"] | None = None
-    tensor_class: type[torch.Tensor] = torch.Tensor  # torchvision v2 goes by a tensor's class.
+    tensor_class: type[torch.Tensor] = torch.Tensor  # torchvision v2 dispatches on this.
     flattens: bool = False  # Whether to drop the axis of a single channel.
-    to_number: bool = False  # Instead of all the above, for a sample that is one value.
-    channels: int | None = None  # Of the samples that `layout` was learnt from.
+    to_number: bool = False  # Return a one-value sample as a number, ignoring the above.
+    channels: int | None = None  # The channel count of the samples that gave `layout`.
 
     def __call__(self, sample: Any) -> Any:
         if self.to_number:
@@ -63,7 +63,7 @@ class Conversion:
         return Image.fromarray(array[:, :, 0] if array.shape[2:] == (1,) else array)
 
     def _check(self, sample: Any) -> None:
-        """The layout and the scale were learnt from the first samples, and this one may differ."""
+        """Raise if `sample` differs in layout or dtype from the first samples, which set both."""
         if isinstance(sample, Image.Image):
             if self.rescale is None:
                 return
@@ -73,10 +73,8 @@ class Conversion:
         elif self.layout and self.channels and self._is_transposed(sample.shape):
             raise ChangedSample(f"of shape {tuple(sample.shape)}", self.layout.upper())
         if self.rescale is not None:
-            dtype, wanted = (
-                name_dtype(sample.dtype),
-                "uint8" if self.rescale == "to_unit" else "float",
-            )
+            dtype = name_dtype(sample.dtype)
+            wanted = "uint8" if self.rescale == "to_unit" else "float"
             if wanted not in dtype:
                 raise ChangedSample(dtype, wanted)
 
@@ -85,7 +83,7 @@ class Conversion:
 
 
 class ChangedSample(TypeError):
-    """A sample is unlike those that its conversion was chosen for."""
+    """A sample differs from the first samples, for which its conversion was chosen."""
 
     def __init__(self, found: str, expected: str) -> None:
         super().__init__(

@@ -1,4 +1,4 @@
-"""Seeds, and puts back, every random generator that a transform can draw from."""
+"""Seeds and restores every random generator that a transform can draw from."""
 
 import hashlib
 import random
@@ -26,7 +26,7 @@ from ffcv_bridge.calling.redirection import TORCH_DRAWS, RedirectTorch, redirect
 _MASK = (1 << 64) - 1
 _SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # 2**128 over the golden ratio.
 _PACKAGES = tuple(adapter.package for adapter in ADAPTERS if adapter.package != "torch")
-# Code whose draws `redirection` reaches. Other modules of torch, such as Dropout, draw in C++.
+# Modules whose draws `redirection` intercepts. Other torch modules, such as Dropout, draw in C++.
 _LIBRARY_CODE = tuple(
     f"{name}."
     for name in (
@@ -37,16 +37,16 @@ _LIBRARY_CODE = tuple(
 )
 _DRAWING_NAMES = TORCH_DRAWS | {"Generator", "Random", "default_rng", "dropout", "random"}
 _DRAWING_NAMES |= {"rand_like", "randint_like", "randn_like"}
-_NEAREST_OBJECTS = 2000  # How far to look for new generators, which is done for every batch.
-_MOST_NEW_GENERATORS = 256
+_MAX_SEARCHED_OBJECTS = 2000  # Limits the search for new generators, which runs for every batch.
+_MAX_NEW_GENERATORS = 256
 
-# Those that a transform made in a call, by their id. The main process may call it in every epoch,
-# and they must then be seeded as they are in the first epoch of a resumed run.
-_made_in_calls: dict[int, Any] = {}
+# Generators that a transform created during a call, by id. The main process may call the transform
+# in every epoch, and must then seed them as it would in the first epoch of a resumed run.
+_created_in_calls: dict[int, Any] = {}
 
 
-class _ThreadsOwn(threading.local):
-    """Private stand-ins for the global generators. Equal seeds give equal draws."""
+class _ThreadGenerators(threading.local):
+    """Per-thread replacements for the global generators. Equal seeds give the same draws."""
 
     def __init__(self) -> None:
         self.are_in_use = False
@@ -62,14 +62,14 @@ class _ThreadsOwn(threading.local):
         return self._by_device[device]
 
 
-_own = _ThreadsOwn()
+_local = _ThreadGenerators()
 
 
 class Generators:
     """The process's global generators, and those that a transform holds itself.
 
-    The latter are albumentations' or the user's. Left alone, their copies would replay one stream
-    in every worker and every epoch.
+    The latter belong to albumentations or the user. Without reseeding, their copies would repeat
+    the same stream in every worker and every epoch.
     """
 
     def __init__(self, transform: Any, device: torch.device | None = None) -> None:
@@ -77,15 +77,15 @@ class Generators:
         self._cuda = _add_index(device) if device is not None and device.type == "cuda" else None
         self._seeds_all = not find_adapter(transform).draws_from_torch_alone(transform)
         contents = list(walk(transform)) if self._seeds_all else []
-        self._held = [it for it in contents if _can_seed(it) and id(it) not in _made_in_calls]
+        self._held = [it for it in contents if _can_seed(it) and id(it) not in _created_in_calls]
         self._held += _wrap_bit_generators(contents, self._held)
-        self._new: dict[int, Any] = {}  # By a hash of the path that leads to each.
+        self._new: dict[int, Any] = {}  # By a hash of each generator's path from the transform.
         modules = {f"{_name_module(each)}." for each in contents if _is_code(each)}
         self.is_library_code = all(module.startswith(_LIBRARY_CODE) for module in modules)
         self.packages = {it for it in _PACKAGES if any(n.startswith(f"{it}.") for n in modules)}
         self.names_a_draw = uses_any_name(contents, _DRAWING_NAMES)
         self.was_seeded = False
-        if any(id(each) in _made_in_calls for each in contents):
+        if any(id(each) in _created_in_calls for each in contents):
             self.adopt_new()
 
     def seed(self, key: int) -> None:
@@ -93,29 +93,29 @@ class Generators:
         for path, generator in self._new.items():
             _seed(generator, (key ^ path) * 0xD1342543DE82EF95 >> 32 & _MASK)
         for generator in self._list_known():
-            # Several of them are the same Mersenne Twister, so each needs a seed of its own.
+            # Several are Mersenne Twisters, which would give equal streams for equal seeds.
             key = (key * 0xD1342543DE82EF95 + 1) & _MASK
             _seed(generator, key ^ key >> 32)
-        if self._seeds_all and not _own.are_in_use and (opencv := sys.modules.get("cv2")):
-            opencv.setRNGSeed(key >> 33)  # This one belongs to the thread, and cannot be read.
+        if self._seeds_all and not _local.are_in_use and (opencv := sys.modules.get("cv2")):
+            opencv.setRNGSeed(key >> 33)  # OpenCV's state is per thread, and cannot be read.
 
     def adopt_new(self) -> bool:
-        """Look for generators that the user's code has made since. Returns whether one is new.
+        """Track generators that the user's code has created since. Return whether any is new.
 
-        Workers may make them in any order, so each is seeded by the path that leads to it.
+        Workers may create them in any order, so each is seeded by its path from the transform.
         """
-        if self.is_library_code or len(self._new) >= _MOST_NEW_GENERATORS:
+        if self.is_library_code or len(self._new) >= _MAX_NEW_GENERATORS:
             return False
         known, new = set(map(id, self._held)), {}
-        for found in search(self._transform, _NEAREST_OBJECTS):
+        for found in search(self._transform, _MAX_SEARCHED_OBJECTS):
             if _can_seed(found.value) and id(found.value) not in known:
                 digest = hashlib.blake2b(repr(found.path).encode(), digest_size=8).digest()
                 path = int.from_bytes(digest, "little")
-                while path in new:  # Keys that are not text, such as process ids, do not count.
+                while path in new:  # Paths omit non-string keys, such as pids, so can collide.
                     path = (path * 0xD1342543DE82EF95 + 1) & _MASK
                 new[path] = found.value
         fresh = {id(new[path]): new[path] for path in new.keys() - self._new.keys()}
-        _made_in_calls.update(fresh)
+        _created_in_calls.update(fresh)
         self._new |= new
         return bool(fresh)
 
@@ -127,9 +127,9 @@ class Generators:
         return any(_flatten(state) != _flatten(_read_state(each)) for each, state in states)
 
     def _list_known(self) -> list[Any]:
-        if _own.are_in_use:
-            shared = [_own.find_for(torch.device("cpu")), _own.python, _own.numpy]
-            on_device = [_own.find_for(self._cuda)] if self._cuda else []
+        if _local.are_in_use:
+            shared = [_local.find_for(torch.device("cpu")), _local.python, _local.numpy]
+            on_device = [_local.find_for(self._cuda)] if self._cuda else []
         else:
             shared = list(_GLOBALS)
             on_device = [torch.cuda.default_generators[self._cuda.index]] if self._cuda else []
@@ -141,18 +141,18 @@ _GLOBALS = torch.default_generator, vars(random)["_inst"], np.random.mtrand._ran
 
 @contextmanager
 def leaving_no_trace(sets: Sequence[Generators], redirects: bool | None = None) -> Iterator[None]:
-    """Put all generators back afterwards.
+    """Restore the state of all generators on exit.
 
-    For library code, or if it `redirects`, the global generators are not touched at all. Other code
-    has to borrow them, which is safe only while no other thread draws from them.
+    For library code, or with `redirects`, the global generators are not touched at all. Other code
+    has to use them, which is safe only while no other thread draws from them.
     """
     with ExitStack() as stack:
         if all(each.is_library_code for each in sets) if redirects is None else redirects:
             packages = sorted(set[str]().union(*(each.packages for each in sets)))
-            stack.enter_context(redirecting(packages, _own.python, _own.numpy))
-            stack.enter_context(RedirectTorch(_own.find_for))
-            stack.callback(setattr, _own, "are_in_use", _own.are_in_use)
-            _own.are_in_use = True
+            stack.enter_context(redirecting(packages, _local.python, _local.numpy))
+            stack.enter_context(RedirectTorch(_local.find_for))
+            stack.callback(setattr, _local, "are_in_use", _local.are_in_use)
+            _local.are_in_use = True
         for generators in sets:
             for generator, state in generators.read_states():
                 stack.callback(_write_state, generator, state)
@@ -164,13 +164,13 @@ def _add_index(device: torch.device) -> torch.device:
 
 
 def _can_seed(value: Any) -> bool:
-    """Whether it is a generator, other than a global one or the operating system's."""
+    """Whether `value` is a generator, other than a global one or `SystemRandom`."""
     is_generator = has_type(value, GENERATORS) and not has_type(value, random.SystemRandom)
     return is_generator and not any(value is each for each in _GLOBALS)
 
 
 def _is_code(value: Any) -> bool:
-    """Whether it is code that may draw. A method is judged by its object and its function."""
+    """Whether `value` is code that may draw. A method is judged by its object and its function."""
     if has_type(value, type):
         return is_users_module(value.__module__)
     if has_type(value, types.BuiltinFunctionType) and value.__module__ == "torch":
@@ -186,8 +186,8 @@ def _name_module(code: Any) -> str | None:
 def _wrap_bit_generators(contents: list[Any], held: list[Any]) -> list[np.random.Generator]:
     """Return a generator around each bit generator that is not inside one of `held` already."""
     inside = {id(getattr(each, "_bit_generator", None)) for each in (*held, *_GLOBALS)}
-    loose = [it for it in contents if has_type(it, np.random.BitGenerator) and id(it) not in inside]
-    return list(map(np.random.Generator, loose))
+    bare = [it for it in contents if has_type(it, np.random.BitGenerator) and id(it) not in inside]
+    return list(map(np.random.Generator, bare))
 
 
 def _seed(generator: Any, key: int) -> None:
@@ -197,7 +197,7 @@ def _seed(generator: Any, key: int) -> None:
         generator.seed(key)
     elif isinstance(generator, np.random.RandomState):
         generator.seed(key & 0xFFFFFFFF)
-    elif type(generator.bit_generator) is np.random.PCG64:  # The default, set the quick way.
+    elif type(generator.bit_generator) is np.random.PCG64:  # A fast path for the default.
         generator.bit_generator.state = {
             "bit_generator": "PCG64",
             "state": {"state": key * _SPREAD % (1 << 128), "inc": 2 * key + 1},

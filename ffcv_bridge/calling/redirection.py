@@ -1,9 +1,9 @@
-"""Makes a library draw from other generators than the global ones, on one thread.
+"""Redirects a library's random draws from the global generators to private ones, on one thread.
 
 The training program may be drawing from the global generators on another thread, so they cannot be
-borrowed and put back. torch offers a function mode for this. For Python and NumPy, the names
-`random` and `np` in the library's modules are replaced meanwhile, by proxies that other threads
-see through.
+reseeded and restored. For torch, a function mode redirects the draws. For Python and NumPy, the
+names `random` and `np` in the library's modules are temporarily replaced by proxies, which forward
+to the real modules on other threads.
 """
 
 import random
@@ -30,11 +30,11 @@ TORCH_DRAWS = frozenset(
         *("normal_", "poisson", "rand", "randint", "randn", "random_", "randperm", "uniform_"),
     }
 )
-_FILLS = {"rand_like": "uniform_", "randn_like": "normal_"}  # These take none before torch 2.10.
+_FILLS = {"rand_like": "uniform_", "randn_like": "normal_"}  # No `generator=` before torch 2.10.
 _REAL = {"random": random, "np": np}
 
 _lock = make_global_lock()
-_users: Counter[str] = Counter()  # By module.
+_users: Counter[str] = Counter()  # The number of active redirections of each module.
 _thread = threading.local()
 
 
@@ -63,7 +63,7 @@ class RedirectTorch(TorchFunctionMode):
 
 
 class _Overlay:
-    """Has the attributes of `top`, and else those of `base`."""
+    """Looks attributes up in `top` first, and then in `base`."""
 
     def __init__(self, top: Any, base: Any) -> None:
         self._top, self._base = top, base
@@ -73,7 +73,7 @@ class _Overlay:
 
 
 class _Proxy:
-    """Stands for the global `name` of `module`."""
+    """Replaces the global `name` in `module`, and forwards to the current thread's target."""
 
     def __init__(self, module: str, name: str) -> None:
         self._module, self._name = module, name
@@ -85,7 +85,7 @@ class _Proxy:
 
 @contextmanager
 def redirecting(packages: Iterable[str], python: Any, numpy: Any) -> Iterator[None]:
-    """Make the modules in `packages` take `python` for `random`, and `numpy` for `np.random`."""
+    """Make the modules in `packages` use `python` as `random`, and `numpy` as `np.random`."""
     modules = _list_modules(tuple(packages), len(sys.modules))
     overlay = SimpleNamespace(random=_Overlay(numpy, np.random))
     targets = {"random": _Overlay(python, random), "np": _Overlay(overlay, np)}
@@ -100,7 +100,7 @@ def redirecting(packages: Iterable[str], python: Any, numpy: Any) -> Iterator[No
 
 
 def _count_users(modules: list[str], change: int) -> None:
-    """A module holds proxies while any thread redirects it."""
+    """Update the redirection counts. A module holds proxies while its count is above zero."""
     with _lock:
         for module in modules:
             _users[module] = max(_users[module] + change, 0)
@@ -111,7 +111,7 @@ def _count_users(modules: list[str], change: int) -> None:
 
 @lru_cache(maxsize=16)
 def _list_modules(packages: tuple[str, ...], imported: int) -> list[str]:
-    """`imported` counts all modules, so that a new import renews the cache."""
+    """List the modules to patch. `imported` counts all modules, so an import renews the cache."""
     prefixes = tuple(f"{package}." for package in packages)
     modules = [it for it in sys.modules.copy().items() if f"{it[0]}.".startswith(prefixes)]
     return [name for name, module in modules if _list_names(getattr(module, "__dict__", {}))]

@@ -1,4 +1,4 @@
-"""Makes the caller's thread behave like one of the loader's own, while our work runs on it.
+"""Resets torch's thread-local state to the defaults while loader code runs on the caller's thread.
 
 torch keeps autocast, inference mode and the default device for each thread. A training loop may
 have set any of them around `iter()` or `next()`, and a batch must not depend on that.
@@ -26,7 +26,7 @@ def default_torch_state() -> Iterator[None]:
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         if not torch.empty(0).is_cpu:
             stack.enter_context(torch.device("cpu"))
-        # The thread that forked still counts on OpenMP's threads, which the child does not have.
+        # In a forked child, OpenMP would wait for threads that exist only in the parent.
         if _is_fork(os.getpid()) and (threads := torch.get_num_threads()) > 1:
             torch.set_num_threads(1)
             stack.callback(torch.set_num_threads, threads)

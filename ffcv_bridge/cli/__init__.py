@@ -1,4 +1,4 @@
-"""The `ffcv-bridge` command. Heavy imports wait until a command needs them."""
+"""The `ffcv-bridge` command. Heavy imports are deferred until a subcommand needs them."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ import typer
 from tqdm import tqdm
 from typer import Argument, Option
 
-from ffcv_bridge.errors import DataError, TransformError
+from ffcv_bridge.errors import Error
 from ffcv_bridge.installation import find_remedy
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -28,13 +28,6 @@ Pipeline = Annotated[
 Workers = Annotated[int, Option(help="By default, one for each core.", min=0, show_default=False)]
 Seconds = Annotated[float, Option(help="How long to time each loader.", min=0)]
 
-# What messages tell a programmer to do, and the same for the command line.
-_WORDINGS = {
-    'pass on_error="skip" to leave it': "pass --skip-unreadable to leave it",
-    ', or pass on_error="skip" to leave such samples out': ". `inspect --verify` lists them all",
-    "The traceback above shows": "`ffcv-bridge --traceback ...` shows",
-}
-
 
 @app.callback()
 def _take_options(
@@ -45,19 +38,19 @@ def _take_options(
 
 @app.command()
 def write(
-    folder: Annotated[Path, Argument(help="It has a folder of images for each class.")],
+    folder: Annotated[Path, Argument(help="A folder with a subfolder of images for each class.")],
     out: Annotated[Path, Argument(help="The .beton file to write.")],
     max_side: Annotated[
         int | None, Option(help="Shrink images to this longest side.", min=1)
     ] = None,
     quality: Annotated[
         int | None,
-        Option(help="Of JPEGs. By default they keep theirs, and all else gets 90.", min=1, max=100),
+        Option(help="JPEG quality. By default JPEGs keep theirs, others get 90.", min=1, max=100),
     ] = None,
-    raw: Annotated[bool, Option("--raw", help="Store pixels, without loss.")] = False,
-    exif: Annotated[bool, Option(help="Turn images as their EXIF data says.")] = True,
+    raw: Annotated[bool, Option("--raw", help="Store uncompressed pixels.")] = False,
+    exif: Annotated[bool, Option(help="Apply each image's EXIF orientation.")] = True,
     skip_unreadable: Annotated[
-        bool, Option("--skip-unreadable", help="Leave such images out, instead of stopping.")
+        bool, Option("--skip-unreadable", help="Skip unreadable images instead of stopping.")
     ] = False,
     workers: Workers = 0,
 ) -> None:
@@ -90,7 +83,7 @@ def write(
 def inspect(
     file: Dataset,
     verify: Annotated[
-        bool, Option("--verify", help="Read all, and name each damaged sample.")
+        bool, Option("--verify", help="Read every sample, and list the damaged ones.")
     ] = False,
 ) -> None:
     """Show a dataset's fields, counts and sizes."""
@@ -106,11 +99,11 @@ def preview(
     picture: Annotated[Path, Option("--picture", "-o", help="Where to save it.")] = Path(
         "preview.png"
     ),
-    samples: Annotated[int, Option(help="Rows.", min=1, max=64)] = 6,
-    draws: Annotated[int, Option(help="For each sample.", min=1, max=32)] = 5,
+    samples: Annotated[int, Option(help="Samples to show, one per row.", min=1, max=64)] = 6,
+    draws: Annotated[int, Option(help="Random draws for each sample.", min=1, max=32)] = 5,
     seed: Annotated[int, Option(help="Chooses the samples and the draws.", min=0)] = 0,
 ) -> None:
-    """Save a picture of originals beside what a pipeline makes of them."""
+    """Save a picture of original samples next to a pipeline's output."""
     from ffcv_bridge.cli.pipelines import load_pipelines
     from ffcv_bridge.cli.preview import run_preview
 
@@ -125,7 +118,7 @@ def bench(
     workers: Workers = 0,
     seconds: Seconds = 5.0,
 ) -> None:
-    """Time a pipeline beside a DataLoader, and each of its steps."""
+    """Time a pipeline against a DataLoader, and time each of its steps."""
     from ffcv_bridge.cli.bench import run_bench
     from ffcv_bridge.cli.pipelines import load_pipelines
 
@@ -134,7 +127,7 @@ def bench(
 
 @app.command()
 def doctor() -> None:
-    """Check the installation, and say how to mend it."""
+    """Check the installation, and say how to fix any problem."""
     from ffcv_bridge.cli.doctor import run_doctor
 
     raise typer.Exit(not run_doctor())
@@ -155,39 +148,40 @@ def demo(
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status. A user's mistake gets one line."""
+    """Run a command, and return its exit status. A user error is printed as one line."""
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it goes online.
-    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it tidies up.
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Otherwise its import checks online for updates.
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as on Ctrl-C.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             return app(arguments, "ffcv-bridge", standalone_mode=False) or 0
     except Exception as error:
-        if (message := _describe_mistake(error)) is None or arguments[0] == "--traceback":
+        if (message := _describe_user_error(error)) is None or arguments[0] == "--traceback":
             raise
-        _say("Error", message)
+        _print_message("Error", message)
         return getattr(error, "exit_code", 1)
     finally:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _describe_mistake(error: Exception) -> str | None:
-    if hasattr(error, "format_message"):
-        return f"{error.format_message().rstrip('.')}. See `ffcv-bridge --help`.".replace("?.", "?")
+def _describe_user_error(error: Exception) -> str | None:
+    if isinstance(error, Error):
+        return f"{error.problem} {error.cli_remedy}" if error.cli_remedy else error.problem
+    if hasattr(error, "format_message"):  # A usage error from Typer.
+        text = error.format_message()
+        return f"{text}{'' if text.endswith(('.', '?')) else '.'} See `ffcv-bridge --help`."
     if isinstance(error, ImportError) or "shared object" in str(error):
         cause = str(error.__cause__ or error)
         return f"{cause}. {find_remedy(cause)}"
     if isinstance(error, OSError):
         return f"{error.strerror or error}" + (f": {error.filename}" if error.filename else ".")
-    return str(error) if isinstance(error, ValueError | DataError | TransformError) else None
+    return str(error) if isinstance(error, ValueError) else None
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    _say("Warning", str(message))
+    _print_message("Warning", str(message))
 
 
-def _say(kind: str, message: str) -> None:
-    for wording, replacement in _WORDINGS.items():
-        message = message.replace(wording, replacement)
+def _print_message(kind: str, message: str) -> None:
     tqdm.write(f"{kind}: {' '.join(map(str.strip, message.splitlines()))}", sys.stderr)

@@ -16,7 +16,7 @@ from ffcv_bridge.cores import count_cores
 from ffcv_bridge.writing.sources import open_source
 from ffcv_bridge.writing.write import write
 
-_MOST_PHOTOS, _LONGEST_SIDE = 512, 500
+_MAX_PHOTOS, _LONGEST_SIDE = 512, 500
 _BUNDLED = (
     *("astronaut.png", "chelsea.png", "coffee.png", "hubble_deep_field.jpg"),
     *("ihc.png", "motorcycle_left.png", "retina.jpg", "rocket.jpg"),
@@ -28,10 +28,10 @@ def _has(package: str) -> bool:
 
 
 def list_photos(folder: Path | None) -> list[Path | Image.Image]:
-    """Some files from `folder`, or else scikit-image's, or else fractals."""
+    """Return some files from `folder`, or else scikit-image's photos, or else fractals."""
     if folder is not None:
         source = open_source(folder)
-        stride = -(-source.count // _MOST_PHOTOS)
+        stride = -(-source.count // _MAX_PHOTOS)
         return [sample.image for sample in islice(source.samples, 0, None, stride)]
     if _has("skimage"):
         import skimage.data

@@ -1,4 +1,4 @@
-"""`ffcv-bridge doctor`. Whatever may be broken is tried in a process of its own."""
+"""`ffcv-bridge doctor`: checks the installation. Checks that may crash run in a subprocess."""
 
 import os
 import platform
@@ -38,7 +38,7 @@ class Finding:
 
 
 def run_doctor() -> bool:
-    """Return whether all is well."""
+    """Print the result of every check, and return whether none found a fault."""
     faults = 0
     for check in (_check_versions, _check_opencv, _check_native, _check_cache, _check_memory):
         for finding in check():
@@ -64,7 +64,7 @@ def _list(versions: dict[str, str]) -> str:
     return ", ".join(f"{name} {version}" for name, version in versions.items()) or "none"
 
 
-def _try(topic: str, code: str, fix: str | None = None) -> Finding:
+def _run_check(topic: str, code: str, fix: str | None = None) -> Finding:
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-c", code], capture_output=True, text=True, timeout=300
@@ -89,26 +89,26 @@ def _check_versions() -> Iterator[Finding]:
 
 
 def _check_opencv() -> Iterator[Finding]:
-    yield _try("OpenCV", "import cv2; print('cv2', cv2.__version__, 'imports')")
+    yield _run_check("OpenCV", "import cv2; print('cv2', cv2.__version__, 'imports')")
     if len(wheels := _find_versions(_WHEELS)) > 1:
         text = f"{_list(wheels)} write the same files, so removing either breaks the other"
         yield Finding("OpenCV wheels", text, HEADLESS, len(set(wheels.values())) > 1)
 
 
 def _check_native() -> Iterator[Finding]:
-    yield _try("FFCV", _TRY_FFCV)
-    yield _try("JPEG decoder", "import ffcv_bridge.kernels.jpeg._jpeg; print('imports')")
+    yield _run_check("FFCV", _TRY_FFCV)
+    yield _run_check("JPEG decoder", "import ffcv_bridge.kernels.jpeg._jpeg; print('imports')")
 
 
 def _check_cache() -> Iterator[Finding]:
-    finding = _try("Kernel cache", _TRY_CACHE)
+    finding = _run_check("Kernel cache", _TRY_CACHE)
     text, fix = "no folder is writable, so each run compiles", "Set NUMBA_CACHE_DIR to one that is"
     yield finding if finding.text else Finding(finding.topic, text, fix, True)
 
 
 def _check_memory() -> Iterator[Finding]:
     fix = "Allow the memfd_create system call in the container's profile"
-    yield _try("Shared memory", f"{_TRY_MEMORY}; print('workers can share batches')", fix)
+    yield _run_check("Shared memory", f"{_TRY_MEMORY}; print('workers can share batches')", fix)
     free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
     text = f"{free / 1e6:,.0f} MB free. The loader needs none, but the DataLoader in `bench` does"
     yield Finding("/dev/shm", text, "docker run --shm-size=2g" if free < 1e9 else None)

@@ -1,4 +1,4 @@
-"""Draws samples, with their masks, boxes and keypoints, on a sheet."""
+"""Draws samples, with their masks, boxes and keypoints, in a grid for `preview`."""
 
 import colorsys
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ from ffcv_bridge.ir.samples import Layout, guess_layout, to_tensor
 
 SIDE, GAP, HEADER = 192, 4, 18
 
-Statistics = tuple[np.ndarray, np.ndarray]  # What a normalisation removed.
+Statistics = tuple[np.ndarray, np.ndarray]  # The mean and standard deviation of a normalisation.
 
 
 @dataclass
 class Tile:
-    pixels: np.ndarray  # RGB levels.
+    pixels: np.ndarray  # uint8 RGB, HWC.
     masks: list[np.ndarray] = field(default_factory=list)
     boxes: Sequence[Sequence[float]] = ()  # x1, y1, x2, y2 in pixels.
     labels: Sequence[Any] = ()
@@ -29,13 +29,13 @@ def to_hwc(sample: Any) -> np.ndarray:
     likely: Layout = "hwc" if isinstance(sample, np.ndarray) else "chw"
     array = to_tensor(sample).detach().cpu().double().numpy()
     if array.ndim not in (2, 3):
-        raise ValueError(f"The pipeline yields shape {array.shape}, which is no image to show.")
+        raise ValueError(f"The pipeline yields shape {array.shape}, which is not an image.")
     is_chw = guess_layout(array.shape, likely) == "chw"
     return array.transpose(1, 2, 0) if is_chw else np.atleast_3d(array)
 
 
 def to_levels(sample: Any, statistics: Statistics | None) -> np.ndarray:
-    """Undo a normalisation. Values of unknown scale are stretched to fill the levels."""
+    """Return uint8 RGB, undoing any normalisation. Unknown scales are stretched to 0..255."""
     values, tensor = np.nan_to_num(to_hwc(sample)), to_tensor(sample)
     if statistics is not None and tensor.is_floating_point():
         mean, deviation = statistics

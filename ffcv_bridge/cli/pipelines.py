@@ -1,4 +1,4 @@
-"""Finds the pipelines that a command is told to run."""
+"""Loads the pipelines that a command names as `file.py:name` or `module:name`."""
 
 import importlib
 import importlib.util
@@ -15,6 +15,8 @@ from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import PipelineError, describe_exception
 from ffcv_bridge.joint import Joint
+
+_SYNTAX_REMEDY = "Write file.py:name or module:name."
 
 
 def load_pipelines(dataset: Path, reference: str) -> dict[str, Any]:
@@ -39,30 +41,31 @@ def load_pipelines(dataset: Path, reference: str) -> dict[str, Any]:
 
 
 def _find(reference: str) -> Any:
-    place, _, name = reference.rpartition(":")
-    if not (place and name):
-        raise PipelineError(f"{reference} names no pipeline. Write file.py:name or module:name.")
-    if place.endswith(".py") and not os.path.isfile(place):
-        raise PipelineError(f"There is no file {place}. Write file.py:name or module:name.")
-    with _blaming(f"{place} cannot be imported"):
-        module = _import(place)
+    source, _, name = reference.rpartition(":")
+    if not (source and name):
+        raise PipelineError(f"{reference} names no pipeline.", remedy=_SYNTAX_REMEDY)
+    if source.endswith(".py") and not os.path.isfile(source):
+        raise PipelineError(f"There is no file {source}.", remedy=_SYNTAX_REMEDY)
+    with _running_user_code(f"{source} cannot be imported"):
+        module = _import(source)
     if not hasattr(module, name):
         names = [each for each, value in vars(module).items() if _is_own(each, value, module)]
-        raise PipelineError(f"{place} has no {name}. It has: {', '.join(names[:20]) or 'nothing'}.")
+        listed = ", ".join(names[:20]) or "nothing"
+        raise PipelineError(f"{source} has no {name}.", remedy=f"It has: {listed}.")
     found = getattr(module, name)
     if inspect.isfunction(found) and not _needs_arguments(found):
-        with _blaming(f"{name}() failed"):
+        with _running_user_code(f"{name}() failed"):
             found = found()
     if found is None:
-        raise PipelineError(f"{reference} gives None. Have it hold or return a pipeline.")
+        raise PipelineError(f"{reference} gives None.", remedy="Have it hold or return a pipeline.")
     return found
 
 
-def _import(place: str) -> Any:
-    if not place.endswith(".py"):
+def _import(source: str) -> Any:
+    if not source.endswith(".py"):
         sys.path.insert(0, os.getcwd())
-        return importlib.import_module(place)
-    path = Path(place).absolute()
+        return importlib.import_module(source)
+    path = Path(source).absolute()
     sys.path.insert(0, str(path.parent))
     name = f"_{path.stem}" if path.stem in sys.modules else path.stem
     spec = importlib.util.spec_from_file_location(name, path)
@@ -74,8 +77,8 @@ def _import(place: str) -> Any:
 
 
 @contextmanager
-def _blaming(failure: str) -> Iterator[None]:
-    arguments, sys.argv = sys.argv, sys.argv[:1]  # It may parse them.
+def _running_user_code(failure: str) -> Iterator[None]:
+    arguments, sys.argv = sys.argv, sys.argv[:1]  # The user's code may parse the command line.
     try:
         yield
     except (Exception, SystemExit) as error:

@@ -1,1 +1,1 @@
-"""The .beton file: opened through FFCV's reader, checked, and located in memory."""
+"""Reads .beton files: opens them with FFCV's reader, validates them and locates each sample."""

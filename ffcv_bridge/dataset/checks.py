@@ -1,4 +1,4 @@
-"""Opens a dataset and checks everything that FFCV trusts, so that nothing reads out of bounds."""
+"""Opens a dataset and validates what FFCV leaves unchecked, to prevent out-of-bounds reads."""
 
 import os
 from collections.abc import Mapping
@@ -16,10 +16,10 @@ MAX_PIXELS = 250_000_000  # The largest camera sensors have 200 million.
 JPEG, RAW = 0, 1
 
 _CUSTOM_FIELD = 255
-_ROWS_AT_ONCE = 1 << 16  # Keeps temporary arrays small.
+_CHUNK_ROWS = 1 << 16  # Keeps temporary arrays small.
 _CAUSES = (
     "",
-    "its metadata does not point at data of its own in the file",
+    "its metadata does not point at data that belongs to it",
     "its metadata gives an unknown storage mode",
     "its metadata disagrees with the size of its data",
     f"it claims more than the limit of {MAX_PIXELS:,} pixels",
@@ -28,7 +28,7 @@ _CAUSES = (
 
 def refuse_file(path: str, cause: str) -> DataError:
     return DataError(
-        f"{path} is not a whole .beton dataset: {cause}. Write it again, or copy it afresh."
+        f"{path} is not a valid .beton dataset: {cause}.", remedy="Write or copy it again."
     )
 
 
@@ -39,8 +39,8 @@ def open_reader(path: str, custom_fields: Mapping[str, Any]) -> Reader:
         name = descriptor["name"].tobytes().partition(b"\0")[0].decode(errors="replace")
         if name not in custom_fields:
             raise PipelineError(
-                f"Field {name!r} of {path} has a custom type. "
-                f"Pass its class, as in custom_fields={{{name!r}: MyField}}."
+                f"Field {name!r} of {path} has a custom type.",
+                remedy=f"Pass its class, as in custom_fields={{{name!r}: MyField}}.",
             )
     try:
         reader = Reader(path, custom_fields)
@@ -53,7 +53,7 @@ def open_reader(path: str, custom_fields: Mapping[str, Any]) -> Reader:
     if any(each.dtype.hasobject for each in arrays):
         raise refuse_file(path, "an array field claims to hold Python objects")
     if len(reader.metadata) != reader.num_samples:
-        raise refuse_file(path, "its metadata is cut off")
+        raise refuse_file(path, "its metadata is truncated")
     _check_allocations(path, reader)
     return reader
 
@@ -67,9 +67,9 @@ def _check_header(path: str) -> np.void:
     if version != CURRENT_VERSION or not fields or page_size.bit_count() != 1:
         raise refuse_file(path, f"it does not start with a header of version {CURRENT_VERSION}")
     if table > size or (size - table) % ALLOC_TABLE_TYPE.itemsize:
-        raise refuse_file(path, f"it is cut off or padded, at {size:,} bytes")
+        raise refuse_file(path, f"it is truncated or padded, at {size:,} bytes")
     if HeaderType.itemsize + fields * FieldDescType.itemsize + samples > table:
-        raise refuse_file(path, "it has no room for its metadata, so writing may not have finished")
+        raise refuse_file(path, "its metadata does not fit, so writing may not have finished")
     if not samples:
         raise refuse_file(path, "it holds no samples")
     return header
@@ -78,37 +78,37 @@ def _check_header(path: str) -> np.void:
 def _check_allocations(path: str, reader: Reader) -> None:
     table, end, page_size = reader.alloc_table, reader.header["alloc_table_ptr"], reader.page_size
     pointers, sizes = table["ptr"], table["size"]
-    is_sound = (
+    is_valid = (
         (table["sample_id"] < reader.num_samples)
         & (sizes <= page_size)
         & (pointers <= end)
         & (pointers + sizes <= end)
         & (pointers % page_size + sizes <= page_size)
     ) | (sizes == 0) & (table["sample_id"] < reader.num_samples) & (pointers < 2 * end)
-    if not is_sound.all() or (len(table) and page_size > end):
+    if not is_valid.all() or (len(table) and page_size > end):
         raise refuse_file(path, "its allocation table points outside the file or its pages")
 
 
 @dataclass(frozen=True)
 class Extents:
-    """Where each sample of one field lies in the file. Damaged samples have no extent."""
+    """The offset and size in the file of each sample of one field. Both are 0 if it is damaged."""
 
     pointers: np.ndarray
     sizes: np.ndarray
-    damage: np.ndarray  # Zero, or the number of the cause.
+    damage: np.ndarray  # An index into `_CAUSES` for each sample. 0 means undamaged.
 
-    def name_damage(self, index: int) -> str:
+    def describe_damage(self, index: int) -> str:
         return _CAUSES[self.damage[index]]
 
 
 def find_extents(reader: Reader, field: Any, metadata: np.ndarray) -> Extents | None:
-    """Check a field's metadata against the allocation table. None if it has no data of its own."""
+    """Validate a field's metadata against the allocation table. None for other field formats."""
     if _is_stored_as(field, RGBImageField()):
         pointers = metadata["data_ptr"]
         sizes = _look_up_sizes(reader, pointers)
         pixels = metadata["height"].astype(np.int64) * metadata["width"]
-        is_misfit = (pixels == 0) | ((metadata["mode"] == RAW) & (sizes != 3 * pixels))
-        faults = [sizes == 0, metadata["mode"] > RAW, is_misfit, pixels > MAX_PIXELS]
+        has_wrong_size = (pixels == 0) | ((metadata["mode"] == RAW) & (sizes != 3 * pixels))
+        faults = [sizes == 0, metadata["mode"] > RAW, has_wrong_size, pixels > MAX_PIXELS]
     elif _is_stored_as(field, BytesField()):
         pointers, is_empty = metadata["ptr"], metadata["size"] == 0
         sizes = _look_up_sizes(reader, pointers)
@@ -130,19 +130,19 @@ def find_extents(reader: Reader, field: Any, metadata: np.ndarray) -> Extents | 
     return Extents(pointers, sizes, damage)
 
 
-def _is_stored_as(field: Any, model: Any) -> bool:
-    """A custom field that keeps a stock field's decoder must have kept its format too."""
+def _is_stored_as(field: Any, builtin: Any) -> bool:
+    """Whether `field` has the format of `builtin`. One that uses the same decoder must have it."""
     return (
-        field.get_decoder_class() is model.get_decoder_class()
-        and field.metadata_type == model.metadata_type
+        field.get_decoder_class() is builtin.get_decoder_class()
+        and field.metadata_type == builtin.metadata_type
     )
 
 
 def _look_up_sizes(reader: Reader, pointers: np.ndarray) -> np.ndarray:
-    """Return the size of each sample's own allocation at its pointer, or 0 if it has none."""
+    """Return the size of the allocation that each sample owns at its pointer, or 0 if none."""
     sizes = np.zeros(len(pointers), np.int64)
-    for start in range(0, len(reader.alloc_table), _ROWS_AT_ONCE):
-        rows = reader.alloc_table[start : start + _ROWS_AT_ONCE]
+    for start in range(0, len(reader.alloc_table), _CHUNK_ROWS):
+        rows = reader.alloc_table[start : start + _CHUNK_ROWS]
         is_own = (pointers[rows["sample_id"]] == rows["ptr"]) & (rows["size"] > 0)
         sizes[rows["sample_id"][is_own]] = rows["size"][is_own]
     return sizes

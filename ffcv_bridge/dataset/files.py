@@ -1,4 +1,4 @@
-"""Parses what a `BytesField` holds. Whatever these functions raise means that it is unreadable."""
+"""Parses the images and JSON in a `BytesField`. Any exception means an unreadable sample."""
 
 import json
 from typing import Any
@@ -21,7 +21,7 @@ def parse_json(content: bytes) -> Any:
 
 
 def parse_image(mode: str | None, content: bytes) -> np.ndarray | Image.Image:
-    """Return an HWC array, or a PIL image if an array would not tell its mode."""
+    """Return an HWC array, or a PIL image if the mode could not be inferred from an array."""
     image = open_image(content)
     if image.format in JPEG_FORMATS:
         decoded = decode_jpeg(content, image)
@@ -30,7 +30,7 @@ def parse_image(mode: str | None, content: bytes) -> np.ndarray | Image.Image:
         image = decoded.to_image()
     elif mode is None and has_deep_colour(image):
         return decode_deep_colour(content, image)
-    if image.mode == "I;16B":  # torch takes no other byte order than the machine's.
+    if image.mode == "I;16B":  # torch supports only native byte order.
         image = Image.fromarray(np.asarray(image).astype(np.uint16))
     image = image if mode in (None, image.mode) else image.convert(mode)
     return np.atleast_3d(np.array(image)) if image.mode in PLAIN_MODES.values() else image.copy()

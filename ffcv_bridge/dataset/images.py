@@ -1,4 +1,4 @@
-"""Opens image files with Pillow, under the program's own settings, for `write` and `Decode`."""
+"""Opens image files for `write` and `Decode`, respecting the program's Pillow settings."""
 
 import io
 from typing import Any
@@ -20,7 +20,7 @@ def open_image(content: bytes) -> Image.Image:
             f"it has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels, which is Pillow's "
             "limit. If you trust the file, raise PIL.Image.MAX_IMAGE_PIXELS"
         ) from error
-    # Pillow reads uncompressed planes as 8-bit ones whatever their depth, which gives noise.
+    # Pillow reads uncompressed planes as 8-bit whatever their depth, which produces noise.
     if has_deep_colour(image) and _is_planar(image) and _get_tile(image)[0] == "raw":
         raise ValueError(
             "it is an uncompressed 16-bit TIFF with separate colour planes, which Pillow misreads. "
@@ -30,7 +30,7 @@ def open_image(content: bytes) -> Image.Image:
 
 
 def _identify(content: bytes) -> Image.Image:
-    # Pillow's own order: importing all its plugins could replace one that the program registered.
+    # Import plugins in Pillow's order: importing all at once could replace the program's own.
     for import_plugins in (Image.preinit, Image.init):
         import_plugins()
         formats = [name for name in Image.ID if name != "EPS"]  # EPS would run Ghostscript.
@@ -48,11 +48,11 @@ def _describe_unknown(content: bytes) -> str:
         return "HEIC, which Pillow reads only with a plugin. Register one, such as pillow-heif's"
     if content[4:11] == b"ftypavi":
         return "AVIF that this Pillow cannot open. Pillow reads AVIF from version 11.3 on"
-    return "no image that Pillow can read" if content else "empty"
+    return "not an image that Pillow can read" if content else "empty"
 
 
 def _get_tile(opened: Any) -> Any:
-    """Return the name, box, offset and arguments of Pillow's decoder. Loading removes them."""
+    """Return the name, box, offset and arguments of Pillow's decoder. Call it before `load()`."""
     return opened.tile[0]
 
 
@@ -61,7 +61,7 @@ def _is_planar(opened: Any) -> bool:
 
 
 def has_deep_colour(opened: Any) -> bool:
-    """Whether a file that is not loaded yet has 16-bit channels, which Pillow cuts to 8 bits."""
+    """Whether an image not yet loaded has 16-bit colour, which Pillow reduces to 8 bits."""
     if opened.mode not in ("RGB", "RGBA", "RGBX", "CMYK"):  # Newer releases open RGBX as RGB.
         return False
     if opened.format == "TIFF":
@@ -77,9 +77,9 @@ def _get_ppm_maximum(opened: Image.Image) -> int:
 
 
 def decode_deep_colour(content: bytes, opened: Image.Image) -> np.ndarray:
-    """Return uint16 values with Pillow's channels. OpenCV, which comes with FFCV, reads them.
+    """Decode to uint16 in Pillow's channel order, using OpenCV, which FFCV already requires.
 
-    OpenCV misreads some layouts without an error, so its result must match Pillow's 8 bits.
+    OpenCV silently misreads some layouts, so the result is checked against Pillow's 8-bit one.
     """
     import cv2
 
@@ -105,7 +105,7 @@ def decode_deep_colour(content: bytes, opened: Image.Image) -> np.ndarray:
 
 
 def restore_sixteen_bits(image: Image.Image) -> Image.Image:
-    """Give 16-bit grey the mode `I;16`. Pillow opens some such files as `I`, which has 32 bits."""
+    """Convert 16-bit grey to mode `I;16`. Pillow opens some such files in the 32-bit mode `I`."""
     if image.mode == "I" and image.format in ("PPM", "PNG"):
         return Image.fromarray(np.asarray(image).astype(np.uint16))
     return image

@@ -1,4 +1,4 @@
-"""Decodes a whole JPEG file to Pillow's pixels, and finds the damage that Pillow would hide."""
+"""Decodes a whole JPEG to the same pixels as Pillow, and reports damage that Pillow ignores."""
 
 import contextlib
 import io
@@ -18,20 +18,20 @@ from ffcv_bridge.kernels.jpeg._jpeg import DECODE
 from ffcv_bridge.kernels.vm.frame import FRAME, RESULT, Status, read_message, set_sources
 from ffcv_bridge.kernels.vm.machine import Program
 
-_MOST_ARITHMETIC_STRAY_BYTES = 64
+_MAX_ARITHMETIC_STRAY_BYTES = 64
 
 
 @dataclass(frozen=True)
 class DecodedJpeg:
     pixels: np.ndarray | Image.Image  # An HWC array if the file is RGB.
-    content: bytes  # The file, without any stray bytes that kept it from decoding.
+    content: bytes  # The file's bytes, minus any stray bytes that prevented decoding.
 
     def to_image(self) -> Image.Image:
         return Image.fromarray(self.pixels) if isinstance(self.pixels, np.ndarray) else self.pixels
 
 
 def decode_jpeg(content: bytes, opened: Image.Image) -> DecodedJpeg:
-    """`opened` is what `Image.open` made of `content`. Raises `ValueError` for damaged data."""
+    """Decode `content`, already opened by Pillow as `opened`. Raises `ValueError` if damaged."""
     try:
         return _decode_intact(content, opened)
     except ValueError as error:
@@ -40,7 +40,7 @@ def decode_jpeg(content: bytes, opened: Image.Image) -> DecodedJpeg:
         if ImageFile.LOAD_TRUNCATED_IMAGES:
             return _decode_in_pillow(content)
         raise ValueError(
-            "the JPEG is truncated. To take such files, set "
+            "the JPEG is truncated. To accept such files, set "
             "PIL.ImageFile.LOAD_TRUNCATED_IMAGES = True"
         ) from error
 
@@ -58,7 +58,7 @@ def _decode_intact(content: bytes, opened: Image.Image) -> DecodedJpeg:
     if frame.is_arithmetic and opened.mode != "CMYK":
         return _decode_arithmetic_with_stray_end(content, opened, failure)
     clean = content if frame.is_arithmetic else remove_stray_bytes(content, frame)
-    # Our decoder makes only RGB, and reads lossless JPEGs only from libjpeg-turbo 3 on.
+    # Our decoder outputs only RGB, and needs libjpeg-turbo 3 or later for lossless JPEGs.
     if opened.mode == "CMYK" or frame.is_lossless:
         return _decode_in_pillow(clean)
     return _decode_strictly(clean, opened)
@@ -67,11 +67,11 @@ def _decode_intact(content: bytes, opened: Image.Image) -> DecodedJpeg:
 def _decode_arithmetic_with_stray_end(
     content: bytes, opened: Image.Image, failure: ValueError
 ) -> DecodedJpeg:
-    """Arithmetic codes show no sign of damage, so only a few bytes at the end count as stray."""
+    """Damage is undetectable in arithmetic coding, so only a few trailing bytes count as stray."""
     if (count := re.search(r"(\d+) stray bytes", str(failure))) is None:
         raise failure
     size, end = int(count[1]), find_end_marker(content)
-    if size <= _MOST_ARITHMETIC_STRAY_BYTES and end > size:
+    if size <= _MAX_ARITHMETIC_STRAY_BYTES and end > size:
         with contextlib.suppress(ValueError):  # The bytes may have been before another marker.
             return _decode_strictly(content[: end - size] + content[end:], opened)
     raise ValueError(f"Corrupt JPEG data: {size:,} bytes of its arithmetic code are left over")

@@ -45,7 +45,7 @@ class FrameHeader:
 
 
 def find_segment(content: bytes, position: int, is_header: bool) -> Segment | None:
-    """Return the next well-formed segment. Stray bytes may look like a marker by chance.
+    """Return the next well-formed segment, skipping stray bytes that only look like a marker.
 
     An end marker has no body to check, so it counts only if no stray bytes come before it.
     """
@@ -55,8 +55,8 @@ def find_segment(content: bytes, position: int, is_header: bool) -> Segment | No
         start, marker = match.start(), match[0][1]
         stop = start + 2 + max(int.from_bytes(content[start + 2 : start + 4]), 2)
         body = content[start + 4 : stop]
-        is_in_place = is_header or content[stop : stop + 1] == b"\xff"
-        if stop <= len(content) and _is_well_formed(marker, body, default=is_in_place):
+        is_plausible = is_header or content[stop : stop + 1] == b"\xff"
+        if stop <= len(content) and _is_well_formed(marker, body, default=is_plausible):
             return Segment(marker, start, stop, body)
     return None
 
@@ -90,7 +90,7 @@ def read_frame_header(content: bytes) -> FrameHeader | None:
 
 
 def find_end_marker(content: bytes) -> int:
-    """Return its position, or -1. A thumbnail in the header has one too, which is passed over."""
+    """Return the offset of the end marker, or -1. Skips that of a thumbnail in the header."""
     header_size = max((segment.stop for segment in list_header(content)), default=0)
     return content.find(b"\xff\xd9", header_size)
 
@@ -107,7 +107,7 @@ def split_huffman_tables(body: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def add_missing_huffman_tables(content: bytes) -> bytes:
-    """Give a file without tables the standard ones. FFCV would use those of the previous image."""
+    """Add the standard tables to a JPEG that has none, or FFCV would reuse the last image's."""
     header = list(list_header(content))
     if any(segment.marker == DHT for segment in header):
         return content
@@ -120,7 +120,7 @@ def add_missing_huffman_tables(content: bytes) -> bytes:
 
 @cache
 def get_standard_huffman_tables() -> dict[int, bytes]:
-    """Motion JPEG frames leave these tables out. libjpeg writes them by default."""
+    """Return the tables that libjpeg writes by default, and that Motion JPEG frames omit."""
     Image.new("RGB", (1, 1)).save(file := io.BytesIO(), "JPEG")
     bodies = [segment.body for segment in list_header(file.getvalue()) if segment.marker == DHT]
     return dict(split_huffman_tables(b"".join(bodies)))

@@ -1,4 +1,4 @@
-"""FFCV's memory managers, with their tables built only when they are asked for.
+"""Subclasses of FFCV's memory managers that build their lookup tables lazily.
 
 FFCV builds a Python set for every sample up front, which takes about 600 bytes and 3 microseconds
 each. We read the file without those tables. Custom decoders and custom orders may still use them.
@@ -51,7 +51,7 @@ class ProcessCacheManager(_LazyTables, memory_managers.ProcessCacheManager):
 
 
 def list_samples_by_page(reader: Any) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield the entries of `page_to_samples`, one at a time, each in the order of FFCV's set."""
+    """Yield the items of `page_to_samples` lazily, with samples ordered as in FFCV's sets."""
     pages = _find_pages(reader)
     rows = np.argsort(pages, kind="stable")
     for part in np.split(rows, np.flatnonzero(np.diff(pages[rows])) + 1) if len(rows) else ():

@@ -9,14 +9,14 @@ from ffcv_bridge.kernels.vm.frame import Status
 from ffcv_bridge.kernels.vm.intrinsics import copy_bytes, pointer
 
 _WILL_NEED = os.POSIX_FADV_WILLNEED
-_ADVICE_BYTES = 1 << 17  # Linux reads no more than its read-ahead size for one piece of advice.
+_ADVICE_BYTES = 1 << 17  # Linux caps each posix_fadvise call at its read-ahead size.
 _advise = types.ExternalFunction(
     "posix_fadvise", types.int32(types.int32, types.int64, types.int64, types.int32)
 )
 
 
 def gather_rows(out: int, row_size: int, sources: int, sizes: int, count: int) -> int:
-    """Copy `count` runs of bytes, given as int64 addresses and sizes, to zero-padded rows."""
+    """Copy `count` byte ranges, given as int64 addresses and sizes, to zero-padded rows."""
     for i in range(count):
         row, size = out + i * row_size, pointer(sizes, np.int64)[i]
         copy_bytes(row, pointer(sources, np.int64)[i], size)

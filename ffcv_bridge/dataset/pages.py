@@ -1,4 +1,4 @@
-"""The dataset's bytes in memory during one epoch: mapped, or read into a cache of our own.
+"""Keeps the dataset's bytes in memory during an epoch: memory-mapped, or in our own cache.
 
 FFCV's own process cache ignores failed and short reads, and hangs if a thread cannot open the file.
 """
@@ -18,29 +18,29 @@ from ffcv_bridge.dataset.native import advise_reads
 from ffcv_bridge.kernels.vm.jit import call_function
 from ffcv_bridge.threads import Threads
 
-_BATCHES_READ_AHEAD = 3  # Into our own cache, as in FFCV.
+_BATCHES_READ_AHEAD = 3  # For `CachedPages`. FFCV uses the same number.
 
 
 class Pages(Protocol):
-    are_recycled: bool  # If so, `start_batch` invalidates the addresses that were given before.
+    are_recycled: bool  # Whether `start_batch` invalidates the addresses that `locate` returned.
 
     @property
     def state(self) -> tuple[np.ndarray, ...]:
-        """What FFCV's decoders call `storage_state`."""
+        """The tuple that FFCV's decoders receive as `storage_state`."""
 
     def start_batch(self, number: int) -> list[Future[Any]]:
         """Call this for each batch in turn. The batch is readable once the futures are done."""
 
     def locate(self, pointers: np.ndarray) -> np.ndarray:
-        """Turn offsets in the file into addresses."""
+        """Convert file offsets to memory addresses."""
 
 
 @dataclass(frozen=True)
 class MappedPages:
-    """Tells the kernel which samples come next, so that it reads just those, in the background.
+    """A memory-mapped file. Tells Linux which samples come next, so that it prefetches just those.
 
-    Otherwise each sample that is not in the page cache would block on a page fault, and the kernel
-    would read several times its size around it.
+    Otherwise each sample that is not in the page cache would block on a page fault, and Linux
+    would read several times the sample's size around it.
     """
 
     file: FileHandle
@@ -88,7 +88,7 @@ class Allocations:
 
 
 class CachedPages:
-    """Keeps each page in a slot from shortly before its first batch until after its last."""
+    """Caches each page in a slot, from shortly before the first batch that uses it to the last."""
 
     are_recycled = True
 
@@ -105,7 +105,7 @@ class CachedPages:
         self._page_size = int(file.reader.page_size)
         self._uses = _find_uses(file, allocations, order, batch_size)
         self._to_load: defaultdict[int, list[int]] = defaultdict(list)  # Pages, by batch.
-        self._loads: defaultdict[int, list[Future[Any]]] = defaultdict(list)  # By their batch.
+        self._loads: defaultdict[int, list[Future[Any]]] = defaultdict(list)  # By waiting batch.
         self._slots = np.zeros(len(self._uses), np.uint32)  # By page.
         self._memory = np.empty((self._assign_slots(), self._page_size), np.uint8)
         self._is_closed = False
@@ -131,14 +131,14 @@ class CachedPages:
         self._is_closed = True
 
     def _assign_slots(self) -> int:
-        """Give each page that is used a slot, and a batch to be loaded at. Returns the count."""
+        """Give each used page a cache slot and a batch that loads it. Return the slot count."""
         first, last = self._uses["first"].tolist(), self._uses["last"].tolist()
         used = np.flatnonzero(self._uses["stop"]).tolist()
-        leaving, free, count = sorted(used, key=last.__getitem__, reverse=True), [], 0
+        expiring, free, count = sorted(used, key=last.__getitem__, reverse=True), [], 0
         for page in sorted(used, key=first.__getitem__):
             batch = max(first[page] - _BATCHES_READ_AHEAD, 0)
-            while last[leaving[-1]] < batch:
-                free.append(self._slots[leaving.pop()])
+            while last[expiring[-1]] < batch:
+                free.append(self._slots[expiring.pop()])
             self._slots[page], count = (free.pop(), count) if free else (count, count + 1)
             self._to_load[batch].append(page)
         return count
@@ -154,7 +154,7 @@ class CachedPages:
 def _find_uses(
     file: FileHandle, allocations: Allocations, order: np.ndarray, batch_size: int
 ) -> np.ndarray:
-    """For each page: the first and last batch that use it, and the bytes of it that they use."""
+    """Return, for each page, the first and last batch that use it and the byte range they use."""
     table, page_size = file.reader.alloc_table, int(file.reader.page_size)
     uses = np.zeros(
         file.size // page_size + 1, [(name, "i8") for name in ("first", "last", "start", "stop")]

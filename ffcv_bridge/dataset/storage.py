@@ -1,4 +1,4 @@
-"""A checked dataset: its fields, and access to their bytes during an epoch."""
+"""A validated dataset: its fields, and access to their bytes during an epoch."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,8 +15,8 @@ from ffcv_bridge.dataset.pages import Allocations, CachedPages, MappedPages, Pag
 from ffcv_bridge.errors import DataError
 from ffcv_bridge.threads import Threads
 
-# A small file of small samples is read sooner in the kernel's own large steps, and a system call
-# for each sample would show in every later epoch.
+# Small files of small samples are not prefetched: Linux's own large read-ahead is faster for them,
+# and a system call for each sample would slow down every later epoch.
 _SMALL_FILE_BYTES, _SMALL_SAMPLE_BYTES = 1 << 30, 1 << 13
 
 
@@ -32,7 +32,7 @@ class StoredField:
 
     @cached_property
     def extents(self) -> Any:
-        """See `find_extents`."""
+        """Where each sample is in the file, or None. See `find_extents`."""
         return find_extents(self._file.reader, self.handler, self.metadata)
 
     @property
@@ -55,11 +55,11 @@ class StoredField:
 
     @cached_property
     def unverified(self) -> np.ndarray:
-        """The JPEGs not yet read to their end. The rest need only be read to their crop's end."""
+        """Marks JPEGs never yet decoded in full. Decoding of the others can stop after the crop."""
         return np.ones(len(self.metadata), bool)
 
     def read_bytes(self, index: int) -> bytes:
-        """One sample's data, outside any epoch."""
+        """Return a copy of one sample's data. This works outside an epoch."""
         content = np.empty(self.extents.sizes[index], np.uint8)
         self._file.read_into(content, self.extents.pointers[index])
         return content.tobytes()
@@ -72,10 +72,10 @@ class StoredField:
         )
 
     def find_damage(self, indices: np.ndarray) -> Iterator[tuple[int, DataError]]:
-        """Yield the position in `indices`, and the error, of each sample with unsound metadata."""
+        """Yield the position in `indices`, and the error, of each sample with invalid metadata."""
         if self.extents is not None:
             for row in np.flatnonzero(self.extents.damage[indices]).tolist():
-                yield row, self.refuse(indices[row], self.extents.name_damage(indices[row]))
+                yield row, self.refuse(indices[row], self.extents.describe_damage(indices[row]))
 
 
 class Storage:
@@ -94,13 +94,13 @@ class Storage:
 
     @cached_property
     def memory_read(self) -> Any:
-        """FFCV's compiled reader. It takes a second to make, and only custom operations use it."""
+        """FFCV's compiled reader, which only custom operations use. It takes a second to build."""
         return self.manager.compile_reader()
 
     def open_pages(
         self, order: np.ndarray, batch_size: int, fields: Iterable[StoredField], threads: Threads
     ) -> AbstractContextManager[Pages]:
-        """Make `fields` readable for the samples in `order`. Any reading is done on `threads`."""
+        """Make `fields` readable for the samples in `order`. File reads run on `threads`."""
         self.file.check_unchanged()
         if self._mapping is None:
             return closing(

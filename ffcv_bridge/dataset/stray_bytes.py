@@ -1,4 +1,4 @@
-"""Cuts stray bytes out of a JPEG, and tells them from the effects of damage.
+"""Removes stray bytes from a JPEG, and distinguishes them from the effects of damage.
 
 Cameras and editors leave unused bytes before a marker. Damage can look the same to libjpeg: the
 decoder loses synchronisation, counts too many blocks, and finishes before the data does. So bytes
@@ -26,7 +26,7 @@ from ffcv_bridge.kernels.vm.jit import call_function
 _END_OF_DATA = re.compile(rb"\xff(?!\x00)|\Z")
 _MARKER_AFTER_DATA = re.compile(rb"\xff+[\xc4\xd0-\xd7\xd9\xda]|\Z")
 _NEXT_INTERVAL = re.compile(rb"\xff+[\xd0-\xd7](?:[^\xff]|\xff\x00)")
-_SHORTEST_RUN = 3  # Equal bytes at the end of the decoded data that count as overwritten.
+_MIN_RUN = 3  # This many equal bytes at the end of the decoded data count as overwritten.
 
 _TOO_SHORT = "Corrupt JPEG data: it ends before the image is complete"
 _TOO_LONG = "Corrupt JPEG data: the image is complete before its pixel data ends"
@@ -44,14 +44,14 @@ def remove_stray_bytes(content: bytes, frame: FrameHeader) -> bytes:
 
 
 class _Cleaner:
-    """Copies one file from its start to its end, and collects the signs of damage on the way."""
+    """Copies a JPEG without its stray bytes, recording any signs of damage along the way."""
 
     def __init__(self, content: bytes, frame: FrameHeader) -> None:
         self._content, self._frame = content, frame
         self._parts, self._position = [content[:2]], 2
         self._progress = _Progress(frame)
         self._faults = 0
-        # Whether restart intervals are padded with ones. Those with leftovers have a set apart.
+        # Whether each restart interval is padded with ones, split by whether it has leftover bytes.
         self._padding: set[bool] = set()
         self._padding_before_leftovers: set[bool] = set()
 
@@ -72,7 +72,7 @@ class _Cleaner:
         return clean
 
     def _copy(self, start: int, stop: int) -> None:
-        """Drop what lies before `start`, unless it is 0xFF bytes, which the standard allows."""
+        """Copy `start:stop`. Drop any gap before it, unless that is 0xFF fill, which is legal."""
         is_fill = not self._content[self._position : start].strip(b"\xff")
         self._parts.append(self._content[self._position if is_fill else start : stop])
         self._position = stop
@@ -117,11 +117,11 @@ class _Cleaner:
         self._faults += faults
         is_padded = _ends_in_ones(data[size - 1], -bits % 8)
         if leftover := data[size:]:
-            # Progressive and lossless MCUs are so short that arbitrary bytes often decode as some.
+            # Progressive and lossless MCUs are so short that random bytes often decode as MCUs.
             has_long_mcus = not (self._frame.is_progressive or self._frame.is_lossless)
             is_at_marker = _MARKER_AFTER_DATA.match(self._content, end.start())
             may_continue = has_long_mcus and any(leftover) and is_at_marker
-            if data.endswith(leftover[:1] * _SHORTEST_RUN, 0, size) or (
+            if data.endswith(leftover[:1] * _MIN_RUN, 0, size) or (
                 may_continue and scan.continues_to_end(data, allow_faults=not is_padded)
             ):
                 raise ValueError(_TOO_LONG)
@@ -132,7 +132,7 @@ class _Cleaner:
 
 
 class _Progress:
-    """What the scans so far have given of each component's coefficients."""
+    """Tracks which bits of each component's coefficients the scans so far have supplied."""
 
     def __init__(self, frame: FrameHeader) -> None:
         self._missing_bits = {component: np.full(64, -1) for component in frame.sampling}
@@ -172,18 +172,18 @@ class _Scan:
         self._nonzero = None
         if first:
             self._nonzero = progress.nonzero.setdefault(components[0], np.zeros(self.mcus, "i8"))
-        last = 0 if frame.is_lossless else last  # Each of its samples is coded like a DC value.
+        last = 0 if frame.is_lossless else last  # Lossless samples are coded like DC values.
         self._cursor = np.zeros(huffman.CURSOR_SIZE, np.int64)
         self._cursor[huffman.FIRST :] = first, last, high_bit > 0, len(self._layout)
 
     def walk(self, data: bytes, stop_mcu: int) -> tuple[int, int]:
-        """Decode the next restart interval. Return how many bits it took, and how many faults."""
+        """Decode the next restart interval. Return the numbers of bits used and of bad codes."""
         self._cursor[[POSITION, FAULTS, BIT_COUNT]] = 0, 0, 8 * len(data)
         self._advance(_add_guard(data), self._cursor, stop_mcu, self._nonzero)
         return int(self._cursor[POSITION]), int(self._cursor[FAULTS])
 
     def continues_to_end(self, data: bytes, allow_faults: bool) -> bool:
-        """Whether what the last `walk` left of `data` is whole MCUs, padded with ones."""
+        """Whether the bits left by the last `walk` decode as whole MCUs, padded with ones."""
         guarded, cursor = _add_guard(data), self._cursor.copy()
         while cursor[POSITION] < cursor[BIT_COUNT]:
             self._advance(guarded, cursor, int(cursor[BLOCK]) // len(self._layout) + 1, None)
@@ -234,10 +234,10 @@ def _count_blocks(frame: FrameHeader, components: bytes) -> tuple[int, list[int]
     if not all(1 <= factor <= 4 for pair in frame.sampling.values() for factor in pair):
         raise ValueError(_BAD_HEADER)
     side = 1 if frame.is_lossless else 8
-    most_across, most_down = map(max, zip(*frame.sampling.values(), strict=True))
+    max_across, max_down = map(max, zip(*frame.sampling.values(), strict=True))
     across, down = factors[0] if len(factors) == 1 else (1, 1)
-    columns = math.ceil(frame.width * across / (side * most_across))
-    rows = math.ceil(frame.height * down / (side * most_down))
+    columns = math.ceil(frame.width * across / (side * max_across))
+    rows = math.ceil(frame.height * down / (side * max_down))
     if not columns * rows:
         raise ValueError(_BAD_HEADER)
     return columns * rows, [1] if len(factors) == 1 else [h * v for h, v in factors]

@@ -1,1 +1,1 @@
-"""Which samples an epoch has, and in what order: shuffling, shards, keys and resuming."""
+"""Chooses the samples of each epoch and their order: shuffling, sharding, keys and resuming."""

@@ -1,4 +1,4 @@
-"""Which samples this rank visits in an epoch, and the key of each visit."""
+"""Chooses this rank's samples for an epoch, and derives the random key of each."""
 
 import hashlib
 import weakref
@@ -20,31 +20,31 @@ from ffcv_bridge.sampling.keys import count_repeats, derive_sample_keys
 from ffcv_bridge.sampling.orders import OWN_ORDERS, QuasiRandom, Sampled, make_order
 from ffcv_bridge.sampling.ranks import find_rank
 
-_FFCVS_ORDERS = (*OWN_ORDERS, stock.Random, stock.QuasiRandom)
+_FFCV_ORDERS = (*OWN_ORDERS, stock.Random, stock.QuasiRandom)
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 
 
 def read_sampler_seed(sampler: Any) -> int | None:
-    """The seed that the user gave the sampler's `generator`, if it has one."""
+    """Return the seed that the user gave the sampler's `generator`, if it has one."""
     generator = getattr(sampler, "generator", None)
     return generator.initial_seed() if isinstance(generator, torch.Generator) else None
 
 
 @dataclass(frozen=True)
 class Shards:
-    """An epoch's order, with a row for each rank that this process knows of."""
+    """An epoch's sample order, with one row for each rank whose shard this process knows."""
 
     rows: np.ndarray
-    sampler_rank: int  # Whose the only row is, where a sampler may differ by rank. Otherwise 0.
+    sampler_rank: int  # The rank of the only row, if samplers may differ by rank. Otherwise 0.
 
     def digest(self, position: int) -> str:
-        """Identify the samples that the ranks have consumed at `position`."""
+        """Return a hash of the samples that the ranks have consumed up to `position`."""
         consumed = np.ascontiguousarray(self.rows[:, :position], "<i8")
         return hashlib.sha256(consumed.reshape(-1).data).hexdigest()[:32]
 
 
 def _refresh_stock_order(order: Any) -> None:
-    """FFCV's orders derive tables from their `indices`, once."""
+    """Rebuild the tables that FFCV's orders derive from `indices` only at construction."""
     if type(order) is stock.QuasiRandom:
         order.prepare_data_structures()
     elif isinstance(order, stock.Random | stock.Sequential) and order.distributed:
@@ -54,29 +54,29 @@ def _refresh_stock_order(order: Any) -> None:
 
 
 class EpochSampler:
-    """Cuts a loader's order into shards of one length, unless the order is a shard already."""
+    """Splits a loader's order into shards of equal length, unless a sampler has done so."""
 
     def __init__(self, loader: Any) -> None:
         self._loader: Any = weakref.proxy(loader)
-        self._length: int | None = None  # Of the last order that was drawn.
-        self._is_restricted = False  # Whether a custom order has to follow new `indices`.
-        self.has_changed = False  # Whether the order or `indices` did, since the last epoch began.
-        self._note_settings()
+        self._length: int | None = None  # The length of the last order that was drawn.
+        self._is_restricted = False  # Whether a custom order must be checked against new `indices`.
+        self.has_changed = False  # Whether the order or `indices` changed since the epoch began.
+        self._record_settings()
 
     def __len__(self) -> int:
         self.follow_changes()
-        order, ranks = self._loader.traversal_order, self.find_rank()[1] if self._cuts else 1
+        order, ranks = self._loader.traversal_order, self.find_rank()[1] if self._splits else 1
         if isinstance(sampler := self._sampler, Sized):
-            return self._count_each(len(sampler), ranks)
-        if type(order) in OWN_ORDERS and self._find_own_rank() is None:
-            return self._count_each(len(order.indices), ranks)
+            return self._count_per_rank(len(sampler), ranks)
+        if type(order) in OWN_ORDERS and self._find_preset_shard() is None:
+            return self._count_per_rank(len(order.indices), ranks)
         if self._length is None:
-            self._length = len(self._indices)  # For an order that asks for it while it draws.
+            self._length = len(self._indices)  # In case the order calls len(loader) while drawing.
             self._draw_order(self._loader.next_epoch)
-        return self._count_each(self._length, ranks)
+        return self._count_per_rank(self._length, ranks)
 
     def follow_changes(self) -> None:
-        """Make the order follow the loader's attributes that were assigned since the last call."""
+        """Update the order for any loader attributes that were assigned since the last call."""
         loader, is_new_order = self._loader, self._loader.traversal_order is not self._order
         if is_new_order:
             order = loader.traversal_order = make_order(loader, loader.traversal_order, None)
@@ -93,17 +93,17 @@ class EpochSampler:
             self._is_restricted = not (is_new_order or type(order) in (*OWN_ORDERS, Sampled))
         if loader.seed != self._seed:
             order.seed = loader.seed
-        self._note_settings()
+        self._record_settings()
 
-    def _note_settings(self) -> None:
+    def _record_settings(self) -> None:
         loader = self._loader
         self._order, self._indices, self._seed = loader.traversal_order, loader.indices, loader.seed
         self._sampler = self._order.sampler if isinstance(self._order, Sampled) else None
 
     def find_rank(self) -> tuple[int, int]:
         """Return this loader's rank, and the number of ranks."""
-        if not self._cuts:
-            return self._find_own_rank() or (0, 1)
+        if not self._splits:
+            return self._find_preset_shard() or (0, 1)
         if (found := find_rank()) is None:
             raise RuntimeError(
                 "This loader has distributed=True, but there is no process group. Call "
@@ -112,21 +112,20 @@ class EpochSampler:
         return found
 
     def draw_first(self) -> np.ndarray:
-        """This rank's samples in epoch 0. The process group need not exist yet."""
-        rank, ranks = (find_rank() or (0, 1)) if self._cuts else (0, 1)
-        return np.ascontiguousarray(
-            self._cut(self._even_out(self._draw_order(0), ranks), ranks)[rank]
-        )
+        """Return this rank's samples in epoch 0. The process group need not exist yet."""
+        rank, ranks = (find_rank() or (0, 1)) if self._splits else (0, 1)
+        whole = self._make_divisible(self._draw_order(0), ranks)
+        return np.ascontiguousarray(self._split(whole, ranks)[rank])
 
     def draw(self, epoch: int) -> tuple[np.ndarray, np.ndarray, Shards]:
-        """Return this rank's samples, their keys, and the order that they were taken from."""
+        """Return this rank's samples, their keys, and the shards that they were taken from."""
         self.follow_changes()
         (rank, ranks), order = self.find_rank(), self._draw_order(epoch)
-        if self._cuts:
-            whole = self._even_out(order, ranks)
-            shards = Shards(self._cut(whole, ranks), 0)
+        if self._splits:
+            whole = self._make_divisible(order, ranks)
+            shards = Shards(self._split(whole, ranks), 0)
             order = np.ascontiguousarray(shards.rows[rank])
-            repeats = self._cut(count_repeats(whole), ranks)[rank]
+            repeats = self._split(count_repeats(whole), ranks)[rank]
         else:
             shards, repeats = Shards(order[None], self._find_sampler_rank()), count_repeats(order)
             if ranks > 1 and type(self._sampler) is not DistributedSampler:
@@ -134,16 +133,16 @@ class EpochSampler:
         return order, derive_sample_keys(self._loader.seed, epoch, order, repeats), shards
 
     @property
-    def _cuts(self) -> bool:
-        return self._loader.distributed and self._find_own_rank() is None
+    def _splits(self) -> bool:
+        return self._loader.distributed and self._find_preset_shard() is None
 
-    def _find_own_rank(self) -> tuple[int, int] | None:
+    def _find_preset_shard(self) -> tuple[int, int] | None:
         sampler = getattr(self._loader.traversal_order, "sampler", None)
         rank, ranks = (getattr(sampler, name, None) for name in ("rank", "num_replicas"))
         return None if rank is None or ranks is None else (rank, ranks)
 
     def _find_sampler_rank(self) -> int:
-        if type(self._order) in OWN_ORDERS and self._find_own_rank() is None:
+        if type(self._order) in OWN_ORDERS and self._find_preset_shard() is None:
             return 0
         rank = getattr(getattr(self._order, "sampler", None), "rank", None)
         return rank if isinstance(rank, int) else (find_rank() or (0, 1))[0]
@@ -161,28 +160,28 @@ class EpochSampler:
         return order
 
     def _sample_order(self, epoch: int) -> np.ndarray:
-        """Whatever the order draws from is seeded, so all ranks and a resumed run see the same."""
+        """Seed every generator that the order uses, so that all ranks and resumed runs agree."""
         loader, order, sampler = self._loader, self._order, self._sampler
-        is_torchs = type(sampler).__module__.startswith("torch.utils.data.")
-        is_known = is_torchs or type(sampler) in _LISTS or type(order) in _FFCVS_ORDERS
-        # Their `data_source` is not searched. It can be large, and they only take its length.
+        is_from_torch = type(sampler).__module__.startswith("torch.utils.data.")
+        is_known = is_from_torch or type(sampler) in _LISTS or type(order) in _FFCV_ORDERS
+        # Known samplers are not searched: `data_source` can be large, and only its length is used.
         generators = Generators(getattr(sampler, "generator", None) if is_known else sampler)
-        own_seed = None if self._cuts else read_sampler_seed(sampler)  # It may go by rank.
+        own_seed = None if self._splits else read_sampler_seed(sampler)  # It may differ by rank.
         with leaving_no_trace([generators], redirects=is_known):
             generators.seed(hash_name(int(loader.seed), epoch, own_seed))
             count = int(loader.reader.num_samples)
             return read_indices(order.sample_order(epoch), count, "The traversal order")
 
-    def _count_each(self, count: int, ranks: int) -> int:
+    def _count_per_rank(self, count: int, ranks: int) -> int:
         return count // ranks if self._loader.drop_last else -(-count // ranks)
 
-    def _even_out(self, order: np.ndarray, ranks: int) -> np.ndarray:
-        """Drop what does not divide or, where nothing may be dropped, go on with the first."""
-        count = self._count_each(len(order), ranks) * ranks
+    def _make_divisible(self, order: np.ndarray, ranks: int) -> np.ndarray:
+        """Make the length a multiple of `ranks`: truncate with `drop_last`, or else wrap around."""
+        count = self._count_per_rank(len(order), ranks) * ranks
         return order[:count] if count <= len(order) else np.resize(order, count)
 
-    def _cut(self, entries: np.ndarray, ranks: int) -> np.ndarray:
-        """Return a row for each rank."""
-        if isinstance(self._loader.traversal_order, QuasiRandom):  # So each reads its own pages.
+    def _split(self, entries: np.ndarray, ranks: int) -> np.ndarray:
+        """Split `entries` into one row for each rank."""
+        if isinstance(self._loader.traversal_order, QuasiRandom):  # Ranks read separate pages.
             return entries.reshape(ranks, len(entries) // ranks)
         return entries.reshape(len(entries) // ranks, ranks).T

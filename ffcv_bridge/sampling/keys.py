@@ -1,4 +1,4 @@
-"""Keys, from which every draw follows: seed, epoch, sample, its repeat in the epoch, and step."""
+"""Derives the random keys behind every draw, from seed, epoch, sample, repeat count and step."""
 
 import numpy as np
 
@@ -23,7 +23,7 @@ def derive_step_keys(sample_keys: np.ndarray, salt: int) -> np.ndarray:
 
 
 def count_repeats(order: np.ndarray) -> np.ndarray:
-    """Number the occurrences of each index in `order`."""
+    """Return, for each entry of `order`, how often the same index occurs before it."""
     repeats = np.zeros(len(order), np.int64)
     is_listed = np.zeros(int(order.max(initial=0)) + 1, bool)
     is_listed[order] = True

@@ -1,4 +1,4 @@
-"""The order in which an epoch visits the samples."""
+"""Traversal orders: resumable versions of FFCV's, and an adapter for torch samplers."""
 
 import weakref
 from collections.abc import Iterable, Iterator
@@ -18,12 +18,12 @@ from ffcv_bridge.dataset.managers import list_samples_by_page
 from ffcv_bridge.hashing import hash_name
 from ffcv_bridge.kernels.vm.jit import compile_dispatcher
 
-_LONGEST_REPLAY = 100  # Epochs.
+_MAX_REPLAY = 100  # In epochs. See `QuasiRandom`.
 _TABLES = ("_last", "_unshuffled", "page_sizes", "page_to_samples_array")
 
 
 class Random(stock.Random):
-    """FFCV's order, which fails for a negative seed."""
+    """FFCV's random order, extended to negative seeds, for which FFCV's fails."""
 
     def sample_order(self, epoch: int) -> np.ndarray:
         seed = self.seed + epoch
@@ -31,10 +31,10 @@ class Random(stock.Random):
 
 
 class QuasiRandom(stock.QuasiRandom):
-    """FFCV's order, as a function of seed, epoch and batch size, which resuming needs.
+    """FFCV's quasi-random order, made a function of seed, epoch and batch size for resuming.
 
-    FFCV shuffles one table over and over, so an epoch's order depends on all before it. We replay
-    those shuffles, and start from the unshuffled table again now and then to keep that short.
+    FFCV reshuffles one table in place, so an epoch's order depends on all earlier epochs. We replay
+    those shuffles, and restart from the unshuffled table periodically to keep the replay short.
     """
 
     def __init__(self, loader: Any) -> None:
@@ -44,7 +44,7 @@ class QuasiRandom(stock.QuasiRandom):
         self.prepare_data_structures()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy makes tables of its own."""
+        """Leave out the tables, which a copy rebuilds."""
         state = vars(self)
         return {name: state[name] for name in state if name not in _TABLES} | {"_listed": None}
 
@@ -53,7 +53,7 @@ class QuasiRandom(stock.QuasiRandom):
         return self.loader.memory_manager.page_to_samples
 
     def prepare_data_structures(self) -> None:
-        """List the samples of each page. This follows by itself when `indices` is replaced."""
+        """List the samples of each page. This is called again when `indices` is replaced."""
         reader, indices = self.loader.reader, np.asarray(self.indices)
         is_wanted = np.zeros(int(reader.num_samples), bool)
         is_wanted[indices] = True
@@ -80,11 +80,11 @@ class QuasiRandom(stock.QuasiRandom):
     def sample_order(self, epoch: int) -> np.ndarray:
         if self.indices is not self._listed:
             self.prepare_data_structures()
-        with ThreadPoolExecutor(1) as thread:  # FFCV reseeds Numba's generators of its thread.
+        with ThreadPoolExecutor(1) as thread:  # FFCV reseeds the calling thread's Numba generators.
             return thread.submit(self._replay, epoch, self.loader.batch_size).result()
 
     def _replay(self, epoch: int, batch_size: int) -> np.ndarray:
-        first, settings = epoch - epoch % _LONGEST_REPLAY, (self.seed, batch_size)
+        first, settings = epoch - epoch % _MAX_REPLAY, (self.seed, batch_size)
         if self._last is None or self._last[0] != settings or not first <= self._last[1] <= epoch:
             self.page_to_samples_array[:] = self._unshuffled
             # FFCV's loader asks for the first order twice.
@@ -113,12 +113,12 @@ class DistributedRandom(TraversalOrder):
         return self.indices[torch.randperm(len(self.indices), generator=generator).numpy()]
 
 
-# Each lists all of its `indices` once, by seed and epoch alone.
+# Each of these yields all of its `indices` once, in an order set by seed and epoch alone.
 OWN_ORDERS = (stock.Sequential, Random, QuasiRandom, DistributedRandom)
 
 
 class Sampled(TraversalOrder):
-    """What a torch `Sampler` yields, taken as positions in `indices`."""
+    """Adapts a torch `Sampler`, whose values are taken as positions in `indices`."""
 
     def __init__(self, loader: Any, sampler: Any) -> None:
         if not isinstance(sampler, Iterable) or isinstance(sampler, Iterator):
@@ -128,29 +128,29 @@ class Sampled(TraversalOrder):
             )
         super().__init__(loader)
         self.sampler = sampler
-        self._told: int | None = 0  # The epoch that we gave it, until the user gives it another.
+        self._epoch: int | None = 0  # What we passed to `set_epoch`. None once the user calls it.
 
-    def note_trainers_epoch(self, epoch: int) -> None:
-        """A trainer has called the sampler's `set_epoch`, which is not the user taking over."""
-        self._told = None if self._told is None else epoch
+    def record_trainer_epoch(self, epoch: int) -> None:
+        """Record that a trainer, not the user, called the sampler's `set_epoch`."""
+        self._epoch = None if self._epoch is None else epoch
 
     def sample_order(self, epoch: int) -> np.ndarray:
-        if self._told is None or getattr(self.sampler, "epoch", self._told) != self._told:
-            self._told = None
+        if self._epoch is None or getattr(self.sampler, "epoch", self._epoch) != self._epoch:
+            self._epoch = None
         elif hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
-            self._told = epoch
+            self._epoch = epoch
         pool = "it yields positions in `indices`, which"
         return self.indices[read_indices(self.sampler, len(self.indices), "The sampler", pool)]
 
 
 class Alone:
-    """The loader as an order sees it. Orders list all samples, and we cut the shards."""
+    """A non-distributed proxy of the loader, so that orders list all samples for us to shard."""
 
     distributed = False
 
     def __init__(self, loader: Any = None) -> None:
-        # Weak, so that a dropped loader ends its workers at once.
+        # A weak reference, so that dropping a loader stops its workers at once.
         is_weak = loader is None or isinstance(loader, weakref.ProxyTypes)
         self._loader: Any = loader if is_weak else weakref.proxy(loader)
 

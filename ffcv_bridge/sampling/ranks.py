@@ -1,4 +1,4 @@
-"""This process's place among those of a distributed job."""
+"""Finds this process's rank in a distributed job, and its share of the CPU cores."""
 
 import math
 import os
@@ -11,7 +11,7 @@ from ffcv_bridge.cores import count_cores, read_quota
 
 
 def find_rank() -> tuple[int, int] | None:
-    """Return the rank and the number of ranks. A launcher tells them before there is a group."""
+    """Return the rank and world size, from the process group or else the launcher's variables."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, ranks = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
@@ -19,9 +19,9 @@ def find_rank() -> tuple[int, int] | None:
 
 
 def count_own_cores() -> int:
-    """This rank's share of the cores.
+    """Return this rank's share of the cores.
 
-    Ranks that are bound to cores of their own take those. Others divide the job's cores.
+    A rank that is pinned to its own cores uses those. Otherwise the ranks divide the job's cores.
     """
     ranks = _count_local_ranks()
     pools = [_count_job_cores(), read_quota()] if ranks > 1 else []
@@ -29,9 +29,9 @@ def count_own_cores() -> int:
 
 
 def _count_local_ranks() -> int:
-    told = _read_number("LOCAL_WORLD_SIZE") or _read_number("OMPI_COMM_WORLD_LOCAL_SIZE")
-    if told:
-        return told
+    declared = _read_number("LOCAL_WORLD_SIZE") or _read_number("OMPI_COMM_WORLD_LOCAL_SIZE")
+    if declared:
+        return declared
     if _read_number("SLURM_NTASKS") > 1:
         return _count_slurm_tasks()
     ranks = (find_rank() or (0, 1))[1]
@@ -39,7 +39,7 @@ def _count_local_ranks() -> int:
 
 
 def _count_slurm_tasks() -> int:
-    """The tasks on this node. Slurm lists those of all nodes, as in "8(x2),4"."""
+    """Return the number of tasks on this node. Slurm lists all nodes' counts, as in "8(x2),4"."""
     if os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ:
         return 1  # The batch script itself, which has the cores of all tasks.
     listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE")
@@ -55,7 +55,7 @@ def _count_slurm_tasks() -> int:
 
 
 def _count_job_cores() -> int:
-    """The cores of all ranks on this machine together, however each of them is bound."""
+    """Return the total cores of all ranks on this machine, however each rank is pinned."""
     by_task = _read_number("SLURM_CPUS_PER_TASK") * max(_count_slurm_tasks(), 1)
     if allocated := by_task or _read_number("SLURM_CPUS_ON_NODE"):
         return allocated
@@ -70,6 +70,6 @@ def _count_job_cores() -> int:
 
 
 def _read_number(name: str) -> int:
-    """An environment variable's value, or 0."""
+    """Return an environment variable's integer value, or 0."""
     text = os.environ.get(name, "")
     return int(text) if text.isdigit() else 0

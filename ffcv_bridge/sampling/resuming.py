@@ -1,4 +1,4 @@
-"""The loader's state: plain data that says where to go on."""
+"""Saves and restores a loader's position as plain data, so that an epoch can be resumed."""
 
 import hashlib
 from collections.abc import Mapping
@@ -17,36 +17,36 @@ _MISMATCHES = {
     "order": "another `order` or `sampler`",
     "world_size": "another number of processes",
 }
-_PROOF = "consumed", "consumed_on_rank"  # States of the first release lack these.
+_CHECKSUM = "consumed", "consumed_on_rank"  # State keys. States of the first release lack them.
 
 
 @dataclass
 class Progress:
-    """How far the caller has got in an epoch."""
+    """How much of an epoch the caller has consumed."""
 
     epoch: int
-    position: int = 0  # In the epoch's order.
+    position: int = 0  # An index into this rank's sample order.
     is_finished: bool = False
     shards: Shards | None = None  # The epoch's order, once it has been drawn.
-    loaded_proof: tuple[str, int] | None = None
+    loaded_checksum: tuple[str, int] | None = None
 
     @property
-    def proof(self) -> tuple[str, int] | None:
-        """A digest of the samples that were consumed, and the rank that it holds for."""
+    def checksum(self) -> tuple[str, int] | None:
+        """A digest of the samples consumed so far, and the rank that it applies to."""
         if self.is_finished or not self.position:
             return None
         if self.shards is None:
-            return self.loaded_proof
+            return self.loaded_checksum
         return self.shards.digest(self.position), self.shards.sampler_rank
 
     def check_order(self, shards: Shards) -> None:
-        """Raise ValueError unless what is left of `shards` is the exact rest of the epoch."""
-        length, proof = shards.rows.shape[1], self.proof
-        if proof and proof[1] != shards.sampler_rank:  # Another rank's samples are unknown here.
+        """Raise ValueError unless `shards` begins with exactly the samples that were consumed."""
+        length, checksum = shards.rows.shape[1], self.checksum
+        if checksum and checksum[1] != shards.sampler_rank:  # Other ranks' samples are unknown.
             return
         if self.position > length:
             cause = f"is at position {self.position:,}, but the epoch has {length:,} samples"
-        elif proof and proof[0] != shards.digest(self.position):
+        elif checksum and checksum[0] != shards.digest(self.position):
             cause = (
                 "was saved from another order of the samples, so some would be lost. QUASI_RANDOM "
                 "depends on batch_size, and a sampler on its settings"
@@ -56,12 +56,12 @@ class Progress:
         raise _refuse(cause, self.epoch)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Progress, (self.epoch, self.position, self.is_finished, None, self.proof)
+        return Progress, (self.epoch, self.position, self.is_finished, None, self.checksum)
 
 
 @dataclass
 class Cursor:
-    """Where a loader is: in its newest epoch, or at a loaded state that the next will resume."""
+    """A loader's position: in its latest epoch, or at a loaded state that it will resume from."""
 
     progress: Progress | None = None
     is_resuming: bool = False
@@ -69,7 +69,7 @@ class Cursor:
     epochs_begun: int = 0
 
     def move_to(self, epoch: int) -> None:
-        """A loaded state of that epoch still holds."""
+        """Move to the start of `epoch`, unless a state loaded for that epoch is pending."""
         self.was_moved = True
         if self._find_loaded(epoch) is None:
             self.progress, self.is_resuming = None, False
@@ -78,12 +78,12 @@ class Cursor:
         self.progress, self.is_resuming, self.was_moved = progress, True, True
 
     def plan(self, epoch: int, shards: Shards) -> Progress:
-        """Return where `epoch` starts. A loaded state that does not fit is refused, and dropped."""
+        """Return where `epoch` starts. If a loaded state does not match, drop it and raise."""
         progress = self._find_loaded(epoch) or Progress(epoch)
         try:
             progress.check_order(shards)
         except ValueError:
-            self.progress, self.is_resuming = None, False  # Or `set_epoch` would keep it.
+            self.progress, self.is_resuming = None, False  # Else `set_epoch` would keep it.
             raise
         progress.shards = shards
         return progress
@@ -102,13 +102,13 @@ def digest_indices(indices: np.ndarray) -> str:
 
 
 def write_state(identity: Mapping[str, Any], seed: int, progress: Progress) -> dict[str, Any]:
-    """`identity` holds what a loader must share with this one to go on where it stopped."""
+    """Return a state dict. `identity` holds the settings that a loader must match to load it."""
     epoch, position = int(progress.epoch), progress.position
     if progress.is_finished:
         epoch, position = epoch + 1, 0
     place = {"seed": int(seed), "epoch": epoch, "position": position}
-    proof = dict(zip(_PROOF, progress.proof or (), strict=False))
-    return {"version": VERSION, **identity, **place, **proof}
+    checksum = dict(zip(_CHECKSUM, progress.checksum or (), strict=False))
+    return {"version": VERSION, **identity, **place, **checksum}
 
 
 def read_state(state: Any, identity: Mapping[str, Any]) -> tuple[int, Progress]:
@@ -126,12 +126,13 @@ def read_state(state: Any, identity: Mapping[str, Any]) -> tuple[int, Progress]:
     for name, mismatch in _MISMATCHES.items():
         if state.get(name) != identity[name]:
             raise _refuse(f"is from a loader with {mismatch}", state["epoch"])
-    proof = (state[_PROOF[0]], state.get(_PROOF[1], 0)) if _PROOF[0] in state else None
-    return state["seed"], Progress(state["epoch"], state["position"], loaded_proof=proof)
+    digest_key, rank_key = _CHECKSUM
+    checksum = (state[digest_key], state.get(rank_key, 0)) if digest_key in state else None
+    return state["seed"], Progress(state["epoch"], state["position"], loaded_checksum=checksum)
 
 
 def _refuse(cause: str, epoch: int) -> ValueError:
     return ValueError(
-        f"This state {cause}. Make the loader as it was made then, or start that epoch afresh "
-        f"with set_epoch({epoch})."
+        f"This state {cause}. Create the loader with the same settings as when it was saved, or "
+        f"restart that epoch with set_epoch({epoch})."
     )

@@ -1,4 +1,4 @@
-"""Puts samples into flat memory and finds them there again, so that only their places travel."""
+"""Passes samples through a shared byte buffer, so that only small `ArrayRef`s are pickled."""
 
 import math
 from functools import cache
@@ -13,12 +13,12 @@ from ffcv_bridge.trees import list_leaves, map_leaves
 
 
 class ArrayRef(NamedTuple):
-    """An array, or for one of torch's types a tensor, at `offset` in some memory."""
+    """Locates an array at `offset` in a byte buffer. With a torch dtype, it is a tensor."""
 
     offset: int
     shape: tuple[int, ...]
     dtype: Any
-    interleaved: bool = False  # Whether the last three axes, CHW, lie in memory as HWC.
+    interleaved: bool = False  # Whether the last three axes, CHW, are stored as HWC.
 
     @property
     def size(self) -> int:
@@ -33,8 +33,8 @@ class ArrayRef(NamedTuple):
         return torch.from_numpy(array).view(self.dtype) if is_tensor else array
 
     def view_bits(self, memory: np.ndarray) -> np.ndarray:
-        """The view as an array, which is far quicker to make and to fill than a tensor."""
-        dtype = _find_stand_in(self.dtype)[0] if isinstance(self.dtype, torch.dtype) else self.dtype
+        """Like `view`, but always an array: far faster to create and to fill than a tensor."""
+        dtype = _to_raw_dtype(self.dtype)[0] if isinstance(self.dtype, torch.dtype) else self.dtype
         flat = memory[self.offset : self.offset + self.size].view(dtype)
         if not self.interleaved:
             return flat.reshape(self.shape)
@@ -43,27 +43,27 @@ class ArrayRef(NamedTuple):
 
 
 @cache
-def _find_stand_in(dtype: torch.dtype) -> tuple[np.dtype, torch.dtype]:
-    """Return a type of the same size that both NumPy and torch have."""
-    stand_in = np.dtype(f"i{dtype.itemsize}" if dtype.itemsize <= 8 else "c16")
-    return stand_in, to_torch_dtype(stand_in)
+def _to_raw_dtype(dtype: torch.dtype) -> tuple[np.dtype, torch.dtype]:
+    """Return a dtype of the same item size that both NumPy and torch support."""
+    raw = np.dtype(f"i{dtype.itemsize}" if dtype.itemsize <= 8 else "c16")
+    return raw, to_torch_dtype(raw)
 
 
 def count_bytes(tree: Any) -> int:
-    """The room that `put` needs for `tree`, alignment aside."""
+    """Return the number of bytes that `put` needs for `tree`, not counting alignment."""
     leaves = (to_array(it) if isinstance(it, Image.Image) else it for it in list_leaves(tree))
-    return sum(getattr(_flatten(leaf), "nbytes", 0) for leaf in leaves)
+    return sum(getattr(_as_array_or_tensor(leaf), "nbytes", 0) for leaf in leaves)
 
 
 def put(tree: Any, memory: np.ndarray, start: int, stop: int, interleave: bool = False) -> Any:
-    """Copy the pixels in `tree` to `memory[start:stop]`, and return it with slots in their place.
+    """Copy the arrays in `tree` to `memory[start:stop]`, and return it with `ArrayRef`s for them.
 
-    Plain PIL images become HWC arrays. What does not fit, or is no array, stays in the tree.
+    Plain PIL images become HWC arrays. Other leaves, and arrays that do not fit, stay in the tree.
     """
 
     def put_leaf(leaf: Any) -> Any:
         nonlocal start
-        value = _flatten(leaf)
+        value = _as_array_or_tensor(leaf)
         if value is None:
             return leaf
         is_tensor = isinstance(value, torch.Tensor)
@@ -73,7 +73,7 @@ def put(tree: Any, memory: np.ndarray, start: int, stop: int, interleave: bool =
         if offset + ref.size > stop:
             return value.detach().clone().as_subclass(torch.Tensor) if is_tensor else leaf.copy()
         if is_tensor:
-            value = value.detach().view(_find_stand_in(value.dtype)[1]).numpy()
+            value = value.detach().view(_to_raw_dtype(value.dtype)[1]).numpy()
         ref.view_bits(memory)[...] = value
         start = offset + ref.size
         return ref
@@ -82,11 +82,11 @@ def put(tree: Any, memory: np.ndarray, start: int, stop: int, interleave: bool =
 
 
 def take(tree: Any, memory: np.ndarray) -> Any:
-    """Undo `put`, without copying."""
+    """Replace each `ArrayRef` in `tree` by a view of `memory`. This undoes `put`."""
     return map_leaves(lambda leaf: leaf.view(memory) if isinstance(leaf, ArrayRef) else leaf, tree)
 
 
-def _flatten(leaf: Any) -> Any:
+def _as_array_or_tensor(leaf: Any) -> Any:
     """Return the leaf as a non-empty array or CPU tensor, or None if it cannot be one."""
     if isinstance(leaf, Image.Image) and leaf.mode in PLAIN_MODES.values():
         leaf = to_array(leaf)

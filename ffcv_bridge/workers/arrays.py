@@ -1,8 +1,8 @@
-"""Gets the arrays that a transform holds to workers and probes without pickling them.
+"""Shares the arrays that a transform holds with workers and probes, without pickling them.
 
 An array in shared memory, such as a tensor after `share_memory_()` or a `np.memmap`, is mapped from
-the same file, so that later changes show. A large private array is written to a memory file once,
-and mapped copy-on-write. In later epochs it is only compared with that snapshot.
+the same file, so that later changes are visible. A large private array is written to a memory file
+once, and mapped copy-on-write. In later epochs it is only compared with that snapshot.
 """
 
 import contextlib
@@ -25,18 +25,18 @@ _MAP_NORESERVE = 0x4000
 
 
 class OpenFile:
-    """A descriptor that is closed when nothing refers to it."""
+    """A file descriptor that is closed when this object is garbage-collected."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         weakref.finalize(self, os.close, descriptor).atexit = False
 
 
-_shared_files = weakref.WeakValueDictionary[Any, OpenFile]()  # So that epochs share them.
+_shared_files = weakref.WeakValueDictionary[Any, OpenFile]()  # Lets epochs reuse descriptors.
 
 
 class Region(NamedTuple):
-    """Bytes of a file. `file` is an `OpenFile` or, on its way to a worker, a number."""
+    """A byte range of a file. `file` is an `OpenFile`, or its index while sent to a worker."""
 
     file: Any
     offset: int
@@ -46,7 +46,7 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class Span:
-    """The memory of an array or a tensor's storage."""
+    """The address range of an array or of a tensor's storage."""
 
     owner: Any
     address: int
@@ -55,12 +55,12 @@ class Span:
 
     @classmethod
     def of_array(cls, array: np.ndarray) -> "Span":
-        reaches = [step * (n - 1) for step, n in zip(array.strides, array.shape, strict=True)]
-        start = array.ctypes.data + sum(min(reach, 0) for reach in reaches)
+        extents = [step * (n - 1) for step, n in zip(array.strides, array.shape, strict=True)]
+        start = array.ctypes.data + sum(min(extent, 0) for extent in extents)
         root: Any = array
         while isinstance(root, np.ndarray):
             root = root.base
-        return cls(array, start, sum(map(abs, reaches)) + array.itemsize, root is not None)
+        return cls(array, start, sum(map(abs, extents)) + array.itemsize, root is not None)
 
     @classmethod
     def of_storage(cls, storage: torch.UntypedStorage) -> "Span":
@@ -69,7 +69,7 @@ class Span:
 
 
 def has_flat_memory(value: Any) -> bool:
-    """Whether it is an array that its bytes describe in full."""
+    """Whether `value` is a non-empty plain array that can be rebuilt from its bytes."""
     return type(value) in (np.ndarray, np.memmap) and value.size > 0 and not value.dtype.hasobject
 
 
@@ -79,7 +79,7 @@ def view_as_array(memory: np.ndarray, cls: Any, offset: int, *layout: Any) -> An
 
 
 def describe_array(array: np.ndarray, span: Span) -> tuple[Any, ...]:
-    """The arguments of `view_as_array` after the memory."""
+    """Return the arguments that `view_as_array` takes after `memory`."""
     return type(array), array.ctypes.data - span.address, array.shape, array.dtype, array.strides
 
 
@@ -88,7 +88,7 @@ def view_as_storage(memory: np.ndarray) -> torch.UntypedStorage:
 
 
 def map_regions(regions: Sequence[Region]) -> list[np.ndarray]:
-    """Return writable bytes for each region. Writes stay private, unless it `shares_writes`."""
+    """Map each region as writable bytes. Writes are private unless it has `shares_writes`."""
     ends: dict[tuple[OpenFile, bool], int] = {}
     for file, offset, size, shares_writes in regions:
         ends[file, shares_writes] = max(ends.get((file, shares_writes), 0), offset + size)
@@ -97,7 +97,7 @@ def map_regions(regions: Sequence[Region]) -> list[np.ndarray]:
 
 
 def _map(file: OpenFile, shares_writes: bool, size: int) -> np.ndarray:
-    """Python's `mmap` would keep a descriptor for each, and a model has hundreds of tensors."""
+    """Call libc's mmap: Python's keeps a descriptor each, and a model has hundreds of tensors."""
     library, length = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t(size)
     library.mmap.restype = ctypes.c_ssize_t
     flags = mmap.MAP_SHARED if shares_writes else mmap.MAP_PRIVATE | _MAP_NORESERVE
@@ -111,21 +111,21 @@ def _map(file: OpenFile, shares_writes: bool, size: int) -> np.ndarray:
 
 
 class ArrayStore:
-    """Finds or makes the region of a file that holds an array."""
+    """Finds the file region that backs an array, or creates one by taking a snapshot."""
 
     def __init__(self) -> None:
-        self._snapshots: dict[tuple[int, int], Region] = {}  # The last plan's, by address and size.
-        self._found: dict[tuple[int, int], tuple[Region, Span]] = {}  # In this plan.
-        self._file: OpenFile | None = None  # For this plan's snapshots.
+        self._snapshots: dict[tuple[int, int], Region] = {}  # Last plan's, by (address, size).
+        self._found: dict[tuple[int, int], tuple[Region, Span]] = {}  # Located during this plan.
+        self._file: OpenFile | None = None  # Holds this plan's snapshots.
         self._mappings: list[_Mapping] | None = None
 
     def locate(self, span: Span, useful_bytes: int) -> Region | None:
-        """Return None for what is best copied. Raises if shared memory has no file to map."""
+        """Return the region, or None if copying is better. Raises for unmappable shared memory."""
         key = span.address, span.size
         if key not in self._found:
             region = self._find_shared(span) if span.may_be_shared else None
             if region is None and useful_bytes >= max(LARGE_BYTES, span.size // 2):
-                with contextlib.suppress(OSError):  # A `ulimit` is in the way.
+                with contextlib.suppress(OSError):  # A `ulimit` was reached.
                     region = self._take_snapshot(span)
             if region is None:
                 return None
@@ -133,7 +133,7 @@ class ArrayStore:
         return self._found[key][0]
 
     def finish_plan(self) -> None:
-        """From now on, arrays may change. Snapshots that this plan did not use are freed."""
+        """Free the snapshots that this plan did not use. Arrays may change after this call."""
         self._snapshots = {key: region for key, (region, _) in self._found.items()}
         self._found, self._file, self._mappings = {}, None, None
 
@@ -180,7 +180,7 @@ class _Mapping:
         self.is_writable = "w" in permissions
 
     def open(self) -> OpenFile:
-        """Shared memory mostly has no name, but its owner keeps a descriptor."""
+        """Open the mapped file. Shared memory is often unnamed, but its owner has a descriptor."""
         key = self._path, self._inode, self.is_writable
         if (file := _shared_files.get(key)) is None:
             paths = [self._path, *(f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd"))]

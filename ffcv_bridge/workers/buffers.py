@@ -1,4 +1,4 @@
-"""Memory for batches. A buffer is used again only once nothing refers to it."""
+"""Pools of memory for batches. A buffer is reused only once nothing refers to it."""
 
 import contextlib
 import ctypes
@@ -17,10 +17,10 @@ import torch
 
 from ffcv_bridge.errors import explain_os_error
 
-_SMALLEST = 1 << 16
-# A block this large is kept only once its size has been asked for a few times in the epoch.
-# Otherwise one huge image would cost its memory for ever.
-_LARGE, _LEAST_REQUESTS = 1 << 26, 3
+_MIN_BYTES = 1 << 16
+# A block this large is pooled only after its size was requested a few times in the epoch.
+# Otherwise one huge image would hold on to its memory for ever.
+_LARGE_BYTES, _MIN_REQUESTS = 1 << 26, 3
 _SEGMENT_BYTES = 1 << 28
 _MFD_CLOEXEC, _MADV_REMOVE = 1, 9
 _MEMORY_REMEDY = "A smaller batch_size or batches_ahead needs less."
@@ -28,7 +28,7 @@ _MEMORY_REMEDY = "A smaller batch_size or batches_ahead needs less."
 
 @dataclass(eq=False)
 class Block:
-    """Whole pages of memory, a power of two in size."""
+    """Page-aligned memory whose size is a power of two."""
 
     memory: np.ndarray
     unpin: Callable[[], None] | None = None  # Set while the block is pinned for a GPU.
@@ -38,32 +38,32 @@ class Block:
 
 
 class Buffers:
-    """Lends out blocks of private memory, keeping returned ones so that their pages stay warm.
+    """A pool of private memory blocks. Returned blocks are reused, which avoids page faults.
 
-    Rounding sizes up wastes only addresses: untouched pages cost nothing.
+    Rounding sizes up wastes only address space: untouched pages cost nothing.
     """
 
     def __init__(self, most_spare: int) -> None:
-        self._most_spare = most_spare  # For each size.
+        self._most_spare = most_spare  # The limit on spare blocks of each size.
         self._spare: defaultdict[int, list[Block]] = defaultdict(list)
-        self._blocks: set[Block] = set()  # Spare or lent out.
+        self._blocks: set[Block] = set()  # All blocks, spare or in use.
         self._requests: Counter[int] = Counter()
         self._process = os.getpid()
 
     def take_bytes(self, size: int) -> np.ndarray:
-        capacity = max(1 << (size - 1).bit_length(), _SMALLEST)
+        capacity = max(1 << (size - 1).bit_length(), _MIN_BYTES)
         self._requests[capacity] += 1
         try:
             block = self._spare[capacity].pop()
         except IndexError:
             self._blocks.add(block := self._make_block(capacity))
-        # Every view, slice and tensor made from the lease keeps this very object alive.
+        # Every view, slice and tensor made from `lease` keeps it alive, and so the block in use.
         lease = np.frombuffer(block.memory.data, np.uint8, size)
-        weakref.finalize(lease, self._give_back, block).atexit = False
+        weakref.finalize(lease, self._release, block).atexit = False
         return lease
 
     def take(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        """Return an uninitialised array or, for one of torch's types, tensor."""
+        """Return an uninitialised array, or a tensor if `dtype` is a torch dtype."""
         is_torch = isinstance(dtype, torch.dtype)
         size = math.prod(shape) * (dtype if is_torch else np.dtype(dtype)).itemsize
         if size == 0 or (not is_torch and np.dtype(dtype).hasobject):
@@ -75,22 +75,22 @@ class Buffers:
         return next((block for block in self._blocks.copy() if address in block.addresses), None)
 
     def start_epoch(self) -> None:
-        """Free the large blocks that the last epoch seldom used, and count requests afresh."""
+        """Free the large blocks that the last epoch seldom used, and reset the request counts."""
         for capacity in list(self._spare):
             if self._is_rare(capacity):
                 self._discard_spare(capacity)
         self._requests.clear()
 
     def close(self) -> None:
-        """Free the spare blocks, and each of the others as it comes back."""
+        """Free the spare blocks now, and each block in use when it is returned."""
         self._most_spare = 0
         for capacity in list(self._spare):
             self._discard_spare(capacity)
 
     def _is_rare(self, capacity: int) -> bool:
-        return capacity >= _LARGE and self._requests[capacity] < _LEAST_REQUESTS
+        return capacity >= _LARGE_BYTES and self._requests[capacity] < _MIN_REQUESTS
 
-    def _give_back(self, block: Block) -> None:
+    def _release(self, block: Block) -> None:
         # The garbage collector may call this on any thread at any time, so it takes no lock.
         capacity = len(block.memory)
         if len(self._spare[capacity]) < self._most_spare and not self._is_rare(capacity):
@@ -115,7 +115,7 @@ class Buffers:
 
 
 def create_memory_file() -> int:
-    """`os.memfd_create`, which Pythons built against an old libc lack."""
+    """Like `os.memfd_create`, which is missing from Pythons built against an old libc."""
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"ffcv-bridge", _MFD_CLOEXEC)
     if descriptor < 0:
         error = OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -132,7 +132,7 @@ class _Segment(NamedTuple):
 
 
 class SharedBuffers(Buffers):
-    """Lends out blocks of one growing, sparse memory file that workers map too.
+    """A pool of blocks in one growing, sparse memory file that the workers also map.
 
     The file has no name: it is not limited by the size of /dev/shm, and cannot outlive its users.
     """
@@ -143,11 +143,11 @@ class SharedBuffers(Buffers):
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self._segments: list[_Segment] = []
         self._unused = np.empty(0, np.uint8)  # The rest of the last segment.
-        self._cold: defaultdict[int, list[Block]] = defaultdict(list)
+        self._freed: defaultdict[int, list[Block]] = defaultdict(list)  # Their pages were freed.
         self._lock = threading.Lock()
 
     def find_offset(self, address: int) -> int | None:
-        """Return the place in the file of an address in one of our blocks."""
+        """Return the file offset of an address, or None if it is not in one of our blocks."""
         segment = self._find_segment(address)
         return segment and segment.offset + address - segment.addresses.start
 
@@ -156,15 +156,15 @@ class SharedBuffers(Buffers):
 
     def _make_block(self, capacity: int) -> Block:
         with self._lock:
-            if self._cold[capacity]:
-                return self._cold[capacity].pop()
+            if self._freed[capacity]:
+                return self._freed[capacity].pop()
             if len(self._unused) < capacity:
                 self._grow(capacity)
             memory, self._unused = self._unused[:capacity], self._unused[capacity:]
             return Block(memory)
 
     def _grow(self, capacity: int) -> None:
-        """Double the file. Under a `ulimit`, add as much as it allows."""
+        """Double the file's size or, under a `ulimit`, grow it as far as the limit allows."""
         offset = sum(len(segment.addresses) for segment in self._segments)
         size = max(capacity, offset, _SEGMENT_BYTES)
         while True:
@@ -185,6 +185,6 @@ class SharedBuffers(Buffers):
         segment = self._find_segment(block.addresses.start)
         assert segment is not None
         start = block.addresses.start - segment.addresses.start
-        with contextlib.suppress(OSError):  # Some sandboxes cannot. The pages are then used again.
+        with contextlib.suppress(OSError):  # Some sandboxes forbid this. The pages are then reused.
             segment.mapping.madvise(_MADV_REMOVE, start, len(block.memory))
-        self._cold[len(block.memory)].append(block)
+        self._freed[len(block.memory)].append(block)

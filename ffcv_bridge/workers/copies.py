@@ -19,7 +19,7 @@ from ffcv_bridge.workers import arrays
 
 def copy_for_probing(transform: Any, store: arrays.ArrayStore) -> Any:
     """Return a deep copy with copy-on-write arrays, or `transform` if it cannot be copied."""
-    if inspect.isfunction(transform):  # `deepcopy` returns it as it is.
+    if inspect.isfunction(transform):  # `deepcopy` returns functions unchanged.
         return transform
     contents = list(walk(transform))
     memo = {id(each): each for each in contents if is_resident(each)}
@@ -53,7 +53,7 @@ def _find_large_span(value: Any) -> arrays.Span | None:
 def _view_like(value: Any, span: arrays.Span, memory: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return arrays.view_as_array(memory, *arrays.describe_array(value, span))
-    place = value.storage_offset(), value.shape, value.stride()
-    tensor = torch.empty(0, dtype=value.dtype).set_(arrays.view_as_storage(memory), *place)
+    layout = value.storage_offset(), value.shape, value.stride()
+    tensor = torch.empty(0, dtype=value.dtype).set_(arrays.view_as_storage(memory), *layout)
     is_parameter = isinstance(value, torch.nn.Parameter)
     return torch.nn.Parameter(tensor, value.requires_grad) if is_parameter else tensor

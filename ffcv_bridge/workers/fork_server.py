@@ -1,9 +1,9 @@
-"""The process that workers are forked from, and the loader's handle on it.
+"""The fork server, a process that workers are forked from, and the loader's handle on it.
 
 Forking the training program is unsafe, as it has threads. `multiprocessing` would start a clean
-process but run the user's script again in it, and pools that spawn each worker pay for importing
-torch, in seconds and in memory, once for each. The nursery is clean, imports the libraries once,
-and shares those pages with all the workers of all loaders.
+process but rerun the user's script in it, and pools that spawn each worker pay the time and memory
+of importing torch once per worker. The fork server starts clean, imports the libraries once, and
+shares those pages with all the workers of all loaders.
 """
 
 import contextlib
@@ -34,20 +34,20 @@ ONE_THREAD = {
     "OPENCV_FOR_THREADS_NUM": "1",
 }
 
-# By default glibc hands a sample's temporaries back to the system, and the next sample's fault in.
+# By default glibc returns a sample's temporaries to the OS, so the next sample page-faults again.
 _KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
 _PR_SET_PDEATHSIG = 1
-# Schedulers send these to every process of a job, so that the program can save a checkpoint. If it
-# does not handle one, it ends, and the workers end with it.
+# Schedulers send these to every process of a job, so that the program can save a checkpoint. If the
+# program does not handle one, it exits, and the workers exit with it.
 _JOB_SIGNALS = [
     int(getattr(signal, f"SIG{name}"))
     for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "XCPU")
 ]
-# The watcher comes before the imports, so that a parent killed during them leaves nothing behind.
-# A handler that does nothing, unlike SIG_IGN, does not pass to the programs that a transform runs.
+# The parent check starts before the imports, so that a parent killed during them leaves no orphan.
+# A no-op handler, unlike SIG_IGN, is not inherited by the programs that a transform runs.
 _BOOTSTRAP = f"""
 import os, signal, sys
 descriptor, parent, *sys.path[:] = sys.argv[1:]
@@ -63,7 +63,7 @@ main(int(descriptor))
 
 @contextlib.contextmanager
 def _blocking_job_signals() -> Iterator[None]:
-    """A new process inherits the block, which protects it until it has its handlers."""
+    """Block job signals. A new process inherits the mask, and is safe until it sets handlers."""
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
     try:
         yield
@@ -72,7 +72,7 @@ def _blocking_job_signals() -> Iterator[None]:
 
 
 class ForkServer:
-    """One for the whole process, alive while any loader has workers."""
+    """The handle on this process's one fork server, which runs while any loader has workers."""
 
     _current: ClassVar[Any] = None
     _lock: ClassVar[Any] = make_global_lock()
@@ -88,8 +88,8 @@ class ForkServer:
     def __init__(self) -> None:
         self._users = 0
         self._owner = os.getpid()
-        self._conversation = threading.Lock()
-        self._speaker: int | None = None
+        self._request_lock = threading.Lock()
+        self._requesting_thread: int | None = None
         ours, theirs = socket.socketpair()
         paths = [os.path.abspath(path) for path in sys.path]
         with theirs, _blocking_job_signals():
@@ -112,23 +112,23 @@ class ForkServer:
         return self._owner == os.getpid() and self._process.poll() is None
 
     def fork(self, libraries: list[str], memory: int) -> tuple[int, Connection]:
-        """Start a worker that maps the file `memory`. Returns its process id and a line to it."""
+        """Start a worker that maps the file `memory`. Return its pid and a connection to it."""
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            process = self._ask(libraries, theirs.fileno(), memory)
+            process = self._request(libraries, theirs.fileno(), memory)
             return process, Connection(ours.detach())
 
     def release(self, process: int | None) -> int | None:
-        """Undo one `acquire`, killing the worker that it was for unless that has died.
+        """Undo one `acquire`, and kill the worker `process` if it is still running.
 
-        Returns the worker's exit code, if it can be learnt.
+        Returns the worker's exit code, or None if that is unknown.
         """
         code = None
-        # The garbage collector may call this in the middle of this thread's own conversation. The
-        # worker then ends by itself, when its line closes.
-        if process is not None and self._speaker != threading.get_ident():
+        # The garbage collector may call this during a request by this same thread. The worker
+        # then exits by itself when its connection closes.
+        if process is not None and self._requesting_thread != threading.get_ident():
             with contextlib.suppress(EOFError, OSError):
-                code = self._ask(process)
+                code = self._request(process)
         with self._lock:
             self._users -= 1
             if self._users == 0:
@@ -137,20 +137,20 @@ class ForkServer:
                 self._connection.close()
         return code
 
-    def _ask(self, request: Any, *descriptors: int) -> int:
-        with self._conversation:
+    def _request(self, request: Any, *descriptors: int) -> int:
+        with self._request_lock:
             try:
-                self._speaker = threading.get_ident()
+                self._requesting_thread = threading.get_ident()
                 self._connection.send(request)
                 for descriptor in descriptors:
                     send_handle(self._connection, descriptor, self._process.pid)
                 return self._connection.recv()
             except BaseException:
-                self._process.kill()  # Its answer would be taken for that to the next request.
+                self._process.kill()  # Its late reply would be mistaken for the next request's.
                 self._process.wait()
                 raise
             finally:
-                self._speaker = None
+                self._requesting_thread = None
 
 
 def main(descriptor: int) -> None:
@@ -159,25 +159,25 @@ def main(descriptor: int) -> None:
         while True:
             request = connection.recv()
             connection.send(
-                _end(request) if isinstance(request, int) else _fork(request, connection)
+                _kill(request) if isinstance(request, int) else _fork(request, connection)
             )
     os._exit(0)
 
 
-def _end(process: int) -> int:
+def _kill(process: int) -> int:
     os.kill(process, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
 
 
 def _fork(libraries: list[str], connection: Connection) -> int:
-    line, memory = recv_handle(connection), recv_handle(connection)
+    descriptor, memory = recv_handle(connection), recv_handle(connection)
     for library in libraries:
-        with contextlib.suppress(Exception):  # The worker will report it, if it matters.
+        with contextlib.suppress(Exception):  # The worker reports the error, if it matters.
             importlib.import_module(library)
-    gc.freeze()  # Or the workers' collectors would write to, and so copy, every shared page.
+    gc.freeze()  # Otherwise each worker's collector would write to, and copy, every shared page.
     fork_server = os.getpid()
     if process := os.fork():
-        os.close(line)
+        os.close(descriptor)
         os.close(memory)
         return process
     try:
@@ -186,7 +186,7 @@ def _fork(libraries: list[str], connection: Connection) -> int:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         faulthandler.enable()
         if os.getppid() == fork_server:
-            serve(Connection(line), memory)
+            serve(Connection(descriptor), memory)
     except ConnectionError:
         pass
     except BaseException:

@@ -1,4 +1,4 @@
-"""Pickles transforms for worker processes, and results and exceptions for the way back."""
+"""Pickles transforms to send to workers, and the results and exceptions that they return."""
 
 import io
 import pickle
@@ -23,7 +23,7 @@ _registry_lock = make_global_lock()
 
 
 def list_modules(contents: Sequence[Any]) -> set[str]:
-    """Return the modules that these objects are, or are defined in."""
+    """Return the names of the modules in `contents`, and of its classes' and functions' modules."""
     names = set()
     for each in contents:
         is_module = issubclass(type(each), type(sys))
@@ -35,22 +35,22 @@ def list_modules(contents: Sequence[Any]) -> set[str]:
 
 
 def list_libraries(modules: set[str]) -> list[str]:
-    """Return those that are worth importing, and safe to import, before workers are forked."""
+    """Return the modules that are safe and useful to import before workers are forked."""
     return sorted(name for name in modules if name.partition(".")[0] in LIBRARIES)
 
 
 @dataclass(frozen=True)
 class Pickled:
-    """A pickle, with what it refers to by number."""
+    """A pickle, with the file regions and main-process objects that it refers to by index."""
 
     data: bytes
     regions: list[arrays.Region]
-    residents: list[Any]
+    main_objects: list[Any]
     shared: list[Any]  # Arrays in shared memory, kept alive while workers may map them.
 
 
 def pack(value: Any, modules: set[str], store: arrays.ArrayStore, maps_large: bool) -> Pickled:
-    """Pickle `value`, with the code and the current globals of the user's among `modules`.
+    """Pickle `value`. The user's modules among `modules` go by value, with their current globals.
 
     Importing them again in the worker would lose whatever the program has set in them since.
     """
@@ -60,21 +60,21 @@ def pack(value: Any, modules: set[str], store: arrays.ArrayStore, maps_large: bo
             cloudpickle.register_pickle_by_value(sys.modules[name])
         try:
             (pickler := _TransformPickler(file := io.BytesIO(), store, maps_large)).dump(value)
-            return Pickled(file.getvalue(), pickler.regions, pickler.residents, pickler.shared)
+            return Pickled(file.getvalue(), pickler.regions, pickler.main_objects, pickler.shared)
         finally:
             for name in added:
                 cloudpickle.unregister_pickle_by_value(sys.modules[name])
 
 
 def unpack(data: bytes, memories: Sequence[np.ndarray], make_proxy: Callable[[int], Any]) -> Any:
-    """Undo `pack`, given the mapped regions and a way to stand in for each resident."""
+    """Undo `pack`, given the mapped regions and a factory of proxies for main-process objects."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             found = super().find_class(module, name)
             if found is _RegionNumber:
                 return memories.__getitem__
-            return make_proxy if found is _ResidentNumber else found
+            return make_proxy if found is _MainObjectNumber else found
 
     return Unpickler(io.BytesIO(data)).load()
 
@@ -84,7 +84,7 @@ class _RegionNumber(int):
         return _RegionNumber, (int(self),)
 
 
-class _ResidentNumber(int):
+class _MainObjectNumber(int):
     pass
 
 
@@ -93,7 +93,7 @@ class _TransformPickler(cloudpickle.Pickler):
         super().__init__(file)
         self._store, self._maps_large = store, maps_large
         self.regions: list[arrays.Region] = []
-        self.residents: list[Any] = []
+        self.main_objects: list[Any] = []
         self.shared: list[Any] = []
 
     def reducer_override(self, value: Any) -> Any:
@@ -104,8 +104,8 @@ class _TransformPickler(cloudpickle.Pickler):
         elif type(value) in (torch.TypedStorage, torch.UntypedStorage):
             return self._reduce_storage(value)
         elif is_resident(value):
-            self.residents.append(value)
-            return _ResidentNumber, (len(self.residents) - 1,)
+            self.main_objects.append(value)
+            return _MainObjectNumber, (len(self.main_objects) - 1,)
         elif has_trainer(value):
             return object.__new__, (type(value),), vars(value)
         return super().reducer_override(value)
@@ -135,7 +135,7 @@ def _rebuild_storage(memory: np.ndarray, dtype: torch.dtype | None) -> Any:
 
 
 class _ReplyPickler(pickle.Pickler):
-    """Names the user's classes. cloudpickle would overwrite them with the worker's copies."""
+    """Pickles user classes by name. cloudpickle would overwrite them with the worker's copies."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and is_users_module(value.__module__):
@@ -149,7 +149,7 @@ def _find_class(module: str, name: str) -> type:
     if isinstance(found := getattr(sys.modules.get(module), name, None), type):
         return found
     classes: list[type] = [object]
-    while classes:  # It was defined inside a function. The newest of that name comes first.
+    while classes:  # The class was defined inside a function. Find the newest of that name.
         candidate = classes.pop()
         if (candidate.__module__, candidate.__name__) == (module, name):
             return candidate
@@ -164,20 +164,20 @@ def pack_reply(value: Any) -> bytes:
 
 
 class WorkerTraceback(Exception):
-    """The cause of an exception from a worker process. It shows where that was raised."""
+    """The `__cause__` of an exception from a worker process. It holds the worker's traceback."""
 
 
 class PackedException:
-    """An exception on its way out of a worker. Its text arrives even where the object cannot."""
+    """Carries an exception out of a worker. Its text survives even if it cannot be pickled."""
 
     def __init__(self, error: BaseException) -> None:
         self._summary = f"{type(error).__name__}: {error}"
         self._traceback = "".join(traceback.format_exception(error))
         self._pickles = []
-        # Many exceptions cannot be made again from their `args`, so the second way skips __init__.
-        for form in (error, (type(error), error.args, vars(error))):
+        # Many exceptions cannot be rebuilt from their `args`, so the second variant skips __init__.
+        for variant in (error, (type(error), error.args, vars(error))):
             try:
-                self._pickles.append(pack_reply(form))
+                self._pickles.append(pack_reply(variant))
             except Exception:
                 continue
 

@@ -1,4 +1,4 @@
-"""A loader's worker processes."""
+"""A loader's pool of worker processes, which run the transforms that are not compiled."""
 
 import contextlib
 import itertools
@@ -33,18 +33,18 @@ from ffcv_bridge.workers.pickling import (
     pack_reply,
 )
 from ffcv_bridge.workers.remote import answer, find_obstacle
-from ffcv_bridge.workers.worker import QUERY, Failure, Load, Reply, Request, Surroundings, WorkItem
+from ffcv_bridge.workers.worker import QUERY, Failure, Load, ProcessState, Reply, Request, WorkItem
 
 _GRACE_SECONDS = 1.0
 _tokens = itertools.count()
 
 
 class Unsendable(Exception):
-    """Calls cannot be made in a worker. The message says why."""
+    """A chain of calls cannot run in a worker. The message says why."""
 
 
 class WorkerDied(Exception):
-    """The message says how."""
+    """A worker process exited unexpectedly. The message gives its exit code or signal."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class PickledChain:
     """A chain of calls, pickled as it was at the start of an epoch."""
 
     pickled: Pickled
-    surroundings: Surroundings
+    process_state: ProcessState
     libraries: list[str]
     token: int = field(default_factory=_tokens.__next__)
 
@@ -70,30 +70,30 @@ class _Worker:
             regions = chain.pickled.regions
             files = {file: n for n, file in enumerate(dict.fromkeys(it.file for it in regions))}
             regions = [region._replace(file=files[region.file]) for region in regions]
-            load = Load(chain.pickled.data, chain.surroundings, regions, len(files))
+            load = Load(chain.pickled.data, chain.process_state, regions, len(files))
         request = Request(chain.token, load, forget, item)
         self.connection.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
         for file in files:
             send_handle(self.connection, file.descriptor, self.process)
 
     def receive(self, chain: PickledChain, stopped: Future[None] | None) -> bytes:
-        """Wait for its reply, and answer its queries meanwhile."""
+        """Wait for the worker's reply, answering its queries in the meantime."""
         while (message := self._receive_message(stopped)).startswith(QUERY):
             try:
-                value = pack_reply(answer(pickle.loads(message[1:]), chain.pickled.residents))
+                value = pack_reply(answer(pickle.loads(message[1:]), chain.pickled.main_objects))
             except Exception as error:
                 value = pack_reply(PackedException(error))
             self.connection.send_bytes(value)
         return message
 
     def _receive_message(self, stopped: Future[None] | None) -> bytes:
-        """It does not wait long for a message that nobody wants, as the worker may be stuck."""
+        """Wait for a message. Once `stopped` is done, give up soon: the worker may be stuck."""
         is_unwanted = False
         while not self.connection.poll(_GRACE_SECONDS):
             if is_unwanted:
                 raise CancelledError
             is_unwanted = stopped is not None and stopped.done()
-            if self._has_died():  # A process that it started can hold its line open.
+            if self._has_died():  # A child of the dead worker can hold its connection open.
                 raise EOFError
         return self.connection.recv_bytes()
 
@@ -121,7 +121,7 @@ class Workers:
     def send(self, calls: Sequence[Call], owner: int) -> PickledChain:
         """Pickle `calls` and make sure that a worker can load them, or raise `Unsendable`.
 
-        `owner` is the id of the loader that they are for.
+        `owner` is the `id()` of the loader that the calls belong to.
         """
         self._check_health()
         contents = list(walk(calls))
@@ -129,17 +129,17 @@ class Workers:
             raise Unsendable(obstacle)
         modules, keeps_sizes = list_modules(contents), not resizes_arrays(contents)
         environment = {name: value for name, value in os.environ.items() if name not in ONE_THREAD}
-        surroundings = Surroundings(
+        process_state = ProcessState(
             sys.path[:], os.getcwd(), environment, torch.get_default_dtype()
         )
-        # A module's globals may hold what cannot be pickled, and then importing it can still work.
+        # A module's globals may be unpicklable. If so, fall back to importing it in the worker.
         for by_value in (modules, set()):
             try:
                 pickled = pack(calls, by_value, self._arrays, keeps_sizes)
             except Exception as error:
                 cause = f"it cannot be pickled ({describe_exception(error)})"
                 continue
-            chain = PickledChain(pickled, surroundings, list_libraries(modules))
+            chain = PickledChain(pickled, process_state, list_libraries(modules))
             self._chains[chain.token] = chain
             if (failure := self._try_loading(chain)) is None:
                 return chain
@@ -149,14 +149,14 @@ class Workers:
     def apply(
         self, chain: PickledChain, item: WorkItem, stopped: Future[None] | None = None
     ) -> Reply:
-        """Have the next free worker do `process_item`. Raises `WorkerDied`."""
+        """Run `process_item` on the next free worker. Raises `WorkerDied`."""
         worker = self._idle.get()
         try:
             worker = worker or self._start(chain.libraries)
             forget = {token for token in worker.tokens if token not in self._chains}
             worker.send(chain, forget, item)
             reply = worker.receive(chain, stopped)
-        except BaseException as error:  # Even after Ctrl-C, its answer must never be read.
+        except BaseException as error:  # Even after Ctrl-C, the pending reply must never be read.
             code = self._reap(worker) if worker else None
             self._idle.put(None)
             if isinstance(error, EOFError | ConnectionError):
@@ -189,21 +189,21 @@ class Workers:
             return Failure(-1, error)
 
     def _check_health(self) -> None:
-        """Bury the workers that died while idle. One error is enough for a number of deaths."""
+        """Reap the workers that died while idle. Several deaths raise only one error."""
         waiting: list[_Worker | None] = []
         with contextlib.suppress(queue.Empty):
             while True:
                 waiting.append(self._idle.get_nowait())
-        # An idle worker says nothing, so there is something to read only if its line has closed.
+        # An idle worker sends nothing, so its connection is readable only if it has closed.
         dead = [worker for worker in waiting if worker and worker.connection.poll()]
         for worker in reversed(waiting):
             self._idle.put(None if worker in dead else worker)
         codes = [self._reap(worker) for worker in dead]
-        is_news, self._has_reported_death = not self._has_reported_death, False
-        if codes and is_news:
+        is_unreported, self._has_reported_death = not self._has_reported_death, False
+        if codes and is_unreported:
             raise TransformError(
-                f"A worker process died {_describe_exit(codes[0])}, between two epochs. "
-                "Iterating again starts a new one."
+                f"A worker process died {_describe_exit(codes[0])}, between two epochs.",
+                remedy="Iterating again starts a new one.",
             )
 
     def _start(self, libraries: list[str]) -> _Worker:

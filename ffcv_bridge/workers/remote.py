@@ -1,8 +1,8 @@
 """Lets a transform in a worker use an object that stays in the main process, such as a loader.
 
 A transform that is a method of a data module can reach the loader, its iterator and the trainer.
-It seldom uses them, and they cannot be sent. In a worker each is a proxy that asks the main
-process, so what the transform does read is current.
+It seldom uses these main-process objects, and they cannot be pickled. In a worker each becomes a
+proxy that queries the main process, so any value that the transform reads is current.
 """
 
 import operator
@@ -20,49 +20,50 @@ _DATA += (np.ndarray, np.generic, torch.Tensor)  # type: ignore[assignment]
 
 
 class Query(NamedTuple):
-    """Apply `function` to the attribute at `path` of a resident. With none, get the attribute."""
+    """Asks for the attribute at `path` of a main-process object, or for `function` of it."""
 
-    resident: int
+    number: int
     path: tuple[str, ...]
     function: Callable[[Any], Any] | None = None
 
 
 class StaysRemote:
-    """The answer for an attribute that is not plain data."""
+    """The answer to a query for an attribute that is not plain data, and so needs a proxy too."""
 
 
 def find_obstacle(contents: Sequence[Any], owner: int) -> str | None:
-    """Say why proxies will not do for the residents among a transform's contents, if so.
+    """Return why proxies cannot replace the main-process objects in `contents`, or None.
 
-    They will for a data module, which holds the loader `owner` or a trainer. A transform that holds
-    only other loaders, or an iterator over one, takes batches from them.
+    Proxies work for a data module, which holds the loader `owner` or a trainer. They do not for a
+    transform that holds only other loaders, or an iterator over one, as it takes batches from them.
     """
-    residents = list(filter(is_resident, contents))
-    iterators = [each for each in residents if isinstance(each, Iterator)]
-    loaders = [each for each in residents if isinstance(each, Iterable)]
+    main_objects = list(filter(is_resident, contents))
+    iterators = [each for each in main_objects if isinstance(each, Iterator)]
+    loaders = [each for each in main_objects if isinstance(each, Iterable)]
     own = [each for each in loaders if id(getattr(each, "_loader", each)) == owner]
-    if any(each not in own for each in iterators) or (residents == loaders and loaders and not own):
+    holds_only_others = main_objects == loaders and loaders and not own
+    if any(each not in own for each in iterators) or holds_only_others:
         return "it holds another loader"
-    if residents and any(has_type(each, torch.Tensor) and each.is_cuda for each in contents):
+    if main_objects and any(has_type(each, torch.Tensor) and each.is_cuda for each in contents):
         return "it belongs to an object with tensors on a GPU, which every worker would load"
     return None
 
 
-def answer(query: Query, residents: Sequence[Any]) -> Any:
-    value = reduce(getattr, query.path, residents[query.resident])
+def answer(query: Query, main_objects: Sequence[Any]) -> Any:
+    value = reduce(getattr, query.path, main_objects[query.number])
     if query.function is not None:
         return query.function(value)
     return value if isinstance(value, _DATA) else StaysRemote()
 
 
 class Remote:
-    def __init__(self, ask: Callable[[Query], Any], resident: int, path: tuple[str, ...] = ()):
-        vars(self).update(_ask=ask, _query=Query(resident, path))
+    def __init__(self, ask: Callable[[Query], Any], number: int, path: tuple[str, ...] = ()):
+        vars(self).update(_ask=ask, _query=Query(number, path))
 
     def __getattr__(self, name: str) -> Any:
-        resident, path, _ = self._query
-        value = self._ask(Query(resident, (*path, name)))
-        return Remote(self._ask, resident, (*path, name)) if type(value) is StaysRemote else value
+        number, path, _ = self._query
+        value = self._ask(Query(number, (*path, name)))
+        return Remote(self._ask, number, (*path, name)) if type(value) is StaysRemote else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._apply(operator.methodcaller("__setattr__", name, value))

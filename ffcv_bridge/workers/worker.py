@@ -1,4 +1,4 @@
-"""What a worker process does: load chains of calls, and apply them to samples in shared memory."""
+"""A worker's main loop: loads chains of calls, and applies them to samples in shared memory."""
 
 import itertools
 import mmap
@@ -24,22 +24,22 @@ from ffcv_bridge.workers.arrays import OpenFile, Region, map_regions
 from ffcv_bridge.workers.pickling import PackedException, pack_reply, unpack
 from ffcv_bridge.workers.remote import Query, Remote
 
-QUERY = b"?"  # Starts a message that is no reply. No pickle starts so.
+QUERY = b"?"  # The prefix that tells a query from a reply. No pickle starts with it.
 _query_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
 class WorkItem:
-    """Work on some samples. Result i goes to the memory from `edges[i]` on, if it fits there."""
+    """Samples to process. Result i is written to `memory[edges[i] : edges[i + 1]]` if it fits."""
 
-    samples: Any  # A batch or a list, of slots or of the samples themselves.
+    samples: Any  # A batch or a list, of `ArrayRef`s or of the samples themselves.
     keys: Sequence[Sequence[int] | None]
     edges: Sequence[int]
     interleave: bool
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ProcessState:
     """The state of the loader's process that a transform may depend on."""
 
     path: list[str]
@@ -50,19 +50,19 @@ class Surroundings:
 
 @dataclass(frozen=True)
 class Load:
-    """A pickled chain. The descriptors of its regions' files follow the request."""
+    """A pickled chain. The file descriptors of its regions are sent after the request."""
 
     data: bytes
-    surroundings: Surroundings
+    process_state: ProcessState
     regions: list[Region]
     file_count: int
 
 
 @dataclass(frozen=True)
 class Request:
-    token: int  # Names the chain.
+    token: int  # Identifies the chain.
     load: Load | None  # The chain, if this worker has not got it yet.
-    forget: set[int]
+    forget: set[int]  # The tokens of chains that the worker can drop.
     item: WorkItem
 
 
@@ -78,19 +78,19 @@ Reply = tuple[list[Any], Failure | None]
 
 
 def process_item(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
-    """Apply `chain` to each sample until one fails. Results are slots in `memory`."""
+    """Apply `chain` to each sample until one fails. Results are `ArrayRef`s into `memory`."""
     reply = _apply_to_each(chain, item, memory)
-    while any(item.keys) and chain.adopt_new_generators():  # Those draws were not keyed.
+    while any(item.keys) and chain.adopt_new_generators():  # Redo with those seeded too.
         reply = _apply_to_each(chain, item, memory)
     return reply
 
 
 def _apply_to_each(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
     results: list[Any] = []
-    samples, places = take(item.samples, memory), itertools.pairwise(item.edges)
-    for sample, keys, (start, stop) in zip(samples, item.keys, places, strict=True):
+    samples, bounds = take(item.samples, memory), itertools.pairwise(item.edges)
+    for sample, keys, (start, stop) in zip(samples, item.keys, bounds, strict=True):
         try:
-            result = chain.apply(copy_sample(sample), keys)  # It may keep what it is given.
+            result = chain.apply(copy_sample(sample), keys)  # A transform may keep its input.
         except CallFailed as failed:
             return results, Failure(failed.position, failed.__cause__)
         results.append(put(result, memory, start, stop, item.interleave))
@@ -144,7 +144,7 @@ def _map(descriptor: int, size: int) -> np.ndarray:
 
 
 def _ask(connection: Connection, query: Query) -> Any:
-    """The main process is waiting for our reply, and answers meanwhile."""
+    """Send a query to the main process, which answers while it waits for this worker's reply."""
     with _query_lock:
         connection.send_bytes(QUERY + pack_reply(query))
         value = pickle.loads(connection.recv_bytes())
@@ -156,14 +156,14 @@ def _ask(connection: Connection, query: Query) -> Any:
 def _load(load: Load, connection: Connection) -> Chain:
     try:
         files = [OpenFile(recv_handle(connection)) for _ in range(load.file_count)]
-    except Exception:  # The rest of them would be taken for the next request.
+    except Exception:  # The unread descriptors would be mistaken for the next request.
         os._exit(1)
     memories = map_regions([each._replace(file=files[each.file]) for each in load.regions])
-    surroundings = load.surroundings
-    sys.path[:] = surroundings.path
-    os.chdir(surroundings.folder)
-    os.environ.update(surroundings.environment)
-    torch.set_default_dtype(surroundings.default_dtype)
+    process_state = load.process_state
+    sys.path[:] = process_state.path
+    os.chdir(process_state.folder)
+    os.environ.update(process_state.environment)
+    torch.set_default_dtype(process_state.default_dtype)
     chain = Chain(unpack(load.data, memories, partial(Remote, partial(_ask, connection))))
     torch.set_num_threads(1)
     if opencv := sys.modules.get("cv2"):

@@ -1,7 +1,7 @@
-"""Lays out a .beton file of images and labels, one sample after the other.
+"""Writes a .beton file of images and labels, one sample at a time.
 
 FFCV's writer must know the number of samples and the largest size beforehand, hangs when a sample
-fails, and dies of a bus error on a full disk.
+fails, and crashes with a bus error on a full disk.
 """
 
 import shutil
@@ -22,9 +22,9 @@ def _round_up(offset: int, step: int) -> int:
 
 
 class Beton:
-    """Has room for the metadata of `most` samples. The allocation table waits in `spool`."""
+    """Reserves metadata for `capacity` samples, and buffers the allocation table in `spool`."""
 
-    def __init__(self, file: IO[bytes], spool: IO[bytes], most: int, has_floats: bool) -> None:
+    def __init__(self, file: IO[bytes], spool: IO[bytes], capacity: int, has_floats: bool) -> None:
         self.count = 0
         self._file, self._spool, self._page_size = file, spool, _PAGE_SIZE
         self._fields = {
@@ -33,11 +33,11 @@ class Beton:
         }
         self._record = np.zeros(1, types.get_metadata_type(list(self._fields.values())))
         self._records = types.HeaderType.itemsize + len(self._fields) * types.FieldDescType.itemsize
-        self._end = _round_up(self._records + most * self._record.itemsize, _PAGE_SIZE)
+        self._end = _round_up(self._records + capacity * self._record.itemsize, _PAGE_SIZE)
 
     def add(self, image: Encoded, label: float) -> None:
         size = len(image.content)
-        while size > self._page_size:  # What lies within a page also lies within a doubled one.
+        while size > self._page_size:  # Doubling the page size keeps each sample within one page.
             self._page_size *= 2
         if self._end % self._page_size + size > self._page_size:
             self._end = _round_up(self._end, self._page_size)

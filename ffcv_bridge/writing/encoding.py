@@ -1,4 +1,4 @@
-"""Makes the bytes that an `RGBImageField` holds of a file, a PIL image, an array or a tensor."""
+"""Encodes a file, a PIL image, an array or a tensor as the bytes of an `RGBImageField`."""
 
 import contextlib
 import io
@@ -25,9 +25,10 @@ from ffcv_bridge.dataset.stray_bytes import remove_stray_bytes
 from ffcv_bridge.ir.samples import NATURAL_LAYOUT, find_kind, guess_layout, to_array
 
 _DEFAULT_QUALITY = 90
-_LONGEST_SIDE = 65_500  # JPEG's limit, and nearly the field's.
+_MAX_SIDE = 65_500  # JPEG's limit, just below that of `RGBImageField`.
 DARK_LIMIT = 4096  # Sensors with up to 12 bits stay below this in a 16-bit file.
-_TURNS = {
+_ORIENTATION = ExifTags.Base.Orientation
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -44,14 +45,14 @@ class Encoded:
     width: int
     height: int
     content: bytes
-    is_kept: bool = False  # Whether these are the very bytes of a file.
+    is_kept: bool = False  # Whether `content` is the source file, byte for byte.
     is_cleaned: bool = False  # Whether the file was a JPEG with stray bytes.
-    is_dark: bool = False  # Whether it had 16 bits, with all values below `DARK_LIMIT`.
+    is_dark: bool = False  # Whether the source had 16 bits, with all values below `DARK_LIMIT`.
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """The keywords of `write`. Whatever a call raises means that the image is unreadable."""
+    """Encodes images with `write`'s options. Any exception means that the image is unreadable."""
 
     max_side: int | None
     quality: int | None
@@ -79,42 +80,40 @@ class Encoder:
             clean = _clean_header(content)
         if may_copy and clean != content and (copy := _copy_for_ffcv(clean, opened)):
             return Encoded(JPEG, *opened.size, copy, is_cleaned=True)
-        encoded = self._encode(decoded.to_image(), self._find_turn(opened))
+        encoded = self._encode(decoded.to_image(), self._find_transpose(opened))
         return replace(encoded, is_cleaned=decoded.content != content)
 
     def _encode_pixels(self, source: Any) -> Encoded:
-        turn = None
+        transpose = None
         if isinstance(source, Image.Image):
-            source.load()  # For some formats this finds the EXIF data, and for TIFF it applies it.
-            turn, source = self._find_turn(source), restore_sixteen_bits(source)
-            if not source.mode.startswith(("I", "F")):  # Pillow would clip those to white or black.
-                return self._encode(source, turn)
+            source.load()  # Loading finds the EXIF data of some formats, and applies a TIFF's.
+            transpose, source = self._find_transpose(source), restore_sixteen_bits(source)
+            if not source.mode.startswith(("I", "F")):  # Pillow would clip those modes' values.
+                return self._encode(source, transpose)
             values = np.asarray(source)
             source = values.astype(np.uint16) if source.mode.startswith("I;") else values
         array = _to_hwc(source)
         is_dark = array.dtype == np.uint16 and 0 < int(array[..., :3].max()) < DARK_LIMIT
-        return replace(self._encode(_to_pil(array), turn), is_dark=is_dark)
+        return replace(self._encode(_to_pil(array), transpose), is_dark=is_dark)
 
     def _must_change(self, jpeg: Any) -> bool:
         is_too_large = self.max_side is not None and max(jpeg.size) > self.max_side
-        is_too_fine = self.quality is not None and _sum_steps(jpeg) < _sum_steps_at(self.quality)
-        return self.raw or is_too_large or is_too_fine or self._find_turn(jpeg) is not None
+        is_too_good = self.quality is not None and _sum_steps(jpeg) < _sum_steps_at(self.quality)
+        return self.raw or is_too_large or is_too_good or self._find_transpose(jpeg) is not None
 
-    def _find_turn(self, image: Image.Image) -> Image.Transpose | None:
+    def _find_transpose(self, image: Image.Image) -> Image.Transpose | None:
         try:
-            return (
-                _TURNS.get(image.getexif()[ExifTags.Base.Orientation]) if self.apply_exif else None
-            )
-        except Exception:  # It has none, or EXIF data that is broken, as is common.
+            return _TRANSPOSES.get(image.getexif()[_ORIENTATION]) if self.apply_exif else None
+        except Exception:  # The EXIF data is missing or, as is common, corrupt.
             return None
 
-    def _encode(self, image: Image.Image, turn: Image.Transpose | None) -> Encoded:
-        if turn is not None:
-            image = image.transpose(turn)
+    def _encode(self, image: Image.Image, transpose: Image.Transpose | None) -> Encoded:
+        if transpose is not None:
+            image = image.transpose(transpose)
         image = (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
         if self.max_side is not None:
             image.thumbnail((self.max_side,) * 2, Image.Resampling.LANCZOS, reducing_gap=3)
-        if max(image.size) > _LONGEST_SIDE or image.width * image.height > MAX_PIXELS:
+        if max(image.size) > _MAX_SIDE or image.width * image.height > MAX_PIXELS:
             raise ValueError(f"{image.width} x {image.height} is too large. Set a longest side")
         if self.raw:
             return Encoded(RAW, *image.size, image.tobytes())
@@ -128,7 +127,7 @@ def _compress(image: Image.Image, quality: int) -> bytes:
 
 
 def _sum_steps(jpeg: Any) -> int:
-    """The coarser a JPEG, the larger the steps by which its brightness is quantised."""
+    """Return the sum of the luminance quantisation steps, which grows as quality falls."""
     return sum(next(iter(jpeg.quantization.values()), ()))  # A lossless JPEG has no steps.
 
 
@@ -149,7 +148,7 @@ def _copy_for_ffcv(content: bytes, opened: Image.Image) -> bytes | None:
 
 
 def _clean_header(content: bytes) -> bytes:
-    """Our decoder passes over stray bytes in the header, but FFCV's reports them as an error."""
+    """Remove stray bytes from the header. Our decoder skips them, but FFCV's reports an error."""
     frame = read_frame_header(content)
     if frame is not None and not frame.is_arithmetic:
         with contextlib.suppress(ValueError):
@@ -174,5 +173,5 @@ def _to_pil(array: np.ndarray) -> Image.Image:
         raise ValueError(
             f"its {array.dtype} values are not within 0..{peak}. Scale them, or leave Normalize out"
         )
-    levels = array if array.dtype == np.uint8 else np.rint(array * (255 / peak)).astype(np.uint8)
-    return Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
+    pixels = array if array.dtype == np.uint8 else np.rint(array * (255 / peak)).astype(np.uint8)
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)

@@ -1,4 +1,4 @@
-"""Lists the samples of a folder or a Dataset, without holding them all."""
+"""Lists the samples of a folder or a Dataset lazily, for `write`."""
 
 import bisect
 import errno
@@ -26,7 +26,7 @@ _JUNK_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__")
 @dataclass(frozen=True)
 class Sample:
     name: str
-    image: Any  # A file's path, the image itself, or what was raised instead.
+    image: Any  # A file's path, the image itself, or the exception that fetching it raised.
     label: Any = 0
 
 
@@ -35,8 +35,8 @@ class Source:
     count: int
     classes: list[str] | None
     samples: Iterator[Sample]
-    loose: int = 0  # Images beside the class folders, which belong to no class.
-    passed_over: set[str] = field(default_factory=set)  # Named like images, but no regular files.
+    loose: int = 0  # The number of images outside any class folder.
+    special_files: set[str] = field(default_factory=set)  # Special files with image suffixes.
 
 
 def open_source(source: Any) -> Source:
@@ -51,12 +51,12 @@ def open_source(source: Any) -> Source:
     paths = ((index, _find_path(source, index)) for index in range(len(source)))
     special = {index: path for index, path in paths if path and _is_special(path)}
     indices = (index for index in range(len(source)) if index not in special)
-    if type(source) is _get_torchvision_class("ImageFolder") and _gives_files_as_they_are(source):
+    if type(source) is _get_torchvision_class("ImageFolder") and _has_default_loading(source):
         files = (source.samples[index] for index in indices)
         samples = (Sample(str(path), Path(path), label) for path, label in files)
     else:
         samples = (_fetch(source, index) for index in indices)
-    return Source(len(source) - len(special), classes, samples, passed_over=set(special.values()))
+    return Source(len(source) - len(special), classes, samples, special_files=set(special.values()))
 
 
 def _get_torchvision_class(name: str) -> Any:
@@ -64,7 +64,7 @@ def _get_torchvision_class(name: str) -> Any:
 
 
 def _find_path(dataset: Any, index: int) -> str | None:
-    """Return the file that `dataset[index]` would open, where that is known."""
+    """Return the path that `dataset[index]` would open, or None if that is unknown."""
     method = type(dataset).__getitem__
     if method is Subset.__getitem__:
         return _find_path(dataset.dataset, dataset.indices[index])
@@ -73,7 +73,7 @@ def _find_path(dataset: Any, index: int) -> str | None:
         start = dataset.cumulative_sizes[part - 1] if part else 0
         return _find_path(dataset.datasets[part], index - start)
     if isinstance(dataset, _get_torchvision_class("DatasetFolder") or ()):
-        files = getattr(dataset, "samples", None)  # A subclass may keep them in its own way.
+        files = getattr(dataset, "samples", None)  # A subclass may store them differently.
         if isinstance(files, list) and 0 <= index < len(files) == len(dataset):
             return str(files[index][0]) if isinstance(files[index], tuple) else None
     return None
@@ -87,14 +87,14 @@ def _is_special(path: str) -> bool:
         return error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP) and os.path.islink(path)
 
 
-def _gives_files_as_they_are(folder: Any) -> bool:
+def _has_default_loading(folder: Any) -> bool:
     is_plain = folder.loader is sys.modules["torchvision.datasets.folder"].default_loader
     return is_plain and folder.transform is None and folder.target_transform is None
 
 
 def _fetch(dataset: Any, index: int) -> Sample:
     name = f"Sample {index}"
-    try:  # The Dataset may use the same buffer or open file for its next sample.
+    try:  # Copy the item: the Dataset may reuse its buffer or open file for the next sample.
         item = dataset[index]
         item = dict(item) if isinstance(item, Mapping) else item
         item = map_leaves(_copy, list(item) if isinstance(item, tuple) else item)
@@ -112,34 +112,34 @@ def _fetch(dataset: Any, index: int) -> Sample:
 
 
 def _copy(value: Any) -> Any:
-    if isinstance(value, Image.Image):  # A copy no longer tells the format of its file.
+    if isinstance(value, Image.Image):  # A copy loses `format`, so restore the mode first.
         return restore_sixteen_bits(value).copy()
     return copy_sample(value)
 
 
 def _open_folder(root: Path) -> Source:
     if not root.is_dir():
-        raise ValueError(f"{root} is not a folder. Name one that has a folder for each class.")
-    passed_over: set[str] = set()
-    classes, loose = _scan(root, passed_over)
+        raise ValueError(f"{root} is not a folder. Pass one that has a subfolder for each class.")
+    special_files: set[str] = set()
+    classes, loose = _scan(root, special_files)
 
     def list_samples() -> Iterator[Sample]:
         for label, name in enumerate(classes):
-            for path in _walk(root / name, {root.resolve()}, passed_over):
+            for path in _walk(root / name, {root.resolve()}, special_files):
                 yield Sample(str(path), path, label)
 
     if count := sum(1 for _ in list_samples()):
-        return Source(count, classes, list_samples(), len(loose), passed_over)
+        return Source(count, classes, list_samples(), len(loose), special_files)
     if not loose:
-        raise ValueError(f"There is no image in {root}. Name a folder with one for each class.")
+        raise ValueError(f"There is no image in {root}. Pass a folder with a subfolder per class.")
     samples = (Sample(str(root / name), root / name) for name in loose)
-    return Source(len(loose), [root.resolve().name], samples, passed_over=passed_over)
+    return Source(len(loose), [root.resolve().name], samples, special_files=special_files)
 
 
-def _scan(folder: Path, passed_over: set[str]) -> tuple[list[str], list[str]]:
-    """Return the names of the folders and of the images that are not hidden, sorted.
+def _scan(folder: Path, special_files: set[str]) -> tuple[list[str], list[str]]:
+    """Return the sorted names of the subfolders and of the images, leaving out hidden ones.
 
-    The paths of special files that are named like images are added to `passed_over`.
+    The paths of special files that have an image suffix are added to `special_files`.
     """
     folders, images = [], []
     with os.scandir(folder) as entries:
@@ -152,18 +152,18 @@ def _scan(folder: Path, passed_over: set[str]) -> tuple[list[str], list[str]]:
                 if entry.is_file(follow_symlinks=False) or not _is_special(entry.path):
                     images.append(entry.name)
                 else:
-                    passed_over.add(entry.path)
+                    special_files.add(entry.path)
     return sorted(folders), sorted(images)
 
 
-def _walk(top: Path, above: set[Path], passed_over: set[str]) -> Iterator[Path]:
-    """In `ImageFolder`'s order, which is by the folder's whole path."""
-    for folder in sorted(_list_folders(top, above), key=str):
-        yield from (folder / name for name in _scan(folder, passed_over)[1])
+def _walk(top: Path, ancestors: set[Path], special_files: set[str]) -> Iterator[Path]:
+    """Yield image paths in `ImageFolder`'s order, which sorts folders by their full path."""
+    for folder in sorted(_list_folders(top, ancestors), key=str):
+        yield from (folder / name for name in _scan(folder, special_files)[1])
 
 
-def _list_folders(folder: Path, above: set[Path]) -> Iterator[Path]:
-    if (real := folder.resolve()) not in above:  # Or it is a link that leads in a circle.
+def _list_folders(folder: Path, ancestors: set[Path]) -> Iterator[Path]:
+    if (real := folder.resolve()) not in ancestors:  # Otherwise it is a symlink cycle.
         yield folder
         for name in _scan(folder, set())[0]:
-            yield from _list_folders(folder / name, above | {real})
+            yield from _list_folders(folder / name, ancestors | {real})

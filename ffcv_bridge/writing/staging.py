@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Writes files atomically: each appears complete or not at all."""
 
 import contextlib
 import os
@@ -8,34 +8,34 @@ from typing import Self
 
 
 class Staged:
-    """A file that takes the place of `path` on `publish`, and otherwise leaves nothing behind.
+    """A temporary file that replaces `path` on `publish`, and is otherwise deleted.
 
-    Where the file system allows, it has no name until then, so not even SIGKILL leaves it.
+    Where the file system allows, it is unnamed while written, so even SIGKILL leaves nothing.
     """
 
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
-        self._draft = self._path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+        self._temporary = self._path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
         try:
             descriptor = os.open(self._path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
         except OSError:
-            descriptor = os.open(self._draft, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666)
+            descriptor = os.open(self._temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666)
         self.file = os.fdopen(descriptor, "wb")
 
-    def secure(self) -> None:
-        """Do all that a full disk can make fail."""
+    def sync(self) -> None:
+        """Flush and name the file. After this, a full disk cannot make `publish` fail."""
         self.file.flush()
         os.fsync(descriptor := self.file.fileno())
-        if not self._draft.exists():  # With a descriptor, `link` follows the link in /proc.
-            os.link(f"/proc/self/fd/{descriptor}", self._draft, src_dir_fd=descriptor)
+        if not self._temporary.exists():  # With a descriptor, `link` follows the link in /proc.
+            os.link(f"/proc/self/fd/{descriptor}", self._temporary, src_dir_fd=descriptor)
 
     def publish(self) -> None:
-        self._draft.replace(self._path)
+        self._temporary.replace(self._path)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._draft.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # What it could not write is of no use any more.
+        self._temporary.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # Any unflushed data is no longer needed.
             self.file.close()

@@ -1,4 +1,4 @@
-"""`write`: from a folder or a Dataset to a .beton file."""
+"""`write`: converts an image folder or a Dataset to a .beton file."""
 
 import json
 import math
@@ -30,7 +30,7 @@ _Result = tuple[Sample, Future[Encoded]]
 
 @dataclass(frozen=True)
 class Written:
-    """What `write` returns."""
+    """The summary that `write` returns."""
 
     samples: int
     classes: list[str] | None
@@ -57,36 +57,36 @@ def write(
 ) -> Written:
     """Write a dataset with the fields `image` and `label`, and its class names beside it.
 
-    The file appears only when it is whole, and until then an older one stays as it is.
+    The file appears only once it is complete. Until then, an existing file is left untouched.
 
     Args:
-        source: A folder with one for each class, or a Dataset of `(image, label)`. An image is a
-            PIL image, an HWC array or a CHW tensor; floats must be within 0..1.
+        source: A folder with a subfolder for each class, or a Dataset of `(image, label)`. An image
+            is a PIL image, an HWC array or a CHW tensor; floats must be within 0..1.
         path: The .beton file. The class names go to a .classes.json of the same name.
         max_side: Larger images are shrunk to this longest side.
-        quality: Of JPEGs, 1 to 100. Files that are finer are compressed again. By default files
-            keep their quality, and all else gets 90.
-        raw: Store pixels, without loss.
-        apply_exif: Turn images as their EXIF data says.
-        on_error: What an unreadable image does: `"raise"` a `DataError`, or `"skip"`, which warns.
-        num_workers: Threads. By default, one for each core.
+        quality: JPEG quality, 1 to 100. JPEGs of higher quality are recompressed. By default JPEGs
+            keep their quality, and other images get 90.
+        raw: Store uncompressed pixels instead of JPEGs.
+        apply_exif: Rotate and flip images according to their EXIF orientation.
+        on_error: For an unreadable image, `"raise"` a `DataError`, or `"skip"` it with a warning.
+        num_workers: The number of threads. By default, one for each core.
         progress: Show a progress bar.
     """
     path, skips = Path(path), check_on_error(on_error) == "skip"
     if max_side is not None:
         check_integer("max_side", max_side, least=1)
     if quality is not None and (raw or not 1 <= check_integer("quality", quality) <= 100):
-        raise ValueError("quality goes from 1 to 100, and is not for raw pixels. Leave it out.")
+        raise ValueError("quality must be from 1 to 100, and is not for raw pixels. Leave it out.")
     workers = max(check_integer("num_workers", num_workers), 0) or count_cores()
     _check_destination(path)
     opened = open_source(source)
     if opened.loose:
         message = f"{opened.loose} images in {source} are in no class folder, and are left out."
         warnings.warn(message, stacklevel=2)
-    if opened.passed_over:
+    if opened.special_files:
         message = (
             "Names that are not regular files (pipes, sockets, devices or broken links) are left "
-            f"out: {len(opened.passed_over):,}, such as {min(opened.passed_over)}."
+            f"out: {len(opened.special_files):,}, such as {min(opened.special_files)}."
         )
         warnings.warn(message, stacklevel=2)
     encoder = Encoder(max_side, quality, raw, apply_exif)
@@ -98,7 +98,7 @@ def write(
     ):
         samples = _warn_of_dark_images(_drop_unreadable(bar, skips))
         count, kept, cleaned = _store(samples, opened.count, data.file, spool)
-        data.secure()
+        data.sync()
         _save_classes(opened.classes, find_classes_file(path))
         data.publish()
     return Written(count, opened.classes, kept, opened.count - count, cleaned)
@@ -107,12 +107,12 @@ def write(
 def _check_destination(path: Path) -> None:
     if not path.parent.is_dir():
         raise ValueError(f"There is no folder {path.parent} to write to. Make it first.")
-    if path.is_dir() or path.suffix not in (".beton", ".ffcv"):  # So a slip replaces nothing else.
-        raise ValueError(f"{path} is no name for a dataset. Name a file that ends in .beton.")
+    if path.is_dir() or path.suffix not in (".beton", ".ffcv"):  # A typo must not overwrite data.
+        raise ValueError(f"{path} is not a dataset file name. Use a name that ends in .beton.")
 
 
 def _encode_ahead(source: Source, encoder: Encoder, workers: int) -> Generator[_Result, None, None]:
-    """A Dataset is read on this thread alone, as it may well share an open file."""
+    """Encode on a thread pool. Only this thread reads the Dataset, which may share a file."""
 
     def encode(image: Any) -> Encoded:
         if isinstance(image, Exception):
@@ -135,18 +135,20 @@ def _drop_unreadable(results: Iterable[_Result], skips: bool) -> Iterator[tuple[
         if (error := future.exception()) is None:
             yield sample, future.result()
             continue
-        message = f"{sample.name} cannot be read: {describe_exception(error)}."
+        problem = f"{sample.name} cannot be read: {describe_exception(error)}."
         if not skips or isinstance(error, MemoryError):
             raise DataError(
-                f'{message} Fix it, or pass on_error="skip" to leave it out.'
+                problem,
+                remedy='Fix it, or pass on_error="skip" to leave it out.',
+                cli_remedy="Fix it, or pass --skip-unreadable to leave it out.",
             ) from error
-        warnings.warn(f"{message} It is left out.", stacklevel=5)
+        warnings.warn(f"{problem} It is left out.", stacklevel=5)
 
 
 def _warn_of_dark_images(
     samples: Iterable[tuple[Sample, Encoded]],
 ) -> Iterator[tuple[Sample, Encoded]]:
-    """Warn at the first one, so that a long run can be stopped early."""
+    """Warn as soon as the first dark image is seen, so that a long run can be stopped early."""
     has_warned = False
     for sample, encoded in samples:
         if encoded.is_dark and not has_warned:
@@ -162,37 +164,37 @@ def _warn_of_dark_images(
 
 
 def _store(
-    samples: Iterable[tuple[Sample, Encoded]], most: int, file: IO[bytes], spool: IO[bytes]
+    samples: Iterable[tuple[Sample, Encoded]], capacity: int, file: IO[bytes], spool: IO[bytes]
 ) -> tuple[int, int, int]:
-    """Return how many samples were stored, and how many of them were kept and were cleaned."""
+    """Return the numbers of samples stored, kept byte for byte, and cleaned of stray bytes."""
     beton, has_floats, kept, cleaned = None, None, 0, 0
     for sample, encoded in samples:
         label = _read_label(sample, has_floats)
         if beton is None:
             has_floats = isinstance(label, float)
-            beton = Beton(file, spool, most, has_floats)
+            beton = Beton(file, spool, capacity, has_floats)
         beton.add(encoded, label)
         kept += encoded.is_kept
         cleaned += encoded.is_cleaned
     if beton is None:
-        raise DataError("There is no readable image to write. Check the source.")
+        raise DataError("There is no readable image to write.", remedy="Check the source.")
     beton.finish()
     return beton.count, kept, cleaned
 
 
 def _save_classes(classes: list[str] | None, path: Path) -> None:
-    if classes is None:  # Those of an older dataset would be taken for this one's.
+    if classes is None:  # Remove an older dataset's class names, or they would pass for this one's.
         path.unlink(missing_ok=True)
         return
     with Staged(path) as staged:
         text = json.dumps(classes, ensure_ascii=False, indent=0)
         staged.file.write(f"{text}\n".encode(errors="backslashreplace"))
-        staged.secure()
+        staged.sync()
         staged.publish()
 
 
 def _read_label(sample: Sample, has_floats: bool | None) -> float:
-    """The first label decides the field's type."""
+    """Return the sample's label as a number. The first label decides the field's type."""
     label = sample.label
     label = label.item() if hasattr(label, "item") and math.prod(label.shape) == 1 else label
     if isinstance(label, numbers.Integral) and -(1 << 63) <= int(label) < 1 << 63:

@@ -160,7 +160,7 @@ def test_bench_takes_any_pipeline(data, run, name, expected):
         ("write . nowhere/out.beton", "There is no folder nowhere"),
         ("write . out.beton --quality 0", "--quality"),
         ("inspect nothing.beton", "does not exist"),
-        ("inspect recipes.py", "not a whole .beton"),
+        ("inspect recipes.py", "not a valid .beton"),
         ("preview DATA recipes.py", "Write file.py:name or module:name"),
         ("preview DATA nothing.py:x", "There is no file nothing.py"),
         ("preview DATA nothing:x", "No module named 'nothing'"),

@@ -135,12 +135,12 @@ def cut_to(size):
     [
         (cut_to(0), "it is empty"),
         (cut_to(10), "only 10 bytes"),
-        (cut_to(3000), "cut off"),
-        (cut_to(-5), "cut off"),
+        (cut_to(3000), "truncated"),
+        (cut_to(-5), "truncated"),
         (cut_to(-48), "does not point at data"),
         (lambda content: b"\xff\xd8" + content[2:], "header of version 2"),
         (lambda content: b"text, not data\n" * 9, "header of version 2"),
-        (lambda content: content[:16] + bytes(8) + content[24:], "cut off|not have finished"),
+        (lambda content: content[:16] + bytes(8) + content[24:], "truncated|not have finished"),
         (lambda content: content[:-8] + b"\xff" * 8, "points outside the file"),
     ],
 )

@@ -143,7 +143,7 @@ class PlainFile(ImageFile.ImageFile):
 
 def test_a_plugin_that_the_program_registers_is_used(tmp_path, monkeypatch):
     folder = save_all(tmp_path, [content := b"PLAIN" + PHOTO.tobytes()])
-    with pytest.raises(DataError, match="no image that Pillow can read"):
+    with pytest.raises(DataError, match="not an image that Pillow can read"):
         write_raw(folder, tmp_path)
     monkeypatch.setattr(Image, "ID", list(Image.ID))
     monkeypatch.setattr(Image, "OPEN", dict(Image.OPEN))

@@ -291,5 +291,5 @@ def test_misuse_gets_a_clear_error_and_leaves_nothing(tmp_path, source, options,
 
 
 def test_only_a_dataset_is_replaced(tmp_path):
-    with pytest.raises(ValueError, match="no name for a dataset"):
+    with pytest.raises(ValueError, match="not a dataset file name"):
         write([CAT], save(tmp_path / "photo.jpg", JPEG))
