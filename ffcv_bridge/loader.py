@@ -32,7 +32,7 @@ from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.schedule import Schedule
 from ffcv_bridge.runtime.substitutes import Substitutes
 from ffcv_bridge.sampling.epoch_sampler import EpochSampler, read_sampler_seed
-from ffcv_bridge.sampling.orders import OWN_ORDERS, Alone, make_order
+from ffcv_bridge.sampling.orders import BUILTIN_ORDERS, UnshardedLoader, make_order
 from ffcv_bridge.sampling.ranks import count_own_cores
 from ffcv_bridge.sampling.resuming import Cursor, Progress, digest_indices, read_state, write_state
 
@@ -159,7 +159,7 @@ class Loader(ffcv.Loader):
         self.__dict__.update(state)
         self._start_idle()
         if self._owns_order():
-            self.traversal_order.loader = Alone(self)
+            self.traversal_order.loader = UnshardedLoader(self)
 
     # A copy makes the next four when they are first used.
 
@@ -243,7 +243,7 @@ class Loader(ffcv.Loader):
         earlier, self.seed = self.seed, seed
         try:
             # Any other order may still be set up for the epoch, and is checked by `iter()`.
-            if progress.position and type(self.traversal_order) in OWN_ORDERS:
+            if progress.position and type(self.traversal_order) in BUILTIN_ORDERS:
                 progress.check_order(self._epoch_sampler.draw(progress.epoch)[2])
         except BaseException:
             self.seed = earlier
@@ -271,7 +271,7 @@ class Loader(ffcv.Loader):
         """Only a copy comes here."""
         storage = Storage(self._path, self._arguments["custom_fields"], self._arguments["os_cache"])
         if storage.file.fingerprint != self._fingerprint:
-            raise storage.file.refuse_change()
+            raise storage.file.make_changed_error()
         return storage
 
     def _start_idle(self) -> None:
@@ -279,7 +279,7 @@ class Loader(ffcv.Loader):
         self._epochs = weakref.WeakSet[Epoch]()
 
     def _owns_order(self) -> bool:
-        return isinstance(getattr(self.traversal_order, "loader", None), Alone)
+        return isinstance(getattr(self.traversal_order, "loader", None), UnshardedLoader)
 
     def _start_epoch(self) -> Epoch:
         schedule, _ = self._plan(recompile=self.recompile)

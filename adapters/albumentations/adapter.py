@@ -103,7 +103,7 @@ class AlbumentationsAdapter(Adapter):
             raise Declined("albumentations is compiled from release 1.4.21 on")
         if given.kind != "numpy":
             raise Declined("it is made for arrays")
-        aimed = targets.aim_at_masks(transform) if given.is_mask else transform
+        aimed = targets.make_mask_equivalent(transform) if given.is_mask else transform
         reading = super().read(aimed, given)
         takes_floats = geometry.EXACT_READERS | values.EXACT_READERS
         if given.is_float and type(transform).__name__ not in takes_floats:

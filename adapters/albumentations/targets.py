@@ -81,7 +81,7 @@ def _widen(mask: Any, before: np.ndarray) -> Any:
     return mask.astype(np.int64) if isinstance(mask, np.ndarray) else to_tensor(mask).long()
 
 
-def aim_at_masks(transform: Any) -> Any:
+def make_mask_equivalent(transform: Any) -> Any:
     """Return a transform that does to an image what this one does to a mask."""
     settings, changes = vars(transform), {}
     for name, for_masks in (("interpolation", "mask_interpolation"), ("fill", "fill_mask")):

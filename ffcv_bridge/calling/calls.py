@@ -13,9 +13,9 @@ import torch
 
 from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
 from ffcv_bridge.adapters.registry import find_adapter
-from ffcv_bridge.calling.contents import LARGE_BYTES, has_type, is_resident, walk
+from ffcv_bridge.calling.contents import LARGE_BYTES, has_type, stays_in_main_process, walk
 from ffcv_bridge.calling.conversion import Conversion
-from ffcv_bridge.calling.generators import Generators, leaving_no_trace
+from ffcv_bridge.calling.generators import Generators, preserving_rng_state
 from ffcv_bridge.ir.samples import NATURAL_LAYOUT, Kind, find_kind, name_dtype, to_array
 
 
@@ -72,7 +72,7 @@ def _is_never_copied(value: Any) -> bool:
         return value.nbytes >= LARGE_BYTES or value.base is not None
     if has_type(value, torch.Tensor) and value.layout == torch.strided:
         return value.is_cpu and (value.nbytes >= LARGE_BYTES or value.is_shared())
-    return is_resident(value)
+    return stays_in_main_process(value)
 
 
 class Converting:
@@ -128,5 +128,5 @@ class Chain:
         """Returns whether the calls so far made a generator, which we could not yet seed."""
         return sum(each.adopt_new() for each in self.generators) > 0
 
-    def leaving_no_trace(self) -> AbstractContextManager[None]:
-        return leaving_no_trace(self.generators)
+    def preserving_rng_state(self) -> AbstractContextManager[None]:
+        return preserving_rng_state(self.generators)

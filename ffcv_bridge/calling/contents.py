@@ -52,7 +52,7 @@ def _list_install_folders() -> tuple[str, ...]:
     return sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
 
 
-def is_resident(value: Any) -> bool:
+def stays_in_main_process(value: Any) -> bool:
     """Whether `value` is a main-process object, like a loader: never searched, copied or sent."""
     cls: Any = type(value)
     return _is_main_process_class(cls)
@@ -66,7 +66,7 @@ def _is_main_process_class(cls: type) -> bool:
 
 def has_trainer(value: Any) -> bool:
     """Whether a Lightning module has a trainer. A copy drops it, so `current_epoch` becomes 0."""
-    return has_type(value, torch.nn.Module) and is_resident(vars(value).get("_trainer"))
+    return has_type(value, torch.nn.Module) and stays_in_main_process(vars(value).get("_trainer"))
 
 
 def has_type(value: Any, classes: type | tuple[type, ...]) -> bool:
@@ -119,7 +119,7 @@ def search(root: Any, limit: float = float("inf")) -> Iterator[Found]:
             children = () if is_skipped else _list_children(found.value)
         else:
             yield found
-            if is_resident(found.value):
+            if stays_in_main_process(found.value):
                 continue
             children = _list_children(found.value)
             opaque.append(found)

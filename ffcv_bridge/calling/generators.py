@@ -83,7 +83,7 @@ class Generators:
         modules = {f"{_name_module(each)}." for each in contents if _is_code(each)}
         self.is_library_code = all(module.startswith(_LIBRARY_CODE) for module in modules)
         self.packages = {it for it in _PACKAGES if any(n.startswith(f"{it}.") for n in modules)}
-        self.names_a_draw = uses_any_name(contents, _DRAWING_NAMES)
+        self.mentions_rng = uses_any_name(contents, _DRAWING_NAMES)
         self.was_seeded = False
         if any(id(each) in _created_in_calls for each in contents):
             self.adopt_new()
@@ -122,7 +122,7 @@ class Generators:
     def read_states(self) -> list[tuple[Any, Any]]:
         return [(each, _read_state(each)) for each in (*self._list_known(), *self._new.values())]
 
-    def have_moved(self, states: list[tuple[Any, Any]]) -> bool:
+    def have_advanced(self, states: list[tuple[Any, Any]]) -> bool:
         """Whether anything was drawn since `read_states` returned `states`."""
         return any(_flatten(state) != _flatten(_read_state(each)) for each, state in states)
 
@@ -140,7 +140,9 @@ _GLOBALS = torch.default_generator, vars(random)["_inst"], np.random.mtrand._ran
 
 
 @contextmanager
-def leaving_no_trace(sets: Sequence[Generators], redirects: bool | None = None) -> Iterator[None]:
+def preserving_rng_state(
+    sets: Sequence[Generators], redirects: bool | None = None
+) -> Iterator[None]:
     """Restore the state of all generators on exit.
 
     For library code, or with `redirects`, the global generators are not touched at all. Other code

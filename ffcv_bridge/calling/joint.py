@@ -25,13 +25,13 @@ class Binding:
     conversion: Conversion
     empty: Any = None  # For boxes, labels and keypoints: an array of no rows.
 
-    def hand_over(self, sample: Any) -> Any:
+    def convert(self, sample: Any) -> Any:
         if self.empty is not None:
             rows = read_rows(self.role, sample)
             return rows if rows.size else self.empty.copy()
         return self.conversion(sample)
 
-    def take_back(self, result: Any) -> Any:
+    def restore(self, result: Any) -> Any:
         if self.empty is not None:
             return to_tensor(np.ascontiguousarray(result))
         if self.conversion.flattens and result.ndim == 2:
@@ -74,7 +74,7 @@ class JointCall:
     def __call__(self, samples: Sequence[Any]) -> tuple[Any, ...]:
         given = Targets([], [])
         for binding, sample in zip(self._bindings, samples, strict=True):
-            value = binding.hand_over(sample)
+            value = binding.convert(sample)
             if binding.role in POINTS:
                 given.points[binding.role] = value
             elif binding.role == "labels":
@@ -91,7 +91,7 @@ class JointCall:
                 return result.labels[binding.field]
             return (result.images if binding.role == "image" else result.masks).pop(0)
 
-        return tuple(binding.take_back(pick(binding)) for binding in self._bindings)
+        return tuple(binding.restore(pick(binding)) for binding in self._bindings)
 
 
 def _drop_padding(targets: Targets) -> Targets:
@@ -123,8 +123,8 @@ class OnMask:
         *size, channels = (mask.movedim(0, 2) if kind == "tensor" else mask).shape
         binding = Binding("", "mask", Conversion(kind, flattens=channels == 1))
         convert = Conversion(adapter.mask_kind, "hwc", None, adapter.find_image_class())
-        given = Targets([convert(np.zeros((*size, 3), np.uint8))], [binding.hand_over(mask)])
-        return binding.take_back(adapter.call_jointly(self.__wrapped__, given).masks[0])
+        given = Targets([convert(np.zeros((*size, 3), np.uint8))], [binding.convert(mask)])
+        return binding.restore(adapter.call_jointly(self.__wrapped__, given).masks[0])
 
 
 class Mixing:

@@ -43,7 +43,7 @@ class FileHandle:
             except OSError as error:
                 raise self._refuse_unreadable(error) from error
             if not count:
-                raise self.refuse_change()
+                raise self.make_changed_error()
             memory, offset = memory[count:], offset + count
 
     def check_unchanged(self) -> None:
@@ -51,16 +51,16 @@ class FileHandle:
         try:
             status = os.fstat(self.descriptor)
             if status.st_size != self.size:
-                raise self.refuse_change()
+                raise self.make_changed_error()
             if status.st_mtime_ns != self._status.st_mtime_ns:  # It may only have been touched.
                 reader = open_reader(self.path, self._custom_fields)
                 if self._compute_fingerprint(reader) != self.fingerprint:
-                    raise self.refuse_change()
+                    raise self.make_changed_error()
                 self._status = status
         except OSError as error:
             raise self._refuse_unreadable(error) from error
 
-    def refuse_change(self) -> DataError:
+    def make_changed_error(self) -> DataError:
         problem = f"{self.path} was changed or removed after the loader opened it."
         return DataError(problem, remedy="Make a new loader.")
 

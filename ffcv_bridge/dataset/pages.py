@@ -22,7 +22,7 @@ _BATCHES_READ_AHEAD = 3  # For `CachedPages`. FFCV uses the same number.
 
 
 class Pages(Protocol):
-    are_recycled: bool  # Whether `start_batch` invalidates the addresses that `locate` returned.
+    reuses_memory: bool  # Whether `start_batch` invalidates the addresses that `locate` returned.
 
     @property
     def state(self) -> tuple[np.ndarray, ...]:
@@ -49,7 +49,7 @@ class MappedPages:
     order: np.ndarray
     batch_size: int
     prefetched: Sequence[Extents]
-    are_recycled = False
+    reuses_memory = False
 
     @property
     def state(self) -> tuple[np.ndarray, ...]:
@@ -90,7 +90,7 @@ class Allocations:
 class CachedPages:
     """Caches each page in a slot, from shortly before the first batch that uses it to the last."""
 
-    are_recycled = True
+    reuses_memory = True
 
     def __init__(
         self,

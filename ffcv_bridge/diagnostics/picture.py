@@ -34,7 +34,7 @@ def to_hwc(sample: Any) -> np.ndarray:
     return array.transpose(1, 2, 0) if is_chw else np.atleast_3d(array)
 
 
-def to_levels(sample: Any, statistics: Statistics | None) -> np.ndarray:
+def to_uint8_rgb(sample: Any, statistics: Statistics | None) -> np.ndarray:
     """Return uint8 RGB, undoing any normalisation. Unknown scales are stretched to 0..255."""
     values, tensor = np.nan_to_num(to_hwc(sample)), to_tensor(sample)
     if statistics is not None and tensor.is_floating_point():

@@ -14,7 +14,7 @@ from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.calling.contents import walk
 from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.decode import Decode
-from ffcv_bridge.diagnostics.picture import Statistics, Tile, to_hwc, to_levels
+from ffcv_bridge.diagnostics.picture import Statistics, Tile, to_hwc, to_uint8_rgb
 from ffcv_bridge.ir.roles import LISTS, POINTS
 from ffcv_bridge.ir.samples import name_dtype, to_array
 from ffcv_bridge.joint import Joint, Member
@@ -73,7 +73,7 @@ class Scene:
                 statistics = _find_statistics(end) if is_drawn else None
                 if statistics is not None and name_dtype(view.dtype) == "int16":
                     view = to_array(view).view(np.float16)  # As FFCV carries them.
-                tile = Tile(to_levels(view, statistics))
+                tile = Tile(to_uint8_rgb(view, statistics))
                 for field, member in self._members.items():
                     _annotate(tile, member, sample[field][min(number, len(sample[field]) - 1)])
                 yield tile

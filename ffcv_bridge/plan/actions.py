@@ -10,7 +10,7 @@ from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.printing import format_description
 from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.plan.graph import Step
-from ffcv_bridge.runtime.tasks.program import GivenImages, StoredImages
+from ffcv_bridge.runtime.tasks.program import MemoryImages, StoredImages
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Compiled:
     """Run kernels on each sample."""
 
     reading: d.Reading
-    source: StoredImages | GivenImages  # Where its program starts.
+    source: StoredImages | MemoryImages  # Where its program starts.
     builder: ProgramBuilder  # That program, up to and including this step.
     continues: bool = False  # Its program is that of the step before, so the two must be fused.
     branches: tuple[tuple[ProgramBuilder, SampleSpec], ...] = ()  # If it has several results.
@@ -77,5 +77,5 @@ class Compiled:
 
 def start_program(source: Step) -> Compiled:
     """Return an empty program that starts from the value of `source`."""
-    images = GivenImages(source.entry.site, source.spec)
+    images = MemoryImages(source.entry.site, source.spec)
     return Compiled((), images, ProgramBuilder.start(images.pixels, images.site))

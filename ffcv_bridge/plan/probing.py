@@ -38,9 +38,9 @@ class Prober:
     def indices(self) -> np.ndarray:
         return np.arange(SAMPLES)
 
-    def run(self, task: Task, *values: Any, in_full: bool = False) -> Any:
-        """Run `task` on copies of `values`. The user's code may count on a batch `in_full`."""
-        batch = self._make_batch(self.batch_size if in_full else SAMPLES)
+    def run(self, task: Task, *values: Any, full_batch: bool = False) -> Any:
+        """Run `task` on copies of `values`. The user's code may count on a batch `full_batch`."""
+        batch = self._make_batch(self.batch_size if full_batch else SAMPLES)
         return self._finish(batch, task, *(_repeat(value, len(batch.indices)) for value in values))
 
     def copy(self, transform: Any) -> Any:
@@ -136,9 +136,9 @@ class DatasetProber(Prober):
             damaged |= {int(rows[row]): error for row, error in batch.damaged.items()}
         return damaged
 
-    def read(self, task: Task, *, in_full: bool = False) -> Any:
+    def read(self, task: Task, *, full_batch: bool = False) -> Any:
         """Run a task that reads from the file."""
-        return self._read(self._make_batch(self.batch_size if in_full else SAMPLES), task)
+        return self._read(self._make_batch(self.batch_size if full_batch else SAMPLES), task)
 
     def read_images(self, field: StoredField) -> Any:
         if field.name not in self._images:
@@ -157,7 +157,7 @@ class DatasetProber(Prober):
             return self._finish(batch, task)
 
 
-def make_alike(samples: Any) -> Any:
+def equalize_sizes(samples: Any) -> Any:
     """Stand the first sample in for those of another size, so that a trial can go on."""
     if not isinstance(samples, list):
         return samples

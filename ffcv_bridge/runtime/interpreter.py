@@ -41,7 +41,7 @@ class Interpreter:
             if len(batch.indices):
                 with nullcontext() if stage.is_on_caller else self.streams.use():
                     stage.run(batch, self.streams.track(batch))
-            if pages is not None and pages.are_recycled:
+            if pages is not None and pages.reuses_memory:
                 self._wait(batch)
         except BaseException as error:
             # Its traceback refers to the batch, and that cycle would keep an abandoned one alive.

@@ -13,14 +13,14 @@ from ffcv.loader import OrderOption
 from torch.utils.data import DistributedSampler
 
 from ffcv_bridge.arguments import read_indices
-from ffcv_bridge.calling.generators import Generators, leaving_no_trace
+from ffcv_bridge.calling.generators import Generators, preserving_rng_state
 from ffcv_bridge.calling.torch_state import default_torch_state
 from ffcv_bridge.hashing import hash_name
 from ffcv_bridge.sampling.keys import count_repeats, derive_sample_keys
-from ffcv_bridge.sampling.orders import OWN_ORDERS, QuasiRandom, Sampled, make_order
+from ffcv_bridge.sampling.orders import BUILTIN_ORDERS, QuasiRandom, Sampled, make_order
 from ffcv_bridge.sampling.ranks import find_rank
 
-_FFCV_ORDERS = (*OWN_ORDERS, stock.Random, stock.QuasiRandom)
+_FFCV_ORDERS = (*BUILTIN_ORDERS, stock.Random, stock.QuasiRandom)
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 
 
@@ -68,7 +68,7 @@ class EpochSampler:
         order, ranks = self._loader.traversal_order, self.find_rank()[1] if self._splits else 1
         if isinstance(sampler := self._sampler, Sized):
             return self._count_per_rank(len(sampler), ranks)
-        if type(order) in OWN_ORDERS and self._find_preset_shard() is None:
+        if type(order) in BUILTIN_ORDERS and self._find_preset_shard() is None:
             return self._count_per_rank(len(order.indices), ranks)
         if self._length is None:
             self._length = len(self._indices)  # In case the order calls len(loader) while drawing.
@@ -90,7 +90,7 @@ class EpochSampler:
             _refresh_stock_order(order)
         if has_new_indices or order is not self._order:
             self._length, self.has_changed = None, True
-            self._is_restricted = not (is_new_order or type(order) in (*OWN_ORDERS, Sampled))
+            self._is_restricted = not (is_new_order or type(order) in (*BUILTIN_ORDERS, Sampled))
         if loader.seed != self._seed:
             order.seed = loader.seed
         self._record_settings()
@@ -142,7 +142,7 @@ class EpochSampler:
         return None if rank is None or ranks is None else (rank, ranks)
 
     def _find_sampler_rank(self) -> int:
-        if type(self._order) in OWN_ORDERS and self._find_preset_shard() is None:
+        if type(self._order) in BUILTIN_ORDERS and self._find_preset_shard() is None:
             return 0
         rank = getattr(getattr(self._order, "sampler", None), "rank", None)
         return rank if isinstance(rank, int) else (find_rank() or (0, 1))[0]
@@ -167,7 +167,7 @@ class EpochSampler:
         # Known samplers are not searched: `data_source` can be large, and only its length is used.
         generators = Generators(getattr(sampler, "generator", None) if is_known else sampler)
         own_seed = None if self._splits else read_sampler_seed(sampler)  # It may differ by rank.
-        with leaving_no_trace([generators], redirects=is_known):
+        with preserving_rng_state([generators], redirects=is_known):
             generators.seed(hash_name(int(loader.seed), epoch, own_seed))
             count = int(loader.reader.num_samples)
             return read_indices(order.sample_order(epoch), count, "The traversal order")

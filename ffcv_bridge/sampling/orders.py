@@ -114,7 +114,7 @@ class DistributedRandom(TraversalOrder):
 
 
 # Each of these yields all of its `indices` once, in an order set by seed and epoch alone.
-OWN_ORDERS = (stock.Sequential, Random, QuasiRandom, DistributedRandom)
+BUILTIN_ORDERS = (stock.Sequential, Random, QuasiRandom, DistributedRandom)
 
 
 class Sampled(TraversalOrder):
@@ -144,7 +144,7 @@ class Sampled(TraversalOrder):
         return self.indices[read_indices(self.sampler, len(self.indices), "The sampler", pool)]
 
 
-class Alone:
+class UnshardedLoader:
     """A non-distributed proxy of the loader, so that orders list all samples for us to shard."""
 
     distributed = False
@@ -163,7 +163,7 @@ class Alone:
         return len(self._loader)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Alone, ()  # A copy of the loader binds its order again.
+        return UnshardedLoader, ()  # A copy of the loader binds its order again.
 
 
 def make_order(loader: Any, order: Any, sampler: Any) -> Any:
@@ -171,7 +171,7 @@ def make_order(loader: Any, order: Any, sampler: Any) -> Any:
     if sampler is not None:
         if order is not OrderOption.SEQUENTIAL:
             raise ValueError("sampler and order both set the order. Leave one of them out.")
-        return Sampled(Alone(loader), sampler)
+        return Sampled(UnshardedLoader(loader), sampler)
     if isinstance(order, OrderOption):
         shuffled = DistributedRandom if loader.distributed else Random
         own = {OrderOption.RANDOM: shuffled, OrderOption.QUASI_RANDOM: QuasiRandom}
@@ -183,4 +183,4 @@ def make_order(loader: Any, order: Any, sampler: Any) -> Any:
             "order must be one of ffcv.loader.OrderOption or a subclass of TraversalOrder, "
             f"not {order!r}. A torch Sampler goes in sampler=."
         )
-    return order(Alone(loader))
+    return order(UnshardedLoader(loader))

@@ -10,8 +10,8 @@ import torch
 from ffcv_bridge.calling.contents import (
     LARGE_BYTES,
     has_trainer,
-    is_resident,
     resizes_arrays,
+    stays_in_main_process,
     walk,
 )
 from ffcv_bridge.workers import arrays
@@ -22,7 +22,7 @@ def copy_for_probing(transform: Any, store: arrays.ArrayStore) -> Any:
     if inspect.isfunction(transform):  # `deepcopy` returns functions unchanged.
         return transform
     contents = list(walk(transform))
-    memo = {id(each): each for each in contents if is_resident(each)}
+    memo = {id(each): each for each in contents if stays_in_main_process(each)}
     located = []
     for each in () if resizes_arrays(contents) else contents:
         if (span := _find_large_span(each)) is not None:

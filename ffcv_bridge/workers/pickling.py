@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ffcv_bridge.adapters.registry import LIBRARIES
-from ffcv_bridge.calling.contents import has_trainer, is_resident, is_users_module
+from ffcv_bridge.calling.contents import has_trainer, is_users_module, stays_in_main_process
 from ffcv_bridge.locks import make_global_lock
 from ffcv_bridge.workers import arrays
 
@@ -103,7 +103,7 @@ class _TransformPickler(cloudpickle.Pickler):
                 return arrays.view_as_array, (number, *arrays.describe_array(value, span))
         elif type(value) in (torch.TypedStorage, torch.UntypedStorage):
             return self._reduce_storage(value)
-        elif is_resident(value):
+        elif stays_in_main_process(value):
             self.main_objects.append(value)
             return _MainObjectNumber, (len(self.main_objects) - 1,)
         elif has_trainer(value):

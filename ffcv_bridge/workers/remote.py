@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ffcv_bridge.calling.contents import has_type, is_resident
+from ffcv_bridge.calling.contents import has_type, stays_in_main_process
 
 _DATA = (type(None), bool, int, float, str, bytes, list, tuple, dict, set, range)
 _DATA += (np.ndarray, np.generic, torch.Tensor)  # type: ignore[assignment]
@@ -37,7 +37,7 @@ def find_obstacle(contents: Sequence[Any], owner: int) -> str | None:
     Proxies work for a data module, which holds the loader `owner` or a trainer. They do not for a
     transform that holds only other loaders, or an iterator over one, as it takes batches from them.
     """
-    main_objects = list(filter(is_resident, contents))
+    main_objects = list(filter(stays_in_main_process, contents))
     iterators = [each for each in main_objects if isinstance(each, Iterator)]
     loaders = [each for each in main_objects if isinstance(each, Iterable)]
     own = [each for each in loaders if id(getattr(each, "_loader", each)) == owner]

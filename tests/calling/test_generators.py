@@ -128,7 +128,7 @@ def test_a_global_generator_of_an_installed_package_is_keyed(data, tmp_path, mon
     draw = __import__("noise_package").draw
     chain = Chain([Call(lambda sample: draw(sample), Conversion())])
 
-    with chain.leaving_no_trace():
+    with chain.preserving_rng_state():
         assert chain.apply(0, [1]) == chain.apply(0, [1]) != chain.apply(0, [2])
 
 
@@ -241,13 +241,13 @@ def test_private_generators_give_the_draws_of_the_global_ones():
     for transform in list_default_transforms():
         chain = Chain([Call(transform, Conversion())])
         try:
-            with generators.leaving_no_trace(chain.generators, redirects=False):
+            with generators.preserving_rng_state(chain.generators, redirects=False):
                 expected = [chain.apply(image.clone(), [key]) for key in range(3)]
         except CallFailed:
             continue
         before = torch.get_rng_state()
 
-        with chain.leaving_no_trace():
+        with chain.preserving_rng_state():
             actual = [chain.apply(image.clone(), [key]) for key in range(3)]
             assert torch.get_rng_state().equal(before), transform
 

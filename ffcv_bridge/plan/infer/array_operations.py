@@ -12,7 +12,7 @@ from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.graph import Step, make_step
 from ffcv_bridge.plan.infer.conversions import apply_task, arrange, convert, skip_conversion
-from ffcv_bridge.plan.infer.custom import blaming, to_state
+from ffcv_bridge.plan.infer.custom import reporting_setup_errors, to_state
 from ffcv_bridge.runtime.tasks import rowwise
 
 # These make sense for images of any size, so nothing after them may count on one array. Their
@@ -32,7 +32,7 @@ def _prepare_for_array(spec: SampleSpec, output: OutputFormat) -> SampleSpec:
     return replace(spec, jit_mode=True, output=output if spec.output.is_foreign else spec.output)
 
 
-def hand_array(context: Context, source: Step) -> tuple[Step, SampleSpec]:
+def convert_to_array(context: Context, source: Step) -> tuple[Step, SampleSpec]:
     """Return the batch as an array, and its form for the operation that takes it."""
     output = _find_array_format(source.spec)
     step = arrange(context, source, output)
@@ -42,8 +42,8 @@ def hand_array(context: Context, source: Step) -> tuple[Step, SampleSpec]:
 
 
 def infer_array_operation(context: Context, entry: Entry, source: Step) -> Step:
-    array, before = hand_array(context, source)
-    with blaming(entry, to_state(before)):
+    array, before = convert_to_array(context, source)
+    with reporting_setup_errors(entry, to_state(before)):
         frozen = rowwise.freeze(entry.transform)
         after = before.take_state(rowwise.declare(frozen, to_state(before))[0])
     if isinstance(frozen, transforms.NormalizeImage):

@@ -19,8 +19,8 @@ from ffcv_bridge.plan.actions import Candidate
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.infer.candidates import list_candidates
-from ffcv_bridge.plan.infer.repeats import watch_draws
-from ffcv_bridge.plan.infer.scales import ScaleWatch, watch_masks
+from ffcv_bridge.plan.infer.repeats import check_draws
+from ffcv_bridge.plan.infer.scales import ScaleCheck, check_masks
 from ffcv_bridge.plan.probing import SAMPLES
 from ffcv_bridge.trees import copy_sample
 
@@ -80,7 +80,7 @@ def probe_candidate(
     convert = Conversion() if candidate.is_as_is else candidate.conversion
     may_hide_work = len(find_adapter(transform).list_kinds(transform) or ()) != 1
     results, error, is_idle = [], None, True
-    with chain.leaving_no_trace(), ScaleWatch(transform) as watch:
+    with chain.preserving_rng_state(), ScaleCheck(transform) as watch:
         for number in range(_MOST_DRAWS):
             if number >= len(samples) and not (
                 is_idle and may_hide_work and not entry.options.input
@@ -101,8 +101,8 @@ def probe_candidate(
     if results:
         watch.warn(context, entry)
         if candidate.spec.device == CPU:
-            watch_masks(context, entry, samples, results)
-            watch_draws(context, entry, chain, partial(_call_each, entry, chain, convert, samples))
+            check_masks(context, entry, samples, results)
+            check_draws(context, entry, chain, partial(_call_each, entry, chain, convert, samples))
     return Outcome(candidate, results, error)
 
 
@@ -134,7 +134,7 @@ def keeps_unit_range(
     generator = torch.Generator().manual_seed(0)
     probe = torch.rand((*batch_shape, *given.shape), generator=generator) * 0.4 + 0.3
     chain = Chain([Call(context.prober.copy(entry.transform), Conversion())], given.device)
-    with chain.leaving_no_trace():
+    with chain.preserving_rng_state():
         for number in range(SAMPLES):
             with contextlib.suppress(CallFailed):
                 result = chain.apply(probe.to(given.device, copy=True), [hash_name(number)])

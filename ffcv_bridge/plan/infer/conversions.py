@@ -12,7 +12,7 @@ from ffcv_bridge.plan.actions import CallEach
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.graph import Step, make_step
-from ffcv_bridge.plan.probing import make_alike
+from ffcv_bridge.plan.probing import equalize_sizes
 from ffcv_bridge.runtime.tasks.arrange import Arrange
 from ffcv_bridge.runtime.tasks.base import Task
 from ffcv_bridge.trees import copy_sample
@@ -29,7 +29,7 @@ def apply_task(
     """Return a step that runs `task` on the whole batch."""
 
     def make_probe() -> Any:
-        return context.prober.run(task, make_alike(source.probe))
+        return context.prober.run(task, equalize_sizes(source.probe))
 
     return make_step(entry, [source], task, spec, make_probe, given)
 

@@ -16,7 +16,7 @@ from ffcv_bridge.runtime.tasks.operation import Code, RunOperation, SharedState,
 
 
 @contextmanager
-def blaming(entry: Entry, state: Any) -> Iterator[None]:
+def reporting_setup_errors(entry: Entry, state: Any) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -29,7 +29,7 @@ def blaming(entry: Entry, state: Any) -> Iterator[None]:
 
 def declare_custom(context: Context, entry: Entry, state: Any) -> tuple[Any, Any]:
     """Return the operation's next state and its request for memory."""
-    with blaming(entry, state):
+    with reporting_setup_errors(entry, state):
         if entry.stored is not None and context.storage is not None:
             entry.transform.accept_field(entry.stored.handler)
             entry.transform.accept_globals(entry.stored.metadata, context.storage.memory_read)
@@ -44,7 +44,7 @@ def prepare_custom(
     state: Any,
     query: Any,
     compiles: bool,
-    may_give_up: bool = False,
+    may_fall_back: bool = False,
 ) -> RunOperation:
     """Return the task for an operation that was just declared with `state`.
 
@@ -56,7 +56,7 @@ def prepare_custom(
     # the labels would no longer match the pixels.
     draws_weights = isinstance(operation, ImageMixup | LabelMixup) and not operation.same_lambda
     threads = 1 if draws_weights else context.resources.threads.count
-    with blaming(entry, state):
+    with reporting_setup_errors(entry, state):
         shared_query = operation.declare_shared_memory(state)
         if key not in context.code:
             with generating_for(threads):
@@ -64,7 +64,7 @@ def prepare_custom(
                 if not callable(functions[0]):
                     raise TypeError("generate_code() returned no function")
                 context.code[key] = [
-                    each and Code(each, compiles, may_give_up, threads) for each in functions
+                    each and Code(each, compiles, may_fall_back, threads) for each in functions
                 ]
     code, fill = context.code[key]
     shared = SharedState(id(operation), shared_query, fill) if fill else None

@@ -57,7 +57,7 @@ def infer_decoder(context: Context, entry: Entry) -> Step:
         make_probe = partial(_read_with_ffcv_pixels, prober, entry, action)
     else:
         action, spec = _stand_in(decoder, stored) or _run_custom(context, entry, stored)
-        make_probe = partial(prober.read, action, in_full=True)
+        make_probe = partial(prober.read, action, full_batch=True)
     return make_step(entry, (), action, spec, make_probe, _GIVEN)
 
 

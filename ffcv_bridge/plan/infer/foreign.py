@@ -23,7 +23,7 @@ def infer_foreign(context: Context, entry: Entry, source: Step) -> Step:
     transform, per_sample = entry.transform, entry.options.per_sample
     adapter = find_adapter(transform)
     known = adapter.list_kinds(transform)
-    source = look_at(context, source, is_for_tensors="tensor" in (known or ()))
+    source = observe_source(context, source, is_for_tensors="tensor" in (known or ()))
     output = source.spec.output
     if adapter.mixes_labels(transform):
         raise PipelineError(
@@ -52,7 +52,7 @@ def infer_foreign(context: Context, entry: Entry, source: Step) -> Step:
     return infer_each_sample(context, entry, source)
 
 
-def look_at(context: Context, source: Step, is_for_tensors: bool) -> Step:
+def observe_source(context: Context, source: Step, is_for_tensors: bool) -> Step:
     """Return a step with the spec that the value really has, as a foreign transform must get it."""
     spec = source.spec
     if spec.is_batch and spec.kind is not None:  # Custom operations are often vague about theirs.

@@ -13,10 +13,15 @@ from ffcv_bridge.ir.spec import CPU, OutputFormat
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.graph import Step, make_step
-from ffcv_bridge.plan.infer.array_operations import hand_array, infer_array_operation
+from ffcv_bridge.plan.infer.array_operations import convert_to_array, infer_array_operation
 from ffcv_bridge.plan.infer.conversions import apply_task, arrange, convert, to_output_format
-from ffcv_bridge.plan.infer.custom import blaming, declare_custom, prepare_custom, to_state
-from ffcv_bridge.plan.probing import make_alike
+from ffcv_bridge.plan.infer.custom import (
+    declare_custom,
+    prepare_custom,
+    reporting_setup_errors,
+    to_state,
+)
+from ffcv_bridge.plan.probing import equalize_sizes
 from ffcv_bridge.runtime.tasks import rowwise
 from ffcv_bridge.runtime.tasks.arrange import SqueezeSamples
 from ffcv_bridge.runtime.tasks.lookup import LookUp
@@ -39,10 +44,10 @@ def infer_operation(context: Context, entry: Entry, source: Step) -> Step:
                 f"({source.entry.name}) does not return. Put it before that step."
             )
     if type(operation) in _CONVERSIONS:
-        with blaming(entry, to_state(source.spec)):
+        with reporting_setup_errors(entry, to_state(source.spec)):
             return _CONVERSIONS[type(operation)](context, entry, source)
     if type(operation) is transforms.NormalizeImage and source.spec.output.device != CPU:
-        with blaming(entry, to_state(source.spec)):
+        with reporting_setup_errors(entry, to_state(source.spec)):
             return _normalize_on_device(context, entry, source)
     if type(operation) in rowwise.ROWWISE:
         return infer_array_operation(context, entry, source)
@@ -137,7 +142,7 @@ def _infer_custom(context: Context, entry: Entry, source: Step) -> Step:
 
     # One that keeps whatever mode it is given would have been compiled, but for a foreign step.
     if insists or (as_output.kind == "numpy" and as_output.jit_mode is None):
-        source, before = hand_array(context, source)
+        source, before = convert_to_array(context, source)
         if to_state(before) != to_state(as_output):
             state, query = declare_custom(context, entry, to_state(before))
     else:
@@ -148,7 +153,7 @@ def _infer_custom(context: Context, entry: Entry, source: Step) -> Step:
         task = replace(task, expected=before)
 
     def make_probe() -> Any:
-        return context.prober.run(task, make_alike(source.probe), in_full=True)
+        return context.prober.run(task, equalize_sizes(source.probe), full_batch=True)
 
     after = replace(before.take_state(state), is_declared=True)
     return make_step(entry, [source], task, after, make_probe, str(before))

@@ -20,13 +20,13 @@ _WARNING = (
 )
 
 
-def watch_draws(context: Context, entry: Entry, chain: Chain, call: Callable[[], Any]) -> None:
+def check_draws(context: Context, entry: Entry, chain: Chain, call: Callable[[], Any]) -> None:
     """Make a keyed `call` of the user's own code twice. This is done once for each loader."""
     is_seeded = context.storage is not None
     if not is_seeded or entry.salt in context.repeated or chain.generators[0].is_library_code:
         return
     context.repeated.add(entry.salt)
-    with chain.leaving_no_trace():
+    with chain.preserving_rng_state():
         chain.adopt_new_generators()
         first, second = (list(map(_summarise, list_leaves(call()))) for _ in range(2))
     if first != second:

@@ -13,8 +13,8 @@ from ffcv_bridge.ir.samples import find_kind, to_array, to_tensor
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
 
-_SURELY_LEVELS = 8  # Neither pixels nor statistics in 0..1 come near this.
-_SLIPS = {
+_SURELY_UINT8 = 8  # Neither pixels nor statistics in 0..1 come near this.
+_MISMATCHES = {
     "statistics": (
         "its mean and std are for values in 0..255, but its images hold 0..1. "
         "Divide mean and std by 255"
@@ -27,7 +27,7 @@ _SLIPS = {
 }
 
 
-class ScaleWatch(ExitStack):
+class ScaleCheck(ExitStack):
     """Sees what a transform's normalising modules are handed, even inside the user's own."""
 
     def __init__(self, transform: Any) -> None:
@@ -46,16 +46,16 @@ class ScaleWatch(ExitStack):
 
     def warn(self, context: Context, entry: Entry) -> None:
         for receiver, peak in self._peaks.values():
-            slip = _find_slip(receiver, peak)
-            if slip is not None:
-                context.warn_once(entry, f"the scales do not match: {_SLIPS[slip]}")
+            mismatch = _find_mismatch(receiver, peak)
+            if mismatch is not None:
+                context.warn_once(entry, f"the scales do not match: {_MISMATCHES[mismatch]}")
 
     def _note_inputs(self, module: Any, inputs: tuple[Any, ...]) -> None:
         if inputs:
             self.note(module, inputs[0])
 
 
-def watch_masks(context: Context, entry: Entry, samples: list[Any], results: list[Any]) -> None:
+def check_masks(context: Context, entry: Entry, samples: list[Any], results: list[Any]) -> None:
     """Past its `Joint`, a library takes a mask for an image."""
     is_mask = entry.after_role == "mask"
     if (
@@ -83,14 +83,14 @@ def _find_peak(sample: Any, receiver: Any) -> float | None:
     return tensor.detach().float().abs().max().item()
 
 
-def _find_slip(receiver: Any, peak: float) -> str | None:
+def _find_mismatch(receiver: Any, peak: float) -> str | None:
     statistics = find_adapter(receiver).read_statistics(receiver)
     if statistics is None:
-        return "unit" if peak > 4 * _SURELY_LEVELS else None
+        return "unit" if peak > 4 * _SURELY_UINT8 else None
     try:
         mean, std = (torch.as_tensor(each).abs().max().item() for each in statistics)
     except (TypeError, ValueError, RuntimeError):
         return None
-    if max(mean, std) > _SURELY_LEVELS and 0 < peak < 1.01:
+    if max(mean, std) > _SURELY_UINT8 and 0 < peak < 1.01:
         return "statistics"
-    return "images" if 0 < mean <= 1 and std <= 1 and peak > 4 * _SURELY_LEVELS else None
+    return "images" if 0 < mean <= 1 and std <= 1 and peak > 4 * _SURELY_UINT8 else None

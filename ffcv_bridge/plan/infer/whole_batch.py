@@ -16,15 +16,15 @@ from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.graph import Step, make_step
 from ffcv_bridge.plan.infer.choosing import keeps_unit_range
 from ffcv_bridge.plan.infer.conversions import arrange, to_output_format
-from ffcv_bridge.plan.infer.repeats import watch_draws
-from ffcv_bridge.plan.infer.scales import ScaleWatch
-from ffcv_bridge.plan.probing import SAMPLES, make_alike
+from ffcv_bridge.plan.infer.repeats import check_draws
+from ffcv_bridge.plan.infer.scales import ScaleCheck
+from ffcv_bridge.plan.probing import SAMPLES, equalize_sizes
 from ffcv_bridge.runtime.tasks.python import CallOnBatch
 
 
 def infer_whole_batch(context: Context, entry: Entry, source: Step, reason: str) -> Step:
     adapter = find_adapter(entry.transform)
-    source = _hand_batch(context, entry, source)
+    source = _convert_batch(context, entry, source)
     before = source.spec
     rescales = adapter.wants_unit_range and before.is_uint8_image
     conversion = Conversion("tensor", None, "to_unit") if rescales else Conversion()
@@ -32,15 +32,19 @@ def infer_whole_batch(context: Context, entry: Entry, source: Step, reason: str)
     transform = context.prober.copy(entry.transform)
     chain = Chain([Call(transform, conversion)], before.device)
     probe, (generators,) = CallOnBatch(entry.site, chain, None), chain.generators
-    with chain.leaving_no_trace(), ScaleWatch(transform) as watch:
+    with chain.preserving_rng_state(), ScaleCheck(transform) as watch:
         states = generators.read_states()
-        result = context.prober.run(probe, make_alike(source.probe), in_full=True)
+        result = context.prober.run(probe, equalize_sizes(source.probe), full_batch=True)
         # Code that names a draw may make it only for some batches.
-        draws = generators.have_moved(states) or generators.names_a_draw or generators.adopt_new()
+        draws = (
+            generators.have_advanced(states) or generators.mentions_rng or generators.adopt_new()
+        )
     watch.warn(context, entry)
-    if generators.names_a_draw:
-        keyed, batch = replace(probe, salt=entry.salt), make_alike(source.probe)
-        watch_draws(context, entry, chain, lambda: context.prober.run(keyed, batch, in_full=True))
+    if generators.mentions_rng:
+        keyed, batch = replace(probe, salt=entry.salt), equalize_sizes(source.probe)
+        check_draws(
+            context, entry, chain, lambda: context.prober.run(keyed, batch, full_batch=True)
+        )
 
     calls = [Call(isolate(entry.transform), conversion)]
     after = _observe(entry, before, result)
@@ -54,7 +58,7 @@ def infer_whole_batch(context: Context, entry: Entry, source: Step, reason: str)
     return make_step(entry, [source], task, after, lambda: result, f"a batch: {before}", reason)
 
 
-def _hand_batch(context: Context, entry: Entry, source: Step) -> Step:
+def _convert_batch(context: Context, entry: Entry, source: Step) -> Step:
     """The batch is handed over as it is held, unless the transform is known to want otherwise."""
     source, transform = to_output_format(context, source), entry.transform
     spec, wanted = source.spec, entry.options.input

@@ -97,7 +97,7 @@ class ParityCheck:
         chain = Chain([Call(OnMask(transform) if given.is_mask else transform, conversion)])
         # Draws that cannot be fixed are at least seeded, so that the verdict is always the same.
         keys = [hash_name(quantile)] if self.has_users_code else None
-        with chain.leaving_no_trace(), fixing_quantile(quantile, modules):
+        with chain.preserving_rng_state(), fixing_quantile(quantile, modules):
             result = chain.apply(image.copy(), keys)
         return to_hwc_tensor(result) if find_kind(result) else torch.empty(0)
 

@@ -44,7 +44,9 @@ def describe_batch(batch: InFlightBatch) -> str:
     return f"the batch of samples {shown}{', ...' if len(batch.indices) > 8 else ''}"
 
 
-def blame(site: str, error: BaseException, samples: str, advice: str = "") -> TransformError:
+def make_step_error(
+    site: str, error: BaseException, samples: str, advice: str = ""
+) -> TransformError:
     """Return the error for a step that raised `error`."""
     blamed = TransformError(
         f"{site} failed on {samples}: {describe_exception(error)}.",

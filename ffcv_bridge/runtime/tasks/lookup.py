@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ffcv_bridge.runtime.batch import InFlightBatch
-from ffcv_bridge.runtime.tasks.base import Task, blame, describe_batch
+from ffcv_bridge.runtime.tasks.base import Task, describe_batch, make_step_error
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class LookUp(Task):
     def run(self, batch: InFlightBatch, value: torch.Tensor) -> torch.Tensor:
         if value.dtype != torch.uint8 or value.shape[self.channel_axis :][:1] != (3,):
             error = TypeError(f"it takes uint8 RGB images, not {value.dtype} of {value.shape[1:]}")
-            raise blame(self.site, error, describe_batch(batch))
+            raise make_step_error(self.site, error, describe_batch(batch))
         places = value.movedim(self.channel_axis, 3).int().mul_(3)
         places += torch.arange(3, dtype=torch.int32, device=value.device)
         values = self.table.flatten().index_select(0, places.flatten())

@@ -20,7 +20,7 @@ from ffcv_bridge.ir.samples import name_dtype
 from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.locks import make_global_lock
 from ffcv_bridge.runtime.batch import InFlightBatch
-from ffcv_bridge.runtime.tasks.base import Task, blame, describe_batch
+from ffcv_bridge.runtime.tasks.base import Task, describe_batch, make_step_error
 from ffcv_bridge.sampling.keys import derive_step_keys
 
 # One of Numba's threading layers aborts the process when two threads use it at once.
@@ -57,10 +57,10 @@ def allocate(batch: InFlightBatch, query: Any) -> Any:
 class Code:
     """A function that an operation generated. If it is compiled, that happens at its first call."""
 
-    def __init__(self, function: Any, compiles: bool, may_give_up: bool, threads: int) -> None:
+    def __init__(self, function: Any, compiles: bool, may_fall_back: bool, threads: int) -> None:
         self.with_indices = getattr(function, "with_indices", False)
         self._plain = self._function = function
-        self._may_give_up = may_give_up
+        self._may_fall_back = may_fall_back
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         if compiles and inspect.isfunction(function):
             self._function = Compiler.compile(function)
@@ -77,7 +77,7 @@ class Code:
                 _seed_this_thread(key >> 32)
                 return self._function(*arguments)
         except NumbaError:
-            if not self._may_give_up:
+            if not self._may_fall_back:
                 raise
         self._function = self._plain
         return self._function(*arguments)
@@ -120,7 +120,7 @@ class RunOperation(Task):
                 self._derive_key(batch, self.salt), *self._list_arguments(batch, value)
             )
         except (Exception, SystemExit) as error:
-            raise blame(self.site, error, describe_batch(batch)) from error
+            raise make_step_error(self.site, error, describe_batch(batch)) from error
 
     def _list_arguments(self, batch: InFlightBatch, value: Any) -> list[Any]:
         arguments = [value if self.decodes is None else batch.indices, allocate(batch, self.query)]

@@ -32,7 +32,7 @@ class StoredImages:
 
     field: StoredField
 
-    def point_at(self, batch: InFlightBatch, frames: np.ndarray) -> Any:
+    def set_sources(self, batch: InFlightBatch, frames: np.ndarray) -> Any:
         """Set the frames' sources. Returns what must stay alive while they are in use."""
         assert batch.pages is not None
         metadata, extents = self.field.metadata[batch.indices], self.field.extents
@@ -50,7 +50,7 @@ class StoredImages:
             return
         # Whatever the complaint, the cause may be metadata that gives the wrong size.
         probes = np.zeros(len(frames), FRAME)
-        self.point_at(batch, probes)
+        self.set_sources(batch, probes)
         probes = probes[failed]
         _make_decoding_program().run(probes)
         for row, probe in zip(failed.tolist(), probes, strict=True):
@@ -74,7 +74,7 @@ class VerifyFirst(Task):
     def run(self, batch: InFlightBatch) -> Any:
         if self.images.field.unverified[batch.indices].any():
             frames = np.zeros(len(batch.indices), FRAME)
-            self.images.point_at(batch, frames)
+            self.images.set_sources(batch, frames)
             frames["verify"] *= frames["jpeg_size"] > 0
             frames["jpeg_size"] *= frames["verify"]
             program = _make_decoding_program()
@@ -84,7 +84,7 @@ class VerifyFirst(Task):
 
 
 @dataclass(frozen=True)
-class GivenImages:
+class MemoryImages:
     """Images of `spec` that come from the step at `site`."""
 
     site: str
@@ -97,7 +97,7 @@ class GivenImages:
         is_planar = spec.layout == "chw" and spec.channels > 1 and not spec.output.wants_interleaved
         return PixelFormat(spec.channels, to_torch_dtype(spec.dtype), is_planar=is_planar)
 
-    def point_at(self, batch: InFlightBatch, frames: np.ndarray, value: Any) -> Any:
+    def set_sources(self, batch: InFlightBatch, frames: np.ndarray, value: Any) -> Any:
         pixel = self.spec.channels, self.spec.dtype.itemsize
         if isinstance(value, list):
             images = [self._lay_out(batch, row, each, 0) for row, each in enumerate(value)]
@@ -147,7 +147,7 @@ class RunProgram(Task):
     def run(self, batch: InFlightBatch, *inputs: Any) -> Pending:
         launch = Launch(self.executable, batch.keys)
         frames = launch.frames
-        sources = self.source.point_at(batch, frames, *inputs)
+        sources = self.source.set_sources(batch, frames, *inputs)
         results = launch.allocate(batch.resources.buffers.take_bytes)
 
         def run_rows(rows: slice) -> Any:

@@ -11,7 +11,7 @@ import torch
 from ffcv_bridge.calling.calls import CallFailed, Chain
 from ffcv_bridge.errors import TransformError
 from ffcv_bridge.runtime.batch import InFlightBatch, Pending
-from ffcv_bridge.runtime.tasks.base import Placement, Task, blame, describe_batch
+from ffcv_bridge.runtime.tasks.base import Placement, Task, describe_batch, make_step_error
 from ffcv_bridge.sampling.keys import derive_step_keys
 from ffcv_bridge.trees import copy_sample, map_leaves
 from ffcv_bridge.workers.array_refs import ArrayRef, count_bytes, put, take
@@ -68,7 +68,7 @@ class SampleWork:
                     f" It was handed: {self.givens[failure.position]}. If it needs another form, "
                     "use wrap(..., input=...). If the sample is at fault, drop it from `indices`."
                 )
-                raise blame(self.sites[failure.position], failure.error, sample, remedy)
+                raise make_step_error(self.sites[failure.position], failure.error, sample, remedy)
         first = results[0]
         if isinstance(first, ArrayRef) and all(isinstance(each, ArrayRef) for each in results):
             size = first.size
@@ -98,7 +98,7 @@ class CallHere(Task):
 
     def run(self, batch: InFlightBatch, value: Any) -> Any:
         memory, item = self.work.prepare(batch, value)
-        with nullcontext() if self.work.salts is None else self.chain.leaving_no_trace():
+        with nullcontext() if self.work.salts is None else self.chain.preserving_rng_state():
             reply = process_item(self.chain, item, memory)
         return self.work.gather(batch, [reply], memory, 0)
 
@@ -184,11 +184,11 @@ class CallOnBatch(Task):
         try:
             if self.salt is None:
                 return self.chain.apply(value, None)
-            with self.chain.leaving_no_trace():
+            with self.chain.preserving_rng_state():
                 return self._apply(value, derive_step_keys(batch.keys[:1], self.salt).tolist())
         except CallFailed as failed:
             error = failed.__cause__ or failed
-        raise blame(self.site, error, describe_batch(batch))
+        raise make_step_error(self.site, error, describe_batch(batch))
 
     def _apply(self, value: Any, keys: list[int]) -> Any:
         """The user's code may make a generator in its first call, which is then made again."""

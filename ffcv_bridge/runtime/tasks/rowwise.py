@@ -17,13 +17,13 @@ from ffcv import transforms
 from ffcv.pipeline.state import State
 
 from ffcv_bridge.runtime.batch import InFlightBatch, Pending
-from ffcv_bridge.runtime.tasks.base import Placement, Task, blame, describe_batch
+from ffcv_bridge.runtime.tasks.base import Placement, Task, describe_batch, make_step_error
 from ffcv_bridge.runtime.tasks.operation import allocate, generating_for
 from ffcv_bridge.sampling.keys import derive_step_keys
 
 
 @dataclass(frozen=True)
-class Habits:
+class Traits:
     draws: bool
     in_place: bool
     needs_rgb: bool = False  # It would read or write out of bounds on anything but uint8 RGB.
@@ -31,16 +31,16 @@ class Habits:
 
 
 ROWWISE = {
-    transforms.Cutout: Habits(draws=True, in_place=True),
-    transforms.NormalizeImage: Habits(draws=False, in_place=False, needs_rgb=True),
-    transforms.Poison: Habits(draws=False, in_place=True),
-    transforms.RandomBrightness: Habits(draws=True, in_place=True),
-    transforms.RandomContrast: Habits(draws=True, in_place=True, needs_colour=True),
-    transforms.RandomHorizontalFlip: Habits(draws=True, in_place=False),
-    transforms.RandomResizedCrop: Habits(draws=True, in_place=False, needs_rgb=True),
-    transforms.RandomSaturation: Habits(draws=True, in_place=True, needs_colour=True),
-    transforms.RandomTranslate: Habits(draws=True, in_place=True),
-    transforms.ReplaceLabel: Habits(draws=False, in_place=True),
+    transforms.Cutout: Traits(draws=True, in_place=True),
+    transforms.NormalizeImage: Traits(draws=False, in_place=False, needs_rgb=True),
+    transforms.Poison: Traits(draws=False, in_place=True),
+    transforms.RandomBrightness: Traits(draws=True, in_place=True),
+    transforms.RandomContrast: Traits(draws=True, in_place=True, needs_colour=True),
+    transforms.RandomHorizontalFlip: Traits(draws=True, in_place=False),
+    transforms.RandomResizedCrop: Traits(draws=True, in_place=False, needs_rgb=True),
+    transforms.RandomSaturation: Traits(draws=True, in_place=True, needs_colour=True),
+    transforms.RandomTranslate: Traits(draws=True, in_place=True),
+    transforms.ReplaceLabel: Traits(draws=False, in_place=True),
 }
 
 
@@ -79,7 +79,7 @@ class RunRowwise(Task):
 
     def __init__(self, site: str, salt: int, frozen: Any) -> None:
         self._site, self._salt, self.operation = site, salt, frozen
-        self._habits = ROWWISE[type(frozen)]
+        self._traits = ROWWISE[type(frozen)]
 
     @cached_property
     def _loop(self) -> Callable[..., None]:
@@ -90,7 +90,7 @@ class RunRowwise(Task):
             state = State(True, torch.device("cpu"), value.shape[1:], value.dtype)
             query = declare(self.operation, state)[1]
         except Exception as error:
-            raise blame(self._site, error, describe_batch(batch)) from error
+            raise make_step_error(self._site, error, describe_batch(batch)) from error
         memory = value if query is None else allocate(batch, query)
         indices, keys = batch.indices.astype(np.int64), derive_step_keys(batch.keys, self._salt)
 
@@ -100,17 +100,17 @@ class RunRowwise(Task):
             try:
                 loop(value[rows], memory[rows], indices[rows], keys[rows])
             except Exception as error:
-                raise blame(self._site, error, describe_batch(batch)) from error
+                raise make_step_error(self._site, error, describe_batch(batch)) from error
 
-        return batch.spread(run_rows, lambda _: value if self._habits.in_place else memory)
+        return batch.spread(run_rows, lambda _: value if self._traits.in_place else memory)
 
 
 def declare(frozen: Any, state: Any) -> tuple[Any, Any]:
     """`declare_state_and_memory`, with the check of the input that FFCV leaves out."""
-    habits, channels = ROWWISE[type(frozen)], state.shape[2] if len(state.shape) == 3 else 0
-    if habits.needs_rgb and (state.dtype != np.uint8 or channels != 3):
+    traits, channels = ROWWISE[type(frozen)], state.shape[2] if len(state.shape) == 3 else 0
+    if traits.needs_rgb and (state.dtype != np.uint8 or channels != 3):
         raise TypeError("it takes uint8 RGB images")
-    if habits.needs_colour and channels < 3:
+    if traits.needs_colour and channels < 3:
         raise TypeError("it takes RGB images")
     if np.size(getattr(frozen, "fill", 0)) not in (1, *state.shape[-1:]):
         raise TypeError("its fill must have one value for each channel")

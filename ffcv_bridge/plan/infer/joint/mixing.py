@@ -17,7 +17,7 @@ from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Row, Step, make_step
 from ffcv_bridge.plan.infer.conversions import arrange, to_output_format
 from ffcv_bridge.plan.infer.joint.together import JointField
-from ffcv_bridge.plan.probing import make_alike
+from ffcv_bridge.plan.probing import equalize_sizes
 from ffcv_bridge.runtime.tasks.arrange import GetItem
 from ffcv_bridge.runtime.tasks.python import CallOnBatch
 
@@ -47,7 +47,7 @@ def infer_mixer(context: Context, members: list[JointField]) -> None:
         return CallOnBatch(entry.site, chain, entry.salt)
 
     probe = make_task(context.prober.copy(entry.transform))
-    results = context.prober.run(probe, make_alike(images.probe), labels.probe, in_full=True)
+    results = context.prober.run(probe, equalize_sizes(images.probe), labels.probe, full_batch=True)
     task = make_task(isolate(entry.transform))
     reason, spec = "it mixes the samples of a batch", replace(UNKNOWN, device=before.device)
     rows = tuple(

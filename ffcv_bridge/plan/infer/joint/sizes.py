@@ -13,7 +13,7 @@ from ffcv_bridge.ir.spec import OutputFormat, SampleSpec
 from ffcv_bridge.plan.actions import ReadImages
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Step, make_step
-from ffcv_bridge.plan.infer.foreign import look_at
+from ffcv_bridge.plan.infer.foreign import observe_source
 from ffcv_bridge.plan.infer.joint.together import JointField
 from ffcv_bridge.runtime.tasks.joint import (
     MatchSizes,
@@ -28,7 +28,7 @@ def match_sizes(context: Context, members: list[JointField]) -> None:
     """Libraries and kernels alike would apply one draw to any sizes, and so misalign them."""
     leader, *others = pixels = [member for member in members if member.role in PIXELS]
     for member in pixels:
-        member.step = look_at(context, member.step, is_for_tensors=False)
+        member.step = observe_source(context, member.step, is_for_tensors=False)
         if member.step.spec.layout is None:
             raise PipelineError(
                 f"{member.entry.site} needs an image or a mask, but gets a {member.step.spec}. "
