@@ -9,13 +9,16 @@ NEEDED_BY_1.4.20 := albucore==0.0.19
 
 export NO_ALBUMENTATIONS_UPDATE := 1
 
-.PHONY: demo test test-oldest lint check-wheel benchmark system-libraries
+.PHONY: demo test test-quick test-oldest lint check-wheel benchmark system-libraries
 
 demo: .venv/installed-demo
 	$(BIN)/ffcv-bridge demo $(if $(FOLDER),"$(FOLDER)")
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-quick: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow" $(ARGS)
 
 test-oldest: .venv-oldest/installed $(OLD_ALBUMENTATIONS:%=.venv-oldest/albumentations-%)
 	for release in $(OLD_ALBUMENTATIONS); do \

@@ -75,11 +75,11 @@ def main():
     for content in list_files(parser.parse_args().photos):
         pixels, (start, ends) = parse_image("RGB", content), find_coded_data(content)
         opened = Image.open(io.BytesIO(content))
-        for _ in range(3):
+        for _ in range(5):
             result = try_to(parse_image, "RGB", add_stray_bytes(content, ends, random))
             files["stray bytes"] += 1
             wrong["stray bytes"] += not np.array_equal(result, pixels)
-        for _ in range(5):
+        for _ in range(8):
             damaged = add_damage(content, start, ends[-1], random)
             if not np.array_equal(result := try_to(parse_image, "RGB", damaged), pixels):
                 is_noticed = try_to(_decode_strictly, damaged, opened) is None

@@ -1,8 +1,13 @@
 """Writes the parts of the docs that follow from the code and from the measured figures."""
 
+import contextlib
 import re
+import tempfile
 from pathlib import Path
 
+import numpy as np
+
+from ffcv_bridge import write
 from ffcv_bridge.adapters.registry import ADAPTERS
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -17,6 +22,16 @@ def list_compiled():
     table = "\n".join(["| Package | Compositions | Transforms |", "|---|---|---|", *rows])
     page = (DOCS / "compiled.md").read_text()
     return re.sub(r"(?s)(<!-- generated[^\n]*\n).*?(<!-- end)", rf"\1\n{table}\n\n\2", page)
+
+
+def print_passes():
+    """Run the page's own example, and put each text that it makes under its marker."""
+    page, names = (DOCS / "architecture.md").read_text(), {}
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        write([(np.zeros((48, 48, 3), np.uint8), 0)] * 4, "train.beton")
+        exec(re.search(r"(?s)```python\n(.*?)```", page)[1], names)
+    pattern = r"(?s)(<!-- generated: (\w+) -->\n```text\n).*?(```)"
+    return re.sub(pattern, lambda it: f"{it[1]}{names['passes'][it[2]]}\n{it[3]}", page)
 
 
 def draw_chart():
@@ -40,7 +55,7 @@ def draw_chart():
     return "\n".join([*parts, "</svg>\n"])
 
 
-GENERATED = {"compiled.md": list_compiled, "speed.svg": draw_chart}
+GENERATED = {"architecture.md": print_passes, "compiled.md": list_compiled, "speed.svg": draw_chart}
 
 if __name__ == "__main__":
     for name, generate in GENERATED.items():

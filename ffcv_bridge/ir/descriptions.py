@@ -7,7 +7,7 @@ each channel.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Value
@@ -45,9 +45,8 @@ class Description(ABC):
 
         By default these are the fields that are annotated as `Value`, in order.
         """
-        return tuple(
-            getattr(self, name) for name, it in self.__annotations__.items() if it is Value
-        )
+        declared = fields(self)  # type: ignore[arg-type]
+        return tuple(getattr(self, each.name) for each in declared if each.type is Value)
 
     @property
     def copies_pixels(self) -> bool:

@@ -45,6 +45,10 @@ class InFlightBatch:
     def __post_init__(self) -> None:
         self.requested = self.indices, self.keys  # Before any sample is skipped.
 
+    def discard(self) -> None:
+        """Pending values refer back to the batch, so its buffers would wait for a collection."""
+        self.values.clear()
+
     def load_pages(self) -> None:
         """Wait until the batch's samples can be read."""
         assert self.pages is not None

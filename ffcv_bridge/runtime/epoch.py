@@ -173,5 +173,6 @@ def _stop(
     cleanup.close()
     for queue in queues:
         while not queue.empty():
-            queue.get()
+            if batch := queue.get():
+                batch.discard()
         queue.put(None)  # For a thread that was too busy to see the first.

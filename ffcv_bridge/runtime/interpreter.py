@@ -32,6 +32,7 @@ class Interpreter:
     def run_stage(self, stage: Stage, batch: InFlightBatch) -> None:
         """Run a stage's tasks, or start them where they run elsewhere. Never raises."""
         if batch.error is not None or batch.stopped.done():
+            batch.discard()
             return
         pages = batch.pages if stage is self.schedule.stages[0] else None
         try:
@@ -46,6 +47,7 @@ class Interpreter:
         except BaseException as error:
             # Its traceback refers to the batch, and that cycle would keep an abandoned one alive.
             batch.error = None if batch.stopped.done() else error
+            batch.discard()
 
     def finish(self, batch: InFlightBatch) -> tuple[Any, ...] | None:
         """Return the outputs, or None if no sample is left. Raises what any stage raised."""
@@ -53,11 +55,13 @@ class Interpreter:
             if batch.error is not None:
                 raise batch.error
             self._wait(batch)
+            if batch.stopped.done() or not len(batch.indices):
+                return None
+            return map_leaves(self.streams.track(batch).__getitem__, self.schedule.outputs)
         except CancelledError:
             return None
-        if batch.stopped.done() or not len(batch.indices):
-            return None
-        return map_leaves(self.streams.track(batch).__getitem__, self.schedule.outputs)
+        finally:
+            batch.discard()
 
     def _load_pages(self, batch: InFlightBatch) -> None:
         batch.load_pages()

@@ -136,7 +136,9 @@ def _drop_unreadable(results: Iterable[_Result], skips: bool) -> Iterator[tuple[
             yield sample, future.result()
             continue
         problem = f"{sample.name} cannot be read: {describe_exception(error)}."
-        if not skips or isinstance(error, MemoryError):
+        if isinstance(error, MemoryError):  # The image may be valid, so it is never skipped.
+            raise DataError(problem, remedy="Free some memory, or use fewer workers.") from error
+        if not skips:
             raise DataError(
                 problem,
                 remedy='Fix it, or pass on_error="skip" to leave it out.',

@@ -155,7 +155,7 @@ def test_a_plugin_that_the_program_registers_is_used(tmp_path, monkeypatch):
 
 
 def test_postscript_is_not_run():
-    with pytest.raises(ValueError, match="no image"):
+    with pytest.raises(ValueError, match="not an image"):
         parse_image(None, to_file(PHOTO, "EPS").tobytes())
 
 

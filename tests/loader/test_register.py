@@ -78,7 +78,8 @@ def test_a_class_around_a_whole_recipe_gives_the_recipes_batch(data):
 
     loader = make_loader(data.small, [Preset(*steps, erase)])
 
-    images, expected = next(iter(loader))[0], apply_to_pil(Preset(*steps), data.small.images[:8])
+    images = next(iter(loader))[0]
+    expected = torch.from_numpy(np.stack(apply_to_pil(Preset(*steps), data.small.images[:8])))
     assert explain_step(loader) == ("compiled", None)
     assert_same(torch.where(images == 9, expected, images), expected)
     assert (images == 9).sum() == 8 * 3 * 5 * 5

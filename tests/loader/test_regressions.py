@@ -26,7 +26,6 @@ from support.loading import (
     make_loader,
     to_nchw,
 )
-from support.operations import Add
 from timm.data import create_transform
 from torchvision.transforms import v2
 
@@ -35,16 +34,6 @@ from ffcv_bridge.hashing import hash_name
 from ffcv_bridge.sampling.keys import derive_sample_keys, derive_step_keys
 
 MEAN_255, STD_255 = np.array(MEAN) * 255, np.array(STD) * 255
-
-
-@pytest.mark.parametrize("modes", ["PJ", "JP", "PJPJ", "JPJPJ", "PPJJP"])
-def test_python_and_compiled_operations_alternate(data, modes):
-    operations = [Add(1 << i, jit_mode=mode == "J") for i, mode in enumerate(modes)]
-
-    images = first_batch(data.small, [SimpleRGBImageDecoder(), *operations, F.ToTensor()])
-
-    expected = np.stack(data.small.images[:8]) + np.uint8((1 << len(modes)) - 1)
-    assert_same(images, torch.from_numpy(expected))
 
 
 def find_shift_and_hole(image, original):

@@ -45,7 +45,7 @@ def explain_last(data, steps):
         ([hook(T.Resize((9, 9)))], "hooked"),
         ([T.RandomApply([hook(T.Resize((9, 9)))], 1)], "hooked"),
         ([T.RandomApply([T.Grayscale()], 1)], "number of channels"),
-        ([T.ToTensor(), T.RandomApply([T.Normalize([1], [2])], 1)], "every sample takes it"),
+        ([T.ToTensor(), T.RandomApply([T.ConvertImageDtype(torch.half)], 1)], "change the type"),
         ([T.PILToTensor(), T.ConvertImageDtype(torch.double), T.RandomInvert(1)], "float64"),
         ([T.ToTensor(), T.Normalize(torch.rand(3, 32, 32), [1.0])], "one number for each channel"),
         ([lambda image: image.convert("RGBA"), T.Resize((9, 9))], "PIL RGBA"),

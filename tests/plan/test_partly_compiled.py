@@ -189,3 +189,17 @@ def test_more_draws_than_a_frame_holds_run_in_python(data):
     shares, _ = count_outcomes(data, [A.SomeOf(members, 32, replace=True, p=0.5)])
 
     np.testing.assert_allclose(shares, (0.75, 0.25, 0, 0), atol=0.06)
+
+
+@pytest.mark.parametrize("other", [T.RandomVerticalFlip(1), lambda image: image.flip(1)])
+def test_a_look_up_table_is_compiled_inside_a_choice(data, other):
+    normalize, image = T.Normalize(0.5, 0.25), T.ToTensor()(data.copies.images[0])
+    steps = [T.ToTensor(), T.RandomChoice([normalize, other])]
+    loader = make_loader(data.copies, steps, 200, indices=[0] * 200)
+
+    images = next(iter(loader))[0]
+
+    assert list_runs(loader)[:2] == ["compiled", "compiled"]
+    is_normalized = (images == normalize(image)).flatten(1).all(1)
+    assert 70 < is_normalized.sum() < 130
+    assert (images[~is_normalized] == image.flip(1)).all()

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ffcv_bridge import threads
+from ffcv_bridge import cores
 from ffcv_bridge.cores import read_quota
 from ffcv_bridge.sampling import ranks
 
@@ -37,7 +37,7 @@ def test_a_rank_takes_its_share(monkeypatch, environment, affinity, quota, expec
     monkeypatch.setattr(os, "environ", environment)
     monkeypatch.setattr(os, "cpu_count", lambda: 112)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(5000, 5000 + affinity)))
-    for module in (ranks, threads):
+    for module in (ranks, cores):
         monkeypatch.setattr(module, "read_quota", lambda: quota)
 
     assert ranks.count_own_cores() == expected
