@@ -1,4 +1,4 @@
-"""The loader."""
+"""`Loader`: the replacement for `ffcv.Loader` that plans the pipelines and starts each epoch."""
 
 import copy
 import os
@@ -37,17 +37,9 @@ from ffcv_bridge.sampling.ranks import count_own_cores
 from ffcv_bridge.sampling.resuming import Cursor, Progress, digest_indices, read_state, write_state
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
-# What a copy of a loader makes for itself.
-_NOT_COPIED = {
-    "_context",
-    "_epochs",
-    "_newest",
-    "_probed",
-    "_resources",
-    "_storage",
-    "_epoch_sampler",
-}
-_NOT_COPIED |= {"batch_sampler", "code", "graph", "memory_manager", "reader"}
+# Attributes that a copy of a loader recreates.
+_NOT_COPIED = {"_context", "_epoch_sampler", "_epochs", "_newest", "_probed", "_resources"}
+_NOT_COPIED |= {"_storage", "batch_sampler", "code", "graph", "memory_manager", "reader"}
 
 
 class Loader(ffcv.Loader):
@@ -57,8 +49,8 @@ class Loader(ffcv.Loader):
 
     Args:
         compile: False runs every foreign transform in its own library.
-        on_error: What a damaged sample does: `"raise"` a `DataError`, or `"skip"`, which warns once
-            and leaves it out of every field of its batch.
+        on_error: How to handle a damaged sample: `"raise"` a `DataError`, or `"skip"`, which warns
+            once and leaves the sample out of every field of its batch.
         sampler: A torch `Sampler`, instead of `order`. It yields positions in `indices`.
 
     Raises:
@@ -69,7 +61,7 @@ class Loader(ffcv.Loader):
     _newest: weakref.ref[LoaderIterator] | None = None
     _resources: Resources | None = None
     _context: Context | None = None
-    _probed: tuple[np.ndarray, int] | None = None  # The indices and batch size of the context.
+    _probed: tuple[np.ndarray, int] | None = None  # The context's indices and batch size.
 
     def __init__(
         self,
@@ -94,7 +86,7 @@ class Loader(ffcv.Loader):
         # FFCV's constructor is not called. It would build the graph that we replace, compile for
         # seconds, and set torch's thread count for the whole process.
         check_on_error(on_error)
-        # All ranks must shuffle alike. Otherwise `np.random.seed` decides, as in FFCV.
+        # All ranks must shuffle identically. Otherwise `np.random.seed` decides, as in FFCV.
         if seed is None:
             seed = 0 if distributed else read_sampler_seed(sampler)
         if seed is None:
@@ -147,10 +139,10 @@ class Loader(ffcv.Loader):
         return batches + (rest > 0 and not self.drop_last)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The arguments and the state. A copy opens the file, and plans, when it is first used."""
+        """Return the arguments and the state. A copy opens the file and plans on first use."""
         self._epoch_sampler.follow_changes()
         state = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
-        state["_cursor"] = copy.deepcopy(self._cursor)  # A shallow copy must move on its own too.
+        state["_cursor"] = copy.deepcopy(self._cursor)  # Even a shallow copy advances separately.
         if self._owns_order():
             state["traversal_order"] = copy.copy(self.traversal_order)
         return state
@@ -161,7 +153,7 @@ class Loader(ffcv.Loader):
         if self._owns_order():
             self.traversal_order.loader = UnshardedLoader(self)
 
-    # A copy makes the next four when they are first used.
+    # A copy of a loader recreates these attributes on first use.
 
     @cached_property
     def reader(self) -> Any:
@@ -198,8 +190,8 @@ class Loader(ffcv.Loader):
         """Return a loader like this one, of the samples whose `field_name` meets `condition`."""
         if field_name not in self._storage.fields:
             raise PipelineError(
-                f"Field {field_name!r} is not in the dataset. "
-                f"Use one of {list(self._storage.fields)}."
+                f"Field {field_name!r} is not in the dataset.",
+                remedy=f"Use one of {list(self._storage.fields)}.",
             )
         self._epoch_sampler.follow_changes()
         if self.sampler is not None or self._arguments["order"] is self.traversal_order:
@@ -207,11 +199,11 @@ class Loader(ffcv.Loader):
                 "A sampler, or an order that is an instance, would know nothing of filter(). "
                 "Filter a loader without one, and make it for that loader's `indices`."
             )
-        steps = self._arguments["pipelines"].get(field_name) or []
-        if isinstance(steps, list | tuple | Member):  # The other members of a Joint are not loaded.
-            listed = [steps] if isinstance(steps, Member) else steps
-            steps = list(takewhile(lambda step: not isinstance(step, Member), listed))
-        pipelines = dict.fromkeys(self._storage.fields) | {field_name: steps}
+        items = self._arguments["pipelines"].get(field_name) or []
+        if isinstance(items, list | tuple | Member):  # The other members of a Joint are not loaded.
+            listed = [items] if isinstance(items, Member) else items
+            items = list(takewhile(lambda item: not isinstance(item, Member), listed))
+        pipelines = dict.fromkeys(self._storage.fields) | {field_name: items}
         plain = {"order": OrderOption.SEQUENTIAL, "distributed": False, "drop_last": False}
         chosen: list[int] = []
         with self._make_variant(pipelines=pipelines, **plain) as scanner:
@@ -222,7 +214,7 @@ class Loader(ffcv.Loader):
         return self._make_variant(indices=chosen)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next iteration that of `epoch`. A loaded state of that epoch still holds."""
+        """Make the next iteration run `epoch`. A state loaded for that epoch still applies."""
         self.next_epoch = check_integer("epoch", epoch, least=0)
         self._cursor.move_to(epoch)
 
@@ -231,18 +223,20 @@ class Loader(ffcv.Loader):
         identity, progress = self._identify(), self._cursor.progress
         if progress and progress.shards and self._epoch_sampler.has_changed:
             left = progress.shards.rows.shape[1] - progress.position
-            if left < (self.batch_size if self.drop_last else 1):  # It was for the next epoch.
+            if left < (
+                self.batch_size if self.drop_last else 1
+            ):  # The change is for the next epoch.
                 progress = None
         return write_state(identity, self.seed, progress or Progress(self.next_epoch))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next iteration go on from `state_dict`, with its seed. `{}` has no effect."""
+        """Make the next iteration resume from `state_dict`, with its seed. `{}` has no effect."""
         if isinstance(state_dict, Mapping) and not state_dict:
             return
         seed, progress = read_state(state_dict, self._identify())
         earlier, self.seed = self.seed, seed
         try:
-            # Any other order may still be set up for the epoch, and is checked by `iter()`.
+            # A custom order may not be set up for the epoch yet, so `iter()` checks it instead.
             if progress.position and type(self.traversal_order) in BUILTIN_ORDERS:
                 progress.check_order(self._epoch_sampler.draw(progress.epoch)[2])
         except BaseException:
@@ -268,7 +262,7 @@ class Loader(ffcv.Loader):
 
     @cached_property
     def _storage(self) -> Storage:
-        """Only a copy comes here."""
+        """Reopen the file in a copy of a loader. The constructor sets this in the original."""
         storage = Storage(self._path, self._arguments["custom_fields"], self._arguments["os_cache"])
         if storage.file.fingerprint != self._fingerprint:
             raise storage.file.make_changed_error()
@@ -313,7 +307,7 @@ class Loader(ffcv.Loader):
     def _plan(self, recompile: bool) -> tuple[Schedule, Plan]:
         self._epoch_sampler.follow_changes()
         if self._resources is None or self._resources.process != os.getpid():
-            if self.num_workers == self._default_workers:  # The ranks may have started since.
+            if self.num_workers == self._default_workers:  # More ranks may have started by now.
                 self.num_workers = self._default_workers = count_own_cores()
             cores = min(self.num_workers, count_cores())
             self._resources = Resources(cores, self.batches_ahead, owner=id(self))
@@ -331,17 +325,17 @@ class Loader(ffcv.Loader):
 
     def _choose_probes(self, resources: Resources) -> None:
         skips = self._arguments["on_error"] == "skip"
-        if not skips:  # Better now than hours into the epoch.
+        if not skips:  # Report damaged metadata now, not hours into the epoch.
             for field in parse(self.pipeline_specs, self._storage.fields).fields:
                 for _, error in field.find_damage(self.indices):
                     raise error
-        candidates = self.indices if len(self.indices) else np.arange(self.reader.num_samples)
+        eligible = self.indices if len(self.indices) else np.arange(self.reader.num_samples)
         context = make_context(
             self.pipeline_specs,
             self._storage,
             resources,
             self.batch_size,
-            candidates.astype(self.first_traversal_order.dtype, copy=False),
+            eligible.astype(self.first_traversal_order.dtype, copy=False),
             self._arguments["compile"],
             skips,
         )

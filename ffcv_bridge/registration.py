@@ -1,4 +1,4 @@
-"""`register`: tells the compiler which library transform a class of the user's is equivalent to."""
+"""`register`: declares which library transform a user's class is equivalent to, to compile it."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -47,15 +47,15 @@ def wrap(
         transform: A torchvision, albumentations, timm or kornia transform, a module or a function.
         input: Hand it a `"pil"` image, an HWC `"numpy"` array or a CHW `"tensor"`.
         per_sample: Whether it gets one sample at a time, or the whole batch.
-        shape: The shape of each sample that it returns. Another is an error.
-        dtype: Their NumPy or torch type. With `input`, `shape` and `dtype`, no trial is made.
+        shape: The shape of each sample that it returns. Any other shape is an error.
+        dtype: Their NumPy or torch type. With `input`, `shape` and `dtype`, it is not probed.
         compile: False calls it in its own library even if there is a kernel for it.
     """
     check_step(transform, "The argument of wrap()")
     if input not in (None, *KINDS) or (input == "pil" and per_sample is False):
         raise PipelineError(
-            f"wrap() cannot hand over {input!r}. Use input='pil', 'numpy' or 'tensor'; "
-            "a whole batch cannot be a PIL image."
+            f"wrap() cannot hand over {input!r}.",
+            remedy="Use input='pil', 'numpy' or 'tensor'; a whole batch cannot be a PIL image.",
         )
     try:
         declared = DeclaredResult(
@@ -74,7 +74,8 @@ def wrap(
         return transform
     raise PipelineError(
         f"{name_transform(transform)} is an FFCV operation already, so wrap()'s keywords cannot "
-        "apply. Use it as it is, or wrap the transform itself."
+        "apply.",
+        remedy="Use it as it is, or wrap the transform itself.",
     )
 
 
@@ -91,14 +92,14 @@ class Wrapped(WrappedTransform):
         return f"wrap({self.transform!r})"
 
     def __call__(self, sample: Any) -> Any:
-        """For a composition that is called whole, with this among its members."""
+        """Apply the transform, as a child of a composition that is called whole."""
         return Converting(self.transform, self.options.input)(sample)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Wrapped, (self.transform, self.options)
 
     def declare_state_and_memory(self, previous_state: Any) -> tuple[Any, Any]:
-        """FFCV calls this at each epoch, so that is when the transform is read again."""
+        """Plan again. FFCV calls this at each epoch, so changed settings take effect then."""
         result = self._plan(previous_state).schedule.outputs[0].spec
         if result.kind is None:
             return replace(previous_state, jit_mode=False), None
@@ -141,7 +142,8 @@ class Wrapped(WrappedTransform):
         if result.shape != destination.shape:
             raise TransformError(
                 f"{self!r} returned a batch of shape {tuple(result.shape)} after declaring "
-                f"{tuple(destination.shape)}. Make it return one size."
+                f"{tuple(destination.shape)}.",
+                remedy="Make it return one size.",
             )
         if declared.layout == "chw" and declared.output.channels_last:
             destination = destination.view(result.movedim(1, 3).shape).movedim(3, 1)
@@ -154,7 +156,7 @@ def _summarise(state: Any) -> tuple[Any, ...]:
 
 
 def _read_state(state: Any) -> SampleSpec:
-    """The stock loader tells no layout, so we go by the shape."""
+    """Convert FFCV's `State` to a sample spec. It has no layout, so guess that from the shape."""
     shape, device = tuple(map(int, state.shape)), torch.device(state.device)
     is_tensor = isinstance(state.dtype, torch.dtype) or device.type != "cpu"
     kind: Any = "tensor" if is_tensor else "numpy"

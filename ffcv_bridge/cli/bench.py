@@ -1,4 +1,4 @@
-"""`ffcv-bridge bench`: the user's pipeline beside a DataLoader, and where its time goes."""
+"""`ffcv-bridge bench`: compares a pipeline's speed with a DataLoader's, and times each step."""
 
 import statistics
 import time
@@ -17,8 +17,8 @@ from ffcv_bridge.loader import Loader
 from ffcv_bridge.plan.explain import PlannedStep, name_field
 from ffcv_bridge.tables import format_table
 
-_BATCHES = 8  # In an epoch, for each worker. Fewer would mostly time its start and its end.
-_OURS, _THEIRS = "ffcv_bridge", "DataLoader"
+_BATCHES = 8  # Per epoch and worker. With fewer, start-up and shutdown would dominate the time.
+_OURS, _BASELINE = "ffcv_bridge", "DataLoader"
 
 
 def run_bench(
@@ -34,16 +34,17 @@ def run_bench(
     loaders: dict[str, Iterable[Any]] = {}
     try:
         baseline = Baseline(path, pipelines, indices)
-        loaders[_THEIRS] = baseline.make_loader(batch_size, workers)
+        loaders[_BASELINE] = baseline.make_loader(batch_size, workers)
         left_out = ", ".join(dict.fromkeys(baseline.left_out))
         note = f"The DataLoader does less: it leaves out {left_out}." if left_out else ""
     except PipelineError as error:
         note = f"A DataLoader cannot run this pipeline: {error.problem}"
     with Loader(path, batch_size, workers, indices=indices, seed=0, pipelines=pipelines) as ours:
-        rates = _race({_OURS: ours, **loaders}, len(indices), seconds)
+        rates = _measure_rates({_OURS: ours, **loaders}, len(indices), seconds)
     print(f"\nImages per second, with {workers} workers and batches of {batch_size}:")
     for name, rate in rates.items():
-        ratio = f"  ({rate / rates[_THEIRS]:.1f}x)" if name == _OURS and _THEIRS in rates else ""
+        is_compared = name == _OURS and _BASELINE in rates
+        ratio = f"  ({rate / rates[_BASELINE]:.1f}x)" if is_compared else ""
         print(f"  {name:<12}{rate:9,.0f}{ratio}")
     print(note, end="\n" * bool(note))
 
@@ -65,8 +66,8 @@ def _print_costs(costs: list[tuple[PlannedStep, float]]) -> None:
         print("No step runs in Python.")
 
 
-def _race(loaders: Mapping[str, Iterable[Any]], samples: int, seconds: float) -> dict[str, float]:
-    """They take turns, an epoch each, after one to warm up. Returns the median rates."""
+def _measure_rates(loaders: Mapping[str, Any], samples: int, seconds: float) -> dict[str, float]:
+    """Return each loader's median rate. After a warm-up, the loaders alternate epoch by epoch."""
 
     def time_epoch(loader: Iterable[Any]) -> float:
         start = time.perf_counter()

@@ -17,7 +17,7 @@ from ffcv_bridge.writing.write import find_classes_file
 
 
 def run_inspect(path: Path, reads_all: bool) -> bool:
-    """Return whether no damage was found."""
+    """Print a summary of the dataset, and return whether no damage was found."""
     storage = Storage(str(path), {}, os_cache=True)
     reader, fields = storage.reader, list(storage.fields.values())
     types = [TYPE_ID_HANDLER[each].__name__ for each in reader.field_descriptors["type_id"]]

@@ -1,4 +1,4 @@
-"""`ffcv-bridge preview`: originals beside what a pipeline makes of them."""
+"""`ffcv-bridge preview`: draws original samples next to a pipeline's results for them."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -32,7 +32,7 @@ def run_preview(
 
     try:
         epochs = load(pipelines, len(indices), draws)
-    except TransformError as error:  # Sizes may vary. Any other fault is raised again.
+    except TransformError as error:  # Sizes may vary. Any other failure recurs in the retry.
         epochs = load(pipelines, 1, draws)
         warnings.warn(
             f"Each sample was loaded alone, as batches fail. {error.problem} {error.cli_remedy}",

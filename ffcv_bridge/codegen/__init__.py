@@ -1,1 +1,1 @@
-"""Lowers descriptions to a program of kernels. It needs no batch, file or thread."""
+"""Lowers descriptions to a program of kernels, independently of batches, files and threads."""

@@ -18,15 +18,15 @@ from ffcv_bridge.kernels.vm.machine import Program
 
 @dataclass(frozen=True)
 class ProgramBuilder:
-    """An unfinished program. It is immutable, so a reading that is declined leaves no trace.
+    """An unfinished program. It is immutable, so a declined reading leaves it unchanged.
 
-    Boxes that are painted after a look-up table are put off, and painted on the stored result.
+    A `Paint` that follows a look-up table is deferred, and applied to the stored result.
     """
 
     source: PixelFormat
     image: ImageState
-    site: str = ""  # Of the last step, for error messages.
-    code: tuple[tuple[Instruction, str], ...] = ()  # Each with the site of its step.
+    site: str = ""  # Names the last step in error messages.
+    code: tuple[tuple[Instruction, str], ...] = ()  # Each instruction, with the site of its step.
     paints: tuple[tuple[d.Description, Scope, str], ...] = ()
 
     @classmethod
@@ -41,7 +41,7 @@ class ProgramBuilder:
         return cls(pixels, ImageState(pixels, is_decoded=False, uses_fast_dct=uses_fast_dct))
 
     def add(self, reading: d.Reading, site: str = "", salt: int = 0) -> Self:
-        """Raises `Declined` if there is no kernel for the reading on this image."""
+        """Append a reading. Raises `Declined` if it has no kernel for this image."""
         builder = replace(self, site=site)
         for number, description in enumerate(reading):
             scope, effects = Scope(salt).enter(number), d.list_effects((description,))
@@ -57,7 +57,7 @@ class ProgramBuilder:
         return builder._link([output])
 
     def finish_branches(self, branches: Sequence[tuple[Self, ResultLayout]]) -> Executable:
-        """Return one program that goes on with each branch, while the image is still cached."""
+        """Return one program that continues with each branch while the image is in the cache."""
         builder, outputs = self._materialize()._append(control.keep_image()), []
         for number, (branch, layout) in enumerate(branches):
             branch, output = branch._store(layout, number)

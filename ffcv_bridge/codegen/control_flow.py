@@ -15,7 +15,7 @@ from ffcv_bridge.kernels.vm.expressions import set_parameters
 from ffcv_bridge.kernels.vm.frame import MOST_PICKS
 from ffcv_bridge.kernels.vm.jit import Instruction
 
-_MOST_OPTIONS = 256
+_MAX_OPTIONS = 256
 
 
 @lowers(d.Choice, is_lazy=True)
@@ -39,8 +39,8 @@ def _lower_when(when: d.When, image: ImageState, scope: Scope) -> Code:
 
 
 def draw_picks(choice: d.Choice, salt: int, first_pick: int = 0) -> Instruction:
-    if first_pick + choice.count > MOST_PICKS or len(choice.weights) > _MOST_OPTIONS:
-        raise d.Declined(f"it makes over {MOST_PICKS} draws, or has over {_MOST_OPTIONS} options")
+    if first_pick + choice.count > MOST_PICKS or len(choice.weights) > _MAX_OPTIONS:
+        raise d.Declined(f"it makes over {MOST_PICKS} draws, or has over {_MAX_OPTIONS} options")
     return control.draw_picks(
         salt=salt,
         weights=np.array(choice.weights, np.float64),
@@ -59,7 +59,7 @@ def _lower_turns(
     image: ImageState,
     scope: Scope,
 ) -> Code:
-    """`turns` has the options for each of the choice's draws, which are made with `salt`."""
+    """Lower a choice that draws with `salt`. `turns` holds the options for each of its draws."""
     if len(turns) == 1 and len(turns[0]) == 1:
         return lower_reading(turns[0][0], image, scope)
     instructions = [draw_picks(choice, salt, scope.first_pick)]
@@ -77,7 +77,7 @@ def _lower_branches(
 ) -> tuple[list[Instruction], list[int], ImageState]:
     """Return the branches' code, where each of them starts, and the state after any of them."""
     codes = _align([lower_reading(it, image, scope.enter(n)) for n, it in enumerate(branches)])
-    # Each branch that does anything is followed by a jump to the end.
+    # Each non-empty branch is followed by a jump to the end.
     edges = [0, *itertools.accumulate(len(code) + bool(code) for code, _ in codes)]
     instructions: list[Instruction] = []
     for (code, _), edge in zip(codes, edges[1:], strict=True):
@@ -92,7 +92,7 @@ def _lower_branches(
 
 
 def _align(codes: list[Code]) -> list[Code]:
-    """Make all branches end in one state, by doing as little as possible of what they put off."""
+    """Make all branches end in the same state, doing as little deferred work as possible."""
 
     def are_alike() -> bool:
         return len({replace(end, is_rendered=False, size=None) for _, end in codes}) == 1

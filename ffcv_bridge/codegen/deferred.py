@@ -1,4 +1,4 @@
-"""Lowerings that touch no pixel: they edit the viewport, or extend the look-up table."""
+"""Lowerings that defer their work on pixels, by editing the viewport or the look-up table."""
 
 from dataclasses import replace
 
@@ -35,12 +35,12 @@ def _lower_crop(crop: d.Crop, image: ImageState, scope: Scope) -> Code:
 
 
 def _prepare_border(border: d.Border, image: ImageState) -> Code:
-    """A viewport has one border, and only its whole source can be repeated into that border."""
+    """A viewport has one border, and a non-constant border can only extend its whole source."""
     image.pixels.broadcast(border.fill)
     if border.mode != "constant":
         return ([], image) if image.is_rendered else image.render()
     if image.table is not None and (any(border.fill) or image.table.values[0, 0].any()):
-        return image.materialize()  # The fill would go through the table.
+        return image.materialize()  # Otherwise the table would also map the fill.
     return ([], image) if image.border in (None, border) else image.render()
 
 
@@ -50,7 +50,7 @@ def _lower_resize(resize: d.Resize, image: ImageState, scope: Scope) -> Code:
     instructions, image = ([], image) if is_ready else image.materialize()
     instructions += [set_parameters(scope.salt, resize.parameters), crops.scale()]
     image = replace(image, is_rendered=False, resampling=resize.resampling)
-    # FFCV's resize can fold in no later crop or flip.
+    # FFCV's resize cannot be fused with a later crop or flip.
     rendering, image = image.render() if resize.resampling.arithmetic == "ffcv" else ([], image)
     return instructions + rendering, image
 
@@ -62,7 +62,7 @@ def _lower_table(table: d.LookUpTable, image: ImageState, scope: Scope) -> Code:
     if image.pixels.dtype == torch.uint8 and table.function is not None:
         return [], image.compose(table.function)
     if table.mean is None or image.dtype != torch.float32:
-        raise d.Declined("it is compiled only for values that a table has made of uint8")
+        raise d.Declined("it is compiled only for uint8 values and look-up tables of them")
     instructions, image = image.materialize()
     means, deviations = map(image.pixels.broadcast, (table.mean, table.deviation))
     return [*instructions, tones.normalize(means=means, deviations=deviations)], image

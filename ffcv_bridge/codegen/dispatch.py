@@ -16,16 +16,16 @@ from ffcv_bridge.kernels.vm.expressions import set_parameters
 
 @dataclass(frozen=True)
 class Scope:
-    salt: int  # Of the description. Its draws follow from this, so it must never change.
+    salt: int  # Seeds the description's draws, so its derivation must never change.
     first_pick: int = 0  # The first entry of `frame.picks` that no enclosing choice uses.
 
     def enter(self, number: int) -> "Scope":
-        """The scope of the part with that number."""
+        """Return the scope of the nested description, turn or branch with that number."""
         return Scope(hash_name(self.salt, number), self.first_pick)
 
 
 def lower_reading(reading: d.Reading, image: ImageState, scope: Scope) -> Code:
-    """Raises `Declined` if there is no kernel for the reading on this image."""
+    """Lower each description in turn. Raises `Declined` if one has no kernel for this image."""
     instructions = []
     for number, description in enumerate(reading):
         more, image = lower(description, image, scope.enter(number))
@@ -54,7 +54,7 @@ def lower(description: d.Description, image: ImageState, scope: Scope) -> Code:
 
 @cache
 def _load_table() -> Mapping[type[d.Description], Lowering]:
-    """Import every module that may register a lowering, so that there is no list to keep."""
+    """Import every module that may register a lowering, so that none has to be listed."""
     for package in (kernels, importlib.import_module(__package__)):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)

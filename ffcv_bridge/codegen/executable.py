@@ -17,7 +17,7 @@ from ffcv_bridge.kernels.vm.expressions import count_arguments
 from ffcv_bridge.kernels.vm.frame import FRAME, RESULT, Status, set_sources
 from ffcv_bridge.kernels.vm.machine import Program
 
-# An HWC array; a contiguous CHW tensor; or a CHW tensor that lies in memory as HWC.
+# An HWC array; a contiguous CHW tensor; or a CHW tensor with HWC memory order.
 ResultLayout = Literal["array", "tensor", "channels_last"]
 Allocator = Callable[[int], np.ndarray]  # Returns that many uninitialised bytes.
 
@@ -43,10 +43,10 @@ class Output:
     channels: int
     dtype: torch.dtype
     layout: ResultLayout
-    size: d.Size  # If None, it takes a dry run to find out.
+    size: d.Size  # None if only a dry run can determine it.
 
     def allocate(self, results: np.ndarray, allocator: Allocator) -> Any:
-        """Give each `RESULT` a destination. Returns the batch, or a list if sizes differ."""
+        """Set each `RESULT`'s destination. Returns the batch, or a list if sizes differ."""
         pixel_bytes = self.channels * self.dtype.itemsize
         if self.size is not None:
             length = math.prod(self.size) * pixel_bytes
@@ -54,7 +54,7 @@ class Output:
             results["destination"] = memory.ctypes.data + length * np.arange(len(results))
             return self._view(memory, len(results), *self.size)
         sizes = np.stack([results["height"], results["width"]], axis=1)
-        if (failed := sizes[:, 0] == 0).any():  # These will fail before they are stored.
+        if (failed := sizes[:, 0] == 0).any():  # These samples fail before they are stored.
             sizes[failed] = (1, 1) if failed.all() else sizes[~failed][0]
         lengths = sizes[:, 0] * sizes[:, 1] * pixel_bytes
         stops = lengths.cumsum()
@@ -82,7 +82,7 @@ class Output:
 class Executable:
     source: PixelFormat
     program: Program
-    sites: Sequence[str]  # The step that each instruction belongs to.
+    sites: Sequence[str]  # The site of each instruction's step.
     outputs: tuple[Output, ...]
 
     def __str__(self) -> str:
@@ -97,7 +97,7 @@ class Executable:
     ) -> Any:
         """Run on one HWC image, on this thread. Returns the result, or a tuple of several.
 
-        Draws follow from `key`, unless `quantile` fixes them all. Raises `TransformError`.
+        Draws are seeded by `key`, unless `quantile` fixes them all. Raises `TransformError`.
         """
         channels, element = self.source.channels, np.dtype(self.source.element)
         if image.shape[2:] != (channels,) or image.dtype != element or not image.size:
@@ -117,7 +117,7 @@ class Executable:
 
 
 class Launch:
-    """The frames for one run of a program, one for each key. It must outlive their use."""
+    """The frames for one run of a program, one per key. Keep this alive while they are in use."""
 
     def __init__(
         self,
@@ -140,7 +140,7 @@ class Launch:
         frames["results"] = results.ctypes.data + results.strides[0] * np.arange(len(keys))
 
     def allocate(self, allocator: Allocator) -> list[Any]:
-        """Return the batch that each output will be written to. The frames need their sources."""
+        """Return the batch that each output will be written to. Set the frames' sources first."""
         outputs = self._executable.outputs
         if not all(each.size for each in outputs):
             self._executable.program.dry_run(self.frames)

@@ -1,4 +1,4 @@
-"""What is known about the image at one point of a program, and which work on it is put off."""
+"""Tracks what is known about the image at one point of a program, and which work is deferred."""
 
 import ctypes
 from collections.abc import Callable
@@ -28,29 +28,29 @@ Code = tuple[list[Instruction], "ImageState"]  # Instructions, and the state aft
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """What has become of each uint8 value in each channel, as an HWC tensor of 1 x 256 pixels."""
+    """A look-up table: the result for each uint8 value and channel, as a 1 x 256 HWC tensor."""
 
     values: torch.Tensor
 
     @property
     def settings(self) -> dict[str, Any]:
-        """For the kernels that apply it. They copy bits, so it may have any type."""
+        """Settings for the kernels that apply the table. They copy bits, so any dtype works."""
         bits = self.values[0].T.contiguous().view(torch.uint8).numpy()
         return {"table": bits, "element": f"u{self.values.dtype.itemsize}"}
 
 
 @dataclass(frozen=True)
 class ImageState:
-    """Crops, flips, one resize and one border pile up in the viewport, and are rendered at once.
+    """Crops, flips, one resize and one border accumulate in the viewport, and render in one pass.
 
-    Look-up tables that follow are composed into one. If nothing else needs its values, the image
-    stays uint8 until that table is applied as the result is stored.
+    Look-up tables that follow are composed into one. Unless a later description needs the mapped
+    values, the image stays uint8, and the table is applied as the result is stored.
     """
 
     pixels: PixelFormat  # Before `table` is applied.
     size: d.Size = None
     is_decoded: bool = True
-    uses_fast_dct: bool = False  # FFCV's, which is inexact.
+    uses_fast_dct: bool = False  # Decode with FFCV's inexact DCT.
     is_rendered: bool = True  # The viewport shows exactly its source.
     resampling: d.Resampling | None = None
     border: d.Border | None = None
@@ -61,17 +61,17 @@ class ImageState:
         return self.pixels.dtype if self.table is None else self.table.values.dtype
 
     def compose(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "ImageState":
-        """Return the state in which `function` has mapped the values of a uint8 image."""
+        """Return the state after `function` has been appended to a uint8 image's look-up table."""
         identity = torch.arange(256, dtype=torch.uint8)[None, :, None]
         identity = identity.repeat(1, 1, self.pixels.channels)
         values = function(identity.clone() if self.table is None else self.table.values.clone())
-        if values.shape != identity.shape:  # The kernel would read past its end.
-            raise d.Declined("it does not return one value for each that it gets")
+        if values.shape != identity.shape:  # The kernel would read past the table's end.
+            raise d.Declined("it does not return one value for each input value")
         is_identity = values.dtype == torch.uint8 and values.equal(identity)
         return replace(self, table=None if is_identity else Table(values))
 
     def materialize(self) -> Code:
-        """Do all that was put off."""
+        """Do all deferred work: decode, render the viewport and apply the table."""
         instructions, image = self.render()
         if self.table is None:
             return instructions, image
@@ -81,7 +81,7 @@ class ImageState:
         return [*instructions, store.apply_table(**self.table.settings)], image
 
     def render(self) -> Code:
-        """Decode the image and render the viewport. The table is still put off."""
+        """Decode the image and render the viewport. The table stays deferred."""
         if self.is_rendered and self.is_decoded:
             return [], self
         border, element = self.border or d.Border(), self.pixels.element
@@ -122,7 +122,7 @@ class ImageState:
 
 @cache
 def _pillow_may_go_down_first() -> bool:
-    """Ask the installed Pillow, by resizing noise that shrinks mostly in height."""
+    """Whether the installed Pillow may resize vertically first, as tested on a noise image."""
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 16), np.uint8))
     across_first = image.resize((15, 64)).resize((15, 8))
     return image.resize((15, 8)).tobytes() != across_first.tobytes()

@@ -1,4 +1,4 @@
-"""A `DataLoader` that does a pipeline's work on the same bytes, each transform in its library."""
+"""The benchmark's baseline: a `DataLoader` that runs the same transforms on the same bytes."""
 
 import io
 import sys
@@ -44,14 +44,14 @@ _ARRANGING = ("Decoder", "ToTensor", "ToTorchImage", "ToDevice", "Squeeze")
 
 
 def limit_opencv(_: int) -> None:
-    """Its threads would compete with the other workers, and slow a DataLoader down."""
+    """Disable OpenCV's threads, which would compete with the other DataLoader workers."""
     if opencv := sys.modules.get("cv2"):
         opencv.setNumThreads(0)
 
 
 @dataclass(frozen=True)
 class _OnSample:
-    """An action on one sample. A decoder gets the sample's index."""
+    """Runs a step on one sample. A decoder gets the sample's index as its input."""
 
     work: Callable[..., Any]
 
@@ -60,10 +60,10 @@ class _OnSample:
 
 
 class Baseline(Dataset[Any]):
-    """Raises `PipelineError` if what is left without FFCV's operations cannot work."""
+    """A pipeline without FFCV's operations. Raises `PipelineError` if the rest cannot work."""
 
     def __init__(self, path: Path, pipelines: Mapping[str, Any], indices: np.ndarray) -> None:
-        self.left_out: list[str] = []  # FFCV's operations, and what works on whole batches.
+        self.left_out: list[str] = []  # FFCV's operations, and whole-batch transforms.
         with open_context(path, pipelines) as (specs, context):
             assert context.storage is not None
             stripped = {name: self._strip_spec(spec) for name, spec in specs.items()}
@@ -112,19 +112,19 @@ class Baseline(Dataset[Any]):
             raise PipelineError("it has a branch.")
         return PipelineSpec(spec.source, None, self._strip([spec.decoder, *spec.transforms]))
 
-    def _strip(self, steps: Any) -> list[Any]:
+    def _strip(self, items: Any) -> list[Any]:
         kept = []
-        for step in steps if isinstance(steps, list | tuple) else [steps]:
-            name = type(step).__name__
-            if isinstance(step, _RESIZING):
+        for item in items if isinstance(items, list | tuple) else [items]:
+            name = type(item).__name__
+            if isinstance(item, _RESIZING):
                 raise PipelineError(f"a DataLoader has no {name}.")
-            if isinstance(step, Operation) and not isinstance(
-                step, WrappedTransform | transforms.ModuleWrapper
+            if isinstance(item, Operation) and not isinstance(
+                item, WrappedTransform | transforms.ModuleWrapper
             ):
                 self.left_out += [] if name.endswith(_ARRANGING) else [name]
-            elif step is not None:
+            elif item is not None:
                 kept.append(
-                    Views(*map(self._strip, step.views)) if isinstance(step, Views) else step
+                    Views(*map(self._strip, item.views)) if isinstance(item, Views) else item
                 )
         return kept
 
@@ -144,7 +144,7 @@ class Baseline(Dataset[Any]):
 
 
 def _read(field: StoredField, decoder: Any, index: int) -> Any:
-    """As a Dataset's author would."""
+    """Read one sample as a typical Dataset would."""
     if field.extents is None:
         return field.metadata[index : index + 1].copy()
     content, metadata = field.read_bytes(index), field.metadata[index]

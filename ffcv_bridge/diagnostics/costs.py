@@ -1,4 +1,4 @@
-"""The time that each step of a plan takes on one core."""
+"""Measures the time that each step of a plan takes on one core."""
 
 import time
 from collections import defaultdict
@@ -23,7 +23,7 @@ from ffcv_bridge.runtime.interpreter import Interpreter
 from ffcv_bridge.runtime.tasks.base import Task
 from ffcv_bridge.sampling.keys import derive_sample_keys
 
-_ROUNDS = 3  # After one that compiles.
+_ROUNDS = 3  # Timed rounds, after a first round that compiles.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class _Timed(Task):
 def measure_costs(
     path: Path, pipelines: Mapping[str, Any], indices: np.ndarray
 ) -> list[tuple[PlannedStep, float]]:
-    """Return each step with its seconds for a sample. Each runs alone, on what it would get."""
+    """Return each step with its seconds per sample. Steps run unfused, on their real inputs."""
     seconds: dict[Any, list[float]] = defaultdict(list)
 
     def add_timer(step: Step, inputs: tuple[Step, ...]) -> Step:
@@ -67,5 +67,5 @@ def measure_costs(
 
 
 def _identify(entry: Entry) -> Any:
-    """A child of a choice is a step for each turn, but is listed once."""
+    """Return a key that all turns of a choice's child share, as the child is listed only once."""
     return entry.site, entry.origin, tuple(n for place, n in enumerate(entry.path) if place % 3)

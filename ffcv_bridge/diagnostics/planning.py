@@ -1,4 +1,4 @@
-"""Plans pipelines outside a loader, to print the passes or to take the plan apart."""
+"""Plans pipelines outside a loader, to print each pass's graph or to run steps separately."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -19,18 +19,16 @@ from ffcv_bridge.runtime.tasks.program import RunProgram
 def open_context(
     path: str | Path, pipelines: Mapping[str, Any], batch_size: int = 1
 ) -> Iterator[tuple[Specs, Context]]:
-    """Yield what the passes take. Tasks run on one core."""
+    """Yield the specs and the context that the passes need. Tasks run on one core."""
     storage, resources = Storage(str(path), {}, os_cache=True), Resources(1, 0)
-    specs, indices = (
-        list_specs(pipelines, storage.fields),
-        np.arange(int(storage.reader.num_samples)),
-    )
+    specs = list_specs(pipelines, storage.fields)
+    indices = np.arange(int(storage.reader.num_samples))
     with closing(resources):
         yield specs, make_context(specs, storage, resources, batch_size, indices, compile=True)
 
 
 def format_passes(path: str | Path, pipelines: Mapping[str, Any]) -> dict[str, str]:
-    """Return the graph after each pass as text, and under "programs" their instructions."""
+    """Return the graph after each pass as text, and the kernel instructions under "programs"."""
     with open_context(path, pipelines) as (specs, context):
         graphs = run_passes(specs, context)
     programs = [

@@ -27,22 +27,20 @@ Sample = dict[str, list[Any]]  # Each field's views.
 
 
 class Scene:
-    """What each output is: an image, or something that is drawn on the images."""
+    """Classifies each output as an image, or as an annotation to draw on the images."""
 
     def __init__(self, path: Path, pipelines: Mapping[str, Any]) -> None:
         storage = Storage(str(path), {}, os_cache=True)
-        specs, self.sample_count = (
-            list_specs(pipelines, storage.fields),
-            int(storage.reader.num_samples),
-        )
+        specs = list_specs(pipelines, storage.fields)
+        self.sample_count = int(storage.reader.num_samples)
         self._storage, self._specs = storage, specs
         outputs = map(list_leaves, parse(specs, storage.fields).outputs)
-        self._ends = dict(zip(specs, outputs, strict=True))  # One for each view.
+        self._ends = dict(zip(specs, outputs, strict=True))  # The last step of each view.
         self._members = {
-            name: step
+            name: item
             for name, spec in specs.items()
-            for step in reversed(spec.transforms)
-            if isinstance(step, Member)
+            for item in reversed(spec.transforms)
+            if isinstance(item, Member)
         }
         if not any(member.role in POINTS for member in self._members.values()):
             self._members = {n: it for n, it in self._members.items() if it.role != "labels"}
@@ -51,19 +49,19 @@ class Scene:
             raise ValueError("The pipeline yields no image. Give it a field that holds images.")
 
     def list_original_pipelines(self) -> dict[str, Any]:
-        """Images only decoded, and all else as it is where it meets its Joint."""
+        """Return pipelines that only decode images, and stop other fields at their Joint."""
         pipelines: dict[str, Any] = dict.fromkeys(self._storage.fields)
-        idle = self._make_idle_joint()
+        identity = self._make_identity_joint()
         for name, spec in self._specs.items():
-            role, steps = self._find_role(name), [spec.decoder, *spec.transforms]
+            role, items = self._find_role(name), [spec.decoder, *spec.transforms]
             if role == "image":
-                steps = [step for step in steps if isinstance(step, Decode)]
+                items = [item for item in items if isinstance(item, Decode)]
             elif role is not None:
-                steps = [step for step in steps[: steps.index(self._members[name])] if step]
-            if idle is not None and (role in LISTS or name == self.images[0]):
-                steps.append(getattr(idle, str(role)))
+                items = [item for item in items[: items.index(self._members[name])] if item]
+            if identity is not None and (role in LISTS or name == self.images[0]):
+                items.append(getattr(identity, str(role)))
             if role is not None:
-                pipelines[name] = PipelineSpec(self._find_source(name), None, steps)
+                pipelines[name] = PipelineSpec(self._find_source(name), None, items)
         return pipelines
 
     def make_tiles(self, sample: Sample, is_drawn: bool) -> Iterator[Tile]:
@@ -72,7 +70,7 @@ class Scene:
                 end = self._ends[name][min(number, len(self._ends[name]) - 1)]
                 statistics = _find_statistics(end) if is_drawn else None
                 if statistics is not None and name_dtype(view.dtype) == "int16":
-                    view = to_array(view).view(np.float16)  # As FFCV carries them.
+                    view = to_array(view).view(np.float16)  # FFCV holds float16 as int16.
                 tile = Tile(to_uint8_rgb(view, statistics))
                 for field, member in self._members.items():
                     _annotate(tile, member, sample[field][min(number, len(sample[field]) - 1)])
@@ -89,11 +87,11 @@ class Scene:
         if name in self._members:
             return self._members[name].role
         spec, field = self._specs[name], self._storage.fields[self._find_source(name)]
-        is_decoded = any(isinstance(step, Decode) for step in (spec.decoder, *spec.transforms))
+        is_decoded = any(isinstance(item, Decode) for item in (spec.decoder, *spec.transforms))
         is_array = len(getattr(field.handler, "shape", ())) == 3
         return "image" if field.holds_images or is_decoded or is_array else None
 
-    def _make_idle_joint(self) -> Joint | None:
+    def _make_identity_joint(self) -> Joint | None:
         for member in self._members.values():
             if member.role in POINTS:
                 transform = member.joint.transform
@@ -125,7 +123,7 @@ def _annotate(tile: Tile, member: Member, value: Any) -> None:
 
 
 def _to_corners(boxes: np.ndarray, format: str, size: tuple[int, ...]) -> np.ndarray:
-    """The formats are albumentations'."""
+    """Convert boxes from one of albumentations' formats to x1, y1, x2, y2 in pixels."""
     first, second = boxes[:, :2], boxes[:, 2:]
     corners = {"coco": (first, first + second), "yolo": (first - second / 2, first + second / 2)}
     boxes = np.hstack(corners.get(format, (first, second)))
@@ -133,7 +131,7 @@ def _to_corners(boxes: np.ndarray, format: str, size: tuple[int, ...]) -> np.nda
 
 
 def _find_statistics(step: Step) -> Statistics | None:
-    """Those of the last normalisation up to `step`."""
+    """Return the mean and standard deviation of the last normalisation up to `step`."""
     for each in walk(step.entry.transform):
         if isinstance(each, transforms.NormalizeImage):
             table = np.asarray(each.lookup_table).view(each.original_dtype).astype(float)

@@ -15,23 +15,23 @@ from ffcv_bridge.plan.probing import DatasetProber
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.tasks.decoders import ReadFiles
 
-_AT_ONCE = 32  # Samples, each decoded whole.
+_CHUNK_SIZE = 32  # Samples to check at a time. Each is fully decoded.
 
 
 def verify(storage: Storage, type_names: Sequence[str]) -> Iterator[list[DataError]]:
-    """Yield the errors of each sample in turn. `type_names` are those of the fields' classes."""
+    """Yield the errors of each sample in turn. `type_names` names each field's class."""
     indices, fields = np.arange(int(storage.reader.num_samples)), list(storage.fields.values())
     readers = list(filter(None, map(_find_reader, fields, type_names)))
     with closing(Resources(count_cores(), 0)) as resources:
         prober = DatasetProber(resources, 1, storage, fields, readers, indices)
-        for start in range(0, len(indices), _AT_ONCE):
-            part = indices[start : start + _AT_ONCE]
+        for start in range(0, len(indices), _CHUNK_SIZE):
+            part = indices[start : start + _CHUNK_SIZE]
             damage = [prober.find_damage(field, part) for field in fields]
             yield from ([each[row] for each in damage if row in each] for row in range(len(part)))
 
 
 def _find_reader(field: StoredField, type_name: str) -> ReadFiles | None:
-    """Bytes count as image files if one of the first samples is one."""
+    """Return the field's parser, if any. Bytes count as images if one of the first is an image."""
     if type_name == "JSONField":
         return ReadFiles(field, parse_json)
     for index in range(min(len(field.metadata), 16) if field.holds_bytes else 0):

@@ -1,4 +1,4 @@
-"""What a step may do before it has become a task. These are the steps that can be fused."""
+"""Actions: what a step does before synchronize turns it into a task. These can be fused."""
 
 from dataclasses import dataclass
 
@@ -15,11 +15,11 @@ from ffcv_bridge.runtime.tasks.program import MemoryImages, StoredImages
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to pass a sample to a foreign transform."""
+    """An input candidate: one way to pass a sample to a foreign transform."""
 
     conversion: Conversion
     spec: SampleSpec  # Of the converted sample.
-    is_as_is: bool = False  # It is exactly what the foreign transform before returned.
+    is_as_is: bool = False  # The sample is exactly what the previous foreign transform returned.
     is_mask: bool = False
 
     def describe(self) -> str:
@@ -45,7 +45,7 @@ class CallEach:
     call: Call
     candidate: Candidate | None = None  # None for a conversion of our own.
     was_probed: bool = True
-    fields: tuple[Step, ...] = ()  # For a Joint: the same work, as a step for each field.
+    fields: tuple[Step, ...] = ()  # For a Joint: the same work as one step per field.
 
     def __str__(self) -> str:
         return f"CallEach({self.candidate.describe()})" if self.candidate else "CallEach"
@@ -53,7 +53,7 @@ class CallEach:
 
 @dataclass(frozen=True)
 class CallChain:
-    """Consecutive `CallEach` steps, which one worker takes each sample through."""
+    """Consecutive `CallEach` steps, which one worker applies to each sample in turn."""
 
     steps: tuple[Step, ...]
 
@@ -66,9 +66,9 @@ class Compiled:
     """Run kernels on each sample."""
 
     reading: d.Reading
-    source: StoredImages | MemoryImages  # Where its program starts.
+    source: StoredImages | MemoryImages  # The input of its program.
     builder: ProgramBuilder  # That program, up to and including this step.
-    continues: bool = False  # Its program is that of the step before, so the two must be fused.
+    continues: bool = False  # It extends the previous step's program, so the two must be fused.
     branches: tuple[tuple[ProgramBuilder, SampleSpec], ...] = ()  # If it has several results.
 
     def __str__(self) -> str:

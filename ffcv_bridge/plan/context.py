@@ -1,4 +1,4 @@
-"""What the passes need besides the graph."""
+"""The context of planning: everything that the passes need besides the graph."""
 
 import warnings
 from dataclasses import dataclass, field
@@ -12,16 +12,16 @@ from ffcv_bridge.runtime.resources import Resources
 
 @dataclass
 class Context:
-    """It lasts from epoch to epoch, so that checks are made, and warnings given, only once."""
+    """Planning state that lasts across epochs, so that each check and warning happens only once."""
 
     prober: Prober
     compile: bool
     # None inside a stock FFCV loader, where we run no workers and seed no generators.
     storage: Storage | None = None
-    code: dict[Any, Any] = field(default_factory=dict)  # What custom operations generated.
+    code: dict[Any, Any] = field(default_factory=dict)  # Functions that operations generated.
     differences: dict[Any, str | None] = field(default_factory=dict)  # The parity check's results.
     repeated: set[int] = field(default_factory=set)  # Salts of steps whose draws were checked.
-    whole_joints: set[Any] = field(default_factory=set)  # Those that are not taken apart.
+    whole_joints: set[Any] = field(default_factory=set)  # Keys of Joints that are called whole.
     warned: set[tuple[str, str]] = field(default_factory=set)
 
     @property

@@ -1,4 +1,4 @@
-"""Where a step comes from: an entry in the user's lists, which names it and salts its draws."""
+"""Entries: places in the user's lists. A step's entry names it and salts its draws."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Options:
 
 
 class WrappedTransform(Operation):
-    """A foreign transform with options: the part of `wrap`'s result that planning reads."""
+    """A foreign transform with options: the base class of `wrap`'s result, as planning sees it."""
 
     transform: Any
     options: Options
@@ -42,15 +42,15 @@ class Entry:
     position: int  # The decoder is 0, and each child of a composition counts.
     transform: Any  # An operation or a callable; None for our own image decoder.
     stored: StoredField | None
-    number: int = 0  # Its place among the entries of all fields.
+    number: int = 0  # Its index among the entries of all fields.
     options: Options = Options()
-    follows_sibling: bool = False  # The entry before it is a child of the same composition.
+    follows_sibling: bool = False  # The previous entry is a child of the same composition.
     view: tuple[int, ...] = ()  # Its number in each `Views` that it is in or after.
-    after_role: Role | None = None  # Of the last member of a `Joint` before it.
-    picks: tuple[d.Pick, ...] = ()  # What a sample must pick to reach a child of a choice,
-    path: tuple[int, ...] = ()  # and that child's turn, option and place in each choice.
-    origin: tuple[Any, ...] = ()  # Replaces field and position where fields share their draws.
-    joint_images: int = 0  # How many images its Joint has, if that has several fields.
+    after_role: Role | None = None  # The role of the last `Joint` member before it.
+    picks: tuple[d.Pick, ...] = ()  # What a sample must pick to reach this child of a choice.
+    path: tuple[int, ...] = ()  # The child's turn, option and position in each enclosing choice.
+    origin: tuple[Any, ...] = ()  # Replaces field and position in the salt, to share draws.
+    joint_images: int = 0  # The number of images in its Joint, or 0 if that has one field.
 
     @property
     def name(self) -> str:
@@ -58,7 +58,7 @@ class Entry:
 
     @property
     def site(self) -> str:
-        """How messages about it begin."""
+        """The prefix of messages about this entry."""
         views = "".join(f", view {number}" for number in self.view)
         return f"Field {self.field!r}{views}, step {self.position} ({self.name})"
 

@@ -1,4 +1,4 @@
-"""The plan as users see it."""
+"""Builds the table that `Loader.explain()` shows to users."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,7 +13,7 @@ class PlannedStep:
     field: str
     name: str
     runs: Literal["compiled", "ffcv", "python", "device"]
-    input: str  # The form in which the step gets its samples.
+    input: str  # The input type of the step's samples.
     reason: str | None  # Why a "python" step is not compiled.
     view: tuple[int, ...] = ()  # Its number in each `Views` that it is in or after.
 
@@ -38,8 +38,8 @@ def explain(graph: Graph) -> Plan:
 
 
 def list_rows(graph: Graph) -> list[Row]:
-    """By field, and then in the order in which the user wrote them."""
-    # A choice that draws several times has a step for each child and turn, but lists them once.
+    """Return the rows by field, and then in the order in which the user wrote them."""
+    # A choice with several draws has a step per child and turn. Each child is listed once.
     rows = [row for step in graph.steps for row in step.rows]
     rows = [row for row in rows if not any(pick.turn for pick in row.entry.picks)]
     rows.sort(key=lambda row: row.entry.number)

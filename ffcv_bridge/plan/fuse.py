@@ -16,7 +16,7 @@ def fuse(graph: Graph, context: Context) -> Graph:
 
 
 def _cancel_unzipping(graph: Graph) -> Graph:
-    """Fields that a Joint parts only to zip them again stay zipped, and so in one worker."""
+    """Remove a Joint's unzip that is directly followed by a zip, to stay in one worker."""
 
     def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
         plucks = [Pluck(number) for number in range(len(inputs))]
@@ -53,7 +53,7 @@ def _fuse_chains(graph: Graph) -> Graph:
 
 
 def _fuse_branches(graph: Graph) -> Graph:
-    """Programs that start from one program's result, as views do, become part of that program."""
+    """Merge programs that start from one program's result, as views do, into that program."""
     absorbed: dict[Step, Step] = {}
 
     def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
@@ -64,7 +64,7 @@ def _fuse_branches(graph: Graph) -> Graph:
         if not (isinstance(step.action, Compiled) and branches and len(users) > 1):
             return step.with_inputs(inputs)
         ends = [(each.action.builder, each.spec) for each in branches]
-        if len(branches) < len(users):  # Another step needs the image as it is.
+        if len(branches) < len(users):  # An uncompiled step or an output needs the image too.
             ends.append((start_program(step).builder, step.spec))
         action = replace(step.action, branches=tuple(ends))
         both = (replace(step, inputs=inputs, action=action, spec=UNKNOWN),)

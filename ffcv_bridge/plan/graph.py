@@ -1,7 +1,7 @@
-"""The graph that every pass takes and returns. It is immutable.
+"""The immutable graph that every pass takes and returns.
 
-A graph is just its outputs, as each step refers to its inputs. A pass makes new steps, and whatever
-the new outputs do not lead to is gone, so an alternative that was not chosen needs no undoing.
+A graph stores only its outputs, as each step refers to its inputs. A pass makes new steps, and
+those that the new outputs do not reach are dropped, so a rejected alternative needs no undoing.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ class Row:
     """What `explain()` says about one entry. A fused step has several, and a conversion none."""
 
     entry: Entry
-    given: str  # The input that it gets.
+    given: str  # Its input type.
     reason: str | None = None  # Why it is not compiled.
     device: torch.device = CPU
 
@@ -33,15 +33,15 @@ def _refuse_probe() -> Any:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Step:
-    """An action, and the value that it makes of the values of its inputs."""
+    """A node of the graph: an action, applied to the values of the input steps."""
 
     entry: Entry
     inputs: tuple["Step", ...] = ()
-    action: Any = None  # From infer on, a task or one of `actions.py`. At the end, a task.
-    spec: SampleSpec = UNKNOWN  # Of its value, from infer on.
+    action: Any = None  # Set by infer: a task or a class of `actions.py`. Finally a task.
+    spec: SampleSpec = UNKNOWN  # Describes the step's value. Set by infer.
     rows: tuple[Row, ...] = ()
     make_probe: Callable[[], Any] = _refuse_probe
-    stage: int | None = None  # From synchronize on.
+    stage: int | None = None  # Set by synchronize.
 
     @property
     def source(self) -> "Step":
@@ -49,7 +49,7 @@ class Step:
 
     @property
     def probe(self) -> Any:
-        """Its value for the probe samples. It is made on demand, as that may compile or call."""
+        """The step's value for the probe samples. It is lazy, as it may compile or call code."""
         return self.make_probe()
 
     def with_inputs(self, inputs: tuple["Step", ...]) -> "Step":
@@ -68,18 +68,18 @@ def make_step(
     given: str | None = None,
     reason: str | None = None,
 ) -> Step:
-    """A step with no `given` is one of our own, which `explain()` does not list."""
+    """Return an inferred step. Without `given` it is internal, and `explain()` omits it."""
     rows = () if given is None else (Row(entry, given, reason, spec.device),)
     return Step(entry, tuple(inputs), action, spec, rows, cache(make_probe))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    outputs: tuple[Any, ...]  # Shaped like a batch: a step, or a tuple of them, for each field.
+    outputs: tuple[Any, ...]  # Shaped like a batch: for each field, a step or a tuple of steps.
 
     @cached_property
     def steps(self) -> list[Step]:
-        """Each comes after its inputs."""
+        """All steps, in topological order."""
         ordered: dict[Step, None] = {}
         stack = list_leaves(self.outputs)[::-1]
         while stack:
@@ -91,7 +91,7 @@ class Graph:
 
     @cached_property
     def users(self) -> dict[Step, list[Step | None]]:
-        """The steps that read each step's value, and a None for each time that it is an output."""
+        """The steps that read each step's value, plus a None for each use as an output."""
         users: dict[Step, list[Step | None]] = {step: [] for step in self.steps}
         for step in self.steps:
             for source in step.inputs:
@@ -102,7 +102,7 @@ class Graph:
 
     @property
     def fields(self) -> tuple[StoredField, ...]:
-        """Those that it reads from the dataset."""
+        """The stored fields that the graph reads from the dataset."""
         return tuple(filter(None, dict.fromkeys(step.entry.stored for step in self.steps)))
 
     def rewrite(self, rule: Callable[[Step, tuple[Step, ...]], Step]) -> "Graph":

@@ -1,4 +1,4 @@
-"""The passes, in order, and the schedule that comes of them."""
+"""Runs the planning passes in order, and turns the final graph into a schedule."""
 
 import itertools
 from collections import defaultdict
@@ -36,16 +36,14 @@ def run_passes(specs: Specs, context: Context) -> dict[str, Graph]:
 
 
 def make_plan(specs: Specs, context: Context) -> Graph:
-    """Plan an epoch, from the transforms as they are now."""
+    """Plan an epoch, using the transforms' current settings."""
     return run_passes(specs, context)["synchronize"]
 
 
 def make_schedule(graph: Graph) -> Schedule:
     """Group the steps of a synchronized graph by their stage."""
-    steps, outputs = (
-        sorted(graph.steps, key=lambda step: step.stage or 0),
-        list_leaves(graph.outputs),
-    )
+    steps = sorted(graph.steps, key=lambda step: step.stage or 0)
+    outputs = list_leaves(graph.outputs)
     last_readers = {source: step for step in steps for source in step.inputs}
     frees: dict[Step, list[Step]] = defaultdict(list)
     for source, step in last_readers.items():
@@ -60,14 +58,14 @@ def make_context(
     storage: Storage,
     resources: Resources,
     batch_size: int,
-    candidates: np.ndarray,
+    eligible: np.ndarray,
     compile: bool,
     skips_damage: bool = False,
 ) -> Context:
-    """The probe samples are the first undamaged ones among `candidates`."""
+    """Return a context that probes with the first undamaged samples among `eligible`."""
     graph = parse(specs, storage.fields)
     readers = list(filter(None, (find_file_reader(step.entry) for step in graph.steps)))
     prober = DatasetProber(
-        resources, batch_size, storage, graph.fields, readers, candidates, skips_damage
+        resources, batch_size, storage, graph.fields, readers, eligible, skips_damage
     )
     return Context(prober, compile, storage)

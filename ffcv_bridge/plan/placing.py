@@ -1,4 +1,4 @@
-"""The part of synchronize that decides in which process library calls are made."""
+"""Decides which process makes each library call. This is part of the synchronize pass."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -54,7 +54,7 @@ def place_calls(
 
 
 def _list_calls(steps: Sequence[Step]) -> list[Call]:
-    """Inside a chain, a result that is passed on as it is needs no conversion."""
+    """Return the calls, without conversions where a result is passed on unchanged in the chain."""
     actions: list[CallEach] = [step.action for step in steps]
     return [
         replace(action.call, conversion=Conversion())
@@ -66,7 +66,7 @@ def _list_calls(steps: Sequence[Step]) -> list[Call]:
 
 def _describe_work(steps: Sequence[Step], is_collated: bool) -> SampleWork:
     spec = steps[-1].spec
-    # Images inside a tuple would come out of shared memory as arrays, which only a batch may hold.
+    # Images in a tuple come out of shared memory as arrays, which is right only for collation.
     estimate = _estimate_size(steps) if spec.kind or is_collated else SizeEstimate()
     sites, salts = [step.entry.site for step in steps], [step.entry.salt for step in steps]
     givens = [(step.rows[0].given if step.rows else str(step.source.spec)) for step in steps]
@@ -75,7 +75,7 @@ def _describe_work(steps: Sequence[Step], is_collated: bool) -> SampleWork:
 
 
 def _estimate_size(steps: Sequence[Step]) -> SizeEstimate:
-    """Results either have one size, or grow with their inputs."""
+    """Estimate the size of a result, either as a constant or in proportion to the input."""
     inputs, results, spec = list(steps[0].source.probe), steps[-1].probe, steps[-1].spec
     sizes = [count_bytes(result) for result in results]
     slack, alignment = (4096, 64) if spec.kind is None else (0, spec.dtype.itemsize)

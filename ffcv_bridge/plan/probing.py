@@ -1,4 +1,4 @@
-"""Runs steps on a few real samples, to learn what nothing declares."""
+"""Probing: runs steps on a few real samples, to learn the shapes and types of their results."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -21,14 +21,14 @@ from ffcv_bridge.workers.array_refs import count_bytes
 from ffcv_bridge.workers.copies import copy_for_probing
 
 SAMPLES = 4
-_NEAREST = 256  # How far to look for good samples, unless damage is to be skipped.
+_MAX_SEARCHED = 256  # How many samples to search for undamaged ones, unless damage is skipped.
 _HUGE_PIXELS, _HUGE_FILE_BYTES = 1 << 22, 1 << 22
 
 
 class Prober:
-    """Trial runs, with draws that are the same for every seed and epoch.
+    """Runs probes, with draws that are the same for every seed and epoch.
 
-    A trial value is a batch, or a list, of `SAMPLES` samples.
+    A probe value is a batch, or a list, of `SAMPLES` samples.
     """
 
     def __init__(self, resources: Resources, batch_size: int) -> None:
@@ -39,16 +39,16 @@ class Prober:
         return np.arange(SAMPLES)
 
     def run(self, task: Task, *values: Any, full_batch: bool = False) -> Any:
-        """Run `task` on copies of `values`. The user's code may count on a batch `full_batch`."""
+        """Run `task` on copies of `values`. Use `full_batch` if it may assume the batch size."""
         batch = self._make_batch(self.batch_size if full_batch else SAMPLES)
         return self._finish(batch, task, *(_repeat(value, len(batch.indices)) for value in values))
 
     def copy(self, transform: Any) -> Any:
-        """So that trial calls leave no mark on a transform that counts, or keeps statistics."""
+        """Copy a transform, so that probing does not change its counters or statistics."""
         return copy_for_probing(transform, self.resources.arrays)
 
     def forget_large_images(self) -> None:
-        """Called after planning."""
+        """Drop large cached probe images. This is called after planning."""
 
     def _make_batch(self, count: int) -> InFlightBatch:
         indices = np.resize(self.indices, count)
@@ -71,7 +71,7 @@ class Prober:
 
 
 class DatasetProber(Prober):
-    """Trials on the first sound samples among `candidates`."""
+    """Probes with the first undamaged samples among the indices in `eligible`."""
 
     def __init__(
         self,
@@ -80,40 +80,40 @@ class DatasetProber(Prober):
         storage: Storage,
         fields: Sequence[StoredField],
         readers: list[ReadFiles],
-        candidates: np.ndarray,
+        eligible: np.ndarray,
         skips_damage: bool = False,
     ) -> None:
         super().__init__(resources, batch_size)
         self._readers, self._skips_damage = readers, skips_damage
-        self._storage, self._fields, self._candidates = storage, fields, candidates
+        self._storage, self._fields, self._eligible = storage, fields, eligible
         self._images: dict[str, Any] = {}
 
     @cached_property
     def indices(self) -> np.ndarray:
-        sound: list[int] = []
+        valid: list[int] = []
         first_error = None
-        for part in self._list_candidates():
+        for part in self._list_chunks():
             damaged: dict[int, DataError] = {}
             for field in self._fields:
                 damaged |= self.find_damage(field, part)
             first_error = first_error or next(iter(damaged.values()), None)
-            sound += np.delete(part, list(damaged)).tolist()
-            if len(sound) >= SAMPLES:
+            valid += np.delete(part, list(damaged)).tolist()
+            if len(valid) >= SAMPLES:
                 break
-        if sound:
-            return np.resize(np.array(sound, self._candidates.dtype), SAMPLES)
+        if valid:
+            return np.resize(np.array(valid, self._eligible.dtype), SAMPLES)
         assert first_error is not None
         if self._skips_damage:
             raise DataError(
-                f"All {len(self._candidates):,} samples of this loader are damaged. "
+                f"All {len(self._eligible):,} samples of this loader are damaged. "
                 f"{first_error.problem}",
                 remedy="Write the dataset again.",
             )
         raise first_error
 
-    def _list_candidates(self) -> Iterator[np.ndarray]:
-        """Huge samples come last, as trials are repeated at each epoch and copy what they get."""
-        near, far = np.split(self._candidates, [_NEAREST])
+    def _list_chunks(self) -> Iterator[np.ndarray]:
+        """Yield chunks of indices, huge samples last, as probes run each epoch and copy inputs."""
+        near, far = np.split(self._eligible, [_MAX_SEARCHED])
         is_huge = np.zeros(len(near), bool)
         for field in self._fields:
             if field.holds_images:
@@ -146,7 +146,7 @@ class DatasetProber(Prober):
         return self._images[field.name]
 
     def forget_large_images(self) -> None:
-        """Small ones are kept, which saves decoding them at each epoch."""
+        """Drop large cached images. Small ones are kept, to save decoding them at each epoch."""
         limit = 3 * _HUGE_PIXELS
         self._images = {name: it for name, it in self._images.items() if count_bytes(it) < limit}
 
@@ -158,7 +158,7 @@ class DatasetProber(Prober):
 
 
 def equalize_sizes(samples: Any) -> Any:
-    """Stand the first sample in for those of another size, so that a trial can go on."""
+    """Replace samples of another size with the first, so that the probes can form a batch."""
     if not isinstance(samples, list):
         return samples
 

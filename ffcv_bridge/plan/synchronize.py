@@ -1,7 +1,7 @@
 """The last pass: makes a task of each step, and groups the tasks of all fields into stages.
 
 FFCV passes the values of all fields through each compiled stage, where Numba fails on a
-`torch.Tensor`. Here a task gets only the values that it reads, and all others wait outside.
+`torch.Tensor`. Here a task gets only the values that it reads, so Numba never sees the others.
 """
 
 import itertools
@@ -71,13 +71,13 @@ def _make_program(step: Step) -> RunProgram:
 
 
 def _make_calls(graph: Graph, context: Context, step: Step, last: Step) -> Step:
-    """Return the last of the steps that make the calls, after the step `last`."""
+    """Append the steps that make the calls after `last`, and return the final one."""
     steps = step.action.steps if isinstance(step.action, CallChain) else (step,)
     is_collated = any(it and isinstance(it.action, Arrange | Pluck) for it in graph.users[step])
     picks = [
         (Program([draw_picks(it.choice, it.salt)]), it.turn, it.option) for it in step.entry.picks
     ]
-    # Picked samples are written back in place, and what the user's code returns may be its own.
+    # Picked samples are written back in place, so copy a batch that the user's code may still own.
     source = step.source.source if isinstance(step.source.action, GetItem) else step.source
     is_ours = isinstance(source.action, Compiled | CallEach | CallChain)
     if picks and (len(graph.users[step.source]) > 1 or not is_ours):
@@ -90,8 +90,8 @@ def _make_calls(graph: Graph, context: Context, step: Step, last: Step) -> Step:
 
 
 def _assign_stages(steps: Sequence[Step]) -> dict[Step, int]:
-    # Decoders get the first stage to themselves: the file's pages may be reused after it, and
-    # only then is it known which samples are damaged.
+    # The first stage holds only decoders: the file's pages may be reused after it, and only then is
+    # it known which samples are damaged.
     stages = {step: 0 for step in steps if not step.inputs}
     for number in itertools.count(1):
         if not (waiting := [step for step in steps if step not in stages]):
@@ -102,7 +102,7 @@ def _assign_stages(steps: Sequence[Step]) -> dict[Step, int]:
 
 
 def _list_ready(waiting: Sequence[Step], done: Iterable[Step], is_on_caller: bool) -> list[Step]:
-    """Return all that one thread can run or start now, without waiting for another thread."""
+    """Return the steps that one thread can run or start now, without waiting for another."""
     ready, known = [], set(done)
     for step in waiting:
         placement = step.action.placement

@@ -1,4 +1,4 @@
-"""A batch while it is being loaded, and what tasks can ask of it."""
+"""The in-flight batch: the state of a batch while it loads, and the helpers that tasks use."""
 
 import itertools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _serials = itertools.count()
 
 @dataclass(frozen=True)
 class Pending:
-    """Work that is under way elsewhere. `finish` makes the task's result of its parts."""
+    """Work running on other threads. `finish` builds the task's result from the futures'."""
 
     futures: list[Future[Any]]
     finish: Callable[[list[Any]], Any]
@@ -25,21 +25,21 @@ class Pending:
 
 @dataclass
 class InFlightBatch:
-    """The samples of one batch, and the values that the steps so far have made for them."""
+    """The samples of one batch, and the values that its steps have computed so far."""
 
     indices: np.ndarray
     keys: np.ndarray
     resources: Resources
     pages: Pages | None = None
-    stopped: Future[None] = field(default_factory=Future)  # Done once nobody wants the batch.
-    number: int = 0  # Its place in the epoch.
+    stopped: Future[None] = field(default_factory=Future)  # Done once the batch is abandoned.
+    number: int = 0  # Its index in the epoch.
     serial: int = field(default_factory=_serials.__next__)
     damaged: dict[int, DataError] = field(default_factory=dict)  # By row.
     shared_states: dict[int, Any] = field(default_factory=dict)  # By the id of the operation.
 
     values: dict[Any, Any] = field(default_factory=dict)  # By step.
-    events: dict[Any, list[Any]] = field(default_factory=dict)  # CUDA's, for each of the values.
-    skipped: list[tuple[int, DataError]] = field(default_factory=list)  # By the sample's index.
+    events: dict[Any, list[Any]] = field(default_factory=dict)  # CUDA events, by step.
+    skipped: list[tuple[int, DataError]] = field(default_factory=list)  # With the sample's index.
     error: BaseException | None = None  # It is raised when the caller takes the batch.
 
     def __post_init__(self) -> None:
@@ -54,12 +54,12 @@ class InFlightBatch:
         self,
         work: Callable[[slice], Any],
         finish: Callable[[list[Any]], Any],
-        most_parts: int | None = None,
+        max_parts: int | None = None,
     ) -> Pending:
         """Start `work` on an equal share of the rows in each thread."""
         threads = self.resources.threads
         count = len(self.indices)
-        parts = min(threads.count, count, most_parts or count)
+        parts = min(threads.count, count, max_parts or count)
         edges = [count * part // parts for part in range(parts + 1)]
 
         def start(rows: slice) -> Future[Any]:

@@ -1,7 +1,7 @@
 """The iterator over one epoch.
 
-Each stage has a thread, and batches pass from one to the next through queues. A batch enters only
-when the caller takes another, so no thread ever waits for room, and an abandoned epoch just stops.
+Each stage has a thread, and queues pass batches between stages. A batch is admitted only when the
+caller takes another, so no thread ever blocks on a full queue, and an abandoned epoch just stops.
 """
 
 import os
@@ -34,7 +34,7 @@ class Epoch(Iterator[tuple[Any, ...]]):
     """Yields a tuple for each `batch_size` of the samples in `order`, whose keys are `keys`.
 
     `on_damage` is called, on the caller's thread, for each sample that was left out. Without it a
-    damaged sample is an error. `reload` then makes up for the batch that came out short.
+    damaged sample is an error. `reload`, if given, refills a batch that lost samples.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Epoch(Iterator[tuple[Any, ...]]):
         self._schedule, self._resources = schedule, resources
         self._progress, self._on_damage, self._reload = progress, on_damage, reload
         self._waiting = iter(range(0, len(order), batch_size))
-        self.indices = np.zeros(0, np.int64)  # Of the samples in the last batch returned.
+        self.indices = np.zeros(0, np.int64)  # The sample indices of the last batch returned.
         self.is_empty = not len(order)
         self._in_flight = 0
         self._is_over = False
@@ -73,8 +73,8 @@ class Epoch(Iterator[tuple[Any, ...]]):
             for number, stage in enumerate(schedule.stages)
             if not stage.is_on_caller
         ]
-        # Ctrl-C can come at any line, so the finalizer is there before anything starts, and
-        # `close` leaves it in place until all has stopped.
+        # Ctrl-C can arrive at any line, so the finalizer is registered before anything starts, and
+        # `close` leaves it in place until everything has stopped.
         cleanup = ExitStack()
         self._stopping = self._stopped, self._queues, threads, cleanup, os.getpid()
         self._finalizer = weakref.finalize(self, _stop, *self._stopping)
@@ -113,7 +113,7 @@ class Epoch(Iterator[tuple[Any, ...]]):
         raise StopIteration
 
     def close(self) -> None:
-        """Stop loading and let go of all batches. Dropping the iterator does the same."""
+        """Stop loading and release all batches. Dropping the iterator does the same."""
         if self._finalizer.alive:
             _stop(*self._stopping)
             self._finalizer.detach()
@@ -174,4 +174,4 @@ def _stop(
     for queue in queues:
         while not queue.empty():
             queue.get()
-        queue.put(None)  # For a thread that was too busy to see the first.
+        queue.put(None)  # For a thread that was busy and missed the first None.

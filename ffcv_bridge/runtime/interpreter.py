@@ -17,20 +17,20 @@ from ffcv_bridge.trees import map_leaves
 
 @dataclass(frozen=True)
 class Interpreter:
-    """It keeps nothing of a batch, so each stage's thread can use it for another batch at once."""
+    """Keeps no per-batch state, so the threads of all stages can use it at the same time."""
 
     schedule: Schedule
     streams: Streams = dataclasses.field(default_factory=Streams)
     skips_damage: bool = False
 
     def run(self, batch: InFlightBatch) -> Any:
-        """Run all stages on this thread, and return what `finish` does."""
+        """Run all stages on this thread, and return the result of `finish`."""
         for stage in self.schedule.stages:
             self.run_stage(stage, batch)
         return self.finish(batch)
 
     def run_stage(self, stage: Stage, batch: InFlightBatch) -> None:
-        """Run a stage's tasks, or start them where they run elsewhere. Never raises."""
+        """Run a stage's tasks, or start those that run on other threads. Never raises."""
         if batch.error is not None or batch.stopped.done():
             return
         pages = batch.pages if stage is self.schedule.stages[0] else None
@@ -44,7 +44,7 @@ class Interpreter:
             if pages is not None and pages.reuses_memory:
                 self._wait(batch)
         except BaseException as error:
-            # Its traceback refers to the batch, and that cycle would keep an abandoned one alive.
+            # The traceback refers to the batch, a cycle that would keep an abandoned batch alive.
             batch.error = None if batch.stopped.done() else error
 
     def finish(self, batch: InFlightBatch) -> tuple[Any, ...] | None:
@@ -66,7 +66,7 @@ class Interpreter:
         self._wait(batch)
 
     def _wait(self, batch: InFlightBatch) -> None:
-        """Wait for what was started, then deal with the samples that turned out to be damaged."""
+        """Wait for pending work, then skip or report the samples that turned out to be damaged."""
         batch.values = {step: batch.resolve(value) for step, value in batch.values.items()}
         if not batch.damaged:
             return

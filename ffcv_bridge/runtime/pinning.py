@@ -1,7 +1,7 @@
 """Copies batches to a GPU straight from the buffers that kernels and workers wrote them to.
 
 Only a copy from pinned memory overlaps other work. So a block is pinned the first time that a batch
-is sent from it, and stays pinned while it is used again and again.
+is sent from it, and stays pinned for as long as it is reused.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import torch
 
 from ffcv_bridge.workers.buffers import Block, Buffers
 
-_WORTH_PINNING = 1 << 20  # Bytes. Less is quick to copy to torch's own pinned memory.
+_WORTH_PINNING = 1 << 20  # Bytes. Smaller tensors are copied to torch's own pinned memory.
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.
 
 
@@ -21,7 +21,7 @@ class Uploads:
     """Starts copies to devices, and keeps each source alive until its copy has finished."""
 
     def __init__(self) -> None:
-        self._running: list[tuple[Any, torch.Tensor]] = []  # Each source, after its copy's event.
+        self._running: list[tuple[Any, torch.Tensor]] = []  # Each copy's event and source.
         self._can_pin = True
         self._lock = threading.Lock()
 
@@ -32,7 +32,7 @@ class Uploads:
         if block is not None and tensor.nbytes >= _WORTH_PINNING:
             self._pin(block, device)
         if block is None or block.unpin is None:
-            return tensor.pin_memory().to(device, non_blocking=True)  # torch keeps that alive.
+            return tensor.pin_memory().to(device, non_blocking=True)  # torch keeps its copy alive.
         result = tensor.to(device, non_blocking=True)
         event = torch.cuda.current_stream(device).record_event()
         with self._lock:
@@ -57,12 +57,14 @@ def _register(addresses: range, device: torch.device) -> Callable[[], None] | No
     runtime: Any = torch.cuda.cudart()
 
     def unregister() -> None:
-        with torch.cuda.device(device):  # Any thread may call this, and its device may be another.
+        with torch.cuda.device(device):  # The calling thread may have another current device.
             runtime.cudaHostUnregister(addresses.start)
 
     with torch.cuda.device(device):
         if int(runtime.cudaHostRegister(addresses.start, len(addresses), _PORTABLE)) == 0:
             return unregister
-        with contextlib.suppress(RuntimeError):  # The next kernel would report CUDA's last error.
+        with contextlib.suppress(
+            RuntimeError
+        ):  # Clear CUDA's error, or the next kernel reports it.
             torch.ones(1, device=device)
     return None

@@ -1,4 +1,4 @@
-"""What a loader keeps from one epoch to the next."""
+"""The threads, buffers and worker processes that a loader keeps from one epoch to the next."""
 
 import os
 import weakref
@@ -24,22 +24,22 @@ class Resources:
 
     def __init__(self, cores: int, batches_ahead: int, owner: int = 0) -> None:
         self.owner = owner  # The id of the loader.
-        self._most_spare = 2 * (batches_ahead + 3)  # Two for each batch, the caller's too.
-        # Each either runs kernels or waits for one worker, so together they keep `cores` busy.
+        self._max_spare = 2 * (batches_ahead + 3)  # Two per batch, including the caller's.
+        # Each thread runs kernels or waits for one worker, so together they keep `cores` busy.
         self.threads = Threads(cores)
         self.readers = Threads(_READERS)
-        self.buffers = Buffers(self._most_spare)
+        self.buffers = Buffers(self._max_spare)
         self.uploads = Uploads()
         self.arrays = ArrayStore()
         self._workers: Workers | None = None
         self._parts: list[Any] = [self.buffers, self.arrays, self.uploads, self.readers]
         self._parts.append(self.threads)
-        self.process = os.getpid()  # A forked child has none of its threads or workers.
+        self.process = os.getpid()  # A forked child inherits no threads or workers.
         self.close = weakref.finalize(self, _close_parts, self._parts, self.process)
 
     @contextmanager
     def planning(self) -> Iterator[None]:
-        """Surrounds the planning of an epoch, which runs on the caller's thread."""
+        """Enter this while planning an epoch, which happens on the caller's thread."""
         try:
             with default_torch_state():
                 yield
@@ -50,8 +50,8 @@ class Resources:
     @property
     def workers(self) -> Workers:
         if self._workers is None:
-            # From now on every batch is made where workers can read it.
-            shared = SharedBuffers(self._most_spare)
+            # From now on, every batch is allocated in shared memory, where workers can read it.
+            shared = SharedBuffers(self._max_spare)
             self.buffers.close()
             self.buffers, self._workers = shared, Workers(self.threads.count, shared, self.arrays)
             self._parts += [self.buffers, self._workers]

@@ -25,7 +25,7 @@ class Stage:
     """Steps that one thread runs or starts, in order, once all earlier stages have finished."""
 
     steps: Sequence[ScheduledStep]
-    # For each step, the values that nothing needs after it.
+    # For each step, the values that can be freed once it has run.
     frees: Mapping[Any, Sequence[Any]] = dataclasses.field(default_factory=dict)
 
     @cached_property

@@ -1,7 +1,7 @@
 """Orders work on CUDA devices between the loader's threads and the caller's.
 
 Each task that leaves a result on a device records an event, and whatever reads that result makes
-its own stream wait for the event. No thread waits for a stream, least of all for the training one.
+its own stream wait for the event. No thread blocks on any stream, including the training one.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ from ffcv_bridge.trees import list_leaves
 
 
 class Streams:
-    """A stream for each CUDA device that a plan uses. With no such device, it does nothing."""
+    """One stream for each CUDA device that a plan uses. Without such a device it does nothing."""
 
     def __init__(self, devices: Iterable[torch.device] = ()) -> None:
         gpus = {torch.empty(0, device=each).device for each in devices if each.type == "cuda"}
@@ -26,7 +26,7 @@ class Streams:
 
     @contextmanager
     def use(self) -> Iterator[None]:
-        """Put the work of one of the loader's threads on our streams, beside the training step."""
+        """Put a loader thread's work on our streams, so that it overlaps the training step."""
         with ExitStack() as stack:
             for stream in self._streams:
                 # A new thread starts on GPU 0, where entering a stream would open a context.
@@ -67,10 +67,10 @@ class _TrackedValues:
 
 @cache
 def _find_stream(device: torch.device) -> Any:
-    """torch keeps freed memory for each stream, so a new one for each epoch would add to it."""
+    """Return a device's stream. It is reused, as torch caches freed memory for each stream."""
     return torch.cuda.Stream(device)
 
 
 def _is_on_host(leaf: Any) -> bool:
-    """An object of the user's may hold anything."""
+    """Whether a value is surely in host memory. A user's object may hold device tensors."""
     return leaf.is_cpu if isinstance(leaf, torch.Tensor) else isinstance(leaf, np.ndarray)

@@ -1,4 +1,4 @@
-"""Keeps a rank's batches full when samples are left out, so that no other rank waits for it."""
+"""Replaces skipped samples to keep a rank's batches full, so that no other rank waits for it."""
 
 from collections.abc import Callable, Set
 from contextlib import closing
@@ -15,27 +15,28 @@ from ffcv_bridge.sampling.resuming import Progress
 
 @dataclass(frozen=True)
 class Substitutes:
-    """A damaged sample's key draws another of the shard, again and again until one is sound.
+    """Replaces a damaged sample with one drawn from the shard by its key, until one is undamaged.
 
-    The outcome is thus the same whether the damage was known before or has just been found.
+    The result is thus the same whether the damage was known before or has just been found.
     """
 
     shard: np.ndarray
-    damaged: Set[int]  # It grows as epochs report to the loader.
+    damaged: Set[int]  # Grows as epochs report damage to the loader.
     start_epoch: Callable[..., Epoch]
 
     def replace(self, indices: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the samples and keys with none that is known to be damaged."""
+        """Return the indices and keys, with substitutes for all samples known to be damaged."""
         damaged = np.array(list(self.damaged), indices.dtype)
         while (is_damaged := np.isin(indices, damaged)).any():
             if all(index in self.damaged for index in self.shard):
-                raise DataError("Every sample of this rank is damaged. Write the dataset again.")
+                remedy = "Write the dataset again."
+                raise DataError("Every sample of this rank is damaged.", remedy=remedy)
             keys = np.where(is_damaged, derive_step_keys(keys, 1), keys)
             indices = np.where(is_damaged, self.shard[keys % np.uint64(len(self.shard))], indices)
         return indices, keys
 
     def reload(self, indices: np.ndarray, keys: np.ndarray) -> tuple[Any, np.ndarray]:
-        """Load a batch that came out short again. Returns it, and its samples."""
+        """Reload a batch that lost samples. Returns the full batch and its sample indices."""
         while True:
             with closing(self.start_epoch(*self.replace(indices, keys), Progress(0))) as epoch:
                 batch = next(epoch, None)

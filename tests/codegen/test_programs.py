@@ -113,7 +113,7 @@ def test_tables_and_flips_make_one_pass_over_the_result():
     [
         (d.sometimes(0.5, TO_UNIT), "only some of its draws change the type"),
         ((TO_FLOAT16, d.Solarize()), "its input is float16"),
-        ((TO_UNIT, d.Solarize(), INVERT), "only for values that a table has made"),
+        ((TO_UNIT, d.Solarize(), INVERT), "only for uint8 values and look-up tables"),
     ],
 )
 def test_a_table_is_declined_where_kernels_cannot_follow(reading, reason):

@@ -28,8 +28,8 @@ from ffcv_bridge import Loader, PipelineError, TransformError
         ([[T.Resize(9)]], "is a list. Unpack it"),
         ([IntDecoder()], "decoder out of place"),
         ([A.NoOp(), SimpleRGBImageDecoder()], r"step 2 \(SimpleRGBImageDecoder\) is a decoder out"),
-        ([T.Normalize(MEAN, STD)], r"(?s)step 1 \(Normalize\) takes no form.*such as ToTensor"),
-        ([v2.Normalize(MEAN, STD)], "takes no form"),
+        ([T.Normalize(MEAN, STD)], r"(?s)step 1 \(Normalize\) failed on every.*such as ToTensor"),
+        ([v2.Normalize(MEAN, STD)], "failed on every input type tried"),
         ([lambda image, mask: image], "missing 1 required positional argument"),
         ([lambda image: None], "returned None"),
         ([T.RandomCrop(40)], "larger than input image size"),
@@ -58,8 +58,8 @@ ONE, TWO = F.Cutout(1), F.Cutout(2)
     [
         ({"img": [ONE]}, r"'img' is not in the dataset.*\['image', 'label'\].*mean 'image'"),
         ({"extra": PipelineSpec("depth")}, "'depth' is not in the dataset"),
-        ({"extra": PipelineSpec(ONE)}, "branches from Cutout, which stands 0 times"),
-        ({"image": [ONE, ONE], "extra": PipelineSpec(ONE)}, "stands 2 times"),
+        ({"extra": PipelineSpec(ONE)}, "branches from Cutout, which appears 0 times"),
+        ({"image": [ONE, ONE], "extra": PipelineSpec(ONE)}, "appears 2 times"),
         (
             {"a": PipelineSpec(ONE, transforms=[TWO]), "b": PipelineSpec(TWO, transforms=[ONE])},
             "branch from each other",

@@ -1,4 +1,4 @@
-"""Inference for those of FFCV's own operations that work on each sample of an array."""
+"""Inference for FFCV's built-in operations that work on each sample of an array separately."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,25 +15,25 @@ from ffcv_bridge.plan.infer.conversions import apply_task, arrange, convert, ski
 from ffcv_bridge.plan.infer.custom import reporting_setup_errors, to_state
 from ffcv_bridge.runtime.tasks import rowwise
 
-# These make sense for images of any size, so nothing after them may count on one array. Their
-# probes are made with NumPy, as it takes Numba a second to compile each.
+# These accept images of any size, so later steps must not assume that the batch is one array. Their
+# probes are made with NumPy, as Numba takes a second to compile each operation.
 _ANY_SIZE = transforms.RandomHorizontalFlip, transforms.RandomTranslate, transforms.NormalizeImage
 
 
 def _find_array_format(spec: SampleSpec) -> OutputFormat:
-    """How compiled operations take a batch."""
+    """Return the format in which FFCV's compiled operations take a batch."""
     output = spec.output
     layout = "hwc" if output.is_torch_image else output.layout
     return OutputFormat(layout=layout, is_guessed=output.is_guessed, is_flat=output.is_flat)
 
 
 def _prepare_for_array(spec: SampleSpec, output: OutputFormat) -> SampleSpec:
-    """FFCV's `ToTensor` and `ToTorchImage` outlast an array operation, unlike foreign ones."""
+    """A format set by FFCV's conversions outlasts an array operation. A foreign one does not."""
     return replace(spec, jit_mode=True, output=output if spec.output.is_foreign else spec.output)
 
 
 def convert_to_array(context: Context, source: Step) -> tuple[Step, SampleSpec]:
-    """Return the batch as an array, and its form for the operation that takes it."""
+    """Return a step that yields the batch as an array, and the sample spec for its consumer."""
     output = _find_array_format(source.spec)
     step = arrange(context, source, output)
     if step is source and not source.spec.jit_mode:  # Python code may have left any strides.

@@ -1,4 +1,4 @@
-"""The forms in which a sample is offered to a foreign transform, best first."""
+"""Lists the input candidates for a foreign transform (PIL image, array, tensor), best first."""
 
 from dataclasses import replace
 from typing import Any
@@ -18,13 +18,13 @@ def list_candidates(entry: Entry, spec: SampleSpec) -> list[Candidate]:
 
 
 def _mark(entry: Entry, candidate: Candidate) -> Candidate:
-    """Give a tensor the class that tells a library which of several fields is an image.
+    """Give a tensor the subclass that tells a library which of several fields is an image.
 
-    A plain tensor that an earlier member made stays plain, as settings may go by its class. Of
-    several images it cannot, as torchvision would then transform only the first.
+    A plain tensor that an earlier child returned stays plain, as settings may depend on its class.
+    The exception is a Joint of several images, where torchvision would transform only the first.
     """
-    is_members_own = candidate.is_as_is and entry.follows_sibling and entry.joint_images == 1
-    if not entry.joint_images or candidate.spec.kind != "tensor" or is_members_own:
+    is_from_sibling = candidate.is_as_is and entry.follows_sibling and entry.joint_images == 1
+    if not entry.joint_images or candidate.spec.kind != "tensor" or is_from_sibling:
         return candidate
     cls = find_joint_adapter(entry.transform).find_image_class()
     return Candidate(
@@ -37,11 +37,11 @@ def _list_unmarked(entry: Entry, spec: SampleSpec) -> list[Candidate]:
     if spec.kind is None:
         return [Candidate(Conversion(), spec, is_as_is=True)]
     known, wanted = adapter.list_kinds(transform), entry.options.input
-    # We hold a mask or a grey file with a channel axis, which the user's code does not expect.
+    # We hold masks and grey images with a channel axis, which the user's code does not expect.
     flattens = known is None and spec.output.is_flat and (len(spec.shape), spec.channels) == (3, 1)
 
     def candidate(kind: Kind) -> Candidate | None:
-        # An array that need not be an image reaches the user's code with its axes as they are.
+        # An array that may not be an image reaches the user's code with its axes unchanged.
         is_hwc_for_sure = wanted == "tensor" and guess_layout(spec.shape, "chw") == "hwc"
         keeps_axes = known is None and spec.output.is_guessed
         keeps_axes = keeps_axes and not (is_hwc_for_sure and len(spec.shape) == 3)
@@ -56,17 +56,17 @@ def _list_unmarked(entry: Entry, spec: SampleSpec) -> list[Candidate]:
     if adapter.misreads(transform, spec.pil_mode):
         return [each for each in candidates if each.spec.kind != "pil"]
 
-    # Doing nothing to a tensor is what a conversion to one should do, if there is no other way.
-    idle = [each for each in candidates if adapter.ignores(transform, each.spec.kind)]
-    candidates = [each for each in candidates if each not in idle]
-    candidates += [each for each in idle if each.spec.kind == "tensor"]
+    # Drop input types that the transform ignores. Keep tensors last, as ToTensor may ignore one.
+    ignored = [each for each in candidates if adapter.ignores(transform, each.spec.kind)]
+    candidates = [each for each in candidates if each not in ignored]
+    candidates += [each for each in ignored if each.spec.kind == "tensor"]
     if known is None and spec.shape in ((), (1,)):  # A label, as a `target_transform` takes it.
         candidates.append(
             Candidate(Conversion(to_number=True), SampleSpec(None, None, (), None, spec.output))
         )
 
     as_is = Candidate(Conversion(spec.kind, tensor_class=spec.tensor_class), spec, is_as_is=True)
-    is_marked = spec.tensor_class is not torch.Tensor  # As a mask, say, which must not be lost.
+    is_marked = spec.tensor_class is not torch.Tensor  # A subclass such as Mask must be kept.
     is_expected = known is None or (
         (entry.follows_sibling or is_marked) and spec.kind in (*known, "pil")
     )
@@ -95,7 +95,7 @@ def _rank_kinds(spec: SampleSpec, known: tuple[Kind, ...] | None) -> list[Kind]:
 def convert_spec(
     spec: SampleSpec, kind: Kind, wants_unit_range: bool, keeps_axes: bool
 ) -> Candidate | None:
-    """Return the offer of `spec` as `kind`, or None if it cannot be one."""
+    """Return the candidate that converts `spec` to `kind`, or None if that is impossible."""
     rescale: Any = None
     channels = spec.channels if len(spec.shape) == 3 else None
     if spec.is_rescaled and not (wants_unit_range and kind == "tensor"):
@@ -111,7 +111,7 @@ def convert_spec(
         converted = spec.arrange(
             OutputFormat(kind, None if keeps_axes else NATURAL_LAYOUT[kind], device)
         )
-    except TypeError:  # NumPy and torch each have types that the other has not.
+    except TypeError:  # NumPy and torch each have dtypes that the other lacks.
         return None
     if kind == "tensor":
         converted = replace(converted, tensor_class=spec.tensor_class)

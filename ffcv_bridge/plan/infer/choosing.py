@@ -1,4 +1,4 @@
-"""Tries a foreign transform on the trial samples, in each form on offer."""
+"""Chooses a foreign transform's input candidate, by calling it on the probe samples with each."""
 
 import contextlib
 from dataclasses import dataclass
@@ -24,13 +24,13 @@ from ffcv_bridge.plan.infer.scales import ScaleCheck, check_masks
 from ffcv_bridge.plan.probing import SAMPLES
 from ffcv_bridge.trees import copy_sample
 
-_MOST_DRAWS = 48  # For a transform that keeps returning its input, as one with a small p does.
+_MAX_DRAWS = 48  # Limit on probe calls while a transform returns its input, as with a small p.
 
 
 @dataclass(frozen=True)
 class Outcome:
     candidate: Candidate
-    results: list[Any]  # For the samples that it took.
+    results: list[Any]  # For the samples on which the call succeeded.
     error: BaseException | None
     was_called: bool = True
 
@@ -38,7 +38,7 @@ class Outcome:
 def choose_candidate(
     context: Context, entry: Entry, before: SampleSpec, samples: list[Any]
 ) -> Outcome:
-    """Return the first offer that suits all trial samples, or else the one that suits the most."""
+    """Return the first candidate that works on all probe samples, or else on the most."""
     candidates, declared = list_candidates(entry, before), entry.options.declared
     if (
         candidates
@@ -65,41 +65,40 @@ def choose_candidate(
         if each.error
     )
     raise PipelineError(
-        f"{entry.site} takes no form of its input, which is a {before}."
-        f"{tried or ' Only uint8 images with 1, 3 or 4 channels can be PIL images.'}\n"
-        "Check its settings, or put the conversion that it needs, such as ToTensor, before it."
+        f"{entry.site} failed on every input type tried. Its input is a {before}."
+        f"{tried or ' Only uint8 images with 1, 3 or 4 channels can be PIL images.'}\n",
+        remedy="Check its settings, or put the conversion it needs, such as ToTensor, before it.",
     ) from (outcomes[0].error if outcomes else None)
 
 
 def probe_candidate(
     context: Context, entry: Entry, candidate: Candidate, samples: list[Any]
 ) -> Outcome:
-    """Call a copy of the node's transform on each sample, and note the first error."""
+    """Call a copy of the entry's transform on each sample, and record the first error."""
     transform = context.prober.copy(entry.transform)
     chain = Chain([Call(transform, Conversion(), entry.options.declared)], candidate.spec.device)
     convert = Conversion() if candidate.is_as_is else candidate.conversion
     may_hide_work = len(find_adapter(transform).list_kinds(transform) or ()) != 1
-    results, error, is_idle = [], None, True
-    with chain.preserving_rng_state(), ScaleCheck(transform) as watch:
-        for number in range(_MOST_DRAWS):
-            if number >= len(samples) and not (
-                is_idle and may_hide_work and not entry.options.input
-            ):
+    results, error, is_no_op = [], None, True
+    with chain.preserving_rng_state(), ScaleCheck(transform) as scales:
+        for number in range(_MAX_DRAWS):
+            needs_more = is_no_op and may_hide_work and not entry.options.input
+            if number >= len(samples) and not needs_more:
                 break
             try:
                 given = convert(copy_sample(samples[number % len(samples)]))
-                watch.note(transform, given)
+                scales.note(transform, given)
                 result = chain.apply(given, [hash_name(entry.salt, number)])
             except (CallFailed, TypeError) as failure:
-                error, is_idle = error or failure.__cause__ or failure, False
+                error, is_no_op = error or failure.__cause__ or failure, False
             else:
-                is_idle = is_idle and result is given
+                is_no_op = is_no_op and result is given
                 results += [result] * (number < len(samples))
-    is_suspect = is_idle and candidate.spec.kind == "numpy" and not entry.options.input
+    is_suspect = is_no_op and candidate.spec.kind == "numpy" and not entry.options.input
     if is_suspect and any(find_adapter(each).ignores(each, "numpy") for each in walk(transform)):
         return Outcome(candidate, [], TypeError("torchvision v2 passes over arrays"))
     if results:
-        watch.warn(context, entry)
+        scales.warn(context, entry)
         if candidate.spec.device == CPU:
             check_masks(context, entry, samples, results)
             check_draws(context, entry, chain, partial(_call_each, entry, chain, convert, samples))
@@ -123,9 +122,9 @@ def keeps_unit_range(
     after: SampleSpec,
     batch_shape: tuple[int, ...] = (),
 ) -> bool:
-    """Whether a transform of images in 0..1 returns such images, give or take an overshoot.
+    """Whether a transform keeps images within 0..1, apart from a small overshoot.
 
-    It is asked about a made-up image of middle tones, so that the answer is the same for any data.
+    The probe is a synthetic image of mid-tones, so that the answer does not depend on the data.
     """
     if (after.kind, after.layout) != ("tensor", "chw") or not after.dtype.is_floating_point:
         return False

@@ -1,4 +1,4 @@
-"""The conversions that all kinds of step share."""
+"""Makes the conversion steps that inference inserts around transforms and operations."""
 
 from dataclasses import replace
 from typing import Any
@@ -42,7 +42,7 @@ def convert(
     taken_as: SampleSpec | None = None,
     casts: bool = False,
 ) -> Step:
-    """Return a step that makes `spec`: the work of `entry`, or else a conversion of our own."""
+    """Return a step that converts to `spec`. Without `entry`, it is an internal conversion."""
     task = Arrange(source.entry.site, taken_as or source.spec, spec, casts)
     given = None if entry is None else str(source.spec)
     return apply_task(context, entry or source.entry, source, task, spec, given)
@@ -54,7 +54,7 @@ def arrange(context: Context, source: Step, output: OutputFormat) -> Step:
     before, after = source.spec, source.spec.arrange(output)
     if before.kind is None and not before.is_batch:
         step = convert(context, source, after)
-        if not isinstance(batch := step.probe, torch.Tensor):  # Numbers, say, do make a tensor.
+        if not isinstance(batch := step.probe, torch.Tensor):  # Numbers collate into a tensor.
             return step
         output = OutputFormat("tensor", device=batch.device, is_foreign=True)
         return replace(
@@ -67,7 +67,7 @@ def arrange(context: Context, source: Step, output: OutputFormat) -> Step:
 
 
 def to_output_format(context: Context, source: Step) -> Step:
-    """Undo our own conversions, so that they never show."""
+    """Undo our internal conversions, so that the user never sees them."""
     return arrange(context, source, source.spec.output)
 
 
@@ -81,6 +81,6 @@ def _undo_rescaling(source: Step) -> Step:
 
 
 def skip_conversion(step: Step) -> Step:
-    """If `step` is a conversion of our own that kernels have no need of, return its input."""
+    """If `step` is an internal conversion that kernels do not need, return its input."""
     is_ours = isinstance(step.action, Arrange) and not step.rows
     return step.source if is_ours and step.source.spec.fits_kernels else step

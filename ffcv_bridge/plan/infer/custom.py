@@ -22,8 +22,8 @@ def reporting_setup_errors(entry: Entry, state: Any) -> Iterator[None]:
     except Exception as error:
         given = "" if state.shape is None else f" for {state.dtype} of shape {state.shape}"
         raise PipelineError(
-            f"{entry.site} cannot be set up{given}: {describe_exception(error)}. "
-            "Check its settings and its place in the list."
+            f"{entry.site} cannot be set up{given}: {describe_exception(error)}.",
+            remedy="Check its settings and its place in the list.",
         ) from error
 
 
@@ -34,7 +34,7 @@ def declare_custom(context: Context, entry: Entry, state: Any) -> tuple[Any, Any
             entry.transform.accept_field(entry.stored.handler)
             entry.transform.accept_globals(entry.stored.metadata, context.storage.memory_read)
         after, query = entry.transform.declare_state_and_memory(replace(state))
-        tuple(map(int, after.shape))  # Fails here, with context, if it is no shape.
+        tuple(map(int, after.shape))  # Fails here, with context, if the shape is invalid.
         return after, query
 
 
@@ -52,8 +52,8 @@ def prepare_custom(
     """
     operation = entry.transform
     key = entry.field, entry.position, id(operation), compiles
-    # Numba would spread the draws of a mixup's weights over threads that it has not seeded, and
-    # the labels would no longer match the pixels.
+    # In parallel, Numba would draw a mixup's weights on unseeded threads, and the labels would no
+    # longer match the pixels.
     draws_weights = isinstance(operation, ImageMixup | LabelMixup) and not operation.same_lambda
     threads = 1 if draws_weights else context.resources.threads.count
     with reporting_setup_errors(entry, state):
@@ -72,5 +72,5 @@ def prepare_custom(
 
 
 def to_state(spec: SampleSpec) -> Any:
-    """The spec in FFCV's terms."""
+    """Convert a sample spec to FFCV's `State`."""
     return State(spec.kind == "numpy" and bool(spec.jit_mode), spec.device, spec.shape, spec.dtype)

@@ -52,11 +52,11 @@ def infer_decoder(context: Context, entry: Entry) -> Step:
     elif type(decoder) in _IMAGE_DECODERS and stored.holds_images:
         (height, width), reading = _read_image_decoder(entry, stored, prober)
         action = ReadImages(stored, reading, uses_fast_dct=True)
-        # Not yet sure to be one batch: the metadata of a damaged sample may give another size.
+        # `is_batch` stays False, as a damaged sample's metadata may give another size.
         spec = replace(STORED_IMAGE, shape=(height, width, 3), is_declared=True, jit_mode=True)
         make_probe = partial(_read_with_ffcv_pixels, prober, entry, action)
     else:
-        action, spec = _stand_in(decoder, stored) or _run_custom(context, entry, stored)
+        action, spec = _replace_decoder(decoder, stored) or _run_custom(context, entry, stored)
         make_probe = partial(prober.read, action, full_batch=True)
     return make_step(entry, (), action, spec, make_probe, _GIVEN)
 
@@ -66,7 +66,7 @@ def _read_with_ffcv_pixels(prober: DatasetProber, entry: Entry, action: ReadImag
 
 
 def _make_noise(spec: SampleSpec) -> Any:
-    """A stock FFCV loader gives no data before it starts, so this stands in for probe samples."""
+    """Return noise as probe samples, since a stock FFCV loader gives no data before it starts."""
     noise = np.random.default_rng(0).random((SAMPLES, *spec.shape))
     noise *= 256 if spec.is_uint8_image else 1
     if spec.kind == "tensor":
@@ -75,7 +75,7 @@ def _make_noise(spec: SampleSpec) -> Any:
 
 
 def find_file_reader(entry: Entry) -> ReadFiles | None:
-    """Return the task of a decoder that finds damage only by parsing."""
+    """Return the task of a decoder that parses files, and so detects damage only by running."""
     if entry.stored is not None and isinstance(entry.transform, Decode):
         return ReadFiles(entry.stored, partial(parse_image, entry.transform.mode))
     if entry.stored is not None and isinstance(entry.transform, ParseJson):
@@ -95,7 +95,7 @@ def _infer_files(entry: Entry, reader: ReadFiles, probe: list[Any]) -> Step:
 def _read_image_decoder(
     entry: Entry, stored: StoredField, prober: DatasetProber
 ) -> tuple[tuple[int, int], tuple[d.Description, ...]]:
-    """FFCV's image decoders ignore errors, so we decode for them, to the very same pixels."""
+    """Return the size and reading that replace FFCV's decoder, which ignores errors, exactly."""
     decoder = entry.transform
     if type(decoder) is decoders.SimpleRGBImageDecoder:
         return _find_only_size(entry, stored, prober), ()
@@ -115,8 +115,9 @@ def _read_image_decoder(
         is_valid = False
     if not (is_valid and min(height, width) > 0):
         raise PipelineError(
-            f"{entry.site} has impossible settings. output_size is (height, width); scale and "
-            "ratio are positive (min, max) pairs, and a centre crop's ratio is from 0 to 1."
+            f"{entry.site} has impossible settings.",
+            remedy="output_size is (height, width); scale and ratio are positive (min, max) pairs, "
+            "and a centre crop's ratio is from 0 to 1.",
         )
     return (height, width), (window, d.Resize(height, width, d.Resampling("area", "ffcv")))
 
@@ -130,14 +131,15 @@ def _find_only_size(entry: Entry, stored: StoredField, prober: DatasetProber) ->
         if not prober.find_damage(stored, np.array([index])):
             raise MixedSizesError(
                 f"{entry.site} needs images of one size, but there are some of {height} x {width} "
-                f"and some of {heights[index]} x {widths[index]} pixels. Leave the decoder out "
-                "and resize in a later step, or use one of FFCV's crop decoders."
+                f"and some of {heights[index]} x {widths[index]} pixels.",
+                remedy="Leave the decoder out and resize in a later step, or use one of FFCV's "
+                "crop decoders.",
             )
     return height, width
 
 
-def _stand_in(decoder: Any, stored: StoredField) -> tuple[Task, SampleSpec] | None:
-    """Return the action and form for one of FFCV's other decoders, if that is what this is."""
+def _replace_decoder(decoder: Any, stored: StoredField) -> tuple[Task, SampleSpec] | None:
+    """Return the task and sample spec that replace one of FFCV's non-image decoders, or None."""
     if type(decoder) in (decoders.IntDecoder, decoders.FloatDecoder):
         if stored.metadata.dtype.kind not in "iuf" or stored.metadata.ndim != 1:
             return None

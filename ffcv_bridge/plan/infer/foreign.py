@@ -1,4 +1,4 @@
-"""Inference for foreign transforms: what to hand them, and what comes back."""
+"""Inference for foreign transforms: which input type each gets, and what it returns."""
 
 from dataclasses import replace
 
@@ -27,35 +27,32 @@ def infer_foreign(context: Context, entry: Entry, source: Step) -> Step:
     output = source.spec.output
     if adapter.mixes_labels(transform):
         raise PipelineError(
-            f"{entry.site} mixes labels too. Make mix = Joint(...) of it, and list mix.image here "
-            "and mix.labels in the field of the labels."
+            f"{entry.site} mixes labels too.",
+            remedy="Make mix = Joint(...) of it, and list mix.image here and mix.labels in the "
+            "field of the labels.",
         )
     if per_sample is False:
         return infer_whole_batch(context, entry, source, "per_sample=False")
     if per_sample is None and adapter.mixes_samples(transform):
         return infer_whole_batch(context, entry, source, "it mixes the samples of a batch")
     is_unknown_module = isinstance(transform, torch.nn.Module) and known is None
-    if (
-        per_sample is None
-        and is_unknown_module
-        and output.kind == "tensor"
-        and not output.is_foreign
-    ):
-        return infer_whole_batch(
-            context, entry, source, "a module of unknown origin takes the batch"
-        )
+    is_ffcv_tensor = output.kind == "tensor" and not output.is_foreign
+    if per_sample is None and is_unknown_module and is_ffcv_tensor:
+        reason = "a module of unknown origin takes the batch"
+        return infer_whole_batch(context, entry, source, reason)
     if source.spec.kind is None and source.spec.is_batch:
         raise PipelineError(
             f"{entry.site} works on samples, but the step before it does not return one array or "
-            "tensor. Wrap it with per_sample=False."
+            "tensor.",
+            remedy="Wrap it with per_sample=False.",
         )
     return infer_each_sample(context, entry, source)
 
 
 def observe_source(context: Context, source: Step, is_for_tensors: bool) -> Step:
-    """Return a step with the spec that the value really has, as a foreign transform must get it."""
+    """Return a step with the value's observed sample spec, which a foreign transform needs."""
     spec = source.spec
-    if spec.is_batch and spec.kind is not None:  # Custom operations are often vague about theirs.
+    if spec.is_batch and spec.kind is not None:  # Custom operations often declare inexactly.
         seen = SampleSpec.observe(source.probe[0], spec.layout, spec.output, spec.channels)
         if seen.kind is not None:
             after = replace(spec, kind=seen.kind, dtype=seen.dtype, device=seen.device)
@@ -63,10 +60,10 @@ def observe_source(context: Context, source: Step, is_for_tensors: bool) -> Step
     if spec.float16_as_int16:
         tensor = spec.arrange(replace(spec.output, kind="tensor"))
         return convert(context, source, tensor.view_as_float16(), taken_as=spec)
-    # Where the shape of a tensor does not tell, a library for tensors takes it as CHW.
-    is_open = is_for_tensors and spec.output.is_guessed and spec.is_batch
+    # If a tensor's shape is ambiguous, a library for tensors takes it as CHW.
+    is_ambiguous = is_for_tensors and spec.output.is_guessed and spec.is_batch
     if (
-        is_open
+        is_ambiguous
         and (spec.kind, spec.layout) == ("tensor", "hwc")
         and guess_layout(spec.shape, "chw") == "chw"
     ):

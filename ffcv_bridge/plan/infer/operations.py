@@ -1,4 +1,4 @@
-"""Inference for FFCV's operations and the user's own."""
+"""Inference for FFCV operations, both built-in and custom."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -33,15 +33,17 @@ def infer_operation(context: Context, entry: Entry, source: Step) -> Step:
     operation = entry.transform
     if source.spec.output.is_ragged and type(operation) not in _FOR_LISTS:
         raise PipelineError(
-            f"{entry.site} needs one array or tensor, but gets a list with one for each sample. "
-            "Only ToTensor, ToDevice, Convert and functions can follow this member of a Joint."
+            f"{entry.site} needs one array or tensor, but gets a list with one for each sample.",
+            remedy="Only ToTensor, ToDevice, Convert and functions can follow this member of a "
+            "Joint.",
         )
     if source.spec.kind is None:
         source = to_output_format(context, source)
         if source.spec.kind is None:
             raise PipelineError(
                 f"{entry.site} needs one array or tensor, which step {source.entry.position} "
-                f"({source.entry.name}) does not return. Put it before that step."
+                f"({source.entry.name}) does not return.",
+                remedy="Put it before that step.",
             )
     if type(operation) in _CONVERSIONS:
         with reporting_setup_errors(entry, to_state(source.spec)):
@@ -57,13 +59,14 @@ def infer_operation(context: Context, entry: Entry, source: Step) -> Step:
 def _to_tensor(context: Context, entry: Entry, source: Step, **changes: Any) -> Step:
     source = to_output_format(context, source)
     output = replace(source.spec.output, kind="tensor", **changes)
-    return convert(
-        context, source, replace(source.spec.arrange(output), output=output, jit_mode=False), entry
-    )
+    after = replace(source.spec.arrange(output), output=output, jit_mode=False)
+    return convert(context, source, after, entry)
 
 
 def _to_device(context: Context, entry: Entry, source: Step) -> Step:
-    device = torch.empty(0, device=entry.transform.device).device  # With its index, if it is there.
+    device = torch.empty(
+        0, device=entry.transform.device
+    ).device  # Adds the index; fails if absent.
     return _to_tensor(context, entry, source, device=device)
 
 
@@ -75,7 +78,7 @@ def _to_torch_image(context: Context, entry: Entry, source: Step) -> Step:
     if before.layout is None:
         raise ValueError("that is not an image")
     float16_as_int16 = name_dtype(before.dtype) == "int16" and entry.transform.convert_int16
-    before = replace(before, layout="hwc", float16_as_int16=float16_as_int16)  # As FFCV takes it.
+    before = replace(before, layout="hwc", float16_as_int16=float16_as_int16)  # As FFCV assumes.
     output = OutputFormat(
         "tensor", "chw", before.device, entry.transform.channels_last, is_torch_image=True
     )
@@ -88,7 +91,7 @@ def _convert(context: Context, entry: Entry, source: Step) -> Step:
     if isinstance(dtype, type) and hasattr(dtype, "is_sparse"):  # As in `torch.FloatTensor`.
         dtype = dtype.dtype  # type: ignore[attr-defined]
     output = source.spec.output
-    if dtype == torch.bfloat16:  # NumPy has none.
+    if dtype == torch.bfloat16:  # NumPy has no bfloat16.
         output = replace(output, kind="tensor")
     dtype = (to_torch_dtype if output.kind == "tensor" else to_numpy_dtype)(dtype)
     after = replace(source.spec.arrange(output), output=output, dtype=dtype, float16_as_int16=False)
@@ -113,7 +116,7 @@ def _normalize_on_device(context: Context, entry: Entry, source: Step) -> Step:
     return apply_task(context, entry, source, task, replace(before, dtype=dtype), str(before))
 
 
-# We do the work of these ourselves. FFCV's versions each fail in some place of a pipeline.
+# We implement these ourselves, as each of FFCV's versions fails at some position in a pipeline.
 _CONVERSIONS: dict[type, Callable[[Context, Entry, Step], Step]] = {
     transforms.Convert: _convert,
     transforms.Squeeze: _squeeze,
@@ -124,31 +127,31 @@ _CONVERSIONS: dict[type, Callable[[Context, Entry, Step], Step]] = {
 
 
 def _infer_custom(context: Context, entry: Entry, source: Step) -> Step:
-    """Find out from what it declares whether the operation is compiled, and so takes an array."""
+    """Infer a custom operation. Its declared state shows if it is compiled, and takes an array."""
     if type(entry.transform) is transforms.MixupToOneHot:
         source = arrange(context, source, replace(source.spec.output, kind="tensor"))
         output = replace(source.spec.output, kind="tensor")
         source = convert(context, source, replace(source.spec, output=output))
     as_output = source.spec.as_output()
-    insists = type(entry.transform) in (transforms.ImageMixup, transforms.LabelMixup)
+    requires_jit = type(entry.transform) in (transforms.ImageMixup, transforms.LabelMixup)
     try:
         state, query = declare_custom(context, entry, to_state(as_output))
     except PipelineError:
         if as_output.kind != "tensor":
             raise
-        insists = True  # FFCV's `State` refuses JIT mode for tensors.
+        requires_jit = True  # FFCV's `State` refuses JIT mode for tensors.
     else:
-        insists = insists or state.jit_mode
+        requires_jit = requires_jit or state.jit_mode
 
-    # One that keeps whatever mode it is given would have been compiled, but for a foreign step.
-    if insists or (as_output.kind == "numpy" and as_output.jit_mode is None):
+    # An operation that inherits its JIT mode would be compiled if no foreign step preceded it.
+    if requires_jit or (as_output.kind == "numpy" and as_output.jit_mode is None):
         source, before = convert_to_array(context, source)
         if to_state(before) != to_state(as_output):
             state, query = declare_custom(context, entry, to_state(before))
     else:
         source = to_output_format(context, source)
         before = source.spec
-    task = prepare_custom(context, entry, to_state(before), query, state.jit_mode, not insists)
+    task = prepare_custom(context, entry, to_state(before), query, state.jit_mode, not requires_jit)
     if not before.is_declared:
         task = replace(task, expected=before)
 

@@ -1,4 +1,4 @@
-"""Warns of a transform whose draws we cannot seed."""
+"""Warns about transforms whose random draws we cannot seed."""
 
 import numbers
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _WARNING = (
 
 
 def check_draws(context: Context, entry: Entry, chain: Chain, call: Callable[[], Any]) -> None:
-    """Make a keyed `call` of the user's own code twice. This is done once for each loader."""
+    """Run a seeded `call` of the user's code twice, and warn if results differ. Once per loader."""
     is_seeded = context.storage is not None
     if not is_seeded or entry.salt in context.repeated or chain.generators[0].is_library_code:
         return
@@ -34,7 +34,7 @@ def check_draws(context: Context, entry: Entry, chain: Chain, call: Callable[[],
 
 
 def _summarise(leaf: Any) -> Any:
-    """Something equal for equal results, even those that hold NaN."""
+    """Return a digest that is equal for equal results, even if they hold NaN."""
     if isinstance(leaf, torch.Tensor):
         if not (leaf.is_cpu and leaf.layout == torch.strided):
             return None

@@ -1,4 +1,4 @@
-"""Warns of values that a trial shows to be wrong: scales that do not match, and blended masks."""
+"""Warns about mistakes that probing reveals: mismatched value scales, and blended masks."""
 
 import threading
 from contextlib import ExitStack
@@ -13,7 +13,7 @@ from ffcv_bridge.ir.samples import find_kind, to_array, to_tensor
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
 
-_SURELY_UINT8 = 8  # Neither pixels nor statistics in 0..1 come near this.
+_SURELY_UINT8 = 8  # Pixels and statistics on a 0..1 scale stay far below this.
 _MISMATCHES = {
     "statistics": (
         "its mean and std are for values in 0..255, but its images hold 0..1. "
@@ -28,7 +28,7 @@ _MISMATCHES = {
 
 
 class ScaleCheck(ExitStack):
-    """Sees what a transform's normalising modules are handed, even inside the user's own."""
+    """Records the peak input of a transform's normalising modules, even inside the user's code."""
 
     def __init__(self, transform: Any) -> None:
         super().__init__()
@@ -56,23 +56,19 @@ class ScaleCheck(ExitStack):
 
 
 def check_masks(context: Context, entry: Entry, samples: list[Any], results: list[Any]) -> None:
-    """Past its `Joint`, a library takes a mask for an image."""
-    is_mask = entry.after_role == "mask"
-    if (
-        is_mask
-        and find_adapter(entry.transform).list_kinds(entry.transform)
-        and find_kind(results[0])
-    ):
+    """Warn if a mask's classes are blended. After its `Joint`, libraries treat it as an image."""
+    is_mask, transform = entry.after_role == "mask", entry.transform
+    if is_mask and find_adapter(transform).list_kinds(transform) and find_kind(results[0]):
         before, after = (
             np.unique(np.concatenate([to_array(each).ravel() for each in part]))
             for part in (samples, results)
         )
-        if len(after) > len(before) + 1:  # One more may be a fill.
+        if len(after) > len(before) + 1:  # One new value may be a fill.
             context.warn_once(entry, "it blends the classes of a mask. Put it inside the Joint")
 
 
 def _find_peak(sample: Any, receiver: Any) -> float | None:
-    """None if the receiver would refuse this sample, or has no scale of its own."""
+    """Return the largest magnitude, or None if the receiver rejects the sample or has no scale."""
     adapter = find_adapter(receiver)
     if not (adapter.wants_unit_range or adapter.read_statistics(receiver)):
         return None

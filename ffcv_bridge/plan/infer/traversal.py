@@ -1,4 +1,4 @@
-"""Infers each step once its input is known."""
+"""The entry point of the infer pass, which visits each step once its inputs are inferred."""
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -34,7 +34,7 @@ def infer(graph: Graph, context: Context) -> Graph:
 
 
 def _group(steps: Sequence[Step]) -> list[list[Step]]:
-    """The members of a `Joint` are inferred together, for each view if all of them are in one."""
+    """Group the members of each `Joint`, with a group per view if all of them are inside views."""
     members = [step.entry for step in steps if isinstance(step.entry.transform, Member)]
     spanning = {member.transform.joint for member in members if not member.view}
     groups: dict[Any, list[Step]] = defaultdict(list)

@@ -31,17 +31,17 @@ def infer_whole_batch(context: Context, entry: Entry, source: Step, reason: str)
 
     transform = context.prober.copy(entry.transform)
     chain = Chain([Call(transform, conversion)], before.device)
-    probe, (generators,) = CallOnBatch(entry.site, chain, None), chain.generators
-    with chain.preserving_rng_state(), ScaleCheck(transform) as watch:
+    probe_task, (generators,) = CallOnBatch(entry.site, chain, None), chain.generators
+    with chain.preserving_rng_state(), ScaleCheck(transform) as scales:
         states = generators.read_states()
-        result = context.prober.run(probe, equalize_sizes(source.probe), full_batch=True)
-        # Code that names a draw may make it only for some batches.
+        result = context.prober.run(probe_task, equalize_sizes(source.probe), full_batch=True)
+        # Code that mentions an RNG may draw only for some batches.
         draws = (
             generators.have_advanced(states) or generators.mentions_rng or generators.adopt_new()
         )
-    watch.warn(context, entry)
+    scales.warn(context, entry)
     if generators.mentions_rng:
-        keyed, batch = replace(probe, salt=entry.salt), equalize_sizes(source.probe)
+        keyed, batch = replace(probe_task, salt=entry.salt), equalize_sizes(source.probe)
         check_draws(
             context, entry, chain, lambda: context.prober.run(keyed, batch, full_batch=True)
         )
@@ -59,7 +59,7 @@ def infer_whole_batch(context: Context, entry: Entry, source: Step, reason: str)
 
 
 def _convert_batch(context: Context, entry: Entry, source: Step) -> Step:
-    """The batch is handed over as it is held, unless the transform is known to want otherwise."""
+    """Pass the batch in its output format, unless the transform is known to need another."""
     source, transform = to_output_format(context, source), entry.transform
     spec, wanted = source.spec, entry.options.input
     is_for_tensors = "tensor" in (find_adapter(transform).list_kinds(transform) or ())
@@ -80,9 +80,10 @@ def _observe(entry: Entry, before: SampleSpec, result: Any) -> SampleSpec:
     try:
         entry.options.declared.check(result[0, ...])
     except ValueError as error:
-        raise PipelineError(f"{entry.site}: {error}. Correct that keyword, or drop it.") from None
+        remedy = "Correct that keyword, or drop it."
+        raise PipelineError(f"{entry.site}: {error}.", remedy=remedy) from None
     before = replace(before, output=replace(before.output, is_ragged=False))
     after = replace(before.observe_result(before, result[0, ...]), is_batch=True)
-    if before.output.kind == after.kind == "tensor":  # As in FFCV, whatever it did to the axes.
+    if before.output.kind == after.kind == "tensor":  # As in FFCV, even if the axes changed.
         return replace(after, output=before.output).update_output(before)
     return after

@@ -1,4 +1,4 @@
-"""Chooses the first step of a field."""
+"""Chooses a field's decoder, which is its first step."""
 
 from typing import Any
 
@@ -17,23 +17,23 @@ from ffcv_bridge.plan.entries import ParseJson, WrappedTransform
 _ONLY_COPY = (type(None), decoders.BytesDecoder)  # No decoder, or one that parses nothing.
 
 
-def choose_decoder(name: str, spec: Any, steps: list[Any], stored: StoredField) -> Any:
-    """Return the field's decoder, taking it out of `steps` if it is there. None means our own."""
+def choose_decoder(name: str, spec: Any, items: list[Any], stored: StoredField) -> Any:
+    """Return the field's decoder, or None for our own. A listed one is removed from `items`."""
     default = stored.handler.get_decoder_class()
-    decoder = steps.pop(0) if steps and isinstance(steps[0], default) else spec.decoder
-    if steps and isinstance(steps[0], Decode) and type(decoder) in _ONLY_COPY:
-        decoder = steps.pop(0)
+    decoder = items.pop(0) if items and isinstance(items[0], default) else spec.decoder
+    if items and isinstance(items[0], Decode) and type(decoder) in _ONLY_COPY:
+        decoder = items.pop(0)
     if isinstance(decoder, Decode):
         return _check_decode(name, decoder, stored)
-    if stored.holds_bytes and _wants_json(decoder, steps):
+    if stored.holds_bytes and _wants_json(decoder, items):
         return ParseJson()
-    if decoder is None and not _wants_our_decoder(stored, steps):
+    if decoder is None and not _wants_our_decoder(stored, items):
         try:
             decoder = default()
         except Exception as error:
             raise PipelineError(
-                f"Field {name!r} has no default decoder ({describe_exception(error)}). "
-                f"Start its list with a {default.__name__}."
+                f"Field {name!r} has no default decoder ({describe_exception(error)}).",
+                remedy=f"Start its list with a {default.__name__}.",
             ) from error
     if not (decoder is None or isinstance(decoder, Operation)):
         raise PipelineError(
@@ -48,26 +48,27 @@ def _check_decode(name: str, decoder: Decode, stored: StoredField) -> Decode | N
     if not stored.holds_bytes:
         raise PipelineError(
             f"Field {name!r}: {decoder} reads files from a BytesField, and this is a "
-            f"{type(stored.handler).__name__}. Leave it out, and convert in a later step."
+            f"{type(stored.handler).__name__}.",
+            remedy="Leave it out, and convert in a later step.",
         )
     return decoder
 
 
-def _wants_json(decoder: Any, steps: list[Any]) -> bool:
-    """After a `BytesDecoder` that is listed, a step of the user's gets the bytes."""
-    steps = steps if decoder is None else steps[: type(decoder) in _ONLY_COPY]
-    return any(isinstance(step, Member) and step.role in LISTS for step in steps)
+def _wants_json(decoder: Any, items: list[Any]) -> bool:
+    """Whether to parse JSON for a Joint. Any other item after a `BytesDecoder` gets bytes."""
+    items = items if decoder is None else items[: type(decoder) in _ONLY_COPY]
+    return any(isinstance(item, Member) and item.role in LISTS for item in items)
 
 
-def _wants_our_decoder(stored: StoredField, steps: list[Any]) -> bool:
-    """Ours decodes as Pillow does, but a list that works in FFCV must keep FFCV's pixels."""
+def _wants_our_decoder(stored: StoredField, items: list[Any]) -> bool:
+    """Our decoder matches Pillow, but a list that works in FFCV must keep FFCV's pixels."""
     if not stored.holds_images:
         return False
     has_tensors = False
-    for step in steps:
-        is_module = isinstance(step, torch.nn.Module | ModuleWrapper)
-        works_in_ffcv = has_tensors if is_module else isinstance(step, Operation)
-        if not works_in_ffcv or isinstance(step, WrappedTransform):
+    for item in items:
+        is_module = isinstance(item, torch.nn.Module | ModuleWrapper)
+        works_in_ffcv = has_tensors if is_module else isinstance(item, Operation)
+        if not works_in_ffcv or isinstance(item, WrappedTransform):
             return True
-        has_tensors = has_tensors or isinstance(step, ToTensor)
+        has_tensors = has_tensors or isinstance(item, ToTensor)
     return stored.sizes_differ

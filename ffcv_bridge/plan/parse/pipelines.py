@@ -1,4 +1,4 @@
-"""Links the steps of all fields, with their compositions, views and branches."""
+"""Builds the graph from each field's list, expanding compositions, views and branches."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -35,7 +35,7 @@ _DECODERS = (
 
 @dataclass(frozen=True)
 class _End:
-    """Where a list has got to. Views that have no entry yet share a step."""
+    """The last step of a list so far. Views that have no entry yet share a step."""
 
     step: Step
     view: tuple[int, ...] = ()
@@ -44,7 +44,7 @@ class _End:
 def parse(specs: Mapping[str, Any], fields: Mapping[str, StoredField]) -> Graph:
     numbers = itertools.count()
     ends: dict[str, Any] = {}
-    results: dict[int, list[Any]] = {}  # By the id of what the user listed.
+    results: dict[int, list[Any]] = {}  # The ends after each listed item, by its id.
     waiting = dict(specs)
     while waiting:
         name, spec = _pick_ready(waiting, specs, results)
@@ -66,20 +66,23 @@ def parse(specs: Mapping[str, Any], fields: Mapping[str, StoredField]) -> Graph:
 def _pick_ready(
     waiting: Mapping[str, Any], specs: Mapping[str, Any], results: Mapping[int, list[Any]]
 ) -> tuple[str, Any]:
-    listed = [step for spec in specs.values() for step in (spec.decoder, *spec.transforms)]
+    listed = [item for spec in specs.values() for item in (spec.decoder, *spec.transforms)]
     for name, spec in waiting.items():
         if isinstance(spec.source, str):
             return name, spec
-        uses = sum(step is spec.source for step in listed if step is not None)
+        uses = sum(item is spec.source for item in listed if item is not None)
         if uses != 1 or spec.decoder is not None:
             raise PipelineError(
-                f"Field {name!r} branches from {name_transform(spec.source)}, which stands {uses} "
-                "times in the pipelines. A branch has no decoder, and its source is a field's name "
-                "or a step that stands exactly once."
+                f"Field {name!r} branches from {name_transform(spec.source)}, which appears {uses} "
+                "times in the pipelines.",
+                remedy="A branch has no decoder, and its source is a field's name or a step that "
+                "appears exactly once.",
             )
         if id(spec.source) in results:
             return name, spec
-    raise PipelineError(f"Fields {list(waiting)} branch from each other. Start one from a field.")
+    raise PipelineError(
+        f"Fields {list(waiting)} branch from each other.", remedy="Start one from a field."
+    )
 
 
 def _expand(item: Any, name: str, ends: Any, numbers: Iterator[int], compile: bool = True) -> Any:
@@ -120,23 +123,23 @@ def _extend(
     return _End(Step(entry, (end.step,)), end.view)
 
 
-def unwrap(step: Any, options: Options) -> tuple[Any, Options]:
-    """Return what `wrap` was given, with its keywords. An outer `compile=False` still holds."""
-    if not isinstance(step, WrappedTransform):
-        return step, options
-    return step.transform, replace(step.options, compile=step.options.compile & options.compile)
+def unwrap(item: Any, options: Options) -> tuple[Any, Options]:
+    """Return the transform that `wrap` got, and its options. An outer `compile=False` wins."""
+    if not isinstance(item, WrappedTransform):
+        return item, options
+    return item.transform, replace(item.options, compile=item.options.compile & options.compile)
 
 
-def take_apart(step: Any, options: Options) -> Iterator[tuple[Any, Options, bool]]:
+def take_apart(item: Any, options: Options) -> Iterator[tuple[Any, Options, bool]]:
     """Yield each transform in a plain composition, its options, and whether it follows another."""
-    step, options = unwrap(step, options)
-    if type(step) is ModuleWrapper:
-        step = step.module
-    children = None if options.per_sample is False else find_adapter(step).split(step)
+    item, options = unwrap(item, options)
+    if type(item) is ModuleWrapper:
+        item = item.module
+    children = None if options.per_sample is False else find_adapter(item).split(item)
     if not children:
-        yield step, options, False
+        yield item, options, False
         return
-    if not isinstance(step, torch.nn.Sequential):  # A library's composition is written for samples.
+    if not isinstance(item, torch.nn.Sequential):  # A library's composition is written for samples.
         options = replace(options, per_sample=True)
     for number, child in enumerate(children):
         own = replace(

@@ -1,4 +1,4 @@
-"""Checks the user's `pipelines`, and copies them, once for each loader."""
+"""Validates and copies the user's `pipelines`, once for each loader."""
 
 import difflib
 import inspect
@@ -17,11 +17,11 @@ from ffcv_bridge.views import Views
 
 
 def list_specs(pipelines: Any, fields: Mapping[str, StoredField]) -> dict[str, Any]:
-    """Return a `PipelineSpec` of our own for each output, in FFCV's order."""
+    """Return a new `PipelineSpec` for each output, in FFCV's order."""
     if not isinstance(pipelines, Mapping):
         raise PipelineError(
-            f"pipelines is a {type(pipelines).__name__}. "
-            f"Pass a dict with a list of steps for each field, out of {list(fields)}."
+            f"pipelines is a {type(pipelines).__name__}.",
+            remedy=f"Pass a dict with a list of steps for each field, out of {list(fields)}.",
         )
     specs = {}
     for name in [*fields, *(name for name in pipelines if name not in fields)]:
@@ -35,26 +35,27 @@ def list_specs(pipelines: Any, fields: Mapping[str, StoredField]) -> dict[str, A
         if isinstance(spec.source, str) and spec.source not in fields:
             near = difflib.get_close_matches(spec.source, fields, 1)
             raise PipelineError(
-                f"Field {spec.source!r} is not in the dataset, whose fields are {list(fields)}. "
-                + (f"Did you mean {near[0]!r}?" if near else "Use one of those names.")
+                f"Field {spec.source!r} is not in the dataset, whose fields are {list(fields)}.",
+                remedy=f"Did you mean {near[0]!r}?" if near else "Use one of those names.",
             )
         if spec.default_pipeline:
             spec.transforms.append(ToTensor())
-        for position, step in enumerate(spec.transforms):
-            check_step(step, f"Field {name!r}, entry {position} of its list")
+        for position, item in enumerate(spec.transforms):
+            check_step(item, f"Field {name!r}, entry {position} of its list")
     return specs
 
 
-def check_step(step: Any, site: str) -> None:
-    if inspect.isclass(step):
-        name = step.__name__
-        raise PipelineError(f"{site} is the class {name}. Pass an instance of it: {name}(...).")
-    if isinstance(step, list | tuple):
-        raise PipelineError(f"{site} is a list. Unpack it with *, or put it in a Compose.")
-    if isinstance(step, Joint):
-        raise PipelineError(f"{site} is a Joint. List one of its members there, such as .image.")
-    if not (callable(step) or isinstance(step, Operation | Views | Member | Decode)):
-        raise PipelineError(
-            f"{site} is {step!r:.60}, which cannot be called. "
-            "Pass a transform, a function or an FFCV operation."
-        )
+def check_step(item: Any, site: str) -> None:
+    if inspect.isclass(item):
+        name = item.__name__
+        found, remedy = f"the class {name}", f"Pass an instance of it: {name}(...)."
+    elif isinstance(item, list | tuple):
+        found, remedy = "a list", "Unpack it with *, or put it in a Compose."
+    elif isinstance(item, Joint):
+        found, remedy = "a Joint", "List one of its members there, such as .image."
+    elif not (callable(item) or isinstance(item, Operation | Views | Member | Decode)):
+        found = f"{item!r:.60}, which cannot be called"
+        remedy = "Pass a transform, a function or an FFCV operation."
+    else:
+        return
+    raise PipelineError(f"{site} is {found}.", remedy=remedy)

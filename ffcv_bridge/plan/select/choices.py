@@ -1,7 +1,7 @@
-"""Takes apart a choice that cannot be compiled whole, such as a `RandomApply` of a function.
+"""Splits up a choice that cannot be compiled whole, such as a `RandomApply` of a function.
 
-Each child becomes a step that only the samples which pick it go through. The others bypass it, so
-this works only where no child changes the sample spec.
+Each child becomes a step that runs only on the samples that pick it. Other samples bypass the step,
+so this works only if no child changes the sample spec.
 """
 
 import itertools
@@ -21,22 +21,19 @@ from ffcv_bridge.plan.infer.foreign import infer_each_sample
 from ffcv_bridge.plan.parse.pipelines import take_apart
 
 # Limit on the number of options multiplied by the number of draws. Each of those is a step, and
-# each one that is not compiled costs a trip to the workers.
-_MOST_CHILDREN = 64
+# each one that is not compiled costs a round trip to the workers.
+_MAX_CHILDREN = 64
 
 
 def expand_choice(context: Context, step: Step, select_step: Callable[[Step], Step]) -> Step | None:
     """Return the last of the steps that replace `step`, or None if it must stay whole."""
-    choice, held, given = (
-        find_choice(step.entry.transform),
-        step.source.spec,
-        step.action.candidate.spec,
-    )
-    if choice is None or choice.count * len(choice.options) > _MOST_CHILDREN:
+    choice = find_choice(step.entry.transform)
+    held, given = step.source.spec, step.action.candidate.spec
+    if choice is None or choice.count * len(choice.options) > _MAX_CHILDREN:
         return None
-    is_held_so = (held.kind == "tensor", held.layout) == (given.kind == "tensor", given.layout)
+    is_same_format = (held.kind == "tensor", held.layout) == (given.kind == "tensor", given.layout)
     fits = held.fits_kernels and not held.is_rescaled and choice.count <= MOST_PICKS
-    if not (is_held_so and fits and _is_like(step.spec, given)):
+    if not (is_same_format and fits and _is_like(step.spec, given)):
         return None
     last = step.source
     for entry in _list_entries(step.entry, choice, given):

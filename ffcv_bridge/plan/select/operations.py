@@ -1,4 +1,4 @@
-"""Readers of those of FFCV's operations that our kernels do more quickly, to the same pixels."""
+"""Describes the FFCV operations that our kernels run faster, with identical pixels."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from ffcv_bridge.ir.samples import to_tensor
 
 
 def read_ffcv_operation(operation: Any) -> d.Reading | None:
-    """The input is a uint8 RGB image."""
+    """Return the operation's reading for a uint8 RGB image, or None if it has none."""
     if isinstance(operation, transforms.RandomHorizontalFlip):
         return d.sometimes(float(operation.flip_prob), d.Flip(False))
     if isinstance(operation, transforms.RandomTranslate) and operation.padding in range(1 << 16):

@@ -34,14 +34,14 @@ from ffcv_bridge.ir.samples import find_kind, to_hwc_tensor
 from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.plan.select.probe_images import LARGE, SMALL, make_smooth_probe, make_varied_probe
 
-# The later probes of a transform that resizes or pads, as multiples of its first output's height
-# and width: a smaller one, one that is taller but narrower, and a larger one.
+# Sizes of the further probes for a transform that resizes or pads, as multiples of its first
+# output's height and width: a smaller one, a taller but narrower one, and a larger one.
 _SIZE_FACTORS = (0.57, 0.71), (1.37, 0.63), (1.31, 1.43)
 _DRAWING_MODULES = [name for adapter in ADAPTERS for name in adapter.drawing_modules]
 _SHORTEST_SIDE, _LONGEST_SIDE = 8, 2048
 _FLOAT_TOLERANCE = 0.1 / 255
 _OUTLIER_SHARE = 0.03
-_USERS_QUANTILES = 20  # The user's code may branch anywhere. This finds a `p` that is off by 0.05.
+_USERS_QUANTILES = 20  # User code may branch at any value. This finds a `p` that is off by 0.05.
 
 
 class ParityError(d.Declined):
@@ -65,7 +65,7 @@ class _Tolerance:
 
 @dataclass(frozen=True)
 class ParityCheck:
-    """Runs a transform in its library and as kernels. Images are HWC, in and out."""
+    """Runs a transform in its library and as kernels. Inputs and outputs are HWC."""
 
     described: Described
 
@@ -75,17 +75,17 @@ class ParityCheck:
 
     @cached_property
     def executable(self) -> Executable:
-        """Raises `Declined`."""
+        """The compiled transform. Raises `Declined`."""
         given = self.described.given
         pixels = PixelFormat(given.channels, torch.float32 if given.is_float else torch.uint8)
         return ProgramBuilder.start(pixels).add(self.described.reading).finish("channels_last")
 
     def run_kernels(self, image: np.ndarray, quantile: float) -> torch.Tensor:
-        """Raises `TransformError`."""
+        """Return the kernels' result. Raises `TransformError`."""
         return to_hwc_tensor(self.executable.apply(image, quantile=quantile))
 
     def run_library(self, image: np.ndarray, quantile: float) -> torch.Tensor:
-        """Raises `CallFailed`."""
+        """Return the library's result. Raises `CallFailed`."""
         transform, given, modules = self.described.transform, self.described.given, _DRAWING_MODULES
         if self.has_users_code:
             modules = [*modules, *list_code_modules(transform)]
@@ -95,7 +95,7 @@ class ParityCheck:
             raise d.Declined(f"it cannot be checked against our kernel ({error})") from None
         conversion = Conversion(given.kind, "hwc", None, given.tensor_class)
         chain = Chain([Call(OnMask(transform) if given.is_mask else transform, conversion)])
-        # Draws that cannot be fixed are at least seeded, so that the verdict is always the same.
+        # Draws that cannot be fixed are seeded, so that the check is deterministic.
         keys = [hash_name(quantile)] if self.has_users_code else None
         with chain.preserving_rng_state(), fixing_quantile(quantile, modules):
             result = chain.apply(image.copy(), keys)
@@ -103,13 +103,13 @@ class ParityCheck:
 
 
 def check_parity(described: Described, size: tuple[int, ...], known: dict[Any, str | None]) -> None:
-    """Raise `Declined` unless kernels do what the transform and each of its children do.
+    """Raise `Declined` unless the kernels match the transform and each of its children.
 
-    `size` is that of a real sample. `known` has the differences that earlier checks found.
+    `size` is the size of a real sample. `known` caches the results of earlier checks.
     """
     for part in described.walk():
         check = ParityCheck(part)
-        if check.has_users_code:  # Its settings may change while its equivalent stays the same.
+        if check.has_users_code:  # Not cached: settings may change while the equivalent does not.
             cause = _find_difference(check, size)
         else:
             key = type(part.transform), _pickle_reading(part.reading), part.given
@@ -121,7 +121,7 @@ def check_parity(described: Described, size: tuple[int, ...], known: dict[Any, s
 
 
 def _pickle_reading(reading: d.Reading) -> bytes:
-    """A table's function is left out, as it is the library itself."""
+    """Return a cache key. A table's function is left out, as it just calls the library."""
     pickler = pickle.Pickler(file := io.BytesIO())
     pickler.dispatch_table = {
         d.LookUpTable: lambda it: (d.LookUpTable, (None, it.mean, it.deviation))
@@ -136,7 +136,7 @@ def _find_difference(check: ParityCheck, size: tuple[int, ...]) -> str | None:
     if part.is_pointwise and part.given.is_float:
         table: Any = leaves[0]
         if part.given.dtype != "float32" or table.mean is None:
-            return None  # It can only extend a table, which the library itself makes.
+            return None  # It can only extend a look-up table, which the library itself computes.
     resizes = any(isinstance(leaf, d.Resize) for leaf in leaves)
     pads = any(isinstance(leaf, d.Crop) and leaf.border for leaf in leaves)
     # The children of a composition have been checked already. Only its draws are left to check.
@@ -157,7 +157,7 @@ def _find_difference(check: ParityCheck, size: tuple[int, ...]) -> str | None:
             except TransformError:
                 if isinstance(expected, str):
                     continue
-                return "it takes an image that the kernel refuses"
+                return "it accepts an image that the kernel rejects"
             if cause := _compare(actual, expected, tolerance):
                 return cause
             if (resizes or pads) and not is_composition and len(sizes) == 1:
@@ -170,7 +170,7 @@ def _run_library(
 ) -> tuple[np.ndarray, torch.Tensor | str]:
     """Return the probe, and the library's result or a description of its error.
 
-    If the library refuses the first size, as a large crop does, the next is tried.
+    If the library rejects the first size, as a large crop would, the next is tried.
     """
     given = check.described.given
     for size in sizes:
@@ -192,7 +192,7 @@ def _scale_size(size: Sequence[int], factors: Sequence[float]) -> tuple[int, int
 
 
 def _list_quantiles(part: Described) -> Iterator[float]:
-    """One that passes any likely gate, and one for each option that is not checked on its own."""
+    """Yield a quantile that passes any likely gate, then one per option not checked separately."""
     count, first = _USERS_QUANTILES if part.is_registered else 3, next(iter(part.reading), None)
     if isinstance(first, d.Choice) and not part.children:
         count = max(count, len(first.options))
@@ -205,9 +205,9 @@ def _find_tolerance(reading: d.Reading, is_composition: bool) -> _Tolerance:
     leaves = list(d.list_effects(reading))
     is_exact = all(leaf.is_exact for leaf in leaves)
     if is_composition or (not is_exact and _count_value_steps(reading) > 1):
-        # A later step can amplify the rounding of an earlier one. Solarize does so without bound.
-        most = 1.5 * min(len(leaves), 4)
-        return _Tolerance(most, most / 255, _OUTLIER_SHARE)
+        # A later description can amplify an earlier one's rounding, Solarize without bound.
+        limit = 1.5 * min(len(leaves), 4)
+        return _Tolerance(limit, limit / 255, _OUTLIER_SHARE)
     # A position halfway between two pixels may round to either of them.
     has_ties = any(
         isinstance(leaf, d.Warp) and (leaf.filter, leaf.rounding) == ("nearest", "opencv")
@@ -217,7 +217,7 @@ def _find_tolerance(reading: d.Reading, is_composition: bool) -> _Tolerance:
 
 
 def _count_value_steps(reading: d.Reading) -> int:
-    """The largest number of steps that compute new values for any one sample."""
+    """Return the largest number of descriptions that compute new values for any one sample."""
     total = 0
     for each in reading:
         match each:
@@ -240,8 +240,8 @@ def _compare(
         return "its result has another size or type"
     if actual.equal(expected):
         return None
-    most = tolerance.for_floats if expected.is_floating_point() else tolerance.for_uint8
-    is_close = torch.isclose(actual.float(), expected.float(), 1e-6, most, equal_nan=True)
+    limit = tolerance.for_floats if expected.is_floating_point() else tolerance.for_uint8
+    is_close = torch.isclose(actual.float(), expected.float(), 1e-6, limit, equal_nan=True)
     outliers = is_close.numel() - int(is_close.count_nonzero())
     is_within = outliers <= tolerance.outlier_share * is_close.numel()
     return None if is_within else "its pixels are not the same"

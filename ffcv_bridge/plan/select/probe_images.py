@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-SMALL, LARGE = (61, 82), (293, 370)  # Their sizes. A resize starts with the large one.
+SMALL, LARGE = (61, 82), (293, 370)  # Probe sizes. A resize starts with the large one.
 
 
 @lru_cache(maxsize=4)

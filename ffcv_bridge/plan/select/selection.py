@@ -1,4 +1,4 @@
-"""Replaces library calls with kernels where it can, and records why where it cannot."""
+"""Replaces library calls with kernels where possible, and records the reason where not."""
 
 import contextlib
 from dataclasses import replace
@@ -28,7 +28,7 @@ from ffcv_bridge.runtime.tasks.rowwise import RunRowwise
 
 
 def select(graph: Graph, context: Context, joins_programs: bool = True) -> Graph:
-    """Without `joins_programs`, each compiled step gets its own program, and can be timed."""
+    """Run the pass. With `joins_programs=False`, each step gets its own program, for timing."""
     selector = _Selector(context, joins_programs)
 
     def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
@@ -44,7 +44,9 @@ class _Selector:
     def __init__(self, context: Context, joins_programs: bool) -> None:
         self._context, self._joins_programs = context, joins_programs
         self.shared: set[Step] = set()  # Steps with several users, whose programs must end there.
-        self._fields: dict[Step, list[Step]] = {}  # What replaces each compiled part of a Joint.
+        self._fields: dict[
+            Step, list[Step]
+        ] = {}  # Replacements for compiled Joint parts, by field.
 
     def select(self, step: Step) -> Step:
         match step.action:
@@ -63,7 +65,7 @@ class _Selector:
                 direct = step.with_inputs((skip_conversion(step.source),))
                 return (own and self._compile(direct, own)) or step
             case Arrange(before=before) if step.source.spec.is_batch and not before.is_batch:
-                # The step before has become a call on the whole batch, which needs no collating.
+                # The previous step now runs on the whole batch, so there is nothing to collate.
                 if not step.rows and step.source.spec.is_laid_out_as(step.spec):
                     return step.source
         return step
@@ -131,7 +133,7 @@ class _Selector:
         return compiled or _call(step, f"its input is a {before}", draws=False)
 
     def _compile_after_convert(self, step: Step, reading: d.Reading) -> Step | None:
-        """`Convert` and then `Normalize`, the usual end of an FFCV pipeline, make one table."""
+        """Compile `Convert` followed by `Normalize`, common in FFCV, to one look-up table."""
         cast = step.source
         if (
             type(cast.entry.transform) is not transforms.Convert
@@ -148,17 +150,14 @@ class _Selector:
         return first and self._compile(step.with_inputs((first,)), reading)
 
     def _compile(self, step: Step, reading: d.Reading) -> Step | None:
-        """Add the reading to the program of the step before, or else to a new program."""
+        """Append the reading to the previous step's program, or else start a new program."""
         entry, source = step.entry, step.source
         for pick in reversed(entry.picks):
             reading = (d.IfPicked(pick, reading),)
         may_join = self._joins_programs and source not in self.shared
+        may_continue = may_join and isinstance(source.action, Compiled)
         for continues in (True, False):
-            if (
-                may_join and isinstance(source.action, Compiled)
-                if continues
-                else source.spec.fits_kernels
-            ):
+            if may_continue if continues else source.spec.fits_kernels:
                 start = source.action if continues else start_program(source)
                 with contextlib.suppress(d.Declined):
                     builder = start.builder.add(reading, entry.site, entry.salt)
@@ -175,7 +174,7 @@ class _Selector:
 
 
 def _describe(step: Step) -> Described:
-    """Describe a transform for the input that it took. Raises `Declined`."""
+    """Describe a transform for its chosen input candidate. Raises `Declined`."""
     candidate = step.action.candidate
     spec = candidate.spec
     if spec.kind is None:
@@ -194,7 +193,7 @@ def _describe(step: Step) -> Described:
 
 
 def _call(step: Step, reason: str, draws: bool) -> Step:
-    """Leave the step to its library, which gets a copy of the transform if calls change it."""
+    """Leave the step to its library. The transform is copied if calling it would change it."""
     action, transform = step.action, isolate(step.entry.transform)
     transform = OnMask(transform) if action.candidate.is_mask else transform
     call = replace(action.call, transform=transform, draws=draws)
@@ -202,7 +201,7 @@ def _call(step: Step, reason: str, draws: bool) -> Step:
 
 
 def _call_on_batch(step: Step, reason: str) -> Step:
-    """A pointwise transform gives the same values for a whole batch, and far more quickly."""
+    """Call a pointwise transform on the whole batch, which gives the same values much faster."""
     entry, before = step.entry, step.source.spec
     task = CallOnBatch(
         entry.site, Chain([Call(isolate(entry.transform), Conversion())], before.device), None

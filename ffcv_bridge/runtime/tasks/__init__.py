@@ -1,1 +1,1 @@
-"""Tasks: the units of work on a batch that a plan is made of."""
+"""Tasks: the work that each step of a plan runs on a batch."""

@@ -1,4 +1,4 @@
-"""Tasks that change how a batch is held: one array or a list, NumPy or torch, HWC or CHW, where."""
+"""Tasks that change a batch's format: array or list, NumPy or torch, HWC or CHW, and device."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,12 +20,12 @@ _WORTH_SPREADING = 1 << 20  # Bytes.
 
 @dataclass(frozen=True)
 class Arrange(Task):
-    """Makes one batch of form `after` from samples of form `before`, copying only if it must."""
+    """Converts samples of spec `before` to one batch of spec `after`, copying only if needed."""
 
     site: str
     before: SampleSpec
     after: SampleSpec
-    casts: bool = False  # Otherwise values keep their type, which `before` may not know.
+    casts: bool = False  # If False, values keep their dtype, even if it differs from `before`.
 
     def run(self, batch: InFlightBatch, value: Any) -> Any:
         if self.after.output.is_ragged:
@@ -48,7 +48,7 @@ class Arrange(Task):
         return self._arrange_tensor(batch, to_tensor(value))
 
     def _check(self, batch: InFlightBatch, value: Any) -> None:
-        """`before` describes the first samples. This batch must match where we rely on that."""
+        """Raise if this batch differs from the probe samples in a way that the conversion needs."""
         before, after = self.before, self.after
         if find_kind(value) is None:
             found = f"a {type(value).__name__}"
@@ -69,8 +69,8 @@ class Arrange(Task):
             found = f"{name_dtype(value.dtype)} of shape {shape}"
         raise TransformError(
             f"{self.site}: its result for sample {batch.indices[0]} is {found}, but for the first "
-            f"samples it was a {before}. Make it return one kind of image, as Decode does if it is "
-            "given a mode."
+            f"samples it was a {before}.",
+            remedy="Make it return one kind of image, as Decode does if it is given a mode.",
         )
 
     def _detach(self, batch: InFlightBatch, sample: Any) -> torch.Tensor:
@@ -101,7 +101,7 @@ class Arrange(Task):
             tensor = tensor.view(torch.float16)
         dtype = self._find_dtype(tensor)
         if before.is_batch and (before.kind, before.layout) == (after.kind, after.layout):
-            interleaved = tensor.ndim == 4 and not tensor.is_contiguous()  # It stays as it is.
+            interleaved = tensor.ndim == 4 and not tensor.is_contiguous()  # Keep its memory format.
         else:
             interleaved = after.output.channels_last and after.layout == "chw"
         memory_format = torch.channels_last if interleaved else torch.contiguous_format
@@ -115,7 +115,7 @@ class Arrange(Task):
         return _fill(batch, out.movedim(3, 1) if interleaved else out, tensor)
 
     def _collate(self, batch: InFlightBatch, samples: list[Any]) -> Any:
-        """As a DataLoader does, except that images and arrays make an array, not a tensor."""
+        """Collate as a DataLoader does, except that images and arrays make a NumPy array."""
         first = samples[0]
         if type(first) in (list, tuple, dict):
             names = first if isinstance(first, dict) else range(len(first))
@@ -136,7 +136,8 @@ class Arrange(Task):
         except (TypeError, RuntimeError) as error:
             raise TransformError(
                 f"{self.site}: its results cannot be made into a batch "
-                f"({describe_exception(error)}). Return images, arrays, tensors or numbers."
+                f"({describe_exception(error)}).",
+                remedy="Return images, arrays, tensors or numbers.",
             ) from error
 
     def _check_alike(self, batch: InFlightBatch, outlines: list[Any]) -> None:
@@ -144,9 +145,9 @@ class Arrange(Task):
             if outline != outlines[0]:
                 raise TransformError(
                     f"{self.site}: sample {batch.indices[0]} is {outlines[0]}, but sample "
-                    f"{batch.indices[row]} is {outline}, and they are in one batch. "
-                    "Give them one type and size, with a Resize or a crop after this step for "
-                    "images, or use batch_size=1."
+                    f"{batch.indices[row]} is {outline}, and they are in one batch.",
+                    remedy="Give them one type and size, with a Resize or a crop after this step "
+                    "for images, or use batch_size=1.",
                 )
 
 
@@ -195,7 +196,7 @@ class TakeInput(Task):
 
 
 class Duplicate(Task):
-    """Gives a branch a batch of its own, as any step may work in place."""
+    """Copies a batch for one branch, as any step may work in place."""
 
     def run(self, batch: InFlightBatch, value: Any) -> Any:
         if isinstance(value, np.ndarray):

@@ -1,4 +1,4 @@
-"""What all tasks have in common."""
+"""The base class of tasks, and helpers for their error messages."""
 
 from collections.abc import Callable
 from enum import Enum
@@ -20,7 +20,7 @@ class Task:
     """A unit of work on a batch.
 
     A value is an array or a tensor with a row for each sample. Between tasks that work on single
-    samples it may instead be a list, where the samples differ in size or are not arrays.
+    samples it may instead be a list, if the samples differ in size or are not arrays.
     """
 
     # `run(batch, *values)` returns a value, or a `Pending` for it.
@@ -48,10 +48,10 @@ def make_step_error(
     site: str, error: BaseException, samples: str, advice: str = ""
 ) -> TransformError:
     """Return the error for a step that raised `error`."""
-    blamed = TransformError(
+    step_error = TransformError(
         f"{site} failed on {samples}: {describe_exception(error)}.",
         remedy=f"The traceback above shows where to fix it.{advice}",
         cli_remedy=f"`ffcv-bridge --traceback ...` shows where to fix it.{advice}",
     )
-    blamed.__cause__ = error
-    return blamed
+    step_error.__cause__ = error
+    return step_error

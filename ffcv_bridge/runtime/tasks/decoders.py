@@ -1,7 +1,7 @@
-"""Tasks that read all fields but FFCV's images.
+"""Tasks that read every kind of field except FFCV's images.
 
-Two are checked stand-ins for FFCV's decoders, and give the same values. FFCV's own trust the file's
-metadata, leave stale bytes after short samples, and are compiled anew for every loader.
+`ReadNumbers` and `ReadArrays` replace FFCV's decoders, and give the same values. FFCV's trust the
+file's metadata, leave stale bytes after short samples, and are recompiled for every loader.
 """
 
 import ctypes
@@ -53,7 +53,7 @@ class ReadArrays(Task):
 
 @dataclass(frozen=True)
 class ReadFiles(Task):
-    """Makes a list of what `parse` makes of each sample's bytes, on all threads."""
+    """Returns a list with the result of `parse` on each sample's bytes, using all threads."""
 
     field: StoredField
     parse: Callable[[bytes], Any]

@@ -1,4 +1,4 @@
-"""Tasks that bring the fields of a `Joint` together, check them, and part them again."""
+"""Tasks that zip the fields of a `Joint`, check their sizes, and unzip them again."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from ffcv_bridge.runtime.tasks.base import Task
 
 
 class Zip(Task):
-    """Makes a tuple for each sample, of its part in each batch."""
+    """Makes one tuple per sample, with that sample's value in each field."""
 
     may_overwrite = False
 
@@ -24,7 +24,7 @@ class Zip(Task):
 
 @dataclass(frozen=True)
 class Pluck(Task):
-    """Takes one part of each sample's tuple."""
+    """Takes one item of each sample's tuple."""
 
     number: int
 
@@ -57,7 +57,7 @@ class Measure(Task):
 
 @dataclass(frozen=True)
 class ReadSizes(Task):
-    """`Measure` for images that are still in the file, of which only a crop may be decoded."""
+    """Like `Measure`, but reads the metadata, so that decoding can still be limited to a crop."""
 
     field: StoredField
 
@@ -78,7 +78,7 @@ def standardise_masks(value: Any, batch_axes: int = 1) -> Any:
 
 @dataclass(frozen=True)
 class MatchSizes(Task):
-    """Passes on masks or images that have the sizes of the images in the field `leader`."""
+    """Checks that masks or images have the same sizes as the images in the field `leader`."""
 
     site: str
     leader: str
@@ -92,7 +92,8 @@ class MatchSizes(Task):
             own, wanted = (" x ".join(map(str, each[row])) for each in (found, sizes))
             raise TransformError(
                 f"{self.site}: sample {batch.indices[row]} is {own} pixels here, but {wanted} in "
-                f"field {self.leader!r}, so they would not stay aligned. Store them at one size, "
-                "and resize or crop them inside the Joint, not before it."
+                f"field {self.leader!r}, so they would not stay aligned.",
+                remedy="Store them at one size, and resize or crop them inside the Joint, not "
+                "before it.",
             )
         return value

@@ -1,4 +1,4 @@
-"""FFCV's `NormalizeImage` on a device, with torch alone. FFCV's own needs cupy there."""
+"""Runs FFCV's `NormalizeImage` on a device with torch alone. FFCV's version needs cupy there."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from ffcv_bridge.runtime.tasks.base import Task, describe_batch, make_step_error
 
 @dataclass(frozen=True)
 class LookUp(Task):
-    """Replaces each level of a uint8 RGB batch with `table[level, channel]`."""
+    """Replaces each value of a uint8 RGB batch with `table[value, channel]`."""
 
     table: torch.Tensor
     channel_axis: int

@@ -43,7 +43,7 @@ def generating_for(threads: int) -> Iterator[None]:
 
 
 def allocate(batch: InFlightBatch, query: Any) -> Any:
-    """Answer an operation's request for memory, for this batch alone."""
+    """Allocate the memory that an operation requested, for this batch alone."""
     if query is None:
         return None
     if not isinstance(query, AllocationQuery):
@@ -55,7 +55,7 @@ def allocate(batch: InFlightBatch, query: Any) -> Any:
 
 
 class Code:
-    """A function that an operation generated. If it is compiled, that happens at its first call."""
+    """A function that an operation generated. Any compilation happens at its first call."""
 
     def __init__(self, function: Any, compiles: bool, may_fall_back: bool, threads: int) -> None:
         self.with_indices = getattr(function, "with_indices", False)
@@ -88,12 +88,12 @@ def _seed(seed: int) -> None:
     random.seed(seed + 1)
 
 
-_seed_this_thread = numba.njit(_seed)  # Each thread has a generator of its own in compiled code.
+_seed_this_thread = numba.njit(_seed)  # In compiled code, each thread has its own generator.
 
 
 @dataclass(frozen=True)
 class SharedState:
-    """One buffer for each batch, filled once, for all the places where an operation is used."""
+    """One buffer per batch, filled once and shared by all the steps that use an operation."""
 
     owner: int
     query: Any
@@ -108,9 +108,7 @@ class RunOperation(Task):
     query: Any
     shared: SharedState | None
     decodes: StoredField | None = None
-    expected: SampleSpec | None = (
-        None  # What the operation was told to expect, if that was a guess.
-    )
+    expected: SampleSpec | None = None  # The input declared to the operation, if only probed.
 
     def run(self, batch: InFlightBatch, value: Any = None) -> Any:
         if self.expected is not None:
@@ -140,11 +138,12 @@ class RunOperation(Task):
         return int(derive_step_keys(batch.keys[:1], salt)[0])
 
     def _check(self, batch: InFlightBatch, value: Any, expected: SampleSpec) -> None:
-        """Compiled code does not check bounds, so it must get the size that it made room for."""
+        """Check the input against the declared size, as compiled code does not check bounds."""
         found = name_dtype(value.dtype), tuple(value.shape[1:])
         if found != (name_dtype(expected.dtype), expected.shape):
             raise TransformError(
                 f"{self.site} was set up for {name_dtype(expected.dtype)} of shape "
                 f"{expected.shape}, but {describe_batch(batch)} holds {found[0]} of shape "
-                f"{found[1]}. Add a Resize or a crop to a fixed size before it."
+                f"{found[1]}.",
+                remedy="Add a Resize or a crop to a fixed size before it.",
             )

@@ -14,7 +14,7 @@ from ffcv_bridge.runtime.tasks.base import Placement, Task
 
 @dataclass(frozen=True)
 class RunIfPicked(Task):
-    """For each choice on the way, `picks` has the program that draws, the turn and the option."""
+    """For each enclosing choice, `picks` has the program that draws, the turn and the option."""
 
     task: Task
     picks: Sequence[tuple[Program, int, int]]

@@ -1,4 +1,4 @@
-"""The task that takes each sample through a run of kernels, on all threads."""
+"""The task that runs a compiled program on each sample, using all threads."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -23,12 +23,12 @@ from ffcv_bridge.kernels.vm.machine import Program
 from ffcv_bridge.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.runtime.tasks.base import Placement, Task
 
-_BYTES_PER_PART = 1 << 20  # Handing a thread less takes longer than the work itself.
+_BYTES_PER_PART = 1 << 20  # For less, handing work to a thread takes longer than the work itself.
 
 
 @dataclass(frozen=True)
 class StoredImages:
-    """Images that come from the file."""
+    """A program's input, when it reads images from the file."""
 
     field: StoredField
 
@@ -43,19 +43,19 @@ class StoredImages:
         return batch.pages
 
     def report(self, batch: InFlightBatch, frames: np.ndarray) -> None:
-        """Note which samples are sound, and hand the damaged ones to the job."""
+        """Record which samples are now verified, and add the damaged ones to `batch.damaged`."""
         self.field.unverified[batch.indices[frames["verify"] == 0]] = False
         failed = np.flatnonzero(frames["status"])
         if not len(failed):
             return
-        # Whatever the complaint, the cause may be metadata that gives the wrong size.
-        probes = np.zeros(len(frames), FRAME)
-        self.set_sources(batch, probes)
-        probes = probes[failed]
-        _make_decoding_program().run(probes)
-        for row, probe in zip(failed.tolist(), probes, strict=True):
-            if Status.DAMAGED in (probe["status"], frames[row]["status"]):
-                cause = read_message(probe) or read_message(frames[row])
+        # Any failure may come from metadata with the wrong size, so decode those samples whole.
+        retries = np.zeros(len(frames), FRAME)
+        self.set_sources(batch, retries)
+        retries = retries[failed]
+        _make_decoding_program().run(retries)
+        for row, retry in zip(failed.tolist(), retries, strict=True):
+            if Status.DAMAGED in (retry["status"], frames[row]["status"]):
+                cause = read_message(retry) or read_message(frames[row])
                 batch.damaged[row] = self.field.refuse(batch.indices[row], cause)
 
 
@@ -66,7 +66,7 @@ def _make_decoding_program() -> Program:
 
 @dataclass(frozen=True)
 class VerifyFirst(Task):
-    """Reads each JPEG once ourselves before a custom decoder does, which may ignore errors."""
+    """Decodes each JPEG once to detect damage, before a custom decoder that may ignore errors."""
 
     images: StoredImages
     decoder: Task
@@ -85,14 +85,14 @@ class VerifyFirst(Task):
 
 @dataclass(frozen=True)
 class MemoryImages:
-    """Images of `spec` that come from the step at `site`."""
+    """A program's input, when it takes images of `spec` from the step at `site`."""
 
     site: str
     spec: SampleSpec
 
     @cached_property
     def pixels(self) -> PixelFormat:
-        """How they are expected to lie in memory. Images that lie otherwise are copied."""
+        """The expected memory layout. Images with another layout are copied."""
         spec = self.spec
         is_planar = spec.layout == "chw" and spec.channels > 1 and not spec.output.wants_interleaved
         return PixelFormat(spec.channels, to_torch_dtype(spec.dtype), is_planar=is_planar)
@@ -111,7 +111,7 @@ class MemoryImages:
         return array
 
     def _lay_out(self, batch: InFlightBatch, row: int, value: Any, batch_axes: int) -> np.ndarray:
-        """Check a sample or a batch, and return it without gaps, with channels as its last axis."""
+        """Check a sample or a batch, and return it densely packed, with channels as last axis."""
         dtype = name_dtype(self.spec.dtype)
         found = getattr(value, "mode", None) if find_kind(value) == "pil" else None
         if find_kind(value) is not None and found in (None, "L", "RGB", self.spec.pil_mode):
@@ -130,8 +130,9 @@ class MemoryImages:
         raise TransformError(
             f"{self.site}: its result for sample {batch.indices[row]} is "
             f"{found or type(value).__name__}, but the next step was compiled for {dtype} images "
-            f"with {self.spec.channels} channels, as it returned at first. Make it return one "
-            "kind of image, as Decode does if it is given a mode, or pass compile=False."
+            f"with {self.spec.channels} channels, as it returned at first.",
+            remedy="Make it return one kind of image, as Decode does if it is given a mode, or "
+            "pass compile=False.",
         )
 
 
@@ -139,7 +140,7 @@ class MemoryImages:
 class RunProgram(Task):
     """Returns a batch or, if the program has several outputs, a tuple of them."""
 
-    source: Any  # StoredImages or GivenImages.
+    source: Any  # StoredImages or MemoryImages.
     executable: Executable
     placement = Placement.POOL
     may_overwrite = False
@@ -152,7 +153,7 @@ class RunProgram(Task):
 
         def run_rows(rows: slice) -> Any:
             self.executable.program.run(frames[rows])
-            return launch, sources, results  # So that they outlive the kernels, come what may.
+            return launch, sources, results  # Keeps them alive until the kernels finish.
 
         def finish(_: Any) -> Any:
             if isinstance(self.source, StoredImages):
@@ -164,7 +165,7 @@ class RunProgram(Task):
 
         size = int(frames["stride"] @ frames["y"]["source"])
         size += sum(getattr(result, "nbytes", 0) for result in results)
-        return batch.spread(run_rows, finish, most_parts=2 + size // _BYTES_PER_PART)
+        return batch.spread(run_rows, finish, max_parts=2 + size // _BYTES_PER_PART)
 
 
 def make_image_reader(

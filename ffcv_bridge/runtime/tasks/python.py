@@ -19,12 +19,12 @@ from ffcv_bridge.workers.buffers import SharedBuffers
 from ffcv_bridge.workers.pool import PickledChain, WorkerDied, Workers
 from ffcv_bridge.workers.worker import Reply, WorkItem, process_item
 
-_WORTH_SHARING = 1024  # Bytes. Less is quicker to pickle.
+_WORTH_SHARING = 1024  # Bytes. Smaller arrays are quicker to pickle.
 
 
 @dataclass(frozen=True)
 class SizeEstimate:
-    """The bytes to set aside for a result. A wrong guess costs a copy and nothing else."""
+    """The bytes to reserve for a result. A wrong estimate only costs a copy."""
 
     fixed: int = 0
     per_input_byte: float = 0.0
@@ -33,16 +33,16 @@ class SizeEstimate:
 
 @dataclass(frozen=True)
 class SampleWork:
-    """What it takes to hand samples to a chain of calls, and to make a batch of its results."""
+    """Prepares samples for a chain of calls, and gathers the results into a batch."""
 
     sites: Sequence[str]
-    givens: Sequence[str]  # What each call is handed.
-    salts: Sequence[int] | None  # None leaves the generators alone.
+    givens: Sequence[str]  # The input type of each call.
+    salts: Sequence[int] | None  # None leaves the random generators unseeded.
     estimate: SizeEstimate
     interleave: bool
 
     def prepare(self, batch: InFlightBatch, value: Any) -> tuple[np.ndarray, WorkItem]:
-        """Return the memory for the results, and the order for the whole batch."""
+        """Return the memory for the results, and the work item for the whole batch."""
         estimate, sizes = self.estimate, np.full(len(value), self.estimate.fixed)
         if estimate.per_input_byte:
             is_list = isinstance(value, list)
@@ -58,15 +58,16 @@ class SampleWork:
     def gather(
         self, batch: InFlightBatch, replies: Sequence[Reply], memory: np.ndarray, base: int
     ) -> Any:
-        """Return one array if the results lie side by side, else a list. `memory` is at `base`."""
+        """Return one array if the results are contiguous, else a list. `memory` is at `base`."""
         results: list[Any] = []
         for part, failure in replies:
             results += part
             if failure is not None:
                 sample = f"sample {batch.indices[len(results)]}"
                 remedy = (
-                    f" It was handed: {self.givens[failure.position]}. If it needs another form, "
-                    "use wrap(..., input=...). If the sample is at fault, drop it from `indices`."
+                    f" It was handed: {self.givens[failure.position]}. If it needs another input "
+                    "type, use wrap(..., input=...). If the sample is at fault, drop it from "
+                    "`indices`."
                 )
                 raise make_step_error(self.sites[failure.position], failure.error, sample, remedy)
         first = results[0]
@@ -128,7 +129,8 @@ class CallInWorkers(Task):
             except WorkerDied as death:
                 raise TransformError(
                     f"A worker process died {death}, while it ran {' to '.join(self._ends)} on "
-                    f"samples {batch.indices[rows].tolist()}. Iterating again starts a new one."
+                    f"samples {batch.indices[rows].tolist()}.",
+                    remedy="Iterating again starts a new one.",
                 ) from None
 
         return batch.spread(send, lambda replies: self.work.gather(batch, replies, memory, base))
@@ -139,7 +141,7 @@ class CallInWorkers(Task):
 
 
 def _share(sample: Any, buffers: SharedBuffers, kept: list[np.ndarray]) -> Any:
-    """Return a sample or a batch as a slot in shared memory, copying it there if need be."""
+    """Return a reference to a sample or batch in shared memory, copying it there if needed."""
     if (ref := _find_ref(sample, buffers)) is not None:
         return ref
     if not isinstance(sample, np.ndarray | torch.Tensor):
@@ -168,15 +170,15 @@ def _find_ref(sample: Any, buffers: SharedBuffers) -> ArrayRef | None:
 
 @dataclass(frozen=True)
 class CallOnBatch(Task):
-    """Hands a transform the whole batch, or a tuple of several fields' batches."""
+    """Calls a transform on the whole batch, or on a tuple of several fields' batches."""
 
     site: str
     chain: Chain
-    salt: int | None  # None leaves the generators alone.
+    salt: int | None  # None leaves the random generators unseeded.
 
     @property
     def placement(self) -> Placement:
-        """Only the caller's thread can borrow the global generators without being noticed."""
+        """Only the caller's thread can seed the global generators without disturbing the user."""
         return Placement.STAGE if self.salt is None else Placement.CALLER
 
     def run(self, batch: InFlightBatch, value: Any, *others: Any) -> Any:
@@ -191,11 +193,11 @@ class CallOnBatch(Task):
         raise make_step_error(self.site, error, describe_batch(batch))
 
     def _apply(self, value: Any, keys: list[int]) -> Any:
-        """The user's code may make a generator in its first call, which is then made again."""
+        """Call the transform. Repeat the first call, seeded, if it created a new generator."""
         generators = self.chain.generators[0]
         is_first = not (generators.is_library_code or generators.was_seeded)
-        spare = copy_sample(value) if is_first else None
+        backup = copy_sample(value) if is_first else None
         result = self.chain.apply(value, keys)
         if self.chain.adopt_new_generators() and is_first:
-            return self.chain.apply(spare, keys)
+            return self.chain.apply(backup, keys)
         return result

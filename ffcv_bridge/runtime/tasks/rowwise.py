@@ -1,6 +1,6 @@
-"""Runs those of FFCV's own operations that treat each sample alone, one sample at a time.
+"""Runs FFCV's built-in per-sample operations one sample at a time.
 
-That gives each sample a draw of its own key, and the work goes to our threads, not Numba's.
+Each sample's draws are then seeded by its own key, and the work runs on our threads, not Numba's.
 """
 
 import copy
@@ -45,7 +45,7 @@ ROWWISE = {
 
 
 def freeze(operation: Any) -> Any:
-    """Return a copy with today's settings and no ties to a dataset."""
+    """Return a copy with the current settings and no references to a dataset."""
     frozen = copy.copy(operation)
     frozen.field = frozen.metadata = frozen.memory_read = None
     if isinstance(frozen, transforms.RandomResizedCrop):  # Numba can take tuples but not lists.
@@ -106,7 +106,7 @@ class RunRowwise(Task):
 
 
 def declare(frozen: Any, state: Any) -> tuple[Any, Any]:
-    """`declare_state_and_memory`, with the check of the input that FFCV leaves out."""
+    """Call `declare_state_and_memory`, after the input checks that FFCV leaves out."""
     traits, channels = ROWWISE[type(frozen)], state.shape[2] if len(state.shape) == 3 else 0
     if traits.needs_rgb and (state.dtype != np.uint8 or channels != 3):
         raise TypeError("it takes uint8 RGB images")
@@ -120,7 +120,7 @@ def declare(frozen: Any, state: Any) -> tuple[Any, Any]:
 
 
 def _check_crop(crop: Any, height: int, width: int) -> None:
-    """FFCV hands OpenCV an empty crop or result without a check, which aborts the process."""
+    """Reject an empty crop or result. FFCV would pass it to OpenCV, which aborts the process."""
     if crop.size < 1:
         raise ValueError("its size must be at least 1")
     narrowest, widest = min(crop.ratio), max(crop.ratio)

@@ -23,21 +23,21 @@ from ffcv_bridge.runtime.tasks.python import CallOnBatch
 
 
 def is_mixer(transform: Any, roles: Set[Role]) -> bool:
-    """The user's own callable is one if it is given nothing but images and labels."""
+    """Whether it mixes samples. Unknown callables do if they get only images and labels."""
     adapter = find_adapter(transform)
     is_unknown = adapter.mask_kind is None and adapter.list_kinds(transform) is None
     is_known = adapter.mixes_labels(transform) or adapter.mixes_samples(transform)
     return is_known or (is_unknown and roles == {"image", "labels"})
 
 
-def infer_mixer(context: Context, members: list[JointField]) -> None:
-    entry = members[0].entry
-    if [member.role for member in members] != ["image", "labels"]:
+def infer_mixer(context: Context, fields: list[JointField]) -> None:
+    entry = fields[0].entry
+    if [field.role for field in fields] != ["image", "labels"]:
         raise PipelineError(
-            f"{entry.site} mixes a batch. It needs .image in one list and .labels in another, "
-            "and takes no other member."
+            f"{entry.site} mixes a batch.",
+            remedy="It needs .image in one list and .labels in another, and takes no other member.",
         )
-    images, labels = to_output_format(context, members[0].step), members[1].step
+    images, labels = to_output_format(context, fields[0].step), fields[1].step
     images = arrange(context, images, OutputFormat("tensor", "chw", images.spec.device))
     labels = labels if labels.spec.kind is None else to_output_format(context, labels)
     before = images.spec
@@ -51,8 +51,8 @@ def infer_mixer(context: Context, members: list[JointField]) -> None:
     task = make_task(isolate(entry.transform))
     reason, spec = "it mixes the samples of a batch", replace(UNKNOWN, device=before.device)
     rows = tuple(
-        Row(member.entry, f"a batch: {step.spec}", reason, before.device)
-        for member, step in zip(members, (images, labels), strict=True)
+        Row(field.entry, f"a batch: {step.spec}", reason, before.device)
+        for field, step in zip(fields, (images, labels), strict=True)
     )
     both = Step(entry, (images, labels), task, spec, rows, lambda: results)
     output = OutputFormat("tensor", device=results[1].device, is_foreign=True, is_guessed=True)
@@ -60,6 +60,6 @@ def infer_mixer(context: Context, members: list[JointField]) -> None:
         before.observe_result(before, results[0][0]),
         SampleSpec.observe(results[1][0], None, output),
     )
-    for number, (member, after) in enumerate(zip(members, specs, strict=True)):
+    for number, (field, after) in enumerate(zip(fields, specs, strict=True)):
         after, make_probe = replace(after, is_batch=True), partial(getitem, results, number)
-        member.step = make_step(member.entry, [both], GetItem(number), after, make_probe)
+        field.step = make_step(field.entry, [both], GetItem(number), after, make_probe)

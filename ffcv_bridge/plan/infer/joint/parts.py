@@ -23,58 +23,58 @@ from ffcv_bridge.plan.infer.joint.sizes import match_sizes
 from ffcv_bridge.plan.infer.joint.together import JointField, infer_together
 from ffcv_bridge.plan.parse.pipelines import take_apart, unwrap
 
-Part = tuple[Any, Options, frozenset[Role]]  # With the roles that it is handed.
+Part = tuple[Any, Options, frozenset[Role]]  # The last item is the roles that the part gets.
 
-# After these, torchvision v2 called whole would pass over all fields, or all images, but the first.
+# After these, a torchvision v2 composition that is called whole transforms only the first field
+# (_UNMARK_ALL) or only the first of the images (_UNMARK_IMAGES).
 _UNMARK_ALL, _UNMARK_IMAGES = {"ToPureTensor"}, {"PILToTensor", "ToTensor"}
 
 
 def infer_joint(context: Context, sources: dict[Entry, Step]) -> dict[Entry, Step]:
-    """Return the step that makes the result of each member, given those that make the inputs."""
-    entries = sorted(sources, key=lambda member: member.transform.role != "image")
-    members = [JointField(member, member.transform.role, sources[member]) for member in entries]
-    _check_roles(members)
-    match_sizes(context, members)
-    members = _choose_split(context, members)
-    return {member: each.step for member, each in zip(entries, members, strict=True)}
+    """Map each member's entry to the step for its result. `sources` has the steps for inputs."""
+    entries = sorted(sources, key=lambda entry: entry.transform.role != "image")
+    fields = [JointField(entry, entry.transform.role, sources[entry]) for entry in entries]
+    _check_roles(fields)
+    match_sizes(context, fields)
+    fields = _choose_split(context, fields)
+    return {entry: field.step for entry, field in zip(entries, fields, strict=True)}
 
 
-def _list_types(members: list[JointField]) -> list[Any]:
-    specs = [member.step.spec.as_output() for member in members]
+def _list_types(fields: list[JointField]) -> list[Any]:
+    specs = [field.step.spec.as_output() for field in fields]
     return [(spec.kind, spec.dtype, spec.layout, len(spec.shape)) for spec in specs]
 
 
-def _choose_split(context: Context, members: list[JointField]) -> list[JointField]:
-    """Take a composition apart or call it whole, so that `compile` changes no result's type.
+def _choose_split(context: Context, fields: list[JointField]) -> list[JointField]:
+    """Split a composition or call it whole, such that `compile` changes no result's type.
 
-    Between the parts we convert images as each needs. A library that is called whole does not, but
-    it may get another kind of image to begin with. With `compile=False` it is called whole wherever
-    that comes to the same.
+    When split, each part gets the input type that it needs. When whole, there is no conversion
+    between children, but the first may get another input type. With `compile=False`, the
+    composition is called whole wherever that gives the same types.
     """
-    leader, roles = members[0].entry, {member.role for member in members}
-    may_compile = context.compile and all(each.entry.options.compile for each in members)
+    leader, roles = fields[0].entry, {field.role for field in fields}
+    may_compile = context.compile and all(each.entry.options.compile for each in fields)
     transform, options = unwrap(leader.transform.joint.transform, Options(compile=may_compile))
     options = replace(options, per_sample=True)
     parts, whole = _list_parts(transform, roles, options), [(transform, options, EVERYTHING)]
     if len(parts) == 1 or ("labels" in roles and not roles & POINTS):
-        return _infer_parts(context, members, parts)
+        return _infer_parts(context, fields, parts)
     names = [name_transform(part) for part, _, _ in parts]
     key = leader.salt, options.compile, *names
     if key in context.whole_joints:
-        return _infer_parts(context, members, whole)
+        return _infer_parts(context, fields, whole)
     split = None
     try:
-        split = _infer_parts(context, members, parts)
+        split = _infer_parts(context, fields, parts)
     except PipelineError as error:
         failure = error
-    has_twins = sum(member.role == "image" for member in members) > 1
-    loses_marks = not (_UNMARK_ALL | (_UNMARK_IMAGES if has_twins else set())).isdisjoint(
-        names[:-1]
-    )
+    has_several_images = sum(field.role == "image" for field in fields) > 1
+    unmarking = _UNMARK_ALL | (_UNMARK_IMAGES if has_several_images else set())
+    loses_marks = not unmarking.isdisjoint(names[:-1])
     if split and (options.compile or loses_marks):
         return split
     with contextlib.suppress(PipelineError):
-        together = _infer_parts(context, members, whole)
+        together = _infer_parts(context, fields, whole)
         if split is None or _list_types(split) == _list_types(together):
             context.whole_joints.add(key)
             return together
@@ -83,42 +83,40 @@ def _choose_split(context: Context, members: list[JointField]) -> list[JointFiel
     return split
 
 
-def _infer_parts(
-    context: Context, members: list[JointField], parts: list[Part]
-) -> list[JointField]:
-    """Return the fields as they are after the parts."""
-    members = [replace(member) for member in members]
-    salt, roles = members[0].entry.salt, {member.role for member in members}
-    images = sum(member.role == "image" for member in members) * (len(members) > 1)
+def _infer_parts(context: Context, fields: list[JointField], parts: list[Part]) -> list[JointField]:
+    """Infer each part in turn, and return updated copies of the fields."""
+    fields = [replace(field) for field in fields]
+    salt, roles = fields[0].entry.salt, {field.role for field in fields}
+    images = sum(field.role == "image" for field in fields) * (len(fields) > 1)
     for number, (transform, options, handed) in enumerate(parts):
-        for member in members:
-            entry = replace(member.entry, transform=transform, options=options, joint_images=images)
-            member.entry = replace(entry, follows_sibling=number > 0, origin=(salt, number))
+        for field in fields:
+            entry = replace(field.entry, transform=transform, options=options, joint_images=images)
+            field.entry = replace(entry, follows_sibling=number > 0, origin=(salt, number))
         if is_mixer(transform, roles):
-            infer_mixer(context, members)
+            infer_mixer(context, fields)
             continue
-        # Labels that belong to no boxes or keypoints are for a mixer.
+        # Without boxes or keypoints, labels go only to transforms that mix samples.
         handed = handed if roles & POINTS else handed - LISTS
-        first, *others = involved = [member for member in members if member.role in handed]
+        first, *others = involved = [field for field in fields if field.role in handed]
         if others:
             infer_together(context, involved)
         else:
             first.step = infer_foreign(context, first.entry, first.step)
-    return members
+    return fields
 
 
-def _check_roles(members: list[JointField]) -> None:
-    first, counts = members[0], Counter(member.role for member in members)
+def _check_roles(fields: list[JointField]) -> None:
+    first, counts = fields[0], Counter(field.role for field in fields)
     if first.role != "image":
         raise PipelineError(
-            f"{first.entry.site} is the .{first.role} of a Joint whose .image is in no list. "
-            "Put that member in the list of the image field."
+            f"{first.entry.site} is the .{first.role} of a Joint whose .image is in no list.",
+            remedy="Put that member in the list of the image field.",
         )
     for role in POINTS:
         if counts[role] > 1:
             raise PipelineError(
-                f"{first.entry.site}: {counts[role]} fields hold this Joint's .{role}. "
-                "Store them in one field, with labels that tell them apart."
+                f"{first.entry.site}: {counts[role]} fields hold this Joint's .{role}.",
+                remedy="Store them in one field, with labels that tell them apart.",
             )
 
 
@@ -129,25 +127,25 @@ def _list_parts(transform: Any, roles: Set[Role], options: Options) -> list[Part
 
 
 def _peel(transform: Any, options: Options) -> list[Part]:
-    """Take the members that can be compiled, and leave boxes alone, off both ends.
+    """Split off the leading and trailing children that are compilable and do not change boxes.
 
-    The others stay one composition, as that is what keeps track of the boxes' format and areas.
+    The rest stay in one composition, which keeps track of the boxes' format and areas.
     """
-    members = list(find_adapter(transform).split_with_points(transform) or ())
-    if not (members and hasattr(transform, "transforms")):
+    children = list(find_adapter(transform).split_with_points(transform) or ())
+    if not (children and hasattr(transform, "transforms")):
         return [(transform, options, EVERYTHING)]
-    staying = [place for place, member in enumerate(members) if not _comes_off(member)] or [0]
+    staying = [place for place, child in enumerate(children) if not _can_peel(child)] or [0]
     start, stop = staying[0], staying[-1] + 1
-    parts: list[Part] = [(member, options, list_changed(member)) for member in members]
+    parts: list[Part] = [(child, options, list_changed(child)) for child in children]
     parts[start:stop] = [
-        (copy_with(transform, transforms=members[start:stop]), options, EVERYTHING)
+        (copy_with(transform, transforms=children[start:stop]), options, EVERYTHING)
     ]
     return parts
 
 
-def _comes_off(member: Any) -> bool:
+def _can_peel(child: Any) -> bool:
     try:
-        describe(member, InputSpec(find_joint_adapter(member).mask_kind or "pil"))
+        describe(child, InputSpec(find_joint_adapter(child).mask_kind or "pil"))
     except Declined:
         return False
-    return not list_changed(member) & LISTS
+    return not list_changed(child) & LISTS

@@ -1,4 +1,4 @@
-"""Has each mask, and each further image, checked against the size of the first image."""
+"""Adds steps that check each mask and further image of a Joint against its first image's size."""
 
 import copy
 from dataclasses import replace
@@ -24,29 +24,29 @@ from ffcv_bridge.runtime.tasks.joint import (
 )
 
 
-def match_sizes(context: Context, members: list[JointField]) -> None:
-    """Libraries and kernels alike would apply one draw to any sizes, and so misalign them."""
-    leader, *others = pixels = [member for member in members if member.role in PIXELS]
-    for member in pixels:
-        member.step = observe_source(context, member.step, is_for_tensors=False)
-        if member.step.spec.layout is None:
+def match_sizes(context: Context, fields: list[JointField]) -> None:
+    """Add the size checks. One draw applied to different sizes would misalign the fields."""
+    leader, *others = pixels = [field for field in fields if field.role in PIXELS]
+    for field in pixels:
+        field.step = observe_source(context, field.step, is_for_tensors=False)
+        if field.step.spec.layout is None:
             raise PipelineError(
-                f"{member.entry.site} needs an image or a mask, but gets a {member.step.spec}. "
-                "If the field holds files, start its list with Decode()."
+                f"{field.entry.site} needs an image or a mask, but gets a {field.step.spec}.",
+                remedy="If the field holds files, start its list with Decode().",
             )
     if not others:
         return
     sizes = _measure(leader.step)
-    for member in others:
-        spec, probe = member.step.spec, member.step.probe
-        if holds_masks := member.role == "mask":
+    for field in others:
+        spec, probe = field.step.spec, field.step.probe
+        if holds_masks := field.role == "mask":
             probe = standardise_masks(probe)
             spec = _describe_mask(spec, probe[0], leader.step.spec.size)
-        task = MatchSizes(member.entry.site, leader.entry.field, spec.layout, holds_masks)
+        task = MatchSizes(field.entry.site, leader.entry.field, spec.layout, holds_masks)
         if (measure(probe, spec.layout) != sizes.probe).any(axis=1).all():
-            context.prober.run(task, probe, sizes.probe)  # For its error.
-        member.step = make_step(
-            member.entry, [member.step, sizes], task, spec, partial(copy.copy, probe)
+            context.prober.run(task, probe, sizes.probe)  # Raises the size error.
+        field.step = make_step(
+            field.entry, [field.step, sizes], task, spec, partial(copy.copy, probe)
         )
 
 
@@ -59,7 +59,7 @@ def _measure(image: Step) -> Step:
 
 
 def _describe_mask(before: SampleSpec, mask: Any, size: tuple[int, ...]) -> SampleSpec:
-    """The image's size tells which end of a stored array has the channels."""
+    """Return a mask's sample spec. The image's `size` shows which axis holds the channels."""
     shape, layout, output = tuple(mask.shape), before.layout, before.output
     if output.is_guessed and len(before.shape) == 3 and (shape[:2] == size) != (shape[1:] == size):
         layout = "hwc" if shape[:2] == size else "chw"
