@@ -1,8 +1,9 @@
-"""The questions that the planner asks about a transform."""
+"""The adapter interface, through which the planner recognises, calls and describes transforms."""
 
 import functools
 import inspect
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ from ffcv_bridge.ir.roles import EVERYTHING, Role, Targets
 from ffcv_bridge.ir.samples import Kind
 from ffcv_bridge.ir.spec import InputSpec
 
-# What our use of a library's internals raises in a release where they have changed.
+# The exceptions that our use of a library's internals may raise if a release has changed them.
 UNEXPECTED_RELEASE = (AttributeError, LookupError, TypeError, ValueError)
 
 
@@ -21,19 +22,21 @@ Reader = Callable[[Any, InputSpec], Reading]
 
 
 class Adapter:
-    """Answers for a callable of unknown origin. A library's adapter overrides what it knows."""
+    """Base adapter. Its defaults treat a transform as an opaque callable."""
 
     package: ClassVar[str] = ""
     wants_unit_range: ClassVar[bool] = False  # Whether uint8 images must be scaled to 0..1.
-    stores_parameters: ClassVar[bool] = False  # Whether each call changes the transform.
-    readers: ClassVar[Mapping[str, Reader]] = {}  # By the name of the class.
-    containers: ClassVar[tuple[str, ...]] = ()  # The classes that `split` and `choose` know.
-    drawing_modules: ClassVar[tuple[str, ...]] = ()  # Those that use `random` or `np.random`.
-    mask_kind: ClassVar[Kind | None] = None  # What it takes a mask as, if it has `call_jointly`.
-    mixes_in_pairs: ClassVar[bool] = False  # Whether its mixers need a batch of even size.
+    stores_parameters: ClassVar[bool] = False  # Whether each call mutates the transform.
+    readers: ClassVar[Mapping[str, Reader]] = {}  # Keyed by the transform's class name.
+    containers: ClassVar[tuple[str, ...]] = ()  # The classes that `split` and `choose` handle.
+    drawing_modules: ClassVar[tuple[str, ...]] = ()  # Modules that use `random` or `np.random`.
+    mask_kind: ClassVar[Kind | None] = None  # The kind of a mask. Only a `JointAdapter` has one.
+    mixes_in_pairs: ClassVar[bool] = False  # Whether its batch mixers need an even batch size.
+
+    # Recognising a transform.
 
     def owns(self, transform: Any) -> bool:
-        """Whether `transform` is a function of `package`, or has a class of it as an ancestor."""
+        """Whether `transform` is a function of `package`, or an instance of one of its classes."""
         while isinstance(transform, functools.partial):
             transform = transform.func
         if inspect.isfunction(transform):
@@ -42,59 +45,75 @@ class Adapter:
         return _descends_from(cls, self.package)
 
     def is_own_class(self, transform: Any, name: str) -> bool:
-        """Whether its class is the package's of that name, and not just one of the user's."""
+        """Whether the transform's class is the package's class `name`, not a user's namesake."""
         cls = type(transform)
         return cls.__name__ == name and cls.__module__.startswith(f"{self.package}.")
 
     def name_class(self, transform: Any) -> str | None:
-        """The name of its class, if it is sure to behave as the library's class of that name."""
+        """The transform's class name, or None if it may behave unlike the library's class."""
         return None
 
+    # Calling a transform.
+
     def list_kinds(self, transform: Any) -> tuple[Kind, ...] | None:
-        """The kinds of sample that it is known to take, best first, or None for no knowledge."""
+        """The sample kinds that the transform accepts, best first, or None if unknown."""
         return None
 
     def ignores(self, transform: Any, kind: Kind | None) -> bool:
-        """Whether it silently returns a sample of this kind untouched."""
+        """Whether the transform silently returns a sample of this kind unchanged."""
         return False
 
     def mixes_samples(self, transform: Any) -> bool:
-        """Whether it would silently do nothing to a sample that it gets alone."""
+        """Whether the transform needs a batch, and would silently do nothing to one sample."""
         return False
 
     def mixes_labels(self, transform: Any) -> bool:
-        """Whether it must be called with a batch and its labels."""
+        """Whether the transform must be called with a batch and its labels."""
         return False
 
     def misreads(self, transform: Any, pil_mode: str | None) -> bool:
-        """Whether it would silently garble a PIL image of this mode."""
+        """Whether the transform would silently corrupt a PIL image of this mode."""
         return False
 
-    def split(self, transform: Any) -> Sequence[Any] | None:
-        """Its members, if calling them in turn is all that it does."""
-        return None
+    def check_roles(self, transform: Any, roles: Set[Role]) -> None:
+        """Raise `Declined` unless the transform takes these roles. User code is assumed to."""
+        if self.list_kinds(transform) is not None:
+            raise Declined("it takes only an image. Use albumentations or torchvision v2")
 
-    def choose(self, transform: Any) -> Choice | None:
-        """The draw among its members, if calling those that it draws is all that it does."""
-        return None
+    def check_mixing(self, transform: Any, labels: torch.Tensor) -> None:
+        """Raise `TypeError` if this batch mixer cannot correctly mix such labels."""
 
     def set_generators(self, transform: Any, python: Any, numpy: Any) -> None:
-        """Replace the random generators that the library keeps on our copy of a transform."""
+        """Replace the RNGs that the library stores on a transform. Pass only our own copy."""
 
     def draws_from_torch_alone(self, transform: Any) -> bool:
-        """If so, the other generators are not seeded for it, which shows on small images."""
+        """If True, seeding the other RNGs is skipped, which is measurable on small images."""
         return False
 
     def call(self, transform: Any, sample: Any) -> Any:
         return transform(sample)
 
+    # Describing a transform.
+
+    def split(self, transform: Any) -> Sequence[Any] | None:
+        """The transform's children, if all it does is call them in sequence."""
+        return None
+
+    def split_with_points(self, transform: Any) -> Sequence[Any] | None:
+        """Like `split`, but the composition may also process boxes and keypoints."""
+        return self.split(transform)
+
+    def choose(self, transform: Any) -> Choice | None:
+        """The random choice among its children, if all the transform does is call those chosen."""
+        return None
+
     def read(self, transform: Any, given: InputSpec) -> Reading:
-        """Say exactly what a transform that has no members does, or raise `Declined`."""
+        """Return the reading of a transform that has no children, or raise `Declined`."""
         reader = self.readers.get(self.name_class(transform) or "")
         if reader is None:
             known = {*self.readers, *self.containers}
             if any(cls.__name__ in known for cls in type(transform).__mro__):
-                raise Declined("it is subclassed, hooked or altered, so it may do anything")
+                raise Declined("it is subclassed, hooked or altered, so its behaviour is unknown")
             raise Declined("there is no kernel for it")
         try:
             return reader(transform, given)
@@ -102,33 +121,23 @@ class Adapter:
             raise Declined(f"its settings are not as expected ({error})") from None
 
     def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
-        """The mean and standard deviation that it removes, if it is a normalisation."""
+        """The mean and standard deviation that the transform uses, if it is a normalisation."""
         return None
 
-    # The rest are for a `Joint`.
-
-    def check_roles(self, transform: Any, roles: Set[Role]) -> None:
-        """Raise `Declined` unless it can take these together. The user's own code is trusted."""
-        if self.list_kinds(transform) is not None:
-            raise Declined("it takes an image alone. Use albumentations or torchvision v2")
-
-    def check_mixing(self, transform: Any, labels: torch.Tensor) -> None:
-        """Raise `TypeError` if a mixer would make nonsense of such a batch."""
-
     def list_changed(self, transform: Any) -> frozenset[Role]:
-        """All that a transform without members may change, or look at."""
+        """The roles that a transform without children may change or depend on."""
         return EVERYTHING
 
-    def split_with_points(self, transform: Any) -> Sequence[Any] | None:
-        """As `split`, for a composition that may also look after boxes and keypoints."""
-        return self.split(transform)
+
+class JointAdapter(Adapter, ABC):
+    """Adapter for a library whose transforms also take masks, boxes and keypoints."""
 
     def find_image_class(self) -> type[torch.Tensor]:
-        """The class that marks a tensor as an image."""
+        """The tensor subclass that marks a tensor as an image."""
         return torch.Tensor
 
-    def call_jointly(self, transform: Any, given: Targets) -> Targets:
-        raise NotImplementedError
+    @abstractmethod
+    def call_jointly(self, transform: Any, given: Targets) -> Targets: ...
 
 
 @functools.lru_cache(maxsize=1024)
@@ -137,16 +146,16 @@ def _descends_from(cls: type, package: str) -> bool:
 
 
 def copy_with(transform: Any, **settings: Any) -> Any:
-    """Return a shallow copy with other settings. `copy.copy` would reseed a Compose's members."""
+    """Return a shallow copy with other settings. `copy.copy` would reseed a Compose's children."""
     changed = object.__new__(type(transform))
     vars(changed).update(vars(transform), **settings)
     return changed
 
 
 def name_exact_class(transform: Any, module: str) -> str | None:
-    """Return the name of the transform's class if that very class is one that `module` exports.
+    """Return the transform's class name if `module` exports exactly that class.
 
-    A subclass, a hook or a method replaced on the instance may do anything, so gives None.
+    Returns None for a subclass, a hook or a method replaced on the instance: any may alter it.
     """
     cls = type(transform)
     if getattr(sys.modules.get(module), cls.__name__, None) is not cls:

@@ -1,4 +1,4 @@
-"""Looks inside the libraries' compositions, such as `Compose` and `OneOf`."""
+"""Inspects the children of compositions, such as `Compose` and `OneOf`."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from ffcv_bridge.ir.roles import Role
 
 
 def find_choice(transform: Any) -> Choice | None:
-    """The draw among its children, if it makes no other draw and its settings are valid."""
+    """The transform's choice among its children, if that is its only draw and is valid."""
     try:
         choice = find_adapter(transform).choose(transform)
     except (Declined, *UNEXPECTED_RELEASE):

@@ -1,4 +1,4 @@
-"""kornia's modules and functions, which take batches of floats in 0..1."""
+"""Adapter for kornia's modules and functions, which take batches of floats in 0..1."""
 
 from typing import Any
 
@@ -31,5 +31,5 @@ class KorniaAdapter(Adapter):
     def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
         if not self.is_own_class(transform, "Normalize"):
             return None
-        settings = getattr(transform, "flags", None)  # `augmentation` has flags; `enhance` has not.
+        settings = getattr(transform, "flags", None)  # Only in `augmentation`, not in `enhance`.
         return (settings["mean"], settings["std"]) if settings else (transform.mean, transform.std)

@@ -3,13 +3,13 @@
 from typing import Any
 
 from ffcv_bridge.adapters.albumentations.adapter import AlbumentationsAdapter
-from ffcv_bridge.adapters.base import Adapter
+from ffcv_bridge.adapters.base import Adapter, JointAdapter
 from ffcv_bridge.adapters.kornia import KorniaAdapter
 from ffcv_bridge.adapters.timm.adapter import TimmAdapter
 from ffcv_bridge.adapters.torch import TorchAdapter
 from ffcv_bridge.adapters.torchvision.adapter import TorchvisionAdapter
 
-# The more specific come first: timm extends torchvision's classes, and most extend torch's.
+# Most specific first: timm subclasses torchvision's classes, and most libraries subclass torch's.
 ADAPTERS = (
     TimmAdapter(),
     TorchvisionAdapter(),
@@ -26,7 +26,7 @@ def find_adapter(transform: Any) -> Adapter:
     return next((adapter for adapter in ADAPTERS if adapter.owns(transform)), _UNKNOWN)
 
 
-def find_joint_adapter(transform: Any) -> Adapter:
-    """The adapter that hands it masks and boxes. The user's own code gets them as v2 would."""
+def find_joint_adapter(transform: Any) -> JointAdapter:
+    """The adapter that passes masks and boxes to `transform`. User code gets v2's convention."""
     adapter = find_adapter(transform)
-    return adapter if adapter.mask_kind else TorchvisionAdapter()
+    return adapter if isinstance(adapter, JointAdapter) else TorchvisionAdapter()

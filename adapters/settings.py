@@ -1,4 +1,4 @@
-"""Reads a transform's settings, and declines those that are not plainly what a kernel expects."""
+"""Validates a transform's settings for the readers, and declines values that no kernel supports."""
 
 import numbers
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.ir.spec import InputSpec
 
-_LARGEST = 1 << 16
+_MAX_VALUE = 1 << 16
 
 
 def decline(name: str, value: Any) -> Declined:
@@ -14,48 +14,50 @@ def decline(name: str, value: Any) -> Declined:
 
 
 def read_numbers(
-    name: str, value: Any, lengths: tuple[int, ...] | None, least: float = -_LARGEST
+    name: str, value: Any, lengths: tuple[int, ...] | None, minimum: float = -_MAX_VALUE
 ) -> list[float]:
-    """Read a number or a list of them. No `lengths` allows any."""
+    """Read a number or a list of numbers. With `lengths=None`, any length is allowed."""
     values = list(value) if isinstance(value, list | tuple) else [value]
-    if len(values) in (lengths or range(1, _LARGEST)) and all(
-        isinstance(each, numbers.Real) and least <= float(each) < _LARGEST for each in values
+    if len(values) in (lengths or range(1, _MAX_VALUE)) and all(
+        isinstance(each, numbers.Real) and minimum <= float(each) < _MAX_VALUE for each in values
     ):
         return [float(each) for each in values]
     raise decline(name, value)
 
 
-def read_number(name: str, value: Any, least: float = -_LARGEST) -> float:
-    return read_numbers(name, value, (1,), least)[0]
+def read_number(name: str, value: Any, minimum: float = -_MAX_VALUE) -> float:
+    return read_numbers(name, value, (1,), minimum)[0]
 
 
-def read_integers(name: str, value: Any, lengths: tuple[int, ...] | None, least: int) -> list[int]:
-    values = read_numbers(name, value, lengths, least)
+def read_integers(
+    name: str, value: Any, lengths: tuple[int, ...] | None, minimum: int
+) -> list[int]:
+    values = read_numbers(name, value, lengths, minimum)
     if not all(each.is_integer() for each in values):
         raise decline(name, value)
     return [int(each) for each in values]
 
 
-def read_integer(name: str, value: Any, least: int) -> int:
-    return read_integers(name, value, (1,), least)[0]
+def read_integer(name: str, value: Any, minimum: int) -> int:
+    return read_integers(name, value, (1,), minimum)[0]
 
 
-def read_range(name: str, value: Any, least: float = -_LARGEST) -> tuple[float, float]:
-    low, high = read_numbers(name, value, (2,), least)
+def read_range(name: str, value: Any, minimum: float = -_MAX_VALUE) -> tuple[float, float]:
+    low, high = read_numbers(name, value, (2,), minimum)
     if low > high:
         raise decline(name, value)
     return low, high
 
 
 def read_positive_range(name: str, value: Any) -> tuple[float, float]:
-    return read_range(name, value, least=1e-9)
+    return read_range(name, value, minimum=1e-9)
 
 
 def read_fill(value: Any, given: InputSpec) -> tuple[float, ...]:
-    """Libraries differ in how they make a level of a fraction, so only whole ones are taken."""
+    """Read a fill. For uint8 it must be integers, as libraries round fractions differently."""
     if given.is_float:
         return tuple(read_numbers("fill", value, None))
-    levels = read_integers("fill", value, None, least=0)
-    if max(levels) > 255:
+    values = read_integers("fill", value, None, minimum=0)
+    if max(values) > 255:
         raise decline("fill", value)
-    return tuple(levels)
+    return tuple(values)

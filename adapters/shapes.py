@@ -1,4 +1,4 @@
-"""Geometry that several libraries share, as descriptions."""
+"""Builds the geometric descriptions that several libraries' readers share."""
 
 from typing import Any
 
@@ -23,16 +23,16 @@ def place_anywhere(height: Value, width: Value, fits: Value = True) -> d.Box:
 
 
 def crop_or_pad_center(height: int, width: int, border: d.Border) -> d.Crop:
-    """torchvision's way: a small image is padded, with the odd pixel last."""
+    """Centre crop as in torchvision: a small image is padded, with any odd pixel at the end."""
 
-    def center(spare: Expression) -> Expression:
-        return e.where(spare < 0, e.trunc(spare / 2), round(spare / 2))
+    def center(excess: Expression) -> Expression:
+        return e.where(excess < 0, e.trunc(excess / 2), round(excess / 2))
 
     return d.Crop(d.Box(height, width, center(HEIGHT - height), center(WIDTH - width)), border)
 
 
 def draw_erased_box(scale: tuple[float, float], ratio: tuple[float, float]) -> d.Box:
-    """The box of random erasing, whose `ratio` is height over width."""
+    """The box that random erasing paints. `ratio` is height over width."""
     area, aspect = e.uniform(*scale) * HEIGHT * WIDTH, e.log_uniform(*ratio)
     height, width = round(e.sqrt(area * aspect)), round(e.sqrt(area / aspect))
     return place_anywhere(height, width, (height < HEIGHT) * (width < WIDTH))
@@ -45,13 +45,13 @@ def warp(
     size: Pair = (WIDTH, HEIGHT),
     **style: Any,
 ) -> d.Warp:
-    """Apply the 2 x 2 matrix that `inverse` undoes about `center`, then `shift`."""
+    """Transform about `center`, then `shift`. `inverse` is the inverse of the 2 x 2 matrix."""
     (xx, xy, yx, yy), x, y = inverse, center[0] + shift[0], center[1] + shift[1]
     matrix = xx, xy, center[0] - xx * x - xy * y, yx, yy, center[1] - yx * x - yy * y
     return d.Warp(size[1], size[0], matrix, **style)
 
 
-def undo_turn(degrees: Value) -> tuple[Expression, Expression, Expression, Expression]:
-    """The inverse of a turn counter-clockwise."""
+def invert_rotation(degrees: Value) -> tuple[Expression, Expression, Expression, Expression]:
+    """The inverse matrix of a counter-clockwise rotation."""
     cosine, sine = e.cos(degrees), e.sin(degrees)
     return cosine, -sine, sine, cosine

@@ -1,4 +1,4 @@
-"""Plain torch modules. The user's own are of unknown origin, but `nn.Sequential` comes apart."""
+"""Adapter for plain torch modules. They are opaque, except that `nn.Sequential` is split up."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar

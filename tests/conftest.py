@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session", autouse=True)
 def data(tmp_path_factory):
-    """All datasets. They are written first of all, as FFCV's writer forks."""
+    """All datasets. They are written before anything else runs, because FFCV's writer forks."""
     data = datasets.write_all(folder := tmp_path_factory.mktemp("data"))
     data.scenes, data.files = (
         scenes.write_scenes(folder / "scenes.beton"),

@@ -1,1 +1,1 @@
-"""albumentations' transforms and compositions, which take HWC arrays by keyword."""
+"""Adapter for albumentations, whose transforms take HWC arrays as keyword arguments."""

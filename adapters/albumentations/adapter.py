@@ -1,4 +1,4 @@
-"""Recognises, calls and seeds albumentations' transforms, and takes its compositions apart."""
+"""Recognises, calls and seeds albumentations' transforms, and splits up its compositions."""
 
 import functools
 import sys
@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.adapters.albumentations import geometry, targets, values
-from ffcv_bridge.adapters.base import Adapter, copy_with, name_exact_class
+from ffcv_bridge.adapters.base import JointAdapter, copy_with, name_exact_class
 from ffcv_bridge.adapters.settings import read_integer, read_number, read_numbers
 from ffcv_bridge.ir.descriptions import Choice, Declined, Reading
 from ffcv_bridge.ir.roles import EVERYTHING, IMAGE, PIXELS, Role, Targets
 from ffcv_bridge.ir.samples import Kind
 from ffcv_bridge.ir.spec import InputSpec
 
-# Each is applied with a probability of `p`, unless a composition forces it.
+# Each of these is applied with probability `p`, unless its parent passes `force_apply`.
 _COMPOSITIONS = ("Compose", "Sequential", "OneOf")
-_NEVER_FORCED = ("SomeOf", "RandomOrder")  # From 2.0.6 on. See `_weights_members`.
+_NEVER_FORCED = ("SomeOf", "RandomOrder")  # From 2.0.6 on. See `_weights_children`.
 
 
 def _has_own_generators() -> bool:
-    """Whether the installed release keeps generators on its transforms, as 1.4.21 and later do.
+    """Whether the installed release stores RNGs on its transforms, as 1.4.21 and later do.
 
     The parity check cannot fix the draws of an earlier release. Its compositions and its
     `always_apply` also follow other rules, so none of its transforms is split up or compiled.
@@ -29,15 +29,15 @@ def _has_own_generators() -> bool:
     return hasattr(sys.modules["albumentations"].BasicTransform, "set_random_state")
 
 
-def _weights_members(composition: Any) -> bool:
-    """Whether it picks members in proportion to their `p`, and then forces them.
+def _weights_children(composition: Any) -> bool:
+    """Whether the composition picks children in proportion to their `p`, and then forces them.
 
     `OneOf` does. So do `SomeOf` and `RandomOrder` before 2.0.6, which can be forced themselves.
     """
     return hasattr(composition, "transforms_ps")
 
 
-class AlbumentationsAdapter(Adapter):
+class AlbumentationsAdapter(JointAdapter):
     package = "albumentations"
     readers = geometry.READERS | values.READERS
     containers = (*_COMPOSITIONS, *_NEVER_FORCED)
@@ -63,12 +63,12 @@ class AlbumentationsAdapter(Adapter):
 
     def split(self, transform: Any) -> Sequence[Any] | None:
         is_list = self.name_class(transform) in ("Compose", "Sequential") and transform.p >= 1
-        return transform.transforms if is_list and self._holds_own(transform) else None
+        return transform.transforms if is_list and self._owns_children(transform) else None
 
     def choose(self, transform: Any) -> Choice | None:
         name = self.name_class(transform)
         if isinstance(transform, sys.modules[self.package].BaseCompose):
-            if name not in self.containers or not self._holds_own(transform):
+            if name not in self.containers or not self._owns_children(transform):
                 return None
         elif name is None:
             return None
@@ -78,34 +78,34 @@ class AlbumentationsAdapter(Adapter):
         if name in _NEVER_FORCED:
             count = read_integer("n", transform.n, 0)
             settings = {"count": count, "replace": transform.replace, "sort": name == "SomeOf"}
-            if not _weights_members(transform):
+            if not _weights_children(transform):
                 return Choice.evenly([[each] for each in transform.transforms], **settings)
         elif name != "OneOf":
             return None
-        weights = read_numbers("p", transform.transforms_ps, None, least=0)
+        weights = read_numbers("p", transform.transforms_ps, None, minimum=0)
         options = tuple((self._force(each),) for each in transform.transforms)
         return Choice(options, tuple(weights), **settings)
 
-    def _holds_own(self, composition: Any) -> bool:
+    def _owns_children(self, composition: Any) -> bool:
         return all(map(self.owns, composition.transforms))
 
-    def _force(self, member: Any) -> Any:
-        """Return what does the same as `member` does when it is called with `force_apply`."""
-        name, library = self.name_class(member), sys.modules[self.package]
-        if name in _NEVER_FORCED and not _weights_members(member):
-            return member
-        if name in self.containers or (name and isinstance(member, library.BasicTransform)):
-            return copy_with(member, p=1.0) if member.p > 0 or name in self.containers else member
-        return functools.partial(member, force_apply=True)
+    def _force(self, child: Any) -> Any:
+        """Return a transform that behaves like `child` called with `force_apply=True`."""
+        name, library = self.name_class(child), sys.modules[self.package]
+        if name in _NEVER_FORCED and not _weights_children(child):
+            return child
+        if name in self.containers or (name and isinstance(child, library.BasicTransform)):
+            return copy_with(child, p=1.0) if child.p > 0 or name in self.containers else child
+        return functools.partial(child, force_apply=True)
 
     def read(self, transform: Any, given: InputSpec) -> Reading:
         if not _has_own_generators():
             raise Declined("albumentations is compiled from release 1.4.21 on")
         if given.kind != "numpy":
-            raise Declined("it is made for arrays")
-        aimed = targets.make_mask_equivalent(transform) if given.is_mask else transform
-        reading = super().read(aimed, given)
-        takes_floats = geometry.EXACT_READERS | values.EXACT_READERS
+            raise Declined("it expects NumPy arrays")
+        equivalent = targets.make_mask_equivalent(transform) if given.is_mask else transform
+        reading = super().read(equivalent, given)
+        takes_floats = geometry.ANY_DTYPE_READERS | values.ANY_DTYPE_READERS
         if given.is_float and type(transform).__name__ not in takes_floats:
             raise Declined("albumentations is compiled for uint8; put it before Normalize")
         return reading

@@ -1,4 +1,4 @@
-"""Readers of the transforms that move pixels. The numbered constants are OpenCV's."""
+"""Readers of albumentations' geometric transforms. Integer constants are OpenCV's flags."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ _RESAMPLINGS = {
 _WARP_FILTERS = {_NEAREST: "nearest", _LINEAR: "bilinear", _CUBIC: "bicubic", AREA: "bilinear"}
 _BORDERS: dict[int, Any] = dict(enumerate(("constant", "edge", "symmetric", "wrap", "reflect")))
 _POSITIONS = ("center", "random", "top_left", "top_right", "bottom_left", "bottom_right")
-_QUARTER_TURNS = (
+_RIGHT_ANGLES = (
     d.Warp(WIDTH, HEIGHT, (0, -1, WIDTH, 1, 0, 0)),
     d.Warp(WIDTH, HEIGHT, (0, 1, 0, -1, 0, HEIGHT)),
 )
@@ -53,7 +53,7 @@ def _resize(transform: Any, height: Value, width: Value, shrinks: Value | None =
 
 def _read_size(transform: Any) -> list[int]:
     size = transform.size if hasattr(transform, "size") else (transform.height, transform.width)
-    return read_integers("size", size, (2,), least=1)
+    return read_integers("size", size, (2,), minimum=1)
 
 
 def _read_resize(transform: Any, given: InputSpec) -> d.Reading:
@@ -71,19 +71,19 @@ def _read_max_size(transform: Any, given: InputSpec) -> d.Reading:
 
     if transform.max_size is None:
         return scale_to(*transform.max_size_hw)
-    sizes = read_integers("max_size", transform.max_size, None, least=1)
+    sizes = read_integers("max_size", transform.max_size, None, minimum=1)
     return (d.Choice.evenly(scale_to(size, size) for size in sizes),)
 
 
 def _read_random_resized_crop(transform: Any, given: InputSpec) -> d.Reading:
-    scale = read_range("scale", transform.scale, least=0)
+    scale = read_range("scale", transform.scale, minimum=0)
     window = d.RandomWindow(scale, read_positive_range("ratio", transform.ratio))
     return window, *_read_resize(transform, given)
 
 
 def _read_random_sized_crop(transform: Any, given: InputSpec) -> d.Reading:
-    height = e.integer(*read_integers("min_max_height", transform.min_max_height, (2,), least=1))
-    width = e.trunc(height * read_number("w2h_ratio", transform.w2h_ratio, least=0))
+    height = e.integer(*read_integers("min_max_height", transform.min_max_height, (2,), minimum=1))
+    width = e.trunc(height * read_number("w2h_ratio", transform.w2h_ratio, minimum=0))
     box = shapes.place_anywhere(e.minimum(height, HEIGHT), e.minimum(width, WIDTH))
     return d.Crop(box), *_read_resize(transform, given)
 
@@ -91,7 +91,7 @@ def _read_random_sized_crop(transform: Any, given: InputSpec) -> d.Reading:
 def _read_border(transform: Any, given: InputSpec) -> d.Border:
     if transform.border_mode not in _BORDERS:
         raise decline("border_mode", transform.border_mode)
-    if isinstance(transform.fill, int) and transform.fill:  # It would reach one channel only.
+    if isinstance(transform.fill, int) and transform.fill:  # An int would fill only one channel.
         raise decline("fill", transform.fill)
     return d.Border(_BORDERS[transform.border_mode], read_fill(transform.fill, given))
 
@@ -114,10 +114,10 @@ def _read_pad(transform: Any, given: InputSpec) -> d.Reading:
 
 
 def _read_pad_if_needed(transform: Any, given: InputSpec) -> d.Reading:
-    def extend(side: Expression, least: Any, divisor: Any) -> Expression:
-        if least is not None:
-            return e.maximum(side, read_integer("the least size", least, least=0))
-        step = read_integer("the divisor", divisor, least=1)
+    def extend(side: Expression, min_size: Any, divisor: Any) -> Expression:
+        if min_size is not None:
+            return e.maximum(side, read_integer("the minimum size", min_size, minimum=0))
+        step = read_integer("the divisor", divisor, minimum=1)
         return e.ceil(side / step) * step
 
     height = extend(HEIGHT, transform.min_height, transform.pad_height_divisor)
@@ -139,13 +139,13 @@ def _read_crop(transform: Any, given: InputSpec) -> d.Reading:
     if transform.pad_if_needed:
         raise decline("pad_if_needed", True)
     corners = transform.y_min, transform.x_min, transform.y_max, transform.x_max
-    top, left, bottom, right = read_integers("the corners", corners, (4,), least=0)
+    top, left, bottom, right = read_integers("the corners", corners, (4,), minimum=0)
     size = e.minimum(HEIGHT, bottom) - top, e.minimum(WIDTH, right) - left
     return (d.Crop(d.Box(*size, top, left)),)
 
 
 def _read_rotate_90(transform: Any, given: InputSpec) -> d.Reading:
-    left, right = _QUARTER_TURNS
+    left, right = _RIGHT_ANGLES
     return (d.Choice.evenly([[], [left], [d.Flip(False), d.Flip(True)], [right]]),)
 
 
@@ -160,7 +160,7 @@ def _read_warp_style(transform: Any, given: InputSpec) -> dict[str, Any]:
 
 
 def _read_rotate(transform: Any, given: InputSpec) -> d.Reading:
-    inverse = shapes.undo_turn(e.uniform(*read_range("limit", transform.limit)))
+    inverse = shapes.invert_rotation(e.uniform(*read_range("limit", transform.limit)))
     return (shapes.warp(inverse, **_read_warp_style(transform, given)),)
 
 
@@ -168,8 +168,8 @@ def _draw_scale(transform: Any, axis: str) -> Value:
     low, high = read_positive_range("scale", transform.scale[axis])
     if not transform.balanced_scale:
         return e.uniform(low, high)
-    halves = [e.uniform(low, 1)] * (low < 1) + [e.uniform(1, high)] * (high > 1)
-    return e.pick(halves) if halves else 1
+    ranges = [e.uniform(low, 1)] * (low < 1) + [e.uniform(1, high)] * (high > 1)
+    return e.pick(ranges) if ranges else 1
 
 
 def _draw_shift(transform: Any, axis: str, side: Expression) -> Value:
@@ -182,24 +182,24 @@ def _draw_shift(transform: Any, axis: str, side: Expression) -> Value:
 
 
 def _read_affine(transform: Any, given: InputSpec) -> d.Reading:
-    """It scales, turns, shears and shifts, in that order."""
+    """Affine applies scale, rotation, shear and translation, in that order."""
     scale_x = _draw_scale(transform, "x")
     scale_y = scale_x if transform.keep_ratio else _draw_scale(transform, "y")
-    xx, xy, yx, yy = shapes.undo_turn(e.uniform(*read_range("rotate", transform.rotate)))
-    across, down = (e.tan(e.uniform(*read_range("shear", transform.shear[axis]))) for axis in "xy")
-    area = 1 - across * down
+    xx, xy, yx, yy = shapes.invert_rotation(e.uniform(*read_range("rotate", transform.rotate)))
+    shear_x, shear_y = (e.tan(e.uniform(*read_range("shear", transform.shear[it]))) for it in "xy")
+    determinant = 1 - shear_x * shear_y
     inverse = (
-        (xx + xy * down) / (area * scale_x),
-        (xx * across + xy) / (area * scale_x),
-        (yx + yy * down) / (area * scale_y),
-        (yx * across + yy) / (area * scale_y),
+        (xx + xy * shear_y) / (determinant * scale_x),
+        (xx * shear_x + xy) / (determinant * scale_x),
+        (yx + yy * shear_y) / (determinant * scale_y),
+        (yx * shear_x + yy) / (determinant * scale_y),
     )
     shift = _draw_shift(transform, "x", WIDTH), _draw_shift(transform, "y", HEIGHT)
     return (shapes.warp(inverse, shift=shift, **_read_warp_style(transform, given)),)
 
 
-# These only copy pixels, so they are the same for any type.
-EXACT_READERS: dict[str, Reader] = {
+# These transforms only copy pixels, so their readers are valid for any dtype.
+ANY_DTYPE_READERS: dict[str, Reader] = {
     "CenterCrop": _read_sized_crop,
     "Crop": _read_crop,
     "HorizontalFlip": lambda transform, given: (d.Flip(False),),
@@ -210,7 +210,7 @@ EXACT_READERS: dict[str, Reader] = {
     "Transpose": lambda transform, given: (d.Warp(WIDTH, HEIGHT, (0, 1, 0, 1, 0, 0)),),
     "VerticalFlip": lambda transform, given: (d.Flip(True),),
 }
-READERS: dict[str, Reader] = EXACT_READERS | {
+READERS: dict[str, Reader] = ANY_DTYPE_READERS | {
     "Affine": _read_affine,
     "LongestMaxSize": _read_max_size,
     "RandomResizedCrop": _read_random_resized_crop,

@@ -1,4 +1,4 @@
-"""How albumentations takes masks, boxes and keypoints."""
+"""Passes masks, boxes and keypoints to albumentations' transforms, and collects the results."""
 
 from collections.abc import Set
 from typing import Any
@@ -22,17 +22,17 @@ def check_roles(transform: Any, roles: Set[Role]) -> None:
     for role, key in _KEYS.items():
         if role in roles and key not in getattr(transform, "processors", {}):
             raise Declined(
-                f"it is not told the format of its {role}. "
+                f"it has no format configured for {role}. "
                 f"Use an A.Compose with, for example, {_PARAMETERS[role]}"
             )
 
 
 def call(transform: Any, given: Targets) -> Targets:
-    """Each box and keypoint carries its row's number, by which we then pick its labels.
+    """Call `transform` on all targets, with a row index appended to each box and keypoint.
 
-    albumentations would take the labels themselves through float32.
+    The surviving indices select the labels, which albumentations would otherwise cast to float32.
     """
-    images, masks = _name("image", given.images), _name("mask", given.masks)
+    images, masks = _name_targets("image", given.images), _name_targets("mask", given.masks)
     if extra := {key: key.partition("_")[0] for key in images | masks if "_" in key}:
         transform.add_targets(extra)
     data, owner = images | masks, "boxes" if "boxes" in given.points else "keypoints"
@@ -52,37 +52,37 @@ def call(transform: Any, given: Targets) -> Targets:
     points, kept = {}, {}
     for role, before in given.points.items():
         rows = np.asarray(result[_KEYS[role]], np.float32).reshape(-1, before.shape[-1] + 1)
-        points[role], kept[role] = _group(rows[:, :-1], before), rows[:, -1].astype(np.int64)
+        points[role], kept[role] = _regroup(rows[:, :-1], before), rows[:, -1].astype(np.int64)
     if given.has_groups:
         points["keypoints"] = points["keypoints"][kept["boxes"]]
     labels = {}
     for name, owner in owners.items():
         given.check_labels(name, owner, "Store one for each")
         labels[name] = given.labels[name][kept[owner] if points[owner].ndim == 2 else slice(None)]
-    widened = [_widen(result[key], before) for key, before in masks.items()]
-    return Targets([result[key] for key in images], widened, points, labels)
+    restored = [_restore_int64(result[key], before) for key, before in masks.items()]
+    return Targets([result[key] for key in images], restored, points, labels)
 
 
-def _name(key: str, values: list[Any]) -> dict[str, Any]:
+def _name_targets(key: str, values: list[Any]) -> dict[str, Any]:
     return {f"{key}_{number}" if number else key: value for number, value in enumerate(values)}
 
 
-def _group(rows: np.ndarray, before: np.ndarray) -> np.ndarray:
-    """Give keypoints that came in groups, one for each object, their shape back."""
+def _regroup(rows: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """Restore the shape of keypoints that were passed in groups, one group per object."""
     if before.ndim > 2 and rows.size != before.size:
         raise ValueError("it dropped some keypoints of a group. Pass remove_invisible=False")
     return rows.reshape(before.shape) if before.ndim > 2 else rows
 
 
-def _widen(mask: Any, before: np.ndarray) -> Any:
-    """OpenCV makes int32 of int64, but only in the samples that draw one of its routines."""
+def _restore_int64(mask: Any, before: np.ndarray) -> Any:
+    """Restore an int64 mask. OpenCV casts it to int32, but only in samples whose draw calls it."""
     if (name_dtype(before.dtype), name_dtype(mask.dtype)) != ("int64", "int32"):
         return mask
     return mask.astype(np.int64) if isinstance(mask, np.ndarray) else to_tensor(mask).long()
 
 
 def make_mask_equivalent(transform: Any) -> Any:
-    """Return a transform that does to an image what this one does to a mask."""
+    """Return a transform that does to an image what `transform` does to a mask."""
     settings, changes = vars(transform), {}
     for name, for_masks in (("interpolation", "mask_interpolation"), ("fill", "fill_mask")):
         if name in settings:
@@ -91,5 +91,5 @@ def make_mask_equivalent(transform: Any) -> Any:
         changes["area_for_downscale"] = None
     is_crop = type(transform).__name__ in ("RandomResizedCrop", "RandomSizedCrop")
     if is_crop and settings.get("area_for_downscale") == "image_mask":
-        changes["interpolation"] = AREA  # In 2.0.8 these two use it for masks that grow, too.
+        changes["interpolation"] = AREA  # In 2.0.8 these two also use AREA to enlarge masks.
     return copy_with(transform, **changes)

@@ -1,4 +1,4 @@
-"""Readers of the transforms that change values: colour, blur, dropout and conversions."""
+"""Readers of albumentations' pixel-level transforms: colour, blur, dropout and conversions."""
 
 from typing import Any
 
@@ -22,13 +22,13 @@ def _draw(transform: Any, name: str) -> Expression:
 
 
 def _read_color_jitter(transform: Any, given: InputSpec) -> d.Reading:
-    # A turn of nothing is passed over, as going through HSV loses a little.
-    is_turned = any(read_range("hue", transform.hue))
+    # A hue shift of zero is skipped, because the round trip through HSV is lossy.
+    shifts_hue = any(read_range("hue", transform.hue))
     options = [
         [d.Scale(_draw(transform, "brightness"))],
         [d.Enhance("contrast", _draw(transform, "contrast"), "opencv")],
         [d.Enhance("saturation", _draw(transform, "saturation"), "opencv")],
-        [d.ShiftHsv(e.floor(180 * _draw(transform, "hue")))] if is_turned else [],
+        [d.ShiftHsv(e.floor(180 * _draw(transform, "hue")))] if shifts_hue else [],
     ]
     return (d.Choice.evenly(options, count=4, replace=False),)
 
@@ -62,14 +62,14 @@ def _read_to_gray(transform: Any, given: InputSpec) -> d.Reading:
 
 def _read_blur(transform: Any, given: InputSpec) -> d.Reading:
     sigma = e.uniform(*read_positive_range("sigma_limit", transform.sigma_limit))
-    size = e.integer(*read_integers("blur_limit", transform.blur_limit, (2,), least=0))
+    size = e.integer(*read_integers("blur_limit", transform.blur_limit, (2,), minimum=0))
     size = e.where(size, size // 2, e.trunc(sigma * 3.5)) * 2 + 1
     return (d.GaussianBlur(sigma, size, size),)
 
 
 def _read_coarse_dropout(transform: Any, given: InputSpec) -> d.Reading:
-    heights = read_range("hole_height_range", transform.hole_height_range, least=0)
-    widths = read_range("hole_width_range", transform.hole_width_range, least=0)
+    heights = read_range("hole_height_range", transform.hole_height_range, minimum=0)
+    widths = read_range("hole_width_range", transform.hole_width_range, minimum=0)
     if heights[1] < 1 < widths[1]:
         raise decline("hole_width_range", widths)
 
@@ -79,7 +79,7 @@ def _read_coarse_dropout(transform: Any, given: InputSpec) -> d.Reading:
         return e.integer(e.minimum(int(limits[0]), side), e.minimum(int(limits[1]), side))
 
     box = shapes.place_anywhere(draw_side(heights, HEIGHT), draw_side(widths, WIDTH))
-    count = e.integer(*read_integers("num_holes_range", transform.num_holes_range, (2,), least=0))
+    count = e.integer(*read_integers("num_holes_range", transform.num_holes_range, (2,), minimum=0))
     if transform.fill in ("random", "random_uniform") and not given.is_float:
         return (d.Paint(box, "uint8", transform.fill == "random", count),)
     return (d.Paint(box, read_fill(transform.fill, given), count=count),)
@@ -93,15 +93,15 @@ def _read_normalize(transform: Any, given: InputSpec) -> d.Reading:
     return (d.LookUpTable(),)
 
 
-# These are the same for any type.
-EXACT_READERS: dict[str, Reader] = {
+# These readers are valid for any dtype.
+ANY_DTYPE_READERS: dict[str, Reader] = {
     "CoarseDropout": _read_coarse_dropout,
     "Normalize": _read_normalize,
     "NoOp": lambda transform, given: (),
     "ToFloat": lambda transform, given: (d.LookUpTable(),),
     "ToTensorV2": lambda transform, given: (d.UNCHANGED,),
 }
-READERS: dict[str, Reader] = EXACT_READERS | {
+READERS: dict[str, Reader] = ANY_DTYPE_READERS | {
     "ColorJitter": _read_color_jitter,
     "GaussianBlur": _read_blur,
     "HueSaturationValue": _read_hue_saturation_value,

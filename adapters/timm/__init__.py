@@ -1,1 +1,1 @@
-"""timm's transforms. `create_transform` puts them in a torchvision `Compose`."""
+"""Adapter for timm's transforms, which `create_transform` puts in a torchvision `Compose`."""

@@ -1,4 +1,4 @@
-"""Recognises timm's transforms, and takes its policies apart."""
+"""Recognises timm's transforms, and splits its policies into their ops."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from ffcv_bridge.ir.samples import Kind
 
 class TimmAdapter(Adapter):
     package = "timm.data"
-    readers = transforms.READERS | {"AugmentOp": policies.read_operation}
+    readers = transforms.READERS | {"AugmentOp": policies.read_op}
     containers = ("AutoAugment", "RandAugment")
     drawing_modules = (policies.MODULE, "timm.data.random_erasing", "timm.data.transforms")
     mixes_in_pairs = True
@@ -26,7 +26,7 @@ class TimmAdapter(Adapter):
         return ("tensor",) if self.name_class(transform) == "RandomErasing" else ("pil", "tensor")
 
     def ignores(self, transform: Any, kind: Kind | None) -> bool:
-        # It would leave a uint8 tensor unscaled.
+        # MaybeToTensor would return a uint8 tensor unscaled.
         return kind == "tensor" and type(transform).__name__ == "MaybeToTensor"
 
     def mixes_labels(self, transform: Any) -> bool:
@@ -45,9 +45,9 @@ class TimmAdapter(Adapter):
             return Choice.evenly(transform.policy)
         if name != "RandAugment":
             return None
-        options = tuple((operation,) for operation in transform.ops)
-        count = read_integer("num_layers", transform.num_layers, least=0)
+        options = tuple((op,) for op in transform.ops)
+        count = read_integer("num_layers", transform.num_layers, minimum=0)
         if transform.choice_weights is None:
             return Choice.evenly(options, count=count)
-        weights = read_numbers("choice_weights", list(transform.choice_weights), None, least=0)
+        weights = read_numbers("choice_weights", list(transform.choice_weights), None, minimum=0)
         return Choice(options, tuple(weights), count, replace=False)

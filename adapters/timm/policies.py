@@ -1,4 +1,4 @@
-"""Reads `AugmentOp`, of which all of timm's policies are made."""
+"""Reader of `AugmentOp`, the op class from which all of timm's policies are built."""
 
 import math
 import sys
@@ -24,8 +24,8 @@ _QUALITIES = {
     "Contrast": "contrast",
     "Sharpness": "sharpness",
 }
-# Each takes the level: the magnitude over 10.
-_OF_VALUES: dict[str, Callable[[Expression], d.Description]] = {
+# Ops on pixel values. Each function takes timm's level, which is the magnitude divided by 10.
+_PIXEL_OPS: dict[str, Callable[[Expression], d.Description]] = {
     "AutoContrast": lambda _: d.AutoContrast(),
     "Desaturate": lambda level: adjust("saturation", e.maximum(0.5 - 0.5 * level, 0), "pillow"),
     "Equalize": lambda _: d.Equalize(),
@@ -41,48 +41,48 @@ _OF_VALUES: dict[str, Callable[[Expression], d.Description]] = {
 }
 
 
-def _draw_level(operation: Any) -> Expression:
-    mean, spread = read_number("magnitude", operation.magnitude), operation.magnitude_std
+def _draw_level(op: Any) -> Expression:
+    mean, spread = read_number("magnitude", op.magnitude), op.magnitude_std
     magnitude: e.Value = mean
     if spread == math.inf:
         magnitude = e.uniform(0, mean)
     elif read_number("magnitude_std", spread) > 0:
         magnitude = e.normal(mean, spread)
-    return e.clamp(magnitude, 0, read_number("magnitude_max", operation.magnitude_max or 10)) / 10
+    return e.clamp(magnitude, 0, read_number("magnitude_max", op.magnitude_max or 10)) / 10
 
 
-def _read_map(name: str, level: Expression, hparams: Any) -> dict[str, Any]:
+def _read_affine_arguments(name: str, level: Expression, hparams: Any) -> dict[str, Any]:
     amount = e.signed(level)
     if name == "Rotate":
-        return {"inverse": shapes.undo_turn(amount * 30)}
+        return {"inverse": shapes.invert_rotation(amount * 30)}
     if name in ("ShearX", "ShearY"):
         slope = amount * 0.3
         inverse = (1, slope, 0, 1) if name == "ShearX" else (1, 0, slope, 1)
         return {"inverse": inverse, "center": (0, 0)}
-    is_across = name.startswith("TranslateX")
+    is_horizontal = name.startswith("TranslateX")
     if name in ("TranslateXRel", "TranslateYRel"):
         share = read_number("translate_pct", hparams.get("translate_pct", 0.45))
-        pixels = amount * share * (WIDTH if is_across else HEIGHT)
+        pixels = amount * share * (WIDTH if is_horizontal else HEIGHT)
     elif name in ("TranslateX", "TranslateY"):
         pixels = amount * read_number("translate_const", hparams.get("translate_const"))
     else:
-        raise decline("the operation", name)
-    return {"center": (0, 0), "shift": (-pixels, 0) if is_across else (0, -pixels)}
+        raise decline("op", name)
+    return {"center": (0, 0), "shift": (-pixels, 0) if is_horizontal else (0, -pixels)}
 
 
-def _describe(operation: Any, given: InputSpec) -> d.Description:
-    name, level, keywords = operation.name, _draw_level(operation), operation.kwargs
-    if name in _OF_VALUES:
-        return _OF_VALUES[name](level)
+def _describe(op: Any, given: InputSpec) -> d.Description:
+    name, level, keywords = op.name, _draw_level(op), op.kwargs
+    if name in _PIXEL_OPS:
+        return _PIXEL_OPS[name](level)
     if quality := _QUALITIES.get(name.removesuffix("Increasing")):
         increasing = e.maximum(1 + e.signed(level * 0.9), 0.1)
         return adjust(quality, level * 1.8 + 0.1 if name in _QUALITIES else increasing, "pillow")
     fill = keywords.get("fillcolor")
-    # Pillow takes a single number for packed RGB.
+    # Pillow interprets a single number as packed RGB.
     if set(keywords) != {"fillcolor", "resample"} or (fill and not isinstance(fill, tuple)):
         raise decline("kwargs", keywords)
     border = d.Border(fill=read_fill(fill or 0, given))
-    settings = _read_map(name, level, operation.hparams)
+    settings = _read_affine_arguments(name, level, op.hparams)
 
     def warp(mode: Any) -> d.Warp:
         filter = read_interpolation(mode, "nearest", "bilinear", "bicubic")
@@ -91,13 +91,13 @@ def _describe(operation: Any, given: InputSpec) -> d.Description:
     return for_each_interpolation(keywords["resample"], warp)
 
 
-def read_operation(operation: Any, given: InputSpec) -> d.Reading:
-    library, name = sys.modules[MODULE], operation.name
+def read_op(op: Any, given: InputSpec) -> d.Reading:
+    library, name = sys.modules[MODULE], op.name
     functions = library.NAME_TO_OP.get(name), library.LEVEL_TO_ARG.get(name)
     is_own = all(getattr(each, "func", each).__module__ == MODULE for each in functions if each)
-    # Copies of a `partial` are not equal, but they print alike.
-    if not is_own or repr(functions) != repr((operation.aug_fn, operation.level_fn)):
-        raise Declined("its functions were replaced, so it may do anything")
+    # Copies of a `partial` do not compare equal, but their reprs do.
+    if not is_own or repr(functions) != repr((op.aug_fn, op.level_fn)):
+        raise Declined("its functions were replaced, so its behaviour is unknown")
     if given.kind != "pil":
-        raise Declined("it is made for PIL images")
-    return d.sometimes(read_number("prob", operation.prob), _describe(operation, given))
+        raise Declined("it expects PIL images")
+    return d.sometimes(read_number("prob", op.prob), _describe(op, given))

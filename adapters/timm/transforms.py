@@ -21,11 +21,11 @@ from ffcv_bridge.ir import expressions as e
 from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression, Value
 from ffcv_bridge.ir.spec import InputSpec
 
-_MOST_BOXES = 16
+_MAX_BOXES = 16
 
 
 def for_each_interpolation(modes: Any, describe: Callable[[Any], d.Description]) -> d.Description:
-    """timm draws one of the interpolations if it holds several."""
+    """Describe each interpolation in `modes`. If there are several, timm picks one at random."""
     if isinstance(modes, list | tuple):
         return d.Choice.evenly([describe(mode)] for mode in modes)
     return describe(modes)
@@ -38,11 +38,11 @@ def _resize(transform: Any, given: InputSpec, height: Value, width: Value) -> d.
 
 
 def _read_size(transform: Any) -> list[int]:
-    return read_integers("size", transform.size, (2,), least=1)
+    return read_integers("size", transform.size, (2,), minimum=1)
 
 
 def _read_random_resized_crop(transform: Any, given: InputSpec) -> d.Reading:
-    scale = read_range("scale", transform.scale, least=0)
+    scale = read_range("scale", transform.scale, minimum=0)
     window = d.RandomWindow(scale, read_positive_range("ratio", transform.ratio))
     return window, _resize(transform, given, *_read_size(transform))
 
@@ -69,8 +69,8 @@ def _read_center_crop_or_pad(transform: Any, given: InputSpec) -> d.Reading:
 
 
 def _read_random_crop_or_pad(transform: Any, given: InputSpec) -> d.Reading:
-    def draw_offset(spare: Expression) -> Expression:
-        return e.integer(0, abs(spare)) * e.where(spare < 0, -1, 1)
+    def draw_offset(excess: Expression) -> Expression:
+        return e.integer(0, abs(excess)) * e.where(excess < 0, -1, 1)
 
     height, width = _read_size(transform)
     box = d.Box(height, width, draw_offset(HEIGHT - height), draw_offset(WIDTH - width))
@@ -78,24 +78,24 @@ def _read_random_crop_or_pad(transform: Any, given: InputSpec) -> d.Reading:
 
 
 def _read_trim_border(transform: Any, given: InputSpec) -> d.Reading:
-    size = read_integer("border_size", transform.border_size, least=0)
+    size = read_integer("border_size", transform.border_size, minimum=0)
     return (d.Crop(d.Box(HEIGHT - 2 * size, WIDTH - 2 * size, size, size)),)
 
 
 def _read_erasing(transform: Any, given: InputSpec) -> d.Reading:
     is_drawn = bool(transform.per_pixel or transform.rand_color)
-    low, high = read_range("the area", (transform.min_area, transform.max_area), least=0)
+    low, high = read_range("the area", (transform.min_area, transform.max_area), minimum=0)
     narrow, wide = map(math.exp, read_range("log_aspect_ratio", transform.log_aspect_ratio))
-    fewest = read_integer("min_count", transform.min_count, least=1)
-    most = read_integer("max_count", transform.max_count, least=fewest)
-    if most > _MOST_BOXES:
-        raise decline("max_count", most)
+    min_count = read_integer("min_count", transform.min_count, minimum=1)
+    max_count = read_integer("max_count", transform.max_count, minimum=min_count)
+    if max_count > _MAX_BOXES:
+        raise decline("max_count", max_count)
 
     def paint(count: int) -> d.Reading:
         box = shapes.draw_erased_box((low / count, high / count), (narrow, wide))
         return (d.Paint(box, "normal" if is_drawn else (0,), bool(transform.per_pixel), count, 10),)
 
-    choice = d.Choice.evenly(map(paint, range(fewest, most + 1)))
+    choice = d.Choice.evenly(map(paint, range(min_count, max_count + 1)))
     return d.sometimes(read_number("probability", transform.probability), choice)
 
 

@@ -1,1 +1,1 @@
-"""torchvision's transforms, v1 and v2."""
+"""Adapter for torchvision's transforms, v1 and v2."""

@@ -1,11 +1,11 @@
-"""Recognises torchvision's transforms, and takes its compositions apart."""
+"""Recognises torchvision's transforms, and splits up its compositions."""
 
 from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
 
-from ffcv_bridge.adapters.base import Adapter, name_exact_class
+from ffcv_bridge.adapters.base import JointAdapter, name_exact_class
 from ffcv_bridge.adapters.settings import read_number, read_numbers
 from ffcv_bridge.adapters.torchvision import geometry, policies, targets, values
 from ffcv_bridge.adapters.torchvision.settings import V1, V2, is_v2
@@ -14,7 +14,7 @@ from ffcv_bridge.ir.roles import EVERYTHING, Role, Targets
 from ffcv_bridge.ir.samples import Kind
 from ffcv_bridge.ir.spec import InputSpec
 
-# On other kinds these raise only for some draws, or do nothing.
+# The sample kinds that these classes accept. On others they do nothing, or raise for some draws.
 _KINDS: dict[str, tuple[Kind, ...]] = {
     "ConvertImageDtype": ("tensor",),
     "Normalize": ("tensor",),
@@ -25,7 +25,7 @@ _KINDS: dict[str, tuple[Kind, ...]] = {
 }
 
 
-class TorchvisionAdapter(Adapter):
+class TorchvisionAdapter(JointAdapter):
     package = V1
     readers = geometry.READERS | values.READERS | policies.READERS
     containers = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
@@ -39,8 +39,8 @@ class TorchvisionAdapter(Adapter):
         name = type(transform).__name__
         if not self.is_own_class(transform, name):
             return ("pil", "tensor")
-        members = getattr(transform, "transforms", ())
-        if len(members) and all(_KINDS.get(type(each).__name__) == ("tensor",) for each in members):
+        children = getattr(transform, "transforms", ())
+        if len(children) and all(_KINDS.get(type(it).__name__) == ("tensor",) for it in children):
             return ("tensor",)
         return None if name == "Lambda" else _KINDS.get(name, ("pil", "tensor"))
 
@@ -59,7 +59,7 @@ class TorchvisionAdapter(Adapter):
         return is_mixer or any(map(self.mixes_labels, getattr(transform, "transforms", ())))
 
     def misreads(self, transform: Any, pil_mode: str | None) -> bool:
-        return pil_mode == "I;16" and type(transform).__name__ == "ToTensor"  # As signed values.
+        return pil_mode == "I;16" and type(transform).__name__ == "ToTensor"  # Reads it as int16.
 
     def split(self, transform: Any) -> Sequence[Any] | None:
         return transform.transforms if self.name_class(transform) == "Compose" else None
@@ -70,12 +70,12 @@ class TorchvisionAdapter(Adapter):
             return Choice.gate(read_number("p", transform.p), transform.transforms)
         if name not in ("RandomChoice", "RandomOrder"):
             return None
-        options = tuple((member,) for member in transform.transforms)
+        options = tuple((child,) for child in transform.transforms)
         if name == "RandomOrder":
             return Choice.evenly(options, count=len(options), replace=False)
         if transform.p is None:
             return Choice.evenly(options)
-        return Choice(options, tuple(read_numbers("p", transform.p, None, least=0)))
+        return Choice(options, tuple(read_numbers("p", transform.p, None, minimum=0)))
 
     def draws_from_torch_alone(self, transform: Any) -> bool:
         if self.name_class(transform) is None or hasattr(transform, "transforms"):
@@ -93,7 +93,7 @@ class TorchvisionAdapter(Adapter):
 
     def check_roles(self, transform: Any, roles: Set[Role]) -> None:
         if not is_v2(transform):
-            raise Declined("it takes an image alone. Use torchvision.transforms.v2")
+            raise Declined("it takes only an image. Use torchvision.transforms.v2")
 
     def list_changed(self, transform: Any) -> frozenset[Role]:
         if not is_v2(transform):

@@ -1,4 +1,4 @@
-"""Readers of the transforms that move pixels."""
+"""Readers of torchvision's geometric transforms."""
 
 import sys
 from functools import cache
@@ -72,16 +72,16 @@ def _v2_resizes_in_uint8() -> bool:
 
 def read_ratio(transform: Any) -> tuple[float, float]:
     ratio = read_positive_range("ratio", transform.ratio)
-    # v2 draws from the logarithms that it took when it was made.
+    # v2 draws from `_log_ratio`, which its constructor computes once.
     if is_v2(transform) and not np.allclose(transform._log_ratio.exp().tolist(), ratio):
-        raise Declined("its ratio was changed after it was made, which v2 ignores in part")
+        raise Declined("its ratio was changed after construction, which v2 partly ignores")
     return ratio
 
 
 def _read_resize(transform: Any, given: InputSpec) -> d.Reading:
     mode, max_size = transform.interpolation, getattr(transform, "max_size", None)
     style = mode, given, is_v2(transform), transform.antialias
-    size = [] if transform.size is None else read_integers("size", transform.size, (1, 2), least=1)
+    size = [] if transform.size is None else read_integers("size", transform.size, (1, 2), 1)
     if len(size) == 2:
         return (resize(size[0], size[1], *style),)
     short: Value = e.minimum(HEIGHT, WIDTH)
@@ -89,29 +89,29 @@ def _read_resize(transform: Any, given: InputSpec) -> d.Reading:
     if size:
         short, long = size[0], e.trunc(size[0] * long / short)
     if max_size is not None:
-        most = read_integer("max_size", max_size, least=1)
-        is_cut = long > most if size else True
+        limit = read_integer("max_size", max_size, minimum=1)
+        is_capped = long > limit if size else True
         short, long = (
-            e.where(is_cut, e.trunc(most * short / long), short),
-            e.where(is_cut, most, long),
+            e.where(is_capped, e.trunc(limit * short / long), short),
+            e.where(is_capped, limit, long),
         )
     is_wide = WIDTH > HEIGHT
     return (resize(e.where(is_wide, short, long), e.where(is_wide, long, short), *style),)
 
 
 def _read_random_resized_crop(transform: Any, given: InputSpec) -> d.Reading:
-    window = d.RandomWindow(read_range("scale", transform.scale, least=0), read_ratio(transform))
+    window = d.RandomWindow(read_range("scale", transform.scale, minimum=0), read_ratio(transform))
     return window, *_read_resize(transform, given)
 
 
 def _read_center_crop(transform: Any, given: InputSpec) -> d.Reading:
-    size = read_integers("size", transform.size, (1, 2), least=1)
+    size = read_integers("size", transform.size, (1, 2), minimum=1)
     return (shapes.crop_or_pad_center(size[0], size[-1], d.Border()),)
 
 
 def _read_padding(padding: Any) -> list[int]:
-    """Left, top, right, bottom."""
-    return (read_integers("padding", padding, (1, 2, 4), least=0) * 4)[:4]
+    """Return the padding as left, top, right, bottom."""
+    return (read_integers("padding", padding, (1, 2, 4), minimum=0) * 4)[:4]
 
 
 def _read_pad(transform: Any, given: InputSpec) -> d.Reading:
@@ -120,24 +120,24 @@ def _read_pad(transform: Any, given: InputSpec) -> d.Reading:
 
 
 def _read_random_crop(transform: Any, given: InputSpec) -> d.Reading:
-    height, width = read_integers("size", transform.size, (2,), least=1)
+    height, width = read_integers("size", transform.size, (2,), minimum=1)
     if not transform.padding and not transform.pad_if_needed:
         return (d.Crop(shapes.place_anywhere(height, width)),)
     border, reading = read_border(transform, given), []
     left, top, right, bottom = _read_padding(transform.padding or 0)
     if is_v2(transform):
-        top, right = right, top  # It keeps all four, as left, right, top, bottom.
-    elif transform.pad_if_needed and border.mode != "constant":  # v1 pads twice, which shows.
+        top, right = right, top  # v2 stores all four, as left, right, top, bottom.
+    elif transform.pad_if_needed and border.mode != "constant":  # v1 pads in two steps.
         reading.append(shapes.pad(top, bottom, left, right, border))
         left = top = right = bottom = 0
-    spare_y, spare_x = HEIGHT + (top + bottom - height), WIDTH + (left + right - width)
+    excess_y, excess_x = HEIGHT + (top + bottom - height), WIDTH + (left + right - width)
 
-    def draw_offset(spare: Expression) -> Expression:
-        """What is missing is added to both sides."""
-        return e.integer(e.minimum(spare, 0), e.maximum(spare, 0))
+    def draw_offset(excess: Expression) -> Expression:
+        """If the image is too small, torchvision pads both sides by the missing amount."""
+        return e.integer(e.minimum(excess, 0), e.maximum(excess, 0))
 
-    fits = True if transform.pad_if_needed else e.minimum(spare_y, spare_x) > -1
-    box = d.Box(height, width, draw_offset(spare_y) - top, draw_offset(spare_x) - left, fits)
+    fits = True if transform.pad_if_needed else e.minimum(excess_y, excess_x) > -1
+    box = d.Box(height, width, draw_offset(excess_y) - top, draw_offset(excess_x) - left, fits)
     return *reading, d.Crop(box, border)
 
 
@@ -154,7 +154,7 @@ def _read_center(transform: Any) -> shapes.Pair:
 
 
 def _read_rotation(transform: Any, given: InputSpec) -> d.Reading:
-    inverse = shapes.undo_turn(e.uniform(*read_range("degrees", transform.degrees)))
+    inverse = shapes.invert_rotation(e.uniform(*read_range("degrees", transform.degrees)))
     if given.kind == "pil":  # Pillow rounds to 15 decimals, which makes right angles exact.
         cosine, sine = (round(each * 1e15) / 1e15 for each in inverse[::2])
         inverse = cosine, -sine, sine, cosine
@@ -165,13 +165,13 @@ def _read_rotation(transform: Any, given: InputSpec) -> d.Reading:
         raise decline("expand=True with center", transform.center)
     cosine, sine = abs(inverse[0]), abs(inverse[2])
     slack = 1e-9 if given.kind == "pil" else 1e-4
-    # All but v1 on tensors do right angles by transposing.
-    is_right = cosine * sine < (1e-12 if given.kind == "pil" or is_v2(transform) else 0)
+    # Right angles are done by transposing, except in v1 on tensors.
+    is_right_angle = cosine * sine < (1e-12 if given.kind == "pil" or is_v2(transform) else 0)
 
     def expand(side: Expression, other: Expression) -> Expression:
         reach = side * cosine + other * sine
         ends = e.ceil((side + reach) / 2 - slack) - e.floor((side - reach) / 2 + slack)
-        return e.where(is_right, round(reach), ends)
+        return e.where(is_right_angle, round(reach), ends)
 
     size = expand(WIDTH, HEIGHT), expand(HEIGHT, WIDTH)
     shift = (size[0] - WIDTH) / 2, (size[1] - HEIGHT) / 2
@@ -181,7 +181,7 @@ def _read_rotation(transform: Any, given: InputSpec) -> d.Reading:
 def _read_affine(transform: Any, given: InputSpec) -> d.Reading:
     angle = e.uniform(*read_range("degrees", transform.degrees))
     scale = e.uniform(*read_positive_range("scale", transform.scale or (1, 1)))
-    x, y = read_numbers("translate", transform.translate or (0, 0), (2,), least=0)
+    x, y = read_numbers("translate", transform.translate or (0, 0), (2,), minimum=0)
     shift = round(e.uniform(-x, x) * WIDTH), round(e.uniform(-y, y) * HEIGHT)
     shears = [*read_numbers("shear", transform.shear or (0, 0), (2, 4)), 0, 0]
     slope_x, slope_y = e.tan(e.uniform(*shears[:2])), e.tan(e.uniform(*shears[2:4]))

@@ -1,4 +1,4 @@
-"""Readers of AutoAugment, RandAugment and TrivialAugmentWide. The tables are the library's own."""
+"""Readers of AutoAugment, RandAugment and TrivialAugmentWide, using their own magnitude tables."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _QUALITIES = {
     "Contrast": "contrast",
     "Sharpness": "sharpness",
 }
-_PLAIN: dict[str, d.Reading] = {
+_WITHOUT_MAGNITUDE: dict[str, d.Reading] = {
     "AutoContrast": (d.AutoContrast(),),
     "Equalize": (d.Equalize(),),
     "Identity": (),
@@ -27,15 +27,15 @@ _PLAIN: dict[str, d.Reading] = {
 _SIDE = 1024  # A power of two, so that dividing by it is exact.
 
 
-class _Space:
-    """The operations of a policy, and the magnitudes of each."""
+class _AugmentationSpace:
+    """A policy's augmentation space: its ops, and the magnitude bins of each."""
 
     def __init__(self, transform: Any, given: InputSpec, bins: Any) -> None:
         self._transform, self._given = transform, given
-        self.bins = read_integer("num_magnitude_bins", bins, least=1)
+        self.bins = read_integer("num_magnitude_bins", bins, minimum=1)
         self._table, self._doubled = self._tabulate(_SIDE), self._tabulate(2 * _SIDE)
         self.names = list(self._table)
-        # Of the two halves of a draw, it is the lower that negates in these.
+        # v2 and AutoAugment negate the magnitude if the draw is below 0.5, the others if above.
         self._sign = -1 if is_v2(transform) or type(transform).__name__ == "AutoAugment" else 1
 
     def _tabulate(self, side: int) -> dict[str, tuple[Any, bool]]:
@@ -48,15 +48,15 @@ class _Space:
         return transform._augmentation_space(self.bins, (side, side))
 
     def describe(self, name: str, bins: Any) -> d.Reading:
-        """One operation, with a magnitude from any of `bins`."""
-        if name in _PLAIN:
-            return _PLAIN[name]
+        """Describe one op, with its magnitude drawn uniformly from `bins`."""
+        if name in _WITHOUT_MAGNITUDE:
+            return _WITHOUT_MAGNITUDE[name]
         if name not in self._table or not all(each in range(self.bins) for each in bins):
             raise decline(name, bins)
         magnitudes, is_signed = self._table[name]
         magnitude = e.pick([float(magnitudes[int(each)]) for each in bins])
         if not magnitudes.equal(self._doubled[name][0]):
-            # The nudge keeps a whole number of pixels from being truncated to the one before.
+            # The epsilon keeps a whole number of pixels from being truncated to one less.
             magnitude = magnitude / _SIDE * (HEIGHT if name.endswith("Y") else WIDTH) + 1e-4
         return (self._describe(name, e.signed(self._sign * magnitude) if is_signed else magnitude),)
 
@@ -71,19 +71,19 @@ class _Space:
                 magnitude * (255 if is_v2(transform) and not given.is_float else 1), given
             )
         maps: dict[str, dict[str, Any]] = {
-            "Rotate": {"inverse": shapes.undo_turn(magnitude)},
+            "Rotate": {"inverse": shapes.invert_rotation(magnitude)},
             "ShearX": {"inverse": (1, magnitude, 0, 1), "center": (0, 0)},
             "ShearY": {"inverse": (1, 0, magnitude, 1), "center": (0, 0)},
             "TranslateX": {"shift": (e.trunc(magnitude), 0)},
             "TranslateY": {"shift": (0, e.trunc(magnitude))},
         }
         if name not in maps:
-            raise decline("the operation", name)
+            raise decline("op", name)
         return shapes.warp(**maps[name], **read_warp_style(transform, given))
 
 
 def _read_auto_augment(transform: Any, given: InputSpec) -> d.Reading:
-    space = _Space(transform, given, 10)
+    space = _AugmentationSpace(transform, given, 10)
 
     def describe(policy: Any) -> d.Reading:
         steps = [(read_number("p", p), space.describe(name, [bin])) for name, p, bin in policy]
@@ -94,13 +94,13 @@ def _read_auto_augment(transform: Any, given: InputSpec) -> d.Reading:
 
 
 def _read_rand_augment(transform: Any, given: InputSpec) -> d.Reading:
-    space = _Space(transform, given, transform.num_magnitude_bins)
+    space = _AugmentationSpace(transform, given, transform.num_magnitude_bins)
     options = [space.describe(name, [transform.magnitude]) for name in space.names]
-    return (d.Choice.evenly(options, count=read_integer("num_ops", transform.num_ops, least=0)),)
+    return (d.Choice.evenly(options, count=read_integer("num_ops", transform.num_ops, minimum=0)),)
 
 
 def _read_trivial_augment(transform: Any, given: InputSpec) -> d.Reading:
-    space = _Space(transform, given, transform.num_magnitude_bins)
+    space = _AugmentationSpace(transform, given, transform.num_magnitude_bins)
     return (d.Choice.evenly(space.describe(name, range(space.bins)) for name in space.names),)
 
 

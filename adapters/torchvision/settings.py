@@ -1,4 +1,4 @@
-"""The settings that many of torchvision's transforms have, in the spellings of v1 and v2."""
+"""Reads the settings that many torchvision transforms share, as v1 and v2 each store them."""
 
 import sys
 from typing import Any
@@ -34,7 +34,7 @@ def read_interpolation(value: Any, *known: str) -> Any:
 
 
 def find_fill(transform: Any, given: InputSpec) -> Any:
-    """v2 goes by a table that it made of `fill`, with an entry for each type of input."""
+    """Return the fill for this input. v2 looks it up in `_fill`, a dict keyed by input type."""
     if not is_v2(transform):
         return transform.fill
     cls = Image.Image if given.kind == "pil" else given.tensor_class
@@ -51,7 +51,7 @@ def read_border(transform: Any, given: InputSpec) -> d.Border:
 
 
 def read_warp_style(transform: Any, given: InputSpec) -> dict[str, Any]:
-    """The keywords of a `Warp` that do not depend on the map."""
+    """The keyword arguments of a `Warp` that do not depend on its matrix."""
     known = ("nearest", "bilinear", "bicubic") if given.kind == "pil" else ("nearest", "bilinear")
     on_tensors = "soft" if find_fill(transform, given) is None else "masked"
     rim = "hard" if given.kind == "pil" else on_tensors

@@ -1,4 +1,4 @@
-"""How torchvision v2 takes masks, boxes and keypoints. Callables of unknown origin follow it."""
+"""Passes masks, boxes and keypoints to v2 transforms. User code is called in the same way."""
 
 import importlib
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from ffcv_bridge.ir.roles import EVERYTHING, IMAGE, PIXELS, Role, Targets
 from ffcv_bridge.ir.samples import to_array, to_tensor
 
-_FOR_IMAGES = frozenset(
+_IMAGE_ONLY = frozenset(
     {
         *("ColorJitter", "ConvertImageDtype", "GaussianBlur", "GaussianNoise", "Grayscale"),
         *("Identity", "JPEG", "Normalize", "PILToTensor", "RGB", "RandomAdjustSharpness"),
@@ -25,9 +25,9 @@ def find_classes() -> Any:
 
 
 def list_changed(transform: Any, name: str | None) -> frozenset[Role]:
-    """For a transform that has no members, and is exactly the class of that `name`."""
+    """The roles that a transform without children may change. `name` is its exact class name."""
     if name != "ToDtype":
-        return IMAGE if name in _FOR_IMAGES else EVERYTHING
+        return IMAGE if name in _IMAGE_ONLY else EVERYTHING
     if not isinstance(types := transform.dtype, dict):
         return IMAGE
     points = [getattr(find_classes(), each, None) for each in ("BoundingBoxes", "KeyPoints")]
@@ -35,43 +35,43 @@ def list_changed(transform: Any, name: str | None) -> frozenset[Role]:
 
 
 def call(transform: Any, given: Targets) -> Targets:
-    """As torchvision's datasets do: `(image, mask)`, or `(image, target)` with a dict."""
+    """Call as torchvision's datasets do: with `(image, mask)`, or `(image, target_dict)`."""
     image, *others = given.images
-    masks = [_mark_mask(mask) for mask in given.masks]
+    masks = [_wrap_mask(mask) for mask in given.masks]
     if given.points:
         return _call_with_target(transform, given, masks)
     image, *rest = transform(image, *masks, *others)
-    return Targets([image, *rest[len(masks) :]], list(map(_unmark, rest[: len(masks)])))
+    return Targets([image, *rest[len(masks) :]], list(map(_unwrap, rest[: len(masks)])))
 
 
 def _call_with_target(transform: Any, given: Targets, masks: list[Any]) -> Targets:
-    """v2 drops only the target's "labels" with a box. Row numbers there let us drop all else too.
+    """Call with a target dict whose "labels" are row indices, which show the boxes that v2 kept.
 
-    The user's own code may look at the labels, so it gets the real ones.
+    v2 filters only that key along with boxes. User code may use labels, so it gets the real ones.
     """
     image, *others = given.images
     size = tuple(image.shape[-2:]) if isinstance(image, torch.Tensor) else image.size[::-1]
     owner: Role = "boxes" if "boxes" in given.points else "keypoints"
     for name in given.labels:
         given.check_labels(name, owner, "Store one for each")
-    has_numbers = not (given.labels and _holds_users_code(transform))
+    uses_indices = not (given.labels and _contains_user_code(transform))
     keys = {name: name if number else "labels" for number, name in enumerate(given.labels)}
     mask_keys = [f"masks_{number}" if number else "masks" for number in range(len(masks))]
     target: dict[str, Any] = dict(zip(mask_keys, masks, strict=True))
-    target |= {role: _mark_points(role, rows, size) for role, rows in given.points.items()}
+    target |= {role: _wrap_points(role, rows, size) for role, rows in given.points.items()}
     target |= {key: to_tensor(given.labels[name]) for name, key in keys.items()}
-    target |= {"labels": torch.arange(len(given.points[owner]))} if has_numbers else {}
+    target |= {"labels": torch.arange(len(given.points[owner]))} if uses_indices else {}
 
     image, after, *others = transform(image, target, *others)
 
     points = {role: _restore(after[role], rows, role) for role, rows in given.points.items()}
     labels = {name: to_array(after[key]) for name, key in keys.items()}
-    if has_numbers:
+    if uses_indices:
         kept = to_array(after["labels"])
         labels = {name: each[kept] for name, each in given.labels.items()}
         if given.has_groups and len(points["keypoints"]) != len(points["boxes"]):
             points["keypoints"] = points["keypoints"][kept]
-    result = Targets([image, *others], [_unmark(after[key]) for key in mask_keys], points, labels)
+    result = Targets([image, *others], [_unwrap(after[key]) for key in mask_keys], points, labels)
     for name, key in keys.items():
         result.check_labels(name, owner, f"Have labels_getter return the target's {key!r} too")
     if given.has_groups and not result.has_groups:
@@ -81,23 +81,23 @@ def _call_with_target(transform: Any, given: Targets, masks: list[Any]) -> Targe
     return result
 
 
-def _holds_users_code(transform: Any) -> bool:
+def _contains_user_code(transform: Any) -> bool:
     is_own = type(transform).__module__.startswith("torchvision.") and not hasattr(
         transform, "lambd"
     )
-    return not is_own or any(map(_holds_users_code, getattr(transform, "transforms", ())))
+    return not is_own or any(map(_contains_user_code, getattr(transform, "transforms", ())))
 
 
-def _mark_mask(mask: torch.Tensor) -> Any:
-    """Few of torch's routines take uint16."""
+def _wrap_mask(mask: torch.Tensor) -> Any:
+    """Wrap as a `Mask`. uint16 is cast to int32, because few torch functions support it."""
     return (mask.int() if mask.dtype == torch.uint16 else mask).as_subclass(find_classes().Mask)
 
 
-def _unmark(tensor: torch.Tensor) -> torch.Tensor:
+def _unwrap(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_subclass(torch.Tensor)
 
 
-def _mark_points(role: Role, rows: np.ndarray, size: tuple[int, ...]) -> Any:
+def _wrap_points(role: Role, rows: np.ndarray, size: tuple[int, ...]) -> Any:
     if role == "keypoints":
         return find_classes().KeyPoints(to_tensor(rows[..., :2].copy()), canvas_size=size)
     if rows.shape[1:] != (4,):
@@ -106,10 +106,10 @@ def _mark_points(role: Role, rows: np.ndarray, size: tuple[int, ...]) -> Any:
 
 
 def _restore(points: torch.Tensor, before: np.ndarray, role: Role) -> np.ndarray:
-    """v2 takes only the x and y of a keypoint, so columns such as visibility go round it."""
-    rows = to_array(_unmark(points))
+    """Unwrap points. v2 takes only a keypoint's x and y, so re-attach visibility and the like."""
+    rows = to_array(_unwrap(points))
     if role == "boxes" or before.shape[-1] == 2:
         return rows
     if len(rows) != len(before):
-        raise ValueError("it dropped keypoints that have more columns. Store those as labels")
+        raise ValueError("it dropped keypoints that have extra columns. Store those as labels")
     return np.concatenate([rows, before[..., 2:]], axis=-1)

@@ -1,4 +1,4 @@
-"""Readers of the transforms that change values: colour, blur, erasing and conversions."""
+"""Readers of torchvision's pixel-level transforms: colour, blur, erasing and conversions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +26,7 @@ from ffcv_bridge.ir.spec import InputSpec
 
 
 def adjust(quality: Any, amount: Value, arithmetic: d.Arithmetic) -> d.Description:
-    """The functions `adjust_brightness`, `_contrast`, `_saturation`, `_sharpness` and `_hue`."""
+    """Describe `adjust_brightness`, `_contrast`, `_saturation`, `_sharpness` or `_hue`."""
     if quality == "brightness":
         return d.Scale(amount)
     return (
@@ -37,7 +37,7 @@ def adjust(quality: Any, amount: Value, arithmetic: d.Arithmetic) -> d.Descripti
 
 
 def solarize(threshold: Value, given: InputSpec) -> d.Solarize:
-    """Pillow compares levels with the threshold in float64, and kernels in float32."""
+    """Pillow's threshold is rounded up, as it compares in float64 and kernels in float32."""
     return d.Solarize(e.ceil(threshold) if given.kind == "pil" else threshold)
 
 
@@ -45,7 +45,7 @@ def _read_color_jitter(transform: Any, given: InputSpec) -> d.Reading:
     def read(quality: str) -> d.Reading:
         if (limits := getattr(transform, quality)) is None:
             return ()
-        amount = e.uniform(*read_range(quality, limits, least=-0.5 if quality == "hue" else 0))
+        amount = e.uniform(*read_range(quality, limits, minimum=-0.5 if quality == "hue" else 0))
         return (adjust(quality, amount, find_arithmetic(transform, given)),)
 
     options = map(read, ("brightness", "contrast", "saturation", "hue"))
@@ -59,12 +59,12 @@ def _read_grayscale(transform: Any, given: InputSpec) -> d.Reading:
 
 
 def _gated(describe: Callable[[Any, InputSpec], d.Description]) -> Reader:
-    """The reader of a transform that does one thing, with a probability of `p`."""
+    """Make a reader for a transform that applies one description with probability `p`."""
     return lambda each, given: d.sometimes(read_number("p", each.p), describe(each, given))
 
 
 def _describe_sharpness(transform: Any, given: InputSpec) -> d.Description:
-    factor = read_number("sharpness_factor", transform.sharpness_factor, least=0)
+    factor = read_number("sharpness_factor", transform.sharpness_factor, minimum=0)
     return adjust("sharpness", factor, find_arithmetic(transform, given))
 
 
@@ -77,7 +77,7 @@ def _describe_erasing(transform: Any, given: InputSpec) -> d.Description:
 
 
 def _read_blur(transform: Any, given: InputSpec) -> d.Reading:
-    width, height = read_integers("kernel_size", transform.kernel_size, (2,), least=1)
+    width, height = read_integers("kernel_size", transform.kernel_size, (2,), minimum=1)
     if not width * height % 2:
         raise decline("kernel_size", transform.kernel_size)
     return (
@@ -101,10 +101,10 @@ def _read_normalize(transform: Any, given: InputSpec) -> d.Reading:
 def _read_conversion(transform: Any, given: InputSpec) -> d.Reading:
     if getattr(transform, "mode", None) is not None:
         raise decline("mode", transform.mode)
-    is_idle = given.kind == "tensor" and given.is_float and type(transform).__name__ != "ToPILImage"
+    is_noop = given.kind == "tensor" and given.is_float and type(transform).__name__ != "ToPILImage"
     dtype = getattr(torch, given.dtype, None)
-    is_idle = is_idle and getattr(transform, "dtype", dtype) == dtype
-    return (d.UNCHANGED if is_idle else d.LookUpTable(),)
+    is_noop = is_noop and getattr(transform, "dtype", dtype) == dtype
+    return (d.UNCHANGED if is_noop else d.LookUpTable(),)
 
 
 READERS: dict[str, Reader] = {

@@ -21,11 +21,11 @@ from ffcv_bridge.ir.samples import NATURAL_LAYOUT, Kind, find_kind, name_dtype, 
 
 @dataclass(frozen=True)
 class DeclaredResult:
-    """What `wrap` was told about each result."""
+    """The shape and dtype of each result, as declared to `wrap`."""
 
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
-    is_tensor: bool = False  # Whether the type was one of torch's.
+    is_tensor: bool = False  # Whether the declared dtype was a torch dtype.
 
     def check(self, result: Any) -> None:
         if self.shape is None and self.dtype is None:
@@ -46,11 +46,11 @@ class Call:
     transform: Any
     conversion: Conversion
     declared: DeclaredResult = DeclaredResult()
-    draws: bool = True  # False where it is known not to.
+    draws: bool = True  # False if the transform is known to draw no random numbers.
 
 
 def isolate(transform: Any) -> Any:
-    """Return an equal transform that can be called and seeded without changing this one."""
+    """Return an equivalent transform that can be called and seeded without changing `transform`."""
     adapter = find_adapter(transform)
     if adapter.stores_parameters:
         transform = copy_transform(transform)
@@ -67,7 +67,7 @@ def copy_transform(transform: Any, substitutes: Mapping[int, Any] | None = None)
 
 
 def _is_never_copied(value: Any) -> bool:
-    """Large arrays would be slow to copy, and copies of shared ones would not see changes."""
+    """Large arrays are slow to copy, and a copy of a shared array would miss later changes."""
     if has_type(value, np.ndarray):
         return value.nbytes >= LARGE_BYTES or value.base is not None
     if has_type(value, torch.Tensor) and value.layout == torch.strided:
@@ -76,18 +76,18 @@ def _is_never_copied(value: Any) -> bool:
 
 
 class Converting:
-    """Hands a transform `kind`, inside a composition that passes another kind around."""
+    """Wraps a child that needs samples of `kind`, in a composition that passes another kind."""
 
     def __init__(self, transform: Any, kind: Kind | None) -> None:
         self.__wrapped__, self._kind = transform, kind
 
     def __call__(self, sample: Any) -> Any:
-        held = find_kind(sample)
-        given = Conversion(self._kind, NATURAL_LAYOUT[held])(sample) if held else sample
+        outer_kind = find_kind(sample)
+        given = Conversion(self._kind, NATURAL_LAYOUT[outer_kind])(sample) if outer_kind else sample
         result = find_adapter(self.__wrapped__).call(self.__wrapped__, given)
-        if held is None or self._kind is None or find_kind(result) != self._kind:
+        if outer_kind is None or self._kind is None or find_kind(result) != self._kind:
             return result
-        return Conversion(held, NATURAL_LAYOUT[self._kind])(result)
+        return Conversion(outer_kind, NATURAL_LAYOUT[self._kind])(result)
 
 
 class CallFailed(Exception):
@@ -98,7 +98,7 @@ class CallFailed(Exception):
 
 
 class Chain:
-    """Calls made in turn on one sample at a time."""
+    """A sequence of calls, applied to one sample at a time."""
 
     def __init__(self, calls: Sequence[Call], device: torch.device | None = None) -> None:
         self._links = [
@@ -107,7 +107,7 @@ class Chain:
         ]
 
     def apply(self, sample: Any, keys: Sequence[int] | None) -> Any:
-        """Seed each call with its key, if there are keys, and make it. Raises `CallFailed`."""
+        """Run each call, first seeding it with its key if `keys` is given. Raises `CallFailed`."""
         for position, (call, adapter, generators) in enumerate(self._links):
             try:
                 if keys is not None and call.draws:
@@ -125,7 +125,7 @@ class Chain:
         return [generators for _, _, generators in self._links]
 
     def adopt_new_generators(self) -> bool:
-        """Returns whether the calls so far made a generator, which we could not yet seed."""
+        """Adopt RNGs that calls created after we seeded them. Returns whether there were any."""
         return sum(each.adopt_new() for each in self.generators) > 0
 
     def preserving_rng_state(self) -> AbstractContextManager[None]:

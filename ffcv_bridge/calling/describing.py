@@ -1,4 +1,4 @@
-"""Describes a transform, and all that is inside it, for a given input."""
+"""Builds the reading of a transform, including its children, for a given input spec."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from ffcv_bridge.registration import EQUIVALENTS
 
 @dataclass(frozen=True)
 class Described:
-    """A transform with its reading. The parity check goes through the tree of `children`."""
+    """A transform with its reading. The parity check walks the tree of `children`."""
 
     transform: Any
     given: InputSpec
@@ -35,23 +35,23 @@ class Described:
 
     @property
     def is_pointwise(self) -> bool:
-        """Whether it is a library transform that draws nothing, and maps each value on its own."""
+        """Whether this is a deterministic library transform that maps each value independently."""
         return d.is_table(self.reading) and not self.children
 
     def walk(self) -> Iterator["Described"]:
-        """Yield each descendant before its parent, and this one last."""
+        """Yield all nodes in post-order: each descendant before its parent, and this node last."""
         for child in self.children:
             yield from child.walk()
         yield self
 
 
 def is_simple(transform: Any) -> bool:
-    """Whether describing it takes no more than reading its settings."""
+    """Whether the transform has neither children nor a registered equivalent to describe."""
     return type(transform) not in EQUIVALENTS and not list_children(transform)
 
 
 def describe(transform: Any, given: InputSpec, expanded: tuple[type, ...] = ()) -> Described:
-    """Say exactly what `transform` does to such an image, or raise `Declined`.
+    """Describe exactly what `transform` does to an image of spec `given`, or raise `Declined`.
 
     `expanded` lists the registered classes whose equivalents contain this transform.
     """
@@ -88,7 +88,7 @@ def _describe_sequence(
             parts.append(describe(child, result, expanded))
         except d.Declined as declined:
             name = name_transform(child)
-            where = "" if name == name_transform(owner) else f"it holds {name}, and "
+            where = "" if name == name_transform(owner) else f"it contains {name}, and "
             raise d.Declined(f"{where}{declined}") from None
         result = parts[-1].result
     readings = [part.reading for part in parts]
@@ -126,7 +126,7 @@ def _describe_registered(transform: Any, given: InputSpec, expanded: tuple[type,
 
 
 def _describe_table(transform: Any, table: d.LookUpTable, given: InputSpec) -> Described:
-    """Make the transform itself the table's function, and call it to see what it returns."""
+    """Use the transform itself as the table's function, and probe it for its result's spec."""
     own = OnMask(isolate(transform)) if given.is_mask else isolate(transform)
     convert = Conversion(given.kind, "hwc", None, given.tensor_class)
 

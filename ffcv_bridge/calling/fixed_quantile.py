@@ -1,7 +1,7 @@
-"""Fixed-quantile RNGs: generators whose every draw gives the same quantile of its distribution.
+"""Fixed-quantile RNGs, whose every draw returns the same quantile of its distribution.
 
-Kernels can draw in the same way. A library and a kernel then arrive at the same parameters however
-they order their draws, so their pixels can be compared.
+Kernels have the same mode. A library and a kernel then get the same parameters in whatever order
+they draw them, so the parity check can compare their pixels.
 """
 
 import math
@@ -25,7 +25,7 @@ from ffcv_bridge.ir.descriptions import NORMAL_STEPS
 
 
 class FixedQuantileRandom(random.Random):
-    """Stands in for Python's `random`."""
+    """Fixed-quantile replacement for Python's `random`."""
 
     def __init__(self, quantile: float = 0.5) -> None:
         super().__init__(0)
@@ -45,15 +45,15 @@ class FixedQuantileRandom(random.Random):
         x[:] = [x[each] for each in self.pick([1] * len(x), len(x), replace=False)]
 
     def pick(self, weights: Iterable[float], count: int, replace: bool) -> list[int]:
-        left, picks = list(weights), []
+        remaining, picks = list(weights), []
         for _ in range(count):
-            picks += self.choices(range(len(left)), left)
-            left[picks[-1]] *= replace
+            picks += self.choices(range(len(remaining)), remaining)
+            remaining[picks[-1]] *= replace
         return picks
 
 
 class FixedQuantileGenerator:
-    """Stands in for a NumPy generator, and for `np.random`."""
+    """Fixed-quantile replacement for a NumPy generator, and for `np.random`."""
 
     def __init__(self, quantile: float) -> None:
         self._quantile, self.shuffle = quantile, FixedQuantileRandom(quantile).shuffle
@@ -117,14 +117,14 @@ class _FixedQuantileTorch(TorchFunctionMode):
 
 @contextmanager
 def fixing_quantile(quantile: float, modules: Sequence[str]) -> Iterator[None]:
-    """On this thread, fix torch's draws, and Python's and NumPy's as `modules` see them."""
-    stand_ins = FixedQuantileRandom(quantile), FixedQuantileGenerator(quantile)
-    with redirecting(modules, *stand_ins), _FixedQuantileTorch(quantile):
+    """On this thread, fix the quantile of torch's RNG, and of Python's and NumPy's in `modules`."""
+    replacements = FixedQuantileRandom(quantile), FixedQuantileGenerator(quantile)
+    with redirecting(modules, *replacements), _FixedQuantileTorch(quantile):
         yield
 
 
 def copy_with_fixed_quantile(transform: Any, quantile: float, has_users_code: bool) -> Any:
-    """Return an equal transform in which the generators that it holds give `quantile`."""
+    """Return an equivalent transform whose own RNGs are replaced by fixed-quantile RNGs."""
     python, numpy = FixedQuantileRandom(quantile), FixedQuantileGenerator(quantile)
     if not has_users_code:
         find_adapter(transform).set_generators(transform := isolate(transform), python, numpy)
@@ -142,6 +142,6 @@ def copy_with_fixed_quantile(transform: Any, quantile: float, has_users_code: bo
 def list_code_modules(transform: Any) -> list[str]:
     """The modules that define the user's classes and functions inside a transform."""
     code = [it if has_type(it, (type, types.FunctionType)) else type(it) for it in walk(transform)]
-    own = {cls.__module__ for cls in type(transform).__mro__[:-1]}  # They may be installed.
+    own = {cls.__module__ for cls in type(transform).__mro__[:-1]}  # Even if in site-packages.
     names = own | {each.__module__ for each in code if is_users_module(each.__module__)}
     return sorted(name for name in names if name in sys.modules and not name.startswith("torch."))

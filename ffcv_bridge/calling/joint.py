@@ -1,4 +1,4 @@
-"""Callables that hand the fields of a `Joint` to its transform. They may run in workers."""
+"""Callables that pass the fields of a `Joint` to its transform. They may run in workers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,17 +13,17 @@ from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.ir.roles import POINTS, Role, Targets
 from ffcv_bridge.ir.samples import find_kind, to_array, to_tensor
 
-_COLUMNS = {"boxes": 4, "keypoints": 2}  # At least.
+_COLUMNS = {"boxes": 4, "keypoints": 2}  # The minimum number of columns.
 
 
 @dataclass(frozen=True)
 class Binding:
-    """How one field's sample is handed over."""
+    """How one field's sample is converted for the transform, and converted back."""
 
     field: str
     role: Role
     conversion: Conversion
-    empty: Any = None  # For boxes, labels and keypoints: an array of no rows.
+    empty: Any = None  # For boxes, labels and keypoints: an array with zero rows.
 
     def convert(self, sample: Any) -> Any:
         if self.empty is not None:
@@ -40,12 +40,12 @@ class Binding:
 
 
 def read_rows(role: Role, sample: Any) -> np.ndarray:
-    """Return boxes, labels or keypoints as an array, or say what is wrong with them."""
+    """Return boxes, labels or keypoints as an array. Raises if the sample is malformed."""
     rows = np.atleast_1d(to_array(sample))
     if rows.dtype.kind not in "biuf":
         raise TypeError(
             f"{role} must be numbers, not {sample!r:.60}. Put a function before .{role} that "
-            "picks them out or converts them"
+            "extracts or converts them"
         )
     if role not in POINTS:
         return rows
@@ -55,7 +55,7 @@ def read_rows(role: Role, sample: Any) -> np.ndarray:
 
 
 def make_empty(role: Role, samples: Sequence[Any]) -> np.ndarray:
-    """An empty JSON list tells neither its type nor its columns, so we go by other samples."""
+    """Return a zero-row array like those of `samples`. An empty JSON list has no dtype or width."""
     for sample in samples:
         try:
             if (rows := read_rows(role, sample)).size:
@@ -66,7 +66,7 @@ def make_empty(role: Role, samples: Sequence[Any]) -> np.ndarray:
 
 
 class JointCall:
-    """Takes and returns a tuple with a sample for each seat."""
+    """Calls a `Joint`'s transform. Takes and returns a tuple with one sample per binding."""
 
     def __init__(self, transform: Any, bindings: Sequence[Binding]) -> None:
         self.__wrapped__, self._bindings = isolate(transform), bindings
@@ -95,7 +95,7 @@ class JointCall:
 
 
 def _drop_padding(targets: Targets) -> Targets:
-    """An `NDArrayField` has one shape, so people fill it up with boxes of 0, -1 or NaN."""
+    """Drop boxes of 0, -1 or NaN, with which users pad to an `NDArrayField`'s fixed shape."""
     if (boxes := targets.points.get("boxes")) is None:
         return targets
     is_real = (boxes[:, :4] > 0).any(axis=1) | (np.ptp(boxes[:, :4], axis=1) > 0)
@@ -113,7 +113,7 @@ def _drop_padding(targets: Targets) -> Targets:
 
 
 class OnMask:
-    """What an isolated transform does to a mask, which it gets beside a black image."""
+    """Applies an isolated transform to a mask, by passing the mask with a black dummy image."""
 
     def __init__(self, transform: Any) -> None:
         self.__wrapped__ = transform
@@ -128,7 +128,7 @@ class OnMask:
 
 
 class Mixing:
-    """Takes and returns a pair of batches: NCHW tensors, and their labels."""
+    """Calls a batch mixer. Takes and returns a pair: an NCHW tensor, and its labels."""
 
     def __init__(self, transform: Any) -> None:
         self.__wrapped__ = transform
@@ -136,12 +136,12 @@ class Mixing:
     def __call__(self, batches: tuple[torch.Tensor, Any]) -> tuple[torch.Tensor, torch.Tensor]:
         images, labels = batches[0], to_tensor(batches[1]).to(batches[0].device)
         if not labels.is_floating_point() and labels.shape[1:] in ((), (1,)):
-            labels = labels.reshape(-1).long()  # Or FFCV's column would be blended as numbers.
+            labels = labels.reshape(-1).long()  # Else FFCV's (N, 1) would mix as soft labels.
         adapter = find_adapter(self.__wrapped__)
         adapter.check_mixing(self.__wrapped__, labels)
         dtype, count = images.dtype, len(images)
         images = images if dtype.is_floating_point else images.float()
-        # The middle sample of an odd batch has no partner, so it gets itself for one.
+        # The middle sample of an odd batch has no partner, so it is paired with its own copy.
         is_odd = count % 2 == 1 and adapter.mixes_in_pairs
         if is_odd:
             rows = [*range(count // 2 + 1), *range(count // 2, count)]

@@ -48,7 +48,7 @@ def draw_picks(choice: d.Choice, salt: int, first_pick: int = 0) -> Instruction:
         count=choice.count,
         replace=choice.replace,
         sort=choice.sort,
-        slot=first_pick,
+        first_pick=first_pick,
     )
 
 
@@ -67,8 +67,8 @@ def _lower_turns(
     for turn, options in enumerate(turns):
         if options:
             more, starts, image = _lower_branches(options, image, inner.enter(turn))
-            skips = np.array(starts, np.int64)
-            instructions += [control.jump_by_pick(slot=scope.first_pick + turn, skips=skips), *more]
+            index, skips = scope.first_pick + turn, np.array(starts, np.int64)
+            instructions += [control.jump_by_pick(pick_index=index, skips=skips), *more]
     return instructions, image
 
 

@@ -1,8 +1,8 @@
 """Descriptions: what transforms do, as plain data that all libraries share.
 
-A *reading* is the sequence of descriptions that one transform amounts to. Pixel values are on the
-image's own scale: 0 to 255 for uint8, 0 to 1 for floats. A tuple of them has one entry, or one for
-each channel.
+A *reading* is the tuple of descriptions that one transform amounts to. Pixel values are on the
+image's own scale: 0 to 255 for uint8, 0 to 1 for floats. A tuple of pixel values has either one
+entry or one per channel.
 """
 
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Value
 
-# Whose rounding to follow. "torch" is torchvision v2.
+# The library whose rounding to match. "torch" is torchvision v2.
 Arithmetic = Literal["pillow", "torch_v1", "torch", "opencv"]
 
 
@@ -41,7 +41,7 @@ class Description(ABC):
 
     @property
     def parameters(self) -> tuple[Value, ...]:
-        """What is computed for each sample, and passed to the kernel in `frame.values`.
+        """The values that are computed per sample, and passed to the kernel in `frame.values`.
 
         By default these are the fields that are annotated as `Value`, in order.
         """
@@ -56,7 +56,7 @@ class Description(ABC):
 
     @property
     def is_exact(self) -> bool:
-        """Whether it has one right uint8 result, so that the parity check allows no rounding."""
+        """Whether the uint8 result is unambiguous, so the parity check allows no tolerance."""
         return self.copies_pixels
 
 
@@ -91,7 +91,7 @@ class Branching(Description):
     def branches(self) -> Sequence["Reading"]: ...
 
     def find_size(self, size: Size) -> Size:
-        return None  # Lowering knows better, as it follows each branch.
+        return None  # Lowering may still find the size, as it follows each branch.
 
     def count_channels(self, channels: int) -> int:
         counts = {count_channels(branch, channels) for branch in self.branches}
@@ -102,9 +102,9 @@ class Branching(Description):
 
 @dataclass(frozen=True)
 class Choice(Branching):
-    """Draw `count` of the `options` by their `weights`, and do them, in listed order if `sort`.
+    """Draw `count` of the `options` by `weights` and apply them, in listed order if `sort`.
 
-    Each option is a reading or, where an adapter takes a composition apart, a tuple of transforms.
+    Each option is a reading or, when an adapter splits up a composition, a tuple of transforms.
     """
 
     options: tuple[tuple[Any, ...], ...]
@@ -141,7 +141,7 @@ class When(Branching):
 
 @dataclass(frozen=True)
 class Pick:
-    """The event that a sample picks `option` in one `turn` of a choice with that `salt`."""
+    """The event that a sample picks `option` in draw number `turn` of the choice with `salt`."""
 
     chooser: str  # The name of the transform that makes the choice.
     choice: Choice
@@ -152,7 +152,7 @@ class Pick:
 
 @dataclass(frozen=True)
 class IfPicked(Branching):
-    """One option of a choice whose options are separate steps, as only some can be compiled."""
+    """One option of a choice that was split into steps, as only some options can be compiled."""
 
     pick: Pick
     reading: "Reading"
@@ -164,7 +164,7 @@ class IfPicked(Branching):
 
 @dataclass(frozen=True)
 class Border:
-    """What lies outside an image. The modes are NumPy's."""
+    """How pixels outside an image are filled. The modes are those of `np.pad`."""
 
     mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant"
     fill: tuple[float, ...] = (0,)
@@ -185,7 +185,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Crop(Geometric):
-    """Cut a box. With a border it may reach outside, and so pads. One that does not fit fails."""
+    """Crop to `box`. With a `border` it may extend outside, and pads. Fails unless `box.fits`."""
 
     box: Box
     border: Border | None = None
@@ -198,7 +198,7 @@ class Crop(Geometric):
 
 @dataclass(frozen=True)
 class RandomWindow(Geometric):
-    """Cut a window with a share of the area in `scale` and a width over height in `ratio`."""
+    """Random crop whose area fraction is in `scale`, and whose width / height is in `ratio`."""
 
     scale: tuple[float, float]
     ratio: tuple[float, float]
@@ -216,7 +216,7 @@ class Flip(SameShape):
 
 @dataclass(frozen=True)
 class Resampling:
-    """The plain filters do not antialias. `"float"` rounds once; the others after each pass."""
+    """`plain_*` filters do not antialias. `"float"` rounds once, the others after each pass."""
 
     filter: Literal[
         "bilinear",
@@ -249,10 +249,10 @@ class Resize(Geometric):
 
 @dataclass(frozen=True)
 class Warp(Geometric):
-    """Position (x, y) shows the source at (ax + by + c, dx + ey + f), where `matrix` is a to f.
+    """Affine warp: output (x, y) samples the source at (ax + by + c, dx + ey + f), `matrix` = a..f.
 
-    A pixel's centre is at its index plus a half. `rim` is how the image meets a constant fill:
-    Pillow's is hard, OpenCV's soft, and torchvision's masked.
+    A pixel's centre is at its index plus 0.5. `rim` is how the image's edge blends with a constant
+    fill: Pillow's is hard, OpenCV's soft, and torchvision's masked.
     """
 
     height: Value
@@ -261,7 +261,7 @@ class Warp(Geometric):
     filter: Literal["nearest", "bilinear", "bicubic"] = "nearest"
     rim: Literal["hard", "soft", "masked"] = "hard"
     border: Border = Border()
-    rounding: Literal["pillow", "torch", "opencv"] = "pillow"  # Of a nearest position.
+    rounding: Literal["pillow", "torch", "opencv"] = "pillow"  # For the nearest filter.
 
     @property
     def parameters(self) -> tuple[Value, ...]:
@@ -274,7 +274,7 @@ class Warp(Geometric):
 
 @dataclass(frozen=True)
 class Scale(SameShape):
-    """`value * gain + offset` for values under `below`. A relative offset is in means."""
+    """`value * gain + offset` for values under `below`. A relative offset is times the mean."""
 
     gain: Value
     offset: Value = 0
@@ -284,7 +284,7 @@ class Scale(SameShape):
 
 @dataclass(frozen=True)
 class Enhance(SameShape):
-    """A factor of 1 changes nothing, and 0 takes all of the quality away."""
+    """Adjust `quality` by `factor`: 1 changes nothing, and 0 removes the quality entirely."""
 
     quality: Literal["contrast", "saturation", "sharpness"]
     factor: Value
@@ -293,7 +293,7 @@ class Enhance(SameShape):
 
 @dataclass(frozen=True)
 class Grey(SameShape):
-    channels: int | None  # None keeps their number.
+    channels: int | None  # None keeps the input's number of channels.
     arithmetic: Arithmetic
 
     def count_channels(self, channels: int) -> int:
@@ -308,7 +308,7 @@ class TurnHue(SameShape):
 
 @dataclass(frozen=True)
 class ShiftHsv(SameShape):
-    """Add whole numbers in OpenCV's 8-bit HSV, where a turn is 180."""
+    """Add integers to the channels of OpenCV's 8-bit HSV, where the hue's period is 180."""
 
     hue: Value
     saturation: Value = 0
@@ -317,7 +317,7 @@ class ShiftHsv(SameShape):
 
 @dataclass(frozen=True)
 class Solarize(SameShape):
-    """Invert the values from `threshold` up."""
+    """Invert the values at or above `threshold`."""
 
     threshold: Value = float("-inf")
     is_exact = True
@@ -331,7 +331,7 @@ class Posterize(SameShape):
 
 @dataclass(frozen=True)
 class AutoContrast(SameShape):
-    """Stretch each channel from black to white."""
+    """Stretch each channel to the full range from black to white."""
 
 
 @dataclass(frozen=True)
@@ -343,7 +343,7 @@ class Equalize(SameShape):
 
 @dataclass(frozen=True)
 class GaussianBlur(SameShape):
-    """A sampled Gaussian of an odd size, with a reflected border."""
+    """Convolve with a sampled Gaussian of odd `height` and `width`, reflecting at the border."""
 
     sigma: Value
     height: Value
@@ -359,10 +359,10 @@ class BoxBlur(SameShape):
 
 @dataclass(frozen=True)
 class Paint(SameShape):
-    """Paint `count` boxes, each with a number of `tries` to fit.
+    """Paint `count` random boxes. Each is drawn up to `tries` times, until it fits.
 
-    A drawn `fill` is standard normal, or uniform over the uint8 values. There is a draw
-    for each value if `is_noise`, and otherwise for each channel of a box.
+    A random `fill` is standard normal, or uniform over the uint8 values. It is drawn for each value
+    if `is_noise`, and otherwise once for each channel of a box.
     """
 
     box: Box
@@ -375,10 +375,10 @@ class Paint(SameShape):
 
 @dataclass(frozen=True)
 class LookUpTable(SameShape):
-    """Map each value by a function of that value and its channel alone. The type may change.
+    """Map each value by a function of only that value and its channel. The dtype may change.
 
-    `function` takes and returns an HWC tensor. It is called once, on what has become of the 256
-    uint8 values, which gives an exact table. A reader leaves it out to mean the transform itself.
+    `function` maps an HWC tensor to another. It is called once, on the 256 uint8 values as mapped
+    so far, which gives an exact table. A reader leaves it None to mean the transform itself.
     Other floats can be mapped only if the function is known to be `(value - mean) / deviation`.
     """
 

@@ -1,6 +1,6 @@
-"""Parameters that differ from sample to sample, written as arithmetic.
+"""Expressions: symbolic arithmetic for parameters that differ from sample to sample.
 
-`trunc(uniform(-0.1, 0.1) * WIDTH)` says how a library draws a shift, and a kernel works it out for
+`trunc(uniform(-0.1, 0.1) * WIDTH)` says how a library draws a shift, and a kernel evaluates it for
 each sample. Within one description, an expression that is used twice has one value.
 """
 
@@ -48,24 +48,22 @@ class Expression:
         return Expression("less", (other, self))
 
     def __round__(self) -> "Expression":
-        """Half to even, as in Python."""
+        """Round half to even, as Python does."""
         return Expression("round", (self,))
 
     def __bool__(self) -> bool:
-        raise TypeError("An expression has no value until a sample is there. Use where().")
+        raise TypeError("An expression has no value until it is evaluated. Use where().")
 
     __radd__, __rmul__ = __add__, __mul__
 
 
 Value = Expression | float
-HEIGHT, WIDTH = (
-    Expression("height"),
-    Expression("width"),
-)  # Of the image that the description is given.
+# The size of the description's input image.
+HEIGHT, WIDTH = Expression("height"), Expression("width")
 
 
 def argument(number: int) -> Expression:
-    """A number that is passed each time the program runs, so that one program serves any value."""
+    """Run-time argument `number`. It is passed on each run, so one program serves any value."""
     return Expression("argument", (number,))
 
 
@@ -122,7 +120,7 @@ def log_uniform(low: float, high: float) -> Expression:
 
 
 def integer(low: Value, high: Value) -> Expression:
-    """Both ends are included."""
+    """A uniform random integer from `low` to `high`, both included."""
     return floor(uniform(0, high - low + 1)) + low
 
 
@@ -140,7 +138,7 @@ def signed(value: Value) -> Expression:
 
 
 def pick(values: Sequence[Value]) -> Value:
-    """One of `values`, each as likely."""
+    """One of `values`, chosen uniformly at random."""
     number, picked = uniform(0, len(values)), values[-1]
     for position in reversed(range(len(values) - 1)):
         picked = where(number < position + 1, values[position], picked)

@@ -13,7 +13,7 @@ _INFIX |= {"multiply": ("*", 2), "divide": ("/", 2)}
 
 
 def format_description(description: d.Description) -> str:
-    """Fields that have their default value are left out."""
+    """Format a description, omitting the fields that have their default value."""
     return _Printer(description).finish(lambda printer: printer.format(description))
 
 
@@ -22,7 +22,7 @@ def format_values(values: Sequence[Value]) -> str:
 
 
 class _Printer:
-    """Names each expression that is used twice, which shows that it is one draw and not two."""
+    """Gives a name to each expression that is used twice, to show that it is a single draw."""
 
     def __init__(self, root: Any) -> None:
         self._root = root

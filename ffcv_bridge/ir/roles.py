@@ -1,4 +1,4 @@
-"""What goes through a transform together."""
+"""The roles that a `Joint`'s fields can have, and the container that passes them together."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,12 +16,12 @@ EVERYTHING = PIXELS | LISTS
 
 @dataclass(frozen=True)
 class Targets:
-    """One sample. Images and masks are of the kinds that the library takes."""
+    """The fields of one sample. Images and masks are of the kinds that the library takes."""
 
     images: list[Any]
     masks: list[Any]
-    points: dict[Role, np.ndarray] = field(default_factory=dict)  # A row for each.
-    labels: dict[str, np.ndarray] = field(default_factory=dict)  # By the name of their field.
+    points: dict[Role, np.ndarray] = field(default_factory=dict)  # A row per box or keypoint.
+    labels: dict[str, np.ndarray] = field(default_factory=dict)  # Keyed by field name.
 
     def check_labels(self, name: str, owner: Role, remedy: str) -> None:
         if (count := len(self.labels[name])) != (wanted := len(self.points[owner])):
@@ -29,7 +29,7 @@ class Targets:
 
     @property
     def has_groups(self) -> bool:
-        """Whether each box has a group of keypoints, which goes where the box goes."""
+        """Whether each box has a group of keypoints, which is kept or dropped with the box."""
         boxes, keypoints = self.points.get("boxes"), self.points.get("keypoints")
         if boxes is None or keypoints is None:
             return False

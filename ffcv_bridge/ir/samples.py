@@ -7,11 +7,11 @@ import torch
 from PIL import Image
 
 Kind = Literal["pil", "numpy", "tensor"]
-Layout = Literal["hwc", "chw"]  # A 2-D image counts as "hwc"; what is no image has no layout.
+Layout = Literal["hwc", "chw"]  # A 2-D image counts as "hwc". A non-image has no layout.
 
 KINDS: tuple[Kind, ...] = ("pil", "numpy", "tensor")
 NATURAL_LAYOUT: dict[Kind | None, Layout] = {"pil": "hwc", "numpy": "hwc", "tensor": "chw"}
-# The PIL modes that an array stands for without loss, by their number of channels.
+# The PIL modes that convert to an array without loss, keyed by their number of channels.
 PLAIN_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -26,7 +26,7 @@ def find_kind(sample: Any) -> Kind | None:
 def guess_layout(
     shape: tuple[int, ...], likely: Layout | None, channels: int | None = None
 ) -> Layout | None:
-    """Go by `likely` unless only the other end of `shape` has `channels`, or else 1, 3 or 4."""
+    """Return `likely`, unless only the other end of `shape` is `channels` (default: 1, 3 or 4)."""
     if len(shape) != 3:
         return "hwc" if len(shape) == 2 else None
     first, last = (shape[axis] in ([channels] if channels else PLAIN_MODES) for axis in (0, 2))
@@ -36,14 +36,14 @@ def guess_layout(
 
 
 def to_array(value: Any) -> np.ndarray:
-    """View a tensor as an array, or copy a PIL image to an HWC one. No axis moves."""
+    """View a tensor as an array, or copy a PIL image to an HWC array. Axes are not permuted."""
     if isinstance(value, torch.Tensor):
         return value.numpy(force=True)
     return np.atleast_3d(np.asarray(value)) if isinstance(value, Image.Image) else np.asarray(value)
 
 
 def to_tensor(value: Any) -> torch.Tensor:
-    """Share the memory of an array where torch can, else copy it. No axis moves."""
+    """Share an array's memory where torch can, else copy it. Axes are not permuted."""
     if isinstance(value, torch.Tensor):
         return value
     array = to_array(value)
@@ -56,14 +56,14 @@ def to_torch_dtype(dtype: Any) -> torch.dtype:
 
 
 def to_numpy_dtype(dtype: Any) -> np.dtype:
-    """Raises TypeError for the types that only torch has."""
+    """Raises TypeError for the dtypes that only torch has."""
     if isinstance(dtype, torch.dtype):
         return torch.empty(0, dtype=dtype).numpy().dtype
     return np.dtype(dtype)
 
 
 def name_dtype(dtype: Any) -> str:
-    """Spell torch's and NumPy's types alike, as in "uint8"."""
+    """Return the same name for a torch dtype and its NumPy equivalent, such as "uint8"."""
     return str(dtype if isinstance(dtype, torch.dtype) else np.dtype(dtype)).removeprefix("torch.")
 
 

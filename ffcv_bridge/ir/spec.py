@@ -1,4 +1,4 @@
-"""What is known about the samples at one point of a pipeline."""
+"""Sample specs and output formats: what is known about the samples at one point of a pipeline."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
@@ -24,13 +24,13 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class InputSpec:
-    """The image that a transform is called with, as far as that changes what the transform does."""
+    """The properties of a transform's input image that affect what the transform does."""
 
     kind: Kind
     dtype: str = "uint8"
     channels: int = 3
     tensor_class: type[torch.Tensor] = torch.Tensor
-    is_mask: bool = False  # It is passed as the mask of an image.
+    is_mask: bool = False  # The input is passed as the mask of an image.
 
     @property
     def is_float(self) -> bool:
@@ -39,10 +39,10 @@ class InputSpec:
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """How the user's own conversions have left the batch.
+    """The format of the batch that results from the user's own conversions.
 
-    We convert samples for a step as it needs. Before the next FFCV operation, and at the end, they
-    come back here, so that our conversions never show.
+    We convert samples as each step needs. Before the next FFCV operation, and at the end, we
+    convert them back to this format, so that our conversions are never visible.
     """
 
     kind: Literal["numpy", "tensor"] = "numpy"
@@ -50,41 +50,41 @@ class OutputFormat:
     device: torch.device = CPU
     channels_last: bool = False  # The memory format of an NCHW tensor.
     is_foreign: bool = False  # Chosen by a foreign transform, not by one of FFCV's operations.
-    is_torch_image: bool = False  # Made CHW by a conversion, so FFCV's has nothing to do.
-    is_guessed: bool = False  # It is only the shape that suggests an image of this layout.
+    is_torch_image: bool = False  # Already converted to CHW, so ToTorchImage is a no-op.
+    is_guessed: bool = False  # That this is an image of this layout is guessed from its shape.
     is_flat: bool = False  # Images are held without a channel axis.
     is_ragged: bool = False  # The batch is a list of tensors, such as each sample's boxes.
 
     @property
     def wants_interleaved(self) -> bool:
-        """Whether CHW tensors that are headed here are best laid out as HWC in memory."""
+        """Whether CHW tensors that will end in this format are best stored as HWC in memory."""
         return self.channels_last or self.layout == "hwc"
 
 
 @dataclass(frozen=True)
 class SampleSpec:
-    """`shape` is that of one sample. Where sizes vary, it is the first's."""
+    """The type of the samples. `shape` is that of one sample: the first, if sizes vary."""
 
     kind: Kind | None  # None for anything else, such as a number or a tuple.
     layout: Layout | None
     shape: tuple[int, ...]
-    dtype: Any  # torch's for tensors, otherwise NumPy's.
+    dtype: Any  # A torch dtype for tensors, otherwise a NumPy dtype.
     output: OutputFormat
     device: torch.device = CPU
-    is_batch: bool = False  # Sure to be one array or tensor, not a list of samples.
-    is_foreign: bool = False  # Just as a foreign transform returned it.
-    is_declared: bool = False  # Known from FFCV's operations alone, so the shape is no guess.
-    jit_mode: bool | None = None  # As FFCV's operations have left it; None after a foreign step.
+    is_batch: bool = False  # Known to be one array or tensor, not a list of samples.
+    is_foreign: bool = False  # Unconverted since a foreign transform returned it.
+    is_declared: bool = False  # Declared by FFCV's operations alone, so the shape is certain.
+    jit_mode: bool | None = None  # As FFCV's operations set it; None after a foreign step.
     pil_mode: str | None = None
     tensor_class: type[torch.Tensor] = torch.Tensor
     is_rescaled: bool = False  # We scaled it from uint8 to 0..1, and must scale it back.
-    float16_as_int16: bool = False  # float16 as int16, since Numba has no half floats.
+    float16_as_int16: bool = False  # The int16s hold float16 bits, as Numba has no float16.
 
     @classmethod
     def observe(
         cls, sample: Any, likely: Layout | None, output: OutputFormat, channels: int | None = None
     ) -> Self:
-        """Describe a sample whose layout, if its shape does not tell, is `likely`."""
+        """Return the spec of `sample`. `likely` is its layout if its shape is ambiguous."""
         kind = find_kind(sample)
         if kind is None:
             return cls(None, None, (), None, output)
@@ -132,7 +132,7 @@ class SampleSpec:
         return all(getattr(self, name) == getattr(other, name) for name in names)
 
     def take_state(self, state: Any) -> "SampleSpec":
-        """The form after an operation that declared `state`."""
+        """The spec after an FFCV operation that declared `state`."""
         device = torch.device(state.device)
         stays_tensor = self.kind == "tensor" and not state.jit_mode
         is_tensor = isinstance(state.dtype, torch.dtype) or device != CPU or stays_tensor
@@ -155,9 +155,9 @@ class SampleSpec:
         return replace(self, shape=shape, layout=guess_layout(shape, self.layout, channels))
 
     def observe_result(self, given: "SampleSpec", result: Any) -> "SampleSpec":
-        """The form of what a foreign transform returned when this form was handed over as `given`.
+        """The spec of a foreign transform's `result`, after we converted its input to `given`.
 
-        A conversion that the transform made itself is the user's, and so is there to stay.
+        A conversion made by the transform itself is the user's, so it changes the output format.
         """
         kind, output = find_kind(result), self.output
         likely = given.layout if kind == given.kind else NATURAL_LAYOUT.get(kind)
@@ -167,16 +167,16 @@ class SampleSpec:
             return after
         if output.is_ragged:
             return replace(after, layout=None, output=replace(output, device=after.device))
-        has_moved = kind != "pil" and len(after.shape) != len(given.shape)
+        is_converted = kind != "pil" and len(after.shape) != len(given.shape)
         if kind == "tensor":
-            # Levels that became floats while we had them lent out as a tensor stay a tensor.
-            lent = "uint8" if self.is_rescaled else name_dtype(self.dtype)
-            has_moved |= output.kind == "numpy" and name_dtype(after.dtype) != lent
-            has_moved |= given.kind != "tensor" or after.layout != given.layout
+            # An array that we passed as a tensor stays a tensor if the transform changed its dtype.
+            dtype_before = "uint8" if self.is_rescaled else name_dtype(self.dtype)
+            is_converted |= output.kind == "numpy" and name_dtype(after.dtype) != dtype_before
+            is_converted |= given.kind != "tensor" or after.layout != given.layout
         else:
-            has_moved |= output.is_foreign or after.layout not in (given.layout, "hwc")
+            is_converted |= output.is_foreign or after.layout not in (given.layout, "hwc")
         device = output.device if after.device == given.device else after.device
-        if not has_moved:
+        if not is_converted:
             return replace(after, output=replace(output, device=device))
         is_tensor, is_chw = kind == "tensor", after.layout == "chw"
         output = OutputFormat(
@@ -191,7 +191,7 @@ class SampleSpec:
         return replace(after, output=output)
 
     def update_output(self, before: "SampleSpec") -> "SampleSpec":
-        """If a step that the user chose changed how the batch is held, that is its new home."""
+        """If a user's step changed the kind, layout or device, make that the output format."""
         if (self.kind, self.layout, self.device) == (before.kind, before.layout, before.device):
             return self
         kind: Any = "tensor" if self.kind == "tensor" else "numpy"
@@ -202,7 +202,7 @@ class SampleSpec:
         return replace(self, output=output)
 
     def arrange(self, output: OutputFormat) -> "SampleSpec":
-        """The form of the same samples as one batch, held as `output` says."""
+        """The spec of the same samples as one batch in the format `output`."""
         if self.kind is None:
             return replace(self, is_batch=True, is_foreign=False)
         layout, shape = self.layout and (output.layout or self.layout), self.shape
@@ -224,13 +224,13 @@ class SampleSpec:
         )
 
     def as_output(self) -> "SampleSpec":
-        """The form that the batch has once it is back home."""
+        """The spec of the batch once it is converted back to its output format."""
         spec = replace(self, dtype=torch.uint8) if self.is_rescaled else self
         arranged = spec.arrange(self.output)
         return arranged.view_as_float16() if self.kind != arranged.kind == "tensor" else arranged
 
     def view_as_float16(self) -> "SampleSpec":
-        """The form of a tensor once its int16s are seen as the half floats they are."""
+        """The spec of a tensor once its int16s are reinterpreted as the float16s they hold."""
         return (
             replace(self, dtype=torch.float16, float16_as_int16=False)
             if self.float16_as_int16

@@ -1,6 +1,6 @@
 """The table of lowerings, which says how each description becomes instructions.
 
-A kernel registers its lowering in its own file. `codegen` imports those files, and dispatches.
+Each kernel module registers its own lowerings. `codegen` imports those modules, and dispatches.
 """
 
 from collections.abc import Callable, Container
@@ -32,15 +32,15 @@ def lowers(
 ) -> Callable[[Rule], Rule]:
     """Register the function that lowers a class of descriptions.
 
-    The function takes a description, a `PixelFormat` and a salt for any draws of the kernel's own.
-    It returns instructions, or raises `Declined`. Before these run, the image is rendered and the
-    description's parameters are put in `frame.values`.
+    The function takes a description, a `PixelFormat` and a salt for the kernel's own draws. It
+    returns instructions, or raises `Declined`. Before the instructions run, the viewport is
+    rendered and the description's parameters are put in `frame.values`.
 
     Args:
-        description: The class.
-        channels: The numbers of channels that the kernel takes. By default, any.
+        description: The description class.
+        channels: The channel counts that the kernel supports. By default, any.
         is_lazy: For `codegen`'s own rules, which take and return an `ImageState` instead, and so
-            can put off work on pixels.
+            can defer work on pixels.
     """
 
     def register(rule: Rule) -> Rule:
@@ -55,12 +55,12 @@ GREY_OR_RGB = 1, 3
 
 @dataclass(frozen=True)
 class PixelFormat:
-    """The image that a kernel works on. Until it is stored, it is HWC, and uint8 or float32."""
+    """The format of a kernel's image. Until it is stored, it is HWC, and uint8 or float32."""
 
     channels: int
     dtype: torch.dtype = torch.uint8
-    is_result: bool = False  # It has been stored at `frame.destination`.
-    is_planar: bool = False  # It lies in memory as CHW.
+    is_result: bool = False  # The image has been stored at `frame.destination`.
+    is_planar: bool = False  # The memory layout is CHW.
 
     @property
     def element(self) -> Any:
@@ -68,11 +68,11 @@ class PixelFormat:
         return np.uint8 if self.dtype == torch.uint8 else np.float32
 
     def broadcast(self, values: tuple[float, ...]) -> np.ndarray:
-        """Return one of the values for each channel."""
+        """Broadcast `values` to one per channel."""
         if len(values) not in (1, self.channels):
             raise d.Declined(f"it has {len(values)} values for {self.channels} channels")
         return np.resize(np.array(values, np.float64), self.channels)
 
     def make_pixel(self, fill: tuple[float, ...]) -> np.ndarray:
-        """Return the colour, padded so that a whole vector can be loaded from it."""
+        """Return `fill` as one pixel, padded so that a whole vector can be loaded from it."""
         return np.pad(self.broadcast(fill), (0, PIXEL_LANES)).astype(self.element)

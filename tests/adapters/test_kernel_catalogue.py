@@ -1,4 +1,4 @@
-"""Every compiled transform beside its library, with fixed-quantile RNGs so that both draw alike."""
+"""Compares every compiled transform with its library, using fixed-quantile RNGs for equal draws."""
 
 import albumentations as A
 import cv2
@@ -12,7 +12,7 @@ from ffcv_bridge.adapters.registry import ADAPTERS
 from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.plan.select.parity import check_parity
 
-# Without those that have a colour among their settings, or that need one.
+# Excludes the cases that have a colour among their settings, or that need a colour image.
 FOR_GREY = [
     case
     for case in CATALOGUE
@@ -70,14 +70,14 @@ def test_kernels_match_the_library_on_grey_images(case):
 def test_kernels_match_the_library_on_masks(case):
     is_warped_by_opencv = case.library == "albumentations" and case.group.startswith("Rotation")
     # This setting makes the library blend a mask's values, as it does an image's.
-    levels = int(case.build.keywords.get("area_for_downscale") == "image_mask")
+    tolerance = int(case.build.keywords.get("area_for_downscale") == "image_mask")
 
     assert is_compiled(case, channels=1, is_mask=True)
     for differences in measure(case, channels=1, is_mask=True):
-        assert np.mean(~(differences <= levels)) <= TIES * is_warped_by_opencv
+        assert np.mean(~(differences <= tolerance)) <= TIES * is_warped_by_opencv
 
 
-def test_enlarging_by_area_takes_opencvs_pixel_where_a_position_is_a_whole_number():
+def test_area_upscaling_matches_opencv_at_integer_positions():
     row = np.random.default_rng(0).integers(0, 256, (1, 80, 3), np.uint8)
     check = make_check(A.Resize(2, 104, cv2.INTER_AREA), "array")
 

@@ -103,7 +103,7 @@ def test_masks_boxes_and_keypoints_follow_the_image(data):
 
 
 CHOICES = {
-    # Before 2.0.6 these two weight their members by `p` and force them. Later releases do neither.
+    # Before 2.0.6 these two weight their children by `p` and force them. Later ones do neither.
     "some-of": lambda other: A.SomeOf([A.VerticalFlip(p=0.9), other(p=0.1)], 1, p=1),
     "forced-some-of": lambda other: A.OneOf([A.SomeOf([other(p=0.8)], 1, p=0.3)], p=1),
     # 1.3.1 ignores the `p` of a Sequential.
@@ -115,7 +115,7 @@ CHOICES = {
     "other", [A.HorizontalFlip, lambda p: A.Lambda(invert, p=p)], ids=["kernel", "no-kernel"]
 )
 @pytest.mark.parametrize("build", CHOICES.values(), ids=CHOICES)
-def test_choices_have_the_librarys_odds(data, build, other):
+def test_choices_have_the_librarys_probabilities(data, build, other):
     image, count = data.copies.images[0], 1000
     outcomes = image, image[::-1], image[:, ::-1], invert(image)
 

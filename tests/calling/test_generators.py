@@ -1,4 +1,4 @@
-"""We reach a transform's generators wherever they live, and leave the program's alone."""
+"""A transform's RNGs are seeded wherever they are stored. The training program's are untouched."""
 
 import random
 import sys
@@ -26,7 +26,7 @@ from ffcv_bridge.calling.calls import Call, CallFailed, Chain
 from ffcv_bridge.calling.conversion import Conversion
 
 
-class Buried:
+class DeeplyNested:
     def __init__(self):
         self.notes = [{"id": number, "boxes": [number]} for number in range(25_000)]
         self.parts = [[A.Compose([A.GaussNoise(p=1)], seed=0)]]
@@ -45,7 +45,7 @@ class Slotted:
         return self.queue[0].random(2)
 
 
-class Bits:
+class BitGenerators:
     def __init__(self):
         self.bits = np.random.PCG64(0)
 
@@ -61,7 +61,7 @@ class Lazy:
 
 
 class LazyInBranches:
-    """Which generator comes first depends on the samples that a worker gets."""
+    """Creates its RNGs lazily, in an order that depends on the samples that a worker gets."""
 
     def __call__(self, _):
         name, make = ("rare", np.random.RandomState) if random.random() < 0.2 else ("usual", Random)
@@ -82,7 +82,7 @@ def read_epoch(loader):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
-    "make", [Buried, Slotted, Bits, Lazy, LazyInBranches, LazyInTheMainProcess]
+    "make", [DeeplyNested, Slotted, BitGenerators, Lazy, LazyInBranches, LazyInTheMainProcess]
 )
 def test_draws_are_keyed_wherever_the_generator_lives(data, make):
     loader = make_loader(data.copies, [make()], indices=range(24))
@@ -95,7 +95,7 @@ def test_draws_are_keyed_wherever_the_generator_lives(data, make):
     assert read_epoch(other) == second
 
 
-def test_a_generator_that_a_step_on_batches_makes_is_keyed(data):
+def test_a_generator_created_by_a_batch_step_is_keyed(data):
     class Noise(torch.nn.Module):
         def forward(self, batch):
             vars(self).setdefault("generator", torch.Generator())
@@ -109,7 +109,7 @@ def test_a_generator_that_a_step_on_batches_makes_is_keyed(data):
     assert read_epoch(other) == second
 
 
-def test_a_step_on_batches_that_draws_only_for_some_is_keyed(data):
+def test_a_batch_step_that_draws_only_for_some_batches_is_keyed(data):
     def shift_late_labels(labels):
         return labels + np.random.rand() if labels[0] >= 48 else labels * 1.0
 
@@ -140,7 +140,7 @@ def test_a_global_generator_of_an_installed_package_is_keyed(data, tmp_path, mon
         wrap(lambda batch: np.random.default_rng().random(len(batch)), per_sample=False),
     ],
 )
-def test_draws_that_cannot_be_keyed_are_warned_of_once(data, draw):
+def test_draws_that_cannot_be_keyed_warn_once(data, draw):
     with pytest.warns(UserWarning, match="step 1.*same sample and seed") as caught:
         list(make_loader(data.small, [draw]))
 
@@ -182,7 +182,7 @@ def read_global_states():
 
 @pytest.mark.parametrize("make", LIBRARY_CASES.values(), ids=LIBRARY_CASES)
 def test_iterating_never_touches_a_global_generator(data, make, monkeypatch):
-    """It neither draws from one, which would show afterwards, nor seeds one and puts it back."""
+    """The loader neither draws from a global RNG, nor seeds one and then restores its state."""
     arguments, touched = make(), []
     for name in ("_seed", "_write_state"):
         original = getattr(generators, name)

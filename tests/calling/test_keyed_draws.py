@@ -1,4 +1,4 @@
-"""Draws follow from seed, epoch, sample, repeat and step, and from nothing else."""
+"""Draws depend only on the seed, epoch, sample, repeat count and step."""
 
 import random
 import threading
@@ -19,7 +19,7 @@ from ffcv_bridge import wrap
 
 
 class OwnGenerators:
-    """Copies of these would replay one stream in every worker and every epoch."""
+    """Holds its own RNGs, whose copies would replay one stream in every worker and every epoch."""
 
     def __init__(self):
         self.modern, self.legacy = np.random.default_rng(0), np.random.RandomState(0)

@@ -172,7 +172,7 @@ def test_bench_takes_any_pipeline(data, run, name, expected):
         ("demo .", "There is no image in"),
     ],
 )
-def test_a_mistake_gets_one_line(data, run, capsys, arguments, message):
+def test_a_usage_error_prints_one_line(data, run, capsys, arguments, message):
     assert main(arguments.replace("DATA", data.small.path).split()) != 0
 
     (line,) = capsys.readouterr().err.splitlines()
@@ -188,14 +188,14 @@ def test_help_imports_no_torch(tmp_path):
     assert imported & {"typer", "torch", "numpy", "numba", "ffcv"} == {"typer"}
 
 
-def test_doctor_finds_this_installation_sound(run):
+def test_doctor_finds_this_installation_valid(run):
     output = run("doctor")
 
     assert "its native library decodes" in output
     assert "FAULT" not in output
 
 
-def test_without_libgl_all_say_what_is_missing(tmp_path):
+def test_without_libgl_every_command_says_what_is_missing(tmp_path):
     (tmp_path / "cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object')")
     commands = [
         (COMMAND, "doctor"),

@@ -83,7 +83,7 @@ def test_a_crop_that_does_not_fit_names_its_step():
         build(d.Crop(d.Box(99, 99, 0, 0))).apply(IMAGE)
 
 
-def test_a_table_can_stand_between_other_descriptions():
+def test_a_table_works_between_other_descriptions():
     resize = d.Resize(20, 30, d.Resampling("bilinear", "pillow"))
     program = build(d.Solarize(100), INVERT, pad(2, 2, 2, 2, d.Border()), resize, INVERT)
 
@@ -92,7 +92,7 @@ def test_a_table_can_stand_between_other_descriptions():
     np.testing.assert_array_equal(program.apply(IMAGE), expected)
 
 
-def test_a_table_can_stand_in_a_choice():
+def test_a_table_works_inside_a_choice():
     program = build(d.Choice.evenly([[INVERT], [d.Flip(True)], []]), TO_FLOAT16)
 
     results = [program.apply(IMAGE, quantile=each) for each in (0.1, 0.5, 0.9)]

@@ -49,7 +49,7 @@ def test_a_library_finds_the_width_of_an_array(data, field, axis, mirror):
 
 
 @pytest.mark.parametrize("mirror", [ImageOps.mirror, wrap(lambda it: it.flip(2), input="tensor")])
-def test_an_array_that_is_plainly_an_image_is_converted(data, mirror):
+def test_an_array_that_is_clearly_an_image_is_converted(data, mirror):
     assert_same(load(data, "hwc", [mirror]), ARRAYS["hwc"][:, :, ::-1])
 
 

@@ -1,4 +1,4 @@
-"""A damaged file gives a `DataError` or, where it cannot be told, a result. Never a crash."""
+"""A damaged file gives a `DataError`, or a result if the damage is undetectable. Never a crash."""
 
 import os
 import resource
@@ -86,7 +86,7 @@ DECODERS = {
 
 @pytest.mark.parametrize("build", DECODERS.values(), ids=DECODERS)
 @pytest.mark.parametrize(("damage", "cause"), DAMAGE.values(), ids=DAMAGE)
-def test_a_damaged_sample_is_named_or_left_out(data, tmp_path, build, damage, cause):
+def test_a_damaged_sample_is_named_or_skipped(data, tmp_path, build, damage, cause):
     dataset = open_copy(data.small_jpeg.path, tmp_path)
     damage(dataset, 37)
 
@@ -114,7 +114,7 @@ def test_damage_that_shows_only_below_the_crop_is_found(data, tmp_path, steps):
 
 @pytest.mark.filterwarnings("ignore:Sample")
 @pytest.mark.parametrize("os_cache", [True, False])
-def test_whole_batches_can_be_left_out_even_the_first(data, tmp_path, os_cache):
+def test_whole_batches_can_be_skipped_even_the_first(data, tmp_path, os_cache):
     dataset = open_copy(data.small_jpeg.path, tmp_path)
     for index in range(10):
         (zero(0, 1) if index > 4 else set_metadata(mode=9))(dataset, index)
@@ -154,7 +154,7 @@ def test_a_damaged_file_is_refused(data, tmp_path, change, cause):
 
 
 @pytest.mark.parametrize("os_cache", [True, False])
-def test_a_file_cut_off_between_epochs_is_refused(data, tmp_path, os_cache):
+def test_a_file_truncated_between_epochs_is_refused(data, tmp_path, os_cache):
     path = shutil.copy(data.small.path, tmp_path)
     loader = Loader(path, 4, os_cache=os_cache)
     with open(path, "r+b") as file:
@@ -214,7 +214,7 @@ def test_a_subclass_of_a_decoder_is_checked_too(data, tmp_path):
         ) == {37}
 
 
-def test_a_file_written_again_is_refused_but_one_that_was_touched_is_not(data, tmp_path):
+def test_a_rewritten_file_is_refused_but_a_touched_one_is_not(data, tmp_path):
     dataset = open_copy(data.small.path, tmp_path)
     loader = make_loader(dataset, [])
     os.utime(dataset.path, (1, 1))

@@ -55,7 +55,7 @@ def test_sixteen_bits_survive_a_conversion_to_tensors(data, convert):
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
-def test_a_mode_makes_files_of_all_kinds_alike(data, mode):
+def test_a_mode_converts_files_of_all_kinds(data, mode):
     loader = load_only(data.files.mixed, {"file": [Decode(mode), T.CenterCrop(16)]}, len(FILES))
 
     ((batch,),) = loader
@@ -82,7 +82,7 @@ def test_a_damaged_file_is_named(data, index):
         list(loader)
 
 
-def test_damaged_files_can_be_left_out(data):
+def test_damaged_files_can_be_skipped(data):
     loader = load_only(data.files.damaged, {"file": [Decode()], "label": []}, on_error="skip")
 
     with pytest.warns(UserWarning, match="left out") as warned:

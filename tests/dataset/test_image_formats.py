@@ -186,7 +186,7 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("open_source", SOURCES.values(), ids=SOURCES)
-def test_special_files_are_passed_over(tmp_path, monkeypatch, open_source):
+def test_special_files_are_skipped(tmp_path, monkeypatch, open_source):
     folder = save_all(tmp_path, [to_file(PHOTO).tobytes()])
     monkeypatch.chdir(folder / "a")  # A socket's path must be short.
     os.mkfifo("pipe.jpg")

@@ -83,7 +83,7 @@ def is_silent_in_ffcv(content, shape=CAT.shape):
 
 @pytest.mark.parametrize("make", [bytes, make_junk], ids=["zeros", "arbitrary"])
 @pytest.mark.parametrize("kind", JPEGS)
-def test_stray_bytes_are_cut_out_without_loss(tmp_path, kind, make):
+def test_stray_bytes_are_removed_losslessly(tmp_path, kind, make):
     original = JPEGS[kind]
     files = [insert(original, -2, make(size)) for size in (99, 1403)]
     files += [insert(original, position, make(16)) for position in list_markers(original)[:20]]
@@ -149,7 +149,7 @@ def damage_at_random(content, random):
 
 
 @pytest.mark.parametrize("kind", JPEGS)
-def test_damage_is_rarely_taken_for_stray_bytes(kind):
+def test_damage_is_rarely_mistaken_for_stray_bytes(kind):
     random = np.random.default_rng(0)
     files = [damage_at_random(JPEGS[kind], random) for _ in range(200)]
     noticed = [content for content in files if not is_silent_in_ffcv(content)]
@@ -285,7 +285,7 @@ def test_any_header_gives_a_result_or_an_error(kind):
 
 
 def test_harmless_oddities_are_not_damage(tmp_path):
-    """libjpeg warns of both, with codes that differ between libjpeg.so.62 and libjpeg.so.8."""
+    """libjpeg warns of both oddities, with codes that differ between libjpeg.so.62 and .so.8."""
     version, band_end = BASELINE.index(b"JFIF") + 5, BASELINE.index(b"\xff\xda") + 12
     files = [BASELINE[:at] + b"\x09" + BASELINE[at + 1 :] for at in (version, band_end)]
 
@@ -295,7 +295,7 @@ def test_harmless_oddities_are_not_damage(tmp_path):
 
 
 def test_message_codes_are_declared_after_the_abi_version():
-    """With libjpeg.so.62 the wrong order does no harm, so only the preprocessor can show it."""
+    """With libjpeg.so.62 the wrong include order is harmless, so only the preprocessor shows it."""
     source = Path(ffcv_bridge.__file__).parent / "kernels/jpeg/jpeg.c"
     flags = shlex.split(subprocess.check_output(["pkg-config", "--cflags", "libjpeg"], text=True))
     flags += ["-E", "-Wundef", "-Wsystem-headers", "-I", sysconfig.get_path("include")]

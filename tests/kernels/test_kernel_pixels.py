@@ -25,7 +25,7 @@ from torchvision.transforms import functional, v2
 
 BICUBIC = T.InterpolationMode.BICUBIC
 
-# Each takes a library, v1 or v2, and returns steps that draw nothing.
+# Each entry takes a torchvision module, v1 or v2, and returns deterministic steps.
 CATALOGUE = {
     "decode": lambda t: [torch.nn.Identity()],
     "resize": lambda t: [t.Resize((48, 37))],
@@ -60,7 +60,7 @@ CATALOGUE = {
     "normalize": lambda t: [t.ToTensor(), t.Normalize(MEAN, STD)],
     "normalize-one-mean": lambda t: [t.ToTensor(), t.Normalize([0.5], [0.2], inplace=True)],
     "flip-floats": lambda t: [t.ToTensor(), t.RandomHorizontalFlip(1), t.Normalize(MEAN, STD)],
-    "halves": lambda t: [t.PILToTensor(), t.ConvertImageDtype(torch.half), t.Normalize(MEAN, STD)],
+    "float16": lambda t: [t.PILToTensor(), t.ConvertImageDtype(torch.half), t.Normalize(MEAN, STD)],
     "doubles": lambda t: [t.PILToTensor(), t.CenterCrop(40), t.ConvertImageDtype(torch.double)],
     "round-trip": lambda t: [t.ToTensor(), t.ToPILImage(), t.Resize((20, 20))],
 }
@@ -116,7 +116,7 @@ def test_kernels_match_the_library(data, build):
 def test_random_resized_crop_matches_the_library_given_its_window(data, library, mode):
     crop = library.RandomResizedCrop((40, 56), scale=(0.01, 1), interpolation=mode)
     loader = load_compiled(data.mixed, [crop, library.RandomHorizontalFlip(1)])
-    # The same draws, enlarged so much that the corners tell the window.
+    # The same draws, with the crop enlarged so much that its corner pixels identify the window.
     probe = library.RandomResizedCrop((600, 600), scale=(0.01, 1))
     windows = load_compiled(data.mixed_coordinates, [probe])
 

@@ -1,4 +1,4 @@
-"""Whole pipelines through the loader, with loaded dice, beside what a Dataset would return."""
+"""Compares whole pipelines in the loader with a Dataset's results, using fixed-quantile RNGs."""
 
 import random
 from functools import partial
@@ -27,7 +27,7 @@ from ffcv_bridge.runtime.tasks import program
 
 MODULES = [name for adapter in ADAPTERS for name in adapter.drawing_modules]
 QUANTILES = (0.0713, 0.2371, 0.4391, 0.7717)
-PHOTOS = [0, 1, 2, 3, 4, 5, 6, 9, 14, 15]  # Of `mixed`: all but the narrow and the tiny.
+PHOTOS = [0, 1, 2, 3, 4, 5, 6, 9, 14, 15]  # Indices in `mixed`, except narrow and tiny images.
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ OTHERS = {
             T.Normalize(MEAN, STD),
         ]
     ),
-    "halves": lambda: T.Compose(
+    "float16": lambda: T.Compose(
         [
             T.PILToTensor(),
             T.ConvertImageDtype(torch.half),
@@ -138,13 +138,13 @@ MARKS = {
 
 @pytest.mark.parametrize("build", list_parameters(TIMM | OTHERS, MARKS))
 def test_recipes_are_compiled_whole_and_match_the_library(compare, build):
-    is_levels = "Normalize" not in repr(build()) and "Dtype" not in repr(build())
-    level = 1 if is_levels else 1 / 255 / min(STD)
+    is_uint8 = "Normalize" not in repr(build()) and "Dtype" not in repr(build())
+    unit = 1 if is_uint8 else 1 / 255 / min(STD)
 
     for quantile in QUANTILES:
-        differences = compare(build(), quantile) / level
+        differences = compare(build(), quantile) / unit
 
-        # A threshold, as in solarize, can make much of the one level by which a warp may be off.
+        # A threshold, as in solarize, can amplify the 1/255 by which a warp may differ.
         assert np.mean(differences > 2.01) < 1e-3
         assert differences.mean() < 0.3
 
@@ -154,7 +154,7 @@ def test_recipes_are_compiled_whole_and_match_the_library(compare, build):
 def test_random_chains_of_exact_transforms_are_exact(compare, form, seed):
     chance = random.Random(seed)
     cases = [each for each in CATALOGUE if (each.form, each.levels, each.strays) == (form, 0, 0)]
-    # These leave the next step too few pixels or channels.
+    # These transforms leave too few pixels or channels for the next step.
     cases = [
         each for each in cases if "Grayscale(1" not in each.name and "Crop((20" not in each.name
     ]

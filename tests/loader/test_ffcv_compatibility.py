@@ -17,7 +17,7 @@ from ffcv_bridge import Loader
 from ffcv_bridge.runtime.tasks.rowwise import RunRowwise
 
 MEAN, STD = np.array([120.0, 110, 100]), np.array([60.0, 61, 62])
-# The stock loader alters one of Numba's types, and Numba trips over that when it cleans up.
+# The stock loader alters one of Numba's types, which causes an error in Numba's cleanup.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 CUSTOM = {"custom_fields": {"pair": PairField}}
 
@@ -47,7 +47,7 @@ def torch_image(**options):
 PIPELINES = {
     "defaults": lambda: {},
     "no-decoder": lambda: {"image": [F.RandomHorizontalFlip(1.0)], "label": label_steps()},
-    "halves": lambda: {"image": [F.NormalizeImage(MEAN, STD, np.float16), *torch_image()]},
+    "float16": lambda: {"image": [F.NormalizeImage(MEAN, STD, np.float16), *torch_image()]},
     "view": lambda: {
         "image": [F.NormalizeImage(MEAN, STD, np.float16), F.ToTensor(), F.View(torch.float16)]
     },
@@ -166,7 +166,7 @@ def test_one_instance_shares_its_state_between_fields(data):
     assert len(np.unique(label - index)) > 40
 
 
-def test_a_step_in_place_never_shows_in_another_branch(data):
+def test_an_in_place_step_never_affects_another_branch(data):
     resize = T.Resize(16)
     pipelines = {
         "image": [resize, F.Cutout(16, (1, 1, 1))],
@@ -239,7 +239,7 @@ def test_colour_operations_change_about_half_of_the_samples(data, operation):
         ([F.ModuleWrapper(T.RandomVerticalFlip(1))], lambda batch: batch[:, ::-1]),
     ],
 )
-def test_conversions_work_in_any_place(data, steps, expect):
+def test_conversions_work_in_any_position(data, steps, expect):
     assert_same(first_batch(data.small, steps), expect(np.stack(data.small.images[:8])))
 
 

@@ -48,7 +48,7 @@ class Counting(Recorder):
 
 
 class WithHooks(Recorder):
-    """What the first release asked for."""
+    """Defines the hooks that the first release required."""
 
     first_epoch = 0
 
@@ -74,13 +74,13 @@ def fit(model, folder, checkpoint=None, reload=0, **every):
 
 def list_four_epochs(data, cls):
     loader = (Sampling if cls is Sampling else Recorder)(data.small).train_dataloader()
-    loader.set_epoch(1)  # Lightning uses up epoch 0, in checking that the loader is iterable.
+    loader.set_epoch(1)  # Lightning consumes epoch 0 when it checks that the loader is iterable.
     return [label for _ in range(4) for _, labels in loader for label in labels.tolist()]
 
 
 @pytest.mark.parametrize("reload", [0, 1, 3])
 @pytest.mark.parametrize("cls", [Recorder, Sampling])
-def test_each_epoch_is_the_loaders_own_even_if_it_is_made_anew(data, tmp_path, cls, reload):
+def test_epochs_advance_even_if_the_loader_is_recreated(data, tmp_path, cls, reload):
     assert fit(cls(data.small), tmp_path, reload=reload) == list_four_epochs(data, cls)
 
 

@@ -1,4 +1,4 @@
-"""`register`: a class of the user's runs compiled, as long as it matches its equivalent."""
+"""`register`: a user's class runs compiled, as long as it matches its equivalent."""
 
 import random
 
@@ -59,7 +59,7 @@ def measure_share(loader, original):
 
 
 @pytest.mark.parametrize("draw", ["python", "numpy", "torch", "held"])
-def test_a_registered_class_is_compiled_and_keeps_its_odds(data, draw):
+def test_a_registered_class_is_compiled_and_keeps_its_probabilities(data, draw):
     register(Solarize)(as_torchvision)
     transform = Solarize(0.2, draw=draw)
 

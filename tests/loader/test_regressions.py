@@ -1,4 +1,4 @@
-"""Pipelines that hang the stock loader, crash it, or go silently wrong in it."""
+"""Pipelines that hang the stock loader, crash it, or silently give wrong results in it."""
 
 import warnings
 
@@ -48,7 +48,7 @@ def test_python_and_compiled_operations_alternate(data, modes):
 
 
 def find_shift_and_hole(image, original):
-    """Return how `original` was flipped and moved, if a black square explains all the rest."""
+    """Return how `original` was flipped and shifted, if the only other change is a black square."""
     for flipped in (False, True):
         padded = np.pad(original[:, ::-1] if flipped else original, ((2, 2), (2, 2), (0, 0)))
         for top, left in np.ndindex(5, 5):
@@ -76,9 +76,9 @@ def test_albumentations_then_ffcv_then_torchvision(data):
 
     assert (images.dtype, images.shape) == (torch.float16, (64, 3, 32, 32))
     assert images.is_contiguous(memory_format=torch.channels_last)
-    levels = np.rint(images.permute(0, 2, 3, 1).float().numpy() * STD_255 + MEAN_255)
-    assert_same(images, steps[-1](to_nchw(levels).half()))
-    draws = [find_shift_and_hole(image, data.copies.images[0]) for image in levels]
+    pixels = np.rint(images.permute(0, 2, 3, 1).float().numpy() * STD_255 + MEAN_255)
+    assert_same(images, steps[-1](to_nchw(pixels).half()))
+    draws = [find_shift_and_hole(image, data.copies.images[0]) for image in pixels]
     assert None not in draws
     assert 20 < sum(flipped for flipped, _, _ in draws) < 44
     assert len(set(draws)) > 25
@@ -105,19 +105,19 @@ def test_albumentations_in_a_row(data, compile):
     assert len(corners) > 4
 
 
-def test_normalize_image_after_to_torch_image_gives_real_halves(data):
+def test_normalize_image_after_to_torch_image_gives_real_float16(data):
     before = [SimpleRGBImageDecoder(), F.RandomHorizontalFlip(), T.ColorJitter(0.4, 0.4, 0.4)]
     before += [F.ToTensor(), F.ToTorchImage()]
 
-    levels = first_batch(data.copies, before, 16)
+    pixels = first_batch(data.copies, before, 16)
     images = first_batch(
         data.copies, [*before, F.NormalizeImage(MEAN_255, STD_255, np.float16)], 16
     )
 
-    expected = (levels.permute(0, 2, 3, 1).numpy() - MEAN_255) / STD_255
+    expected = (pixels.permute(0, 2, 3, 1).numpy() - MEAN_255) / STD_255
     assert_same(images, to_nchw(expected.astype(np.float16)))
     assert images.is_contiguous(memory_format=torch.channels_last)
-    assert len(set(levels.sum(dim=(1, 2, 3)).tolist())) == 16  # A flip alone keeps the sum.
+    assert len(set(pixels.sum(dim=(1, 2, 3)).tolist())) == 16  # A flip alone keeps the sum.
 
 
 @pytest.mark.parametrize("library", [T, v2])
@@ -169,7 +169,7 @@ def replay(recipe, image, index):
 
 @pytest.mark.parametrize("as_modules", [False, True])
 def test_timm_recipe_gives_timm_pixels(data, as_modules):
-    """Compiled, it has another random stream: see test_kernel_recipes.py."""
+    """Compiled, the recipe has a different random stream: see test_kernel_recipes.py."""
     steps = [SimpleRGBImageDecoder(), make_timm_recipe(as_modules)]
     with warnings.catch_warnings(action="error", category=UserWarning):
         loader = make_loader(
@@ -191,7 +191,7 @@ def test_statistics_times_256_run_with_a_warning(data, as_modules):
     assert images.median().item() == pytest.approx(-2, abs=0.2)
 
 
-def test_levels_into_a_unit_normalisation_warn(data):
+def test_uint8_values_into_a_unit_normalisation_warn(data):
     steps = [F.ToTensor(), F.ToTorchImage(), F.Convert(torch.float32), T.Normalize(MEAN, STD)]
 
     with pytest.warns(UserWarning, match="scales do not match.*Multiply mean and std"):
@@ -251,7 +251,7 @@ def test_identity_module_after_the_decoder(data, identity):
         [v2.Compose([np.array, v2.Resize(20)])],
     ],
 )
-def test_v2_never_passes_over_an_array(data, steps, compile):
+def test_v2_never_silently_ignores_an_array(data, steps, compile):
     images = first_batch(data.small, [SimpleRGBImageDecoder(), *steps], compile=compile)
 
     assert_same(images, np.stack(apply_to_pil(v2.Resize(20), data.small.images[:8])))

@@ -28,7 +28,7 @@ from torchvision.transforms import v2
 from ffcv_bridge import Joint, Loader, Views, wrap, write
 
 RECORD = Path(__file__).with_name("released.json")
-COUNT = 2000  # They fill three pages.
+COUNT = 2000  # This many samples fill three pages.
 
 
 class Patterns:

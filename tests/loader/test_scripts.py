@@ -1,4 +1,4 @@
-"""Whole programs, each in a process of its own."""
+"""Runs whole scripts, each in its own process."""
 
 import os
 import shutil
@@ -151,7 +151,7 @@ def test_kernels_are_cached_even_by_several_processes_at_once(install):
         entry.write_bytes(entry.read_bytes()[:100])
     assert finish_script(start()) == "7 0\n"
 
-    for suffix in ("nbc", "nbi"):  # These still have their length, and the code still unpickles.
+    for suffix in ("nbc", "nbi"):  # The damaged files keep their length, and still unpickle.
         for entry in install.glob(f"kernels/**/__pycache__/*.{suffix}"):
             content = bytearray(entry.read_bytes())
             content[100:612] = bytes(len(content[100:612]))
@@ -167,7 +167,7 @@ def test_kernels_are_cached_even_by_several_processes_at_once(install):
 @pytest.mark.parametrize(("home", "second_run"), [("home", "7 1\n"), ("train.py", "7 0\n")])
 def test_a_read_only_install_works(install, home, second_run):
     for package in list(install.glob("kernels/**/__init__.py")):
-        package.with_name("__pycache__").touch()  # Stops root too, unlike permissions.
+        package.with_name("__pycache__").touch()  # Unlike permissions, this also blocks root.
     environment = {"XDG_CACHE_HOME": str(install.parent / home), "NUMBA_CACHE_DIR": ""}
 
     runs = [finish_script(start_script(install.parent, KERNEL, **environment)) for _ in range(2)]

@@ -93,7 +93,7 @@ def test_per_sample_overrides_detection(data):
     assert_same(reversed_batch, np.stack(data.small.images[7::-1]))
 
 
-def test_a_library_transform_can_have_the_whole_batch(data):
+def test_a_library_transform_can_take_the_whole_batch(data):
     flip = wrap(T.RandomHorizontalFlip(), per_sample=False)
 
     batches = [images for images, _ in make_loader(data.copies, [flip], 4)]
@@ -108,7 +108,7 @@ def test_compile_false_holds_for_that_transform_only(data):
     assert list_runs(make_loader(data.small, steps)) == ["compiled", "python", "python", "compiled"]
 
 
-def test_a_full_declaration_saves_the_trial_and_is_enforced(data):
+def test_a_full_declaration_skips_the_probe_and_is_enforced(data):
     halve = wrap(lambda array: array[::2], input="numpy", shape=(9, 32, 3), dtype=np.uint8)
     loader = make_loader(data.small, [halve])
 
@@ -116,7 +116,7 @@ def test_a_full_declaration_saves_the_trial_and_is_enforced(data):
         next(iter(loader))
 
 
-def test_a_full_declaration_fixes_the_form_of_the_batch(data):
+def test_a_full_declaration_sets_the_output_format(data):
     convert = wrap(T.ToTensor(), input="pil", shape=(3, 32, 32), dtype=np.float32)
 
     assert_same(first_batch(data.small, [convert]), (to_nchw(data.small.images[:8]) / 255).numpy())

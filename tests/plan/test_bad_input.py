@@ -1,4 +1,4 @@
-"""What cannot work is refused by `Loader(...)`, with the cause and the remedy."""
+"""`Loader(...)` refuses invalid pipelines and arguments, and names the cause and the remedy."""
 
 from pathlib import Path
 

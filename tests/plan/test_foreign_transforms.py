@@ -1,4 +1,4 @@
-"""Each foreign transform gets what it would get in a Dataset, and our conversions never show."""
+"""Each foreign transform gets what it would get in a Dataset. Our conversions are invisible."""
 
 import copy
 import functools
@@ -60,7 +60,7 @@ MIRRORS = {
 
 
 @pytest.mark.parametrize("mirror", MIRRORS.values(), ids=MIRRORS)
-def test_any_mirror_works_in_any_place(data, mirror):
+def test_any_mirror_works_in_any_position(data, mirror):
     mirrored = np.stack(data.small.images[:8])[:, :, ::-1].copy()
     to_image = [F.ToTensor(), F.ToTorchImage()]
 
@@ -74,7 +74,7 @@ def test_any_mirror_works_in_any_place(data, mirror):
 
 
 @pytest.mark.parametrize("mirror", [MIRRORS[name] for name in ("v1", "v2", "kornia", "pillow")])
-def test_an_hwc_tensor_is_not_taken_for_chw(data, mirror):
+def test_an_hwc_tensor_is_not_mistaken_for_chw(data, mirror):
     images = first_batch(data.small, [F.ToTensor(), mirror, F.ToTorchImage()])
 
     assert_same(images, to_nchw(data.small.images[:8]).flip(-1))
@@ -94,7 +94,7 @@ def test_an_hwc_tensor_is_not_taken_for_chw(data, mirror):
         ([wrap(lambda anything: anything, input="tensor")], "uint8 CHW tensor"),
     ],
 )
-def test_a_callable_gets_the_first_form_that_it_accepts(data, steps, offered):
+def test_a_callable_gets_the_first_input_type_that_it_accepts(data, steps, offered):
     assert make_loader(data.small, steps).explain().steps[len(steps)].input == offered
 
 
@@ -155,14 +155,14 @@ def test_an_array_operation_gets_its_hwc_batch_back(data):
 
 @pytest.mark.filterwarnings("error:.*scales do not match")
 @pytest.mark.parametrize("normalize", [K.Normalize(MEAN, STD), T.Normalize(MEAN, STD)])
-def test_normalised_values_are_not_squeezed_back_into_levels(data, normalize):
+def test_normalised_values_are_not_cast_back_to_uint8(data, normalize):
     images = first_batch(data.small, [K.RandomVerticalFlip(p=1), normalize])
 
     expected = T.Normalize(MEAN, STD)(to_nchw(data.small.images[:8]).flip(2) / 255)
     torch.testing.assert_close(images, expected)
 
 
-def test_kornia_warns_of_floats_that_hold_levels(data):
+def test_kornia_warns_of_floats_on_the_uint8_scale(data):
     steps = [F.ToTorchImage(), F.Convert(torch.float32), K.RandomBrightness()]
 
     with pytest.warns(UserWarning, match="takes floats in 0..1"):
@@ -240,7 +240,7 @@ def test_changed_settings_take_effect_at_the_next_epoch(data, compile):
     assert_same(collect(loader)[5], apply_to_pil(resize, data.small.images[5:6])[0][:, ::-1])
 
 
-def test_the_users_lists_and_transforms_are_left_alone(data):
+def test_the_users_lists_and_transforms_are_not_modified(data):
     class Counter:
         calls = 0
 
@@ -287,7 +287,7 @@ def test_explain_tells_where_each_step_runs(data):
     assert list_runs(make_loader(data.small, [recipe], compile=False))[1:] == ["python"] * 3
 
 
-def test_a_label_is_offered_as_a_number(data):
+def test_a_label_is_passed_as_a_number(data):
     names = {index: index % 7 for index in range(100)}
     pipelines = {"image": None, "label": [lambda label: names[label]]}
 
@@ -296,7 +296,7 @@ def test_a_label_is_offered_as_a_number(data):
     assert_same(labels, torch.arange(100) % 7)
 
 
-def test_a_rare_branch_decides_the_form_too(data):
+def test_a_rare_branch_also_determines_the_sample_spec(data):
     def seldom_blur(image):
         return image.filter(ImageFilter.BLUR) if np.random.rand() < 0.1 else image
 
@@ -332,7 +332,7 @@ def test_kornia_mixers_get_the_batch_and_keep_its_scale(data, before):
     assert np.asarray(mixed).mean() == pytest.approx(np.asarray(plain).mean(), rel=0.2)
 
 
-def test_the_users_class_is_not_taken_for_the_librarys_of_that_name(data):
+def test_the_users_class_is_not_mistaken_for_the_librarys_of_that_name(data):
     class Normalize(v2.Transform):
         def transform(self, image, _):
             return ImageOps.flip(image)

@@ -108,7 +108,7 @@ def test_labels_follow_keypoints_where_there_are_no_boxes(data):
     assert keypoints[2].tolist() == [[16, 44, 2], [43, 15, 2]]
 
 
-def test_a_format_that_v2_changes_midway_holds(data):
+def test_a_box_format_that_v2_changes_midway_is_kept(data):
     steps = [v2.ConvertBoundingBoxFormat("CXCYWH"), v2.ToImage(), v2.Resize((37, 41))]
 
     ((_, boxes, _),) = load(data, v2.Compose(steps))

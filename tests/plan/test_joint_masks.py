@@ -29,7 +29,7 @@ def load(data, transform, mask="mask", before=(), after=(), **arguments):
 
 
 def assert_aligned(images, masks):
-    """Wherever a mask is the same all around a pixel, the image shows that value."""
+    """Wherever a mask is constant around a pixel, the image must have that value."""
     images, masks = np.asarray(images)[..., 0].astype(int), np.asarray(masks).astype(np.uint8)
     assert images.shape == masks.shape
     assert set(np.unique(masks)) == set(CLASSES)
@@ -39,7 +39,7 @@ def assert_aligned(images, masks):
 
 
 def assert_compiled(loader, compile):
-    """Of all steps after the decoders."""
+    """Assert that all steps after the decoders are compiled."""
     runs = {*list_runs(loader)[1:], *list_runs(loader, "mask")[1:]}
     assert runs == {"compiled" if compile else "python"}
 
@@ -236,7 +236,7 @@ def test_a_function_after_the_joint_gets_a_mask_with_its_stored_axes(data, crop)
 
 
 @pytest.mark.parametrize("resize", [A.Resize(70, 70), v2.Resize(20)])
-def test_blending_a_mask_after_the_joint_is_warned_of(data, resize):
+def test_blending_a_mask_after_the_joint_warns(data, resize):
     with pytest.warns(UserWarning, match="blends the classes of a mask"):
         load(data, v2.RandomCrop(48), after=[resize])
 

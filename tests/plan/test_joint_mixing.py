@@ -32,7 +32,7 @@ def load(data, mixer, before, labels=(), after=(), batch_size=10, **arguments):
 
 
 def find_shares(image, one, other):
-    """How much of `one` is in `image`, whether the two were blended or cut."""
+    """The fraction of `one` in `image`, whether the two were blended (MixUp) or cut (CutMix)."""
     is_telling = (one - other).abs().amax(0) > 0.02
     shares = ((image - other) * (one - other)).sum(0) / (one - other).square().sum(0)
     return shares[is_telling].mean().item()
@@ -59,7 +59,7 @@ def test_label_weights_match_the_pixels(data, mixer, has_column, batch_size):
     assert mixed > 70
 
 
-def test_levels_are_mixed_and_stay_an_array_of_levels(data):
+def test_uint8_images_are_mixed_and_stay_a_uint8_array(data):
     loader = load(data, MIXERS["timm batch"], [SimpleRGBImageDecoder()], after=[F.Cutout(0)])
 
     images, weights = next(iter(loader))

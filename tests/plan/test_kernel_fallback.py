@@ -1,4 +1,4 @@
-"""What is not understood, or what the installed library does otherwise, runs in that library."""
+"""A transform runs in its library if it has no reading, or if it fails the parity check."""
 
 import threading
 
@@ -120,11 +120,11 @@ def test_a_release_that_changes_a_transform_is_noticed(
     assert "differs from our kernel" in reasons[0]
 
 
-def shift_where(is_affected, levels=2):
-    """Return a change of a few levels to some pixels of the result, given the transform's input."""
+def shift_where(is_affected, amount=2):
+    """Return a patch that slightly changes the result pixels that `is_affected(input)` selects."""
 
     def change(image, result):
-        shifted = np.where(result < 128, result + np.uint8(levels), result - np.uint8(levels))
+        shifted = np.where(result < 128, result + np.uint8(amount), result - np.uint8(amount))
         return np.where(is_affected(image, result), shifted, result)
 
     return change
@@ -156,7 +156,7 @@ SMALL_CHANGES = {
     "hard edges": (BRIGHTEN, shift_where(is_hard_edge)),
     "flat regions": (BRIGHTEN, shift_where(is_flat)),
     "one value": (BRIGHTEN, shift_where(is_corner)),
-    "one level of a copy": (A.VerticalFlip(), shift_where(is_corner, 1)),
+    "a copy that is off by one": (A.VerticalFlip(), shift_where(is_corner, 1)),
     "enlarging": (RESIZE, shift_where(lambda it, _: max(it.shape) < 24, 3)),
     "stretching": (RESIZE, shift_where(lambda it, _: it.shape[0] > 24 > it.shape[1], 3)),
     "shrinking": (A.Resize(400, 400), shift_where(lambda it, _: min(it.shape[:2]) > 400, 3)),
@@ -202,7 +202,7 @@ def test_a_release_without_generators_of_its_own_runs_whole_in_its_library(data,
     assert "from release 1.4.21 on" in step.reason
 
 
-def test_loaded_dice_reach_no_other_thread_and_are_put_away():
+def test_fixed_quantile_rngs_affect_no_other_thread_and_are_removed():
     real, elsewhere = policies.random, []
 
     def draw():

@@ -1,4 +1,4 @@
-"""A choice with a member that has no kernel: the rest stays compiled, and few samples pay."""
+"""A choice with a child that has no kernel: only the samples that pick it leave compiled code."""
 
 import albumentations as A
 import numpy as np
@@ -30,7 +30,7 @@ class Mirror(A.ImageOnlyTransform):
 
 
 def count_outcomes(data, steps, **options):
-    """The shares of: unchanged, mirrored, inverted, and both."""
+    """The fractions of samples that are unchanged, mirrored, inverted, and both."""
     loader = make_loader(data.copies, steps, 200, indices=[0] * SAMPLES, **options)
     images, plain = np.concatenate([each for each, _ in loader]), data.copies.images[0]
     outcomes = plain, plain[:, ::-1], 255 - plain, 255 - plain[:, ::-1]
@@ -67,7 +67,7 @@ INVERT = T.RandomInvert(1)
         ),
     ],
 )
-def test_members_are_drawn_as_in_the_library(data, transform, shares, runs):
+def test_children_are_drawn_as_in_the_library(data, transform, shares, runs):
     found, found_runs = count_outcomes(data, [transform])
 
     assert "".join(each[0] for each in found_runs) == runs
@@ -120,19 +120,19 @@ def test_floats_are_compiled_on_both_sides_of_a_function(data):
 
 
 @pytest.mark.parametrize(
-    "members",
+    "children",
     [[T.ToTensor(), torch.sqrt, T.ToPILImage()], [T.Grayscale(), lambda it: it.convert("RGB")]],
 )
-def test_members_that_change_the_form_stay_together(data, members):
-    loader = make_loader(data.small, [T.RandomApply(members, 1)])
+def test_children_that_change_the_sample_spec_stay_together(data, children):
+    loader = make_loader(data.small, [T.RandomApply(children, 1)])
 
     images, _ = next(iter(loader))
 
     assert [step.name for step in loader.explain().steps][:2] == ["Decode", "RandomApply"]
-    assert_same(images, np.stack(apply_to_pil(T.Compose(members), data.small.images[:8])))
+    assert_same(images, np.stack(apply_to_pil(T.Compose(children), data.small.images[:8])))
 
 
-def test_a_member_that_cannot_be_sent_runs_in_the_main_process(data):
+def test_a_child_that_cannot_be_sent_runs_in_the_main_process(data):
     unsendable = (each for each in ())
 
     shares, _ = count_outcomes(data, [T.RandomApply([lambda image: unsendable and mirror(image)])])
@@ -140,7 +140,7 @@ def test_a_member_that_cannot_be_sent_runs_in_the_main_process(data):
     np.testing.assert_allclose(shares, (0.5, 0.5, 0, 0), atol=0.06)
 
 
-def test_a_failing_member_names_its_sample(data):
+def test_a_failing_child_names_its_sample(data):
     def refuse_small(image):
         assert image.height > 20
         return image
@@ -184,8 +184,8 @@ def test_wrap_works_inside_a_choice(data, compile):
 
 @UNFORCED_SOME_OF
 def test_more_draws_than_a_frame_holds_run_in_python(data):
-    members = [A.HorizontalFlip(), A.Lambda(image=mirror_array)]
+    children = [A.HorizontalFlip(), A.Lambda(image=mirror_array)]
 
-    shares, _ = count_outcomes(data, [A.SomeOf(members, 32, replace=True, p=0.5)])
+    shares, _ = count_outcomes(data, [A.SomeOf(children, 32, replace=True, p=0.5)])
 
     np.testing.assert_allclose(shares, (0.75, 0.25, 0, 0), atol=0.06)

@@ -1,4 +1,4 @@
-"""Each pass makes a new graph, and leaves the earlier ones as they were."""
+"""Each pass returns a new graph, and does not modify the earlier ones."""
 
 from dataclasses import replace
 

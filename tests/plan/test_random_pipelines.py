@@ -27,7 +27,7 @@ def poison(batch):
     return batch
 
 
-# Each step, and what it does to an HWC batch. Most pairs give another result in the other order.
+# Each step, with its effect on an HWC batch. Most pairs do not commute.
 STEPS = [
     (lambda: F.RandomHorizontalFlip(1.0), lambda batch: batch[:, :, ::-1]),
     (lambda: F.Poison(np.full((1, 1, 3), 9), np.ones((1, 1)), [2]), poison),
@@ -59,7 +59,7 @@ def test_a_random_pipeline_equals_its_steps_one_by_one(data, seed):
         for make, apply in chosen:
             steps.append(make())
             batch = apply(batch)
-            if steps[-1] is not ImageOps.flip:  # It may stand twice, which makes no branch.
+            if steps[-1] is not ImageOps.flip:  # It may appear twice without making a branch.
                 starts.append((steps[-1], batch))
         if random.random() < 0.5:
             cut = random.integers(len(steps) + 1)

@@ -54,7 +54,7 @@ def test_compiled_views_share_one_task_and_one_decode(data):
 
 
 @pytest.mark.parametrize("compile", [True, False])
-def test_views_of_one_transform_draw_apart_and_repeatably(data, compile):
+def test_views_of_one_transform_draw_independently_and_repeatably(data, compile):
     flip = T.RandomHorizontalFlip()
     steps, options = [Views(flip, flip)], {"compile": compile}
 
@@ -69,7 +69,7 @@ def test_views_of_one_transform_draw_apart_and_repeatably(data, compile):
 
 
 @pytest.mark.parametrize("before", [[], [T.RandomVerticalFlip(1)], [ImageOps.flip]])
-def test_work_in_place_never_shows_in_another_view(data, before):
+def test_an_in_place_step_never_affects_another_view(data, before):
     def blacken(image):
         image[:] = 0
         return image

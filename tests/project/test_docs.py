@@ -1,4 +1,4 @@
-"""The manual's code runs, its links lead somewhere, and what is generated is up to date."""
+"""The manual's code runs, its links resolve, and its generated parts are up to date."""
 
 import re
 import runpy
@@ -17,7 +17,7 @@ GENERATED = runpy.run_path(str(ROOT / "scripts/update_docs.py"))["GENERATED"]
 
 
 def list_code(page):
-    """Python blocks, and our own commands."""
+    """Return a page's Python blocks and `ffcv-bridge` commands."""
     for language, block in re.findall(r"(?ms)^```(python|sh)\n(.*?)^```", page.read_text()):
         lines = re.findall(r"(?m)^ffcv-bridge (.*)", block) if language == "sh" else [block]
         yield from ((language, each) for each in lines)
@@ -47,7 +47,7 @@ def test_the_code_runs(data, toy, page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)
-def test_links_lead_somewhere(page):
+def test_links_resolve(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
         titles = re.findall(r"(?m)^#+ (.*)", text.lower())

@@ -22,7 +22,7 @@ def run(name, folder):
 
 
 def assert_learns(output, ranks):
-    """There are 512 samples and 32 to a step, so 16 batches mean that they were sharded once."""
+    """There are 512 samples and 32 per step, so 16 batches mean that they were sharded once."""
     reports = sorted(re.findall(r"epoch (\d): (\d+) batches, loss ([\d.]+)", output))
     assert [each[:2] for each in reports] == [(n, "16") for n in "012" for _ in range(ranks)]
     assert float(reports[-1][2]) < 0.97 * float(reports[0][2])

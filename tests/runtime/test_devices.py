@@ -73,7 +73,7 @@ def test_a_mixer_works_on_a_device(data, device):
 
 
 @needs_gpu
-def test_batches_are_whole_and_stay_so_while_the_consumers_stream_is_busy(data):
+def test_batches_are_complete_and_stay_valid_while_the_consumers_stream_is_busy(data):
     loader, copies = make_loader(data.paged, [F.ToDevice("cuda"), F.Convert(torch.float32)], 4), []
 
     for images, _ in loader:

@@ -1,4 +1,4 @@
-"""What the first samples showed is checked on every later one."""
+"""What was inferred from the first samples is checked on every later sample."""
 
 import albumentations as A
 import kornia.augmentation as K
@@ -172,10 +172,10 @@ def describe_batch(data, make_pipelines, compile):
     return [(type(each), each.dtype, tuple(each.shape)) for each in batch]
 
 
-def test_a_type_for_each_class_goes_by_the_class_that_the_library_would_see(data):
+def test_a_dtype_per_class_uses_the_class_that_the_library_would_see(data):
     def make_pipelines():
-        members = [v2.Resize((8, 8)), v2.PILToTensor(), v2.ToDtype(BY_CLASS[0], scale=True)]
-        joint = Joint(v2.Compose(members))
+        children = [v2.Resize((8, 8)), v2.PILToTensor(), v2.ToDtype(BY_CLASS[0], scale=True)]
+        joint = Joint(v2.Compose(children))
         return {"image": [joint.image], "mask": [Decode(), joint.mask]}
 
     expected = [(torch.Tensor, torch.float32, (4, 3, 8, 8)), (torch.Tensor, torch.int64, (4, 8, 8))]

@@ -48,7 +48,7 @@ def test_kept_batches_are_never_overwritten(data, build):
 
 
 @pytest.mark.parametrize("build", PIPELINES.values(), ids=PIPELINES)
-def test_dropped_batches_are_used_again(data, build):
+def test_dropped_batches_are_reused(data, build):
     loader = make_loader(data.small, build(), 1)
 
     addresses = {np.asarray(images).ctypes.data for _ in range(2) for images, _ in loader}
@@ -64,7 +64,7 @@ def test_leaving_early_leaks_nothing(data, os_cache):
     gc.collect()
     before = count_resources()
 
-    gc.disable()  # Abandoned batches must not wait for it, or their buffers pile up.
+    gc.disable()  # Abandoned batches must be freed without the GC, or their buffers pile up.
     try:
         for _ in range(200):
             for _ in loader:
@@ -92,7 +92,7 @@ def test_iterators_and_loaders_run_side_by_side(data, build, os_cache):
 
 
 @pytest.mark.parametrize("how", ["close", "drop"])
-def test_all_ends_with_the_loader(data, how):
+def test_all_resources_are_released_with_the_loader(data, how):
     gc.collect()
     before = count_resources()
     loader = make_loader(data.small, [in_python(T.ColorJitter())])

@@ -123,15 +123,15 @@ LIMITED = """
 
     keeps_workers = Loader(sys.argv[1], 10, pipelines={"image": [T.Resize(9), lambda it: it]})
     addresses = psutil.Process().memory_info().vms + (700 << 20)
-    for limit, most in ((resource.RLIMIT_FSIZE, 20 << 20), (resource.RLIMIT_AS, addresses)):
-        resource.setrlimit(limit, (most, -1))
+    for limit, size in ((resource.RLIMIT_FSIZE, 20 << 20), (resource.RLIMIT_AS, addresses)):
+        resource.setrlimit(limit, (size, -1))
         load(32, 10)
         load(256, 10_000)
         resource.setrlimit(limit, (-1, -1))
 """
 
 
-def test_a_ulimit_is_lived_with_or_named(data, tmp_path):
+def test_a_ulimit_is_tolerated_or_named(data, tmp_path):
     script = start_script(tmp_path, LIMITED, data.small.path, MALLOC_ARENA_MAX="1")
 
     lines = finish_script(script).splitlines()
@@ -141,7 +141,7 @@ def test_a_ulimit_is_lived_with_or_named(data, tmp_path):
     assert "ulimit -v" in lines[3]
 
 
-def test_a_system_that_cannot_free_shared_pages_uses_them_again(data, monkeypatch):
+def test_a_system_that_cannot_free_shared_pages_reuses_them(data, monkeypatch):
     monkeypatch.setattr(buffers, "_MADV_REMOVE", -1)
 
     with make_loader(data.small, [in_python(T.ColorJitter())], 1) as loader:
@@ -175,7 +175,7 @@ def test_batches_do_not_depend_on_the_modes_of_the_training_loop(data, mode):
     assert not batches[0].is_inference()
 
 
-def test_a_huge_image_is_not_paid_for_once_it_has_passed():
+def test_memory_for_a_huge_image_is_freed_afterwards():
     pool = buffers.Buffers(most_spare=4)
 
     def is_kept(size, times):

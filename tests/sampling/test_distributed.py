@@ -1,4 +1,4 @@
-"""Shards. One test runs two real ranks; the others tell a loader its rank as torchrun does."""
+"""Sharding. One test runs two real ranks; the others set a loader's rank as torchrun does."""
 
 import json
 import textwrap
@@ -104,9 +104,7 @@ def list_labels(loader):
     "arguments", [*({"order": it} for it in OrderOption), {"sampler": RandomSampler(range(100))}]
 )
 @pytest.mark.parametrize(("drop_last", "each", "distinct"), [(True, 33, 99), (False, 34, 100)])
-def test_shards_that_do_not_divide_have_one_length(
-    data, on_each_rank, arguments, drop_last, each, distinct
-):
+def test_uneven_shards_have_equal_length(data, on_each_rank, arguments, drop_last, each, distinct):
     options = {"distributed": True, "drop_last": drop_last, "seed": None, **arguments}
 
     shards = on_each_rank(lambda _: list_labels(make_loader(data.small, [], 1, **options)))
@@ -115,7 +113,7 @@ def test_shards_that_do_not_divide_have_one_length(
     assert len(set().union(*shards)) == distinct
 
 
-def test_ranks_that_seed_their_samplers_apart_still_get_disjoint_shards(data, on_each_rank):
+def test_ranks_that_seed_their_samplers_differently_still_get_disjoint_shards(data, on_each_rank):
     def load(rank):
         sampler = RandomSampler(range(100), generator=torch.Generator().manual_seed(rank))
         return list_labels(make_loader(data.small, [], 5, sampler=sampler, distributed=True))
@@ -186,7 +184,7 @@ def test_substitutes_are_the_same_whether_or_not_the_damage_was_known(data, on_e
 
 
 @pytest.mark.filterwarnings("ignore:Sample")
-def test_a_rank_with_no_sound_sample_raises(data, monkeypatch):
+def test_a_rank_with_no_valid_sample_raises(data, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
     options = {"distributed": True, "on_error": "skip", "indices": [0, 1, 2, 3]}

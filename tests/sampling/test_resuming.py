@@ -105,7 +105,7 @@ def test_a_state_of_version_1_loads(data):
     assert labels.tolist() == np.random.default_rng(13).permutation(100)[96:].tolist()
 
 
-def test_a_state_from_elsewhere_is_refused(data):
+def test_a_state_from_another_loader_is_refused(data):
     loader = make(data)
     state = loader.state_dict()
     others = {
@@ -182,7 +182,7 @@ def test_a_position_past_the_end_is_refused(data, arguments):
 
 @pytest.mark.parametrize("distributed", [False, True])
 @pytest.mark.parametrize("order", [OrderOption.RANDOM, OrderOption.QUASI_RANDOM])
-def test_any_whole_number_is_a_seed(data, monkeypatch, order, distributed):
+def test_any_integer_is_a_seed(data, monkeypatch, order, distributed):
     monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "1")
     seeds = [1, -3, 2**44, 2**45 + 7, 2**64 - 1, 10**30]
 

@@ -1,1 +1,1 @@
-"""What the tests share."""
+"""Helpers and datasets that the tests share."""

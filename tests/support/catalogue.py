@@ -23,7 +23,7 @@ ORANGE = (250, 120, 10)
 class Case:
     """`form` is "pil", "array", "uint8" or "float"; the last two are tensors.
 
-    No value may be more than `levels` from the library's, except for a share of `strays`.
+    No value may differ from the library's by over `levels` / 255, except a fraction `strays`.
     """
 
     group: str
@@ -67,16 +67,16 @@ class Case:
 
 
 CATALOGUE = []
-TIES = 0.02  # A position just between two pixels may take either, as float32 falls.
+TIES = 0.02  # A position on the boundary of two pixels may take either, by float32 rounding.
 
 
 def torchvision(group, name, *arguments, levels=(0, 0, 0), only=None, **keywords):
-    """`levels` are for PIL images, uint8 tensors and float tensors. None leaves one out."""
+    """`levels` has the tolerances for PIL images, uint8 and float tensors. None skips one."""
     for library, module in (("v1", T), ("v2", v2)):
-        for form, most in zip(("pil", "uint8", "float"), levels, strict=True):
-            if most is not None and (library, form) != only:
+        for form, tolerance in zip(("pil", "uint8", "float"), levels, strict=True):
+            if tolerance is not None and (library, form) != only:
                 build = partial(getattr(module, name), *arguments, **keywords)
-                CATALOGUE.append(Case(group, library, form, build, most))
+                CATALOGUE.append(Case(group, library, form, build, tolerance))
 
 
 def in_timm(group, cls, *arguments, levels=0, form="pil", **keywords):
@@ -88,8 +88,8 @@ def albumentations(group, cls, *arguments, levels=0, strays=0.0, **keywords):
     CATALOGUE.append(Case(group, "albumentations", "array", build, levels, strays))
 
 
-HAIR = 0.02  # In levels: floats that were summed in another order.
-ROUNDED = (0, 1, HAIR)
+EPS = 0.02  # In units of 1/255: the error of floats that were summed in another order.
+ROUNDED = (0, 1, EPS)
 
 GROUP = "Crops, padding, flips and right angles"
 torchvision(GROUP, "RandomHorizontalFlip")
@@ -125,8 +125,8 @@ for mode in (BILINEAR, BICUBIC):
 for mode in (NEAREST, InterpolationMode.LANCZOS):
     torchvision(GROUP, "RandomResizedCrop", (45, 36), interpolation=mode, levels=(0, None, None))
 torchvision(GROUP, "RandomResizedCrop", (45, 36), interpolation=NEAREST, levels=(None, 0, 0))
-torchvision(GROUP, "Resize", (40, 56), antialias=False, levels=(None, 1, HAIR))
-torchvision(GROUP, "Resize", 35, BICUBIC, antialias=False, levels=(None, None, HAIR))
+torchvision(GROUP, "Resize", (40, 56), antialias=False, levels=(None, 1, EPS))
+torchvision(GROUP, "Resize", 35, BICUBIC, antialias=False, levels=(None, None, EPS))
 in_timm(GROUP, timm.RandomResizedCropAndInterpolation, (33, 40), interpolation="random")
 in_timm(GROUP, timm.ResizeKeepRatio, (33, 40), longest=1, interpolation="bicubic")
 in_timm(GROUP, timm.ResizeKeepRatio, 36, 0.3, "random", 0.6, (0.5, 2), True, 0.4, (0.7, 1.4))
@@ -154,16 +154,16 @@ torchvision(GROUP, "RandomRotation", 50, expand=True, fill=1)
 torchvision(GROUP, "RandomRotation", (90, 90), expand=True)
 torchvision(GROUP, "RandomAffine", **AFFINE, center=(3, 5))
 torchvision(GROUP, "RandomAffine", 0, (0.3, 0.3), (0.5, 2))
-for scale in (0.5, 0.8, 1.2, 1.5):  # These put whole rows just between two pixels.
+for scale in (0.5, 0.8, 1.2, 1.5):  # These put whole rows on the boundary of two pixels.
     torchvision(GROUP, "RandomAffine", 0, scale=(scale, scale))
 torchvision(GROUP, "RandomAffine", 0, shear=(45, 45))
 torchvision(GROUP, "RandomRotation", (90, 90))
 albumentations(GROUP, A.Rotate, 90, cv2.INTER_NEAREST, cv2.BORDER_REFLECT_101, strays=TIES)
 
 GROUP = "Rotation, shear and shift, interpolated"
-torchvision(GROUP, "RandomRotation", 70, BILINEAR, center=(9, 4), levels=(1, 1, HAIR))
-torchvision(GROUP, "RandomRotation", (90, 90), BILINEAR, levels=(1, 1, HAIR))
-torchvision(GROUP, "RandomAffine", **AFFINE, interpolation=BILINEAR, fill=1, levels=(1, 1, HAIR))
+torchvision(GROUP, "RandomRotation", 70, BILINEAR, center=(9, 4), levels=(1, 1, EPS))
+torchvision(GROUP, "RandomRotation", (90, 90), BILINEAR, levels=(1, 1, EPS))
+torchvision(GROUP, "RandomAffine", **AFFINE, interpolation=BILINEAR, fill=1, levels=(1, 1, EPS))
 torchvision(
     GROUP, "RandomAffine", **AFFINE, interpolation=BICUBIC, fill=ORANGE, levels=(1, None, None)
 )
@@ -184,8 +184,8 @@ for quality in ("brightness", "contrast", "saturation"):
     still = dict.fromkeys(("brightness", "contrast", "saturation", "hue"), 0)
     albumentations(GROUP, A.ColorJitter, **still | {quality: 0.9})
 for channels in (1, 3):
-    torchvision(GROUP, "Grayscale", channels, levels=(0, 0, HAIR))
-torchvision(GROUP, "RandomGrayscale", 0.6, levels=(0, 0, HAIR))
+    torchvision(GROUP, "Grayscale", channels, levels=(0, 0, EPS))
+torchvision(GROUP, "RandomGrayscale", 0.6, levels=(0, 0, EPS))
 albumentations(GROUP, A.ToGray)
 albumentations(GROUP, A.RandomBrightnessContrast, 0.5, 0.6)
 albumentations(GROUP, A.RandomBrightnessContrast, brightness_by_max=False, levels=1)
@@ -207,16 +207,16 @@ torchvision(GROUP, "RandomAutocontrast", 0.9, levels=ROUNDED)
 GROUP = "Sharpness and blur"
 for factor in (0.3, 1.8):
     torchvision(GROUP, "RandomAdjustSharpness", factor, 0.9, levels=ROUNDED)
-torchvision(GROUP, "GaussianBlur", (9, 5), levels=(1, 1, HAIR))
+torchvision(GROUP, "GaussianBlur", (9, 5), levels=(1, 1, EPS))
 albumentations(GROUP, A.GaussianBlur, levels=1)
 albumentations(GROUP, A.GaussianBlur, (3, 9), (0.1, 2), levels=1)
 
 GROUP = "Erasing and dropout"
 torchvision(GROUP, "RandomErasing", 0.9, value=(9, 0, 200), levels=(None, 0, 0))
-torchvision(GROUP, "RandomErasing", 0.9, value="random", levels=(None, None, HAIR))
+torchvision(GROUP, "RandomErasing", 0.9, value="random", levels=(None, None, EPS))
 for mode in ("const", "rand", "pixel"):
     in_timm(
-        GROUP, RandomErasing, 0.9, mode=mode, max_count=3, device="cpu", form="float", levels=HAIR
+        GROUP, RandomErasing, 0.9, mode=mode, max_count=3, device="cpu", form="float", levels=EPS
     )
 for fill in (0, ORANGE, "random", "random_uniform"):
     albumentations(GROUP, A.CoarseDropout, fill=fill)
@@ -226,7 +226,7 @@ GROUP = "torchvision's policies"
 torchvision(GROUP, "RandAugment", 1, 13, levels=(0, 1, None))
 torchvision(GROUP, "RandAugment", 1, 20, interpolation=BILINEAR, fill=9, levels=(1, 1, None))
 torchvision(
-    GROUP, "TrivialAugmentWide", interpolation=BILINEAR, levels=(1, 1, HAIR), only=("v1", "float")
+    GROUP, "TrivialAugmentWide", interpolation=BILINEAR, levels=(1, 1, EPS), only=("v1", "float")
 )
 for policy in T.AutoAugmentPolicy:
     torchvision(GROUP, "AutoAugment", policy, fill=ORANGE, levels=(0, None, None))

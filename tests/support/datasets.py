@@ -13,7 +13,7 @@ from PIL import Image
 
 from support.operations import PairField
 
-PAGE_SIZE = 1 << 21  # The least that FFCV allows.
+PAGE_SIZE = 1 << 21  # The minimum that FFCV allows.
 RANDOM = np.random.default_rng(0)
 ARRAYS = {
     "points": RANDOM.random((8, 12, 3), np.float32),
@@ -38,7 +38,7 @@ def write(path, samples, **field_types):
 
 
 def write_images(path, images):
-    """Store arrays raw and bytes as the JPEGs they are, each labelled with its index."""
+    """Store arrays raw and bytes as JPEGs, unchanged. Each sample's label is its index."""
 
     def encode(metadata, image, malloc):
         is_jpeg = isinstance(image, bytes)

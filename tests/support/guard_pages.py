@@ -12,7 +12,7 @@ from ffcv_bridge.codegen import executable
 from ffcv_bridge.kernels.vm import scratch
 from ffcv_bridge.workers.buffers import Buffers, SharedBuffers
 
-# The other tests look at where buffers lie and how they are used again.
+# The other tests depend on buffers' addresses and reuse, so they run without guard pages.
 TESTS = ("test_kernel_", "test_joint_", "test_views", "test_partly", "test_random_pipelines")
 
 _LINE = 64
@@ -46,7 +46,7 @@ def _release(table, largest_kept):
 
 
 def install():
-    """Call it before any kernel runs. Buffers that workers share stay as they are."""
+    """Call this before any kernel runs. Buffers that are shared with workers are not guarded."""
     scratch.guarded_allocator = ctypes.cast(_reserve, ctypes.c_void_p).value
     scratch._release = _release
     executable.allocate_bytes = allocate

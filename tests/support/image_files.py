@@ -46,7 +46,7 @@ def make_lossless_jpeg(pixels, bits=8):
 
 
 def make_deep_png(values, transparent=b""):
-    """From an HWC array of uint16."""
+    """A 16-bit PNG file from an HWC array of uint16."""
     height, width, channels = values.shape
     colour_type = {1: 0, 2: 4, 3: 2, 4: 6}[channels]
     chunks = [

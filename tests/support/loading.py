@@ -1,4 +1,4 @@
-"""Short ways to load and compare."""
+"""Shorthands for building loaders and comparing their batches."""
 
 import os
 import socket
@@ -19,7 +19,7 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def label_steps():
-    """The tensor that this makes is what Numba cannot type in the stock loader."""
+    """Label steps that make a tensor, which Numba cannot type in the stock loader."""
     return [IntDecoder(), ToTensor(), Squeeze()]
 
 
@@ -71,7 +71,7 @@ def to_nchw(images):
 
 
 def assert_same(actual, expected):
-    """Same type, dtype, shape and values."""
+    """Assert equal type, dtype, shape and values."""
     assert type(actual) is type(expected)
     if isinstance(expected, torch.Tensor):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
@@ -111,7 +111,7 @@ def run_on_two_ranks(script, *arguments, folder):
     try:
         output, errors = process.communicate(timeout=200)
     finally:
-        process.terminate()  # It passes that on to the ranks.
+        process.terminate()  # torchrun forwards the signal to the ranks.
     assert process.returncode == 0, errors
     return output
 

@@ -10,7 +10,7 @@ from ffcv.pipeline.operation import Operation
 
 
 class Add(Operation):
-    """Copies to its own memory, adding `amount`. `jit_mode=None` keeps the mode that it finds."""
+    """Copies to its own buffer, adding `amount`. `jit_mode=None` keeps the incoming mode."""
 
     def __init__(self, amount, jit_mode):
         super().__init__()
@@ -49,7 +49,7 @@ class StampIndex(Operation):
 
 
 class InPython(Operation):
-    """Calls `function` on the batch, and keeps the mode that it finds."""
+    """Calls `function` on the batch, and keeps the incoming `jit_mode`."""
 
     def __init__(self, function, jit_mode=False):
         super().__init__()
@@ -64,7 +64,7 @@ class InPython(Operation):
 
 
 class AddSharedDraw(Operation):
-    """Adds the same random number to a sample wherever the one instance is used."""
+    """Adds the same random number to a sample in every pipeline that shares this instance."""
 
     def declare_state_and_memory(self, state):
         return replace(state, jit_mode=True), None

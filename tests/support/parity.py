@@ -20,7 +20,7 @@ COLUMNS = {"pil": "PIL", "uint8": "uint8 tensors", "float": "float tensors", "ar
 def list_images(form, channels):
     """Photos, noise, a flat image, and some that are smaller than any crop.
 
-    One of the floats is outside 0..1.
+    One of the float images has values outside 0..1.
     """
     random = np.random.default_rng(0)
     images = [skimage.data.astronaut()[:390:3, 100:400:3], skimage.data.chelsea()[::7, ::5]]
@@ -64,14 +64,14 @@ def print_table():
     cells = defaultdict(list)
     for case in CATALOGUE:
         differences = np.concatenate(list(measure(case)))
-        is_stray = differences > case.levels
-        cells[case.group, case.form].append((differences[~is_stray].max(), is_stray.mean()))
+        is_outlier = differences > case.levels
+        cells[case.group, case.form].append((differences[~is_outlier].max(), is_outlier.mean()))
     print(f"| Transforms | {' | '.join(COLUMNS.values())} |\n{'|---' * 5}|")
     for group in dict.fromkeys(case.group for case in CATALOGUE):
         texts = []
         for form in COLUMNS:
-            most, strays = np.max(cells[group, form] or [[np.nan, 0]], axis=0)
-            texts.append(f"{most:.1g}".replace("nan", "") + f" ({strays:.2%} ties)" * bool(strays))
+            worst, strays = np.max(cells[group, form] or [[np.nan, 0]], axis=0)
+            texts.append(f"{worst:.1g}".replace("nan", "") + f" ({strays:.2%} ties)" * bool(strays))
         print(f"| {group} | {' | '.join(texts)} |")
 
 

@@ -1,4 +1,4 @@
-"""Datasets with masks, boxes and files. Each image shows its own annotations."""
+"""Datasets with masks, boxes and files. Each image's pixels encode its own annotations."""
 
 import io
 from types import SimpleNamespace
@@ -11,8 +11,8 @@ from PIL import Image
 from support.datasets import encode, make_noise, write
 
 COUNT = 12
-CLASSES = np.array([0, 7, 90, 255], np.uint8)  # Any blend of two is none of them.
-BIG_LABEL = (1 << 40) + 1  # No float32 holds it.
+CLASSES = np.array([0, 7, 90, 255], np.uint8)  # No blend of two is a valid class.
+BIG_LABEL = (1 << 40) + 1  # Not representable in float32.
 
 
 def to_file(image, format="PNG", **options):

@@ -18,8 +18,8 @@ from support.operations import InPython
 from ffcv_bridge import TransformError
 
 
-class Awkward(Exception):
-    """Cannot be made again from its `args`."""
+class UnpicklableError(Exception):
+    """An exception that cannot be reconstructed from its `args`."""
 
     def __init__(self, *, code):
         super().__init__(f"code {code}")
@@ -40,7 +40,7 @@ class FailAt:
 
 
 def die_leaving_a_child():
-    """The child holds the worker's line open for longer than a test may take."""
+    """The child keeps the worker's connection open for longer than the test's timeout."""
     fork_server = os.getppid()
     if not os.fork():
         while os.path.exists(f"/proc/{fork_server}"):
@@ -62,7 +62,7 @@ def throw(error):
         (lambda: ValueError("bad luck"), ValueError),
         (StopIteration, StopIteration),
         (SystemExit, SystemExit),
-        (lambda: Awkward(code=5), Awkward),
+        (lambda: UnpicklableError(code=5), UnpicklableError),
     ],
 )
 def test_an_exception_names_the_field_the_step_and_the_sample(data, error, cls, sendable):
@@ -125,7 +125,7 @@ def test_a_failure_in_compiled_code_reaches_the_caller(data, step):
         collect(make_loader(data.small, [step]))
 
 
-def test_a_kernel_is_never_handed_what_it_was_not_compiled_for(data):
+def test_a_kernel_never_gets_input_that_it_was_not_compiled_for(data):
     odd = data.small.images[37]
     steps = [lambda it: it.convert("RGBA" if np.array_equal(it, odd) else "RGB"), T.ToTensor()]
 

@@ -1,4 +1,4 @@
-"""What a transform holds: shared memory, large arrays, and the loader itself."""
+"""Objects that a transform holds: shared memory, large arrays, and the loader itself."""
 
 import copy
 import mmap
@@ -235,7 +235,7 @@ COPIES = [copy.copy, copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loa
         {"sampler": RandomSampler(range(100))},
     ],
 )
-def test_a_copy_of_a_loader_goes_on_as_the_loader_does(data, make_copy, arguments):
+def test_a_copy_of_a_loader_continues_as_the_loader_does(data, make_copy, arguments):
     loader = make_loader(data.small, [T.RandomResizedCrop(8), T.RandomPerspective()], **arguments)
     batches = iter(loader)
     next(batches)
@@ -284,7 +284,7 @@ SPAWNING = """
 """
 
 
-def test_a_loader_goes_to_a_spawned_rank(data, tmp_path):
+def test_a_loader_can_be_sent_to_a_spawned_rank(data, tmp_path):
     output = finish_script(start_script(tmp_path, SPAWNING, data.small.path))
 
     assert list(map(int, output.split())) == list(DistributedSampler(range(100), 2, 1))

@@ -1,4 +1,4 @@
-"""`write`, on folders as people keep them and on Datasets."""
+"""`write`, on realistic image folders and on Datasets."""
 
 import errno
 import io
@@ -143,7 +143,7 @@ def test_files_are_kept_with_exif_that_is_broken_or_not_wanted(tmp_path):
 
 
 @pytest.mark.parametrize("values", [np.int32([[0, 51, 255]]), np.float32([[0, 0.2, 1]])])
-def test_wide_values_become_levels(tmp_path, values):
+def test_wide_values_become_uint8(tmp_path, values):
     save(tmp_path / "in/a.tiff", Image.fromarray(values))
 
     write(tmp_path / "in", path := tmp_path / "out.beton", raw=True)
@@ -196,7 +196,7 @@ def test_an_unreadable_image_stops_the_run_or_is_counted(folder, tmp_path, conte
     assert (written.samples, written.skipped, len(read(path))) == (10, 1, 10)
 
 
-def test_a_write_that_runs_out_of_room_harms_nothing(folder, tmp_path):
+def test_a_write_that_runs_out_of_space_harms_nothing(folder, tmp_path):
     path, limits = (
         save(tmp_path / "out/out.beton", b"older"),
         resource.getrlimit(resource.RLIMIT_FSIZE),

@@ -1,6 +1,6 @@
-"""Kernels that mix an image with a duller version of it: contrast, saturation, sharpness, grey.
+"""Kernels that blend an image with a degenerate version: contrast, saturation, sharpness, grey.
 
-The factor is the frame's first value. Rounding follows the library named by `arithmetic`.
+The blend factor is `frame.values[0]`. Rounding follows the library named by `arithmetic`.
 """
 
 from enum import IntEnum
@@ -15,8 +15,8 @@ from ffcv_bridge.kernels.colour.pixels import (
     is_uint8,
     map_colours,
     map_values,
+    round_if_uint8,
     single,
-    to_whole,
 )
 from ffcv_bridge.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
 from ffcv_bridge.kernels.vm.frame import Status
@@ -29,13 +29,13 @@ from ffcv_bridge.kernels.vm.viewport import adopt
 class Arithmetic(IntEnum):
     PILLOW = 0
     TORCH_V1 = 1
-    TORCH = 2  # torchvision v2, which fuses its multiplications and additions.
+    TORCH = 2  # torchvision v2, which uses fused multiply-add (FMA).
     OPENCV = 3
 
 
 @helper
 def _choose_luma(arithmetic: int) -> Any:
-    """The weights of red, green and blue, a bias, and whether to fuse.
+    """Return the luma weights of red, green and blue, a bias, and whether to use FMA.
 
     Pillow's and OpenCV's fixed-point sums have at most 24 bits, and so are exact in float32.
     """
@@ -58,32 +58,32 @@ def _find_grey(red: float, green: float, blue: float, element: Any, luma: Any) -
 
 
 @helper
-def _choose_mix(factor: float, arithmetic: int) -> Any:
+def _prepare_blend(factor: float, arithmetic: int) -> Any:
     return single(factor), single(1 - factor), arithmetic
 
 
 @inlined
-def _mix(value: float, dull: float, element: Any, mix: Any) -> float:
-    factor, rest, arithmetic = mix
+def _blend(value: float, degenerate: float, element: Any, blend: Any) -> float:
+    factor, rest, arithmetic = blend
     if arithmetic == Arithmetic.PILLOW:
-        mixed = dull + factor * (value - dull)
+        blended = degenerate + factor * (value - degenerate)
     elif arithmetic == Arithmetic.TORCH_V1:
-        mixed = value * factor + dull * rest
+        blended = value * factor + degenerate * rest
     elif arithmetic == Arithmetic.TORCH:
-        mixed = multiply_add(dull, rest, value * factor)
+        blended = multiply_add(degenerate, rest, value * factor)
     else:
-        mixed = np.rint(multiply_add(value, factor, dull * rest))
-    return clip(mixed, element)
+        blended = np.rint(multiply_add(value, factor, degenerate * rest))
+    return clip(blended, element)
 
 
 @helper
 def find_mean(frame: Any, element: Any, arithmetic: int, of_grey: bool) -> float:
-    """The mean of all values, or of the greys of an RGB image. NaN if memory ran out."""
+    """The mean of all values, or of an RGB image's luma if `of_grey`. NaN if memory ran out."""
     length = frame.x.size * (1 if of_grey else frame.channels)
     memory, luma = reserve(frame, STRIPS, 4 * length), _choose_luma(arithmetic)
     if not memory:
         return np.nan
-    columns = pointer(memory, np.float32)  # A sum for each, as a single one would not vectorise.
+    columns = pointer(memory, np.float32)  # Per-column sums, as one sum would not vectorise.
     for i in range(length):
         columns[i] = 0
     for y in range(frame.y.size):
@@ -106,8 +106,8 @@ def find_mean(frame: Any, element: Any, arithmetic: int, of_grey: bool) -> float
 
 
 @inlined
-def _mix_with_mean(value: float, element: Any, parameters: Any) -> float:
-    return _mix(value, parameters[0], element, parameters[1])
+def _blend_with_mean(value: float, element: Any, parameters: Any) -> float:
+    return _blend(value, parameters[0], element, parameters[1])
 
 
 @kernel(touches_pixels=True, arithmetic=int, element=Element)
@@ -116,34 +116,37 @@ def adjust_contrast(frame: Any, settings: Any) -> int:
     mean = find_mean(frame, settings.element, arithmetic, frame.channels == 3)
     if np.isnan(mean) and is_uint8(settings.element):
         return Status.OUT_OF_MEMORY
-    mix = _choose_mix(factor, arithmetic)
+    blend = _prepare_blend(factor, arithmetic)
     if arithmetic == Arithmetic.OPENCV and factor != 0:  # albumentations truncates here.
-        mix = single(factor), single(mean * (1 - factor)), np.int64(Arithmetic.TORCH_V1.value)
+        blend = single(factor), single(mean * (1 - factor)), np.int64(Arithmetic.TORCH_V1.value)
         mean = 1.0
     elif arithmetic in (Arithmetic.PILLOW, Arithmetic.OPENCV):
         mean = np.floor(mean + 0.5)
-    return map_values(frame, settings.element, _mix_with_mean, (single(mean), mix))
+    return map_values(frame, settings.element, _blend_with_mean, (single(mean), blend))
 
 
 @inlined
-def _mix_with_grey(red: float, green: float, blue: float, element: Any, parameters: Any) -> Any:
-    grey, mix = _find_grey(red, green, blue, element, parameters[0]), parameters[1]
+def _blend_with_grey(red: float, green: float, blue: float, element: Any, parameters: Any) -> Any:
+    grey, blend = _find_grey(red, green, blue, element, parameters[0]), parameters[1]
     return (
-        _mix(red, grey, element, mix),
-        _mix(green, grey, element, mix),
-        _mix(blue, grey, element, mix),
+        _blend(red, grey, element, blend),
+        _blend(green, grey, element, blend),
+        _blend(blue, grey, element, blend),
     )
 
 
 @kernel(touches_pixels=True, arithmetic=int, element=Element)
 def adjust_saturation(frame: Any, settings: Any) -> int:
-    luma, mix = _choose_luma(settings.arithmetic), _choose_mix(frame.values[0], settings.arithmetic)
-    return map_colours(frame, settings.element, _mix_with_grey, (luma, mix))
+    luma, blend = (
+        _choose_luma(settings.arithmetic),
+        _prepare_blend(frame.values[0], settings.arithmetic),
+    )
+    return map_colours(frame, settings.element, _blend_with_grey, (luma, blend))
 
 
 @kernel(touches_pixels=True, channels=int, arithmetic=int, element=Element)
 def make_grey(frame: Any, settings: Any) -> int:
-    """Turn an image of one or three channels into a grey one of one or three."""
+    """Convert an image of one or three channels to a grey image of one or three channels."""
     element, width, luma = settings.element, frame.x.size, _choose_luma(settings.arithmetic)
     stride = width * settings.channels * size_of(element)
     canvas = reserve_canvas(frame, frame.y.size * stride)
@@ -171,7 +174,7 @@ def make_grey(frame: Any, settings: Any) -> int:
 
 @kernel(touches_pixels=True, arithmetic=int, element=Element)
 def adjust_sharpness(frame: Any, settings: Any) -> int:
-    """The dull image is a mean of 3 x 3 pixels, the middle one five times. The border stays."""
+    """Blend with a 3 x 3 mean whose centre has weight 5. Border pixels are not blended."""
     if min(frame.y.size, frame.x.size) <= 2:
         return Status.OK
     element, step, height = settings.element, frame.channels, frame.y.size
@@ -179,7 +182,10 @@ def adjust_sharpness(frame: Any, settings: Any) -> int:
     canvas, strip = reserve_canvas(frame, height * stride), reserve(frame, STRIPS, 4 * length)
     if not (canvas and strip):
         return Status.OUT_OF_MEMORY
-    columns, mix = pointer(strip, np.float32), _choose_mix(frame.values[0], settings.arithmetic)
+    columns, blend = (
+        pointer(strip, np.float32),
+        _prepare_blend(frame.values[0], settings.arithmetic),
+    )
     for y in range(height):
         row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
         for i in range(length):
@@ -191,11 +197,11 @@ def adjust_sharpness(frame: Any, settings: Any) -> int:
             for i in range(step, length - step):
                 value = single(row[i])
                 total = columns[i - step] + columns[i] + columns[i + step] + single(4) * value
-                dull = to_whole(total * single(1 / 13), element)
+                degenerate = round_if_uint8(total * single(1 / 13), element)
                 if settings.arithmetic == Arithmetic.TORCH:
-                    out[i] = clip(multiply_add(dull - value, mix[1], value), element)
+                    out[i] = clip(multiply_add(degenerate - value, blend[1], value), element)
                 else:
-                    out[i] = _mix(value, dull, element, mix)
+                    out[i] = _blend(value, degenerate, element, blend)
     adopt(frame, canvas, stride)
     return Status.OK
 

@@ -1,4 +1,4 @@
-"""Kernels that blur. Both directions weigh whole rows, the one across at shifted addresses."""
+"""Separable blur kernels. Both passes sum whole rows; the horizontal pass sums shifted copies."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.colour.pixels import single
-from ffcv_bridge.kernels.geometry.render import own_source
+from ffcv_bridge.kernels.geometry.render import move_to_canvas
 from ffcv_bridge.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.kernels.vm.frame import Status
 from ffcv_bridge.kernels.vm.intrinsics import copy_bytes, pointer, size_of
@@ -29,13 +29,13 @@ from ffcv_bridge.kernels.vm.scratch import (
 )
 from ffcv_bridge.kernels.vm.viewport import Edge, adopt, fold
 
-_SIGMAS = 5.8  # Further out, a weight is lost in float32.
+_MAX_SIGMAS = 5.8  # Beyond this many sigmas, a weight is below float32's precision.
 
 
 @helper
-def _weigh_gaussian(frame: Any, slot: int, sigma: float, size: float) -> tuple[int, int]:
-    """Return the address of the weights, and the radius."""
-    radius = int(min(size // 2, _SIGMAS * sigma)) if sigma > 0 and size > 0 else 0
+def _compute_gaussian_taps(frame: Any, slot: int, sigma: float, size: float) -> tuple[int, int]:
+    """Compute Gaussian weights in a scratch `slot`. Returns their address, and the radius."""
+    radius = int(min(size // 2, _MAX_SIGMAS * sigma)) if sigma > 0 and size > 0 else 0
     memory = reserve(frame, slot, 4 * (2 * radius + 1))
     if memory:
         weights, total = pointer(memory, np.float32), 0.0
@@ -59,7 +59,7 @@ def _extend(row: Any, width: int, channels: int, margin: int, edge: int) -> None
 
 @inlined
 def _weigh_rows(out: int, to: Any, rows: Any, element: Any, taps: Any, length: int) -> None:
-    """Sum the rows at the addresses in `rows`. `to` and `element` are zeros of the two types."""
+    """Write the weighted sum of `rows` (addresses). `to`, `element`: output and input types."""
     weights, radius = pointer(taps[0], np.float32), taps[1]
     for i in range(0, length, ROW_LANES):
         total = zero_lanes(ROW_LANES)
@@ -71,15 +71,15 @@ def _weigh_rows(out: int, to: Any, rows: Any, element: Any, taps: Any, length: i
 
 @kernel(touches_pixels=True, element=Element)
 def blur_gaussian(frame: Any, settings: Any) -> int:
-    """Values: sigma, the filter's height and width. Rounding: once, at the end."""
+    """Parameters: sigma, the filter's height and width. Rounding: once, at the end."""
     element, height, channels = settings.element, frame.y.size, frame.channels
     length, stride = frame.x.size * channels, frame.x.size * frame.pixel_size
-    taps_y = _weigh_gaussian(frame, TAPS_Y, frame.values[0], frame.values[1])
-    taps_x = _weigh_gaussian(frame, TAPS_X, frame.values[0], frame.values[2])
+    taps_y = _compute_gaussian_taps(frame, TAPS_Y, frame.values[0], frame.values[1])
+    taps_x = _compute_gaussian_taps(frame, TAPS_X, frame.values[0], frame.values[2])
     margin = taps_x[1] * channels
     between = reserve(frame, BETWEEN_PASSES, 4 * (length + 2 * margin))
     addresses = reserve(frame, STRIPS, 16 * max(taps_y[1], taps_x[1]) + 8)
-    canvas = reserve_canvas(frame, height * stride) if own_source(frame) else 0
+    canvas = reserve_canvas(frame, height * stride) if move_to_canvas(frame) else 0
     if not (canvas and addresses and between and taps_y[0] and taps_x[0]):
         return Status.OUT_OF_MEMORY
     rows, line = pointer(addresses, np.int64), between + 4 * margin
@@ -97,8 +97,8 @@ def blur_gaussian(frame: Any, settings: Any) -> int:
 
 
 @helper
-def _shape_box(sigma: float) -> tuple[int, int, int]:
-    """Pillow's box: its whole radius, the weight of each pixel in it, and of the two outside."""
+def _compute_box(sigma: float) -> tuple[int, int, int]:
+    """Pillow's box filter: its integer radius, the inner pixels' weight, and the two ends'."""
     variance = single(sigma) * single(sigma) / single(3)
     whole = single(np.floor((single(math.sqrt(12.0 * variance + 1.0)) - 1.0) / 2.0))
     next_whole = whole + single(1)
@@ -109,8 +109,8 @@ def _shape_box(sigma: float) -> tuple[int, int, int]:
 
 
 @helper
-def _pass_box(out: int, rows: Any, length: int, sums: Any, box: tuple[int, int, int]) -> None:
-    """Weigh the rows at the addresses in `rows`: the box's, and one more at each end."""
+def _apply_box(out: int, rows: Any, length: int, sums: Any, box: tuple[int, int, int]) -> None:
+    """One box-filter pass. `rows` has the addresses of the box's rows, plus one at each end."""
     last, to = 2 * box[0] + 2, pointer(out, np.uint8)
     inner, outer = np.uint32(box[1]), np.uint32(box[2])
     before, after = pointer(rows[0], np.uint8), pointer(rows[last], np.uint8)
@@ -126,8 +126,8 @@ def _pass_box(out: int, rows: Any, length: int, sums: Any, box: tuple[int, int, 
 
 @kernel(touches_pixels=True)
 def blur_with_boxes(frame: Any, settings: Any) -> int:
-    """Pillow's Gaussian, for uint8. Values: sigma. Rounding: after each of its six passes."""
-    box, height, channels = _shape_box(frame.values[0]), frame.y.size, frame.channels
+    """Pillow's Gaussian, for uint8. Parameters: sigma. Rounding: after each of its six passes."""
+    box, height, channels = _compute_box(frame.values[0]), frame.y.size, frame.channels
     reach, length = box[0] + 1, frame.x.size * channels
     strip = reserve(frame, STRIPS, 4 * length)
     line = reserve(frame, BETWEEN_PASSES, length + 2 * reach * channels)
@@ -145,7 +145,7 @@ def blur_with_boxes(frame: Any, settings: Any) -> int:
             for tap in range(2 * reach + 1):
                 below = frame.pixels + min(max(y + tap - reach, 0), height - 1) * frame.stride
                 rows[tap] = line + tap * channels if number < 3 else below
-            _pass_box(canvas + y * length, rows, length, sums, box)
+            _apply_box(canvas + y * length, rows, length, sums, box)
         adopt(frame, canvas, length)
     return Status.OK
 

@@ -1,4 +1,4 @@
-"""Kernels that turn the hue. Each library has an HSV of its own, and they differ by many levels."""
+"""Kernels that shift the hue. There is one per library, as their HSV conversions differ widely."""
 
 from typing import Any
 
@@ -14,13 +14,13 @@ _ZERO, _ONE, _WHITE = single(0), single(1), single(255)
 
 @inlined
 def _find_extremes(red: float, green: float, blue: float) -> tuple[float, float]:
-    """The largest value, and the chroma."""
+    """Return the largest channel value, and the chroma."""
     top = most(most(red, green), blue)
     return top, top - least(least(red, green), blue)
 
 
 @inlined
-def _find_sixths(red: float, green: float, blue: float, top: float, chroma: float) -> float:
+def _find_hue_sixths(red: float, green: float, blue: float, top: float, chroma: float) -> float:
     """The hue in sixths of a turn, from -1 to 5, times the chroma."""
     if red == top:
         return green - blue
@@ -30,8 +30,8 @@ def _find_sixths(red: float, green: float, blue: float, top: float, chroma: floa
 
 
 @inlined
-def _find_dips(sixths: float) -> tuple[float, float, float]:
-    """How far each channel is below the largest, in chromas, for a hue from 0 to 6."""
+def _find_drops(sixths: float) -> tuple[float, float, float]:
+    """Each channel's distance below the largest, in units of chroma, for a hue from 0 to 6."""
     red = least(most(single(2) - abs(sixths - single(3)), _ZERO), _ONE)
     green = least(most(abs(sixths - single(2)) - _ONE, _ZERO), _ONE)
     blue = least(most(abs(sixths - single(4)) - _ONE, _ZERO), _ONE)
@@ -40,14 +40,14 @@ def _find_dips(sixths: float) -> tuple[float, float, float]:
 
 @inlined
 def _to_rgb(sixths: float, top: float, chroma: float) -> tuple[float, float, float]:
-    red, green, blue = _find_dips(sixths)
+    red, green, blue = _find_drops(sixths)
     return top - chroma * red, top - chroma * green, top - chroma * blue
 
 
 @inlined
 def _turn_as_pillow(red: float, green: float, blue: float, element: Any, turn: float) -> Any:
     top, chroma = _find_extremes(red, green, blue)
-    # Hue is truncated to 8 bits, so where it is a whole number, each rounding on the way decides.
+    # Hue is truncated to 8 bits, so near an integer every intermediate rounding affects the result.
     if red == top:
         start, plus, minus = _ZERO, blue, green
     elif green == top:
@@ -66,42 +66,44 @@ def _turn_as_pillow(red: float, green: float, blue: float, element: Any, turn: f
 
 @kernel(touches_pixels=True)
 def turn_hue_as_pillow(frame: Any, settings: Any) -> int:
-    """Values: the share of a full turn."""
+    """Parameters: the hue shift, as a fraction of a full turn."""
     return map_colours(
         frame, np.uint8(0), _turn_as_pillow, single(int(frame.values[0] * 255) % 256)
     )
 
 
 @inlined
-def _dip_as_torch(top: float, chroma: float, dip: float, element: Any) -> float:
-    """Of floats outside 0..1, it clips all but the largest."""
+def _drop_as_torch(top: float, chroma: float, drop: float, element: Any) -> float:
+    """Compute one channel. For floats outside 0..1, torchvision clips all but the largest."""
     if is_uint8(element):
-        return (top - chroma * dip) * single(255.999 / 255)
-    return clip(top - chroma * dip, element) if dip > 0 else top
+        return (top - chroma * drop) * single(255.999 / 255)
+    return clip(top - chroma * drop, element) if drop > 0 else top
 
 
 @inlined
 def _turn_as_torch(red: float, green: float, blue: float, element: Any, turn: float) -> Any:
     top, chroma = _find_extremes(red, green, blue)
-    sixths = _find_sixths(red, green, blue, top, chroma) / (chroma if chroma > 0 else _ONE) + turn
+    sixths = (
+        _find_hue_sixths(red, green, blue, top, chroma) / (chroma if chroma > 0 else _ONE) + turn
+    )
     sixths -= single(6) * np.floor(sixths * single(1 / 6))
-    red, green, blue = _find_dips(sixths)
+    red, green, blue = _find_drops(sixths)
     return (
-        _dip_as_torch(top, chroma, red, element),
-        _dip_as_torch(top, chroma, green, element),
-        _dip_as_torch(top, chroma, blue, element),
+        _drop_as_torch(top, chroma, red, element),
+        _drop_as_torch(top, chroma, green, element),
+        _drop_as_torch(top, chroma, blue, element),
     )
 
 
 @kernel(touches_pixels=True, element=Element)
 def turn_hue_as_torch(frame: Any, settings: Any) -> int:
-    """Values: the share of a full turn."""
+    """Parameters: the hue shift, as a fraction of a full turn."""
     return map_colours(frame, settings.element, _turn_as_torch, single(6 * frame.values[0]))
 
 
 @inlined
 def _divide_as_opencv(number: float, peak: float, divisor: float) -> float:
-    """`number * peak / divisor`, by way of a reciprocal with 12 fractional bits."""
+    """`number * peak / divisor`, computed with a reciprocal that has 12 fractional bits."""
     reciprocal = np.rint(peak * single(4096) / most(divisor, _ONE))
     return np.floor(number * reciprocal * single(1 / 4096) + single(0.5))
 
@@ -109,7 +111,7 @@ def _divide_as_opencv(number: float, peak: float, divisor: float) -> float:
 @inlined
 def _shift_as_opencv(red: float, green: float, blue: float, element: Any, shifts: Any) -> Any:
     top, chroma = _find_extremes(red, green, blue)
-    hue = _divide_as_opencv(_find_sixths(red, green, blue, top, chroma), single(30), chroma)
+    hue = _divide_as_opencv(_find_hue_sixths(red, green, blue, top, chroma), single(30), chroma)
     hue = (hue + single(180) if hue < 0 else hue) + shifts[0]
     hue = hue - single(180) if hue >= single(180) else hue
     saturation = _divide_as_opencv(chroma, _WHITE, top)
@@ -121,7 +123,7 @@ def _shift_as_opencv(red: float, green: float, blue: float, element: Any, shifts
 
 @kernel(touches_pixels=True)
 def shift_hsv_as_opencv(frame: Any, settings: Any) -> int:
-    """Values: whole numbers to add to the hue, of 180 for a turn, the saturation and the value."""
+    """Parameters: integers to add to the hue (whose period is 180), saturation and value."""
     values = frame.values
     shifts = single(values[0] % 180), single(values[1]), single(values[2]), single(1e-4)
     return map_colours(frame, np.uint8(0), _shift_as_opencv, shifts)

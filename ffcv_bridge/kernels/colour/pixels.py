@@ -1,7 +1,7 @@
-"""Loops over a rendered view, for kernels that change its values.
+"""Loops over a rendered viewport, shared by the kernels that change pixel values.
 
-Arithmetic is in float32, which vectorises best. `element` is a zero of the image's type: uint8, or
-float32 with 1 for white. Results go to the other canvas, so the source may be anyone's memory.
+Arithmetic is in float32, which vectorises best. `element` is a zero of the image's dtype: uint8, or
+float32 with 1 for white. Results go to the other canvas, so the source is never modified.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from ffcv_bridge.kernels.vm.jit import inlined
 from ffcv_bridge.kernels.vm.scratch import reserve_canvas
 from ffcv_bridge.kernels.vm.viewport import adopt
 
-single: Any = np.float32  # A bare constant would turn the arithmetic around it into float64.
+single: Any = np.float32  # A bare constant would promote the arithmetic around it to float64.
 
 
 @inlined
@@ -30,7 +30,7 @@ def find_white(element: Any) -> float:
 
 @inlined
 def least(a: float, b: float) -> float:
-    """One instruction, unlike `min` with its care for NaN."""
+    """Compiles to one instruction, unlike `min`, which also handles NaN."""
     return b if b < a else a
 
 
@@ -41,13 +41,13 @@ def most(a: float, b: float) -> float:
 
 @inlined
 def clip(value: float, element: Any) -> float:
-    """Storing the result as uint8 truncates it."""
+    """Clip to the range from black to white. Storing the result as uint8 truncates it."""
     return least(most(value, single(0)), find_white(element))
 
 
 @inlined
-def to_whole(value: float, element: Any) -> float:
-    """Round levels, half to even, and leave floats alone."""
+def round_if_uint8(value: float, element: Any) -> float:
+    """For a uint8 image, round half to even. For a float image, return `value` unchanged."""
     return np.rint(value) if is_uint8(element) else value
 
 

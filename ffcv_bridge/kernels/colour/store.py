@@ -1,4 +1,4 @@
-"""Kernels that write a rendered view to its place in the batch, or through a table to a canvas."""
+"""Kernels that store a rendered viewport in the batch, and kernels that apply look-up tables."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from ffcv_bridge.kernels.vm.viewport import adopt
 
 @kernel(number=int)
 def open_result(frame: Any, settings: Any) -> int:
-    """Report the view's size, and make that result the frame's destination."""
+    """Record the viewport's size in result `number`, and make that result the destination."""
     result = numba.carray(pointer(frame.results, RESULT), settings.number + 1)[settings.number]
     result.height, result.width = frame.y.size, frame.x.size
     frame.destination = result.destination
@@ -23,7 +23,7 @@ def open_result(frame: Any, settings: Any) -> int:
 
 @kernel(touches_pixels=True)
 def store_pixels(frame: Any, settings: Any) -> int:
-    """Layout: HWC."""
+    """Copy the image to the destination as HWC."""
     length = frame.x.size * frame.pixel_size
     for y in range(frame.y.size):
         copy_bytes(frame.destination + y * length, frame.pixels + y * frame.stride, length)
@@ -32,7 +32,7 @@ def store_pixels(frame: Any, settings: Any) -> int:
 
 @kernel(touches_pixels=True, element=Element)
 def store_planes(frame: Any, settings: Any) -> int:
-    """Layout: CHW."""
+    """Copy the image to the destination as CHW."""
     height, width, channels = frame.y.size, frame.x.size, frame.channels
     out = pointer(frame.destination, settings.element)
     for y in range(height):
@@ -64,27 +64,25 @@ def _look_up(frame: Any, out: Any, table: Any, planar: bool) -> None:
         else:
             for channel in range(channels):
                 for x in range(width):
-                    level = row[channels * x + channel]
-                    out[first + x * step + channel * plane] = table[256 * channel + level]
+                    value = row[channels * x + channel]
+                    out[first + x * step + channel * plane] = table[256 * channel + value]
 
 
 @kernel(touches_pixels=True, table=int, planar=int, element=Element)
 def store_through_table(frame: Any, settings: Any) -> int:
-    """Write `table[channel, level]` for each value, as bits, so the table may be of any type.
+    """Store `table[channel, value]` for each value. It is copied bitwise, so any dtype works.
 
     Layout: CHW if `planar`, else HWC.
     """
-    out, table = (
-        pointer(frame.destination, settings.element),
-        pointer(settings.table, settings.element),
-    )
+    out = pointer(frame.destination, settings.element)
+    table = pointer(settings.table, settings.element)
     _look_up(frame, out, table, settings.planar != 0)
     return Status.OK
 
 
 @kernel(touches_pixels=True, table=int, element=Element)
 def apply_table(frame: Any, settings: Any) -> int:
-    """Replace each level of a uint8 image with `table[channel, level]`."""
+    """Replace each value of a uint8 image with `table[channel, value]`."""
     element = settings.element
     frame.pixel_size = frame.channels * size_of(element)
     stride = frame.x.size * frame.pixel_size

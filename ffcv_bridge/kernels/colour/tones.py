@@ -1,4 +1,4 @@
-"""Kernels that take each value through a curve, which may depend on the image's statistics."""
+"""Kernels that apply a tone curve to each value. The curve may depend on image statistics."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ def _scale(value: float, element: Any, parameters: Any) -> float:
 
 @kernel(touches_pixels=True, is_relative=int, element=Element)
 def scale_values(frame: Any, settings: Any) -> int:
-    """Values: gain, offset (in means of the image if `is_relative`), the first value left alone."""
+    """Parameters: gain, offset (times the mean if `is_relative`), the lowest value left as is."""
     offset = frame.values[1]
     if settings.is_relative:
         offset *= find_mean(frame, settings.element, 0, False)
@@ -49,7 +49,7 @@ def _solarize(value: float, element: Any, threshold: float) -> float:
 
 @kernel(touches_pixels=True, element=Element)
 def solarize(frame: Any, settings: Any) -> int:
-    """Values: the threshold."""
+    """Parameters: the threshold."""
     return map_values(frame, settings.element, _solarize, single(frame.values[0]))
 
 
@@ -61,7 +61,7 @@ def _posterize(value: float, element: Any, parameters: Any) -> float:
 
 @kernel(touches_pixels=True, element=Element)
 def posterize(frame: Any, settings: Any) -> int:
-    """Values: the bits to keep."""
+    """Parameters: the number of bits to keep."""
     count = 1 << min(max(int(frame.values[0]), 0), 8)
     step = (256 if is_uint8(settings.element) else 1) / count
     parameters = single(1 / step), single(step), single(count - 1)
@@ -70,7 +70,7 @@ def posterize(frame: Any, settings: Any) -> int:
 
 @helper
 def _stretch(frame: Any, element: Any, gains: Any, offsets: Any, clips: bool) -> int:
-    """Apply a gain and an offset for each channel, in float64. Both have room for a whole row."""
+    """Apply a gain and an offset per channel, in float64. Both buffers must be a whole row long."""
     length, stride = frame.x.size * frame.channels, frame.x.size * frame.pixel_size
     canvas = reserve_canvas(frame, frame.y.size * stride)
     if not canvas:
@@ -88,7 +88,7 @@ def _stretch(frame: Any, element: Any, gains: Any, offsets: Any, clips: bool) ->
 
 @kernel(touches_pixels=True, means=int, deviations=int)
 def normalize(frame: Any, settings: Any) -> int:
-    """For floats. Both statistics are a float64 for each channel."""
+    """Normalise a float image. `means` and `deviations` point to one float64 per channel."""
     length = frame.x.size * frame.channels
     memory = reserve(frame, STRIPS, 16 * length)
     if not memory:
@@ -102,7 +102,7 @@ def normalize(frame: Any, settings: Any) -> int:
 
 @kernel(touches_pixels=True, element=Element)
 def autocontrast(frame: Any, settings: Any) -> int:
-    """Stretch each channel from black to white, unless it is flat. Rounding: Pillow's."""
+    """Stretch each channel to the full range, unless it is constant. Rounding: Pillow's."""
     element, channels, length = settings.element, frame.channels, frame.x.size * frame.channels
     memory, ends = reserve(frame, STRIPS, 16 * length), reserve(frame, BETWEEN_PASSES, 8 * length)
     if not (memory and ends):
@@ -126,30 +126,30 @@ def autocontrast(frame: Any, settings: Any) -> int:
 
 
 @inlined
-def _to_level(value: Any, element: Any) -> Any:
+def _to_bin(value: Any, element: Any) -> Any:
     if is_uint8(element):
         return np.int64(value)
-    # Outside 0..1 the levels wrap around, as they do in torchvision.
+    # Floats outside 0..1 wrap around modulo 256, as they do in torchvision.
     return np.int64(least(single(1e9), most(single(-1e9), value * single(255.999)))) & 255
 
 
 @helper
 def _equalize_counts(counts: Any, total: int) -> None:
-    """Turn a channel's histogram into its table."""
+    """Convert a channel's histogram to its equalisation table, in place."""
     top = 255
     while not counts[top]:
         top -= 1
     step = (total - counts[top]) // 255
     below = step // 2
-    for level in range(256):
-        count = counts[level]
-        counts[level] = min(below // step, 255) if step else level
+    for value in range(256):
+        count = counts[value]
+        counts[value] = min(below // step, 255) if step else value
         below += count
 
 
 @kernel(touches_pixels=True, element=Element)
 def equalize(frame: Any, settings: Any) -> int:
-    """Flatten each channel's histogram of 256 levels, as Pillow does."""
+    """Flatten each channel's 256-bin histogram, as Pillow does."""
     element, channels, width = settings.element, frame.channels, frame.x.size
     stride = width * frame.pixel_size
     canvas = reserve_canvas(frame, frame.y.size * stride)
@@ -161,24 +161,24 @@ def equalize(frame: Any, settings: Any) -> int:
         table[i] = 0
     for y in range(frame.y.size):
         row = find_row(frame, y, element)
-        if channels == 3:  # Neighbours often share a level, and would wait for each other's count.
+        if channels == 3:  # Alternate channels: neighbours often hit the same bin, which stalls.
             for x in range(width):
                 for channel in range(3):
-                    table[256 * channel + _to_level(row[3 * x + channel], element)] += 1
+                    table[256 * channel + _to_bin(row[3 * x + channel], element)] += 1
         else:
             for x in range(width):
-                table[_to_level(row[x], element)] += 1
+                table[_to_bin(row[x], element)] += 1
     for channel in range(channels):
         _equalize_counts(pointer(memory + 8 * 256 * channel, np.int64), frame.y.size * width)
     for y in range(frame.y.size):
         row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
         for channel in range(channels):
             for x in range(width):
-                level = table[256 * channel + _to_level(row[channels * x + channel], element)]
+                value = table[256 * channel + _to_bin(row[channels * x + channel], element)]
                 if is_uint8(element):
-                    out[channels * x + channel] = level
+                    out[channels * x + channel] = value
                 else:
-                    out[channels * x + channel] = single(level) * single(1 / 255)
+                    out[channels * x + channel] = single(value) * single(1 / 255)
     adopt(frame, canvas, stride)
     return Status.OK
 

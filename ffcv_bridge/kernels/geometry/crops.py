@@ -1,4 +1,4 @@
-"""Kernels that apply crops, resizes and flips by editing the view. None reads a pixel.
+"""Kernels that crop, resize and flip by editing the viewport. None of them reads a pixel.
 
 `round` is half-to-even here, as it is in the Python code of the libraries.
 """
@@ -11,12 +11,12 @@ from ffcv_bridge.kernels.vm.frame import Status
 from ffcv_bridge.kernels.vm.jit import helper, kernel
 from ffcv_bridge.kernels.vm.viewport import cut_axis, reset_axis
 
-_LONGEST = float(1 << 24)  # No product of lengths overflows.
+_MAX_LENGTH = float(1 << 24)  # Limit on a side's length, so that no product of lengths overflows.
 
 
 @kernel(min_scale=float, max_scale=float, min_ratio=float, max_ratio=float)
 def cut_random_window(frame: Any, settings: Any) -> int:
-    """The crop of RandomResizedCrop: ten tries for an area and a shape, then the middle."""
+    """RandomResizedCrop's crop: ten tries at an area and aspect ratio, then a centre crop."""
     height, width = frame.y.size, frame.x.size
     low, high = math.log(settings.min_ratio), math.log(settings.max_ratio)
     for _ in range(10):
@@ -40,12 +40,12 @@ def cut_random_window(frame: Any, settings: Any) -> int:
 def _check_size(height: float, width: float) -> int:
     if not (height >= 1 and width >= 1):
         return Status.EMPTY
-    return Status.OK if max(height, width) < _LONGEST else Status.OUT_OF_MEMORY
+    return Status.OK if max(height, width) < _MAX_LENGTH else Status.OUT_OF_MEMORY
 
 
 @kernel(may_pad=int)
 def cut(frame: Any, settings: Any) -> int:
-    """Values: height, width, top, left, and whether the image is large enough."""
+    """Parameters: height, width, top, left, and whether the image is large enough."""
     height, width, top, left = frame.values[0], frame.values[1], frame.values[2], frame.values[3]
     is_inside = 0 <= top <= frame.y.size - height and 0 <= left <= frame.x.size - width
     if not (frame.values[4] and (is_inside or settings.may_pad)):
@@ -66,7 +66,7 @@ def flip(frame: Any, settings: Any) -> int:
 
 @kernel()
 def scale(frame: Any, settings: Any) -> int:
-    """Give a fresh view a new size. Values: height, width."""
+    """Resize a viewport that has just been reset. Parameters: height, width."""
     status = _check_size(frame.values[0], frame.values[1])
     if status == Status.OK:
         reset_axis(frame.y, frame.y.size, int(frame.values[0]))

@@ -1,4 +1,4 @@
-"""Kernels that turn a view into pixels. Layout: HWC, with any number of channels."""
+"""Kernels that render a viewport without resampling. Layout: HWC, with any number of channels."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ from ffcv_bridge.kernels.vm.viewport import (
 
 @helper
 def start_canvas(frame: Any, fill: int) -> tuple[int, int, int]:
-    """Reserve room for the view and pad it with the pixel at address `fill`.
+    """Reserve a canvas for the viewport, and pad it with the pixel at address `fill`.
 
     Returns its address (0 if memory ran out), its stride, and the address of the visible part.
     """
@@ -38,8 +38,8 @@ def start_canvas(frame: Any, fill: int) -> tuple[int, int, int]:
 
 
 @helper
-def own_source(frame: Any) -> bool:
-    """Move the source to a canvas, where it may be changed and read beyond its last pixel."""
+def move_to_canvas(frame: Any) -> bool:
+    """Ensure that the source is on a canvas, where it may be modified and read past its end."""
     entry = find_entry(frame, frame.canvas)
     if entry[0] <= frame.pixels < entry[0] + entry[1]:
         return True
@@ -65,7 +65,7 @@ def _mirror_row(to: Any, values: Any, width: int, channels: int) -> None:
 
 @kernel(touches_pixels=True, fill=int, element=Element)
 def place_viewport(frame: Any, settings: Any) -> int:
-    """Render a view that is not resampled. A plain crop moves no pixel."""
+    """Render a viewport that is not resampled. A plain crop copies no pixels."""
     y, x, element = frame.y, frame.x, settings.element
     if not (y.flipped or x.flipped or is_padded(frame)):
         adopt(frame, locate_source(frame, y.start, x.start), frame.stride)
@@ -93,7 +93,7 @@ def _fold_axis(axis: Any, position: int, edge: int) -> int:
 
 @kernel(touches_pixels=True, edge=int, element=Element)
 def fold_viewport(frame: Any, settings: Any) -> int:
-    """Render a view that is not resampled, and whose padding repeats the source."""
+    """Render a viewport that is not resampled, and whose padding repeats the source's pixels."""
     channels, stride = frame.channels, frame.x.size * frame.pixel_size
     length = frame.x.size * channels
     canvas, table = reserve_canvas(frame, frame.y.size * stride), reserve(frame, STRIPS, 8 * length)
@@ -115,7 +115,7 @@ def fold_viewport(frame: Any, settings: Any) -> int:
 
 @kernel(touches_pixels=True, element=Element)
 def interleave_planes(frame: Any, settings: Any) -> int:
-    """Make a CHW source HWC."""
+    """Convert a CHW source to HWC."""
     count, channels = frame.y.source * frame.x.source, frame.channels
     canvas = reserve_canvas(frame, count * channels * size_of(settings.element))
     if not canvas:

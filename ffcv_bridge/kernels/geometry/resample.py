@@ -1,7 +1,7 @@
-"""Kernels that render a resized view.
+"""Kernels that render a resized viewport in uint8.
 
-Weighing whole rows vectorises perfectly and weighing the pixels within a row does not. So the
-horizontal pass transposes a strip of rows, weighs what are then rows, and transposes back.
+A weighted sum of whole rows vectorises perfectly, but one of pixels within a row does not. So the
+horizontal pass transposes a strip of rows, filters it vertically, and transposes it back.
 """
 
 from typing import Any
@@ -41,8 +41,8 @@ def _transpose(out: Rows, source: Rows, height: int, width: int) -> None:
     if min(height, width) < BLOCK:
         for y in range(height):
             for x in range(width):
-                level = pointer(source[0], np.uint8)[y * source[1] + x]
-                pointer(out[0], np.uint8)[x * out[1] + y] = level
+                value = pointer(source[0], np.uint8)[y * source[1] + x]
+                pointer(out[0], np.uint8)[x * out[1] + y] = value
         return
     for column in range(0, width, BLOCK):
         x = min(column, width - BLOCK)
@@ -54,8 +54,8 @@ def _transpose(out: Rows, source: Rows, height: int, width: int) -> None:
 
 
 @helper
-def _filter_down(out: Rows, source: Rows, top: int, taps: Taps, height: int, length: int) -> None:
-    """Make `height` rows of `length` bytes. `source` starts at row `top` of the image."""
+def _filter_y(out: Rows, source: Rows, top: int, taps: Taps, height: int, length: int) -> None:
+    """Vertical pass: write `height` rows of `length` bytes. `source` starts at image row `top`."""
     table, pitch, bits = taps
     for y in range(height):
         entry, to = table + y * pitch, out[0] + y * out[1]
@@ -70,10 +70,10 @@ def _filter_down(out: Rows, source: Rows, top: int, taps: Taps, height: int, len
 
 
 @helper
-def _filter_across(
+def _filter_x(
     frame: Any, out: Rows, source: Rows, span: tuple[int, int], taps: Taps, height: int
 ) -> bool:
-    """Make the visible columns of `height` rows. `source` holds the image's columns in `span`."""
+    """Horizontal pass over `height` rows. `source` holds the image's columns in `span`."""
     width, channels = frame.x.stop - frame.x.start, frame.channels
     source_length, length = (span[1] - span[0]) * channels, width * channels
     before = reserve(frame, STRIPS, (source_length + length) * _STRIP)
@@ -83,7 +83,7 @@ def _filter_across(
     for row in range(0, height, _STRIP):
         y = min(row, height - rows)
         _transpose((before, _STRIP), (source[0] + y * source[1], source[1]), rows, source_length)
-        _filter_down((after, pixel), (before, pixel), span[0], taps, width, pixel)
+        _filter_y((after, pixel), (before, pixel), span[0], taps, width, pixel)
         _transpose((out[0] + y * out[1], out[1]), (after, _STRIP), length, rows)
     return True
 
@@ -97,28 +97,28 @@ def _filter(frame: Any, settings: Any, out: Rows) -> bool:
     source, height = (locate_source(frame, top, span[0]), frame.stride), y.stop - y.start
 
     lost_rows, lost_columns = y.source - y.scaled, x.source - x.scaled
-    down_first = settings.may_go_down_first and lost_rows > max(0, 2 * lost_columns)
-    down_first |= settings.filter > Filter.LANCZOS and lost_rows > 0  # Only because it is quicker.
-    rows = height if down_first else bottom - top
-    length = (span[1] - span[0] if down_first else x.stop - x.start) * frame.channels
+    vertical_first = settings.may_go_down_first and lost_rows > max(0, 2 * lost_columns)
+    vertical_first |= settings.filter > Filter.LANCZOS and lost_rows > 0  # Purely for speed.
+    rows = height if vertical_first else bottom - top
+    length = (span[1] - span[0] if vertical_first else x.stop - x.start) * frame.channels
     between = reserve(frame, BETWEEN_PASSES, rows * length), length
     if not (taps_y[0] and taps_x[0] and between[0]):
         return False
-    if down_first:
-        _filter_down(between, source, top, taps_y, height, length)
-        return _filter_across(frame, out, between, span, taps_x, rows)
-    if not _filter_across(frame, between, source, span, taps_x, rows):
+    if vertical_first:
+        _filter_y(between, source, top, taps_y, height, length)
+        return _filter_x(frame, out, between, span, taps_x, rows)
+    if not _filter_x(frame, between, source, span, taps_x, rows):
         return False
-    _filter_down(out, between, top, taps_y, height, length)
+    _filter_y(out, between, top, taps_y, height, length)
     return True
 
 
 @kernel(touches_pixels=True, filter=int, weights=int, may_go_down_first=int, fill=int)
 def resample_viewport(frame: Any, settings: Any) -> int:
-    """Render a resized view, computing only the pixels inside its window.
+    """Render a resized viewport, computing only the pixels inside its window.
 
-    Rounding: each of the two passes rounds and clips to uint8, so their order matters. It is
-    across, then down; Pillow 13 swaps them for an image that shrinks mostly in height.
+    Rounding: each of the two passes rounds and clips to uint8, so their order matters. Horizontal
+    comes first, but Pillow 13 swaps them for an image that shrinks mostly in height.
     """
     canvas, stride, out = start_canvas(frame, settings.fill)
     if not (canvas and (is_blank(frame) or _filter(frame, settings, (out, stride)))):
@@ -129,7 +129,7 @@ def resample_viewport(frame: Any, settings: Any) -> int:
 
 @kernel(touches_pixels=True, resizer=int)
 def resample_with_ffcv(frame: Any, settings: Any) -> int:
-    """Render a resized RGB view with no window, through FFCV's call of OpenCV's INTER_AREA."""
+    """Render a resized, uncropped RGB viewport with FFCV's binding of OpenCV's INTER_AREA."""
     y, x = frame.y, frame.x
     canvas = reserve_canvas(frame, y.size * x.size * 3)
     if not canvas:

@@ -1,4 +1,4 @@
-"""The kernel that renders a resized view with no rounding between its two passes."""
+"""The kernel that renders a resized viewport in float32, with no rounding between its passes."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ from ffcv_bridge.kernels.vm.viewport import adopt, is_blank, locate_source
 
 @helper
 def _sum_rows(frame: Any, line: int, entry: int, span: tuple[int, int], element: Any) -> None:
-    """Weigh the source's rows by an entry of the taps, to float32s for the columns in `span`."""
+    """Vertical pass for one taps `entry`: write float32 sums of the columns in `span` to `line`."""
     sums, length = pointer(line, np.float32), (span[1] - span[0]) * frame.channels
     for i in range(length):
         sums[i] = 0
@@ -46,7 +46,7 @@ def _sum_rows(frame: Any, line: int, entry: int, span: tuple[int, int], element:
 
 @inlined
 def _sum_pixels(out: int, first: int, entry: int, channels: int, element: Any) -> None:
-    """Weigh the float32 pixels from `first` on by an entry of the taps."""
+    """Horizontal pass for one taps `entry`, over the float32 pixels from address `first` on."""
     for channel in range(0, channels, PIXEL_LANES):
         total = zero_lanes(PIXEL_LANES)
         for tap in range(pointer(entry, np.int32)[1]):
@@ -57,7 +57,7 @@ def _sum_pixels(out: int, first: int, entry: int, channels: int, element: Any) -
 
 @kernel(touches_pixels=True, filter=int, fill=int, element=Element)
 def resample_in_floats(frame: Any, settings: Any) -> int:
-    """Rounding: only as a uint8 result is stored."""
+    """Render a resized viewport. Rounding: only when a uint8 result is stored."""
     canvas, stride, out = start_canvas(frame, settings.fill)
     if not canvas:
         return Status.OUT_OF_MEMORY
@@ -67,7 +67,7 @@ def resample_in_floats(frame: Any, settings: Any) -> int:
         table_y, pitch_y, _ = build_taps(frame, TAPS_Y, frame.y, settings.filter, Weights.FLOAT)
         table_x, pitch_x, _ = build_taps(frame, TAPS_X, frame.x, settings.filter, Weights.FLOAT)
         line = reserve(frame, BETWEEN_PASSES, 4 * channels * (span[1] - span[0]))
-        finished = reserve(frame, STRIPS, width * size)  # In place, lanes would spoil the padding.
+        finished = reserve(frame, STRIPS, width * size)  # Vector stores would overwrite padding.
         if not (table_y and table_x and line and finished):
             return Status.OUT_OF_MEMORY
         for y in range(frame.y.stop - frame.y.start):

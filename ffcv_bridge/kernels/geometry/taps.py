@@ -1,4 +1,4 @@
-"""Resampling filters: which source pixels make each output pixel, and their weights."""
+"""Resampling filters: the source pixels (taps) behind each output pixel, and their weights."""
 
 import math
 from enum import IntEnum
@@ -14,22 +14,22 @@ _PILLOW_BITS = 22
 
 
 class Filter(IntEnum):
-    NONE = 0  # The view is not resampled.
-    ANY = 1  # It may show any pixel of its source.
-    BILINEAR = 2  # Pillow's three widen as the image shrinks, and are cut off at its edge.
+    NONE = 0  # The viewport is not resampled.
+    ANY = 1  # The viewport may need any pixel of its source.
+    BILINEAR = 2  # Pillow's three filters widen when downscaling, and are truncated at the edge.
     BICUBIC = 3  # a = -0.5.
     LANCZOS = 4
     PLAIN_BILINEAR = 5  # These two do not antialias, and repeat the edge.
     PLAIN_BICUBIC = 6  # a = -0.75.
     AREA = 7
-    PLAIN_AREA = 8  # What OpenCV makes of AREA if either side grows.
-    NEAREST = 9  # Goes by the pixel's corner, as OpenCV does.
+    PLAIN_AREA = 8  # OpenCV's AREA if either side is enlarged.
+    NEAREST = 9  # Maps the pixel's corner, not its centre, as OpenCV does.
     TORCH_NEAREST = 10  # The same, in float32.
 
 
 class Weights(IntEnum):
     PILLOW = 0  # Fixed point, with 22 fractional bits.
-    INT16 = 1  # As many bits as fit, as in torch's uint8 resize.
+    INT16 = 1  # As many fractional bits as fit an int16, as in torch's uint8 resize.
     FLOAT = 2
 
 
@@ -51,8 +51,8 @@ def _find_support(axis: Any, filter: int) -> float:
 
 
 @helper
-def _find_reach(axis: Any, filter: int, position: int) -> tuple[int, int]:
-    """Return the range of pixels under an output pixel's filter. It may leave the source."""
+def _find_footprint(axis: Any, filter: int, position: int) -> tuple[int, int]:
+    """Return the range of pixels under an output pixel's filter. It may exceed the source."""
     scale = axis.source / axis.scaled
     if filter == Filter.TORCH_NEAREST:
         first = min(int(np.float32(position) * np.float32(scale)), axis.source - 1)
@@ -68,15 +68,13 @@ def _find_reach(axis: Any, filter: int, position: int) -> tuple[int, int]:
 
 @helper
 def find_span(axis: Any, filter: int) -> tuple[int, int]:
-    """Return the range of source pixels that the visible part of the view is made from."""
+    """Return the range of source pixels that the visible part of the viewport needs."""
     if filter == Filter.NONE:
         return axis.start, axis.stop
     if filter == Filter.ANY:
         return 0, axis.source
-    first, end = (
-        _find_reach(axis, filter, axis.start)[0],
-        _find_reach(axis, filter, axis.stop - 1)[1],
-    )
+    first = _find_footprint(axis, filter, axis.start)[0]
+    end = _find_footprint(axis, filter, axis.stop - 1)[1]
     return max(first, 0), min(end, axis.source)
 
 
@@ -104,7 +102,7 @@ def _evaluate(filter: int, scale: float, position: int, pixel: int, first: int) 
 @helper
 def _weigh(axis: Any, filter: int, position: int, weights: Any) -> tuple[int, int]:
     """Write an output pixel's normalised weights; return its first source pixel and their count."""
-    low, high = _find_reach(axis, filter, position)
+    low, high = _find_footprint(axis, filter, position)
     first, end = max(low, 0), min(high, axis.source)
     if filter <= Filter.LANCZOS:
         low, high = first, end
@@ -134,7 +132,7 @@ def _fit_int16(axis: Any, filter: int, weights: Any) -> int:
 
 @helper
 def build_taps(frame: Any, slot: int, axis: Any, filter: int, kind: int) -> tuple[int, int, int]:
-    """Tabulate the visible pixels of `axis` in the order of the output, so that a flip is free.
+    """Build the taps for the visible pixels of `axis`, in output order so that a flip is free.
 
     Returns the table's address (0 if memory ran out), bytes per entry, and the fractional bits.
     Layout: an entry is the first source pixel and the count as int32s, then 32-bit weights.

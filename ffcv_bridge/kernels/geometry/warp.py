@@ -1,9 +1,8 @@
-"""Kernels that render a view through an affine map.
+"""Kernels that render an affine warp of the image.
 
-The frame's values, after the new size, are the map from an output position to the source. A pixel's
-centre is at its index plus a half. `fill` is the address of a pixel, with room for a vector.
-
-Each row takes two loops: one that vectorises finds the positions, and one fetches the pixels.
+`frame.values` holds the new size, then the matrix from an output position to the source. A pixel's
+centre is at its index plus 0.5. `fill` is the address of a pixel, padded to a whole vector. Each
+row takes two loops: a vectorised one computes the positions, and another fetches the pixels.
 """
 
 from enum import IntEnum
@@ -16,7 +15,7 @@ import torch
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.colour.pixels import least, most, single
 from ffcv_bridge.kernels.geometry.crops import scale
-from ffcv_bridge.kernels.geometry.render import own_source
+from ffcv_bridge.kernels.geometry.render import move_to_canvas
 from ffcv_bridge.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.kernels.vm.frame import Status
 from ffcv_bridge.kernels.vm.intrinsics import copy_bytes, multiply_add, pointer
@@ -31,29 +30,29 @@ from ffcv_bridge.kernels.vm.lanes import (
 from ffcv_bridge.kernels.vm.scratch import TAPS_X, TAPS_Y, reserve, reserve_canvas
 from ffcv_bridge.kernels.vm.viewport import Edge, adopt, fold
 
-_FAR = 1e9
+_MAX_POSITION = 1e9
 
 
 class Rim(IntEnum):
-    """How the image meets a constant fill."""
+    """How the image's edge blends with a constant fill."""
 
-    HARD = 0  # Pillow: a pixel whose centre is inside sees only the image.
-    SOFT = 1  # Taps that fall outside see the fill.
-    MASKED = 2  # torchvision: they see black, and the result is then blended with the fill.
+    HARD = 0  # Pillow: a pixel whose centre is inside the image samples only the image.
+    SOFT = 1  # Taps that fall outside the image sample the fill.
+    MASKED = 2  # torchvision: outside taps sample black, then the result is blended with the fill.
 
 
 class Rounding(IntEnum):
-    """Whose arithmetic decides for a position just between two pixels."""
+    """The library whose arithmetic decides a position on the boundary between two pixels."""
 
-    PILLOW = 0  # Adds up steps and floors: in 16.16 fixed point if it turns, or else in float64.
+    PILLOW = 0  # Accumulates steps, then floors: in 16.16 fixed point if rotated, else in float64.
     TORCH = 1  # Scales to -1..1 and back in float32, and rounds half to even.
     OPENCV = 2  # Rounds half to even.
 
 
 @inlined
-def _tame(position: float) -> float:
-    """Keep a position within the integers, even if the map is degenerate."""
-    return least(_FAR, most(-_FAR, position))
+def _clamp_position(position: float) -> float:
+    """Clamp a position to fit an int32, even if the matrix is degenerate."""
+    return least(_MAX_POSITION, most(-_MAX_POSITION, position))
 
 
 @helper
@@ -62,19 +61,19 @@ def _quantise(value: float) -> float:
 
 
 @inlined
-def _read_map(frame: Any) -> Any:
-    """The map, from the index of an output pixel."""
+def _read_matrix(frame: Any) -> Any:
+    """Return the matrix, offset so that it takes an output pixel's index, not its centre."""
     v = frame.values
     a, b, c, d, e, f = v[2], v[3], v[4], v[5], v[6], v[7]
     return a, b, c + a * 0.5 + b * 0.5, d, e, f + d * 0.5 + e * 0.5
 
 
 @helper
-def _start(frame: Any, words: int) -> tuple[int, int, int]:
-    """Return the canvas, or 0, and for each axis room for that many 32-bit words a column."""
+def _reserve_buffers(frame: Any, words: int) -> tuple[int, int, int]:
+    """Reserve the canvas (0 on failure), and for each axis `words` 32-bit words per column."""
     size = 4 * words * frame.x.size
     across, down = reserve(frame, TAPS_X, size), reserve(frame, TAPS_Y, size)
-    if not (across and down and own_source(frame)):
+    if not (across and down and move_to_canvas(frame)):
         return 0, 0, 0
     return reserve_canvas(frame, frame.y.size * frame.x.size * frame.pixel_size), across, down
 
@@ -82,22 +81,22 @@ def _start(frame: Any, words: int) -> tuple[int, int, int]:
 @helper
 def _find_nearest(indices: Any, count: int, step: float, start: float, floors: bool) -> None:
     for x in range(count):
-        position = _tame(step * np.int32(x) + start)
+        position = _clamp_position(step * np.int32(x) + start)
         indices[x] = np.int32(np.floor(position) if floors else np.rint(position - 0.5))
 
 
 @helper
-def _find_on_grid(indices: Any, frame: Any, y: int, first: int, length: int, fuses: bool) -> None:
-    """As torch's `grid_sample` finds them, for the row of the map that starts at value `first`."""
+def _find_on_grid(indices: Any, frame: Any, y: int, first: int, length: int, fma: bool) -> None:
+    """Compute nearest indices as `grid_sample` does, for the matrix row at `values[first]`."""
     a, b, c = frame.values[first], frame.values[first + 1], frame.values[first + 2]
     count, height, half = frame.x.size, frame.y.size, single(length / 2)
     c = single(c + (a * count + b * height - length) / 2) / half
     a, b, down = single(a) / half, single(b) / half, single(y - (height - 1) / 2)
     for x in range(count):
         across = single(np.int32(x)) - single((count - 1) / 2)
-        share = (multiply_add(down, b, across * a) if fuses else down * b + across * a) + c
+        share = (multiply_add(down, b, across * a) if fma else down * b + across * a) + c
         position = multiply_add(share + single(1), half, single(-0.5))
-        indices[x] = np.int32(np.rint(_tame(position)))
+        indices[x] = np.int32(np.rint(_clamp_position(position)))
 
 
 @inlined
@@ -106,12 +105,12 @@ def _is_below(index: int, end: int) -> bool:
     return np.uint64(np.int64(index)) < np.uint64(end)  # type: ignore[return-value]
 
 
-@kernel(touches_pixels=True, rounding=int, fuses=int, edge=int, fill=int)
+@kernel(touches_pixels=True, rounding=int, fma=int, edge=int, fill=int)
 def warp_nearest(frame: Any, settings: Any) -> int:
-    canvas, across, down = _start(frame, 1)
+    canvas, across, down = _reserve_buffers(frame, 1)
     if not canvas:
         return Status.OUT_OF_MEMORY
-    a, b, c, d, e, f = _read_map(frame)
+    a, b, c, d, e, f = _read_matrix(frame)
     as_pillow = settings.rounding == Rounding.PILLOW
     if as_pillow and (b or d):
         a, b, c = _quantise(a), _quantise(b), _quantise(c)
@@ -121,12 +120,12 @@ def warp_nearest(frame: Any, settings: Any) -> int:
     height, width, edge, fill = frame.y.source, frame.x.source, settings.edge, settings.fill
     for y in range(frame.y.size):
         if settings.rounding == Rounding.TORCH:
-            _find_on_grid(columns, frame, y, 2, width, settings.fuses != 0)
-            _find_on_grid(rows, frame, y, 5, height, settings.fuses != 0)
+            _find_on_grid(columns, frame, y, 2, width, settings.fma != 0)
+            _find_on_grid(rows, frame, y, 5, height, settings.fma != 0)
         elif as_pillow and not (b or d):
             position = c
             for x in range(count if y == 0 else 0):
-                columns[x], position = np.int32(np.floor(_tame(position))), position + a
+                columns[x], position = np.int32(np.floor(_clamp_position(position))), position + a
             _find_nearest(rows, count, 0.0, f, True)
             f += e
         else:
@@ -151,7 +150,7 @@ def _find_taps(table: int, count: int, step: float, start: float, taps: int, a: 
     """Write each column's first source pixel, and then for each tap a row of weights."""
     firsts, weights = pointer(table, np.int32), pointer(table + 4 * count, np.float32)
     for x in range(count):
-        position = _tame(step * np.int32(x) + start) - 0.5
+        position = _clamp_position(step * np.int32(x) + start) - 0.5
         before = np.floor(position)
         firsts[x], weights[count + x] = np.int32(before - (taps // 2 - 1)), position - before
     for x in range(count):
@@ -198,16 +197,16 @@ def _sum_at_rim(image: Any, corner: Any, taps: int, weights: Any, border: Any, e
 
 @inlined
 def _warp(frame: Any, taps: int, sharpness: float, border: Any, element: Any) -> int:
-    """For at most as many channels as a vector has lanes."""
-    canvas, across, down = _start(frame, 1 + taps)
+    """Interpolating warp, for images with at most `PIXEL_LANES` channels."""
+    canvas, across, down = _reserve_buffers(frame, 1 + taps)
     if not canvas:
         return Status.OUT_OF_MEMORY
-    a, b, c, d, e, f = _read_map(frame)
+    a, b, c, d, e, f = _read_matrix(frame)
     columns, rows, count = pointer(across, np.int32), pointer(down, np.int32), frame.x.size
     image = frame.pixels, frame.stride, frame.pixel_size, frame.y.source, frame.x.source
     (pixels, stride, size, height, width), (rim, edge, fill) = image, border
     inner_height, inner_width = max(height - taps + 1, 0), max(width - taps + 1, 0)
-    # Pillow truncates. The nudge keeps a flat area from falling a level.
+    # Pillow truncates. The small bias keeps a flat area from dropping by one.
     bias = single(1e-3 if rim == Rim.HARD else 0.5)
     margin = 0.0 if rim == Rim.HARD else (taps - 1) / 2 if edge == Edge.CONSTANT else np.inf
     border = rim, Edge.EDGE.value if rim == Rim.HARD else edge, fill
@@ -248,8 +247,8 @@ def _lower_warp(warp: d.Warp, pixels: PixelFormat, salt: int) -> list[Instructio
     edge, fill = Edge[warp.border.mode.upper()], pixels.make_pixel(warp.border.fill)
     if warp.filter == "nearest":
         rounding = Rounding[warp.rounding.upper()]
-        fuses = rounding == Rounding.TORCH and _torch_fuses_products()
-        return [scale(), warp_nearest(rounding=rounding, fuses=fuses, edge=edge, fill=fill)]
+        fma = rounding == Rounding.TORCH and _torch_uses_fma()
+        return [scale(), warp_nearest(rounding=rounding, fma=fma, edge=edge, fill=fill)]
     if pixels.channels > PIXEL_LANES:
         raise d.Declined(f"its input has {pixels.channels} channels")
     chosen, rim = (
@@ -260,8 +259,8 @@ def _lower_warp(warp: d.Warp, pixels: PixelFormat, salt: int) -> list[Instructio
 
 
 @cache
-def _torch_fuses_products() -> bool:
-    """Ask the installed torch how it multiplies a grid by a matrix, which depends on the CPU."""
+def _torch_uses_fma() -> bool:
+    """Whether the installed torch multiplies a grid by a matrix with FMA. It depends on the CPU."""
     random = np.random.default_rng(0)
     grid, matrix = (random.random(shape, np.float32) for shape in [(1, 999, 3), (1, 3, 2)])
     products = grid[0] * matrix[0, :, 0]

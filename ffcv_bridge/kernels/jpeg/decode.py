@@ -1,4 +1,4 @@
-"""Kernels that read stored samples."""
+"""The kernel that decodes the needed region of a stored JPEG."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from ffcv_bridge.kernels.vm.viewport import is_blank
 
 @kernel(touches_pixels=True, decoder=int, fast=int, filter=int)
 def decode_viewport(frame: Any, settings: Any) -> int:
-    """If the source is a JPEG, decode the part that the view needs under `filter`."""
+    """If the source is a JPEG, decode the region that the viewport needs with this `filter`."""
     if not frame.jpeg_size:
         return Status.OK
     top, bottom, left, right = 0, 1, 0, 1

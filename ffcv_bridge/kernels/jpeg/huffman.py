@@ -1,7 +1,7 @@
-"""Follows the Huffman codes of a JPEG scan without making pixels, to find where its data ends.
+"""Parses the Huffman codes of a JPEG scan without decoding pixels, to find where its data ends.
 
-libjpeg does not tell that position, and it accepts codes that no encoder writes. Only files that
-libjpeg has rejected, or cannot check, come here.
+libjpeg does not report that position, and it accepts codes that no encoder writes. This module is
+used only for files that libjpeg has rejected or cannot check.
 """
 
 from typing import Any
@@ -11,14 +11,14 @@ import numpy as np
 from ffcv_bridge.kernels.vm.intrinsics import pointer
 from ffcv_bridge.kernels.vm.jit import helper
 
-# Zeros that must follow the data. The end is checked after each block, which is shorter than this.
+# Zero bytes that must follow the data. Bounds are checked after each block, which is shorter.
 GUARD_BYTES = 512
 
-# The int64 entries of a cursor. The first three are advanced, and the others are settings.
+# Indices into a cursor, an int64 array. The first three entries advance; the others are settings.
 POSITION, BLOCK, FAULTS, BIT_COUNT, FIRST, LAST, IS_REFINEMENT, BLOCKS_PER_MCU = range(8)
 CURSOR_SIZE = 8
 
-# A table maps this many bits to the uint16 `length << 8 | symbol`, or to 0 if they are no code.
+# A table maps this many bits to the uint16 `length << 8 | symbol`, or to 0 for an invalid code.
 TABLE_BITS = 16
 
 
@@ -30,7 +30,7 @@ def walk_blocks(
     Args:
         data_address: One restart interval, without its byte stuffing.
         cursor_address: See `POSITION`. Each code that no encoder writes adds to `FAULTS`.
-        stop: Blocks are numbered through the whole scan.
+        stop: A block number, counted from the start of the scan.
         layout_address: For each block of an MCU, the int64 addresses of its DC and AC tables.
         nonzero_address: For each block, an int64 with a bit for each coefficient that is known not
             to be zero. Only the AC scans of a progressive JPEG use it; otherwise it is 0.
@@ -40,10 +40,8 @@ def walk_blocks(
     empty_blocks = 0
     while cursor[BLOCK] < stop and cursor[POSITION] <= cursor[BIT_COUNT]:
         entry = 2 * (cursor[BLOCK] % cursor[BLOCKS_PER_MCU])
-        dc_table, ac_table = (
-            pointer(layout[entry], np.uint16),
-            pointer(layout[entry + 1], np.uint16),
-        )
+        dc_table = pointer(layout[entry], np.uint16)
+        ac_table = pointer(layout[entry + 1], np.uint16)
         if cursor[FIRST] == 0 and cursor[IS_REFINEMENT]:
             cursor[POSITION] += 1
         elif cursor[FIRST] == 0:
@@ -61,7 +59,7 @@ def walk_blocks(
 
 @helper
 def _walk_ac(data: Any, cursor: Any, table: Any, known: int, empty_blocks: int) -> tuple[int, int]:
-    """Pass one block's AC coefficients. `empty_blocks` is what remains of an end-of-band run."""
+    """Skip one block's AC coefficients. `empty_blocks` is what remains of an end-of-band run."""
     index, last, is_refinement = max(cursor[FIRST], 1), cursor[LAST], cursor[IS_REFINEMENT]
     while index <= last and not empty_blocks:
         symbol = _read_symbol(data, cursor, table)
@@ -73,7 +71,7 @@ def _walk_ac(data: Any, cursor: Any, table: Any, known: int, empty_blocks: int) 
                 cursor[POSITION] += zeros
             break
         cursor[POSITION] += size
-        if is_refinement:  # Each known coefficient on the way has a correction bit.
+        if is_refinement:  # Each known nonzero coefficient that is skipped has a correction bit.
             while index <= last and (zeros or known >> index & 1):
                 cursor[POSITION] += known >> index & 1
                 zeros -= 1 - (known >> index & 1)

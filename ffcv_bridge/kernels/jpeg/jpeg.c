@@ -20,9 +20,9 @@
 
 enum {
     FAST_DCT = 1, /* FFCV's inverse DCT instead of Pillow's. */
-    VERIFY = 2,   /* Read on to the end of the data: much damage shows only there. */
+    VERIFY = 2,   /* Read to the end of the data: much corruption is detected only there. */
     MESSAGE_SIZE = 96,
-    /* Chroma is interpolated from its neighbours, so columns at a cut edge come out wrong. */
+    /* Chroma is interpolated from its neighbours, so columns at a crop's edge are wrong. */
     MARGIN = 4,
     ROWS_PER_CALL = 16,
 };
@@ -48,7 +48,7 @@ static void fail(j_common_ptr jpeg) {
     longjmp(errors->escape, 1);
 }
 
-/* libjpeg only warns about damaged pixel data, and makes up the rest. Header oddities are harmless. */
+/* libjpeg only warns of corrupt pixel data, and invents the rest. Header warnings are harmless. */
 static void fail_on_damage(j_common_ptr jpeg, int level) {
     Errors *errors = (Errors *)jpeg->err;
     int code = errors->base.msg_code;
@@ -79,7 +79,7 @@ static int is_lossless(j_decompress_ptr jpeg) {
 
 static void read_to_end(j_decompress_ptr jpeg) {
     if (jpeg->output_scanline < jpeg->output_height) {
-        /* A skip to the very end would not decode what it passes, so the last row is read. */
+        /* A skip to the very end would not decode the skipped rows, so read the last row. */
         if (!is_lossless(jpeg))
             jpeg_skip_scanlines(jpeg, jpeg->output_height - 1 - jpeg->output_scanline);
         discard_rows(jpeg, jpeg->output_height);
@@ -87,9 +87,9 @@ static void read_to_end(j_decompress_ptr jpeg) {
     jpeg_finish_decompress(jpeg);
 }
 
-/* Decodes rows [top, bottom) and at least columns [left, right) as RGB. `out` takes those rows at
+/* Decodes rows [top, bottom) and at least columns [left, right) as RGB. `out` holds those rows at
  * full width, 3 * width bytes apart. Returns the image column that each row of `out` starts with,
- * or -1 with the cause in `message`. With no rows asked for, only the header is checked.
+ * or -1 with the cause in `message`. If no rows are requested, only the header is checked.
  */
 static int64_t decode(const uint8_t *data, int64_t size, int64_t height, int64_t width,
                       int64_t top, int64_t bottom, int64_t left, int64_t right, int64_t flags,

@@ -1,4 +1,4 @@
-"""Kernels that steer the machine: choices, and several results from one image."""
+"""Control-flow kernels: random choices, jumps, and saving an image for several results."""
 
 from typing import Any
 
@@ -14,35 +14,35 @@ from ffcv_bridge.kernels.vm.viewport import reset_axis
 
 @helper
 def _weigh_option(frame: Any, settings: Any, option: int, end: int) -> float:
-    for slot in range(settings.slot, settings.slot if settings.replace else end):
-        if frame.picks[slot] == option:
+    for index in range(settings.first_pick, settings.first_pick if settings.replace else end):
+        if frame.picks[index] == option:
             return 0.0
     return pointer(settings.weights, np.float64)[option]
 
 
-@kernel(weights=int, options=int, count=int, replace=int, sort=int, slot=int)
+@kernel(weights=int, options=int, count=int, replace=int, sort=int, first_pick=int)
 def draw_picks(frame: Any, settings: Any) -> int:
-    """Draw `count` options by their weights, into `frame.picks` from `slot` on."""
-    for slot in range(settings.slot, settings.slot + settings.count):
+    """Draw `count` options by their weights, into `frame.picks` from index `first_pick` on."""
+    for index in range(settings.first_pick, settings.first_pick + settings.count):
         total = 0.0
         for option in range(settings.options):
-            total += _weigh_option(frame, settings, option, slot)
+            total += _weigh_option(frame, settings, option, index)
         rest, pick = draw_uniform(frame, 0.0, total), 0
         for option in range(settings.options):
-            weight = _weigh_option(frame, settings, option, slot)
+            weight = _weigh_option(frame, settings, option, index)
             if weight > 0 and rest >= 0:
                 rest, pick = rest - weight, option
-        place = slot
-        while settings.sort and place > settings.slot and frame.picks[place - 1] > pick:
+        place = index
+        while settings.sort and place > settings.first_pick and frame.picks[place - 1] > pick:
             frame.picks[place] = frame.picks[place - 1]
             place -= 1
         frame.picks[place] = pick
     return Status.OK
 
 
-@kernel(slot=int, skips=int)
+@kernel(pick_index=int, skips=int)
 def jump_by_pick(frame: Any, settings: Any) -> int:
-    frame.skip = pointer(settings.skips, np.int64)[frame.picks[settings.slot]]
+    frame.skip = pointer(settings.skips, np.int64)[frame.picks[settings.pick_index]]
     return Status.OK
 
 
@@ -54,7 +54,7 @@ def jump_by_value(frame: Any, settings: Any) -> int:
 
 @kernel()
 def keep_image(frame: Any, settings: Any) -> int:
-    """Set the rendered view aside. Its canvas, if it is on one, is taken out of use."""
+    """Save the rendered viewport. If it is on a canvas, that buffer moves to the `KEPT` slot."""
     canvas, kept = find_entry(frame, frame.canvas), find_entry(frame, KEPT)
     for i in range(2):
         canvas[i], kept[i] = kept[i], canvas[i]
@@ -66,14 +66,10 @@ def keep_image(frame: Any, settings: Any) -> int:
 
 @kernel()
 def resume_image(frame: Any, settings: Any) -> int:
-    """Go on from the image that was set aside."""
+    """Restore the image that `keep_image` saved."""
     kept = frame.kept
     reset_axis(frame.y, kept[0], kept[0])
     reset_axis(frame.x, kept[1], kept[1])
-    frame.channels, frame.pixel_size, frame.pixels, frame.stride = (
-        kept[2],
-        kept[3],
-        kept[4],
-        kept[5],
-    )
+    frame.channels, frame.pixel_size = kept[2], kept[3]
+    frame.pixels, frame.stride = kept[4], kept[5]
     return Status.OK

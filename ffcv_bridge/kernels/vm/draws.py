@@ -1,4 +1,4 @@
-"""Random numbers for kernels: SplitMix64 (Steele, Lea and Flood, 2014), started from a key."""
+"""Random numbers for kernels: SplitMix64 (Steele, Lea and Flood, 2014), seeded with a key."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 @helper
 def mix(value: Any) -> Any:
-    """Scramble uint64s, one to one. Works in kernels, and on arrays in Python."""
+    """A bijective hash of uint64s. Works in kernels, and on arrays in Python."""
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return value ^ (value >> np.uint64(31))
@@ -19,7 +19,7 @@ def mix(value: Any) -> Any:
 
 @helper
 def derive(key: Any, part: Any) -> Any:
-    """Return the key below `key` that `part` names. Both are uint64."""
+    """Derive the subkey of `key` that `part` identifies. Both are uint64."""
     return mix(mix(key + GAMMA) ^ part)
 
 

@@ -17,13 +17,13 @@ from ffcv_bridge.kernels.vm.intrinsics import pointer
 from ffcv_bridge.kernels.vm.jit import Instruction, helper, kernel
 from ffcv_bridge.kernels.vm.scratch import REGISTERS, reserve
 
-# Operands are the numbers of earlier terms.
+# One node of a flattened expression. Its operands `a`, `b` and `c` are indices of earlier terms.
 TERM = np.dtype([("opcode", "i4"), ("a", "i4"), ("b", "i4"), ("c", "i4"), ("constant", "f8")])
 
 
 class Opcode(IntEnum):
     CONSTANT = auto()
-    OUTPUT = auto()  # Makes `a` the frame's value number `constant`.
+    OUTPUT = auto()  # Stores `a` in `frame.values[constant]`.
     ARGUMENT = auto()
     HEIGHT = auto()
     WIDTH = auto()

@@ -1,8 +1,8 @@
-"""The record that describes one sample while kernels work on it.
+"""The frame: the record that holds one sample's state while kernels work on it.
 
-The current image is a lazy *view*: a source, resampled to a `scaled` size, cut to a window and
-perhaps flipped. Geometric kernels only edit these numbers. Pixels are touched when the view is
-rendered, and then only those that the window needs.
+The current image is a lazy *viewport*: a source, resampled to a `scaled` size, cropped to a window
+and perhaps flipped. Geometric kernels only edit these numbers. Pixels are touched when the viewport
+is rendered, and then only those that the window needs.
 """
 
 from enum import IntEnum
@@ -36,20 +36,20 @@ FRAME = np.dtype(
         ("stride", "i8"),  # Bytes from one row of the source to the next.
         ("jpeg_size", "i8"),  # Zero unless the source is a JPEG that is still to be decoded.
         ("verify", "i8"),  # Whether to check the whole JPEG for damage. Cleared once that is done.
-        ("kept", "i8", 6),  # An image that several results start from.
-        ("results", "i8"),  # Address of a RESULT for each of them.
-        ("destination", "i8"),  # Of the result that is being stored.
+        ("kept", "i8", 6),  # The saved image that several results start from.
+        ("results", "i8"),  # Address of an array with one RESULT per result.
+        ("destination", "i8"),  # Address of the result that is being stored.
         ("scratch", "i8"),  # Address of this thread's scratch table.
         ("canvas", "i8"),  # The scratch slot that holds the source, if one does.
         ("key", "u8"),  # The sample's key for this epoch.
         ("random", "u8"),  # State of the generator, reset for each instruction.
-        ("quantile", "f8"),  # Unless zero, every draw gives this quantile. For checks.
+        ("quantile", "f8"),  # If nonzero, every draw gives this quantile. For the parity check.
         ("arguments", "i8"),  # Address of the program's run-time arguments, as float64s.
-        ("values", "f8", MOST_VALUES),  # What the last expressions came to.
-        ("picks", "u1", MOST_PICKS),  # The options that the open choices have drawn.
-        ("skip", "i8"),  # How many instructions to pass over.
+        ("values", "f8", MOST_VALUES),  # The most recently evaluated parameters.
+        ("picks", "u1", MOST_PICKS),  # The options drawn by the enclosing choices.
+        ("skip", "i8"),  # How many instructions to jump over.
         ("status", "i8"),
-        ("instruction", "i8"),  # The one that failed.
+        ("instruction", "i8"),  # Index of the instruction that failed.
         ("message", f"S{MESSAGE_SIZE}"),
     ]
 )
@@ -59,7 +59,7 @@ MESSAGE_OFFSET = FRAME.itemsize - MESSAGE_SIZE
 
 class Status(IntEnum):
     OK = 0
-    DAMAGED = 1  # `message` says how.
+    DAMAGED = 1  # `message` has the details.
     CROP_TOO_LARGE = 2
     EMPTY = 3
     OUT_OF_MEMORY = 4
@@ -68,7 +68,7 @@ class Status(IntEnum):
 def set_sources(
     frames: np.ndarray, addresses: Any, height: Any, width: Any, channels: int, item_size: int
 ) -> None:
-    """Point frames at HWC images whose rows have no gaps."""
+    """Point frames at contiguous HWC images."""
     frames["pixels"], frames["channels"] = addresses, channels
     frames["y"]["source"], frames["x"]["source"] = height, width
     frames["pixel_size"] = channels * item_size

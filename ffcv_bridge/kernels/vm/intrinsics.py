@@ -1,6 +1,6 @@
-"""What Numba has no words for: raw addresses, calls through them, and explicit vectors.
+"""Intrinsics for what Numba lacks: raw pointers, indirect calls and explicit SIMD vectors.
 
-The vector code is generic LLVM, which compiles to whatever the CPU offers.
+The vector code is generic LLVM IR, which compiles to whatever instructions the CPU has.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def splat(builder: Any, value: Any, lanes: int) -> Any:
 def pointer(typing_context: Any, address: Any, element: Any) -> Any:
     """`pointer(address, np.uint8)`: indexed like a C pointer, without checks or wraparound.
 
-    A number stands for its own type.
+    `element` is a NumPy scalar type, or a value of that type.
     """
     result = types.CPointer(element if isinstance(element, types.Number) else element.dtype)
 
@@ -53,13 +53,13 @@ def address_of(typing_context: Any, record: Any) -> Any:
 
 @intrinsic
 def size_of(typing_context: Any, element: Any) -> Any:
-    """The bytes that a number of this type takes, as a constant."""
+    """The size in bytes of `element`'s type, as a compile-time constant."""
     return types.int64(element), lambda *_: _I64(element.bitwidth // 8)
 
 
 @intrinsic
 def multiply_add(typing_context: Any, first: Any, second: Any, addend: Any) -> Any:
-    """`first * second + addend` in float32, rounded once where the CPU can, as libraries do."""
+    """`first * second + addend` in float32, fused where the CPU has FMA, as in the libraries."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         single = ir.FloatType()
@@ -98,7 +98,7 @@ def copy_bytes(typing_context: Any, destination: Any, source: Any, count: Any) -
 def weigh_rows(
     typing_context: Any, lanes: Any, out: Any, source: Any, stride: Any, taps: Any, bits: Any
 ) -> Any:
-    """Write the weighted sum of some rows of `lanes` bytes each, `stride` apart, to `out`.
+    """Write the weighted sum of rows of `lanes` bytes each, `stride` bytes apart, to `out`.
 
     `taps` is the address of int32s: the number of rows, at least one, then their weights.
     Rounding: weights have `bits` fractional bits; the sum is rounded half up and clipped to uint8.
@@ -116,13 +116,13 @@ def weigh_rows(
         total = cgutils.alloca_once_value(builder, splat(builder, half, width))
         with cgutils.for_range(builder, builder.sext(builder.load(taps), _I64)) as loop:
             row = builder.add(source, builder.mul(loop.index, stride))
-            levels = builder.zext(builder.load(point(builder, row, narrow), align=1), wide)
+            values = builder.zext(builder.load(point(builder, row, narrow), align=1), wide)
             weight = builder.load(builder.gep(taps, [builder.add(loop.index, _I64(1))]))
-            product = builder.mul(levels, splat(builder, weight, width))
+            product = builder.mul(values, splat(builder, weight, width))
             builder.store(builder.add(builder.load(total), product), total)
         result = builder.ashr(builder.load(total), splat(builder, shift, width))
-        for comparison, level in (("<", 0), (">", 255)):
-            limit = wide([level] * width)
+        for comparison, value in (("<", 0), (">", 255)):
+            limit = wide([value] * width)
             result = builder.select(builder.icmp_signed(comparison, result, limit), limit, result)
         builder.store(builder.trunc(result, narrow), point(builder, out, narrow), align=1)
 
@@ -147,7 +147,7 @@ def transpose_block(
             return point(builder, builder.add(base, builder.mul(stride, _I64(row))), row_type)
 
         rows = [builder.load(locate(source, source_stride, i), align=1) for i in range(BLOCK)]
-        # Each round of zipping moves one bit of the row number into the column number.
+        # Each round of interleaving moves one bit of the row index into the column index.
         for _ in range(BLOCK.bit_length() - 1):
             rows = [
                 builder.shuffle_vector(rows[i], rows[i + half], order)

@@ -1,4 +1,4 @@
-"""Compiles kernels on first use and keeps them on disk."""
+"""Declares kernels, compiles them with Numba on first use, and caches them on disk."""
 
 import contextlib
 import hashlib
@@ -32,7 +32,7 @@ def helper(function: Function) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """A helper that inner loops call. A loop that still holds a call does not vectorise."""
+    """Like `helper`, but always inlined: an inner loop that contains a call does not vectorise."""
     return numba.extending.register_jitable(**_OPTIONS, forceinline=True)(function)
 
 
@@ -47,10 +47,10 @@ def _digest_build() -> str:
 
 
 class _CacheFiles(CompileResultCacheImpl):
-    """Names files after all kernel sources and the CPU.
+    """Puts a digest of all kernel sources and of the CPU model in each cache file's name.
 
-    Numba alone would miss a change to a helper in another file. And as one name now only ever holds
-    the same code, any number of processes and machines can fill one cache folder at once.
+    Numba alone would miss a change to a helper in another file. Also, a given name always holds the
+    same code, so any number of processes and machines can write to one cache folder at once.
     """
 
     def get_filename_base(self, fullname: str, abiflags: str) -> str:
@@ -58,11 +58,11 @@ class _CacheFiles(CompileResultCacheImpl):
 
 
 class _CheckedFiles(IndexDataCacheFile):
-    """Ends each file with a checksum. Numba would load damaged machine code, and crash in it."""
+    """Appends a checksum to each file. Numba would otherwise load corrupt code, and crash."""
 
     def _dump(self, value: Any) -> bytes:
         content = super()._dump(value)
-        return content + hashlib.sha256(content).digest()  # `pickle` stops before it.
+        return content + hashlib.sha256(content).digest()  # `pickle` ignores trailing bytes.
 
     def _load_data(self, name: str) -> Any:
         content = Path(self._data_path(name)).read_bytes()
@@ -72,7 +72,7 @@ class _CheckedFiles(IndexDataCacheFile):
 
 
 class _Cache(FunctionCache):
-    """A cache whose failures cost time and nothing else."""
+    """A cache whose failures cause recompilation, never an error."""
 
     _impl_class = _CacheFiles
 
@@ -94,7 +94,7 @@ class _Cache(FunctionCache):
 
 
 def find_cache_folder() -> str | None:
-    """None if no folder is writable."""
+    """Return the kernel cache's folder, or None if no folder is writable."""
     try:
         return _Cache(call_function).cache_path
     except RuntimeError:
@@ -121,15 +121,15 @@ def compile_dispatcher(function: Callable[..., Any]) -> Any:
 
 
 def call_function(function: Callable[..., int], *arguments: int) -> int:
-    """Run the compiled form of a function of integers and addresses, without the GIL."""
+    """Compile and call a function of integers and addresses, without the GIL."""
     return compile_function(function, *[numba.int64] * len(arguments)).ctypes(*arguments)
 
 
 class Element:
-    """The type of a setting that is given as a NumPy type, and arrives as a zero of that type.
+    """Marks a setting that is given as a NumPy dtype, and reaches the kernel as a zero of it.
 
-    The kernel is compiled for each such type that is used. It must not hand its whole `settings` to
-    a helper: Numba names compiled code by a record type's number, which differs between processes.
+    The kernel is compiled once per dtype used. It must not pass its whole `settings` to a helper:
+    Numba names compiled code by a record type's number, which differs between processes.
     """
 
 
@@ -159,7 +159,7 @@ def _specialise(kernel: Kernel, elements: tuple[np.dtype, ...]) -> tuple[int, np
     given, original = iter(elements), kernel.function
     fields = [(name, next(given) if kind is Element else kind) for name, kind in kernel.settings]
     settings_type = np.dtype(fields, align=True)
-    # Each version has a name of its own, for its symbols and its cache files.
+    # Each specialisation needs a unique name, for its symbols and its cache files.
     function = types.FunctionType(original.__code__, original.__globals__)
     function.__qualname__ = "_".join([original.__name__, *map(str, elements)])
     arguments = numba.from_dtype(FRAME), numba.from_dtype(settings_type)
@@ -168,14 +168,12 @@ def _specialise(kernel: Kernel, elements: tuple[np.dtype, ...]) -> tuple[int, np
 
 @dataclass(frozen=True, eq=False)
 class Instruction:
-    """A kernel with its settings. `salt` sets its draws apart from every other step's."""
+    """A kernel with its settings. `salt` makes its draws independent of every other step's."""
 
     kernel: Kernel
-    settings: dict[
-        str, Any
-    ]  # As given. This keeps the arrays alive whose addresses are in `record`.
+    settings: dict[str, Any]  # As given. Keeps alive the arrays whose addresses are in `record`.
     salt: int
-    address: int  # Of the compiled kernel.
+    address: int  # The compiled kernel's entry point.
     record: np.ndarray  # The settings as the kernel reads them.
     parameters: tuple[Value, ...] = ()  # The expressions that its `terms` setting computes.
 
@@ -204,7 +202,7 @@ def kernel(
 ) -> Callable[[Callable[[Any, Any], int]], Kernel]:
     """Declare a kernel and its settings, each `int`, `float` or `Element`.
 
-    Kernels that touch pixels must leave the view's size alone, as they are passed over in the dry
-    run that finds out how large each result will be.
+    Kernels that touch pixels must not change the viewport's size, because they are skipped in the
+    dry run that computes the size of each result.
     """
     return lambda function: Kernel(function, tuple(settings.items()), touches_pixels)

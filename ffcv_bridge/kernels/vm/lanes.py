@@ -1,6 +1,6 @@
-"""Vectors of float32s, for sums that should stay in registers.
+"""SIMD vectors of float32s, for sums that should stay in registers.
 
-Loads and stores move all lanes, however few are needed. Scratch memory has room for that.
+Loads and stores move all lanes, however few are needed. Scratch buffers are padded for that.
 """
 
 from typing import Any
@@ -46,23 +46,23 @@ def load_lanes(typing_context: Any, count: Any, address: Any, element: Any) -> A
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         if element == types.float32:
             return builder.load(point(builder, arguments[1], lanes.floats), align=1)
-        levels = builder.load(point(builder, arguments[1], lanes.of_integers(8)), align=1)
-        return builder.sitofp(builder.zext(levels, lanes.of_integers(32)), lanes.floats)
+        values = builder.load(point(builder, arguments[1], lanes.of_integers(8)), align=1)
+        return builder.sitofp(builder.zext(values, lanes.of_integers(32)), lanes.floats)
 
     return lanes(count, types.int64, element), generate
 
 
 @intrinsic
 def store_lanes(typing_context: Any, address: Any, lanes: Any, element: Any, bias: Any) -> Any:
-    """Store floats as they are. For uint8, add `bias`, truncate and clip."""
+    """Store float32s unchanged. For a uint8 `element`, add `bias`, truncate and clip."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address, values, _, bias = arguments
         if element == types.uint8:
             values = builder.fadd(values, splat(builder, bias, lanes.count))
             values = builder.fptosi(values, lanes.of_integers(32))
-            for comparison, level in (("<", 0), (">", 255)):
-                limit = values.type([level] * lanes.count)
+            for comparison, value in (("<", 0), (">", 255)):
+                limit = values.type([value] * lanes.count)
                 is_beyond = builder.icmp_signed(comparison, values, limit)
                 values = builder.select(is_beyond, limit, values)
             values = builder.trunc(values, lanes.of_integers(8))

@@ -1,4 +1,4 @@
-"""Runs a list of instructions on each of a number of frames, without the GIL."""
+"""The interpreter loop, which runs a list of instructions on each frame without the GIL."""
 
 from collections.abc import Sequence
 
@@ -35,9 +35,9 @@ def _execute(rows: int, row_count: int, frames: int, frame_count: int, scratch: 
 
 
 class Program:
-    """Instructions, laid out for the machine. Control only ever moves forwards.
+    """Instructions, as a table for the interpreter loop. Jumps only go forwards.
 
-    Frames come with their source, `key` and `results` set. Each reports its own `status`.
+    The caller sets each frame's source, `key` and `results`. Each frame gets its own `status`.
     """
 
     def __init__(self, instructions: Sequence[Instruction]) -> None:

@@ -1,4 +1,4 @@
-"""Working memory for kernels: a few slots for each thread, which grow to the largest need."""
+"""Scratch memory for kernels: a few slots per thread, each growing to its largest request."""
 
 import ctypes
 import threading
@@ -11,14 +11,14 @@ from numba import types
 from ffcv_bridge.kernels.vm.intrinsics import call, pointer
 from ffcv_bridge.kernels.vm.jit import helper
 
-# Slots 0 and 1 are the canvases, which take turns at holding the current image.
+# Slots 0 and 1 are the canvases: ping-pong buffers that alternately hold the current image.
 KEPT, REGISTERS, BETWEEN_PASSES, STRIPS, TAPS_Y, TAPS_X, _ALLOCATOR, _SLOTS = range(2, 10)
-# Tests set this to the address of `int64 (int64 *entry, int64 size)`, which then makes every
+# Tests set this to the address of `int64 (int64 *entry, int64 size)`, which then allocates every
 # reservation, with a guard page after it.
 guarded_allocator = 0
 
-_LINE = 64
-_LARGEST_KEPT_BYTES = 32 << 20
+_CACHE_LINE = 64
+_MAX_KEPT_BYTES = 32 << 20
 _malloc = types.ExternalFunction("malloc", types.int64(types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
 _thread = threading.local()
@@ -35,13 +35,13 @@ def find_scratch() -> int:
 
 
 def trim_scratch() -> None:
-    """Free the calling thread's large slots, so that one huge image does not cost for ever."""
-    _release(_thread.view, _LARGEST_KEPT_BYTES)
+    """Free the calling thread's large slots, so that one huge image does not pin memory."""
+    _release(_thread.view, _MAX_KEPT_BYTES)
 
 
-def _release(table: np.ndarray, largest_kept: int) -> None:
+def _release(table: np.ndarray, max_kept: int) -> None:
     for slot, (address, capacity) in enumerate(table.tolist()):
-        if capacity > largest_kept:
+        if capacity > max_kept:
             table[slot] = 0
             ctypes.CDLL(None).free(ctypes.c_void_p(address))
 
@@ -55,17 +55,17 @@ def find_entry(frame: Any, slot: int) -> Any:
 def reserve(frame: Any, slot: int, size: int) -> int:
     """Return the address of `size` uninitialised bytes in `slot`, or 0 if memory ran out.
 
-    A vector may run over the end: two more cache lines are there to be read and written.
+    Vector accesses may overrun the end: two more cache lines can be read and written.
     """
     entry, allocator = find_entry(frame, slot), find_entry(frame, _ALLOCATOR)[0]
     if allocator != 0:
-        call(allocator, (frame.scratch + 16 * slot, size + 2 * _LINE))
-    elif entry[1] < size + 3 * _LINE:
+        call(allocator, (frame.scratch + 16 * slot, size + 2 * _CACHE_LINE))
+    elif entry[1] < size + 3 * _CACHE_LINE:
         _free(entry[0])
-        capacity = size + size // 4 + 3 * _LINE
+        capacity = size + size // 4 + 3 * _CACHE_LINE
         entry[0] = _malloc(capacity)
         entry[1] = capacity if entry[0] else 0
-    return (entry[0] + _LINE - 1) // _LINE * _LINE
+    return (entry[0] + _CACHE_LINE - 1) // _CACHE_LINE * _CACHE_LINE
 
 
 @helper

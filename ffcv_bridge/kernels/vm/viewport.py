@@ -1,4 +1,4 @@
-"""Arithmetic on a frame's lazy view, one axis at a time."""
+"""Coordinate arithmetic on a frame's viewport (see `frame.py`), one axis at a time."""
 
 from enum import IntEnum
 from typing import Any
@@ -7,7 +7,7 @@ from ffcv_bridge.kernels.vm.jit import helper
 
 
 class Edge(IntEnum):
-    """What lies outside an image."""
+    """How pixels outside an image are filled."""
 
     CONSTANT = 0
     EDGE = 1  # aa|abc|cc
@@ -18,7 +18,7 @@ class Edge(IntEnum):
 
 @helper
 def fold(position: int, length: int, edge: int) -> int:
-    """Return the pixel that shows at `position`, or -1 for the constant."""
+    """Map `position` to a source index by the `edge` mode. Returns -1 for the constant fill."""
     if 0 <= position < length:
         return position
     if edge == Edge.CONSTANT:
@@ -35,7 +35,7 @@ def fold(position: int, length: int, edge: int) -> int:
 
 @helper
 def reset_axis(axis: Any, source: int, scaled: int) -> None:
-    """Show the whole of a source of length `source`, resampled to `scaled`."""
+    """Reset `axis` to show a whole source of length `source`, resampled to `scaled`."""
     axis.source = source
     axis.scaled = axis.size = axis.stop = scaled
     axis.origin = axis.start = axis.flipped = 0
@@ -43,7 +43,7 @@ def reset_axis(axis: Any, source: int, scaled: int) -> None:
 
 @helper
 def cut_axis(axis: Any, offset: int, size: int) -> None:
-    """Keep `size` pixels of the view from `offset` on. What lies outside the view is padding."""
+    """Crop the viewport to `size` pixels from `offset` on. Anything outside it becomes padding."""
     axis.origin += axis.size - offset - size if axis.flipped else offset
     axis.size = size
     axis.start = max(axis.start, axis.origin)
@@ -52,7 +52,7 @@ def cut_axis(axis: Any, offset: int, size: int) -> None:
 
 @helper
 def is_blank(frame: Any) -> bool:
-    """Whether the view shows nothing but padding."""
+    """Whether the viewport contains only padding."""
     return frame.y.stop <= frame.y.start or frame.x.stop <= frame.x.start
 
 
@@ -74,7 +74,7 @@ def locate_source(frame: Any, y: int, x: int) -> int:
 
 @helper
 def adopt(frame: Any, pixels: int, stride: int) -> None:
-    """Make the rendered view, now at `pixels`, the source of a fresh one."""
+    """Make the rendered pixels at address `pixels` the source, and reset the viewport."""
     frame.pixels = pixels
     frame.stride = stride
     reset_axis(frame.y, frame.y.size, frame.y.size)
