@@ -12,10 +12,10 @@ from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.lowering import lowers
 from ffcv_bridge.kernels.vm import control
 from ffcv_bridge.kernels.vm.expressions import set_parameters
-from ffcv_bridge.kernels.vm.frame import MOST_PICKS
+from ffcv_bridge.kernels.vm.frame import MAX_PICKS
 from ffcv_bridge.kernels.vm.jit import Instruction
 
-_MOST_OPTIONS = 256
+_MAX_OPTIONS = 256
 
 
 @lowers(d.Choice, is_lazy=True)
@@ -39,8 +39,8 @@ def _lower_when(when: d.When, image: ImageState, scope: Scope) -> Code:
 
 
 def draw_picks(choice: d.Choice, salt: int, first_pick: int = 0) -> Instruction:
-    if first_pick + choice.count > MOST_PICKS or len(choice.weights) > _MOST_OPTIONS:
-        raise d.Declined(f"it makes over {MOST_PICKS} draws, or has over {_MOST_OPTIONS} options")
+    if first_pick + choice.count > MAX_PICKS or len(choice.weights) > _MAX_OPTIONS:
+        raise d.Declined(f"it makes over {MAX_PICKS} draws, or has over {_MAX_OPTIONS} options")
     return control.draw_picks(
         salt=salt,
         weights=np.array(choice.weights, np.float64),

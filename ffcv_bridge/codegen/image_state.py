@@ -115,13 +115,13 @@ class ImageState:
         return resample.resample_viewport(
             filter=filter,
             weights=Weights.INT16 if arithmetic == "torch" else Weights.PILLOW,
-            may_go_down_first=arithmetic == "pillow" and _pillow_may_go_down_first(),
+            may_go_vertical_first=arithmetic == "pillow" and _pillow_may_go_vertical_first(),
             fill=fill,
         )
 
 
 @cache
-def _pillow_may_go_down_first() -> bool:
+def _pillow_may_go_vertical_first() -> bool:
     """Ask the installed Pillow, by resizing noise that shrinks mostly in height."""
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 16), np.uint8))
     across_first = image.resize((15, 64)).resize((15, 8))

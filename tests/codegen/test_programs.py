@@ -14,7 +14,7 @@ from ffcv_bridge.errors import TransformError
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir import expressions as e
 from ffcv_bridge.ir.expressions import Value
-from ffcv_bridge.kernels.colour.pixels import map_values, single
+from ffcv_bridge.kernels.colour.pixels import f32, map_values
 from ffcv_bridge.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.kernels.vm.jit import Element, inlined, kernel
 
@@ -133,7 +133,7 @@ def cap_value(value, element, limit):
 
 @kernel(touches_pixels=True, element=Element)
 def cap(frame, settings):
-    return map_values(frame, settings.element, cap_value, single(frame.values[0]))
+    return map_values(frame, settings.element, cap_value, f32(frame.values[0]))
 
 
 @lowers(Cap)

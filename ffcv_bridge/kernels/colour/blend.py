@@ -11,12 +11,12 @@ import numpy as np
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.colour.pixels import (
     clip,
+    f32,
     find_row,
     is_uint8,
     map_colours,
     map_values,
     round_if_uint8,
-    single,
 )
 from ffcv_bridge.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
 from ffcv_bridge.kernels.vm.frame import Status
@@ -45,7 +45,7 @@ def _choose_luma(arithmetic: int) -> Any:
     elif arithmetic == Arithmetic.OPENCV:
         weights = 9798 / 32768, 19235 / 32768, 3735 / 32768, 0.5
     red, green, blue, bias = weights
-    return single(red), single(green), single(blue), single(bias), arithmetic == Arithmetic.TORCH
+    return f32(red), f32(green), f32(blue), f32(bias), arithmetic == Arithmetic.TORCH
 
 
 @inlined
@@ -59,7 +59,7 @@ def _find_grey(red: float, green: float, blue: float, element: Any, luma: Any) -
 
 @helper
 def _prepare_blend(factor: float, arithmetic: int) -> Any:
-    return single(factor), single(1 - factor), arithmetic
+    return f32(factor), f32(1 - factor), arithmetic
 
 
 @inlined
@@ -90,15 +90,11 @@ def find_mean(frame: Any, element: Any, arithmetic: int, of_grey: bool) -> float
         row = find_row(frame, y, element)
         if of_grey:
             for x in range(length):
-                red, green, blue = (
-                    single(row[3 * x]),
-                    single(row[3 * x + 1]),
-                    single(row[3 * x + 2]),
-                )
+                red, green, blue = f32(row[3 * x]), f32(row[3 * x + 1]), f32(row[3 * x + 2])
                 columns[x] += _find_grey(red, green, blue, element, luma)
         else:
             for i in range(length):
-                columns[i] += single(row[i])
+                columns[i] += f32(row[i])
     total = 0.0
     for i in range(length):
         total += columns[i]
@@ -118,11 +114,11 @@ def adjust_contrast(frame: Any, settings: Any) -> int:
         return Status.OUT_OF_MEMORY
     blend = _prepare_blend(factor, arithmetic)
     if arithmetic == Arithmetic.OPENCV and factor != 0:  # albumentations truncates here.
-        blend = single(factor), single(mean * (1 - factor)), np.int64(Arithmetic.TORCH_V1.value)
+        blend = f32(factor), f32(mean * (1 - factor)), np.int64(Arithmetic.TORCH_V1.value)
         mean = 1.0
     elif arithmetic in (Arithmetic.PILLOW, Arithmetic.OPENCV):
         mean = np.floor(mean + 0.5)
-    return map_values(frame, settings.element, _blend_with_mean, (single(mean), blend))
+    return map_values(frame, settings.element, _blend_with_mean, (f32(mean), blend))
 
 
 @inlined
@@ -158,11 +154,7 @@ def make_grey(frame: Any, settings: Any) -> int:
         if frame.channels == 3:
             greys = out if settings.channels == 1 else pointer(strip, element)
             for x in range(width):
-                red, green, blue = (
-                    single(row[3 * x]),
-                    single(row[3 * x + 1]),
-                    single(row[3 * x + 2]),
-                )
+                red, green, blue = f32(row[3 * x]), f32(row[3 * x + 1]), f32(row[3 * x + 2])
                 greys[x] = _find_grey(red, green, blue, element, luma)
             row = greys
         for x in range(width if settings.channels == 3 else 0):
@@ -189,15 +181,15 @@ def adjust_sharpness(frame: Any, settings: Any) -> int:
     for y in range(height):
         row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
         for i in range(length):
-            out[i] = row[i] if is_uint8(element) else clip(single(row[i]), element)
+            out[i] = row[i] if is_uint8(element) else clip(f32(row[i]), element)
         if 0 < y < height - 1:
             above, below = find_row(frame, y - 1, element), find_row(frame, y + 1, element)
             for i in range(length):
-                columns[i] = single(above[i]) + single(row[i]) + single(below[i])
+                columns[i] = f32(above[i]) + f32(row[i]) + f32(below[i])
             for i in range(step, length - step):
-                value = single(row[i])
-                total = columns[i - step] + columns[i] + columns[i + step] + single(4) * value
-                degenerate = round_if_uint8(total * single(1 / 13), element)
+                value = f32(row[i])
+                total = columns[i - step] + columns[i] + columns[i + step] + f32(4) * value
+                degenerate = round_if_uint8(total * f32(1 / 13), element)
                 if settings.arithmetic == Arithmetic.TORCH:
                     out[i] = clip(multiply_add(degenerate - value, blend[1], value), element)
                 else:

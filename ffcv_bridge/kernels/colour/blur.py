@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.kernels.colour.pixels import single
+from ffcv_bridge.kernels.colour.pixels import f32
 from ffcv_bridge.kernels.geometry.render import move_to_canvas
 from ffcv_bridge.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.kernels.vm.frame import Status
@@ -87,11 +87,11 @@ def blur_gaussian(frame: Any, settings: Any) -> int:
         for tap in range(2 * taps_y[1] + 1):
             row = fold(y + tap - taps_y[1], height, Edge.REFLECT.value)
             rows[tap] = frame.pixels + row * frame.stride
-        _weigh_rows(line, single(0), rows, element, taps_y, length)
+        _weigh_rows(line, f32(0), rows, element, taps_y, length)
         _extend(pointer(line, np.float32), frame.x.size, channels, taps_x[1], Edge.REFLECT.value)
         for tap in range(2 * taps_x[1] + 1):
             rows[tap] = between + 4 * tap * channels
-        _weigh_rows(canvas + y * stride, element, rows, single(0), taps_x, length)
+        _weigh_rows(canvas + y * stride, element, rows, f32(0), taps_x, length)
     adopt(frame, canvas, stride)
     return Status.OK
 
@@ -99,12 +99,12 @@ def blur_gaussian(frame: Any, settings: Any) -> int:
 @helper
 def _compute_box(sigma: float) -> tuple[int, int, int]:
     """Pillow's box filter: its integer radius, the inner pixels' weight, and the two ends'."""
-    variance = single(sigma) * single(sigma) / single(3)
-    whole = single(np.floor((single(math.sqrt(12.0 * variance + 1.0)) - 1.0) / 2.0))
-    next_whole = whole + single(1)
-    part = (whole + next_whole) * (whole * next_whole - single(3) * variance)
-    radius = whole + part / (single(6) * (variance - next_whole * next_whole))
-    inner = int(single(1 << 24) / (single(2) * radius + single(1)))
+    variance = f32(sigma) * f32(sigma) / f32(3)
+    whole = f32(np.floor((f32(math.sqrt(12.0 * variance + 1.0)) - 1.0) / 2.0))
+    next_whole = whole + f32(1)
+    part = (whole + next_whole) * (whole * next_whole - f32(3) * variance)
+    radius = whole + part / (f32(6) * (variance - next_whole * next_whole))
+    inner = int(f32(1 << 24) / (f32(2) * radius + f32(1)))
     return int(radius), inner, ((1 << 24) - (2 * int(radius) + 1) * inner) // 2
 
 

@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.kernels.colour.pixels import clip, is_uint8, least, map_colours, most, single
+from ffcv_bridge.kernels.colour.pixels import clip, f32, fmax, fmin, is_uint8, map_colours
 from ffcv_bridge.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
 from ffcv_bridge.kernels.vm.jit import Element, Instruction, inlined, kernel
 
-_ZERO, _ONE, _WHITE = single(0), single(1), single(255)
+_ZERO, _ONE, _WHITE = f32(0), f32(1), f32(255)
 
 
 @inlined
 def _find_extremes(red: float, green: float, blue: float) -> tuple[float, float]:
     """Return the largest channel value, and the chroma."""
-    top = most(most(red, green), blue)
-    return top, top - least(least(red, green), blue)
+    top = fmax(fmax(red, green), blue)
+    return top, top - fmin(fmin(red, green), blue)
 
 
 @inlined
@@ -25,16 +25,16 @@ def _find_hue_sixths(red: float, green: float, blue: float, top: float, chroma: 
     if red == top:
         return green - blue
     if green == top:
-        return blue - red + single(2) * chroma
-    return red - green + single(4) * chroma
+        return blue - red + f32(2) * chroma
+    return red - green + f32(4) * chroma
 
 
 @inlined
 def _find_drops(sixths: float) -> tuple[float, float, float]:
     """Each channel's distance below the largest, in units of chroma, for a hue from 0 to 6."""
-    red = least(most(single(2) - abs(sixths - single(3)), _ZERO), _ONE)
-    green = least(most(abs(sixths - single(2)) - _ONE, _ZERO), _ONE)
-    blue = least(most(abs(sixths - single(4)) - _ONE, _ZERO), _ONE)
+    red = fmin(fmax(f32(2) - abs(sixths - f32(3)), _ZERO), _ONE)
+    green = fmin(fmax(abs(sixths - f32(2)) - _ONE, _ZERO), _ONE)
+    blue = fmin(fmax(abs(sixths - f32(4)) - _ONE, _ZERO), _ONE)
     return red, green, blue
 
 
@@ -51,32 +51,30 @@ def _turn_as_pillow(red: float, green: float, blue: float, element: Any, turn: f
     if red == top:
         start, plus, minus = _ZERO, blue, green
     elif green == top:
-        start, plus, minus = single(2), red, blue
+        start, plus, minus = f32(2), red, blue
     else:
-        start, plus, minus = single(4), green, red
-    divisor = most(chroma, _ONE)
-    sixths = single(np.float64(start) + (top - plus) / divisor - (top - minus) / divisor)
+        start, plus, minus = f32(4), green, red
+    divisor = fmax(chroma, _ONE)
+    sixths = f32(np.float64(start) + (top - plus) / divisor - (top - minus) / divisor)
     turns = sixths * (1 / 6) + 1.0
-    hue = single(np.floor(single(turns - np.floor(turns)) * 255.0)) + turn
-    saturation = single(np.floor(chroma / most(top, _ONE) * 255.0))
-    hue = hue - single(256) if hue > _WHITE else hue
-    red, green, blue = _to_rgb(hue * single(6 / 255), top, top * saturation * single(1 / 255))
+    hue = f32(np.floor(f32(turns - np.floor(turns)) * 255.0)) + turn
+    saturation = f32(np.floor(chroma / fmax(top, _ONE) * 255.0))
+    hue = hue - f32(256) if hue > _WHITE else hue
+    red, green, blue = _to_rgb(hue * f32(6 / 255), top, top * saturation * f32(1 / 255))
     return np.rint(red), np.rint(green), np.rint(blue)
 
 
 @kernel(touches_pixels=True)
 def turn_hue_as_pillow(frame: Any, settings: Any) -> int:
     """Parameters: the hue shift, as a fraction of a full turn."""
-    return map_colours(
-        frame, np.uint8(0), _turn_as_pillow, single(int(frame.values[0] * 255) % 256)
-    )
+    return map_colours(frame, np.uint8(0), _turn_as_pillow, f32(int(frame.values[0] * 255) % 256))
 
 
 @inlined
 def _drop_as_torch(top: float, chroma: float, drop: float, element: Any) -> float:
     """Compute one channel. For floats outside 0..1, torchvision clips all but the largest."""
     if is_uint8(element):
-        return (top - chroma * drop) * single(255.999 / 255)
+        return (top - chroma * drop) * f32(255.999 / 255)
     return clip(top - chroma * drop, element) if drop > 0 else top
 
 
@@ -86,7 +84,7 @@ def _turn_as_torch(red: float, green: float, blue: float, element: Any, turn: fl
     sixths = (
         _find_hue_sixths(red, green, blue, top, chroma) / (chroma if chroma > 0 else _ONE) + turn
     )
-    sixths -= single(6) * np.floor(sixths * single(1 / 6))
+    sixths -= f32(6) * np.floor(sixths * f32(1 / 6))
     red, green, blue = _find_drops(sixths)
     return (
         _drop_as_torch(top, chroma, red, element),
@@ -98,26 +96,26 @@ def _turn_as_torch(red: float, green: float, blue: float, element: Any, turn: fl
 @kernel(touches_pixels=True, element=Element)
 def turn_hue_as_torch(frame: Any, settings: Any) -> int:
     """Parameters: the hue shift, as a fraction of a full turn."""
-    return map_colours(frame, settings.element, _turn_as_torch, single(6 * frame.values[0]))
+    return map_colours(frame, settings.element, _turn_as_torch, f32(6 * frame.values[0]))
 
 
 @inlined
 def _divide_as_opencv(number: float, peak: float, divisor: float) -> float:
     """`number * peak / divisor`, computed with a reciprocal that has 12 fractional bits."""
-    reciprocal = np.rint(peak * single(4096) / most(divisor, _ONE))
-    return np.floor(number * reciprocal * single(1 / 4096) + single(0.5))
+    reciprocal = np.rint(peak * f32(4096) / fmax(divisor, _ONE))
+    return np.floor(number * reciprocal * f32(1 / 4096) + f32(0.5))
 
 
 @inlined
 def _shift_as_opencv(red: float, green: float, blue: float, element: Any, shifts: Any) -> Any:
     top, chroma = _find_extremes(red, green, blue)
-    hue = _divide_as_opencv(_find_hue_sixths(red, green, blue, top, chroma), single(30), chroma)
-    hue = (hue + single(180) if hue < 0 else hue) + shifts[0]
-    hue = hue - single(180) if hue >= single(180) else hue
+    hue = _divide_as_opencv(_find_hue_sixths(red, green, blue, top, chroma), f32(30), chroma)
+    hue = (hue + f32(180) if hue < 0 else hue) + shifts[0]
+    hue = hue - f32(180) if hue >= f32(180) else hue
     saturation = _divide_as_opencv(chroma, _WHITE, top)
-    saturation = least(most(saturation + shifts[1], _ZERO), _WHITE) if saturation > 0 else _ZERO
-    top = least(most(top + shifts[2], _ZERO), _WHITE)
-    red, green, blue = _to_rgb(hue * single(1 / 30), top, top * saturation * single(1 / 255))
+    saturation = fmin(fmax(saturation + shifts[1], _ZERO), _WHITE) if saturation > 0 else _ZERO
+    top = fmin(fmax(top + shifts[2], _ZERO), _WHITE)
+    red, green, blue = _to_rgb(hue * f32(1 / 30), top, top * saturation * f32(1 / 255))
     return red + shifts[3], green + shifts[3], blue + shifts[3]
 
 
@@ -125,7 +123,7 @@ def _shift_as_opencv(red: float, green: float, blue: float, element: Any, shifts
 def shift_hsv_as_opencv(frame: Any, settings: Any) -> int:
     """Parameters: integers to add to the hue (whose period is 180), saturation and value."""
     values = frame.values
-    shifts = single(values[0] % 180), single(values[1]), single(values[2]), single(1e-4)
+    shifts = f32(values[0] % 180), f32(values[1]), f32(values[2]), f32(1e-4)
     return map_colours(frame, np.uint8(0), _shift_as_opencv, shifts)
 
 

@@ -15,7 +15,7 @@ from ffcv_bridge.kernels.vm.jit import inlined
 from ffcv_bridge.kernels.vm.scratch import reserve_canvas
 from ffcv_bridge.kernels.vm.viewport import adopt
 
-single: Any = np.float32  # A bare constant would promote the arithmetic around it to float64.
+f32: Any = np.float32  # A bare constant would promote the arithmetic around it to float64.
 
 
 @inlined
@@ -25,24 +25,24 @@ def is_uint8(element: Any) -> bool:
 
 @inlined
 def find_white(element: Any) -> float:
-    return single(255) if is_uint8(element) else single(1)
+    return f32(255) if is_uint8(element) else f32(1)
 
 
 @inlined
-def least(a: float, b: float) -> float:
+def fmin(a: float, b: float) -> float:
     """Compiles to one instruction, unlike `min`, which also handles NaN."""
     return b if b < a else a
 
 
 @inlined
-def most(a: float, b: float) -> float:
+def fmax(a: float, b: float) -> float:
     return b if b > a else a
 
 
 @inlined
 def clip(value: float, element: Any) -> float:
     """Clip to the range from black to white. Storing the result as uint8 truncates it."""
-    return least(most(value, single(0)), find_white(element))
+    return fmin(fmax(value, f32(0)), find_white(element))
 
 
 @inlined
@@ -66,7 +66,7 @@ def map_values(frame: Any, element: Any, function: Callable[..., float], paramet
     for y in range(frame.y.size):
         row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
         for i in range(length):
-            out[i] = function(single(row[i]), element, parameters)
+            out[i] = function(f32(row[i]), element, parameters)
     adopt(frame, canvas, stride)
     return Status.OK
 
@@ -81,7 +81,7 @@ def map_colours(frame: Any, element: Any, function: Callable[..., Any], paramete
     for y in range(frame.y.size):
         row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
         for x in range(width):
-            red, green, blue = single(row[3 * x]), single(row[3 * x + 1]), single(row[3 * x + 2])
+            red, green, blue = f32(row[3 * x]), f32(row[3 * x + 1]), f32(row[3 * x + 2])
             red, green, blue = function(red, green, blue, element, parameters)
             out[3 * x], out[3 * x + 1], out[3 * x + 2] = red, green, blue
     adopt(frame, canvas, stride)

@@ -8,13 +8,13 @@ from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.colour.blend import find_mean
 from ffcv_bridge.kernels.colour.pixels import (
     clip,
+    f32,
     find_row,
     find_white,
+    fmax,
+    fmin,
     is_uint8,
-    least,
     map_values,
-    most,
-    single,
 )
 from ffcv_bridge.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
 from ffcv_bridge.kernels.vm.frame import Status
@@ -38,7 +38,7 @@ def scale_values(frame: Any, settings: Any) -> int:
         offset *= find_mean(frame, settings.element, 0, False)
         if np.isnan(offset):
             return Status.OUT_OF_MEMORY
-    parameters = single(frame.values[0]), single(offset), single(frame.values[2])
+    parameters = f32(frame.values[0]), f32(offset), f32(frame.values[2])
     return map_values(frame, settings.element, _scale, parameters)
 
 
@@ -50,13 +50,13 @@ def _solarize(value: float, element: Any, threshold: float) -> float:
 @kernel(touches_pixels=True, element=Element)
 def solarize(frame: Any, settings: Any) -> int:
     """Parameters: the threshold."""
-    return map_values(frame, settings.element, _solarize, single(frame.values[0]))
+    return map_values(frame, settings.element, _solarize, f32(frame.values[0]))
 
 
 @inlined
 def _posterize(value: float, element: Any, parameters: Any) -> float:
     per_value, step, last = parameters
-    return least(most(np.floor(value * per_value), single(0)), last) * step
+    return fmin(fmax(np.floor(value * per_value), f32(0)), last) * step
 
 
 @kernel(touches_pixels=True, element=Element)
@@ -64,7 +64,7 @@ def posterize(frame: Any, settings: Any) -> int:
     """Parameters: the number of bits to keep."""
     count = 1 << min(max(int(frame.values[0]), 0), 8)
     step = (256 if is_uint8(settings.element) else 1) / count
-    parameters = single(1 / step), single(step), single(count - 1)
+    parameters = f32(1 / step), f32(step), f32(count - 1)
     return map_values(frame, settings.element, _posterize, parameters)
 
 
@@ -81,7 +81,7 @@ def _stretch(frame: Any, element: Any, gains: Any, offsets: Any, clips: bool) ->
     for y in range(frame.y.size):
         row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
         for i in range(length):
-            out[i] = least(most(row[i] * gains[i] + offsets[i], low), high)
+            out[i] = fmin(fmax(row[i] * gains[i] + offsets[i], low), high)
     adopt(frame, canvas, stride)
     return Status.OK
 
@@ -97,7 +97,7 @@ def normalize(frame: Any, settings: Any) -> int:
     for channel in range(frame.channels):
         gains[channel] = 1 / pointer(settings.deviations, np.float64)[channel]
         offsets[channel] = -pointer(settings.means, np.float64)[channel] * gains[channel]
-    return _stretch(frame, single(0), gains, offsets, False)
+    return _stretch(frame, f32(0), gains, offsets, False)
 
 
 @kernel(touches_pixels=True, element=Element)
@@ -113,10 +113,10 @@ def autocontrast(frame: Any, settings: Any) -> int:
     for y in range(frame.y.size):
         row = find_row(frame, y, element)
         for i in range(length):
-            lows[i], highs[i] = least(lows[i], row[i]), most(highs[i], row[i])
+            lows[i], highs[i] = fmin(lows[i], row[i]), fmax(highs[i], row[i])
     for i in range(length - 1, channels - 1, -1):
-        lows[i - channels] = least(lows[i - channels], lows[i])
-        highs[i - channels] = most(highs[i - channels], highs[i])
+        lows[i - channels] = fmin(lows[i - channels], lows[i])
+        highs[i - channels] = fmax(highs[i - channels], highs[i])
     gains, offsets = pointer(memory, np.float64), pointer(memory + 8 * length, np.float64)
     for channel in range(channels):
         low, high = np.float64(lows[channel]), np.float64(highs[channel])
@@ -130,7 +130,7 @@ def _to_bin(value: Any, element: Any) -> Any:
     if is_uint8(element):
         return np.int64(value)
     # Floats outside 0..1 wrap around modulo 256, as they do in torchvision.
-    return np.int64(least(single(1e9), most(single(-1e9), value * single(255.999)))) & 255
+    return np.int64(fmin(f32(1e9), fmax(f32(-1e9), value * f32(255.999)))) & 255
 
 
 @helper
@@ -178,7 +178,7 @@ def equalize(frame: Any, settings: Any) -> int:
                 if is_uint8(element):
                     out[channels * x + channel] = value
                 else:
-                    out[channels * x + channel] = single(value) * single(1 / 255)
+                    out[channels * x + channel] = f32(value) * f32(1 / 255)
     adopt(frame, canvas, stride)
     return Status.OK
 

@@ -97,7 +97,7 @@ def _filter(frame: Any, settings: Any, out: Rows) -> bool:
     source, height = (locate_source(frame, top, span[0]), frame.stride), y.stop - y.start
 
     lost_rows, lost_columns = y.source - y.scaled, x.source - x.scaled
-    vertical_first = settings.may_go_down_first and lost_rows > max(0, 2 * lost_columns)
+    vertical_first = settings.may_go_vertical_first and lost_rows > max(0, 2 * lost_columns)
     vertical_first |= settings.filter > Filter.LANCZOS and lost_rows > 0  # Purely for speed.
     rows = height if vertical_first else bottom - top
     length = (span[1] - span[0] if vertical_first else x.stop - x.start) * frame.channels
@@ -113,7 +113,7 @@ def _filter(frame: Any, settings: Any, out: Rows) -> bool:
     return True
 
 
-@kernel(touches_pixels=True, filter=int, weights=int, may_go_down_first=int, fill=int)
+@kernel(touches_pixels=True, filter=int, weights=int, may_go_vertical_first=int, fill=int)
 def resample_viewport(frame: Any, settings: Any) -> int:
     """Render a resized viewport, computing only the pixels inside its window.
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.kernels.colour.pixels import least, most, single
+from ffcv_bridge.kernels.colour.pixels import f32, fmax, fmin
 from ffcv_bridge.kernels.geometry.crops import scale
 from ffcv_bridge.kernels.geometry.render import move_to_canvas
 from ffcv_bridge.kernels.lowering import PixelFormat, lowers
@@ -52,7 +52,7 @@ class Rounding(IntEnum):
 @inlined
 def _clamp_position(position: float) -> float:
     """Clamp a position to fit an int32, even if the matrix is degenerate."""
-    return least(_MAX_POSITION, most(-_MAX_POSITION, position))
+    return fmin(_MAX_POSITION, fmax(-_MAX_POSITION, position))
 
 
 @helper
@@ -89,13 +89,13 @@ def _find_nearest(indices: Any, count: int, step: float, start: float, floors: b
 def _find_on_grid(indices: Any, frame: Any, y: int, first: int, length: int, fma: bool) -> None:
     """Compute nearest indices as `grid_sample` does, for the matrix row at `values[first]`."""
     a, b, c = frame.values[first], frame.values[first + 1], frame.values[first + 2]
-    count, height, half = frame.x.size, frame.y.size, single(length / 2)
-    c = single(c + (a * count + b * height - length) / 2) / half
-    a, b, down = single(a) / half, single(b) / half, single(y - (height - 1) / 2)
+    count, height, half = frame.x.size, frame.y.size, f32(length / 2)
+    c = f32(c + (a * count + b * height - length) / 2) / half
+    a, b, down = f32(a) / half, f32(b) / half, f32(y - (height - 1) / 2)
     for x in range(count):
-        across = single(np.int32(x)) - single((count - 1) / 2)
+        across = f32(np.int32(x)) - f32((count - 1) / 2)
         share = (multiply_add(down, b, across * a) if fma else down * b + across * a) + c
-        position = multiply_add(share + single(1), half, single(-0.5))
+        position = multiply_add(share + f32(1), half, f32(-0.5))
         indices[x] = np.int32(np.rint(_clamp_position(position)))
 
 
@@ -155,14 +155,14 @@ def _find_taps(table: int, count: int, step: float, start: float, taps: int, a: 
         firsts[x], weights[count + x] = np.int32(before - (taps // 2 - 1)), position - before
     for x in range(count):
         t = weights[count + x]
-        rest = single(1) - t
+        rest = f32(1) - t
         if taps == 2:
             weights[x] = rest
         else:
             first, last = a * t * rest * rest, a * t * t * rest
-            second = ((a + single(2)) * t - (a + single(3))) * t * t + single(1)
+            second = ((a + f32(2)) * t - (a + f32(3))) * t * t + f32(1)
             weights[x], weights[count + x] = first, second
-            weights[2 * count + x], weights[3 * count + x] = single(1) - first - second - last, last
+            weights[2 * count + x], weights[3 * count + x] = f32(1) - first - second - last, last
 
 
 @inlined
@@ -182,7 +182,7 @@ def _sum_inside(corner: int, image: Any, taps: int, weights: Any, element: Any) 
 def _sum_at_rim(image: Any, corner: Any, taps: int, weights: Any, border: Any, element: Any) -> Any:
     (pixels, stride, size, height, width), (down, across, count) = image, weights
     rim, edge, fill = border
-    total, cover = zero_lanes(PIXEL_LANES), single(0)
+    total, cover = zero_lanes(PIXEL_LANES), f32(0)
     for j in range(taps):
         row = fold(corner[0] + j, height, edge)
         for i in range(taps if row >= 0 else 0):
@@ -192,7 +192,7 @@ def _sum_at_rim(image: Any, corner: Any, taps: int, weights: Any, border: Any, e
                 total, cover = add_weighted(total, values, weight), cover + weight
     if rim == Rim.MASKED:
         total = add_weighted(zero_lanes(PIXEL_LANES), total, cover)
-    return add_weighted(total, load_lanes(PIXEL_LANES, fill, element), single(1) - cover)
+    return add_weighted(total, load_lanes(PIXEL_LANES, fill, element), f32(1) - cover)
 
 
 @inlined
@@ -207,13 +207,13 @@ def _warp(frame: Any, taps: int, sharpness: float, border: Any, element: Any) ->
     (pixels, stride, size, height, width), (rim, edge, fill) = image, border
     inner_height, inner_width = max(height - taps + 1, 0), max(width - taps + 1, 0)
     # Pillow truncates. The small bias keeps a flat area from dropping by one.
-    bias = single(1e-3 if rim == Rim.HARD else 0.5)
+    bias = f32(1e-3 if rim == Rim.HARD else 0.5)
     margin = 0.0 if rim == Rim.HARD else (taps - 1) / 2 if edge == Edge.CONSTANT else np.inf
     border = rim, Edge.EDGE.value if rim == Rim.HARD else edge, fill
     for y in range(frame.y.size):
         u, v = b * y + c, e * y + f
-        _find_taps(across, count, a, u, taps, single(sharpness))
-        _find_taps(down, count, d, v, taps, single(sharpness))
+        _find_taps(across, count, a, u, taps, f32(sharpness))
+        _find_taps(down, count, d, v, taps, f32(sharpness))
         for x in range(count):
             row, column, place = rows[x], columns[x], 4 * (count + x)
             weights = pointer(down + place, np.float32), pointer(across + place, np.float32), count

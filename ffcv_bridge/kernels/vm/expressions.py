@@ -12,7 +12,7 @@ import numpy as np
 from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.ir.expressions import Expression, Value
 from ffcv_bridge.kernels.vm.draws import draw_uniform
-from ffcv_bridge.kernels.vm.frame import MOST_VALUES, Status
+from ffcv_bridge.kernels.vm.frame import MAX_VALUES, Status
 from ffcv_bridge.kernels.vm.intrinsics import pointer
 from ffcv_bridge.kernels.vm.jit import Instruction, helper, kernel
 from ffcv_bridge.kernels.vm.scratch import REGISTERS, reserve
@@ -115,8 +115,8 @@ def set_parameters(salt: int, parameters: Sequence[Value]) -> Instruction:
 
 def flatten(values: Sequence[Value]) -> np.ndarray:
     """Return the terms that compute `values`. An expression that recurs is computed once."""
-    if len(values) > MOST_VALUES:  # The rest would overwrite the frame's picks.
-        raise Declined(f"it has {len(values)} parameters, and a kernel takes at most {MOST_VALUES}")
+    if len(values) > MAX_VALUES:  # The rest would overwrite the frame's picks.
+        raise Declined(f"it has {len(values)} parameters, and a kernel takes at most {MAX_VALUES}")
     terms: list[tuple[Any, ...]] = []
     numbers: dict[Value, int] = {}
 

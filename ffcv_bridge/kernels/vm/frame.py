@@ -24,7 +24,7 @@ AXIS = np.dtype(
     ]
 )
 
-MOST_VALUES, MOST_PICKS = 8, 32
+MAX_VALUES, MAX_PICKS = 8, 32
 
 FRAME = np.dtype(
     [
@@ -45,8 +45,8 @@ FRAME = np.dtype(
         ("random", "u8"),  # State of the generator, reset for each instruction.
         ("quantile", "f8"),  # If nonzero, every draw gives this quantile. For the parity check.
         ("arguments", "i8"),  # Address of the program's run-time arguments, as float64s.
-        ("values", "f8", MOST_VALUES),  # The most recently evaluated parameters.
-        ("picks", "u1", MOST_PICKS),  # The options drawn by the enclosing choices.
+        ("values", "f8", MAX_VALUES),  # The most recently evaluated parameters.
+        ("picks", "u1", MAX_PICKS),  # The options drawn by the enclosing choices.
         ("skip", "i8"),  # How many instructions to jump over.
         ("status", "i8"),
         ("instruction", "i8"),  # Index of the instruction that failed.

@@ -62,9 +62,9 @@ def multiply_add(typing_context: Any, first: Any, second: Any, addend: Any) -> A
     """`first * second + addend` in float32, fused where the CPU has FMA, as in the libraries."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        single = ir.FloatType()
-        shape = ir.FunctionType(single, [single] * 3)
-        function = builder.module.declare_intrinsic("llvm.fmuladd", [single], shape)
+        f32 = ir.FloatType()
+        shape = ir.FunctionType(f32, [f32] * 3)
+        function = builder.module.declare_intrinsic("llvm.fmuladd", [f32], shape)
         return builder.call(function, arguments)
 
     return types.float32(*[types.float32] * 3), generate

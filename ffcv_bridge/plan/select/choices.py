@@ -13,7 +13,7 @@ from ffcv_bridge.calling.calls import Converting
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.spec import SampleSpec
-from ffcv_bridge.kernels.vm.frame import MOST_PICKS
+from ffcv_bridge.kernels.vm.frame import MAX_PICKS
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry, Options
 from ffcv_bridge.plan.graph import Step
@@ -35,7 +35,7 @@ def expand_choice(context: Context, step: Step, select_step: Callable[[Step], St
     if choice is None or choice.count * len(choice.options) > _MOST_CHILDREN:
         return None
     is_held_so = (held.kind == "tensor", held.layout) == (given.kind == "tensor", given.layout)
-    fits = held.fits_kernels and not held.is_rescaled and choice.count <= MOST_PICKS
+    fits = held.fits_kernels and not held.is_rescaled and choice.count <= MAX_PICKS
     if not (is_held_so and fits and _is_like(step.spec, given)):
         return None
     last = step.source
