@@ -12,7 +12,7 @@ from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.lowering import lowers
 from ffcv_bridge.kernels.vm import control
 from ffcv_bridge.kernels.vm.expressions import set_parameters
-from ffcv_bridge.kernels.vm.frame import MOST_PICKS
+from ffcv_bridge.kernels.vm.frame import MAX_PICKS
 from ffcv_bridge.kernels.vm.jit import Instruction
 
 _MAX_OPTIONS = 256
@@ -39,8 +39,8 @@ def _lower_when(when: d.When, image: ImageState, scope: Scope) -> Code:
 
 
 def draw_picks(choice: d.Choice, salt: int, first_pick: int = 0) -> Instruction:
-    if first_pick + choice.count > MOST_PICKS or len(choice.weights) > _MAX_OPTIONS:
-        raise d.Declined(f"it makes over {MOST_PICKS} draws, or has over {_MAX_OPTIONS} options")
+    if first_pick + choice.count > MAX_PICKS or len(choice.weights) > _MAX_OPTIONS:
+        raise d.Declined(f"it makes over {MAX_PICKS} draws, or has over {_MAX_OPTIONS} options")
     return control.draw_picks(
         salt=salt,
         weights=np.array(choice.weights, np.float64),
@@ -48,7 +48,7 @@ def draw_picks(choice: d.Choice, salt: int, first_pick: int = 0) -> Instruction:
         count=choice.count,
         replace=choice.replace,
         sort=choice.sort,
-        slot=first_pick,
+        first_pick=first_pick,
     )
 
 
@@ -67,8 +67,8 @@ def _lower_turns(
     for turn, options in enumerate(turns):
         if options:
             more, starts, image = _lower_branches(options, image, inner.enter(turn))
-            skips = np.array(starts, np.int64)
-            instructions += [control.jump_by_pick(slot=scope.first_pick + turn, skips=skips), *more]
+            index, skips = scope.first_pick + turn, np.array(starts, np.int64)
+            instructions += [control.jump_by_pick(pick_index=index, skips=skips), *more]
     return instructions, image
 
 

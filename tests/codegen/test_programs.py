@@ -14,7 +14,7 @@ from ffcv_bridge.errors import TransformError
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir import expressions as e
 from ffcv_bridge.ir.expressions import Value
-from ffcv_bridge.kernels.colour.pixels import map_values, single
+from ffcv_bridge.kernels.colour.pixels import f32, map_values
 from ffcv_bridge.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.kernels.vm.jit import Element, inlined, kernel
 
@@ -83,7 +83,7 @@ def test_a_crop_that_does_not_fit_names_its_step():
         build(d.Crop(d.Box(99, 99, 0, 0))).apply(IMAGE)
 
 
-def test_a_table_can_stand_between_other_descriptions():
+def test_a_table_works_between_other_descriptions():
     resize = d.Resize(20, 30, d.Resampling("bilinear", "pillow"))
     program = build(d.Solarize(100), INVERT, pad(2, 2, 2, 2, d.Border()), resize, INVERT)
 
@@ -92,7 +92,7 @@ def test_a_table_can_stand_between_other_descriptions():
     np.testing.assert_array_equal(program.apply(IMAGE), expected)
 
 
-def test_a_table_can_stand_in_a_choice():
+def test_a_table_works_inside_a_choice():
     program = build(d.Choice.evenly([[INVERT], [d.Flip(True)], []]), TO_FLOAT16)
 
     results = [program.apply(IMAGE, quantile=each) for each in (0.1, 0.5, 0.9)]
@@ -133,7 +133,7 @@ def cap_value(value, element, limit):
 
 @kernel(touches_pixels=True, element=Element)
 def cap(frame, settings):
-    return map_values(frame, settings.element, cap_value, single(frame.values[0]))
+    return map_values(frame, settings.element, cap_value, f32(frame.values[0]))
 
 
 @lowers(Cap)

@@ -12,18 +12,18 @@ import numpy as np
 from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.ir.expressions import Expression, Value
 from ffcv_bridge.kernels.vm.draws import draw_uniform
-from ffcv_bridge.kernels.vm.frame import MOST_VALUES, Status
+from ffcv_bridge.kernels.vm.frame import MAX_VALUES, Status
 from ffcv_bridge.kernels.vm.intrinsics import pointer
 from ffcv_bridge.kernels.vm.jit import Instruction, helper, kernel
 from ffcv_bridge.kernels.vm.scratch import REGISTERS, reserve
 
-# Operands are the numbers of earlier terms.
+# One node of a flattened expression. Its operands `a`, `b` and `c` are indices of earlier terms.
 TERM = np.dtype([("opcode", "i4"), ("a", "i4"), ("b", "i4"), ("c", "i4"), ("constant", "f8")])
 
 
 class Opcode(IntEnum):
     CONSTANT = auto()
-    OUTPUT = auto()  # Makes `a` the frame's value number `constant`.
+    OUTPUT = auto()  # Stores `a` in `frame.values[constant]`.
     ARGUMENT = auto()
     HEIGHT = auto()
     WIDTH = auto()
@@ -115,8 +115,8 @@ def set_parameters(salt: int, parameters: Sequence[Value]) -> Instruction:
 
 def flatten(values: Sequence[Value]) -> np.ndarray:
     """Return the terms that compute `values`. An expression that recurs is computed once."""
-    if len(values) > MOST_VALUES:  # The rest would overwrite the frame's picks.
-        raise Declined(f"it has {len(values)} parameters, and a kernel takes at most {MOST_VALUES}")
+    if len(values) > MAX_VALUES:  # The rest would overwrite the frame's picks.
+        raise Declined(f"it has {len(values)} parameters, and a kernel takes at most {MAX_VALUES}")
     terms: list[tuple[Any, ...]] = []
     numbers: dict[Value, int] = {}
 
