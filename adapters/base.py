@@ -30,7 +30,6 @@ class Adapter:
     readers: ClassVar[Mapping[str, Reader]] = {}  # Keyed by the transform's class name.
     containers: ClassVar[tuple[str, ...]] = ()  # The classes that `split` and `choose` handle.
     drawing_modules: ClassVar[tuple[str, ...]] = ()  # Modules that use `random` or `np.random`.
-    mask_kind: ClassVar[Kind | None] = None  # The kind of a mask. Only a `JointAdapter` has one.
     mixes_in_pairs: ClassVar[bool] = False  # Whether its batch mixers need an even batch size.
 
     # Recognising a transform.
@@ -131,6 +130,8 @@ class Adapter:
 
 class JointAdapter(Adapter, ABC):
     """Adapter for a library whose transforms also take masks, boxes and keypoints."""
+
+    mask_kind: ClassVar[Kind]  # The kind of value that the library takes as a mask.
 
     def find_image_class(self) -> type[torch.Tensor]:
         """The tensor subclass that marks a tensor as an image."""

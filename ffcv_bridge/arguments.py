@@ -14,9 +14,9 @@ _MAX_UNSIZED_PASSES, _MIN_UNSIZED_LIMIT = 10, 1 << 20  # For an iterable without
 _CHUNK = 1 << 16
 
 
-def check_integer(name: str, value: Any, least: int | None = None) -> int:
-    if not isinstance(value, numbers.Integral) or (least is not None and int(value) < least):
-        wanted = "a whole number" + ("" if least is None else f" of at least {least}")
+def check_integer(name: str, value: Any, minimum: int | None = None) -> int:
+    if not isinstance(value, numbers.Integral) or (minimum is not None and int(value) < minimum):
+        wanted = "a whole number" + ("" if minimum is None else f" of at least {minimum}")
         raise ValueError(f"{name} must be {wanted}, not {value!r}.")
     return int(value)
 

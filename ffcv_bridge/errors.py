@@ -21,7 +21,15 @@ class Error(Exception):
     def __init__(self, *args: object, remedy: str = "", cli_remedy: str | None = None) -> None:
         self.problem = str(args[0]) if args else ""
         self.remedy, self.cli_remedy = remedy, remedy if cli_remedy is None else cli_remedy
-        super().__init__(*((f"{self.problem} {remedy}",) if remedy else args))
+        super().__init__(*((self._add_remedy(remedy),) if remedy else args))
+
+    @property
+    def cli_message(self) -> str:
+        """The message for a user of the `ffcv-bridge` command."""
+        return self._add_remedy(self.cli_remedy) if self.cli_remedy else self.problem
+
+    def _add_remedy(self, remedy: str) -> str:
+        return self.problem + ("\n" if "\n" in self.problem else " ") + remedy
 
 
 class PipelineError(Error, ValueError):

@@ -92,8 +92,8 @@ class Loader(ffcv.Loader):
         if seed is None:
             seed = int(np.random.randint(np.iinfo(np.int32).max))
         self.fname = os.fspath(fname)
-        self.batch_size = check_integer("batch_size", batch_size, least=1)
-        self.batches_ahead = check_integer("batches_ahead", batches_ahead, least=0)
+        self.batch_size = check_integer("batch_size", batch_size, minimum=1)
+        self.batches_ahead = check_integer("batches_ahead", batches_ahead, minimum=0)
         self.seed = check_integer("seed", seed)
         self.num_workers = max(check_integer("num_workers", num_workers), 0) or count_own_cores()
         self.drop_last, self.distributed, self.recompile = drop_last, distributed, recompile
@@ -215,7 +215,7 @@ class Loader(ffcv.Loader):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration run `epoch`. A state loaded for that epoch still applies."""
-        self.next_epoch = check_integer("epoch", epoch, least=0)
+        self.next_epoch = check_integer("epoch", epoch, minimum=0)
         self._cursor.move_to(epoch)
 
     def state_dict(self) -> dict[str, Any]:

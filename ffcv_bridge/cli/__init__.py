@@ -167,7 +167,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _describe_user_error(error: Exception) -> str | None:
     if isinstance(error, Error):
-        return f"{error.problem} {error.cli_remedy}" if error.cli_remedy else error.problem
+        return error.cli_message
     if hasattr(error, "format_message"):  # A usage error from Typer.
         text = error.format_message()
         return f"{text}{'' if text.endswith(('.', '?')) else '.'} See `ffcv-bridge --help`."

@@ -34,10 +34,8 @@ def run_preview(
         epochs = load(pipelines, len(indices), draws)
     except TransformError as error:  # Sizes may vary. Any other failure recurs in the retry.
         epochs = load(pipelines, 1, draws)
-        warnings.warn(
-            f"Each sample was loaded alone, as batches fail. {error.problem} {error.cli_remedy}",
-            stacklevel=1,
-        )
+        text = f"Each sample was loaded alone, as batches fail. {error.cli_message}"
+        warnings.warn(text, stacklevel=1)
     (originals,) = load(scene.list_original_pipelines(), 1, 1)
     sheet = [
         [tile for n, sample in enumerate(samples) for tile in scene.make_tiles(sample, n > 0)]

@@ -73,7 +73,7 @@ class ProgramBuilder:
         builder = replace(self, paints=())
         for description, scope, site in self.paints:
             builder = replace(builder, site=site)._emit(lower(description, builder.image, scope))
-        return builder
+        return replace(builder, site=self.site)
 
     def _store(self, layout: ResultLayout, number: int) -> tuple[Self, Output]:
         image, is_planar = self.image, layout == "tensor"

@@ -43,8 +43,8 @@ class Buffers:
     Rounding sizes up wastes only address space: untouched pages cost nothing.
     """
 
-    def __init__(self, most_spare: int) -> None:
-        self._most_spare = most_spare  # The limit on spare blocks of each size.
+    def __init__(self, max_spare: int) -> None:
+        self._max_spare = max_spare  # The limit on spare blocks of each size.
         self._spare: defaultdict[int, list[Block]] = defaultdict(list)
         self._blocks: set[Block] = set()  # All blocks, spare or in use.
         self._requests: Counter[int] = Counter()
@@ -83,7 +83,7 @@ class Buffers:
 
     def close(self) -> None:
         """Free the spare blocks now, and each block in use when it is returned."""
-        self._most_spare = 0
+        self._max_spare = 0
         for capacity in list(self._spare):
             self._discard_spare(capacity)
 
@@ -93,7 +93,7 @@ class Buffers:
     def _release(self, block: Block) -> None:
         # The garbage collector may call this on any thread at any time, so it takes no lock.
         capacity = len(block.memory)
-        if len(self._spare[capacity]) < self._most_spare and not self._is_rare(capacity):
+        if len(self._spare[capacity]) < self._max_spare and not self._is_rare(capacity):
             self._spare[capacity].append(block)
         elif os.getpid() == self._process:  # A forked child must not free its parent's pages.
             self._discard(block)
@@ -137,8 +137,8 @@ class SharedBuffers(Buffers):
     The file has no name: it is not limited by the size of /dev/shm, and cannot outlive its users.
     """
 
-    def __init__(self, most_spare: int) -> None:
-        super().__init__(most_spare)
+    def __init__(self, max_spare: int) -> None:
+        super().__init__(max_spare)
         self.descriptor = create_memory_file()
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self._segments: list[_Segment] = []

@@ -74,7 +74,7 @@ def write(
     """
     path, skips = Path(path), check_on_error(on_error) == "skip"
     if max_side is not None:
-        check_integer("max_side", max_side, least=1)
+        check_integer("max_side", max_side, minimum=1)
     if quality is not None and (raw or not 1 <= check_integer("quality", quality) <= 100):
         raise ValueError("quality must be from 1 to 100, and is not for raw pixels. Leave it out.")
     workers = max(check_integer("num_workers", num_workers), 0) or count_cores()

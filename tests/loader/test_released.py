@@ -78,6 +78,8 @@ PIPELINES = {
     "albumentations in Python": lambda: in_python(A.Compose([A.RandomCrop(30, 30)])),
     "kornia": lambda: {"image": [K.RandomHorizontalFlip()]},
     "kornia on batches": lambda: {"image": [wrap(K.RandomVerticalFlip(), per_sample=False)]},
+    "ffcv after kornia": lambda: {"image": [K.RandomVerticalFlip(), F.RandomTranslate(3)]},
+    "ffcv after HSV": lambda: {"image": [lambda it: it.convert("HSV"), F.RandomTranslate(3)]},
     "own code": lambda: {"image": [Draws()]},
     "timm's mixer": lambda: mix(Mixup(0, 1, num_classes=COUNT)),
     "v2's mixer": lambda: mix(v2.CutMix(num_classes=COUNT)),

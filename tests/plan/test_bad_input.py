@@ -88,9 +88,10 @@ def test_differing_sizes_in_a_batch_name_both_shapes(data, steps):
         next(iter(make_loader(data.mixed, steps)))
 
 
-def test_a_crop_too_large_for_one_sample_names_it(data):
+@pytest.mark.parametrize("before", [[], [T.ToTensor(), T.RandomErasing(1)]])
+def test_a_crop_too_large_for_one_sample_names_it(data, before):
     with pytest.raises(TransformError, match=r"\(RandomCrop\): sample 7 is smaller.*9 x 5.*Resize"):
-        collect(make_loader(data.mixed, [T.RandomCrop(20)]))
+        collect(make_loader(data.mixed, [*before, T.RandomCrop(20)]))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import re
 import runpy
 import shlex
 import shutil
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,7 @@ def list_code(page):
         yield from ((language, each) for each in lines)
 
 
+@pytest.mark.filterwarnings("error:.*It runs in Python")
 @pytest.mark.parametrize("page", [it for it in PAGES if any(list_code(it))], ids=lambda it: it.name)
 def test_the_code_runs(data, toy, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -32,7 +35,10 @@ def test_the_code_runs(data, toy, page, tmp_path, monkeypatch):
     for number, image in enumerate(data.small.images):
         (folder := Path("photos/train", "abc"[number % 3])).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / f"{number}.jpg")
-    names = {}
+    module = types.ModuleType("script")  # The parity check finds a class's `random` by its module.
+    module.__file__ = str(tmp_path / "script.py")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    names, names_before = vars(module), {*vars(module), "__builtins__"}
 
     for language, code in list_code(page):
         if language == "sh":
@@ -43,7 +49,7 @@ def test_the_code_runs(data, toy, page, tmp_path, monkeypatch):
             exec(code, names)
 
     runs_python = any(language == "python" for language, _ in list_code(page))
-    assert bool(names.keys() - {"__builtins__"}) == runs_python  # `exec` adds that one itself.
+    assert bool(names.keys() - names_before) == runs_python
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda it: it.name)

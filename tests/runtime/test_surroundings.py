@@ -176,7 +176,7 @@ def test_batches_do_not_depend_on_the_modes_of_the_training_loop(data, mode):
 
 
 def test_memory_for_a_huge_image_is_freed_afterwards():
-    pool = buffers.Buffers(most_spare=4)
+    pool = buffers.Buffers(max_spare=4)
 
     def is_kept(size, times):
         pool.start_epoch()

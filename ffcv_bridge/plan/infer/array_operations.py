@@ -7,7 +7,7 @@ import numpy as np
 from ffcv import transforms
 
 from ffcv_bridge.calling.conversion import Conversion
-from ffcv_bridge.ir.spec import OutputFormat, SampleSpec
+from ffcv_bridge.ir.spec import CPU, OutputFormat, SampleSpec
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.graph import Step, make_step
@@ -41,6 +41,11 @@ def convert_to_array(context: Context, source: Step) -> tuple[Step, SampleSpec]:
     return step, _prepare_for_array(step.spec, output)
 
 
+def _is_rgb(spec: SampleSpec) -> bool:
+    is_plain = spec.device == CPU and spec.pil_mode in (None, "RGB")
+    return is_plain and spec.is_uint8_image and spec.channels == 3
+
+
 def infer_array_operation(context: Context, entry: Entry, source: Step) -> Step:
     array, before = convert_to_array(context, source)
     with reporting_setup_errors(entry, to_state(before)):
@@ -49,8 +54,7 @@ def infer_array_operation(context: Context, entry: Entry, source: Step) -> Step:
     if isinstance(frozen, transforms.NormalizeImage):
         after = replace(after, float16_as_int16=frozen.original_dtype == np.float16)
     task = rowwise.RunRowwise(entry.site, entry.salt, frozen)
-    is_rgb = before.is_uint8_image and (before.layout, before.channels) == ("hwc", 3)
-    if not (isinstance(frozen, _ANY_SIZE) and is_rgb):
+    if not (isinstance(frozen, _ANY_SIZE) and _is_rgb(source.spec) and before.layout == "hwc"):
         return apply_task(context, entry, array, task, after, str(before))
 
     def make_probe() -> Any:

@@ -66,7 +66,7 @@ def choose_candidate(
     )
     raise PipelineError(
         f"{entry.site} failed on every input type tried. Its input is a {before}."
-        f"{tried or ' Only uint8 images with 1, 3 or 4 channels can be PIL images.'}\n",
+        f"{tried or ' Only uint8 images with 1, 3 or 4 channels can be PIL images.'}",
         remedy="Check its settings, or put the conversion it needs, such as ToTensor, before it.",
     ) from (outcomes[0].error if outcomes else None)
 

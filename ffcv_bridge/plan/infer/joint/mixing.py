@@ -6,6 +6,7 @@ from functools import partial
 from operator import getitem
 from typing import Any
 
+from ffcv_bridge.adapters.base import JointAdapter
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.calling.calls import Call, Chain, isolate
 from ffcv_bridge.calling.conversion import Conversion
@@ -25,7 +26,7 @@ from ffcv_bridge.runtime.tasks.python import CallOnBatch
 def is_mixer(transform: Any, roles: Set[Role]) -> bool:
     """Whether it mixes samples. Unknown callables do if they get only images and labels."""
     adapter = find_adapter(transform)
-    is_unknown = adapter.mask_kind is None and adapter.list_kinds(transform) is None
+    is_unknown = not isinstance(adapter, JointAdapter) and adapter.list_kinds(transform) is None
     is_known = adapter.mixes_labels(transform) or adapter.mixes_samples(transform)
     return is_known or (is_unknown and roles == {"image", "labels"})
 

@@ -145,7 +145,7 @@ def _peel(transform: Any, options: Options) -> list[Part]:
 
 def _can_peel(child: Any) -> bool:
     try:
-        describe(child, InputSpec(find_joint_adapter(child).mask_kind or "pil"))
+        describe(child, InputSpec(find_joint_adapter(child).mask_kind))
     except Declined:
         return False
     return not list_changed(child) & LISTS

@@ -90,7 +90,7 @@ def _list_candidates(field: JointField) -> list[Candidate]:
     if field.role in LISTS:
         return [Candidate(Conversion(), spec)] * SAMPLES
     if field.role == "mask":
-        candidate = convert_spec(spec, adapter.mask_kind or "numpy", False, False)
+        candidate = convert_spec(spec, adapter.mask_kind, False, False)
         return [replace(candidate, is_mask=True)] * SAMPLES if candidate else []
     return list_candidates(field.entry, spec)
 
