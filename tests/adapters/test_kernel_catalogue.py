@@ -12,6 +12,8 @@ from ffcv_bridge.adapters.registry import ADAPTERS
 from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.plan.select.parity import check_parity
 
+pytestmark = pytest.mark.slow
+
 # Excludes the cases that have a colour among their settings, or that need a colour image.
 FOR_GREY = [
     case

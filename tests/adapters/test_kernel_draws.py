@@ -32,6 +32,8 @@ from torchvision.transforms import v2
 
 from ffcv_bridge.adapters.registry import ADAPTERS
 
+pytestmark = pytest.mark.slow
+
 DRAWS = 1500
 # Each probe is the middle of a dataset's first image. Small probes keep the libraries quick.
 COORDINATES = "coordinates", (30, 44)  # Each pixel tells where it came from.

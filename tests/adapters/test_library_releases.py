@@ -34,6 +34,7 @@ def invert(image, **_):
     return 255 - image
 
 
+@pytest.mark.slow
 def test_fixed_steps_give_the_librarys_values(data):
     steps = [A.CenterCrop(20, 24), A.HorizontalFlip(p=1), A.Normalize(), ToTensorV2()]
     loader = make_loader(data.small, [A.Compose(steps)])
@@ -57,6 +58,7 @@ RANDOM = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_joint", [False, True])
 @pytest.mark.parametrize("build", RANDOM.values(), ids=RANDOM)
 def test_draws_differ_between_samples_and_epochs_and_follow_the_seed(data, build, in_joint):

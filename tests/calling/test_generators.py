@@ -80,6 +80,7 @@ def read_epoch(loader):
     return {index: image.tobytes() for index, image in collect(loader).items()}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     "make", [DeeplyNested, Slotted, BitGenerators, Lazy, LazyInBranches, LazyInTheMainProcess]
@@ -180,6 +181,7 @@ def read_global_states():
     return torch.get_rng_state().tolist(), random.getstate(), numpy[1].tolist(), numpy[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", LIBRARY_CASES.values(), ids=LIBRARY_CASES)
 def test_iterating_never_touches_a_global_generator(data, make, monkeypatch):
     """The loader neither draws from a global RNG, nor seeds one and then restores its state."""

@@ -82,6 +82,7 @@ def read_epoch(loader):
     return {index: image.tobytes() for index, image in collect(loader).items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", RECIPES.values(), ids=RECIPES)
 def test_batches_depend_on_the_seed_and_the_epoch_alone(data, build):
     loader = make_loader(data.copies, build(), indices=range(20))
@@ -95,6 +96,7 @@ def test_batches_depend_on_the_seed_and_the_epoch_alone(data, build):
     assert len({*first.values(), *second.values(), *reseeded.values()}) >= 58
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", RECIPES.values(), ids=RECIPES)
 def test_repeats_of_one_sample_differ(data, build):
     ((images, _),) = make_loader(data.copies, build(), indices=[3] * 8)
@@ -131,6 +133,7 @@ class Noise(torch.nn.Module):
         return batch + torch.rand(batch.shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "steps",
     [*(build() for build in RECIPES.values()), [F.ToTensor(), F.ToTorchImage(), Noise()]],

@@ -126,6 +126,7 @@ def test_preview_draws_masks_boxes_and_keypoints(data, run, name):
         assert np.ptp(tile[round(26 * scale[1]), round(20 * scale[0])]) > 50  # The image is grey.
 
 
+@pytest.mark.slow
 def test_bench_names_the_costliest_step_that_is_not_compiled(data, run):
     output = run("bench", data.small.path, "recipes.py:slow", "--seconds", 0, "--batch-size", 16)
 
@@ -136,6 +137,7 @@ def test_bench_names_the_costliest_step_that_is_not_compiled(data, run):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -188,6 +190,7 @@ def test_help_imports_no_torch(tmp_path):
     assert imported & {"typer", "torch", "numpy", "numba", "ffcv"} == {"typer"}
 
 
+@pytest.mark.slow
 def test_doctor_finds_this_installation_valid(run):
     output = run("doctor")
 
@@ -195,6 +198,7 @@ def test_doctor_finds_this_installation_valid(run):
     assert "FAULT" not in output
 
 
+@pytest.mark.slow
 def test_without_libgl_every_command_says_what_is_missing(tmp_path):
     (tmp_path / "cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object')")
     commands = [
@@ -209,6 +213,7 @@ def test_without_libgl_every_command_says_what_is_missing(tmp_path):
         assert "pip install opencv-python-headless" in result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_the_demo_runs_without_any_transform_library(tmp_path):
     hidden = "torchvision", "albumentations", "timm", "kornia", "skimage"
     code = f"import sys; sys.modules.update(dict.fromkeys({hidden})); import ffcv_bridge.__main__"

@@ -77,6 +77,7 @@ OVERRUN = """
 """
 
 
+@pytest.mark.slow
 def test_guard_pages_stop_a_kernel_at_the_first_byte_out_of_bounds(tmp_path):
     script = start_script(tmp_path, OVERRUN, PYTHONPATH=str(Path(__file__).parents[1]))
 

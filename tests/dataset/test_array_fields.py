@@ -20,6 +20,7 @@ def load(data, field, steps):
     return batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", ARRAYS)
 @pytest.mark.parametrize(
     "function",

@@ -84,6 +84,7 @@ DECODERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", DECODERS.values(), ids=DECODERS)
 @pytest.mark.parametrize(("damage", "cause"), DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_sample_is_named_or_skipped(data, tmp_path, build, damage, cause):
@@ -164,6 +165,7 @@ def test_a_file_truncated_between_epochs_is_refused(data, tmp_path, os_cache):
         list(loader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_any_damage_gives_a_result_or_a_data_error(data, tmp_path, seed):
     random = np.random.default_rng(seed)
@@ -201,6 +203,7 @@ def test_any_damage_gives_a_result_or_a_data_error(data, tmp_path, seed):
     assert outcomes == {"result", "refused"}
 
 
+@pytest.mark.slow
 def test_a_subclass_of_a_decoder_is_checked_too(data, tmp_path):
     class Decoder(SimpleRGBImageDecoder):
         pass

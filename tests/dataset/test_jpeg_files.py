@@ -81,6 +81,7 @@ def is_silent_in_ffcv(content, shape=CAT.shape):
     return imdecode(source, np.empty(shape, np.uint8), *size, *size) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [bytes, make_junk], ids=["zeros", "arbitrary"])
 @pytest.mark.parametrize("kind", JPEGS)
 def test_stray_bytes_are_removed_losslessly(tmp_path, kind, make):
@@ -148,6 +149,7 @@ def damage_at_random(content, random):
     return bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", JPEGS)
 def test_damage_is_rarely_mistaken_for_stray_bytes(kind):
     random = np.random.default_rng(0)

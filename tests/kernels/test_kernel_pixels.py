@@ -99,6 +99,7 @@ MARKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The transform `ToTensor")
 @pytest.mark.parametrize("build", list_parameters(CASES, MARKS))
 def test_kernels_match_the_library(data, build):
@@ -149,6 +150,7 @@ def test_random_crop_is_a_window_of_the_padded_image(data, library, padding, fil
         assert len(np.unique(offsets, axis=0)) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_random_chains_of_geometry_match_the_library(data, seed):
     random = np.random.default_rng(seed)

@@ -25,6 +25,8 @@ from ffcv_bridge.calling.fixed_quantile import (
 from ffcv_bridge.codegen.executable import Launch
 from ffcv_bridge.runtime.tasks import program
 
+pytestmark = pytest.mark.slow
+
 MODULES = [name for adapter in ADAPTERS for name in adapter.drawing_modules]
 QUANTILES = (0.0713, 0.2371, 0.4391, 0.7717)
 PHOTOS = [0, 1, 2, 3, 4, 5, 6, 9, 14, 15]  # Indices in `mixed`, except narrow and tiny images.

@@ -18,7 +18,10 @@ from ffcv_bridge.runtime.tasks.rowwise import RunRowwise
 
 MEAN, STD = np.array([120.0, 110, 100]), np.array([60.0, 61, 62])
 # The stock loader alters one of Numba's types, which causes an error in Numba's cleanup.
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
+]
 CUSTOM = {"custom_fields": {"pair": PairField}}
 
 

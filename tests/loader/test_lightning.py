@@ -84,6 +84,7 @@ def test_epochs_advance_even_if_the_loader_is_recreated(data, tmp_path, cls, rel
     assert fit(cls(data.small), tmp_path, reload=reload) == list_four_epochs(data, cls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "reload"),
     [(Recorder, 0), (Recorder, 1), (Sampling, 0), (Sampling, 1), (Validating, 0), (WithHooks, 0)],

@@ -156,6 +156,7 @@ def replay(recipe, image, index):
     return sample.numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_modules", [False, True])
 def test_timm_recipe_gives_timm_pixels(data, as_modules):
     """Compiled, the recipe has a different random stream: see test_kernel_recipes.py."""

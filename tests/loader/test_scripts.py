@@ -12,6 +12,8 @@ from support.loading import finish_script, start_script
 
 import ffcv_bridge
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = """
     import signal, sys, time
     from ffcv_bridge import Loader

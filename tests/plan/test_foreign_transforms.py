@@ -59,6 +59,7 @@ MIRRORS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mirror", MIRRORS.values(), ids=MIRRORS)
 def test_any_mirror_works_in_any_position(data, mirror):
     mirrored = np.stack(data.small.images[:8])[:, :, ::-1].copy()
@@ -73,6 +74,7 @@ def test_any_mirror_works_in_any_position(data, mirror):
     assert images.is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mirror", [MIRRORS[name] for name in ("v1", "v2", "kornia", "pillow")])
 def test_an_hwc_tensor_is_not_mistaken_for_chw(data, mirror):
     images = first_batch(data.small, [F.ToTensor(), mirror, F.ToTorchImage()])
@@ -106,6 +108,7 @@ def expect_class(cls):
     return check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", [True, False])
 @pytest.mark.parametrize(
     "steps",
@@ -129,6 +132,7 @@ def test_a_composition_gives_what_it_gives_in_a_dataset(data, steps, compile):
     assert_same(np.asarray(images), np.stack(apply_to_pil(recipe, data.small.images[:8])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "steps",
     [
@@ -229,6 +233,7 @@ def test_other_fields_take_foreign_transforms_too(data):
     assert_same(arrays, next(iter(Loader(data.everything, **arguments)))[3].numpy()[:, ::-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", [True, False])
 def test_changed_settings_take_effect_at_the_next_epoch(data, compile):
     resize, flip = T.Resize(16), T.RandomHorizontalFlip(0)
@@ -240,6 +245,7 @@ def test_changed_settings_take_effect_at_the_next_epoch(data, compile):
     assert_same(collect(loader)[5], apply_to_pil(resize, data.small.images[5:6])[0][:, ::-1])
 
 
+@pytest.mark.slow
 def test_the_users_lists_and_transforms_are_not_modified(data):
     class Counter:
         calls = 0

@@ -55,6 +55,7 @@ def load(data, transform, prefix="", after=(), **arguments):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", [True, False])
 @pytest.mark.parametrize("prefix", ["", "padded_"])
 @pytest.mark.parametrize("library", RANDOM)

@@ -74,6 +74,7 @@ RANDOM = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", [True, False])
 @pytest.mark.parametrize("library", RANDOM)
 def test_masks_stay_aligned_and_gain_no_class(data, library, compile):
@@ -89,6 +90,7 @@ def test_masks_stay_aligned_and_gain_no_class(data, library, compile):
     assert runs == {"compiled"} | (set() if compile and not has_old_warps else {"python"})
 
 
+@pytest.mark.slow
 def test_an_image_that_is_resampled_as_its_mask_equals_it(data):
     transform = RANDOM["albumentations"]()
     for part in walk(transform):
@@ -199,6 +201,7 @@ def test_masks_of_int64_keep_their_type(data, compile):
     assert (masks.dtype, masks.shape) == (torch.int64, (8, 8, 10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", [True, False])
 @pytest.mark.parametrize("library", RANDOM)
 def test_several_images_and_masks_share_the_draw(data, library, compile):
@@ -262,6 +265,7 @@ def test_the_users_own_code_is_called_as_v2_would_be(data):
     assert_aligned(*next(iter(load(data, crop))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", [True, False])
 def test_draws_depend_on_neither_batch_size_nor_workers(data, compile):
     (whole,) = load(data, RANDOM["albumentations"](), compile=compile)

@@ -38,6 +38,7 @@ def find_shares(image, one, other):
     return shares[is_telling].mean().item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [10, 7])
 @pytest.mark.parametrize("has_column", [True, False])
 @pytest.mark.parametrize("mixer", MIXERS)

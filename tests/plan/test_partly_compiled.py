@@ -42,6 +42,7 @@ def count_outcomes(data, steps, **options):
 INVERT = T.RandomInvert(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transform", "shares", "runs"),
     [
@@ -172,6 +173,7 @@ def test_a_batch_that_the_users_code_returned_is_not_written_to(data):
     assert kept.all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", [True, False])
 def test_wrap_works_inside_a_choice(data, compile):
     choice = T.RandomApply([wrap(np.fliplr, input="numpy"), wrap(INVERT, compile=False)])
@@ -182,6 +184,7 @@ def test_wrap_works_inside_a_choice(data, compile):
     assert set(runs) == {"python"}
 
 
+@pytest.mark.slow
 @UNFORCED_SOME_OF
 def test_more_draws_than_a_frame_holds_run_in_python(data):
     children = [A.HorizontalFlip(), A.Lambda(image=mirror_array)]

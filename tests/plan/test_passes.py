@@ -90,6 +90,7 @@ def test_consecutive_calls_of_a_joint_make_one_trip_to_the_workers(data):
     assert passes["synchronize"].count("CallInWorkers") == 1
 
 
+@pytest.mark.slow
 def test_a_long_pipeline_is_planned(data):
     passes = format_passes(data.small.path, {"image": [T.RandomHorizontalFlip()] * 1200})
 

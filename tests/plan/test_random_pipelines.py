@@ -15,6 +15,8 @@ from torchvision.transforms import v2
 
 from ffcv_bridge import Loader, wrap
 
+pytestmark = pytest.mark.slow
+
 
 def crop(batch):
     top, left = (round((side - 20) / 2) for side in batch.shape[1:3])

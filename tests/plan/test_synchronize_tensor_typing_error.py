@@ -16,6 +16,7 @@ from support.operations import Add
 from ffcv_bridge import Loader
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("modes", ["PJ", "JP", "PJPJ", "JPJPJ", "PPJJP"])
 def test_python_and_compiled_operations_alternate(data, modes):
     operations = [Add(1 << i, jit_mode=mode == "J") for i, mode in enumerate(modes)]
@@ -26,6 +27,7 @@ def test_python_and_compiled_operations_alternate(data, modes):
     assert_same(images, torch.from_numpy(expected))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", [True, False])
 @pytest.mark.parametrize("python_step", [Add(0, jit_mode=False), T.Lambda(lambda image: image)])
 def test_a_label_tensor_does_not_reach_the_compiled_steps_of_the_image(data, python_step, compile):

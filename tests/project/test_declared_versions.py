@@ -50,6 +50,7 @@ def test_the_development_constraints_are_within_the_declared_bounds():
     assert not [it for it in DECLARED if it.name in pins and pins[it.name] not in it.specifier]
 
 
+@pytest.mark.slow
 def test_the_jpeg_decoder_imports_after_torchvision_has_loaded_its_own_libjpeg():
     code = "import torchvision, ffcv_bridge.kernels.jpeg._jpeg"
 

@@ -25,6 +25,7 @@ def list_code(page):
         yield from ((language, each) for each in lines)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*It runs in Python")
 @pytest.mark.parametrize("page", [it for it in PAGES if any(list_code(it))], ids=lambda it: it.name)
 def test_the_code_runs(data, toy, page, tmp_path, monkeypatch):

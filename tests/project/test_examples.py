@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from support.loading import run_on_two_ranks
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ON_TWO_RANKS = ["many_processes.py", "with_accelerate.py", "with_lightning.py"]
 ALONE = sorted(

@@ -183,6 +183,7 @@ def test_a_dtype_per_class_uses_the_class_that_the_library_would_see(data):
     assert describe_batch(data, make_pipelines, False) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", [*range(40), 53, 82, 88])
 def test_compiling_changes_no_type_class_or_shape(data, seed):

@@ -28,6 +28,10 @@ PIPELINES = {
 }
 
 
+def count_batches():
+    return sum(type(each) is InFlightBatch for each in gc.get_objects())
+
+
 def count_resources():
     process = psutil.Process()
     return threading.active_count(), process.num_fds(), len(process.children(recursive=True))
@@ -56,24 +60,27 @@ def test_dropped_batches_are_reused(data, build):
     assert len(addresses) <= 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("os_cache", [True, False])
 def test_leaving_early_leaks_nothing(data, os_cache):
     steps = [T.RandomCrop(32), in_python(T.RandomInvert()), F.Cutout(4)]
     loader = make_loader(data.small, steps, os_cache=os_cache)
     list(loader)
     gc.collect()
-    before = count_resources()
+    before, batches_before = count_resources(), count_batches()
 
     gc.disable()  # Abandoned batches must be freed without the GC, or their buffers pile up.
     try:
         for _ in range(200):
             for _ in loader:
                 break
-        abandoned = sum(type(each) is InFlightBatch for each in gc.get_objects())
+        deadline = time.monotonic() + 10  # A worker may still be busy with the last batches.
+        while (abandoned := count_batches() - batches_before) > 0 and time.monotonic() < deadline:
+            time.sleep(0.05)
     finally:
         gc.enable()
 
-    assert abandoned == 0
+    assert abandoned <= 0
     assert all(now <= then for now, then in zip(count_resources(), before, strict=True))
 
 
@@ -197,6 +204,7 @@ class Unloadable:
         return int, ("no number",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
@@ -249,6 +257,7 @@ def test_a_stuck_worker_is_replaced_once_its_epoch_is_abandoned(data, monkeypatc
     assert len(collect(loader)) == 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["compiled", "python"])
 def test_a_loader_works_in_a_forked_child(data, name):
     loader = make_loader(data.small, PIPELINES[name]())

@@ -62,6 +62,7 @@ FORKING = """
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_iterates_anew_and_is_refused_the_parents_iterator(data, tmp_path):
     refusal, child, parent = finish_script(
         start_script(tmp_path, FORKING, data.photos.path)
@@ -71,6 +72,7 @@ def test_a_forked_child_iterates_anew_and_is_refused_the_parents_iterator(data, 
     assert (child, parent) == ("3 2", "0 2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("os_cache", [True, False])
 def test_ctrl_c_at_any_line_of_an_epoch_leaks_no_thread(data, os_cache):
     loader = make_loader(data.small, [F.Cutout(2)], 50, os_cache=os_cache)
@@ -131,6 +133,7 @@ LIMITED = """
 """
 
 
+@pytest.mark.slow
 def test_a_ulimit_is_tolerated_or_named(data, tmp_path):
     script = start_script(tmp_path, LIMITED, data.small.path, MALLOC_ARENA_MAX="1")
 

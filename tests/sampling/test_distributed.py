@@ -61,6 +61,7 @@ def list_samples(seen):
     return [label for label, _ in seen]
 
 
+@pytest.mark.slow
 def test_two_real_ranks(data, tmp_path):
     (tmp_path / "train.py").write_text(textwrap.dedent(TRAINING))
 

@@ -20,6 +20,7 @@ def summarise(batches):
     return [(images.tobytes(), labels.tolist()) for images, labels in batches]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("consumed", [0, 2, 7])
 @pytest.mark.parametrize(
     "arguments",

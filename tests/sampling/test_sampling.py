@@ -129,6 +129,7 @@ def test_misuse_gets_a_clear_error(data, arguments, message):
         make_loader(data.small, [], **arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", [True, False])
 @pytest.mark.parametrize(
     ("make", "setting"),

@@ -177,6 +177,7 @@ class DataModule:
         return np.array([os.getpid(), *facts], np.int64)
 
 
+@pytest.mark.slow
 def test_a_method_of_the_loaders_owner_runs_in_workers_and_can_use_the_loader(data):
     module = DataModule(data.small)
 
@@ -186,6 +187,7 @@ def test_a_method_of_the_loaders_owner_runs_in_workers_and_can_use_the_loader(da
     assert results[:, 1:].tolist() == [[3, 100, 0]] * 24
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("owner", ["data module", "model"])
 def test_a_method_of_lightnings_objects_runs_in_workers_and_sees_the_epoch(data, owner):
@@ -227,6 +229,7 @@ def summarise(batches):
 COPIES = [copy.copy, copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_copy", COPIES)
 @pytest.mark.parametrize(
     "arguments",
@@ -284,6 +287,7 @@ SPAWNING = """
 """
 
 
+@pytest.mark.slow
 def test_a_loader_can_be_sent_to_a_spawned_rank(data, tmp_path):
     output = finish_script(start_script(tmp_path, SPAWNING, data.small.path))
 

@@ -81,6 +81,7 @@ def test_a_folder_is_written_as_image_folder_reads_it(folder, tmp_path):
     np.testing.assert_equal(read(path), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("os_cache", [True, False])
 def test_stock_ffcv_reads_it_even_with_an_image_larger_than_a_page(folder, tmp_path, os_cache):
     large = Image.fromarray(make_noise(3000, 2000))
@@ -229,6 +230,7 @@ STALLING = """
 """
 
 
+@pytest.mark.slow
 def test_a_killed_write_harms_nothing(tmp_path):
     path = save(tmp_path / "out/out.beton", b"older")
     script = start_script(tmp_path, STALLING)
