@@ -65,6 +65,12 @@ def twins(transform):
     return {"image": [joint.image], "twin": PipelineSpec("image", None, [joint.image])}
 
 
+def with_boxes(*steps):
+    joint = Joint(v2.Compose([*steps, v2.ToDtype(torch.float32), v2.Normalize([64], [2])]))
+    boxes = PipelineSpec("label", None, [lambda _: np.array([[9, 9, 40, 40]]), joint.boxes])
+    return {"image": [joint.image], "boxes": boxes}
+
+
 # These only move pixels, so their results are the same on every processor.
 PIPELINES = {
     "v1": lambda: {"image": [T.RandomCrop(40, padding=4), T.RandomHorizontalFlip()]},
@@ -84,6 +90,8 @@ PIPELINES = {
     "timm's mixer": lambda: mix(Mixup(0, 1, num_classes=COUNT)),
     "v2's mixer": lambda: mix(v2.CutMix(num_classes=COUNT)),
     "joint": lambda: twins(v2.Compose([v2.RandomCrop(20), v2.RandomHorizontalFlip()])),
+    "boxes": lambda: with_boxes(v2.ToImage(), v2.RandomCrop(20), v2.RandomInvert()),
+    "boxes, nested": lambda: with_boxes(v2.Compose([v2.ToImage()]), v2.RandomCrop(20)),
 }
 ORDERS = {
     **{order.name: lambda order=order: {"order": order} for order in OrderOption},

@@ -82,6 +82,19 @@ def test_boxes_follow_the_pixels_and_take_their_labels_along(data, library, pref
     assert (list_runs(loader)[-1] == "compiled") == compile
 
 
+@pytest.mark.parametrize(
+    "transform",
+    [
+        v2.Compose([v2.RandomCrop(48), v2.ColorJitter(0.4), *FLOATS, v2.Normalize([0.5], [0.2])]),
+        A.Compose([A.RandomCrop(48, 48), A.ColorJitter(), A.Normalize(), ToTensorV2()], **BOXES),
+    ],
+)
+def test_the_steps_after_the_last_that_moves_boxes_are_compiled(data, transform):
+    runs = list_runs(load(data, transform))
+
+    assert runs[runs.index("python") + 1 :] == ["compiled"] * (len(transform.transforms) - 1)
+
+
 @pytest.mark.parametrize("library", ["albumentations", pytest.param("v2", marks=KEYPOINTS_IN_V2)])
 def test_masks_boxes_and_keypoints_go_together(data, library):
     joint = Joint(FIXED[library](keypoint_params=A.KeypointParams("xy", remove_invisible=False)))

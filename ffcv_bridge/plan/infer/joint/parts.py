@@ -7,11 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from ffcv_bridge.adapters.base import copy_with, name_transform
-from ffcv_bridge.adapters.compositions import list_changed
+from ffcv_bridge.adapters.compositions import find_choice, list_changed, list_children
 from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
-from ffcv_bridge.calling.describing import describe
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.ir.descriptions import Declined
+from ffcv_bridge.ir.descriptions import Declined, LookUpTable
 from ffcv_bridge.ir.roles import EVERYTHING, LISTS, POINTS, Role
 from ffcv_bridge.ir.spec import InputSpec
 from ffcv_bridge.plan.context import Context
@@ -144,8 +143,21 @@ def _peel(transform: Any, options: Options) -> list[Part]:
 
 
 def _can_peel(child: Any) -> bool:
+    given = InputSpec(find_joint_adapter(child).mask_kind)
+    return _has_readers(child, given) and not list_changed(child) & LISTS
+
+
+def _has_readers(transform: Any, given: InputSpec, is_nested: bool = False) -> bool:
+    """Whether the settings allow compiling. The input's dtype is not known yet, so nothing is run.
+
+    A nested look-up table does not count. Parts are salted by their position, so peeling more
+    children would change the draws that saved states resume with.
+    """
+    adapter = find_adapter(transform)
+    if find_choice(transform) or adapter.split(transform) is not None:
+        return all(_has_readers(child, given, True) for child in list_children(transform))
     try:
-        describe(child, InputSpec(find_joint_adapter(child).mask_kind))
+        reading = adapter.read(transform, given)
     except Declined:
         return False
-    return not list_changed(child) & LISTS
+    return not (is_nested and reading and isinstance(reading[-1], LookUpTable))
