@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from PIL import Image
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -24,6 +25,8 @@ def list_leaves(tree: Any) -> list[Any]:
 
 def copy_sample(sample: Any) -> Any:
     def copy_leaf(leaf: Any) -> Any:
+        if type(leaf) is Image.Image:  # `deepcopy` would copy its pixels twice, through bytes.
+            return leaf.copy()
         return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
 
     return map_leaves(copy_leaf, sample)

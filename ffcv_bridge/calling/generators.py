@@ -22,6 +22,7 @@ from ffcv_bridge.calling.contents import (
     walk,
 )
 from ffcv_bridge.calling.redirection import TORCH_DRAWS, RedirectTorch, redirecting
+from ffcv_bridge.ir.spec import CPU
 
 _MASK = (1 << 64) - 1
 _SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # 2**128 over the golden ratio.
@@ -56,7 +57,7 @@ class _ThreadGenerators(threading.local):
     def find_for(self, device: torch.device) -> torch.Generator | None:
         if device.type not in ("cpu", "cuda"):
             return None
-        device = torch.device("cpu") if device.type == "cpu" else _add_index(device)
+        device = CPU if device.type == "cpu" else _add_index(device)
         if device not in self._by_device:
             self._by_device[device] = torch.Generator(device)
         return self._by_device[device]
@@ -128,7 +129,7 @@ class Generators:
 
     def _list_known(self) -> list[Any]:
         if _local.are_in_use:
-            shared = [_local.find_for(torch.device("cpu")), _local.python, _local.numpy]
+            shared = [_local.find_for(CPU), _local.python, _local.numpy]
             on_device = [_local.find_for(self._cuda)] if self._cuda else []
         else:
             shared = list(_GLOBALS)

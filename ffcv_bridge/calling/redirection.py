@@ -48,9 +48,10 @@ class RedirectTorch(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        name, keywords = getattr(function, "__name__", None), dict(keywords or {})
+        name = getattr(function, "__name__", None)
         if name not in TORCH_DRAWS and name not in _FILLS:
-            return function(*arguments, **keywords)
+            return function(*arguments, **keywords) if keywords else function(*arguments)
+        keywords = dict(keywords or {})
         generator = keywords.pop("generator", None)
         if generator is None or generator is torch.default_generator:
             tensors = [it for it in (*arguments, *keywords.values()) if torch.is_tensor(it)]

@@ -18,8 +18,8 @@ import torch
 from ffcv_bridge.errors import explain_os_error
 
 _MIN_BYTES = 1 << 16
-# A block this large is pooled only after its size was requested a few times in the epoch.
-# Otherwise one huge image would hold on to its memory for ever.
+# A block this large is pooled only if it is at most twice a size that is requested a few times in
+# an epoch. Otherwise one huge image would hold on to its memory for ever.
 _LARGE_BYTES, _MIN_REQUESTS = 1 << 26, 3
 _SEGMENT_BYTES = 1 << 28
 _MFD_CLOEXEC, _MADV_REMOVE = 1, 9
@@ -48,11 +48,14 @@ class Buffers:
         self._spare: defaultdict[int, list[Block]] = defaultdict(list)
         self._blocks: set[Block] = set()  # All blocks, spare or in use.
         self._requests: Counter[int] = Counter()
+        self._common_bytes = 0  # The largest size that this epoch or the last requested often.
         self._process = os.getpid()
 
     def take_bytes(self, size: int) -> np.ndarray:
         capacity = max(1 << (size - 1).bit_length(), _MIN_BYTES)
         self._requests[capacity] += 1
+        if self._requests[capacity] >= _MIN_REQUESTS:
+            self._common_bytes = max(self._common_bytes, capacity)
         try:
             block = self._spare[capacity].pop()
         except IndexError:
@@ -76,10 +79,12 @@ class Buffers:
 
     def start_epoch(self) -> None:
         """Free the large blocks that the last epoch seldom used, and reset the request counts."""
+        requests, self._requests = dict(self._requests), Counter()
+        common = (capacity for capacity, count in requests.items() if count >= _MIN_REQUESTS)
+        self._common_bytes = max(common, default=0)
         for capacity in list(self._spare):
             if self._is_rare(capacity):
                 self._discard_spare(capacity)
-        self._requests.clear()
 
     def close(self) -> None:
         """Free the spare blocks now, and each block in use when it is returned."""
@@ -88,7 +93,7 @@ class Buffers:
             self._discard_spare(capacity)
 
     def _is_rare(self, capacity: int) -> bool:
-        return capacity >= _LARGE_BYTES and self._requests[capacity] < _MIN_REQUESTS
+        return capacity >= _LARGE_BYTES and capacity > 2 * self._common_bytes
 
     def _release(self, block: Block) -> None:
         # The garbage collector may call this on any thread at any time, so it takes no lock.

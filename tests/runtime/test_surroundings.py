@@ -187,3 +187,5 @@ def test_memory_for_a_huge_image_is_freed_afterwards():
         return pool.find_block(addresses[-1]) is not None
 
     assert (is_kept(1 << 20, 1), is_kept(1 << 27, 1), is_kept(1 << 27, 4)) == (True, False, True)
+    assert is_kept(1 << 27, 1), "The last epoch needed this size often."
+    assert not is_kept(1 << 27, 1)
