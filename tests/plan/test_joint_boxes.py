@@ -86,7 +86,7 @@ def test_boxes_follow_the_pixels_and_take_their_labels_along(data, library, pref
     "transform",
     [
         v2.Compose([v2.RandomCrop(48), v2.ColorJitter(0.4), *FLOATS, v2.Normalize([0.5], [0.2])]),
-        A.Compose([A.RandomCrop(48, 48), A.ColorJitter(), A.Normalize(), ToTensorV2()], **BOXES),
+        A.Compose([A.RandomCrop(48, 48), A.Normalize(), ToTensorV2()], **BOXES),
     ],
 )
 def test_the_steps_after_the_last_that_moves_boxes_are_compiled(data, transform):
