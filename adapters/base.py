@@ -32,6 +32,16 @@ class Adapter:
     drawing_modules: ClassVar[tuple[str, ...]] = ()  # Modules that use `random` or `np.random`.
     mixes_in_pairs: ClassVar[bool] = False  # Whether its batch mixers need an even batch size.
 
+    # For transforms inside the user's own code.
+    has_stand_ins: ClassVar[bool] = False  # Whether their calls are intercepted.
+    takes_keywords: ClassVar[bool] = False  # Whether they take and return a dict of targets.
+    call_state: ClassVar[frozenset[str]] = frozenset()  # Attributes that are not settings.
+    # Code that uses these names may repeat or read a transform's draws, which must then be real.
+    reseeding: ClassVar[frozenset[str]] = frozenset(
+        {"fork_rng", "manual_seed", "seed", "seed_everything", "set_rng_state", "set_seed"}
+        | {"set_state", "setstate"}
+    )
+
     # Recognising a transform.
 
     def owns(self, transform: Any) -> bool:
@@ -89,6 +99,10 @@ class Adapter:
         """If True, seeding the other RNGs is skipped, which is measurable on small images."""
         return False
 
+    def records_calls(self, transform: Any) -> bool:
+        """Whether its result includes the parameters that it drew."""
+        return False
+
     def call(self, transform: Any, sample: Any) -> Any:
         return transform(sample)
 
@@ -139,6 +153,12 @@ class JointAdapter(Adapter, ABC):
 
     @abstractmethod
     def call_jointly(self, transform: Any, given: Targets) -> Targets: ...
+
+
+class CompiledTransform:
+    """The base class of `compile`'s result, as planning sees it."""
+
+    transform: Any
 
 
 @functools.lru_cache(maxsize=1024)

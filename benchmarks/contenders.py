@@ -24,8 +24,10 @@ OURS, DATA_LOADER, STOCK = "ffcv_bridge", "DataLoader", "FFCV's operations"
 FIRST_EPOCH, UNCOMPILED = "ffcv_bridge, first epoch", "ffcv_bridge, compile=False"
 OURS_ON_STOCK, WRAPPER = "FFCV's operations in ffcv_bridge", "FFCV with a wrapper"
 DECODING, DALI = "FFCV's decoding alone", "DALI on the CPU"
+PLAIN, COMPILE = "ffcv_bridge, library steps only", "DataLoader with compile()"
 BEFORE = ", before"
 NAMES = [OURS, FIRST_EPOCH, UNCOMPILED, DATA_LOADER, STOCK, OURS_ON_STOCK, WRAPPER, DECODING, DALI]
+NAMES += [PLAIN, COMPILE]
 
 
 def can_run(name, recipe):
@@ -34,8 +36,10 @@ def can_run(name, recipe):
         return recipe == "basic" and all(importlib.util.find_spec(each) for each in modules)
     if RECIPES[recipe].targets:
         return name in (OURS, UNCOMPILED, DATA_LOADER)
+    if name == PLAIN:
+        return RECIPES[recipe].build_plain is not None
     if name == WRAPPER:
-        return not isinstance(RECIPES[recipe].build(), list)
+        return not (RECIPES[recipe].build_plain or isinstance(RECIPES[recipe].build(), list))
     if name in (STOCK, OURS_ON_STOCK):
         return RECIPES[recipe].build_in_ffcv is not None
     return not (name in (DECODING, FIRST_EPOCH) and RECIPES[recipe].small)
@@ -79,7 +83,13 @@ def wrap_by_hand(recipe):
 def prepare(name, recipe, path, workers):
     """Do the imports, and return a function that makes the loader."""
     batch_size = 500 if recipe.small else 64
-    transform = recipe.build()
+    transform = recipe.build_plain() if name == PLAIN else recipe.build()
+    if name == COMPILE:
+        from ffcv_bridge import compile
+
+        return lambda: make_data_loader(
+            path, compile(make_callable(transform)), batch_size, workers
+        )
     if name == DATA_LOADER and recipe.targets:
         has_masks = "mask" in recipe.targets
         return lambda: make_annotated_loader(path, transform, has_masks, batch_size, workers)

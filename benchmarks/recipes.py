@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torchvision.transforms as T
 from albumentations.pytorch import ToTensorV2
-from PIL import ImageFilter
+from PIL import Image, ImageFilter, ImageOps
 from timm.data import create_transform
 from torchvision.transforms import v2
 
@@ -22,6 +22,7 @@ class Recipe:
     build_in_ffcv: Callable | None = None  # The closest equivalent in FFCV's own operations.
     small: bool = False  # For 32 px images, stored raw, in batches of 500.
     targets: tuple[str, ...] = ()  # The fields that share the image's draw.
+    build_plain: Callable | None = None  # The closest equivalent in library transforms alone.
 
 
 def finish_in_ffcv():
@@ -83,7 +84,7 @@ def blur_with_pillow(image):
 
 
 def moco():
-    """One view of MoCo v2. Its blur is a custom function, and so is not compiled."""
+    """One view of MoCo v2. Its blur is a function of its own."""
     return T.Compose(
         [
             T.RandomResizedCrop(224, scale=(0.2, 1.0)),
@@ -146,6 +147,108 @@ def detection_v2():
     return segmentation_v2(v2.SanitizeBoundingBoxes())
 
 
+# The next recipes keep their steps inside code of their own, as most training code does.
+
+
+class Preset:
+    def __init__(self):
+        self.steps = basic()
+
+    def __call__(self, image):
+        return self.steps(image)
+
+
+class RandomBlur:
+    def __init__(self, p):
+        self.p = p
+
+    def __call__(self, image):
+        return image if random.random() > self.p else blur_with_pillow(image)
+
+
+def random_solarize(image):
+    return ImageOps.solarize(image) if np.random.rand() < 0.2 else image
+
+
+def make_view(size, scale, *extra):
+    return T.Compose(
+        [
+            T.RandomResizedCrop(size, scale, interpolation=T.InterpolationMode.BICUBIC),
+            T.RandomHorizontalFlip(),
+            T.RandomApply([T.ColorJitter(0.4, 0.4, 0.2, 0.1)], 0.8),
+            T.RandomGrayscale(0.2),
+            *extra,
+            T.ToTensor(),
+            T.Normalize(MEAN, STD),
+        ]
+    )
+
+
+def two_crops():
+    view = make_view(224, (0.2, 1.0), RandomBlur(0.5))
+    return lambda image: [view(image), view(image)]
+
+
+class MultiCrop:
+    def __init__(self):
+        self.first = make_view(224, (0.4, 1.0), RandomBlur(1.0))
+        self.second = make_view(224, (0.4, 1.0), RandomBlur(0.1), random_solarize)
+        self.small = make_view(96, (0.05, 0.4), RandomBlur(0.5))
+
+    def __call__(self, image):
+        large = [self.first(image), self.second(image)]
+        return {"large": large, "small": [self.small(image) for _ in range(8)]}
+
+
+def library_blur(p):
+    """The library's closest step to `RandomBlur`: the same sigmas, with another filter."""
+    return T.RandomApply([T.GaussianBlur(9, (0.1, 2.0))], p)
+
+
+def multi_crop_plain():
+    second = make_view(224, (0.4, 1.0), library_blur(0.1), T.RandomSolarize(128, 0.2))
+    small = make_view(96, (0.05, 0.4), library_blur(0.5))
+    return [make_view(224, (0.4, 1.0), library_blur(1.0)), second, *[small] * 8]
+
+
+class OwnWindow(T.RandomResizedCrop):
+    @staticmethod
+    def get_params(img, scale, ratio):
+        side = torch.empty(1).uniform_(*scale).item() ** 0.5
+        height, width = round(img.height * side), round(img.width * side)
+        top = torch.randint(img.height - height + 1, ()).item()
+        left = torch.randint(img.width - width + 1, ()).item()
+        return top, left, height, width
+
+
+def subclassed():
+    return T.Compose([lambda image: image.convert("RGB"), OwnWindow(224), *basic().transforms[1:]])
+
+
+def shrink_to_square(image, side=128):
+    while min(image.size) >= 2 * side:
+        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+    size = [round(length * side / min(image.size)) for length in image.size]
+    pixels = np.array(image.resize(size, Image.Resampling.BICUBIC))
+    top, left = ((length - side) // 2 for length in pixels.shape[:2])
+    return Image.fromarray(pixels[top : top + side, left : left + side])
+
+
+def diffusion():
+    steps = [shrink_to_square, T.RandomHorizontalFlip(), T.ToTensor()]
+    return T.Compose([*steps, lambda tensor: tensor * 2 - 1])
+
+
+def diffusion_plain():
+    steps = [T.Resize(128, T.InterpolationMode.BICUBIC), T.CenterCrop(128)]
+    return T.Compose([*steps, T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(0.5, 0.5)])
+
+
+def wrapped_albu():
+    steps = albu()
+    return lambda image: steps(image=np.array(image))["image"]
+
+
 RECIPES = {
     "basic": Recipe(basic, basic_in_ffcv),
     "evaluation": Recipe(evaluation, evaluation_in_ffcv),
@@ -154,6 +257,14 @@ RECIPES = {
     "multicrop": Recipe(multicrop),
     "moco": Recipe(moco),
     "albu": Recipe(albu),
+    "preset": Recipe(Preset, build_plain=basic),
+    "two_crops": Recipe(
+        two_crops, build_plain=lambda: [make_view(224, (0.2, 1.0), library_blur(0.5))] * 2
+    ),
+    "multi_crop": Recipe(MultiCrop, build_plain=multi_crop_plain),
+    "subclassed": Recipe(subclassed, build_plain=basic),
+    "diffusion": Recipe(diffusion, build_plain=diffusion_plain),
+    "wrapped_albu": Recipe(wrapped_albu, build_plain=albu),
     "cifar": Recipe(cifar, cifar_in_ffcv, small=True),
     "segmentation": Recipe(segmentation, targets=("mask",)),
     "segmentation_v2": Recipe(segmentation_v2, targets=("mask",)),

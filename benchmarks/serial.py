@@ -17,7 +17,7 @@ from ffcv_bridge.kernels.vm import machine
 def main():
     parser = make_parser(__doc__)
     parser.add_argument("--threads", type=int, default=32, help="even beyond the cores")
-    options, spent, call = parser.parse_args(), [], machine.call_function
+    options, spent, call = parser.parse_args(), [], machine.load_interpreter()
 
     def call_timed(*arguments):
         start = time.thread_time()
@@ -25,7 +25,7 @@ def main():
         if threading.current_thread().name == "ffcv-bridge":
             spent.append(time.thread_time() - start)
 
-    machine.call_function = call_timed
+    machine.load_interpreter = lambda: call_timed
     print("| Recipe | Batch | Kernels, ms | Serial, ms | Cores |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         paths = {

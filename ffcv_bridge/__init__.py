@@ -11,6 +11,7 @@ from ffcv_bridge.registration import register
 from ffcv_bridge.views import Views
 
 if TYPE_CHECKING:
+    from ffcv_bridge.compiling import compile
     from ffcv_bridge.loader import Loader
     from ffcv_bridge.wrapping import wrap
     from ffcv_bridge.writing.write import write
@@ -23,13 +24,14 @@ __all__ = [
     "PipelineError",
     "TransformError",
     "Views",
+    "compile",
     "register",
     "wrap",
     "write",
 ]
 
 # FFCV takes seconds to import, and neither worker processes nor `--help` need it.
-_LAZY = {"Loader": "loader", "wrap": "wrapping", "write": "writing.write"}
+_LAZY = {"Loader": "loader", "compile": "compiling", "wrap": "wrapping", "write": "writing.write"}
 
 
 def __getattr__(name: str) -> Any:

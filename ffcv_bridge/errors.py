@@ -48,6 +48,24 @@ class DataError(Error, RuntimeError):
     """The dataset file, or a sample in it, is damaged."""
 
 
+class SampleError(Exception):
+    """An internal error, raised by code that does not know which sample it is working on.
+
+    Its arguments are the text before the sample's name, the text after it, and the remedy.
+    """
+
+    def __str__(self) -> str:
+        return str(self.name_sample("the image"))
+
+    def name_sample(self, sample: str) -> TransformError:
+        before, after, remedy = self.args
+        return TransformError(f"{before}{sample}{after}", remedy=remedy)
+
+
+class Damaged(OSError):
+    """An internal error: a stored JPEG cannot be decoded. The loader makes a `DataError` of it."""
+
+
 def describe_exception(error: BaseException) -> str:
     """Return the type of `error` and the start of its message, in one line."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

@@ -20,10 +20,11 @@ from ffcv_bridge.arguments import check_integer, check_on_error, read_indices
 from ffcv_bridge.cores import count_cores
 from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.errors import DataError, PipelineError
+from ffcv_bridge.explanation import Plan
 from ffcv_bridge.iteration import LoaderIterator, TrainerHook
 from ffcv_bridge.joint import Member
 from ffcv_bridge.plan.context import Context
-from ffcv_bridge.plan.explain import Plan, explain
+from ffcv_bridge.plan.explain import explain
 from ffcv_bridge.plan.parse.pipelines import parse
 from ffcv_bridge.plan.parse.specs import list_specs
 from ffcv_bridge.plan.passes import make_context, make_plan, make_schedule

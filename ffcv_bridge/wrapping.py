@@ -27,6 +27,7 @@ from ffcv_bridge.runtime.batch import InFlightBatch
 from ffcv_bridge.runtime.interpreter import Interpreter
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.tasks.arrange import TakeInput
+from ffcv_bridge.tracing.lazy_image import materialize
 
 
 def wrap(
@@ -93,6 +94,7 @@ class Wrapped(WrappedTransform):
 
     def __call__(self, sample: Any) -> Any:
         """Apply the transform, as a child of a composition that is called whole."""
+        sample = sample if self.options.compile else materialize(sample)
         return Converting(self.transform, self.options.input)(sample)
 
     def __reduce__(self) -> tuple[Any, ...]:

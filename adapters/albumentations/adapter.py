@@ -43,7 +43,10 @@ class AlbumentationsAdapter(JointAdapter):
     containers = (*_COMPOSITIONS, *_NEVER_FORCED)
     drawing_modules = ("albumentations.augmentations.dropout.transforms",)
     mask_kind = "numpy"
-    stores_parameters = True
+    stores_parameters = has_stand_ins = takes_keywords = True
+    call_state = frozenset({"_key2func", "params", "py_random", "random_generator"})
+    reseeding = JointAdapter.reseeding | {"get_applied_params", "params"}
+    reseeding |= {"set_random_seed", "set_random_state"}
 
     def owns(self, transform: Any) -> bool:
         library = sys.modules.get(self.package)
@@ -112,6 +115,9 @@ class AlbumentationsAdapter(JointAdapter):
 
     def set_generators(self, transform: Any, python: Any, numpy: Any) -> None:
         transform.set_random_state(numpy, python)
+
+    def records_calls(self, transform: Any) -> bool:
+        return any(getattr(transform, it, False) for it in ("deterministic", "save_applied_params"))
 
     def call(self, transform: Any, sample: Any) -> Any:
         return transform(image=sample)["image"]

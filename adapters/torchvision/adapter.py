@@ -31,6 +31,7 @@ class TorchvisionAdapter(JointAdapter):
     containers = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
     drawing_modules = (f"{V1}.transforms",)
     mask_kind = "tensor"
+    has_stand_ins = True
 
     def name_class(self, transform: Any) -> str | None:
         return name_exact_class(transform, V2 if is_v2(transform) else V1)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,7 @@ from ffcv_bridge.calling.contents import LARGE_BYTES, has_type, stays_in_main_pr
 from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.calling.generators import Generators, preserving_rng_state
 from ffcv_bridge.ir.samples import NATURAL_LAYOUT, Kind, find_kind, name_dtype, to_array
+from ffcv_bridge.trees import copy_sample
 
 
 @dataclass(frozen=True)
@@ -108,17 +109,25 @@ class Chain:
 
     def apply(self, sample: Any, keys: Sequence[int] | None) -> Any:
         """Run each call, first seeding it with its key if `keys` is given. Raises `CallFailed`."""
-        for position, (call, adapter, generators) in enumerate(self._links):
+        for position, (call, _, generators) in enumerate(self._links):
             try:
                 if keys is not None and call.draws:
                     generators.seed(keys[position])
-                sample = adapter.call(call.transform, call.conversion(sample))
+                sample = self._call(position, sample, keys)
                 if sample is None:
                     raise TypeError("it returned None instead of the transformed sample")
                 call.declared.check(sample)
             except (Exception, SystemExit) as error:
                 raise CallFailed(position) from error
         return sample
+
+    def process(self, sample: Any, keys: Sequence[int] | None, store: Callable[[Any], Any]) -> Any:
+        """Return `store` of the result for a borrowed sample. Raises `CallFailed`."""
+        return store(self.apply(copy_sample(sample), keys))  # A transform may keep its input.
+
+    def _call(self, position: int, sample: Any, keys: Sequence[int] | None) -> Any:
+        call, adapter, _ = self._links[position]
+        return adapter.call(call.transform, call.conversion(sample))
 
     @property
     def generators(self) -> list[Generators]:

@@ -204,14 +204,14 @@ def _list_function_children(function: Any) -> Iterator[Any]:
             yield cell.cell_contents
     yield from (function.__defaults__, function.__kwdefaults__)
     if is_users_module(function.__module__):
-        yield from map(function.__globals__.get, _list_names(function.__code__))
+        yield from map(function.__globals__.get, list_names(function.__code__))
 
 
 def uses_any_name(contents: Iterable[Any], names: Set[str]) -> bool:
     """Whether a user function among `contents` uses any of `names` as a global or attribute."""
     functions = (each for each in contents if has_type(each, types.FunctionType))
     own = (each.__code__ for each in functions if is_users_module(each.__module__))
-    return any(not names.isdisjoint(_list_names(code)) for code in own)
+    return any(not names.isdisjoint(list_names(code)) for code in own)
 
 
 def resizes_arrays(contents: Iterable[Any]) -> bool:
@@ -219,9 +219,9 @@ def resizes_arrays(contents: Iterable[Any]) -> bool:
     return uses_any_name(contents, {"resize_", "resize_as_"})
 
 
-def _list_names(code: types.CodeType) -> Iterator[str]:
+def list_names(code: types.CodeType) -> Iterator[str]:
     """Yield the names of the globals and attributes that `code` and its nested code use."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _list_names(constant)
+            yield from list_names(constant)

@@ -13,8 +13,8 @@ from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.diagnostics.baseline import Baseline
 from ffcv_bridge.diagnostics.costs import measure_costs
 from ffcv_bridge.errors import PipelineError
+from ffcv_bridge.explanation import PlannedStep, name_field, name_step
 from ffcv_bridge.loader import Loader
-from ffcv_bridge.plan.explain import PlannedStep, name_field
 from ffcv_bridge.tables import format_table
 
 _BATCHES = 8  # Per epoch and worker. With fewer, start-up and shutdown would dominate the time.
@@ -51,7 +51,7 @@ def run_bench(
 
 def _print_costs(costs: list[tuple[PlannedStep, float]]) -> None:
     rows = [
-        (name_field(it), it.name, it.runs, f"{1e6 * cost:8,.0f}", it.reason or "")
+        (name_field(it), name_step(it), it.runs, f"{1e6 * cost:8,.0f}", it.reason or "")
         for it, cost in costs
     ]
     print(format_table(("field", "step", "runs", "µs/image", "reason"), rows))

@@ -2,18 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from ffcv_bridge.codegen.dispatch import Scope, lower
 from ffcv_bridge.codegen.executable import Executable, Output, ResultLayout
 from ffcv_bridge.codegen.image_state import Code, ImageState
 from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.kernels.colour import store
+from ffcv_bridge.kernels.colour import store, tones
 from ffcv_bridge.kernels.geometry import render
 from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.kernels.vm import control
 from ffcv_bridge.kernels.vm.jit import Instruction
 from ffcv_bridge.kernels.vm.machine import Program
+
+
+class Part(NamedTuple):
+    """The arguments of one call of `ProgramBuilder.add`."""
+
+    reading: d.Reading
+    site: str = ""
+    salt: int = 0
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ class ProgramBuilder:
     site: str = ""  # Names the last step in error messages.
     code: tuple[tuple[Instruction, str], ...] = ()  # Each instruction, with the site of its step.
     paints: tuple[tuple[d.Description, Scope, str], ...] = ()
+    parts: tuple[Part, ...] = ()  # All that has been added.
 
     @classmethod
     def start(cls, source: PixelFormat, site: str = "") -> Self:
@@ -42,7 +51,7 @@ class ProgramBuilder:
 
     def add(self, reading: d.Reading, site: str = "", salt: int = 0) -> Self:
         """Append a reading. Raises `Declined` if it has no kernel for this image."""
-        builder = replace(self, site=site)
+        builder = replace(self, site=site, parts=(*self.parts, Part(reading, site, salt)))
         for number, description in enumerate(reading):
             scope, effects = Scope(salt).enter(number), d.list_effects((description,))
             if builder.image.table is not None and all(type(it) is d.Paint for it in effects):
@@ -51,6 +60,11 @@ class ProgramBuilder:
                 builder = builder._materialize() if builder.paints else builder
                 builder = builder._emit(lower(description, builder.image, scope))
         return builder
+
+    def start_fragment(self, skipped: int) -> Self:
+        """Give what is added next its own key and arguments, after `skipped` bytes of others'."""
+        builder = self._materialize() if self.paints else self
+        return builder._append(control.start_fragment(skipped=skipped))
 
     def finish(self, layout: ResultLayout = "array") -> Executable:
         builder, output = self._store(layout, 0)
@@ -90,7 +104,14 @@ class ProgramBuilder:
 
     def _link(self, outputs: list[Output]) -> Executable:
         code = self.code
-        if self.source.is_planar:
+        work = [it for it in code if it[0].kernel.touches_pixels]
+        is_normalize = [it.kernel for it, _ in work] == [tones.normalize, store.store_planes]
+        others = {it.kernel for it, _ in code if not it.kernel.touches_pixels}
+        is_straight = others <= {control.start_fragment, store.open_result}
+        if self.source.is_planar and is_normalize and is_straight:  # No need to go through HWC.
+            normalize, site = work[0]
+            code = code[-2], (store.store_normalized_planes(**normalize.settings), site)
+        elif self.source.is_planar:
             code = ((render.interleave_planes(element=self.source.element), code[0][1]), *code)
         instructions, sites = zip(*code, strict=True)
         return Executable(self.source, Program(instructions), sites, tuple(outputs))

@@ -49,6 +49,7 @@ def _lower_resize(resize: d.Resize, image: ImageState, scope: Scope) -> Code:
     is_ready = image.is_rendered and image.table is None
     instructions, image = ([], image) if is_ready else image.materialize()
     instructions += [set_parameters(scope.salt, resize.parameters), crops.scale()]
+    instructions += [crops.choose_region()] if resize.region else []
     image = replace(image, is_rendered=False, resampling=resize.resampling)
     # FFCV's resize cannot be fused with a later crop or flip.
     rendering, image = image.render() if resize.resampling.arithmetic == "ffcv" else ([], image)

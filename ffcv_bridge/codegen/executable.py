@@ -1,5 +1,6 @@
 """A finished program, and how to run it on one image or on a batch."""
 
+import ctypes
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,12 +10,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from ffcv_bridge.errors import TransformError
+from ffcv_bridge.errors import Damaged, SampleError, TransformError
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.samples import to_numpy_dtype
 from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.kernels.vm.expressions import count_arguments
-from ffcv_bridge.kernels.vm.frame import FRAME, RESULT, Status, set_sources
+from ffcv_bridge.kernels.vm.frame import FRAME, RESULT, Status, read_message, set_sources
 from ffcv_bridge.kernels.vm.machine import Program
 
 # An HWC array; a contiguous CHW tensor; or a CHW tensor with HWC memory order.
@@ -30,6 +31,38 @@ _FAILURES = {
     Status.EMPTY: ("would be left with no pixels.", "Check this step's settings."),
     Status.OUT_OF_MEMORY: ("needs more memory than there is, at {height} x {width} pixels.", ""),
 }
+
+
+def _locate(*path: str) -> int:
+    """Return the index of a field of the frame, in 64-bit words."""
+    dtype, offset = FRAME, 0
+    for name in path:
+        dtype, offset = dtype[name], offset + dtype.fields[name][1]  # type: ignore[index]
+    return offset // 8
+
+
+# For one image, a frame and its result are a ctypes array: NumPy's records would take far longer.
+_RESULT = FRAME.itemsize // 8
+_Words = ctypes.c_uint64 * (_RESULT + 3)
+_HEIGHT, _WIDTH, _PIXELS, _STRIDE = (
+    _locate(*it) for it in [("y", "source"), ("x", "source"), ("pixels",), ("stride",)]
+)
+_CHANNELS, _PIXEL_SIZE, _JPEG_SIZE, _VERIFY, _RESULTS, _KEY, _ARGUMENTS, _STATUS = map(
+    _locate,
+    ["channels", "pixel_size", "jpeg_size", "verify", "results", "key", "arguments", "status"],
+)
+
+
+@dataclass(eq=False)
+class Source:
+    """One image as a program's input: densely packed pixels, or a JPEG."""
+
+    memory: np.ndarray
+    size: tuple[int, int]
+    pixels: PixelFormat
+    is_jpeg: bool = False
+    verifies: bool = False  # The whole JPEG is still to be checked for damage.
+    damage: str | None = None
 
 
 def allocate_bytes(size: int) -> np.ndarray:
@@ -115,6 +148,46 @@ class Executable:
             raise launch.explain_failure(0, "the image")
         return results[0] if len(results) == 1 else results
 
+    def run_one(self, source: Source, destination: int, arguments: bytes) -> None:
+        """Write the one result to an address. The caller vouches for its size and the arguments.
+
+        Raises `SampleError` or `Damaged`.
+        """
+        words, pixel_size = _Words(), source.pixels.channels * source.pixels.dtype.itemsize
+        words[_CHANNELS], words[_PIXEL_SIZE] = source.pixels.channels, pixel_size
+        words[_PIXELS], words[_STRIDE] = source.memory.ctypes.data, source.size[1] * pixel_size
+        if source.is_jpeg:
+            words[_JPEG_SIZE], words[_VERIFY] = len(source.memory), source.verifies
+        held = ctypes.c_char_p(arguments)
+        words[_ARGUMENTS], words[_RESULT + 2] = ctypes.c_size_t.from_buffer(held).value, destination
+        try:
+            self._run_words(words, source.size, is_dry=False)
+        except Damaged as damage:
+            source.damage = str(damage)
+            raise
+        source.verifies = False
+
+    def measure(self, size: tuple[int, int], key: int) -> tuple[int, int]:
+        """Return the size of the one result, by a dry run. Raises `SampleError`."""
+        words = _Words()
+        words[_KEY] = key
+        self._run_words(words, size, is_dry=True)
+        return words[_RESULT], words[_RESULT + 1]
+
+    def _run_words(self, words: Any, size: tuple[int, int], is_dry: bool) -> None:
+        address = ctypes.addressof(words)
+        words[_HEIGHT], words[_WIDTH], words[_RESULTS] = *size, address + FRAME.itemsize
+        self.program.run_at(address, 1, is_dry)
+        if words[_STATUS]:
+            frame = np.frombuffer(words, FRAME, 1)[0]
+            is_damaged = frame["status"] == Status.DAMAGED
+            raise Damaged(read_message(frame)) if is_damaged else self.explain_failure(frame)
+
+    def explain_failure(self, frame: np.void) -> SampleError:
+        problem, remedy = _FAILURES[Status(frame["status"])]
+        problem = problem.format(height=frame["y"]["size"], width=frame["x"]["size"])
+        return SampleError(f"{self.sites[frame['instruction']]}: ", f" {problem}", remedy)
+
 
 class Launch:
     """The frames for one run of a program, one per key. Keep this alive while they are in use."""
@@ -147,8 +220,4 @@ class Launch:
         return [each.allocate(self._results[:, n], allocator) for n, each in enumerate(outputs)]
 
     def explain_failure(self, row: int, sample: str) -> TransformError:
-        frame = self.frames[row]
-        problem, remedy = _FAILURES[Status(frame["status"])]
-        problem = problem.format(height=frame["y"]["size"], width=frame["x"]["size"])
-        site = self._executable.sites[frame["instruction"]]
-        return TransformError(f"{site}: {sample} {problem}", remedy=remedy)
+        return self._executable.explain_failure(self.frames[row]).name_sample(sample)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from ffcv.libffcv import ctypes_resize
 from PIL import Image
 
 from ffcv_bridge.ir import descriptions as d
@@ -108,6 +107,8 @@ class ImageState:
             return render.place_viewport(fill=fill, element=self.pixels.element)
         arithmetic = self.resampling.arithmetic
         if arithmetic == "ffcv":
+            from ffcv.libffcv import ctypes_resize  # Workers never need it, and FFCV loads slowly.
+
             resizer = np.uintp(ctypes.cast(ctypes_resize, ctypes.c_void_p).value or 0)
             return resample.resample_with_ffcv(resizer=resizer)
         if arithmetic == "float":

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.diagnostics.planning import open_context
+from ffcv_bridge.explanation import PlannedStep
 from ffcv_bridge.plan.entries import Entry
-from ffcv_bridge.plan.explain import PlannedStep, explain_row, list_rows
-from ffcv_bridge.plan.graph import Step
+from ffcv_bridge.plan.explain import explain_row, list_rows
+from ffcv_bridge.plan.graph import Row, Step
 from ffcv_bridge.plan.infer.traversal import infer
 from ffcv_bridge.plan.parse.pipelines import parse
 from ffcv_bridge.plan.passes import make_schedule
@@ -21,7 +22,11 @@ from ffcv_bridge.plan.synchronize import synchronize
 from ffcv_bridge.runtime.batch import InFlightBatch
 from ffcv_bridge.runtime.interpreter import Interpreter
 from ffcv_bridge.runtime.tasks.base import Task
+from ffcv_bridge.runtime.tasks.picked import RunIfPicked
+from ffcv_bridge.runtime.tasks.python import CallHere
 from ffcv_bridge.sampling.keys import derive_sample_keys
+from ffcv_bridge.tracing.chains import TracedChain
+from ffcv_bridge.tracing.log import Log
 
 _ROUNDS = 3  # Timed rounds, after a first round that compiles.
 
@@ -43,10 +48,14 @@ def measure_costs(
 ) -> list[tuple[PlannedStep, float]]:
     """Return each step with its seconds per sample. Steps run unfused, on their real inputs."""
     seconds: dict[Any, list[float]] = defaultdict(list)
+    logs: dict[Any, Log] = defaultdict(lambda: Log(is_timing=True))
 
     def add_timer(step: Step, inputs: tuple[Step, ...]) -> Step:
-        times = seconds[step.rows and _identify(step.rows[0].entry)]
-        return replace(step, inputs=inputs, action=_Timed(step.action, times))
+        key = step.rows and _identify(step.rows[0].entry)
+        task = step.action.task if isinstance(step.action, RunIfPicked) else step.action
+        if isinstance(task, CallHere) and isinstance(task.chain, TracedChain):
+            task.chain.logs[0] = logs[key]
+        return replace(step, inputs=inputs, action=_Timed(step.action, seconds[key]))
 
     with open_context(path, pipelines, len(indices)) as (specs, context):
         storage, resources = context.storage, context.resources
@@ -57,13 +66,23 @@ def measure_costs(
         interpreter = Interpreter(make_schedule(unfused.rewrite(add_timer)))
         with storage.open_pages(indices, len(indices), (), resources.readers) as pages:
             for number in range(_ROUNDS + 1):
-                for times in seconds.values() if number == 1 else ():
-                    times.clear()
+                if number == 1:
+                    for times in seconds.values():
+                        times.clear()
+                    for log in logs.values():
+                        log.seconds.clear()
                 keys = derive_sample_keys(0, number, indices, np.arange(len(indices)))
                 interpreter.run(InFlightBatch(indices, keys, resources, pages))
         rows = list_rows(select(inferred, context))
-    count, timed = _ROUNDS * len(indices), [row for row in rows if _identify(row.entry) in seconds]
-    return [(explain_row(row), sum(seconds[_identify(row.entry)]) / count) for row in timed]
+
+    def total(row: Row) -> float:
+        """The time of the user's own code excludes that of the transforms inside it."""
+        key = _identify(row.entry)
+        inner = logs[key].seconds
+        return inner[row.inner.number] if row.inner else sum(seconds[key]) - sum(inner.values())
+
+    timed = [row for row in rows if _identify(row.entry) in seconds]
+    return [(explain_row(row), total(row) / (_ROUNDS * len(indices))) for row in timed]
 
 
 def _identify(entry: Entry) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Value
+from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression, Value
 
 # The library whose rounding to match. "torch" is torchvision v2.
 Arithmetic = Literal["pillow", "torch_v1", "torch", "opencv"]
@@ -221,6 +221,10 @@ class Resampling:
         "bilinear",
         "bicubic",
         "lanczos",
+        "box",
+        "hamming",
+        "mks2013",
+        "mks2021",
         "plain_bilinear",
         "plain_bicubic",
         "area",
@@ -233,9 +237,16 @@ class Resampling:
 
 @dataclass(frozen=True)
 class Resize(Geometric):
+    """Pillow's filters can resize a fractional `region`: its top, left, height and width."""
+
     height: Value
     width: Value
     resampling: Resampling
+    region: tuple[Value, ...] = ()
+
+    @property
+    def parameters(self) -> tuple[Value, ...]:
+        return self.height, self.width, *self.region
 
     @property
     def copies_pixels(self) -> bool:
@@ -389,6 +400,13 @@ class LookUpTable(SameShape):
 UNCHANGED = LookUpTable(mean=(0.0,))
 
 
+@dataclass(frozen=True)
+class ArgumentTable(SameShape):
+    """Map uint8 values by a table that is the run-time arguments: 256 bytes for each channel."""
+
+    is_exact = True
+
+
 Reading = tuple[Description, ...]
 
 
@@ -414,3 +432,18 @@ def list_effects(reading: Reading) -> Iterator[Description]:
                 yield from list_effects(branch)
         else:
             yield description
+
+
+def draws(reading: Reading) -> bool:
+    """Whether the result depends on random numbers."""
+    expressions, seen = [it for each in reading for it in each.parameters], set()
+    while expressions:
+        if isinstance(value := expressions.pop(), Expression) and value not in seen:
+            seen.add(value)
+            expressions += value.operands
+    return any(each.operator == "uniform" for each in seen) or any(
+        isinstance(each, RandomWindow | Paint | IfPicked)
+        or (isinstance(each, Choice) and len(each.options) > 1)
+        or (isinstance(each, Branching) and any(map(draws, each.branches)))
+        for each in reading
+    )

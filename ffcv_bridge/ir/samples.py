@@ -1,5 +1,6 @@
 """The three kinds of sample that transforms take, and the conversions between them."""
 
+from abc import ABC, abstractmethod
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,22 @@ KINDS: tuple[Kind, ...] = ("pil", "numpy", "tensor")
 NATURAL_LAYOUT: dict[Kind | None, Layout] = {"pil": "hwc", "numpy": "hwc", "tensor": "chw"}
 # The PIL modes that convert to an array without loss, keyed by their number of channels.
 PLAIN_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+class Deferred(ABC):
+    """An image whose pixels are still to be computed, so they can be written to any address."""
+
+    @abstractmethod
+    def describe_memory(self) -> tuple[tuple[int, ...], Any]:
+        """Return the shape and dtype: a CHW tensor's if that is a torch dtype, else an array's."""
+
+    @abstractmethod
+    def write(self, address: int, interleaved: bool) -> None:
+        """Write the values. If `interleaved`, a tensor's memory order is HWC."""
+
+    @abstractmethod
+    def evaluate(self) -> Any:
+        """Return a new PIL image, array or tensor."""
 
 
 def find_kind(sample: Any) -> Kind | None:

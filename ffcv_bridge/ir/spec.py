@@ -36,6 +36,11 @@ class InputSpec:
     def is_float(self) -> bool:
         return self.dtype != "uint8"
 
+    def __str__(self) -> str:
+        if self.kind == "pil":
+            return f"PIL {PLAIN_MODES.get(self.channels)}"
+        return f"{self.dtype} {'CHW tensor' if self.kind == 'tensor' else 'HWC array'}"
+
 
 @dataclass(frozen=True)
 class OutputFormat:

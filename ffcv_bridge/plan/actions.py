@@ -11,6 +11,7 @@ from ffcv_bridge.ir.printing import format_description
 from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.plan.graph import Step
 from ffcv_bridge.runtime.tasks.program import MemoryImages, StoredImages
+from ffcv_bridge.tracing.chains import TracedCall
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,20 @@ class CallEach:
     was_probed: bool = True
     fields: tuple[Step, ...] = ()  # For a Joint: the same work as one step per field.
 
+    @property
+    def is_traced(self) -> bool:
+        return isinstance(self.call, TracedCall)
+
     def __str__(self) -> str:
         return f"CallEach({self.candidate.describe()})" if self.candidate else "CallEach"
 
 
 @dataclass(frozen=True)
 class CallChain:
-    """Consecutive `CallEach` steps, which one worker applies to each sample in turn."""
+    """Consecutive steps that one worker applies to each sample in turn.
+
+    They are `CallEach` steps, and `Compiled` steps that continue the lazy image of traced code.
+    """
 
     steps: tuple[Step, ...]
 

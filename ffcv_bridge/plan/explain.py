@@ -1,36 +1,10 @@
 """Builds the table that `Loader.explain()` shows to users."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
+from ffcv_bridge.explanation import Plan, PlannedStep
 from ffcv_bridge.ir.spec import CPU
 from ffcv_bridge.plan.graph import Graph, Row
-from ffcv_bridge.tables import format_table
-
-
-@dataclass(frozen=True)
-class PlannedStep:
-    field: str
-    name: str
-    runs: Literal["compiled", "ffcv", "python", "device"]
-    input: str  # The input type of the step's samples.
-    reason: str | None  # Why a "python" step is not compiled.
-    view: tuple[int, ...] = ()  # Its number in each `Views` that it is in or after.
-
-
-@dataclass(frozen=True, repr=False)
-class Plan:
-    """What `Loader.explain()` returns. It prints as a table."""
-
-    steps: tuple[PlannedStep, ...]
-
-    def __repr__(self) -> str:
-        rows = [(name_field(it), it.name, it.runs, it.input, it.reason or "") for it in self.steps]
-        return format_table(("field", "step", "runs", "input", "reason"), rows)
-
-
-def name_field(step: PlannedStep) -> str:
-    return step.field + "".join(f"[{number}]" for number in step.view)
 
 
 def explain(graph: Graph) -> Plan:
@@ -49,6 +23,9 @@ def list_rows(graph: Graph) -> list[Row]:
 
 def explain_row(row: Row) -> PlannedStep:
     entry, reason = row.entry, None
+    if inner := row.inner:
+        details = inner.name, inner.runs, inner.given, inner.reason
+        return PlannedStep(entry.field, *details, entry.view, entry.name)
     runs: Any = "ffcv" if entry.is_operation else "compiled"
     if row.reason is not None:
         runs, reason = ("python", row.reason) if row.device == CPU else ("device", None)

@@ -12,7 +12,7 @@ from ffcv_bridge.runtime.tasks.joint import Pluck, Zip
 
 
 def fuse(graph: Graph, context: Context) -> Graph:
-    return _fuse_branches(_fuse_chains(_cancel_unzipping(graph)))
+    return _fuse_traced(_fuse_branches(_fuse_chains(_cancel_unzipping(graph))))
 
 
 def _cancel_unzipping(graph: Graph) -> Graph:
@@ -30,23 +30,24 @@ def _cancel_unzipping(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
+def _merge(before: Step, step: Step, action: Any) -> Step:
+    return replace(step, inputs=before.inputs, action=action, rows=before.rows + step.rows)
+
+
 def _fuse_chains(graph: Graph) -> Graph:
     """Consecutive compiled steps become one program, and consecutive calls one chain."""
-
-    def merge(before: Step, step: Step, action: Any) -> Step:
-        return replace(step, inputs=before.inputs, action=action, rows=before.rows + step.rows)
 
     def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
         action = step.action
         if isinstance(action, Compiled) and action.continues:
             reading = inputs[0].action.reading + action.reading
-            return merge(inputs[0], step, replace(action, reading=reading, continues=False))
+            return _merge(inputs[0], step, replace(action, reading=reading, continues=False))
         if not isinstance(action, CallEach):
             return step.with_inputs(inputs)
         (before,) = inputs
         is_private = len(graph.users[step.source]) == 1 and before.entry.picks == step.entry.picks
         if isinstance(before.action, CallChain) and is_private:
-            return merge(before, step, CallChain((*before.action.steps, step)))
+            return _merge(before, step, CallChain((*before.action.steps, step)))
         return replace(step, inputs=inputs, action=CallChain((step,)))
 
     return graph.rewrite(rule)
@@ -71,5 +72,30 @@ def _fuse_branches(graph: Graph) -> Graph:
         for number, branch in enumerate(branches):
             absorbed[branch] = replace(branch, inputs=both, action=GetItem(number))
         return replace(step, inputs=both, action=GetItem(len(branches)), rows=())
+
+    return graph.rewrite(rule)
+
+
+def _fuse_traced(graph: Graph) -> Graph:
+    """Move a program that follows traced code into its chain, and then any calls after that.
+
+    The image then stays lazy: a crop still narrows the decoding, and no pixels travel in between.
+    """
+
+    def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
+        action, before = step.action, inputs[0] if len(inputs) == 1 else None
+        if before and isinstance(before.action, CallChain) and len(graph.users[step.source]) == 1:
+            steps, last = before.action.steps, before.action.steps[-1].action
+            if (
+                isinstance(last, Compiled)
+                and isinstance(action, CallChain)
+                and not step.entry.picks
+            ):
+                return _merge(before, step, CallChain((*steps, *action.steps)))
+            is_traced = isinstance(last, CallEach) and last.is_traced and not before.entry.picks
+            is_program = isinstance(action, Compiled) and not action.branches
+            if is_traced and is_program and not step.entry.picks:
+                return _merge(before, step, CallChain((*steps, step)))
+        return step.with_inputs(inputs)
 
     return graph.rewrite(rule)

@@ -14,6 +14,7 @@ import torch
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.ir.spec import CPU, UNKNOWN, SampleSpec
 from ffcv_bridge.plan.entries import Entry
+from ffcv_bridge.tracing.log import InnerRow
 from ffcv_bridge.trees import list_leaves, map_leaves
 
 
@@ -25,6 +26,7 @@ class Row:
     given: str  # Its input type.
     reason: str | None = None  # Why it is not compiled.
     device: torch.device = CPU
+    inner: InnerRow | None = None  # Set if it is about a transform inside the entry's own code.
 
 
 def _refuse_probe() -> Any:
@@ -56,7 +58,8 @@ class Step:
         return self if inputs == self.inputs else replace(self, inputs=inputs)
 
     def with_reason(self, reason: str) -> "Step":
-        return replace(self, rows=tuple(replace(row, reason=reason) for row in self.rows))
+        rows = (row if row.inner else replace(row, reason=reason) for row in self.rows)
+        return replace(self, rows=tuple(rows))
 
 
 def make_step(

@@ -8,67 +8,99 @@ import numpy as np
 
 from ffcv_bridge.calling.calls import Call, Chain
 from ffcv_bridge.calling.conversion import Conversion
-from ffcv_bridge.ir.samples import find_kind, to_array
-from ffcv_bridge.ir.spec import CPU
-from ffcv_bridge.plan.actions import CallEach
+from ffcv_bridge.dataset.storage import StoredField
+from ffcv_bridge.ir.samples import find_kind, name_dtype, to_array
+from ffcv_bridge.ir.spec import CPU, InputSpec
+from ffcv_bridge.plan.actions import CallEach, Compiled
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Step
+from ffcv_bridge.runtime.tasks.arrange import Arrange
 from ffcv_bridge.runtime.tasks.base import Task
-from ffcv_bridge.runtime.tasks.python import CallHere, CallInWorkers, SampleWork, SizeEstimate
+from ffcv_bridge.runtime.tasks.joint import Pluck
+from ffcv_bridge.runtime.tasks.python import CallHere, CallInWorkers
+from ffcv_bridge.runtime.tasks.sample_work import SampleWork, SizeEstimate
+from ffcv_bridge.tracing.chains import Kernels, StoredChain, TracedCall, TracedChain
 from ffcv_bridge.trees import list_leaves
-from ffcv_bridge.workers.array_refs import count_bytes
+from ffcv_bridge.workers.array_refs import count_bytes, list_array_bytes
 from ffcv_bridge.workers.pool import Unsendable
 
 
 def place_calls(
-    steps: Sequence[Step], is_collated: bool, context: Context
+    steps: Sequence[Step], users: Sequence[Any], context: Context, stored: StoredField | None = None
 ) -> Iterator[tuple[Sequence[Step], Task]]:
-    """Yield parts of a chain of `CallEach` steps, each with its task.
+    """Yield parts of a `CallChain`'s steps, each with its task.
 
-    Calls are sent to workers. Those that cannot be sent run on the caller's thread. `is_collated`
-    says whether the last result goes straight into a batch.
+    Calls are sent to workers. Those that cannot be sent run on the caller's thread. `users` are the
+    actions that take the last result. The first step may decode `stored`, if that is its input.
     """
-    calls, work = _list_calls(steps), _describe_work(steps, is_collated)
+    calls, work = _list_calls(steps), _describe_work(steps, users)
+    is_traced = any(isinstance(it, TracedCall) or isinstance(it.transform, Kernels) for it in calls)
+    make_chain = TracedChain if is_traced else Chain
     if context.storage is None:
-        yield steps, CallHere(Chain(calls), replace(work, salts=None))
+        yield steps, CallHere(make_chain(calls), replace(work, salts=None))
         return
     devices = [step.spec.device for step in (steps[0].source, *steps)]
     device = next((each for each in devices if each != CPU), CPU)
     if device == CPU:
-        workers = context.resources.workers
+        workers, first = context.resources.workers, calls[0]
+        stored = (
+            stored if isinstance(first, TracedCall) and first.conversion.kind == "pil" else None
+        )
         try:
-            chain = workers.send(calls, context.resources.owner)
+            chain = workers.send(
+                calls, context.resources.owner, StoredChain if stored else make_chain
+            )
         except Unsendable as unsendable:
             if middle := len(steps) // 2:
-                yield from place_calls(steps[:middle], False, context)
-                yield from place_calls(steps[middle:], is_collated, context)
+                yield from place_calls(steps[:middle], (), context, stored)
+                yield from place_calls(steps[middle:], users, context)
                 return
             where = f"it runs in the main process, as {unsendable}"
             steps = [
                 it.with_reason(f"{row.reason}; {where}") for it in steps for row in it.rows[:1]
             ] or steps
         else:
-            yield steps, CallInWorkers(workers, chain, work)
+            yield steps, CallInWorkers(workers, chain, work, stored)
             return
-    yield steps, CallHere(Chain(calls, device), work)
+    yield steps, CallHere(make_chain(calls, device), work)
 
 
 def _list_calls(steps: Sequence[Step]) -> list[Call]:
     """Return the calls, without conversions where a result is passed on unchanged in the chain."""
-    actions: list[CallEach] = [step.action for step in steps]
-    return [
-        replace(action.call, conversion=Conversion())
-        if number and action.candidate and action.candidate.is_as_is
-        else action.call
-        for number, action in enumerate(actions)
-    ]
+    calls = []
+    for before, step in zip([None, *steps], steps, strict=False):
+        action = step.action
+        if isinstance(action, Compiled):
+            calls.append(Call(_describe_kernels(step), Conversion(), draws=False))
+            continue
+        follows_call = before is not None and isinstance(before.action, CallEach)
+        is_as_is = follows_call and action.candidate and action.candidate.is_as_is
+        calls.append(replace(action.call, conversion=Conversion()) if is_as_is else action.call)
+    return calls
 
 
-def _describe_work(steps: Sequence[Step], is_collated: bool) -> SampleWork:
+def _describe_kernels(step: Step) -> Kernels:
+    source, builder = step.action.source, step.action.builder
+    kind: Any = "tensor" if step.spec.kind == "tensor" else "numpy"
+    result = InputSpec(kind, name_dtype(builder.image.dtype), builder.image.pixels.channels)
+    return Kernels(source.site, source.spec, source.pixels, builder.parts, result)
+
+
+def _describe_work(steps: Sequence[Step], users: Sequence[Any]) -> SampleWork:
     spec = steps[-1].spec
     # Images in a tuple come out of shared memory as arrays, which is right only for collation.
+    is_collated = any(isinstance(each, Arrange | Pluck) for each in users)
     estimate = _estimate_size(steps) if spec.kind or is_collated else SizeEstimate()
-    sites, salts = [step.entry.site for step in steps], [step.entry.salt for step in steps]
+    if (
+        spec.kind is None
+        and [type(each) for each in users] == [Arrange]
+        and not spec.output.is_ragged
+    ):
+        sizes = {tuple(list_array_bytes(result)) for result in steps[-1].probe}
+        is_fixed = len(sizes) == 1 and not (estimate.per_input_byte or steps[-1].entry.picks)
+        estimate = replace(estimate, arrays=sizes.pop()) if is_fixed else estimate
+    sites = [step.entry.site for step in steps]
+    salts = [None if isinstance(step.action, Compiled) else step.entry.salt for step in steps]
     givens = [(step.rows[0].given if step.rows else str(step.source.spec)) for step in steps]
     interleave = spec.layout == "chw" and spec.output.wants_interleaved
     return SampleWork(sites, givens, salts, estimate, interleave)

@@ -10,17 +10,18 @@ from dataclasses import replace
 
 from ffcv_bridge.codegen.control_flow import draw_picks
 from ffcv_bridge.codegen.executable import ResultLayout
+from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.kernels.vm.machine import Program
 from ffcv_bridge.plan.actions import CallChain, CallEach, Compiled
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Graph, Step
 from ffcv_bridge.plan.placing import place_calls
-from ffcv_bridge.runtime.tasks.arrange import Arrange, Duplicate, GetItem
+from ffcv_bridge.runtime.tasks.arrange import Duplicate, GetItem
 from ffcv_bridge.runtime.tasks.base import Placement
-from ffcv_bridge.runtime.tasks.joint import Pluck
 from ffcv_bridge.runtime.tasks.picked import RunIfPicked
-from ffcv_bridge.runtime.tasks.program import RunProgram
+from ffcv_bridge.runtime.tasks.program import RunProgram, StoredImages
+from ffcv_bridge.runtime.tasks.python import CallInWorkers
 from ffcv_bridge.trees import map_leaves
 
 
@@ -73,7 +74,7 @@ def _make_program(step: Step) -> RunProgram:
 def _make_calls(graph: Graph, context: Context, step: Step, last: Step) -> Step:
     """Append the steps that make the calls after `last`, and return the final one."""
     steps = step.action.steps if isinstance(step.action, CallChain) else (step,)
-    is_collated = any(it and isinstance(it.action, Arrange | Pluck) for it in graph.users[step])
+    users = [each and each.action for each in graph.users[step]]
     picks = [
         (Program([draw_picks(it.choice, it.salt)]), it.turn, it.option) for it in step.entry.picks
     ]
@@ -82,11 +83,24 @@ def _make_calls(graph: Graph, context: Context, step: Step, last: Step) -> Step:
     is_ours = isinstance(source.action, Compiled | CallEach | CallChain)
     if picks and (len(graph.users[step.source]) > 1 or not is_ours):
         last = _duplicate(last)
-    for part, task in place_calls(steps, is_collated, context):
+    stored = None if picks else _find_bare_decoder(graph, step.source)
+    for part, task in place_calls(steps, users, context, stored):
         rows = tuple(row for each in part for row in each.rows)
         action = RunIfPicked(task, picks) if picks else task
-        last = replace(part[-1], inputs=(last,), action=action, rows=rows)
+        if isinstance(task, CallInWorkers) and task.stored:  # It takes the decoder's place.
+            last = replace(part[-1], inputs=(), action=task, rows=last.rows + rows)
+        else:
+            last = replace(part[-1], inputs=(last,), action=action, rows=rows)
     return last
+
+
+def _find_bare_decoder(graph: Graph, step: Step) -> StoredField | None:
+    """Return the field that `step` reads, if it only decodes whole images, for a single user."""
+    action = step.action
+    if not (isinstance(action, Compiled) and isinstance(action.source, StoredImages)):
+        return None
+    is_bare = not (action.reading or action.branches or action.builder.image.uses_fast_dct)
+    return action.source.field if is_bare and len(graph.users[step]) == 1 else None
 
 
 def _assign_stages(steps: Sequence[Step]) -> dict[Step, int]:

@@ -84,6 +84,8 @@ class Interpreter:
 
 
 def _select_rows(value: Any, keep: np.ndarray) -> Any:
+    if isinstance(value, dict):
+        return {name: _select_rows(part, keep) for name, part in value.items()}
     if isinstance(value, tuple):  # Views, or the arrays of a custom decoder.
         return tuple(_select_rows(part, keep) for part in value)
     return list(itertools.compress(value, keep)) if isinstance(value, list) else value[keep]

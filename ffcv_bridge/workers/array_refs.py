@@ -1,6 +1,7 @@
 """Passes samples through a shared byte buffer, so that only small `ArrayRef`s are pickled."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -8,8 +9,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ffcv_bridge.ir.samples import PLAIN_MODES, to_array, to_torch_dtype
+from ffcv_bridge.ir.samples import PLAIN_MODES, Deferred, to_array, to_torch_dtype
 from ffcv_bridge.trees import list_leaves, map_leaves
+
+Slot = tuple[int, int]  # The offsets at which some free memory starts and stops.
 
 
 class ArrayRef(NamedTuple):
@@ -55,35 +58,58 @@ def count_bytes(tree: Any) -> int:
     return sum(getattr(_as_array_or_tensor(leaf), "nbytes", 0) for leaf in leaves)
 
 
-def put(tree: Any, memory: np.ndarray, start: int, stop: int, interleave: bool = False) -> Any:
-    """Copy the arrays in `tree` to `memory[start:stop]`, and return it with `ArrayRef`s for them.
+def put(tree: Any, memory: np.ndarray, slots: Sequence[Slot], interleave: bool = False) -> Any:
+    """Write the arrays in `tree` to `memory`, and return it with `ArrayRef`s for them.
 
-    Plain PIL images become HWC arrays. Other leaves, and arrays that do not fit, stay in the tree.
+    Each array takes the next slot, and those that are left over share the last. Plain PIL images
+    become HWC arrays. Other leaves, and arrays that do not fit, stay in the tree.
     """
+    remaining = iter(slots)
+    start = stop = 0
+
+    def reserve(shape: tuple[int, ...], dtype: Any) -> ArrayRef | None:
+        nonlocal start, stop
+        start, stop = next(remaining, (start, stop))
+        interleaved = interleave and isinstance(dtype, torch.dtype) and len(shape) == 3
+        ref = ArrayRef(start + -start % dtype.itemsize, shape, dtype, interleaved)
+        if (end := ref.offset + ref.size) > stop:
+            return None
+        start = end
+        return ref
 
     def put_leaf(leaf: Any) -> Any:
-        nonlocal start
+        if isinstance(leaf, Deferred):
+            if (ref := reserve(*leaf.describe_memory())) is None:
+                return leaf.evaluate()
+            leaf.write(memory.ctypes.data + ref.offset, ref.interleaved)
+            return ref
         value = _as_array_or_tensor(leaf)
         if value is None:
             return leaf
         is_tensor = isinstance(value, torch.Tensor)
-        offset = start + -start % value.dtype.itemsize
-        interleaved = interleave and is_tensor and value.ndim == 3
-        ref = ArrayRef(offset, tuple(value.shape), value.dtype, interleaved)
-        if offset + ref.size > stop:
+        if (ref := reserve(tuple(value.shape), value.dtype)) is None:
             return value.detach().clone().as_subclass(torch.Tensor) if is_tensor else leaf.copy()
         if is_tensor:
             value = value.detach().view(_to_raw_dtype(value.dtype)[1]).numpy()
         ref.view_bits(memory)[...] = value
-        start = offset + ref.size
         return ref
 
     return map_leaves(put_leaf, tree)
 
 
+def list_array_bytes(tree: Any) -> list[int]:
+    """Return the size of each leaf that `put` would write."""
+    arrays = map(_as_array_or_tensor, list_leaves(tree))
+    return [each.nbytes for each in arrays if each is not None]
+
+
 def take(tree: Any, memory: np.ndarray) -> Any:
     """Replace each `ArrayRef` in `tree` by a view of `memory`. This undoes `put`."""
     return map_leaves(lambda leaf: leaf.view(memory) if isinstance(leaf, ArrayRef) else leaf, tree)
+
+
+def shift(tree: Any, distance: int) -> Any:
+    return map_leaves(lambda it: it.shift(distance) if isinstance(it, ArrayRef) else it, tree)
 
 
 def _as_array_or_tensor(leaf: Any) -> Any:

@@ -173,7 +173,9 @@ def _fork(libraries: list[str], connection: Connection) -> int:
     descriptor, memory = recv_handle(connection), recv_handle(connection)
     for library in libraries:
         with contextlib.suppress(Exception):  # The worker reports the error, if it matters.
-            importlib.import_module(library)
+            module = importlib.import_module(library)
+            if library.startswith("ffcv_bridge.") and hasattr(module, "preload"):
+                module.preload()
     gc.freeze()  # Otherwise each worker's collector would write to, and copy, every shared page.
     fork_server = os.getpid()
     if process := os.fork():

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from ffcv_bridge.calling.calls import Call
+from ffcv_bridge.calling.calls import Call, Chain
 from ffcv_bridge.calling.contents import resizes_arrays, walk
 from ffcv_bridge.errors import TransformError, describe_exception
 from ffcv_bridge.workers.arrays import ArrayStore
@@ -118,7 +118,9 @@ class Workers:
         self._lock = threading.RLock()
         self._is_closed = self._has_reported_death = False
 
-    def send(self, calls: Sequence[Call], owner: int) -> PickledChain:
+    def send(
+        self, calls: Sequence[Call], owner: int, make_chain: Callable[..., Chain] = Chain
+    ) -> PickledChain:
         """Pickle `calls` and make sure that a worker can load them, or raise `Unsendable`.
 
         `owner` is the `id()` of the loader that the calls belong to.
@@ -135,11 +137,12 @@ class Workers:
         # A module's globals may be unpicklable. If so, fall back to importing it in the worker.
         for by_value in (modules, set()):
             try:
-                pickled = pack(calls, by_value, self._arrays, keeps_sizes)
+                pickled = pack((make_chain, calls), by_value, self._arrays, keeps_sizes)
             except Exception as error:
                 cause = f"it cannot be pickled ({describe_exception(error)})"
                 continue
-            chain = PickledChain(pickled, process_state, list_libraries(modules))
+            libraries = [*list_libraries(modules), make_chain.__module__]
+            chain = PickledChain(pickled, process_state, libraries)
             self._chains[chain.token] = chain
             if (failure := self._try_loading(chain)) is None:
                 return chain

@@ -1,6 +1,5 @@
 """A worker's main loop: loads chains of calls, and applies them to samples in shared memory."""
 
-import itertools
 import mmap
 import os
 import pickle
@@ -18,8 +17,7 @@ import torch
 
 from ffcv_bridge.calling.calls import CallFailed, Chain
 from ffcv_bridge.errors import explain_os_error
-from ffcv_bridge.trees import copy_sample
-from ffcv_bridge.workers.array_refs import put, take
+from ffcv_bridge.workers.array_refs import Slot, put, take
 from ffcv_bridge.workers.arrays import OpenFile, Region, map_regions
 from ffcv_bridge.workers.pickling import PackedException, pack_reply, unpack
 from ffcv_bridge.workers.remote import Query, Remote
@@ -30,11 +28,11 @@ _query_lock = threading.Lock()
 
 @dataclass(frozen=True)
 class WorkItem:
-    """Samples to process. Result i is written to `memory[edges[i] : edges[i + 1]]` if it fits."""
+    """Samples to process. Array j of result i is written to `slots[i][j]`, if it fits."""
 
     samples: Any  # A batch or a list, of `ArrayRef`s or of the samples themselves.
     keys: Sequence[Sequence[int] | None]
-    edges: Sequence[int]
+    slots: Sequence[Sequence[Slot]]
     interleave: bool
 
 
@@ -87,13 +85,12 @@ def process_item(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
 
 def _apply_to_each(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
     results: list[Any] = []
-    samples, bounds = take(item.samples, memory), itertools.pairwise(item.edges)
-    for sample, keys, (start, stop) in zip(samples, item.keys, bounds, strict=True):
+    for sample, keys, slots in zip(take(item.samples, memory), item.keys, item.slots, strict=True):
+        store = partial(put, memory=memory, slots=slots, interleave=item.interleave)
         try:
-            result = chain.apply(copy_sample(sample), keys)  # A transform may keep its input.
+            results.append(chain.process(sample, keys, store))
         except CallFailed as failed:
             return results, Failure(failed.position, failed.__cause__)
-        results.append(put(result, memory, start, stop, item.interleave))
     return results, None
 
 
@@ -164,8 +161,8 @@ def _load(load: Load, connection: Connection) -> Chain:
     os.chdir(process_state.folder)
     os.environ.update(process_state.environment)
     torch.set_default_dtype(process_state.default_dtype)
-    chain = Chain(unpack(load.data, memories, partial(Remote, partial(_ask, connection))))
+    make_chain, calls = unpack(load.data, memories, partial(Remote, partial(_ask, connection)))
     torch.set_num_threads(1)
     if opencv := sys.modules.get("cv2"):
         opencv.setNumThreads(1)
-    return chain
+    return make_chain(calls)

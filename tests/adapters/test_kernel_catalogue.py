@@ -9,8 +9,8 @@ from support.catalogue import CATALOGUE, TIES
 from support.parity import make_check, measure
 
 from ffcv_bridge.adapters.registry import ADAPTERS
+from ffcv_bridge.codegen.parity import check_parity
 from ffcv_bridge.ir.descriptions import Declined
-from ffcv_bridge.plan.select.parity import check_parity
 
 pytestmark = pytest.mark.slow
 

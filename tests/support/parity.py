@@ -8,9 +8,9 @@ import skimage.data
 
 from ffcv_bridge.calling.calls import CallFailed
 from ffcv_bridge.calling.describing import describe
+from ffcv_bridge.codegen.parity import ParityCheck
 from ffcv_bridge.ir.descriptions import Choice
 from ffcv_bridge.ir.spec import InputSpec
-from ffcv_bridge.plan.select.parity import ParityCheck
 from support.catalogue import CATALOGUE
 
 COLUMNS = {"pil": "PIL", "uint8": "uint8 tensors", "float": "float tensors", "array": "Arrays"}

@@ -5,9 +5,11 @@ from typing import Any
 import numba
 import numpy as np
 
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
 from ffcv_bridge.kernels.vm.frame import RESULT, Status
 from ffcv_bridge.kernels.vm.intrinsics import copy_bytes, pointer, size_of
-from ffcv_bridge.kernels.vm.jit import Element, inlined, kernel
+from ffcv_bridge.kernels.vm.jit import Element, Instruction, inlined, kernel
 from ffcv_bridge.kernels.vm.scratch import reserve_canvas
 from ffcv_bridge.kernels.vm.viewport import adopt
 
@@ -48,6 +50,20 @@ def store_planes(frame: Any, settings: Any) -> int:
     return Status.OK
 
 
+@kernel(touches_pixels=True, means=int, deviations=int)
+def store_normalized_planes(frame: Any, settings: Any) -> int:
+    """Normalise a float source that is still CHW, and store it as CHW. Settings are float64s."""
+    count = frame.y.size * frame.x.size
+    for channel in range(frame.channels):
+        plane = pointer(frame.pixels + 4 * channel * count, np.float32)
+        out = pointer(frame.destination + 4 * channel * count, np.float32)
+        mean = np.float32(pointer(settings.means, np.float64)[channel])
+        deviation = np.float32(pointer(settings.deviations, np.float64)[channel])
+        for i in range(count):
+            out[i] = (plane[i] - mean) / deviation
+    return Status.OK
+
+
 @inlined
 def _look_up(frame: Any, out: Any, table: Any, planar: bool) -> None:
     height, width, channels = frame.y.size, frame.x.size, frame.channels
@@ -82,13 +98,21 @@ def store_through_table(frame: Any, settings: Any) -> int:
 
 @kernel(touches_pixels=True, table=int, element=Element)
 def apply_table(frame: Any, settings: Any) -> int:
-    """Replace each value of a uint8 image with `table[channel, value]`."""
-    element = settings.element
+    """Replace each value of a uint8 image with `table[channel, value]`.
+
+    Without a `table`, the run-time arguments are the table.
+    """
+    element, table = settings.element, settings.table or frame.arguments
     frame.pixel_size = frame.channels * size_of(element)
     stride = frame.x.size * frame.pixel_size
     canvas = reserve_canvas(frame, frame.y.size * stride)
     if not canvas:
         return Status.OUT_OF_MEMORY
-    _look_up(frame, pointer(canvas, element), pointer(settings.table, element), False)
+    _look_up(frame, pointer(canvas, element), pointer(table, element), False)
     adopt(frame, canvas, stride)
     return Status.OK
+
+
+@lowers(d.ArgumentTable, GREY_OR_RGB)
+def _lower_table(_: d.ArgumentTable, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    return [apply_table(table=0, element="u1")]

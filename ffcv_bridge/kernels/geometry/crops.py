@@ -72,3 +72,11 @@ def scale(frame: Any, settings: Any) -> int:
         reset_axis(frame.y, frame.y.size, int(frame.values[0]))
         reset_axis(frame.x, frame.x.size, int(frame.values[1]))
     return status
+
+
+@kernel()
+def choose_region(frame: Any, settings: Any) -> int:
+    """After `scale`, resample only a region. Parameters 2 to 5: top, left, height, width."""
+    frame.y.offset, frame.x.offset = frame.values[2], frame.values[3]
+    frame.y.extent, frame.x.extent = frame.values[4], frame.values[5]
+    return Status.OK

@@ -16,15 +16,23 @@ _PILLOW_BITS = 22
 class Filter(IntEnum):
     NONE = 0  # The viewport is not resampled.
     ANY = 1  # The viewport may need any pixel of its source.
-    BILINEAR = 2  # Pillow's three filters widen when downscaling, and are truncated at the edge.
-    BICUBIC = 3  # a = -0.5.
-    LANCZOS = 4
-    PLAIN_BILINEAR = 5  # These two do not antialias, and repeat the edge.
-    PLAIN_BICUBIC = 6  # a = -0.75.
-    AREA = 7
-    PLAIN_AREA = 8  # OpenCV's AREA if either side is enlarged.
-    NEAREST = 9  # Maps the pixel's corner, not its centre, as OpenCV does.
-    TORCH_NEAREST = 10  # The same, in float32.
+    BOX = 2  # Pillow's filters, up to LANCZOS, widen when downscaling and end at the image's edge.
+    BILINEAR = 3
+    HAMMING = 4
+    BICUBIC = 5  # a = -0.5.
+    MKS2013 = 6  # Costella's Magic Kernel Sharp.
+    MKS2021 = 7
+    LANCZOS = 8
+    PLAIN_BILINEAR = 9  # These two do not antialias, and repeat the edge.
+    PLAIN_BICUBIC = 10  # a = -0.75.
+    AREA = 11
+    PLAIN_AREA = 12  # OpenCV's AREA if either side is enlarged.
+    NEAREST = 13  # Maps the pixel's corner, not its centre, as OpenCV does.
+    TORCH_NEAREST = 14  # The same, in float32.
+
+
+# Half of each filter's width, before it widens.
+_RADII = 0.0, 0.0, 0.5, 1.0, 1.0, 2.0, 2.5, 4.5, 3.0, 1.0, 2.0, 1.0, 1.0, 1.0, 1.0
 
 
 class Weights(IntEnum):
@@ -42,18 +50,35 @@ def _weigh_cubic(distance: float, a: float) -> float:
 
 
 @helper
+def _weigh_magic(distance: float, is_2013: bool) -> float:
+    x = abs(distance)
+    if x < 0.5:
+        return 17 / 16 - 7 / 4 * x * x if is_2013 else 577 / 576 - 239 / 144 * x * x
+    if x < 1.5:
+        return (1 - x) * (7 / 4 - x) if is_2013 else 35 / 36 * (x - 1) * (x - 239 / 140)
+    if x < 2.5:
+        return -(x - 2.5) * (x - 2.5) / 8 if is_2013 else (x - 2) * (65 / 24 - x) / 6
+    if is_2013 or x >= 4.5:
+        return 0.0
+    return (x - 3) * (x - 15 / 4) / 36 if x < 3.5 else -(x - 4.5) * (x - 4.5) / 288
+
+
+@helper
+def _sinc(x: float) -> float:
+    return math.sin(x * math.pi) / (x * math.pi) if x else 1.0
+
+
+@helper
 def _find_support(axis: Any, filter: int) -> float:
     """Half the filter's width, in source pixels."""
-    radius = 3 if filter == Filter.LANCZOS else 1
-    radius = 2 if filter in (Filter.BICUBIC, Filter.PLAIN_BICUBIC) else radius
     widens = filter <= Filter.LANCZOS or filter == Filter.AREA
-    return radius * (max(axis.source / axis.scaled, 1.0) if widens else 1.0)
+    return _RADII[filter] * (max(axis.extent / axis.scaled, 1.0) if widens else 1.0)
 
 
 @helper
 def _find_footprint(axis: Any, filter: int, position: int) -> tuple[int, int]:
     """Return the range of pixels under an output pixel's filter. It may exceed the source."""
-    scale = axis.source / axis.scaled
+    scale = axis.extent / axis.scaled
     if filter == Filter.TORCH_NEAREST:
         first = min(int(np.float32(position) * np.float32(scale)), axis.source - 1)
         return first, first + 1
@@ -62,7 +87,7 @@ def _find_footprint(axis: Any, filter: int, position: int) -> tuple[int, int]:
         if filter == Filter.AREA:
             return first, math.ceil((position + 1) * scale)
         return first, first + (1 if filter == Filter.NEAREST else 2)
-    centre, support = (position + 0.5) * scale, _find_support(axis, filter)
+    centre, support = axis.offset + (position + 0.5) * scale, _find_support(axis, filter)
     return math.floor(centre - support + 0.5), int(centre + support + 0.5)
 
 
@@ -79,15 +104,23 @@ def find_span(axis: Any, filter: int) -> tuple[int, int]:
 
 
 @helper
-def _evaluate(filter: int, scale: float, position: int, pixel: int, first: int) -> float:
+def _evaluate(axis: Any, filter: int, position: int, pixel: int, first: int) -> float:
     """The weight of a source pixel in the output pixel at `position`, before normalising."""
-    distance = pixel - (position + 0.5) * scale + 0.5
+    scale = axis.extent / axis.scaled
+    distance = pixel - (axis.offset + (position + 0.5) * scale) + 0.5
     if filter <= Filter.LANCZOS:
         distance *= 1.0 / max(scale, 1.0)
     if filter in (Filter.BILINEAR, Filter.PLAIN_BILINEAR):
         return max(1.0 - abs(distance), 0.0)
     if filter == Filter.LANCZOS:
-        return np.sinc(distance) * np.sinc(distance / 3) if -3 <= distance < 3 else 0.0
+        return _sinc(distance) * _sinc(distance / 3) if -3 <= distance < 3 else 0.0
+    if filter == Filter.BOX:
+        return 1.0 if -0.5 < distance <= 0.5 else 0.0
+    if filter == Filter.HAMMING:  # Pillow's constants are float32s.
+        window = np.float32(0.54) + np.float32(0.46) * math.cos(distance * math.pi)
+        return (_sinc(distance) * window if distance else 1.0) if abs(distance) < 1 else 0.0
+    if filter in (Filter.MKS2013, Filter.MKS2021):
+        return _weigh_magic(distance, filter == Filter.MKS2013)
     if filter < Filter.AREA:
         return _weigh_cubic(distance, -0.5 if filter == Filter.BICUBIC else -0.75)
     if filter == Filter.AREA:
@@ -106,14 +139,14 @@ def _weigh(axis: Any, filter: int, position: int, weights: Any) -> tuple[int, in
     first, end = max(low, 0), min(high, axis.source)
     if filter <= Filter.LANCZOS:
         low, high = first, end
-    scale, total = axis.source / axis.scaled, 0.0
+    total = 0.0
     for pixel in range(low, high):
-        weight, tap = _evaluate(filter, scale, position, pixel, low), min(pixel, end - 1) - first
+        weight, tap = _evaluate(axis, filter, position, pixel, low), min(pixel, end - 1) - first
         is_repeat = pixel > low and (pixel <= first or pixel >= end)
         weights[max(tap, 0)] = weight + (weights[max(tap, 0)] if is_repeat else 0.0)
         total += weight
     for i in range(end - first):
-        weights[i] /= total
+        weights[i] /= total if total else 1.0
     return first, end - first
 
 

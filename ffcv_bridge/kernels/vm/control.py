@@ -52,6 +52,14 @@ def jump_by_value(frame: Any, settings: Any) -> int:
     return Status.OK
 
 
+@kernel(skipped=int)
+def start_fragment(frame: Any, settings: Any) -> int:
+    """Move past `skipped` bytes of arguments, to the next fragment's key and then its arguments."""
+    frame.key = pointer(frame.arguments + settings.skipped, np.uint64)[0]
+    frame.arguments += settings.skipped + 8
+    return Status.OK
+
+
 @kernel()
 def keep_image(frame: Any, settings: Any) -> int:
     """Save the rendered viewport. If it is on a canvas, that buffer moves to the `KEPT` slot."""

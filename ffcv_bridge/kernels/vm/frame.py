@@ -21,6 +21,8 @@ AXIS = np.dtype(
         ("start", "i8"),  # [start, stop) is the part of the window that shows the source;
         ("stop", "i8"),  # the rest is padding.
         ("flipped", "i8"),
+        ("offset", "f8"),  # The part of the source that is resampled: where it starts,
+        ("extent", "f8"),  # and its length.
     ]
 )
 
@@ -41,7 +43,7 @@ FRAME = np.dtype(
         ("destination", "i8"),  # Address of the result that is being stored.
         ("scratch", "i8"),  # Address of this thread's scratch table.
         ("canvas", "i8"),  # The scratch slot that holds the source, if one does.
-        ("key", "u8"),  # The sample's key for this epoch.
+        ("key", "u8"),  # Seeds the draws: the sample's key for this epoch, or a fragment's.
         ("random", "u8"),  # State of the generator, reset for each instruction.
         ("quantile", "f8"),  # If nonzero, every draw gives this quantile. For the parity check.
         ("arguments", "i8"),  # Address of the program's run-time arguments, as float64s.

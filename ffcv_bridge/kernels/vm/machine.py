@@ -1,6 +1,8 @@
 """The interpreter loop, which runs a list of instructions on each frame without the GIL."""
 
 from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import numba
 import numpy as np
@@ -8,7 +10,7 @@ import numpy as np
 from ffcv_bridge.kernels.vm.draws import derive
 from ffcv_bridge.kernels.vm.frame import FRAME, Status
 from ffcv_bridge.kernels.vm.intrinsics import address_of, call, pointer
-from ffcv_bridge.kernels.vm.jit import Instruction, call_function
+from ffcv_bridge.kernels.vm.jit import Instruction, compile_function
 from ffcv_bridge.kernels.vm.scratch import find_scratch, trim_scratch
 from ffcv_bridge.kernels.vm.viewport import reset_axis
 
@@ -46,20 +48,26 @@ class Program:
         self._rows = np.array(rows, _ROW)
         self._dry_rows = self._rows.copy()
         self._dry_rows["kernel"][[each.kernel.touches_pixels for each in self.instructions]] = 0
+        self._addresses = self._rows.ctypes.data, self._dry_rows.ctypes.data
 
     def __str__(self) -> str:
         return "\n".join(f"{number:3}  {each}" for number, each in enumerate(self.instructions))
 
     def dry_run(self, frames: np.ndarray) -> None:
         """Fill in the size of each result that is reached, without touching a pixel."""
-        _run_rows(self._dry_rows, frames.view(np.uint8).copy().view(FRAME))
+        copies = frames.view(np.uint8).copy()
+        self.run_at(copies.ctypes.data, len(frames), is_dry=True)
 
     def run(self, frames: np.ndarray) -> None:
         """Write each result to its `destination`."""
-        _run_rows(self._rows, frames)
+        self.run_at(frames.ctypes.data, len(frames))
+
+    def run_at(self, frames: int, count: int, is_dry: bool = False) -> None:
+        """Run on the `count` frames at an address."""
+        load_interpreter()(self._addresses[is_dry], len(self._rows), frames, count, find_scratch())
+        trim_scratch()
 
 
-def _run_rows(rows: np.ndarray, frames: np.ndarray) -> None:
-    addresses = rows.ctypes.data, len(rows), frames.ctypes.data, len(frames)
-    call_function(_execute, *addresses, find_scratch())
-    trim_scratch()
+@cache
+def load_interpreter() -> Any:
+    return compile_function(_execute, *[numba.int64] * 5).ctypes

@@ -29,9 +29,9 @@ def find_scratch() -> int:
     if not hasattr(_thread, "view"):
         table = np.zeros((_SLOTS, 2), np.int64)
         table[_ALLOCATOR, 0] = guarded_allocator
-        _thread.view = table.view()
+        _thread.view, _thread.address = table.view(), table.ctypes.data
         weakref.finalize(_thread.view, _release, table, 0).atexit = False
-    return _thread.view.ctypes.data
+    return _thread.address
 
 
 def trim_scratch() -> None:

@@ -36,9 +36,9 @@ def fold(position: int, length: int, edge: int) -> int:
 @helper
 def reset_axis(axis: Any, source: int, scaled: int) -> None:
     """Reset `axis` to show a whole source of length `source`, resampled to `scaled`."""
-    axis.source = source
+    axis.source = axis.extent = source
     axis.scaled = axis.size = axis.stop = scaled
-    axis.origin = axis.start = axis.flipped = 0
+    axis.origin = axis.start = axis.flipped = axis.offset = 0
 
 
 @helper

@@ -11,7 +11,7 @@ from ffcv.fields import decoders
 from ffcv.fields.basics import BasicDecoder
 from ffcv.transforms import ModuleWrapper
 
-from ffcv_bridge.adapters.base import name_transform
+from ffcv_bridge.adapters.base import CompiledTransform, name_transform
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.calling.calls import DeclaredResult
 from ffcv_bridge.dataset.storage import StoredField
@@ -133,6 +133,8 @@ def unwrap(item: Any, options: Options) -> tuple[Any, Options]:
 def take_apart(item: Any, options: Options) -> Iterator[tuple[Any, Options, bool]]:
     """Yield each transform in a plain composition, its options, and whether it follows another."""
     item, options = unwrap(item, options)
+    if isinstance(item, CompiledTransform):  # The loader compiles it itself, and keys its draws.
+        item = item.transform
     if type(item) is ModuleWrapper:
         item = item.module
     children = None if options.per_sample is False else find_adapter(item).split(item)

@@ -10,6 +10,7 @@ from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.calling.describing import Described, describe, is_simple
 from ffcv_bridge.calling.joint import OnMask
 from ffcv_bridge.codegen.builder import ProgramBuilder
+from ffcv_bridge.codegen.parity import ParityError, check_parity
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.samples import NATURAL_LAYOUT
 from ffcv_bridge.ir.spec import CPU
@@ -19,7 +20,7 @@ from ffcv_bridge.plan.graph import Graph, Row, Step
 from ffcv_bridge.plan.infer.conversions import skip_conversion
 from ffcv_bridge.plan.select.choices import expand_choice
 from ffcv_bridge.plan.select.operations import read_ffcv_operation
-from ffcv_bridge.plan.select.parity import ParityError, check_parity
+from ffcv_bridge.plan.select.own_code import trace
 from ffcv_bridge.runtime.tasks.arrange import Arrange
 from ffcv_bridge.runtime.tasks.joint import Pluck
 from ffcv_bridge.runtime.tasks.program import StoredImages
@@ -100,9 +101,12 @@ class _Selector:
         if compiled:
             return compiled
         reason = reason or f"its input is a {before}"
-        return (
-            _call_on_batch(step, reason) if takes_batch else _call(step, reason, not is_pointwise)
-        )
+        if takes_batch:
+            return _call_on_batch(step, reason)
+        step = _call(step, reason, not is_pointwise)
+        if not may_compile or described is not None:
+            return step
+        return trace(self._context, step, action.candidate.spec.pil_mode in ("L", "RGB"))
 
     def _select_joint(self, step: Step) -> Step:
         """Compile all fields or none, as kernels and libraries draw from different streams.
@@ -118,7 +122,8 @@ class _Selector:
             pairs = zip(fields, sources, strict=True)
             self._fields[step] = [self._select_field(it.with_inputs((own,))) for it, own in pairs]
         except d.Declined as declined:
-            return step.with_reason(str(declined))
+            step = step.with_reason(str(declined))
+            return trace(self._context, step, False) if step.entry.options.compile else step
         return step
 
     def _select_field(self, step: Step) -> Step:

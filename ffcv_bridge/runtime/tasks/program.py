@@ -8,11 +8,12 @@ import numpy as np
 
 from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.codegen.executable import Executable, Launch
+from ffcv_bridge.codegen.inputs import lay_out
 from ffcv_bridge.dataset.checks import JPEG
 from ffcv_bridge.dataset.storage import StoredField
-from ffcv_bridge.errors import TransformError
+from ffcv_bridge.errors import SampleError
 from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.samples import find_kind, name_dtype, to_array, to_torch_dtype
+from ffcv_bridge.ir.samples import to_torch_dtype
 from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.kernels.geometry.taps import Filter
 from ffcv_bridge.kernels.jpeg._jpeg import DECODE
@@ -100,40 +101,21 @@ class MemoryImages:
     def set_sources(self, batch: InFlightBatch, frames: np.ndarray, value: Any) -> Any:
         pixel = self.spec.channels, self.spec.dtype.itemsize
         if isinstance(value, list):
-            images = [self._lay_out(batch, row, each, 0) for row, each in enumerate(value)]
+            images = [self._lay_out(batch, row, each, None) for row, each in enumerate(value)]
             addresses = [image.ctypes.data for image in images]
             heights, widths = zip(*(image.shape[:2] for image in images), strict=True)
             set_sources(frames, addresses, heights, widths, *pixel)
             return images
-        array = self._lay_out(batch, 0, value, 1)
+        array = self._lay_out(batch, 0, value, len(frames))
         addresses = array.ctypes.data + array[0].nbytes * np.arange(len(frames))
         set_sources(frames, addresses, array.shape[1], array.shape[2], *pixel)
         return array
 
-    def _lay_out(self, batch: InFlightBatch, row: int, value: Any, batch_axes: int) -> np.ndarray:
-        """Check a sample or a batch, and return it densely packed, with channels as last axis."""
-        dtype = name_dtype(self.spec.dtype)
-        found = getattr(value, "mode", None) if find_kind(value) == "pil" else None
-        if find_kind(value) is not None and found in (None, "L", "RGB", self.spec.pil_mode):
-            array = to_array(value)
-            found = f"{array.dtype} of shape {array.shape[batch_axes:]}"
-            if array.ndim == batch_axes + 2:
-                array = array[..., None]
-            elif array.ndim == batch_axes + 3 and self.spec.layout == "chw":
-                array = np.moveaxis(array, -3, -1)
-            is_image = array.dtype == dtype and array.size and array.ndim == batch_axes + 3
-            has_rows = not batch_axes or len(array) == len(batch.indices)
-            if is_image and has_rows and array.shape[-1] == self.spec.channels:
-                if self.pixels.is_planar:
-                    return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, -1, -3)), -3, -1)
-                return np.ascontiguousarray(array)
-        raise TransformError(
-            f"{self.site}: its result for sample {batch.indices[row]} is "
-            f"{found or type(value).__name__}, but the next step was compiled for {dtype} images "
-            f"with {self.spec.channels} channels, as it returned at first.",
-            remedy="Make it return one kind of image, as Decode does if it is given a mode, or "
-            "pass compile=False.",
-        )
+    def _lay_out(self, batch: InFlightBatch, row: int, value: Any, rows: int | None) -> np.ndarray:
+        try:
+            return lay_out(value, self.site, self.spec, self.pixels, rows)
+        except SampleError as error:
+            raise error.name_sample(f"sample {batch.indices[row]}") from None
 
 
 @dataclass(frozen=True)

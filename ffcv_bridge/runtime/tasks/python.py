@@ -3,85 +3,26 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from ffcv_bridge.calling.calls import CallFailed, Chain
+from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import TransformError
 from ffcv_bridge.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.runtime.tasks.base import Placement, Task, describe_batch, make_step_error
+from ffcv_bridge.runtime.tasks.sample_work import SampleWork, StoredSamples
 from ffcv_bridge.sampling.keys import derive_step_keys
 from ffcv_bridge.trees import copy_sample, map_leaves
-from ffcv_bridge.workers.array_refs import ArrayRef, count_bytes, put, take
+from ffcv_bridge.workers.array_refs import ArrayRef, count_bytes, put, shift
 from ffcv_bridge.workers.buffers import SharedBuffers
 from ffcv_bridge.workers.pool import PickledChain, WorkerDied, Workers
 from ffcv_bridge.workers.worker import Reply, WorkItem, process_item
 
 _WORTH_SHARING = 1024  # Bytes. Smaller arrays are quicker to pickle.
-
-
-@dataclass(frozen=True)
-class SizeEstimate:
-    """The bytes to reserve for a result. A wrong estimate only costs a copy."""
-
-    fixed: int = 0
-    per_input_byte: float = 0.0
-    alignment: int = 1
-
-
-@dataclass(frozen=True)
-class SampleWork:
-    """Prepares samples for a chain of calls, and gathers the results into a batch."""
-
-    sites: Sequence[str]
-    givens: Sequence[str]  # The input type of each call.
-    salts: Sequence[int] | None  # None leaves the random generators unseeded.
-    estimate: SizeEstimate
-    interleave: bool
-
-    def prepare(self, batch: InFlightBatch, value: Any) -> tuple[np.ndarray, WorkItem]:
-        """Return the memory for the results, and the work item for the whole batch."""
-        estimate, sizes = self.estimate, np.full(len(value), self.estimate.fixed)
-        if estimate.per_input_byte:
-            is_list = isinstance(value, list)
-            inputs = [count_bytes(each) for each in value] if is_list else value[0].nbytes
-            sizes = sizes + np.rint(np.multiply(inputs, estimate.per_input_byte)).astype(np.int64)
-        edges = [0, *(-(-sizes // estimate.alignment) * estimate.alignment).cumsum().tolist()]
-        keys: Any = [None] * len(value)
-        if self.salts is not None:
-            keys = np.stack([derive_step_keys(batch.keys, salt) for salt in self.salts], 1).tolist()
-        memory = batch.resources.buffers.take_bytes(max(edges[-1], 1))
-        return memory, WorkItem(value, keys, edges, self.interleave)
-
-    def gather(
-        self, batch: InFlightBatch, replies: Sequence[Reply], memory: np.ndarray, base: int
-    ) -> Any:
-        """Return one array if the results are contiguous, else a list. `memory` is at `base`."""
-        results: list[Any] = []
-        for part, failure in replies:
-            results += part
-            if failure is not None:
-                sample = f"sample {batch.indices[len(results)]}"
-                remedy = (
-                    f" It was handed: {self.givens[failure.position]}. If it needs another input "
-                    "type, use wrap(..., input=...). If the sample is at fault, drop it from "
-                    "`indices`."
-                )
-                raise make_step_error(self.sites[failure.position], failure.error, sample, remedy)
-        first = results[0]
-        if isinstance(first, ArrayRef) and all(isinstance(each, ArrayRef) for each in results):
-            size = first.size
-            if results == [first.shift(row * size) for row in range(len(results))]:
-                return first.shift(-base)._replace(shape=(len(results), *first.shape)).view(memory)
-        return take(_shift(results, -base), memory)
-
-
-def _shift(tree: Any, distance: int) -> Any:
-    return map_leaves(
-        lambda leaf: leaf.shift(distance) if isinstance(leaf, ArrayRef) else leaf, tree
-    )
 
 
 @dataclass(frozen=True)
@@ -98,32 +39,46 @@ class CallHere(Task):
         return Placement.STAGE if self.work.salts is None else Placement.CALLER
 
     def run(self, batch: InFlightBatch, value: Any) -> Any:
-        memory, item = self.work.prepare(batch, value)
+        memory, keys, slots = self.work.prepare(batch, partial(_count_input_bytes, value))
+        item = WorkItem(value, keys, slots.tolist(), self.work.interleave)
         with nullcontext() if self.work.salts is None else self.chain.preserving_rng_state():
             reply = process_item(self.chain, item, memory)
-        return self.work.gather(batch, [reply], memory, 0)
+        return self.work.gather(self.work.check(batch, [reply]), memory, 0)
+
+
+def _count_input_bytes(value: Any) -> Any:
+    return [count_bytes(each) for each in value] if isinstance(value, list) else value[0].nbytes
 
 
 @dataclass(frozen=True)
 class CallInWorkers(Task):
+    """With `stored`, it has no input: it sends that field's images as they are in the file."""
+
     workers: Workers
     chain: PickledChain
     work: SampleWork
+    stored: StoredField | None = None
 
     placement = Placement.POOL
     may_overwrite = False
 
-    def run(self, batch: InFlightBatch, value: Any) -> Pending:
+    def run(self, batch: InFlightBatch, value: Any = None) -> Pending:
         buffers = self.workers.buffers
-        memory, item = self.work.prepare(batch, value)
+        stored = self.stored and StoredSamples(self.stored, batch, buffers)
+        count_input = stored.count_bytes if stored else partial(_count_input_bytes, value)
+        memory, keys, slots = self.work.prepare(batch, count_input)
         base = buffers.find_offset(memory.ctypes.data)
         assert base is not None
 
         def send(rows: slice) -> Reply:
             kept = [memory]  # Alive until the worker is done, even if the epoch is abandoned.
-            samples = map_leaves(lambda leaf: _share(leaf, buffers, kept), value[rows])
-            edges = [base + edge for edge in item.edges[rows.start : rows.stop + 1]]
-            part = WorkItem(samples, item.keys[rows], edges, item.interleave)
+            if stored:
+                samples = stored.share(rows)
+            else:
+                samples = map_leaves(lambda leaf: _share(leaf, buffers, kept), value[rows])
+            part = WorkItem(
+                samples, keys[rows], (base + slots[rows]).tolist(), self.work.interleave
+            )
             try:
                 return self.workers.apply(self.chain, part, batch.stopped)
             except WorkerDied as death:
@@ -133,7 +88,11 @@ class CallInWorkers(Task):
                     remedy="Iterating again starts a new one.",
                 ) from None
 
-        return batch.spread(send, lambda replies: self.work.gather(batch, replies, memory, base))
+        def finish(replies: Sequence[Reply]) -> Any:
+            results = self.work.check(batch, replies)
+            return self.work.gather(stored.report(results) if stored else results, memory, base)
+
+        return batch.spread(send, finish)
 
     @property
     def _ends(self) -> list[str]:
@@ -149,7 +108,9 @@ def _share(sample: Any, buffers: SharedBuffers, kept: list[np.ndarray]) -> Any:
     if isinstance(sample, np.ndarray) and sample.nbytes < _WORTH_SHARING:
         return sample
     kept.append(memory := buffers.take_bytes(max(sample.nbytes, 1)))
-    return _shift(put(sample, memory, 0, len(memory)), buffers.find_offset(memory.ctypes.data) or 0)
+    return shift(
+        put(sample, memory, [(0, len(memory))]), buffers.find_offset(memory.ctypes.data) or 0
+    )
 
 
 def _find_ref(sample: Any, buffers: SharedBuffers) -> ArrayRef | None:

@@ -27,12 +27,12 @@ from ffcv_bridge.calling.fixed_quantile import (
 from ffcv_bridge.calling.joint import OnMask
 from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.codegen.executable import Executable
+from ffcv_bridge.codegen.probe_images import LARGE, SMALL, make_smooth_probe, make_varied_probe
 from ffcv_bridge.errors import TransformError, describe_exception
 from ffcv_bridge.hashing import hash_name
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.samples import find_kind, to_hwc_tensor
 from ffcv_bridge.kernels.lowering import PixelFormat
-from ffcv_bridge.plan.select.probe_images import LARGE, SMALL, make_smooth_probe, make_varied_probe
 
 # Sizes of the further probes for a transform that resizes or pads, as multiples of its first
 # output's height and width: a smaller one, a taller but narrower one, and a larger one.
@@ -229,6 +229,11 @@ def _count_value_steps(reading: d.Reading) -> int:
             case _:
                 total += not each.copies_pixels
     return total
+
+
+def compare_pixels(reading: d.Reading, actual: torch.Tensor, expected: torch.Tensor) -> str | None:
+    """Return how the results of one library call differ, or None if they are within tolerance."""
+    return _compare(actual, expected, _find_tolerance(reading, is_composition=False))
 
 
 def _compare(

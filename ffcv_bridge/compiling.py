@@ -1,0 +1,87 @@
+"""`compile`: a faster version of a transform, as a plain callable."""
+
+from typing import Any
+
+from ffcv_bridge.adapters.base import CompiledTransform, name_transform
+from ffcv_bridge.calling.contents import search
+from ffcv_bridge.explanation import Plan, PlannedStep
+from ffcv_bridge.tracing.lazy_image import defer, materialize
+from ffcv_bridge.tracing.log import Log, logging_to
+from ffcv_bridge.tracing.settings import Settings
+from ffcv_bridge.tracing.stand_ins import find_target
+from ffcv_bridge.tracing.tracer import Tracer
+from ffcv_bridge.trees import list_leaves
+
+_LOGGED_CALLS = 64  # `explain()` describes this many calls. Logging all would slow them down.
+_FREE_BUILDS, _CALLS_PER_BUILD = 16, 1024
+_MAX_SEARCHED = 256  # Limits the search for lazy images in a result of an unknown class.
+
+
+def compile(transform: Any) -> "Compiled":
+    """Return a callable with the arguments and results of `transform`, which runs compiled.
+
+    Use it wherever the transform would go, such as in a torch Dataset. It can be pickled, starts no
+    thread or process, and survives a fork. Compiled library transforms draw from torch's global
+    generator. Later changes to `transform` take effect, as they would without `compile`.
+    """
+    if not callable(transform):
+        raise TypeError(
+            f"compile() takes a transform or a function, not {transform!r:.60}. For a list of "
+            "transforms, pass a Compose of them."
+        )
+    return transform if isinstance(transform, Compiled) else Compiled(transform)
+
+
+class Compiled(CompiledTransform):
+    def __init__(self, transform: Any) -> None:
+        self.transform = transform
+        self._differences: dict[Any, str | None] = {}
+        self._calls = self._builds = 0
+        self._build()
+
+    def __call__(self, *args: Any, **kw: Any) -> Any:
+        self._calls += 1
+        args, kw = tuple(map(defer, args)), {name: defer(it) for name, it in kw.items()}
+        self._follow_changes()
+        with logging_to(self._log if self._calls <= self._last_logged else None):
+            result = self._tracer(*args, **kw)
+        self._settings.accept_changes()  # The code's own changes are no reason to compile again.
+        for leaf in list_leaves(result):
+            if hasattr(materialize(leaf), "__dataclass_fields__") or isinstance(leaf, tuple | dict):
+                for found in search(leaf, _MAX_SEARCHED):
+                    materialize(found.value)
+        return result
+
+    def explain(self) -> Plan:
+        """Return where each library transform in it runs, judging by the first calls, if any."""
+        self._follow_changes()
+        log = Log(rows=dict(self._log.rows))
+        self._tracer.plan(log)
+        name = (
+            None if id(self.transform) in self._tracer.stand_ins else name_transform(self.transform)
+        )
+        own = PlannedStep("image", str(name), "python", "its arguments", self._log.summarise())
+        rows = [
+            PlannedStep("image", it.name, it.runs, it.given, it.reason, inside=name)
+            for it in sorted(log.rows.values())
+        ]
+        return Plan((own, *rows) if name else tuple(rows))
+
+    def _build(self) -> None:
+        tracer = Tracer(self.transform, self._differences)
+        tracer.plan(Log())  # Forked workers then inherit the kernels and the parity check.
+        self._settings = Settings([it.original for it in tracer.stand_ins.values()], find_target)
+        self._log, self._last_logged = Log(), self._calls + _LOGGED_CALLS
+        self._tracer, self._builds = tracer, self._builds + 1
+
+    def _follow_changes(self) -> None:
+        """Compile again after a change from outside. Too often would be slower than not at all."""
+        is_stale = self._settings.have_changed() or self._tracer.is_stale()
+        if is_stale and self._builds <= _FREE_BUILDS + self._calls // _CALLS_PER_BUILD:
+            self._build()
+
+    def __repr__(self) -> str:
+        return f"compile({self.transform!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return compile, (self.transform,)

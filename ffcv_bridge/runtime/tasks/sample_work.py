@@ -1,0 +1,153 @@
+"""Prepares a batch's samples for a chain of calls, and gathers the results into a batch."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from ffcv_bridge.dataset.checks import JPEG
+from ffcv_bridge.dataset.storage import StoredField
+from ffcv_bridge.errors import Damaged, SampleError
+from ffcv_bridge.runtime.batch import InFlightBatch
+from ffcv_bridge.runtime.tasks.base import make_step_error
+from ffcv_bridge.sampling.keys import derive_step_keys
+from ffcv_bridge.workers.array_refs import ArrayRef, shift, take
+from ffcv_bridge.workers.buffers import SharedBuffers
+from ffcv_bridge.workers.worker import Reply
+
+_UINT8 = np.dtype(np.uint8)
+
+
+@dataclass(frozen=True)
+class SizeEstimate:
+    """The bytes to reserve for a result. A wrong estimate only costs a copy."""
+
+    fixed: int = 0
+    per_input_byte: float = 0.0
+    alignment: int = 1
+    # For results that are collated next: the bytes of each array in one. Each of those arrays
+    # then has a region of its own, in which the samples' arrays form a batch.
+    arrays: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class SampleWork:
+    sites: Sequence[str]
+    givens: Sequence[str]  # The input type of each call.
+    # None leaves the random generators unseeded. A call whose salt is None gets the sample's key.
+    salts: Sequence[int | None] | None
+    estimate: SizeEstimate
+    interleave: bool
+
+    def prepare(
+        self, batch: InFlightBatch, count_input_bytes: Callable[[], Any]
+    ) -> tuple[np.ndarray, list[Any], np.ndarray]:
+        """Return the memory for the results, and each sample's keys and slots in that memory."""
+        estimate, count = self.estimate, len(batch.indices)
+        if estimate.arrays:
+            sizes = np.array(estimate.arrays)
+            regions = -(-count * sizes // 64) * 64
+            starts = regions.cumsum() - regions + np.arange(count)[:, None] * sizes
+        else:
+            sizes = np.full(count, estimate.fixed)
+            if estimate.per_input_byte:
+                growth = np.multiply(count_input_bytes(), estimate.per_input_byte)
+                sizes = sizes + np.rint(growth).astype(np.int64)
+            sizes = (-(-sizes // estimate.alignment) * estimate.alignment)[:, None]
+            starts = sizes.cumsum(0) - sizes
+        slots = np.stack([starts, starts + sizes], axis=2)
+        keys: Any = [None] * count
+        if self.salts is not None:
+            own = [
+                batch.keys if it is None else derive_step_keys(batch.keys, it) for it in self.salts
+            ]
+            keys = np.stack(own, 1).tolist()
+        return batch.resources.buffers.take_bytes(max(int(slots[-1, -1, 1]), 1)), keys, slots
+
+    def check(self, batch: InFlightBatch, replies: Sequence[Reply]) -> list[Any]:
+        """Return the results of all samples, or raise the first failure."""
+        results: list[Any] = []
+        for part, failure in replies:
+            results += part
+            if failure is None:
+                continue
+            sample = f"sample {batch.indices[len(results)]}"
+            if isinstance(failure.error, SampleError):
+                raise failure.error.name_sample(sample)
+            remedy = (
+                f" It was handed: {self.givens[failure.position]}. If it needs another input "
+                "type, use wrap(..., input=...). If the sample is at fault, drop it from `indices`."
+            )
+            raise make_step_error(self.sites[failure.position], failure.error, sample, remedy)
+        return results
+
+    def gather(self, results: list[Any], memory: np.ndarray, base: int) -> Any:
+        """Return a batch if the results form one in place, else a list. `memory` is at `base`."""
+        if self.estimate.arrays or isinstance(results[0], ArrayRef):
+            try:
+                return take(shift(_collate_in_place(results), -base), memory)
+            except _Scattered:
+                pass
+        return take(shift(results, -base), memory)
+
+
+class _Scattered(Exception):
+    pass
+
+
+def _collate_in_place(results: list[Any]) -> Any:
+    """Collate as `Arrange` does, if that moves no array. Otherwise raise `_Scattered`."""
+    first = results[0]
+    if any(type(each) is not type(first) for each in results):
+        raise _Scattered
+    if type(first) is ArrayRef:
+        size = first.size
+        if results == [first.shift(row * size) for row in range(len(results))]:
+            return first._replace(shape=(len(results), *first.shape))
+    elif type(first) is dict and all(list(each) == list(first) for each in results):
+        return {name: _collate_in_place([each[name] for each in results]) for name in first}
+    elif type(first) in (list, tuple) and all(len(each) == len(first) for each in results):
+        return tuple(_collate_in_place(list(column)) for column in zip(*results, strict=True))
+    elif type(first) in (bool, int, float):
+        return default_collate(results)
+    raise _Scattered
+
+
+class StoredSamples:
+    """A batch of images that workers decode themselves, as far as their code needs."""
+
+    def __init__(self, field: StoredField, batch: InFlightBatch, buffers: SharedBuffers) -> None:
+        assert batch.pages is not None
+        self._field, self._batch, self._metadata = field, batch, field.metadata[batch.indices]
+        self._addresses = batch.pages.locate(field.extents.pointers[batch.indices]).tolist()
+        self._edges = [0, *field.extents.sizes[batch.indices].cumsum().tolist()]
+        self._memory = buffers.take_bytes(max(self._edges[-1], 1))
+        self._base = buffers.find_offset(self._memory.ctypes.data) or 0
+
+    def count_bytes(self) -> np.ndarray:
+        """Return the size of each image once it is decoded."""
+        return 3 * self._metadata["height"].astype(np.int64) * self._metadata["width"]
+
+    def share(self, rows: slice) -> list[Any]:
+        """Copy these samples to shared memory, and return them as `TracedChain` takes them."""
+        samples, address = [], self._memory.ctypes.data
+        metadata = self._metadata[["height", "width", "mode"]][rows].tolist()
+        unverified = self._field.unverified[self._batch.indices[rows]].tolist()
+        numbers = range(rows.start, rows.stop)
+        for row, (*size, mode), verifies in zip(numbers, metadata, unverified, strict=True):
+            start, length = self._edges[row], self._edges[row + 1] - self._edges[row]
+            ctypes.memmove(address + start, self._addresses[row], length)
+            ref = ArrayRef(self._base + start, (length,), _UINT8)
+            samples.append((ref, tuple(size), mode == JPEG, verifies and mode == JPEG))
+        return samples
+
+    def report(self, results: list[Any]) -> list[Any]:
+        """Record which samples are verified and which damaged. The latter get a filler result."""
+        indices, is_damaged = self._batch.indices, [type(each) is Damaged for each in results]
+        self._field.unverified[indices[np.logical_not(is_damaged)]] = False
+        for row in np.flatnonzero(is_damaged).tolist():
+            self._batch.damaged[row] = self._field.refuse(indices[row], str(results[row]))
+        return [None if type(each) is Damaged else each for each in results]

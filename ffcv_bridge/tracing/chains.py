@@ -1,0 +1,140 @@
+"""Chains of calls through which a lazy image flows, from the stored JPEG to the batch."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffcv_bridge.calling.calls import Call, CallFailed, Chain
+from ffcv_bridge.calling.conversion import Conversion
+from ffcv_bridge.codegen.builder import Part
+from ffcv_bridge.codegen.executable import Source
+from ffcv_bridge.codegen.inputs import lay_out
+from ffcv_bridge.errors import Damaged
+from ffcv_bridge.ir.spec import InputSpec, SampleSpec
+from ffcv_bridge.kernels.lowering import PixelFormat
+from ffcv_bridge.kernels.vm.machine import load_interpreter
+from ffcv_bridge.tracing.lazy_image import LazyImage, defer, find_node, make_lazy, materialize
+from ffcv_bridge.tracing.log import Log, logging_to
+from ffcv_bridge.tracing.nodes import PIL_SPECS, UINT8_PIXELS, Node
+from ffcv_bridge.tracing.programs import Fragment
+from ffcv_bridge.tracing.tracer import Tracer
+from ffcv_bridge.trees import copy_sample, list_leaves, map_leaves
+
+
+@dataclass(frozen=True)
+class TracedCall(Call):
+    differences: dict[Any, str | None] = field(default_factory=dict)  # Of the parity check.
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Compiled steps that follow traced code, as the transform of a `Call` that takes the key."""
+
+    site: str  # Of the step before.
+    given: SampleSpec
+    pixels: PixelFormat
+    parts: tuple[Part, ...]
+    result: InputSpec
+
+
+def preload() -> None:
+    """The fork server calls this, so that all workers share the memory that Numba takes."""
+    load_interpreter()
+
+
+class TracedChain(Chain):
+    """A chain in which some calls are a `TracedCall`, or the `Kernels` that follow one."""
+
+    def __init__(self, calls: Sequence[Call], device: torch.device | None = None) -> None:
+        super().__init__(calls, device)
+        self.tracers = {
+            position: Tracer(call.transform, call.differences)
+            for position, call in enumerate(calls)
+            if isinstance(call, TracedCall)
+        }
+        self._fragments = {
+            position: Fragment(it.parts, it.pixels, it.result)
+            for position, call in enumerate(calls)
+            if isinstance(it := call.transform, Kernels)
+        }
+        self.logs: dict[int, Log] = {}  # By position. Calls without one are not logged.
+
+    def process(self, sample: Any, keys: Sequence[int] | None, store: Callable[[Any], Any]) -> Any:
+        return self._store(self.apply(copy_sample(sample), keys), store)
+
+    def _store(self, result: Any, store: Callable[[Any], Any]) -> Any:
+        def unwrap(leaf: Any) -> Any:
+            is_pending = type(leaf) is LazyImage and leaf._lazy_real is None and not leaf.info
+            return find_node(leaf) if is_pending else materialize(leaf)
+
+        try:
+            return store(map_leaves(unwrap, result))
+        except Exception as error:
+            raise CallFailed(len(self._links) - 1) from error
+
+    def _call(self, position: int, sample: Any, keys: Sequence[int] | None) -> Any:
+        call = self._links[position][0]
+        if position in self._fragments:
+            assert keys is not None
+            return _start_node(call.transform, sample).then(
+                self._fragments[position], keys[position]
+            )
+        if position not in self.tracers:
+            if type(sample) is Node:
+                sample = sample.evaluate()
+            for leaf in list_leaves(sample):
+                materialize(leaf)
+            return super()._call(position, sample, keys)
+        sample = _convert(call.conversion, sample)
+        if position not in self.logs:
+            return self._links[position][1].call(self.tracers[position], sample)
+        with logging_to(self.logs[position]):
+            return self._links[position][1].call(self.tracers[position], sample)
+
+
+class StoredChain(TracedChain):
+    """A sample is an image's stored bytes, its size, whether it is a JPEG and whether to verify it.
+
+    The result for a damaged JPEG is a `Damaged`.
+    """
+
+    def process(self, sample: Any, keys: Sequence[int] | None, store: Callable[[Any], Any]) -> Any:
+        memory, size, is_jpeg, verifies = sample
+        source = Source(memory.copy(), size, UINT8_PIXELS[3], is_jpeg, verifies)
+        root, failure = Node.start(source, PIL_SPECS[3]), None
+        try:
+            result = self._store(self.apply(make_lazy(root), keys), store)
+        except CallFailed as failed:
+            failure = failed
+        # The code may have caught the error, not used the pixels, or failed on a wrong size.
+        if source.damage is None and (source.verifies or failure):
+            with contextlib.suppress(Damaged):
+                root.keep()
+        if source.damage is not None:
+            return Damaged(source.damage)
+        if failure:
+            raise failure
+        return result
+
+
+def _convert(conversion: Conversion, sample: Any) -> Any:
+    """Convert a sample that we own for a traced call, with no work on its pixels if possible."""
+    if type(sample) is Node:
+        sample = sample.evaluate()
+    is_plain = conversion.kind == "pil" and conversion.layout == "hwc" and not conversion.rescale
+    is_pixels = is_plain and type(sample) is np.ndarray and sample.dtype == np.uint8 and sample.size
+    if is_pixels and sample.shape[2:] == (conversion.channels,) and sample.shape[2] in PIL_SPECS:
+        return make_lazy(Node.of_pixels(sample.copy() if sample.base is not None else sample))
+    return defer(conversion(sample))
+
+
+def _start_node(kernels: Kernels, sample: Any) -> Node:
+    spec, pixels = kernels.given, kernels.pixels
+    if type(sample) is LazyImage and pixels == UINT8_PIXELS[len(sample.mode)]:
+        return find_node(sample)
+    array = lay_out(materialize(sample), kernels.site, spec, pixels)
+    return Node.start(Source(array, array.shape[:2], pixels), spec.as_input())

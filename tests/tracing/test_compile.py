@@ -1,0 +1,145 @@
+"""`compile` gives a plain callable."""
+
+import copy
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import albumentations as A
+import numpy as np
+import pytest
+import torch
+import torchvision.transforms as T
+from PIL import Image, ImageEnhance, ImageOps
+from support.loading import finish_script, first_batch, start_script
+from support.tracing import assert_equal, assert_invisible, make_photo
+
+from ffcv_bridge import compile
+
+STEPS = T.Compose([T.Resize(30), T.CenterCrop(24), T.ToTensor()])
+
+
+def test_a_composition_is_compiled():
+    steps = assert_invisible(STEPS).explain().steps
+
+    assert [step.name for step in steps] == ["Resize", "CenterCrop", "ToTensor"]
+    assert {step.runs for step in steps} == {"compiled"}
+
+
+def test_it_takes_the_transforms_own_arguments(tmp_path):
+    make_photo().save(tmp_path / "photo.jpg")
+    aug, array = A.Compose([A.CenterCrop(9, 9)]), np.array(make_photo())
+    tensor, on_tensors = T.ToTensor()(array), T.Compose([T.CenterCrop(9), T.Normalize(0.5, 0.5)])
+
+    assert_equal(compile(aug)(image=array, mask=array[..., 0]), aug(image=array, mask=array[..., 0]))
+    assert_equal(compile(on_tensors)(tensor), on_tensors(tensor), 1e-6)
+    with Image.open(tmp_path / "photo.jpg") as file:
+        assert_equal(compile(STEPS)(file), STEPS(file))
+
+
+@dataclass
+class Sample:
+    views: list
+
+
+def test_results_hold_plain_images():
+    result = compile(lambda image: Sample([ImageOps.invert(image)]))(make_photo())
+
+    assert type(result.views[0]) is Image.Image
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
+def test_it_can_be_copied(clone):
+    assert_equal(clone(compile(STEPS))(make_photo()), STEPS(make_photo()))
+
+
+def test_draws_follow_torchs_seed():
+    compiled = compile(T.Compose([T.RandomResizedCrop(9), T.ColorJitter(0.5)]))
+
+    def run(seed):
+        torch.manual_seed(seed)
+        return [compiled(make_photo()).tobytes() for _ in range(3)]
+
+    assert run(1) == run(1)
+    assert len({*run(1), *run(2)}) == 6
+
+
+def test_threads_can_share_it():
+    images = [make_photo(width) for width in range(31, 95)] * 4
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(compile(lambda image: STEPS(ImageOps.invert(image))), images))
+
+    assert_equal(results, [STEPS(ImageOps.invert(image)) for image in images])
+
+
+def test_nothing_is_patched():
+    def code(image):
+        seen.append(read())
+        return STEPS(ImageEnhance.Color(ImageOps.invert(image)).enhance(0.5))
+
+    spaces = Image, Image.Image, ImageOps, ImageEnhance, T.functional, T.Resize, STEPS
+    spaces = list(map(vars, [*spaces, sys.modules[__name__]]))
+    read = lambda: [list(map(id, space.values())) for space in spaces]  # noqa: E731
+    seen = [read()]
+
+    compile(code)(make_photo())
+
+    assert seen[0] == seen[1] == read()
+
+
+def test_a_loader_takes_it(data):
+    assert_equal(first_batch(data.photos, [compile(STEPS)]), first_batch(data.photos, [STEPS]))
+
+
+def test_a_list_is_refused_with_the_remedy():
+    with pytest.raises(TypeError, match="pass a Compose"):
+        compile([T.ToTensor()])
+
+
+IN_OTHER_LOADERS = """
+    import multiprocessing, sys, threading
+    import torch, torchvision.transforms as T
+    from PIL import Image
+    from torch.utils.data import DataLoader
+    from torchvision.datasets import FakeData
+    from ffcv_bridge import compile
+
+    class Views:
+        def __init__(self):
+            self.view = T.Compose([T.Resize(20), T.CenterCrop(16), T.ToTensor()])
+
+        def __call__(self, image):
+            return torch.cat([self.view(image), self.view(image.rotate(90))])
+
+    if __name__ == "__main__":
+        compiled = compile(Views())
+        compiled(Image.new("RGB", (30, 30)))
+        assert threading.active_count() == 1 and not multiprocessing.active_children()
+
+        def load(transform, **options):
+            return next(iter(DataLoader(FakeData(8, (3, 30, 40), 2, transform), 8, **options)))[0]
+
+        for method in ("fork", "spawn"):
+            actual = load(compiled, num_workers=1, multiprocessing_context=method)
+            assert torch.equal(actual, load(Views()))
+
+        import ffcv
+        from ffcv.fields.decoders import SimpleRGBImageDecoder
+        from ffcv_bridge import wrap
+
+        def load_stock(operation):
+            pipelines = {"image": [SimpleRGBImageDecoder(), operation], "label": None}
+            return next(iter(ffcv.Loader(sys.argv[1], 8, 1, pipelines=pipelines)))[0].clone()
+
+        expected = load_stock(wrap(Views(), compile=False))
+        assert torch.equal(load_stock(wrap(compiled)), expected)
+        assert torch.equal(load_stock(wrap(Views())), expected)
+        print("equal")
+"""
+
+
+@pytest.mark.slow
+def test_it_works_in_a_data_loader_and_in_the_stock_loader(data, tmp_path):
+    assert "equal" in finish_script(start_script(tmp_path, IN_OTHER_LOADERS, data.small.path))
