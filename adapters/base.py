@@ -16,6 +16,7 @@ from ffcv_bridge.ir.spec import InputSpec
 
 # The exceptions that our use of a library's internals may raise if a release has changed them.
 UNEXPECTED_RELEASE = (AttributeError, LookupError, TypeError, ValueError)
+NO_KERNEL = "there is no kernel for it"
 
 
 Reader = Callable[[Any, InputSpec], Reading]
@@ -127,7 +128,7 @@ class Adapter:
             known = {*self.readers, *self.containers}
             if any(cls.__name__ in known for cls in type(transform).__mro__):
                 raise Declined("it is subclassed, hooked or altered, so its behaviour is unknown")
-            raise Declined("there is no kernel for it")
+            raise Declined(NO_KERNEL)
         try:
             return reader(transform, given)
         except UNEXPECTED_RELEASE as error:

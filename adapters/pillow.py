@@ -98,6 +98,17 @@ def _read_expand(image: Image.Image, border: Any = 0, fill: Any = 0) -> PillowCa
     return _bind(_make_crop(_read_colour(image, fill), False), *size, -top, -left, size=size)
 
 
+def _read_pad(
+    image: Image.Image, padding: Any, fill: Any = 0, padding_mode: Any = "constant"
+) -> PillowCall | None:
+    sides = [padding] if type(padding) is int else padding
+    fill = [fill or 0] * len(image.mode) if fill is None or type(fill) is int else fill
+    if padding_mode != "constant" or not _are(fill, len(image.mode), int):
+        return None
+    is_valid = len(sides) in (1, 2, 4) and min(sides) >= 0
+    return _read_expand(image, tuple(sides * 4)[:4], tuple(fill)) if is_valid else None
+
+
 @lru_cache
 def _make_resize(filter: Any, has_region: bool) -> Template:
     resize = d.Resize(_A[0], _A[1], d.Resampling(filter, "pillow"), tuple(_A[2:6]) * has_region)
@@ -263,8 +274,8 @@ def _read_exif_transpose(image: Image.Image) -> PillowCall | None:
     return None if has_metadata or vars(image).get("_exif") else COPY
 
 
-# Pillow's `rotate`, `ImageOps.mirror`, `flip` and `fit`, and torchvision's geometric functions,
-# only call these methods, and so need no readers of their own.
+# Pillow's `rotate`, `ImageOps.mirror`, `flip` and `fit`, and torchvision's other geometric
+# functions, only call these methods, and so need no readers of their own.
 METHODS: dict[str, Reader] = {
     "convert": _read_convert,
     "copy": lambda image: COPY,
@@ -289,6 +300,7 @@ _FUNCTIONAL: dict[str, Reader] = {
     "adjust_hue": _read_hue,
     "adjust_saturation": partial(_read_adjust, "Color", "saturation_factor"),
     "adjust_sharpness": partial(_read_adjust, "Sharpness", "sharpness_factor"),
+    "pad": _read_pad,
     "rgb_to_grayscale": _read_to_grayscale,
     "solarize": lambda image, threshold: _read_solarize(image, threshold),
     "to_grayscale": _read_to_grayscale,

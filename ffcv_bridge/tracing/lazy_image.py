@@ -37,6 +37,9 @@ class _EqualToImage(type):
     def __hash__(cls) -> int:
         return hash(Image.Image)
 
+    def __repr__(cls) -> str:
+        return repr(Image.Image)
+
 
 class LazyImage(Image.Image, metaclass=_EqualToImage):
     """An RGB or grey image with a size, a mode and `info`, but no pixels yet.

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ffcv_bridge.adapters.base import NO_KERNEL
+
 _LIBRARIES = ("PIL", "copy", "ffcv_bridge", "numpy", "torchvision")
 
 
@@ -51,9 +53,11 @@ class Log:
             frame = frame.f_back
         self.forcing.add(name)
 
-    def summarise(self) -> str:
-        """Return the reason that `explain()` gives for the code itself."""
-        parts = ["it is your own code, which runs on a lazy image"]
+    def summarise(self, reason: str = NO_KERNEL) -> str:
+        """Return what `explain()` says about the code itself, which runs in Python for `reason`."""
+        if not (self.rows or self.compiled or self.forcing):
+            return reason
+        parts = ["it is your own code" if reason == NO_KERNEL else reason]
         parts += [f"compiled calls: {', '.join(sorted(self.compiled))}"] * bool(self.compiled)
         parts += [f"pixels are made for: {', '.join(sorted(self.forcing))}"] * bool(self.forcing)
         return "; ".join(parts)

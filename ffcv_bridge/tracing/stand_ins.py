@@ -78,7 +78,7 @@ class StandIn:
     def __init__(self, owner: Owner, original: Any, target: Target, library: Any) -> None:
         self._owner, self.original, self._target, self._library = owner, original, target, library
         self._adapter: Adapter = find_adapter(original)
-        self.number = len(owner.stand_ins)
+        self.number, self.base = len(owner.stand_ins), target.base
 
     def start(self) -> None:
         """Call this once the copy is complete. The current settings are the ones to compile."""
@@ -201,7 +201,7 @@ class StandIn:
 
     def _make_plain(self) -> Any:
         """Return an instance of the library's class, if the subclass does not alter its work."""
-        cls, base = type(self.original), self._target.base
+        cls, base = type(self.original), self.base
         for owner in cls.__mro__:
             for name, value in {} if issubclass(base, owner) else vars(owner).items():
                 is_altered = hasattr(base, name) or hasattr(value, "__set__")
@@ -266,7 +266,7 @@ class StandIn:
         return described
 
     def _make_row(self, given: str, reason: str | None = None) -> InnerRow:
-        base = self._target.base.__name__
+        base = self.base.__name__
         name = base if base in self._adapter.readers else type(self.original).__name__
         return InnerRow(self.number, name, given, reason)
 

@@ -4,6 +4,7 @@ Only the objects on a path to something replaced are copied, and shallowly. Ever
 shared with the original. What cannot be copied safely is left alone, and still works.
 """
 
+import argparse
 import builtins
 import dis
 import functools
@@ -28,7 +29,6 @@ _WRAPPERS = (staticmethod, classmethod)
 _CLOSED = {"PIL", "albumentations", "ffcv", "ffcv_bridge", "kornia", "numpy", "timm", "torch"}
 _CLOSED |= {"torchvision", *sys.stdlib_module_names}
 _FOLLOWED = ("timm.data.", "torchvision.transforms.transforms")
-_NAMESPACES = ("Namespace", "SimpleNamespace")
 # Code that does these things needs its real globals.
 _NEEDS_GLOBALS = {"DELETE_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"}
 
@@ -103,6 +103,8 @@ class Substitution:
         children: Iterable[Any] = ()
         if type(value) in _CONTAINERS and len(value) <= _MAX_LENGTH:
             children = value.values() if isinstance(value, dict) else value
+        elif type(value) is types.SimpleNamespace:
+            children = vars(value).values()
         elif type(value) is functools.partial:
             children = value.func, value.args, value.keywords
         elif type(value) is types.MethodType:
@@ -156,6 +158,9 @@ class Substitution:
             return self._copy_function(value)
         if kind in (list, dict, OrderedDict, types.CellType):
             return self._mirror(value, self._note(value, kind()))
+        if kind is types.SimpleNamespace:
+            self._mirror(vars(value), vars(self._note(value, kind())))
+            return self.get_copy(value)
         if kind is tuple:
             copy: Any = tuple(map(replace, value))
         elif kind is functools.partial:
@@ -317,7 +322,7 @@ def _can_copy(value: Any) -> bool:
     if package == "ffcv_bridge":  # Our own wrappers, apart from `wrap` and `compile`.
         return "__wrapped__" in _find_dict(value)
     is_data = package in ("PIL", "numpy", *sys.stdlib_module_names) and not is_users_module(package)
-    return cls.__name__ in _NAMESPACES if is_data else not stays_in_main_process(value)
+    return cls is argparse.Namespace if is_data else not stays_in_main_process(value)
 
 
 @functools.lru_cache(maxsize=1024)

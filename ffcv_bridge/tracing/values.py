@@ -44,8 +44,7 @@ def _is_image_tensor(value: Any) -> bool:
 
 @cache
 def find_pixel_format(spec: InputSpec) -> PixelFormat:
-    is_planar = spec.kind == "tensor" and spec.channels > 1
-    return PixelFormat(spec.channels, getattr(torch, spec.dtype), is_planar=is_planar)
+    return PixelFormat(spec.channels, getattr(torch, spec.dtype), is_planar=spec.kind == "tensor")
 
 
 def start_node(value: Any, spec: InputSpec, is_kept: bool = False) -> Node:

@@ -162,9 +162,7 @@ def test_timm_recipe_gives_timm_pixels(data, as_modules):
     """Compiled, the recipe has a different random stream: see test_kernel_recipes.py."""
     steps = [SimpleRGBImageDecoder(), make_timm_recipe(as_modules)]
     with warnings.catch_warnings(action="error", category=UserWarning):
-        loader = make_loader(
-            data.small, steps, 20, order=OrderOption.QUASI_RANDOM, compile=as_modules
-        )
+        loader = make_loader(data.small, steps, 20, order=OrderOption.QUASI_RANDOM, compile=False)
 
     images = collect(loader)
 

@@ -33,7 +33,8 @@ def alter(transform, **attributes):
 
 def explain_last(data, steps):
     loader = make_loader(data.small, steps, 1)
-    return [step for step in loader.explain().steps if step.field == "image"][-1], loader
+    steps = [it for it in loader.explain().steps if it.field == "image" and not it.inside]
+    return steps[-1], loader
 
 
 @pytest.mark.parametrize(

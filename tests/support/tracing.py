@@ -48,7 +48,7 @@ def list_inner(plan):
 
 def read_summary(plan):
     """Return the calls that were compiled, and those that needed pixels."""
-    reason = next(step.reason for step in plan.steps if "lazy image" in (step.reason or ""))
+    reason = next(step.reason for step in plan.steps if step.runs == "python")
     parts = dict(part.split(": ") for part in reason.split("; ") if ": " in part)
     labels = "compiled calls", "pixels are made for"
     return [set(filter(None, parts.get(label, "").split(", "))) for label in labels]

@@ -32,7 +32,9 @@ def test_it_takes_the_transforms_own_arguments(tmp_path):
     aug, array = A.Compose([A.CenterCrop(9, 9)]), np.array(make_photo())
     tensor, on_tensors = T.ToTensor()(array), T.Compose([T.CenterCrop(9), T.Normalize(0.5, 0.5)])
 
-    assert_equal(compile(aug)(image=array, mask=array[..., 0]), aug(image=array, mask=array[..., 0]))
+    assert_equal(
+        compile(aug)(image=array, mask=array[..., 0]), aug(image=array, mask=array[..., 0])
+    )
     assert_equal(compile(on_tensors)(tensor), on_tensors(tensor), 1e-6)
     with Image.open(tmp_path / "photo.jpg") as file:
         assert_equal(compile(STEPS)(file), STEPS(file))
@@ -82,7 +84,9 @@ def test_nothing_is_patched():
     spaces = Image, Image.Image, ImageOps, ImageEnhance, T.functional, T.Resize, STEPS
     spaces = list(map(vars, [*spaces, sys.modules[__name__]]))
     read = lambda: [list(map(id, space.values())) for space in spaces]  # noqa: E731
-    seen = [read()]
+    seen = []
+    code(make_photo())  # Libraries set some of their globals on first use.
+    seen[:] = [read()]
 
     compile(code)(make_photo())
 
@@ -131,7 +135,7 @@ IN_OTHER_LOADERS = """
 
         def load_stock(operation):
             pipelines = {"image": [SimpleRGBImageDecoder(), operation], "label": None}
-            return next(iter(ffcv.Loader(sys.argv[1], 8, 1, pipelines=pipelines)))[0].clone()
+            return [it.clone() for (it,) in ffcv.Loader(sys.argv[1], 8, 1, pipelines=pipelines)][0]
 
         expected = load_stock(wrap(Views(), compile=False))
         assert torch.equal(load_stock(wrap(compiled)), expected)

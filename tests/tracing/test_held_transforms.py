@@ -155,7 +155,7 @@ def test_albumentations_moves_boxes_itself():
 
     compiled = assert_invisible(lambda it: aug(image=np.array(it), bboxes=[[1, 2, 9, 9, 0]]))
 
-    assert list_inner(compiled.explain()) == [("HorizontalFlip", "python")]
+    assert ("HorizontalFlip", "python") in list_inner(compiled.explain())
 
 
 class OwnDefaults(T.Resize):

@@ -16,6 +16,7 @@ from torch.utils.data import default_collate
 from torchvision import tv_tensors
 
 from ffcv_bridge import DataError, Decode, Joint, TransformError, Views
+from ffcv_bridge.diagnostics.planning import format_passes
 
 LARGE = T.Compose([T.Resize(40), T.CenterCrop(32)])
 FINISH = T.Compose([T.ToTensor(), T.Normalize(0.4, 0.2)])
@@ -86,12 +87,12 @@ def test_a_kept_tensor_is_not_part_of_a_batch(data):
 def test_steps_on_pillow_fuse_with_their_neighbours(data):
     steps = [lambda image: image.convert("RGB"), *LARGE.transforms, ImageOps.invert, FINISH]
 
-    with make_loader(data.photos, steps) as loader:
-        actual, schedule = next(iter(loader))[0], str(loader.graph)
+    actual = first_batch(data.photos, steps)
+    passes = format_passes(data.photos.path, {"image": steps})
 
     assert_equal(actual, first_batch(data.photos, steps, compile=False))
-    assert "RunProgram" not in schedule
-    assert schedule.count("CallInWorkers") == 1
+    assert "RunProgram" not in passes["synchronize"]
+    assert passes["synchronize"].count("CallInWorkers") == 1
 
 
 class RandomViews:
@@ -117,7 +118,9 @@ def test_draws_are_keyed(data):
 
 
 def holds_real_objects(image):
-    return float(vars(image).keys() == vars(image.copy()).keys() == vars(Image.new("L", (1, 1))).keys())
+    return float(
+        vars(image).keys() == vars(image.copy()).keys() == vars(Image.new("L", (1, 1))).keys()
+    )
 
 
 def test_compile_false_turns_it_off(data):
@@ -157,10 +160,10 @@ def test_it_works_in_views_and_after_decode(data):
 
     assert_equal(views[0], first_batch(data.photos, [LARGE, FINISH]))
     assert_equal(views[1], first_batch(data.photos, [T.RandomInvert(1), LARGE, FINISH]))
-    steps = {"image": [Decode("RGB"), code]}
-    with load_only(data.files.path, steps) as ours:
-        with load_only(data.files.path, steps, compile=False) as plain:
-            assert_equal(next(iter(ours)), next(iter(plain)))
+    steps = {"file": [Decode("RGB"), code]}
+    ours, plain = (load_only(data.files.mixed, steps, compile=each) for each in (True, False))
+    with ours, plain:
+        assert_equal(next(iter(ours)), next(iter(plain)))
 
 
 def test_albumentations_with_a_mask_is_compiled_inside_a_joint(data):
@@ -173,7 +176,7 @@ def test_albumentations_with_a_mask_is_compiled_inside_a_joint(data):
 
     joint = Joint(code)
     pipelines = {"image": [joint.image], "mask": [Decode(), joint.mask]}
-    with load_only(data.scenes.path, pipelines, 4) as loader:
+    with load_only(data.scenes, pipelines, 4) as loader:
         (images, masks), rows = next(iter(loader)), list_inner(loader.explain())
 
     assert rows == [("RandomCrop", "compiled"), ("HorizontalFlip", "compiled")]
@@ -217,7 +220,7 @@ def damaged(data, tmp_path_factory):
 
 @pytest.mark.parametrize("code", DECODING.values(), ids=DECODING)
 def test_a_damaged_jpeg_is_still_named_or_skipped(damaged, code):
-    with pytest.raises(DataError, match="(?i)sample 5"):
+    with pytest.raises(DataError, match=r"(?i)sample 5"):
         first_batch(damaged, [code])
     with make_loader(damaged, [code], on_error="skip") as loader, pytest.warns(match="ample 5"):
         assert next(iter(loader))[1].tolist() == [0, 1, 2, 3, 4, 6, 7]

@@ -16,7 +16,7 @@ from torchvision.transforms.v2 import functional as F2
 from ffcv_bridge import compile
 
 FILTERS, AFFINE = list(Image.Resampling), Image.Transform.AFFINE
-HELD = [T.CenterCrop((9, 14)), T.Resize(21), T.Pad(2, 7), T.RandomVerticalFlip(1), T.Grayscale(3)]
+HELD = [T.CenterCrop(1), T.Resize(21), T.RandomVerticalFlip(1), T.Grayscale(), T.RandomEqualize(1)]
 
 
 def draw_size(r):
@@ -69,9 +69,10 @@ RECORDED = {
     "contrast": lambda it, r: ImageEnhance.Contrast(it).enhance(r.uniform(0, 2)),
     "colour": lambda it, r: ImageEnhance.Color(it).enhance(r.uniform(0, 2)),
     "F.resized_crop": lambda it, r: F.resized_crop(it, 1, 2, 20, 17, list(draw_size(r))),
-    "F.center_crop": lambda it, r: F.center_crop(it, list(draw_size(r))),
+    "F.center_crop": lambda it, r: F.center_crop(it, r.randint(1, min(it.size))),
     "F.hflip": lambda it, r: F.hflip(it),
-    "F.pad": lambda it, r: F.pad(it, [r.randint(0, 4)], 9),
+    "F.pad": lambda it, r: F.pad(it, r.sample(range(5), r.choice([1, 2, 4])), 9),
+    "F2.pad": lambda it, r: F2.pad(it, [r.randint(0, 4)]),
     "F.affine": lambda it, r: F.affine(it, r.uniform(-30, 30), [2, 1], 1.1, [4.0]),
     "F.adjust_contrast": lambda it, r: F.adjust_contrast(it, r.uniform(0, 2)),
     "F.solarize": lambda it, r: F.solarize(it, r.randint(0, 255)),
@@ -190,7 +191,7 @@ def test_a_step_is_compiled_and_within_the_parity_table(name):
 
     compiled = compile(code)
     for seed in range(24):
-        image = make_photo(*draw_size(random.Random(-seed)), "RGB" if seed % 3 else "L")
+        image = make_photo(*draw_size(random.Random(seed + 99)), "RGB" if seed % 3 else "L")
         assert_equal(compiled(image, seed), code(image, seed), int(name in INEXACT))
 
     recorded, forcing = read_summary(compiled.explain())

@@ -117,7 +117,7 @@ def _evaluate(axis: Any, filter: int, position: int, pixel: int, first: int) -> 
     if filter == Filter.BOX:
         return 1.0 if -0.5 < distance <= 0.5 else 0.0
     if filter == Filter.HAMMING:  # Pillow's constants are float32s.
-        window = np.float32(0.54) + np.float32(0.46) * math.cos(distance * math.pi)
+        window: Any = np.float32(0.54) + np.float32(0.46) * math.cos(distance * math.pi)
         return (_sinc(distance) * window if distance else 1.0) if abs(distance) < 1 else 0.0
     if filter in (Filter.MKS2013, Filter.MKS2021):
         return _weigh_magic(distance, filter == Filter.MKS2013)

@@ -40,9 +40,13 @@ def trace(context: Context, step: Step, lazy_input: bool) -> Step:
                 sample = make_lazy(find_node(sample)) if is_lazy else copy_sample(sample)
                 chain.apply(sample, [hash_name(step.entry.salt, number)])
     tracer.plan(log)
-    own = tracer.stand_ins.get(id(probed.transform))  # The step itself is a library's subclass.
-    own_number = own.number if own else None
-    rows = [it for it in sorted(log.rows.values()) if not (it.reason and it.number == own_number)]
-    inner = [replace(step.rows[0], inner=row) for row in rows]
-    step = replace(step, action=replace(action, call=traced)).with_reason(log.summarise())
+    # The step has a row already. A subclass gets a second one if its library's part is compiled.
+    for own in tracer.stand_ins.values():
+        cls, row = type(own.original), log.rows.get(own.number)
+        is_step = isinstance(step.entry.transform, cls) or cls.__name__ == step.entry.name
+        if row and is_step and (row.reason or type(step.entry.transform) is own.base):
+            del log.rows[own.number]
+    inner = [replace(step.rows[0], inner=row) for row in sorted(log.rows.values())]
+    reason = log.summarise(str(step.rows[0].reason))
+    step = replace(step, action=replace(action, call=traced)).with_reason(reason)
     return replace(step, rows=(step.rows[0], *inner, *step.rows[1:]))
