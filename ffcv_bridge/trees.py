@@ -11,7 +11,7 @@ from PIL import Image
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply `function` to each leaf of nested lists, tuples and dicts. Subclasses are leaves."""
     if type(tree) in (list, tuple):
-        return type(tree)(map_leaves(function, branch) for branch in tree)
+        return type(tree)([map_leaves(function, branch) for branch in tree])
     if type(tree) is dict:
         return {name: map_leaves(function, branch) for name, branch in tree.items()}
     return function(tree)

@@ -98,8 +98,12 @@ class ProgramBuilder:
         else:
             storing = store.store_pixels()
         result = PixelFormat(image.pixels.channels, image.dtype, True, is_planar)
-        builder = self._emit(image.render())._append(store.open_result(number=number))
-        builder = builder._emit(([storing], ImageState(result)))._paint()
+        code = [store.open_result(number=number), storing]
+        if storing.kernel is store.store_pixels and image.is_rendered and not image.is_decoded:
+            code.insert(1, image.decode(is_result=True))
+        else:
+            code = image.render()[0] + code
+        builder = self._emit((code, ImageState(result)))._paint()
         return builder, Output(result.channels, result.dtype, layout, image.size)
 
     def _link(self, outputs: list[Output]) -> Executable:

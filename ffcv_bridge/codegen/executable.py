@@ -12,7 +12,7 @@ import torch
 
 from ffcv_bridge.errors import Damaged, SampleError, TransformError
 from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.samples import to_numpy_dtype
+from ffcv_bridge.ir.samples import find_address, to_numpy_dtype
 from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.kernels.vm.expressions import count_arguments
 from ffcv_bridge.kernels.vm.frame import FRAME, RESULT, Status, read_message, set_sources
@@ -63,6 +63,15 @@ class Source:
     is_jpeg: bool = False
     verifies: bool = False  # The whole JPEG is still to be checked for damage.
     damage: str | None = None
+
+    def __post_init__(self) -> None:
+        self.frame = bytearray(8 * _Words._length_)  # Each run starts from a copy.
+        words, channels = _Words.from_buffer(self.frame), self.pixels.channels
+        pixel_size = channels * self.memory.itemsize
+        words[_HEIGHT], words[_WIDTH] = self.size
+        words[_CHANNELS], words[_PIXEL_SIZE] = channels, pixel_size
+        words[_PIXELS], words[_STRIDE] = find_address(self.memory), self.size[1] * pixel_size
+        words[_JPEG_SIZE] = len(self.memory) if self.is_jpeg else 0
 
 
 def allocate_bytes(size: int) -> np.ndarray:
@@ -153,15 +162,12 @@ class Executable:
 
         Raises `SampleError` or `Damaged`.
         """
-        words, pixel_size = _Words(), source.pixels.channels * source.pixels.dtype.itemsize
-        words[_CHANNELS], words[_PIXEL_SIZE] = source.pixels.channels, pixel_size
-        words[_PIXELS], words[_STRIDE] = source.memory.ctypes.data, source.size[1] * pixel_size
-        if source.is_jpeg:
-            words[_JPEG_SIZE], words[_VERIFY] = len(source.memory), source.verifies
-        held = ctypes.c_char_p(arguments)
-        words[_ARGUMENTS], words[_RESULT + 2] = ctypes.c_size_t.from_buffer(held).value, destination
+        memory = source.frame + arguments
+        words = _Words.from_buffer(memory)
+        words[_ARGUMENTS] = ctypes.addressof(words) + len(source.frame)
+        words[_VERIFY], words[_RESULT + 2] = source.verifies, destination
         try:
-            self._run_words(words, source.size, is_dry=False)
+            self._run_words(words, is_dry=False)
         except Damaged as damage:
             source.damage = str(damage)
             raise
@@ -170,13 +176,13 @@ class Executable:
     def measure(self, size: tuple[int, int], key: int) -> tuple[int, int]:
         """Return the size of the one result, by a dry run. Raises `SampleError`."""
         words = _Words()
-        words[_KEY] = key
-        self._run_words(words, size, is_dry=True)
+        words[_KEY], words[_HEIGHT], words[_WIDTH] = key, *size
+        self._run_words(words, is_dry=True)
         return words[_RESULT], words[_RESULT + 1]
 
-    def _run_words(self, words: Any, size: tuple[int, int], is_dry: bool) -> None:
+    def _run_words(self, words: Any, is_dry: bool) -> None:
         address = ctypes.addressof(words)
-        words[_HEIGHT], words[_WIDTH], words[_RESULTS] = *size, address + FRAME.itemsize
+        words[_RESULTS] = address + 8 * _RESULT
         self.program.run_at(address, 1, is_dry)
         if words[_STATUS]:
             frame = np.frombuffer(words, FRAME, 1)[0]

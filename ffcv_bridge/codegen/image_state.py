@@ -95,12 +95,12 @@ class ImageState:
             return [drawing], after
         if self.resampling and self.resampling.arithmetic == "ffcv":
             filter = Filter.ANY
-        settings: dict[str, Any] = {
-            "decoder": np.uintp(DECODE),
-            "fast": self.uses_fast_dct,
-            "filter": filter,
-        }
-        return [decode.decode_viewport(**settings), drawing], after
+        return [self.decode(filter), drawing], after
+
+    def decode(self, filter: Filter = Filter.NONE, is_result: bool = False) -> Instruction:
+        return decode.decode_viewport(
+            decoder=np.uintp(DECODE), fast=self.uses_fast_dct, filter=filter, is_result=is_result
+        )
 
     def _draw(self, filter: Filter, fill: np.ndarray) -> Instruction:
         if self.resampling is None:

@@ -98,5 +98,5 @@ def _decode_strictly(content: bytes, opened: Image.Image) -> DecodedJpeg:
 
 @cache
 def _make_program() -> Program:
-    decoding = decode.decode_viewport(decoder=DECODE, fast=0, filter=Filter.NONE)
+    decoding = decode.decode_viewport(decoder=DECODE, fast=0, filter=Filter.NONE, is_result=0)
     return Program([decoding, store.open_result(number=0), store.store_pixels()])

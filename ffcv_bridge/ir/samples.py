@@ -1,6 +1,8 @@
 """The three kinds of sample that transforms take, and the conversions between them."""
 
+import ctypes
 from abc import ABC, abstractmethod
+from contextvars import ContextVar
 from typing import Any, Literal
 
 import numpy as np
@@ -30,6 +32,27 @@ class Deferred(ABC):
     @abstractmethod
     def evaluate(self) -> Any:
         """Return a new PIL image, array or tensor."""
+
+
+def find_address(array: np.ndarray) -> int:
+    """Return `array.ctypes.data`, several times as fast if the array is writable and contiguous."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    except (TypeError, ValueError):
+        return array.ctypes.data
+
+
+def allocate_private(shape: tuple[int, ...], dtype: Any) -> tuple[Any, int]:
+    """Return an uninitialised array, or a tensor for a torch dtype, and its address."""
+    if isinstance(dtype, torch.dtype):
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        return tensor, tensor.data_ptr()
+    array = np.empty(shape, dtype)
+    return array, find_address(array)
+
+
+# What `Deferred.evaluate` allocates with. A worker may give it memory that is part of the batch.
+result_allocator = ContextVar("result_allocator", default=allocate_private)
 
 
 def find_kind(sample: Any) -> Kind | None:

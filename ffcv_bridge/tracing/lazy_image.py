@@ -95,9 +95,12 @@ def defer(image: Any) -> Any:
 
 def _make(node: Any, real: Any, mode: str, size: Any, info: Any, depth: int) -> LazyImage:
     image = object.__new__(LazyImage)
-    attributes = vars(image)
-    attributes.update(_mode=mode, _size=size, info=info, palette=None, _exif=None)
-    attributes.update(_lazy_node=node, _lazy_real=real, _lazy_depth=depth)
+    vars(image).update(
+        {"_mode": mode, "_size": size, "info": info, "palette": None, "_exif": None},
+        _lazy_node=node,
+        _lazy_real=real,
+        _lazy_depth=depth,
+    )
     return image
 
 
@@ -118,7 +121,7 @@ def find_node(image: Any) -> Node:
 def derive(image: Any, node: Node, keeps_info: bool = True) -> LazyImage:
     """Return the lazy result of an operation on `image`, which may also be an array or a tensor."""
     info = image.info if keeps_info and isinstance(image, Image.Image) else {}
-    info = {key: it.copy() if type(it) is list else it for key, it in info.items()}
+    info = info and {key: it.copy() if type(it) is list else it for key, it in info.items()}
     return make_lazy(node, info, image._lazy_depth + 1 if type(image) is LazyImage else 0)
 
 

@@ -9,7 +9,13 @@ import torch
 from PIL import Image
 
 from ffcv_bridge.codegen.executable import ResultLayout, Source
-from ffcv_bridge.ir.samples import PLAIN_MODES, Deferred, to_numpy_dtype
+from ffcv_bridge.ir.samples import (
+    PLAIN_MODES,
+    Deferred,
+    find_address,
+    result_allocator,
+    to_numpy_dtype,
+)
 from ffcv_bridge.ir.spec import InputSpec
 from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.tracing.programs import Fragment, Prefix, find_root
@@ -75,15 +81,10 @@ class Node(Deferred):
             return Image.frombytes(
                 PLAIN_MODES[self.spec.channels], self.size[::-1], self.keep().data
             )
-        shape, dtype = self.describe_memory()
-        if self.spec.kind == "numpy":
-            array = np.empty(shape, dtype)
-            self.write(array.ctypes.data)
-            return array
-        tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        self.write(tensor.data_ptr())
-        is_plain = self.spec.tensor_class is torch.Tensor
-        return tensor if is_plain else tensor.as_subclass(self.spec.tensor_class)
+        value, address = result_allocator.get()(*self.describe_memory())
+        self.write(address)
+        is_plain = self.spec.kind == "numpy" or self.spec.tensor_class is torch.Tensor
+        return value if is_plain else value.as_subclass(self.spec.tensor_class)
 
     def keep(self) -> np.ndarray:
         """Return the HWC pixels of a PIL image, which later results then start from."""
@@ -94,7 +95,7 @@ class Node(Deferred):
 
     def _keep(self, start: "Node") -> None:
         pixels = np.empty((*self.size, self.spec.channels), np.uint8)
-        self._write(pixels.ctypes.data, "array", start)
+        self._write(find_address(pixels), "array", start)
         self._source = Source(pixels, self.size, UINT8_PIXELS[self.spec.channels])
 
     def _keep_shared(self) -> "Node":

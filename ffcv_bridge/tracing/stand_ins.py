@@ -1,5 +1,7 @@
 """What a library transform does inside traced code: it records its reading, where it has one."""
 
+import ctypes
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -62,6 +64,22 @@ class Owner(Protocol):
     def get_copy(self, value: Any) -> Any: ...
 
 
+class _Keys(threading.local):
+    """Draws keys from torch's global generator, with as few calls into torch as possible."""
+
+    def __init__(self) -> None:
+        self._key = ctypes.c_int64()
+        with torch.inference_mode(False):  # Such a tensor could not be changed outside that mode.
+            self._tensor = torch.frombuffer(self._key, dtype=torch.int64)
+
+    def draw(self) -> int:
+        self._tensor.random_()
+        return self._key.value
+
+
+_keys = _Keys()
+
+
 @dataclass(frozen=True)
 class _Run:
     """The consecutive transforms, up to index `stop`, that are recorded together."""
@@ -91,13 +109,13 @@ class StandIn:
     def call(self, transform: Any, /, *args: Any, **kw: Any) -> Any:
         takes_keywords = self._adapter.takes_keywords
         is_usual = not args if takes_keywords else len(args) == 1 and not kw
-        data, reason = kw if takes_keywords else args and args[0], None
-        if not (is_usual and self._read_call(data)):
+        data = kw if takes_keywords else args and args[0]
+        if not (call := is_usual and self._read_call(data)):
             reason = "it is called with other data than an image that the kernels take"
         elif transform is not self._copy or self._settings.have_changed():
             reason = "the code changes its settings"
-        if reason is None:
-            return self._apply(data)
+        else:
+            return self._apply(data, call)
         if current.log and self._is_leaf:
             current.log.add(self._make_row(_describe_value(data), reason))
         return self._library(transform, *args, **kw)
@@ -137,13 +155,14 @@ class StandIn:
         is_valid = all(specs) and specs[0].kind == "numpy"
         return (values, specs) if is_valid and values[-1].shape[:2] == values[0].shape[:2] else None
 
-    def _apply(self, data: Any) -> Any:
+    def _apply(self, data: Any, call: Any) -> Any:
         log, position, sequence = current.log, 0, self._sequence
         is_timing = log is not None and log.is_timing
         while position < len(sequence):
             if is_timing and type(data) is LazyImage:
                 find_node(data).keep()  # The earlier steps are not part of this one's time.
-            start, call = is_timing and time.perf_counter(), self._read_call(data)
+            start = is_timing and time.perf_counter()
+            call = self._read_call(data) if position else call
             run = call and self._find_run(position, call[1], is_timing)
             results = self._record(run, *call) if run and call and run.fragments else None
             if results is None:
@@ -170,7 +189,7 @@ class StandIn:
 
     def _record(self, run: _Run, values: tuple[Any, ...], specs: Specs) -> list[Any] | None:
         """Return the results, or None if the library should raise its error for this image."""
-        key = int(torch.empty((), dtype=torch.int64, device="cpu").random_()) if run.draws else 0
+        key = _keys.draw() if run.draws else 0
         results = []
         for value, spec, fragment in zip(values, specs, run.fragments, strict=True):
             node = start_node(value, spec, is_kept=fragment.result.kind == "pil")

@@ -10,7 +10,7 @@ from PIL import Image
 from ffcv_bridge.codegen.executable import Source
 from ffcv_bridge.ir.spec import InputSpec
 from ffcv_bridge.kernels.lowering import PixelFormat
-from ffcv_bridge.tracing.lazy_image import derive, find_node, fits_kernels
+from ffcv_bridge.tracing.lazy_image import LazyImage, derive, find_node, fits_kernels
 from ffcv_bridge.tracing.nodes import PIL_SPECS, Node
 
 _MAX_CHANNELS = 4
@@ -21,6 +21,8 @@ _make_spec = cache(InputSpec)
 
 def find_spec(value: Any, is_mask: bool = False) -> Any:
     """Return the `InputSpec` of an image that kernels can take, or None. A mask is a 2-D array."""
+    if type(value) is LazyImage and not (is_mask or value.info):  # The usual case, in short.
+        return PIL_SPECS[len(value.mode)]
     if isinstance(value, Image.Image):
         return PIL_SPECS[len(value.mode)] if fits_kernels(value) and not is_mask else None
     cls: Any = type(value)

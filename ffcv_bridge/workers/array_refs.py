@@ -1,7 +1,7 @@
 """Passes samples through a shared byte buffer, so that only small `ArrayRef`s are pickled."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ffcv_bridge.ir.samples import PLAIN_MODES, Deferred, to_array, to_torch_dtype
+from ffcv_bridge.ir.samples import PLAIN_MODES, Deferred, to_array, to_numpy_dtype, to_torch_dtype
 from ffcv_bridge.trees import list_leaves, map_leaves
 
 Slot = tuple[int, int]  # The offsets at which some free memory starts and stops.
@@ -33,11 +33,11 @@ class ArrayRef(NamedTuple):
     def view(self, memory: np.ndarray) -> Any:
         array = self.view_bits(memory)
         is_tensor = isinstance(self.dtype, torch.dtype)
-        return torch.from_numpy(array).view(self.dtype) if is_tensor else array
+        return _view_as(torch.from_numpy(array), self.dtype) if is_tensor else array
 
     def view_bits(self, memory: np.ndarray) -> np.ndarray:
         """Like `view`, but always an array: far faster to create and to fill than a tensor."""
-        dtype = _to_raw_dtype(self.dtype)[0] if isinstance(self.dtype, torch.dtype) else self.dtype
+        dtype = to_raw_dtype(self.dtype)[0] if isinstance(self.dtype, torch.dtype) else self.dtype
         flat = memory[self.offset : self.offset + self.size].view(dtype)
         if not self.interleaved:
             return flat.reshape(self.shape)
@@ -46,10 +46,17 @@ class ArrayRef(NamedTuple):
 
 
 @cache
-def _to_raw_dtype(dtype: torch.dtype) -> tuple[np.dtype, torch.dtype]:
-    """Return a dtype of the same item size that both NumPy and torch support."""
-    raw = np.dtype(f"i{dtype.itemsize}" if dtype.itemsize <= 8 else "c16")
+def to_raw_dtype(dtype: torch.dtype) -> tuple[np.dtype, torch.dtype]:
+    """Return NumPy's and torch's names for `dtype`, or for one of its size if NumPy lacks it."""
+    try:
+        raw = to_numpy_dtype(dtype)
+    except TypeError:
+        raw = np.dtype(f"i{dtype.itemsize}")
     return raw, to_torch_dtype(raw)
+
+
+def _view_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)  # A call into torch is slow.
 
 
 def count_bytes(tree: Any) -> int:
@@ -58,18 +65,25 @@ def count_bytes(tree: Any) -> int:
     return sum(getattr(_as_array_or_tensor(leaf), "nbytes", 0) for leaf in leaves)
 
 
-def put(tree: Any, memory: np.ndarray, slots: Sequence[Slot], interleave: bool = False) -> Any:
+def put(
+    tree: Any,
+    memory: np.ndarray,
+    slots: Sequence[Slot],
+    interleave: bool = False,
+    filled: Collection[int] = (),
+) -> Any:
     """Write the arrays in `tree` to `memory`, and return it with `ArrayRef`s for them.
 
     Each array takes the next slot, and those that are left over share the last. Plain PIL images
-    become HWC arrays. Other leaves, and arrays that do not fit, stay in the tree.
+    become HWC arrays. Other leaves, and arrays that do not fit, stay in the tree. The slots whose
+    numbers are in `filled` hold their arrays already.
     """
-    remaining = iter(slots)
-    start = stop = 0
+    number, start, stop = -1, 0, 0
 
     def reserve(shape: tuple[int, ...], dtype: Any) -> ArrayRef | None:
-        nonlocal start, stop
-        start, stop = next(remaining, (start, stop))
+        nonlocal number, start, stop
+        number += 1
+        start, stop = slots[number] if number < len(slots) else (start, stop)
         interleaved = interleave and isinstance(dtype, torch.dtype) and len(shape) == 3
         ref = ArrayRef(start + -start % dtype.itemsize, shape, dtype, interleaved)
         if (end := ref.offset + ref.size) > stop:
@@ -89,12 +103,22 @@ def put(tree: Any, memory: np.ndarray, slots: Sequence[Slot], interleave: bool =
         is_tensor = isinstance(value, torch.Tensor)
         if (ref := reserve(tuple(value.shape), value.dtype)) is None:
             return value.detach().clone().as_subclass(torch.Tensor) if is_tensor else leaf.copy()
-        if is_tensor:
-            value = value.detach().view(_to_raw_dtype(value.dtype)[1]).numpy()
-        ref.view_bits(memory)[...] = value
+        if number not in filled:
+            if is_tensor:
+                value = _view_as(value, to_raw_dtype(value.dtype)[1]).numpy(force=True)
+            ref.view_bits(memory)[...] = value
         return ref
 
     return map_leaves(put_leaf, tree)
+
+
+def list_arrays(tree: Any) -> list[Any]:
+    """Return the leaves that `put` gives a slot, in order."""
+    return [
+        leaf
+        for leaf in list_leaves(tree)
+        if _as_array_or_tensor(leaf) is not None or isinstance(leaf, Deferred)
+    ]
 
 
 def list_array_bytes(tree: Any) -> list[int]:

@@ -19,6 +19,7 @@ from ffcv_bridge.calling.calls import CallFailed, Chain
 from ffcv_bridge.errors import explain_os_error
 from ffcv_bridge.workers.array_refs import Slot, put, take
 from ffcv_bridge.workers.arrays import OpenFile, Region, map_regions
+from ffcv_bridge.workers.loans import Lender, SecondMapping
 from ffcv_bridge.workers.pickling import PackedException, pack_reply, unpack
 from ffcv_bridge.workers.remote import Query, Remote
 
@@ -75,20 +76,28 @@ class Failure:
 Reply = tuple[list[Any], Failure | None]
 
 
-def process_item(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
+def process_item(
+    chain: Chain, item: WorkItem, memory: np.ndarray, lender: Lender | None = None
+) -> Reply:
     """Apply `chain` to each sample until one fails. Results are `ArrayRef`s into `memory`."""
-    reply = _apply_to_each(chain, item, memory)
+    lender = None if item.interleave else lender
+    reply = _apply_to_each(chain, item, memory, lender)
     while any(item.keys) and chain.adopt_new_generators():  # Redo with those seeded too.
-        reply = _apply_to_each(chain, item, memory)
+        reply = _apply_to_each(chain, item, memory, lender)
     return reply
 
 
-def _apply_to_each(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
+def _apply_to_each(
+    chain: Chain, item: WorkItem, memory: np.ndarray, lender: Lender | None
+) -> Reply:
     results: list[Any] = []
     for sample, keys, slots in zip(take(item.samples, memory), item.keys, item.slots, strict=True):
         store = partial(put, memory=memory, slots=slots, interleave=item.interleave)
         try:
-            results.append(chain.process(sample, keys, store))
+            if lender:
+                results.append(lender.process(chain, sample, keys, slots, store))
+            else:
+                results.append(chain.process(sample, keys, store))
         except CallFailed as failed:
             return results, Failure(failed.position, failed.__cause__)
     return results, None
@@ -96,8 +105,8 @@ def _apply_to_each(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
 
 def serve(connection: Connection, descriptor: int) -> None:
     """Answer requests until the connection closes."""
-    chains: dict[int, Chain] = {}
-    memory = np.empty(0, np.uint8)
+    chains: dict[int, tuple[Chain, Lender | None]] = {}
+    memory, mapping = np.empty(0, np.uint8), SecondMapping(descriptor)
     while True:
         try:
             message = connection.recv_bytes()
@@ -108,11 +117,12 @@ def serve(connection: Connection, descriptor: int) -> None:
             for token in request.forget:
                 chains.pop(token, None)
             if request.load is not None:
-                chains[request.token] = _load(request.load, connection)
+                chain = _load(request.load, connection)
+                chains[request.token] = chain, None if type(chain) is Chain else Lender(mapping)
             if (size := os.fstat(descriptor).st_size) > len(memory):
                 memory = _map(descriptor, size)
-            chain = chains[request.token]
-            results, failure = process_item(chain, request.item, memory)
+            chain, lender = chains[request.token]
+            results, failure = process_item(chain, request.item, memory, lender)
             reply = _pack(results, failure)
         except BaseException as error:
             reply = pack_reply(([], Failure(-1, PackedException(error))))

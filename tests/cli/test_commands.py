@@ -43,6 +43,14 @@ def dawdle(image):
     time.sleep(0.004)
     return image
 
+inner = T.Compose([T.RandomResizedCrop(16), T.RandomPerspective(p=1), T.ToTensor()])
+
+def own(image):
+    return inner(dawdle(image))
+
+def own_code():
+    return [own]
+
 def slow():
     return [T.RandomResizedCrop(16), T.RandomApply([dawdle]), T.RandomPerspective(), F.Cutout(2)]
 """
@@ -135,6 +143,16 @@ def test_bench_names_the_costliest_step_that_is_not_compiled(data, run):
     assert re.search(
         r"ffcv_bridge +[\d,]+ +\([\d.]+x\)\n +DataLoader +[\d,]+\n.*out Cutout", output
     )
+
+
+@pytest.mark.slow
+def test_bench_times_the_transforms_inside_your_own_code(data, run):
+    output = run("bench", data.small.path, "recipes.py:own_code", "--seconds", 0, "--batch-size", 8)
+
+    rows = re.findall(r"(\w+) +(compiled|python) +([\d,.]+)", output)
+    times = {(name, runs): float(time.replace(",", "")) for name, runs, time in rows}
+    inner = ("RandomResizedCrop", "compiled"), ("RandomPerspective", "python"), ("own", "python")
+    assert all(times[each] > 0 for each in inner)
 
 
 @pytest.mark.slow

@@ -81,9 +81,13 @@ def test_nothing_is_patched():
         seen.append(read())
         return STEPS(ImageEnhance.Color(ImageOps.invert(image)).enhance(0.5))
 
-    spaces = Image, Image.Image, ImageOps, ImageEnhance, T.functional, T.Resize, STEPS
-    spaces = list(map(vars, [*spaces, sys.modules[__name__]]))
-    read = lambda: [list(map(id, space.values())) for space in spaces]  # noqa: E731
+    def read():
+        """Finds the namespaces by name, as the traced copy would get copies of any that it held."""
+        names = "PIL.Image", "PIL.ImageOps", "PIL.ImageEnhance", "torchvision.transforms.functional"
+        image, *others, own = (sys.modules[name] for name in (*names, __name__))
+        spaces = image, image.Image, *others, own, own.T.Resize, own.STEPS
+        return [list(map(id, vars(space).values())) for space in spaces]
+
     seen = []
     code(make_photo())  # Libraries set some of their globals on first use.
     seen[:] = [read()]

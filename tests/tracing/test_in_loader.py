@@ -1,6 +1,7 @@
 """The user's own code in a `Loader`."""
 
 import random
+from pathlib import Path
 
 import albumentations as A
 import numpy as np
@@ -17,6 +18,7 @@ from torchvision import tv_tensors
 
 from ffcv_bridge import DataError, Decode, Joint, TransformError, Views
 from ffcv_bridge.diagnostics.planning import format_passes
+from ffcv_bridge.trees import copy_sample
 
 LARGE = T.Compose([T.Resize(40), T.CenterCrop(32)])
 FINISH = T.Compose([T.ToTensor(), T.Normalize(0.4, 0.2)])
@@ -82,6 +84,69 @@ def test_a_kept_tensor_is_not_part_of_a_batch(data):
             assert_equal(last, torch.stack([FINISH(LARGE(each)) for each in images]))
             assert first.unique().tolist() == [-1]
             first.zero_()
+
+
+def is_in_the_batch(value):
+    address = value.data_ptr() if isinstance(value, torch.Tensor) else value.ctypes.data
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, stop = (int(each, 16) for each in line.split()[0].split("-"))
+        if start <= address < stop:
+            return line.split()[1].endswith("s")
+
+
+def test_results_are_written_straight_into_the_batch(data):
+    crop = A.CenterCrop(8, 8)
+
+    def code(image):
+        half = FINISH(LARGE(image))
+        views = [crop(image=np.array(image))["image"], FINISH(LARGE(image)).add_(half)][::-1]
+        return views, [is_in_the_batch(each) for each in (*views, half)]
+
+    with make_loader(data.photos, [code], 24, num_workers=1) as loader:
+        ((views, places), _), *_ = loader
+
+    expected = default_collate([code(Image.fromarray(each))[0] for each in data.photos.images])
+    assert_equal(views[0], expected[0])
+    assert np.array_equal(views[1], expected[1])
+    assert [each.tolist() for each in places] == [[False] + [True] * 23] * 2 + [[False] * 24]
+
+
+class Surprising:
+    """Returns two views in order, but does something else with them for the seventh sample."""
+
+    def __init__(self, surprise):
+        self.surprise, self.calls, self.kept = surprise, 0, []
+
+    def __call__(self, image):
+        self.calls += 1
+        for each in self.kept:
+            assert self.calls == 8 or (each == 7).all()
+            each[...] = 7
+        views = [FINISH(LARGE(image)), FINISH(LARGE(ImageOps.invert(image)))]
+        return self.surprise(self.kept, *views) if self.calls == 7 else views
+
+
+SURPRISES = {
+    "swapped": lambda kept, a, b: [b, a],
+    "twice": lambda kept, a, b: [b, b],
+    "transposed": lambda kept, a, b: [a.transpose(1, 2), b.transpose_(1, 2)],
+    "computed": lambda kept, a, b: [b + 1, a + 1],
+    "kept": lambda kept, a, b: kept.append(a) or [a, b],
+    "kept_array": lambda kept, a, b: kept.append(b[1:].numpy()) or [a, b],
+}
+
+
+@pytest.mark.parametrize("surprise", SURPRISES.values(), ids=SURPRISES)
+def test_memory_of_the_batch_behaves_as_the_codes_own(data, surprise):
+    code = Surprising(surprise)
+    expected = default_collate(
+        [copy_sample(code(Image.fromarray(it))) for it in data.photos.images]
+    )
+
+    with make_loader(data.photos, [Surprising(surprise)], 4, num_workers=1) as loader:
+        for _ in range(2):
+            batches = [views for views, _ in loader]
+            assert_equal([torch.cat(each) for each in zip(*batches, strict=True)], expected)
 
 
 def test_steps_on_pillow_fuse_with_their_neighbours(data):

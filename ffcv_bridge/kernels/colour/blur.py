@@ -15,6 +15,7 @@ from ffcv_bridge.kernels.vm.jit import Element, Instruction, helper, inlined, ke
 from ffcv_bridge.kernels.vm.lanes import (
     ROW_LANES,
     add_weighted,
+    average_rows,
     load_lanes,
     store_lanes,
     zero_lanes,
@@ -108,20 +109,11 @@ def _compute_box(sigma: float) -> tuple[int, int, int]:
     return int(radius), inner, ((1 << 24) - (2 * int(radius) + 1) * inner) // 2
 
 
-@helper
-def _apply_box(out: int, rows: Any, length: int, sums: Any, box: tuple[int, int, int]) -> None:
+@inlined
+def _apply_box(out: int, rows: Any, length: int, box: tuple[int, int, int]) -> None:
     """One box-filter pass. `rows` has the addresses of the box's rows, plus one at each end."""
-    last, to = 2 * box[0] + 2, pointer(out, np.uint8)
-    inner, outer = np.uint32(box[1]), np.uint32(box[2])
-    before, after = pointer(rows[0], np.uint8), pointer(rows[last], np.uint8)
-    for i in range(length):
-        sums[i] = np.uint32(before[i] + after[i]) * outer + np.uint32(1 << 23)
-    for tap in range(1, last):
-        row = pointer(rows[tap], np.uint8)
-        for i in range(length):
-            sums[i] += row[i] * inner
-    for i in range(length):
-        to[i] = sums[i] >> 24
+    for i in range(0, length, ROW_LANES):
+        average_rows(out + i, rows, i, 2 * box[0] + 1, box[1], box[2])
 
 
 @kernel(touches_pixels=True)
@@ -129,23 +121,27 @@ def blur_with_boxes(frame: Any, settings: Any) -> int:
     """Pillow's Gaussian, for uint8. Parameters: sigma. Rounding: after each of its six passes."""
     box, height, channels = _compute_box(frame.values[0]), frame.y.size, frame.channels
     reach, length = box[0] + 1, frame.x.size * channels
-    strip = reserve(frame, STRIPS, 4 * length)
-    line = reserve(frame, BETWEEN_PASSES, length + 2 * reach * channels)
+    margin = reach * channels
+    lines = reserve(frame, STRIPS, length + 2 * margin), reserve(frame, TAPS_X, length + 2 * margin)
     addresses = reserve(frame, TAPS_Y, 8 * (2 * reach + 1))
-    sums, rows = pointer(strip, np.uint32), pointer(addresses, np.int64)
-    for number in range(6):
+    rows = pointer(addresses, np.int64)
+    for number in range(4):  # The three horizontal passes are made in one go, a row at a time.
         canvas = reserve_canvas(frame, height * length)
-        if not (canvas and strip and line and addresses):
+        if not (canvas and lines[0] and lines[1] and addresses):
             return Status.OUT_OF_MEMORY
         for y in range(height):
-            if number < 3:
-                middle = line + reach * channels
-                copy_bytes(middle, frame.pixels + y * frame.stride, length)
-                _extend(pointer(middle, np.uint8), frame.x.size, channels, reach, Edge.EDGE.value)
-            for tap in range(2 * reach + 1):
-                below = frame.pixels + min(max(y + tap - reach, 0), height - 1) * frame.stride
-                rows[tap] = line + tap * channels if number < 3 else below
-            _apply_box(canvas + y * length, rows, length, sums, box)
+            if number == 0:
+                copy_bytes(lines[0] + margin, frame.pixels + y * frame.stride, length)
+            for step in range(3 if number == 0 else 1):
+                line, out = lines[step % 2], canvas + y * length
+                if number == 0:
+                    row = pointer(line + margin, np.uint8)
+                    _extend(row, frame.x.size, channels, reach, Edge.EDGE.value)
+                    out = out if step == 2 else lines[1 - step] + margin
+                for tap in range(2 * reach + 1):
+                    below = frame.pixels + min(max(y + tap - reach, 0), height - 1) * frame.stride
+                    rows[tap] = below if number else line + tap * channels
+                _apply_box(out, rows, length, box)
         adopt(frame, canvas, length)
     return Status.OK
 

@@ -25,9 +25,9 @@ def open_result(frame: Any, settings: Any) -> int:
 
 @kernel(touches_pixels=True)
 def store_pixels(frame: Any, settings: Any) -> int:
-    """Copy the image to the destination as HWC."""
+    """Copy the image to the destination as HWC, unless it was decoded there."""
     length = frame.x.size * frame.pixel_size
-    for y in range(frame.y.size):
+    for y in range(0 if frame.pixels == frame.destination else frame.y.size):
         copy_bytes(frame.destination + y * length, frame.pixels + y * frame.stride, length)
     return Status.OK
 

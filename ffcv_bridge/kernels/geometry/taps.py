@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.kernels.vm.intrinsics import pointer
-from ffcv_bridge.kernels.vm.jit import helper
+from ffcv_bridge.kernels.vm.jit import helper, inlined
 from ffcv_bridge.kernels.vm.scratch import reserve
 
 _PILLOW_BITS = 22
@@ -41,7 +41,7 @@ class Weights(IntEnum):
     FLOAT = 2
 
 
-@helper
+@inlined
 def _weigh_cubic(distance: float, a: float) -> float:
     x = abs(distance)
     if x < 1.0:
@@ -137,9 +137,18 @@ def _weigh(axis: Any, filter: int, position: int, weights: Any) -> tuple[int, in
     """Write an output pixel's normalised weights; return its first source pixel and their count."""
     low, high = _find_footprint(axis, filter, position)
     first, end = max(low, 0), min(high, axis.source)
-    if filter <= Filter.LANCZOS:
-        low, high = first, end
     total = 0.0
+    if filter in (Filter.BILINEAR, Filter.BICUBIC):  # The usual filters, in a loop without calls.
+        scale = axis.extent / axis.scaled
+        centre, narrowing = axis.offset + (position + 0.5) * scale, 1.0 / max(scale, 1.0)
+        for i in range(end - first):
+            distance = (first + i - centre + 0.5) * narrowing
+            is_cubic = filter == Filter.BICUBIC
+            weights[i] = _weigh_cubic(distance, -0.5) if is_cubic else max(1.0 - abs(distance), 0.0)
+            total += weights[i]
+        low = high
+    elif filter <= Filter.LANCZOS:
+        low, high = first, end
     for pixel in range(low, high):
         weight, tap = _evaluate(axis, filter, position, pixel, low), min(pixel, end - 1) - first
         is_repeat = pixel > low and (pixel <= first or pixel >= end)

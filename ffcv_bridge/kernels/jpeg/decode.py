@@ -11,16 +11,20 @@ from ffcv_bridge.kernels.vm.scratch import reserve_canvas
 from ffcv_bridge.kernels.vm.viewport import is_blank
 
 
-@kernel(touches_pixels=True, decoder=int, fast=int, filter=int)
+@kernel(touches_pixels=True, decoder=int, fast=int, filter=int, is_result=int)
 def decode_viewport(frame: Any, settings: Any) -> int:
-    """If the source is a JPEG, decode the region that the viewport needs with this `filter`."""
+    """If the source is a JPEG, decode the region that the viewport needs with this `filter`.
+
+    If the whole image `is_result`, it is decoded straight to the destination.
+    """
     if not frame.jpeg_size:
         return Status.OK
     top, bottom, left, right = 0, 1, 0, 1
     if settings.filter == Filter.ANY or not is_blank(frame):
         top, bottom = find_span(frame.y, settings.filter)
         left, right = find_span(frame.x, settings.filter)
-    canvas = reserve_canvas(frame, (bottom - top) * frame.stride)
+    size = (bottom - top) * frame.stride
+    canvas = frame.destination if settings.is_result else reserve_canvas(frame, size)
     if not canvas:
         return Status.OUT_OF_MEMORY
     jpeg = frame.pixels, frame.jpeg_size, frame.y.source, frame.x.source

@@ -1,4 +1,4 @@
-"""SIMD vectors of float32s, for sums that should stay in registers.
+"""SIMD vectors for sums that should stay in registers.
 
 Loads and stores move all lanes, however few are needed. Scratch buffers are padded for that.
 """
@@ -7,6 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.datamodel import default_manager, models
 
 from ffcv_bridge.kernels.vm.intrinsics import intrinsic, literal_intrinsic, point, splat
@@ -81,3 +82,37 @@ def add_weighted(typing_context: Any, total: Any, lanes: Any, weight: Any) -> An
         return builder.fadd(total, product, flags=["contract"])
 
     return lanes(lanes, lanes, types.float32), generate
+
+
+@intrinsic
+def average_rows(
+    typing_context: Any, out: Any, rows: Any, offset: Any, count: Any, inner: Any, outer: Any
+) -> Any:
+    """Write a weighted sum of `ROW_LANES` bytes at `offset` in each of `count` + 2 rows.
+
+    The first and last rows have the weight `outer`, the others `inner`, with 24 fractional bits.
+    """
+    lanes = _Lanes(ROW_LANES)
+    narrow, wide, index = lanes.of_integers(8), lanes.of_integers(32), ir.IntType(64)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        out, rows, offset, count, *weights = arguments
+        inner, outer = (
+            splat(builder, builder.trunc(it, wide.element), ROW_LANES) for it in weights
+        )
+
+        def load(row: Any) -> Any:
+            address = builder.add(builder.load(builder.gep(rows, [row])), offset)
+            return builder.zext(builder.load(point(builder, address, narrow), align=1), wide)
+
+        last, middle = builder.add(count, index(1)), cgutils.alloca_once_value(builder, wide(None))
+        with cgutils.for_range(builder, last, start=index(1)) as loop:
+            builder.store(builder.add(builder.load(middle), load(loop.index)), middle)
+        ends = builder.mul(builder.add(load(index(0)), load(last)), outer)
+        total = builder.add(builder.mul(builder.load(middle), inner), ends)
+        total = builder.lshr(
+            builder.add(total, wide([1 << 23] * ROW_LANES)), wide([24] * ROW_LANES)
+        )
+        builder.store(builder.trunc(total, narrow), point(builder, out, narrow), align=1)
+
+    return types.void(types.int64, rows, *[types.int64] * 4), generate

@@ -11,7 +11,7 @@ from ffcv_bridge.kernels.vm.draws import derive
 from ffcv_bridge.kernels.vm.frame import FRAME, Status
 from ffcv_bridge.kernels.vm.intrinsics import address_of, call, pointer
 from ffcv_bridge.kernels.vm.jit import Instruction, compile_function
-from ffcv_bridge.kernels.vm.scratch import find_scratch, trim_scratch
+from ffcv_bridge.kernels.vm.scratch import find_scratch, needs_trimming, trim_scratch
 from ffcv_bridge.kernels.vm.viewport import reset_axis
 
 _ROW = np.dtype([("kernel", "i8"), ("settings", "i8"), ("salt", "u8")])
@@ -33,7 +33,7 @@ def _execute(rows: int, row_count: int, frames: int, frame_count: int, scratch: 
                     frame.instruction = position
                     break
             position += 1 + frame.skip
-    return Status.OK
+    return needs_trimming(scratch)
 
 
 class Program:
@@ -64,8 +64,9 @@ class Program:
 
     def run_at(self, frames: int, count: int, is_dry: bool = False) -> None:
         """Run on the `count` frames at an address."""
-        load_interpreter()(self._addresses[is_dry], len(self._rows), frames, count, find_scratch())
-        trim_scratch()
+        table = self._addresses[is_dry], len(self.instructions)
+        if load_interpreter()(*table, frames, count, find_scratch()):
+            trim_scratch()
 
 
 @cache

@@ -47,6 +47,14 @@ def _release(table: np.ndarray, max_kept: int) -> None:
 
 
 @helper
+def needs_trimming(table: int) -> bool:
+    largest = 0
+    for slot in range(_SLOTS):
+        largest = max(largest, pointer(table, np.int64)[2 * slot + 1])
+    return largest > _MAX_KEPT_BYTES
+
+
+@helper
 def find_entry(frame: Any, slot: int) -> Any:
     return pointer(frame.scratch + 16 * slot, np.int64)
 

@@ -62,7 +62,7 @@ class StoredImages:
 
 @cache
 def _make_decoding_program() -> Program:
-    return Program([decode_viewport(decoder=DECODE, fast=0, filter=Filter.NONE)])
+    return Program([decode_viewport(decoder=DECODE, fast=0, filter=Filter.NONE, is_result=0)])
 
 
 @dataclass(frozen=True)
