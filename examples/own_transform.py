@@ -1,4 +1,4 @@
-"""Compiles a class of your own, by registering the library transform that it is equivalent to."""
+"""Compiles a class of your own whole, by registering the library transform that it equals."""
 
 import random
 

@@ -98,6 +98,16 @@ class CallFailed(Exception):
         self.position = position
 
 
+@dataclass(frozen=True)
+class Postponed:
+    """A result that needs only kernels from here on, which may run after later samples' calls.
+
+    Python runs several times as fast while no kernel evicts it from the processor's caches.
+    """
+
+    finish: Callable[[Callable[[Any], Any]], Any]  # Takes `store`. Raises `CallFailed`.
+
+
 class Chain:
     """A sequence of calls, applied to one sample at a time."""
 
@@ -122,7 +132,7 @@ class Chain:
         return sample
 
     def process(self, sample: Any, keys: Sequence[int] | None, store: Callable[[Any], Any]) -> Any:
-        """Return `store` of the result for a borrowed sample. Raises `CallFailed`."""
+        """Return `store` of a borrowed sample's result, or a `Postponed`. Raises `CallFailed`."""
         return store(self.apply(copy_sample(sample), keys))  # A transform may keep its input.
 
     def _call(self, position: int, sample: Any, keys: Sequence[int] | None) -> Any:

@@ -65,7 +65,7 @@ class Source:
     damage: str | None = None
 
     def __post_init__(self) -> None:
-        self.frame = bytearray(8 * _Words._length_)  # Each run starts from a copy.
+        self.frame = bytearray(ctypes.sizeof(_Words))  # Each run starts from a copy.
         words, channels = _Words.from_buffer(self.frame), self.pixels.channels
         pixel_size = channels * self.memory.itemsize
         words[_HEIGHT], words[_WIDTH] = self.size

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.calling.calls import Call, CallFailed, Chain
+from ffcv_bridge.calling.calls import Call, CallFailed, Chain, Postponed
 from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.codegen.builder import Part
 from ffcv_bridge.codegen.executable import Source
@@ -105,20 +105,33 @@ class StoredChain(TracedChain):
     def process(self, sample: Any, keys: Sequence[int] | None, store: Callable[[Any], Any]) -> Any:
         memory, size, is_jpeg, verifies = sample
         source = Source(memory.copy(), size, UINT8_PIXELS[3], is_jpeg, verifies)
-        root, failure = Node.start(source, PIL_SPECS[3]), None
-        try:
-            result = self._store(self.apply(make_lazy(root), keys), store)
-        except CallFailed as failed:
-            failure = failed
-        # The code may have caught the error, not used the pixels, or failed on a wrong size.
-        if source.damage is None and (source.verifies or failure):
-            with contextlib.suppress(Damaged):
-                root.keep()
-        if source.damage is not None:
-            return Damaged(source.damage)
-        if failure:
-            raise failure
-        return result
+        root = Node.start(source, PIL_SPECS[3])
+
+        def finish(work: Callable[[], Any]) -> Any:
+            failure = None
+            try:
+                result = work()
+            except CallFailed as failed:
+                failure = failed
+            if not failure and type(result) is Postponed:
+                return result
+            # The code may have caught the error, not used the pixels, or failed on a wrong size.
+            if source.damage is None and (source.verifies or failure):
+                with contextlib.suppress(Damaged):
+                    root.keep()
+            if source.damage is not None:
+                return Damaged(source.damage)
+            if failure:
+                raise failure
+            return result
+
+        def start() -> Any:
+            result = self.apply(make_lazy(root), keys)
+            if type(result) is Node and result.starts_from_jpeg():  # It then holds little memory.
+                return Postponed(lambda store: finish(lambda: self._store(result, store)))
+            return self._store(result, store)
+
+        return finish(start)
 
 
 def _convert(conversion: Conversion, sample: Any) -> Any:

@@ -13,7 +13,9 @@ from ffcv_bridge.codegen.builder import Part
 from ffcv_bridge.codegen.parity import compare_pixels
 from ffcv_bridge.codegen.probe_images import make_varied_probe
 from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.samples import PLAIN_MODES, to_tensor
+from ffcv_bridge.ir.samples import PLAIN_MODES, find_address, to_tensor
+from ffcv_bridge.kernels.geometry.render import pack_rgbx
+from ffcv_bridge.kernels.vm.jit import call_function
 from ffcv_bridge.tracing.log import current
 from ffcv_bridge.tracing.nodes import PIL_SPECS, UINT8_PIXELS, Node
 from ffcv_bridge.tracing.programs import Fragment
@@ -112,10 +114,22 @@ def fits_kernels(image: Image.Image) -> bool:
 def find_node(image: Any) -> Node:
     """Return the node of a lazy image, or a snapshot of a real one."""
     if type(image) is not LazyImage:
-        return Node.of_pixels(np.asarray(image))
+        return Node.of_pixels(_read_pixels(image))
     if image._lazy_node is None:
-        image._lazy_node = Node.of_pixels(np.asarray(image._lazy_real))
+        image._lazy_node = Node.of_pixels(_read_pixels(image._lazy_real))
     return image._lazy_node
+
+
+def _read_pixels(image: Any) -> np.ndarray:
+    """Like `np.asarray`, which for an RGB image takes several times as long."""
+    if image.mode != "RGB" or not type(image).__module__.startswith("PIL."):
+        return np.asarray(image)
+    image.load()
+    (width, height), memory = image.size, np.empty(4 * image.width * image.height, np.uint8)
+    view = Image.frombuffer("RGBX", image.size, memory.data, "raw", "RGBX", 0, 1)
+    view.im.paste(image.im, (0, 0, width, height))  # `view.paste` would first copy the view.
+    call_function(pack_rgbx, find_address(memory), height, width)
+    return memory[: 3 * width * height].reshape(height, width, 3)
 
 
 def derive(image: Any, node: Node, keeps_info: bool = True) -> LazyImage:

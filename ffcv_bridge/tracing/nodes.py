@@ -67,6 +67,11 @@ class Node(Deferred):
         node._block = key.to_bytes(8, "little") + arguments
         return node
 
+    def starts_from_jpeg(self) -> bool:
+        """Whether no pixels have been made yet for this node or its ancestors."""
+        source = self._find_start()._source
+        return source is not None and source.is_jpeg
+
     def describe_memory(self) -> tuple[tuple[int, ...], Any]:
         if self.spec.kind == "tensor":
             return (self.spec.channels, *self.size), self.dtype

@@ -112,7 +112,7 @@ class SecondMapping:
         return np.ndarray(shape, dtype, self._memory, start), self._address + start
 
     def abandon(self, arrays: Sequence[np.ndarray]) -> None:
-        """Leave this mapping to the arrays that still use it, with private copies of their pages."""
+        """Leave this mapping to the arrays that use it, with private copies of their pages."""
         library, self._memory = ctypes.CDLL(None, use_errno=True), b""
         library.mmap.restype = ctypes.c_ssize_t
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.calling.calls import CallFailed, Chain
+from ffcv_bridge.calling.calls import CallFailed, Chain, Postponed
 from ffcv_bridge.errors import explain_os_error
 from ffcv_bridge.workers.array_refs import Slot, put, take
 from ffcv_bridge.workers.arrays import OpenFile, Region, map_regions
@@ -90,17 +90,26 @@ def process_item(
 def _apply_to_each(
     chain: Chain, item: WorkItem, memory: np.ndarray, lender: Lender | None
 ) -> Reply:
+    stores = [
+        partial(put, memory=memory, slots=it, interleave=item.interleave) for it in item.slots
+    ]
+    samples = zip(take(item.samples, memory), item.keys, item.slots, stores, strict=True)
     results: list[Any] = []
-    for sample, keys, slots in zip(take(item.samples, memory), item.keys, item.slots, strict=True):
-        store = partial(put, memory=memory, slots=slots, interleave=item.interleave)
-        try:
+    failure = None
+    try:
+        for sample, keys, slots, store in samples:
             if lender:
                 results.append(lender.process(chain, sample, keys, slots, store))
             else:
                 results.append(chain.process(sample, keys, store))
+    except CallFailed as failed:
+        failure = Failure(failed.position, failed.__cause__)
+    for row, result in enumerate(results):
+        try:
+            results[row] = result.finish(stores[row]) if type(result) is Postponed else result
         except CallFailed as failed:
-            return results, Failure(failed.position, failed.__cause__)
-    return results, None
+            return results[:row], Failure(failed.position, failed.__cause__)
+    return results, failure
 
 
 def serve(connection: Connection, descriptor: int) -> None:

@@ -92,6 +92,7 @@ def is_in_the_batch(value):
         start, stop = (int(each, 16) for each in line.split()[0].split("-"))
         if start <= address < stop:
             return line.split()[1].endswith("s")
+    raise AssertionError("It is in no mapping.")
 
 
 def test_results_are_written_straight_into_the_batch(data):

@@ -131,3 +131,14 @@ def interleave_planes(frame: Any, settings: Any) -> int:
                 to[channels * i + channel] = planes[channel * count + i]
     frame.pixels = canvas
     return Status.OK
+
+
+def pack_rgbx(pixels: int, height: int, width: int) -> int:
+    """Drop each pixel's fourth byte, in place."""
+    for y in range(height):
+        row = pointer(pixels + 4 * y * width, np.uint8)
+        to = pointer(pixels + 3 * y * width, np.uint8)
+        for x in range(width):
+            for channel in range(3):
+                to[3 * x + channel] = row[4 * x + channel]
+    return Status.OK
