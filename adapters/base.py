@@ -159,7 +159,7 @@ class JointAdapter(Adapter, ABC):
 class CompiledTransform:
     """The base class of `compile`'s result, as planning sees it."""
 
-    transform: Any
+    __wrapped__: Any
 
 
 @functools.lru_cache(maxsize=1024)

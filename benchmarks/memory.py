@@ -1,5 +1,6 @@
 """Measures each loader's memory: over many epochs, after early breaks, and with 10x the data."""
 
+import statistics
 import tempfile
 
 from benchmarks.contenders import DATA_LOADER, OURS, UNCOMPILED, Contender
@@ -13,18 +14,35 @@ def measure_peak(contender):
     return max(readings)
 
 
+def report_per_worker(recipe, path, workers):
+    print(f"\n| {recipe}, MB | 1 worker | {workers} workers | each further one |\n{'|---' * 4}|")
+    for name in (OURS, DATA_LOADER):
+        peaks = []
+        for count in (1, workers):
+            with Contender(name, recipe, path, count) as contender:
+                peaks.append(statistics.median(measure_peak(contender) for _ in range(3)))
+        peaks.append((peaks[1] - peaks[0]) / (workers - 1))
+        print(f"| {name} | " + " | ".join(f"{each:,.0f}" for each in peaks) + " |", flush=True)
+
+
 def main():
     parser = make_parser(__doc__)
     parser.add_argument("--epochs", type=int, default=50)
     parser.add_argument("--breaks", type=int, default=200, help="epochs left after one batch")
+    parser.add_argument("--per-worker", action="store_true", help="compare 1 worker with --workers")
+    names = [OURS, UNCOMPILED, DATA_LOADER]
+    parser.add_argument("--contenders", nargs="+", choices=names, default=names, metavar="NAME")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for recipe in options.recipes:
-            sizes = options.samples, 10 * options.samples
-            small, large = (write_for(recipe, options.photos, size, folder) for size in sizes)
+            small = write_for(recipe, options.photos, options.samples, folder)
+            if options.per_worker:
+                report_per_worker(recipe, small, options.workers)
+                continue
+            large = write_for(recipe, options.photos, 10 * options.samples, folder)
             later = f"epoch {options.epochs} | after {options.breaks} breaks"
             print(f"\n| {recipe}, MB | epoch 2 | {later} | ten times the data |\n{'|---' * 5}|")
-            for name in (OURS, UNCOMPILED, DATA_LOADER):
+            for name in options.contenders:
                 with Contender(name, recipe, small, options.workers) as contender:
                     peaks = [measure_peak(contender)]
                     for _ in range(options.epochs - 3):

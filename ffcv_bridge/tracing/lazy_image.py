@@ -70,9 +70,9 @@ class LazyImage(Image.Image, metaclass=_EqualToImage):
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        if current.log and self._lazy_real is None:
+        if current.log:
             current.log.note_forcing("conversion to an array")
-        pixels = find_node(self).keep()
+        pixels = find_node(self).copy_pixels()  # torch writes even to a read-only array.
         shape = (self.height, self.width, 3) if self.mode == "RGB" else (self.height, self.width)
         return {"version": 3, "shape": shape, "typestr": "|u1", "data": pixels.data.toreadonly()}
 
@@ -126,7 +126,7 @@ def _read_pixels(image: Any) -> np.ndarray:
         return np.asarray(image)
     image.load()
     (width, height), memory = image.size, np.empty(4 * image.width * image.height, np.uint8)
-    view = Image.frombuffer("RGBX", image.size, memory.data, "raw", "RGBX", 0, 1)
+    view = Image.frombuffer("RGBX", image.size, memory, "raw", "RGBX", 0, 1)
     view.im.paste(image.im, (0, 0, width, height))  # `view.paste` would first copy the view.
     call_function(pack_rgbx, find_address(memory), height, width)
     return memory[: 3 * width * height].reshape(height, width, 3)
@@ -165,7 +165,8 @@ def record(
     except UNEXPECTED_RELEASE:  # Bad arguments, for which the library has its own error.
         call = None
     if call is None:
-        return library(image, *args, **kw)
+        result = library(image, *args, **kw)
+        return result if result is image else defer(result)
     template = call.template
     if template.is_cheap and image._lazy_node is None:
         return defer(library(image._lazy_real, *args, **kw))

@@ -33,6 +33,7 @@ class Log:
     seconds: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     compiled: set[str] = field(default_factory=set)  # The functions and methods that were recorded.
     forcing: set[str] = field(default_factory=set)  # Those that needed the pixels.
+    forced: int = 0  # How many calls did.
 
     def add(self, row: InnerRow) -> None:
         """Keep a transform's first row, unless a later call was not compiled."""
@@ -52,6 +53,7 @@ class Log:
                 name = f"{module[4:]}.{name}" if module == "PIL.ImageOps" else name
             frame = frame.f_back
         self.forcing.add(name)
+        self.forced += 1
 
     def summarise(self, reason: str = NO_KERNEL) -> str:
         """Return what `explain()` says about the code itself, which runs in Python for `reason`."""

@@ -98,6 +98,14 @@ class Node(Deferred):
         assert self._source is not None
         return self._source.memory.reshape(*self.size, -1)
 
+    def copy_pixels(self) -> np.ndarray:
+        """Return the HWC pixels of a PIL image, in an array that is the caller's own."""
+        if self._prefix.is_shared:
+            return self.keep().copy()
+        pixels = np.empty((*self.size, self.spec.channels), np.uint8)
+        self.write(find_address(pixels))
+        return pixels
+
     def _keep(self, start: "Node") -> None:
         pixels = np.empty((*self.size, self.spec.channels), np.uint8)
         self._write(find_address(pixels), "array", start)

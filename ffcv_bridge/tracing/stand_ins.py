@@ -138,6 +138,10 @@ class StandIn:
     def list_inner(self) -> list["StandIn"]:
         return self._list_inner(self.original)
 
+    def list_others(self) -> list[Any]:
+        """Return the steps of a plain composition that are no library's transforms."""
+        return [each for each in self._sequence if id(each) not in self._owner.stand_ins]
+
     def _list_inner(self, transform: Any) -> list["StandIn"]:
         children = list_children(transform) if find_target(transform) else ()
         children = getattr(transform, "transforms", children) if children else ()
@@ -161,7 +165,7 @@ class StandIn:
         while position < len(sequence):
             if is_timing and type(data) is LazyImage:
                 find_node(data).keep()  # The earlier steps are not part of this one's time.
-            start = is_timing and time.perf_counter()
+            start, forced = is_timing and time.perf_counter(), log and log.forced
             call = self._read_call(data) if position else call
             run = call and self._find_run(position, call[1], is_timing)
             results = self._record(run, *call) if run and call and run.fragments else None
@@ -172,13 +176,14 @@ class StandIn:
             else:
                 data = results[0]
             if log and run and call:
-                self._log(log, run, call[0][0], data, start)
+                is_lazy = type(call[0][0]) is type(data) is LazyImage and log.forced == forced
+                self._log(log, run, is_lazy, data, start)
             position = run.stop if run and results else position + 1
         return data
 
-    def _log(self, log: Log, run: _Run, given: Any, result: Any, start: float) -> None:
+    def _log(self, log: Log, run: _Run, is_lazy: bool, result: Any, start: float) -> None:
         # The library's own code may have made only calls that were recorded, as a crop does.
-        is_recorded = type(given) is type(result) is LazyImage and not self.list_inner()
+        is_recorded = is_lazy and not self.list_inner()
         if run.fragments or self._is_leaf:  # Otherwise the child has logged itself.
             for row in run.rows:
                 log.add(row._replace(reason=None) if is_recorded else row)

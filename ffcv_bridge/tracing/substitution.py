@@ -4,36 +4,36 @@ Only the objects on a path to something replaced are copied, and shallowly. Ever
 shared with the original. What cannot be copied safely is left alone, and still works.
 """
 
-import argparse
 import builtins
-import dis
 import functools
-import sys
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ffcv_bridge.calling.contents import (
     has_type,
     is_users_module,
     list_names,
-    stays_in_main_process,
+)
+from ffcv_bridge.tracing.copyable import (
+    can_copy,
+    find_dict,
+    is_container,
+    is_followed,
+    list_attributes,
+    list_pinned,
+    list_used_globals,
 )
 from ffcv_bridge.tracing.mirrors import Mirrors, list_slots, read_fields
 
-_MAX_OBJECTS, _MAX_LENGTH = 20_000, 1024
-_CONTAINERS = (list, tuple, dict, OrderedDict)
+_MAX_OBJECTS = 20_000
 _WRAPPERS = (staticmethod, classmethod)
-# Code in these packages keeps its globals, apart from the modules in `_FOLLOWED`.
-_CLOSED = {"PIL", "albumentations", "ffcv", "ffcv_bridge", "kornia", "numpy", "timm", "torch"}
-_CLOSED |= {"torchvision", *sys.stdlib_module_names}
-_FOLLOWED = ("timm.data.", "torchvision.transforms.transforms")
-# Code that does these things needs its real globals.
-_NEEDS_GLOBALS = {"DELETE_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"}
 
 
-class _Methods(NamedTuple):
+@dataclass
+class _Methods:
     """A class as the holder of its instances' methods. References to the class are not replaced."""
 
     cls: type
@@ -78,14 +78,16 @@ class Substitution:
     def _find_holders(self, root: Any) -> set[int]:
         """Return the ids of the targets, and of what leads to a target or an override."""
         parents, found, waiting = defaultdict(list), [], deque([root])
+        pinned: set[int] = set()
         while waiting and len(self._alive) < _MAX_OBJECTS:
             value = waiting.popleft()
             if id(value) in self._copies:
                 found.append(id(value))
                 self.overridden.add(id(value))
                 continue
-            if _can_copy(value) and self._find_target(value):
+            if can_copy(value) and self._find_target(value):
                 found.append(id(value))
+            pinned.update(map(id, list_pinned(value)))
             for holder, child in self._list_edges(value):
                 parents[id(child)].append(id(holder))
                 if id(child) not in self._alive:
@@ -93,7 +95,7 @@ class Substitution:
                     waiting.append(child)
         holders: set[int] = set()
         while found:
-            if (key := found.pop()) not in holders:
+            if (key := found.pop()) not in holders and (key not in pinned or key in self._copies):
                 holders.add(key)
                 found += parents[key]
         return holders
@@ -101,7 +103,7 @@ class Substitution:
     def _list_edges(self, value: Any) -> Iterator[tuple[Any, Any]]:
         """Yield pairs of a holder and what it holds. A function also yields its modules' pairs."""
         children: Iterable[Any] = ()
-        if type(value) in _CONTAINERS and len(value) <= _MAX_LENGTH:
+        if is_container(value):
             children = value.values() if isinstance(value, dict) else value
         elif type(value) is types.SimpleNamespace:
             children = vars(value).values()
@@ -117,8 +119,8 @@ class Substitution:
             children = *(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__
             yield from self._list_globals(value)
         elif type(value) is _Methods:
-            children = [it for cls in value.cls.__mro__ for it in _list_attributes(cls).values()]
-        elif _can_copy(value):
+            children = [it for cls in value.cls.__mro__ for it in list_attributes(cls).values()]
+        elif can_copy(value):
             methods = self._classes.setdefault(type(value), _Methods(type(value)))
             children = methods, *read_fields(value).values(), *self._get_attributes(value).values()
         for child in list(children):
@@ -128,19 +130,21 @@ class Substitution:
     def _get_attributes(self, instance: Any) -> dict[str, Any]:
         target = self._find_target(instance)
         skipped = target.unsearched if target else ()
-        return {name: it for name, it in _find_dict(instance).items() if name not in skipped}
+        return {name: it for name, it in find_dict(instance).items() if name not in skipped}
 
     def _list_globals(self, function: Any) -> Iterator[tuple[Any, Any]]:
-        if not _is_followed(function.__module__):
+        if not is_followed(function.__module__):
             return
         names = dict.fromkeys(list_names(function.__code__))
         self.names |= names.keys()
-        if _needs_real_globals(function.__code__):
+        if (used := list_used_globals(function.__code__)) is None:
             return
         own = vars(builtins) if is_users_module(function.__module__) else {}
         spaces, seen = [(function, own), (function, function.__globals__)], set()
         for holder, space in spaces:
-            for value in (space[name] for name in names if name in space):
+            for value in (
+                space[name] for name in (used if holder is function else names) if name in space
+            ):
                 if type(value) is types.ModuleType and value not in seen:
                     seen.add(value)
                     spaces.append((value, vars(value)))
@@ -158,11 +162,13 @@ class Substitution:
             return self._copy_function(value)
         if kind in (list, dict, OrderedDict, types.CellType):
             return self._mirror(value, self._note(value, kind()))
+        if kind is defaultdict:
+            return self._mirror(value, self._note(value, kind(value.default_factory)))
         if kind is types.SimpleNamespace:
             self._mirror(vars(value), vars(self._note(value, kind())))
             return self.get_copy(value)
-        if kind is tuple:
-            copy: Any = tuple(map(replace, value))
+        if issubclass(kind, tuple):
+            copy: Any = tuple.__new__(kind, map(replace, value))
         elif kind is functools.partial:
             copy = kind(replace(value.func), *replace(value.args), **replace(value.keywords))
             copy.__dict__ = vars(value)
@@ -213,6 +219,7 @@ class Substitution:
             for name, value in vars(owner).items()
             if not (target and name == target.entry and issubclass(target.base, owner))
         }
+        class_methods = [name for name, it in methods.items() if type(it) is classmethod]
         methods = {name: it for name, it in methods.items() if id(it) in self._holders}
         copy_class, intercepting = cls, None
         if target or methods:
@@ -221,6 +228,8 @@ class Substitution:
             bases = [cls] * (not target or cls is not target.base) + [intercepting] * bool(target)
             copy_class = _make_subclass(cls, _Outer, *bases)
             type.__setattr__(copy_class, "__reduce_ex__", self._make_reducer(instance))
+            for name in (*methods, *(it for it in class_methods if it[:2] != "__")):
+                type.__setattr__(copy_class, name, _ClassAttribute(cls, name, self.get_copy))
         copy = self._note(instance, object.__new__(copy_class))
         if target and intercepting:
             library = self._replace(getattr(target.base, target.entry))
@@ -228,13 +237,13 @@ class Substitution:
         if any(id(each) in self._holders for each in self._get_attributes(instance).values()):
             for value in self._get_attributes(instance).values():
                 self._replace(value)
-            self.mirrors.add(_find_dict(instance), _find_dict(copy))
+            self.mirrors.add(find_dict(instance), find_dict(copy))
         elif cls.__dictoffset__:
-            object.__setattr__(copy, "__dict__", _find_dict(instance))
+            object.__setattr__(copy, "__dict__", find_dict(instance))
         if list_slots(cls):
             self._mirror(instance, copy)
-        for name, value in methods.items():
-            type.__setattr__(copy_class, name, self._replace(value))
+        for value in methods.values():
+            self._replace(value)
         return copy
 
     def _make_reducer(self, instance: Any) -> Callable[..., Any]:
@@ -257,6 +266,21 @@ class _Outer:
 class _Inner:
     __slots__ = ()
     __init_subclass__ = vars(_Outer)["__init_subclass__"]
+
+
+class _ClassAttribute:
+    """Reads an attribute of the original class at each use. Class methods get that class too."""
+
+    def __init__(self, cls: type, name: str, get_copy: Callable[[Any], Any]) -> None:
+        self._cls, self._name, self._get_copy = cls, name, get_copy
+
+    def __get__(self, instance: Any, _: Any = None) -> Any:
+        for owner in self._cls.__mro__:
+            if self._name in owner.__dict__:
+                value = self._get_copy(owner.__dict__[self._name])
+                bind = getattr(type(value), "__get__", None)
+                return bind(value, instance, self._cls) if bind else value
+        raise AttributeError(self._name)
 
 
 def is_copy_class(cls: type) -> bool:
@@ -296,40 +320,3 @@ def _make_module(module: Any, get_copy: Callable[[Any], Any]) -> types.ModuleTyp
             setattr(module, name, value)
 
     return Module(module.__name__)
-
-
-def _is_followed(module: Any) -> bool:
-    is_closed = str(module).partition(".")[0] in _CLOSED and not is_users_module(module)
-    return not is_closed or module.startswith(_FOLLOWED)
-
-
-def _list_attributes(cls: type) -> dict[str, Any]:
-    """The methods and class attributes that may run or be used during a call."""
-    attributes = vars(cls) if _is_followed(cls.__module__) else {}
-    return {name: it for name, it in attributes.items() if name == "__call__" or name[:2] != "__"}
-
-
-def _find_dict(instance: Any) -> dict[str, Any]:
-    return object.__getattribute__(instance, "__dict__") if type(instance).__dictoffset__ else {}
-
-
-def _can_copy(value: Any) -> bool:
-    """Whether `value` is an instance of a Python class, with no state but its attributes."""
-    cls: Any = type(value)
-    package = str(cls.__module__).partition(".")[0]
-    if cls.__new__ is not object.__new__ or hasattr(cls, "__del__"):
-        return False
-    if package == "ffcv_bridge":  # Our own wrappers, apart from `wrap` and `compile`.
-        return "__wrapped__" in _find_dict(value)
-    is_data = package in ("PIL", "numpy", *sys.stdlib_module_names) and not is_users_module(package)
-    return cls is argparse.Namespace if is_data else not stays_in_main_process(value)
-
-
-@functools.lru_cache(maxsize=1024)
-def _needs_real_globals(code: types.CodeType) -> bool:
-    nested = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return (
-        not {"eval", "exec", "globals"}.isdisjoint(code.co_names)
-        or any(each.opname in _NEEDS_GLOBALS for each in dis.get_instructions(code))
-        or any(map(_needs_real_globals, nested))
-    )

@@ -1,6 +1,6 @@
 """The tracer: a transform with its stand-ins and overrides in place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ffcv_bridge.tracing.lazy_image import LazyImage
@@ -13,14 +13,17 @@ from ffcv_bridge.tracing.substitution import Substitution, Target, is_copy_class
 class Tracer:
     """Calls like `transform`. PIL results may be lazy, and so should PIL arguments be.
 
-    `differences` caches the results of the parity check.
+    `differences` caches the results of the parity check. `names` are those that its callers use.
     """
 
-    def __init__(self, transform: Any, differences: dict[Any, str | None]) -> None:
+    def __init__(
+        self, transform: Any, differences: dict[Any, str | None], names: Iterable[str] = ()
+    ) -> None:
         self.differences = differences
         self.stand_ins: dict[int, StandIn] = {}
         overrides = list_overrides() | {id(type): Override(type, _find_type)}
         self._substitution = Substitution(transform, overrides, find_target, self._intercept)
+        self._substitution.names.update(names)
         self._substitution.mirrors.start()
         for stand_in in self.stand_ins.values():
             stand_in.start()

@@ -61,10 +61,46 @@ def test_draws_follow_torchs_seed():
 
     def run(seed):
         torch.manual_seed(seed)
-        return [compiled(make_photo()).tobytes() for _ in range(3)]
+        return [apply() for _ in range(3)]
+
+    def apply():
+        return compiled(make_photo()).tobytes()
 
     assert run(1) == run(1)
     assert len({*run(1), *run(2)}) == 6
+    assert not any(step.reason for step in compiled.explain().steps)
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "I"])
+def test_a_dataset_can_give_an_image_and_its_mask_one_seed(mode):
+    steps = T.Compose([T.RandomCrop(9), T.RandomHorizontalFlip()])
+    on_image, on_mask = compile(steps), T.Compose([compile(steps)])
+    grey = make_photo(mode="L")
+
+    for seed in range(8):
+        torch.manual_seed(seed)
+        image = on_image(grey.convert("RGB"))
+        torch.manual_seed(seed)
+        mask = on_mask(grey.convert(mode))
+
+        assert np.array_equal(np.array(image)[..., 0], mask)
+
+
+def test_its_attributes_are_the_transforms():
+    compiled = compile(T.Compose([T.CenterCrop(9)]))
+
+    compiled.transforms = [*compiled.transforms, T.Pad(1)]
+    compiled.transforms[0].size = 5, 5
+
+    assert compiled(make_photo()).size == (7, 7)
+
+
+def test_own_steps_in_a_composition_are_explained():
+    in_numpy = T.Lambda(lambda image: Image.fromarray(255 - np.array(image)))
+    plan = assert_invisible(T.Compose([T.Resize(9), in_numpy, ImageOps.invert])).explain()
+
+    runs = {step.name: step.runs for step in plan.steps}
+    assert runs == {"invert": "python", "Resize": "compiled", "Lambda": "python"}
 
 
 def test_threads_can_share_it():

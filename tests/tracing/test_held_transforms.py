@@ -1,5 +1,6 @@
 """Library transforms inside the user's code are compiled, wherever it keeps them."""
 
+import collections
 import copy
 import functools
 import importlib
@@ -14,7 +15,7 @@ import pytest
 import torch
 import torchvision.transforms as T
 from albumentations.pytorch import ToTensorV2
-from PIL import Image, ImageOps
+from PIL import Image, ImageFilter, ImageOps
 from support.tracing import assert_equal, assert_invisible, list_inner, make_photo, read_summary
 from timm.data import create_transform
 from torchvision.transforms import v2
@@ -277,3 +278,79 @@ def test_each_call_draws_anew_with_the_librarys_distribution():
     flips = np.array([compiled(image) for image in [make_photo(4, 1)] * 2000])
 
     np.testing.assert_allclose([*flips.mean(0), flips.all(1).mean()], [0.3, 0.3, 0.09], atol=0.03)
+
+
+def solarize(image):
+    return ImageOps.solarize(image)
+
+
+HOLDER = Attribute(RESIZE)
+KEYS = {"function": solarize, "transform": RESIZE, "object": HOLDER, "method": HOLDER.train}
+LOOK_UPS = {
+    "dict": dict.fromkeys,
+    "set": set,
+    "counter": collections.Counter,
+    "deque": collections.deque,
+    "list": list,
+}
+
+
+@pytest.mark.parametrize("step", KEYS.values(), ids=KEYS)
+@pytest.mark.parametrize("make", LOOK_UPS.values(), ids=LOOK_UPS)
+def test_a_step_is_found_where_the_code_looks_it_up(step, make):
+    steps, known, pairs = [step], make([step]), {(step, 1): 3}
+
+    assert_invisible(lambda image: [(it(image), it in known) for it in steps])
+    assert_invisible(lambda image: [(it(image), pairs[it, 1]) for it in steps])
+
+
+def test_named_tuples_and_default_dicts_are_searched():
+    named = collections.namedtuple("Steps", "first")(RESIZE)
+    by_name = collections.defaultdict(list, last=T.CenterCrop(5))
+
+    plan = assert_invisible(lambda image: by_name["last"](named.first(image))).explain()
+
+    assert sorted(list_inner(plan)) == [("CenterCrop", "compiled"), ("Resize", "compiled")]
+
+
+def test_class_attributes_stay_the_classs_own():
+    class Counting:
+        step, calls = RESIZE, 0
+
+        @classmethod
+        def count(cls):
+            cls.calls += 1
+
+        def __call__(self, image):
+            self.count()
+            return self.step(image)
+
+    compiled = assert_invisible(Counting())
+    Counting.step = T.CenterCrop(3)
+
+    assert compiled(make_photo()).size == (3, 3)
+    assert Counting.calls == 5
+
+
+def test_an_attribute_is_not_taken_for_a_global_of_its_name():
+    settings = types.SimpleNamespace(RESIZE=(5, 5))
+
+    plan = assert_invisible(lambda image: image.resize(settings.RESIZE)).explain()
+
+    assert not list_inner(plan)
+
+
+def test_steps_after_an_unknown_filter_are_compiled():
+    plan = assert_invisible(lambda it: solarize(it.filter(ImageFilter.SHARPEN))).explain()
+
+    assert "ImageOps.solarize" in read_summary(plan)[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*not writable")
+def test_an_array_never_shares_the_images_memory():
+    def code(image):
+        image = RESIZE(image)
+        torch.from_numpy(np.asarray(image)).zero_()
+        return image
+
+    assert_invisible(code)

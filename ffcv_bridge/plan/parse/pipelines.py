@@ -134,7 +134,7 @@ def take_apart(item: Any, options: Options) -> Iterator[tuple[Any, Options, bool
     """Yield each transform in a plain composition, its options, and whether it follows another."""
     item, options = unwrap(item, options)
     if isinstance(item, CompiledTransform):  # The loader compiles it itself, and keys its draws.
-        item = item.transform
+        item = item.__wrapped__
     if type(item) is ModuleWrapper:
         item = item.module
     children = None if options.per_sample is False else find_adapter(item).split(item)
