@@ -194,12 +194,12 @@ def _wrap_bit_generators(contents: list[Any], held: list[Any]) -> list[np.random
 
 
 def _seed(generator: Any, key: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(key)
-    elif isinstance(generator, random.Random):
+    if isinstance(generator, random.Random):
         generator.seed(key)
     elif isinstance(generator, np.random.RandomState):
         generator.seed(key & 0xFFFFFFFF)
+    elif isinstance(generator, torch.Generator):  # This check is the slowest, unless it passes.
+        generator.manual_seed(key)
     elif type(generator.bit_generator) is np.random.PCG64:  # A fast path for the default.
         generator.bit_generator.state = {
             "bit_generator": "PCG64",

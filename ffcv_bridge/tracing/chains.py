@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -106,32 +107,32 @@ class StoredChain(TracedChain):
         memory, size, is_jpeg, verifies = sample
         source = Source(memory.copy(), size, UINT8_PIXELS[3], is_jpeg, verifies)
         root = Node.start(source, PIL_SPECS[3])
-
-        def finish(work: Callable[[], Any]) -> Any:
-            failure = None
-            try:
-                result = work()
-            except CallFailed as failed:
-                failure = failed
-            if not failure and type(result) is Postponed:
-                return result
-            # The code may have caught the error, not used the pixels, or failed on a wrong size.
-            if source.damage is None and (source.verifies or failure):
-                with contextlib.suppress(Damaged):
-                    root.keep()
-            if source.damage is not None:
-                return Damaged(source.damage)
-            if failure:
-                raise failure
-            return result
-
-        def start() -> Any:
+        try:
             result = self.apply(make_lazy(root), keys)
-            if type(result) is Node and result.starts_from_jpeg():  # It then holds little memory.
-                return Postponed(lambda store: finish(lambda: self._store(result, store)))
-            return self._store(result, store)
+        except CallFailed:
+            if damage := _find_damage(root, source, has_failed=True):
+                return damage
+            raise
+        if type(result) is Node and result.starts_from_jpeg():  # It then holds little memory.
+            return Postponed(partial(self._finish, root, source, result))
+        return self._finish(root, source, result, store)
 
-        return finish(start)
+    def _finish(self, root: Node, source: Source, result: Any, store: Callable[[Any], Any]) -> Any:
+        try:
+            stored = self._store(result, store)
+        except CallFailed:
+            if damage := _find_damage(root, source, has_failed=True):
+                return damage
+            raise
+        return _find_damage(root, source, has_failed=False) or stored
+
+
+def _find_damage(root: Node, source: Source, has_failed: bool) -> Damaged | None:
+    """The code may have caught the error, not used the pixels, or failed on a wrong size."""
+    if source.damage is None and (source.verifies or has_failed):
+        with contextlib.suppress(Damaged):
+            root.keep()
+    return None if source.damage is None else Damaged(source.damage)
 
 
 def _convert(conversion: Conversion, sample: Any) -> Any:
