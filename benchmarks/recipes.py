@@ -249,6 +249,13 @@ def wrapped_albu():
     return lambda image: steps(image=np.array(image))["image"]
 
 
+def without_kernels(image):
+    """Code of the user's own in which no call has a kernel."""
+    small = image.reduce(3).filter(ImageFilter.SHARPEN).effect_spread(2)
+    pixels = np.resize(np.asarray(small), (3, 96, 96)).astype(np.float32)
+    return pixels + np.random.rand(*pixels.shape).astype(np.float32)
+
+
 RECIPES = {
     "basic": Recipe(basic, basic_in_ffcv),
     "evaluation": Recipe(evaluation, evaluation_in_ffcv),
@@ -265,6 +272,7 @@ RECIPES = {
     "subclassed": Recipe(subclassed, build_plain=basic),
     "diffusion": Recipe(diffusion, build_plain=diffusion_plain),
     "wrapped_albu": Recipe(wrapped_albu, build_plain=albu),
+    "no_kernels": Recipe(lambda: without_kernels),
     "cifar": Recipe(cifar, cifar_in_ffcv, small=True),
     "segmentation": Recipe(segmentation, targets=("mask",)),
     "segmentation_v2": Recipe(segmentation_v2, targets=("mask",)),

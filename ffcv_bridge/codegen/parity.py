@@ -112,7 +112,8 @@ def check_parity(described: Described, size: tuple[int, ...], known: dict[Any, s
         if check.has_users_code:  # Not cached: settings may change while the equivalent does not.
             cause = _find_difference(check, size)
         else:
-            key = type(part.transform), _pickle_reading(part.reading), part.given
+            # A class's name, as workers get this cache and should not have to import its library.
+            key = repr(type(part.transform)), _pickle_reading(part.reading), part.given
             if key not in known:
                 known[key] = _find_difference(check, size)
             cause = known[key]

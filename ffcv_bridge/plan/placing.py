@@ -8,6 +8,7 @@ import numpy as np
 
 from ffcv_bridge.calling.calls import Call, Chain
 from ffcv_bridge.calling.conversion import Conversion
+from ffcv_bridge.codegen.tables import tabulate
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.ir.samples import find_kind, name_dtype, to_array
 from ffcv_bridge.ir.spec import CPU, InputSpec
@@ -83,7 +84,8 @@ def _describe_kernels(step: Step) -> Kernels:
     source, builder = step.action.source, step.action.builder
     kind: Any = "tensor" if step.spec.kind == "tensor" else "numpy"
     result = InputSpec(kind, name_dtype(builder.image.dtype), builder.image.pixels.channels)
-    return Kernels(source.site, source.spec, source.pixels, builder.parts, result)
+    parts = tuple(tabulate(builder.parts, source.pixels))
+    return Kernels(source.site, source.spec, source.pixels, parts, result)
 
 
 def _describe_work(steps: Sequence[Step], users: Sequence[Any]) -> SampleWork:

@@ -13,7 +13,7 @@ from ffcv_bridge.kernels.vm import scratch
 from ffcv_bridge.workers.buffers import Buffers, SharedBuffers
 
 # The other tests depend on buffers' addresses and reuse, so they run without guard pages.
-TESTS = ("test_kernel_", "test_joint_", "test_views", "test_partly", "test_random_pipelines")
+TESTS = ("test_kernel_", "test_joint_", "test_views", "test_partly", "test_random_p")
 
 _LINE = 64
 _reservations = {}  # By address.

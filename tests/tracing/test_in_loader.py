@@ -11,7 +11,15 @@ import torchvision.transforms as T
 from ffcv.loader import OrderOption
 from PIL import Image, ImageFilter, ImageOps
 from support.datasets import encode, write_images
-from support.loading import collect, first_batch, in_python, load_only, make_loader
+from support.loading import (
+    collect,
+    finish_script,
+    first_batch,
+    in_python,
+    load_only,
+    make_loader,
+    start_script,
+)
 from support.tracing import assert_equal, list_inner, read_summary
 from torch.utils.data import default_collate
 from torchvision import tv_tensors
@@ -290,3 +298,20 @@ def test_a_damaged_jpeg_is_still_named_or_skipped(damaged, code):
         first_batch(damaged, [code])
     with make_loader(damaged, [code], on_error="skip") as loader, pytest.warns(match="ample 5"):
         assert next(iter(loader))[1].tolist() == [0, 1, 2, 3, 4, 6, 7]
+
+
+@pytest.mark.slow
+def test_a_worker_needs_no_library_for_the_conversions_after_a_function(data, tmp_path):
+    script = """
+        import sys
+        import torchvision.transforms as T
+        from ffcv_bridge import Loader
+
+        def paint(image):
+            return image.resize((4, 4)).point(lambda _: 255 * ("torchvision" in sys.modules))
+
+        steps = [paint, T.ToTensor(), T.Normalize(0.5, 0.25)]
+        print(next(iter(Loader(sys.argv[1], 4, 1, pipelines={"image": steps})))[0].unique())
+    """
+
+    assert "tensor([-2.])" in finish_script(start_script(tmp_path, script, data.small.path))
