@@ -159,7 +159,11 @@ class JointAdapter(Adapter, ABC):
 class CompiledTransform:
     """The base class of `compile`'s result, as planning sees it."""
 
-    __wrapped__: Any
+    _transform: Any
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self._transform
 
 
 @functools.lru_cache(maxsize=1024)

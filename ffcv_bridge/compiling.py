@@ -38,7 +38,7 @@ class Compiled(CompiledTransform):
     """Its public attributes, apart from `explain`, are the transform's."""
 
     def __init__(self, transform: Any) -> None:
-        self._transform = self.__wrapped__ = transform
+        self._transform = transform
         self._reseeding: set[str] = set()  # The functions that its callers seed generators with.
         self._differences: dict[Any, str | None] = {}
         self._calls = self._builds = 0

@@ -137,6 +137,14 @@ def test_a_loader_takes_it(data):
     assert_equal(first_batch(data.photos, [compile(STEPS)]), first_batch(data.photos, [STEPS]))
 
 
+def test_your_own_code_can_hold_it():
+    inner = compile(STEPS)
+
+    assert [step.name for step in assert_invisible(lambda it: inner(it)).explain().steps] == [
+        "<lambda>"
+    ]
+
+
 def test_a_list_is_refused_with_the_remedy():
     with pytest.raises(TypeError, match="pass a Compose"):
         compile([T.ToTensor()])
