@@ -14,23 +14,28 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import torch
 from PIL import Image
 
 from benchmarks.annotated import FIELDS, make_annotated_loader
 from benchmarks.photos import make_data_loader
 from benchmarks.recipes import RECIPES
+from benchmarks.training import Trainer, make_resident_batches, move_normalizing_to_gpu
 
 OURS, DATA_LOADER, STOCK = "ffcv_bridge", "DataLoader", "FFCV's operations"
 FIRST_EPOCH, UNCOMPILED = "ffcv_bridge, first epoch", "ffcv_bridge, compile=False"
 OURS_ON_STOCK, WRAPPER = "FFCV's operations in ffcv_bridge", "FFCV with a wrapper"
 DECODING, DALI = "FFCV's decoding alone", "DALI on the CPU"
 PLAIN, COMPILE = "ffcv_bridge, library steps only", "DataLoader with compile()"
+NO_LOADER = "batches already on the GPU"
 BEFORE = ", before"
 NAMES = [OURS, FIRST_EPOCH, UNCOMPILED, DATA_LOADER, STOCK, OURS_ON_STOCK, WRAPPER, DECODING, DALI]
-NAMES += [PLAIN, COMPILE]
+NAMES += [PLAIN, COMPILE, NO_LOADER]
 
 
-def can_run(name, recipe):
+def can_run(name, recipe, trains=False):
+    if name == NO_LOADER or (trains and name not in (OURS, DATA_LOADER, STOCK, OURS_ON_STOCK)):
+        return trains and name == NO_LOADER
     if name == DALI:
         modules = "nvidia", "nvidia.dali"
         return recipe == "basic" and all(importlib.util.find_spec(each) for each in modules)
@@ -56,7 +61,6 @@ def make_callable(transform):
 
 def wrap_by_hand(recipe):
     """Wrap a recipe as FFCV's users do. Photos are cropped first, as FFCV needs a fixed size."""
-    import torch
     from ffcv.fields.decoders import CenterCropRGBImageDecoder, SimpleRGBImageDecoder
     from ffcv.pipeline.allocation_query import AllocationQuery
     from ffcv.pipeline.operation import Operation
@@ -80,9 +84,11 @@ def wrap_by_hand(recipe):
     return [decoder, Wrapper()]
 
 
-def prepare(name, recipe, path, workers):
+def prepare(name, recipe, path, workers, batch_size=None, trains=False):
     """Do the imports, and return a function that makes the loader."""
-    batch_size = 500 if recipe.small else 64
+    batch_size = batch_size or (500 if recipe.small else 64)
+    if name == NO_LOADER:
+        return lambda: make_resident_batches(len(np.load(path.with_suffix(".npy"))), batch_size)
     transform = recipe.build_plain() if name == PLAIN else recipe.build()
     if name == COMPILE:
         from ffcv_bridge import compile
@@ -94,7 +100,7 @@ def prepare(name, recipe, path, workers):
         has_masks = "mask" in recipe.targets
         return lambda: make_annotated_loader(path, transform, has_masks, batch_size, workers)
     if name == DATA_LOADER:
-        return lambda: make_data_loader(path, make_callable(transform), batch_size, workers)
+        return lambda: make_data_loader(path, make_callable(transform), batch_size, workers, trains)
     if name == DALI:
         from benchmarks.dali import DaliLoader
 
@@ -102,7 +108,7 @@ def prepare(name, recipe, path, workers):
 
     import ffcv
     from ffcv.fields.decoders import CenterCropRGBImageDecoder, IntDecoder
-    from ffcv.transforms import Squeeze, ToTensor
+    from ffcv.transforms import Squeeze, ToDevice, ToTensor
 
     from ffcv_bridge import Decode, Joint, Loader, Views
 
@@ -115,6 +121,11 @@ def prepare(name, recipe, path, workers):
     else:
         steps = wrap_by_hand(recipe) if name == WRAPPER else [transform]
     pipelines = {"image": steps, "label": [IntDecoder(), ToTensor(), Squeeze()]}
+    if trains:
+        upload = ToDevice(torch.device("cuda:0"))
+        is_in_ffcv = name in (STOCK, OURS_ON_STOCK)
+        pipelines["image"] = move_normalizing_to_gpu(steps) if is_in_ffcv else [*steps, upload]
+        pipelines["label"].append(ToDevice(upload.device))
     if recipe.targets:
         joint, pipelines = Joint(transform), dict.fromkeys(FIELDS)
         for field in ("image", *recipe.targets):
@@ -126,17 +137,19 @@ def prepare(name, recipe, path, workers):
     return lambda: cls(str(path), batch_size, workers, **options)
 
 
-def time_epoch(loader):
+def time_epoch(loader, consume):
     """Return images per second."""
     start = time.perf_counter()
-    return sum(len(batch[-1]) for batch in loader) / (time.perf_counter() - start)
+    return sum(len(batch[-1]) for batch in consume(loader)) / (time.perf_counter() - start)
 
 
-def serve(name, recipe, path, workers):
-    make = prepare(name, RECIPES[recipe], Path(path), int(workers))
+def serve(name, recipe, path, workers, options="{}"):
+    options = json.loads(options)
+    make = prepare(name, RECIPES[recipe], Path(path), int(workers), **options)
+    consume = Trainer().follow if options.get("trains") else iter
     start = time.perf_counter()
     loader = make()
-    batches = iter(loader)
+    batches = consume(loader)
     next(batches)
     seconds = time.perf_counter() - start
     for _ in batches:
@@ -147,19 +160,19 @@ def serve(name, recipe, path, workers):
             next(iter(loader))
         if name == FIRST_EPOCH:
             loader._storage.fields["image"].unverified[:] = True
-        print(json.dumps(time_epoch(loader)), flush=True)
+        print(json.dumps(time_epoch(loader, consume)), flush=True)
 
 
 class Contender:
-    """A loader in another process, warmed up by one epoch."""
+    """A loader in another process. Entering it waits for an epoch of warming up."""
 
-    def __init__(self, name, recipe, path, workers, environment=None, before=None):
-        """A name that ends in BEFORE runs in the checkout `before`."""
+    def __init__(self, name, recipe, path, workers, environment=None, before=None, **options):
+        """A name that ends in BEFORE runs in the checkout `before`. `options` go to `prepare`."""
         name, folder = name.removesuffix(BEFORE), before if name.endswith(BEFORE) else None
         command = [sys.executable, "-m", "benchmarks.contenders", name, recipe, path, str(workers)]
+        command += [json.dumps(options)] if any(options.values()) else []
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(command, text=True, env=environment, cwd=folder, **pipes)
-        self.seconds_to_first_batch = self._read_reply()
 
     def time_epoch(self, meanwhile=None, breaks=0):
         """Return images per second for an epoch, after abandoning `breaks` epochs at batch one."""
@@ -180,6 +193,7 @@ class Contender:
         return json.loads(self._process.stdout.readline())
 
     def __enter__(self):
+        self.seconds_to_first_batch = self._read_reply()
         return self
 
     def __exit__(self, *_):

@@ -26,11 +26,12 @@ def write_dataset(path, images, count, mode="jpg"):
     from ffcv.fields import IntField, RGBImageField
     from ffcv.writer import DatasetWriter
 
+    from ffcv_bridge.cores import count_cores
     from ffcv_bridge.dataset.storage import Storage
 
     fields = {"image": RGBImageField(mode, jpeg_quality=QUALITY), "label": IntField()}
     samples = [(images[index % len(images)], index) for index in range(count)]
-    DatasetWriter(str(path), fields, num_workers=1).from_indexed_dataset(samples)
+    DatasetWriter(str(path), fields, num_workers=count_cores()).from_indexed_dataset(samples)
     stored = Storage(str(path), {}, os_cache=True).fields["image"]
     columns = stored.extents.pointers, stored.extents.sizes, stored.metadata["height"]
     np.save(path.with_suffix(".npy"), np.stack([*columns, stored.metadata["mode"]], axis=1))
@@ -57,7 +58,7 @@ class StoredPhotos(torch.utils.data.Dataset):
         return self._transform(image), index
 
 
-def make_data_loader(path, transform, batch_size, workers):
+def make_data_loader(path, transform, batch_size, workers, pins=False):
     return torch.utils.data.DataLoader(
         StoredPhotos(path, transform),
         batch_size,
@@ -65,6 +66,7 @@ def make_data_loader(path, transform, batch_size, workers):
         drop_last=True,
         num_workers=workers,
         persistent_workers=True,
+        pin_memory=pins,
         worker_init_fn=limit_opencv,
     )
 

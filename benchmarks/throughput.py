@@ -10,6 +10,7 @@ from benchmarks.contenders import (
     DATA_LOADER,
     DECODING,
     NAMES,
+    NO_LOADER,
     OURS,
     STOCK,
     Contender,
@@ -18,13 +19,11 @@ from benchmarks.contenders import (
 from benchmarks.setting import make_parser, write_for
 
 
-def measure_rates(entries, recipe, path, rounds, before):
+def measure_rates(entries, recipe, path, rounds, **options):
     """Return the images per second in each round, for each (name, workers) entry."""
     with ExitStack() as stack:
-        contenders = [
-            stack.enter_context(Contender(name, recipe, path, workers, before=before))
-            for name, workers in entries
-        ]
+        started = [Contender(name, recipe, path, workers, **options) for name, workers in entries]
+        contenders = list(map(stack.enter_context, started))
         rates = [[] for _ in entries]
         for number in range(rounds):
             for position in range(len(entries)):
@@ -37,13 +36,13 @@ def report(recipe, rates, workers):
     medians = {entry: statistics.median(each) for entry, each in rates.items()}
     baselines = [
         name
-        for name in (DATA_LOADER, STOCK, DALI, DECODING, OURS + BEFORE)
+        for name in (DATA_LOADER, STOCK, DALI, DECODING, NO_LOADER, OURS + BEFORE)
         if (name, workers) in medians
     ]
     print(f"\n| {recipe} | workers | images/s | range | x " + " | x ".join(baselines) + " |")
     print("|---" * (4 + len(baselines)) + "|")
     for entry, each in rates.items():
-        ratios = [f"{medians[entry] / medians[name, workers]:.2f}" for name in baselines]
+        ratios = [f"{medians[entry] / medians[name, entry[1]]:.2f}" for name in baselines]
         cells = [
             *map(str, entry),
             f"{medians[entry]:,.0f}",
@@ -56,17 +55,20 @@ def main():
     parser = make_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--contenders", nargs="+", choices=NAMES, default=NAMES, metavar="NAME")
-    parser.add_argument("--scaling", action="store_true", help="also run each with one worker")
+    parser.add_argument("--scaling", type=int, nargs="+", default=[], help="other worker counts")
+    parser.add_argument("--batch-size", type=int, help="by default 64, or 500 at 32 px")
+    parser.add_argument("--train", action="store_true", help="train ResNet-18 on a GPU")
     parser.add_argument("--before", help="another checkout, with its extension built")
     options = parser.parse_args()
-    counts = dict.fromkeys([options.workers, *([1] if options.scaling else [])])
+    counts = dict.fromkeys([*options.scaling, options.workers])
+    settings = {"before": options.before, "batch_size": options.batch_size, "trains": options.train}
     with tempfile.TemporaryDirectory() as folder:
         for recipe in options.recipes:
             path = write_for(recipe, options.photos, options.samples, folder)
-            names = [name for name in options.contenders if can_run(name, recipe)]
+            names = [name for name in options.contenders if can_run(name, recipe, options.train)]
             names += [name + BEFORE for name in names if options.before and OURS in name]
-            entries = [(name, workers) for name in names for workers in counts]
-            rates = measure_rates(entries, recipe, path, options.rounds, options.before)
+            entries = [(name, workers) for workers in counts for name in names]
+            rates = measure_rates(entries, recipe, path, options.rounds, **settings)
             report(recipe, rates, options.workers)
 
 
