@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BUILD_INPUTS := pyproject.toml setup.py constraints.txt ffcv_bridge/kernels/jpeg/jpeg.c
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard ffcv_bridge/kernels/jpeg/*.[ch])
 
 # Releases below the declared bound, which must still work, and the packages that each imports.
 OLD_ALBUMENTATIONS := 1.3.1 1.4.20

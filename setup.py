@@ -32,12 +32,17 @@ def prefer_this_libjpeg():
     return [f"-Wl,--auxiliary={library[0]}"] if library else []
 
 
+def list_sources(pattern):
+    return sorted(str(path) for path in Path("ffcv_bridge/kernels/jpeg").glob(pattern))
+
+
 setup(
     ext_modules=[
         Extension(
             "ffcv_bridge.kernels.jpeg._jpeg",
-            ["ffcv_bridge/kernels/jpeg/jpeg.c"],
-            extra_compile_args=ask_pkg_config("--cflags"),
+            list_sources("*.c"),
+            depends=list_sources("*.h"),
+            extra_compile_args=["-O3", "-fvisibility=hidden", *ask_pkg_config("--cflags")],
             extra_link_args=ask_pkg_config("--libs") + prefer_this_libjpeg(),
             py_limited_api=True,
         )

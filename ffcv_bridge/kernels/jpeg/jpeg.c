@@ -1,10 +1,4 @@
-/* Decodes one rectangle of a JPEG with libjpeg-turbo, to the same pixels as a full decode.
- *
- * Kernels call `decode` through its address. Every argument is a 64-bit integer or a pointer.
- */
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
-
+/* Decodes one rectangle of a JPEG with libjpeg-turbo, to the same pixels as a full decode. */
 #include <setjmp.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -14,14 +8,13 @@
 /* After jpeglib.h: the message codes depend on the JPEG_LIB_VERSION that it defines. */
 #include <jerror.h>
 
+#include "jpeg.h"
+
 #ifndef LIBJPEG_TURBO_VERSION
 #error "libjpeg-turbo is required: plain libjpeg cannot decode part of an image"
 #endif
 
 enum {
-    FAST_DCT = 1, /* FFCV's inverse DCT instead of Pillow's. */
-    VERIFY = 2,   /* Read to the end of the data: much corruption is detected only there. */
-    MESSAGE_SIZE = 96,
     /* Chroma is interpolated from its neighbours, so columns at a crop's edge are wrong. */
     MARGIN = 4,
     ROWS_PER_CALL = 16,
@@ -87,13 +80,9 @@ static void read_to_end(j_decompress_ptr jpeg) {
     jpeg_finish_decompress(jpeg);
 }
 
-/* Decodes rows [top, bottom) and at least columns [left, right) as RGB. `out` holds those rows at
- * full width, 3 * width bytes apart. Returns the image column that each row of `out` starts with,
- * or -1 with the cause in `message`. If no rows are requested, only the header is checked.
- */
-static int64_t decode(const uint8_t *data, int64_t size, int64_t height, int64_t width,
-                      int64_t top, int64_t bottom, int64_t left, int64_t right, int64_t flags,
-                      uint8_t *out, char *message) {
+int64_t decode(const uint8_t *data, int64_t size, int64_t height, int64_t width, int64_t top,
+               int64_t bottom, int64_t left, int64_t right, int64_t flags, uint8_t *out,
+               char *message, const uint8_t *table, int64_t table_size) {
     struct jpeg_decompress_struct jpeg = {0};
     Errors errors = {.message = message};
     jpeg.err = jpeg_std_error(&errors.base);
@@ -133,14 +122,7 @@ static int64_t decode(const uint8_t *data, int64_t size, int64_t height, int64_t
     return first;
 }
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_jpeg", .m_size = -1};
-
-PyMODINIT_FUNC PyInit__jpeg(void) {
-    PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddIntConstant(module, "DECODE", (long)(intptr_t)decode) < 0 ||
-                   PyModule_AddIntMacro(module, FAST_DCT) < 0 ||
-                   PyModule_AddIntMacro(module, VERIFY) < 0 ||
-                   PyModule_AddIntMacro(module, MESSAGE_SIZE) < 0))
-        Py_CLEAR(module);
-    return module;
+int64_t find_seek_points(const uint8_t *data, int64_t size, int64_t height, int64_t width,
+                         uint8_t *table, int64_t capacity) {
+    return 0;
 }

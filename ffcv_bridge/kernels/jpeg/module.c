@@ -1,0 +1,26 @@
+/* The Python module. It exports only constants, and the addresses of the functions in jpeg.h. */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#include "jpeg.h"
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_jpeg", .m_size = -1};
+
+PyMODINIT_FUNC PyInit__jpeg(void) {
+    const struct {
+        const char *name;
+        intptr_t value;
+    } constants[] = {
+        {"DECODE", (intptr_t)decode},
+        {"FIND_SEEK_POINTS", (intptr_t)find_seek_points},
+        {"CHECKSUM", (intptr_t)checksum_each},
+        {"FAST_DCT", FAST_DCT},
+        {"VERIFY", VERIFY},
+        {"MESSAGE_SIZE", MESSAGE_SIZE},
+    };
+    PyObject *module = PyModule_Create(&definition);
+    for (size_t i = 0; module && i < sizeof constants / sizeof *constants; i++)
+        if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0)
+            Py_CLEAR(module);
+    return module;
+}
