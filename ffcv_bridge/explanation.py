@@ -22,12 +22,14 @@ class Plan:
     """What `explain()` returns. It prints as a table."""
 
     steps: tuple[PlannedStep, ...]
+    notes: tuple[str, ...] = ()  # Advice that concerns no single step.
 
     def __repr__(self) -> str:
         rows = [
             (name_field(it), name_step(it), it.runs, it.input, it.reason or "") for it in self.steps
         ]
-        return format_table(("field", "step", "runs", "input", "reason"), rows)
+        table = format_table(("field", "step", "runs", "input", "reason"), rows)
+        return "\n\n".join([table, *self.notes])
 
 
 def name_field(step: PlannedStep) -> str:

@@ -101,7 +101,7 @@ class Loader(ffcv.Loader):
         self.sampler, self.next_epoch = sampler, 0
         self.pipelines: dict[str, Any] = {}  # Empty in FFCV too.
 
-        self._storage = Storage(self.fname, custom_fields, os_cache)
+        self._storage = Storage(self.fname, custom_fields, os_cache).open_index()
         self.reader, self.memory_manager = self._storage.reader, self._storage.manager
         self._path, self._fingerprint = self._storage.path, self._storage.file.fingerprint
         self.field_name_to_f_ix = {name: number for number, name in enumerate(self._storage.fields)}
@@ -267,7 +267,7 @@ class Loader(ffcv.Loader):
         storage = Storage(self._path, self._arguments["custom_fields"], self._arguments["os_cache"])
         if storage.file.fingerprint != self._fingerprint:
             raise storage.file.make_changed_error()
-        return storage
+        return storage.open_index()
 
     def _start_idle(self) -> None:
         self._epoch_sampler = EpochSampler(self)

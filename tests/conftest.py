@@ -9,6 +9,7 @@ import pytest
 from support import datasets, guard_pages, scenes
 
 from ffcv_bridge.workers.fork_server import ForkServer
+from ffcv_bridge.writing.indexing import write_index
 
 
 def pytest_addoption(parser):
@@ -33,6 +34,8 @@ def data(tmp_path_factory):
         scenes.write_scenes(folder / "scenes.beton"),
         scenes.write_files(folder),
     )
+    for dataset in (data.photos, data.mixed):  # Most tests then use the decoder that seeks.
+        write_index(Path(dataset.path))
     return data
 
 

@@ -80,6 +80,18 @@ def write(
 
 
 @app.command()
+def index(file: Dataset, workers: Workers = 0) -> None:
+    """Write FILE.index, for faster decoding and for checksums. The dataset is left as it is."""
+    from ffcv_bridge.writing.indexing import write_index
+
+    indexed = write_index(file, workers, progress=sys.stderr.isatty())
+    size = indexed.path.stat().st_size
+    share = size / file.stat().st_size
+    print(f"Wrote {indexed.path} ({size / 1e6:,.1f} MB, {share:.1%} of the dataset).")
+    print(f"Intact JPEGs: {indexed.jpegs:,}. With seek points: {indexed.seekable:,}.")
+
+
+@app.command()
 def inspect(
     file: Dataset,
     verify: Annotated[

@@ -41,12 +41,14 @@ def run_bench(
         note = f"A DataLoader cannot run this pipeline: {error.problem}"
     with Loader(path, batch_size, workers, indices=indices, seed=0, pipelines=pipelines) as ours:
         rates = _measure_rates({_OURS: ours, **loaders}, len(indices), seconds)
+        notes = [note, *ours.explain().notes]
     print(f"\nImages per second, with {workers} workers and batches of {batch_size}:")
     for name, rate in rates.items():
         is_compared = name == _OURS and _BASELINE in rates
         ratio = f"  ({rate / rates[_BASELINE]:.1f}x)" if is_compared else ""
         print(f"  {name:<12}{rate:9,.0f}{ratio}")
-    print(note, end="\n" * bool(note))
+    for each in filter(None, notes):
+        print(each)
 
 
 def _print_costs(costs: list[tuple[PlannedStep, float]]) -> None:

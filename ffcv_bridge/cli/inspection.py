@@ -10,6 +10,8 @@ from ffcv.types import TYPE_ID_HANDLER
 from tqdm import tqdm
 
 from ffcv_bridge.dataset.checks import JPEG
+from ffcv_bridge.dataset.index import describe_indexing
+from ffcv_bridge.dataset.index_format import find_index_file
 from ffcv_bridge.dataset.storage import Storage, StoredField
 from ffcv_bridge.diagnostics.verification import verify
 from ffcv_bridge.tables import format_table
@@ -18,13 +20,18 @@ from ffcv_bridge.writing.write import find_classes_file
 
 def run_inspect(path: Path, reads_all: bool) -> bool:
     """Print a summary of the dataset, and return whether no damage was found."""
-    storage = Storage(str(path), {}, os_cache=True)
+    storage = Storage(str(path), {}, os_cache=True).open_index()
     reader, fields = storage.reader, list(storage.fields.values())
     types = [TYPE_ID_HANDLER[each].__name__ for each in reader.field_descriptors["type_id"]]
     size, page = path.stat().st_size / 1e6, reader.page_size >> 20
     print(f"{path}: {reader.num_samples:,} samples, {size:,.1f} MB, pages of {page} MiB")
     with contextlib.suppress(OSError, ValueError, TypeError):
         print(describe_classes(json.loads(find_classes_file(path).read_bytes())))
+    if any(field.index and field.index.is_usable for field in fields):
+        index = find_index_file(path)
+        print(f"Index: {index}, {index.stat().st_size / 1e6:,.1f} MB")
+    elif storage.list_indexed_fields():
+        print(f"Index: none. {describe_indexing(str(path))} makes one.")
     rows = [
         (field.name, name, _describe_size(field), _describe_values(field))
         for field, name in zip(fields, types, strict=True)

@@ -28,6 +28,7 @@ _FAILURES = {
         "is smaller than the crop, at {height} x {width} pixels.",
         "Resize it first, or pass pad_if_needed=True.",
     ),
+    Status.DAMAGED: ("cannot be decoded.", "Make the dataset's index again."),
     Status.EMPTY: ("would be left with no pixels.", "Check this step's settings."),
     Status.OUT_OF_MEMORY: ("needs more memory than there is, at {height} x {width} pixels.", ""),
 }
@@ -51,6 +52,7 @@ _CHANNELS, _PIXEL_SIZE, _JPEG_SIZE, _VERIFY, _RESULTS, _KEY, _ARGUMENTS, _STATUS
     _locate,
     ["channels", "pixel_size", "jpeg_size", "verify", "results", "key", "arguments", "status"],
 )
+_SEEK_TABLE, _SEEK_TABLE_SIZE = _locate("seek_table"), _locate("seek_table_size")
 
 
 @dataclass(eq=False)
@@ -60,7 +62,7 @@ class Source:
     memory: np.ndarray
     size: tuple[int, int]
     pixels: PixelFormat
-    is_jpeg: bool = False
+    jpeg_size: int = 0  # Any bytes of `memory` after the JPEG are its seek table.
     verifies: bool = False  # The whole JPEG is still to be checked for damage.
     damage: str | None = None
 
@@ -71,7 +73,10 @@ class Source:
         words[_HEIGHT], words[_WIDTH] = self.size
         words[_CHANNELS], words[_PIXEL_SIZE] = channels, pixel_size
         words[_PIXELS], words[_STRIDE] = find_address(self.memory), self.size[1] * pixel_size
-        words[_JPEG_SIZE] = len(self.memory) if self.is_jpeg else 0
+        self.is_jpeg = self.jpeg_size > 0
+        if self.is_jpeg:
+            words[_JPEG_SIZE], words[_SEEK_TABLE] = self.jpeg_size, words[_PIXELS] + self.jpeg_size
+            words[_SEEK_TABLE_SIZE] = len(self.memory) - self.jpeg_size
 
 
 def allocate_bytes(size: int) -> np.ndarray:

@@ -4,19 +4,14 @@ import contextlib
 import io
 import re
 from dataclasses import dataclass
-from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile
 
 from ffcv_bridge.dataset.jpeg_markers import find_end_marker, read_frame_header
 from ffcv_bridge.dataset.stray_bytes import remove_stray_bytes
-from ffcv_bridge.kernels.colour import store
-from ffcv_bridge.kernels.geometry.taps import Filter
-from ffcv_bridge.kernels.jpeg import decode
-from ffcv_bridge.kernels.jpeg._jpeg import DECODE
-from ffcv_bridge.kernels.vm.frame import FRAME, RESULT, Status, read_message, set_sources
-from ffcv_bridge.kernels.vm.machine import Program
+from ffcv_bridge.kernels.jpeg.native import decode_rows
 
 _MAX_ARITHMETIC_STRAY_BYTES = 64
 
@@ -28,6 +23,19 @@ class DecodedJpeg:
 
     def to_image(self) -> Image.Image:
         return Image.fromarray(self.pixels) if isinstance(self.pixels, np.ndarray) else self.pixels
+
+
+class IndexedJpeg(NamedTuple):
+    """A JPEG that the index vouches for, and that is decoded only as far as it is needed."""
+
+    content: bytes  # The file, and then its seek table.
+    size: int  # Of the file.
+    height: int
+    width: int
+
+    def decode(self) -> np.ndarray:
+        file, table = self.content[: self.size], self.content[self.size :]
+        return decode_rows(file, self.height, self.width, self.height, table)
 
 
 def decode_jpeg(content: bytes, opened: Image.Image) -> DecodedJpeg:
@@ -84,19 +92,5 @@ def _decode_in_pillow(content: bytes) -> DecodedJpeg:
 
 def _decode_strictly(content: bytes, opened: Image.Image) -> DecodedJpeg:
     width, height = opened.size
-    pixels, frames = np.empty((height, width, 3), np.uint8), np.zeros(1, FRAME)
-    result = np.array([(0, 0, pixels.ctypes.data)], RESULT)
-    set_sources(frames, np.frombuffer(content, np.uint8).ctypes.data, height, width, 3, 1)
-    frames["jpeg_size"], frames["verify"], frames["results"] = len(content), 1, result.ctypes.data
-    _make_program().run(frames)
-    if frames["status"][0] == Status.OUT_OF_MEMORY:
-        raise MemoryError(f"There is not enough memory for a JPEG of {width} x {height} pixels")
-    if frames["status"][0]:
-        raise ValueError(read_message(frames[0]))
+    pixels = decode_rows(content, height, width, height)
     return DecodedJpeg(pixels if opened.mode == "RGB" else Image.fromarray(pixels[..., 0]), content)
-
-
-@cache
-def _make_program() -> Program:
-    decoding = decode.decode_viewport(decoder=DECODE, fast=0, filter=Filter.NONE, is_result=0)
-    return Program([decoding, store.open_result(number=0), store.store_pixels()])

@@ -7,6 +7,7 @@ from numba import types
 
 from ffcv_bridge.kernels.vm.frame import Status
 from ffcv_bridge.kernels.vm.intrinsics import copy_bytes, pointer
+from ffcv_bridge.kernels.vm.jit import call_function
 
 _WILL_NEED = os.POSIX_FADV_WILLNEED
 _ADVICE_BYTES = 1 << 17  # Linux caps each posix_fadvise call at its read-ahead size.
@@ -25,8 +26,12 @@ def gather_rows(out: int, row_size: int, sources: int, sizes: int, count: int) -
     return Status.OK
 
 
+def prefetch(descriptor: int, offsets: np.ndarray, sizes: np.ndarray) -> None:
+    """Have Linux start reading ranges of a file, given as contiguous int64 arrays."""
+    call_function(advise_reads, descriptor, offsets.ctypes.data, sizes.ctypes.data, len(sizes))
+
+
 def advise_reads(descriptor: int, offsets: int, sizes: int, count: int) -> int:
-    """Have Linux start reading `count` ranges of a file, given as int64 offsets and sizes."""
     for i in range(count):
         start = pointer(offsets, np.int64)[i]
         stop = start + pointer(sizes, np.int64)[i]

@@ -4,7 +4,7 @@ FFCV's own process cache ignores failed and short reads, and hangs if a thread c
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -12,10 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ffcv_bridge.dataset.checks import Extents
 from ffcv_bridge.dataset.handle import FileHandle
-from ffcv_bridge.dataset.native import advise_reads
-from ffcv_bridge.kernels.vm.jit import call_function
 from ffcv_bridge.threads import Threads
 
 _BATCHES_READ_AHEAD = 3  # For `CachedPages`. FFCV uses the same number.
@@ -48,7 +45,7 @@ class MappedPages:
     memory: np.ndarray
     order: np.ndarray
     batch_size: int
-    prefetched: Sequence[Extents]
+    prefetchers: Sequence[Callable[[np.ndarray], None]]  # Each takes the indices of samples.
     reuses_memory = False
 
     @property
@@ -59,10 +56,8 @@ class MappedPages:
         self.file.check_unchanged()
         start = (number + 1) * self.batch_size if number else 0
         upcoming = self.order[start : (number + 2) * self.batch_size]
-        for extents in self.prefetched:
-            offsets, sizes = extents.pointers[upcoming], extents.sizes[upcoming]
-            table = offsets.ctypes.data, sizes.ctypes.data, len(upcoming)
-            call_function(advise_reads, self.file.descriptor, *table)
+        for prefetch in self.prefetchers:
+            prefetch(upcoming)
         return []
 
     def locate(self, pointers: np.ndarray) -> np.ndarray:

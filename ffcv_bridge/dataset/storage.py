@@ -4,13 +4,18 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from ffcv.fields import BytesField, NDArrayField, RGBImageField
+from ffcv.types import TYPE_ID_HANDLER
 
-from ffcv_bridge.dataset.checks import find_extents
+from ffcv_bridge.dataset.checks import JPEG, find_extents
 from ffcv_bridge.dataset.handle import FileHandle
+from ffcv_bridge.dataset.index import Entries, Index, describe_indexing
+from ffcv_bridge.dataset.indexed_field import IndexedField
 from ffcv_bridge.dataset.managers import OSCacheManager, ProcessCacheManager
+from ffcv_bridge.dataset.native import prefetch
 from ffcv_bridge.dataset.pages import Allocations, CachedPages, MappedPages, Pages
 from ffcv_bridge.errors import DataError
 from ffcv_bridge.threads import Threads
@@ -18,6 +23,7 @@ from ffcv_bridge.threads import Threads
 # Small files of small samples are not prefetched: Linux's own large read-ahead is faster for them,
 # and a system call for each sample would slow down every later epoch.
 _SMALL_FILE_BYTES, _SMALL_SAMPLE_BYTES = 1 << 30, 1 << 13
+_INDEXED_CLASSES = RGBImageField, BytesField, NDArrayField
 
 
 class StoredField:
@@ -28,6 +34,7 @@ class StoredField:
         self.path = storage.path
         self.handler = storage.reader.handlers[name]
         self.metadata: np.ndarray = storage.reader.metadata[f"f{number}"]
+        self.index: IndexedField | None = None  # Set by `Storage.open_index`.
         self._file = storage.file
 
     @cached_property
@@ -55,8 +62,24 @@ class StoredField:
 
     @cached_property
     def unverified(self) -> np.ndarray:
-        """Marks JPEGs never yet decoded in full. Decoding of the others can stop after the crop."""
+        """Marks JPEGs that must be read to their end, as nothing shows yet that they are intact."""
         return np.ones(len(self.metadata), bool)
+
+    @cached_property
+    def holds_jpegs(self) -> bool:
+        """For a `BytesField`, the first sample decides."""
+        if self.holds_images:
+            return bool((self.metadata["mode"] == JPEG).any())
+        return self.holds_bytes and self.read_bytes(0).startswith(b"\xff\xd8")
+
+    def look_up(self, indices: np.ndarray) -> Entries | None:
+        """Return the samples' entries in the index, if there is one and they match it."""
+        return None if self.index is None else self.index.look_up(indices)
+
+    def prefetch(self, indices: np.ndarray) -> None:
+        prefetch(self._file.descriptor, self.extents.pointers[indices], self.extents.sizes[indices])
+        if self.index is not None:
+            self.index.prefetch(indices)
 
     def read_bytes(self, index: int) -> bytes:
         """Return a copy of one sample's data. This works outside an epoch."""
@@ -71,11 +94,27 @@ class StoredField:
             cli_remedy="Write the dataset again. `inspect --verify` lists all damaged samples.",
         )
 
-    def find_damage(self, indices: np.ndarray) -> Iterator[tuple[int, DataError]]:
-        """Yield the position in `indices`, and the error, of each sample with invalid metadata."""
+    def find_damage(
+        self, indices: np.ndarray, pages: Pages | None = None
+    ) -> Iterator[tuple[int, DataError]]:
+        """Yield the position in `indices`, and the error, of each sample with invalid metadata.
+
+        With `pages`, also those whose bytes differ from the index's checksum.
+        """
+        if pages is not None and self.index is not None:
+            changed, intact_jpegs = self.index.check(indices, pages)
+            self.unverified[intact_jpegs] = False
+            yield from ((row, self._refuse_changed(indices[row])) for row in changed)
         if self.extents is not None:
             for row in np.flatnonzero(self.extents.damage[indices]).tolist():
                 yield row, self.refuse(indices[row], self.extents.describe_damage(indices[row]))
+
+    def _refuse_changed(self, index: int) -> DataError:
+        error = self.refuse(index, "its bytes have changed since the index was made")
+        extra = f" If you changed it on purpose, run {describe_indexing(self.path)}."
+        return DataError(
+            error.problem, remedy=error.remedy + extra, cli_remedy=error.cli_remedy + extra
+        )
 
 
 class Storage:
@@ -92,6 +131,22 @@ class Storage:
             for number, name in enumerate(self.reader.handlers)
         }
 
+    def list_indexed_fields(self) -> list[StoredField]:
+        """Return the fields that an index covers. Their types in the file decide that."""
+        classes = [TYPE_ID_HANDLER.get(each) for each in self.reader.field_descriptors["type_id"]]
+        pairs = zip(self.fields.values(), classes, strict=True)
+        return [field for field, cls in pairs if cls and issubclass(cls, _INDEXED_CLASSES)]
+
+    def open_index(self) -> Self:
+        """Use the dataset's index from now on, if it has one that fits."""
+        fields = self.list_indexed_fields()
+        index = Index(self.file, len(fields) * int(self.reader.num_samples))
+        for column, field in enumerate(fields):
+            if index.is_usable and field.extents is not None:
+                field.index = IndexedField(index, column, len(fields), field.extents)
+                field.index.check_freshness(field.read_bytes)
+        return self
+
     @cached_property
     def memory_read(self) -> Any:
         """FFCV's compiled reader, which only custom operations use. It takes a second to build."""
@@ -106,9 +161,9 @@ class Storage:
             return closing(
                 CachedPages(self.file, self.manager, self._allocations, order, batch_size, threads)
             )
-        prefetched = [field.extents for field in fields if field.is_worth_prefetching]
+        prefetchers = [field.prefetch for field in fields if field.is_worth_prefetching]
         return nullcontext(
-            MappedPages(self.file, self.manager, self._mapping, order, batch_size, prefetched)
+            MappedPages(self.file, self.manager, self._mapping, order, batch_size, prefetchers)
         )
 
     @cached_property

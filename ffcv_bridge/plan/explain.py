@@ -1,14 +1,24 @@
 """Builds the table that `Loader.explain()` shows to users."""
 
+from collections.abc import Iterator
 from typing import Any
 
+from ffcv_bridge.dataset.index import describe_indexing
 from ffcv_bridge.explanation import Plan, PlannedStep
 from ffcv_bridge.ir.spec import CPU
 from ffcv_bridge.plan.graph import Graph, Row
 
 
 def explain(graph: Graph) -> Plan:
-    return Plan(tuple(map(explain_row, list_rows(graph))))
+    return Plan(tuple(map(explain_row, list_rows(graph))), tuple(_advise_indexing(graph)))
+
+
+def _advise_indexing(graph: Graph) -> Iterator[str]:
+    for field in graph.fields:
+        if not (field.index and field.index.is_usable) and field.holds_jpegs:
+            command = describe_indexing(field.path)
+            yield f"JPEGs decode faster with an index. Run {command} to make one."
+            return
 
 
 def list_rows(graph: Graph) -> list[Row]:

@@ -1,6 +1,7 @@
 """Probing: runs steps on a few real samples, to learn the shapes and types of their results."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -126,12 +127,14 @@ class DatasetProber(Prober):
 
     def find_damage(self, field: StoredField, indices: np.ndarray) -> dict[int, DataError]:
         """Return the error of each damaged sample, by its position in `indices`."""
-        damaged = dict(field.find_damage(indices))
+        batch = self._make_unkeyed_batch(indices)
+        with self._load(batch):
+            damaged = dict(field.find_damage(indices, batch.pages))
         rows = np.delete(np.arange(len(indices)), list(damaged))
         readers: list[Task] = [each for each in self._readers if each.field is field]
         readers += [make_image_reader(field, f"Field {field.name!r}")] if field.holds_images else []
         for reader in readers if len(rows) else ():
-            batch = InFlightBatch(indices[rows], np.zeros(len(rows), np.uint64), self.resources)
+            batch = self._make_unkeyed_batch(indices[rows])
             self._read(batch, reader)
             damaged |= {int(rows[row]): error for row, error in batch.damaged.items()}
         return damaged
@@ -150,11 +153,19 @@ class DatasetProber(Prober):
         limit = 3 * _HUGE_PIXELS
         self._images = {name: it for name, it in self._images.items() if count_bytes(it) < limit}
 
+    def _make_unkeyed_batch(self, indices: np.ndarray) -> InFlightBatch:
+        return InFlightBatch(indices, np.zeros(len(indices), np.uint64), self.resources)
+
     def _read(self, batch: InFlightBatch, task: Task) -> Any:
+        with self._load(batch):
+            return self._finish(batch, task)
+
+    @contextmanager
+    def _load(self, batch: InFlightBatch) -> Iterator[None]:
         order, readers = (batch.indices, len(batch.indices)), self.resources.readers
         with self._storage.open_pages(*order, self._fields, readers) as batch.pages:
             batch.load_pages()
-            return self._finish(batch, task)
+            yield
 
 
 def equalize_sizes(samples: Any) -> Any:

@@ -8,10 +8,12 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.codegen.control_flow import draw_picks
 from ffcv_bridge.codegen.executable import ResultLayout
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.ir.spec import SampleSpec
+from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.kernels.vm.machine import Program
 from ffcv_bridge.plan.actions import CallChain, CallEach, Compiled
 from ffcv_bridge.plan.context import Context
@@ -19,6 +21,7 @@ from ffcv_bridge.plan.graph import Graph, Step
 from ffcv_bridge.plan.placing import place_calls
 from ffcv_bridge.runtime.tasks.arrange import Duplicate, GetItem
 from ffcv_bridge.runtime.tasks.base import Placement
+from ffcv_bridge.runtime.tasks.decoders import ReadFiles
 from ffcv_bridge.runtime.tasks.picked import RunIfPicked
 from ffcv_bridge.runtime.tasks.program import RunProgram, StoredImages
 from ffcv_bridge.runtime.tasks.python import CallInWorkers
@@ -38,6 +41,8 @@ def _make_tasks(graph: Graph, context: Context) -> Graph:
     def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
         if isinstance(step.action, CallEach | CallChain):
             return _make_calls(graph, context, step, inputs[0])
+        if _can_decode_files(graph, step):
+            return _decode_files_in_program(step, inputs[0])
         task = _make_program(step) if isinstance(step.action, Compiled) else step.action
         inputs = tuple(
             _duplicate(new) if task.may_overwrite and len(graph.users[old]) > 1 else new
@@ -69,6 +74,26 @@ def _make_program(step: Step) -> RunProgram:
     if branches := [(builder, choose_layout(spec)) for builder, spec in action.branches]:
         return RunProgram(action.source, action.builder.finish_branches(branches))
     return RunProgram(action.source, action.builder.finish(choose_layout(step.spec)))
+
+
+def _can_decode_files(graph: Graph, step: Step) -> bool:
+    """Whether `step` is a program, and the only user of the RGB images that a `Decode` reads."""
+    if not (isinstance(step.action, Compiled) and step.inputs):
+        return False
+    reader = step.source.action
+    if not (isinstance(reader, ReadFiles) and reader.jpeg_channels and reader.field.index):
+        return False
+    return step.action.builder.source == PixelFormat(3) and len(graph.users[step.source]) == 1
+
+
+def _decode_files_in_program(step: Step, reading: Step) -> Step:
+    """Leave indexed JPEGs to the program, which decodes only the part that it needs."""
+    builder = ProgramBuilder.start_decoding()
+    for part in step.action.builder.parts:
+        builder = builder.add(part.reading, part.site, part.salt)
+    task = _make_program(replace(step, action=replace(step.action, builder=builder)))
+    reading = replace(reading, action=replace(reading.action, defers_decoding=True))
+    return replace(step, inputs=(reading,), action=task)
 
 
 def _make_calls(graph: Graph, context: Context, step: Step, last: Step) -> Step:

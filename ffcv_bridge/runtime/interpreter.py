@@ -66,7 +66,7 @@ class Interpreter:
     def _load_pages(self, batch: InFlightBatch) -> None:
         batch.load_pages()
         for field in self.schedule.fields:
-            batch.damaged.update(field.find_damage(batch.indices))
+            batch.damaged.update(field.find_damage(batch.indices, batch.pages))
         self._wait(batch)
 
     def _wait(self, batch: InFlightBatch) -> None:

@@ -98,14 +98,14 @@ class TracedChain(Chain):
 
 
 class StoredChain(TracedChain):
-    """A sample is an image's stored bytes, its size, whether it is a JPEG and whether to verify it.
+    """A sample is the `memory`, `size`, `jpeg_size` and `verifies` of a `Source`.
 
     The result for a damaged JPEG is a `Damaged`.
     """
 
     def process(self, sample: Any, keys: Sequence[int] | None, store: Callable[[Any], Any]) -> Any:
-        memory, size, is_jpeg, verifies = sample
-        source = Source(memory.copy(), size, UINT8_PIXELS[3], is_jpeg, verifies)
+        memory, size, jpeg_size, verifies = sample
+        source = Source(memory.copy(), size, UINT8_PIXELS[3], jpeg_size, verifies)
         root = Node.start(source, PIL_SPECS[3])
         try:
             result = self.apply(make_lazy(root), keys)

@@ -32,6 +32,7 @@ class Beton:
             "label": FloatField() if has_floats else IntField(),
         }
         self._record = np.zeros(1, types.get_metadata_type(list(self._fields.values())))
+        self.record_size = self._record.itemsize
         self._records = types.HeaderType.itemsize + len(self._fields) * types.FieldDescType.itemsize
         self._end = _round_up(self._records + capacity * self._record.itemsize, _PAGE_SIZE)
 
@@ -64,6 +65,7 @@ class Beton:
         self._file.write(np.array([header], types.HeaderType).tobytes())
         for name, field in self._fields.items():
             self._file.write(_describe(name, field))
+        self._file.flush()
 
 
 def _describe(name: str, field: Any) -> bytes:

@@ -23,6 +23,7 @@ from ffcv_bridge.dataset.jpeg import decode_jpeg
 from ffcv_bridge.dataset.jpeg_markers import add_missing_huffman_tables, read_frame_header
 from ffcv_bridge.dataset.stray_bytes import remove_stray_bytes
 from ffcv_bridge.ir.samples import NATURAL_LAYOUT, find_kind, guess_layout, to_array
+from ffcv_bridge.writing.indexing import JpegShape, make_entry
 
 _DEFAULT_QUALITY = 90
 _MAX_SIDE = 65_500  # JPEG's limit, just below that of `RGBImageField`.
@@ -48,6 +49,7 @@ class Encoded:
     is_kept: bool = False  # Whether `content` is the source file, byte for byte.
     is_cleaned: bool = False  # Whether the file was a JPEG with stray bytes.
     is_dark: bool = False  # Whether the source had 16 bits, with all values below `DARK_LIMIT`.
+    entry: bytes = b""  # For the index.
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,11 @@ class Encoder:
     apply_exif: bool
 
     def __call__(self, source: Any) -> Encoded:
+        image = self._encode_source(source)
+        shape = JpegShape(image.height, image.width, 3) if image.mode == JPEG else None
+        return replace(image, entry=make_entry(image.content, shape))
+
+    def _encode_source(self, source: Any) -> Encoded:
         if not isinstance(source, Path):
             return self._encode_pixels(source)
         content = source.read_bytes()

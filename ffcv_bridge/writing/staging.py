@@ -3,8 +3,14 @@
 import contextlib
 import os
 import secrets
+import tempfile
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
+
+
+def open_spool(path: Path) -> IO[bytes]:
+    """Return an unnamed file beside `path`, as the system's temporary folder may be in memory."""
+    return tempfile.TemporaryFile(dir=path.parent)
 
 
 class Staged:
@@ -17,9 +23,9 @@ class Staged:
         self._path = path.resolve()
         self._temporary = self._path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
         try:
-            descriptor = os.open(self._path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+            descriptor = os.open(self._path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
         except OSError:
-            descriptor = os.open(self._temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666)
+            descriptor = os.open(self._temporary, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
         self.file = os.fdopen(descriptor, "wb")
 
     def sync(self) -> None:

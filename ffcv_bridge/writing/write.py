@@ -4,11 +4,9 @@ import json
 import math
 import numbers
 import os
-import tempfile
 import warnings
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
@@ -19,11 +17,14 @@ from tqdm.auto import tqdm
 
 from ffcv_bridge.arguments import check_integer, check_on_error
 from ffcv_bridge.cores import count_cores
+from ffcv_bridge.dataset.index_format import find_index_file
 from ffcv_bridge.errors import DataError, describe_exception
+from ffcv_bridge.writing.ahead import map_ahead
 from ffcv_bridge.writing.beton import Beton
 from ffcv_bridge.writing.encoding import DARK_LIMIT, Encoded, Encoder
+from ffcv_bridge.writing.indexing import IndexWriter
 from ffcv_bridge.writing.sources import Sample, Source, open_source
-from ffcv_bridge.writing.staging import Staged
+from ffcv_bridge.writing.staging import Staged, open_spool
 
 _Result = tuple[Sample, Future[Encoded]]
 
@@ -55,14 +56,14 @@ def write(
     num_workers: int = -1,
     progress: bool = False,
 ) -> Written:
-    """Write a dataset with the fields `image` and `label`, and its class names beside it.
+    """Write a dataset with the fields `image` and `label`, with its index and class names.
 
     The file appears only once it is complete. Until then, an existing file is left untouched.
 
     Args:
         source: A folder with a subfolder for each class, or a Dataset of `(image, label)`. An image
             is a PIL image, an HWC array or a CHW tensor; floats must be within 0..1.
-        path: The .beton file. The class names go to a .classes.json of the same name.
+        path: The .beton file. Beside NAME.beton go NAME.beton.index and NAME.classes.json.
         max_side: Larger images are shrunk to this longest side.
         quality: JPEG quality, 1 to 100. JPEGs of higher quality are recompressed. By default JPEGs
             keep their quality, and other images get 90.
@@ -89,18 +90,24 @@ def write(
             f"out: {len(opened.special_files):,}, such as {min(opened.special_files)}."
         )
         warnings.warn(message, stacklevel=2)
-    encoder = Encoder(max_side, quality, raw, apply_exif)
+    encoder, index_path = Encoder(max_side, quality, raw, apply_exif), find_index_file(path)
     with (
         closing(_encode_ahead(opened, encoder, workers)) as results,
         tqdm(results, total=opened.count, unit=" images", disable=not progress) as bar,
         Staged(path) as data,
-        tempfile.TemporaryFile(dir=path.parent) as spool,
+        open_spool(path) as spool,
+        Staged(index_path) as index,
+        open_spool(path) as index_spool,
     ):
+        entries = IndexWriter(index.file, index_spool)
         samples = _warn_of_dark_images(_drop_unreadable(bar, skips))
-        count, kept, cleaned = _store(samples, opened.count, data.file, spool)
+        count, kept, cleaned = _store(samples, opened.count, data.file, spool, entries)
         data.sync()
+        index.sync()
         _save_classes(opened.classes, find_classes_file(path))
+        index_path.unlink(missing_ok=True)  # The new dataset must never meet the old index.
         data.publish()
+        index.publish()
     return Written(count, opened.classes, kept, opened.count - count, cleaned)
 
 
@@ -114,20 +121,12 @@ def _check_destination(path: Path) -> None:
 def _encode_ahead(source: Source, encoder: Encoder, workers: int) -> Generator[_Result, None, None]:
     """Encode on a thread pool. Only this thread reads the Dataset, which may share a file."""
 
-    def encode(image: Any) -> Encoded:
-        if isinstance(image, Exception):
-            raise image
-        return encoder(image)
+    def encode(sample: Sample) -> Encoded:
+        if isinstance(sample.image, Exception):
+            raise sample.image
+        return encoder(sample.image)
 
-    pool, waiting = ThreadPoolExecutor(workers), deque[_Result]()
-    try:
-        for sample in islice(source.samples, source.count):
-            waiting.append((sample, pool.submit(encode, sample.image)))
-            if len(waiting) > 4 * workers:
-                yield waiting.popleft()
-        yield from waiting
-    finally:
-        pool.shutdown(cancel_futures=True)
+    return map_ahead(encode, islice(source.samples, source.count), workers)
 
 
 def _drop_unreadable(results: Iterable[_Result], skips: bool) -> Iterator[tuple[Sample, Encoded]]:
@@ -166,7 +165,11 @@ def _warn_of_dark_images(
 
 
 def _store(
-    samples: Iterable[tuple[Sample, Encoded]], capacity: int, file: IO[bytes], spool: IO[bytes]
+    samples: Iterable[tuple[Sample, Encoded]],
+    capacity: int,
+    file: IO[bytes],
+    spool: IO[bytes],
+    entries: IndexWriter,
 ) -> tuple[int, int, int]:
     """Return the numbers of samples stored, kept byte for byte, and cleaned of stray bytes."""
     beton, has_floats, kept, cleaned = None, None, 0, 0
@@ -176,11 +179,13 @@ def _store(
             has_floats = isinstance(label, float)
             beton = Beton(file, spool, capacity, has_floats)
         beton.add(encoded, label)
+        entries.add(encoded.entry)
         kept += encoded.is_kept
         cleaned += encoded.is_cleaned
     if beton is None:
         raise DataError("There is no readable image to write.", remedy="Check the source.")
     beton.finish()
+    entries.finish(file.fileno(), beton.record_size)
     return beton.count, kept, cleaned
 
 

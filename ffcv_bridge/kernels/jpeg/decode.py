@@ -30,7 +30,8 @@ def decode_viewport(frame: Any, settings: Any) -> int:
     jpeg = frame.pixels, frame.jpeg_size, frame.y.source, frame.x.source
     flags = FAST_DCT * settings.fast + VERIFY * frame.verify
     request = top, bottom, left, right, flags, canvas, address_of(frame) + MESSAGE_OFFSET
-    first_column = call(settings.decoder, jpeg + request + (0, 0))
+    seek_table = frame.seek_table, frame.seek_table_size
+    first_column = call(settings.decoder, jpeg + request + seek_table)
     if first_column < 0:
         return Status.DAMAGED
     frame.pixels = canvas - top * frame.stride - first_column * frame.channels

@@ -37,6 +37,8 @@ FRAME = np.dtype(
         ("pixels", "i8"),  # Address of the source's first pixel, HWC, or of a JPEG.
         ("stride", "i8"),  # Bytes from one row of the source to the next.
         ("jpeg_size", "i8"),  # Zero unless the source is a JPEG that is still to be decoded.
+        ("seek_table", "i8"),  # Address of the JPEG's seek table,
+        ("seek_table_size", "i8"),  # and its size, which is zero if it has none.
         ("verify", "i8"),  # Whether to check the whole JPEG for damage. Cleared once that is done.
         ("kept", "i8", 6),  # The saved image that several results start from.
         ("results", "i8"),  # Address of an array with one RESULT per result.

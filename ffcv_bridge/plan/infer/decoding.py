@@ -35,6 +35,7 @@ _IMAGE_DECODERS = (
     decoders.RandomResizedCropRGBImageDecoder,
 )
 _GIVEN = "the file"
+_RGB_JPEG_CHANNELS = {None: (3,), "RGB": (1, 3)}  # By the mode of a `Decode`.
 
 
 def infer_decoder(context: Context, entry: Entry) -> Step:
@@ -77,7 +78,8 @@ def _make_noise(spec: SampleSpec) -> Any:
 def find_file_reader(entry: Entry) -> ReadFiles | None:
     """Return the task of a decoder that parses files, and so detects damage only by running."""
     if entry.stored is not None and isinstance(entry.transform, Decode):
-        return ReadFiles(entry.stored, partial(parse_image, entry.transform.mode))
+        mode = entry.transform.mode
+        return ReadFiles(entry.stored, partial(parse_image, mode), _RGB_JPEG_CHANNELS.get(mode, ()))
     if entry.stored is not None and isinstance(entry.transform, ParseJson):
         return ReadFiles(entry.stored, parse_json)
     return None

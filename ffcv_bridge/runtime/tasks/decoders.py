@@ -10,7 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from ffcv_bridge.dataset.checks import MAX_PIXELS
+from ffcv_bridge.dataset.jpeg import IndexedJpeg
 from ffcv_bridge.dataset.native import gather_rows
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import DataError, describe_exception
@@ -57,22 +60,34 @@ class ReadFiles(Task):
 
     field: StoredField
     parse: Callable[[bytes], Any]
+    # A JPEG with one of these numbers of channels parses to RGB, so the index can speed it up.
+    jpeg_channels: tuple[int, ...] = ()
+    defers_decoding: bool = False  # Return an `IndexedJpeg` for those, to the program that follows.
 
     placement = Placement.POOL
 
     def run(self, batch: InFlightBatch) -> Any:
         assert batch.pages is not None
-        indices, samples = batch.indices, [None] * len(batch.indices)
+        indices = batch.indices
+        samples: list[Any] = [None] * len(indices)
         addresses = batch.pages.locate(self.field.extents.pointers[indices]).tolist()
         sizes = self.field.extents.sizes[indices].tolist()
         damaged: dict[int, DataError] = {}
+        jpegs = self._find_indexed_jpegs(indices)
 
         def parse_rows(rows: slice) -> None:
             for row in range(rows.start, rows.stop):
                 if batch.stopped.done():
                     return
                 try:
-                    samples[row] = self.parse(ctypes.string_at(addresses[row], sizes[row]))
+                    content = ctypes.string_at(addresses[row], sizes[row])
+                    if row not in jpegs:
+                        samples[row] = self.parse(content)
+                        continue
+                    height, width, *table = jpegs[row]
+                    content += ctypes.string_at(*table)
+                    jpeg = IndexedJpeg(content, sizes[row], height, width)
+                    samples[row] = jpeg if self.defers_decoding else jpeg.decode()
                 except MemoryError:
                     raise
                 except Exception as error:
@@ -82,4 +97,17 @@ class ReadFiles(Task):
             batch.damaged.update(damaged)
             return samples
 
+        if self.defers_decoding and len(jpegs) == len(indices):  # Threads would only share the GIL.
+            parse_rows(slice(0, len(indices)))
+            return finish(None)
         return batch.spread(parse_rows, finish)
+
+    def _find_indexed_jpegs(self, indices: np.ndarray) -> dict[int, list[int]]:
+        """Return the height, width, and seek table's address and size, by row."""
+        if not (entries := self.field.look_up(indices) if self.jpeg_channels else None):
+            return {}
+        heights, widths = (entries.heads[side].astype(np.int64) for side in ("height", "width"))
+        is_small = heights * widths <= (Image.MAX_IMAGE_PIXELS or MAX_PIXELS)  # Pillow must object.
+        rows = np.flatnonzero(np.isin(entries.heads["channels"], self.jpeg_channels) & is_small)
+        values = np.stack([heights, widths, entries.table_addresses, entries.table_sizes], axis=1)
+        return dict(zip(rows.tolist(), values[rows].tolist(), strict=True))

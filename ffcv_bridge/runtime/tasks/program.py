@@ -10,6 +10,7 @@ from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.codegen.executable import Executable, Launch
 from ffcv_bridge.codegen.inputs import lay_out
 from ffcv_bridge.dataset.checks import JPEG
+from ffcv_bridge.dataset.jpeg import IndexedJpeg
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import SampleError
 from ffcv_bridge.ir import descriptions as d
@@ -41,7 +42,10 @@ class StoredImages:
         set_sources(frames, addresses, metadata["height"], metadata["width"], 3, 1)
         frames["jpeg_size"] = extents.sizes[batch.indices] * (metadata["mode"] == JPEG)
         frames["verify"] = self.field.unverified[batch.indices]
-        return batch.pages
+        if entries := self.field.look_up(batch.indices):
+            frames["seek_table"] = entries.table_addresses
+            frames["seek_table_size"] = entries.table_sizes
+        return batch.pages, self.field
 
     def report(self, batch: InFlightBatch, frames: np.ndarray) -> None:
         """Record which samples are now verified, and add the damaged ones to `batch.damaged`."""
@@ -101,10 +105,16 @@ class MemoryImages:
     def set_sources(self, batch: InFlightBatch, frames: np.ndarray, value: Any) -> Any:
         pixel = self.spec.channels, self.spec.dtype.itemsize
         if isinstance(value, list):
-            images = [self._lay_out(batch, row, each, None) for row, each in enumerate(value)]
-            addresses = [image.ctypes.data for image in images]
-            heights, widths = zip(*(image.shape[:2] for image in images), strict=True)
+            images = [
+                each if type(each) is IndexedJpeg else self._lay_out(batch, row, each, None)
+                for row, each in enumerate(value)
+            ]
+            addresses, heights, widths, jpeg_sizes, table_sizes = np.array(
+                list(map(_describe_source, images))
+            ).T
             set_sources(frames, addresses, heights, widths, *pixel)
+            frames["jpeg_size"], frames["seek_table_size"] = jpeg_sizes, table_sizes
+            frames["seek_table"] = addresses + jpeg_sizes
             return images
         array = self._lay_out(batch, 0, value, len(frames))
         addresses = array.ctypes.data + array[0].nbytes * np.arange(len(frames))
@@ -116,6 +126,13 @@ class MemoryImages:
             return lay_out(value, self.site, self.spec, self.pixels, rows)
         except SampleError as error:
             raise error.name_sample(f"sample {batch.indices[row]}") from None
+
+
+def _describe_source(image: np.ndarray | IndexedJpeg) -> tuple[int, ...]:
+    if isinstance(image, np.ndarray):
+        return image.ctypes.data, *image.shape[:2], 0, 0
+    address = np.frombuffer(image.content, np.uint8).ctypes.data
+    return address, image.height, image.width, image.size, len(image.content) - image.size
 
 
 @dataclass(frozen=True)

@@ -123,7 +123,11 @@ class StoredSamples:
         assert batch.pages is not None
         self._field, self._batch, self._metadata = field, batch, field.metadata[batch.indices]
         self._addresses = batch.pages.locate(field.extents.pointers[batch.indices]).tolist()
-        self._edges = [0, *field.extents.sizes[batch.indices].cumsum().tolist()]
+        sizes = lengths = field.extents.sizes[batch.indices]
+        self._sizes, self._tables = sizes.tolist(), []
+        if entries := field.look_up(batch.indices):
+            self._tables, lengths = entries.table_addresses.tolist(), sizes + entries.table_sizes
+        self._edges = [0, *lengths.cumsum().tolist()]
         self._memory = buffers.take_bytes(max(self._edges[-1], 1))
         self._base = buffers.find_offset(self._memory.ctypes.data) or 0
 
@@ -139,9 +143,12 @@ class StoredSamples:
         numbers = range(rows.start, rows.stop)
         for row, (*size, mode), verifies in zip(numbers, metadata, unverified, strict=True):
             start, length = self._edges[row], self._edges[row + 1] - self._edges[row]
-            ctypes.memmove(address + start, self._addresses[row], length)
+            stored = self._sizes[row]
+            ctypes.memmove(address + start, self._addresses[row], stored)
+            if length > stored:
+                ctypes.memmove(address + start + stored, self._tables[row], length - stored)
             ref = ArrayRef(self._base + start, (length,), _UINT8)
-            samples.append((ref, tuple(size), mode == JPEG, verifies and mode == JPEG))
+            samples.append((ref, tuple(size), stored * (mode == JPEG), verifies and mode == JPEG))
         return samples
 
     def report(self, results: list[Any]) -> list[Any]:

@@ -1,0 +1,142 @@
+"""Reads a dataset's index. Nothing in it is used until it has passed a check.
+
+An index that fails one is set aside with a warning, and the dataset loads as if it had none.
+"""
+
+import mmap
+import os
+import shlex
+import warnings
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+
+from ffcv_bridge.dataset.handle import FileHandle
+from ffcv_bridge.dataset.index_format import (
+    ENTRY,
+    HEADER,
+    MAGIC,
+    OFFSET,
+    SEAL_SIZE,
+    VERSION,
+    checksum_metadata,
+    find_index_file,
+)
+from ffcv_bridge.dataset.native import prefetch
+from ffcv_bridge.kernels.jpeg.native import compute_checksums
+
+_DAMAGED = "it is damaged"
+STALE = "it was made for another dataset, or before this one was written again"
+
+
+class _Unusable(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Some entries of an index. The addresses are valid while the `Index` is alive."""
+
+    heads: np.ndarray  # Of `ENTRY`.
+    table_addresses: np.ndarray
+    table_sizes: np.ndarray
+
+
+def describe_indexing(dataset: str) -> str:
+    return f"`ffcv-bridge index {shlex.quote(dataset)}`"
+
+
+class Index:
+    """A memory-mapped index, which all loaders and ranks share through the page cache."""
+
+    def __init__(self, dataset: FileHandle, entry_count: int) -> None:
+        self._dataset, self._path = dataset.path, find_index_file(dataset.path)
+        self.is_usable = False
+        try:
+            self._open(dataset, entry_count)
+            self.is_usable = True
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            self._warn(f"it cannot be read ({error.strerror})")
+        except _Unusable as cause:
+            self._warn(str(cause))
+
+    def read(self, numbers: np.ndarray, checks: bool) -> Entries | None:
+        """Return entries, or None if the index is unusable. Check each entry the first time."""
+        starts, sizes = self._locate(numbers)
+        if not self.is_usable:
+            return None
+        heads = self._memory[starts[:, None] + np.arange(ENTRY.itemsize)].view(ENTRY)[:, 0]
+        addresses = self._memory.ctypes.data + starts
+        if checks:
+            seals = compute_checksums(addresses + SEAL_SIZE, sizes - SEAL_SIZE)
+            if (seals ^ numbers.astype(np.uint64) != heads["seal"]).any():
+                self.set_aside(_DAMAGED)
+                return None
+        return Entries(heads, addresses + ENTRY.itemsize, sizes - ENTRY.itemsize)
+
+    def prefetch(self, numbers: np.ndarray) -> None:
+        starts, sizes = self._locate(numbers)
+        if self.is_usable:
+            prefetch(self._descriptor, starts, sizes)
+
+    def set_aside(self, cause: str) -> None:
+        if self.is_usable:
+            self.is_usable = False
+            self._warn(cause)
+
+    def _open(self, dataset: FileHandle, entry_count: int) -> None:
+        # Without O_NONBLOCK, a named pipe of this name would block for ever.
+        self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        size, _ = self._status = self._read_status()
+        start = os.pread(self._descriptor, HEADER.itemsize, 0)
+        if len(start) < HEADER.itemsize or not start.startswith(MAGIC):
+            raise _Unusable("it is not an index")
+        header = np.frombuffer(start, HEADER)[0]
+        if header["version"] != VERSION:
+            raise _Unusable(f"it has version {header['version']}, and this release reads {VERSION}")
+        if header["dataset"] != checksum_metadata(
+            dataset.descriptor, dataset.reader.metadata.itemsize
+        ):
+            raise _Unusable(STALE)
+        self._end = size - (entry_count + 1) * OFFSET.itemsize
+        if self._end < HEADER.itemsize:
+            raise _Unusable(_DAMAGED)
+        mapping = mmap.mmap(self._descriptor, size, access=mmap.ACCESS_READ)
+        self._memory = np.frombuffer(mapping, np.uint8)
+        self._offsets = self._memory[self._end :].view(OFFSET)
+        if self._offsets[-1] != self._end:
+            raise _Unusable(_DAMAGED)
+
+    def _locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the entries' offsets and sizes, which lie in the file if it is still usable."""
+        # Replacing the index leaves our mapping intact. Overwriting it in place does not.
+        if self.is_usable and self._has_changed():
+            self.set_aside("it was changed while in use")
+        if not self.is_usable:
+            return numbers, numbers
+        starts, stops = self._offsets[numbers], self._offsets[numbers + 1]
+        is_inside = (starts >= HEADER.itemsize) & (starts < stops) & (stops <= self._end)
+        if not (is_inside & (stops - starts >= ENTRY.itemsize)).all():
+            self.set_aside(_DAMAGED)
+        return starts, stops - starts
+
+    def _read_status(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def _has_changed(self) -> bool:
+        try:
+            return self._read_status() != self._status
+        except OSError:  # On NFS, another host has replaced the file.
+            return True
+
+    def _warn(self, cause: str) -> None:
+        warnings.warn(
+            f"{self._path} is not used: {cause}. Loading is slower without it, but gives the "
+            f"same results. Run {describe_indexing(self._dataset)} to make it again.",
+            stacklevel=2,
+        )

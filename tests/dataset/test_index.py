@@ -1,0 +1,308 @@
+"""The index beside a dataset: it speeds loading up and finds damage, but changes no result."""
+
+import io
+import os
+import shutil
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import skimage.data
+import torch
+import torchvision.transforms as T
+from ffcv import fields
+from numpy.testing import assert_equal
+from PIL import Image
+from support import datasets
+from support.datasets import Dataset, encode, make_noise, write_images
+from support.loading import assert_same, collect, load_only, make_loader
+
+from ffcv_bridge import DataError, Decode, write
+from ffcv_bridge.cli import main
+from ffcv_bridge.dataset.index_format import ENTRY, HEADER, OFFSET
+from ffcv_bridge.dataset.storage import Storage
+from ffcv_bridge.kernels.jpeg.native import compute_checksum
+from ffcv_bridge.writing.indexing import write_index
+
+pytestmark = pytest.mark.filterwarnings("error:.*is not used")
+
+CROP = T.RandomResizedCrop(40)
+
+
+class OwnCode:
+    def __init__(self):
+        self.crop = T.RandomResizedCrop(40)
+
+    def __call__(self, image):
+        return self.crop(image)
+
+
+def make_jpegs():
+    photo = skimage.data.astronaut()
+    options = [
+        {},
+        {"subsampling": "4:4:4", "optimize": True},
+        {"subsampling": "4:2:2", "restart_marker_blocks": 5},
+        {"mode": "L"},
+        {"progressive": True},
+    ]
+    return [encode(photo[7 * n : 300, n:333], **options[n % 5]) for n in range(20)]
+
+
+@pytest.fixture(scope="module")
+def original(data):
+    return write_images(data.folder / "to_index.beton", [*make_jpegs(), make_noise(50, 60)])
+
+
+@pytest.fixture
+def indexed(original, tmp_path):
+    path = Path(shutil.copy(original.path, tmp_path / "photos.beton"))
+    write_index(path)
+    return Dataset(str(path), original.images)
+
+
+def find_index(dataset):
+    return Path(f"{dataset.path}.index")
+
+
+def load(dataset, steps=(CROP,), **arguments):
+    with make_loader(dataset, list(steps), **arguments) as loader:
+        return [collect(loader) for _ in range(2)]
+
+
+def flip_bit(path, offset):
+    with open(path, "r+b") as file:
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+
+
+def find_sample(path, index, name="image"):
+    extents = Storage(str(path), {}, os_cache=True).fields[name].extents
+    return int(extents.pointers[index]), int(extents.sizes[index])
+
+
+@pytest.mark.parametrize("os_cache", [True, False])
+@pytest.mark.parametrize("step", [CROP, OwnCode()], ids=["compiled", "traced"])
+def test_an_index_changes_no_pixel(original, indexed, step, os_cache):
+    actual = load(indexed, [step], os_cache=os_cache)
+
+    assert_equal(actual, load(original, [step]))
+
+
+def test_an_index_is_small_and_leaves_the_dataset_alone(original, indexed):
+    stored = Storage(indexed.path, {}, os_cache=True).fields["image"].extents.sizes[:20].sum()
+
+    assert write_index(Path(indexed.path))[1:] == (20, 16)
+    assert find_index(indexed).stat().st_size <= 0.04 * stored
+    assert Path(indexed.path).read_bytes() == Path(original.path).read_bytes()
+
+
+@pytest.mark.parametrize("step", [CROP, OwnCode(), Decode()], ids=["compiled", "traced", "file"])
+def test_seek_tables_reach_the_decoder(tmp_path, step):
+    """Only a forged index can show this: a seek table is changed, and its entry sealed again."""
+    jpeg, path = encode(make_noise(80, 80)), tmp_path / "one.beton"
+    if isinstance(step, Decode):
+        samples = [(np.frombuffer(jpeg, np.uint8), 0)]
+        datasets.write(path, samples, image=fields.BytesField(), label=fields.IntField())
+        steps = [Decode("RGB"), CROP]
+    else:
+        write_images(path, [jpeg])
+        steps = [step]
+    write_index(path)
+    dataset, content = Dataset(str(path), []), Path(f"{path}.index").read_bytes()
+    expected, start, stop = load(dataset, steps), HEADER.itemsize, -2 * OFFSET.itemsize
+    outcomes = []
+    for position in range(-40, -30):
+        entry = bytearray(content[start + 8 : stop])
+        entry[position] ^= 0x10
+        seal = compute_checksum(bytes(entry)).to_bytes(8, "little")
+        find_index(dataset).write_bytes(content[:start] + seal + entry + content[stop:])
+        actual = load(dataset, steps)
+        outcomes.append(any((a[0] != b[0]).any() for a, b in zip(actual, expected, strict=True)))
+
+    assert any(outcomes)
+
+
+def test_no_jpeg_is_read_to_its_end_with_an_index(indexed):
+    field = Storage(indexed.path, {}, os_cache=True).open_index().fields["image"]
+    storage, indices = Storage(indexed.path, {}, os_cache=True), np.arange(21)
+
+    with storage.open_pages(indices, 21, [], None) as pages:
+        assert not list(field.find_damage(indices, pages))
+
+    assert np.flatnonzero(field.unverified).tolist() == [20]  # The raw image.
+
+
+@pytest.mark.parametrize("os_cache", [True, False])
+@pytest.mark.parametrize("sample", [1, 9, 20])
+def test_a_changed_byte_that_still_decodes_is_found(indexed, sample, os_cache):
+    flip_bit(indexed.path, find_sample(indexed.path, sample)[0] + 30)  # In a quantisation table.
+
+    with pytest.raises(DataError, match=f"Sample {sample} .* have changed .* ffcv-bridge index"):
+        load(indexed, os_cache=os_cache)
+    with pytest.warns(UserWarning, match=f"Sample {sample} "):
+        epochs = load(indexed, os_cache=os_cache, on_error="skip")
+
+    assert [set(range(21)) - set(each) for each in epochs] == [{sample}] * 2
+
+
+@pytest.mark.parametrize("name", ["array", "blob", "json", "tensor"])
+def test_every_stored_field_has_checksums(tmp_path, name, capsys):
+    path, kinds = tmp_path / "all.beton", {"blob": fields.BytesField(), "json": fields.JSONField()}
+    kinds["array"] = fields.NDArrayField(np.dtype("f4"), (3,))
+    kinds["tensor"] = fields.TorchTensorField(torch.int64, (2,))
+    rows = [
+        (np.full(n + 1, n, "u1"), [n, 1000], np.full(3, n, "f4"), torch.tensor([n, n]))
+        for n in range(8)
+    ]
+    write_index(Path(datasets.write(path, rows, **kinds)))
+    flip_bit(path, find_sample(path, 5, name)[0] + 1)
+
+    with pytest.raises(DataError, match=f"Sample 5 .* field '{name}'"):
+        list(load_only(str(path), {name: [kinds[name].get_decoder_class()()]}))
+    assert main(["inspect", str(path), "--verify"]) == 1
+    assert "Damaged samples: 1 of 8" in capsys.readouterr().out
+
+
+def test_a_jpeg_that_was_damaged_before_indexing_is_still_reported(indexed):
+    pointer, size = find_sample(indexed.path, 6)
+    with open(indexed.path, "r+b") as file:
+        os.pwrite(file.fileno(), b"\xff\xd9" * 20, pointer + size - 400)
+
+    assert write_index(Path(indexed.path)).jpegs == 19
+    with pytest.raises(DataError, match=r"Sample 6 .*Corrupt"):
+        load(indexed, [T.Lambda(lambda image: image.crop((0, 0, 8, 8)))])
+
+
+def overwrite(position, content):
+    return lambda index: index[:position] + content + index[position + len(content) :]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda index: b"", "not an index"),
+        (lambda index: b"name,label\n" * 50, "not an index"),
+        (overwrite(8, b"\x02"), "version 2"),
+        (overwrite(16, b"12345678"), "another dataset"),
+        (lambda index: index[:100], "damaged"),
+        (lambda index: index[:-8], "damaged"),
+        (lambda index: index + bytes(8), "damaged"),
+        (overwrite(HEADER.itemsize + ENTRY.itemsize + 9, b"??"), "damaged"),
+        (lambda index: index[:-80] + index[-72:-64] + index[-72:], "damaged"),
+    ],
+)
+def test_an_unusable_index_is_set_aside(original, indexed, change, cause):
+    find_index(indexed).write_bytes(change(find_index(indexed).read_bytes()))
+
+    with pytest.warns(UserWarning, match=f"is not used: .*{cause}.*ffcv-bridge index") as caught:
+        actual = load(indexed)
+
+    assert len(caught) == 1
+    assert_equal(actual, load(original))
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_an_index_that_is_no_file_is_set_aside(indexed, make):
+    find_index(indexed).unlink()
+    make(find_index(indexed))
+
+    with pytest.warns(UserWarning, match="is not used"):
+        assert len(load(indexed)[0]) == 21
+
+
+def test_no_change_to_an_index_gives_a_wrong_pixel_or_an_error(original, indexed):
+    random, content = np.random.default_rng(0), find_index(indexed).read_bytes()
+    expected = load(original)
+    for _ in range(40):
+        changed = np.frombuffer(content, np.uint8).copy()
+        # The header and the offsets are a small part of the file, so they get half of the changes.
+        position = random.integers(*random.choice([(0, len(content)), (-176, 24)]))
+        changed[position] ^= random.integers(1, 256, dtype=np.uint8)
+        find_index(indexed).write_bytes(changed)
+
+        with pytest.warns(UserWarning, match="is not used"):
+            assert_equal(load(indexed), expected)
+
+
+def test_a_dataset_written_again_with_the_same_sizes_does_not_look_damaged(tmp_path):
+    write_index(Path(write_images(tmp_path / "a.beton", list(make_noise(40, 9)[:, None])).path))
+    dataset = write_images(tmp_path / "a.beton", list(make_noise(40, 9)[:, None]))
+
+    with pytest.warns(UserWarning, match="written again"):
+        assert_equal(load(dataset, [])[0], dict(enumerate(dataset.images)))
+
+
+@pytest.mark.parametrize("is_in_place", [True, False])
+def test_an_index_may_change_while_it_is_in_use(original, indexed, is_in_place):
+    with make_loader(indexed, [CROP]) as loader, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        first = collect(loader)
+        os.truncate(find_index(indexed), 0) if is_in_place else write_index(Path(indexed.path))
+
+        assert_equal([first, collect(loader)], load(original))
+
+    assert sum("changed while in use" in str(each.message) for each in caught) == is_in_place
+
+
+def test_a_copy_or_a_link_keeps_its_index(indexed, tmp_path):
+    for source in (indexed.path, find_index(indexed)):
+        shutil.copyfile(source, str(source).replace("photos.", "copy."))
+    (tmp_path / "link.beton").symlink_to(indexed.path)
+
+    for name in ("copy.beton", "link.beton"):
+        assert not make_loader(Dataset(tmp_path / name, []), [CROP]).explain().notes
+
+
+def test_explain_and_the_commands_say_how_to_make_a_missing_index(data, indexed, capsys):
+    find_index(indexed).unlink()
+    command = f"ffcv-bridge index {indexed.path}"
+
+    assert command in repr(make_loader(indexed, [CROP]).explain())
+    assert "index" not in repr(make_loader(data.small, [CROP]).explain())  # It has no JPEGs.
+    assert main(["inspect", indexed.path]) == 0
+    assert command in capsys.readouterr().out
+    assert main(command.split()[1:]) == 0
+    assert "Intact JPEGs: 20. With seek points: 16." in capsys.readouterr().out
+    assert not make_loader(indexed, [CROP]).explain().notes
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_write_makes_the_same_index_as_the_command(tmp_path, raw):
+    images = [Image.open(io.BytesIO(each)) for each in make_jpegs()]
+    for count in (20, 7):  # The second dataset replaces the first.
+        write([(image, 0) for image in images[:count]], path := tmp_path / "a.beton", raw=raw)
+    written = Path(f"{path}.index").read_bytes()
+
+    assert write_index(path).path.read_bytes() == written
+    assert sorted(os.listdir(tmp_path)) == ["a.beton", "a.beton.index"]
+
+
+@pytest.mark.parametrize("os_cache", [True, False])
+@pytest.mark.parametrize(
+    "steps",
+    [[Decode("RGB"), CROP], [Decode("RGB"), OwnCode()], [Decode("L"), CROP]],
+    ids=["compiled", "traced", "grey"],
+)
+@pytest.mark.parametrize("has_other_formats", [False, True])
+def test_files_in_a_bytes_field_give_the_same_pixels(tmp_path, steps, os_cache, has_other_formats):
+    files = make_jpegs()
+    if has_other_formats:
+        Image.fromarray(make_noise(30, 40)).save(png := io.BytesIO(), "PNG")
+        files[3:5] = png.getvalue(), encode(make_noise(40, 30), mode="CMYK")
+    samples = [(np.frombuffer(each, np.uint8), number) for number, each in enumerate(files)]
+    path = tmp_path / "files.beton"
+    datasets.write(path, samples, image=fields.BytesField(), label=fields.IntField())
+    expected = load(Dataset(path, []), steps)
+
+    assert write_index(path).jpegs == 20 - 2 * has_other_formats
+    assert_equal(load(Dataset(path, []), steps, os_cache=os_cache), expected)
+
+
+def test_a_grey_jpeg_in_a_bytes_field_keeps_its_mode(tmp_path):
+    samples = [(np.frombuffer(jpeg := make_jpegs()[3], np.uint8),)]
+    write_index(Path(path := datasets.write(tmp_path / "a.beton", samples, a=fields.BytesField())))
+
+    ((images,),) = load_only(path, {"a": [Decode()]})
+
+    assert_same(images[0], np.array(Image.open(io.BytesIO(jpeg))))
