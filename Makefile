@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard ffcv_bridge/kernels/jpeg/*.[ch])
+DECODER_SOURCES := $(wildcard ffcv_bridge/kernels/jpeg/*.[ch])
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(DECODER_SOURCES)
+SECONDS := 60
 
 # Releases below the declared bound, which must still work, and the packages that each imports.
 OLD_ALBUMENTATIONS := 1.3.1 1.4.20
@@ -9,7 +11,7 @@ NEEDED_BY_1.4.20 := albucore==0.0.19
 
 export NO_ALBUMENTATIONS_UPDATE := 1
 
-.PHONY: demo test test-quick test-oldest lint check-wheel benchmark system-libraries
+.PHONY: demo test test-quick test-oldest lint check-wheel benchmark fuzz system-libraries
 
 demo: .venv/installed-demo
 	$(BIN)/ffcv-bridge demo $(if $(FOLDER),"$(FOLDER)")
@@ -38,6 +40,17 @@ check-wheel: .venv/installed-dev
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+# Needs clang and libFuzzer (on Debian: clang libclang-rt-dev). Findings are saved in build/fuzz.
+fuzz: .venv/installed-dev build/fuzz/target
+	$(BIN)/python fuzz/seeds.py build/fuzz/corpus
+	cd build/fuzz && ./target -max_total_time=$(SECONDS) -max_len=8192 -timeout=10 $(ARGS) corpus
+
+build/fuzz/target: fuzz/target.c $(DECODER_SOURCES)
+	mkdir -p $(@D)
+	clang -g -O2 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+		-I ffcv_bridge/kernels/jpeg $(filter-out %.h %/module.c,$^) \
+		$$(pkg-config --cflags --libs libjpeg) -o $@
 
 system-libraries:
 	@PYTHON="$(PYTHON)" sh scripts/install-system-libraries.sh

@@ -1,5 +1,5 @@
 /* XXH64 with seed 0. It detects changed bytes at about the speed of reading them. */
-#include "bytes.h"
+#include "integers.h"
 #include "jpeg.h"
 
 static const uint64_t PRIME_1 = 0x9E3779B185EBCA87, PRIME_2 = 0xC2B2AE3D27D4EB4F,

@@ -1,4 +1,6 @@
-/* Decodes one rectangle of a JPEG with libjpeg-turbo, to the same pixels as a full decode. */
+/* Decodes one rectangle of a JPEG, to the same pixels as a full decode. libjpeg-turbo does the work
+ * unless there is a seek table.
+ */
 #include <setjmp.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -9,6 +11,7 @@
 #include <jerror.h>
 
 #include "jpeg.h"
+#include "seeking.h"
 
 #ifndef LIBJPEG_TURBO_VERSION
 #error "libjpeg-turbo is required: plain libjpeg cannot decode part of an image"
@@ -80,9 +83,9 @@ static void read_to_end(j_decompress_ptr jpeg) {
     jpeg_finish_decompress(jpeg);
 }
 
-int64_t decode(const uint8_t *data, int64_t size, int64_t height, int64_t width, int64_t top,
-               int64_t bottom, int64_t left, int64_t right, int64_t flags, uint8_t *out,
-               char *message, const uint8_t *table, int64_t table_size) {
+static int64_t decode_with_libjpeg(const uint8_t *data, int64_t size, int64_t height, int64_t width,
+                                   int64_t top, int64_t bottom, int64_t left, int64_t right,
+                                   int64_t flags, uint8_t *out, char *message) {
     struct jpeg_decompress_struct jpeg = {0};
     Errors errors = {.message = message};
     jpeg.err = jpeg_std_error(&errors.base);
@@ -122,7 +125,15 @@ int64_t decode(const uint8_t *data, int64_t size, int64_t height, int64_t width,
     return first;
 }
 
-int64_t find_seek_points(const uint8_t *data, int64_t size, int64_t height, int64_t width,
-                         uint8_t *table, int64_t capacity) {
-    return 0;
+int64_t decode(const uint8_t *data, int64_t size, int64_t height, int64_t width, int64_t top,
+               int64_t bottom, int64_t left, int64_t right, int64_t flags, uint8_t *out,
+               char *message, const uint8_t *table, int64_t table_size) {
+    if (table_size > 0 && !(flags & FAST_DCT) && top < bottom) {
+        int64_t first = decode_seeking(data, size, height, width, top, bottom, left, right,
+                                       find_vector_bits(), out, table, table_size);
+        if (first >= 0) return first;
+        flags |= VERIFY;
+    }
+    return decode_with_libjpeg(data, size, height, width, top, bottom, left, right, flags, out,
+                               message);
 }

@@ -3,6 +3,7 @@
 #include <Python.h>
 
 #include "jpeg.h"
+#include "seeking.h"
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_jpeg", .m_size = -1};
 
@@ -14,6 +15,9 @@ PyMODINIT_FUNC PyInit__jpeg(void) {
         {"DECODE", (intptr_t)decode},
         {"FIND_SEEK_POINTS", (intptr_t)find_seek_points},
         {"CHECKSUM", (intptr_t)checksum_each},
+        /* With these two, tests and benchmarks choose the vectors and rule out the fallback. */
+        {"DECODE_SEEKING", (intptr_t)decode_seeking},
+        {"VECTOR_BITS", find_vector_bits()},
         {"FAST_DCT", FAST_DCT},
         {"VERIFY", VERIFY},
         {"MESSAGE_SIZE", MESSAGE_SIZE},

@@ -1,4 +1,4 @@
-/* Loads and stores of integers at any alignment, in a stated byte order. */
+/* Integer helpers: loads at any alignment in a stated byte order, and a little arithmetic. */
 #pragma once
 
 #include <stdint.h>
@@ -9,6 +9,7 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
 
 INLINE uint32_t load_le32(const void *at) {
     uint32_t value;
@@ -25,3 +26,9 @@ INLINE uint64_t load_le64(const void *at) {
 INLINE uint64_t load_be64(const void *at) { return __builtin_bswap64(load_le64(at)); }
 
 INLINE int load_be16(const uint8_t *at) { return at[0] << 8 | at[1]; }
+
+INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+
+INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }

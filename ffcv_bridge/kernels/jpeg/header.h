@@ -1,0 +1,31 @@
+/* The header of a JPEG that the seeking decoder handles: 8-bit, sequential, Huffman-coded, in one
+ * scan, and either grey or YCbCr at 4:4:4, 4:2:2 or 4:2:0.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { MAX_COMPONENTS = 3 };
+
+/* The pointers lead into the JPEG's own bytes. */
+typedef struct {
+    int columns, rows;         /* Of blocks in an MCU. */
+    const uint8_t *quantizers; /* A table as in a DQT segment, from its precision byte on. */
+    const uint8_t *dc, *ac;    /* Huffman tables: 16 counts of codes, then the symbols. */
+} Component;
+
+typedef struct {
+    int height, width;
+    int component_count;
+    Component components[MAX_COMPONENTS];
+    int mcu_rows, mcu_columns, blocks_per_mcu;
+    int restart_interval; /* In MCUs. It is the whole image if there are no restart markers. */
+    int64_t scan_offset;  /* Of the first entropy-coded byte. */
+} Header;
+
+/* Returns false for any other kind or size of JPEG, and for any header that libjpeg rejects. */
+bool read_header(const uint8_t *data, int64_t size, int64_t height, int64_t width, Header *header);
+
+/* Writes the component's quantization table in zigzag order. */
+void read_quantizers(const Component *component, uint16_t out[64]);

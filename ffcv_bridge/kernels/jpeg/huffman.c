@@ -1,0 +1,96 @@
+#include "huffman.h"
+
+enum { END_OF_BLOCK = 0x00, SIXTEEN_ZEROS = 0xF0 };
+
+/* A value whose first bit is 0 is negative, so each code has two entries. */
+INLINE Entry make_entry(int symbol, bool is_dc, uint32_t code, int code_length, bool is_positive) {
+    int size = symbol & 15, length = code_length + size;
+    bool ends_block = !is_dc && symbol == END_OF_BLOCK;
+    if (!is_dc && !size && !ends_block && symbol != SIXTEEN_ZEROS) return (Entry){0};
+    uint32_t excess = (code << size) + (is_positive ? 0 : (1 << size) - 1);
+    return (Entry){length, 64 - length, (symbol >> 4) + 1, ends_block ? 63 : 0, -excess};
+}
+
+INLINE Entry *fill(Entry *out, int count, Entry entry) {
+    uint64_t word = entry.length <= MAX_FAST_LENGTH ? load_le64(&entry) : 0;
+    for (int i = 0; i < count; i++) memcpy(out + i, &word, sizeof word);
+    return out + count;
+}
+
+/* Puts the lookup table after the first *used entries, and adds its size to *used. */
+static bool build_codebook(const uint8_t *counts, bool is_dc, Huffman *huffman, int *used,
+                           Codebook *codebook) {
+    int lookup_bits = is_dc ? DC_LOOKUP_BITS : AC_LOOKUP_BITS;
+    codebook->lookup = *used + ((-lookup_bits - *used) & 63);
+    codebook->is_dc = is_dc;
+    codebook->symbols = counts + 16;
+    *used = codebook->lookup + (1 << lookup_bits);
+
+    Entry *out = huffman->entries + codebook->lookup;
+    int code = 0, index = 0;
+    for (int length = 1; length <= 16; length++, code *= 2) {
+        int end = code + counts[length - 1], span = (1 << lookup_bits) >> length;
+        if (end >= 1 << length) return false; /* A code of all ones is reserved. */
+        codebook->limits[length - 1] = end << (16 - length);
+        codebook->offsets[length - 1] = index - code;
+        if (!span && !is_dc) index += end - code, code = end;
+        for (; code < end; code++) {
+            int symbol = codebook->symbols[index++];
+            if (is_dc && symbol > 15) return false;
+            Entry negative = make_entry(symbol, is_dc, code, length, false);
+            if (span > 1) {
+                out = fill(out, span / 2, negative);
+                out = fill(out, span / 2, make_entry(symbol, is_dc, code, length, true));
+            } else if (span == 1) {
+                *out++ = symbol & 15 ? (Entry){0} : negative; /* The sign is out of reach. */
+            }
+        }
+    }
+    fill(out, huffman->entries + *used - out, (Entry){0});
+    return true;
+}
+
+bool build_huffman(const Header *header, Huffman *huffman) {
+    for (int bit = 0; bit < 2; bit++) {
+        huffman->entries[STOP_LOOKUP + bit] = (Entry){0};
+        huffman->entries[IDLE_LOOKUP + bit] = (Entry){.shift = 63};
+    }
+    int used = IDLE_LOOKUP + 2;
+    for (int i = 0; i < header->component_count; i++) {
+        const Component *component = &header->components[i];
+        if (i && component->dc == component[-1].dc)
+            huffman->dc[i] = huffman->dc[i - 1];
+        else if (!build_codebook(component->dc, true, huffman, &used, &huffman->dc[i]))
+            return false;
+        if (i && component->ac == component[-1].ac)
+            huffman->ac[i] = huffman->ac[i - 1];
+        else if (!build_codebook(component->ac, false, huffman, &used, &huffman->ac[i]))
+            return false;
+    }
+    return true;
+}
+
+Entry decode_slowly(const Codebook *codebook, uint64_t bits) {
+    uint16_t prefix = bits >> 48, length = 1;
+#pragma GCC unroll 1 /* Unrolled, the loop would not be vectorized. */
+    for (int i = 0; i < 16; i++) length += prefix >= codebook->limits[i];
+    if (length > 16) return (Entry){0};
+    int code = prefix >> (16 - length);
+    int symbol = codebook->symbols[code + codebook->offsets[length - 1]];
+    return make_entry(symbol, codebook->is_dc, code, length, bits << length >> 63);
+}
+
+int64_t unstuff(const uint8_t *data, int64_t size, int64_t *offset, int64_t stop, uint8_t *out) {
+    int64_t at = *offset, written = 0;
+    while (at < stop) {
+        const uint8_t *found = memchr(data + at, 0xFF, stop - at);
+        int64_t count = (found ? found - data : stop) - at;
+        memcpy(out + written, data + at, count);
+        at += count, written += count;
+        if (!found || at + 1 == size || data[at + 1]) break;
+        out[written++] = 0xFF;
+        at += 2;
+    }
+    *offset = at;
+    return written;
+}

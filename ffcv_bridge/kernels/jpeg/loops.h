@@ -1,0 +1,58 @@
+/* The hot loops of the seeking decoder, which are compiled once for each instruction set. */
+#pragma once
+
+#include "huffman.h"
+
+enum {
+    STREAMS = 4,
+    /* A stream decodes at most this many blocks at a time. Every size of MCU divides it. */
+    CHUNK_BLOCKS = 24,
+    /* A cursor is 64 * block + zigzag index of the latest coefficient. A chunk of any length ends
+     * with block CHUNK_BLOCKS. The blocks around the chunk catch the writes of idle streams and of
+     * invalid runs.
+     */
+    IDLE_CURSOR = 0,
+    LAST_CURSOR = 64 * CHUNK_BLOCKS + 63,
+    CURSOR_COUNT = 64 * (CHUNK_BLOCKS + 2),
+    /* The loops round their work up to whole vectors, so their buffers need this much slack. */
+    MAX_VECTOR_SIZE = 64,
+};
+
+/* Several independent positions in one scan, and all that is needed to advance them. */
+typedef struct {
+    _Alignas(64) int16_t coefficients[STREAMS][CURSOR_COUNT];
+    /* By cursor: the next symbol's lookup table, and the index in `coefficients`. */
+    uint16_t lookups[CURSOR_COUNT], places[CURSOR_COUNT];
+    BitReader readers[STREAMS];
+    uint64_t cursors[STREAMS];
+    Huffman huffman;
+} Streams;
+
+typedef struct {
+    const int16_t *coefficients; /* In the order of `place_coefficient`. */
+    uint8_t *samples;
+} Block;
+
+/* The samples for one row of pixels. Each pointer is at the row's first pixel, an even column. */
+typedef struct {
+    const uint8_t *luma;
+    /* Cb and Cr, or NULL for grey. `far` is the second nearest row, or else the same as `near`. */
+    const uint8_t *near[2], *far[2];
+    /* The rest applies if chroma has half the width. */
+    bool is_subsampled;
+    int reach;            /* The distance to the samples that are blended in: 1, or 0 for none. */
+    uint16_t rounding[2]; /* In sixteenths, for even and odd columns. */
+    int16_t *blend[2];    /* Scratch space for a row of each chroma component. */
+} RowSamples;
+
+typedef struct {
+    /* Advances all streams until one meets an entry whose shift is 0. Returns that stream. */
+    int (*decode_symbols)(Streams *streams);
+    /* Dequantizes blocks and writes their 8 x 8 samples. */
+    void (*transform_blocks)(const Block *blocks, int count, const int16_t *quantizers,
+                             int64_t stride);
+    /* Writes `width` RGB pixels. May overwrite what follows them, up to `room` bytes in all. */
+    void (*convert_row)(const RowSamples *row, int width, uint8_t *out, int64_t room);
+} Loops;
+
+extern const Loops LOOPS_128, LOOPS_256, LOOPS_512;

@@ -1,0 +1,52 @@
+"""Writes the fuzzer's first inputs, in the form that target.c reads: python fuzz/seeds.py FOLDER"""
+
+import ctypes
+import io
+import itertools
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ffcv_bridge.kernels.jpeg._jpeg import FIND_SEEK_POINTS
+
+SIZES = (1, 1), (9, 4), (17, 35), (150, 20), (20, 150)
+SAMPLINGS = "4:2:0", "4:2:2", "4:4:4", "grey"
+OPTIONS = (
+    {"quality": 90},
+    {"quality": 100, "optimize": True},
+    {"quality": 3, "optimize": True},
+    {"quality": 60, "restart_marker_blocks": 3},
+    {"qtables": [[300] * 64], "restart_marker_rows": 1},
+)
+
+find_seek_points = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)(FIND_SEEK_POINTS)
+
+
+def make_seed(height, width, sampling, options, rng):
+    ramps = np.indices((height, width, 3)).T @ rng.uniform(-9, 9, 3)
+    pixels = ramps.T + rng.normal(128, rng.choice([0, 5, 90]), (height, width, 3))
+    image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+    if sampling == "grey":
+        image, sampling = image.convert("L"), "4:4:4"
+    image.save(file := io.BytesIO(), "JPEG", subsampling=sampling, **options)
+    data = np.frombuffer(file.getvalue(), np.uint8)
+    table = np.zeros(rng.choice([16 + height, 1000]), np.uint8)
+    jpeg = data.ctypes.data, len(data), height, width
+    size = find_seek_points(*jpeg, table.ctypes.data, len(table))
+    crop, damage = rng.integers(0, 20, 4) * rng.integers(2), rng.integers(1, 256, 2)
+    request = struct.pack("<10H", height, width, *crop, len(table), size, *damage)
+    return request + table[:size].tobytes() + data.tobytes()
+
+
+def write_seeds(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(0)
+    for index, (size, sampling, options) in enumerate(itertools.product(SIZES, SAMPLINGS, OPTIONS)):
+        (folder / f"seed-{index:03}").write_bytes(make_seed(*size, sampling, options, rng))
+
+
+if __name__ == "__main__":
+    write_seeds(Path(sys.argv[1]))
