@@ -7,7 +7,7 @@ INLINE Entry make_entry(int symbol, bool is_dc, uint32_t code, int code_length, 
     int size = symbol & 15, length = code_length + size;
     bool ends_block = !is_dc && symbol == END_OF_BLOCK;
     if (!is_dc && !size && !ends_block && symbol != SIXTEEN_ZEROS) return (Entry){0};
-    uint32_t excess = (code << size) + (is_positive ? 0 : (1 << size) - 1);
+    uint32_t excess = (code << size) + (((1 << size) - 1) & (is_positive - 1));
     return (Entry){length, 64 - length, (symbol >> 4) + 1, ends_block ? 63 : 0, -excess};
 }
 

@@ -11,7 +11,7 @@
 enum {
     DC_LOOKUP_BITS = 8,
     AC_LOOKUP_BITS = 11,
-    SYMBOLS_PER_REFILL = 4,
+    SYMBOLS_PER_REFILL = 3,
     /* A refill guarantees 56 bits, so longer symbols than this are left to `decode_slowly`. */
     MAX_FAST_LENGTH = 56 / SYMBOLS_PER_REFILL,
     /* No block is longer, even in invalid data: 64 symbols of at most 16 + 15 bits. */

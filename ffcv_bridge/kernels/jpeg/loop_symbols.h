@@ -6,36 +6,39 @@
  */
 #include "loops.h"
 
+/* Returns false, and changes nothing, if the symbol's entry has a shift of 0. */
+INLINE bool decode_symbol(Streams *streams, int i, uint64_t *bits, uint64_t *cursor) {
+    const Entry *entry = look_up(&streams->huffman, streams->lookups[*cursor], *bits);
+    if (__builtin_expect(!entry->shift, 0)) return false;
+    *cursor = (*cursor + entry->advance) | entry->skip;
+    streams->coefficients[i][streams->places[*cursor]] = take_value(bits, entry);
+    return true;
+}
+
+/* The address stays in memory, which leaves x86 enough registers for the rest. */
+INLINE void refill_stream(Streams *streams, int i, uint64_t *bits) {
+    const uint8_t *volatile *at = &streams->readers[i].at;
+    BitReader reader = start_reading(*at, __builtin_ctzll(*bits));
+    *bits = reader.bits, *at = reader.at;
+}
+
+/* Compilers keep separate variables in registers more reliably than the elements of arrays. */
+#define EACH_STREAM(action) action(0) action(1) action(2) action(3) action(4)
+#define LOAD(i) uint64_t bits##i = streams->readers[i].bits, cursor##i = streams->cursors[i];
+#define SAVE(i) streams->readers[i].bits = bits##i, streams->cursors[i] = cursor##i;
+#define REFILL(i) refill_stream(streams, i, &bits##i);
+#define DECODE(i) if (!decode_symbol(streams, i, &bits##i, &cursor##i)) { stopped = i; break; }
+
 static int decode_symbols(Streams *streams) {
-    uint64_t bits[STREAMS], cursors[STREAMS];
+    _Static_assert(STREAMS == 5 && SYMBOLS_PER_REFILL == 3, "the loop is unrolled by hand");
     int stopped;
-    UNROLLED for (int i = 0; i < STREAMS; i++) {
-        bits[i] = streams->readers[i].bits;
-        cursors[i] = streams->cursors[i];
-    }
+    EACH_STREAM(LOAD)
     for (;;) {
-        UNROLLED for (int i = 0; i < STREAMS; i++) {
-            /* The addresses stay in memory, which leaves x86 enough registers for the rest. */
-            const uint8_t *volatile *at = &streams->readers[i].at;
-            BitReader reader = start_reading(*at, __builtin_ctzll(bits[i]));
-            bits[i] = reader.bits;
-            *at = reader.at;
-        }
-        UNROLLED for (int step = 0; step < SYMBOLS_PER_REFILL * STREAMS; step++) {
-            int i = step % STREAMS;
-            const Entry *entry = look_up(&streams->huffman, streams->lookups[cursors[i]], bits[i]);
-            if (__builtin_expect(!entry->shift, 0)) {
-                stopped = i;
-                goto stop;
-            }
-            cursors[i] = (cursors[i] + entry->advance) | entry->skip;
-            streams->coefficients[i][streams->places[cursors[i]]] = take_value(&bits[i], entry);
-        }
+        EACH_STREAM(REFILL)
+        EACH_STREAM(DECODE)
+        EACH_STREAM(DECODE)
+        EACH_STREAM(DECODE)
     }
-stop:
-    UNROLLED for (int i = 0; i < STREAMS; i++) {
-        streams->readers[i].bits = bits[i];
-        streams->cursors[i] = cursors[i];
-    }
+    EACH_STREAM(SAVE)
     return stopped;
 }

@@ -4,7 +4,7 @@
 #include "huffman.h"
 
 enum {
-    STREAMS = 4,
+    STREAMS = 5,
     /* A stream decodes at most this many blocks at a time. Every size of MCU divides it. */
     CHUNK_BLOCKS = 24,
     /* A cursor is 64 * block + zigzag index of the latest coefficient. A chunk of any length ends

@@ -98,7 +98,7 @@ static bool start_run(Decoder *decoder, int stream) {
     /* Runs get shorter towards the end of the crop, so that the streams finish together. */
     int remaining = (mcus.bottom - row) * (mcus.right - decoder->first_column) -
                     (column - decoder->first_column);
-    int length = (remaining / (2 * STREAMS) / spacing + 1) * spacing;
+    int length = (remaining / STREAMS / spacing + 1) * spacing;
     run->row = row, run->column = column, run->stop = min(column + length, mcus.right);
     decoder->next_column = run->stop;
     if (run->stop == mcus.right) decoder->next_row++, decoder->next_column = decoder->first_column;
