@@ -97,30 +97,33 @@ def test_an_index_is_small_and_leaves_the_dataset_alone(original, indexed):
     assert Path(indexed.path).read_bytes() == Path(original.path).read_bytes()
 
 
-@pytest.mark.parametrize("step", [CROP, OwnCode(), Decode()], ids=["compiled", "traced", "file"])
-def test_seek_tables_reach_the_decoder(tmp_path, step):
-    """Only a forged index can show this: a seek table is changed, and its entry sealed again."""
-    jpeg, path = encode(make_noise(80, 80)), tmp_path / "one.beton"
-    if isinstance(step, Decode):
-        samples = [(np.frombuffer(jpeg, np.uint8), 0)]
+@pytest.mark.parametrize("kind", ["compiled", "traced", "file"])
+def test_only_the_crops_blocks_are_decoded(tmp_path, kind):
+    """The last image's first blocks are overwritten, and the index is forged to hide that."""
+    jpeg, path = encode(make_noise(96, 160), quality=100), tmp_path / "copies.beton"
+    crop = T.CenterCrop(16)
+    if kind == "file":
+        samples = [(np.frombuffer(jpeg, np.uint8), 0)] * 24  # More than planning decodes.
         datasets.write(path, samples, image=fields.BytesField(), label=fields.IntField())
-        steps = [Decode("RGB"), CROP]
     else:
-        write_images(path, [jpeg])
-        steps = [step]
+        write_images(path, [jpeg] * 24)
+    steps = {"compiled": [crop], "traced": [lambda it: crop(it)], "file": [Decode("RGB"), crop]}
     write_index(path)
     dataset, content = Dataset(str(path), []), Path(f"{path}.index").read_bytes()
-    expected, start, stop = load(dataset, steps), HEADER.itemsize, -2 * OFFSET.itemsize
-    outcomes = []
-    for position in range(-40, -30):
-        entry = bytearray(content[start + 8 : stop])
-        entry[position] ^= 0x10
-        seal = compute_checksum(bytes(entry)).to_bytes(8, "little")
-        find_index(dataset).write_bytes(content[:start] + seal + entry + content[stop:])
-        actual = load(dataset, steps)
-        outcomes.append(any((a[0] != b[0]).any() for a, b in zip(actual, expected, strict=True)))
+    expected, (start, stop) = load(dataset, steps[kind]), np.frombuffer(content[-16:], OFFSET)
 
-    assert any(outcomes)
+    first_block = jpeg.index(b"\xff\xda") + 20
+    changed = jpeg[:first_block] + bytes(999) + jpeg[first_block + 999 :]
+    with open(path, "r+b") as file:
+        os.pwrite(file.fileno(), changed, find_sample(path, 23)[0])
+    entry = compute_checksum(changed).to_bytes(8, "little") + content[start + 16 : stop]
+    seal = (compute_checksum(entry) ^ 23).to_bytes(8, "little")
+    find_index(dataset).write_bytes(content[:start] + seal + entry + content[stop:])
+
+    assert_equal(load(dataset, steps[kind]), expected)
+    find_index(dataset).unlink()
+    with pytest.raises(DataError, match="Corrupt JPEG"):
+        load(dataset, steps[kind])
 
 
 def test_no_jpeg_is_read_to_its_end_with_an_index(indexed):
@@ -138,7 +141,7 @@ def test_no_jpeg_is_read_to_its_end_with_an_index(indexed):
 def test_a_changed_byte_that_still_decodes_is_found(indexed, sample, os_cache):
     flip_bit(indexed.path, find_sample(indexed.path, sample)[0] + 30)  # In a quantisation table.
 
-    with pytest.raises(DataError, match=f"Sample {sample} .* have changed .* ffcv-bridge index"):
+    with pytest.raises(DataError, match=f"Sample {sample} .* have changed .*ffcv-bridge index"):
         load(indexed, os_cache=os_cache)
     with pytest.warns(UserWarning, match=f"Sample {sample} "):
         epochs = load(indexed, os_cache=os_cache, on_error="skip")

@@ -27,7 +27,8 @@ def decode_rows(
 def make_seek_table(content: bytes, height: int, width: int, capacity: int) -> bytes:
     """Return a table of at most `capacity` bytes. It is empty unless the JPEG is undamaged."""
     table = ctypes.create_string_buffer(max(capacity, 0))
-    return table.raw[: _find_points(content, len(content), height, width, table, len(table))]
+    size = _find_points(content, len(content), height, width, table, len(table))
+    return table.raw[:size]
 
 
 def compute_checksums(addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
