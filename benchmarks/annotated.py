@@ -29,12 +29,14 @@ def write_annotated(path, images, count):
     from ffcv import DatasetWriter, fields
 
     from ffcv_bridge.dataset.storage import Storage
+    from ffcv_bridge.writing.indexing import write_index
 
     samples = list(map(partial(annotate, np.random.default_rng(0)), images))
     image = fields.RGBImageField("jpg", jpeg_quality=QUALITY)
     types = image, fields.BytesField(), fields.JSONField(), fields.JSONField()
     writer = DatasetWriter(str(path), dict(zip(FIELDS, types, strict=True)), num_workers=1)
     writer.from_indexed_dataset([samples[index % len(samples)] for index in range(count)])
+    write_index(path)
     extents = [each.extents for each in Storage(str(path), {}, os_cache=True).fields.values()]
     np.save(
         path.with_suffix(".npy"),

@@ -18,27 +18,35 @@ import torch
 from PIL import Image
 
 from benchmarks.annotated import FIELDS, make_annotated_loader
-from benchmarks.photos import make_data_loader
+from benchmarks.photos import hide_index, make_data_loader
 from benchmarks.recipes import RECIPES
 from benchmarks.training import Trainer, make_resident_batches, move_normalizing_to_gpu
 
 OURS, DATA_LOADER, STOCK = "ffcv_bridge", "DataLoader", "FFCV's operations"
 FIRST_EPOCH, UNCOMPILED = "ffcv_bridge, first epoch", "ffcv_bridge, compile=False"
 OURS_ON_STOCK, WRAPPER = "FFCV's operations in ffcv_bridge", "FFCV with a wrapper"
-DECODING, DALI = "FFCV's decoding alone", "DALI on the CPU"
+DECODING, NO_INDEX = "FFCV's decoding alone", "ffcv_bridge, no index"
 PLAIN, COMPILE = "ffcv_bridge, library steps only", "DataLoader with compile()"
 NO_LOADER = "batches already on the GPU"
 BEFORE = ", before"
-NAMES = [OURS, FIRST_EPOCH, UNCOMPILED, DATA_LOADER, STOCK, OURS_ON_STOCK, WRAPPER, DECODING, DALI]
-NAMES += [PLAIN, COMPILE, NO_LOADER]
+# The module that each needs. Its last name is that of ours in `benchmarks.peers`.
+PEERS = {"DALI on the CPU": "nvidia.dali", "variopinta": "variopinta", "TurboLoader": "turboloader"}
+NAMES = [OURS, FIRST_EPOCH, NO_INDEX, UNCOMPILED, DATA_LOADER, STOCK, OURS_ON_STOCK, WRAPPER]
+NAMES += [DECODING, *PEERS, PLAIN, COMPILE, NO_LOADER]
+
+
+def is_installed(module):
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # Its parent package is missing.
+        return False
 
 
 def can_run(name, recipe, trains=False):
     if name == NO_LOADER or (trains and name not in (OURS, DATA_LOADER, STOCK, OURS_ON_STOCK)):
         return trains and name == NO_LOADER
-    if name == DALI:
-        modules = "nvidia", "nvidia.dali"
-        return recipe == "basic" and all(importlib.util.find_spec(each) for each in modules)
+    if name in PEERS:
+        return recipe == "basic" and is_installed(PEERS[name])
     if RECIPES[recipe].targets:
         return name in (OURS, UNCOMPILED, DATA_LOADER)
     if name == PLAIN:
@@ -47,7 +55,7 @@ def can_run(name, recipe, trains=False):
         return not (RECIPES[recipe].build_plain or isinstance(RECIPES[recipe].build(), list))
     if name in (STOCK, OURS_ON_STOCK):
         return RECIPES[recipe].build_in_ffcv is not None
-    return not (name in (DECODING, FIRST_EPOCH) and RECIPES[recipe].small)
+    return not (name in (DECODING, FIRST_EPOCH, NO_INDEX) and RECIPES[recipe].small)
 
 
 def make_callable(transform):
@@ -101,10 +109,11 @@ def prepare(name, recipe, path, workers, batch_size=None, trains=False):
         return lambda: make_annotated_loader(path, transform, has_masks, batch_size, workers)
     if name == DATA_LOADER:
         return lambda: make_data_loader(path, make_callable(transform), batch_size, workers, trains)
-    if name == DALI:
-        from benchmarks.dali import DaliLoader
-
-        return lambda: DaliLoader(path, batch_size, workers)
+    if name in PEERS:
+        peer = importlib.import_module(f"benchmarks.peers.{PEERS[name].split('.')[-1]}")
+        return lambda: peer.Loader(path, batch_size, workers)
+    if name == NO_INDEX:
+        path = hide_index(path)
 
     import ffcv
     from ffcv.fields.decoders import CenterCropRGBImageDecoder, IntDecoder
@@ -143,6 +152,12 @@ def time_epoch(loader, consume):
     return sum(len(batch[-1]) for batch in consume(loader)) / (time.perf_counter() - start)
 
 
+def forget_checks(field):
+    """Make the next epoch check each sample for damage, as the first one does."""
+    field.unverified[:] = True
+    field.index._is_checked[:] = False
+
+
 def serve(name, recipe, path, workers, options="{}"):
     options = json.loads(options)
     make = prepare(name, RECIPES[recipe], Path(path), int(workers), **options)
@@ -159,7 +174,7 @@ def serve(name, recipe, path, workers, options="{}"):
         for _ in range(int(breaks)):
             next(iter(loader))
         if name == FIRST_EPOCH:
-            loader._storage.fields["image"].unverified[:] = True
+            forget_checks(loader._storage.fields["image"])
         print(json.dumps(time_epoch(loader, consume)), flush=True)
 
 

@@ -1,7 +1,9 @@
 """A dataset of photos, and a DataLoader over the same bytes."""
 
 import io
+import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -22,16 +24,51 @@ def read_photos(folder):
 
 
 def write_dataset(path, images, count, mode="jpg"):
-    """Store `count` samples, cycling through `images`, and a .npy of their offsets and sizes."""
+    """Store `count` samples, cycling through `images`, with FFCV's writer."""
     from ffcv.fields import IntField, RGBImageField
     from ffcv.writer import DatasetWriter
 
     from ffcv_bridge.cores import count_cores
-    from ffcv_bridge.dataset.storage import Storage
+    from ffcv_bridge.writing.indexing import write_index
 
     fields = {"image": RGBImageField(mode, jpeg_quality=QUALITY), "label": IntField()}
     samples = [(images[index % len(images)], index) for index in range(count)]
     DatasetWriter(str(path), fields, num_workers=count_cores()).from_indexed_dataset(samples)
+    write_index(path)
+    _save_extents(path)
+
+
+def write_as_published(path, folder, count):
+    """Store `count` samples, cycling through the folder's photos. JPEGs keep their bytes."""
+    from ffcv_bridge import write
+    from ffcv_bridge.cli.demo import list_photos
+
+    photos, links = list_photos(folder), path.with_suffix(".links") / "photos"
+    links.mkdir(parents=True)
+    for index in range(count):
+        photo = Path(photos[index % len(photos)]).resolve()
+        (links / f"{index:08}{photo.suffix}").symlink_to(photo)
+    write(links.parent, path, apply_exif=False)
+    _save_extents(path)
+
+
+def hide_index(path):
+    """Return another name for a dataset, beside which there is no index."""
+    other = path.with_name(f"unindexed-{os.getpid()}.beton")
+    other.hardlink_to(path)
+    return other
+
+
+def list_contents(path):
+    """Return each sample's stored bytes, as views of the mapped file."""
+    file, extents = memoryview(np.memmap(path, mode="r")), np.load(path.with_suffix(".npy"))
+    return [file[pointer : pointer + size] for pointer, size, *_ in extents.tolist()]
+
+
+def _save_extents(path):
+    """Save a .npy with which other loaders can find the samples."""
+    from ffcv_bridge.dataset.storage import Storage
+
     stored = Storage(str(path), {}, os_cache=True).fields["image"]
     columns = stored.extents.pointers, stored.extents.sizes, stored.metadata["height"]
     np.save(path.with_suffix(".npy"), np.stack([*columns, stored.metadata["mode"]], axis=1))

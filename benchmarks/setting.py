@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.annotated import write_annotated
-from benchmarks.photos import read_photos, write_dataset
+from benchmarks.photos import read_photos, write_as_published, write_dataset
 from benchmarks.recipes import RECIPES
 
 
@@ -20,12 +20,15 @@ def make_parser(description):
     return parser
 
 
-def write_for(recipe, photos, samples, folder):
+def write_for(recipe, photos, samples, folder, as_published=False):
     """Return the path of the recipe's dataset, writing it first if it does not exist."""
     is_small, is_annotated = RECIPES[recipe].small, bool(RECIPES[recipe].targets)
     kind = "small" if is_small else "annotated" if is_annotated else "photos"
     path = Path(folder, f"{kind}-{samples}.beton")
     if path.exists():
+        return path
+    if as_published and kind == "photos":
+        write_as_published(path, photos, samples)
         return path
     images = read_photos(photos)
     if is_small:

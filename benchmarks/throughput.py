@@ -6,12 +6,13 @@ from contextlib import ExitStack
 
 from benchmarks.contenders import (
     BEFORE,
-    DALI,
     DATA_LOADER,
     DECODING,
     NAMES,
+    NO_INDEX,
     NO_LOADER,
     OURS,
+    PEERS,
     STOCK,
     Contender,
     can_run,
@@ -36,7 +37,7 @@ def report(recipe, rates, workers):
     medians = {entry: statistics.median(each) for entry, each in rates.items()}
     baselines = [
         name
-        for name in (DATA_LOADER, STOCK, DALI, DECODING, NO_LOADER, OURS + BEFORE)
+        for name in (DATA_LOADER, STOCK, *PEERS, DECODING, NO_LOADER, OURS + BEFORE)
         if (name, workers) in medians
     ]
     print(f"\n| {recipe} | workers | images/s | range | x " + " | x ".join(baselines) + " |")
@@ -57,6 +58,7 @@ def main():
     parser.add_argument("--contenders", nargs="+", choices=NAMES, default=NAMES, metavar="NAME")
     parser.add_argument("--scaling", type=int, nargs="+", default=[], help="other worker counts")
     parser.add_argument("--batch-size", type=int, help="by default 64, or 500 at 32 px")
+    parser.add_argument("--as-published", action="store_true", help="keep the photos' own bytes")
     parser.add_argument("--train", action="store_true", help="train ResNet-18 on a GPU")
     parser.add_argument("--before", help="another checkout, with its extension built")
     options = parser.parse_args()
@@ -64,9 +66,10 @@ def main():
     settings = {"before": options.before, "batch_size": options.batch_size, "trains": options.train}
     with tempfile.TemporaryDirectory() as folder:
         for recipe in options.recipes:
-            path = write_for(recipe, options.photos, options.samples, folder)
+            path = write_for(recipe, options.photos, options.samples, folder, options.as_published)
             names = [name for name in options.contenders if can_run(name, recipe, options.train)]
-            names += [name + BEFORE for name in names if options.before and OURS in name]
+            repeated = [name for name in names if OURS in name and name != NO_INDEX]
+            names += [name + BEFORE for name in repeated if options.before]
             entries = [(name, workers) for workers in counts for name in names]
             rates = measure_rates(entries, recipe, path, options.rounds, **settings)
             report(recipe, rates, options.workers)

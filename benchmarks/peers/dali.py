@@ -1,4 +1,4 @@
-"""The `basic` recipe in NVIDIA DALI, on the CPU. It is a contender wherever DALI is installed."""
+"""The `basic` recipe in NVIDIA DALI, on the CPU."""
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ def basic(source):
     return images, labels
 
 
-class DaliLoader:
+class Loader:
     def __init__(self, path, batch_size, workers):
         file, extents = np.asarray(np.memmap(path, mode="r")), np.load(path.with_suffix(".npy"))
         self._batches = len(extents) // batch_size
