@@ -20,8 +20,8 @@ from ffcv_bridge.kernels.colour.pixels import (
 )
 from ffcv_bridge.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
 from ffcv_bridge.kernels.vm.frame import Status
-from ffcv_bridge.kernels.vm.intrinsics import multiply_add, pointer, size_of
-from ffcv_bridge.kernels.vm.jit import Element, Instruction, helper, inlined, kernel
+from ffcv_bridge.kernels.vm.intrinsics import constant, multiply_add, pointer, size_of
+from ffcv_bridge.kernels.vm.jit import Constant, Element, Instruction, inlined, kernel
 from ffcv_bridge.kernels.vm.scratch import STRIPS, reserve, reserve_canvas
 from ffcv_bridge.kernels.vm.viewport import adopt
 
@@ -33,7 +33,7 @@ class Arithmetic(IntEnum):
     OPENCV = 3
 
 
-@helper
+@inlined
 def _choose_luma(arithmetic: int) -> Any:
     """Return the luma weights of red, green and blue, a bias, and whether to use FMA.
 
@@ -57,7 +57,7 @@ def _find_grey(red: float, green: float, blue: float, element: Any, luma: Any) -
     return np.floor(grey) if is_uint8(element) else grey
 
 
-@helper
+@inlined
 def _prepare_blend(factor: float, arithmetic: int) -> Any:
     return f32(factor), f32(1 - factor), arithmetic
 
@@ -76,7 +76,7 @@ def _blend(value: float, degenerate: float, element: Any, blend: Any) -> float:
     return clip(blended, element)
 
 
-@helper
+@inlined
 def find_mean(frame: Any, element: Any, arithmetic: int, of_grey: bool) -> float:
     """The mean of all values, or of an RGB image's luma if `of_grey`. NaN if memory ran out."""
     length = frame.x.size * (1 if of_grey else frame.channels)
@@ -106,9 +106,9 @@ def _blend_with_mean(value: float, element: Any, parameters: Any) -> float:
     return _blend(value, parameters[0], element, parameters[1])
 
 
-@kernel(touches_pixels=True, arithmetic=int, element=Element)
+@kernel(touches_pixels=True, arithmetic=Constant, element=Element)
 def adjust_contrast(frame: Any, settings: Any) -> int:
-    arithmetic, factor = settings.arithmetic, frame.values[0]
+    arithmetic, factor = constant(settings.arithmetic), frame.values[0]
     mean = find_mean(frame, settings.element, arithmetic, frame.channels == 3)
     if np.isnan(mean) and is_uint8(settings.element):
         return Status.OUT_OF_MEMORY
@@ -131,19 +131,23 @@ def _blend_with_grey(red: float, green: float, blue: float, element: Any, parame
     )
 
 
-@kernel(touches_pixels=True, arithmetic=int, element=Element)
+@kernel(touches_pixels=True, arithmetic=Constant, element=Element)
 def adjust_saturation(frame: Any, settings: Any) -> int:
     luma, blend = (
-        _choose_luma(settings.arithmetic),
-        _prepare_blend(frame.values[0], settings.arithmetic),
+        _choose_luma(constant(settings.arithmetic)),
+        _prepare_blend(frame.values[0], constant(settings.arithmetic)),
     )
     return map_colours(frame, settings.element, _blend_with_grey, (luma, blend))
 
 
-@kernel(touches_pixels=True, channels=int, arithmetic=int, element=Element)
+@kernel(touches_pixels=True, channels=int, arithmetic=Constant, element=Element)
 def make_grey(frame: Any, settings: Any) -> int:
     """Convert an image of one or three channels to a grey image of one or three channels."""
-    element, width, luma = settings.element, frame.x.size, _choose_luma(settings.arithmetic)
+    element, width, luma = (
+        settings.element,
+        frame.x.size,
+        _choose_luma(constant(settings.arithmetic)),
+    )
     stride = width * settings.channels * size_of(element)
     canvas = reserve_canvas(frame, frame.y.size * stride)
     strip = reserve(frame, STRIPS, width * size_of(element))
@@ -164,7 +168,7 @@ def make_grey(frame: Any, settings: Any) -> int:
     return Status.OK
 
 
-@kernel(touches_pixels=True, arithmetic=int, element=Element)
+@kernel(touches_pixels=True, arithmetic=Constant, element=Element)
 def adjust_sharpness(frame: Any, settings: Any) -> int:
     """Blend with a 3 x 3 mean whose centre has weight 5. Border pixels are not blended."""
     if min(frame.y.size, frame.x.size) <= 2:
@@ -176,7 +180,7 @@ def adjust_sharpness(frame: Any, settings: Any) -> int:
         return Status.OUT_OF_MEMORY
     columns, blend = (
         pointer(strip, np.float32),
-        _prepare_blend(frame.values[0], settings.arithmetic),
+        _prepare_blend(frame.values[0], constant(settings.arithmetic)),
     )
     for y in range(height):
         row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
@@ -190,7 +194,7 @@ def adjust_sharpness(frame: Any, settings: Any) -> int:
                 value = f32(row[i])
                 total = columns[i - step] + columns[i] + columns[i + step] + f32(4) * value
                 degenerate = round_if_uint8(total * f32(1 / 13), element)
-                if settings.arithmetic == Arithmetic.TORCH:
+                if constant(settings.arithmetic) == Arithmetic.TORCH:
                     out[i] = clip(multiply_add(degenerate - value, blend[1], value), element)
                 else:
                     out[i] = _blend(value, degenerate, element, blend)

@@ -45,20 +45,28 @@ def _to_rgb(sixths: float, top: float, chroma: float) -> tuple[float, float, flo
 
 
 @inlined
+def _to_byte(share: float) -> float:
+    """`floor(share * 255)`, as if the product were not rounded."""
+    nearest = np.rint(share * _WHITE)
+    return nearest - _ONE if share * f32(256) - nearest < share else nearest
+
+
+@inlined
 def _turn_as_pillow(red: float, green: float, blue: float, element: Any, turn: float) -> Any:
     top, chroma = _find_extremes(red, green, blue)
     # Hue is truncated to 8 bits, so near an integer every intermediate rounding affects the result.
+    # These float32 steps round as Pillow's mix of float32 and float64 does, for every colour.
     if red == top:
         start, plus, minus = _ZERO, blue, green
     elif green == top:
         start, plus, minus = f32(2), red, blue
     else:
         start, plus, minus = f32(4), green, red
-    divisor = fmax(chroma, _ONE)
-    sixths = f32(np.float64(start) + (top - plus) / divisor - (top - minus) / divisor)
-    turns = sixths * (1 / 6) + 1.0
-    hue = f32(np.floor(f32(turns - np.floor(turns)) * 255.0)) + turn
-    saturation = f32(np.floor(chroma / fmax(top, _ONE) * 255.0))
+    ratio = (top - fmax(plus, minus)) / fmax(chroma, _ONE)
+    sixths = (start + _ONE) - ratio if plus <= minus else (start - _ONE) + ratio
+    turns = sixths / f32(6)
+    hue = _to_byte(turns + _ONE if turns < 0 else turns) + turn
+    saturation = _to_byte(chroma / fmax(top, _ONE))
     hue = hue - f32(256) if hue > _WHITE else hue
     red, green, blue = _to_rgb(hue * f32(6 / 255), top, top * saturation * f32(1 / 255))
     return np.rint(red), np.rint(green), np.rint(blue)

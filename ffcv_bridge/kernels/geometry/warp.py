@@ -2,7 +2,7 @@
 
 `frame.values` holds the new size, then the matrix from an output position to the source. A pixel's
 centre is at its index plus 0.5. `fill` is the address of a pixel, padded to a whole vector. Each
-row takes two loops: a vectorised one computes the positions, and another fetches the pixels.
+row takes separate loops, so that all but the one that fetches the pixels are vectorised.
 """
 
 from enum import IntEnum
@@ -18,16 +18,18 @@ from ffcv_bridge.kernels.geometry.crops import scale
 from ffcv_bridge.kernels.geometry.render import move_to_canvas
 from ffcv_bridge.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.kernels.vm.frame import Status
-from ffcv_bridge.kernels.vm.intrinsics import copy_bytes, multiply_add, pointer
-from ffcv_bridge.kernels.vm.jit import Element, Instruction, helper, inlined, kernel
+from ffcv_bridge.kernels.vm.intrinsics import constant, copy_bytes, multiply_add, pointer, size_of
+from ffcv_bridge.kernels.vm.jit import Constant, Element, Instruction, helper, inlined, kernel
 from ffcv_bridge.kernels.vm.lanes import (
     PIXEL_LANES,
+    ROW_LANES,
     add_weighted,
     load_lanes,
     store_lanes,
+    weigh_square,
     zero_lanes,
 )
-from ffcv_bridge.kernels.vm.scratch import TAPS_X, TAPS_Y, reserve, reserve_canvas
+from ffcv_bridge.kernels.vm.scratch import STRIPS, TAPS_X, TAPS_Y, reserve, reserve_canvas
 from ffcv_bridge.kernels.vm.viewport import Edge, adopt, fold
 
 _MAX_POSITION = 1e9
@@ -166,19 +168,6 @@ def _find_taps(table: int, count: int, step: float, start: float, taps: int, a: 
 
 
 @inlined
-def _sum_inside(corner: int, image: Any, taps: int, weights: Any, element: Any) -> Any:
-    (_, stride, size, _, _), (down, across, count) = image, weights
-    total = zero_lanes(PIXEL_LANES)
-    for j in range(taps):
-        line = zero_lanes(PIXEL_LANES)
-        for i in range(taps):
-            values = load_lanes(PIXEL_LANES, corner + j * stride + i * size, element)
-            line = add_weighted(line, values, across[i * count])
-        total = add_weighted(total, line, down[j * count])
-    return total
-
-
-@inlined
 def _sum_at_rim(image: Any, corner: Any, taps: int, weights: Any, border: Any, element: Any) -> Any:
     (pixels, stride, size, height, width), (down, across, count) = image, weights
     rim, edge, fill = border
@@ -195,16 +184,30 @@ def _sum_at_rim(image: Any, corner: Any, taps: int, weights: Any, border: Any, e
     return add_weighted(total, load_lanes(PIXEL_LANES, fill, element), f32(1) - cover)
 
 
-@inlined
-def _warp(frame: Any, taps: int, sharpness: float, border: Any, element: Any) -> int:
-    """Interpolating warp, for images with at most `PIXEL_LANES` channels."""
+@kernel(
+    touches_pixels=True,
+    rim=int,
+    edge=int,
+    fill=int,
+    taps=Constant,
+    channels=Constant,
+    element=Element,
+)
+def warp_smoothly(frame: Any, settings: Any) -> int:
+    """Bilinear with 2 `taps`, bicubic with 4. For at most `PIXEL_LANES` channels."""
+    taps, element = constant(settings.taps), settings.element
+    rim, edge, fill = settings.rim, settings.edge, settings.fill
+    sharpness = -1.0 if rim == Rim.HARD else -0.75  # The cubic's `a`, in Pillow and elsewhere.
     canvas, across, down = _reserve_buffers(frame, 1 + taps)
-    if not canvas:
+    channels = constant(settings.channels)
+    sums = reserve(frame, STRIPS, 4 * channels * frame.x.size)
+    if not (canvas and sums):
         return Status.OUT_OF_MEMORY
     a, b, c, d, e, f = _read_matrix(frame)
     columns, rows, count = pointer(across, np.int32), pointer(down, np.int32), frame.x.size
-    image = frame.pixels, frame.stride, frame.pixel_size, frame.y.source, frame.x.source
-    (pixels, stride, size, height, width), (rim, edge, fill) = image, border
+    size = channels * size_of(element)
+    image = frame.pixels, frame.stride, size, frame.y.source, frame.x.source
+    (pixels, stride, _, height, width), form = image, (settings.taps, settings.channels, element)
     inner_height, inner_width = max(height - taps + 1, 0), max(width - taps + 1, 0)
     # Pillow truncates. The small bias keeps a flat area from dropping by one.
     bias = f32(1e-3 if rim == Rim.HARD else 0.5)
@@ -218,28 +221,17 @@ def _warp(frame: Any, taps: int, sharpness: float, border: Any, element: Any) ->
             row, column, place = rows[x], columns[x], 4 * (count + x)
             weights = pointer(down + place, np.float32), pointer(across + place, np.float32), count
             if _is_below(row, inner_height) & _is_below(column, inner_width):
-                total = _sum_inside(
-                    pixels + row * stride + column * size, image, taps, weights, element
-                )
+                total = weigh_square(pixels + row * stride + column * size, stride, weights, form)
             elif -margin <= a * x + u < width + margin and -margin <= d * x + v < height + margin:
                 total = _sum_at_rim(image, (row, column), taps, weights, border, element)
             else:
                 total = load_lanes(PIXEL_LANES, fill, element)
-            store_lanes(canvas + (y * count + x) * size, total, element, bias)
+            store_lanes(sums + 4 * channels * x, total, f32(0), bias)
+        for i in range(0, count * channels, ROW_LANES):
+            to = canvas + y * count * size + i * size_of(element)
+            store_lanes(to, load_lanes(ROW_LANES, sums + 4 * i, f32(0)), element, bias)
     adopt(frame, canvas, count * size)
     return Status.OK
-
-
-@kernel(touches_pixels=True, rim=int, edge=int, fill=int, element=Element)
-def warp_bilinear(frame: Any, settings: Any) -> int:
-    return _warp(frame, 2, 0.0, (settings.rim, settings.edge, settings.fill), settings.element)
-
-
-@kernel(touches_pixels=True, rim=int, edge=int, fill=int, element=Element)
-def warp_bicubic(frame: Any, settings: Any) -> int:
-    """The cubic has a = -1 in Pillow, and -0.75 elsewhere."""
-    border = settings.rim, settings.edge, settings.fill
-    return _warp(frame, 4, -1.0 if settings.rim == Rim.HARD else -0.75, border, settings.element)
 
 
 @lowers(d.Warp)
@@ -251,11 +243,9 @@ def _lower_warp(warp: d.Warp, pixels: PixelFormat, salt: int) -> list[Instructio
         return [scale(), warp_nearest(rounding=rounding, fma=fma, edge=edge, fill=fill)]
     if pixels.channels > PIXEL_LANES:
         raise d.Declined(f"its input has {pixels.channels} channels")
-    chosen, rim = (
-        warp_bilinear if warp.filter == "bilinear" else warp_bicubic,
-        Rim[warp.rim.upper()],
-    )
-    return [scale(), chosen(rim=rim, edge=edge, fill=fill, element=pixels.element)]
+    form = {"channels": pixels.channels, "element": pixels.element}
+    taps, rim = 2 if warp.filter == "bilinear" else 4, Rim[warp.rim.upper()]
+    return [scale(), warp_smoothly(rim=rim, edge=edge, fill=fill, taps=taps, **form)]
 
 
 @cache

@@ -3,7 +3,7 @@
 The vector code is generic LLVM IR, which compiles to whatever instructions the CPU has.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -27,6 +27,21 @@ def splat(builder: Any, value: Any, lanes: int) -> Any:
     vector = ir.VectorType(value.type, lanes)(None)
     vector = builder.insert_element(vector, value, _I32(0))
     return builder.shuffle_vector(vector, vector, ir.VectorType(_I32, lanes)(None))
+
+
+def shuffle(builder: Any, first: Any, second: Any, order: Iterable[int]) -> Any:
+    """Pick lanes by their index in the concatenation of two vectors."""
+    indices = list(order)
+    return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(indices))(indices))
+
+
+def saturate(builder: Any, integers: Any) -> Any:
+    """Clip a vector of signed integers to uint8."""
+    count = integers.type.count
+    for comparison, value in (("<", 0), (">", 255)):
+        limit = integers.type([value] * count)
+        integers = builder.select(builder.icmp_signed(comparison, integers, limit), limit, integers)
+    return builder.trunc(integers, ir.VectorType(_I8, count))
 
 
 @intrinsic
@@ -55,6 +70,17 @@ def address_of(typing_context: Any, record: Any) -> Any:
 def size_of(typing_context: Any, element: Any) -> Any:
     """The size in bytes of `element`'s type, as a compile-time constant."""
     return types.int64(element), lambda *_: _I64(element.bitwidth // 8)
+
+
+def read_constant(setting: Any) -> int:
+    """Return the value that the Numba type of a `Constant` setting stands for."""
+    return setting.count - 1
+
+
+@intrinsic
+def constant(typing_context: Any, setting: Any) -> Any:
+    """The value of a `Constant` setting."""
+    return types.int64(setting), lambda *_: _I64(read_constant(setting))
 
 
 @intrinsic
@@ -121,10 +147,7 @@ def weigh_rows(
             product = builder.mul(values, splat(builder, weight, width))
             builder.store(builder.add(builder.load(total), product), total)
         result = builder.ashr(builder.load(total), splat(builder, shift, width))
-        for comparison, value in (("<", 0), (">", 255)):
-            limit = wide([value] * width)
-            result = builder.select(builder.icmp_signed(comparison, result, limit), limit, result)
-        builder.store(builder.trunc(result, narrow), point(builder, out, narrow), align=1)
+        builder.store(saturate(builder, result), point(builder, out, narrow), align=1)
 
     return types.void(lanes, *[types.int64] * 5), generate
 

@@ -133,6 +133,16 @@ class Element:
     """
 
 
+class Constant:
+    """Marks a small integer setting for which the kernel is compiled anew, as for an `Element`.
+
+    The setting's type holds the value. `constant(settings.name)` returns it.
+    """
+
+
+_COMPILED_IN = Element, Constant
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A function `(frame, settings) -> status`. Calling it with settings makes an instruction."""
@@ -143,11 +153,15 @@ class Kernel:
 
     def __call__(self, *, salt: int = 0, **settings: Any) -> "Instruction":
         """Bind settings. An array given for an integer setting is passed by address."""
-        elements = tuple(np.dtype(settings[name]) for name, t in self.settings if t is Element)
+        elements = tuple(
+            np.dtype(settings[name] if kind is Element else f"S{settings[name] + 1:d}")
+            for name, kind in self.settings
+            if kind in _COMPILED_IN
+        )
         address, settings_type = _specialise(self, elements)
         record = np.zeros(1, settings_type)
         for name, kind in self.settings:
-            if kind is not Element:
+            if kind not in _COMPILED_IN:
                 value = settings[name]
                 record[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
         return Instruction(self, settings, salt, address, record)
@@ -157,11 +171,11 @@ class Kernel:
 def _specialise(kernel: Kernel, elements: tuple[np.dtype, ...]) -> tuple[int, np.dtype]:
     """Compile or load a kernel. Returns its address, and the type of its settings."""
     given, original = iter(elements), kernel.function
-    fields = [(name, next(given) if kind is Element else kind) for name, kind in kernel.settings]
+    fields = [(name, next(given) if it in _COMPILED_IN else it) for name, it in kernel.settings]
     settings_type = np.dtype(fields, align=True)
     # Each specialisation needs a unique name, for its symbols and its cache files.
     function = types.FunctionType(original.__code__, original.__globals__)
-    function.__qualname__ = "_".join([original.__name__, *map(str, elements)])
+    function.__qualname__ = "_".join([original.__name__, *(it.str[1:] for it in elements)])
     arguments = numba.from_dtype(FRAME), numba.from_dtype(settings_type)
     return compile_function(function, *arguments).address, settings_type
 
@@ -200,7 +214,7 @@ def _format_setting(value: Any, kind: type) -> str:
 def kernel(
     *, touches_pixels: bool = False, **settings: type
 ) -> Callable[[Callable[[Any, Any], int]], Kernel]:
-    """Declare a kernel and its settings, each `int`, `float` or `Element`.
+    """Declare a kernel and its settings, each `int`, `float`, `Element` or `Constant`.
 
     Kernels that touch pixels must not change the viewport's size, because they are skipped in the
     dry run that computes the size of each result.

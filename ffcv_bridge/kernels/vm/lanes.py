@@ -10,7 +10,15 @@ from numba import types
 from numba.core import cgutils
 from numba.core.datamodel import default_manager, models
 
-from ffcv_bridge.kernels.vm.intrinsics import intrinsic, literal_intrinsic, point, splat
+from ffcv_bridge.kernels.vm.intrinsics import (
+    intrinsic,
+    literal_intrinsic,
+    point,
+    read_constant,
+    saturate,
+    shuffle,
+    splat,
+)
 
 PIXEL_LANES, ROW_LANES = 4, 32
 
@@ -29,6 +37,18 @@ default_manager.register(
 )
 
 
+def _load(builder: Any, lanes: _Lanes, element: Any, address: Any) -> Any:
+    if element == types.float32:
+        return builder.load(point(builder, address, lanes.floats), align=1)
+    values = builder.load(point(builder, address, lanes.of_integers(8)), align=1)
+    return builder.sitofp(builder.zext(values, lanes.of_integers(32)), lanes.floats)
+
+
+def _add_weighted(builder: Any, total: Any, values: Any, weight: Any) -> Any:
+    product = builder.fmul(values, splat(builder, weight, values.type.count), flags=["contract"])
+    return product if total is None else builder.fadd(total, product, flags=["contract"])
+
+
 @literal_intrinsic
 def zero_lanes(typing_context: Any, count: Any) -> Any:
     if not isinstance(count, types.IntegerLiteral):
@@ -45,10 +65,7 @@ def load_lanes(typing_context: Any, count: Any, address: Any, element: Any) -> A
     lanes = _Lanes(count.literal_value)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        if element == types.float32:
-            return builder.load(point(builder, arguments[1], lanes.floats), align=1)
-        values = builder.load(point(builder, arguments[1], lanes.of_integers(8)), align=1)
-        return builder.sitofp(builder.zext(values, lanes.of_integers(32)), lanes.floats)
+        return _load(builder, lanes, element, arguments[1])
 
     return lanes(count, types.int64, element), generate
 
@@ -61,12 +78,7 @@ def store_lanes(typing_context: Any, address: Any, lanes: Any, element: Any, bia
         address, values, _, bias = arguments
         if element == types.uint8:
             values = builder.fadd(values, splat(builder, bias, lanes.count))
-            values = builder.fptosi(values, lanes.of_integers(32))
-            for comparison, value in (("<", 0), (">", 255)):
-                limit = values.type([value] * lanes.count)
-                is_beyond = builder.icmp_signed(comparison, values, limit)
-                values = builder.select(is_beyond, limit, values)
-            values = builder.trunc(values, lanes.of_integers(8))
+            values = saturate(builder, builder.fptosi(values, lanes.of_integers(32)))
         builder.store(values, point(builder, address, values.type), align=1)
 
     return types.void(types.int64, lanes, element, types.float32), generate
@@ -77,11 +89,35 @@ def add_weighted(typing_context: Any, total: Any, lanes: Any, weight: Any) -> An
     """`total + lanes * weight`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        total, values, weight = arguments
-        product = builder.fmul(values, splat(builder, weight, lanes.count), flags=["contract"])
-        return builder.fadd(total, product, flags=["contract"])
+        return _add_weighted(builder, *arguments)
 
     return lanes(lanes, lanes, types.float32), generate
+
+
+@intrinsic
+def weigh_square(typing_context: Any, corner: Any, stride: Any, weights: Any, form: Any) -> Any:
+    """The weighted sum of a square of pixels, in `PIXEL_LANES`.
+
+    `weights` has pointers to the rows' and to the columns' first weight, and the step to the next.
+    `form` has the square's side and the channel count, both `Constant`, and the element.
+    """
+    side, channels, element = read_constant(form[0]), read_constant(form[1]), form[2]
+    row = _Lanes(max(1 << (side * channels - 1).bit_length(), PIXEL_LANES))
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (address, stride), columns, total = arguments[:2], None, None
+        down, across, step = cgutils.unpack_tuple(builder, arguments[2])
+        for _ in range(side):
+            values = _load(builder, row, element, address)
+            columns = _add_weighted(builder, columns, values, builder.load(down))
+            address, down = builder.add(address, stride), builder.gep(down, [step])
+        for first in range(0, side * channels, channels):
+            pixel = shuffle(builder, columns, columns, range(first, first + PIXEL_LANES))
+            total = _add_weighted(builder, total, pixel, builder.load(across))
+            across = builder.gep(across, [step])
+        return total
+
+    return _Lanes(PIXEL_LANES)(types.int64, types.int64, weights, form), generate
 
 
 @intrinsic
