@@ -3,6 +3,7 @@ BIN := .venv/bin
 DECODER_SOURCES := $(wildcard ffcv_bridge/kernels/jpeg/*.[ch])
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(DECODER_SOURCES)
 SECONDS := 60
+SANITIZING := -g -O2 -fsanitize=address,undefined -fno-sanitize-recover=all
 
 # Releases below the declared bound, which must still work, and the packages that each imports.
 OLD_ALBUMENTATIONS := 1.3.1 1.4.20
@@ -11,7 +12,7 @@ NEEDED_BY_1.4.20 := albucore==0.0.19
 
 export NO_ALBUMENTATIONS_UPDATE := 1
 
-.PHONY: demo test test-quick test-oldest lint check-wheel benchmark fuzz system-libraries
+.PHONY: demo test test-quick test-oldest lint check-wheel benchmark fuzz fuzz-index system-libraries
 
 demo: .venv/installed-demo
 	$(BIN)/ffcv-bridge demo $(if $(FOLDER),"$(FOLDER)")
@@ -41,14 +42,29 @@ check-wheel: .venv/installed-dev
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
-# Needs clang and libFuzzer (on Debian: clang libclang-rt-dev). Findings are saved in build/fuzz.
+# Both fuzzers need clang and libFuzzer (on Debian: clang libclang-rt-dev). Findings are saved in build/fuzz.
 fuzz: .venv/installed-dev build/fuzz/target
 	$(BIN)/python fuzz/seeds.py build/fuzz/corpus
 	cd build/fuzz && ./target -max_total_time=$(SECONDS) -max_len=8192 -timeout=10 $(ARGS) corpus
 
+# Atheris brings the sanitizers' runtime, which Python must load first.
+fuzz-index: build/fuzz/atheris build/fuzz/_jpeg.so
+	cd build/fuzz && ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=atheris \
+		LD_PRELOAD="$(CURDIR)/build/fuzz/atheris/asan_with_fuzzer.so" \
+		../../$(BIN)/python ../../fuzz/index.py ./_jpeg.so -max_total_time=$(SECONDS) $(ARGS)
+
+build/fuzz/atheris: | .venv/installed-dev
+	$(BIN)/pip install --quiet --target $@ atheris
+
+build/fuzz/_jpeg.so: $(DECODER_SOURCES)
+	mkdir -p $(@D)
+	clang $(SANITIZING) -fsanitize=fuzzer-no-link -shared -fPIC $(filter %.c,$^) \
+		-I "$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		$$(pkg-config --cflags --libs libjpeg) -o $@
+
 build/fuzz/target: fuzz/target.c $(DECODER_SOURCES)
 	mkdir -p $(@D)
-	clang -g -O2 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
+	clang $(SANITIZING) -fsanitize=fuzzer \
 		-I ffcv_bridge/kernels/jpeg $(filter-out %.h %/module.c,$^) \
 		$$(pkg-config --cflags --libs libjpeg) -o $@
 
