@@ -1,5 +1,6 @@
-"""Parses the images and JSON in a `BytesField`. Any exception means an unreadable sample."""
+"""Parses the images, arrays and JSON in a `BytesField`. An exception means an unreadable sample."""
 
+import io
 import json
 from typing import Any
 
@@ -15,9 +16,28 @@ from ffcv_bridge.dataset.images import (
 from ffcv_bridge.dataset.jpeg import decode_jpeg
 from ffcv_bridge.ir.samples import PLAIN_MODES
 
+_ZIP_NAME_OFFSET = 30
+
 
 def parse_json(content: bytes) -> Any:
     return json.loads(content.partition(b"\0")[0])
+
+
+def is_array_file(content: bytes) -> bool:
+    """Whether it is a .npy file, or a .npz file that NumPy wrote for an unnamed array."""
+    is_npz = content.startswith(b"PK\3\4") and content.startswith(b"arr_0.npy", _ZIP_NAME_OFFSET)
+    return is_npz or content.startswith(np.lib.format.MAGIC_PREFIX)
+
+
+def parse_array(content: bytes) -> np.ndarray:
+    loaded = np.load(io.BytesIO(content))
+    return loaded if isinstance(loaded, np.ndarray) else loaded["arr_0"]
+
+
+def parse_as_pillow(content: bytes) -> Image.Image:
+    """Return a loaded image in the file's own mode, as `Image.open` gives it."""
+    image = open_image(content)
+    return decode_jpeg(content, image).to_image() if image.format in JPEG_FORMATS else image.copy()
 
 
 def parse_image(mode: str | None, content: bytes) -> np.ndarray | Image.Image:

@@ -34,6 +34,8 @@ class StoredField:
         self.path = storage.path
         self.handler = storage.reader.handlers[name]
         self.metadata: np.ndarray = storage.reader.metadata[f"f{number}"]
+        # FFCV's reader gives JSON and tensor fields the handler of their base class.
+        self.written_as = TYPE_ID_HANDLER.get(storage.reader.field_descriptors["type_id"][number])
         self.index: IndexedField | None = None  # Set by `Storage.open_index`.
         self._file = storage.file
 
@@ -133,9 +135,8 @@ class Storage:
 
     def list_indexed_fields(self) -> list[StoredField]:
         """Return the fields that an index covers. Their types in the file decide that."""
-        classes = [TYPE_ID_HANDLER.get(each) for each in self.reader.field_descriptors["type_id"]]
-        pairs = zip(self.fields.values(), classes, strict=True)
-        return [field for field, cls in pairs if cls and issubclass(cls, _INDEXED_CLASSES)]
+        fields = self.fields.values()
+        return [it for it in fields if issubclass(it.written_as or object, _INDEXED_CLASSES)]
 
     def open_index(self) -> Self:
         """Use the dataset's index from now on, if it has one that fits."""
