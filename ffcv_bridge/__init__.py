@@ -13,11 +13,13 @@ from ffcv_bridge.views import Views
 if TYPE_CHECKING:
     from ffcv_bridge.compiling import compile
     from ffcv_bridge.loader import Loader
+    from ffcv_bridge.torch_dataset import Dataset
     from ffcv_bridge.wrapping import wrap
     from ffcv_bridge.writing.write import write
 
 __all__ = [
     "DataError",
+    "Dataset",
     "Decode",
     "Joint",
     "Loader",
@@ -31,7 +33,13 @@ __all__ = [
 ]
 
 # FFCV takes seconds to import, and neither worker processes nor `--help` need it.
-_LAZY = {"Loader": "loader", "compile": "compiling", "wrap": "wrapping", "write": "writing.write"}
+_LAZY = {
+    "Loader": "loader",
+    "compile": "compiling",
+    "wrap": "wrapping",
+    "write": "writing.write",
+    "Dataset": "torch_dataset",
+}
 
 
 def __getattr__(name: str) -> Any:

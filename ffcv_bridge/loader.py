@@ -15,6 +15,7 @@ import ffcv
 import numpy as np
 from ffcv.loader import OrderOption
 from ffcv.loader.loader import DEFAULT_OS_CACHE
+from torch.utils.data import Subset
 
 from ffcv_bridge.arguments import check_integer, check_on_error, read_indices
 from ffcv_bridge.cores import count_cores
@@ -36,11 +37,13 @@ from ffcv_bridge.sampling.epoch_sampler import EpochSampler, read_sampler_seed
 from ffcv_bridge.sampling.orders import BUILTIN_ORDERS, UnshardedLoader, make_order
 from ffcv_bridge.sampling.ranks import count_own_cores
 from ffcv_bridge.sampling.resuming import Cursor, Progress, digest_indices, read_state, write_state
+from ffcv_bridge.torch_dataset import Dataset
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 # Attributes that a copy of a loader recreates.
 _NOT_COPIED = {"_context", "_epoch_sampler", "_epochs", "_newest", "_probed", "_resources"}
 _NOT_COPIED |= {"_storage", "batch_sampler", "code", "graph", "memory_manager", "reader"}
+_NOT_COPIED |= {"_whole_dataset"}
 
 
 class Loader(ffcv.Loader):
@@ -165,6 +168,10 @@ class Loader(ffcv.Loader):
         return self._storage.manager
 
     @cached_property
+    def _whole_dataset(self) -> Dataset:
+        return Dataset._over(self._storage)
+
+    @cached_property
     def graph(self) -> Plan:
         return self._plan(recompile=False)[1]
 
@@ -175,6 +182,20 @@ class Loader(ffcv.Loader):
     @cached_property
     def batch_sampler(self) -> TrainerHook:
         return TrainerHook(self)
+
+    @property
+    def dataset(self) -> Any:
+        """The samples as a `Dataset` without transforms, or a `Subset` if `indices` choose some."""
+        if "dataset" in vars(self):
+            return vars(self)["dataset"]
+        whole = self._whole_dataset
+        is_whole = len(self.indices) == len(whole) and (np.diff(self.indices) == 1).all()
+        return whole if is_whole else Subset(whole, self.indices)
+
+    @dataset.setter
+    def dataset(self, value: Any) -> None:
+        """Programs give FFCV's loader this attribute, for code that expects a `DataLoader`."""
+        vars(self)["dataset"] = value
 
     def next_traversal_order(self) -> np.ndarray:
         return self._epoch_sampler.draw(self.next_epoch)[0]

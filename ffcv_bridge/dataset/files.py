@@ -37,7 +37,11 @@ def parse_array(content: bytes) -> np.ndarray:
 def parse_as_pillow(content: bytes) -> Image.Image:
     """Return a loaded image in the file's own mode, as `Image.open` gives it."""
     image = open_image(content)
-    return decode_jpeg(content, image).to_image() if image.format in JPEG_FORMATS else image.copy()
+    loaded = (
+        decode_jpeg(content, image).to_image() if image.format in JPEG_FORMATS else image.copy()
+    )
+    loaded.info = image.info
+    return loaded
 
 
 def parse_image(mode: str | None, content: bytes) -> np.ndarray | Image.Image:

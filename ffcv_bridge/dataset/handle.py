@@ -61,8 +61,8 @@ class FileHandle:
             raise self._refuse_unreadable(error) from error
 
     def make_changed_error(self) -> DataError:
-        problem = f"{self.path} was changed or removed after the loader opened it."
-        return DataError(problem, remedy="Make a new loader.")
+        problem = f"{self.path} was changed or removed after it was opened."
+        return DataError(problem, remedy="Make a new loader or Dataset.")
 
     def _refuse_unreadable(self, error: OSError) -> DataError:
         return DataError(

@@ -3,6 +3,7 @@
 An index that fails one is set aside with a warning, and the dataset loads as if it had none.
 """
 
+import ctypes
 import mmap
 import os
 import shlex
@@ -27,7 +28,7 @@ from ffcv_bridge.dataset.native import prefetch
 from ffcv_bridge.kernels.jpeg.native import compute_checksums
 
 _DAMAGED = "it is damaged"
-STALE = "it was made for another dataset, or before this one was written again"
+STALE = "it was made for another dataset, or this one has since been written again or damaged"
 
 
 class _Unusable(Exception):
@@ -41,6 +42,9 @@ class Entries:
     heads: np.ndarray  # Of `ENTRY`.
     table_addresses: np.ndarray
     table_sizes: np.ndarray
+
+    def copy_table(self, row: int) -> bytes:
+        return ctypes.string_at(int(self.table_addresses[row]), int(self.table_sizes[row]))
 
 
 def describe_indexing(dataset: str) -> str:
@@ -136,7 +140,7 @@ class Index:
 
     def _warn(self, cause: str) -> None:
         warnings.warn(
-            f"{self._path} is not used: {cause}. Loading is slower without it, but gives the "
-            f"same results. Run {describe_indexing(self._dataset)} to make it again.",
+            f"{self._path} is not used: {cause}. Without it, loading is slower and no checksums "
+            f"are compared. If the dataset is sound, run {describe_indexing(self._dataset)}.",
             stacklevel=2,
         )

@@ -41,9 +41,10 @@ _CHUNK_BYTES = 1 << 20
 
 
 def find_index_file(dataset: str | Path) -> Path:
-    """Return the index's path. That of a symbolic link is beside the file that it points to."""
-    path = Path(dataset)
-    return Path(f"{path.resolve() if path.is_symlink() else path}.index")
+    """Return the index's path. A symbolic link shares its target's, if it has none of its own."""
+    own, shared = Path(f"{dataset}.index"), Path(f"{Path(dataset).resolve()}.index")
+    can_share = os.path.islink(dataset) and (shared.exists() or os.access(shared.parent, os.W_OK))
+    return shared if can_share and not own.exists() else own
 
 
 def checksum_metadata(descriptor: int, record_size: int) -> int:

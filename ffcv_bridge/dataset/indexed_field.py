@@ -6,8 +6,9 @@ import numpy as np
 
 from ffcv_bridge.dataset.checks import Extents
 from ffcv_bridge.dataset.index import STALE, Entries, Index
-from ffcv_bridge.dataset.pages import Pages
 from ffcv_bridge.kernels.jpeg.native import compute_checksum, compute_checksums
+
+Locate = Callable[[np.ndarray], np.ndarray]  # From offsets in the file to addresses.
 
 _FRESHNESS_SAMPLES = 16
 
@@ -33,14 +34,14 @@ class IndexedField:
             if 2 * np.count_nonzero(found != entries.heads["checksum"]) >= len(indices):
                 self._index.set_aside(STALE)
 
-    def check(self, indices: np.ndarray, pages: Pages) -> tuple[list[int], np.ndarray]:
+    def check(self, indices: np.ndarray, locate: Locate) -> tuple[list[int], np.ndarray]:
         """Return the positions of changed samples, and the indices of newly found intact JPEGs."""
         rows = np.flatnonzero(~self._is_checked[indices])
         indices = indices[rows]
         entries = self._read(indices, checks=True) if len(rows) else None
         if entries is None:
             return [], indices[:0]
-        addresses = pages.locate(self._extents.pointers[indices])
+        addresses = locate(self._extents.pointers[indices])
         checksums = compute_checksums(addresses, self._extents.sizes[indices])
         is_same = checksums == entries.heads["checksum"]
         self._is_checked[indices[is_same]] = True

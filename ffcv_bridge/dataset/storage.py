@@ -13,7 +13,7 @@ from ffcv.types import TYPE_ID_HANDLER
 from ffcv_bridge.dataset.checks import JPEG, find_extents
 from ffcv_bridge.dataset.handle import FileHandle
 from ffcv_bridge.dataset.index import Entries, Index, describe_indexing
-from ffcv_bridge.dataset.indexed_field import IndexedField
+from ffcv_bridge.dataset.indexed_field import IndexedField, Locate
 from ffcv_bridge.dataset.managers import OSCacheManager, ProcessCacheManager
 from ffcv_bridge.dataset.native import prefetch
 from ffcv_bridge.dataset.pages import Allocations, CachedPages, MappedPages, Pages
@@ -103,8 +103,21 @@ class StoredField:
 
         With `pages`, also those whose bytes differ from the index's checksum.
         """
-        if pages is not None and self.index is not None:
-            changed, intact_jpegs = self.index.check(indices, pages)
+        return self._find_damage(indices, None if pages is None else pages.locate)
+
+    def read_checked(self, index: int) -> bytes:
+        """Like `read_bytes`, but raises the error that `find_damage` would yield."""
+        content = self.read_bytes(index)
+        address = np.frombuffer(content, np.uint8).ctypes.data
+        for _, error in self._find_damage(np.array([index]), lambda _: np.array([address])):
+            raise error
+        return content
+
+    def _find_damage(
+        self, indices: np.ndarray, locate: Locate | None
+    ) -> Iterator[tuple[int, DataError]]:
+        if locate is not None and self.index is not None:
+            changed, intact_jpegs = self.index.check(indices, locate)
             self.unverified[intact_jpegs] = False
             yield from ((row, self._refuse_changed(indices[row])) for row in changed)
         if self.extents is not None:
@@ -112,11 +125,8 @@ class StoredField:
                 yield row, self.refuse(indices[row], self.extents.describe_damage(indices[row]))
 
     def _refuse_changed(self, index: int) -> DataError:
-        error = self.refuse(index, "its bytes have changed since the index was made")
-        extra = f" If you changed it on purpose, run {describe_indexing(self.path)}."
-        return DataError(
-            error.problem, remedy=error.remedy + extra, cli_remedy=error.cli_remedy + extra
-        )
+        hint = f"if that was on purpose, run {describe_indexing(self.path)}"
+        return self.refuse(index, f"its bytes have changed since the index was made ({hint})")
 
 
 class Storage:

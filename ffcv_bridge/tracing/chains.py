@@ -110,7 +110,7 @@ class StoredChain(TracedChain):
         try:
             result = self.apply(make_lazy(root), keys)
         except CallFailed:
-            if damage := _find_damage(root, source, has_failed=True):
+            if damage := find_damage(root, source, has_failed=True):
                 return damage
             raise
         if type(result) is Node and result.starts_from_jpeg():  # It then holds little memory.
@@ -121,13 +121,13 @@ class StoredChain(TracedChain):
         try:
             stored = self._store(result, store)
         except CallFailed:
-            if damage := _find_damage(root, source, has_failed=True):
+            if damage := find_damage(root, source, has_failed=True):
                 return damage
             raise
-        return _find_damage(root, source, has_failed=False) or stored
+        return find_damage(root, source, has_failed=False) or stored
 
 
-def _find_damage(root: Node, source: Source, has_failed: bool) -> Damaged | None:
+def find_damage(root: Node, source: Source, has_failed: bool) -> Damaged | None:
     """The code may have caught the error, not used the pixels, or failed on a wrong size."""
     if source.damage is None and (source.verifies or has_failed):
         with contextlib.suppress(Damaged):

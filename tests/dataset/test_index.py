@@ -257,6 +257,14 @@ def test_a_copy_or_a_link_keeps_its_index(indexed, tmp_path):
         assert not make_loader(Dataset(tmp_path / name, []), [CROP]).explain().notes
 
 
+def test_a_link_may_have_an_index_of_its_own(indexed, tmp_path):
+    """As in caches that store each file under its hash."""
+    (tmp_path / "link.beton").symlink_to(indexed.path)
+    (tmp_path / "link.beton.index").symlink_to(find_index(indexed).rename(tmp_path / "blob"))
+
+    assert not make_loader(Dataset(tmp_path / "link.beton", []), [CROP]).explain().notes
+
+
 def test_explain_and_the_commands_say_how_to_make_a_missing_index(data, indexed, capsys):
     find_index(indexed).unlink()
     command = f"ffcv-bridge index {indexed.path}"

@@ -1,0 +1,85 @@
+"""Reads one sample at a time, outside any epoch. Stored JPEGs and raw images stay lazy."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.codegen.executable import Source
+from ffcv_bridge.dataset.checks import JPEG
+from ffcv_bridge.dataset.files import parse_as_pillow
+from ffcv_bridge.dataset.images import open_image
+from ffcv_bridge.dataset.storage import StoredField
+from ffcv_bridge.dataset.values import Parser, choose_parser, holds_numbers
+from ffcv_bridge.errors import PipelineError, describe_exception
+from ffcv_bridge.tracing.chains import find_damage
+from ffcv_bridge.tracing.lazy_image import make_lazy
+from ffcv_bridge.tracing.nodes import PIL_SPECS, UINT8_PIXELS, Node
+
+
+class SampleReader:
+    """Reads the values of one field, as `values.py` defines them. Damage raises `DataError`."""
+
+    def __init__(self, field: StoredField) -> None:
+        self.field = field
+
+    @contextmanager
+    def open(self, index: int) -> Iterator[Any]:
+        """Yield the value. Damage in a lazy image shows when it is used, or else on exit."""
+        field = self.field
+        if holds_numbers(field):
+            yield field.metadata[index].item()
+            return
+        parse = None if field.holds_images else self._parser
+        content = field.read_checked(index)
+        entries = field.look_up(np.array([index])) if parse in (None, parse_as_pillow) else None
+        if parse is None:
+            height, width, mode = field.metadata[["height", "width", "mode"]][index].item()
+            is_jpeg, info = mode == JPEG, {}
+        elif entries and entries.heads["channels"][0] == 3:
+            opened = self._parse(open_image, index, content)
+            (width, height), is_jpeg, info = opened.size, True, opened.info
+        else:
+            yield self._parse(parse, index, content)
+            return
+        memory = np.frombuffer(content + (entries.copy_table(0) if entries else b""), np.uint8)
+        verifies = is_jpeg and bool(field.unverified[index])
+        source = Source(memory, (height, width), UINT8_PIXELS[3], len(content) * is_jpeg, verifies)
+        with self._watch(index, source) as root:
+            yield make_lazy(root, info)
+
+    @cached_property
+    def _parser(self) -> Parser:
+        if parser := choose_parser(self.field):
+            return parser
+        raise refuse_custom_fields(self.field.path)
+
+    def _parse(self, parse: Parser, index: int, content: bytes) -> Any:
+        try:
+            return parse(content)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise self.field.refuse(index, describe_exception(error)) from error
+
+    @contextmanager
+    def _watch(self, index: int, source: Source) -> Iterator[Node]:
+        root = Node.start(source, PIL_SPECS[3])
+        try:
+            yield root
+        except Exception:
+            if damage := find_damage(root, source, has_failed=True):
+                raise self.field.refuse(index, str(damage)) from None
+            raise
+        if damage := find_damage(root, source, has_failed=False):
+            raise self.field.refuse(index, str(damage))
+        self.field.unverified[index] = False
+
+
+def refuse_custom_fields(path: str) -> PipelineError:
+    return PipelineError(
+        f"{path} has a field of a custom type, which only its own decoder can read.",
+        remedy="Use a Loader with custom_fields= instead of a Dataset.",
+    )

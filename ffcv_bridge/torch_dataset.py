@@ -1,0 +1,167 @@
+"""`Dataset`: a .beton file as a map-style torch Dataset, with compiled transforms."""
+
+import operator
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from ffcv_bridge.compiling import compile
+from ffcv_bridge.dataset.classes import read_classes
+from ffcv_bridge.dataset.samples import SampleReader, refuse_custom_fields
+from ffcv_bridge.dataset.storage import Storage
+from ffcv_bridge.dataset.values import holds_numbers
+from ffcv_bridge.errors import PipelineError
+from ffcv_bridge.tracing.lazy_image import materialize
+from ffcv_bridge.trees import list_leaves
+
+Transform = Callable[..., Any] | None
+
+_TRANSFORMS = "transform", "target_transform", "transforms"
+_TARGET_NAMES = "label", "target"
+
+
+class Dataset(torch.utils.data.Dataset[Any]):
+    """A dataset file, for torch's `DataLoader` and everything that builds on it.
+
+    A file of two fields gives pairs of an image and a target. Any other gives dicts. Images and
+    masks are PIL images, numbers are Python's, and JSON is parsed.
+
+    Args:
+        path: The .beton file.
+        transform: Takes the image and returns a new one.
+        target_transform: Takes the target and returns a new one. In a dict, the target is the
+            field `label` or `target`.
+        transforms: Instead of those two: takes `(image, target)` or the dict. Returns the sample.
+
+    All three run as by `compile`, and can be assigned later.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        transform: Transform = None,
+        target_transform: Transform = None,
+        transforms: Transform = None,
+    ) -> None:
+        self._start(_open(os.fspath(path)))
+        self.transform, self.target_transform = transform, target_transform
+        self.transforms = transforms
+        self._compile()  # Forked workers then inherit the kernels.
+
+    @classmethod
+    def _over(cls, storage: Storage) -> Self:
+        """Return a dataset without transforms, on a file that is already open."""
+        dataset = cls.__new__(cls)
+        dataset._start(storage)
+        dataset.transform = dataset.target_transform = dataset.transforms = None
+        return dataset
+
+    def _start(self, storage: Storage) -> None:
+        self._storage, self._path = storage, storage.path
+        self._fingerprint, self._count = storage.file.fingerprint, int(storage.reader.num_samples)
+        self._compiled: dict[str, tuple[Transform, Any]] = {}
+        names = list(storage.fields)
+        images = [name for name, field in storage.fields.items() if field.holds_images]
+        self._image = "image" if "image" in names else (images or names)[0]
+        self._is_pair = len(names) == 2
+        targets = (it for it in (names if self._is_pair else _TARGET_NAMES) if it != self._image)
+        self._target = next((name for name in targets if name in names), None)
+
+    @cached_property
+    def classes(self) -> list[str] | None:
+        """The class names that `write` stored, in label order, or None."""
+        return read_classes(Path(self._path))
+
+    @cached_property
+    def targets(self) -> list[Any]:
+        """Every sample's target, before any transform."""
+        if self._target is None:
+            raise AttributeError(self._describe_missing_target())
+        reader, targets = self._readers[self._target], []
+        if holds_numbers(reader.field):
+            return reader.field.metadata.tolist()
+        for index in range(self._count):
+            with reader.open(index) as target:
+                targets.append(materialize(target))
+        return targets
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Any:
+        if not -self._count <= (index := operator.index(index)) < self._count:
+            raise IndexError(f"{self._path} has {self._count:,} samples, so none at {index:,}.")
+        self._storage.file.check_unchanged()
+        with ExitStack() as stack:
+            record = {
+                name: stack.enter_context(reader.open(index % self._count))
+                for name, reader in self._readers.items()
+            }
+            sample = self._apply(record)
+            for leaf in list_leaves(sample):
+                materialize(leaf)
+        return sample
+
+    def __repr__(self) -> str:
+        given = (f", {it}={getattr(self, it)!r}" for it in _TRANSFORMS if getattr(self, it))
+        return f"{type(self).__name__}({self._path!r}{''.join(given)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {
+            name: it for name, it in vars(self).items() if name not in ("_storage", "_readers")
+        }
+        return state | {"_compiled": {}}
+
+    @cached_property
+    def _storage(self) -> Storage:
+        """Reopen the file in a copy. The constructor sets this in the original."""
+        storage = _open(self._path)
+        if storage.file.fingerprint != self._fingerprint:
+            raise storage.file.make_changed_error()
+        return storage
+
+    @cached_property
+    def _readers(self) -> dict[str, SampleReader]:
+        return {name: SampleReader(field) for name, field in self._storage.fields.items()}
+
+    def _apply(self, record: dict[Any, Any]) -> Any:
+        transform, target_transform, transforms = self._compile()
+        for name, function in ((self._image, transform), (self._target, target_transform)):
+            if function is not None:
+                record[name] = function(record[name])
+        if not self._is_pair:
+            return record if transforms is None else transforms(record)
+        pair = record[self._image], record[self._target]
+        return pair if transforms is None else transforms(*pair)
+
+    def _compile(self) -> list[Any]:
+        """Return the three transforms, compiled. Each is compiled again when it is replaced."""
+        given = [getattr(self, name) for name in _TRANSFORMS]
+        if given[2] is not None and (given[0] is not None or given[1] is not None):
+            raise PipelineError(
+                "A Dataset takes either transforms=, or transform= and target_transform=.",
+                remedy="Call the other two from transforms=.",
+            )
+        if given[1] is not None and self._target is None:
+            remedy = "Pass transforms=, which takes the whole dict."
+            raise PipelineError(self._describe_missing_target(), remedy=remedy)
+        for name, each in zip(_TRANSFORMS, given, strict=True):
+            if name not in self._compiled or self._compiled[name][0] is not each:
+                self._compiled[name] = each, None if each is None else compile(each)
+        return [self._compiled[name][1] for name in _TRANSFORMS]
+
+    def _describe_missing_target(self) -> str:
+        fields = list(self._storage.fields)
+        return f"{self._path} has no field 'label' or 'target'. Its fields are {fields}."
+
+
+def _open(path: str) -> Storage:
+    try:
+        return Storage(path, {}, os_cache=False).open_index()
+    except PipelineError:
+        raise refuse_custom_fields(path) from None
