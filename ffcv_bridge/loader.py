@@ -190,12 +190,12 @@ class Loader(ffcv.Loader):
             return vars(self)["dataset"]
         whole = self._whole_dataset
         is_whole = len(self.indices) == len(whole) and (np.diff(self.indices) == 1).all()
-        return whole if is_whole else Subset(whole, self.indices)
+        return whole if is_whole else Subset(whole, self.indices.tolist())
 
     @dataset.setter
     def dataset(self, value: Any) -> None:
         """Programs give FFCV's loader this attribute, for code that expects a `DataLoader`."""
-        vars(self)["dataset"] = value
+        self.__dict__["dataset"] = value
 
     def next_traversal_order(self) -> np.ndarray:
         return self._epoch_sampler.draw(self.next_epoch)[0]

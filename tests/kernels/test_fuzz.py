@@ -24,7 +24,7 @@ def test_mutated_jpegs_and_tables_keep_the_promise_and_stay_in_bounds(tmp_path):
     options = "-O1", "-no-pie", *SANITIZERS, "-I", SOURCES, "-o", program
     subprocess.run(["cc", *options, *sources, *shlex.split(libjpeg)], check=True)
     subprocess.run([sys.executable, ROOT / "fuzz/seeds.py", tmp_path], check=True)
-    seeds = sorted(tmp_path.glob("seed-*"))
+    seeds = [*sorted(tmp_path.glob("seed-*")), *ROOT.glob("fuzz/findings/*")]
 
     # The leak detector needs ptrace, which many containers forbid.
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}

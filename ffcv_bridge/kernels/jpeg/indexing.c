@@ -71,10 +71,12 @@ INLINE bool check_block(const Indexer *indexer, int component, BitReader *reader
     int16_t coefficients[64] = {0};
     int k = -1;
     refill(reader);
-    int dc = *predictor + read_symbol(huffman, &huffman->dc[component], DC_LOOKUP_BITS, reader, &k);
+    /* The value of an invalid code can be any int. */
+    int64_t dc = read_symbol(huffman, &huffman->dc[component], DC_LOOKUP_BITS, reader, &k);
+    dc += *predictor;
     if (k != 0 || dc != (int16_t)dc) return false;
     coefficients[0] = *predictor = dc;
-    int64_t magnitude = (int64_t)abs(dc) * quantizers[0];
+    int64_t magnitude = llabs(dc) * quantizers[0];
     for (unsigned count = 1; k < 63; count++) {
         if (count % SYMBOLS_PER_REFILL == 0) refill(reader);
         int value = read_symbol(huffman, &huffman->ac[component], AC_LOOKUP_BITS, reader, &k);
