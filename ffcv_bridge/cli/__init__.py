@@ -38,8 +38,32 @@ def _take_options(
 
 @app.command()
 def write(
-    folder: Annotated[Path, Argument(help="A folder with a subfolder of images for each class.")],
+    source: Annotated[
+        list[Path],
+        Argument(help="A folder of class folders, a .csv table, COCO's .json, or .tar shards."),
+    ],
     out: Annotated[Path, Argument(help="The .beton file to write.")],
+    masks: Annotated[
+        Path | None, Option(help="A folder of masks, named like the images in SOURCE.")
+    ] = None,
+    images: Annotated[
+        Path | None, Option(help="The images' folder, if it is not that of the .csv or .json.")
+    ] = None,
+    image_column: Annotated[
+        str | None, Option(help="The table's column of paths. By default, image.")
+    ] = None,
+    label_column: Annotated[
+        list[str] | None,
+        Option(help="The table's column of labels. By default, label. Repeat it for several."),
+    ] = None,
+    label_separator: Annotated[
+        str | None, Option(help="What separates several labels in one cell.")
+    ] = None,
+    field: Annotated[
+        list[str] | None, Option(help="A field to store. Repeat it for each one.")
+    ] = None,
+    shuffle: Annotated[bool, Option("--shuffle", help="Store samples in random order.")] = False,
+    seed: Annotated[int, Option(help="Decides the order of --shuffle.", min=0)] = 0,
     max_side: Annotated[
         int | None, Option(help="Shrink images to this longest side.", min=1)
     ] = None,
@@ -54,13 +78,18 @@ def write(
     ] = False,
     workers: Workers = 0,
 ) -> None:
-    """Turn class folders into a dataset."""
+    """Turn folders, a table, COCO annotations or tar shards into a dataset."""
     from ffcv_bridge.cli.inspection import describe_classes
+    from ffcv_bridge.cli.sources import SourceOptions, open_paths
     from ffcv_bridge.writing.write import find_classes_file, write
 
+    options = SourceOptions(masks, images, image_column, label_column, label_separator, max_side)
     written = write(
-        folder,
+        open_paths(source, options, field or None),
         out,
+        fields=field or None,
+        shuffle=shuffle,
+        seed=seed,
         max_side=max_side,
         quality=quality,
         raw=raw,
@@ -74,9 +103,8 @@ def write(
         f"JPEGs kept as they were: {written.kept:,}. Cleaned of stray bytes: {written.cleaned:,}. "
         f"Unreadable, and left out: {written.skipped:,}."
     )
-    print(
-        f"{describe_classes(written.classes or [])}. They are listed in {find_classes_file(out)}."
-    )
+    if written.classes is not None:
+        print(f"{describe_classes(written.classes)}. They are listed in {find_classes_file(out)}.")
 
 
 @app.command()

@@ -31,8 +31,8 @@ def list_photos(folder: Path | None) -> list[Path | Image.Image]:
     """Return some files from `folder`, or else scikit-image's photos, or else fractals."""
     if folder is not None:
         source = open_source(folder)
-        stride = -(-source.count // _MAX_PHOTOS)
-        return [sample.image for sample in islice(source.samples, 0, None, stride)]
+        stride = -(-(source.count or 1) // _MAX_PHOTOS)
+        return [sample.record["image"] for sample in islice(source.samples, 0, None, stride)]
     if _has("skimage"):
         import skimage.data
 

@@ -1,1 +1,1 @@
-"""Writes images to a .beton dataset."""
+"""Writes records to a .beton dataset."""

@@ -1,10 +1,9 @@
-"""Encodes a file, a PIL image, an array or a tensor as the bytes of an `RGBImageField`."""
+"""Encodes images: for an `RGBImageField`, or without loss for a `BytesField`."""
 
 import contextlib
 import io
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,8 @@ from ffcv_bridge.writing.indexing import JpegShape, make_entry
 _DEFAULT_QUALITY = 90
 _MAX_SIDE = 65_500  # JPEG's limit, just below that of `RGBImageField`.
 DARK_LIMIT = 4096  # Sensors with up to 12 bits stay below this in a 16-bit file.
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_TIFF_MODES = ("I", "I;16B", "F", "CMYK", "LAB", "PA")
 _ORIENTATION = ExifTags.Base.Orientation
 _TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -49,6 +50,7 @@ class Encoded:
     is_kept: bool = False  # Whether `content` is the source file, byte for byte.
     is_cleaned: bool = False  # Whether the file was a JPEG with stray bytes.
     is_dark: bool = False  # Whether the source had 16 bits, with all values below `DARK_LIMIT`.
+    is_reshaped: bool = False  # Whether it was turned or shrunk.
     entry: bytes = b""  # For the index.
 
 
@@ -67,12 +69,11 @@ class Encoder:
         return replace(image, entry=make_entry(image.content, shape))
 
     def _encode_source(self, source: Any) -> Encoded:
-        if not isinstance(source, Path):
+        if not isinstance(source, bytes):
             return self._encode_pixels(source)
-        content = source.read_bytes()
-        image = open_image(content)
+        image = open_image(source)
         if image.format in JPEG_FORMATS:
-            return self._encode_jpeg(content, image)
+            return self._encode_jpeg(source, image)
         is_dark = has_deep_colour(image) and 0 < np.asarray(image)[..., :3].max() < DARK_LIMIT >> 8
         encoded = self._encode_pixels(image)
         return replace(encoded, is_dark=True) if is_dark else encoded
@@ -115,6 +116,7 @@ class Encoder:
             return None
 
     def _encode(self, image: Image.Image, transpose: Image.Transpose | None) -> Encoded:
+        size = image.size
         if transpose is not None:
             image = image.transpose(transpose)
         image = (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
@@ -122,10 +124,27 @@ class Encoder:
             image.thumbnail((self.max_side,) * 2, Image.Resampling.LANCZOS, reducing_gap=3)
         if max(image.size) > _MAX_SIDE or image.width * image.height > MAX_PIXELS:
             raise ValueError(f"{image.width} x {image.height} is too large. Set a longest side")
+        is_reshaped = transpose is not None or image.size != size
         if self.raw:
-            return Encoded(RAW, *image.size, image.tobytes())
+            return Encoded(RAW, *image.size, image.tobytes(), is_reshaped=is_reshaped)
         image.info = {}
-        return Encoded(JPEG, *image.size, _compress(image, self.quality or _DEFAULT_QUALITY))
+        content = _compress(image, self.quality or _DEFAULT_QUALITY)
+        return Encoded(JPEG, *image.size, content, is_reshaped=is_reshaped)
+
+
+def encode_losslessly(image: Image.Image) -> bytes:
+    """Return an image file with the same mode and values."""
+    file = io.BytesIO()
+    if image.mode == "P":  # A PNG loses the indices that lie beyond its palette, such as 255.
+        image, colours = image.copy(), image.getpalette() or []
+        image.putpalette(colours + [0] * (3 * 256 - len(colours)))
+    if image.mode in _PNG_MODES:
+        image.save(file, "PNG")
+    elif image.mode in _TIFF_MODES:
+        image.save(file, "TIFF", compression="raw")
+    else:
+        raise ValueError(f"no image file keeps the mode {image.mode}. Pass it as an array")
+    return file.getvalue()
 
 
 def _compress(image: Image.Image, quality: int) -> bytes:
@@ -165,7 +184,7 @@ def _clean_header(content: bytes) -> bytes:
 
 def _to_hwc(image: Any) -> np.ndarray:
     if not isinstance(image, np.ndarray | torch.Tensor):
-        raise TypeError(f"it is a {type(image).__name__}, not a PIL image, an array or a tensor")
+        raise TypeError(f"it is a {type(image).__name__}, not a PIL image, an array or a file")
     array = np.atleast_3d(to_array(image))
     if guess_layout(tuple(image.shape), NATURAL_LAYOUT[find_kind(image)]) == "chw":
         array = array.transpose(1, 2, 0)

@@ -46,6 +46,15 @@ class Indexed(NamedTuple):
     seekable: int
 
 
+def find_jpeg_shape(content: bytes) -> JpegShape | None:
+    """Return the shape of a `BytesField`'s sample, if it is a grey or colour JPEG."""
+    if (frame := read_frame_header(content)) is not None:
+        is_plain = len(frame.sampling) in (1, 3) and not frame.is_lossless
+        if is_plain and 0 < frame.height * frame.width <= MAX_PIXELS:
+            return JpegShape(frame.height, frame.width, len(frame.sampling))
+    return None
+
+
 def make_entry(content: bytes, shape: JpegShape | None) -> bytes:
     """Return a sample's entry, without its seal. `shape` is None unless it claims to be a JPEG."""
     table = b""
@@ -122,8 +131,6 @@ def _index_sample(field: StoredField, sample: int) -> bytes:
     content, shape = field.read_bytes(sample), None
     if field.holds_images and content and (record := field.metadata[sample])["mode"] == JPEG:
         shape = JpegShape(int(record["height"]), int(record["width"]), 3)
-    elif field.holds_bytes and (frame := read_frame_header(content)) is not None:
-        is_plain = len(frame.sampling) in (1, 3) and not frame.is_lossless
-        if is_plain and 0 < frame.height * frame.width <= MAX_PIXELS:
-            shape = JpegShape(frame.height, frame.width, len(frame.sampling))
+    elif field.holds_bytes:
+        shape = find_jpeg_shape(content)
     return make_entry(content, shape)

@@ -1,17 +1,16 @@
-"""`write`: converts an image folder or a Dataset to a .beton file."""
+"""`write`: converts a folder, a Dataset or any iterable of records to a .beton file."""
 
 import json
-import math
 import numbers
 import os
 import warnings
-from collections.abc import Generator, Iterable, Iterator
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 from tqdm.auto import tqdm
 
@@ -21,12 +20,22 @@ from ffcv_bridge.dataset.index_format import find_index_file
 from ffcv_bridge.errors import DataError, describe_exception
 from ffcv_bridge.writing.ahead import map_ahead
 from ffcv_bridge.writing.beton import Beton
+from ffcv_bridge.writing.columns import Cell, ClassNames, Column, Mismatch, choose_columns
 from ffcv_bridge.writing.encoding import DARK_LIMIT, Encoded, Encoder
 from ffcv_bridge.writing.indexing import IndexWriter
-from ffcv_bridge.writing.sources import Sample, Source, open_source
+from ffcv_bridge.writing.records import (
+    RecordError,
+    Sample,
+    check_field_names,
+    looks_like_image_path,
+    name_fields,
+)
+from ffcv_bridge.writing.shuffling import shuffle_on_disk
+from ffcv_bridge.writing.sources import open_source
 from ffcv_bridge.writing.staging import Staged, open_spool
 
-_Result = tuple[Sample, Future[Encoded]]
+_Cells = dict[str, Cell]
+_Result = tuple[Sample, Future[_Cells]]
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,9 @@ def write(
     source: Any,
     path: str | os.PathLike[str],
     *,
+    fields: Sequence[str] | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
     max_side: int | None = None,
     quality: int | None = None,
     raw: bool = False,
@@ -56,20 +68,25 @@ def write(
     num_workers: int = -1,
     progress: bool = False,
 ) -> Written:
-    """Write a dataset with the fields `image` and `label`, with its index and class names.
+    """Write a dataset, with its index and class names.
 
     The file appears only once it is complete. Until then, an existing file is left untouched.
 
     Args:
-        source: A folder with a subfolder for each class, or a Dataset of `(image, label)`. An image
-            is a PIL image, an HWC array or a CHW tensor; floats must be within 0..1.
+        source: A folder with a subfolder for each class, or a Dataset or any iterable of tuples or
+            dicts. A value is an image, a number, a string, an array or anything that JSON holds.
+            An image is a PIL image, an HWC array, a CHW tensor, a path or a file's bytes.
         path: The .beton file. Beside NAME.beton go NAME.beton.index and NAME.classes.json.
+        fields: Names for a tuple's values, or the keys of a dict to store. The field `image` is
+            stored as 8-bit RGB, with the options below. Other fields are stored without loss.
+        shuffle: Store the samples in a random order. This needs the file's disk space twice.
+        seed: Decides that order.
         max_side: Larger images are shrunk to this longest side.
         quality: JPEG quality, 1 to 100. JPEGs of higher quality are recompressed. By default JPEGs
             keep their quality, and other images get 90.
         raw: Store uncompressed pixels instead of JPEGs.
         apply_exif: Rotate and flip images according to their EXIF orientation.
-        on_error: For an unreadable image, `"raise"` a `DataError`, or `"skip"` it with a warning.
+        on_error: For an unreadable sample, `"raise"` a `DataError`, or `"skip"` it with a warning.
         num_workers: The number of threads. By default, one for each core.
         progress: Show a progress bar.
     """
@@ -80,35 +97,39 @@ def write(
         raise ValueError("quality must be from 1 to 100, and is not for raw pixels. Leave it out.")
     workers = max(check_integer("num_workers", num_workers), 0) or count_cores()
     _check_destination(path)
-    opened = open_source(source)
-    if opened.loose:
-        message = f"{opened.loose} images in {source} are in no class folder, and are left out."
-        warnings.warn(message, stacklevel=2)
-    if opened.special_files:
-        message = (
-            "Names that are not regular files (pipes, sockets, devices or broken links) are left "
-            f"out: {len(opened.special_files):,}, such as {min(opened.special_files)}."
-        )
+    check_integer("seed", seed, minimum=0)
+    fields = None if fields is None else check_field_names(fields)
+    opened = open_source(source, fields)
+    for message in opened.warnings:
         warnings.warn(message, stacklevel=2)
     encoder, index_path = Encoder(max_side, quality, raw, apply_exif), find_index_file(path)
+    columns: dict[str, Column] = {}
+    counts = Counter[str]()
     with (
-        closing(_encode_ahead(opened, encoder, workers)) as results,
-        tqdm(results, total=opened.count, unit=" images", disable=not progress) as bar,
+        closing(_encode_ahead(name_fields(opened, fields), columns, encoder, workers)) as results,
+        tqdm(results, total=opened.count, unit=" samples", disable=not progress) as bar,
         Staged(path) as data,
         open_spool(path) as spool,
         Staged(index_path) as index,
         open_spool(path) as index_spool,
     ):
-        entries = IndexWriter(index.file, index_spool)
-        samples = _warn_of_dark_images(_drop_unreadable(bar, skips))
-        count, kept, cleaned = _store(samples, opened.count, data.file, spool, entries)
+        rows = _review_images(_drop_unreadable(bar, skips, counts), counts)
+        beton = None
+        for cells in shuffle_on_disk(rows, seed, path, progress) if shuffle else rows:
+            beton = beton or Beton(data.file, spool, columns, opened.count or 0)
+            beton.add([cells[name] for name in columns])
+        if beton is None:
+            raise DataError("There is no readable image to write.", remedy="Check the source.")
+        beton.finish(IndexWriter(index.file, index_spool))
         data.sync()
         index.sync()
-        _save_classes(opened.classes, find_classes_file(path))
+        label = columns.get("label")
+        classes = list(label.numbers) if isinstance(label, ClassNames) else opened.classes
+        _save_classes(classes, find_classes_file(path))
         index_path.unlink(missing_ok=True)  # The new dataset must never meet the old index.
         data.publish()
         index.publish()
-    return Written(count, opened.classes, kept, opened.count - count, cleaned)
+    return Written(beton.count, classes, counts["kept"], counts["skipped"], counts["cleaned"])
 
 
 def _check_destination(path: Path) -> None:
@@ -118,22 +139,58 @@ def _check_destination(path: Path) -> None:
         raise ValueError(f"{path} is not a dataset file name. Use a name that ends in .beton.")
 
 
-def _encode_ahead(source: Source, encoder: Encoder, workers: int) -> Generator[_Result, None, None]:
-    """Encode on a thread pool. Only this thread reads the Dataset, which may share a file."""
+def _encode_ahead(
+    samples: Iterator[Sample], columns: dict[str, Column], encoder: Encoder, workers: int
+) -> Generator[_Result, None, None]:
+    """Encode on a thread pool. The first readable sample fills `columns`.
 
-    def encode(sample: Sample) -> Encoded:
-        if isinstance(sample.image, Exception):
-            raise sample.image
-        return encoder(sample.image)
+    Only this thread reads the source, which may share a file.
+    """
 
-    return map_ahead(encode, islice(source.samples, source.count), workers)
+    def encode(sample: Sample) -> _Cells:
+        if isinstance(sample.record, Exception):
+            raise sample.record
+        return _encode(sample, columns)
+
+    for first in samples:
+        columns.clear()
+        if not isinstance(first.record, Exception):
+            columns.update(choose_columns(first.record, encoder))
+        with closing(map_ahead(encode, [first], 1)) as results:
+            yield (result := next(results))
+        if result[1].exception() is None:
+            break
+    yield from map_ahead(encode, samples, workers)
 
 
-def _drop_unreadable(results: Iterable[_Result], skips: bool) -> Iterator[tuple[Sample, Encoded]]:
+def _encode(sample: Sample, columns: dict[str, Column]) -> _Cells:
+    cells = {}
+    for name, column in columns.items():
+        if name in sample.record:
+            try:
+                cells[name] = column.encode(value := sample.record[name])
+            except Mismatch as error:
+                problem = f"{sample.name} has the {name} {value!r:.60}."
+                raise RecordError(problem, remedy=str(error)) from error
+    if sample.record.keys() != columns.keys():  # Checked last, so that unreadable ones are skipped.
+        raise RecordError(
+            f"{sample.name} has the fields {list(sample.record)}, but the first has "
+            f"{list(columns)}.",
+            remedy="Give every record the same fields, or choose some with fields=.",
+            cli_remedy="Give every record the same fields, or choose some with --field.",
+        )
+    return cells
+
+
+def _drop_unreadable(
+    results: Iterable[_Result], skips: bool, counts: Counter[str]
+) -> Iterator[tuple[Sample, _Cells]]:
     for sample, future in results:
         if (error := future.exception()) is None:
             yield sample, future.result()
             continue
+        if isinstance(error, RecordError):
+            raise error
         problem = f"{sample.name} cannot be read: {describe_exception(error)}."
         if isinstance(error, MemoryError):  # The image may be valid, so it is never skipped.
             raise DataError(problem, remedy="Free some memory, or use fewer workers.") from error
@@ -143,50 +200,44 @@ def _drop_unreadable(results: Iterable[_Result], skips: bool) -> Iterator[tuple[
                 remedy='Fix it, or pass on_error="skip" to leave it out.',
                 cli_remedy="Fix it, or pass --skip-unreadable to leave it out.",
             ) from error
-        warnings.warn(f"{problem} It is left out.", stacklevel=5)
+        counts["skipped"] += 1
+        warnings.warn(f"{problem} It is left out.", stacklevel=4)
 
 
-def _warn_of_dark_images(
-    samples: Iterable[tuple[Sample, Encoded]],
-) -> Iterator[tuple[Sample, Encoded]]:
-    """Warn as soon as the first dark image is seen, so that a long run can be stopped early."""
-    has_warned = False
-    for sample, encoded in samples:
-        if encoded.is_dark and not has_warned:
-            has_warned = True
-            warnings.warn(
-                f"{sample.name} has 16-bit values that all lie below {DARK_LIMIT:,}, so it is "
-                "nearly black when scaled to 8 bits. Other such images are not reported. To keep "
-                "all bits, store the files in a BytesField with FFCV's DatasetWriter, and read "
-                "them with Decode().",
-                stacklevel=4,
-            )
-        yield sample, encoded
+def _review_images(
+    samples: Iterable[tuple[Sample, _Cells]], counts: Counter[str]
+) -> Iterator[_Cells]:
+    """Count what became of the images. Warn at once, so that a long run can be stopped early."""
+    warned = set()
+    for sample, cells in samples:
+        if "image" in cells and (image := cells["image"].image):
+            counts["kept"] += image.is_kept
+            counts["cleaned"] += image.is_cleaned
+            for concern in _list_concerns(sample, image):
+                if concern not in warned:
+                    warned.add(concern)
+                    warnings.warn(f"{sample.name} {concern}", stacklevel=3)
+        yield cells
 
 
-def _store(
-    samples: Iterable[tuple[Sample, Encoded]],
-    capacity: int,
-    file: IO[bytes],
-    spool: IO[bytes],
-    entries: IndexWriter,
-) -> tuple[int, int, int]:
-    """Return the numbers of samples stored, kept byte for byte, and cleaned of stray bytes."""
-    beton, has_floats, kept, cleaned = None, None, 0, 0
-    for sample, encoded in samples:
-        label = _read_label(sample, has_floats)
-        if beton is None:
-            has_floats = isinstance(label, float)
-            beton = Beton(file, spool, capacity, has_floats)
-        beton.add(encoded, label)
-        entries.add(encoded.entry)
-        kept += encoded.is_kept
-        cleaned += encoded.is_cleaned
-    if beton is None:
-        raise DataError("There is no readable image to write.", remedy="Check the source.")
-    beton.finish()
-    entries.finish(file.fileno(), beton.record_size)
-    return beton.count, kept, cleaned
+def _list_concerns(sample: Sample, image: Encoded) -> Iterator[str]:
+    if image.is_dark:
+        yield (
+            f"has 16-bit values that all lie below {DARK_LIMIT:,}, so it is nearly black when "
+            "scaled to 8 bits. Other such images are not reported. To keep all bits, store the "
+            "files in a field with another name than `image`, and read them with Decode()."
+        )
+    others = (value for name, value in sample.record.items() if name not in ("image", "label"))
+    if image.is_reshaped and any(map(_may_hold_geometry, others)):
+        yield (
+            "was shrunk, or turned by its EXIF orientation, but its other fields were not, so "
+            "masks and boxes may not fit it. Other such images are not reported. To keep images "
+            "as they are, set no longest side, and pass apply_exif=False or --no-exif."
+        )
+
+
+def _may_hold_geometry(value: Any) -> bool:
+    return looks_like_image_path(value) or not isinstance(value, numbers.Number | str)
 
 
 def _save_classes(classes: list[str] | None, path: Path) -> None:
@@ -198,17 +249,3 @@ def _save_classes(classes: list[str] | None, path: Path) -> None:
         staged.file.write(f"{text}\n".encode(errors="backslashreplace"))
         staged.sync()
         staged.publish()
-
-
-def _read_label(sample: Sample, has_floats: bool | None) -> float:
-    """Return the sample's label as a number. The first label decides the field's type."""
-    label = sample.label
-    label = label.item() if hasattr(label, "item") and math.prod(label.shape) == 1 else label
-    if isinstance(label, numbers.Integral) and -(1 << 63) <= int(label) < 1 << 63:
-        return int(label)
-    if isinstance(label, float) and has_floats is not False:
-        return label
-    raise ValueError(
-        f"{sample.name} has the label {sample.label!r:.60}. Labels must be all integers or all "
-        "floats. Use FFCV's DatasetWriter for others."
-    )

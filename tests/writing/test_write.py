@@ -16,10 +16,10 @@ import torchvision.transforms as T
 from PIL import Image, ImageOps
 from support.datasets import encode, make_noise
 from support.loading import assert_same, start_script
+from support.stored import read_bytes
 from torchvision.datasets import ImageFolder
 
 from ffcv_bridge import DataError, Loader, write
-from ffcv_bridge.dataset.storage import Storage
 
 CAT = Image.fromarray(skimage.data.chelsea()[::6, ::6])
 JPEG = encode(np.array(CAT), quality=95)
@@ -35,11 +35,6 @@ def read(path):
     """Return each image with its label."""
     with Loader(path, 1, pipelines={"image": [T.RandomHorizontalFlip(0)]}) as loader:
         return [(images[0], labels.item()) for images, labels in loader]
-
-
-def read_bytes(path):
-    field = Storage(str(path), {}, True).fields["image"]
-    return [field.read_bytes(index) for index in range(len(field.metadata))]
 
 
 def read_with_stock_ffcv(path, os_cache):
@@ -276,11 +271,9 @@ def test_an_image_folder_keeps_its_bytes_and_its_classes(folder, tmp_path):
     [
         ([(T.ToTensor()(CAT) - 0.5, 0)], {}, DataError, "leave Normalize out"),
         ([(CAT, 0), (CAT, 0.5)], {}, ValueError, "Sample 1 has the label 0.5"),
-        ([(CAT, "cat")], {}, ValueError, "all integers or all floats"),
-        ([{"image": CAT, "target": 1}], {}, ValueError, "Name them"),
         ([(CAT, 0, 0)], {}, ValueError, "3 parts"),
         ([], {}, DataError, "no readable image"),
-        (iter([]), {}, ValueError, "a Dataset with a length"),
+        (5, {}, ValueError, "a Dataset or an iterable"),
         ("nowhere", {}, ValueError, "not a folder"),
         ([CAT], {"raw": True, "quality": 90}, ValueError, "not for raw"),
     ],

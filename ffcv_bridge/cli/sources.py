@@ -1,0 +1,55 @@
+"""Opens the source that `ffcv-bridge write` names, and rejects options that do not apply to it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ffcv_bridge.writing.records import Source
+from ffcv_bridge.writing.sources.coco import open_coco
+from ffcv_bridge.writing.sources.folders import check_folder, open_class_folders, open_mask_folders
+from ffcv_bridge.writing.sources.shards import open_shards
+from ffcv_bridge.writing.sources.table import open_table
+
+_SHARD_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+
+
+class SourceOptions(NamedTuple):
+    """The command's options that only some sources take."""
+
+    masks: Path | None
+    images: Path | None
+    image_column: str | None
+    label_column: list[str] | None
+    label_separator: str | None
+    max_side: int | None  # Masks and boxes would no longer fit a shrunk image.
+
+    def check(self, source: str, *allowed: str) -> None:
+        for name, value in self._asdict().items():
+            if value and name not in allowed:
+                raise ValueError(f"--{name.replace('_', '-')} is not for {source}. Leave it out.")
+
+
+def open_paths(paths: list[Path], options: SourceOptions, fields: Sequence[str] | None) -> Source:
+    if missing := [path for path in paths if not path.exists()]:
+        raise ValueError(f"There is no file or folder {missing[0]}. Check the path.")
+    if all(path.is_file() and path.name.lower().endswith(_SHARD_SUFFIXES) for path in paths):
+        options.check("tar shards", "max_side")
+        return open_shards(paths)
+    if len(paths) > 1:
+        raise ValueError("Only .tar shards can be combined. Pass one source, then the .beton file.")
+    (path,) = paths
+    if options.masks:
+        options.check("images with masks", "masks")
+        return open_mask_folders(path, options.masks)
+    if path.is_dir():
+        options.check("class folders", "max_side")
+        return open_class_folders(path)
+    check_folder(images := options.images or path.parent, "Pass the images' folder to --images.")
+    if path.suffix.lower() == ".json":
+        options.check("COCO annotations", "images")
+        return open_coco(path, images)
+    if path.suffix.lower() not in (".csv", ".tsv", ".txt"):
+        raise ValueError(f"Cannot read {path}. Pass a folder, or a .csv, .json or .tar file.")
+    labels = options.label_column or (["label"] if fields is None or "label" in fields else [])
+    column = options.image_column or "image"
+    return open_table(path, images, column, labels, options.label_separator, fields)

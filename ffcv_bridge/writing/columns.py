@@ -1,0 +1,290 @@
+"""How each field's values are stored. `dataset/values.py` reads them back.
+
+The first record chooses a column for each field. Class numbers, and whether arrays keep one shape,
+are known only after the last record, so a column gives its metadata and its FFCV field at the end.
+"""
+
+import contextlib
+import io
+import json
+import math
+import numbers
+import os
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from ffcv.fields import BytesField, FloatField, IntField, JSONField, NDArrayField, RGBImageField
+from PIL import Image
+
+from ffcv_bridge.dataset.files import parse_array, parse_as_pillow
+from ffcv_bridge.dataset.images import open_image
+from ffcv_bridge.ir.samples import to_array
+from ffcv_bridge.writing.encoding import Encoded, Encoder, encode_losslessly
+from ffcv_bridge.writing.indexing import find_jpeg_shape, make_entry
+from ffcv_bridge.writing.records import Text, check_field_names, looks_like_image_path
+
+
+class Mismatch(Exception):
+    """A value that its column cannot hold. The argument is the remedy."""
+
+
+class Cell(NamedTuple):
+    """One encoded value."""
+
+    content: bytes = b""
+    entry: bytes = b""  # For the index. A number has none, as it is stored in the metadata.
+    note: Any = None  # What the column needs to make the metadata.
+    image: Encoded | None = None
+
+
+class Placed(NamedTuple):
+    """A cell whose content is in the file."""
+
+    pointer: int
+    size: int
+    entry: bytes
+    note: Any
+
+
+class Column(ABC):
+    field: Any  # FFCV's field for the cells admitted so far.
+
+    @abstractmethod
+    def encode(self, value: Any) -> Cell:
+        """Runs on any thread. An exception other than `Mismatch` means an unreadable sample."""
+
+    def admit(self, cell: Cell) -> Cell:
+        """Take note of the next cell in the file, and return what to store for it."""
+        return cell
+
+    def resolve(self, placed: Placed) -> tuple[Any, Placed]:
+        """Return a cell's metadata and its allocation, once all cells have been admitted."""
+        return (placed.pointer, placed.size), placed
+
+
+class Photos(Column):
+    field = RGBImageField()
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+
+    def encode(self, value: Any) -> Cell:
+        image = self._encoder(_read_file(value))
+        return Cell(image.content, image.entry, (image.mode, image.width, image.height), image)
+
+    def resolve(self, placed: Placed) -> tuple[Any, Placed]:
+        return (*placed.note, placed.pointer), placed
+
+
+class LosslessImages(Column):
+    field = BytesField()
+
+    def encode(self, value: Any) -> Cell:
+        if isinstance(value, Image.Image):
+            return _hold(encode_losslessly(value))
+        if not isinstance(content := _read_file(value), bytes):
+            raise Mismatch("Make it a PIL image or an image file, as in the first record.")
+        parse_as_pillow(content)  # Finds damage.
+        return _hold(content)
+
+
+class Bytes(Column):
+    field = BytesField()
+
+    def encode(self, value: Any) -> Cell:
+        if not isinstance(value, bytes):
+            raise Mismatch("Make it bytes, as in the first record.")
+        return _hold(value)
+
+
+class Json(Column):
+    field = JSONField()
+
+    def encode(self, value: Any) -> Cell:
+        try:
+            return _hold(json.dumps(value, default=_to_json).encode() + b"\0")
+        except (TypeError, ValueError) as error:
+            raise Mismatch(
+                f"The first record made this a JSON field, and {error}. Give each array or image "
+                "a field of its own, or convert it, as with tolist()."
+            ) from error
+
+
+class Numbers(Column):
+    """Integers, until a float is admitted."""
+
+    field = IntField()
+
+    def encode(self, value: Any) -> Cell:
+        if (number := _to_number(value)) is None:
+            raise Mismatch("Make it a number of at most 64 bits, as in the first record.")
+        return Cell(note=number)
+
+    def admit(self, cell: Cell) -> Cell:
+        if isinstance(cell.note, float):
+            self.field = FloatField()
+        return cell
+
+    def resolve(self, placed: Placed) -> tuple[Any, Placed]:
+        return placed.note, placed
+
+
+class IntegerLabels(Numbers):
+    def encode(self, value: Any) -> Cell:
+        if not isinstance(number := _to_number(value), int):
+            raise Mismatch("Labels must be all integers, all floats or all strings.")
+        return Cell(note=number)
+
+
+class ClassNames(Column):
+    field = IntField()
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        """Each class's number. Read it only after the last cell."""
+        return {name: number for number, name in enumerate(sorted(self._names))}
+
+    def encode(self, value: Any) -> Cell:
+        if not isinstance(value, str):
+            raise Mismatch("Make it a class name, as in the first record.")
+        return Cell(note=str.__str__(value))  # `str` would give an enum member's name.
+
+    def admit(self, cell: Cell) -> Cell:
+        self._names.add(cell.note)
+        return cell
+
+    def resolve(self, placed: Placed) -> tuple[Any, Placed]:
+        return self.numbers[placed.note], placed
+
+
+class Arrays(Column):
+    """Stores .npy files. If shape and dtype never vary, the field is their data without headers."""
+
+    def __init__(self, first: Any) -> None:
+        array = to_array(first)
+        dtype, self._layout = array.dtype, (array.dtype, array.shape)
+        # FFCV cannot describe an empty axis, and warns whenever it opens a field of uint16.
+        self._may_be_dense = (
+            array.size and dtype.kind in "biuf" and dtype.isnative and dtype != np.uint16
+        )
+        self.field = NDArrayField(*self._layout) if self._may_be_dense else BytesField()
+
+    def encode(self, value: Any) -> Cell:
+        if not _is_array(value) or (array := to_array(value)).dtype.hasobject:
+            raise Mismatch("The field holds arrays. Make it an array that has no Python objects.")
+        if not self._may_be_dense or (array.dtype, array.shape) != self._layout:
+            return _hold(_pack(array))
+        content = _save(np.ascontiguousarray(array))
+        header_size = len(content) - array.nbytes
+        return _hold(content)._replace(note=(header_size, make_entry(content[header_size:], None)))
+
+    def admit(self, cell: Cell) -> Cell:
+        if cell.note is None:
+            self.field = BytesField()
+        elif isinstance(self.field, BytesField):
+            return _hold(_pack(parse_array(cell.content)))
+        return cell
+
+    def resolve(self, placed: Placed) -> tuple[Any, Placed]:
+        if isinstance(self.field, BytesField):
+            return super().resolve(placed)
+        header_size, entry = placed.note
+        pointer = placed.pointer + header_size
+        return pointer, Placed(pointer, placed.size - header_size, entry, None)
+
+
+def choose_columns(first: Mapping[str, Any], encoder: Encoder) -> dict[str, Column]:
+    return {
+        name: Photos(encoder) if name == "image" else _choose_column(name, first)
+        for name in check_field_names(first.keys())
+    }
+
+
+def _choose_column(name: str, record: Mapping[str, Any]) -> Column:
+    value = record[name]
+    if name == "label" and isinstance(value, str):
+        return ClassNames()
+    if name == "label" and (label := _to_number(value)) is not None:
+        return IntegerLabels() if isinstance(label, int) else Numbers()
+    if _is_array(value) and value.ndim:
+        return Arrays(value)
+    if _to_number(value) is not None and not isinstance(value, bool | np.bool_):
+        return Numbers()
+    if _is_image(name, record):
+        return LosslessImages()
+    return Bytes() if isinstance(value, bytes) else Json()
+
+
+def _is_image(name: str, record: Mapping[str, Any]) -> bool:
+    value, image = record[name], record.get("image")
+    if name == "mask" and isinstance(value, str | bytes):
+        return not isinstance(value, Text)
+    if isinstance(value, bytes):
+        with contextlib.suppress(Exception):  # Pillow's plugins raise many kinds.
+            return bool(open_image(value))
+    # A repeat of the image's own path says where the sample came from.
+    if looks_like_image_path(value) and not (_is_path(image) and Path(value) == Path(image)):
+        if os.path.exists(value):
+            return True
+        warnings.warn(
+            f"Field {name!r} is stored as text, as there is no file {value}. "
+            "If it should hold images, fix the path.",
+            stacklevel=1,
+        )
+    return isinstance(value, Image.Image | os.PathLike)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | torch.Tensor)
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and not isinstance(value, Text)
+
+
+def _read_file(value: Any) -> Any:
+    """Return the bytes of a path's file, or any other value as it is."""
+    if not _is_path(value):
+        return value
+    if (path := Path(value)).is_fifo() or path.is_char_device():  # Reading might never end.
+        raise OSError(f"{path} is not a regular file")
+    return path.read_bytes()
+
+
+def _to_number(value: Any) -> float | None:
+    value = value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
+    if isinstance(value, numbers.Integral) and -(1 << 63) <= int(value) < 1 << 63:
+        return int(value)
+    return value if isinstance(value, float) else None
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.number | np.bool_) or (_is_array(value) and not value.ndim):
+        return value.item()
+    raise TypeError(f"JSON cannot hold the type {type(value).__name__}")
+
+
+def _hold(content: bytes) -> Cell:
+    return Cell(content, make_entry(content, find_jpeg_shape(content)))
+
+
+def _save(array: np.ndarray) -> bytes:
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def _pack(array: np.ndarray) -> bytes:
+    """Return a .npz file if that halves the size, as it does for masks, or else a .npy file."""
+    np.savez_compressed(file := io.BytesIO(), array)
+    return packed if 2 * len(packed := file.getvalue()) < array.nbytes else _save(array)
