@@ -81,8 +81,9 @@ def write(
     """Turn folders, a table, COCO annotations or tar shards into a dataset."""
     from ffcv_bridge.cli.inspection import describe_classes
     from ffcv_bridge.cli.sources import SourceOptions, open_paths
-    from ffcv_bridge.writing.write import find_classes_file, write
+    from ffcv_bridge.writing.write import check_destination, find_classes_file, write
 
+    check_destination(out)  # Before a large source is scanned.
     options = SourceOptions(masks, images, image_column, label_column, label_separator, max_side)
     written = write(
         open_paths(source, options, field or None),

@@ -7,15 +7,19 @@ from pathlib import Path
 
 import numpy as np
 from ffcv.types import TYPE_ID_HANDLER
+from PIL import Image
 from tqdm import tqdm
 
 from ffcv_bridge.dataset.checks import JPEG
 from ffcv_bridge.dataset.index import describe_indexing
 from ffcv_bridge.dataset.index_format import find_index_file
 from ffcv_bridge.dataset.storage import Storage, StoredField
+from ffcv_bridge.dataset.values import choose_parser
 from ffcv_bridge.diagnostics.verification import verify
 from ffcv_bridge.tables import format_table
 from ffcv_bridge.writing.write import find_classes_file
+
+_SHOWN_CHARACTERS = 50
 
 
 def run_inspect(path: Path, reads_all: bool) -> bool:
@@ -25,8 +29,8 @@ def run_inspect(path: Path, reads_all: bool) -> bool:
     types = [TYPE_ID_HANDLER[each].__name__ for each in reader.field_descriptors["type_id"]]
     size, page = path.stat().st_size / 1e6, reader.page_size >> 20
     print(f"{path}: {reader.num_samples:,} samples, {size:,.1f} MB, pages of {page} MiB")
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        print(describe_classes(json.loads(find_classes_file(path).read_bytes())))
+    if classes := read_class_names(path):
+        print(describe_classes(classes))
     if any(field.index and field.index.is_usable for field in fields):
         index = find_index_file(path)
         print(f"Index: {index}, {index.stat().st_size / 1e6:,.1f} MB")
@@ -44,8 +48,19 @@ def run_inspect(path: Path, reads_all: bool) -> bool:
     return not is_damaged
 
 
+def read_class_names(path: Path) -> list[str]:
+    """Return the dataset's class names in printable form, or none if they cannot be read."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return [_escape(str(name)) for name in json.loads(find_classes_file(path).read_bytes())]
+    return []
+
+
+def _escape(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
 def describe_classes(classes: list[str]) -> str:
-    shown = ", ".join(classes[:5]).encode(errors="backslashreplace").decode()
+    shown = _escape(", ".join(classes[:5]))
     return f"Classes ({len(classes):,}): {shown}{' and more' * (len(classes) > 5)}"
 
 
@@ -68,10 +83,24 @@ def _describe_values(field: StoredField) -> str:
         height, width = (_describe_range(metadata[side]) for side in ("height", "width"))
         return f"{jpegs:,} JPEG, {len(metadata) - jpegs:,} raw; height {height}, width {width}"
     if field.holds_bytes:
-        return f"{_describe_range(metadata['size'])} bytes each"
+        return f"{_describe_range(metadata['size'])} bytes each{_describe_first(field)}"
     if field.extents is not None:
         return f"{field.handler.dtype} of shape {tuple(map(int, field.handler.shape))}"
     return f"{_describe_range(metadata)}, {len(np.unique(metadata)):,} distinct"
+
+
+def _describe_first(field: StoredField) -> str:
+    """Say what the first sample of a field of files or of JSON is."""
+    try:
+        value = (choose_parser(field) or bytes)(field.read_bytes(0))
+    except Exception:  # --verify gives the cause.
+        return "; the first is damaged"
+    if isinstance(value, Image.Image):
+        return f"; first: image of mode {value.mode}, height {value.height}, width {value.width}"
+    if isinstance(value, np.ndarray):
+        return f"; first: {value.dtype} of shape {value.shape}"
+    text = _escape(json.dumps(value, ensure_ascii=False))
+    return f"; first: {text[:_SHOWN_CHARACTERS]}{'...' * (len(text) > _SHOWN_CHARACTERS)}"
 
 
 def _verify(storage: Storage, type_names: list[str]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ffcv_bridge.cli.inspection import read_class_names
 from ffcv_bridge.diagnostics.picture import draw_sheet
 from ffcv_bridge.diagnostics.scene import Sample, Scene
 from ffcv_bridge.errors import TransformError
@@ -23,7 +24,7 @@ def run_preview(
     path: Path, pipelines: Mapping[str, Any], picture: Path, rows: int, draws: int, seed: int
 ) -> None:
     check_picture(picture)
-    scene = Scene(path, pipelines)
+    scene = Scene(path, pipelines, read_class_names(path))
     indices = np.sort(np.random.default_rng(seed).permutation(scene.sample_count)[:rows])
 
     def load(pipelines: Mapping[str, Any], batch_size: int, epochs: int) -> list[list[Sample]]:
@@ -44,7 +45,7 @@ def run_preview(
     titles = ["original"] * len(scene.images)
     views = (len(sheet[0]) - len(titles)) // draws
     titles += [f"draw {number + 1}" for number in range(draws) for _ in range(views)]
-    draw_sheet(titles, sheet).save(picture)
+    draw_sheet(titles, [scene.describe_sample(index) for index in indices], sheet).save(picture)
     print(f"Saved samples {', '.join(map(str, indices))} to {picture}")
 
 

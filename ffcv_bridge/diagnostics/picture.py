@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from ffcv_bridge.ir.samples import Layout, guess_layout, to_tensor
 
-SIDE, GAP, HEADER = 192, 4, 18
+SIDE, GAP, HEADER = 192, 4, 18  # HEADER is the height of a line of text.
 
 Statistics = tuple[np.ndarray, np.ndarray]  # The mean and standard deviation of a normalisation.
 
@@ -52,13 +52,20 @@ def find_colour(number: int) -> tuple[int, ...]:
     return tuple(round(255 * each) for each in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.9, 1))
 
 
-def draw_sheet(titles: Sequence[str], rows: Sequence[Sequence[Tile]]) -> Image.Image:
-    pitch = SIDE + GAP
-    sheet = Image.new("RGB", (len(titles) * pitch + GAP, len(rows) * pitch + HEADER), "white")
+def draw_sheet(
+    titles: Sequence[str], captions: Sequence[str], rows: Sequence[Sequence[Tile]]
+) -> Image.Image:
+    """Draw a title above each column, and a caption below each row."""
+    width, height = SIDE + GAP, SIDE + HEADER
+    sheet = Image.new("RGB", (len(titles) * width + GAP, len(rows) * height + HEADER), "white")
+    pen = ImageDraw.Draw(sheet)
     for column, title in enumerate(titles):
-        ImageDraw.Draw(sheet).text((GAP + column * pitch, 3), title, "black")
-        for row, tiles in enumerate(rows):
-            sheet.paste(_draw_tile(tiles[column]), (GAP + column * pitch, HEADER + row * pitch))
+        pen.text((GAP + column * width, 3), title, "black")
+    for row, (caption, tiles) in enumerate(zip(captions, rows, strict=True)):
+        top = HEADER + row * height
+        pen.text((GAP, top + SIDE + 1), caption, "black")
+        for column, tile in enumerate(tiles):
+            sheet.paste(_draw_tile(tile), (GAP + column * width, top))
     return sheet
 
 

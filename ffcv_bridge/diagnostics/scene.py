@@ -1,18 +1,20 @@
 """Works out what a pipeline's outputs show, so that a preview can draw them."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ffcv import transforms
+from ffcv.fields import BytesField
 from ffcv.pipeline import PipelineSpec
 
 from ffcv_bridge.adapters.base import copy_with
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.calling.contents import walk
 from ffcv_bridge.dataset.storage import Storage
+from ffcv_bridge.dataset.values import holds_numbers
 from ffcv_bridge.decode import Decode
 from ffcv_bridge.diagnostics.picture import Statistics, Tile, to_hwc, to_uint8_rgb
 from ffcv_bridge.ir.roles import LISTS, POINTS
@@ -29,11 +31,11 @@ Sample = dict[str, list[Any]]  # Each field's views.
 class Scene:
     """Classifies each output as an image, or as an annotation to draw on the images."""
 
-    def __init__(self, path: Path, pipelines: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, pipelines: Mapping[str, Any], classes: Sequence[str]) -> None:
         storage = Storage(str(path), {}, os_cache=True)
         specs = list_specs(pipelines, storage.fields)
         self.sample_count = int(storage.reader.num_samples)
-        self._storage, self._specs = storage, specs
+        self._storage, self._specs, self._classes = storage, specs, dict(enumerate(classes))
         outputs = map(list_leaves, parse(specs, storage.fields).outputs)
         self._ends = dict(zip(specs, outputs, strict=True))  # The last step of each view.
         self._members = {
@@ -47,6 +49,16 @@ class Scene:
         self.images = [name for name in specs if self._find_role(name) == "image"]
         if not self.images:
             raise ValueError("The pipeline yields no image. Give it a field that holds images.")
+
+    def describe_sample(self, index: int) -> str:
+        """Return the sample's index, with its label or its class names."""
+        field, labels = self._storage.fields.get("label"), []
+        if field is not None and holds_numbers(field):
+            labels = [field.metadata[index].item()]
+        elif field is not None and getattr(field.handler, "shape", ()) == (len(self._classes),):
+            flags = np.frombuffer(field.read_bytes(index), field.handler.dtype)
+            labels = np.flatnonzero(flags > 0).tolist()
+        return f"sample {index}: {', '.join(self._name_classes(labels))}".removesuffix(": ")
 
     def list_original_pipelines(self) -> dict[str, Any]:
         """Return pipelines that only decode images, and stop other fields at their Joint."""
@@ -76,6 +88,9 @@ class Scene:
                     _annotate(tile, member, sample[field][min(number, len(sample[field]) - 1)])
                 yield tile
 
+    def _name_classes(self, labels: Sequence[Any]) -> list[str]:
+        return [self._classes.get(it, str(it)) if isinstance(it, int) else str(it) for it in labels]
+
     def _find_source(self, name: str) -> str:
         source = self._specs[name].source
         if isinstance(source, str):
@@ -89,7 +104,8 @@ class Scene:
         spec, field = self._specs[name], self._storage.fields[self._find_source(name)]
         is_decoded = any(isinstance(item, Decode) for item in (spec.decoder, *spec.transforms))
         is_array = len(getattr(field.handler, "shape", ())) == 3
-        return "image" if field.holds_images or is_decoded or is_array else None
+        is_file = is_decoded and field.written_as is BytesField
+        return "image" if field.holds_images or is_file or is_array else None
 
     def _make_identity_joint(self) -> Joint | None:
         for member in self._members.values():
@@ -103,12 +119,7 @@ class Scene:
 
 def _annotate(tile: Tile, member: Member, value: Any) -> None:
     if member.role == "mask":
-        if (mask := to_hwc(value)).shape[:2] == tile.pixels.shape[:2]:
-            tile.masks.append(mask)
-        else:
-            warnings.warn(
-                "A mask is not drawn, as it differs from its image in size.", stacklevel=1
-            )
+        _add_mask(tile, value)
     elif member.role == "labels":
         tile.labels = value.tolist()
     elif member.role in POINTS:
@@ -120,6 +131,17 @@ def _annotate(tile: Tile, member: Member, value: Any) -> None:
             tile.boxes = _to_corners(rows[:, :4], format, tile.pixels.shape[:2]).tolist()
         else:
             tile.keypoints = (rows[:, 1::-1] if format == "yx" else rows).tolist()
+
+
+def _add_mask(tile: Tile, value: Any) -> None:
+    """Add a mask, or a stack of instance masks."""
+    size, array = tile.pixels.shape[:2], to_array(value)
+    if array.ndim == 3 and array.shape[1:] == size:
+        tile.masks += [array.transpose(1, 2, 0).astype(float)] if len(array) else []
+    elif (mask := to_hwc(value)).shape[:2] == size:
+        tile.masks.append(mask)
+    else:
+        warnings.warn("A mask is not drawn, as it differs from its image in size.", stacklevel=1)
 
 
 def _to_corners(boxes: np.ndarray, format: str, size: tuple[int, ...]) -> np.ndarray:

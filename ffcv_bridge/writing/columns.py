@@ -225,7 +225,7 @@ def _choose_column(name: str, record: Mapping[str, Any]) -> Column:
 
 
 def _is_image(name: str, record: Mapping[str, Any]) -> bool:
-    value, image = record[name], record.get("image")
+    value, image = record[name], record.get("image", "")
     if name == "mask" and isinstance(value, str | bytes):
         return not isinstance(value, Text)
     if isinstance(value, bytes):

@@ -96,7 +96,7 @@ def write(
     if quality is not None and (raw or not 1 <= check_integer("quality", quality) <= 100):
         raise ValueError("quality must be from 1 to 100, and is not for raw pixels. Leave it out.")
     workers = max(check_integer("num_workers", num_workers), 0) or count_cores()
-    _check_destination(path)
+    check_destination(path)
     check_integer("seed", seed, minimum=0)
     fields = None if fields is None else check_field_names(fields)
     opened = open_source(source, fields)
@@ -132,7 +132,7 @@ def write(
     return Written(beton.count, classes, counts["kept"], counts["skipped"], counts["cleaned"])
 
 
-def _check_destination(path: Path) -> None:
+def check_destination(path: Path) -> None:
     if not path.parent.is_dir():
         raise ValueError(f"There is no folder {path.parent} to write to. Make it first.")
     if path.is_dir() or path.suffix not in (".beton", ".ffcv"):  # A typo must not overwrite data.

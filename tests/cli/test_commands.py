@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 from support.datasets import encode
 from support.releases import KEYPOINTS_IN_V2
 from support.scenes import DAMAGED
 
+from ffcv_bridge import write
 from ffcv_bridge.cli import main
 from ffcv_bridge.diagnostics.picture import GAP, HEADER, SIDE
 
@@ -73,7 +74,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 def read_tiles(path="preview.png"):
     sheet, pitch = np.array(Image.open(path)).astype(int), SIDE + GAP
-    tops, lefts = range(HEADER, len(sheet), pitch), range(GAP, sheet.shape[1], pitch)
+    tops, lefts = range(HEADER, len(sheet), SIDE + HEADER), range(GAP, sheet.shape[1], pitch)
     return np.array([[sheet[y : y + SIDE, x : x + SIDE] for x in lefts] for y in tops])
 
 
@@ -95,6 +96,33 @@ def test_write_and_inspect(data, run):
     assert re.search(r"(?s)Wrote 3 images.*left out: 1\..*bad\.jpg", written)
     for expected in ("3 samples", "cats, dogs", "0 JPEG, 3 raw; height 16", "0 to 1", ": 0 of 3"):
         assert expected in shown
+
+
+def test_inspect_shows_what_each_field_holds(run):
+    image, mask = Image.new("RGB", (5, 4)), Image.new("I;16", (5, 4))
+    records = [(image, mask, np.ones((n, 4, 5), bool), "Zoë", np.ones(2)) for n in (3, 0)]
+    write(records, "out.beton", fields=["image", "mask", "stack", "caption", "pair"])
+
+    shown = run("inspect", "out.beton", "--verify")
+
+    for expected in ("mode I;16, height 4", "bool of shape (3, 4, 5)", '"Zoë"', "shape (2,)"):
+        assert expected in shown
+
+
+@pytest.mark.parametrize(
+    ("labels", "caption"), [(["cat", "ant"], "ant"), (np.float32([[0, 0, 1], [1, 1, 0]]), "a, b")]
+)
+def test_preview_shows_each_rows_index_and_class(run, labels, caption):
+    write([(Image.new("RGB", (8, 8)), label) for label in labels], "out.beton")
+    if not Path("out.classes.json").exists():
+        Path("out.classes.json").write_text('["a", "b", "c"]')
+
+    run("preview", "out.beton", "recipes.py:vision", "--draws", 1)
+
+    sheet = Image.open("preview.png")
+    expected = Image.new("RGB", (sheet.width, HEADER), "white")
+    ImageDraw.Draw(expected).text((GAP, 1), f"sample 1: {caption}", "black")
+    np.testing.assert_array_equal(np.array(sheet)[-HEADER:], expected)
 
 
 def test_inspect_names_every_damaged_sample(data, run):

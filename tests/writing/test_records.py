@@ -12,7 +12,7 @@ from PIL import Image
 from support.datasets import encode, make_noise
 from support.stored import list_types, read_bytes, read_values
 
-from ffcv_bridge import DataError, Loader, write
+from ffcv_bridge import DataError, write
 from ffcv_bridge.writing.indexing import write_index
 
 PIXELS = make_noise(9, 14)
@@ -165,17 +165,15 @@ def test_unreadable_records_decide_nothing(path):
     assert read_bytes(path, "mask") == [Path("a.png").read_bytes()]
 
 
-@pytest.mark.slow
-def test_a_stream_may_have_more_metadata_than_a_page(path):
-    count, numbers = 4000, {f"n{it}": it for it in range(270)}
-    records = ({"row": np.full(600, it, np.int32), **numbers} for it in range(count))
+def test_a_stream_may_have_more_metadata_than_the_room_left_for_it(path):
+    numbers = {f"n{it}": it for it in range(7700)}  # Their descriptors nearly fill the first page.
+    rows = np.arange(8 << 19, dtype=np.int32).reshape(8, -1)  # These fill more than the next.
 
-    write(records, path)
+    write(({"row": row, **numbers} for row in rows), path)
 
-    assert ffcv.reader.Reader(str(path)).metadata.nbytes > 1 << 23
-    with Loader(path, 1000, os_cache=False, pipelines=dict.fromkeys(numbers)) as loader:
-        rows = torch.cat([batch for (batch,) in loader])
-    assert torch.equal(rows, torch.arange(count, dtype=torch.int32)[:, None].expand(-1, 600))
+    assert ffcv.reader.Reader(str(path)).alloc_table["ptr"].argmin() > 0
+    np.testing.assert_array_equal(read_values(path, "row"), rows)
+    assert read_values(path, "n7699") == [7699] * 8
 
 
 def test_the_seed_decides_the_shuffled_order(path):

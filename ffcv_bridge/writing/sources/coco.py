@@ -26,7 +26,7 @@ def _read(coco: dict[str, Any], path: Path, images: Path) -> Source:
         if (key := image["id"]) in records:
             raise ValueError(f"two images have the id {key!r}")
         records[key] = {"image": images / image["file_name"], "target": [], "image_id": key}
-    strays, notes = [], []
+    strays, notes = list[Any](), []
     for annotation in coco.get("annotations", ()):
         record = records.get(annotation["image_id"])
         (strays if record is None else record["target"]).append(annotation)
