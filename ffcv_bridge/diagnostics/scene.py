@@ -18,7 +18,7 @@ from ffcv_bridge.dataset.values import holds_numbers
 from ffcv_bridge.decode import Decode
 from ffcv_bridge.diagnostics.picture import Statistics, Tile, to_hwc, to_uint8_rgb
 from ffcv_bridge.ir.roles import LISTS, POINTS
-from ffcv_bridge.ir.samples import name_dtype, to_array
+from ffcv_bridge.ir.samples import find_kind, name_dtype, to_array
 from ffcv_bridge.joint import Joint, Member
 from ffcv_bridge.plan.graph import Step
 from ffcv_bridge.plan.parse.pipelines import parse
@@ -26,6 +26,8 @@ from ffcv_bridge.plan.parse.specs import list_specs
 from ffcv_bridge.trees import list_leaves
 
 Sample = dict[str, list[Any]]  # Each field's views.
+
+_V2_FORMATS = {"XYWH": "coco", "CXCYWH": "centred"}
 
 
 class Scene:
@@ -70,7 +72,7 @@ class Scene:
                 items = [item for item in items if isinstance(item, Decode)]
             elif role is not None:
                 items = [item for item in items[: items.index(self._members[name])] if item]
-            if identity is not None and (role in LISTS or name == self.images[0]):
+            if identity is not None and (role in (*LISTS, "target") or name == self.images[0]):
                 items.append(getattr(identity, str(role)))
             if role is not None:
                 pipelines[name] = PipelineSpec(self._find_source(name), None, items)
@@ -86,6 +88,7 @@ class Scene:
                 tile = Tile(to_uint8_rgb(view, statistics))
                 for field, member in self._members.items():
                     _annotate(tile, member, sample[field][min(number, len(sample[field]) - 1)])
+                tile.labels = self._name_classes(tile.labels)
                 yield tile
 
     def _name_classes(self, labels: Sequence[Any]) -> list[str]:
@@ -109,7 +112,7 @@ class Scene:
 
     def _make_identity_joint(self) -> Joint | None:
         for member in self._members.values():
-            if member.role in POINTS:
+            if member.role in (*POINTS, "target"):
                 transform = member.joint.transform
                 if hasattr(transform, "processors"):
                     return Joint(copy_with(transform, transforms=[]))
@@ -120,6 +123,8 @@ class Scene:
 def _annotate(tile: Tile, member: Member, value: Any) -> None:
     if member.role == "mask":
         _add_mask(tile, value)
+    elif member.role == "target":
+        _add_target(tile, value)
     elif member.role == "labels":
         tile.labels = value.tolist()
     elif member.role in POINTS:
@@ -131,6 +136,27 @@ def _annotate(tile: Tile, member: Member, value: Any) -> None:
             tile.boxes = _to_corners(rows[:, :4], format, tile.pixels.shape[:2]).tolist()
         else:
             tile.keypoints = (rows[:, 1::-1] if format == "yx" else rows).tolist()
+
+
+def _add_target(tile: Tile, target: Any) -> None:
+    """Add a mask, COCO's annotations or torchvision's dict. Other targets are not drawn."""
+    size = tile.pixels.shape[:2]
+    if isinstance(target, list):
+        notes = [it for it in target if isinstance(it, Mapping) and "bbox" in it]
+        boxes = np.reshape([it["bbox"][:4] for it in notes], (-1, 4))
+        tile.boxes = _to_corners(boxes, "coco", size).tolist()
+        tile.labels = [it.get("category_id", "") for it in notes]
+    elif isinstance(target, Mapping):
+        boxes = to_array(stored := target.get("boxes", ())).reshape(-1, 4)
+        # Plain boxes within 0..1 are DETR's. Those of torchvision v2 know their format.
+        plain = "yolo" if (boxes <= 1).all() else "pascal_voc"
+        format = _V2_FORMATS.get(stored.format.name, "") if hasattr(stored, "format") else plain
+        tile.boxes = _to_corners(boxes, format, size).tolist()
+        tile.labels = to_array(target.get("labels", ())).ravel().tolist()
+        if "masks" in target:
+            _add_mask(tile, target["masks"])
+    elif find_kind(target) and size in ((shape := to_array(target).squeeze().shape), shape[1:]):
+        _add_mask(tile, target)
 
 
 def _add_mask(tile: Tile, value: Any) -> None:
@@ -145,9 +171,10 @@ def _add_mask(tile: Tile, value: Any) -> None:
 
 
 def _to_corners(boxes: np.ndarray, format: str, size: tuple[int, ...]) -> np.ndarray:
-    """Convert boxes from one of albumentations' formats to x1, y1, x2, y2 in pixels."""
+    """Convert boxes from an albumentations format, or "centred", to x1, y1, x2, y2 in pixels."""
     first, second = boxes[:, :2], boxes[:, 2:]
-    corners = {"coco": (first, first + second), "yolo": (first - second / 2, first + second / 2)}
+    centred = first - second / 2, first + second / 2
+    corners = {"coco": (first, first + second), "yolo": centred, "centred": centred}
     boxes = np.hstack(corners.get(format, (first, second)))
     return boxes * (size[::-1] * 2) if format in ("yolo", "albumentations") else boxes
 

@@ -37,6 +37,15 @@ scene = Joint(A.Compose([A.Resize(96, 96)], A.BboxParams("pascal_voc"), A.Keypoi
 scene_v2 = Joint(v2.Resize((96, 96)))
 cropped = [CenterCropRGBImageDecoder((8, 8), 1)]
 
+def detect(image, notes):
+    import torch
+    x, y, w, h = notes[0]["bbox"]
+    masks = torch.zeros(2, 96, 96, dtype=torch.uint8)
+    masks[1, 80:] = 1
+    return image, {"boxes": torch.tensor([[x + w / 2, y + h / 2, w, h]]) / 96, "masks": masks}
+
+detection = Joint(detect)
+
 def forgetful():
     pass
 
@@ -160,6 +169,20 @@ def test_preview_draws_masks_boxes_and_keypoints(data, run, name):
         assert [columns.min(), rows.min(), rows.max()] == pytest.approx(corners[[0, 1, 3]], abs=2)
         assert tile[round(18 * scale[1]), round(14 * scale[0])].tolist() == [0, 255, 255]
         assert np.ptp(tile[round(26 * scale[1]), round(20 * scale[0])]) > 50  # The image is grey.
+
+
+def test_preview_draws_whole_targets(run):
+    notes = [{"bbox": [10, 20, 30, 40], "category_id": 1}]
+    write([(Image.new("RGB", (96, 96)), notes)] * 2, "out.beton")
+
+    run("preview", "out.beton", "recipes:detection", "--draws", 1)
+
+    original, drawn = read_tiles()[0]
+    for tile in (original, drawn):
+        rows, columns = np.nonzero((tile == (255, 255, 0)).all(axis=2))
+        corners = [columns.min(), rows.min(), columns.max(), rows.max()]
+        assert corners == pytest.approx([20, 40, 80, 120], abs=1)
+    assert (original[170].any(), drawn[170].any()) == (False, True)
 
 
 @pytest.mark.slow
