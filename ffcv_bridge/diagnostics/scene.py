@@ -1,22 +1,24 @@
 """Works out what a pipeline's outputs show, so that a preview can draw them."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ffcv import transforms
+from ffcv.fields import BytesField
 from ffcv.pipeline import PipelineSpec
 
 from ffcv_bridge.adapters.base import copy_with
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.calling.contents import walk
 from ffcv_bridge.dataset.storage import Storage
+from ffcv_bridge.dataset.values import holds_numbers
 from ffcv_bridge.decode import Decode
 from ffcv_bridge.diagnostics.picture import Statistics, Tile, to_hwc, to_uint8_rgb
 from ffcv_bridge.ir.roles import LISTS, POINTS
-from ffcv_bridge.ir.samples import name_dtype, to_array
+from ffcv_bridge.ir.samples import find_kind, name_dtype, to_array
 from ffcv_bridge.joint import Joint, Member
 from ffcv_bridge.plan.graph import Step
 from ffcv_bridge.plan.parse.pipelines import parse
@@ -25,15 +27,17 @@ from ffcv_bridge.trees import list_leaves
 
 Sample = dict[str, list[Any]]  # Each field's views.
 
+_V2_FORMATS = {"XYWH": "coco", "CXCYWH": "centred"}
+
 
 class Scene:
     """Classifies each output as an image, or as an annotation to draw on the images."""
 
-    def __init__(self, path: Path, pipelines: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, pipelines: Mapping[str, Any], classes: Sequence[str]) -> None:
         storage = Storage(str(path), {}, os_cache=True)
         specs = list_specs(pipelines, storage.fields)
         self.sample_count = int(storage.reader.num_samples)
-        self._storage, self._specs = storage, specs
+        self._storage, self._specs, self._classes = storage, specs, dict(enumerate(classes))
         outputs = map(list_leaves, parse(specs, storage.fields).outputs)
         self._ends = dict(zip(specs, outputs, strict=True))  # The last step of each view.
         self._members = {
@@ -48,6 +52,16 @@ class Scene:
         if not self.images:
             raise ValueError("The pipeline yields no image. Give it a field that holds images.")
 
+    def describe_sample(self, index: int) -> str:
+        """Return the sample's index, with its label or its class names."""
+        field, labels = self._storage.fields.get("label"), []
+        if field is not None and holds_numbers(field):
+            labels = [field.metadata[index].item()]
+        elif field is not None and getattr(field.handler, "shape", ()) == (len(self._classes),):
+            flags = np.frombuffer(field.read_bytes(index), field.handler.dtype)
+            labels = np.flatnonzero(flags > 0).tolist()
+        return f"sample {index}: {', '.join(self._name_classes(labels))}".removesuffix(": ")
+
     def list_original_pipelines(self) -> dict[str, Any]:
         """Return pipelines that only decode images, and stop other fields at their Joint."""
         pipelines: dict[str, Any] = dict.fromkeys(self._storage.fields)
@@ -58,7 +72,7 @@ class Scene:
                 items = [item for item in items if isinstance(item, Decode)]
             elif role is not None:
                 items = [item for item in items[: items.index(self._members[name])] if item]
-            if identity is not None and (role in LISTS or name == self.images[0]):
+            if identity is not None and (role in (*LISTS, "target") or name == self.images[0]):
                 items.append(getattr(identity, str(role)))
             if role is not None:
                 pipelines[name] = PipelineSpec(self._find_source(name), None, items)
@@ -74,7 +88,11 @@ class Scene:
                 tile = Tile(to_uint8_rgb(view, statistics))
                 for field, member in self._members.items():
                     _annotate(tile, member, sample[field][min(number, len(sample[field]) - 1)])
+                tile.labels = self._name_classes(tile.labels)
                 yield tile
+
+    def _name_classes(self, labels: Sequence[Any]) -> list[str]:
+        return [self._classes.get(it, str(it)) if isinstance(it, int) else str(it) for it in labels]
 
     def _find_source(self, name: str) -> str:
         source = self._specs[name].source
@@ -89,11 +107,12 @@ class Scene:
         spec, field = self._specs[name], self._storage.fields[self._find_source(name)]
         is_decoded = any(isinstance(item, Decode) for item in (spec.decoder, *spec.transforms))
         is_array = len(getattr(field.handler, "shape", ())) == 3
-        return "image" if field.holds_images or is_decoded or is_array else None
+        is_file = is_decoded and field.written_as is BytesField
+        return "image" if field.holds_images or is_file or is_array else None
 
     def _make_identity_joint(self) -> Joint | None:
         for member in self._members.values():
-            if member.role in POINTS:
+            if member.role in (*POINTS, "target"):
                 transform = member.joint.transform
                 if hasattr(transform, "processors"):
                     return Joint(copy_with(transform, transforms=[]))
@@ -103,12 +122,9 @@ class Scene:
 
 def _annotate(tile: Tile, member: Member, value: Any) -> None:
     if member.role == "mask":
-        if (mask := to_hwc(value)).shape[:2] == tile.pixels.shape[:2]:
-            tile.masks.append(mask)
-        else:
-            warnings.warn(
-                "A mask is not drawn, as it differs from its image in size.", stacklevel=1
-            )
+        _add_mask(tile, value)
+    elif member.role == "target":
+        _add_target(tile, value)
     elif member.role == "labels":
         tile.labels = value.tolist()
     elif member.role in POINTS:
@@ -122,10 +138,43 @@ def _annotate(tile: Tile, member: Member, value: Any) -> None:
             tile.keypoints = (rows[:, 1::-1] if format == "yx" else rows).tolist()
 
 
+def _add_target(tile: Tile, target: Any) -> None:
+    """Add a mask, COCO's annotations or torchvision's dict. Other targets are not drawn."""
+    size = tile.pixels.shape[:2]
+    if isinstance(target, list):
+        notes = [it for it in target if isinstance(it, Mapping) and "bbox" in it]
+        boxes = np.reshape([it["bbox"][:4] for it in notes], (-1, 4))
+        tile.boxes = _to_corners(boxes, "coco", size).tolist()
+        tile.labels = [it.get("category_id", "") for it in notes]
+    elif isinstance(target, Mapping):
+        boxes = to_array(stored := target.get("boxes", ())).reshape(-1, 4)
+        # Plain boxes within 0..1 are DETR's. Those of torchvision v2 know their format.
+        plain = "yolo" if (boxes <= 1).all() else "pascal_voc"
+        format = _V2_FORMATS.get(stored.format.name, "") if hasattr(stored, "format") else plain
+        tile.boxes = _to_corners(boxes, format, size).tolist()
+        tile.labels = to_array(target.get("labels", ())).ravel().tolist()
+        if "masks" in target:
+            _add_mask(tile, target["masks"])
+    elif find_kind(target) and size in ((shape := to_array(target).squeeze().shape), shape[1:]):
+        _add_mask(tile, target)
+
+
+def _add_mask(tile: Tile, value: Any) -> None:
+    """Add a mask, or a stack of instance masks."""
+    size, array = tile.pixels.shape[:2], to_array(value)
+    if array.ndim == 3 and array.shape[1:] == size:
+        tile.masks += [array.transpose(1, 2, 0).astype(float)] if len(array) else []
+    elif (mask := to_hwc(value)).shape[:2] == size:
+        tile.masks.append(mask)
+    else:
+        warnings.warn("A mask is not drawn, as it differs from its image in size.", stacklevel=1)
+
+
 def _to_corners(boxes: np.ndarray, format: str, size: tuple[int, ...]) -> np.ndarray:
-    """Convert boxes from one of albumentations' formats to x1, y1, x2, y2 in pixels."""
+    """Convert boxes from an albumentations format, or "centred", to x1, y1, x2, y2 in pixels."""
     first, second = boxes[:, :2], boxes[:, 2:]
-    corners = {"coco": (first, first + second), "yolo": (first - second / 2, first + second / 2)}
+    centred = first - second / 2, first + second / 2
+    corners = {"coco": (first, first + second), "yolo": centred, "centred": centred}
     boxes = np.hstack(corners.get(format, (first, second)))
     return boxes * (size[::-1] * 2) if format in ("yolo", "albumentations") else boxes
 
