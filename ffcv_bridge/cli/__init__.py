@@ -81,7 +81,8 @@ def write(
     """Turn folders, a table, COCO annotations or tar shards into a dataset."""
     from ffcv_bridge.cli.inspection import describe_classes
     from ffcv_bridge.cli.sources import SourceOptions, open_paths
-    from ffcv_bridge.writing.write import check_destination, find_classes_file, write
+    from ffcv_bridge.dataset.classes import find_classes_file
+    from ffcv_bridge.writing.write import check_destination, write
 
     check_destination(out)  # Before a large source is scanned.
     options = SourceOptions(masks, images, image_column, label_column, label_separator, max_side)
@@ -109,15 +110,29 @@ def write(
 
 
 @app.command()
-def index(file: Dataset, workers: Workers = 0) -> None:
+def index(
+    file: Dataset,
+    custom_field: Annotated[
+        list[str] | None,
+        Option(help="NAME=file.py:Class or NAME=module:Class. Repeat it for each custom field."),
+    ] = None,
+    workers: Workers = 0,
+) -> None:
     """Write FILE.index, for faster decoding and for checksums. The dataset is left as it is."""
+    from ffcv_bridge.cli.pipelines import load_custom_fields
     from ffcv_bridge.writing.indexing import write_index
 
-    indexed = write_index(file, workers, progress=sys.stderr.isatty())
+    classes = load_custom_fields(custom_field or [])
+    indexed = write_index(file, workers, progress=sys.stderr.isatty(), custom_fields=classes)
     size = indexed.path.stat().st_size
     share = size / file.stat().st_size
-    print(f"Wrote {indexed.path} ({size / 1e6:,.1f} MB, {share:.1%} of the dataset).")
+    print(f"Wrote {indexed.path} ({size / 1e3:,.0f} kB, {share:.1%} of the dataset).")
     print(f"Intact JPEGs: {indexed.jpegs:,}. With seek points: {indexed.seekable:,}.")
+    if indexed.damaged:
+        warnings.warn(
+            f"JPEGs that cannot be decoded: {indexed.damaged:,}. `inspect --verify` lists them.",
+            stacklevel=1,
+        )
 
 
 @app.command()

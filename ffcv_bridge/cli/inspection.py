@@ -11,13 +11,14 @@ from PIL import Image
 from tqdm import tqdm
 
 from ffcv_bridge.dataset.checks import JPEG
+from ffcv_bridge.dataset.classes import read_classes
 from ffcv_bridge.dataset.index import describe_indexing
 from ffcv_bridge.dataset.index_format import find_index_file
 from ffcv_bridge.dataset.storage import Storage, StoredField
 from ffcv_bridge.dataset.values import choose_parser
 from ffcv_bridge.diagnostics.verification import verify
+from ffcv_bridge.errors import DataError
 from ffcv_bridge.tables import format_table
-from ffcv_bridge.writing.write import find_classes_file
 
 _SHOWN_CHARACTERS = 50
 
@@ -31,11 +32,12 @@ def run_inspect(path: Path, reads_all: bool) -> bool:
     print(f"{path}: {reader.num_samples:,} samples, {size:,.1f} MB, pages of {page} MiB")
     if classes := read_class_names(path):
         print(describe_classes(classes))
+    index = find_index_file(path)
     if any(field.index and field.index.is_usable for field in fields):
-        index = find_index_file(path)
-        print(f"Index: {index}, {index.stat().st_size / 1e6:,.1f} MB")
+        print(f"Index: {index}, {index.stat().st_size / 1e3:,.0f} kB")
     elif storage.list_indexed_fields():
-        print(f"Index: none. {describe_indexing(str(path))} makes one.")
+        state = "not used, so no checksums are compared" if index.exists() else "none"
+        print(f"Index: {state}. {describe_indexing(str(path))} makes one.")
     rows = [
         (field.name, name, _describe_size(field), _describe_values(field))
         for field, name in zip(fields, types, strict=True)
@@ -50,8 +52,8 @@ def run_inspect(path: Path, reads_all: bool) -> bool:
 
 def read_class_names(path: Path) -> list[str]:
     """Return the dataset's class names in printable form, or none if they cannot be read."""
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        return [_escape(str(name)) for name in json.loads(find_classes_file(path).read_bytes())]
+    with contextlib.suppress(OSError, DataError, TypeError):
+        return [_escape(str(name)) for name in read_classes(path) or ()]
     return []
 
 

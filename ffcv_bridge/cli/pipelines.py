@@ -1,4 +1,4 @@
-"""Loads the pipelines that a command names as `file.py:name` or `module:name`."""
+"""Loads the pipelines and field classes that a command names as `file.py:name` or `module:name`."""
 
 import importlib
 import importlib.util
@@ -41,10 +41,15 @@ def load_pipelines(dataset: Path, reference: str) -> dict[str, Any]:
     return dict.fromkeys(fields) | steps
 
 
+def load_custom_fields(options: list[str]) -> dict[str, Any]:
+    """Return a `custom_fields` dict for options of the form `NAME=module:Class`."""
+    return {name: _find(it) for name, _, it in (option.rpartition("=") for option in options)}
+
+
 def _find(reference: str) -> Any:
     source, _, name = reference.rpartition(":")
     if not (source and name):
-        raise PipelineError(f"{reference} names no pipeline.", remedy=_SYNTAX_REMEDY)
+        raise PipelineError(f"{reference} names no object.", remedy=_SYNTAX_REMEDY)
     if source.endswith(".py") and not os.path.isfile(source):
         raise PipelineError(f"There is no file {source}.", remedy=_SYNTAX_REMEDY)
     with _running_user_code(f"{source} cannot be imported"):

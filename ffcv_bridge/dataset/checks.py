@@ -41,6 +41,7 @@ def open_reader(path: str, custom_fields: Mapping[str, Any]) -> Reader:
             raise PipelineError(
                 f"Field {name!r} of {path} has a custom type.",
                 remedy=f"Pass its class, as in custom_fields={{{name!r}: MyField}}.",
+                cli_remedy=f"Only `index` supports that, with --custom-field {name}=module:Class.",
             )
     try:
         reader = Reader(path, custom_fields)

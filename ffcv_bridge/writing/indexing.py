@@ -1,11 +1,13 @@
 """Writes a dataset's index, whose layout is in `dataset/index_format.py`."""
 
+import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -44,6 +46,7 @@ class Indexed(NamedTuple):
     path: Path
     jpegs: int  # The undamaged ones.
     seekable: int
+    damaged: int  # The JPEGs in image fields that cannot be decoded.
 
 
 def find_jpeg_shape(content: bytes) -> JpegShape | None:
@@ -81,7 +84,7 @@ class IndexWriter:
         self._spool.write(self._end.to_bytes(OFFSET.itemsize, "little"))
         self._end += self._file.write(_SEAL.pack(compute_checksum(entry) ^ self._count) + entry)
         self._count += 1
-        self.jpegs += _BODY.unpack_from(entry)[-1] > 0
+        self.jpegs += _holds_intact_jpeg(entry)
         self.seekable += len(entry) > _BODY.size
 
     def finish(self, dataset: int, record_size: int) -> None:
@@ -94,9 +97,18 @@ class IndexWriter:
         self._file.write(np.array([header], HEADER).tobytes())
 
 
-def write_index(dataset: Path, workers: int = 0, progress: bool = False) -> Indexed:
+def write_index(
+    dataset: Path,
+    workers: int = 0,
+    progress: bool = False,
+    custom_fields: Mapping[str, Any] | None = None,
+) -> Indexed:
     """Index an existing dataset. An earlier index stays in place until this one is complete."""
-    storage, path = Storage(str(dataset), {}, os_cache=False), find_index_file(dataset)
+    storage, path = (
+        Storage(str(dataset), custom_fields or {}, os_cache=False),
+        find_index_file(dataset),
+    )
+    _check_destination(path)
     fields, count = storage.list_indexed_fields(), int(storage.reader.num_samples)
 
     def index_chunk(samples: range) -> list[bytes]:
@@ -109,16 +121,37 @@ def write_index(dataset: Path, workers: int = 0, progress: bool = False) -> Inde
         closing(chunks),
         tqdm(total=count, unit=" samples", disable=not progress) as bar,
     ):
-        writer = IndexWriter(staged.file, spool)
+        writer, damaged = IndexWriter(staged.file, spool), 0
         for samples, entries in chunks:
-            for entry in entries.result():
+            for (sample, field), entry in zip(
+                product(samples, fields), entries.result(), strict=True
+            ):
                 writer.add(entry)
+                damaged += _is_stored_jpeg(field, sample) and not _holds_intact_jpeg(entry)
             bar.update(len(samples))
         storage.file.check_unchanged()
         writer.finish(storage.file.descriptor, storage.reader.metadata.itemsize)
         staged.sync()
         staged.publish()
-    return Indexed(path, writer.jpegs, writer.seekable)
+    return Indexed(path, writer.jpegs, writer.seekable, damaged)
+
+
+def _check_destination(path: Path) -> None:
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder. Move it away, as the index needs that name.")
+    if not os.access(path.parent, os.W_OK):
+        raise ValueError(
+            f"{path} cannot be written, as its folder is read-only. Make a symbolic link to the "
+            "dataset in another folder, and index and load the link."
+        )
+
+
+def _is_stored_jpeg(field: StoredField, sample: int) -> bool:
+    return field.holds_images and bool(field.metadata[sample]["mode"] == JPEG)
+
+
+def _holds_intact_jpeg(entry: bytes) -> bool:
+    return _BODY.unpack_from(entry)[-1] > 0
 
 
 def _list_chunks(fields: list[StoredField], count: int) -> Iterator[range]:
@@ -129,7 +162,8 @@ def _list_chunks(fields: list[StoredField], count: int) -> Iterator[range]:
 
 def _index_sample(field: StoredField, sample: int) -> bytes:
     content, shape = field.read_bytes(sample), None
-    if field.holds_images and content and (record := field.metadata[sample])["mode"] == JPEG:
+    if content and _is_stored_jpeg(field, sample):
+        record = field.metadata[sample]
         shape = JpegShape(int(record["height"]), int(record["width"]), 3)
     elif field.holds_bytes:
         shape = find_jpeg_shape(content)

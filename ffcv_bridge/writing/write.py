@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from ffcv_bridge.arguments import check_integer, check_on_error
 from ffcv_bridge.cores import count_cores
+from ffcv_bridge.dataset.classes import find_classes_file
 from ffcv_bridge.dataset.index_format import find_index_file
 from ffcv_bridge.errors import DataError, describe_exception
 from ffcv_bridge.writing.ahead import map_ahead
@@ -47,10 +48,6 @@ class Written:
     kept: int  # JPEGs that are stored byte for byte.
     skipped: int
     cleaned: int = 0  # JPEGs that had stray bytes or no end marker, but intact pixels.
-
-
-def find_classes_file(path: Path) -> Path:
-    return path.with_suffix(".classes.json")
 
 
 def write(

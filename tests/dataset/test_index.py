@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import sys
 import warnings
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from PIL import Image
 from support import datasets
 from support.datasets import Dataset, encode, make_noise, write_images
 from support.loading import assert_same, collect, load_only, make_loader
+from support.operations import PairField
 
 from ffcv_bridge import DataError, Decode, write
 from ffcv_bridge.cli import main
@@ -92,7 +94,7 @@ def test_an_index_changes_no_pixel(original, indexed, step, os_cache):
 def test_an_index_is_small_and_leaves_the_dataset_alone(original, indexed):
     stored = Storage(indexed.path, {}, os_cache=True).fields["image"].extents.sizes[:20].sum()
 
-    assert write_index(Path(indexed.path))[1:] == (20, 16)
+    assert write_index(Path(indexed.path))[1:] == (20, 16, 0)
     assert find_index(indexed).stat().st_size <= 0.04 * stored
     assert Path(indexed.path).read_bytes() == Path(original.path).read_bytes()
 
@@ -172,7 +174,7 @@ def test_a_jpeg_that_was_damaged_before_indexing_is_still_reported(indexed):
     with open(indexed.path, "r+b") as file:
         os.pwrite(file.fileno(), b"\xff\xd9" * 20, pointer + size - 400)
 
-    assert write_index(Path(indexed.path)).jpegs == 19
+    assert write_index(Path(indexed.path))[1:] == (19, 15, 1)
     with pytest.raises(DataError, match=r"Sample 6 .*Corrupt"):
         load(indexed, [T.Lambda(lambda image: image.crop((0, 0, 8, 8)))])
 
@@ -263,6 +265,16 @@ def test_a_link_may_have_an_index_of_its_own(indexed, tmp_path):
     (tmp_path / "link.beton.index").symlink_to(find_index(indexed).rename(tmp_path / "blob"))
 
     assert not make_loader(Dataset(tmp_path / "link.beton", []), [CROP]).explain().notes
+
+
+def test_a_dataset_with_a_custom_field_can_be_indexed(data, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    path = shutil.copy(data.everything, tmp_path)
+
+    assert main(["index", path]) == 1
+    assert "--custom-field pair=module:Class" in capsys.readouterr().err
+    assert main(["index", path, "--custom-field", "pair=support.operations:PairField"]) == 0
+    assert Storage(path, {"pair": PairField}, True).open_index().fields["image"].index.is_usable
 
 
 def test_explain_and_the_commands_say_how_to_make_a_missing_index(data, indexed, capsys):
