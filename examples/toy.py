@@ -38,7 +38,8 @@ def report(epoch, losses):
     print(f"epoch {epoch}: {len(losses)} batches, loss {np.mean(losses):.4f}\n", end="", flush=True)
 
 
-def _draw(random, labels):
+def draw(random, labels):
+    """Return an image with a rectangle for each label, and its mask, boxes and labels."""
     height, width = random.integers(64, 97, 2)
     image, mask = random.integers(60, 120, (height, width, 3)), np.zeros((height, width), np.uint8)
     boxes = []
@@ -63,8 +64,8 @@ def _write(path, samples, **types):
 if __name__ == "__main__":
     random, photo, number = np.random.default_rng(0), fields.RGBImageField("jpg"), fields.IntField()
     file, json = fields.BytesField(), fields.JSONField()
-    singles = [_draw(random, [label]) for label in random.choice(3, SAMPLES, p=[0.6, 0.3, 0.1])]
-    scenes = [_draw(random, random.integers(0, 3, n % 4).tolist()) for n in range(SAMPLES)]
+    singles = [draw(random, [label]) for label in random.choice(3, SAMPLES, p=[0.6, 0.3, 0.1])]
+    scenes = [draw(random, random.integers(0, 3, n % 4).tolist()) for n in range(SAMPLES)]
     _write("classes.beton", [(s[0], s[3][0]) for s in singles], image=photo, label=number)
     _write("masks.beton", [(s[0], _to_png(s[1])) for s in scenes], image=photo, mask=file)
     _write("boxes.beton", [(s[0], *s[2:]) for s in scenes], image=photo, boxes=json, labels=json)
