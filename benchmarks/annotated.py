@@ -45,12 +45,12 @@ def write_annotated(path, images, count):
 
 
 class Annotated(torch.utils.data.Dataset):
-    def __init__(self, path, transform, has_masks):
+    def __init__(self, path, transform, has_masks, is_ragged):
         self._file, self._extents = (
             memoryview(np.memmap(path, mode="r")),
             np.load(path.with_suffix(".npy")),
         )
-        self._transform, self._has_masks = transform, has_masks
+        self._transform, self._has_masks, self._is_ragged = transform, has_masks, is_ragged
         self._takes_arrays = type(transform).__module__.startswith("albumentations")
 
     def __len__(self):
@@ -79,6 +79,8 @@ class Annotated(torch.utils.data.Dataset):
             torch.tensor(boxes).view(-1, 4), format="XYXY", canvas_size=image.size[::-1]
         )
         image, target = self._transform(image, {"boxes": boxes, "labels": torch.tensor(labels)})
+        if self._is_ragged:
+            return image, target
         return image, target["boxes"].tolist(), target["labels"].tolist()
 
 
@@ -88,14 +90,21 @@ def _collate_boxes(samples):
     return torch.utils.data.default_collate(images), boxes, labels
 
 
-def make_annotated_loader(path, transform, has_masks, batch_size, workers):
+def _collate_lists(samples):
+    """The usual `collate_fn` for detectors."""
+    return tuple(zip(*samples, strict=True))
+
+
+def make_annotated_loader(path, transform, recipe, batch_size, workers):
+    has_masks = "mask" in recipe.targets
+    collate = _collate_lists if recipe.is_ragged else _collate_boxes
     return torch.utils.data.DataLoader(
-        Annotated(path, transform, has_masks),
+        Annotated(path, transform, has_masks, recipe.is_ragged),
         batch_size,
         shuffle=True,
         drop_last=True,
         num_workers=workers,
         persistent_workers=True,
-        collate_fn=None if has_masks else _collate_boxes,
+        collate_fn=None if has_masks else collate,
         worker_init_fn=limit_opencv,
     )

@@ -94,7 +94,7 @@ def wrap_by_hand(recipe):
 
 def prepare(name, recipe, path, workers, batch_size=None, trains=False):
     """Do the imports, and return a function that makes the loader."""
-    batch_size = batch_size or (500 if recipe.small else 64)
+    batch_size = batch_size or (500 if recipe.small else 8 if recipe.is_ragged else 64)
     if name == NO_LOADER:
         return lambda: make_resident_batches(len(np.load(path.with_suffix(".npy"))), batch_size)
     transform = recipe.build_plain() if name == PLAIN else recipe.build()
@@ -105,8 +105,7 @@ def prepare(name, recipe, path, workers, batch_size=None, trains=False):
             path, compile(make_callable(transform)), batch_size, workers
         )
     if name == DATA_LOADER and recipe.targets:
-        has_masks = "mask" in recipe.targets
-        return lambda: make_annotated_loader(path, transform, has_masks, batch_size, workers)
+        return lambda: make_annotated_loader(path, transform, recipe, batch_size, workers)
     if name == DATA_LOADER:
         return lambda: make_data_loader(path, make_callable(transform), batch_size, workers, trains)
     if name in PEERS:
@@ -119,7 +118,7 @@ def prepare(name, recipe, path, workers, batch_size=None, trains=False):
     from ffcv.fields.decoders import CenterCropRGBImageDecoder, IntDecoder
     from ffcv.transforms import Squeeze, ToDevice, ToTensor
 
-    from ffcv_bridge import Decode, Joint, Loader, Views
+    from ffcv_bridge import Decode, Joint, Loader, Views, wrap
 
     if name in (STOCK, OURS_ON_STOCK):
         steps = recipe.build_in_ffcv()
@@ -139,6 +138,7 @@ def prepare(name, recipe, path, workers, batch_size=None, trains=False):
         joint, pipelines = Joint(transform), dict.fromkeys(FIELDS)
         for field in ("image", *recipe.targets):
             pipelines[field] = [Decode()] * (field == "mask") + [getattr(joint, field)]
+        pipelines["image"] += [wrap(list, per_sample=False)] * recipe.is_ragged
     options = {"order": ffcv.loader.OrderOption.RANDOM, "pipelines": pipelines}
     if name == UNCOMPILED:
         options["compile"] = False

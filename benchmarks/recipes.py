@@ -23,6 +23,7 @@ class Recipe:
     small: bool = False  # For 32 px images, stored raw, in batches of 500.
     targets: tuple[str, ...] = ()  # The fields that share the image's draw.
     build_plain: Callable | None = None  # The closest equivalent in library transforms alone.
+    is_ragged: bool = False  # Images keep differing sizes, and come in lists of 8.
 
 
 def finish_in_ffcv():
@@ -145,6 +146,13 @@ def detection():
 
 def detection_v2():
     return segmentation_v2(v2.SanitizeBoundingBoxes())
+
+
+def detection_ragged():
+    """The default preset of torchvision's detection reference. Its models resize for themselves."""
+    floats = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+    boxes = [v2.ConvertBoundingBoxFormat("XYXY"), v2.SanitizeBoundingBoxes()]
+    return v2.Compose([v2.RandomHorizontalFlip(), *floats, *boxes, v2.ToPureTensor()])
 
 
 # The next recipes keep their steps inside code of their own, as most training code does.
@@ -278,4 +286,5 @@ RECIPES = {
     "segmentation_v2": Recipe(segmentation_v2, targets=("mask",)),
     "detection": Recipe(detection, targets=("boxes", "labels")),
     "detection_v2": Recipe(detection_v2, targets=("boxes", "labels")),
+    "detection_ragged": Recipe(detection_ragged, targets=("boxes", "labels"), is_ragged=True),
 }

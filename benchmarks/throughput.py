@@ -57,7 +57,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--contenders", nargs="+", choices=NAMES, default=NAMES, metavar="NAME")
     parser.add_argument("--scaling", type=int, nargs="+", default=[], help="other worker counts")
-    parser.add_argument("--batch-size", type=int, help="by default 64, or 500 at 32 px")
+    parser.add_argument("--batch-size", type=int, help="by default the recipe's, mostly 64")
     parser.add_argument("--as-published", action="store_true", help="keep the photos' own bytes")
     parser.add_argument("--train", action="store_true", help="train ResNet-18 on a GPU")
     parser.add_argument("--before", help="another checkout, with its extension built")

@@ -1,4 +1,4 @@
-"""`Decode`: the step that decodes image files stored in a `BytesField`."""
+"""`Decode`: the step that reads a field's samples as images, arrays, JSON or numbers."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,10 @@ _MODE_REMEDY = f"Use one of {_MODES}."
 
 @dataclass(frozen=True, eq=False)
 class Decode:
-    """The first step of a `BytesField` that holds image files of any size, in Pillow's formats.
+    """The first step of a list. It gives each sample's value, as a torch Dataset would.
+
+    A `JSONField` gives parsed JSON, and an `IntField` or a `FloatField` a Python number. A
+    `BytesField` may hold image files of any size in Pillow's formats, or .npy or .npz files.
 
     Args:
         mode: A Pillow mode to convert each image to, such as `"RGB"` or `"L"`. By default values

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 class Joint:
     """Applies one transform, with one draw, to the fields whose lists hold its members.
 
-    `transform` is from albumentations or torchvision v2, or mixes a batch as timm's `Mixup` does.
+    `transform` is from albumentations or torchvision v2, or mixes a batch as timm's `Mixup` does,
+    or is the user's own function of `(image, target)`.
     A member is one of the attributes below, listed as a step. Other steps may precede or follow it.
 
     Attributes:
@@ -20,6 +21,8 @@ class Joint:
         boxes: Rows from a `JSONField` or an `NDArrayField`. Yields a list of tensors.
         keypoints: Like `boxes`.
         labels: Like `boxes`, one per box or keypoint. For a batch mixer, one per image.
+        target: Any field's value, as a torch Dataset would give it. `transform(image, target)`
+            returns both. Several fields may use it, beside one `image` and no other member.
     """
 
     def __init__(self, transform: Any) -> None:
@@ -29,7 +32,7 @@ class Joint:
         self.transform = transform
         self.image, self.mask = Member(self, "image"), Member(self, "mask")
         self.boxes, self.labels = Member(self, "boxes"), Member(self, "labels")
-        self.keypoints = Member(self, "keypoints")
+        self.keypoints, self.target = Member(self, "keypoints"), Member(self, "target")
 
     def __repr__(self) -> str:
         return f"Joint({self.transform!r})"

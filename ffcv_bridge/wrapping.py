@@ -47,7 +47,8 @@ def wrap(
     Args:
         transform: A torchvision, albumentations, timm or kornia transform, a module or a function.
         input: Hand it a `"pil"` image, an HWC `"numpy"` array or a CHW `"tensor"`.
-        per_sample: Whether it gets one sample at a time, or the whole batch.
+        per_sample: Whether it gets one sample at a time, or the whole batch. A function gets a
+            batch whose samples differ in size as a list.
         shape: The shape of each sample that it returns. Any other shape is an error.
         dtype: Their NumPy or torch type. With `input`, `shape` and `dtype`, it is not probed.
         compile: False calls it in its own library even if there is a kernel for it.

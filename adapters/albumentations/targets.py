@@ -19,6 +19,8 @@ _PARAMETERS = {
 
 
 def check_roles(transform: Any, roles: Set[Role]) -> None:
+    if "target" in roles:
+        raise Declined("it takes no whole target. Use .mask and .boxes, or call it in a function")
     for role, key in _KEYS.items():
         if role in roles and key not in getattr(transform, "processors", {}):
             raise Declined(

@@ -94,6 +94,17 @@ class JointCall:
         return tuple(binding.restore(pick(binding)) for binding in self._bindings)
 
 
+class TargetCall(JointCall):
+    """Calls the transform with an image and whole targets, as a torch Dataset would."""
+
+    def __call__(self, samples: Sequence[Any]) -> tuple[Any, ...]:
+        results = self.__wrapped__(*map(Binding.convert, self._bindings, samples))
+        if not (isinstance(results, list | tuple) and len(results) == len(samples)):
+            names = ", ".join(binding.field for binding in self._bindings)
+            raise TypeError(f"it must return a value for each of its arguments: ({names})")
+        return tuple(results)
+
+
 def _drop_padding(targets: Targets) -> Targets:
     """Drop boxes of 0, -1 or NaN, with which users pad to an `NDArrayField`'s fixed shape."""
     if (boxes := targets.points.get("boxes")) is None:

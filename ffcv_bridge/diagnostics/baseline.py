@@ -18,14 +18,14 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from ffcv_bridge.calling.calls import Chain
 from ffcv_bridge.dataset.checks import JPEG
-from ffcv_bridge.dataset.files import parse_json
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.decode import Decode
 from ffcv_bridge.diagnostics.planning import open_context
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.plan.actions import CallEach
-from ffcv_bridge.plan.entries import ParseJson, WrappedTransform
+from ffcv_bridge.plan.entries import ParseValue, WrappedTransform
 from ffcv_bridge.plan.graph import Step
+from ffcv_bridge.plan.infer.decoding import find_value_parser
 from ffcv_bridge.plan.infer.traversal import infer
 from ffcv_bridge.plan.parse.pipelines import parse
 from ffcv_bridge.runtime.schedule import Stage
@@ -102,10 +102,7 @@ class Baseline(Dataset[Any]):
 
     def _collate(self, samples: list[list[Any]]) -> list[Any]:
         parts = zip(self._outputs, zip(*samples, strict=True), strict=True)
-        return [
-            part if step.spec.output.is_ragged else default_collate(list(part))
-            for step, part in parts
-        ]
+        return [part if step.spec.output.is_ragged else _stack(part) for step, part in parts]
 
     def _strip_spec(self, spec: Any) -> Any:
         if not isinstance(spec.source, str):
@@ -131,8 +128,11 @@ class Baseline(Dataset[Any]):
     def _find_work(self, step: Step) -> Callable[..., Any]:
         task = step.action
         if not step.inputs:
-            assert step.entry.stored is not None
-            return partial(_read, step.entry.stored, step.entry.transform) if step.rows else int
+            stored, decoder = step.entry.stored, step.entry.transform
+            assert stored is not None
+            if (parse_value := find_value_parser(stored, decoder)) is not None:
+                return lambda index: parse_value(stored.read_bytes(index))
+            return partial(_read, stored, decoder) if step.rows else int
         if isinstance(task, CallEach):
             return partial(Chain([task.call]).apply, keys=None)
         if isinstance(task, GetItem | Pluck):
@@ -146,18 +146,25 @@ class Baseline(Dataset[Any]):
 def _read(field: StoredField, decoder: Any, index: int) -> Any:
     """Read one sample as a typical Dataset would."""
     if field.extents is None:
-        return field.metadata[index : index + 1].copy()
+        number = field.metadata[index : index + 1].copy()
+        return number.item() if isinstance(decoder, Decode | ParseValue) else number
     content, metadata = field.read_bytes(index), field.metadata[index]
     if field.holds_images and metadata["mode"] != JPEG:
         return Image.frombytes("RGB", (int(metadata["width"]), int(metadata["height"])), content)
     if field.holds_images or isinstance(decoder, Decode):
         image, mode = Image.open(io.BytesIO(content)), getattr(decoder, "mode", "RGB")
         return image if mode in (None, image.mode) else image.convert(mode)
-    if isinstance(decoder, ParseJson):
-        return parse_json(content)
     if field.holds_bytes:
         return np.frombuffer(content.ljust(field.extents.sizes.max(), b"\0"), np.uint8).copy()
     return np.frombuffer(content, field.handler.dtype).reshape(field.handler.shape).copy()
+
+
+def _stack(samples: tuple[Any, ...]) -> Any:
+    """Samples that cannot be collated stay a list, as with a detector's `collate_fn`."""
+    try:
+        return default_collate(list(samples))
+    except (LookupError, RuntimeError, TypeError):
+        return list(samples)
 
 
 def _to_array(leaf: Any) -> Any:

@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-Role = Literal["image", "mask", "boxes", "labels", "keypoints"]
+Role = Literal["image", "mask", "boxes", "labels", "keypoints", "target"]
 
 IMAGE: frozenset[Role] = frozenset({"image"})
 PIXELS: frozenset[Role] = frozenset({"image", "mask"})
 POINTS: frozenset[Role] = frozenset({"boxes", "keypoints"})
 LISTS = POINTS | frozenset[Role]({"labels"})
-EVERYTHING = PIXELS | LISTS
+EVERYTHING = PIXELS | LISTS | frozenset[Role]({"target"})
 
 
 @dataclass(frozen=True)

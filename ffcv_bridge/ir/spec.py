@@ -59,6 +59,7 @@ class OutputFormat:
     is_guessed: bool = False  # That this is an image of this layout is guessed from its shape.
     is_flat: bool = False  # Images are held without a channel axis.
     is_ragged: bool = False  # The batch is a list of tensors, such as each sample's boxes.
+    keeps_objects: bool = False  # Dicts, lists and the like stay as they are, and are not collated.
 
     @property
     def wants_interleaved(self) -> bool:
@@ -120,6 +121,12 @@ class SampleSpec:
     @property
     def fits_pil(self) -> bool:
         return self.kind == "pil" or (self.is_uint8_image and self.channels in PLAIN_MODES)
+
+    @property
+    def is_kept_object(self) -> bool:
+        """Whether samples must keep classes that shared memory would lose, as `tv_tensors` do."""
+        is_plain = self.kind is not None and self.tensor_class is torch.Tensor
+        return self.output.keeps_objects and not is_plain
 
     def as_input(self, is_mask: bool = False) -> InputSpec:
         assert self.kind is not None
@@ -192,6 +199,7 @@ class SampleSpec:
             is_torch_image=is_chw,
             is_guessed=output.is_guessed or after.layout is None,
             is_flat=len(after.shape) == 2,
+            keeps_objects=output.keeps_objects,
         )
         return replace(after, output=output)
 

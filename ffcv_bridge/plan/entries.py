@@ -32,8 +32,15 @@ class WrappedTransform(Operation):
     options: Options
 
 
+@dataclass(frozen=True)
 class ParseJson:
-    """The decoder of a `JSONField` whose boxes, labels or keypoints go to a `Joint`."""
+    """The decoder of JSON that goes to a `Joint`."""
+
+    is_optional: bool = False  # The next step gets the stored bytes if it takes nothing else.
+
+
+class ParseValue:
+    """The decoder of a `Joint`'s target. It gives what a torch Dataset would."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +58,7 @@ class Entry:
     path: tuple[int, ...] = ()  # The child's turn, option and position in each enclosing choice.
     origin: tuple[Any, ...] = ()  # Replaces field and position in the salt, to share draws.
     joint_images: int = 0  # The number of images in its Joint, or 0 if that has one field.
+    is_implied: bool = False  # A decoder that the user did not list.
 
     @property
     def name(self) -> str:

@@ -17,12 +17,12 @@ from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Step
 from ffcv_bridge.runtime.tasks.arrange import Arrange
 from ffcv_bridge.runtime.tasks.base import Task
-from ffcv_bridge.runtime.tasks.joint import Pluck
+from ffcv_bridge.runtime.tasks.joint import Pluck, Zip
 from ffcv_bridge.runtime.tasks.python import CallHere, CallInWorkers
 from ffcv_bridge.runtime.tasks.sample_work import SampleWork, SizeEstimate
 from ffcv_bridge.tracing.chains import Kernels, StoredChain, TracedCall, TracedChain
 from ffcv_bridge.trees import list_leaves
-from ffcv_bridge.workers.array_refs import count_bytes, list_array_bytes
+from ffcv_bridge.workers.array_refs import Sealing, count_bytes, list_array_bytes, seal
 from ffcv_bridge.workers.pool import Unsendable
 
 
@@ -96,21 +96,33 @@ def _describe_work(steps: Sequence[Step], users: Sequence[Any]) -> SampleWork:
     if (
         spec.kind is None
         and [type(each) for each in users] == [Arrange]
-        and not spec.output.is_ragged
+        and not (spec.output.is_ragged or users[0].collates == "never")
     ):
-        sizes = {tuple(list_array_bytes(result)) for result in steps[-1].probe}
+        sizes = {tuple(list_array_bytes(result)) for result in _seal_probe(steps[-1])}
         is_fixed = len(sizes) == 1 and not (estimate.per_input_byte or steps[-1].entry.picks)
         estimate = replace(estimate, arrays=sizes.pop()) if is_fixed else estimate
     sites = [step.entry.site for step in steps]
     salts = [None if isinstance(step.action, Compiled) else step.entry.salt for step in steps]
     givens = [(step.rows[0].given if step.rows else str(step.source.spec)) for step in steps]
     interleave = spec.layout == "chw" and spec.output.wants_interleaved
-    return SampleWork(sites, givens, salts, estimate, interleave)
+    sealings = _choose_sealing(steps[0].source), _choose_sealing(steps[-1])
+    return SampleWork(sites, givens, salts, estimate, interleave, *sealings)
+
+
+def _choose_sealing(step: Step) -> Sealing:
+    """The sample of a `Joint` is a tuple, with an item for each field."""
+    fields = step.inputs if isinstance(step.action, Zip) else getattr(step.action, "fields", ())
+    sealing = tuple(field.spec.is_kept_object for field in fields)
+    return sealing if any(sealing) else step.spec.is_kept_object
+
+
+def _seal_probe(step: Step) -> list[Any]:
+    return [seal(sample, _choose_sealing(step)) for sample in step.probe]
 
 
 def _estimate_size(steps: Sequence[Step]) -> SizeEstimate:
     """Estimate the size of a result, either as a constant or in proportion to the input."""
-    inputs, results, spec = list(steps[0].source.probe), steps[-1].probe, steps[-1].spec
+    inputs, results, spec = _seal_probe(steps[0].source), _seal_probe(steps[-1]), steps[-1].spec
     sizes = [count_bytes(result) for result in results]
     slack, alignment = (4096, 64) if spec.kind is None else (0, spec.dtype.itemsize)
     before, after = list(map(_find_size, inputs)), list(map(_find_size, results))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,10 +10,31 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ffcv_bridge.ir.samples import PLAIN_MODES, Deferred, to_array, to_numpy_dtype, to_torch_dtype
-from ffcv_bridge.trees import list_leaves, map_leaves
+from ffcv_bridge.ir.samples import (
+    PLAIN_MODES,
+    Deferred,
+    find_kind,
+    to_array,
+    to_numpy_dtype,
+    to_torch_dtype,
+)
+from ffcv_bridge.trees import copy_sample, list_leaves, map_leaves
 
 Slot = tuple[int, int]  # The offsets at which some free memory starts and stops.
+Sealing = bool | tuple[bool, ...]  # Whether to seal a sample, or else each item of its tuple.
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """A value that is pickled whole. In a buffer, its images and tensors would lose their class."""
+
+    value: Any
+
+
+def seal(sample: Any, sealing: Sealing) -> Any:
+    if isinstance(sealing, tuple):
+        return tuple(map(seal, sample, sealing))
+    return Sealed(sample) if sealing else sample
 
 
 class ArrayRef(NamedTuple):
@@ -92,6 +114,8 @@ def put(
         return ref
 
     def put_leaf(leaf: Any) -> Any:
+        if type(leaf) is Sealed:
+            return Sealed(map_leaves(_copy_pixels, leaf.value))
         if isinstance(leaf, Deferred):
             if (ref := reserve(*leaf.describe_memory())) is None:
                 return leaf.evaluate()
@@ -112,6 +136,13 @@ def put(
     return map_leaves(put_leaf, tree)
 
 
+def _copy_pixels(leaf: Any) -> Any:
+    """A transform may keep its result, and change it for the next sample."""
+    if isinstance(leaf, Deferred):
+        return leaf.evaluate()
+    return copy_sample(leaf) if find_kind(leaf) else leaf
+
+
 def list_arrays(tree: Any) -> list[Any]:
     """Return the leaves that `put` gives a slot, in order."""
     return [
@@ -128,8 +159,14 @@ def list_array_bytes(tree: Any) -> list[int]:
 
 
 def take(tree: Any, memory: np.ndarray) -> Any:
-    """Replace each `ArrayRef` in `tree` by a view of `memory`. This undoes `put`."""
-    return map_leaves(lambda leaf: leaf.view(memory) if isinstance(leaf, ArrayRef) else leaf, tree)
+    """Replace each `ArrayRef` in `tree` by a view of `memory`. This undoes `put` and `seal`."""
+
+    def take_leaf(leaf: Any) -> Any:
+        if type(leaf) is Sealed:
+            return leaf.value
+        return leaf.view(memory) if isinstance(leaf, ArrayRef) else leaf
+
+    return map_leaves(take_leaf, tree)
 
 
 def shift(tree: Any, distance: int) -> Any:

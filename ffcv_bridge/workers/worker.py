@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -17,7 +17,7 @@ import torch
 
 from ffcv_bridge.calling.calls import CallFailed, Chain, Postponed
 from ffcv_bridge.errors import explain_os_error
-from ffcv_bridge.workers.array_refs import Slot, put, take
+from ffcv_bridge.workers.array_refs import Sealing, Slot, put, seal, take
 from ffcv_bridge.workers.arrays import OpenFile, Region, map_regions
 from ffcv_bridge.workers.loans import Lender, SecondMapping
 from ffcv_bridge.workers.pickling import PackedException, pack_reply, unpack
@@ -35,6 +35,7 @@ class WorkItem:
     keys: Sequence[Sequence[int] | None]
     slots: Sequence[Sequence[Slot]]
     interleave: bool
+    sealing: Sealing = False  # For the results.
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,10 @@ def process_item(
 def _apply_to_each(
     chain: Chain, item: WorkItem, memory: np.ndarray, lender: Lender | None
 ) -> Reply:
-    stores = [
-        partial(put, memory=memory, slots=it, interleave=item.interleave) for it in item.slots
-    ]
+    def put_result(slots: Sequence[Slot], result: Any, filled: Collection[int] = ()) -> Any:
+        return put(seal(result, item.sealing), memory, slots, item.interleave, filled)
+
+    stores = [partial(put_result, slots) for slots in item.slots]
     samples = zip(take(item.samples, memory), item.keys, item.slots, stores, strict=True)
     results: list[Any] = []
     failure = None

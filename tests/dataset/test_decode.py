@@ -99,7 +99,7 @@ def test_an_image_field_needs_no_decode_but_takes_it(data):
 def test_misuse_gets_a_clear_error(data):
     with pytest.raises(PipelineError, match="no mode 'grey'"):
         Decode("grey")
-    with pytest.raises(PipelineError, match="reads files from a BytesField"):
-        load_only(data.files.mixed, {"label": [Decode()]})
+    with pytest.raises(PipelineError, match=r"holds none\. Use Decode\(\) without a mode"):
+        load_only(data.files.mixed, {"label": [Decode("RGB")]})
     with pytest.raises(PipelineError, match=r"out of place.*BytesDecoder or Decode"):
         load_only(data.files.mixed, {"file": [Decode(), Decode()]})

@@ -1,6 +1,7 @@
 """Makes the conversion steps that inference inserts around transforms and operations."""
 
 from dataclasses import replace
+from numbers import Number
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.graph import Step, make_step
 from ffcv_bridge.plan.probing import equalize_sizes
-from ffcv_bridge.runtime.tasks.arrange import Arrange
+from ffcv_bridge.runtime.tasks.arrange import Arrange, Collating
 from ffcv_bridge.runtime.tasks.base import Task
 from ffcv_bridge.trees import copy_sample
 
@@ -41,9 +42,10 @@ def convert(
     entry: Entry | None = None,
     taken_as: SampleSpec | None = None,
     casts: bool = False,
+    collates: Collating = "always",
 ) -> Step:
     """Return a step that converts to `spec`. Without `entry`, it is an internal conversion."""
-    task = Arrange(source.entry.site, taken_as or source.spec, spec, casts)
+    task = Arrange(source.entry.site, taken_as or source.spec, spec, casts, collates)
     given = None if entry is None else str(source.spec)
     return apply_task(context, entry or source.entry, source, task, spec, given)
 
@@ -53,6 +55,8 @@ def arrange(context: Context, source: Step, output: OutputFormat) -> Step:
     source = _undo_rescaling(source)
     before, after = source.spec, source.spec.arrange(output)
     if before.kind is None and not before.is_batch:
+        if before.output.keeps_objects and not all(isinstance(it, Number) for it in source.probe):
+            return to_list(context, source)
         step = convert(context, source, after)
         if not isinstance(batch := step.probe, torch.Tensor):  # Numbers collate into a tensor.
             return step
@@ -69,6 +73,19 @@ def arrange(context: Context, source: Step, output: OutputFormat) -> Step:
 def to_output_format(context: Context, source: Step) -> Step:
     """Undo our internal conversions, so that the user never sees them."""
     return arrange(context, source, source.spec.output)
+
+
+def to_list(context: Context, source: Step) -> Step:
+    """Return a step whose value is always a list of the samples."""
+    return convert(context, source, replace(source.spec, is_batch=True), collates="never")
+
+
+def allow_lists(step: Step) -> Step:
+    """Let the conversions that end in `step` pass on samples of differing sizes, as a list."""
+    if not (isinstance(step.action, Arrange) and step.action.collates == "always"):
+        return step
+    action = replace(step.action, collates="if_alike")
+    return replace(step, inputs=(allow_lists(step.source),), action=action)
 
 
 def _undo_rescaling(source: Step) -> Step:

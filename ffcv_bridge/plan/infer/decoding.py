@@ -12,21 +12,23 @@ from ffcv.pipeline.graph import INITIAL_STATE
 from ffcv_bridge.adapters.shapes import place_in_middle
 from ffcv_bridge.dataset.files import parse_image, parse_json
 from ffcv_bridge.dataset.storage import StoredField
+from ffcv_bridge.dataset.values import Parser, choose_parser, holds_numbers
 from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import MixedSizesError, PipelineError
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, minimum, trunc
-from ffcv_bridge.ir.samples import guess_layout
 from ffcv_bridge.ir.spec import STORED_IMAGE, OutputFormat, SampleSpec
 from ffcv_bridge.plan.actions import ReadImages
 from ffcv_bridge.plan.context import Context
-from ffcv_bridge.plan.entries import Entry, ParseJson
+from ffcv_bridge.plan.entries import Entry, ParseJson, ParseValue
 from ffcv_bridge.plan.graph import Step, make_step
 from ffcv_bridge.plan.infer.custom import declare_custom, prepare_custom
+from ffcv_bridge.plan.infer.values import guess_stored_layout, observe_value
+from ffcv_bridge.plan.parse.decoders import may_hold_image_files
 from ffcv_bridge.plan.probing import SAMPLES, DatasetProber
 from ffcv_bridge.runtime.tasks.arrange import TakeInput
 from ffcv_bridge.runtime.tasks.base import Task
-from ffcv_bridge.runtime.tasks.decoders import ReadArrays, ReadFiles, ReadNumbers
+from ffcv_bridge.runtime.tasks.decoders import ReadArrays, ReadFiles, ReadNumbers, ReadPlainNumbers
 from ffcv_bridge.runtime.tasks.program import StoredImages, VerifyFirst, make_image_reader
 
 _IMAGE_DECODERS = (
@@ -47,7 +49,10 @@ def infer_decoder(context: Context, entry: Entry) -> Step:
     if (reader := find_file_reader(entry)) is not None:
         return _infer_files(entry, reader, prober.read(reader))
     action: Any
-    if decoder is None:
+    if isinstance(decoder, Decode | ParseValue) and holds_numbers(stored):
+        action, spec = ReadPlainNumbers(stored), observe_value(0)
+        make_probe = partial(prober.read, action)
+    elif decoder is None:
         make_probe = partial(prober.read_images, stored)
         action, spec = ReadImages(stored), replace(STORED_IMAGE, shape=make_probe()[0].shape)
     elif type(decoder) in _IMAGE_DECODERS and stored.holds_images:
@@ -77,19 +82,31 @@ def _make_noise(spec: SampleSpec) -> Any:
 
 def find_file_reader(entry: Entry) -> ReadFiles | None:
     """Return the task of a decoder that parses files, and so detects damage only by running."""
-    if entry.stored is not None and isinstance(entry.transform, Decode):
-        mode = entry.transform.mode
-        return ReadFiles(entry.stored, partial(parse_image, mode), _RGB_JPEG_CHANNELS.get(mode, ()))
-    if entry.stored is not None and isinstance(entry.transform, ParseJson):
-        return ReadFiles(entry.stored, parse_json)
+    stored, decoder = entry.stored, entry.transform
+    if stored is None:
+        return None
+    if (parse := find_value_parser(stored, decoder)) is not None:
+        return ReadFiles(stored, parse)
+    if isinstance(decoder, Decode) and stored.holds_bytes:
+        mode = decoder.mode
+        return ReadFiles(stored, partial(parse_image, mode), _RGB_JPEG_CHANNELS.get(mode, ()))
     return None
 
 
+def find_value_parser(stored: StoredField, decoder: Any) -> Parser | None:
+    """Return the parser of a decoder that gives Python values. `Decode` gives images as arrays."""
+    if isinstance(decoder, ParseJson):
+        return parse_json
+    is_decode = isinstance(decoder, Decode) and not may_hold_image_files(stored)
+    return choose_parser(stored) if is_decode or isinstance(decoder, ParseValue) else None
+
+
 def _infer_files(entry: Entry, reader: ReadFiles, probe: list[Any]) -> Step:
-    spec, parser = SampleSpec.observe(probe[0], None, OutputFormat()), "the json module"
-    if isinstance(entry.transform, Decode):
+    spec = observe_value(probe[0])
+    parser = {None: "the json module", "pil": "Pillow"}.get(spec.kind, "NumPy")
+    if find_value_parser(reader.field, entry.transform) is None:
         output, parser = OutputFormat(layout="hwc", is_flat=spec.shape[2] == 1), "Pillow"
-        spec = replace(spec, layout="hwc", output=output)
+        spec = replace(spec, layout="hwc", output=output, is_foreign=False)
     reason = f"it is read by {parser}, on the loader's threads"
     return make_step(entry, (), reader, spec, lambda: probe, _GIVEN, reason)
 
@@ -156,8 +173,7 @@ def _replace_decoder(decoder: Any, stored: StoredField) -> tuple[Task, SampleSpe
 
 
 def _describe(shape: tuple[int, ...], dtype: Any) -> SampleSpec:
-    is_bands = len(shape) == 3 and 2 * shape[0] <= min(shape[1:])
-    layout = guess_layout(shape, "chw" if is_bands else "hwc")
+    layout = guess_stored_layout(shape)
     output = OutputFormat(layout=layout, is_guessed=True, is_flat=len(shape) == 2)
     return SampleSpec(
         "numpy", layout, shape, dtype, output, is_batch=True, is_declared=True, jit_mode=True

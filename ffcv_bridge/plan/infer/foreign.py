@@ -15,6 +15,7 @@ from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.graph import Step, make_step
 from ffcv_bridge.plan.infer.choosing import choose_candidate, keeps_unit_range
 from ffcv_bridge.plan.infer.conversions import convert
+from ffcv_bridge.plan.infer.values import observe_value
 from ffcv_bridge.plan.infer.whole_batch import infer_whole_batch
 from ffcv_bridge.plan.probing import SAMPLES
 
@@ -78,7 +79,11 @@ def infer_each_sample(context: Context, entry: Entry, source: Step) -> Step:
     outcome = choose_candidate(context, entry, before, list(source.probe))
     candidate = outcome.candidate
     results = [outcome.results[number % len(outcome.results)] for number in range(SAMPLES)]
-    after = before.observe_result(candidate.spec, results[0])
+    is_value = before.output.keeps_objects and candidate.is_as_is
+    if is_value and before.is_laid_out_as(before.as_output()):  # We have converted nothing.
+        after = observe_value(results[0])
+    else:
+        after = before.observe_result(candidate.spec, results[0])
     was_rescaled = before.is_rescaled or candidate.conversion.rescale == "to_unit"
     is_scaled = adapter.wants_unit_range and was_rescaled
     if is_scaled and keeps_unit_range(context, entry, candidate.spec, after):

@@ -40,10 +40,13 @@ def infer_operation(context: Context, entry: Entry, source: Step) -> Step:
     if source.spec.kind is None:
         source = to_output_format(context, source)
         if source.spec.kind is None:
+            is_value = source.spec.output.keeps_objects
             raise PipelineError(
                 f"{entry.site} needs one array or tensor, which step {source.entry.position} "
                 f"({source.entry.name}) does not return.",
-                remedy="Put it before that step.",
+                remedy="Put a function that returns one between them."
+                if is_value
+                else "Put it before that step.",
             )
     if type(operation) in _CONVERSIONS:
         with reporting_setup_errors(entry, to_state(source.spec)):

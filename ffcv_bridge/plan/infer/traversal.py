@@ -12,6 +12,7 @@ from ffcv_bridge.plan.infer.conversions import to_output_format
 from ffcv_bridge.plan.infer.decoding import infer_decoder
 from ffcv_bridge.plan.infer.foreign import infer_foreign
 from ffcv_bridge.plan.infer.joint.parts import infer_joint
+from ffcv_bridge.plan.infer.json_bytes import follows_implied_json_decoder, infer_after_json
 from ffcv_bridge.plan.infer.operations import infer_operation
 from ffcv_bridge.trees import map_leaves
 
@@ -29,7 +30,10 @@ def infer(graph: Graph, context: Context) -> Graph:
             results |= {each: inferred[each.entry] for each in group}
         else:
             infer_step = infer_operation if entry.is_operation else infer_foreign
-            results[step] = infer_step(context, entry, results[step.source])
+            if follows_implied_json_decoder(step.source):
+                results[step] = infer_after_json(context, entry, results[step.source], infer_step)
+            else:
+                results[step] = infer_step(context, entry, results[step.source])
     return Graph(map_leaves(lambda step: to_output_format(context, results[step]), graph.outputs))
 
 

@@ -1,5 +1,6 @@
 """Inference for a foreign transform that takes the whole batch."""
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.graph import Step, make_step
 from ffcv_bridge.plan.infer.choosing import keeps_unit_range
-from ffcv_bridge.plan.infer.conversions import arrange, to_output_format
+from ffcv_bridge.plan.infer.conversions import allow_lists, arrange, to_list, to_output_format
 from ffcv_bridge.plan.infer.repeats import check_draws
 from ffcv_bridge.plan.infer.scales import ScaleCheck
 from ffcv_bridge.plan.probing import SAMPLES, equalize_sizes
@@ -23,9 +24,23 @@ from ffcv_bridge.runtime.tasks.python import CallOnBatch
 
 
 def infer_whole_batch(context: Context, entry: Entry, source: Step, reason: str) -> Step:
-    adapter = find_adapter(entry.transform)
-    source = _convert_batch(context, entry, source)
-    before = source.spec
+    """The user's own function may get a list: if sizes differ, or if it takes nothing else."""
+    is_known = find_adapter(entry.transform).list_kinds(entry.transform) is not None
+    if is_known or entry.options.per_sample is not False:
+        return _infer_call(context, entry, _convert_batch(context, entry, source), reason)
+    batch = None
+    try:
+        batch = allow_lists(_convert_batch(context, entry, source))
+        return _infer_call(context, entry, batch, reason)
+    except PipelineError:
+        samples = batch if batch and source.spec.kind else source
+        with contextlib.suppress(PipelineError):
+            return _infer_call(context, entry, to_list(context, samples), reason)
+        raise
+
+
+def _infer_call(context: Context, entry: Entry, source: Step, reason: str) -> Step:
+    adapter, before = find_adapter(entry.transform), source.spec
     rescales = adapter.wants_unit_range and before.is_uint8_image
     conversion = Conversion("tensor", None, "to_unit") if rescales else Conversion()
 
@@ -54,8 +69,10 @@ def infer_whole_batch(context: Context, entry: Entry, source: Step, reason: str)
         after = _observe(entry, before, result)
 
     is_keyed = draws and context.storage is not None
-    task = CallOnBatch(entry.site, Chain(calls, before.device), entry.salt if is_keyed else None)
-    return make_step(entry, [source], task, after, lambda: result, f"a batch: {before}", reason)
+    is_list, salt = isinstance(source.probe, list), entry.salt if is_keyed else None
+    task = CallOnBatch(entry.site, Chain(calls, before.device), salt, not is_list, bool(after.kind))
+    given = f"a {'list' if is_list else 'batch'}: {before}"
+    return make_step(entry, [source], task, after, lambda: result, given, reason)
 
 
 def _convert_batch(context: Context, entry: Entry, source: Step) -> Step:

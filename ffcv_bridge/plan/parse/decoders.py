@@ -3,16 +3,18 @@
 from typing import Any
 
 import torch
-from ffcv.fields import decoders
+from ffcv.fields import JSONField, decoders
 from ffcv.pipeline.operation import Operation
 from ffcv.transforms import ModuleWrapper, ToTensor
 
+from ffcv_bridge.dataset.files import parse_array, parse_json
 from ffcv_bridge.dataset.storage import StoredField
+from ffcv_bridge.dataset.values import choose_parser, holds_numbers
 from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import PipelineError, describe_exception
 from ffcv_bridge.ir.roles import LISTS
 from ffcv_bridge.joint import Member
-from ffcv_bridge.plan.entries import ParseJson, WrappedTransform
+from ffcv_bridge.plan.entries import ParseJson, ParseValue, WrappedTransform
 
 _ONLY_COPY = (type(None), decoders.BytesDecoder)  # No decoder, or one that parses nothing.
 
@@ -25,8 +27,8 @@ def choose_decoder(name: str, spec: Any, items: list[Any], stored: StoredField) 
         decoder = items.pop(0)
     if isinstance(decoder, Decode):
         return _check_decode(name, decoder, stored)
-    if stored.holds_bytes and _wants_json(decoder, items):
-        return ParseJson()
+    if (parser := _choose_for_joint(stored, decoder, items)) is not None:
+        return parser
     if decoder is None and not _wants_our_decoder(stored, items):
         try:
             decoder = default()
@@ -42,22 +44,41 @@ def choose_decoder(name: str, spec: Any, items: list[Any], stored: StoredField) 
     return decoder
 
 
+def may_hold_image_files(stored: StoredField) -> bool:
+    return stored.holds_bytes and choose_parser(stored) not in (parse_json, parse_array)
+
+
+def _has_values(stored: StoredField) -> bool:
+    return holds_numbers(stored) or choose_parser(stored) is not None
+
+
 def _check_decode(name: str, decoder: Decode, stored: StoredField) -> Decode | None:
     if stored.holds_images and decoder.mode in (None, "RGB"):
         return None
-    if not stored.holds_bytes:
+    if may_hold_image_files(stored) or (decoder.mode is None and _has_values(stored)):
+        return decoder
+    if _has_values(stored):
         raise PipelineError(
-            f"Field {name!r}: {decoder} reads files from a BytesField, and this is a "
-            f"{type(stored.handler).__name__}.",
-            remedy="Leave it out, and convert in a later step.",
+            f"Field {name!r}: {decoder} converts images, and this field holds none.",
+            remedy="Use Decode() without a mode.",
         )
-    return decoder
+    raise PipelineError(
+        f"Field {name!r}: {decoder} cannot read this {type(stored.handler).__name__}.",
+        remedy="Leave it out, and convert in a later step.",
+    )
 
 
-def _wants_json(decoder: Any, items: list[Any]) -> bool:
-    """Whether to parse JSON for a Joint. Any other item after a `BytesDecoder` gets bytes."""
+def _choose_for_joint(stored: StoredField, decoder: Any, items: list[Any]) -> Any:
+    """Return the parser that a member implies. Other items after a `BytesDecoder` get bytes."""
     items = items if decoder is None else items[: type(decoder) in _ONLY_COPY]
-    return any(isinstance(item, Member) and item.role in LISTS for item in items)
+    roles = {item.role for item in items if isinstance(item, Member)}
+    if stored.holds_bytes and roles & LISTS:
+        return ParseJson()
+    if "target" in roles and _has_values(stored):
+        return ParseValue()
+    if roles and stored.written_as is JSONField:
+        return ParseJson(is_optional=True)
+    return None
 
 
 def _wants_our_decoder(stored: StoredField, items: list[Any]) -> bool:

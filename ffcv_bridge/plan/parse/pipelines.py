@@ -52,7 +52,8 @@ def parse(specs: Mapping[str, Any], fields: Mapping[str, StoredField]) -> Graph:
         if isinstance(spec.source, str):
             stored = fields.get(spec.source)
             decoder = spec.decoder if stored is None else choose_decoder(name, spec, items, stored)
-            last = _End(Step(Entry(name, 0, decoder, stored, next(numbers))))
+            is_implied = not any(decoder is each for each in (spec.decoder, *spec.transforms))
+            last = _End(Step(Entry(name, 0, decoder, stored, next(numbers), is_implied=is_implied)))
             results.setdefault(id(decoder), []).append(last)
         else:
             (last,) = results[id(spec.source)]
@@ -117,8 +118,8 @@ def _extend(
         default = stored.handler.get_decoder_class().__name__
         raise PipelineError(
             f"{entry.site} is a decoder out of place.",
-            remedy=f"A list has one at most, first, and for this field it is a {default}"
-            + (" or Decode." if stored.holds_bytes else "."),
+            remedy=f"A list has one at most, first, and for this field it is a {default} or "
+            "Decode.",
         )
     return _End(Step(entry, (end.step,)), end.view)
 

@@ -46,7 +46,7 @@ def list_specs(pipelines: Any, fields: Mapping[str, StoredField]) -> dict[str, A
 
 
 def check_step(item: Any, site: str) -> None:
-    if inspect.isclass(item):
+    if inspect.isclass(item) and item.__module__ != "builtins":  # `list` and `int` convert.
         name = item.__name__
         found, remedy = f"the class {name}", f"Pass an instance of it: {name}(...)."
     elif isinstance(item, list | tuple):

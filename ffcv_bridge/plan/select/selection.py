@@ -8,7 +8,7 @@ from ffcv import transforms
 from ffcv_bridge.calling.calls import Call, Chain, DeclaredResult, isolate
 from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.calling.describing import Described, describe, is_simple
-from ffcv_bridge.calling.joint import OnMask
+from ffcv_bridge.calling.joint import OnMask, TargetCall
 from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.codegen.parity import ParityError, check_parity
 from ffcv_bridge.ir import descriptions as d
@@ -67,7 +67,8 @@ class _Selector:
                 return (own and self._compile(direct, own)) or step
             case Arrange(before=before) if step.source.spec.is_batch and not before.is_batch:
                 # The previous step now runs on the whole batch, so there is nothing to collate.
-                if not step.rows and step.source.spec.is_laid_out_as(step.spec):
+                is_needed = step.rows or step.action.collates == "never"
+                if not is_needed and step.source.spec.is_laid_out_as(step.spec):
                     return step.source
         return step
 
@@ -117,6 +118,8 @@ class _Selector:
         try:
             if not step.entry.options.compile:
                 raise d.Declined("compile=False")
+            if isinstance(step.action.call.transform, TargetCall):
+                raise d.Declined("it takes a whole target")
             if any(field.spec.output.is_ragged for field in fields):
                 raise d.Declined("boxes and keypoints are moved by their library")
             pairs = zip(fields, sources, strict=True)

@@ -1,7 +1,7 @@
 """Tasks that change a batch's format: array or list, NumPy or torch, HWC or CHW, and device."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,6 +17,12 @@ from ffcv_bridge.trees import copy_sample
 
 _WORTH_SPREADING = 1 << 20  # Bytes.
 
+Collating = Literal["always", "if_alike", "never"]  # Samples that are not collated stay a list.
+
+
+class _Unlike(TransformError):
+    """The samples of a batch differ in size or type."""
+
 
 @dataclass(frozen=True)
 class Arrange(Task):
@@ -26,6 +32,7 @@ class Arrange(Task):
     before: SampleSpec
     after: SampleSpec
     casts: bool = False  # If False, values keep their dtype, even if it differs from `before`.
+    collates: Collating = "always"
 
     def run(self, batch: InFlightBatch, value: Any) -> Any:
         if self.after.output.is_ragged:
@@ -34,10 +41,36 @@ class Arrange(Task):
                 if self.before.kind is None
                 else [self._detach(batch, it) for it in value]
             )
-        if isinstance(value, list) and not self.before.is_batch:
-            value = self._collate(batch, value)
-        if self.before.kind is None:
+        if self.before.kind is None and self.before.is_batch:
             return value
+        is_list = isinstance(value, list)
+        if self.collates == "never" or (is_list and self.before.is_batch and self._allows_lists):
+            return self._convert_each(batch, value)
+        if is_list and not self.before.is_batch:
+            try:
+                value = self._collate(batch, value)
+            except _Unlike as error:
+                if self._allows_lists:
+                    return self._convert_each(batch, value)
+                raise TransformError(error.problem, remedy=error.remedy) from None
+        return value if self.before.kind is None else self._convert(batch, value)
+
+    @property
+    def _allows_lists(self) -> bool:
+        return self.collates != "always"
+
+    def _convert_each(self, batch: InFlightBatch, samples: Any) -> list[Any]:
+        """Return a list of the samples, each as it would be in a batch of its own."""
+        if self.before.kind is None:
+            return list(samples)
+        results = []
+        for row, sample in enumerate(samples):
+            own = replace(batch, indices=batch.indices[row : row + 1])
+            sample = sample if isinstance(sample, torch.Tensor) else to_array(sample)
+            results.append(self._convert(own, sample[None])[0])
+        return results
+
+    def _convert(self, batch: InFlightBatch, value: Any) -> Any:
         self._check(batch, value)
         if self.after.kind == "numpy":
             array = self._move_axes(to_array(value))
@@ -120,11 +153,11 @@ class Arrange(Task):
         if type(first) in (list, tuple, dict):
             names = first if isinstance(first, dict) else range(len(first))
             outlines = [list(each) if type(each) is dict else _outline(each) for each in samples]
-            self._check_alike(batch, outlines)
+            self._check_alike(batch, outlines, first)
             parts = {name: self._collate(batch, [each[name] for each in samples]) for name in names}
             return parts if isinstance(first, dict) else tuple(parts.values())
         samples = [to_array(each) if isinstance(each, Image.Image) else each for each in samples]
-        self._check_alike(batch, [_outline(each) for each in samples])
+        self._check_alike(batch, [_outline(each) for each in samples], samples[0])
         first = samples[0]
         if isinstance(first, np.ndarray) or (isinstance(first, torch.Tensor) and first.is_cpu):
             out = batch.resources.buffers.take((len(samples), *first.shape), first.dtype)
@@ -137,17 +170,21 @@ class Arrange(Task):
             raise TransformError(
                 f"{self.site}: its results cannot be made into a batch "
                 f"({describe_exception(error)}).",
-                remedy="Return images, arrays, tensors or numbers.",
+                remedy="Return images, arrays, tensors or numbers, or follow this step with "
+                "wrap(list, per_sample=False).",
             ) from error
 
-    def _check_alike(self, batch: InFlightBatch, outlines: list[Any]) -> None:
+    def _check_alike(self, batch: InFlightBatch, outlines: list[Any], first: Any) -> None:
         for row, outline in enumerate(outlines):
             if outline != outlines[0]:
-                raise TransformError(
+                is_image = self.before.layout is not None or getattr(first, "ndim", 0) == 3
+                is_image = is_image and not self.before.output.is_guessed
+                means = ", with a Resize or a crop after this step" if is_image else ""
+                raise _Unlike(
                     f"{self.site}: sample {batch.indices[0]} is {outlines[0]}, but sample "
                     f"{batch.indices[row]} is {outline}, and they are in one batch.",
-                    remedy="Give them one type and size, with a Resize or a crop after this step "
-                    "for images, or use batch_size=1.",
+                    remedy=f"Give them one type and size{means}. Or follow this step with "
+                    "wrap(f, per_sample=False), where f is `list` or a function that pads a list.",
                 )
 
 

@@ -32,6 +32,16 @@ class ReadNumbers(Task):
 
 
 @dataclass(frozen=True)
+class ReadPlainNumbers(Task):
+    """Returns a list of Python's ints or floats."""
+
+    field: StoredField
+
+    def run(self, batch: InFlightBatch) -> list[Any]:
+        return self.field.metadata[batch.indices].tolist()
+
+
+@dataclass(frozen=True)
 class ReadArrays(Task):
     """Copies each sample's bytes to a row of `shape` and `dtype`, with zeros after them."""
 

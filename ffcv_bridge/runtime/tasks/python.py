@@ -20,9 +20,13 @@ from ffcv_bridge.trees import copy_sample, map_leaves
 from ffcv_bridge.workers.array_refs import ArrayRef, count_bytes, put, shift
 from ffcv_bridge.workers.buffers import SharedBuffers
 from ffcv_bridge.workers.pool import PickledChain, WorkerDied, Workers
-from ffcv_bridge.workers.worker import Reply, WorkItem, process_item
+from ffcv_bridge.workers.worker import Reply, process_item
 
 _WORTH_SHARING = 1024  # Bytes. Smaller arrays are quicker to pickle.
+_LIST_ADVICE = (
+    " It got a list, because these samples differ in size. Have it take one, or give them one size"
+    " before it."
+)
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,9 @@ class CallHere(Task):
         return Placement.STAGE if self.work.salts is None else Placement.CALLER
 
     def run(self, batch: InFlightBatch, value: Any) -> Any:
+        value = self.work.seal_inputs(value)
         memory, keys, slots = self.work.prepare(batch, partial(_count_input_bytes, value))
-        item = WorkItem(value, keys, slots.tolist(), self.work.interleave)
+        item = self.work.make_item(value, keys, slots)
         with nullcontext() if self.work.salts is None else self.chain.preserving_rng_state():
             reply = process_item(self.chain, item, memory)
         return self.work.gather(self.work.check(batch, [reply]), memory, 0)
@@ -63,7 +68,7 @@ class CallInWorkers(Task):
     may_overwrite = False
 
     def run(self, batch: InFlightBatch, value: Any = None) -> Pending:
-        buffers = self.workers.buffers
+        buffers, value = self.workers.buffers, self.work.seal_inputs(value)
         stored = self.stored and StoredSamples(self.stored, batch, buffers)
         count_input = stored.count_bytes if stored else partial(_count_input_bytes, value)
         memory, keys, slots = self.work.prepare(batch, count_input)
@@ -76,9 +81,7 @@ class CallInWorkers(Task):
                 samples = stored.share(rows)
             else:
                 samples = map_leaves(lambda leaf: _share(leaf, buffers, kept), value[rows])
-            part = WorkItem(
-                samples, keys[rows], (base + slots[rows]).tolist(), self.work.interleave
-            )
+            part = self.work.make_item(samples, keys[rows], base + slots[rows])
             try:
                 return self.workers.apply(self.chain, part, batch.stopped)
             except WorkerDied as death:
@@ -136,6 +139,8 @@ class CallOnBatch(Task):
     site: str
     chain: Chain
     salt: int | None  # None leaves the random generators unseeded.
+    was_stacked: bool = False  # Its probe was no list, so it may not be written for one.
+    returns_array: bool = False  # Its probe gave an array or a tensor.
 
     @property
     def placement(self) -> Placement:
@@ -144,14 +149,27 @@ class CallOnBatch(Task):
 
     def run(self, batch: InFlightBatch, value: Any, *others: Any) -> Any:
         value = (value, *others) if others else value
+        advice = _LIST_ADVICE if self.was_stacked and isinstance(value, list) else ""
         try:
-            if self.salt is None:
-                return self.chain.apply(value, None)
-            with self.chain.preserving_rng_state():
-                return self._apply(value, derive_step_keys(batch.keys[:1], self.salt).tolist())
+            result = self._call(batch, value)
         except CallFailed as failed:
             error = failed.__cause__ or failed
-        raise make_step_error(self.site, error, describe_batch(batch))
+        else:
+            # Arithmetic such as `batch * 2` does not fail on a list, but changes its length.
+            is_misread = advice and self.returns_array and isinstance(result, list)
+            if not is_misread or len(result) == len(batch.indices):
+                return result
+            raise TransformError(
+                f"{self.site} returned a list of {len(result)} for {describe_batch(batch)}.",
+                remedy=advice.strip(),
+            )
+        raise make_step_error(self.site, error, describe_batch(batch), advice)
+
+    def _call(self, batch: InFlightBatch, value: Any) -> Any:
+        if self.salt is None:
+            return self.chain.apply(value, None)
+        with self.chain.preserving_rng_state():
+            return self._apply(value, derive_step_keys(batch.keys[:1], self.salt).tolist())
 
     def _apply(self, value: Any, keys: list[int]) -> Any:
         """Call the transform. Repeat the first call, seeded, if it created a new generator."""

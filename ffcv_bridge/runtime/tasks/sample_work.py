@@ -14,9 +14,9 @@ from ffcv_bridge.errors import Damaged, SampleError
 from ffcv_bridge.runtime.batch import InFlightBatch
 from ffcv_bridge.runtime.tasks.base import make_step_error
 from ffcv_bridge.sampling.keys import derive_step_keys
-from ffcv_bridge.workers.array_refs import ArrayRef, shift, take
+from ffcv_bridge.workers.array_refs import ArrayRef, Sealing, seal, shift, take
 from ffcv_bridge.workers.buffers import SharedBuffers
-from ffcv_bridge.workers.worker import Reply
+from ffcv_bridge.workers.worker import Reply, WorkItem
 
 _UINT8 = np.dtype(np.uint8)
 
@@ -41,6 +41,14 @@ class SampleWork:
     salts: Sequence[int | None] | None
     estimate: SizeEstimate
     interleave: bool
+    input_sealing: Sealing = False
+    result_sealing: Sealing = False
+
+    def seal_inputs(self, value: Any) -> Any:
+        return [seal(each, self.input_sealing) for each in value] if self.input_sealing else value
+
+    def make_item(self, samples: Any, keys: list[Any], slots: np.ndarray) -> WorkItem:
+        return WorkItem(samples, keys, slots.tolist(), self.interleave, self.result_sealing)
 
     def prepare(
         self, batch: InFlightBatch, count_input_bytes: Callable[[], Any]

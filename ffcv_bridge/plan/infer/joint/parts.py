@@ -19,6 +19,7 @@ from ffcv_bridge.plan.graph import Step
 from ffcv_bridge.plan.infer.foreign import infer_foreign
 from ffcv_bridge.plan.infer.joint.mixing import infer_mixer, is_mixer
 from ffcv_bridge.plan.infer.joint.sizes import match_sizes
+from ffcv_bridge.plan.infer.joint.targets import warn_of_ignored_targets
 from ffcv_bridge.plan.infer.joint.together import JointField, infer_together
 from ffcv_bridge.plan.parse.pipelines import take_apart, unwrap
 
@@ -35,8 +36,9 @@ def infer_joint(context: Context, sources: dict[Entry, Step]) -> dict[Entry, Ste
     fields = [JointField(entry, entry.transform.role, sources[entry]) for entry in entries]
     _check_roles(fields)
     match_sizes(context, fields)
-    fields = _choose_split(context, fields)
-    return {entry: field.step for entry, field in zip(entries, fields, strict=True)}
+    results = _choose_split(context, fields)
+    warn_of_ignored_targets(context, fields)
+    return {entry: field.step for entry, field in zip(entries, results, strict=True)}
 
 
 def _list_types(fields: list[JointField]) -> list[Any]:
@@ -111,6 +113,12 @@ def _check_roles(fields: list[JointField]) -> None:
             f"{first.entry.site} is the .{first.role} of a Joint whose .image is in no list.",
             remedy="Put that member in the list of the image field.",
         )
+    for field in fields[1:] if counts["target"] else ():
+        if field.role != "target":
+            raise PipelineError(
+                f"{field.entry.site} is a further .{field.role} of a Joint that has a .target.",
+                remedy="Use .target here too. The transform then gets each as an argument.",
+            )
     for role in POINTS:
         if counts[role] > 1:
             raise PipelineError(
@@ -120,6 +128,8 @@ def _check_roles(fields: list[JointField]) -> None:
 
 
 def _list_parts(transform: Any, roles: Set[Role], options: Options) -> list[Part]:
+    if "target" in roles:  # Any child may change it, as it can hold images.
+        return [(transform, options, EVERYTHING)]
     if roles & POINTS:
         return _peel(transform, options)
     return [(part, own, list_changed(part)) for part, own, _ in take_apart(transform, options)]

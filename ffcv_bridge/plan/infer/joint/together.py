@@ -6,7 +6,7 @@ from typing import Any
 from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
 from ffcv_bridge.calling.calls import Call
 from ffcv_bridge.calling.conversion import Conversion
-from ffcv_bridge.calling.joint import Binding, JointCall, make_empty
+from ffcv_bridge.calling.joint import Binding, JointCall, TargetCall, make_empty
 from ffcv_bridge.errors import PipelineError, describe_exception
 from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.ir.roles import LISTS, Role
@@ -17,6 +17,7 @@ from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.graph import Step, make_step
 from ffcv_bridge.plan.infer.candidates import convert_spec, list_candidates
 from ffcv_bridge.plan.infer.choosing import probe_candidate
+from ffcv_bridge.plan.infer.values import observe_value
 from ffcv_bridge.plan.probing import SAMPLES
 from ffcv_bridge.runtime.tasks.joint import Pluck, Zip
 
@@ -66,8 +67,9 @@ def _probe_joint(
     entry, errors = fields[0].entry, []
     samples = _zip_probes(fields)
     as_is = Candidate(Conversion(), _describe_tuple(fields), is_as_is=True)
+    make_call = TargetCall if fields[-1].role == "target" else JointCall
     for candidates in zip(*map(_list_candidates, fields), strict=False):
-        call = JointCall(entry.transform, list(map(_bind, fields, candidates)))
+        call = make_call(entry.transform, list(map(_bind, fields, candidates)))
         outcome = probe_candidate(context, replace(entry, transform=call), as_is, samples)
         if results := outcome.results:
             return call, candidates, [results[number % len(results)] for number in range(SAMPLES)]
@@ -89,10 +91,22 @@ def _list_candidates(field: JointField) -> list[Candidate]:
     spec, adapter = field.step.spec, find_joint_adapter(field.entry.transform)
     if field.role in LISTS:
         return [Candidate(Conversion(), spec)] * SAMPLES
+    if field.role == "target":
+        return [_convert_target(spec)] * SAMPLES
     if field.role == "mask":
         candidate = convert_spec(spec, adapter.mask_kind, False, False)
         return [replace(candidate, is_mask=True)] * SAMPLES if candidate else []
     return list_candidates(field.entry, spec)
+
+
+def _convert_target(spec: SampleSpec) -> Candidate:
+    """A target keeps its type, except that images which we hold as arrays become PIL images."""
+    if spec.kind is None or spec.is_kept_object:
+        return Candidate(Conversion(), spec)
+    is_ours = not (spec.is_foreign or spec.output.is_guessed or spec.output.kind == "tensor")
+    candidate = convert_spec(spec, "pil" if is_ours and spec.fits_pil else spec.kind, False, True)
+    assert candidate is not None
+    return candidate
 
 
 def _bind(field: JointField, candidate: Candidate) -> Binding:
@@ -112,6 +126,8 @@ def _describe_tuple(fields: list[JointField]) -> SampleSpec:
 def _observe(field: JointField, candidate: Candidate, result: Any) -> SampleSpec:
     if field.role in LISTS:
         return replace(SampleSpec.observe(result, None, _RAGGED), layout=None, is_foreign=True)
+    if field.role == "target":
+        return observe_value(result)
     before = field.step.spec
     after = before.observe_result(candidate.spec, result)
     keeps_axes = before.output.is_flat or candidate.spec.kind == "tensor"

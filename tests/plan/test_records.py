@@ -1,0 +1,378 @@
+"""Whole records: parsed values, a `Joint`'s `.target`, and batches whose samples differ in size."""
+
+import io
+import random
+import warnings
+
+import albumentations as A
+import numpy as np
+import pytest
+import torch
+import torchvision.transforms as T
+from ffcv import fields
+from ffcv import transforms as F
+from ffcv.fields.decoders import BytesDecoder
+from ffcv.pipeline import PipelineSpec
+from PIL import Image, ImageDraw, ImageOps
+from support.datasets import write
+from support.loading import assert_same, load_only
+from support.scenes import CLASSES, SCENES, to_file, with_palette
+from torch.nn.utils.rnn import pad_sequence
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from ffcv_bridge import DataError, Decode, Joint, PipelineError, TransformError, wrap
+from ffcv_bridge.diagnostics.baseline import Baseline
+
+AS_LIST = wrap(list, per_sample=False)
+CAPTIONS = [" ".join(["cat"] * (1 + index % 4)) for index in range(len(SCENES))]
+TARGETS = [
+    {"id": index, "boxes": it.boxes, "size": list(it.mask.shape), "note": None}
+    for index, it in enumerate(SCENES)
+]
+STACKS = [it.mask == CLASSES[1 : len(it.boxes) + 1, None, None] for it in SCENES]
+
+
+def to_array_file(array, save):
+    save(file := io.BytesIO(), array)
+    return np.frombuffer(file.getvalue(), np.uint8)
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    columns = {
+        "image": (fields.RGBImageField(), [it.image for it in SCENES]),
+        "target": (fields.JSONField(), TARGETS),
+        "caption": (fields.JSONField(), CAPTIONS),
+        "index": (fields.IntField(), range(12)),
+        "angle": (fields.FloatField(), [7.5 * index for index in range(12)]),
+        "mask": (fields.BytesField(), [to_file(with_palette(it.mask)) for it in SCENES]),
+        "grey": (fields.BytesField(), [to_file(Image.fromarray(it.mask)) for it in SCENES]),
+        "large": (fields.RGBImageField(), [it.image.repeat(2, 0).repeat(2, 1) for it in SCENES]),
+        "npy": (fields.BytesField(), [to_array_file(it, np.save) for it in STACKS]),
+        "npz": (fields.BytesField(), [to_array_file(it, np.savez_compressed) for it in STACKS]),
+        "cut": (
+            fields.BytesField(),
+            [to_array_file(np.full(2, n), np.save)[: -1 if n == 5 else None] for n in range(12)],
+        ),
+    }
+    samples = list(zip(*(values for _, values in columns.values()), strict=True))
+    types = {name: field for name, (field, _) in columns.items()}
+    return write(tmp_path_factory.mktemp("records") / "records.beton", samples, **types)
+
+
+def load(path, **pipelines):
+    (batch,) = load_only(path, pipelines)
+    return batch if len(batch) > 1 else batch[0]
+
+
+def assert_same_lists(actual, expected):
+    assert type(actual) is list
+    for own, wanted in zip(actual, expected, strict=True):
+        assert_same(own, wanted)
+
+
+def pad_images(images):
+    height, width = (max(image.shape[axis] for image in images) for axis in (1, 2))
+    batch = torch.zeros(len(images), 3, height, width)
+    for padded, image in zip(batch, images, strict=True):
+        padded[:, : image.shape[1], : image.shape[2]] = image
+    return batch
+
+
+def test_decode_gives_parsed_json_and_numbers(path):
+    targets, captions, indices, angles = load(
+        path, **{name: [Decode()] for name in ("target", "caption", "index", "angle")}
+    )
+
+    assert (targets, captions) == (TARGETS, CAPTIONS)
+    assert_same(indices, torch.arange(12))
+    assert_same(angles, torch.arange(12, dtype=torch.float64) * 7.5)
+
+
+def test_a_function_after_decode_gets_the_value(path):
+    ids, captions, indices, angles = load(
+        path,
+        target=[Decode(), lambda target: target["id"], F.Convert(torch.int16)],
+        caption=[Decode(), lambda caption: f"a photo of {caption}"],
+        index=[Decode(), repr],
+        angle=[Decode(), lambda angle: [type(angle).__name__]],
+    )
+
+    assert_same(ids, torch.arange(12, dtype=torch.int16))
+    assert captions == [f"a photo of {each}" for each in CAPTIONS]
+    assert (indices, angles) == (list(map(repr, range(12))), [["float"]] * 12)
+
+
+@pytest.mark.parametrize("steps", [[], [np.copy]])
+@pytest.mark.parametrize("field", ["npy", "npz"])
+def test_decode_gives_arrays_of_any_shape(path, field, steps):
+    assert_same_lists(load(path, **{field: [Decode(), *steps, AS_LIST]}), STACKS)
+
+
+def test_a_function_on_an_array_decides_its_axes(path):
+    steps = [Decode(), lambda masks: masks[:, :20, :30].transpose(1, 2, 0)]
+
+    ((batch,),) = load_only(path, {"npy": steps}, indices=[2, 5])
+
+    assert_same(batch, np.stack([STACKS[n][:, :20, :30].transpose(1, 2, 0) for n in (2, 5)]))
+
+
+def test_a_damaged_array_is_named_or_skipped(path):
+    pipelines = {"caption": [Decode()], "index": [Decode()], "cut": [Decode()]}
+    with pytest.raises(DataError, match=r"Sample 5 of .* in field 'cut'"):
+        list(load_only(path, pipelines))
+
+    with pytest.warns(UserWarning, match="left out"):
+        ((captions, indices, arrays),) = load_only(path, pipelines, on_error="skip")
+
+    assert captions == CAPTIONS[:5] + CAPTIONS[6:]
+    assert indices.tolist() == arrays[:, 0].tolist() == [n for n in range(12) if n != 5]
+
+
+def flip_like_detr(image, target):
+    boxes = torch.tensor(target["boxes"], dtype=torch.float32).reshape(-1, 4)
+    if is_flipped := random.random() < 0.5:
+        image = ImageOps.mirror(image)
+        boxes[:, [0, 2]] = image.width - boxes[:, [2, 0]]
+    return T.ToTensor()(image), {**target, "boxes": boxes, "is_flipped": is_flipped}
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_a_function_gets_the_whole_target_and_a_collator_pads(path, compile):
+    joint = Joint(flip_like_detr)
+    pipelines = {
+        "image": [joint.image, wrap(pad_images, per_sample=False)],
+        "target": [joint.target],
+    }
+
+    ((images, targets),) = load_only(path, pipelines, compile=compile)
+
+    expected = []
+    for scene, stored, target in zip(SCENES, TARGETS, targets, strict=True):
+        image = T.ToTensor()(scene.image)
+        expected.append(image.flip(2) if target["is_flipped"] else image)
+        assert [target[key] for key in ("id", "size", "note")] == [
+            stored["id"],
+            stored["size"],
+            None,
+        ]
+        assert len(target["boxes"]) == len(scene.boxes)
+        for value, (x0, y0, x1, y1) in zip(CLASSES[1:], target["boxes"].int(), strict=False):
+            assert (expected[-1][:, y0:y1, x0:x1] == value / np.float32(255)).all()
+    assert_same(images, pad_images(expected))
+    assert {target["is_flipped"] for target in targets} == {False, True}
+
+
+def make_tv_target(target):
+    boxes = torch.tensor(target["boxes"]).reshape(-1, 4)
+    boxes = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=tuple(target["size"]))
+    masks, mask = STACKS[target["id"]], SCENES[target["id"]].mask
+    return {"boxes": boxes, "masks": tv_tensors.Mask(masks), "pil": Image.fromarray(mask)}
+
+
+def test_a_target_keeps_its_classes_between_steps(path):
+    first, second = Joint(v2.RandomHorizontalFlip(1)), Joint(v2.RandomVerticalFlip(1))
+
+    with warnings.catch_warnings(action="error"):
+        images, targets = load(
+            path,
+            image=[first.image, second.image, AS_LIST],
+            target=[make_tv_target, first.target, second.target, dict],
+        )
+
+    assert_same_lists(images, [it.image[::-1, ::-1] for it in SCENES])
+    for stored, target in zip(TARGETS, targets, strict=True):
+        expected = second.transform(first.transform(make_tv_target(stored)))
+        assert_same(target["boxes"], expected["boxes"])
+        assert_same(target["masks"], expected["masks"])
+        assert target["boxes"].canvas_size == tuple(stored["size"])
+        assert target["pil"] == expected["pil"]
+
+
+def test_bare_boxes_keep_their_format(path):
+    joint = Joint(v2.RandomHorizontalFlip(1))
+    steps = [lambda target: make_tv_target(target)["boxes"], joint.target, AS_LIST]
+
+    _, boxes = load(path, image=[joint.image, AS_LIST], target=steps)
+
+    assert boxes[1].tolist() == [[91 - 24, 6, 91 - 4, 30]]
+
+
+@pytest.mark.parametrize("decode", [[], [Decode()]])
+@pytest.mark.parametrize(("field", "mode"), [("mask", "P"), ("grey", "L")])
+def test_a_mask_arrives_as_a_pil_image(path, field, mode, decode):
+    def crop(image, mask):
+        assert (image.mode, mask.mode) == ("RGB", mode)
+        return image.crop((3, 5, 43, 35)), mask.crop((3, 5, 43, 35))
+
+    joint = Joint(crop)
+
+    images, masks = load(path, image=[joint.image], **{field: [*decode, joint.target]})
+
+    assert_same(masks, np.stack([it.mask[5:35, 3:43] for it in SCENES]))
+    assert_same(images[..., 0], masks)
+
+
+def test_a_second_image_can_have_another_size(path):
+    def crop_pair(small, large):
+        left, top = random.randrange(30), random.randrange(30)
+        box = left, top, left + 24, top + 24
+        return T.PILToTensor()(small.crop(box)), T.PILToTensor()(large.crop([2 * it for it in box]))
+
+    joint = Joint(crop_pair)
+
+    small, large = load(path, image=[joint.image], large=[joint.target])
+
+    assert (small.shape, bool(small.any())) == ((12, 3, 24, 24), True)
+    assert_same(large, small.repeat_interleave(2, 2).repeat_interleave(2, 3))
+
+
+def test_several_targets_are_arguments_in_the_order_of_their_fields(path):
+    joint = Joint(lambda image, angle, masks: (image.rotate(angle), -angle, masks[:, ::-1]))
+
+    images, angles, masks = load(
+        path, npz=[joint.target, AS_LIST], angle=[joint.target], image=[joint.image, AS_LIST]
+    )
+
+    rotated = [Image.fromarray(it.image).rotate(7.5 * n) for n, it in enumerate(SCENES)]
+    assert_same_lists(images, map(np.array, rotated))
+    assert angles.tolist() == [-7.5 * index for index in range(12)]
+    assert_same_lists(masks, [it[:, ::-1] for it in STACKS])
+
+
+@pytest.mark.parametrize(
+    ("transform", "others", "message"),
+    [
+        (lambda image, target: image, {}, r"for each of its arguments: \(image, target\)"),
+        (A.HorizontalFlip(), {}, r"takes no whole target\. Use \.mask and \.boxes"),
+        (T.RandomHorizontalFlip(), {}, "it takes only an image"),
+        (flip_like_detr, {"large": "image"}, r"further \.image .* Use \.target here too"),
+    ],
+)
+def test_misuse_of_a_target_gets_a_clear_error(path, transform, others, message):
+    joint, roles = Joint(transform), {"image": "image", "target": "target", **others}
+
+    with pytest.raises(PipelineError, match=message):
+        load_only(path, {name: [getattr(joint, role)] for name, role in roles.items()})
+
+
+def test_a_target_that_v2_would_pass_over_causes_a_warning(path):
+    joint = Joint(v2.Compose([v2.RandomHorizontalFlip()]))
+
+    with pytest.warns(UserWarning, match="leaves this target unchanged"):
+        load_only(path, {"image": [joint.image], "target": [joint.target]})
+
+
+@pytest.mark.parametrize(
+    ("steps", "convert"),
+    [
+        ([], np.asarray),
+        ([T.RandomVerticalFlip(1)], lambda it: it[::-1]),
+        ([T.ToTensor()], T.ToTensor()),
+        ([lambda it: it.copy(), F.ToTensor()], torch.from_numpy),
+        ([F.ToTensor(), F.ToTorchImage()], lambda it: torch.from_numpy(it).permute(2, 0, 1)),
+    ],
+)
+def test_differing_sizes_reach_a_function_as_a_list(path, steps, convert):
+    assert_same_lists(load(path, image=[*steps, AS_LIST]), [convert(it.image) for it in SCENES])
+
+
+def test_equal_sizes_are_stacked_unless_the_function_needs_a_list(path):
+    def name_type(steps):
+        loader = load_only(
+            path, {"image": [wrap(steps, per_sample=False)]}, 2, indices=[0, 1, 2, 2]
+        )
+        return [name for (name,) in loader]
+
+    assert name_type(lambda batch: type(batch).__name__) == ["list", "ndarray"]
+    assert name_type(lambda batch: batch.pop() is None or type(batch).__name__) == ["list"] * 2
+
+
+def test_dicts_of_differing_sizes_reach_a_function_as_a_list(path):
+    def count_rows(samples):
+        return [len(sample["rows"]) for sample in samples]
+
+    steps = [lambda image: {"rows": np.array(image)}, wrap(count_rows, per_sample=False)]
+
+    assert load(path, image=steps) == [len(it.image) for it in SCENES]
+
+
+@pytest.mark.parametrize("batch_size", [1, 12])
+def test_a_tokenizer_always_gets_a_list(path, batch_size):
+    def pad(samples):
+        return pad_sequence([torch.tensor(it["ids"]) for it in samples], batch_first=True)
+
+    steps = [Decode(), lambda text: {"ids": list(map(len, text.split()))}]
+    loader = load_only(path, {"caption": [*steps, wrap(pad, per_sample=False)]}, batch_size)
+
+    rows = [row[row > 0].tolist() for (batch,) in loader for row in batch]
+    assert rows == [[3] * (1 + index % 4) for index in range(12)]
+
+
+@pytest.mark.parametrize("function", [lambda batch: batch / 2, lambda batch: batch * 2])
+def test_a_function_that_cannot_take_a_list_is_told_why_it_got_one(path, function):
+    with pytest.raises(TransformError, match="It got a list, because these samples differ in size"):
+        load(path, image=[wrap(function, per_sample=False)])
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [Decode(), lambda target: torch.tensor(target["boxes"]).reshape(-1, 4)],
+        [BytesDecoder(), lambda content: {"boxes": fields.JSONField.unpack(content)["boxes"]}],
+    ],
+)
+def test_annotations_of_differing_lengths_get_a_remedy_that_works(path, steps):
+    with pytest.raises(TransformError, match=r"wrap\(f, per_sample=False\)") as caught:
+        load(path, target=steps)
+
+    assert "Resize" not in str(caught.value)
+    listed = [
+        it["boxes"] if type(it) is dict else it for it in load(path, target=[*steps, AS_LIST])
+    ]
+    assert list(map(len, listed)) == [len(it.boxes) for it in SCENES]
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
+def test_a_function_on_raw_json_is_told_of_decode(path):
+    with pytest.warns(UserWarning, match=r"raw bytes of a JSONField.*Decode\(\)"):
+        load_only(path, {"caption": [lambda caption: f"a photo of {caption}"]})
+    with pytest.raises(PipelineError, match=r"raw bytes of a JSONField.*Decode\(\)"):
+        load_only(path, {"target": [lambda target: target["boxes"]]})
+    with warnings.catch_warnings(action="error"):
+        load_only(path, {"caption": [BytesDecoder(), np.copy], "target": [F.ToTensor()]})
+
+
+def draw_mask(target):
+    mask = Image.new("L", tuple(target["size"][::-1]))
+    for value, (x0, y0, x1, y1) in zip(CLASSES[1:].tolist(), target["boxes"], strict=False):
+        ImageDraw.Draw(mask).rectangle((x0, y0, x1 - 1, y1 - 1), value)
+    return mask
+
+
+def draw_from_bytes(content):
+    return np.array(draw_mask(fields.JSONField.unpack(content)))
+
+
+@pytest.mark.filterwarnings("ignore:.*raw bytes")
+@pytest.mark.parametrize("draw", [draw_mask, draw_from_bytes])
+def test_a_function_before_a_mask_gets_parsed_json_if_it_takes_that(path, draw):
+    joint = Joint(A.Crop(0, 0, 56, 48))
+
+    _, masks = load(
+        path, image=[joint.image], drawn=PipelineSpec("target", None, [draw, joint.mask])
+    )
+
+    assert_same(masks, np.stack([it.mask[:48, :56] for it in SCENES]))
+
+
+def test_the_baseline_of_bench_reads_the_same_records(path):
+    joint = Joint(lambda image, target: (image, target))
+    pipelines = {"image": [joint.image, AS_LIST], "target": [joint.target], "index": [Decode()]}
+    pipelines |= dict.fromkeys(["caption", "angle", "mask", "grey", "large", "npy", "npz", "cut"])
+
+    image, target, index = Baseline(path, pipelines, np.arange(12))[2]
+
+    assert_same(image, SCENES[2].image)
+    assert (target, index) == (TARGETS[2], 2)
