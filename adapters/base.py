@@ -142,6 +142,10 @@ class Adapter:
         """The roles that a transform without children may change or depend on."""
         return EVERYTHING
 
+    def passes_over_images(self, transform: Any) -> bool:
+        """Whether the transform only tidies up targets: it neither reads an image nor draws."""
+        return False
+
 
 class JointAdapter(Adapter, ABC):
     """Adapter for a library whose transforms also take masks, boxes and keypoints."""

@@ -101,6 +101,9 @@ class TorchvisionAdapter(JointAdapter):
             return EVERYTHING
         return targets.list_changed(transform, self.name_class(transform))
 
+    def passes_over_images(self, transform: Any) -> bool:
+        return self.name_class(transform) in targets.TARGET_ONLY
+
     def find_image_class(self) -> type[torch.Tensor]:
         return targets.find_classes().Image
 

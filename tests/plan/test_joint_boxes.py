@@ -95,6 +95,19 @@ def test_the_steps_after_the_last_that_moves_boxes_are_compiled(data, transform)
     assert runs[runs.index("python") + 1 :] == ["compiled"] * (len(transform.transforms) - 1)
 
 
+def test_conversions_before_steps_that_only_tidy_up_boxes_are_compiled(data):
+    crop, sanitize = v2.RandomCrop(48), v2.SanitizeBoundingBoxes()
+    transform = v2.Compose([crop, *FLOATS, sanitize, v2.ToPureTensor()])
+    loader = load(data, transform)
+
+    ((images, boxes, _),) = loader
+
+    ((expected, expected_boxes, _),) = load(data, transform, compile=False)
+    assert list_runs(loader) == ["compiled", "python", *["compiled"] * 3]
+    assert_same(images, expected)
+    assert [each.tolist() for each in boxes] == [each.tolist() for each in expected_boxes]
+
+
 @pytest.mark.parametrize("library", ["albumentations", pytest.param("v2", marks=KEYPOINTS_IN_V2)])
 def test_masks_boxes_and_keypoints_go_together(data, library):
     joint = Joint(FIXED[library](keypoint_params=A.KeypointParams("xy", remove_invisible=False)))

@@ -1,6 +1,7 @@
 """Whole records: parsed values, a `Joint`'s `.target`, and batches whose samples differ in size."""
 
 import io
+import json
 import random
 import warnings
 
@@ -59,6 +60,10 @@ def path(tmp_path_factory):
     samples = list(zip(*(values for _, values in columns.values()), strict=True))
     types = {name: field for name, (field, _) in columns.items()}
     return write(tmp_path_factory.mktemp("records") / "records.beton", samples, **types)
+
+
+def parse(content):
+    return json.loads(bytes(content).rstrip(b"\0"))
 
 
 def load(path, **pipelines):
@@ -320,7 +325,7 @@ def test_a_function_that_cannot_take_a_list_is_told_why_it_got_one(path, functio
     "steps",
     [
         [Decode(), lambda target: torch.tensor(target["boxes"]).reshape(-1, 4)],
-        [BytesDecoder(), lambda content: {"boxes": fields.JSONField.unpack(content)["boxes"]}],
+        [BytesDecoder(), lambda content: {"boxes": parse(content)["boxes"]}],
     ],
 )
 def test_annotations_of_differing_lengths_get_a_remedy_that_works(path, steps):
@@ -352,7 +357,7 @@ def draw_mask(target):
 
 
 def draw_from_bytes(content):
-    return np.array(draw_mask(fields.JSONField.unpack(content)))
+    return np.array(draw_mask(parse(content)))
 
 
 @pytest.mark.filterwarnings("ignore:.*raw bytes")

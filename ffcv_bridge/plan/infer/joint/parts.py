@@ -10,8 +10,8 @@ from ffcv_bridge.adapters.base import copy_with, name_transform
 from ffcv_bridge.adapters.compositions import find_choice, list_changed, list_children
 from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.ir.descriptions import Declined, LookUpTable
-from ffcv_bridge.ir.roles import EVERYTHING, LISTS, POINTS, Role
+from ffcv_bridge.ir.descriptions import Declined, LookUpTable, is_table
+from ffcv_bridge.ir.roles import EVERYTHING, IMAGE, LISTS, POINTS, Role
 from ffcv_bridge.ir.spec import InputSpec
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry, Options
@@ -143,6 +143,7 @@ def _peel(transform: Any, options: Options) -> list[Part]:
     children = list(find_adapter(transform).split_with_points(transform) or ())
     if not (children and hasattr(transform, "transforms")):
         return [(transform, options, EVERYTHING)]
+    children = _postpone_conversions(children)
     staying = [place for place, child in enumerate(children) if not _can_peel(child)] or [0]
     start, stop = staying[0], staying[-1] + 1
     parts: list[Part] = [(child, options, list_changed(child)) for child in children]
@@ -150,6 +151,29 @@ def _peel(transform: Any, options: Options) -> list[Part]:
         (copy_with(transform, transforms=children[start:stop]), options, EVERYTHING)
     ]
     return parts
+
+
+def _postpone_conversions(children: list[Any]) -> list[Any]:
+    """Move the last conversions of the image behind steps that only tidy up boxes, to peel them.
+
+    None of those steps draws, and all others keep their positions, so no result changes.
+    """
+    tidying: list[Any] = []
+    conversions: list[Any] = []
+    for child in reversed(children):
+        if find_adapter(child).passes_over_images(child):
+            tidying.insert(0, child)
+        elif _is_conversion(child):
+            conversions.insert(0, child)
+        else:
+            break
+    return [*children[: len(children) - len(tidying) - len(conversions)], *tidying, *conversions]
+
+
+def _is_conversion(child: Any) -> bool:
+    if list_children(child) or list_changed(child) != IMAGE or not _can_peel(child):
+        return False
+    return is_table(find_adapter(child).read(child, InputSpec(find_joint_adapter(child).mask_kind)))
 
 
 def _can_peel(child: Any) -> bool:
