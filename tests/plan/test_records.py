@@ -195,6 +195,20 @@ def test_a_target_keeps_its_classes_between_steps(path):
         assert target["pil"] == expected["pil"]
 
 
+def test_library_transforms_inside_the_function_are_compiled(path):
+    resize, convert = T.Resize((20, 30)), T.ToTensor()
+    joint = Joint(lambda image, large: (convert(resize(image)), {"large": resize(large)}))
+    loader = load_only(path, {"image": [joint.image], "large": [joint.target]}, 4)
+
+    for number, (images, targets) in enumerate(loader):
+        for scene, image, target in zip(SCENES[4 * number :], images, targets, strict=False):
+            large = Image.fromarray(scene.image.repeat(2, 0).repeat(2, 1))
+            assert_same(image, convert(resize(Image.fromarray(scene.image))))
+            assert target == {"large": resize(large)}
+
+    assert ("Resize", "compiled") in [(step.name, step.runs) for step in loader.explain().steps]
+
+
 def test_bare_boxes_keep_their_format(path):
     joint = Joint(v2.RandomHorizontalFlip(1))
     steps = [lambda target: make_tv_target(target)["boxes"], joint.target, AS_LIST]
