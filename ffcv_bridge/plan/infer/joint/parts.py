@@ -10,8 +10,8 @@ from ffcv_bridge.adapters.base import copy_with, name_transform
 from ffcv_bridge.adapters.compositions import find_choice, list_changed, list_children
 from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.ir.descriptions import Declined, LookUpTable
-from ffcv_bridge.ir.roles import EVERYTHING, LISTS, POINTS, Role
+from ffcv_bridge.ir.descriptions import Declined, LookUpTable, is_table
+from ffcv_bridge.ir.roles import EVERYTHING, IMAGE, LISTS, POINTS, Role
 from ffcv_bridge.ir.spec import InputSpec
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry, Options
@@ -19,6 +19,7 @@ from ffcv_bridge.plan.graph import Step
 from ffcv_bridge.plan.infer.foreign import infer_foreign
 from ffcv_bridge.plan.infer.joint.mixing import infer_mixer, is_mixer
 from ffcv_bridge.plan.infer.joint.sizes import match_sizes
+from ffcv_bridge.plan.infer.joint.targets import warn_of_ignored_targets
 from ffcv_bridge.plan.infer.joint.together import JointField, infer_together
 from ffcv_bridge.plan.parse.pipelines import take_apart, unwrap
 
@@ -35,8 +36,9 @@ def infer_joint(context: Context, sources: dict[Entry, Step]) -> dict[Entry, Ste
     fields = [JointField(entry, entry.transform.role, sources[entry]) for entry in entries]
     _check_roles(fields)
     match_sizes(context, fields)
-    fields = _choose_split(context, fields)
-    return {entry: field.step for entry, field in zip(entries, fields, strict=True)}
+    results = _choose_split(context, fields)
+    warn_of_ignored_targets(context, fields)
+    return {entry: field.step for entry, field in zip(entries, results, strict=True)}
 
 
 def _list_types(fields: list[JointField]) -> list[Any]:
@@ -111,6 +113,12 @@ def _check_roles(fields: list[JointField]) -> None:
             f"{first.entry.site} is the .{first.role} of a Joint whose .image is in no list.",
             remedy="Put that member in the list of the image field.",
         )
+    for field in fields[1:] if counts["target"] else ():
+        if field.role != "target":
+            raise PipelineError(
+                f"{field.entry.site} is a further .{field.role} of a Joint that has a .target.",
+                remedy="Use .target here too. The transform then gets each as an argument.",
+            )
     for role in POINTS:
         if counts[role] > 1:
             raise PipelineError(
@@ -120,6 +128,8 @@ def _check_roles(fields: list[JointField]) -> None:
 
 
 def _list_parts(transform: Any, roles: Set[Role], options: Options) -> list[Part]:
+    if "target" in roles:  # Any child may change it, as it can hold images.
+        return [(transform, options, EVERYTHING)]
     if roles & POINTS:
         return _peel(transform, options)
     return [(part, own, list_changed(part)) for part, own, _ in take_apart(transform, options)]
@@ -133,6 +143,7 @@ def _peel(transform: Any, options: Options) -> list[Part]:
     children = list(find_adapter(transform).split_with_points(transform) or ())
     if not (children and hasattr(transform, "transforms")):
         return [(transform, options, EVERYTHING)]
+    children = _postpone_conversions(children)
     staying = [place for place, child in enumerate(children) if not _can_peel(child)] or [0]
     start, stop = staying[0], staying[-1] + 1
     parts: list[Part] = [(child, options, list_changed(child)) for child in children]
@@ -140,6 +151,29 @@ def _peel(transform: Any, options: Options) -> list[Part]:
         (copy_with(transform, transforms=children[start:stop]), options, EVERYTHING)
     ]
     return parts
+
+
+def _postpone_conversions(children: list[Any]) -> list[Any]:
+    """Move the last conversions of the image behind steps that only tidy up boxes, to peel them.
+
+    None of those steps draws, and all others keep their positions, so no result changes.
+    """
+    tidying: list[Any] = []
+    conversions: list[Any] = []
+    for child in reversed(children):
+        if find_adapter(child).passes_over_images(child):
+            tidying.insert(0, child)
+        elif _is_conversion(child):
+            conversions.insert(0, child)
+        else:
+            break
+    return [*children[: len(children) - len(tidying) - len(conversions)], *tidying, *conversions]
+
+
+def _is_conversion(child: Any) -> bool:
+    if list_children(child) or list_changed(child) != IMAGE or not _can_peel(child):
+        return False
+    return is_table(find_adapter(child).read(child, InputSpec(find_joint_adapter(child).mask_kind)))
 
 
 def _can_peel(child: Any) -> bool:
