@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ import torch
 from PIL import Image
 
 from benchmarks.annotated import FIELDS, make_annotated_loader
-from benchmarks.photos import hide_index, make_data_loader
+from benchmarks.photos import StoredPhotos, hide_index, make_data_loader
 from benchmarks.recipes import RECIPES
 from benchmarks.training import Trainer, make_resident_batches, move_normalizing_to_gpu
 
@@ -27,12 +28,12 @@ FIRST_EPOCH, UNCOMPILED = "ffcv_bridge, first epoch", "ffcv_bridge, compile=Fals
 OURS_ON_STOCK, WRAPPER = "FFCV's operations in ffcv_bridge", "FFCV with a wrapper"
 DECODING, NO_INDEX = "FFCV's decoding alone", "ffcv_bridge, no index"
 PLAIN, COMPILE = "ffcv_bridge, library steps only", "DataLoader with compile()"
-NO_LOADER = "batches already on the GPU"
+DATASET, NO_LOADER = "DataLoader with Dataset", "batches already on the GPU"
 BEFORE = ", before"
 # The module that each needs. Its last name is that of ours in `benchmarks.peers`.
 PEERS = {"DALI on the CPU": "nvidia.dali", "variopinta": "variopinta", "TurboLoader": "turboloader"}
 NAMES = [OURS, FIRST_EPOCH, NO_INDEX, UNCOMPILED, DATA_LOADER, STOCK, OURS_ON_STOCK, WRAPPER]
-NAMES += [DECODING, *PEERS, PLAIN, COMPILE, NO_LOADER]
+NAMES += [DECODING, *PEERS, PLAIN, COMPILE, DATASET, NO_LOADER]
 
 
 def is_installed(module):
@@ -98,16 +99,19 @@ def prepare(name, recipe, path, workers, batch_size=None, trains=False):
     if name == NO_LOADER:
         return lambda: make_resident_batches(len(np.load(path.with_suffix(".npy"))), batch_size)
     transform = recipe.build_plain() if name == PLAIN else recipe.build()
+    load = partial(make_data_loader, batch_size=batch_size, workers=workers, pins=trains)
     if name == COMPILE:
         from ffcv_bridge import compile
 
-        return lambda: make_data_loader(
-            path, compile(make_callable(transform)), batch_size, workers
-        )
+        return lambda: load(StoredPhotos(path, compile(make_callable(transform))))
+    if name == DATASET:
+        from ffcv_bridge import Dataset
+
+        return lambda: load(Dataset(path, make_callable(transform)))
     if name == DATA_LOADER and recipe.targets:
         return lambda: make_annotated_loader(path, transform, recipe, batch_size, workers)
     if name == DATA_LOADER:
-        return lambda: make_data_loader(path, make_callable(transform), batch_size, workers, trains)
+        return lambda: load(StoredPhotos(path, make_callable(transform)))
     if name in PEERS:
         peer = importlib.import_module(f"benchmarks.peers.{PEERS[name].split('.')[-1]}")
         return lambda: peer.Loader(path, batch_size, workers)

@@ -95,9 +95,9 @@ class StoredPhotos(torch.utils.data.Dataset):
         return self._transform(image), index
 
 
-def make_data_loader(path, transform, batch_size, workers, pins=False):
+def make_data_loader(dataset, batch_size, workers, pins=False):
     return torch.utils.data.DataLoader(
-        StoredPhotos(path, transform),
+        dataset,
         batch_size,
         shuffle=True,
         drop_last=True,
