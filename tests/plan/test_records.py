@@ -308,6 +308,11 @@ def test_equal_sizes_are_stacked_unless_the_function_needs_a_list(path):
     assert name_type(lambda batch: batch.pop() is None or type(batch).__name__) == ["list"] * 2
 
 
+def test_a_wrong_declared_shape_is_not_excused_by_a_list(path):
+    with pytest.raises(PipelineError, match=r"was told shape=\(1, 2\)"):
+        load(path, image=[wrap(lambda batch: batch, per_sample=False, shape=(1, 2))])
+
+
 def test_dicts_of_differing_sizes_reach_a_function_as_a_list(path):
     def count_rows(samples):
         return [len(sample["rows"]) for sample in samples]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ffcv_bridge.adapters.registry import find_adapter
-from ffcv_bridge.calling.calls import Call, Chain, isolate
+from ffcv_bridge.calling.calls import Call, Chain, DeclaredResult, isolate
 from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.ir.samples import NATURAL_LAYOUT, find_kind
@@ -33,6 +33,8 @@ def infer_whole_batch(context: Context, entry: Entry, source: Step, reason: str)
         batch = allow_lists(_convert_batch(context, entry, source))
         return _infer_call(context, entry, batch, reason)
     except PipelineError:
+        if entry.options.declared != DeclaredResult():  # A list would escape that check.
+            raise
         samples = batch if batch and source.spec.kind else source
         with contextlib.suppress(PipelineError):
             return _infer_call(context, entry, to_list(context, samples), reason)
