@@ -111,7 +111,7 @@ DARK = {
 def test_twelve_bits_within_sixteen_get_one_warning(tmp_path, content):
     source = save_all(tmp_path, [content] * 3) if content else [GREY >> 4] * 3
 
-    with pytest.warns(UserWarning, match=r"nearly black.*BytesField.*Decode\(\)") as warned:
+    with pytest.warns(UserWarning, match=r"nearly black.*another name.*Decode\(\)") as warned:
         write_raw(source, tmp_path)
 
     assert [each.filename for each in warned] == [__file__]

@@ -14,9 +14,9 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image
+from support.guard_pages import allocate
 
 from ffcv_bridge.kernels.jpeg import _jpeg
-from tests.support.guard_pages import allocate
 
 SAMPLINGS = "4:2:0", "4:2:2", "4:4:4", "grey"
 VECTORS = [bits for bits in (128, 256, 512) if bits <= _jpeg.VECTOR_BITS]

@@ -79,9 +79,10 @@ def make_coordinates(height, width):
 
 def write_all(folder):
     photos = [skimage.data.astronaut(), skimage.data.chelsea(), skimage.data.coffee()]
-    patches = []
+    # Test modules draw from RANDOM as they are collected, so its state depends on the selection.
+    patches, corners = [], np.random.default_rng(0)
     for number in range(100):
-        top, left = RANDOM.integers(0, 200, 2)
+        top, left = corners.integers(0, 200, 2)
         patches.append(np.ascontiguousarray(photos[number % 3][top::3, left::3][:32, :32]))
     cat = photos[1]
     jpegs = [
