@@ -37,7 +37,8 @@ def main():
                 loader._resources.threads.count = options.threads
                 loader.batch_size = max(loader.batch_size, 256)
                 sum(1 for _ in loader)
-                loader._plan = lambda recompile: None  # Planning is per epoch, not per batch.
+                plan = loader.code, loader.graph
+                loader._plan = lambda recompile, plan=plan: plan  # It is per epoch, not per batch.
                 spent.clear()
                 start, count = time.process_time(), sum(1 for _ in loader)
                 serial, parallel = time.process_time() - start - sum(spent), sum(spent)

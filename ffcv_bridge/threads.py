@@ -5,8 +5,9 @@ import itertools
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 _JOIN_TIMEOUT_SECONDS = 2.0
@@ -41,6 +42,30 @@ class Threads:
     def submit(self, priority: int, function: Callable[[], Any]) -> Future[Any]:
         """Queue a call. A lower `priority` goes first."""
         future: Future[Any] = Future()
+        self._push(priority, [partial(_settle, future, function)])
+        return future
+
+    def submit_all(self, priority: int, functions: Sequence[Callable[[], Any]]) -> Future[Any]:
+        """Queue calls whose results are not needed. This costs far less than a future for each.
+
+        The future is done when all have ended, so none of them may block.
+        """
+        future: Future[Any] = Future()
+        errors: list[BaseException] = []
+        ended = itertools.count(1)
+
+        def run(function: Callable[[], Any]) -> None:
+            try:
+                function()
+            except BaseException as error:
+                errors.append(error)
+            if next(ended) == len(functions):
+                future.set_exception(errors.pop()) if errors else future.set_result(None)
+
+        self._push(priority, [partial(run, function) for function in functions])
+        return future
+
+    def _push(self, priority: int, calls: list[Callable[[], None]]) -> None:
         with self._lock:
             if self._is_closed:
                 raise RuntimeError("The loader is closed.")
@@ -48,9 +73,10 @@ class Threads:
                 thread = threading.Thread(target=self._serve, name="ffcv-bridge", daemon=True)
                 thread.start()
                 self._threads.append(thread)
-            heapq.heappush(self._work, (priority, next(self._sequence), future, function))
-        self._wake_ups.put(None)
-        return future
+            for call in calls:
+                heapq.heappush(self._work, (priority, next(self._sequence), call))
+        for _ in calls:
+            self._wake_ups.put(None)
 
     def close(self) -> None:
         with self._lock:
@@ -72,9 +98,12 @@ class Threads:
             if self._is_closed:
                 self._wake_ups.put(None)  # Wake the next thread, so that it exits too.
             return not self._is_closed
-        _, _, future, function = work
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
+        work[-1]()
         return True
+
+
+def _settle(future: Future[Any], function: Callable[[], Any]) -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,22 +55,26 @@ class InFlightBatch:
         assert self.pages is not None
         self.resolve(Pending(self.pages.start_batch(self.number), lambda _: None))
 
-    def spread(
-        self,
-        work: Callable[[slice], Any],
-        finish: Callable[[list[Any]], Any],
-        max_parts: int | None = None,
-    ) -> Pending:
+    def spread(self, work: Callable[[slice], Any], finish: Callable[[list[Any]], Any]) -> Pending:
         """Start `work` on an equal share of the rows in each thread."""
-        threads = self.resources.threads
+        submit = partial(self.resources.threads.submit, self.serial)
+        return Pending(list(map(submit, self._divide(work, len(self.indices)))), finish)
+
+    def spread_kernels(
+        self, work: Callable[[slice], Any], finish: Callable[[], Any], max_parts: int
+    ) -> Pending:
+        """Like `spread`, but cheaper, for work that always ends, and whose results are not needed."""
+        future = self.resources.threads.submit_all(self.serial, self._divide(work, max_parts))
+        return Pending([future], lambda _: finish())
+
+    def _divide(self, work: Callable[[slice], Any], max_parts: int) -> list[Callable[[], Any]]:
+        def run(rows: slice) -> Any:
+            return None if self.stopped.done() else work(rows)
+
         count = len(self.indices)
-        parts = min(threads.count, count, max_parts or count)
+        parts = min(self.resources.threads.count, count, max_parts)
         edges = [count * part // parts for part in range(parts + 1)]
-
-        def start(rows: slice) -> Future[Any]:
-            return threads.submit(self.serial, lambda: None if self.stopped.done() else work(rows))
-
-        return Pending([start(slice(*pair)) for pair in itertools.pairwise(edges)], finish)
+        return [partial(run, slice(*pair)) for pair in itertools.pairwise(edges)]
 
     def resolve(self, result: Any) -> Any:
         """Wait for a task's result. Raises `CancelledError` as soon as the batch is stopped."""

@@ -22,7 +22,7 @@ from ffcv_bridge.dataset.jpeg import decode_jpeg
 from ffcv_bridge.dataset.jpeg_markers import add_missing_huffman_tables, read_frame_header
 from ffcv_bridge.dataset.stray_bytes import remove_stray_bytes
 from ffcv_bridge.ir.samples import NATURAL_LAYOUT, find_kind, guess_layout, to_array
-from ffcv_bridge.writing.indexing import JpegShape, make_entry
+from ffcv_bridge.writing.indexing import JpegShape, has_seek_table, make_entry
 
 _DEFAULT_QUALITY = 90
 _MAX_SIDE = 65_500  # JPEG's limit, just below that of `RGBImageField`.
@@ -66,7 +66,7 @@ class Encoder:
     def __call__(self, source: Any) -> Encoded:
         image = self._encode_source(source)
         shape = JpegShape(image.height, image.width, 3) if image.mode == JPEG else None
-        return replace(image, entry=make_entry(image.content, shape))
+        return replace(image, entry=image.entry or make_entry(image.content, shape))
 
     def _encode_source(self, source: Any) -> Encoded:
         if not isinstance(source, bytes):
@@ -80,8 +80,11 @@ class Encoder:
 
     def _encode_jpeg(self, content: bytes, opened: Image.Image) -> Encoded:
         may_copy = not self._must_change(opened)
-        if may_copy and (copy := _copy_for_ffcv(content, opened)):
-            return Encoded(JPEG, *opened.size, copy, is_kept=copy == content)
+        if may_copy:
+            entry = make_entry(content, JpegShape(opened.height, opened.width, 3))
+            if copy := content if has_seek_table(entry) else _copy_for_ffcv(content, opened):
+                is_kept = copy == content
+                return Encoded(JPEG, *opened.size, copy, is_kept, entry=entry if is_kept else b"")
         decoded = decode_jpeg(content, opened)
         clean = decoded.content
         if may_copy and clean == content:

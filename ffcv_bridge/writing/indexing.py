@@ -72,6 +72,11 @@ def make_entry(content: bytes, shape: JpegShape | None) -> bytes:
     return _BODY.pack(compute_checksum(content), *(shape or JpegShape())) + table
 
 
+def has_seek_table(entry: bytes) -> bool:
+    """If so, libjpeg-turbo decodes the JPEG without a warning."""
+    return len(entry) > _BODY.size
+
+
 class IndexWriter:
     """Writes entries to `file` in turn, and buffers their offsets in `spool`."""
 
@@ -85,7 +90,7 @@ class IndexWriter:
         self._end += self._file.write(_SEAL.pack(compute_checksum(entry) ^ self._count) + entry)
         self._count += 1
         self.jpegs += _holds_intact_jpeg(entry)
-        self.seekable += len(entry) > _BODY.size
+        self.seekable += has_seek_table(entry)
 
     def finish(self, dataset: int, record_size: int) -> None:
         """`dataset` is a file descriptor, and `record_size` the bytes of a sample's metadata."""

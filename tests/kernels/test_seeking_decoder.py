@@ -239,6 +239,7 @@ DECLINED = {
     "empty": b"",
     "progressive": compress(PIXELS, progressive=True),
     "arithmetic": replace(PLAIN, SOF, 1, [0xC9]),
+    "an unknown JFIF version": replace(PLAIN, b"JFIF", 5, [2]),
     "12 bits": replace(PLAIN, SOF, 4, [12]),
     "CMYK": compress(PIXELS, "4:4:4", "CMYK"),
     "RGB by Adobe's marker": add_adobe_marker(NO_JFIF, 0),

@@ -63,8 +63,9 @@ static bool read_segment(Segments *segments, int marker, const uint8_t *at, int 
         segments->restart_interval = load_be16(at);
         return true;
     case APP0:
-        if (length >= 14 && !memcmp(at, "JFIF", 5)) segments->has_jfif = true;
-        return true;
+        if (length < 14 || memcmp(at, "JFIF", 5)) return true;
+        segments->has_jfif = true;
+        return at[5] == 1; /* libjpeg warns of other major versions. */
     case APP14:
         if (length >= 12 && !memcmp(at, "Adobe", 5))
             segments->has_adobe = true, segments->adobe_transform = at[11];

@@ -42,7 +42,7 @@ class StoredImages:
         set_sources(frames, addresses, metadata["height"], metadata["width"], 3, 1)
         frames["jpeg_size"] = extents.sizes[batch.indices] * (metadata["mode"] == JPEG)
         frames["verify"] = self.field.unverified[batch.indices]
-        if entries := self.field.look_up(batch.indices):
+        if self.field.holds_jpegs and (entries := self.field.look_up(batch.indices)):
             frames["seek_table"] = entries.table_addresses
             frames["seek_table_size"] = entries.table_sizes
         return batch.pages, self.field
@@ -154,7 +154,7 @@ class RunProgram(Task):
             self.executable.program.run(frames[rows])
             return launch, sources, results  # Keeps them alive until the kernels finish.
 
-        def finish(_: Any) -> Any:
+        def finish() -> Any:
             if isinstance(self.source, StoredImages):
                 self.source.report(batch, frames)
             for row in np.flatnonzero(frames["status"]).tolist():
@@ -164,7 +164,7 @@ class RunProgram(Task):
 
         size = int(frames["stride"] @ frames["y"]["source"])
         size += sum(getattr(result, "nbytes", 0) for result in results)
-        return batch.spread(run_rows, finish, max_parts=2 + size // _BYTES_PER_PART)
+        return batch.spread_kernels(run_rows, finish, max_parts=2 + size // _BYTES_PER_PART)
 
 
 def make_image_reader(
