@@ -37,7 +37,7 @@ def print_passes():
 def draw_chart():
     section = (DOCS / "performance.md").read_text().split("## Recipes")[1].split("\n## ")[0]
     ratios = re.findall(r"(?m)^\| `(\w+)` \|[^|]*\| ([\d.]+) \|", section)
-    ratios = [("DataLoader", 1.0)] + [(name, float(it)) for name, it in ratios if name != "cifar"]
+    ratios = [("DataLoader", 1.0)] + [(name, float(it)) for name, it in ratios]
     unit, height = 400 / max(ratio for _, ratio in ratios), 44 + 22 * len(ratios)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="600" height="{height}" '
