@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from ffcv_bridge.caching import cache_by_class
 from ffcv_bridge.ir.descriptions import Choice, Declined, Reading
 from ffcv_bridge.ir.roles import EVERYTHING, Role, Targets
 from ffcv_bridge.ir.samples import Kind
@@ -170,7 +171,7 @@ class CompiledTransform:
         return self._transform
 
 
-@functools.lru_cache(maxsize=1024)
+@cache_by_class
 def _descends_from(cls: type, package: str) -> bool:
     return any(f"{each.__module__}.".startswith(f"{package}.") for each in cls.__mro__)
 

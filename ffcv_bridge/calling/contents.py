@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from ffcv_bridge.adapters.registry import LIBRARIES
+from ffcv_bridge.caching import cache_by_class
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 LARGE_BYTES = 1 << 16  # Arrays of at least this size are mapped, not copied with their transform.
@@ -58,7 +59,7 @@ def stays_in_main_process(value: Any) -> bool:
     return _is_main_process_class(cls)
 
 
-@functools.lru_cache(maxsize=256)
+@cache_by_class
 def _is_main_process_class(cls: type) -> bool:
     names = ((str(each.__module__).partition(".")[0], each.__name__) for each in cls.__mro__)
     return not _MAIN_PROCESS_CLASSES.isdisjoint(names)

@@ -63,7 +63,7 @@ class InFlightBatch:
     def spread_kernels(
         self, work: Callable[[slice], Any], finish: Callable[[], Any], max_parts: int
     ) -> Pending:
-        """Like `spread`, but cheaper, for work that always ends, and whose results are not needed."""
+        """A cheaper `spread`, for work that always ends and whose results are not needed."""
         future = self.resources.threads.submit_all(self.serial, self._divide(work, max_parts))
         return Pending([future], lambda _: finish())
 

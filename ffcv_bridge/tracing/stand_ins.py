@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +12,7 @@ import torch
 from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE, Adapter
 from ffcv_bridge.adapters.compositions import list_children
 from ffcv_bridge.adapters.registry import ADAPTERS, find_adapter
+from ffcv_bridge.caching import cache_by_class
 from ffcv_bridge.calling.describing import describe
 from ffcv_bridge.codegen.builder import Part
 from ffcv_bridge.codegen.parity import check_parity
@@ -38,17 +38,19 @@ _HARMLESS |= {"_v1_transform_cls"}
 def find_target(value: Any) -> Target | None:
     """Return where to intercept `value`, if it is a transform of a library that we compile."""
     cls: Any = type(value)
-    return _find_target(cls) if callable(value) else None
+    found = _find_target(cls) if callable(value) else None
+    return found and Target(cls.__mro__[found[0]], *found[1:])
 
 
-@lru_cache(maxsize=256)
-def _find_target(cls: type) -> Target | None:
-    for base in cls.__mro__:
+@cache_by_class
+def _find_target(cls: type) -> tuple[int, str, Any] | None:
+    """Return the fields of the `Target`, with its class as a position in the MRO."""
+    for position, base in enumerate(cls.__mro__):
         for adapter in ADAPTERS:
             if adapter.has_stand_ins and f"{base.__module__}.".startswith(f"{adapter.package}."):
                 entry = "forward" if issubclass(base, torch.nn.Module) else "__call__"
                 is_callable = any(entry in vars(each) for each in base.__mro__)
-                return Target(base, entry, adapter.call_state) if is_callable else None
+                return (position, entry, adapter.call_state) if is_callable else None
     return None
 
 

@@ -1,5 +1,6 @@
 """The user's own code in a `Loader`."""
 
+import gc
 import random
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from torchvision import tv_tensors
 
 from ffcv_bridge import DataError, Decode, Joint, TransformError, Views
 from ffcv_bridge.diagnostics.planning import format_passes
+from ffcv_bridge.tracing.tracer import Tracer
 from ffcv_bridge.trees import copy_sample
 
 LARGE = T.Compose([T.Resize(40), T.CenterCrop(32)])
@@ -315,3 +317,15 @@ def test_a_worker_needs_no_library_for_the_conversions_after_a_function(data, tm
     """
 
     assert "tensor([-2.])" in finish_script(start_script(tmp_path, script, data.small.path))
+
+
+def test_the_tracers_of_earlier_epochs_are_freed(data):
+    def count_tracers():
+        gc.collect()
+        return sum(type(each) is Tracer for each in gc.get_objects())
+
+    steps = T.Compose([T.RandomResizedCrop(16), T.ToTensor()])
+    with make_loader(data.copies, [lambda image: steps(image)], 64) as loader:
+        counts = [len(list(loader)) and count_tracers() for _ in range(4)]
+
+    assert counts[3] <= counts[1]
