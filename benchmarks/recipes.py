@@ -114,6 +114,24 @@ def albu():
     )
 
 
+def competition():
+    """The long tail of albumentations, as in competition and segmentation code."""
+    blurs = [A.MotionBlur(blur_limit=5), A.MedianBlur(blur_limit=5), A.Blur(blur_limit=3)]
+    return A.Compose(
+        [
+            A.RandomResizedCrop((256, 256), scale=(0.5, 1.0)),
+            A.HorizontalFlip(),
+            A.OneOf([*blurs, A.GaussNoise()], p=0.7),
+            A.OneOf([A.OpticalDistortion(), A.GridDistortion(), A.ElasticTransform()], p=0.5),
+            A.Perspective(p=0.3),
+            A.OneOf([A.CLAHE(), A.RandomGamma(), A.Sharpen()], p=0.7),
+            A.HueSaturationValue(),
+            A.Normalize(MEAN, STD),
+            ToTensorV2(),
+        ]
+    )
+
+
 def cifar():
     steps = [T.RandomCrop(32, padding=4), T.RandomHorizontalFlip(), T.ToTensor()]
     return T.Compose([*steps, T.Normalize(MEAN, STD), T.RandomErasing()])
@@ -272,6 +290,7 @@ RECIPES = {
     "multicrop": Recipe(multicrop),
     "moco": Recipe(moco),
     "albu": Recipe(albu),
+    "competition": Recipe(competition),
     "preset": Recipe(Preset, build_plain=basic),
     "two_crops": Recipe(
         two_crops, build_plain=lambda: [make_view(224, (0.2, 1.0), library_blur(0.5))] * 2
@@ -283,6 +302,7 @@ RECIPES = {
     "no_kernels": Recipe(lambda: without_kernels),
     "cifar": Recipe(cifar, cifar_in_ffcv, small=True),
     "segmentation": Recipe(segmentation, targets=("mask",)),
+    "competition_mask": Recipe(competition, targets=("mask",)),
     "segmentation_v2": Recipe(segmentation_v2, targets=("mask",)),
     "detection": Recipe(detection, targets=("boxes", "labels")),
     "detection_v2": Recipe(detection_v2, targets=("boxes", "labels")),

@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.adapters.albumentations import geometry, targets, values
+from ffcv_bridge.adapters.albumentations import (
+    distortions,
+    filters,
+    geometry,
+    noise,
+    targets,
+    tones,
+    values,
+)
 from ffcv_bridge.adapters.base import JointAdapter, copy_with, name_exact_class
 from ffcv_bridge.adapters.settings import read_integer, read_number, read_numbers
 from ffcv_bridge.ir.descriptions import Choice, Declined, Reading
@@ -39,7 +47,8 @@ def _weights_children(composition: Any) -> bool:
 
 class AlbumentationsAdapter(JointAdapter):
     package = "albumentations"
-    readers = geometry.READERS | values.READERS
+    readers = geometry.READERS | distortions.READERS | values.READERS
+    readers |= tones.READERS | filters.READERS | noise.READERS
     containers = (*_COMPOSITIONS, *_NEVER_FORCED)
     drawing_modules = ("albumentations.augmentations.dropout.transforms",)
     mask_kind = "numpy"

@@ -24,6 +24,11 @@ from ffcv_bridge.calling.redirection import redirecting
 from ffcv_bridge.ir.descriptions import NORMAL_STEPS
 
 
+def _find_normal_quantile(quantile: float) -> float:
+    """The value that a kernel's normal noise has at this quantile."""
+    return NormalDist().inv_cdf((int(quantile * NORMAL_STEPS) + 0.5) / NORMAL_STEPS)
+
+
 class FixedQuantileRandom(random.Random):
     """Fixed-quantile replacement for Python's `random`."""
 
@@ -78,6 +83,16 @@ class FixedQuantileGenerator:
 
     randint, random_sample = integers, random
 
+    def standard_normal(self, size: Any = None, dtype: Any = np.float64) -> Any:
+        return np.full(size or (), _find_normal_quantile(self._quantile), dtype)
+
+    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
+        return loc + scale * self.standard_normal(size)
+
+    def permutation(self, x: Any) -> Any:
+        count = x if isinstance(x, int) else len(x)
+        return self.choice(x, count, replace=False)
+
     def choice(self, a: Any, size: int | None = None, replace: bool = True, p: Any = None) -> Any:
         options = np.arange(a) if isinstance(a, int) else np.asarray(a)
         weights = np.ones(len(options)) if p is None else p
@@ -109,9 +124,8 @@ class _FixedQuantileTorch(TorchFunctionMode):
                 return torch.tensor(fixed.pick([1] * len(result), len(result), replace=False))
             case "multinomial":
                 return torch.tensor(fixed.pick(arguments[0].tolist(), len(result), replace=False))
-            case "normal_":
-                middle = (fixed.randrange(NORMAL_STEPS) + 0.5) / NORMAL_STEPS
-                return result.fill_(NormalDist().inv_cdf(middle))
+            case "normal_" | "randn" | "randn_like":
+                return result.fill_(_find_normal_quantile(fixed.quantile))
         return result
 
 

@@ -15,10 +15,10 @@ from ffcv_bridge.kernels.vm import jit
 
 
 def test_more_parameters_than_a_frame_holds_are_declined():
-    perspective = d.Warp(8, 8, (1, 0, 0, 0, 1, 0, 0, 0))
+    too_many = d.Warp(8, 8, (0,) * 15)
 
-    with pytest.raises(Declined, match=r"10 parameters.*at most 8"):
-        ProgramBuilder.start(PixelFormat(3)).add((perspective,))
+    with pytest.raises(Declined, match=r"17 parameters.*at most 16"):
+        ProgramBuilder.start(PixelFormat(3)).add((too_many,))
 
 
 def test_a_description_must_declare_its_size_and_channels():

@@ -26,7 +26,7 @@ AXIS = np.dtype(
     ]
 )
 
-MAX_VALUES, MAX_PICKS = 8, 32
+MAX_VALUES, MAX_PICKS = 16, 32
 
 FRAME = np.dtype(
     [

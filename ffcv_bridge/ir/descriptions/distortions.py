@@ -1,0 +1,1 @@
+"""Descriptions of warps that are not affine."""

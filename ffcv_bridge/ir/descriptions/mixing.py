@@ -1,0 +1,1 @@
+"""Descriptions of effects that blend several images."""
