@@ -10,7 +10,7 @@ from ffcv_bridge.adapters.base import JointAdapter
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.calling.calls import Call, Chain, isolate
 from ffcv_bridge.calling.conversion import Conversion
-from ffcv_bridge.calling.joint import Mixing
+from ffcv_bridge.calling.mixing import Mixing
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.ir.roles import Role
 from ffcv_bridge.ir.spec import UNKNOWN, OutputFormat, SampleSpec
