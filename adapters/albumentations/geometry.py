@@ -24,16 +24,16 @@ _RESAMPLINGS = {
     _LINEAR: d.Resampling("plain_bilinear", "opencv"),
     _CUBIC: d.Resampling("plain_bicubic", "float"),
 }
-_WARP_FILTERS = {_NEAREST: "nearest", _LINEAR: "bilinear", _CUBIC: "bicubic", AREA: "bilinear"}
-_BORDERS: dict[int, Any] = dict(enumerate(("constant", "edge", "symmetric", "wrap", "reflect")))
+WARP_FILTERS = {_NEAREST: "nearest", _LINEAR: "bilinear", _CUBIC: "bicubic", AREA: "bilinear"}
+BORDERS: dict[int, Any] = dict(enumerate(("constant", "edge", "symmetric", "wrap", "reflect")))
 _POSITIONS = ("center", "random", "top_left", "top_right", "bottom_left", "bottom_right")
-_RIGHT_ANGLES = (
+RIGHT_ANGLES = (
     d.Warp(WIDTH, HEIGHT, (0, -1, WIDTH, 1, 0, 0)),
     d.Warp(WIDTH, HEIGHT, (0, 1, 0, -1, 0, HEIGHT)),
 )
 
 
-def _resize(transform: Any, height: Value, width: Value, shrinks: Value | None = None) -> d.Reading:
+def resize(transform: Any, height: Value, width: Value, shrinks: Value | None = None) -> d.Reading:
     def by_area(filter: Any) -> d.Reading:
         return (d.Resize(height, width, d.Resampling(filter, "opencv")),)
 
@@ -57,7 +57,7 @@ def _read_size(transform: Any) -> list[int]:
 
 
 def _read_resize(transform: Any, given: InputSpec) -> d.Reading:
-    return _resize(transform, *_read_size(transform))
+    return resize(transform, *_read_size(transform))
 
 
 def _read_max_size(transform: Any, given: InputSpec) -> d.Reading:
@@ -67,7 +67,7 @@ def _read_max_size(transform: Any, given: InputSpec) -> d.Reading:
         choose = e.minimum if type(transform).__name__ == "LongestMaxSize" else e.maximum
         scale = choose(scales[0], scales[-1])
         size = e.maximum(round(HEIGHT * scale), 1), e.maximum(round(WIDTH * scale), 1)
-        return _resize(transform, *size, shrinks=scale < 1)
+        return resize(transform, *size, shrinks=scale < 1)
 
     if transform.max_size is None:
         return scale_to(*transform.max_size_hw)
@@ -88,12 +88,12 @@ def _read_random_sized_crop(transform: Any, given: InputSpec) -> d.Reading:
     return d.Crop(box), *_read_resize(transform, given)
 
 
-def _read_border(transform: Any, given: InputSpec) -> d.Border:
-    if transform.border_mode not in _BORDERS:
+def read_border(transform: Any, given: InputSpec) -> d.Border:
+    if transform.border_mode not in BORDERS:
         raise decline("border_mode", transform.border_mode)
     if isinstance(transform.fill, int) and transform.fill:  # An int would fill only one channel.
         raise decline("fill", transform.fill)
-    return d.Border(_BORDERS[transform.border_mode], read_fill(transform.fill, given))
+    return d.Border(BORDERS[transform.border_mode], read_fill(transform.fill, given))
 
 
 def _pad_to(height: Expression, width: Expression, position: Any, border: d.Border) -> d.Crop:
@@ -110,7 +110,7 @@ def _pad_to(height: Expression, width: Expression, position: Any, border: d.Bord
 
 def _read_pad(transform: Any, given: InputSpec) -> d.Reading:
     left, top, right, bottom = (read_integers("padding", transform.padding, (1, 2, 4), 0) * 4)[:4]
-    return (shapes.pad(top, bottom, left, right, _read_border(transform, given)),)
+    return (shapes.pad(top, bottom, left, right, read_border(transform, given)),)
 
 
 def _read_pad_if_needed(transform: Any, given: InputSpec) -> d.Reading:
@@ -122,7 +122,7 @@ def _read_pad_if_needed(transform: Any, given: InputSpec) -> d.Reading:
 
     height = extend(HEIGHT, transform.min_height, transform.pad_height_divisor)
     width = extend(WIDTH, transform.min_width, transform.pad_width_divisor)
-    return (_pad_to(height, width, transform.position, _read_border(transform, given)),)
+    return (_pad_to(height, width, transform.position, read_border(transform, given)),)
 
 
 def _read_sized_crop(transform: Any, given: InputSpec) -> d.Reading:
@@ -132,7 +132,7 @@ def _read_sized_crop(transform: Any, given: InputSpec) -> d.Reading:
     if not transform.pad_if_needed:
         return (crop,)
     size = e.maximum(HEIGHT, height), e.maximum(WIDTH, width)
-    return _pad_to(*size, transform.pad_position, _read_border(transform, given)), crop
+    return _pad_to(*size, transform.pad_position, read_border(transform, given)), crop
 
 
 def _read_crop(transform: Any, given: InputSpec) -> d.Reading:
@@ -145,23 +145,23 @@ def _read_crop(transform: Any, given: InputSpec) -> d.Reading:
 
 
 def _read_rotate_90(transform: Any, given: InputSpec) -> d.Reading:
-    left, right = _RIGHT_ANGLES
+    left, right = RIGHT_ANGLES
     return (d.Choice.evenly([[], [left], [d.Flip(False), d.Flip(True)], [right]]),)
 
 
-def _read_warp_style(transform: Any, given: InputSpec) -> dict[str, Any]:
+def read_warp_style(transform: Any, given: InputSpec) -> dict[str, Any]:
     for name in ("fit_output", "crop_border"):
         if getattr(transform, name, False):
             raise decline(name, True)
-    if transform.interpolation not in _WARP_FILTERS:
+    if transform.interpolation not in WARP_FILTERS:
         raise decline("interpolation", transform.interpolation)
-    filter, border = _WARP_FILTERS[transform.interpolation], _read_border(transform, given)
+    filter, border = WARP_FILTERS[transform.interpolation], read_border(transform, given)
     return {"filter": filter, "rim": "soft", "border": border, "rounding": "opencv"}
 
 
 def _read_rotate(transform: Any, given: InputSpec) -> d.Reading:
     inverse = shapes.invert_rotation(e.uniform(*read_range("limit", transform.limit)))
-    return (shapes.warp(inverse, **_read_warp_style(transform, given)),)
+    return (shapes.warp(inverse, **read_warp_style(transform, given)),)
 
 
 def _draw_scale(transform: Any, axis: str) -> Value:
@@ -195,7 +195,7 @@ def _read_affine(transform: Any, given: InputSpec) -> d.Reading:
         (yx * shear_x + yy) / (determinant * scale_y),
     )
     shift = _draw_shift(transform, "x", WIDTH), _draw_shift(transform, "y", HEIGHT)
-    return (shapes.warp(inverse, shift=shift, **_read_warp_style(transform, given)),)
+    return (shapes.warp(inverse, shift=shift, **read_warp_style(transform, given)),)
 
 
 # These transforms only copy pixels, so their readers are valid for any dtype.
