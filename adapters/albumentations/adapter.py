@@ -68,7 +68,9 @@ class AlbumentationsAdapter(JointAdapter):
         return ("numpy",)
 
     def name_class(self, transform: Any) -> str | None:
-        has_points = hasattr(transform, "transforms") and getattr(transform, "processors", None)
+        # Children have `processors` too, but only the outermost Compose converts the points.
+        is_compose = isinstance(transform, sys.modules[self.package].Compose)
+        has_points = is_compose and transform.processors and getattr(transform, "main_compose", 1)
         is_plain = not (has_points or getattr(transform, "replay_mode", False))
         module = f"{self.package}.pytorch" if "Tensor" in type(transform).__name__ else self.package
         return name_exact_class(transform, module) if is_plain and _has_own_generators() else None

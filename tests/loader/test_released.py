@@ -71,6 +71,16 @@ def with_boxes(*steps):
     return {"image": [joint.image], "boxes": boxes}
 
 
+def with_albumentations_boxes(*steps):
+    joint = Joint(A.Compose(steps, A.BboxParams("pascal_voc")))
+    boxes = PipelineSpec("label", None, [lambda _: np.array([[9, 9, 40, 40]]), joint.boxes])
+    return {"image": [joint.image], "boxes": boxes}
+
+
+# That release left these to their library. Their results do not depend on their own draws.
+INVERT, NO_JITTER = A.InvertImg(p=1), A.ColorJitter(0, 0, 0, 0)
+HALVE = A.RandomBrightnessContrast(0, (-0.5, -0.5))
+
 # These only move pixels, so their results are the same on every processor.
 PIPELINES = {
     "v1": lambda: {"image": [T.RandomCrop(40, padding=4), T.RandomHorizontalFlip()]},
@@ -92,6 +102,15 @@ PIPELINES = {
     "joint": lambda: twins(v2.Compose([v2.RandomCrop(20), v2.RandomHorizontalFlip()])),
     "boxes": lambda: with_boxes(v2.ToImage(), v2.RandomCrop(20), v2.RandomInvert()),
     "boxes, nested": lambda: with_boxes(v2.Compose([v2.ToImage()]), v2.RandomCrop(20)),
+    "boxes, later readers": lambda: with_albumentations_boxes(
+        HALVE, NO_JITTER, A.RandomCrop(30, 30), A.OneOf([INVERT], p=1), NO_JITTER, HALVE
+    ),
+    "choice, later readers": lambda: {
+        "image": [A.OneOf([INVERT, A.RandomGridShuffle((1, 1)), A.HorizontalFlip()], p=0.8)]
+    },
+    "choice, only later readers": lambda: {
+        "image": [A.OneOf([INVERT, A.Sequential([A.HorizontalFlip(), A.VerticalFlip()])], p=0.8)]
+    },
 }
 ORDERS = {
     **{order.name: lambda order=order: {"order": order} for order in OrderOption},

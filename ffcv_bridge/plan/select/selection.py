@@ -18,7 +18,7 @@ from ffcv_bridge.plan.actions import CallEach, Candidate, Compiled, ReadImages, 
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Graph, Row, Step
 from ffcv_bridge.plan.infer.conversions import skip_conversion
-from ffcv_bridge.plan.select.choices import expand_choice
+from ffcv_bridge.plan.select.choices import expand_choice, keeps_draws_only_if_split
 from ffcv_bridge.plan.select.operations import read_ffcv_operation
 from ffcv_bridge.plan.select.own_code import trace
 from ffcv_bridge.runtime.tasks.arrange import Arrange
@@ -94,6 +94,9 @@ class _Selector:
         if described and reason is None:
             if takes_batch and not (before.is_uint8_image and before.device == CPU):
                 compiled = self._compile_after_convert(step, described.reading)
+            elif is_separable and keeps_draws_only_if_split(described):
+                compiled = expand_choice(self._context, step, self.select)
+                compiled = compiled or self._compile(step, described.reading)
             else:
                 compiled = self._compile(step, described.reading)
         else:
