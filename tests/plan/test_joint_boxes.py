@@ -94,7 +94,9 @@ def test_boxes_follow_the_pixels_and_take_their_labels_along(data, library, pref
 def test_the_steps_after_the_last_that_moves_boxes_are_compiled(data, transform):
     runs = list_runs(load(data, transform))
 
-    assert runs[runs.index("python") + 1 :] == ["compiled"] * (len(transform.transforms) - 1)
+    after = runs[runs.index("python") + 1 :]  # A choice may have a row for each child.
+    assert set(after) == {"compiled"}
+    assert len(after) >= len(transform.transforms) - 1
 
 
 @pytest.mark.parametrize(
