@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 
 from ffcv_bridge.caching import cache_by_class
+from ffcv_bridge.ir.batch_mixes import MixerReading
 from ffcv_bridge.ir.descriptions import Choice, Declined, Reading
 from ffcv_bridge.ir.roles import EVERYTHING, Role, Targets
 from ffcv_bridge.ir.samples import Kind
@@ -134,6 +135,10 @@ class Adapter:
             return reader(transform, given)
         except UNEXPECTED_RELEASE as error:
             raise Declined(f"its settings are not as expected ({error})") from None
+
+    def read_mixer(self, transform: Any) -> MixerReading:
+        """Return the reading of a batch mixer, or raise `Declined`."""
+        raise Declined(NO_KERNEL)
 
     def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
         """The mean and standard deviation that the transform uses, if it is a normalisation."""

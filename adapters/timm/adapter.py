@@ -6,7 +6,8 @@ import torch
 
 from ffcv_bridge.adapters.base import Adapter, name_exact_class
 from ffcv_bridge.adapters.settings import read_integer, read_numbers
-from ffcv_bridge.adapters.timm import policies, transforms
+from ffcv_bridge.adapters.timm import mixing, policies, transforms
+from ffcv_bridge.ir.batch_mixes import MixerReading
 from ffcv_bridge.ir.descriptions import Choice
 from ffcv_bridge.ir.samples import Kind
 
@@ -38,6 +39,9 @@ class TimmAdapter(Adapter):
         is_classes = labels.ndim == 1 and not labels.is_floating_point()
         if not (is_classes or getattr(transform, "multi_label", False)):
             raise TypeError("it takes one integer class for each image. For vectors, use v2.MixUp")
+
+    def read_mixer(self, transform: Any) -> MixerReading:
+        return mixing.read_mixup(transform)
 
     def choose(self, transform: Any) -> Choice | None:
         name = self.name_class(transform)

@@ -7,8 +7,9 @@ import torch
 
 from ffcv_bridge.adapters.base import JointAdapter, name_exact_class
 from ffcv_bridge.adapters.settings import read_number, read_numbers
-from ffcv_bridge.adapters.torchvision import geometry, noise, policies, targets, values
+from ffcv_bridge.adapters.torchvision import geometry, mixing, noise, policies, targets, values
 from ffcv_bridge.adapters.torchvision.settings import V1, V2, is_v2
+from ffcv_bridge.ir.batch_mixes import MixerReading
 from ffcv_bridge.ir.descriptions import Choice, Declined, Reading
 from ffcv_bridge.ir.roles import EVERYTHING, Role, Targets
 from ffcv_bridge.ir.samples import Kind
@@ -87,6 +88,9 @@ class TorchvisionAdapter(JointAdapter):
         if given.is_mask and type(transform).__name__ in policies.READERS:
             raise Declined("it takes no masks")
         return super().read(transform, given)
+
+    def read_mixer(self, transform: Any) -> MixerReading:
+        return mixing.read_mixer(transform)
 
     def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
         is_normalize = self.is_own_class(transform, "Normalize")

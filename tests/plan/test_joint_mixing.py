@@ -1,17 +1,20 @@
 """`Joint` with transforms that mix the samples of a batch."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
 import torchvision.transforms as T
 from ffcv import transforms as F
 from ffcv.fields.decoders import SimpleRGBImageDecoder
-from support.loading import assert_same, label_steps, load_only, to_nchw
+from support.loading import assert_same, label_steps, list_runs, load_only, to_nchw
 from support.releases import needs
-from timm.data import Mixup
+from timm.data import Mixup, mixup
 from torchvision.transforms import v2
 
-from ffcv_bridge import Joint, PipelineError
+from ffcv_bridge import Joint, PipelineError, TransformError, wrap
+from ffcv_bridge.runtime.tasks import mixing
 
 CLASSES = {"num_classes": 100}
 MIXERS = {
@@ -46,7 +49,10 @@ def test_label_weights_match_the_pixels(data, mixer, has_column, batch_size):
     labels = [] if has_column else label_steps()
     originals, mixed = to_nchw(data.small.images) / 255, 0
 
-    for images, weights in load(data, MIXERS[mixer], [T.ToTensor()], labels, (), batch_size):
+    loader = load(data, MIXERS[mixer], [T.ToTensor()], labels, (), batch_size)
+
+    assert list_runs(loader)[-1] == list_runs(loader, "label")[-1] == "compiled"
+    for images, weights in loader:
         assert weights.shape == (len(images), 100)
         for image, row in zip(images, weights, strict=True):
             assert row.sum() == pytest.approx(1)
@@ -58,6 +64,155 @@ def test_label_weights_match_the_pixels(data, mixer, has_column, batch_size):
                 assert share == pytest.approx(row[first].item(), abs=0.06)
                 mixed += 1
     assert mixed > 70
+
+
+CUT, BLEND = v2.CutMix(**CLASSES), v2.MixUp(alpha=0.4, **CLASSES)
+SETTINGS = {
+    **{
+        f"timm {mode} {name}": Mixup(0.8, 1, mode=mode, **settings, **CLASSES)
+        for mode in ("batch", "pair", "elem")
+        for name, settings in {
+            "sometimes": {"prob": 0.7, "switch_prob": 0.6, "label_smoothing": 0.2},
+            "minmax": {"cutmix_minmax": (0.2, 0.8)},
+            "uncorrected": {"correct_lam": False},
+        }.items()
+    },
+    "v2 weighted": v2.RandomChoice([CUT, BLEND], [2, 1]),
+    "v2 sometimes": v2.RandomApply(torch.nn.ModuleList([v2.RandomChoice([CUT, BLEND])]), 0.6),
+    "v2 in turn": v2.Compose([CUT, BLEND]),
+    "v2 nested": v2.RandomChoice([v2.Compose([BLEND, CUT]), v2.RandomOrder([CUT, BLEND])]),
+    "v2 or nothing": v2.RandomChoice([CUT, v2.Identity()]),
+}
+
+
+def assert_as_in_the_library(data, mixer, before, labels=(), batch_size=9, **arguments):
+    """Compare with the same loader, in which only the mixer is left to its library."""
+    ours, theirs = (
+        load(data, each, before, labels, (), batch_size, **arguments)
+        for each in (mixer, wrap(mixer, compile=False))
+    )
+
+    assert (list_runs(ours)[-1], list_runs(theirs)[-1]) == ("compiled", "python"), ours.explain()
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert_same(actual[0], expected[0])
+        assert_same(actual[1], expected[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mixer", SETTINGS)
+def test_compiling_changes_neither_pixels_nor_labels(data, mixer):
+    """Batches have 9 samples, and the last has one."""
+    assert_as_in_the_library(data, SETTINGS[mixer], [T.CenterCrop((21, 30)), T.ToTensor()])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mixer", ["timm elem sometimes", "v2 weighted"])
+@pytest.mark.parametrize(
+    "before",
+    [
+        [T.PILToTensor()],
+        [SimpleRGBImageDecoder()],
+        [T.Grayscale(), T.CenterCrop(1), T.ToTensor()],
+        [T.Resize((190, 210)), T.ToTensor()],
+        [T.ToTensor(), T.ConvertImageDtype(torch.float16)],
+        [T.ToTensor(), T.ConvertImageDtype(torch.bfloat16)],
+        [SimpleRGBImageDecoder(), F.ToTensor(), F.ToTorchImage(), F.Convert(torch.float32)],
+    ],
+    ids=["uint8", "array", "one-value", "many-strips", "float16", "bfloat16", "channels-last"],
+)
+def test_every_format_is_mixed_as_in_the_library(data, mixer, before):
+    arguments = {"batch_size": 6, "indices": range(35), "num_workers": 3}
+    assert_as_in_the_library(data, SETTINGS[mixer], before, **arguments)
+
+
+@pytest.mark.slow
+def test_label_vectors_are_mixed_as_in_the_library(data):
+    vectors = wrap(lambda labels: torch.eye(100)[labels], per_sample=False)
+    assert_as_in_the_library(data, BLEND, [T.ToTensor()], [*label_steps(), vectors])
+
+
+def test_pixels_are_mixed_on_the_pool(data, monkeypatch):
+    threads, mix_images = set(), mixing.mix_images
+
+    def spy(*arguments):
+        threads.add(threading.current_thread().name)
+        mix_images(*arguments)
+
+    monkeypatch.setattr(mixing, "mix_images", spy)
+
+    list(load(data, BLEND, [T.ToTensor()]))
+
+    assert threads == {"ffcv-bridge"}
+
+
+def test_a_batch_that_the_user_keeps_is_not_mixed_in_place(data):
+    kept = []
+
+    def keep(batch):
+        kept.append((batch, batch.clone()))
+        return batch
+
+    loader = load(data, BLEND, [T.ToTensor(), wrap(keep, per_sample=False)])
+
+    assert len(list(loader)) == 10
+    assert list_runs(loader)[-1] == "compiled"
+    assert kept
+    assert all(batch.equal(copy) for batch, copy in kept)
+
+
+def test_a_batch_that_does_not_suit_the_kernel_goes_to_the_library(data):
+    def widen_the_last(batch):
+        return batch.double() if len(batch) == 1 else batch
+
+    assert_as_in_the_library(data, BLEND, [T.ToTensor(), wrap(widen_the_last, per_sample=False)])
+
+
+class Gentle(Mixup):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("mixer", "reason"),
+    [
+        (Gentle(**CLASSES), "it is subclassed"),
+        (v2.MixUp(labels_getter=lambda batch: batch[1], **CLASSES), "it has a labels_getter"),
+        (v2.RandomChoice([CUT, v2.RandomErasing()]), "it contains RandomErasing"),
+    ],
+)
+def test_a_mixer_that_is_not_understood_stays_in_its_library(data, mixer, reason):
+    loader = load(data, mixer, [T.ToTensor()])
+
+    step = loader.explain().steps[2]
+
+    assert step.runs == "python"
+    assert reason in step.reason
+    assert len(next(iter(loader))[0]) == 10
+
+
+def test_a_release_that_mixes_otherwise_stays_in_its_library(data, monkeypatch):
+    """In this release, the rare CutMix pairs neighbours, and so the labels no longer match."""
+    mix_batch = Mixup._mix_batch
+
+    def mix_neighbours(self, images):
+        weight = mix_batch(self, images)
+        if self.switch_prob > 0.5:
+            images.copy_(images.roll(1, 0))
+        return weight
+
+    mix_neighbours.__module__ = mixup.__name__
+    monkeypatch.setattr(Mixup, "_mix_batch", mix_neighbours)
+
+    step = load(data, Mixup(1, 1, switch_prob=0.01, **CLASSES), [T.ToTensor()]).explain().steps[2]
+
+    assert step.runs == "python"
+    assert "the installed Mixup differs from our kernel: its pixels" in step.reason
+
+
+def test_a_class_that_is_out_of_range_gets_a_clear_error(data):
+    loader = load(data, Mixup(num_classes=50), [T.ToTensor()])
+
+    with pytest.raises(TransformError, match=r"\(Mixup\) failed on the batch of samples 50, 51"):
+        list(loader)
 
 
 def test_uint8_images_are_mixed_and_stay_a_uint8_array(data):
@@ -106,10 +261,11 @@ def test_mixing_is_repeatable_and_leaves_the_programs_generators_alone(data, mix
 def test_a_mixer_can_be_turned_off_between_epochs(data):
     mixer = Mixup(1, label_smoothing=0, **CLASSES)
     loader = load(data, mixer, [T.ToTensor()])
-    assert next(iter(loader))[1].max() < 1
+    epoch = iter(loader)
 
     mixer.mixup_enabled = False
 
+    assert all(weights.max() < 1 for _, weights in epoch)
     assert next(iter(loader))[1].equal(torch.eye(100)[:10])
 
 

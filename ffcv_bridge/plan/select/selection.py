@@ -19,10 +19,12 @@ from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Graph, Row, Step
 from ffcv_bridge.plan.infer.conversions import skip_conversion
 from ffcv_bridge.plan.select.choices import expand_choice, keeps_draws_only_if_split
+from ffcv_bridge.plan.select.mixing import select_mixer
 from ffcv_bridge.plan.select.operations import read_ffcv_operation
 from ffcv_bridge.plan.select.own_code import trace
 from ffcv_bridge.runtime.tasks.arrange import Arrange
 from ffcv_bridge.runtime.tasks.joint import Pluck
+from ffcv_bridge.runtime.tasks.mixing import CallMixer
 from ffcv_bridge.runtime.tasks.program import StoredImages
 from ffcv_bridge.runtime.tasks.python import CallOnBatch
 from ffcv_bridge.runtime.tasks.rowwise import RunRowwise
@@ -61,6 +63,8 @@ class _Selector:
                 return self._select_transform(step)
             case Pluck(number) if step.source in self._fields:
                 return self._fields[step.source][number]
+            case CallMixer():
+                return select_mixer(self._context, step)
             case RunRowwise() if self._context.compile and not step.spec.is_batch:
                 own = read_ffcv_operation(step.action.operation)
                 direct = step.with_inputs((skip_conversion(step.source),))

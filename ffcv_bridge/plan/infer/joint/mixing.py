@@ -20,7 +20,7 @@ from ffcv_bridge.plan.infer.conversions import arrange, to_output_format
 from ffcv_bridge.plan.infer.joint.together import JointField
 from ffcv_bridge.plan.probing import equalize_sizes
 from ffcv_bridge.runtime.tasks.arrange import GetItem
-from ffcv_bridge.runtime.tasks.python import CallOnBatch
+from ffcv_bridge.runtime.tasks.mixing import CallMixer
 
 
 def is_mixer(transform: Any, roles: Set[Role]) -> bool:
@@ -43,9 +43,9 @@ def infer_mixer(context: Context, fields: list[JointField]) -> None:
     labels = labels if labels.spec.kind is None else to_output_format(context, labels)
     before = images.spec
 
-    def make_task(transform: Any) -> CallOnBatch:
+    def make_task(transform: Any) -> CallMixer:
         chain = Chain([Call(Mixing(transform), Conversion())], before.device)
-        return CallOnBatch(entry.site, chain, entry.salt)
+        return CallMixer(entry.site, chain, entry.salt)
 
     probe = make_task(context.prober.copy(entry.transform))
     results = context.prober.run(probe, equalize_sizes(images.probe), labels.probe, full_batch=True)
