@@ -37,6 +37,8 @@ class Adapter:
 
     # For transforms inside the user's own code.
     has_stand_ins: ClassVar[bool] = False  # Whether their calls are intercepted.
+    entry: ClassVar[str | None] = None  # The method to intercept, if not `forward` or `__call__`.
+    setting_classes: ClassVar[frozenset[str]] = frozenset()  # Classes that hold mutable settings.
     takes_keywords: ClassVar[bool] = False  # Whether they take and return a dict of targets.
     call_state: ClassVar[frozenset[str]] = frozenset()  # Attributes that are not settings.
     # Code that uses these names may repeat or read a transform's draws, which must then be real.

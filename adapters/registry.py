@@ -8,6 +8,7 @@ from ffcv_bridge.adapters.kornia import KorniaAdapter
 from ffcv_bridge.adapters.timm.adapter import TimmAdapter
 from ffcv_bridge.adapters.torch import TorchAdapter
 from ffcv_bridge.adapters.torchvision.adapter import TorchvisionAdapter
+from ffcv_bridge.adapters.transformers import TransformersAdapter
 
 # Most specific first: timm subclasses torchvision's classes, and most libraries subclass torch's.
 ADAPTERS = (
@@ -15,6 +16,7 @@ ADAPTERS = (
     TorchvisionAdapter(),
     AlbumentationsAdapter(),
     KorniaAdapter(),
+    TransformersAdapter(),
     TorchAdapter(),
 )
 LIBRARIES = frozenset(adapter.package.partition(".")[0] for adapter in ADAPTERS)

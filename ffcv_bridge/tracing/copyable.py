@@ -22,7 +22,7 @@ _CONTAINERS = (list, tuple, dict, OrderedDict, defaultdict)
 _COLLECTIONS = (list, tuple, dict, set, frozenset, deque)  # With subclasses, we cannot copy them.
 # Code in these packages keeps its globals, apart from the modules in `_FOLLOWED`.
 _CLOSED = {"PIL", "albumentations", "ffcv", "ffcv_bridge", "kornia", "numpy", "timm", "torch"}
-_CLOSED |= {"torchvision", *sys.stdlib_module_names}
+_CLOSED |= {"torchvision", "transformers", *sys.stdlib_module_names}
 _FOLLOWED = ("timm.data.", "torchvision.transforms.transforms")
 # Code that does these things needs its real globals.
 _NEEDS_GLOBALS = {"DELETE_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"}

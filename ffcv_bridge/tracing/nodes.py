@@ -23,7 +23,7 @@ from ffcv_bridge.tracing.programs import Fragment, Prefix, find_root
 PIL_SPECS = {channels: InputSpec("pil", channels=channels) for channels in (1, 3)}
 UINT8_PIXELS = {channels: PixelFormat(channels) for channels in (1, 3)}
 
-_find_numpy_dtype: Callable[[torch.dtype], np.dtype] = cache(to_numpy_dtype)
+find_numpy_dtype: Callable[[torch.dtype], np.dtype] = cache(to_numpy_dtype)
 
 
 class Node(Deferred):
@@ -75,7 +75,7 @@ class Node(Deferred):
     def describe_memory(self) -> tuple[tuple[int, ...], Any]:
         if self.spec.kind == "tensor":
             return (self.spec.channels, *self.size), self.dtype
-        return (*self.size, self.spec.channels), _find_numpy_dtype(self.dtype)
+        return (*self.size, self.spec.channels), find_numpy_dtype(self.dtype)
 
     def write(self, address: int, interleaved: bool = False) -> None:
         is_planar = self.spec.kind == "tensor" and not interleaved

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.adapters.registry import ADAPTERS, find_adapter
 from ffcv_bridge.tracing.mirrors import Watch
 
 _MAX_ARRAY_BYTES = 1 << 12
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"_modules", *_HOOKS}
+_SETTING_CLASSES = frozenset(name for adapter in ADAPTERS for name in adapter.setting_classes)
 
 
 class Settings:
@@ -66,6 +67,8 @@ class Settings:
             ignored, value = find_adapter(value).call_state, vars(value)
             self._ignored += [value[name] for name in ignored if value.get(name) is not None]
             ignored |= _MODULE_STATE
+        elif type(value).__name__ in _SETTING_CLASSES:
+            value = getattr(value, "__dict__", value)
         if type(value) in (dict, OrderedDict):
             self._containers[id(value)] = value
             return {key: self._freeze(it, path) for key, it in value.items() if key not in ignored}

@@ -13,7 +13,7 @@ from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE, Adapter
 from ffcv_bridge.adapters.compositions import list_children
 from ffcv_bridge.adapters.registry import ADAPTERS, find_adapter
 from ffcv_bridge.caching import cache_by_class
-from ffcv_bridge.calling.describing import describe
+from ffcv_bridge.calling.describing import Described, describe
 from ffcv_bridge.codegen.builder import Part
 from ffcv_bridge.codegen.parity import check_parity
 from ffcv_bridge.errors import SampleError
@@ -27,6 +27,9 @@ from ffcv_bridge.tracing.substitution import Target
 from ffcv_bridge.tracing.values import find_pixel_format, find_spec, finish_node, start_node
 
 Specs = tuple[InputSpec, ...]  # Of an image, and perhaps of its mask.
+
+OTHER_DATA = "it is called with other data than an image that the kernels take"
+CHANGED_SETTINGS = "the code changes its settings"
 
 _CHECKED_SIZE = (1024, 1024)  # For the parity check, if the library rejects its small probes.
 _HARMLESS = frozenset({"__call__", "__doc__", "__init__", "__module__", "__repr__", "__str__"})
@@ -48,7 +51,8 @@ def _find_target(cls: type) -> tuple[int, str, Any] | None:
     for position, base in enumerate(cls.__mro__):
         for adapter in ADAPTERS:
             if adapter.has_stand_ins and f"{base.__module__}.".startswith(f"{adapter.package}."):
-                entry = "forward" if issubclass(base, torch.nn.Module) else "__call__"
+                is_module = issubclass(base, torch.nn.Module)
+                entry = adapter.entry or ("forward" if is_module else "__call__")
                 is_callable = any(entry in vars(each) for each in base.__mro__)
                 return (position, entry, adapter.call_state) if is_callable else None
     return None
@@ -95,6 +99,8 @@ class _Run:
 class StandIn:
     """Handles the calls of one library transform. `library` is its original method."""
 
+    returns_image = True  # If not, it is never recorded together with its neighbours.
+
     def __init__(self, owner: Owner, original: Any, target: Target, library: Any) -> None:
         self._owner, self.original, self._target, self._library = owner, original, target, library
         self._adapter: Adapter = find_adapter(original)
@@ -113,13 +119,13 @@ class StandIn:
         is_usual = not args if takes_keywords else len(args) == 1 and not kw
         data = kw if takes_keywords else args and args[0]
         if not (call := is_usual and self._read_call(data)):
-            reason = "it is called with other data than an image that the kernels take"
+            reason = OTHER_DATA
         elif transform is not self._copy or self._settings.have_changed():
-            reason = "the code changes its settings"
+            reason = CHANGED_SETTINGS
         else:
             return self._apply(data, call)
         if current.log and self._is_leaf:
-            current.log.add(self._make_row(_describe_value(data), reason))
+            current.log.add(self._make_row(describe_value(data), reason))
         return self._library(transform, *args, **kw)
 
     def plan(self, log: Log, given: InputSpec | None = None) -> None:
@@ -147,7 +153,8 @@ class StandIn:
     def _list_inner(self, transform: Any) -> list["StandIn"]:
         children = list_children(transform) if find_target(transform) else ()
         children = getattr(transform, "transforms", children) if children else ()
-        return list(filter(None, (self._owner.stand_ins.get(id(each)) for each in children)))
+        found = (self._owner.stand_ins.get(id(each)) for each in children)
+        return [each for each in found if each and each.returns_image]
 
     def _read_call(self, data: Any) -> tuple[Any, ...] | None:
         """Return the call's image and mask with their specs, or None if kernels cannot run."""
@@ -247,7 +254,8 @@ class StandIn:
         run, specs = _Run(start + 1, (), ()), first
         parts: list[list[Part]] = [[] for _ in first]
         for position in range(start, start + 1 if is_alone else len(self._sequence)):
-            if (stand_in := self._owner.stand_ins.get(id(self._sequence[position]))) is None:
+            stand_in = self._owner.stand_ins.get(id(self._sequence[position]))
+            if stand_in is None or not (stand_in.returns_image or stand_in is self):
                 break
             try:
                 described = [stand_in._describe(self, it, position == start) for it in specs]
@@ -267,8 +275,13 @@ class StandIn:
             specs = tuple(each.result for each in described)
         return run
 
-    def _describe(self, caller: "StandIn", given: InputSpec, is_first: bool) -> Any:
+    def _describe(self, caller: "StandIn", given: InputSpec, is_first: bool) -> Described:
         """Describe it as `caller` would call it, and check that. Raises `Declined`."""
+        described = self._read(caller, given, is_first)
+        check_parity(described, _CHECKED_SIZE, self._owner.differences)
+        return described
+
+    def _read(self, caller: "StandIn", given: InputSpec, is_first: bool) -> Described:
         cls, (base, entry, _) = type(self.original), self._target
         is_wrapped = any(getattr(cls, it) is not getattr(base, it) for it in (entry, "__call__"))
         if is_wrapped and caller is not self:
@@ -288,7 +301,6 @@ class StandIn:
                 raise d.Declined("it changes its input in place")
         if d.draws(described.reading) and (names := self._adapter.reseeding & self._owner.names):
             raise d.Declined(f"the code uses `{min(names)}`, so it keeps its library's draws")
-        check_parity(described, _CHECKED_SIZE, self._owner.differences)
         return described
 
     def _make_row(self, given: str, reason: str | None = None) -> InnerRow:
@@ -297,7 +309,7 @@ class StandIn:
         return InnerRow(self.number, name, given, reason)
 
 
-def _describe_value(data: Any) -> str:
+def describe_value(data: Any) -> str:
     return str(find_spec(data) or "a Python object")
 
 

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.adapters.transformers import TransformersAdapter
 from ffcv_bridge.tracing.lazy_image import LazyImage
 from ffcv_bridge.tracing.log import Log
 from ffcv_bridge.tracing.overrides import Override, list_overrides
+from ffcv_bridge.tracing.processors import ProcessorStandIn
 from ffcv_bridge.tracing.stand_ins import StandIn, find_target, make_method
 from ffcv_bridge.tracing.substitution import Substitution, Target, is_copy_class
 
@@ -60,7 +63,9 @@ class Tracer:
                 stand_in.plan(log)
 
     def _intercept(self, original: Any, target: Target, library: Any) -> Callable[..., Any]:
-        stand_in = self.stand_ins[id(original)] = StandIn(self, original, target, library)
+        is_processor = isinstance(find_adapter(original), TransformersAdapter)
+        cls = ProcessorStandIn if is_processor else StandIn
+        stand_in = self.stand_ins[id(original)] = cls(self, original, target, library)
         return make_method(stand_in)
 
 
