@@ -10,6 +10,7 @@ import shlex
 import warnings
 import weakref
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from ffcv_bridge.dataset.index_format import (
     checksum_metadata,
     find_index_file,
 )
-from ffcv_bridge.dataset.native import prefetch
+from ffcv_bridge.dataset.prefetching import Prefetcher
 from ffcv_bridge.kernels.jpeg.native import compute_checksums
 
 _DAMAGED = "it is damaged"
@@ -39,9 +40,22 @@ class _Unusable(Exception):
 class Entries:
     """Some entries of an index. The addresses are valid while the `Index` is alive."""
 
-    heads: np.ndarray  # Of `ENTRY`.
-    table_addresses: np.ndarray
-    table_sizes: np.ndarray
+    memory: np.ndarray  # The whole index.
+    starts: np.ndarray
+    sizes: np.ndarray
+
+    @cached_property
+    def heads(self) -> np.ndarray:
+        """The `ENTRY` records. Reading them misses the CPU's cache, so it is done on demand."""
+        return self.memory[self.starts[:, None] + np.arange(ENTRY.itemsize)].view(ENTRY)[:, 0]
+
+    @cached_property
+    def table_addresses(self) -> np.ndarray:
+        return self.starts + (self.memory.ctypes.data + ENTRY.itemsize)
+
+    @cached_property
+    def table_sizes(self) -> np.ndarray:
+        return self.sizes - ENTRY.itemsize
 
     def copy_table(self, row: int) -> bytes:
         return ctypes.string_at(int(self.table_addresses[row]), int(self.table_sizes[row]))
@@ -72,19 +86,19 @@ class Index:
         starts, sizes = self._locate(numbers)
         if not self.is_usable:
             return None
-        heads = self._memory[starts[:, None] + np.arange(ENTRY.itemsize)].view(ENTRY)[:, 0]
-        addresses = self._memory.ctypes.data + starts
+        entries = Entries(self._memory, starts, sizes)
         if checks:
+            addresses = self._memory.ctypes.data + starts
             seals = compute_checksums(addresses + SEAL_SIZE, sizes - SEAL_SIZE)
-            if (seals ^ numbers.astype(np.uint64) != heads["seal"]).any():
+            if (seals ^ numbers.astype(np.uint64) != entries.heads["seal"]).any():
                 self.set_aside(_DAMAGED)
                 return None
-        return Entries(heads, addresses + ENTRY.itemsize, sizes - ENTRY.itemsize)
+        return entries
 
     def prefetch(self, numbers: np.ndarray) -> None:
         starts, sizes = self._locate(numbers)
         if self.is_usable:
-            prefetch(self._descriptor, starts, sizes)
+            self._prefetch(starts, sizes)
 
     def set_aside(self, cause: str) -> None:
         if self.is_usable:
@@ -95,6 +109,7 @@ class Index:
         # Without O_NONBLOCK, a named pipe of this name would block for ever.
         self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._prefetch = Prefetcher(self._descriptor)
         size, _ = self._status = self._read_status()
         start = os.pread(self._descriptor, HEADER.itemsize, 0)
         if len(start) < HEADER.itemsize or not start.startswith(MAGIC):
@@ -124,9 +139,9 @@ class Index:
             return numbers, numbers
         starts, stops = self._offsets[numbers], self._offsets[numbers + 1]
         is_inside = (starts >= HEADER.itemsize) & (starts < stops) & (stops <= self._end)
-        if not (is_inside & (stops - starts >= ENTRY.itemsize)).all():
+        if not (is_inside & ((sizes := stops - starts) >= ENTRY.itemsize)).all():
             self.set_aside(_DAMAGED)
-        return starts, stops - starts
+        return starts, sizes
 
     def _read_status(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)

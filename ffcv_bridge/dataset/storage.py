@@ -15,8 +15,8 @@ from ffcv_bridge.dataset.handle import FileHandle
 from ffcv_bridge.dataset.index import Entries, Index, describe_indexing
 from ffcv_bridge.dataset.indexed_field import IndexedField, Locate
 from ffcv_bridge.dataset.managers import OSCacheManager, ProcessCacheManager
-from ffcv_bridge.dataset.native import prefetch
 from ffcv_bridge.dataset.pages import Allocations, CachedPages, MappedPages, Pages
+from ffcv_bridge.dataset.prefetching import Prefetcher
 from ffcv_bridge.errors import DataError
 from ffcv_bridge.threads import Threads
 
@@ -37,7 +37,7 @@ class StoredField:
         # FFCV's reader gives JSON and tensor fields the handler of their base class.
         self.written_as = TYPE_ID_HANDLER.get(storage.reader.field_descriptors["type_id"][number])
         self.index: IndexedField | None = None  # Set by `Storage.open_index`.
-        self._file = storage.file
+        self._file, self._prefetch = storage.file, Prefetcher(storage.file.descriptor)
 
     @cached_property
     def extents(self) -> Any:
@@ -79,7 +79,7 @@ class StoredField:
         return None if self.index is None else self.index.look_up(indices)
 
     def prefetch(self, indices: np.ndarray) -> None:
-        prefetch(self._file.descriptor, self.extents.pointers[indices], self.extents.sizes[indices])
+        self._prefetch(self.extents.pointers[indices], self.extents.sizes[indices])
         if self.index is not None:
             self.index.prefetch(indices)
 

@@ -150,8 +150,10 @@ class RunProgram(Task):
         sources = self.source.set_sources(batch, frames, *inputs)
         results = launch.allocate(batch.resources.buffers.take_bytes)
 
+        run_at, address = self.executable.program.run_at, frames.ctypes.data
+
         def run_rows(rows: slice) -> Any:
-            self.executable.program.run(frames[rows])
+            run_at(address + rows.start * FRAME.itemsize, rows.stop - rows.start)
             return launch, sources, results  # Keeps them alive until the kernels finish.
 
         def finish() -> Any:

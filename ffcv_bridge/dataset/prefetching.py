@@ -1,0 +1,55 @@
+"""Has Linux start reading the parts of a file that the next batch needs."""
+
+import os
+
+import numpy as np
+from numba import types
+
+from ffcv_bridge.kernels.vm.frame import Status
+from ffcv_bridge.kernels.vm.intrinsics import pointer
+from ffcv_bridge.kernels.vm.jit import call_function
+
+_PROBES, _CALLS_AFTER_MISS = 8, 64
+_WILL_NEED = os.POSIX_FADV_WILLNEED
+_ADVICE_BYTES = 1 << 17  # Linux caps each posix_fadvise call at its read-ahead size.
+_advise = types.ExternalFunction(
+    "posix_fadvise", types.int32(types.int32, types.int64, types.int64, types.int32)
+)
+
+
+class Prefetcher:
+    """Advice takes a system call for each range, so none is given while the file seems cached.
+
+    A few ranges of each call are probed. One miss turns the advice on for many calls, so that a
+    file that is mostly cached gets it too.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._advised_calls = descriptor, 0
+
+    def __call__(self, offsets: np.ndarray, sizes: np.ndarray) -> None:
+        """The ranges are given as contiguous int64 arrays."""
+        if self._advised_calls <= 0:
+            probed = slice(None, None, len(sizes) // _PROBES + 1)
+            if self._are_cached((offsets[probed] + sizes[probed] // 2).tolist()):
+                return
+            self._advised_calls = _CALLS_AFTER_MISS
+        self._advised_calls -= 1
+        ranges = offsets.ctypes.data, sizes.ctypes.data, len(sizes)
+        call_function(advise_reads, self._descriptor, *ranges)
+
+    def _are_cached(self, offsets: list[int]) -> bool:
+        byte = [bytearray(1)]
+        try:
+            return all(os.preadv(self._descriptor, byte, each, os.RWF_NOWAIT) for each in offsets)
+        except OSError:  # The read would block, or the file system cannot tell.
+            return False
+
+
+def advise_reads(descriptor: int, offsets: int, sizes: int, count: int) -> int:
+    for i in range(count):
+        start = pointer(offsets, np.int64)[i]
+        stop = start + pointer(sizes, np.int64)[i]
+        for offset in range(start, stop, _ADVICE_BYTES):
+            _advise(descriptor, offset, min(stop - offset, _ADVICE_BYTES), _WILL_NEED)
+    return Status.OK

@@ -1,0 +1,45 @@
+"""Samples that are not in the page cache are read ahead."""
+
+import os
+
+import numpy as np
+import pytest
+
+from ffcv_bridge.dataset.prefetching import Prefetcher
+
+OFFSETS, SIZES = np.arange(64) << 19, np.full(64, 1 << 13)
+
+
+def count_bytes_read():
+    with open("/proc/self/io") as file:
+        return int(next(line for line in file if line.startswith("read_bytes")).split()[1])
+
+
+@pytest.fixture
+def descriptor(tmp_path):
+    with open(tmp_path / "file", "w+b", buffering=0) as file:
+        file.write(b"x" * (64 << 19))
+        os.fsync(file.fileno())
+        yield file.fileno()
+
+
+def evict(descriptor, offset=0):
+    os.posix_fadvise(descriptor, offset, 0, os.POSIX_FADV_DONTNEED)
+    before = count_bytes_read()
+    os.pread(descriptor, 1, (64 << 19) - 1)
+    if count_bytes_read() == before:
+        pytest.skip("this file system has no page cache that can be emptied")
+
+
+@pytest.mark.parametrize("cached", [0, 40], ids=["none", "most"])
+def test_ranges_that_are_not_cached_are_read_ahead(descriptor, cached):
+    prefetch = Prefetcher(descriptor)
+    prefetch(OFFSETS, SIZES)
+    evict(descriptor, int(OFFSETS[cached]))
+
+    prefetch(OFFSETS, SIZES)
+
+    before = count_bytes_read()
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    assert all(os.pread(descriptor, 1 << 13, offset) for offset in OFFSETS.tolist())
+    assert count_bytes_read() == before
