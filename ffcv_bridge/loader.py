@@ -28,7 +28,8 @@ from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.explain import explain
 from ffcv_bridge.plan.parse.pipelines import parse
 from ffcv_bridge.plan.parse.specs import list_specs
-from ffcv_bridge.plan.passes import make_context, make_plan, make_schedule
+from ffcv_bridge.plan.passes import make_context, make_schedule
+from ffcv_bridge.plan.reuse import PlanCache
 from ffcv_bridge.runtime.epoch import Epoch
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.schedule import Schedule
@@ -43,7 +44,7 @@ _NOTHING: Mapping[str, Any] = MappingProxyType({})
 # Attributes that a copy of a loader recreates.
 _NOT_COPIED = {"_context", "_epoch_sampler", "_epochs", "_newest", "_probed", "_resources"}
 _NOT_COPIED |= {"_storage", "batch_sampler", "code", "graph", "memory_manager", "reader"}
-_NOT_COPIED |= {"_whole_dataset"}
+_NOT_COPIED |= {"_plans", "_subset", "_whole_dataset"}
 
 
 class Loader(ffcv.Loader):
@@ -66,6 +67,7 @@ class Loader(ffcv.Loader):
     _resources: Resources | None = None
     _context: Context | None = None
     _probed: tuple[np.ndarray, int] | None = None  # The context's indices and batch size.
+    _subset: tuple[np.ndarray, Any] | None = None  # `dataset`, and the indices that it is for.
 
     def __init__(
         self,
@@ -188,9 +190,11 @@ class Loader(ffcv.Loader):
         """The samples as a `Dataset` without transforms, or a `Subset` if `indices` choose some."""
         if "dataset" in vars(self):
             return vars(self)["dataset"]
-        whole = self._whole_dataset
-        is_whole = len(self.indices) == len(whole) and (np.diff(self.indices) == 1).all()
-        return whole if is_whole else Subset(whole, self.indices.tolist())
+        if self._subset is None or self._subset[0] is not self.indices:
+            whole = self._whole_dataset
+            is_whole = len(self.indices) == len(whole) and (np.diff(self.indices) == 1).all()
+            self._subset = self.indices, whole if is_whole else Subset(whole, self.indices.tolist())
+        return self._subset[1]
 
     @dataset.setter
     def dataset(self, value: Any) -> None:
@@ -293,6 +297,7 @@ class Loader(ffcv.Loader):
     def _start_idle(self) -> None:
         self._epoch_sampler = EpochSampler(self)
         self._epochs = weakref.WeakSet[Epoch]()
+        self._plans = PlanCache()
 
     def _owns_order(self) -> bool:
         return isinstance(getattr(self.traversal_order, "loader", None), UnshardedLoader)
@@ -339,9 +344,7 @@ class Loader(ffcv.Loader):
         if indices is not self.indices or batch_size != self.batch_size:
             self._choose_probes(self._resources)
         assert self._context is not None
-        if recompile:
-            self._context.code.clear()
-        graph = make_plan(self.pipeline_specs, self._context)
+        graph = self._plans.plan(self.pipeline_specs, self._context, recompile)
         self.code, self.graph = make_schedule(graph), explain(graph)
         return self.code, self.graph
 
