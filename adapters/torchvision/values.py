@@ -7,6 +7,7 @@ import torch
 
 from ffcv_bridge.adapters import shapes
 from ffcv_bridge.adapters.base import Reader
+from ffcv_bridge.adapters.channels import shuffle_channels
 from ffcv_bridge.adapters.settings import (
     decline,
     read_fill,
@@ -50,6 +51,25 @@ def _read_color_jitter(transform: Any, given: InputSpec) -> d.Reading:
 
     options = map(read, ("brightness", "contrast", "saturation", "hue"))
     return (d.Choice.evenly(options, count=4, replace=False),)
+
+
+def _read_photometric_distort(transform: Any, given: InputSpec) -> d.Reading:
+    probability = read_number("p", transform.p)
+
+    def read(quality: str) -> d.Reading:
+        is_hue = quality == "hue"
+        low, high = read_range(quality, getattr(transform, quality), minimum=-0.5 if is_hue else 0)
+        if is_hue and high > 0.5:
+            raise decline("hue", transform.hue)
+        adjustment = adjust(quality, e.uniform(low, high), find_arithmetic(transform, given))
+        return d.sometimes(probability, adjustment)
+
+    contrast, colour = read("contrast"), read("saturation") + read("hue")
+    return (
+        *read("brightness"),
+        d.Choice.evenly([contrast + colour, colour + contrast]),
+        *d.sometimes(probability, *shuffle_channels(given)),
+    )
 
 
 def _read_grayscale(transform: Any, given: InputSpec) -> d.Reading:
@@ -117,10 +137,12 @@ READERS: dict[str, Reader] = {
     "PILToTensor": _read_conversion,
     "RandomAdjustSharpness": _gated(_describe_sharpness),
     "RandomAutocontrast": _gated(lambda transform, given: d.AutoContrast()),
+    "RandomChannelPermutation": lambda transform, given: shuffle_channels(given),
     "RandomEqualize": _gated(lambda transform, given: d.Equalize()),
     "RandomErasing": _gated(_describe_erasing),
     "RandomGrayscale": _gated(lambda each, given: d.Grey(None, find_arithmetic(each, given))),
     "RandomInvert": _gated(lambda transform, given: d.Solarize()),
+    "RandomPhotometricDistort": _read_photometric_distort,
     "RandomPosterize": _gated(lambda each, _: d.Posterize(read_integer("bits", each.bits, 0))),
     "RandomSolarize": _gated(
         lambda each, given: solarize(read_number("threshold", each.threshold), given)

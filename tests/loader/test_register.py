@@ -138,7 +138,7 @@ def test_a_wrong_equivalent_warns_and_is_not_used(data, wrong):
     [
         (lambda _: None, "its registered function returned None"),
         (lambda it: T.Compose([it]), "leads back to its own class"),
-        (lambda _: A.CLAHE(p=1), "it is registered as CLAHE, and there is no kernel for it"),
+        (lambda _: A.FancyPCA(p=1), "it is registered as FancyPCA, and there is no kernel for it"),
     ],
 )
 def test_explain_says_why_a_registered_class_is_not_compiled(data, function, reason):

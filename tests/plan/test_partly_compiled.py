@@ -29,6 +29,11 @@ class Mirror(A.ImageOnlyTransform):
         return mirror_array(image)
 
 
+class Invert(A.ImageOnlyTransform):
+    def apply(self, image, **_):
+        return 255 - image
+
+
 def count_outcomes(data, steps, **options):
     """The fractions of samples that are unchanged, mirrored, inverted, and both."""
     loader = make_loader(data.copies, steps, 200, indices=[0] * SAMPLES, **options)
@@ -59,9 +64,9 @@ INVERT = T.RandomInvert(1)
         (v2.RandomOrder([mirror, INVERT]), (0, 0, 0, 1), "pc"),
         (A.Lambda(image=mirror_array, p=0.2), (0.8, 0.2, 0, 0), "p"),
         (A.OneOf([Mirror(p=0.1), A.NoOp(p=0.3)], p=0.8), (0.8, 0.2, 0, 0), "pc"),
-        (A.OneOf([A.HorizontalFlip(p=0.1), A.InvertImg(p=0.3)], p=1), (0, 0.25, 0.75, 0), "cp"),
+        (A.OneOf([A.HorizontalFlip(p=0.1), Invert(p=0.3)], p=1), (0, 0.25, 0.75, 0), "cp"),
         pytest.param(
-            A.SomeOf([A.HorizontalFlip(), A.InvertImg(p=1), A.NoOp()], 2),
+            A.SomeOf([A.HorizontalFlip(), Invert(p=1), A.NoOp()], 2),
             (1 / 6, 1 / 6, 1 / 2, 1 / 6),
             "cpc",
             marks=UNFORCED_SOME_OF,

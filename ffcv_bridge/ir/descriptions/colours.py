@@ -74,3 +74,67 @@ class Equalize(SameShape):
     """Flatten each channel's histogram."""
 
     is_exact = True
+
+
+@dataclass(frozen=True)
+class EqualizeTiles(SameShape):
+    """OpenCV's CLAHE of a uint8 image: of its grey values, or of its lightness in Lab."""
+
+    clip_limit: Value
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Curve(SameShape):
+    """Map uint8 values by a curve. `controls` has one tuple, or one for each channel.
+
+    The controls of "power" are the exponent, of "bezier" the heights (0 to 1) of a cubic's two
+    inner points, and of "bits" the number of high bits to keep.
+    """
+
+    shape: Literal["power", "bezier", "bits"]
+    controls: tuple[tuple[Value, ...], ...]
+
+    @property
+    def parameters(self) -> tuple[Value, ...]:
+        return sum(self.controls, ())
+
+    @property
+    def is_exact(self) -> bool:
+        return self.shape == "bits"
+
+
+@dataclass(frozen=True)
+class HistogramCurve(SameShape):
+    """Map each uint8 channel by a curve that albumentations derives from its histogram.
+
+    "equalize" is OpenCV's, and "equalize_in_steps" resembles Pillow's. "stretch" is linear between
+    the darkest and the lightest value, and "stretch_by_rank" equalises between them.
+    """
+
+    method: Literal["equalize", "equalize_in_steps", "stretch", "stretch_by_rank"]
+    cutoff: float = 0  # The percentage of pixels to ignore at each end.
+    is_exact = True
+
+
+@dataclass(frozen=True)
+class MixChannels(SameShape):
+    """Multiply each uint8 pixel, as (red, green, blue, 1), by a 3 x 4 matrix, and truncate."""
+
+    matrix: tuple[tuple[Value, ...], ...]
+
+    @property
+    def parameters(self) -> tuple[Value, ...]:
+        return sum(self.matrix, ())
+
+
+@dataclass(frozen=True)
+class PickChannels(SameShape):
+    """Copy each channel of an RGB image from the channel with that number. Number 3 is `fill`."""
+
+    red: Value
+    green: Value
+    blue: Value
+    fill: Value = 0
+    is_exact = True
