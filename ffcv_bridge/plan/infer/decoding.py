@@ -11,6 +11,7 @@ from ffcv.pipeline.graph import INITIAL_STATE
 
 from ffcv_bridge.adapters.shapes import place_in_middle
 from ffcv_bridge.dataset.files import parse_image, parse_json
+from ffcv_bridge.dataset.png import PngDecoder
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.dataset.values import Parser, choose_parser, holds_numbers
 from ffcv_bridge.decode import Decode
@@ -88,8 +89,8 @@ def find_file_reader(entry: Entry) -> ReadFiles | None:
     if (parse := find_value_parser(stored, decoder)) is not None:
         return ReadFiles(stored, parse)
     if isinstance(decoder, Decode) and stored.holds_bytes:
-        mode = decoder.mode
-        return ReadFiles(stored, partial(parse_image, mode), _RGB_JPEG_CHANNELS.get(mode, ()))
+        mode, channels = decoder.mode, _RGB_JPEG_CHANNELS.get(decoder.mode, ())
+        return ReadFiles(stored, partial(parse_image, mode), channels, pngs=PngDecoder(mode))
     return None
 
 
@@ -105,7 +106,8 @@ def _infer_files(entry: Entry, reader: ReadFiles, probe: list[Any]) -> Step:
     spec = observe_value(probe[0])
     parser = {None: "the json module", "pil": "Pillow"}.get(spec.kind, "NumPy")
     if find_value_parser(reader.field, entry.transform) is None:
-        output, parser = OutputFormat(layout="hwc", is_flat=spec.shape[2] == 1), "Pillow"
+        output = OutputFormat(layout="hwc", is_flat=spec.shape[2] == 1)
+        parser = "our PNG and JPEG decoders or else Pillow"
         spec = replace(spec, layout="hwc", output=output, is_foreign=False)
     reason = f"it is read by {parser}, on the loader's threads"
     return make_step(entry, (), reader, spec, lambda: probe, _GIVEN, reason)

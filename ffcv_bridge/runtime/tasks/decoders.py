@@ -15,6 +15,7 @@ from PIL import Image
 from ffcv_bridge.dataset.checks import MAX_PIXELS
 from ffcv_bridge.dataset.jpeg import IndexedJpeg
 from ffcv_bridge.dataset.native import gather_rows
+from ffcv_bridge.dataset.png import PngDecoder
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import DataError, describe_exception
 from ffcv_bridge.kernels.vm.jit import call_function
@@ -73,6 +74,7 @@ class ReadFiles(Task):
     # A JPEG with one of these numbers of channels parses to RGB, so the index can speed it up.
     jpeg_channels: tuple[int, ...] = ()
     defers_decoding: bool = False  # Return an `IndexedJpeg` for those, to the program that follows.
+    pngs: PngDecoder | None = None  # Does the work of `parse` for most PNG files.
 
     placement = Placement.POOL
 
@@ -86,7 +88,12 @@ class ReadFiles(Task):
         jpegs = self._find_indexed_jpegs(indices)
 
         def parse_rows(rows: slice) -> None:
-            for row in range(rows.start, rows.stop):
+            allocate = batch.resources.buffers.take_bytes
+            decoded = self.pngs.decode(addresses[rows], sizes[rows], allocate) if self.pngs else {}
+            for position, row in enumerate(range(rows.start, rows.stop)):
+                if position in decoded:
+                    samples[row] = decoded[position]
+                    continue
                 if batch.stopped.done():
                     return
                 try:
