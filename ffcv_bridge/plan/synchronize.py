@@ -22,6 +22,7 @@ from ffcv_bridge.plan.placing import place_calls
 from ffcv_bridge.runtime.tasks.arrange import Duplicate, GetItem
 from ffcv_bridge.runtime.tasks.base import Placement
 from ffcv_bridge.runtime.tasks.decoders import ReadFiles
+from ffcv_bridge.runtime.tasks.joint import MatchSizes
 from ffcv_bridge.runtime.tasks.picked import RunIfPicked
 from ffcv_bridge.runtime.tasks.program import RunProgram, StoredImages
 from ffcv_bridge.runtime.tasks.python import CallInWorkers
@@ -41,6 +42,8 @@ def _make_tasks(graph: Graph, context: Context) -> Graph:
     def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
         if isinstance(step.action, CallEach | CallChain):
             return _make_calls(graph, context, step, inputs[0])
+        if isinstance(step.action, ReadFiles) and all(map(_takes_arrays, graph.users[step])):
+            return _skip_pil_images(step)
         if _can_decode_files(graph, step):
             return _decode_files_in_program(step, inputs[0])
         task = _make_program(step) if isinstance(step.action, Compiled) else step.action
@@ -74,6 +77,17 @@ def _make_program(step: Step) -> RunProgram:
     if branches := [(builder, choose_layout(spec)) for builder, spec in action.branches]:
         return RunProgram(action.source, action.builder.finish_branches(branches))
     return RunProgram(action.source, action.builder.finish(choose_layout(step.spec)))
+
+
+def _takes_arrays(user: Step | None) -> bool:
+    action = user and user.action
+    return isinstance(action, Compiled) or (isinstance(action, MatchSizes) and action.holds_masks)
+
+
+def _skip_pil_images(step: Step) -> Step:
+    """Have a `Decode` give palette masks and the like as arrays. PIL images need the GIL."""
+    pngs = step.action.pngs and replace(step.action.pngs, array_mode=step.spec.pil_mode)
+    return replace(step, action=replace(step.action, pngs=pngs))
 
 
 def _can_decode_files(graph: Graph, step: Step) -> bool:
