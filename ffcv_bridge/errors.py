@@ -7,6 +7,11 @@ _LIMIT_REMEDIES = {
     errno.EMFILE: "Close some files, or raise the limit on open files (`ulimit -n`).",
     errno.ENOMEM: "Free some memory, or raise the limit on address space (`ulimit -v`).",
 }
+# Ends every remedy that advises a mode for `Decode`, which converts palette indices to colours.
+KEEPING_CLASS_IDS = (
+    "A mode can change a mask's class ids, so for masks follow Decode() with "
+    "`lambda mask: np.array(mask, np.int32)`."
+)
 
 
 class Error(Exception):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ffcv_bridge.errors import KEEPING_CLASS_IDS
 from ffcv_bridge.ir.samples import (
     Kind,
     Layout,
@@ -88,5 +89,6 @@ class ChangedSample(TypeError):
     def __init__(self, found: str, expected: str) -> None:
         super().__init__(
             f"its input is {found}, but the first samples were {expected}. Make the step before it "
-            "return one kind of image, as Decode does if it is given a mode"
+            "return one kind of image, as Decode does if it is given a mode. "
+            + KEEPING_CLASS_IDS.removesuffix(".")
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.errors import SampleError
+from ffcv_bridge.errors import KEEPING_CLASS_IDS, SampleError
 from ffcv_bridge.ir.samples import find_kind, name_dtype, to_array
 from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.kernels.lowering import PixelFormat
@@ -36,5 +36,5 @@ def lay_out(
         f" is {found or type(value).__name__}, but the next step was compiled for {dtype} images "
         f"with {spec.channels} channels, as it returned at first.",
         "Make it return one kind of image, as Decode does if it is given a mode, or pass "
-        "compile=False.",
+        f"compile=False. {KEEPING_CLASS_IDS}",
     )

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch.utils.data import default_collate
 
-from ffcv_bridge.errors import TransformError, describe_exception
+from ffcv_bridge.errors import KEEPING_CLASS_IDS, TransformError, describe_exception
 from ffcv_bridge.ir.samples import find_kind, guess_layout, name_dtype, to_array, to_tensor
 from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.runtime.batch import InFlightBatch
@@ -16,6 +16,9 @@ from ffcv_bridge.runtime.tasks.base import Task
 from ffcv_bridge.trees import copy_sample
 
 _WORTH_SPREADING = 1 << 20  # Bytes.
+_ONE_KIND_REMEDY = (
+    f"Make it return one kind of image, as Decode does if it is given a mode. {KEEPING_CLASS_IDS}"
+)
 
 Collating = Literal["always", "if_alike", "never"]  # Samples that are not collated stay a list.
 
@@ -103,7 +106,7 @@ class Arrange(Task):
         raise TransformError(
             f"{self.site}: its result for sample {batch.indices[0]} is {found}, but for the first "
             f"samples it was a {before}.",
-            remedy="Make it return one kind of image, as Decode does if it is given a mode.",
+            remedy=_ONE_KIND_REMEDY,
         )
 
     def _detach(self, batch: InFlightBatch, sample: Any) -> torch.Tensor:
@@ -153,11 +156,11 @@ class Arrange(Task):
         if type(first) in (list, tuple, dict):
             names = first if isinstance(first, dict) else range(len(first))
             outlines = [list(each) if type(each) is dict else _outline(each) for each in samples]
-            self._check_alike(batch, outlines, first)
+            self._check_alike(batch, outlines, samples)
             parts = {name: self._collate(batch, [each[name] for each in samples]) for name in names}
             return parts if isinstance(first, dict) else tuple(parts.values())
         samples = [to_array(each) if isinstance(each, Image.Image) else each for each in samples]
-        self._check_alike(batch, [_outline(each) for each in samples], samples[0])
+        self._check_alike(batch, [_outline(each) for each in samples], samples)
         first = samples[0]
         if isinstance(first, np.ndarray) or (isinstance(first, torch.Tensor) and first.is_cpu):
             out = batch.resources.buffers.take((len(samples), *first.shape), first.dtype)
@@ -174,18 +177,26 @@ class Arrange(Task):
                 "wrap(list, per_sample=False).",
             ) from error
 
-    def _check_alike(self, batch: InFlightBatch, outlines: list[Any], first: Any) -> None:
+    def _check_alike(self, batch: InFlightBatch, outlines: list[Any], samples: list[Any]) -> None:
         for row, outline in enumerate(outlines):
             if outline != outlines[0]:
-                is_image = self.before.layout is not None or getattr(first, "ndim", 0) == 3
-                is_image = is_image and not self.before.output.is_guessed
-                means = ", with a Resize or a crop after this step" if is_image else ""
                 raise _Unlike(
                     f"{self.site}: sample {batch.indices[0]} is {outlines[0]}, but sample "
                     f"{batch.indices[row]} is {outline}, and they are in one batch.",
-                    remedy=f"Give them one type and size{means}. Or follow this step with "
-                    "wrap(f, per_sample=False), where f is `list` or a function that pads a list.",
+                    remedy=f"{self._find_remedy(samples[0], samples[row])} Or follow this step "
+                    "with wrap(f, per_sample=False), where f is `list` or a function that pads a "
+                    "list.",
                 )
+
+    def _find_remedy(self, first: Any, other: Any) -> str:
+        shapes = [tuple(getattr(each, "shape", ())) for each in (first, other)]
+        is_image = self.before.layout is not None or len(shapes[0]) == 3
+        if not is_image or self.before.output.is_guessed:
+            return "Give them one type and size."
+        sides = slice(-2, None) if self.before.layout == "chw" else slice(2)
+        if shapes[0][sides] == shapes[1][sides]:
+            return _ONE_KIND_REMEDY
+        return "Give them one type and size, with a Resize or a crop after this step."
 
 
 def _outline(sample: Any) -> str:
