@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from ffcv.types import TYPE_ID_HANDLER
 from PIL import Image
 from tqdm import tqdm
 
@@ -27,7 +26,6 @@ def run_inspect(path: Path, reads_all: bool) -> bool:
     """Print a summary of the dataset, and return whether no damage was found."""
     storage = Storage(str(path), {}, os_cache=True).open_index()
     reader, fields = storage.reader, list(storage.fields.values())
-    types = [TYPE_ID_HANDLER[each].__name__ for each in reader.field_descriptors["type_id"]]
     size, page = path.stat().st_size / 1e6, reader.page_size >> 20
     print(f"{path}: {reader.num_samples:,} samples, {size:,.1f} MB, pages of {page} MiB")
     if classes := read_class_names(path):
@@ -39,12 +37,12 @@ def run_inspect(path: Path, reads_all: bool) -> bool:
         state = "not used, so no checksums are compared" if index.exists() else "none"
         print(f"Index: {state}. {describe_indexing(str(path))} makes one.")
     rows = [
-        (field.name, name, _describe_size(field), _describe_values(field))
-        for field, name in zip(fields, types, strict=True)
+        (field.name, field.written_as.__name__, _describe_size(field), _describe_values(field))
+        for field in fields
     ]
     print(f"\n{format_table(('field', 'type', 'size', 'holds'), rows)}\n")
     if reads_all:
-        return _verify(storage, types)
+        return _verify(storage)
     if is_damaged := any(each.extents is not None and each.extents.damage.any() for each in fields):
         print("Some samples have damaged metadata. --verify names them.")
     return not is_damaged
@@ -105,9 +103,9 @@ def _describe_first(field: StoredField) -> str:
     return f"; first: {text[:_SHOWN_CHARACTERS]}{'...' * (len(text) > _SHOWN_CHARACTERS)}"
 
 
-def _verify(storage: Storage, type_names: list[str]) -> bool:
+def _verify(storage: Storage) -> bool:
     count, damaged, is_quiet = int(storage.reader.num_samples), 0, not sys.stderr.isatty()
-    for errors in tqdm(verify(storage, type_names), total=count, unit=" samples", disable=is_quiet):
+    for errors in tqdm(verify(storage), total=count, unit=" samples", disable=is_quiet):
         damaged += bool(errors)
         for error in errors:
             tqdm.write(error.problem)

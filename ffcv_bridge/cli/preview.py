@@ -37,7 +37,9 @@ def run_preview(
         epochs = load(pipelines, 1, draws)
         text = f"Each sample was loaded alone, as batches fail. {error.cli_message}"
         warnings.warn(text, stacklevel=1)
-    (originals,) = load(scene.list_original_pipelines(), 1, 1)
+    # These pipelines are our own. The loads above have reported whatever concerns the user.
+    with warnings.catch_warnings(action="ignore"):
+        (originals,) = load(scene.list_original_pipelines(), 1, 1)
     sheet = [
         [tile for n, sample in enumerate(samples) for tile in scene.make_tiles(sample, n > 0)]
         for samples in zip(originals, *epochs, strict=True)

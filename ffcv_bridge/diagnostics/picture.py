@@ -1,6 +1,7 @@
 """Draws samples, with their masks, boxes and keypoints, in a grid for `preview`."""
 
 import colorsys
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,6 +51,12 @@ def to_uint8_rgb(sample: Any, statistics: Statistics | None) -> np.ndarray:
 
 def find_colour(number: int) -> tuple[int, ...]:
     return tuple(round(255 * each) for each in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.9, 1))
+
+
+def to_ascii(text: str) -> str:
+    """Drop accents, and put ? for other characters that Pillow's built-in font lacks."""
+    letters = (it for it in unicodedata.normalize("NFKD", text) if not unicodedata.combining(it))
+    return "".join(letters).encode("ascii", "replace").decode()
 
 
 def draw_sheet(

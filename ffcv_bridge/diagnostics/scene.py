@@ -16,7 +16,7 @@ from ffcv_bridge.calling.contents import walk
 from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.dataset.values import holds_numbers
 from ffcv_bridge.decode import Decode
-from ffcv_bridge.diagnostics.picture import Statistics, Tile, to_hwc, to_uint8_rgb
+from ffcv_bridge.diagnostics.picture import Statistics, Tile, to_ascii, to_hwc, to_uint8_rgb
 from ffcv_bridge.ir.roles import LISTS, POINTS
 from ffcv_bridge.ir.samples import find_kind, name_dtype, to_array
 from ffcv_bridge.joint import Joint, Member
@@ -92,7 +92,12 @@ class Scene:
                 yield tile
 
     def _name_classes(self, labels: Sequence[Any]) -> list[str]:
-        return [self._classes.get(it, str(it)) if isinstance(it, int) else str(it) for it in labels]
+        names = []
+        for label in labels:
+            name = self._classes.get(label) if isinstance(label, int) else None
+            text = to_ascii(name or str(label))
+            names.append(f"class {label} ({text})" if name and "?" in text else text)
+        return names
 
     def _find_source(self, name: str) -> str:
         source = self._specs[name].source

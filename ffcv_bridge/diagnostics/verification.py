@@ -1,11 +1,12 @@
 """Reads every sample of a dataset, to find the damaged ones."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 
 import numpy as np
+from ffcv.fields import JSONField
 
 from ffcv_bridge.cores import count_cores
 from ffcv_bridge.dataset.files import parse_image, parse_json
@@ -18,10 +19,10 @@ from ffcv_bridge.runtime.tasks.decoders import ReadFiles
 _CHUNK_SIZE = 32  # Samples to check at a time. Each is fully decoded.
 
 
-def verify(storage: Storage, type_names: Sequence[str]) -> Iterator[list[DataError]]:
-    """Yield the errors of each sample in turn. `type_names` names each field's class."""
+def verify(storage: Storage) -> Iterator[list[DataError]]:
+    """Yield the errors of each sample in turn."""
     indices, fields = np.arange(int(storage.reader.num_samples)), list(storage.fields.values())
-    readers = list(filter(None, map(_find_reader, fields, type_names)))
+    readers = list(filter(None, map(_find_reader, fields)))
     with closing(Resources(count_cores(), 0)) as resources:
         prober = DatasetProber(resources, 1, storage, fields, readers, indices)
         for start in range(0, len(indices), _CHUNK_SIZE):
@@ -30,9 +31,9 @@ def verify(storage: Storage, type_names: Sequence[str]) -> Iterator[list[DataErr
             yield from ([each[row] for each in damage if row in each] for row in range(len(part)))
 
 
-def _find_reader(field: StoredField, type_name: str) -> ReadFiles | None:
+def _find_reader(field: StoredField) -> ReadFiles | None:
     """Return the field's parser, if any. Bytes count as images if one of the first is an image."""
-    if type_name == "JSONField":
+    if field.written_as is JSONField:
         return ReadFiles(field, parse_json)
     for index in range(min(len(field.metadata), 16) if field.holds_bytes else 0):
         with contextlib.suppress(Exception):

@@ -119,7 +119,13 @@ def test_inspect_shows_what_each_field_holds(run):
 
 
 @pytest.mark.parametrize(
-    ("labels", "caption"), [(["cat", "ant"], "ant"), (np.float32([[0, 0, 1], [1, 1, 0]]), "a, b")]
+    ("labels", "caption"),
+    [
+        (["cat", "ant"], "ant"),
+        (["a", "café"], "cafe"),
+        (["a", "猫"], "class 1 (?)"),
+        (np.float32([[0, 0, 1], [1, 1, 0]]), "a, b"),
+    ],
 )
 def test_preview_shows_each_rows_index_and_class(run, labels, caption):
     write([(Image.new("RGB", (8, 8)), label) for label in labels], "out.beton")
@@ -175,7 +181,7 @@ def test_preview_draws_whole_targets(run):
     notes = [{"bbox": [10, 20, 30, 40], "category_id": 1}]
     write([(Image.new("RGB", (96, 96)), notes)] * 2, "out.beton")
 
-    run("preview", "out.beton", "recipes:detection", "--draws", 1)
+    assert "Warning" not in run("preview", "out.beton", "recipes:detection", "--draws", 1)
 
     original, drawn = read_tiles()[0]
     for tile in (original, drawn):
