@@ -62,6 +62,10 @@ def write(
     field: Annotated[
         list[str] | None, Option(help="A field to store. Repeat it for each one.")
     ] = None,
+    classes: Annotated[
+        Path | None,
+        Option(help="Number the classes as this .beton or .classes.json does, such as train's."),
+    ] = None,
     shuffle: Annotated[bool, Option("--shuffle", help="Store samples in random order.")] = False,
     seed: Annotated[int, Option(help="Decides the order of --shuffle.", min=0)] = 0,
     max_side: Annotated[
@@ -80,16 +84,18 @@ def write(
 ) -> None:
     """Turn folders, a table, COCO annotations or tar shards into a dataset."""
     from ffcv_bridge.cli.inspection import describe_classes
-    from ffcv_bridge.cli.sources import SourceOptions, open_paths
+    from ffcv_bridge.cli.sources import SourceOptions, load_classes, open_paths
     from ffcv_bridge.dataset.classes import find_classes_file
     from ffcv_bridge.writing.write import check_destination, write
 
     check_destination(out)  # Before a large source is scanned.
     options = SourceOptions(masks, images, image_column, label_column, label_separator, max_side)
+    names = load_classes(classes) if classes else None
     written = write(
-        open_paths(source, options, field or None),
+        open_paths(source, options, field or None, names or ()),
         out,
         fields=field or None,
+        classes=names,
         shuffle=shuffle,
         seed=seed,
         max_side=max_side,

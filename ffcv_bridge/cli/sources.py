@@ -1,16 +1,17 @@
 """Opens the source that `ffcv-bridge write` names, and rejects options that do not apply to it."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ffcv_bridge.writing.records import Source
+from ffcv_bridge.dataset.classes import find_classes_file
+from ffcv_bridge.writing.numbering import check_classes
+from ffcv_bridge.writing.records import SHARD_SUFFIXES, Source
 from ffcv_bridge.writing.sources.coco import open_coco
 from ffcv_bridge.writing.sources.folders import check_folder, open_class_folders, open_mask_folders
 from ffcv_bridge.writing.sources.shards import open_shards
 from ffcv_bridge.writing.sources.table import open_table
-
-_SHARD_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 
 
 class SourceOptions(NamedTuple):
@@ -29,12 +30,26 @@ class SourceOptions(NamedTuple):
                 raise ValueError(f"--{name.replace('_', '-')} is not for {source}. Leave it out.")
 
 
-def open_paths(paths: list[Path], options: SourceOptions, fields: Sequence[str] | None) -> Source:
+def load_classes(path: Path) -> list[str]:
+    """Return the names in a JSON file, or those of a dataset."""
+    file = find_classes_file(path) if path.suffix in (".beton", ".ffcv") else path
+    try:
+        return check_classes(json.loads(file.read_bytes()))
+    except (FileNotFoundError, ValueError) as error:
+        raise ValueError(
+            f"There is no JSON list of class names in {file}. Pass --classes a .beton file that "
+            'has class names, or a file that holds a list such as ["cat", "dog"].'
+        ) from error
+
+
+def open_paths(
+    paths: list[Path], options: SourceOptions, fields: Sequence[str] | None, classes: Sequence[str]
+) -> Source:
     if missing := [path for path in paths if not path.exists()]:
         raise ValueError(f"There is no file or folder {missing[0]}. Check the path.")
-    if all(path.is_file() and path.name.lower().endswith(_SHARD_SUFFIXES) for path in paths):
+    if all(path.is_file() and path.name.lower().endswith(SHARD_SUFFIXES) for path in paths):
         options.check("tar shards", "max_side")
-        return open_shards(paths)
+        return open_shards(paths, fields)
     if len(paths) > 1:
         raise ValueError("Only .tar shards can be combined. Pass one source, then the .beton file.")
     (path,) = paths
@@ -52,4 +67,4 @@ def open_paths(paths: list[Path], options: SourceOptions, fields: Sequence[str] 
         raise ValueError(f"Cannot read {path}. Pass a folder, or a .csv, .json or .tar file.")
     labels = options.label_column or (["label"] if fields is None or "label" in fields else [])
     column = options.image_column or "image"
-    return open_table(path, images, column, labels, options.label_separator, fields)
+    return open_table(path, images, column, labels, options.label_separator, fields, classes)

@@ -12,7 +12,7 @@ import numbers
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,10 +24,18 @@ from PIL import Image
 
 from ffcv_bridge.dataset.files import parse_array, parse_as_pillow
 from ffcv_bridge.dataset.images import open_image
+from ffcv_bridge.errors import describe_exception
 from ffcv_bridge.ir.samples import to_array
 from ffcv_bridge.writing.encoding import Encoded, Encoder, encode_losslessly
 from ffcv_bridge.writing.indexing import find_jpeg_shape, make_entry
-from ffcv_bridge.writing.records import Text, check_field_names, looks_like_image_path
+from ffcv_bridge.writing.records import (
+    RecordError,
+    Sample,
+    Size,
+    Text,
+    check_field_names,
+    looks_like_image_path,
+)
 
 
 class Mismatch(Exception):
@@ -40,7 +48,9 @@ class Cell(NamedTuple):
     content: bytes = b""
     entry: bytes = b""  # For the index. A number has none, as it is stored in the metadata.
     note: Any = None  # What the column needs to make the metadata.
-    image: Encoded | None = None
+    image: Encoded | None = None  # In the field `image`.
+    mode: str | None = None  # Of an image in another field.
+    size: Size | None = None  # Likewise.
 
 
 class Placed(NamedTuple):
@@ -87,11 +97,12 @@ class LosslessImages(Column):
 
     def encode(self, value: Any) -> Cell:
         if isinstance(value, Image.Image):
-            return _hold(encode_losslessly(value))
-        if not isinstance(content := _read_file(value), bytes):
+            image, content = value, encode_losslessly(value)
+        elif isinstance(content := _read_file(value), bytes):
+            image = parse_as_pillow(content)  # Finds damage.
+        else:
             raise Mismatch("Make it a PIL image or an image file, as in the first record.")
-        parse_as_pillow(content)  # Finds damage.
-        return _hold(content)
+        return _hold(content)._replace(mode=image.mode, size=image.size)
 
 
 class Bytes(Column):
@@ -122,7 +133,7 @@ class Numbers(Column):
     field = IntField()
 
     def encode(self, value: Any) -> Cell:
-        if (number := _to_number(value)) is None:
+        if (number := to_number(value)) is None:
             raise Mismatch("Make it a number of at most 64 bits, as in the first record.")
         return Cell(note=number)
 
@@ -137,7 +148,7 @@ class Numbers(Column):
 
 class IntegerLabels(Numbers):
     def encode(self, value: Any) -> Cell:
-        if not isinstance(number := _to_number(value), int):
+        if not isinstance(number := to_number(value), int):
             raise Mismatch("Labels must be all integers, all floats or all strings.")
         return Cell(note=number)
 
@@ -170,7 +181,7 @@ class Arrays(Column):
     """Stores .npy files. If shape and dtype never vary, the field is their data without headers."""
 
     def __init__(self, first: Any) -> None:
-        array = to_array(first)
+        array = to_numpy(first)
         dtype, self._layout = array.dtype, (array.dtype, array.shape)
         # FFCV cannot describe an empty axis, and warns whenever it opens a field of uint16.
         self._may_be_dense = (
@@ -179,7 +190,7 @@ class Arrays(Column):
         self.field = NDArrayField(*self._layout) if self._may_be_dense else BytesField()
 
     def encode(self, value: Any) -> Cell:
-        if not _is_array(value) or (array := to_array(value)).dtype.hasobject:
+        if not is_array(value) or (array := to_numpy(value)).dtype.hasobject:
             raise Mismatch("The field holds arrays. Make it an array that has no Python objects.")
         if not self._may_be_dense or (array.dtype, array.shape) != self._layout:
             return _hold(_pack(array))
@@ -202,22 +213,57 @@ class Arrays(Column):
         return pointer, Placed(pointer, placed.size - header_size, entry, None)
 
 
-def choose_columns(first: Mapping[str, Any], encoder: Encoder) -> dict[str, Column]:
-    return {
-        name: Photos(encoder) if name == "image" else _choose_column(name, first)
-        for name in check_field_names(first.keys())
-    }
+@contextlib.contextmanager
+def name_faults(sample: Sample, name: str) -> Iterator[None]:
+    """Make an exception say which of the sample's values it is about."""
+    value = sample.record[name]
+    try:
+        yield
+    except Mismatch as error:
+        problem = f"{sample.name} has the {name} {value!r:.60}."
+        raise RecordError(problem, remedy=str(error)) from error
+    except Exception as error:
+        path = f", {value}" if _is_path(value) and str(value) not in f"{sample.name}{error}" else ""
+        if path or name != "image":
+            error.add_note(f"The fault is in its {name}{path}.")
+        raise
+
+
+def choose_columns(first: Sample, encoder: Encoder) -> dict[str, Column]:
+    columns: dict[str, Column] = {}
+    for name in check_field_names(first.record.keys()):
+        with name_faults(first, name):
+            columns[name] = (
+                Photos(encoder) if name == "image" else _choose_column(name, first.record)
+            )
+    return columns
+
+
+def check_after_none(first: Sample, samples: Iterator[Sample]) -> Iterator[Sample]:
+    """Yield the samples. A None in `first` made its field JSON, which the next value must suit."""
+    undecided = [name for name, value in first.record.items() if value is None]
+    for sample in samples:
+        record = {} if isinstance(sample.record, Exception) else sample.record
+        for name in [it for it in undecided if record.get(it) is not None]:
+            undecided.remove(name)
+            with name_faults(sample, name):
+                if not isinstance(_choose_column(name, record), Json):
+                    raise Mismatch(
+                        f"{first.name} has None there, which such a field cannot hold. Give that "
+                        "sample a value, or leave it out."
+                    )
+        yield sample
 
 
 def _choose_column(name: str, record: Mapping[str, Any]) -> Column:
     value = record[name]
     if name == "label" and isinstance(value, str):
         return ClassNames()
-    if name == "label" and (label := _to_number(value)) is not None:
+    if name == "label" and (label := to_number(value)) is not None:
         return IntegerLabels() if isinstance(label, int) else Numbers()
-    if _is_array(value) and value.ndim:
+    if is_array(value) and value.ndim:
         return Arrays(value)
-    if _to_number(value) is not None and not isinstance(value, bool | np.bool_):
+    if to_number(value) is not None and not isinstance(value, bool | np.bool_):
         return Numbers()
     if _is_image(name, record):
         return LosslessImages()
@@ -243,8 +289,17 @@ def _is_image(name: str, record: Mapping[str, Any]) -> bool:
     return isinstance(value, Image.Image | os.PathLike)
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray | torch.Tensor)
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    try:
+        return to_array(value)
+    except TypeError as error:  # As for bfloat16, or a sparse tensor.
+        raise Mismatch(
+            f"NumPy cannot hold it ({describe_exception(error)}). Convert it, as with float()."
+        ) from error
 
 
 def _is_path(value: Any) -> bool:
@@ -260,7 +315,7 @@ def _read_file(value: Any) -> Any:
     return path.read_bytes()
 
 
-def _to_number(value: Any) -> float | None:
+def to_number(value: Any) -> float | None:
     value = value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
     if isinstance(value, numbers.Integral) and -(1 << 63) <= int(value) < 1 << 63:
         return int(value)
@@ -270,7 +325,7 @@ def _to_number(value: Any) -> float | None:
 def _to_json(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, np.number | np.bool_) or (_is_array(value) and not value.ndim):
+    if isinstance(value, np.number | np.bool_) or (is_array(value) and not value.ndim):
         return value.item()
     raise TypeError(f"JSON cannot hold the type {type(value).__name__}")
 

@@ -23,6 +23,7 @@ from ffcv_bridge.dataset.jpeg_markers import add_missing_huffman_tables, read_fr
 from ffcv_bridge.dataset.stray_bytes import remove_stray_bytes
 from ffcv_bridge.ir.samples import NATURAL_LAYOUT, find_kind, guess_layout, to_array
 from ffcv_bridge.writing.indexing import JpegShape, has_seek_table, make_entry
+from ffcv_bridge.writing.records import Size
 
 _DEFAULT_QUALITY = 90
 _MAX_SIDE = 65_500  # JPEG's limit, just below that of `RGBImageField`.
@@ -50,7 +51,8 @@ class Encoded:
     is_kept: bool = False  # Whether `content` is the source file, byte for byte.
     is_cleaned: bool = False  # Whether the file was a JPEG with stray bytes.
     is_dark: bool = False  # Whether the source had 16 bits, with all values below `DARK_LIMIT`.
-    is_reshaped: bool = False  # Whether it was turned or shrunk.
+    turned_from: Size | None = None  # Its size before it was turned or flipped, if it was.
+    shrunk_from: Size | None = None  # Its upright size before it was shrunk, if it was.
     entry: bytes = b""  # For the index.
 
 
@@ -119,20 +121,21 @@ class Encoder:
             return None
 
     def _encode(self, image: Image.Image, transpose: Image.Transpose | None) -> Encoded:
-        size = image.size
+        turned_from = None
         if transpose is not None:
-            image = image.transpose(transpose)
+            turned_from, image = image.size, image.transpose(transpose)
+        upright = image.size
         image = (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
         if self.max_side is not None:
             image.thumbnail((self.max_side,) * 2, Image.Resampling.LANCZOS, reducing_gap=3)
         if max(image.size) > _MAX_SIDE or image.width * image.height > MAX_PIXELS:
             raise ValueError(f"{image.width} x {image.height} is too large. Set a longest side")
-        is_reshaped = transpose is not None or image.size != size
-        if self.raw:
-            return Encoded(RAW, *image.size, image.tobytes(), is_reshaped=is_reshaped)
-        image.info = {}
-        content = _compress(image, self.quality or _DEFAULT_QUALITY)
-        return Encoded(JPEG, *image.size, content, is_reshaped=is_reshaped)
+        shrunk_from, image.info = None if image.size == upright else upright, {}
+        mode = RAW if self.raw else JPEG
+        content = (
+            image.tobytes() if self.raw else _compress(image, self.quality or _DEFAULT_QUALITY)
+        )
+        return Encoded(mode, *image.size, content, turned_from=turned_from, shrunk_from=shrunk_from)
 
 
 def encode_losslessly(image: Image.Image) -> bytes:

@@ -16,6 +16,9 @@ IMAGE_SUFFIXES = {
     *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 }
 _MAX_NAME_LENGTH = FieldDescType["name"].itemsize
+SHARD_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+
+Size = tuple[int, ...]  # Width and height.
 
 
 class RecordError(Error, ValueError):
@@ -30,6 +33,7 @@ class Text(str):
 class Sample:
     name: str  # For messages: a path, a table's row or an index.
     record: Any  # Or the exception that fetching it raised.
+    stated_size: Size | None = None  # Of the image, according to its annotations.
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Source:
     warnings: Sequence[str] = ()
     default_fields: Sequence[str] | None = None
     keeps_every_key: bool = False  # Otherwise a dict with `image` and `label` gives only those.
+    class_field: str = "label"  # The field whose numbers `classes` names.
 
 
 def fetch(name: str, read: Callable[..., Any], *arguments: Any) -> Sample:

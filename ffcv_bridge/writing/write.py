@@ -1,7 +1,6 @@
 """`write`: converts a folder, a Dataset or any iterable of records to a .beton file."""
 
 import json
-import numbers
 import os
 import warnings
 from collections import Counter
@@ -21,16 +20,19 @@ from ffcv_bridge.dataset.index_format import find_index_file
 from ffcv_bridge.errors import DataError, describe_exception
 from ffcv_bridge.writing.ahead import map_ahead
 from ffcv_bridge.writing.beton import Beton
-from ffcv_bridge.writing.columns import Cell, ClassNames, Column, Mismatch, choose_columns
-from ffcv_bridge.writing.encoding import DARK_LIMIT, Encoded, Encoder
-from ffcv_bridge.writing.indexing import IndexWriter
-from ffcv_bridge.writing.records import (
-    RecordError,
-    Sample,
-    check_field_names,
-    looks_like_image_path,
-    name_fields,
+from ffcv_bridge.writing.columns import (
+    Cell,
+    ClassNames,
+    Column,
+    check_after_none,
+    choose_columns,
+    name_faults,
 )
+from ffcv_bridge.writing.encoding import Encoder
+from ffcv_bridge.writing.indexing import IndexWriter
+from ffcv_bridge.writing.numbering import check_classes, renumber
+from ffcv_bridge.writing.records import RecordError, Sample, check_field_names, name_fields
+from ffcv_bridge.writing.review import Reviewer
 from ffcv_bridge.writing.shuffling import shuffle_on_disk
 from ffcv_bridge.writing.sources import open_source
 from ffcv_bridge.writing.staging import Staged, open_spool
@@ -55,6 +57,7 @@ def write(
     path: str | os.PathLike[str],
     *,
     fields: Sequence[str] | None = None,
+    classes: Sequence[str] | None = None,
     shuffle: bool = False,
     seed: int = 0,
     max_side: int | None = None,
@@ -76,6 +79,8 @@ def write(
         path: The .beton file. Beside NAME.beton go NAME.beton.index and NAME.classes.json.
         fields: Names for a tuple's values, or the keys of a dict to store. The field `image` is
             stored as 8-bit RGB, with the options below. Other fields are stored without loss.
+        classes: The class names in label order, such as another split's. Labels are numbered by
+            this list, and one that is not in it is an error. By default, the source decides.
         shuffle: Store the samples in a random order. This needs the file's disk space twice.
         seed: Decides that order.
         max_side: Larger images are shrunk to this longest side.
@@ -96,21 +101,24 @@ def write(
     check_destination(path)
     check_integer("seed", seed, minimum=0)
     fields = None if fields is None else check_field_names(fields)
+    names = None if classes is None else check_classes(classes)
     opened = open_source(source, fields)
     for message in opened.warnings:
         warnings.warn(message, stacklevel=2)
+    samples = name_fields(opened, fields)
+    samples = renumber(samples, opened, names) if names else samples
     encoder, index_path = Encoder(max_side, quality, raw, apply_exif), find_index_file(path)
     columns: dict[str, Column] = {}
     counts = Counter[str]()
     with (
-        closing(_encode_ahead(name_fields(opened, fields), columns, encoder, workers)) as results,
+        closing(_encode_ahead(samples, columns, encoder, workers)) as results,
         tqdm(results, total=opened.count, unit=" samples", disable=not progress) as bar,
         Staged(path) as data,
         open_spool(path) as spool,
         Staged(index_path) as index,
         open_spool(path) as index_spool,
     ):
-        rows = _review_images(_drop_unreadable(bar, skips, counts), counts)
+        rows = _review(_drop_unreadable(bar, skips, counts), Reviewer(encoder), counts)
         beton = None
         for cells in shuffle_on_disk(rows, seed, path, progress) if shuffle else rows:
             beton = beton or Beton(data.file, spool, columns, opened.count or 0)
@@ -121,12 +129,12 @@ def write(
         data.sync()
         index.sync()
         label = columns.get("label")
-        classes = list(label.numbers) if isinstance(label, ClassNames) else opened.classes
-        _save_classes(classes, find_classes_file(path))
+        names = names or (list(label.numbers) if isinstance(label, ClassNames) else opened.classes)
+        _save_classes(names, find_classes_file(path))
         index_path.unlink(missing_ok=True)  # The new dataset must never meet the old index.
         data.publish()
         index.publish()
-    return Written(beton.count, classes, counts["kept"], counts["skipped"], counts["cleaned"])
+    return Written(beton.count, names, counts["kept"], counts["skipped"], counts["cleaned"])
 
 
 def check_destination(path: Path) -> None:
@@ -152,23 +160,20 @@ def _encode_ahead(
     for first in samples:
         columns.clear()
         if not isinstance(first.record, Exception):
-            columns.update(choose_columns(first.record, encoder))
+            columns.update(choose_columns(first, encoder))
         with closing(map_ahead(encode, [first], 1)) as results:
             yield (result := next(results))
         if result[1].exception() is None:
-            break
-    yield from map_ahead(encode, samples, workers)
+            yield from map_ahead(encode, check_after_none(first, samples), workers)
+            return
 
 
 def _encode(sample: Sample, columns: dict[str, Column]) -> _Cells:
     cells = {}
     for name, column in columns.items():
         if name in sample.record:
-            try:
-                cells[name] = column.encode(value := sample.record[name])
-            except Mismatch as error:
-                problem = f"{sample.name} has the {name} {value!r:.60}."
-                raise RecordError(problem, remedy=str(error)) from error
+            with name_faults(sample, name):
+                cells[name] = column.encode(sample.record[name])
     if sample.record.keys() != columns.keys():  # Checked last, so that unreadable ones are skipped.
         raise RecordError(
             f"{sample.name} has the fields {list(sample.record)}, but the first has "
@@ -189,6 +194,7 @@ def _drop_unreadable(
         if isinstance(error, RecordError):
             raise error
         problem = f"{sample.name} cannot be read: {describe_exception(error)}."
+        problem = " ".join([problem, *getattr(error, "__notes__", ())])
         if isinstance(error, MemoryError):  # The image may be valid, so it is never skipped.
             raise DataError(problem, remedy="Free some memory, or use fewer workers.") from error
         if not skips:
@@ -201,40 +207,15 @@ def _drop_unreadable(
         warnings.warn(f"{problem} It is left out.", stacklevel=4)
 
 
-def _review_images(
-    samples: Iterable[tuple[Sample, _Cells]], counts: Counter[str]
+def _review(
+    samples: Iterable[tuple[Sample, _Cells]], reviewer: Reviewer, counts: Counter[str]
 ) -> Iterator[_Cells]:
-    """Count what became of the images. Warn at once, so that a long run can be stopped early."""
-    warned = set()
     for sample, cells in samples:
         if "image" in cells and (image := cells["image"].image):
             counts["kept"] += image.is_kept
             counts["cleaned"] += image.is_cleaned
-            for concern in _list_concerns(sample, image):
-                if concern not in warned:
-                    warned.add(concern)
-                    warnings.warn(f"{sample.name} {concern}", stacklevel=3)
+        reviewer.review(sample, cells)
         yield cells
-
-
-def _list_concerns(sample: Sample, image: Encoded) -> Iterator[str]:
-    if image.is_dark:
-        yield (
-            f"has 16-bit values that all lie below {DARK_LIMIT:,}, so it is nearly black when "
-            "scaled to 8 bits. Other such images are not reported. To keep all bits, store the "
-            "files in a field with another name than `image`, and read them with Decode()."
-        )
-    others = (value for name, value in sample.record.items() if name not in ("image", "label"))
-    if image.is_reshaped and any(map(_may_hold_geometry, others)):
-        yield (
-            "was shrunk, or turned by its EXIF orientation, but its other fields were not, so "
-            "masks and boxes may not fit it. Other such images are not reported. To keep images "
-            "as they are, set no longest side, and pass apply_exif=False or --no-exif."
-        )
-
-
-def _may_hold_geometry(value: Any) -> bool:
-    return looks_like_image_path(value) or not isinstance(value, numbers.Number | str)
 
 
 def _save_classes(classes: list[str] | None, path: Path) -> None:

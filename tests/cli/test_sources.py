@@ -26,7 +26,7 @@ def write(tmp_path, monkeypatch, capsys):
         Path(folder).mkdir(parents=True)
     for number, name in enumerate(NAMES):
         Path("photos", name).write_bytes(JPEGS[number])
-        Image.new("L", (8, 8), number).save(Path("masks", name).with_suffix(".png"))
+        Image.new("L", (8 + number, 8), number).save(Path("masks", name).with_suffix(".png"))
 
     def write(arguments, fails=False):
         """Return the warnings, or the one line of the error."""
@@ -98,6 +98,7 @@ def test_options_choose_a_tables_columns(write, options, labels, classes):
         (TABLE + '001.jpg,"a\n001.jpg,b', "Row 5 of photos/t.csv is not valid CSV"),
         (TABLE.encode("cp1252"), "is not UTF-8"),
         ("image;label\n001.jpg;0,5", "Row 2 of photos/t.csv has '0,5'"),
+        ("image,caption\n001.jpg,a dog", "pass --field image --field caption"),
         ("file;label\n001.jpg;a", "has no column 'image', only ['file', 'label']"),
         ("image,label,Label\n001.jpg,a,b", "two columns named 'label'"),
         ("", "has no column 'image'"),
@@ -105,6 +106,43 @@ def test_options_choose_a_tables_columns(write, options, labels, classes):
 )
 def test_a_bad_table_gets_one_line_with_the_cause(write, text, message):
     assert message in write(save_table(text), fails=True)
+
+
+@pytest.mark.parametrize("option", ["", "--label-separator |"])
+def test_columns_of_true_and_false_are_flags(write, option):
+    table = save_table("image,a,b\n001,TRUE,FALSE\nb.1,False,1\n")
+
+    assert write(f"{table} --label-column a --label-column b {option}") == ""
+
+    assert np.array(read_values(OUT, "label")).tolist() == [[1, 0], [0, 1]]
+
+
+def test_columns_that_a_separator_merges_are_reported(write):
+    table = save_table("image,a,b\n001,yes,no\nb.1,no,yes\n") + " --label-column a --label-column b"
+
+    assert "must hold TRUE, FALSE or numbers" in write(table, fails=True)
+    assert "'no' is in several label columns" in write(f"{table} --label-separator |")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text", "labels"),
+    [
+        ("photos/t.csv", "image,label\n001,sub\nb.1,7", [2, 1]),
+        ("photos/t.csv", "image,label\n001,7", [1]),
+        ("photos/t.csv", "image,label\n001,2", [2]),
+        ("photos/t.csv --label-separator |", "image,label\n001,sub\nb.1,", [[0, 0, 1], [0, 0, 0]]),
+        ("photos/t.csv --label-column sub --label-column 7", "image,sub,7\n001,3,4", [[0, 4, 3]]),
+        ("photos", "", [2]),
+    ],
+)
+def test_classes_are_numbered_as_in_another_split(write, arguments, text, labels):
+    write(save_table("image,label\n001,7\n001,007\n001,sub"))
+    save_table(text)
+
+    write(f"{arguments} --classes {OUT}")
+
+    assert np.array(read_values(OUT, "label")).tolist() == labels
+    assert read_classes() == ["007", "7", "sub"]
 
 
 def test_masks_are_matched_by_name(write):
@@ -115,6 +153,8 @@ def test_masks_are_matched_by_name(write):
     assert masks == [("L", 0), ("L", 1), ("L", 2)]
 
     OUT.unlink()
+    Path("masks/b.1.png").write_bytes(Path("masks/b.1.png").read_bytes()[:45])
+    assert "in its mask, masks/b.1.png" in write("photos --masks masks", fails=True)
     Path("masks/b.1.png").unlink()
     assert "there is no masks/b.1 with" in write("photos --masks masks", fails=True)
 
@@ -135,6 +175,26 @@ def test_coco_gives_each_image_its_annotations(write):
 
     write("coco.json --images photos --field image --field image_id")
     assert read_values(OUT, "image_id") == [4, 5, 9]
+
+    Path("names.json").write_text('["N/A", "car", "N/A"]')
+    write("coco.json --images photos --classes names.json")
+    assert read_values(OUT, "target")[0] == [notes[1] | {"category_id": 1}]
+
+
+@pytest.mark.parametrize(
+    ("size", "message"), [((8, 10), ""), ((10, 8), "--no-exif"), ((16, 20), "size of 16 x 20")]
+)
+def test_cocos_sizes_are_compared_with_the_files(write, size, message):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (10, 8)).save("photos/sub/a.jpg", exif=exif)
+    image = {"id": 1, "file_name": "sub\\a.jpg", "width": size[0], "height": size[1]}
+    notes = [{"image_id": 1, "bbox": [1, 2, 3, 4]}]
+    Path("coco.json").write_text(json.dumps({"images": [image], "annotations": notes}))
+
+    warnings = write("coco.json --images photos")
+
+    assert message in warnings if message else not warnings
 
 
 def save_shard(name, numbers, without=None):
@@ -161,6 +221,40 @@ def test_shards_are_read_without_unpacking(write):
     assert not Path("../v1.0").exists()
 
 
+def save_tar(names):
+    with tarfile.open("0.tar", "w") as archive:
+        for name in names.split():
+            content = JPEGS[0] if name.endswith("jpg") else name.encode()
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return "0.tar"
+
+
+@pytest.mark.parametrize("option", ["", "--field image --field caption"])
+def test_a_sample_that_lacks_a_member_can_be_skipped(write, option):
+    shard = save_tar("README.md 0.jpg 1.jpg 1.txt 2.txt 3.jpg 3.txt LICENSE.txt")
+
+    assert "Sample 0 of 0.tar cannot be read" in write(f"{shard} {option}", fails=True)
+    assert write(f"{shard} {option} --skip-unreadable").count("left out") == 2
+
+    assert read_values(OUT, "caption") == ["1.txt", "3.txt"]
+
+
+@pytest.mark.parametrize(
+    ("names", "fails", "message"),
+    [
+        ("cat.0.jpg cat.1.jpg dog.0.jpg dog.1.jpg", True, "up to the first dot"),
+        ("cat.a.jpg cat.b.jpg", False, "up to the first dot"),
+        ("cat/0.jpg dog/1.jpg", False, "unpack it and write the folder"),
+        ("0.jpg 1.jpg 0.txt 1.txt", True, "tar --sort=name"),
+        ("0.jpg 0.txt 1.jpg 2.jpg 2.txt 1.txt", True, "tar --sort=name"),
+    ],
+)
+def test_a_tar_outside_the_convention_is_reported(write, names, fails, message):
+    assert message in write(f"{save_tar(names)} --skip-unreadable", fails)
+
+
 @pytest.mark.parametrize("cut", [0, 100, 513])
 def test_a_truncated_shard_is_reported(write, cut):
     save_shard("0.tar", [0, 1])
@@ -174,7 +268,9 @@ def test_a_truncated_shard_is_reported(write, cut):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("0.tar 1.tar", "Sample ../v1.0/1 of 1.tar has the fields"),
+        ("0.tar 1.tar", "1 of 1.tar cannot be read: ValueError: it has no 'caption'"),
+        ("shards", "as in `ffcv-bridge write shards/*.tar OUT.beton`"),
+        ("photos --classes list.json", "no JSON list of class names in list.json"),
         ("0.tar --field nothing", "has no 'nothing', only"),
         ("0.tar photos", "Only .tar shards can be combined"),
         ("list.json", "not in COCO's format"),
@@ -189,6 +285,8 @@ def test_a_bad_source_gets_one_line_with_the_cause(write, arguments, message):
     save_shard("0.tar", [0])
     save_shard("1.tar", [1], without="txt")
     Path("list.json").write_text("[]")
+    Path("shards").mkdir()
+    save_shard("shards/0.tar", [0])
 
     assert message in write(arguments, fails=True)
 

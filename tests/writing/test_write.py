@@ -16,7 +16,8 @@ import torchvision.transforms as T
 from PIL import Image, ImageOps
 from support.datasets import encode, make_noise
 from support.loading import assert_same, start_script
-from support.stored import read_bytes
+from support.stored import read_bytes, read_values
+from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 
 from ffcv_bridge import DataError, Loader, write
@@ -264,6 +265,16 @@ def test_an_image_folder_keeps_its_bytes_and_its_classes(folder, tmp_path):
     write([{"image": CAT, "label": 0.5}], path)
     assert read(path)[0][1] == 0.5
     assert not (tmp_path / "out.classes.json").exists()
+
+
+def test_parts_of_an_image_folder_keep_its_bytes_and_classes(folder, tmp_path):
+    whole, path = ImageFolder(folder), tmp_path / "out.beton"
+
+    written = write(Subset(Subset(whole, [9, 0]), torch.tensor([1, 0])) + Subset(whole, [0]), path)
+
+    assert (written.kept, read_bytes(path)[0], written.classes) == (3, JPEG, whole.classes)
+    assert read_values(path, "label") == [0, 3, 0]
+    assert write(whole + ImageFolder(folder / "cats"), path).classes is None
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 
 import ffcv
@@ -12,7 +13,7 @@ from PIL import Image
 from support.datasets import encode, make_noise
 from support.stored import list_types, read_bytes, read_values
 
-from ffcv_bridge import DataError, write
+from ffcv_bridge import DataError, Decode, Loader, TransformError, write
 from ffcv_bridge.writing.indexing import write_index
 
 PIXELS = make_noise(9, 14)
@@ -45,7 +46,10 @@ def make_record(number):
 
 @pytest.fixture
 def everything(path):
-    write(map(make_record, range(6)), path, fields=list(make_record(0)))
+    with pytest.warns(
+        UserWarning, match="Sample 2 has a mask of mode RGB, but the first has mode L"
+    ):
+        write(map(make_record, range(6)), path, fields=list(make_record(0)))
     return path
 
 
@@ -91,7 +95,7 @@ def test_stock_ffcv_reads_every_field(everything):
     "mode", ["1", "L", "LA", "P", "PA", "RGB", "RGBA", "CMYK", "LAB", "I", "I;16", "I;16B", "F"]
 )
 def test_other_images_keep_their_mode_and_values(path, mode):
-    image = Image.frombytes(mode, (8, 5), bytes(range(256)))
+    image = Image.frombytes(mode, MASK.size, bytes(range(256)) * 2)
     if mode == "P":
         image.putpalette([0, 0, 0, 255, 0, 0])  # Shorter than its indices need.
 
@@ -126,6 +130,9 @@ def test_fields_are_named_and_typed_by_the_first_record(path, record, options, t
         ({"image": JPEG, "label": 1, "id": 2}, {}, r"pass fields=\['image', 'label', 'id'\]"),
         ({"image": JPEG, "depth": "b.png"}, {}, "stored as text, as there is no file b.png"),
         ((JPEG, MASK), {"max_side": 4}, "masks and boxes may not fit"),
+        ({"a": "a.jpg", "b": 1}, {"max_side": 4, "raw": True}, "no effect: max_side, raw"),
+        ((JPEG, MASK.resize((7, 4))), {}, "has a mask of 7 x 4, but its image is 14 x 9"),
+        ((JPEG, np.ones((2, 4, 7))), {}, "has a mask of 7 x 4, but its image is 14 x 9"),
     ],
 )
 def test_a_possible_loss_is_reported_once(path, record, options, message):
@@ -133,6 +140,67 @@ def test_a_possible_loss_is_reported_once(path, record, options, message):
         write([record] * 3, path, **options)
 
     assert (len(caught), len(list_types(path))) == (1, 2)
+
+
+def orient(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return encode(PIXELS, exif=exif)
+
+
+UPRIGHT = MASK.transpose(Image.Transpose.ROTATE_270)
+
+
+@pytest.mark.parametrize(
+    ("others", "orientation", "max_side", "expected"),
+    [
+        ({"label": [1, 2, 3, 4]}, 6, None, ["turned"]),
+        ({"label": np.array([3.0, 2])}, 1, 7, ["shrunk"]),
+        ({"xmin": 3, "ymin": 4}, 6, 7, ["shrunk", "turned"]),
+        ({"label": np.float32([1, 0, 1]), "tags": ["a", "b"], "y": 5, "index": 3}, 6, 7, []),
+        ({"label": torch.tensor([5])}, 6, 7, []),
+        ({"mask": MASK}, 6, None, ["turned"]),
+        ({"mask": MASK}, 3, None, ["turned"]),
+        ({"mask": UPRIGHT, "boxes": [[1, 2, 3, 4]]}, 6, None, []),
+        ({"mask": np.ones((14, 9, 3))}, 6, None, []),
+        ({"mask": UPRIGHT}, 6, 7, ["shrunk"]),
+        ({"large": MASK.resize((28, 18))}, 1, None, []),
+    ],
+)
+def test_only_annotations_that_may_be_stale_are_reported(
+    path, others, orientation, max_side, expected
+):
+    record = {"image": orient(orientation), **others}
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        write([record], path, fields=list(record), max_side=max_side)
+
+    assert [str(it.message).split()[3].strip(",") for it in caught] == expected
+
+
+@pytest.mark.slow
+def test_masks_of_mixed_modes_get_a_remedy_that_keeps_their_ids(path):
+    palette, deep = MASK.copy(), Image.fromarray(PIXELS[..., 0] * np.uint16(200))
+    palette.putpalette(bytes(3 * 256))
+    remedy = r"lambda mask: np\.array\(mask, np\.int32\)"
+
+    def load(*steps):
+        with Loader(path, 2, 1, pipelines={"image": None, "mask": [Decode(), *steps]}) as loader:
+            return next(iter(loader))[0]
+
+    with pytest.warns(UserWarning, match=f"the first has mode P.*{remedy}"):
+        write([(JPEG, palette), (JPEG, deep)], path)
+    with pytest.raises(TransformError, match=remedy) as caught:
+        load()
+
+    assert "Resize" not in str(caught.value)
+    np.testing.assert_array_equal(load(lambda mask: np.array(mask, np.int32)), [MASK, deep])
+
+
+def test_none_may_come_first_in_a_field_of_json(path):
+    write([{"a": it} for it in (None, None, "text", 1)], path)
+
+    assert read_values(path, "a") == [None, None, "text", 1]
 
 
 @pytest.mark.parametrize(
@@ -143,6 +211,11 @@ def test_a_possible_loss_is_reported_once(path, record, options, message):
         ([{"a": 1}, {"a": None}], "Sample 1 has the a None. Make it a number"),
         ([(JPEG, {"boxes": torch.ones(2, 4)})], "a field of its own"),
         ([{"seventeen_letters": 1}], "cannot name a field"),
+        ([{"a": None}, {"a": 1}], "Sample 1 has the a 1. Sample 0 has None"),
+        ([(JPEG, None), (JPEG, None), (JPEG, "cat")], "Sample 2 has the label 'cat'. Sample 0 has"),
+        ([{"mask": None}, {"mask": "a.png"}], "Sample 1 has the mask 'a.png'. Sample 0 has None"),
+        ([{"a": torch.ones(2).bfloat16()}], "Sample 0 has the a .*NumPy cannot hold it"),
+        ([{"a": torch.ones(2)}, {"a": torch.ones(2).bfloat16()}], "Sample 1 has the a .*NumPy"),
         ([{}], "distinct names"),
     ],
 )
@@ -201,3 +274,22 @@ def test_hugging_face_datasets_keep_their_files_and_classes(path, is_streamed):
     assert (read_bytes(path, "image"), written.classes) == ([JPEG] * 2, ["z", "a"])
     assert read_bytes(path, "depth") == [Path("a.png").read_bytes()] * 2
     assert (read_values(path, "labels"), read_values(path, "file")) == ([1, 0], ["a.png"] * 2)
+
+    write(dataset, path, classes=["a", "b", "z"])
+    assert read_values(path, "labels") == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes", "message"),
+    [
+        (["a", "c"], ["a", "b"], "Sample 1 has the label 'c'. 'c' is not among the given classes"),
+        (["a"], ["a", "a"], "'a' is repeated"),
+        ([-1, 1, 2], ["a", "b"], "Sample 2 has the label 2. Only the classes 0 to 1"),
+        ([0.5], ["a"], "Make it a class's name or number"),
+        ([MASK], ["a"], "Sample 0 has no 'label'"),
+        (["a"], "ab", "must be a list of names"),
+    ],
+)
+def test_a_label_must_be_among_the_given_classes(path, labels, classes, message):
+    with pytest.raises(ValueError, match=message):
+        write([(JPEG, it) for it in labels], path, classes=classes, on_error="skip")

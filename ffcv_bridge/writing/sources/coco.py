@@ -21,15 +21,19 @@ def open_coco(path: Path, images: Path) -> Source:
 
 
 def _read(coco: dict[str, Any], path: Path, images: Path) -> Source:
-    records: dict[Any, dict[str, Any]] = {}
+    samples: dict[Any, Sample] = {}
     for image in sorted(coco["images"], key=lambda it: it["id"]):
-        if (key := image["id"]) in records:
+        if (key := image["id"]) in samples:
             raise ValueError(f"two images have the id {key!r}")
-        records[key] = {"image": images / image["file_name"], "target": [], "image_id": key}
+        file = images / image["file_name"].replace("\\", "/")
+        record = {"image": file, "target": [], "image_id": key}
+        size = image.get("width"), image.get("height")
+        is_stated = all(isinstance(side, int | float) and side > 0 for side in size)
+        samples[key] = Sample(f"Image {key!r} of {path}", record, size if is_stated else None)
     strays, notes = list[Any](), []
     for annotation in coco.get("annotations", ()):
-        record = records.get(annotation["image_id"])
-        (strays if record is None else record["target"]).append(annotation)
+        sample = samples.get(annotation["image_id"])
+        (strays if sample is None else sample.record["target"]).append(annotation)
     if strays:
         notes.append(
             f"Annotations of images that {path} does not list are left out: {len(strays):,}, "
@@ -43,5 +47,11 @@ def _read(coco: dict[str, Any], path: Path, images: Path) -> Source:
         )
     elif names:  # As in torchvision's weights, a name's position is its category id.
         classes = [names.get(key, "N/A") for key in range(max(names) + 1)]
-    samples = (Sample(f"Image {key!r} of {path}", record) for key, record in records.items())
-    return Source(samples, len(records), classes, notes, default_fields=("image", "target"))
+    return Source(
+        iter(samples.values()),
+        len(samples),
+        classes,
+        notes,
+        ("image", "target"),
+        class_field="target",
+    )

@@ -16,23 +16,28 @@ from ffcv_bridge.writing.sources.folders import describe_special_files, describe
 
 
 def open_dataset(source: Any) -> Source:
-    names = getattr(source, "classes", None)
-    classes = list(map(str, names)) if isinstance(names, Iterable) else None
+    classes = _find_classes(source)
     count = len(source) if isinstance(source, Sized) else None
     if count is None or not hasattr(source, "__getitem__") or isinstance(source, IterableDataset):
         return Source(_iterate(source), count, classes)
-    paths = ((index, _find_path(source, index)) for index in range(count))
+    paths = ((index, _find_path(*_locate(source, index))) for index in range(count))
     special = {index: path for index, path in paths if path and is_special(path)}
     indices = (index for index in range(count) if index not in special)
     notes = describe_special_files(set(special.values()))
     if isinstance(source, _get_torchvision_class("DatasetFolder") or ()):
         notes += describe_splits(classes or [])
-    if type(source) is _get_torchvision_class("ImageFolder") and _has_default_loading(source):
-        files = (source.samples[index] for index in indices)
-        samples = (Sample(str(path), (Path(path), label)) for path, label in files)
-    else:
-        samples = (fetch(f"Sample {it}", lambda it: _copy(source[it]), it) for it in indices)
+    samples = (_fetch_sample(source, index) for index in indices)
     return Source(samples, count - len(special), classes, notes)
+
+
+def _fetch_sample(source: Any, index: int) -> Sample:
+    """Give the path of an `ImageFolder`'s file where possible, so that a JPEG keeps its bytes."""
+    folder, row = _locate(source, index)
+    is_folder = type(folder) is _get_torchvision_class("ImageFolder")
+    if is_folder and _has_default_loading(folder) and 0 <= row < len(folder):
+        path, label = folder.samples[row]
+        return Sample(str(path), (Path(path), label))
+    return fetch(f"Sample {index}", lambda: _copy(source[index]))
 
 
 def _iterate(source: Any) -> Iterator[Sample]:
@@ -47,15 +52,30 @@ def _get_torchvision_class(name: str) -> Any:
     return getattr(sys.modules.get("torchvision.datasets"), name, None)
 
 
-def _find_path(dataset: Any, index: int) -> str | None:
-    """Return the path that `dataset[index]` would open, or None if that is unknown."""
+def _find_classes(dataset: Any) -> list[str] | None:
+    if isinstance(names := getattr(dataset, "classes", None), Iterable):
+        return list(map(str, names))
+    method = getattr(type(dataset), "__getitem__", None)
+    if method is ConcatDataset.__getitem__:
+        first, *others = map(_find_classes, dataset.datasets)
+        return first if all(it == first for it in others) else None
+    return _find_classes(dataset.dataset) if method is Subset.__getitem__ else None
+
+
+def _locate(dataset: Any, index: int) -> tuple[Any, int]:
+    """Return the dataset and the index that `Subset` and `ConcatDataset` lead to."""
     method = type(dataset).__getitem__
-    if method is Subset.__getitem__:
-        return _find_path(dataset.dataset, dataset.indices[index])
+    if method is Subset.__getitem__ and 0 <= index < len(dataset):
+        return _locate(dataset.dataset, dataset.indices[index])
     if method is ConcatDataset.__getitem__ and 0 <= index < len(dataset):
         part = bisect.bisect_right(dataset.cumulative_sizes, index)
         start = dataset.cumulative_sizes[part - 1] if part else 0
-        return _find_path(dataset.datasets[part], index - start)
+        return _locate(dataset.datasets[part], index - start)
+    return dataset, index
+
+
+def _find_path(dataset: Any, index: int) -> str | None:
+    """Return the path that `dataset[index]` would open, or None if that is unknown."""
     if isinstance(dataset, _get_torchvision_class("DatasetFolder") or ()):
         files = getattr(dataset, "samples", None)  # A subclass may store them differently.
         if isinstance(files, list) and 0 <= index < len(files) == len(dataset):

@@ -6,7 +6,14 @@ import stat
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from ffcv_bridge.writing.records import IMAGE_SUFFIXES, Sample, Source, fetch, has_image_suffix
+from ffcv_bridge.writing.records import (
+    IMAGE_SUFFIXES,
+    SHARD_SUFFIXES,
+    Sample,
+    Source,
+    fetch,
+    has_image_suffix,
+)
 
 _JUNK_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__")
 _SPLITS = {"train", "val", "valid", "validation", "test"}
@@ -28,6 +35,11 @@ def open_class_folders(root: Path) -> Source:
             notes.append(f"{len(loose)} images in {root} are in no class folder, and are left out.")
         return Source(list_samples(), count, classes, notes)
     if not loose:
+        if shard := next((it for it in SHARD_SUFFIXES if any(root.glob(f"*{it}"))), None):
+            raise ValueError(
+                f"There is no image in {root}, but there are tar files. Name them all, as in "
+                f"`ffcv-bridge write {root}/*{shard} OUT.beton`."
+            )
         raise ValueError(f"There is no image in {root}. Pass a folder with a subfolder per class.")
     samples = (Sample(str(root / name), {"image": root / name, "label": 0}) for name in loose)
     return Source(samples, len(loose), [root.resolve().name], describe_special_files(special_files))

@@ -40,10 +40,12 @@ def open_hugging_face(dataset: Any, fields: Sequence[str] | None) -> Source:
         return {name: convert(name, value) for name, value in sample.record.items()}
 
     source = open_dataset(dataset)
+    class_field = "label" if "label" in labels else next(iter(labels), "label")
     return replace(
         source,
         samples=(fetch(sample.name, read, sample) for sample in source.samples),
-        classes=labels.get("label", next(iter(labels.values()), source.classes)),
+        classes=labels.get(class_field, source.classes),
+        class_field=class_field,
     )
 
 

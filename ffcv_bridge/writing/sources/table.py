@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -17,6 +18,7 @@ _MAX_TITLE_ROWS = 20
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # With a leading zero, as in 007, it is a name.
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+([eE][-+]?[0-9]+)?|[eE][-+][0-9]+)")
 _WITH_COMMA = re.compile(r"-?[0-9.]+,[0-9.,]+")
+_FLAGS = {"true": "1", "false": "0", "1": "1", "0": "0"}
 
 _Row = dict[str, str]  # From a column's name to its cell.
 _Parser = Callable[[str], Any]
@@ -69,9 +71,12 @@ class _Table:
         ]
         header = max(candidates, key=lambda it: rank(it[2]), default=(",", 0, []))
         if missing := [it for it in needed if it not in map(_normalize, header[2])]:
+            remedy = "Add a header row, or name the columns with --image-column and --label-column."
+            others = [it for it in map(_normalize, header[2]) if it and it not in needed]
+            if others and needed[0] not in missing:
+                remedy += f" To store a column as it is, pass --field image --field {others[0]}."
             raise ValueError(
-                f"{self.path} has no column {missing[0]!r}, only {header[2]!r:.200}. Add a header "
-                "row, or name the columns with --image-column and --label-column."
+                f"{self.path} has no column {missing[0]!r}, only {header[2]!r:.200}. {remedy}"
             )
         return header
 
@@ -83,6 +88,7 @@ def open_table(
     label_columns: Sequence[str],
     separator: str | None,
     fields: Sequence[str] | None,
+    given_classes: Sequence[str],
 ) -> Source:
     """Records have `image`, `label` if there are `label_columns`, and the other columns."""
     image_column, labels = _normalize(image_column), list(map(_normalize, label_columns))
@@ -95,7 +101,7 @@ def open_table(
         if empty := [column for column in required if not row[column]]:
             raise ValueError(f"{name} has no {empty[0]!r}. Fill the cell, or remove the row.")
     parsers = {it: _choose_parser(table, it, notes) for it in others if it in (fields or ())}
-    read_label, classes = _choose_label_reader(table, labels, separator, notes)
+    read_label, classes = _choose_label_reader(table, labels, separator, set(given_classes), notes)
 
     def read(row: _Row) -> dict[str, Any]:
         record: dict[str, Any] = {"image": _find_file(images, row[image_column])}
@@ -116,27 +122,49 @@ def _find_file(folder: Path, cell: str) -> Path:
 
 
 def _choose_label_reader(
-    table: _Table, columns: list[str], separator: str | None, notes: list[str]
+    table: _Table, columns: list[str], separator: str | None, given: set[str], notes: list[str]
 ) -> tuple[Callable[[_Row], Any], list[str] | None]:
     """Return the function from a row to its label, and the names of a vector's elements."""
-    if separator:
-
-        def split(row: _Row) -> set[str]:
-            return {it.strip() for column in columns for it in row[column].split(separator)} - {""}
-
-        names = sorted({name for _, row in table for name in split(row)})
-        return lambda row: np.isin(names, list(split(row))).astype(np.float32), names
-    parsers = [_choose_parser(table, column, notes) for column in columns]
+    cells = (row[column] for _, row in table for column in columns)
+    if separator and (len(columns) == 1 or any(it.lower() not in _FLAGS for it in cells)):
+        return _choose_name_splitter(table, columns, separator, notes)
     if len(columns) == 1:
-        return lambda row: parsers[0](row[columns[0]]), None
-    for name, row in table if Text in parsers else ():
-        if texts := [column for column in columns if _find_type(row[column]) is Text]:
-            raise ValueError(
-                f"{name} has {row[texts[0]]!r} in {texts[0]!r}, but several label columns must "
-                "hold numbers. For class names, add --label-separator."
-            )
+        # Class names may be all digits in one split, and not in another.
+        has_names = given and any(cell in given for cell in cells)
+        parse = Text if has_names else _choose_parser(table, columns[0], notes)
+        return lambda row: parse(row[columns[0]]), None
+
+    def list_numbers(row: _Row) -> list[str]:
+        return [_FLAGS.get(row[column].lower(), row[column]) for column in columns]
+
+    for name, row in table if columns else ():
+        for column, cell in zip(columns, list_numbers(row), strict=True):
+            if _find_type(cell) is Text:
+                raise ValueError(
+                    f"{name} has {cell!r} in {column!r}, but several label columns must hold "
+                    "TRUE, FALSE or numbers, without a decimal comma. If the cells are class "
+                    "names, add --label-separator."
+                )
     titles = [table.titles[table.columns.index(column)] for column in columns]
-    return lambda row: np.array([float(row[it]) for it in columns], np.float32), titles or None
+    return lambda row: np.array(list_numbers(row), np.float32), titles or None
+
+
+def _choose_name_splitter(
+    table: _Table, columns: list[str], separator: str, notes: list[str]
+) -> tuple[Callable[[_Row], Any], list[str]]:
+    def split(row: _Row, columns: list[str]) -> set[str]:
+        return {it.strip() for column in columns for it in row[column].split(separator)} - {""}
+
+    counts = Counter[str]()  # The number of columns that hold each name.
+    for column in columns:
+        counts.update({name for _, row in table for name in split(row, [column])})
+    names = sorted(counts)
+    if shared := [name for name in names if counts[name] > 1]:
+        notes.append(
+            f"{shared[0]!r} is in several label columns of {table.path}, and is one class in all "
+            "of them. If each column is a class, fill it with 1 and 0, or TRUE and FALSE."
+        )
+    return lambda row: np.isin(names, list(split(row, columns))).astype(np.float32), names
 
 
 def _find_type(cell: str) -> type:
