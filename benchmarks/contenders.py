@@ -29,11 +29,11 @@ OURS_ON_STOCK, WRAPPER = "FFCV's operations in ffcv_bridge", "FFCV with a wrappe
 DECODING, NO_INDEX = "FFCV's decoding alone", "ffcv_bridge, no index"
 PLAIN, COMPILE = "ffcv_bridge, library steps only", "DataLoader with compile()"
 DATASET, NO_LOADER = "DataLoader with Dataset", "batches already on the GPU"
-BEFORE = ", before"
+UNMIXED, BEFORE = "ffcv_bridge, no mixing", ", before"
 # The module that each needs. Its last name is that of ours in `benchmarks.peers`.
 PEERS = {"DALI on the CPU": "nvidia.dali", "variopinta": "variopinta", "TurboLoader": "turboloader"}
 NAMES = [OURS, FIRST_EPOCH, NO_INDEX, UNCOMPILED, DATA_LOADER, STOCK, OURS_ON_STOCK, WRAPPER]
-NAMES += [DECODING, *PEERS, PLAIN, COMPILE, DATASET, NO_LOADER]
+NAMES += [DECODING, *PEERS, PLAIN, COMPILE, DATASET, NO_LOADER, UNMIXED]
 
 
 def is_installed(module):
@@ -48,6 +48,8 @@ def can_run(name, recipe, trains=False):
         return trains and name == NO_LOADER
     if name in PEERS:
         return recipe == "basic" and is_installed(PEERS[name])
+    if name == UNMIXED or RECIPES[recipe].build_mixer:
+        return name in (OURS, UNMIXED, DATA_LOADER) and bool(RECIPES[recipe].build_mixer)
     if RECIPES[recipe].targets:
         return name in (OURS, UNCOMPILED, DATA_LOADER)
     if name == PLAIN:
@@ -66,6 +68,10 @@ def make_callable(transform):
     if type(transform).__module__.startswith("albumentations"):
         return lambda image: transform(image=np.asarray(image))["image"]
     return transform
+
+
+def collate_and_mix(mixer, samples):
+    return mixer(*torch.utils.data.default_collate(samples))
 
 
 def wrap_by_hand(recipe):
@@ -110,6 +116,9 @@ def prepare(name, recipe, path, workers, batch_size=None, trains=False):
         return lambda: load(Dataset(path, make_callable(transform)))
     if name == DATA_LOADER and recipe.targets:
         return lambda: make_annotated_loader(path, transform, recipe, batch_size, workers)
+    if name == DATA_LOADER and recipe.build_mixer:
+        collate = partial(collate_and_mix, recipe.build_mixer())
+        return lambda: load(StoredPhotos(path, transform), collate=collate)
     if name == DATA_LOADER:
         return lambda: load(StoredPhotos(path, make_callable(transform)))
     if name in PEERS:
@@ -133,6 +142,9 @@ def prepare(name, recipe, path, workers, batch_size=None, trains=False):
     else:
         steps = wrap_by_hand(recipe) if name == WRAPPER else [transform]
     pipelines = {"image": steps, "label": [IntDecoder(), ToTensor(), Squeeze()]}
+    if name == OURS and recipe.build_mixer:
+        mix = Joint(recipe.build_mixer())
+        pipelines = {"image": [*steps, mix.image], "label": [mix.labels]}
     if trains:
         upload = ToDevice(torch.device("cuda:0"))
         is_in_ffcv = name in (STOCK, OURS_ON_STOCK)

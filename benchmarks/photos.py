@@ -95,7 +95,7 @@ class StoredPhotos(torch.utils.data.Dataset):
         return self._transform(image), index
 
 
-def make_data_loader(dataset, batch_size, workers, pins=False):
+def make_data_loader(dataset, batch_size, workers, pins=False, collate=None):
     return torch.utils.data.DataLoader(
         dataset,
         batch_size,
@@ -104,6 +104,7 @@ def make_data_loader(dataset, batch_size, workers, pins=False):
         num_workers=workers,
         persistent_workers=True,
         pin_memory=pins,
+        collate_fn=collate,
         worker_init_fn=limit_opencv,
     )
 

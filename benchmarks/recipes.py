@@ -10,7 +10,7 @@ import torch
 import torchvision.transforms as T
 from albumentations.pytorch import ToTensorV2
 from PIL import Image, ImageFilter, ImageOps
-from timm.data import create_transform
+from timm.data import Mixup, create_transform
 from torchvision.transforms import v2
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -24,6 +24,7 @@ class Recipe:
     targets: tuple[str, ...] = ()  # The fields that share the image's draw.
     build_plain: Callable | None = None  # The closest equivalent in library transforms alone.
     is_ragged: bool = False  # Images keep differing sizes, and come in lists of 8.
+    build_mixer: Callable | None = None  # Returns a function of a batch's images and labels.
 
 
 def finish_in_ffcv():
@@ -59,6 +60,10 @@ def evaluation_in_ffcv():
 def deit():
     policy = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
     return create_transform(224, is_training=True, interpolation="bicubic", **policy)
+
+
+def mixup():
+    return Mixup(mixup_alpha=0.8, cutmix_alpha=1.0, num_classes=1000)
 
 
 def simclr(size=224, scale=(0.2, 1.0)):
@@ -275,6 +280,13 @@ def wrapped_albu():
     return lambda image: steps(image=np.array(image))["image"]
 
 
+def vit():
+    from transformers import ViTImageProcessor
+
+    processor = ViTImageProcessor()
+    return lambda image: processor(image, return_tensors="pt")["pixel_values"][0]
+
+
 def without_kernels(image):
     """Code of the user's own in which no call has a kernel."""
     small = image.reduce(3).filter(ImageFilter.SHARPEN).effect_spread(2)
@@ -286,6 +298,7 @@ RECIPES = {
     "basic": Recipe(basic, basic_in_ffcv),
     "evaluation": Recipe(evaluation, evaluation_in_ffcv),
     "deit": Recipe(deit),
+    "deit_mixed": Recipe(deit, build_mixer=mixup),
     "simclr": Recipe(lambda: [simclr()] * 2),
     "multicrop": Recipe(multicrop),
     "moco": Recipe(moco),
@@ -299,6 +312,7 @@ RECIPES = {
     "subclassed": Recipe(subclassed, build_plain=basic),
     "diffusion": Recipe(diffusion, build_plain=diffusion_plain),
     "wrapped_albu": Recipe(wrapped_albu, build_plain=albu),
+    "vit": Recipe(vit),
     "no_kernels": Recipe(lambda: without_kernels),
     "cifar": Recipe(cifar, cifar_in_ffcv, small=True),
     "segmentation": Recipe(segmentation, targets=("mask",)),

@@ -14,6 +14,7 @@ from benchmarks.contenders import (
     OURS,
     PEERS,
     STOCK,
+    UNMIXED,
     Contender,
     can_run,
 )
@@ -37,7 +38,7 @@ def report(recipe, rates, workers):
     medians = {entry: statistics.median(each) for entry, each in rates.items()}
     baselines = [
         name
-        for name in (DATA_LOADER, STOCK, *PEERS, DECODING, NO_LOADER, OURS + BEFORE)
+        for name in (DATA_LOADER, STOCK, *PEERS, DECODING, NO_LOADER, UNMIXED, OURS + BEFORE)
         if (name, workers) in medians
     ]
     print(f"\n| {recipe} | workers | images/s | range | x " + " | x ".join(baselines) + " |")
@@ -68,7 +69,7 @@ def main():
         for recipe in options.recipes:
             path = write_for(recipe, options.photos, options.samples, folder, options.as_published)
             names = [name for name in options.contenders if can_run(name, recipe, options.train)]
-            repeated = [name for name in names if OURS in name and name != NO_INDEX]
+            repeated = [name for name in names if OURS in name and name not in (NO_INDEX, UNMIXED)]
             names += [name + BEFORE for name in repeated if options.before]
             entries = [(name, workers) for workers in counts for name in names]
             rates = measure_rates(entries, recipe, path, options.rounds, **settings)
