@@ -7,9 +7,11 @@ they draw them, so the parity check can compare their pixels.
 import math
 import random
 import sys
+import threading
 import types
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from statistics import NormalDist
 from typing import Any
 
@@ -22,11 +24,19 @@ from ffcv_bridge.calling.calls import copy_transform, isolate
 from ffcv_bridge.calling.contents import has_type, is_users_module, walk
 from ffcv_bridge.calling.redirection import redirecting
 from ffcv_bridge.ir.descriptions import NORMAL_STEPS
+from ffcv_bridge.locks import make_global_lock
+
+_opencv_lock = make_global_lock()
+
+
+def _snap(quantile: float) -> float:
+    """The nearest of the quantiles that a kernel draws its noise from."""
+    return (int(quantile * NORMAL_STEPS) + 0.5) / NORMAL_STEPS
 
 
 def _find_normal_quantile(quantile: float) -> float:
     """The value that a kernel's normal noise has at this quantile."""
-    return NormalDist().inv_cdf((int(quantile * NORMAL_STEPS) + 0.5) / NORMAL_STEPS)
+    return NormalDist().inv_cdf(_snap(quantile))
 
 
 class FixedQuantileRandom(random.Random):
@@ -89,6 +99,15 @@ class FixedQuantileGenerator:
     def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
         return loc + scale * self.standard_normal(size)
 
+    def poisson(self, lam: Any = 1.0, size: Any = None) -> Any:
+        mean, count, below = np.asarray(lam).item(), 0, 0.0
+        while mean > 0:
+            below += math.exp(count * math.log(mean) - mean - math.lgamma(count + 1))
+            if not below < _snap(self._quantile):
+                break
+            count += 1
+        return np.full(size or (), count)
+
     def permutation(self, x: Any) -> Any:
         count = x if isinstance(x, int) else len(x)
         return self.choice(x, count, replace=False)
@@ -130,10 +149,43 @@ class _FixedQuantileTorch(TorchFunctionMode):
 
 
 @contextmanager
+def _fixing_opencv(quantile: float) -> Iterator[None]:
+    """Fix `cv2.randn`, which albumentations draws noise with, and keep OpenCV's seed as it is.
+
+    OpenCV takes no generator, so its functions are replaced. Other threads get the real ones.
+    """
+
+    def fill_with_normal(dst: np.ndarray, mean: Any, stddev: Any) -> np.ndarray:
+        dst[...] = np.add(mean, np.multiply(stddev, _find_normal_quantile(quantile)))
+        return dst
+
+    def dispatch(name: str, *arguments: Any, **keywords: Any) -> Any:
+        functions = fixed if threading.get_ident() == thread else real
+        return functions[name](*arguments, **keywords)
+
+    if (opencv := sys.modules.get("cv2")) is None:
+        yield
+        return
+    fixed: dict[str, Any] = {"randn": fill_with_normal, "setRNGSeed": lambda seed: None}
+    with _opencv_lock:
+        real, thread = {name: getattr(opencv, name) for name in fixed}, threading.get_ident()
+        try:
+            vars(opencv).update({name: partial(dispatch, name) for name in fixed})
+            yield
+        finally:
+            vars(opencv).update(real)
+            fixed.update(real)  # In case a module has imported a replacement meanwhile.
+
+
+@contextmanager
 def fixing_quantile(quantile: float, modules: Sequence[str]) -> Iterator[None]:
-    """On this thread, fix the quantile of torch's RNG, and of Python's and NumPy's in `modules`."""
+    """On this thread, fix torch's and OpenCV's RNGs, and Python's and NumPy's in `modules`."""
     replacements = FixedQuantileRandom(quantile), FixedQuantileGenerator(quantile)
-    with redirecting(modules, *replacements), _FixedQuantileTorch(quantile):
+    with (
+        redirecting(modules, *replacements),
+        _FixedQuantileTorch(quantile),
+        _fixing_opencv(quantile),
+    ):
         yield
 
 

@@ -86,7 +86,10 @@ class ParityCheck:
 
     def run_library(self, image: np.ndarray, quantile: float) -> torch.Tensor:
         """Return the library's result. Raises `CallFailed`."""
-        transform, given, modules = self.described.transform, self.described.given, _DRAWING_MODULES
+        transform, given = self.described.transform, self.described.given
+        # A class may make a generator in its own module, whose name can change between releases.
+        homes = {type(part.transform).__module__ for part in self.described.walk()}
+        modules = sorted({*_DRAWING_MODULES, *homes})
         if self.has_users_code:
             modules = [*modules, *list_code_modules(transform)]
         try:
@@ -214,6 +217,7 @@ def _find_tolerance(reading: d.Reading, is_composition: bool) -> _Tolerance:
         isinstance(leaf, d.Warp) and (leaf.filter, leaf.rounding) == ("nearest", "opencv")
         for leaf in leaves
     )
+    has_ties = has_ties or any(leaf.has_ties for leaf in leaves)
     return _Tolerance(0 if is_exact else 1, _FLOAT_TOLERANCE, _OUTLIER_SHARE if has_ties else 0)
 
 

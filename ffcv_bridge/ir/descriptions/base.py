@@ -54,6 +54,11 @@ class Description(ABC):
         return self.copies_pixels
 
     @property
+    def has_ties(self) -> bool:
+        """Whether a few values hinge on a tie, which the library's rounding breaks either way."""
+        return False
+
+    @property
     def has_own_draws(self) -> bool:
         """Whether its kernel draws random numbers, besides those in its parameters."""
         return False
