@@ -148,7 +148,8 @@ class AlbumentationsAdapter(JointAdapter):
         name = self.name_class(transform)
         if name is None or getattr(transform, "targets_as_params", None):
             return EVERYTHING
-        if name == "CoarseDropout" and getattr(transform, "fill_mask", "unknown") is None:
+        is_dropout = name in ("CoarseDropout", "Erasing", "GridDropout")
+        if is_dropout and getattr(transform, "fill_mask", "unknown") is None:
             return EVERYTHING - {"mask"}
         if isinstance(transform, sys.modules[self.package].ImageOnlyTransform):
             return IMAGE

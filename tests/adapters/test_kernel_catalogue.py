@@ -7,6 +7,7 @@ import pytest
 import torchvision.transforms as T
 from support.catalogue import CATALOGUE, TIES
 from support.parity import make_check, measure
+from support.releases import MISSING_CLASSES
 
 from ffcv_bridge.adapters.registry import ADAPTERS
 from ffcv_bridge.codegen.parity import check_parity
@@ -96,7 +97,9 @@ def test_the_catalogue_is_complete():
         *("ToPureTensor", "ToTensor", "ToTensorV2"),
     }
 
-    assert {name for adapter in ADAPTERS for name in adapter.readers} - tables <= listed
+    assert {
+        name for adapter in ADAPTERS for name in adapter.readers
+    } - tables <= listed | MISSING_CLASSES
 
 
 def test_pillows_hue_is_within_one_for_every_colour():

@@ -22,6 +22,7 @@ from PIL import Image
 from support.catalogue import CATALOGUE, DRAW_CASES
 from support.distributions import NOISE, find_differences
 from support.loading import MEAN, STD, list_runs, make_loader
+from support.releases import MISSING_CLASSES
 from timm.data import random_erasing
 from torchvision.transforms import v2
 
@@ -138,7 +139,9 @@ def list_compiled_classes():
         for name in (*adapter.readers, *adapter.containers):
             found = {getattr(module, name, None) for module in MODULES[adapter.package]} - {None}
             classes = [cls for cls in found if cls.__module__.startswith(adapter.package)]
-            assert classes, f"Add the module that holds {name} to MODULES"
+            assert classes or name in MISSING_CLASSES, (
+                f"Add the module that holds {name} to MODULES"
+            )
             yield from classes
 
 

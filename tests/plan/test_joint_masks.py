@@ -59,6 +59,7 @@ RANDOM = {
             A.HorizontalFlip(),
             A.Pad(4, fill=90, fill_mask=90),
             A.CoarseDropout(fill=7, fill_mask=7),
+            A.GridDropout(0.2, fill=7, fill_mask=7),
         ]
     ),
     "v2": lambda: v2.Compose(
@@ -111,7 +112,7 @@ def test_an_image_that_is_resampled_as_its_mask_equals_it(data):
                 A.RandomCrop(56, 72),
                 A.ElasticTransform(p=1),
                 A.Lambda(unchanged),
-                A.MedianBlur(3),
+                A.FancyPCA(0),
                 A.Perspective(),
                 A.HorizontalFlip(),
             ]

@@ -29,7 +29,7 @@ def load_fifth(folder, usual, odd, *steps):
     return list(load_only(path, {"file": [Decode(), *steps]}, 1))[4][0]
 
 
-@pytest.mark.parametrize("steps", [[], [F.ToTensor()], [A.Blur(p=0)]])
+@pytest.mark.parametrize("steps", [[], [F.ToTensor()], [A.Defocus(p=0)]])
 @pytest.mark.parametrize(("usual", "odd"), [(GREY, DEEP), (DEEP, GREY)])
 def test_a_file_of_another_depth_keeps_its_values(tmp_path, usual, odd, steps):
     assert_same(np.asarray(load_fifth(tmp_path, usual, odd, *steps)), odd[None])
@@ -85,10 +85,10 @@ NORMALIZE = F.NormalizeImage(np.array(MEAN), np.array(STD), np.float32)
         ("floats", [F.ToDevice("meta"), NORMALIZE]),
         ("floats", [NORMALIZE]),
         ("channels first", [F.ToTorchImage()]),
-        ("channels first", [A.Blur()]),
+        ("channels first", [A.Defocus()]),
         ("a tensor", [wrap(torch.neg, input="tensor")]),
         ("a pair", []),
-        ("a pair", [A.Blur()]),
+        ("a pair", [A.Defocus()]),
     ],
 )
 def test_a_result_that_would_be_misread_is_named(data, change, steps):

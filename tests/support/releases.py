@@ -4,6 +4,7 @@ import importlib
 
 import pytest
 from packaging.version import Version
+from torchvision.transforms import v2
 
 
 def is_older(module, release):
@@ -27,3 +28,5 @@ KEYPOINTS_IN_V2 = needs("torchvision", "0.23", "keypoints")
 COMPILED_WARPS = needs("cv2", "5", "warps that do not round positions to 1/32 pixel")
 COMPILED_BLUR_AND_HSV = needs("albumentations", "2.0.5", "the blur and HSV shift that are compiled")
 UNFORCED_SOME_OF = needs("albumentations", "2.0.6", "a SomeOf that does not force its children")
+# Classes that have readers, but that the installed release lacks.
+MISSING_CLASSES = set() if hasattr(v2, "GaussianNoise") else {"GaussianNoise"}

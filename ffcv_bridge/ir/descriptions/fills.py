@@ -7,6 +7,8 @@ from ffcv_bridge.ir.descriptions.base import SameShape
 from ffcv_bridge.ir.descriptions.geometry import Box
 from ffcv_bridge.ir.expressions import Value
 
+Fill = tuple[float, ...] | Literal["normal", "uint8"]
+
 
 @dataclass(frozen=True)
 class Paint(SameShape):
@@ -17,8 +19,26 @@ class Paint(SameShape):
     """
 
     box: Box
-    fill: tuple[float, ...] | Literal["normal", "uint8"]
+    fill: Fill
     is_noise: bool = False
     count: Value = 1
     tries: int = 1
+    copies_pixels = has_own_draws = True
+
+
+@dataclass(frozen=True)
+class PaintGrid(SameShape):
+    """Divide the image into `rows` and `columns` of cells, and paint a box for each cell.
+
+    Sizes that do not divide evenly leave some cells one pixel larger, at random. A box's sides are
+    `ratio` of its cell's. It lies at `offset` (y, x) from the cell's corner, or else anywhere in
+    the cell. `fill` and `is_noise` are as in `Paint`.
+    """
+
+    rows: Value
+    columns: Value
+    ratio: Value
+    offset: tuple[int, int] | None
+    fill: Fill
+    is_noise: bool = False
     copies_pixels = has_own_draws = True

@@ -13,14 +13,14 @@ _ZERO, _ONE, _WHITE = f32(0), f32(1), f32(255)
 
 
 @inlined
-def _find_extremes(red: float, green: float, blue: float) -> tuple[float, float]:
+def find_extremes(red: float, green: float, blue: float) -> tuple[float, float]:
     """Return the largest channel value, and the chroma."""
     top = fmax(fmax(red, green), blue)
     return top, top - fmin(fmin(red, green), blue)
 
 
 @inlined
-def _find_hue_sixths(red: float, green: float, blue: float, top: float, chroma: float) -> float:
+def find_hue_sixths(red: float, green: float, blue: float, top: float, chroma: float) -> float:
     """The hue in sixths of a turn, from -1 to 5, times the chroma."""
     if red == top:
         return green - blue
@@ -39,7 +39,7 @@ def _find_drops(sixths: float) -> tuple[float, float, float]:
 
 
 @inlined
-def _to_rgb(sixths: float, top: float, chroma: float) -> tuple[float, float, float]:
+def to_rgb(sixths: float, top: float, chroma: float) -> tuple[float, float, float]:
     red, green, blue = _find_drops(sixths)
     return top - chroma * red, top - chroma * green, top - chroma * blue
 
@@ -53,7 +53,7 @@ def _to_byte(share: float) -> float:
 
 @inlined
 def _turn_as_pillow(red: float, green: float, blue: float, element: Any, turn: float) -> Any:
-    top, chroma = _find_extremes(red, green, blue)
+    top, chroma = find_extremes(red, green, blue)
     # Hue is truncated to 8 bits, so near an integer every intermediate rounding affects the result.
     # These float32 steps round as Pillow's mix of float32 and float64 does, for every colour.
     if red == top:
@@ -68,7 +68,7 @@ def _turn_as_pillow(red: float, green: float, blue: float, element: Any, turn: f
     hue = _to_byte(turns + _ONE if turns < 0 else turns) + turn
     saturation = _to_byte(chroma / fmax(top, _ONE))
     hue = hue - f32(256) if hue > _WHITE else hue
-    red, green, blue = _to_rgb(hue * f32(6 / 255), top, top * saturation * f32(1 / 255))
+    red, green, blue = to_rgb(hue * f32(6 / 255), top, top * saturation * f32(1 / 255))
     return np.rint(red), np.rint(green), np.rint(blue)
 
 
@@ -88,9 +88,9 @@ def _drop_as_torch(top: float, chroma: float, drop: float, element: Any) -> floa
 
 @inlined
 def _turn_as_torch(red: float, green: float, blue: float, element: Any, turn: float) -> Any:
-    top, chroma = _find_extremes(red, green, blue)
+    top, chroma = find_extremes(red, green, blue)
     sixths = (
-        _find_hue_sixths(red, green, blue, top, chroma) / (chroma if chroma > 0 else _ONE) + turn
+        find_hue_sixths(red, green, blue, top, chroma) / (chroma if chroma > 0 else _ONE) + turn
     )
     sixths -= f32(6) * np.floor(sixths * f32(1 / 6))
     red, green, blue = _find_drops(sixths)
@@ -116,14 +116,14 @@ def _divide_as_opencv(number: float, peak: float, divisor: float) -> float:
 
 @inlined
 def _shift_as_opencv(red: float, green: float, blue: float, element: Any, shifts: Any) -> Any:
-    top, chroma = _find_extremes(red, green, blue)
-    hue = _divide_as_opencv(_find_hue_sixths(red, green, blue, top, chroma), f32(30), chroma)
+    top, chroma = find_extremes(red, green, blue)
+    hue = _divide_as_opencv(find_hue_sixths(red, green, blue, top, chroma), f32(30), chroma)
     hue = (hue + f32(180) if hue < 0 else hue) + shifts[0]
     hue = hue - f32(180) if hue >= f32(180) else hue
     saturation = _divide_as_opencv(chroma, _WHITE, top)
     saturation = fmin(fmax(saturation + shifts[1], _ZERO), _WHITE) if saturation > 0 else _ZERO
     top = fmin(fmax(top + shifts[2], _ZERO), _WHITE)
-    red, green, blue = _to_rgb(hue * f32(1 / 30), top, top * saturation * f32(1 / 255))
+    red, green, blue = to_rgb(hue * f32(1 / 30), top, top * saturation * f32(1 / 255))
     return red + shifts[3], green + shifts[3], blue + shifts[3]
 
 

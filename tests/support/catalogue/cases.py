@@ -54,6 +54,8 @@ class Case:
         """Whether the installed release is an older one that is known to compute other pixels."""
         if self.build.func in (A.Affine, A.Rotate, A.ShiftScaleRotate):
             return is_older("cv2", "5")
+        if self.build.func is A.MotionBlur:
+            return is_older("albumentations", "2.0.8")
         is_changed = self.build.func in (A.GaussianBlur, A.HueSaturationValue)
         return is_changed and is_older("albumentations", "2.0.5")
 

@@ -1,0 +1,1 @@
+"""Kernels that compute each pixel from its neighbours."""

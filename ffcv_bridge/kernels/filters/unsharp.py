@@ -1,0 +1,87 @@
+"""Unsharp masking with a soft threshold, for uint8: two Gaussian blurs, of the image and a mask."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.kernels.colour.pixels import clip, f32, find_row
+from ffcv_bridge.kernels.filters.convolution import sum_taps
+from ffcv_bridge.kernels.filters.padding import find_padded_stride, pad_image
+from ffcv_bridge.kernels.lowering import PixelFormat, lowers
+from ffcv_bridge.kernels.vm.frame import Status
+from ffcv_bridge.kernels.vm.intrinsics import pointer
+from ffcv_bridge.kernels.vm.jit import Instruction, helper, kernel
+from ffcv_bridge.kernels.vm.lanes import ROW_LANES, store_lanes
+from ffcv_bridge.kernels.vm.scratch import STRIPS, TAPS_X, TAPS_Y, reserve, reserve_canvas
+from ffcv_bridge.kernels.vm.viewport import Edge, adopt
+
+# OpenCV's weights for a sigma of 0, by the filter's radius and the distance from its centre.
+_PRESETS = np.array(
+    [[1, 0, 0, 0, 0], [2, 1, 0, 0, 0], [6, 4, 1, 0, 0], [18, 14, 7, 2, 0], [60, 51, 30, 13, 4]]
+)
+
+
+@helper
+def _compute_weights(weights: Any, radius: int, sigma: float) -> None:
+    is_preset, total = sigma <= 0 and radius < len(_PRESETS), 0.0
+    sigma = sigma if sigma > 0 else 0.3 * (radius - 1) + 0.8
+    for i in range(2 * radius + 1):
+        distance = abs(i - radius)
+        gaussian = math.exp(-0.5 * (distance / sigma) ** 2)
+        weights[i] = _PRESETS[radius, distance] if is_preset else gaussian
+        total += weights[i]
+    for i in range(2 * radius + 1):
+        weights[i] /= total
+
+
+@kernel(touches_pixels=True)
+def unsharp_mask(frame: Any, settings: Any) -> int:
+    """Parameters: the filter's side, sigma, amount, threshold. Rounding: once, at the end."""
+    side, amount, threshold = int(frame.values[0]), f32(frame.values[2]), f32(frame.values[3])
+    height, length, byte = frame.y.size, frame.x.size * frame.channels, np.uint8(0)
+    stride = find_padded_stride(frame, side // 2)
+    # A row after the vertical pass, the same after both passes, and each value's full change.
+    line_size = 4 * (stride + ROW_LANES)
+    line = reserve(frame, STRIPS, 2 * line_size + 4 * height * length)
+    blurred = pointer(line + line_size, np.float32)
+    taps = reserve(frame, TAPS_Y, 16 * side), reserve(frame, TAPS_X, 4 * side)
+    canvas = reserve_canvas(frame, height * length)  # Holds the mask, and then the result.
+    if not (line and taps[0] and taps[1] and canvas):
+        return Status.OUT_OF_MEMORY
+    down, across = pointer(taps[0], np.int64), pointer(taps[0] + 8 * side, np.int64)
+    weights = pointer(taps[1], np.float32)
+    _compute_weights(weights, side // 2, frame.values[1])
+    for tap in range(side):
+        down[tap], across[tap] = tap * stride, 4 * tap * frame.channels
+    for blurs_mask in range(2):
+        source = (canvas, length) if blurs_mask else (frame.pixels, frame.stride)
+        padded = pad_image(frame, source[0], source[1], side // 2, Edge.REFLECT.value)
+        if not padded:
+            return Status.OUT_OF_MEMORY
+        for y in range(height):
+            for i in range(0, stride, ROW_LANES):
+                total = sum_taps(padded + y * stride + i, byte, down, weights, side)
+                store_lanes(line + 4 * i, total, f32(0), 0.0)
+            for i in range(0, length, ROW_LANES):
+                total = sum_taps(line + 4 * i, f32(0), across, weights, side)
+                store_lanes(line + line_size + 4 * i, total, f32(0), 0.0)
+            row, out = find_row(frame, y, byte), pointer(canvas + y * length, byte)
+            changes = pointer(line + 2 * line_size + 4 * y * length, np.float32)
+            if blurs_mask:
+                for i in range(length):
+                    out[i] = np.rint(clip(f32(row[i]) + blurred[i] * changes[i], byte))
+            else:
+                for i in range(length):
+                    value = f32(row[i])
+                    detail = value - blurred[i]
+                    changes[i] = clip(value + amount * detail, byte) - value
+                    out[i] = abs(detail) > threshold
+    adopt(frame, canvas, length)
+    return Status.OK
+
+
+@lowers(d.UnsharpMask)
+def _lower_unsharp(_: d.UnsharpMask, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    return [unsharp_mask()]
