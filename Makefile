@@ -10,9 +10,18 @@ OLD_ALBUMENTATIONS := 1.3.1 1.4.20
 NEEDED_BY_1.3.1 := qudida==0.0.4 scikit-learn==1.4.2 joblib==1.4.2 threadpoolctl==3.5.0
 NEEDED_BY_1.4.20 := albucore==0.0.19
 
-export NO_ALBUMENTATIONS_UPDATE := 1
+# AlbumentationsX has the same import name, so it goes in a folder in front of the environment.
+X_PACKAGES := albumentationsx==2.5.1 albucore==0.2.21 numkong==7.8.7
+X_FOLDER := $(CURDIR)/.venv-albumentationsx
+X_TESTS := albumentationsx library_releases kernel_catalogue kernel_draws
 
-.PHONY: demo test test-quick test-oldest lint check-wheel benchmark fuzz fuzz-index system-libraries
+# Otherwise albumentations looks for updates, and AlbumentationsX sends telemetry.
+export NO_ALBUMENTATIONS_UPDATE := 1
+export ALBUMENTATIONS_NO_TELEMETRY := 1
+export ALBUMENTATIONS_OFFLINE := 1
+
+.PHONY: demo test test-quick test-oldest test-albumentationsx lint check-wheel benchmark
+.PHONY: fuzz fuzz-index system-libraries
 
 demo: .venv/installed-demo
 	$(BIN)/ffcv-bridge demo $(if $(FOLDER),"$(FOLDER)")
@@ -29,6 +38,12 @@ test-oldest: .venv-oldest/installed $(OLD_ALBUMENTATIONS:%=.venv-oldest/albument
 		.venv-oldest/bin/pytest tests/adapters/test_library_releases.py || exit; \
 	done
 	.venv-oldest/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-albumentationsx: export EXPORTED_CASES := $(X_FOLDER)/cases.pickle
+test-albumentationsx: .venv/installed-dev .venv-albumentationsx/installed
+	cd tests && ../$(BIN)/python -m support.catalogue.export "$$EXPORTED_CASES"
+	PYTHONPATH="$(X_FOLDER)$${PYTHONPATH:+:$$PYTHONPATH}" $(BIN)/pytest \
+		$(X_TESTS:%=tests/adapters/test_%.py) -k "albumentations or library_releases" $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -84,3 +99,8 @@ system-libraries:
 
 .venv-oldest/albumentations-%: | .venv-oldest/installed
 	.venv-oldest/bin/pip install --quiet --no-deps --target $@ albumentations==$* $(NEEDED_BY_$*)
+
+.venv-albumentationsx/installed: Makefile | .venv/installed-dev
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) $(X_PACKAGES)
+	touch $@

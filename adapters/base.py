@@ -28,6 +28,7 @@ class Adapter:
     """Base adapter. Its defaults treat a transform as an opaque callable."""
 
     package: ClassVar[str] = ""
+    distribution: ClassVar[str] = ""  # Its name on PyPI, if another library has the same package.
     wants_unit_range: ClassVar[bool] = False  # Whether uint8 images must be scaled to 0..1.
     stores_parameters: ClassVar[bool] = False  # Whether each call mutates the transform.
     readers: ClassVar[Mapping[str, Reader]] = {}  # Keyed by the transform's class name.
@@ -40,6 +41,7 @@ class Adapter:
     entry: ClassVar[str | None] = None  # The method to intercept, if not `forward` or `__call__`.
     setting_classes: ClassVar[frozenset[str]] = frozenset()  # Classes that hold mutable settings.
     takes_keywords: ClassVar[bool] = False  # Whether they take and return a dict of targets.
+    bypasses_stand_ins: ClassVar[bool] = False  # Whether compositions skip a child's `__call__`.
     call_state: ClassVar[frozenset[str]] = frozenset()  # Attributes that are not settings.
     # Code that uses these names may repeat or read a transform's draws, which must then be real.
     reseeding: ClassVar[frozenset[str]] = frozenset(
@@ -110,6 +112,10 @@ class Adapter:
 
     def call(self, transform: Any, sample: Any) -> Any:
         return transform(sample)
+
+    def call_child(self, composition: Any, child: Any, data: Any) -> Any:
+        """Run one child as the composition would, on a sample or a dict of targets."""
+        return child(**data) if self.takes_keywords else child(data)
 
     # Describing a transform.
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ffcv_bridge.adapters.albumentations.adapter import AlbumentationsAdapter
+from ffcv_bridge.adapters.albumentationsx.adapter import AlbumentationsXAdapter
 from ffcv_bridge.adapters.base import Adapter, JointAdapter
 from ffcv_bridge.adapters.kornia import KorniaAdapter
 from ffcv_bridge.adapters.timm.adapter import TimmAdapter
@@ -14,6 +15,7 @@ from ffcv_bridge.adapters.transformers import TransformersAdapter
 ADAPTERS = (
     TimmAdapter(),
     TorchvisionAdapter(),
+    AlbumentationsXAdapter(),
     AlbumentationsAdapter(),
     KorniaAdapter(),
     TransformersAdapter(),

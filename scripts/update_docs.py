@@ -17,8 +17,8 @@ def list_compiled():
     def quote(names):
         return ", ".join(f"`{name}`" for name in sorted(names))
 
-    adapters = sorted((each for each in ADAPTERS if each.readers), key=lambda each: each.package)
-    rows = [f"| `{it.package}` | {quote(it.containers)} | {quote(it.readers)} |" for it in adapters]
+    adapters = sorted((it.distribution or it.package, it) for it in ADAPTERS if it.readers)
+    rows = [f"| `{name}` | {quote(it.containers)} | {quote(it.readers)} |" for name, it in adapters]
     table = "\n".join(["| Package | Compositions | Transforms |", "|---|---|---|", *rows])
     page = (DOCS / "compiled.md").read_text()
     return re.sub(r"(?s)(<!-- generated[^\n]*\n).*?(<!-- end)", rf"\1\n{table}\n\n\2", page)

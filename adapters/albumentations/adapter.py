@@ -103,10 +103,13 @@ class AlbumentationsAdapter(JointAdapter):
     def _owns_children(self, composition: Any) -> bool:
         return all(map(self.owns, composition.transforms))
 
+    def _ignores_forcing(self, composition: Any) -> bool:
+        return self.name_class(composition) in _NEVER_FORCED and not _weights_children(composition)
+
     def _force(self, child: Any) -> Any:
         """Return a transform that behaves like `child` called with `force_apply=True`."""
         name, library = self.name_class(child), sys.modules[self.package]
-        if name in _NEVER_FORCED and not _weights_children(child):
+        if self._ignores_forcing(child):
             return child
         if name in self.containers or (name and isinstance(child, library.BasicTransform)):
             return copy_with(child, p=1.0) if child.p > 0 or name in self.containers else child
@@ -131,7 +134,11 @@ class AlbumentationsAdapter(JointAdapter):
         return any(getattr(transform, it, False) for it in ("deterministic", "save_applied_params"))
 
     def call(self, transform: Any, sample: Any) -> Any:
-        return transform(image=sample)["image"]
+        return self.invoke(transform, {"image": sample})["image"]
+
+    def invoke(self, transform: Any, data: dict[str, Any]) -> Any:
+        """Call the transform with targets, by keyword."""
+        return transform(**data)
 
     def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
         if name_exact_class(transform, self.package) != "Normalize":
@@ -159,4 +166,4 @@ class AlbumentationsAdapter(JointAdapter):
         return self.split(copy_with(transform, processors={}))
 
     def call_jointly(self, transform: Any, given: Targets) -> Targets:
-        return targets.call(transform, given)
+        return targets.call(transform, given, self.invoke)

@@ -164,9 +164,9 @@ def _read_rotate(transform: Any, given: InputSpec) -> d.Reading:
     return (shapes.warp(inverse, **read_warp_style(transform, given)),)
 
 
-def _draw_scale(transform: Any, axis: str) -> Value:
+def _draw_scale(transform: Any, axis: str, keeps_to_range: bool) -> Value:
     low, high = read_positive_range("scale", transform.scale[axis])
-    if not transform.balanced_scale:
+    if not transform.balanced_scale or (keeps_to_range and not low < 1 < high):
         return e.uniform(low, high)
     ranges = [e.uniform(low, 1)] * (low < 1) + [e.uniform(1, high)] * (high > 1)
     return e.pick(ranges) if ranges else 1
@@ -181,10 +181,13 @@ def _draw_shift(transform: Any, axis: str, side: Expression) -> Value:
     return e.trunc(e.uniform(*limits) * side)
 
 
-def _read_affine(transform: Any, given: InputSpec) -> d.Reading:
-    """Affine applies scale, rotation, shear and translation, in that order."""
-    scale_x = _draw_scale(transform, "x")
-    scale_y = scale_x if transform.keep_ratio else _draw_scale(transform, "y")
+def read_affine(transform: Any, given: InputSpec, keeps_to_range: bool = False) -> d.Reading:
+    """Affine applies scale, rotation, shear and translation, in that order.
+
+    Unless it `keeps_to_range`, `balanced_scale` extends a range of scales to include 1.
+    """
+    scale_x = _draw_scale(transform, "x", keeps_to_range)
+    scale_y = scale_x if transform.keep_ratio else _draw_scale(transform, "y", keeps_to_range)
     xx, xy, yx, yy = shapes.invert_rotation(e.uniform(*read_range("rotate", transform.rotate)))
     shear_x, shear_y = (e.tan(e.uniform(*read_range("shear", transform.shear[it]))) for it in "xy")
     determinant = 1 - shear_x * shear_y
@@ -211,12 +214,12 @@ ANY_DTYPE_READERS: dict[str, Reader] = {
     "VerticalFlip": lambda transform, given: (d.Flip(True),),
 }
 READERS: dict[str, Reader] = ANY_DTYPE_READERS | {
-    "Affine": _read_affine,
+    "Affine": read_affine,
     "LongestMaxSize": _read_max_size,
     "RandomResizedCrop": _read_random_resized_crop,
     "RandomSizedCrop": _read_random_sized_crop,
     "Resize": _read_resize,
     "Rotate": _read_rotate,
-    "ShiftScaleRotate": _read_affine,
+    "ShiftScaleRotate": read_affine,
     "SmallestMaxSize": _read_max_size,
 }

@@ -1,6 +1,6 @@
 """Passes masks, boxes and keypoints to albumentations' transforms, and collects the results."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ def check_roles(transform: Any, roles: Set[Role]) -> None:
             )
 
 
-def call(transform: Any, given: Targets) -> Targets:
+def call(transform: Any, given: Targets, invoke: Callable[[Any, dict[str, Any]], Any]) -> Targets:
     """Call `transform` on all targets, with a row index appended to each box and keypoint.
 
     The surviving indices select the labels, which albumentations would otherwise cast to float32.
@@ -49,7 +49,7 @@ def call(transform: Any, given: Targets) -> Targets:
             data[name] = np.zeros(len(rows))
             owners |= {name: role} if name in owners and role in given.points else {}
 
-    result = transform(**data)
+    result = invoke(transform, data)
 
     points, kept = {}, {}
     for role, before in given.points.items():

@@ -5,16 +5,18 @@ import random
 import sys
 import threading
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
+from ffcv_bridge.adapters.albumentationsx.generators import bind_to_thread, is_owner, list_state
 from ffcv_bridge.adapters.registry import ADAPTERS, find_adapter
 from ffcv_bridge.calling.contents import (
     GENERATORS,
+    Found,
     has_type,
     is_users_module,
     search,
@@ -70,19 +72,27 @@ class Generators:
     """The process's global generators, and those that a transform holds itself.
 
     The latter belong to albumentations or the user. Without reseeding, their copies would repeat
-    the same stream in every worker and every epoch.
+    the same stream in every worker and every epoch. An AlbumentationsX transform is held in place
+    of its generators, which depend on the thread and may not exist yet.
     """
 
     def __init__(self, transform: Any, device: torch.device | None = None) -> None:
         self._transform = transform
         self._cuda = _add_index(device) if device is not None and device.type == "cuda" else None
         self._seeds_all = not find_adapter(transform).draws_from_torch_alone(transform)
-        contents = list(walk(transform)) if self._seeds_all else []
-        self._held = [it for it in contents if _can_seed(it) and id(it) not in _created_in_calls]
-        self._held += _wrap_bit_generators(contents, self._held)
-        self._new: dict[int, Any] = {}  # By a hash of each generator's path from the transform.
+        found = list(search(transform)) if self._seeds_all else []
+        contents = [each.value for each in found]
         modules = {f"{_name_module(each)}." for each in contents if _is_code(each)}
         self.is_library_code = all(module.startswith(_LIBRARY_CODE) for module in modules)
+        self._held = [
+            each.value
+            for each in _select_seedable(found)
+            if id(each.value) not in _created_in_calls
+            and not (self.is_library_code and _is_inside_owner(each))  # It is never called alone.
+        ]
+        self._held += _wrap_bit_generators(contents, self._held)
+        self._has_owners = any(map(is_owner, self._held))
+        self._new: dict[int, Any] = {}  # By a hash of each generator's path from the transform.
         self.packages = {it for it in _PACKAGES if any(n.startswith(f"{it}.") for n in modules)}
         self.mentions_rng = uses_any_name(contents, _DRAWING_NAMES)
         self.was_seeded = False
@@ -91,8 +101,9 @@ class Generators:
 
     def seed(self, key: int) -> None:
         self.was_seeded = True
-        for path, generator in self._new.items():
-            _seed(generator, (key ^ path) * 0xD1342543DE82EF95 >> 32 & _MASK)
+        for path, new in self._new.items():
+            for number, generator in enumerate(_list_generators([new])):
+                _seed(generator, (key ^ (path + number)) * 0xD1342543DE82EF95 >> 32 & _MASK)
         for generator in self._list_known():
             # Several are Mersenne Twisters, which would give equal streams for equal seeds.
             key = (key * 0xD1342543DE82EF95 + 1) & _MASK
@@ -108,8 +119,8 @@ class Generators:
         if self.is_library_code or len(self._new) >= _MAX_NEW_GENERATORS:
             return False
         known, new = set(map(id, self._held)), {}
-        for found in search(self._transform, _MAX_SEARCHED_OBJECTS):
-            if _can_seed(found.value) and id(found.value) not in known:
+        for found in _select_seedable(list(search(self._transform, _MAX_SEARCHED_OBJECTS))):
+            if id(found.value) not in known:
                 digest = hashlib.blake2b(repr(found.path).encode(), digest_size=8).digest()
                 path = int.from_bytes(digest, "little")
                 while path in new:  # Paths omit non-string keys, such as pids, so can collide.
@@ -121,7 +132,8 @@ class Generators:
         return bool(fresh)
 
     def read_states(self) -> list[tuple[Any, Any]]:
-        return [(each, _read_state(each)) for each in (*self._list_known(), *self._new.values())]
+        generators = self._list_known() + _list_generators(self._new.values())
+        return [(each, _read_state(each)) for each in generators]
 
     def have_advanced(self, states: list[tuple[Any, Any]]) -> bool:
         """Whether anything was drawn since `read_states` returned `states`."""
@@ -134,7 +146,8 @@ class Generators:
         else:
             shared = list(_GLOBALS)
             on_device = [torch.cuda.default_generators[self._cuda.index]] if self._cuda else []
-        return (shared if self._seeds_all else shared[:1]) + self._held + on_device
+        held = _list_generators(self._held) if self._has_owners else self._held
+        return (shared if self._seeds_all else shared[:1]) + held + on_device
 
 
 _GLOBALS = torch.default_generator, vars(random)["_inst"], np.random.mtrand._rand
@@ -170,6 +183,30 @@ def _can_seed(value: Any) -> bool:
     """Whether `value` is a generator, other than a global one or `SystemRandom`."""
     is_generator = has_type(value, GENERATORS) and not has_type(value, random.SystemRandom)
     return is_generator and not any(value is each for each in _GLOBALS)
+
+
+def _select_seedable(found: list[Found]) -> list[Found]:
+    """Select the generators, with AlbumentationsX's transforms in place of those that they own."""
+    owners = {id(each.value): each.value for each in found if is_owner(each.value)}
+    owned = set(map(id, walk(list(map(list_state, owners.values())))))
+    return [
+        each
+        for each in found
+        if id(each.value) in owners or (_can_seed(each.value) and id(each.value) not in owned)
+    ]
+
+
+def _is_inside_owner(found: Found) -> bool:
+    while found.holder is not None:
+        if is_owner((found := found.holder).value):
+            return True
+    return False
+
+
+def _list_generators(held: Iterable[Any]) -> list[Any]:
+    """Replace each AlbumentationsX transform with its generators, unless they are fixed ones."""
+    groups = (bind_to_thread(each) if is_owner(each) else (each,) for each in held)
+    return [each for group in groups for each in group if has_type(each, GENERATORS)]
 
 
 def _is_code(value: Any) -> bool:

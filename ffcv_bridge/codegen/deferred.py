@@ -8,7 +8,7 @@ from ffcv_bridge.codegen.dispatch import Scope
 from ffcv_bridge.codegen.image_state import Code, ImageState
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.colour import tones
-from ffcv_bridge.kernels.geometry import crops
+from ffcv_bridge.kernels.geometry import crops, windows
 from ffcv_bridge.kernels.lowering import lowers
 from ffcv_bridge.kernels.vm.expressions import set_parameters
 
@@ -18,11 +18,16 @@ def _lower_flip(flip: d.Flip, image: ImageState, scope: Scope) -> Code:
     return [crops.flip(vertical=flip.vertical)], replace(image, is_rendered=False)
 
 
+@lowers(d.FittingWindow, is_lazy=True)
 @lowers(d.RandomWindow, is_lazy=True)
 def _lower_window(window: d.RandomWindow, image: ImageState, scope: Scope) -> Code:
     scale = {"min_scale": window.scale[0], "max_scale": window.scale[1]}
     ratio = {"min_ratio": window.ratio[0], "max_ratio": window.ratio[1]}
-    cut = crops.cut_random_window(salt=scope.salt, **scale, **ratio)
+    if isinstance(window, d.FittingWindow):
+        area = {"has_uniform_area": window.has_uniform_area}
+        cut = windows.cut_fitting_window(salt=scope.salt, **scale, **ratio, **area)
+    else:
+        cut = crops.cut_random_window(salt=scope.salt, **scale, **ratio)
     return [cut], replace(image, is_rendered=False)
 
 

@@ -27,7 +27,7 @@ from ffcv_bridge.trees import list_leaves
 
 Sample = dict[str, list[Any]]  # Each field's views.
 
-_V2_FORMATS = {"XYWH": "coco", "CXCYWH": "centred"}
+_V2_FORMATS = {"XYWH": "coco", "CXCYWH": "cxcywh"}
 
 
 class Scene:
@@ -135,7 +135,8 @@ def _annotate(tile: Tile, member: Member, value: Any) -> None:
     elif member.role in POINTS:
         key = "bboxes" if member.role == "boxes" else "keypoints"
         processor = getattr(member.joint.transform, "processors", {}).get(key)
-        format = "pascal_voc" if processor is None else processor.params.format
+        settings = vars(processor.params) if processor else {"format": "pascal_voc"}
+        format = settings.get("format") or settings["coord_format"]  # AlbumentationsX's name.
         rows = to_array(value).reshape(-1, value.shape[-1])
         if member.role == "boxes":
             tile.boxes = _to_corners(rows[:, :4], format, tile.pixels.shape[:2]).tolist()
@@ -176,10 +177,10 @@ def _add_mask(tile: Tile, value: Any) -> None:
 
 
 def _to_corners(boxes: np.ndarray, format: str, size: tuple[int, ...]) -> np.ndarray:
-    """Convert boxes from an albumentations format, or "centred", to x1, y1, x2, y2 in pixels."""
+    """Convert boxes from an albumentations format to x1, y1, x2, y2 in pixels."""
     first, second = boxes[:, :2], boxes[:, 2:]
     centred = first - second / 2, first + second / 2
-    corners = {"coco": (first, first + second), "yolo": centred, "centred": centred}
+    corners = {"coco": (first, first + second), "yolo": centred, "cxcywh": centred}
     boxes = np.hstack(corners.get(format, (first, second)))
     return boxes * (size[::-1] * 2) if format in ("yolo", "albumentations") else boxes
 

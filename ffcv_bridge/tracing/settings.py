@@ -65,7 +65,9 @@ class Settings:
         ignored: Any = ()
         if self._is_library(value) or type(value) is torch.nn.ModuleList:
             ignored, value = find_adapter(value).call_state, vars(value)
-            self._ignored += [value[name] for name in ignored if value.get(name) is not None]
+            # These are told by identity, and a number or None may be a setting's value too.
+            held = map(value.get, ignored)
+            self._ignored += [each for each in held if not isinstance(each, int | None)]
             ignored |= _MODULE_STATE
         elif type(value).__name__ in _SETTING_CLASSES:
             value = getattr(value, "__dict__", value)

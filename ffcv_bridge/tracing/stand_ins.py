@@ -126,6 +126,8 @@ class StandIn:
             return self._apply(data, call)
         if current.log and self._is_leaf:
             current.log.add(self._make_row(describe_value(data), reason))
+        if current.log:
+            self._log_bypassed(current.log, self.original, describe_value(data))
         return self._library(transform, *args, **kw)
 
     def plan(self, log: Log, given: InputSpec | None = None) -> None:
@@ -139,6 +141,8 @@ class StandIn:
             run = self._find_run(position, (given,), False)
             for row in run.rows:
                 log.rows.setdefault(row.number, row)
+            if not run.fragments:
+                self._log_bypassed(log, self._sequence[position], str(given))
             for child in () if run.fragments else self._list_inner(self._sequence[position]):
                 child.plan(log, given)
             position, given = run.stop, run.fragments[0].result if run.fragments else given
@@ -155,6 +159,14 @@ class StandIn:
         children = getattr(transform, "transforms", children) if children else ()
         found = (self._owner.stand_ins.get(id(each)) for each in children)
         return [each for each in found if each and each.returns_image]
+
+    def _log_bypassed(self, log: Log, composition: Any, given: str) -> None:
+        """Log the transforms inside a composition that runs them without their stand-ins."""
+        children = getattr(composition, "transforms", ())
+        for child in children if self._adapter.bypasses_stand_ins else ():
+            if (stand_in := self._owner.stand_ins.get(id(child))) and stand_in._is_leaf:
+                log.add(stand_in._make_row(given, "its composition runs whole in its library"))
+            self._log_bypassed(log, child, given)
 
     def _read_call(self, data: Any) -> tuple[Any, ...] | None:
         """Return the call's image and mask with their specs, or None if kernels cannot run."""
@@ -193,7 +205,8 @@ class StandIn:
     def _log(self, log: Log, run: _Run, is_lazy: bool, result: Any, start: float) -> None:
         # The library's own code may have made only calls that were recorded, as a crop does.
         is_recorded = is_lazy and not self.list_inner()
-        if run.fragments or self._is_leaf:  # Otherwise the child has logged itself.
+        # A child that was called through its own stand-in has logged itself.
+        if run.fragments or self._is_leaf or self._adapter.bypasses_stand_ins:
             for row in run.rows:
                 log.add(row._replace(reason=None) if is_recorded else row)
             if log.is_timing and run.rows:
@@ -214,10 +227,10 @@ class StandIn:
         return results
 
     def _call_library(self, transform: Any, data: Any) -> Any:
+        if transform is not self.original:
+            return self._adapter.call_child(self._copy, self._owner.get_copy(transform), data)
         args, kw = ((), data) if self._adapter.takes_keywords else ((data,), {})
-        if transform is self.original:
-            return self._library(self._copy, *args, **kw)
-        return self._owner.get_copy(transform)(*args, **kw)
+        return self._library(self._copy, *args, **kw)
 
     def _list_sequence(self) -> list[Any]:
         """The transforms that it calls in turn, if it is a plain composition, or else itself."""

@@ -23,6 +23,7 @@ def list_parameters(cases, marks):
     return [pytest.param(it, id=name, marks=marks.get(name, ())) for name, it in cases.items()]
 
 
+IS_ALBUMENTATIONSX = not is_older("albumentations", "2.0.9")  # The original ended at 2.0.8.
 KEYPOINTS_IN_V2 = needs("torchvision", "0.23", "keypoints")
 # Earlier releases compute other pixels than the kernels, so these run in the library there.
 COMPILED_WARPS = needs("cv2", "5", "warps that do not round positions to 1/32 pixel")

@@ -27,6 +27,14 @@ class Enhance(SameShape):
 
 
 @dataclass(frozen=True)
+class BrightnessThenContrast(SameShape):
+    """Scale, clip, and blend with the scaled mean luma of the input, which ignores the clipping."""
+
+    brightness: Value
+    contrast: Value
+
+
+@dataclass(frozen=True)
 class Grey(SameShape):
     channels: int | None  # None keeps the input's number of channels.
     arithmetic: Arithmetic

@@ -54,6 +54,16 @@ class RandomWindow(Geometric):
 
 
 @dataclass(frozen=True)
+class FittingWindow(RandomWindow):
+    """A `RandomWindow` that retries without limit, and so crops the centre only if nothing fits.
+
+    Areas that few ratios fit are then less likely, unless it `has_uniform_area`.
+    """
+
+    has_uniform_area: bool = False
+
+
+@dataclass(frozen=True)
 class Flip(SameShape):
     vertical: bool
     copies_pixels = True

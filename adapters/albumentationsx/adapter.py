@@ -1,0 +1,98 @@
+"""Recognises and calls AlbumentationsX's transforms, where that differs from albumentations."""
+
+import sys
+from collections.abc import Callable, Sequence, Set
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.adapters.albumentations.adapter import AlbumentationsAdapter
+from ffcv_bridge.adapters.albumentationsx import generators
+from ffcv_bridge.adapters.albumentationsx.settings import translate_readers
+from ffcv_bridge.adapters.base import copy_with
+from ffcv_bridge.ir.descriptions import Declined, Reading
+from ffcv_bridge.ir.roles import Role
+from ffcv_bridge.ir.spec import InputSpec
+
+
+class AlbumentationsXAdapter(AlbumentationsAdapter):
+    distribution = "albumentationsx"
+    readers = translate_readers(AlbumentationsAdapter.readers)
+    call_state = AlbumentationsAdapter.call_state | generators.ATTRIBUTES
+    reseeding = AlbumentationsAdapter.reseeding | {"applied_config", "get_applied_config"}
+    bypasses_stand_ins = True
+
+    def owns(self, transform: Any) -> bool:
+        return generators.MODULE in sys.modules and super().owns(transform)
+
+    def name_class(self, transform: Any) -> str | None:
+        # These settings of a Compose tie targets together, which its children cannot do alone.
+        binds = any(getattr(transform, it, None) for it in ("_frame_binding", "_instance_binding"))
+        return None if binds else super().name_class(transform)
+
+    def _owns_children(self, composition: Any) -> bool:
+        # A composition never runs a child's own `__call__`, but a step of a pipeline would.
+        modules = (type(child).__call__.__module__ for child in composition.transforms)
+        is_plain = all(str(name).startswith(f"{self.package}.") for name in modules)
+        return is_plain and super()._owns_children(composition)
+
+    def _ignores_forcing(self, composition: Any) -> bool:
+        return False
+
+    def split_with_points(self, transform: Any) -> Sequence[Any] | None:
+        return self.split(copy_with(transform, _configured_processors={}))
+
+    def read(self, transform: Any, given: InputSpec) -> Reading:
+        if given.is_mask and _relabels_masks(transform):
+            raise Declined("there is no kernel for semantic_mask_label_mappings")
+        return super().read(transform, given)
+
+    def check_roles(self, transform: Any, roles: Set[Role]) -> None:
+        super().check_roles(transform, roles)
+        processor = getattr(transform, "processors", {}).get("keypoints")
+        if "keypoints" in roles and processor.params.label_mapping:
+            raise Declined(
+                "its label_mapping reorders keypoints by their labels, which a Joint does not "
+                "pass to it. Call it in a function, and give that a .target"
+            )
+
+    def invoke(self, transform: Any, data: dict[str, Any]) -> Any:
+        return _call_with_channels(transform, data)
+
+    def call_child(self, composition: Any, child: Any, data: dict[str, Any]) -> Any:
+        """Draw from the composition's generators. The child's own ignore the composition's seed.
+
+        In a DataLoader's worker, all children would also have the same seed.
+        """
+        invocation = composition.create_sampling_context().invocation
+        with invocation:
+            apply = partial(child.apply_in_invocation, invocation, force_apply=False)
+            return _call_with_channels(apply, data)
+
+
+def _relabels_masks(transform: Any) -> bool:
+    """Whether it swaps labels, such as left and right. Mappings are keyed by the kind of flip."""
+    name, mappings = (
+        type(transform).__name__,
+        getattr(transform, "_semantic_mask_label_mappings", {}),
+    )
+    return bool(mappings if name in ("D4", "SquareSymmetry") else mappings.get(name))
+
+
+def _call_with_channels(function: Callable[..., Any], data: dict[str, Any]) -> Any:
+    """Give 2-D images and masks a channel axis during the call.
+
+    Transforms rely on the outermost Compose for that, and we call them without it.
+    """
+    flat = {
+        key: value[..., None]
+        for key, value in data.items()
+        if key.startswith(("image", "mask")) and isinstance(value, np.ndarray) and value.ndim == 2
+    }
+    result = function(**data | flat)
+    for key in flat:
+        is_image_tensor = key.startswith("image") and not isinstance(result[key], np.ndarray)
+        if result[key].shape[2:] == (1,) and not is_image_tensor:
+            result[key] = result[key][..., 0]
+    return result

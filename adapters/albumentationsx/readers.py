@@ -1,0 +1,104 @@
+"""Readers of the transforms that behave unlike their namesakes in albumentations 2.0.8."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ffcv_bridge.adapters.albumentations import geometry, values
+from ffcv_bridge.adapters.base import copy_with
+from ffcv_bridge.adapters.settings import decline, read_integers, read_positive_range, read_range
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir import expressions as e
+from ffcv_bridge.ir.expressions import Expression
+from ffcv_bridge.ir.spec import InputSpec
+
+_LEFT, _RIGHT = geometry.RIGHT_ANGLES
+_ROTATIONS = {"e": (), "r90": (_LEFT,), "r180": (d.Flip(False), d.Flip(True)), "r270": (_RIGHT,)}
+
+
+def _draw(transform: Any, name: str) -> Expression:
+    return e.uniform(*read_range(name, getattr(transform, name)))
+
+
+def read_affine(transform: Any, given: InputSpec) -> d.Reading:
+    fill = 0.0 if transform.fill is None else transform.fill  # None is the default for masks.
+    return geometry.read_affine(copy_with(transform, fill=fill), given, keeps_to_range=True)
+
+
+def read_crop(transform: Any, given: InputSpec) -> d.Reading:
+    """A box that extends beyond the image is an error, and is not clipped."""
+    if transform.pad_if_needed:
+        raise decline("pad_if_needed", True)
+    corners = transform.y_min, transform.x_min, transform.y_max, transform.x_max
+    top, left, bottom, right = read_integers("the corners", corners, (4,), minimum=0)
+    return (d.Crop(d.Box(bottom - top, right - left, top, left)),)
+
+
+def read_random_resized_crop(transform: Any, given: InputSpec) -> d.Reading:
+    if transform.sampling_method not in ("standard", "uniform_scale"):
+        raise decline("sampling_method", transform.sampling_method)
+    window = d.FittingWindow(
+        read_range("scale", transform.scale, minimum=0),
+        read_positive_range("ratio", transform.ratio),
+        has_uniform_area=transform.sampling_method == "uniform_scale",
+    )
+    return window, *geometry.READERS["Resize"](transform, given)
+
+
+def read_rotate_90(transform: Any, given: InputSpec) -> d.Reading:
+    if transform.group_element is not None:
+        return _ROTATIONS[transform.group_element]
+    return (d.Choice.evenly(_ROTATIONS[it] for it in transform.group_elements or _ROTATIONS),)
+
+
+def read_color_jitter(transform: Any, given: InputSpec) -> d.Reading:
+    brightness, contrast = _draw(transform, "brightness_range"), _draw(transform, "contrast_range")
+    hue = d.ShiftHsv(e.floor(180 * _draw(transform, "hue_range")))
+    steps: dict[str, d.Reading] = {
+        "brightness": (d.Scale(brightness),),
+        "contrast": (d.Enhance("contrast", contrast, "opencv"),),
+        "saturation": (d.Enhance("saturation", _draw(transform, "saturation_range"), "opencv"),),
+        "hue": (hue,) if any(transform.hue_range) else (),  # The trip through HSV is lossy.
+    }
+    return _shuffle(steps, d.BrightnessThenContrast(brightness, contrast))
+
+
+def _shuffle(steps: Mapping[str, d.Reading], merged: d.Description, last: str = "") -> d.Reading:
+    """Apply `steps` in a random order, with `merged` for a brightness that contrast follows.
+
+    Each pick is a choice of its own, as what it applies depends on the `last` one.
+    """
+    waiting = (d.Scale(merged.parameters[0]),) if last == "brightness" else ()
+    options = []
+    for name, step in steps.items():
+        is_merged = (last, name) == ("brightness", "contrast")
+        now = (merged,) if is_merged else waiting + (() if name == "brightness" else step)
+        rest = {other: it for other, it in steps.items() if other != name}
+        options.append(now + _shuffle(rest, merged, name))
+    if len(options) > 1:
+        return (d.Choice.evenly(options),)
+    return options[0] if options else waiting
+
+
+def read_brightness_contrast(transform: Any, given: InputSpec) -> d.Reading:
+    if transform.brightness_by_max:
+        return values.READERS["RandomBrightnessContrast"](transform, given)
+    if transform.ensure_safe_output:
+        raise decline("brightness_by_max=False with ensure_safe_output", True)
+    contrast = d.Enhance("contrast", 1 + _draw(transform, "contrast_range"), "opencv")
+    return contrast, d.Scale(1 + _draw(transform, "brightness_range"))
+
+
+def read_gaussian_blur(transform: Any, given: InputSpec) -> d.Reading:
+    """A size of 0 selects Pillow's blur."""
+    smallest, largest = read_integers("blur_range", transform.blur_range, (2,), minimum=0)
+    if smallest:
+        return values.READERS["GaussianBlur"](transform, given)
+    if largest:
+        raise decline("blur_range", transform.blur_range)
+    return (d.BoxBlur(e.uniform(*read_range("sigma_range", transform.sigma_range, minimum=0))),)
+
+
+def read_to_tensor(transform: Any, given: InputSpec) -> d.Reading:
+    if given.is_mask and transform.transpose_mask:  # Even a 2-D mask gets a channel axis.
+        raise decline("transpose_mask", True)
+    return (d.UNCHANGED,)

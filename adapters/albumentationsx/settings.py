@@ -1,0 +1,110 @@
+"""The transforms that are compiled for AlbumentationsX, and how their settings are understood.
+
+This is an allow-list, because a class of the same name may draw or compute something else than in
+albumentations. Add a class only once `make test-albumentationsx` has checked its pixels and draws.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ffcv_bridge.adapters.albumentationsx import readers
+from ffcv_bridge.adapters.base import Reader, copy_with
+from ffcv_bridge.adapters.settings import decline
+from ffcv_bridge.ir.descriptions import Reading
+from ffcv_bridge.ir.spec import InputSpec
+
+
+@dataclass(frozen=True)
+class Understood:
+    """The arguments of one class that we understand. Any other makes its transforms decline."""
+
+    kept: str = ""  # Names that the reader takes as they are, separated by spaces.
+    renamed: Mapping[str, str] = field(default_factory=dict)  # To the name that the reader uses.
+    required: Mapping[str, Any] = field(default_factory=dict)  # The only value that is compiled.
+    reader: Reader | None = None  # If the class behaves unlike its namesake in albumentations.
+
+    def read(self, reader: Reader, transform: Any, given: InputSpec) -> Reading:
+        known = {"p", *self.kept.split(), *self.renamed}
+        for name in sorted(set(transform.get_transform_init_args_names()) - known):
+            value = getattr(transform, name, None)
+            if name not in self.required or value != self.required[name]:
+                raise decline(name, value)
+        older = {old: getattr(transform, new) for new, old in self.renamed.items()}
+        return reader(copy_with(transform, **older), given)
+
+
+def _limits(*names: str) -> dict[str, str]:
+    return {f"{name}_range": f"{name}_limit" for name in names}
+
+
+_BORDER = "border_mode fill fill_mask"
+_FILTERS = "interpolation mask_interpolation"
+_RESIZE = f"{_FILTERS} area_for_downscale"
+_WARP = f"{_FILTERS} {_BORDER}"
+_PADDED_CROP = f"pad_if_needed pad_position {_BORDER}"
+
+UNDERSTOOD = {
+    # Geometry.
+    "Affine": Understood(
+        "scale translate_percent translate_px rotate shear keep_ratio balanced_scale "
+        f"fit_output rotate_method {_WARP}",
+        reader=readers.read_affine,
+    ),
+    "CenterCrop": Understood(f"height width {_PADDED_CROP}"),
+    "Crop": Understood(f"x_min y_min x_max y_max {_PADDED_CROP}", reader=readers.read_crop),
+    "HorizontalFlip": Understood(),
+    "LongestMaxSize": Understood(f"max_size max_size_hw {_RESIZE}"),
+    "Pad": Understood(f"padding {_BORDER}"),
+    "PadIfNeeded": Understood(
+        f"min_height min_width pad_height_divisor pad_width_divisor position {_BORDER}"
+    ),
+    "RandomCrop": Understood(f"height width {_PADDED_CROP}"),
+    "RandomResizedCrop": Understood(
+        f"size scale ratio sampling_method {_RESIZE}", reader=readers.read_random_resized_crop
+    ),
+    "RandomRotate90": Understood("group_element group_elements", reader=readers.read_rotate_90),
+    "RandomSizedCrop": Understood(f"min_max_height size w2h_ratio {_RESIZE}"),
+    "Resize": Understood(f"height width {_RESIZE}"),
+    "Rotate": Understood(f"crop_border rotate_method {_WARP}", {"angle_range": "limit"}),
+    "ShiftScaleRotate": Understood(  # It stores these ranges as the settings of an Affine.
+        f"shift_range shift_range_x shift_range_y scale_range rotate_range rotate_method {_WARP}",
+        reader=readers.read_affine,
+    ),
+    "SmallestMaxSize": Understood(f"max_size max_size_hw {_RESIZE}"),
+    "Transpose": Understood(),
+    "VerticalFlip": Understood(),
+    # Colour.
+    "ColorJitter": Understood(
+        "brightness_range contrast_range saturation_range hue_range",
+        reader=readers.read_color_jitter,
+    ),
+    "HueSaturationValue": Understood(renamed=_limits("hue_shift", "sat_shift", "val_shift")),
+    "RandomBrightnessContrast": Understood(
+        "brightness_by_max",
+        _limits("brightness", "contrast") | {"ensure_safe_output": "ensure_safe_range"},
+        reader=readers.read_brightness_contrast,
+    ),
+    "ToGray": Understood("num_output_channels method"),
+    # Filters, noise and dropout.
+    "CoarseDropout": Understood(
+        "num_holes_range hole_height_range hole_width_range fill fill_mask"
+    ),
+    "GaussianBlur": Understood(
+        "sigma_z_range blur_z_range",  # These have no effect in the required mode.
+        _limits("blur", "sigma"),
+        {"volume_mode": "slice"},
+        readers.read_gaussian_blur,
+    ),
+    # Conversions. A look-up table is built by calling the transform, so it includes any clipping.
+    "NoOp": Understood(),
+    "Normalize": Understood("mean std max_pixel_value normalization clip_range"),
+    "ToFloat": Understood("max_value"),
+    "ToTensorV2": Understood("transpose_mask", reader=readers.read_to_tensor),
+}
+
+
+def translate_readers(older: Mapping[str, Reader]) -> dict[str, Reader]:
+    """Return the readers for AlbumentationsX, given those for albumentations."""
+    return {name: partial(it.read, it.reader or older[name]) for name, it in UNDERSTOOD.items()}
