@@ -31,7 +31,7 @@ _MAX_TILES = 1 << 16
 def _count_row_of_tiles(frame: Any, counts: Any, top: int, tile: Any, columns: int) -> None:
     """Write a histogram for each tile. Where a tile reaches beyond the image, that is mirrored."""
     (tile_height, tile_width), width = tile, frame.x.size
-    reflect, inside = np.int64(Edge.REFLECT.value), min(width // tile_width, columns)
+    reflect, inside = int(Edge.REFLECT.value), min(width // tile_width, columns)
     for i in range(256 * columns):
         counts[i] = 0
     for y in range(top, top + tile_height):

@@ -126,7 +126,7 @@ def _expand_lightness(lightness: float) -> tuple[int, int]:
 @inlined
 def _cube(root: int) -> int:
     """Undo CIELAB's cube root."""
-    dark = i32(f32(root) * f32(108) / f32(841))
+    dark = i32(f32(root) * f32(108 / 841 + 4e-8))  # The excess keeps whole quotients whole.
     light = _multiply(_multiply(root, root, 0, 14), root, 0, 14)
     return i32(dark - 290) if root <= 3390 else light
 
@@ -145,8 +145,7 @@ def lab_to_rgb(frame: Any, settings: Any) -> int:
     canvas, strip = reserve_canvas(frame, frame.y.size * stride), reserve(frame, STRIPS, 12 * width)
     if not (canvas and strip):
         return Status.OUT_OF_MEMORY
-    encoder, reds = pointer(settings.encoder, np.uint8), pointer(strip, np.int32)
-    greens, blues = pointer(strip + 4 * width, np.int32), pointer(strip + 8 * width, np.int32)
+    encoder, linear = pointer(settings.encoder, np.uint8), pointer(strip, np.int32)
     for number in range(frame.y.size):
         row, out = find_row(frame, number, np.uint8(0)), pointer(canvas + number * stride, np.uint8)
         for i in range(width):
@@ -154,13 +153,16 @@ def lab_to_rgb(frame: Any, settings: Any) -> int:
             # (a - 128) / 500 and (b - 128) / 200, with OpenCV's rounding.
             a = _multiply(row[width + i], 268435, 128 - (4194 << 13), 13)
             b = _multiply(row[2 * width + i], 41943, 16 - (10484 << 9), 9)
-            x, z = _cube(i32(root + a)), _cube(i32(root - b))
-            reds[i], greens[i] = _weigh(_RED, x, y, z), _weigh(_GREEN, x, y, z)
-            blues[i] = _weigh(_BLUE, x, y, z)
+            linear[i], linear[width + i] = _cube(i32(root + a)), y
+            linear[2 * width + i] = _cube(i32(root - b))
+        for i in range(width):  # Joined to the loop above, this would run out of registers.
+            x, y, z = linear[i], linear[width + i], linear[2 * width + i]
+            linear[i], linear[width + i] = _weigh(_RED, x, y, z), _weigh(_GREEN, x, y, z)
+            linear[2 * width + i] = _weigh(_BLUE, x, y, z)
         for i in range(width):
-            out[3 * i] = encoder[reds[i]]
-            out[3 * i + 1] = encoder[greens[i]]
-            out[3 * i + 2] = encoder[blues[i]]
+            red, green, blue = linear[i], linear[width + i], linear[2 * width + i]
+            red, green, blue = encoder[red], encoder[green], encoder[blue]
+            out[3 * i], out[3 * i + 1], out[3 * i + 2] = red, green, blue
     adopt(frame, canvas, stride)
     return Status.OK
 
