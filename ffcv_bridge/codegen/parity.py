@@ -148,7 +148,8 @@ def _find_difference(check: ParityCheck, size: tuple[int, ...]) -> str | None:
     tolerance = _find_tolerance(part.reading, is_composition)
     probes: list[Any] = [make_smooth_probe if is_composition else make_varied_probe]
     # Autocontrast does nothing to an image that already has black and white.
-    if not is_composition and d.AutoContrast() in leaves:
+    stretches = any(isinstance(leaf, d.AutoContrast | d.HistogramCurve) for leaf in leaves)
+    if stretches and not is_composition:
         probes.append(make_smooth_probe)
     sizes = [LARGE if resizes else SMALL]
     for number, quantile in enumerate(_list_quantiles(part)):

@@ -28,6 +28,7 @@ KEYPOINTS_IN_V2 = needs("torchvision", "0.23", "keypoints")
 # Earlier releases compute other pixels than the kernels, so these run in the library there.
 COMPILED_WARPS = needs("cv2", "5", "warps that do not round positions to 1/32 pixel")
 COMPILED_BLUR_AND_HSV = needs("albumentations", "2.0.5", "the blur and HSV shift that are compiled")
+COMPILED_HISTOGRAMS = needs("albumentations", "2.0.8", "the histogram curves that are compiled")
 UNFORCED_SOME_OF = needs("albumentations", "2.0.6", "a SomeOf that does not force its children")
 # Classes that have readers, but that the installed release lacks.
 MISSING_CLASSES = set() if hasattr(v2, "GaussianNoise") else {"GaussianNoise"}

@@ -10,7 +10,7 @@ import torchvision.transforms as T
 from torchvision.transforms import InterpolationMode, v2
 
 from support.distributions import NOISE
-from support.releases import is_older, needs
+from support.releases import COMPILED_HISTOGRAMS, is_older, needs
 
 NEAREST, BILINEAR, BICUBIC = (InterpolationMode(n) for n in ("nearest", "bilinear", "bicubic"))
 ORANGE = (250, 120, 10)
@@ -45,6 +45,8 @@ class Case:
         settings = self.build.keywords
         if "area_for_downscale" in settings:
             return [needs("albumentations", "2.0.8", "area_for_downscale")]
+        if self.build.func is A.AutoContrast or settings.get("mode") == "pil":
+            return [COMPILED_HISTOGRAMS]
         if self.build.func is timm.RandomCropOrPad and settings.get("padding_mode") == "reflect":
             return [needs("numpy", "2", "periodic reflection for padding wider than the image")]
         return []

@@ -15,6 +15,7 @@ from support.catalogue.cases import (
     albumentations,
     torchvision,
 )
+from support.releases import COMPILED_HISTOGRAMS
 
 
 def in_v2(group, cls, *arguments, levels=(0, 0, 0), strays=0.0, **keywords):
@@ -55,7 +56,7 @@ albumentations(GROUP, A.Posterize, (2, 6))
 albumentations(GROUP, A.Posterize, [(2, 6), (1, 3), (7, 7)])
 albumentations(GROUP, A.InvertImg)
 for mode in ("cv", "pil"):
-    albumentations(GROUP, A.Equalize, mode)
+    albumentations(GROUP, A.Equalize, mode=mode)
 for method in ("cdf", "pil"):
     albumentations(GROUP, A.AutoContrast, method=method)
     albumentations(GROUP, A.AutoContrast, 7.5, method=method)
@@ -83,6 +84,7 @@ in_v2(GROUP, v2.RandomPhotometricDistort, p=0.9, levels=(0, 3, EPS))
 
 recolours = partial(add_draws, "albumentations", PHOTO)
 recolours(A.CLAHE((1, 9), (2, 1), p=1))
+recolours(A.AutoContrast(p=0.8), marks=COMPILED_HISTOGRAMS)
 recolours(A.RandomGamma((40, 150), p=1))
 recolours(A.RandomToneCurve(0.3, p=1))
 recolours(A.RandomToneCurve(0.2, per_channel=True, p=1), "per-channel")

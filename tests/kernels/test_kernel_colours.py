@@ -5,6 +5,7 @@ import cv2
 import numpy as np
 import pytest
 from support.parity import list_images, make_check
+from support.releases import COMPILED_HISTOGRAMS
 from torchvision.transforms import v2
 
 from ffcv_bridge.ir.descriptions import Declined
@@ -38,28 +39,29 @@ def test_clahe_is_exact_whether_or_not_the_tiles_fit(grid, channels):
         assert_exact(check, make_noise(*size, channels) // 2)
 
 
+@COMPILED_HISTOGRAMS
 @pytest.mark.parametrize(
-    "transform",
+    ("cls", "settings"),
     [
-        A.Equalize(p=1),
-        A.Equalize("pil", p=1),
-        A.AutoContrast(p=1),
-        A.AutoContrast(20, p=1),
-        A.AutoContrast(100, method="pil", p=1),
-        A.AutoContrast(0.01, method="pil", p=1),
+        (A.Equalize, {}),
+        (A.Equalize, {"mode": "pil"}),
+        (A.AutoContrast, {}),
+        (A.AutoContrast, {"cutoff": 20}),
+        (A.AutoContrast, {"cutoff": 100, "method": "pil"}),
+        (A.AutoContrast, {"cutoff": 0.01, "method": "pil"}),
     ],
-    ids=repr,
 )
-def test_histogram_curves_are_exact_on_images_with_few_values(transform):
-    check = make_check(transform, "array")
+@pytest.mark.parametrize("channels", [1, 3])
+def test_histogram_curves_are_exact_on_images_with_few_values(cls, settings, channels):
+    check = make_check(cls(**settings, p=1), "array", channels)
 
     for values in [(0,), (255,), (0, 255), (254, 255), (0, 1), (7, 9, 255), (0, 90, 91, 254)]:
         for size in [(1, 1), (2, 3), (40, 50)]:
-            assert_exact(check, np.uint8(values)[make_noise(*size, 3) % len(values)])
+            assert_exact(check, np.uint8(values)[make_noise(*size, channels) % len(values)])
 
 
 @pytest.mark.parametrize(
-    "cls", [A.RandomGamma, A.Equalize, A.AutoContrast, A.RGBShift, A.ChannelShuffle, A.ToSepia]
+    "cls", [A.RandomGamma, A.Equalize, A.RGBShift, A.ChannelShuffle, A.ToSepia]
 )
 def test_grey_arrays_are_exact(cls):
     check = make_check(cls(p=1), "array", channels=1)
@@ -80,7 +82,6 @@ def test_a_permutation_does_not_spread_nans():
     [
         (A.Equalize(by_channels=False, p=1), 3, "by_channels=False"),
         (A.Equalize(mask=np.ones((4, 4), np.uint8), p=1), 3, "mask="),
-        (A.AutoContrast(ignore=0, p=1), 3, "ignore=0"),
         (A.ChannelDropout((1, 3), p=1), 3, "channel_drop_range="),
         (A.ChannelDropout(fill=0.5, p=1), 3, "fill=0.5"),
         (A.ChannelShuffle(p=1), 4, "4 channels"),
@@ -91,3 +92,9 @@ def test_a_permutation_does_not_spread_nans():
 def test_other_settings_are_declined(transform, channels, reason):
     with pytest.raises(Declined, match=reason):
         _ = make_check(transform, "array", channels).executable
+
+
+@COMPILED_HISTOGRAMS
+def test_an_ignored_value_is_declined():
+    with pytest.raises(Declined, match="ignore=0"):
+        make_check(A.AutoContrast(ignore=0, p=1), "array")
