@@ -108,6 +108,14 @@ class FixedQuantileGenerator:
             count += 1
         return np.full(size or (), count)
 
+    def dirichlet(self, alpha: Any) -> Any:
+        """Equal Gamma quantiles would cancel, and hide `alpha`. So these weights rise instead."""
+        weights = np.add(alpha, np.arange(np.shape(alpha)[-1]) * self._quantile)
+        return weights / weights.sum(axis=-1, keepdims=True)
+
+    def beta(self, a: float, b: float) -> Any:
+        return self.dirichlet([a, b])[0]
+
     def permutation(self, x: Any) -> Any:
         count = x if isinstance(x, int) else len(x)
         return self.choice(x, count, replace=False)
@@ -138,7 +146,11 @@ class _FixedQuantileTorch(TorchFunctionMode):
                 value = fixed.uniform(*bounds or (0, 1))  # Kernels draw in float64.
                 return result.fill_(value).double().fill_(value)
             case "randint":
-                return result.fill_(fixed.randrange(*(n for n in arguments if isinstance(n, int))))
+                ends = [*arguments, *map((keywords or {}).get, ("low", "high"))]
+                return result.fill_(fixed.randrange(*(n for n in ends if isinstance(n, int))))
+            case "_sample_dirichlet":
+                weights = FixedQuantileGenerator(fixed.quantile).dirichlet(arguments[0].tolist())
+                return result.copy_(torch.from_numpy(weights))
             case "randperm":
                 return torch.tensor(fixed.pick([1] * len(result), len(result), replace=False))
             case "multinomial":
