@@ -53,6 +53,12 @@ def read_positive_range(name: str, value: Any) -> tuple[float, float]:
     return read_range(name, value, minimum=1e-9)
 
 
+def read_depths(name: str, value: Any) -> tuple[int, int]:
+    """Read the range of an AugMix chain's length. Unless the setting is positive, it is 1 to 3."""
+    depth = read_integer(name, value, minimum=-_MAX_VALUE)
+    return (depth, depth) if depth > 0 else (1, 3)
+
+
 def read_fill(value: Any, given: InputSpec) -> tuple[float, ...]:
     """Read a fill. For uint8 it must be integers, as libraries round fractions differently."""
     if given.is_float:

@@ -14,7 +14,7 @@ from ffcv_bridge.ir.samples import Kind
 
 class TimmAdapter(Adapter):
     package = "timm.data"
-    readers = transforms.READERS | {"AugmentOp": policies.read_op}
+    readers = transforms.READERS | policies.READERS
     containers = ("AutoAugment", "RandAugment")
     drawing_modules = (policies.MODULE, "timm.data.random_erasing", "timm.data.transforms")
     mixes_in_pairs = has_stand_ins = True

@@ -1,4 +1,4 @@
-"""Reader of `AugmentOp`, the op class from which all of timm's policies are built."""
+"""Readers of `AugmentOp`, the op class from which all of timm's policies are built, and AugMix."""
 
 import math
 import sys
@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.settings import decline, read_fill, read_number
+from ffcv_bridge.adapters.base import Reader, name_exact_class
+from ffcv_bridge.adapters.settings import decline, read_depths, read_fill, read_integer, read_number
 from ffcv_bridge.adapters.timm.transforms import for_each_interpolation
 from ffcv_bridge.adapters.torchvision.settings import read_interpolation
 from ffcv_bridge.adapters.torchvision.values import adjust
@@ -101,3 +102,17 @@ def read_op(op: Any, given: InputSpec) -> d.Reading:
     if given.kind != "pil":
         raise Declined("it expects PIL images")
     return d.sometimes(read_number("prob", op.prob), _describe(op, given))
+
+
+def read_aug_mix(transform: Any, given: InputSpec) -> d.Reading:
+    if {name_exact_class(op, MODULE) for op in transform.ops} != {"AugmentOp"}:
+        raise Declined("its ops are not all timm's AugmentOp")
+    ops = tuple(read_op(op, given) for op in transform.ops)
+    width = read_integer("width", transform.width, minimum=1)
+    depths = read_depths("depth", transform.depth)
+    alpha = read_number("alpha", transform.alpha, minimum=1e-3)
+    rounding: Any = "each_chain" if transform.blended else "twice"
+    return (d.BlendChains(ops, width, depths, alpha, rounding),)
+
+
+READERS: dict[str, Reader] = {"AugMixAugment": read_aug_mix, "AugmentOp": read_op}

@@ -1,10 +1,13 @@
-"""Readers of AutoAugment, RandAugment and TrivialAugmentWide, using their own magnitude tables."""
+"""Readers of AutoAugment, RandAugment, TrivialAugmentWide and AugMix, using their own tables."""
 
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from ffcv_bridge.adapters import shapes
 from ffcv_bridge.adapters.base import Reader
-from ffcv_bridge.adapters.settings import decline, read_integer, read_number
+from ffcv_bridge.adapters.settings import decline, read_depths, read_integer, read_number
 from ffcv_bridge.adapters.torchvision.settings import find_arithmetic, is_v2, read_warp_style
 from ffcv_bridge.adapters.torchvision.values import adjust, solarize
 from ffcv_bridge.ir import descriptions as d
@@ -41,7 +44,9 @@ class _AugmentationSpace:
     def _tabulate(self, side: int) -> dict[str, tuple[Any, bool]]:
         transform = self._transform
         if is_v2(transform):
-            space = transform._AUGMENTATION_SPACE.items()
+            has_all = getattr(transform, "all_ops", True)
+            table = "_AUGMENTATION_SPACE" if has_all else "_PARTIAL_AUGMENTATION_SPACE"
+            space = getattr(transform, table).items()
             return {name: (make(self.bins, side, side), signed) for name, (make, signed) in space}
         if type(transform).__name__ == "TrivialAugmentWide":
             return transform._augmentation_space(self.bins)
@@ -104,7 +109,20 @@ def _read_trivial_augment(transform: Any, given: InputSpec) -> d.Reading:
     return (d.Choice.evenly(space.describe(name, range(space.bins)) for name in space.names),)
 
 
+def _read_aug_mix(transform: Any, given: InputSpec) -> d.Reading:
+    # Its ops get a plain tensor, whatever it was given.
+    given = replace(given, kind="tensor", tensor_class=torch.Tensor)
+    space = _AugmentationSpace(transform, given, transform._PARAMETER_MAX)
+    bins = range(read_integer("severity", transform.severity, minimum=1))
+    ops = tuple(space.describe(name, bins) for name in space.names)
+    width = read_integer("mixture_width", transform.mixture_width, minimum=1)
+    depths = read_depths("chain_depth", transform.chain_depth)
+    alpha = read_number("alpha", transform.alpha, minimum=1e-3)
+    return (d.BlendChains(ops, width, depths, alpha, "once"),)
+
+
 READERS: dict[str, Reader] = {
+    "AugMix": _read_aug_mix,
     "AutoAugment": _read_auto_augment,
     "RandAugment": _read_rand_augment,
     "TrivialAugmentWide": _read_trivial_augment,

@@ -199,8 +199,8 @@ def _scale_size(size: Sequence[int], factors: Sequence[float]) -> tuple[int, int
 def _list_quantiles(part: Described) -> Iterator[float]:
     """Yield a quantile that passes any likely gate, then one per option not checked separately."""
     count, first = _USERS_QUANTILES if part.is_registered else 3, next(iter(part.reading), None)
-    if isinstance(first, d.Choice) and not part.children:
-        count = max(count, len(first.options))
+    if isinstance(first, d.Branching) and not part.children:
+        count = max(count, len(first.branches))
     yield 0.00937
     if not part.is_pointwise:
         yield from ((number + 0.38197) / count for number in range(count))
@@ -230,6 +230,8 @@ def _count_value_steps(reading: d.Reading) -> int:
             case d.Choice(options, _, count, with_replacement):
                 counts = sorted(map(_count_value_steps, options), reverse=True)
                 total += sum(counts[:1] * count if with_replacement else counts[:count])
+            case d.BlendChains(ops, _, (_, longest)):
+                total += 1 + longest * max(map(_count_value_steps, ops))
             case d.When(_, then, otherwise):
                 total += max(_count_value_steps(then), _count_value_steps(otherwise))
             case _:

@@ -15,7 +15,7 @@ import torch
 import torchvision.transforms as T
 from ffcv import transforms as F
 from ffcv.loader import OrderOption
-from support.loading import collect, load_only, make_loader
+from support.loading import collect, in_python, load_only, make_loader
 from timm.data import Mixup, create_transform
 from torch.utils import data as samplers
 from torchvision.transforms import v2
@@ -163,7 +163,9 @@ def make_timm():
 
 LIBRARY_CASES = {
     "torchvision": lambda: on_images(T.RandomOrder([T.RandomCrop(32), T.ColorJitter(0.4)])),
-    "uncompiled": lambda: on_images(v2.AugMix(), T.RandomChoice([T.RandomPerspective()])),
+    "uncompiled": lambda: on_images(
+        in_python(v2.AugMix()), T.RandomChoice([T.RandomPerspective()])
+    ),
     "timm": lambda: on_images(make_timm()),
     "timm in Python": lambda: on_images(make_timm(), compile=False),
     "albumentations": lambda: on_images(A.Compose([A.CoarseDropout(), A.GaussNoise()])),

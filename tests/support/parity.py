@@ -9,7 +9,7 @@ import skimage.data
 from ffcv_bridge.calling.calls import CallFailed
 from ffcv_bridge.calling.describing import describe
 from ffcv_bridge.codegen.parity import ParityCheck
-from ffcv_bridge.ir.descriptions import Choice
+from ffcv_bridge.ir.descriptions import Branching
 from ffcv_bridge.ir.spec import InputSpec
 from support.catalogue import CATALOGUE
 
@@ -45,7 +45,7 @@ def measure(case, channels=3, is_mask=False):
     """Yield the differences, in units of 1/255, for each image and set of parameters."""
     check = make_check(case.make(), case.form, channels, is_mask)
     first = next(iter(check.described.reading), None)
-    options = len(first.options) if isinstance(first, Choice) else 0
+    options = len(first.branches) if isinstance(first, Branching) else 0
     for number, image in enumerate(list_images(case.form, channels)):
         count = max(4, options) * (2 if number == 0 else 1)
         for quantile in (np.arange(count) + (number + 1) * 0.61803 % 1) / count:

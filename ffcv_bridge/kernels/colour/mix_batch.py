@@ -24,7 +24,7 @@ from ffcv_bridge.kernels.vm.jit import Element, helper, inlined, kernel
 from ffcv_bridge.kernels.vm.machine import Program
 from ffcv_bridge.kernels.vm.scratch import STRIPS, reserve
 
-_STRIP_BYTES = 1 << 16  # Three strips stay in the L2 cache.
+_STRIP_BYTES = 1 << 13  # Three strips stay in the L1 cache.
 
 
 @inlined

@@ -12,7 +12,7 @@ from ffcv_bridge.kernels.vm.intrinsics import call, pointer
 from ffcv_bridge.kernels.vm.jit import helper
 
 # Slots 0 and 1 are the canvases: ping-pong buffers that alternately hold the current image.
-KEPT, REGISTERS, BETWEEN_PASSES, STRIPS, TAPS_Y, TAPS_X, _ALLOCATOR, _SLOTS = range(2, 10)
+KEPT, REGISTERS, BETWEEN_PASSES, STRIPS, TAPS_Y, TAPS_X, _ALLOCATOR, MIXTURE, _SLOTS = range(2, 11)
 # Tests set this to the address of `int64 (int64 *entry, int64 size)`, which then allocates every
 # reservation, with a guard page after it.
 guarded_allocator = 0
@@ -60,6 +60,12 @@ def find_entry(frame: Any, slot: int) -> Any:
 
 
 @helper
+def locate(frame: Any, slot: int) -> int:
+    """Return the address that `reserve` last returned for `slot`."""
+    return (find_entry(frame, slot)[0] + _CACHE_LINE - 1) // _CACHE_LINE * _CACHE_LINE
+
+
+@helper
 def reserve(frame: Any, slot: int, size: int) -> int:
     """Return the address of `size` uninitialised bytes in `slot`, or 0 if memory ran out.
 
@@ -73,7 +79,7 @@ def reserve(frame: Any, slot: int, size: int) -> int:
         capacity = size + size // 4 + 3 * _CACHE_LINE
         entry[0] = _malloc(capacity)
         entry[1] = capacity if entry[0] else 0
-    return (entry[0] + _CACHE_LINE - 1) // _CACHE_LINE * _CACHE_LINE
+    return locate(frame, slot)
 
 
 @helper
