@@ -150,7 +150,7 @@ class _FixedQuantileTorch(TorchFunctionMode):
                 return result.fill_(fixed.randrange(*(n for n in ends if isinstance(n, int))))
             case "_sample_dirichlet":
                 weights = FixedQuantileGenerator(fixed.quantile).dirichlet(arguments[0].tolist())
-                return result.copy_(torch.from_numpy(weights))
+                return result.copy_(torch.from_numpy(weights)).clamp_(max=1 - 2.0**-24)  # As torch.
             case "randperm":
                 return torch.tensor(fixed.pick([1] * len(result), len(result), replace=False))
             case "multinomial":

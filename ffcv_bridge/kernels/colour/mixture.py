@@ -17,6 +17,9 @@ from ffcv_bridge.kernels.vm.jit import Constant, Element, helper, kernel
 from ffcv_bridge.kernels.vm.scratch import MIXTURE, STRIPS, locate, reserve, reserve_canvas
 from ffcv_bridge.kernels.vm.viewport import adopt
 
+# torch keeps each Dirichlet weight below 1. That shows, as an unchanged value then truncates lower.
+_BELOW_ONE = 1 - 2.0**-24
+
 
 class Rounding(IntEnum):
     """See `BlendChains`."""
@@ -50,12 +53,12 @@ def _draw_weights(frame: Any, alpha: float, address: int, chains: int, rounding:
     remaining = f32(1)  # The share of the result that later chains leave to earlier ones.
     for chain in range(chains - 1, -1, -1):
         if rounding == Rounding.ONCE:
-            weights[chain] = f32(weights[chain]) * f32(beta[1])
+            weights[chain] = f32(min(weights[chain], _BELOW_ONE)) * f32(min(beta[1], _BELOW_ONE))
         elif rounding == Rounding.EACH_CHAIN:
             share = f32(weights[chain]) * f32(beta[0])
             weights[chain] = weight = share / remaining if share < remaining else f32(1)
             remaining *= f32(1) - weight
-    return f32(beta[0])
+    return f32(min(beta[0], _BELOW_ONE) if rounding == Rounding.ONCE else beta[0])
 
 
 @kernel(touches_pixels=True, chains=int, alpha=float, rounding=Constant, element=Element)
