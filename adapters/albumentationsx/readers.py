@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ffcv_bridge.adapters.albumentations import geometry, values
+from ffcv_bridge.adapters.albumentations import geometry, noise, tones, values
 from ffcv_bridge.adapters.base import copy_with
 from ffcv_bridge.adapters.settings import decline, read_integers, read_positive_range, read_range
 from ffcv_bridge.ir import descriptions as d
@@ -88,6 +88,12 @@ def read_brightness_contrast(transform: Any, given: InputSpec) -> d.Reading:
     return contrast, d.Scale(1 + _draw(transform, "brightness_range"))
 
 
+def read_equalize(transform: Any, given: InputSpec) -> d.Reading:
+    """The mode "pil" is exactly Pillow's."""
+    reading = tones.READERS["Equalize"](transform, given)  # This checks the other settings.
+    return (d.Equalize(),) if transform.mode == "pil" else reading
+
+
 def read_gaussian_blur(transform: Any, given: InputSpec) -> d.Reading:
     """A size of 0 selects Pillow's blur."""
     smallest, largest = read_integers("blur_range", transform.blur_range, (2,), minimum=0)
@@ -96,6 +102,18 @@ def read_gaussian_blur(transform: Any, given: InputSpec) -> d.Reading:
     if largest:
         raise decline("blur_range", transform.blur_range)
     return (d.BoxBlur(e.uniform(*read_range("sigma_range", transform.sigma_range, minimum=0))),)
+
+
+def read_gauss_noise(transform: Any, given: InputSpec) -> d.Reading:
+    """The noise always has the image's resolution."""
+    return noise.READERS["GaussNoise"](copy_with(transform, noise_scale_factor=1), given)
+
+
+def read_grid_dropout(transform: Any, given: InputSpec) -> d.Reading:
+    """The range of unit sizes includes its end."""
+    if sizes := transform.unit_size_range:
+        transform = copy_with(transform, unit_size_range=(sizes[0], sizes[1] + 1))
+    return noise.READERS["GridDropout"](transform, given)
 
 
 def read_to_tensor(transform: Any, given: InputSpec) -> d.Reading:

@@ -39,6 +39,10 @@ def _limits(*names: str) -> dict[str, str]:
     return {f"{name}_range": f"{name}_limit" for name in names}
 
 
+def _without_suffix(*names: str) -> dict[str, str]:
+    return {f"{name}_range": name for name in names}
+
+
 _BORDER = "border_mode fill fill_mask"
 _FILTERS = "interpolation mask_interpolation"
 _RESIZE = f"{_FILTERS} area_for_downscale"
@@ -76,26 +80,53 @@ UNDERSTOOD = {
     "Transpose": Understood(),
     "VerticalFlip": Understood(),
     # Colour.
+    "AutoContrast": Understood("cutoff ignore", required={"method": "cdf"}),
+    "CLAHE": Understood("tile_grid_size", _limits("clip")),
+    "ChannelDropout": Understood("channel_drop_range fill"),
+    "ChannelShuffle": Understood(required={"channel_order": None}),
     "ColorJitter": Understood(
         "brightness_range contrast_range saturation_range hue_range",
         reader=readers.read_color_jitter,
     ),
+    "Equalize": Understood("mode by_channels mask mask_params", reader=readers.read_equalize),
     "HueSaturationValue": Understood(renamed=_limits("hue_shift", "sat_shift", "val_shift")),
+    "InvertImg": Understood(),
+    "Posterize": Understood("num_bits"),
+    "RGBShift": Understood("r_shift_range g_shift_range b_shift_range"),
     "RandomBrightnessContrast": Understood(
         "brightness_by_max",
         _limits("brightness", "contrast") | {"ensure_safe_output": "ensure_safe_range"},
         reader=readers.read_brightness_contrast,
     ),
+    "RandomGamma": Understood(renamed=_limits("gamma")),
+    "RandomToneCurve": Understood("scale per_channel"),
+    "Solarize": Understood("threshold_range"),
     "ToGray": Understood("num_output_channels method"),
+    "ToSepia": Understood(),
     # Filters, noise and dropout.
+    "Blur": Understood(renamed=_limits("blur")),
     "CoarseDropout": Understood(
         "num_holes_range hole_height_range hole_width_range fill fill_mask"
     ),
+    "Emboss": Understood(renamed=_without_suffix("alpha", "strength")),
+    "Erasing": Understood("scale ratio fill fill_mask"),
+    "GaussNoise": Understood("std_range mean_range per_channel", reader=readers.read_gauss_noise),
     "GaussianBlur": Understood(
         "sigma_z_range blur_z_range",  # These have no effect in the required mode.
         _limits("blur", "sigma"),
         {"volume_mode": "slice"},
         readers.read_gaussian_blur,
+    ),
+    "GridDropout": Understood(
+        "ratio random_offset unit_size_range holes_number_xy shift_xy fill fill_mask",
+        reader=readers.read_grid_dropout,
+    ),
+    "ISONoise": Understood(renamed=_without_suffix("color_shift", "intensity")),
+    "MedianBlur": Understood(renamed=_limits("blur")),
+    "MotionBlur": Understood("allow_shifted angle_range direction_range", _limits("blur")),
+    "MultiplicativeNoise": Understood("multiplier per_channel elementwise"),
+    "Sharpen": Understood(
+        "kernel_size sigma", _without_suffix("alpha", "lightness"), {"method": "kernel"}
     ),
     # Conversions. A look-up table is built by calling the transform, so it includes any clipping.
     "NoOp": Understood(),

@@ -242,6 +242,30 @@ def test_windows_match_the_librarys_for_any_image_size():
             assert_same(check.run_kernels(image, quantile), check.run_library(image, quantile))
 
 
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda **it: A.GaussNoise((0.1, 0.1), **it),
+        lambda **it: A.MultiplicativeNoise((0.7, 1.3), elementwise=True, **it),
+    ],
+    ids=["added", "multiplied"],
+)
+def test_noise_is_shared_between_channels_as_in_the_library(build, per_channel):
+    def summarize(result):
+        change = np.asarray(result, float) - 128
+        pairs = (change[..., 0], change[..., 1]), (change[:, 1:], change[:, :-1])
+        correlations = [np.corrcoef(one.ravel(), other.ravel())[0, 1] for one, other in pairs]
+        return change.mean() / 25, change.std() / 25, *correlations
+
+    transform, image = build(per_channel=per_channel, p=1), np.full((200, 301, 3), 128, np.uint8)
+    transform.set_random_seed(0)
+
+    actual = make_check(transform, "array").executable.apply(image, 1).movedim(0, 2)
+
+    assert summarize(actual) == pytest.approx(summarize(transform(image=image)["image"]), abs=0.03)
+
+
 def test_every_compiled_class_has_cases():
     conversions = {"NoOp", "Normalize", "ToFloat", "ToTensorV2"}
     drawn = {type(case.transform).__name__ for case in DRAW_CASES}

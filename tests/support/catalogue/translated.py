@@ -11,7 +11,7 @@ from pathlib import Path
 import albumentations as A
 import cv2
 
-from ffcv_bridge.adapters.albumentationsx.settings import UNDERSTOOD
+from ffcv_bridge.adapters.albumentationsx.settings import UNDERSTOOD, Understood
 from support.catalogue.cases import (
     CATALOGUE,
     COORDINATES,
@@ -48,7 +48,9 @@ def is_compiled(name, settings):
 
 def is_declined(build):
     """Whether a case needs settings that are compiled for albumentations alone."""
-    settings = build.keywords
+    settings, required = build.keywords, UNDERSTOOD.get(build.func.__name__, Understood()).required
+    if any(settings.get(name, value) != value for name, value in required.items()):
+        return True
     return settings.get("ensure_safe_output") and not settings.get("brightness_by_max")
 
 
