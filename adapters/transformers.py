@@ -107,6 +107,12 @@ def is_ambiguous(image: Any) -> bool:
     return type(image) is np.ndarray and len(image) in (1, 3, 4)
 
 
+def is_result(value: Any) -> bool:
+    """Whether it is a `BatchFeature`: a mapping whose `data` holds arrays, tensors or lists."""
+    cls = type(value)
+    return cls.__name__ == "BatchFeature" and cls.__module__.startswith("transformers.")
+
+
 def make_result(pixel_values: Any) -> Any:
     return sys.modules[_BACKENDS].BatchFeature({"pixel_values": pixel_values})
 

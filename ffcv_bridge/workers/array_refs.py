@@ -1,7 +1,8 @@
 """Passes samples through a shared byte buffer, so that only small `ArrayRef`s are pickled."""
 
+import copy
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ffcv_bridge.adapters import transformers
 from ffcv_bridge.ir.samples import (
     PLAIN_MODES,
     Deferred,
@@ -18,7 +20,7 @@ from ffcv_bridge.ir.samples import (
     to_numpy_dtype,
     to_torch_dtype,
 )
-from ffcv_bridge.trees import copy_sample, list_leaves, map_leaves
+from ffcv_bridge.trees import copy_sample, map_leaves
 
 Slot = tuple[int, int]  # The offsets at which some free memory starts and stops.
 Sealing = bool | tuple[bool, ...]  # Whether to seal a sample, or else each item of its tuple.
@@ -81,9 +83,31 @@ def _view_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor if tensor.dtype is dtype else tensor.view(dtype)  # A call into torch is slow.
 
 
+def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Like `map_leaves`, but it also reaches the plain arrays in an image processor's result."""
+
+    def map_array(leaf: Any) -> Any:
+        return function(leaf) if type(leaf) in (ArrayRef, np.ndarray, torch.Tensor) else leaf
+
+    def map_leaf(leaf: Any) -> Any:
+        if not transformers.is_result(leaf):
+            return function(leaf)
+        mapped = copy.copy(leaf)
+        mapped.data = map_leaves(map_array, leaf.data)
+        return mapped
+
+    return map_leaves(map_leaf, tree)
+
+
+def _list_leaves(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    _map_leaves(leaves.append, tree)
+    return leaves
+
+
 def count_bytes(tree: Any) -> int:
     """Return the number of bytes that `put` needs for `tree`, not counting alignment."""
-    leaves = (to_array(it) if isinstance(it, Image.Image) else it for it in list_leaves(tree))
+    leaves = (to_array(it) if isinstance(it, Image.Image) else it for it in _list_leaves(tree))
     return sum(getattr(_as_array_or_tensor(leaf), "nbytes", 0) for leaf in leaves)
 
 
@@ -133,7 +157,7 @@ def put(
             ref.view_bits(memory)[...] = value
         return ref
 
-    return map_leaves(put_leaf, tree)
+    return _map_leaves(put_leaf, tree)
 
 
 def _copy_pixels(leaf: Any) -> Any:
@@ -147,14 +171,14 @@ def list_arrays(tree: Any) -> list[Any]:
     """Return the leaves that `put` gives a slot, in order."""
     return [
         leaf
-        for leaf in list_leaves(tree)
+        for leaf in _list_leaves(tree)
         if _as_array_or_tensor(leaf) is not None or isinstance(leaf, Deferred)
     ]
 
 
 def list_array_bytes(tree: Any) -> list[int]:
     """Return the size of each leaf that `put` would write."""
-    arrays = map(_as_array_or_tensor, list_leaves(tree))
+    arrays = map(_as_array_or_tensor, _list_leaves(tree))
     return [each.nbytes for each in arrays if each is not None]
 
 
@@ -166,11 +190,11 @@ def take(tree: Any, memory: np.ndarray) -> Any:
             return leaf.value
         return leaf.view(memory) if isinstance(leaf, ArrayRef) else leaf
 
-    return map_leaves(take_leaf, tree)
+    return _map_leaves(take_leaf, tree)
 
 
 def shift(tree: Any, distance: int) -> Any:
-    return map_leaves(lambda it: it.shift(distance) if isinstance(it, ArrayRef) else it, tree)
+    return _map_leaves(lambda it: it.shift(distance) if isinstance(it, ArrayRef) else it, tree)
 
 
 def _as_array_or_tensor(leaf: Any) -> Any:

@@ -12,8 +12,10 @@ import torchvision.transforms as T
 from PIL import Image
 from support.loading import load_only
 from support.tracing import assert_equal, list_inner, make_photo
+from torch.utils.data import default_collate
 
 from ffcv_bridge import Dataset, compile
+from ffcv_bridge.workers.array_refs import ArrayRef, put, take
 
 pytestmark = pytest.mark.slow
 
@@ -224,20 +226,38 @@ def test_a_compiled_processor_can_be_pickled(make):
 
 
 def test_loaders_and_datasets_give_the_librarys_values(data, make):
-    processor = make("DINOv2")
-    code, stored = pixel_values(processor), Dataset(data.photos.path)
-    expected = torch.stack([code(stored[index][0]) for index in range(6)])
+    processor, stored = make("DINOv2"), Dataset(data.photos.path)
+    code, images = pixel_values(processor), [stored[index][0] for index in range(6)]
 
-    assert_equal(Dataset(data.photos.path, code)[5][0], expected[5])
-    for step in (code, processor):
-        pipelines = {"image": [step]}
-        with load_only(data.photos.path, pipelines, 6, indices=range(6), num_workers=1) as loader:
-            ((batch,),) = loader
-            assert list_inner(loader.explain()) == [("BitImageProcessor", "compiled")]
-        if step is processor:  # A DataLoader's collation of the processor's own results.
-            assert type(batch).__name__ == "BatchFeature"
-            (batch,) = batch["pixel_values"]
-        assert_equal(batch, expected)
+    assert_equal(Dataset(data.photos.path, code)[5][0], code(images[5]))
+    assert_equal(load(data, code), torch.stack(list(map(code, images))))
+
+
+@BACKENDS
+def test_as_a_step_it_gives_what_a_data_loader_would(data, make, backend):
+    processor, stored = make("DINOv2", backend), Dataset(data.photos.path)
+    expected = [processor(stored[index][0]) for index in range(6)]
+
+    assert_same_feature(load(data, processor), default_collate(expected))
+
+
+def test_only_the_plain_arrays_of_a_result_go_through_shared_memory(make):
+    result, memory = make()(make_photo()), np.empty(1 << 16, np.uint8)
+    result["original"] = make_photo()
+
+    sent = put(result, memory, [(0, len(memory))])
+
+    assert type(sent["pixel_values"][0]) is ArrayRef
+    assert_same_feature(take(pickle.loads(pickle.dumps(sent)), memory), result)
+
+
+def load(data, step):
+    pipelines = {"image": [step]}
+    with load_only(data.photos.path, pipelines, 6, indices=range(6), num_workers=1) as loader:
+        ((batch,),) = loader
+        ((name, runs),) = list_inner(loader.explain())
+    assert (name.removesuffix("Pil"), runs) == ("BitImageProcessor", "compiled")
+    return batch
 
 
 def test_the_adapters_do_not_import_transformers():

@@ -1,5 +1,6 @@
 """Prepares a batch's samples for a chain of calls, and gathers the results into a batch."""
 
+import contextlib
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,10 +8,13 @@ from typing import Any
 
 import numpy as np
 from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
+from ffcv_bridge.adapters import transformers
 from ffcv_bridge.dataset.checks import JPEG
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import Damaged, SampleError
+from ffcv_bridge.ir.samples import to_torch_dtype
 from ffcv_bridge.runtime.batch import InFlightBatch
 from ffcv_bridge.runtime.tasks.base import make_step_error
 from ffcv_bridge.sampling.keys import derive_step_keys
@@ -121,7 +125,15 @@ def _collate_in_place(results: list[Any]) -> Any:
         return tuple(_collate_in_place(list(column)) for column in zip(*results, strict=True))
     elif type(first) in (bool, int, float):
         return default_collate(results)
+    elif transformers.is_result(first):  # `Arrange` leaves these to torch.
+        with contextlib.suppress(LookupError, RuntimeError, TypeError):
+            return collate(results, collate_fn_map=default_collate_fn_map | {ArrayRef: _to_tensor})
     raise _Scattered
+
+
+def _to_tensor(refs: Sequence[Any], **_: Any) -> ArrayRef:
+    batch = _collate_in_place(list(refs))
+    return batch._replace(dtype=to_torch_dtype(batch.dtype))
 
 
 class StoredSamples:
