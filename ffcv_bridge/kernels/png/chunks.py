@@ -32,7 +32,7 @@ _CAPITAL_A, _CAPITAL_Z = b"AZ"
 
 @helper
 def _read_word(address: int) -> int:
-    word = 0
+    word: Any = 0
     for i in range(4):
         word = word << 8 | np.int64(pointer(address, np.uint8)[i])
     return word

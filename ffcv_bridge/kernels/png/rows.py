@@ -28,7 +28,7 @@ def count_scratch_bytes(records: np.ndarray) -> int:
 
 
 @inlined
-def _predict(left: int, above: int, corner: int) -> int:
+def _predict(left: Any, above: Any, corner: Any) -> int:
     """Paeth's predictor: the neighbour that is nearest to `left + above - corner`."""
     to_left, to_above = abs(above - corner), abs(left - corner)
     to_corner = abs(left + above - 2 * corner)
@@ -58,12 +58,12 @@ def _undo_paeth(address: int, above_address: int, size: int, step: int) -> None:
 
 
 @helper
-def _undo_filter(filter: int, address: int, above_address: int, size: int, step: int) -> None:
+def _undo_filter(filter: Any, address: int, above_address: int, size: int, step: int) -> None:
     """Restore a row of `size` bytes in place. A pixel takes `step` bytes, rounded up."""
     row, above = pointer(address, np.uint8), pointer(above_address, np.uint8)
     if filter == _SUB:
         for first in range(step):
-            total = 0
+            total: Any = 0
             for x in range(first, size, step):
                 total += np.int64(row[x])
                 row[x] = total
