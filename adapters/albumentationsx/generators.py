@@ -31,9 +31,13 @@ def list_state(owner: Any) -> list[Any]:
     return [value for name, value in vars(owner).items() if name in ATTRIBUTES]
 
 
-def bind_to_thread(owner: Any) -> tuple[Any, Any]:
-    """Return its own NumPy and Python generators, and make this thread's calls draw from them."""
+def bind_to_thread(owner: Any, lender: Any) -> tuple[Any, Any]:
+    """Make this thread's calls of `owner` draw from the lender's generators, and return those.
+
+    An owner may be its own lender.
+    """
     streams = owner._reserve_invocation_streams()
-    streams.random_generator = owner._configured_random_generator
-    streams.py_random = owner._configured_py_random
+    lender._ensure_configured_random_sources()
+    streams.random_generator = lender._configured_random_generator
+    streams.py_random = lender._configured_py_random
     return streams.random_generator, streams.py_random

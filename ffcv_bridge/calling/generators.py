@@ -84,12 +84,17 @@ class Generators:
         contents = [each.value for each in found]
         modules = {f"{_name_module(each)}." for each in contents if _is_code(each)}
         self.is_library_code = all(module.startswith(_LIBRARY_CODE) for module in modules)
-        self._held = [
-            each.value
-            for each in _select_seedable(found)
-            if id(each.value) not in _created_in_calls
-            and not (self.is_library_code and _is_inside_owner(each))  # It is never called alone.
-        ]
+        self._held: list[Any] = []
+        # Pairs of an AlbumentationsX transform and the composition whose generators it borrows if
+        # the user's code calls it alone. Seeding a pair for each would be much slower.
+        self._borrowers: list[tuple[Any, Any]] = []
+        for each in _select_seedable(found):
+            if id(each.value) in _created_in_calls:
+                continue
+            if (lender := _find_lender(each)) is None:
+                self._held.append(each.value)
+            elif not self.is_library_code:
+                self._borrowers.append((each.value, lender))
         self._held += _wrap_bit_generators(contents, self._held)
         self._has_owners = any(map(is_owner, self._held))
         self._new: dict[int, Any] = {}  # By a hash of each generator's path from the transform.
@@ -101,6 +106,8 @@ class Generators:
 
     def seed(self, key: int) -> None:
         self.was_seeded = True
+        for borrower, lender in self._borrowers:
+            bind_to_thread(borrower, lender)
         for path, new in self._new.items():
             for number, generator in enumerate(_list_generators([new])):
                 _seed(generator, (key ^ (path + number)) * 0xD1342543DE82EF95 >> 32 & _MASK)
@@ -118,7 +125,7 @@ class Generators:
         """
         if self.is_library_code or len(self._new) >= _MAX_NEW_GENERATORS:
             return False
-        known, new = set(map(id, self._held)), {}
+        known, new = {*map(id, self._held), *(id(it) for it, _ in self._borrowers)}, {}
         for found in _select_seedable(list(search(self._transform, _MAX_SEARCHED_OBJECTS))):
             if id(found.value) not in known:
                 digest = hashlib.blake2b(repr(found.path).encode(), digest_size=8).digest()
@@ -196,16 +203,21 @@ def _select_seedable(found: list[Found]) -> list[Found]:
     ]
 
 
-def _is_inside_owner(found: Found) -> bool:
-    while found.holder is not None:
-        if is_owner((found := found.holder).value):
-            return True
-    return False
+def _find_lender(found: Found) -> Any:
+    """The outermost AlbumentationsX transform around this one, if any.
+
+    A user's subclass has none, as it may read its own generators in any call.
+    """
+    lender, is_library = None, type(found.value).__module__.startswith("albumentations.")
+    while is_library and found.holder is not None:
+        found = found.holder
+        lender = found.value if is_owner(found.value) else lender
+    return lender
 
 
 def _list_generators(held: Iterable[Any]) -> list[Any]:
     """Replace each AlbumentationsX transform with its generators, unless they are fixed ones."""
-    groups = (bind_to_thread(each) if is_owner(each) else (each,) for each in held)
+    groups = (bind_to_thread(each, each) if is_owner(each) else (each,) for each in held)
     return [each for group in groups for each in group if has_type(each, GENERATORS)]
 
 

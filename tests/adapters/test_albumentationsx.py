@@ -56,6 +56,10 @@ def in_main_process(transform):
     return lambda image: lock and transform(image=np.asarray(image))["image"]
 
 
+def call_a_child(composition):
+    return lambda image: composition[1](image=np.asarray(image))["image"]
+
+
 class MakesItLate:
     def __call__(self, image):
         if not hasattr(self, "transform"):
@@ -69,6 +73,7 @@ RECIPES = {
     "own-draws": lambda: in_python(A.Compose([OwnDraws(p=1), OwnDraws(p=1)])),
     "traced": lambda: in_function(make_mixed()),
     "traced-alone": lambda: in_function(A.PixelDropout(0.3, p=1)),
+    "child-alone": lambda: call_a_child(A.Compose([A.NoOp(), A.PixelDropout(0.3, p=1)])),
     "main-process": lambda: in_main_process(make_mixed()),
     "made-late": MakesItLate,
 }
