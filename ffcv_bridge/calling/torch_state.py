@@ -4,8 +4,9 @@ torch keeps autocast, inference mode and the default device for each thread. A t
 have set any of them around `iter()` or `next()`, and a batch must not depend on that.
 """
 
+import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -31,6 +32,26 @@ def default_torch_state() -> Iterator[None]:
             torch.set_num_threads(1)
             stack.callback(torch.set_num_threads, threads)
         yield
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """Keep this thread's torch operations on this thread. Other threads are not affected.
+
+    OpenMP's threads spin for milliseconds after each operation, on cores that the pool needs.
+    """
+    threads, set_threads = torch.get_num_threads(), _find_openmp_setter()
+    try:
+        set_threads(1)
+        yield
+    finally:
+        set_threads(threads)
+
+
+@cache
+def _find_openmp_setter() -> Callable[[int], object]:
+    """Unlike `torch.set_num_threads`, OpenMP's own function changes nothing process-wide."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", lambda _: None)
 
 
 @cache

@@ -15,6 +15,7 @@ from torchvision.transforms import v2
 
 from ffcv_bridge import Joint, PipelineError, TransformError, wrap
 from ffcv_bridge.runtime.tasks import mixing
+from ffcv_bridge.runtime.tasks.python import CallOnBatch
 
 CLASSES = {"num_classes": 100}
 MIXERS = {
@@ -143,6 +144,26 @@ def test_pixels_are_mixed_on_the_pool(data, monkeypatch):
     list(load(data, BLEND, [T.ToTensor()]))
 
     assert threads == {"ffcv-bridge"}
+
+
+def test_mixing_the_labels_wakes_none_of_torchs_threads(data, monkeypatch):
+    counts, run, before = set(), CallOnBatch.run, torch.get_num_threads()
+    loader = load(data, BLEND, [T.ToTensor()])
+
+    def spy(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            counts.add(torch.get_num_threads())
+        return run(*arguments)
+
+    monkeypatch.setattr(CallOnBatch, "run", spy)
+    torch.set_num_threads(3)
+    try:
+        list(loader)
+        after = torch.get_num_threads()
+    finally:
+        torch.set_num_threads(before)
+
+    assert (counts, after) == ({1}, 3)
 
 
 def test_a_batch_that_the_user_keeps_is_not_mixed_in_place(data):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ffcv_bridge.calling.torch_state import one_torch_thread
 from ffcv_bridge.kernels.colour.mix_batch import can_mix, mix_images
 from ffcv_bridge.runtime.batch import InFlightBatch
 from ffcv_bridge.runtime.tasks.base import Placement, Task
@@ -31,7 +32,8 @@ class MixInPlace(Task):
     def run(self, batch: InFlightBatch, images: Any, labels: Any) -> Any:
         if not can_mix(images) or len(images) != len(batch.indices):
             return self.call.run(batch, images, labels)
-        log, labels = self.record.run(batch, images, labels)
+        with one_torch_thread():
+            log, labels = self.record.run(batch, images, labels)
         if not log.mixes:
             return images, labels
         work, max_parts = partial(mix_images, images, log.mixes), images.nbytes // _BYTES_PER_PART
