@@ -48,6 +48,10 @@ class Call:
     conversion: Conversion
     declared: DeclaredResult = DeclaredResult()
     draws: bool = True  # False if the transform is known to draw no random numbers.
+    item: int | None = None  # If set, the sample is a tuple, and the call changes only this item.
+
+
+Keys = Sequence[int | None] | None  # A sample's key for each call. See `Chain.apply`.
 
 
 def isolate(transform: Any) -> Any:
@@ -117,25 +121,32 @@ class Chain:
             for call in calls
         ]
 
-    def apply(self, sample: Any, keys: Sequence[int] | None) -> Any:
-        """Run each call, first seeding it with its key if `keys` is given. Raises `CallFailed`."""
+    def apply(self, sample: Any, keys: Keys) -> Any:
+        """Run each call, first seeding it with its key if `keys` is given. Raises `CallFailed`.
+
+        A call whose key is None is skipped: it is in a choice, and this sample did not pick it.
+        """
         for position, (call, _, generators) in enumerate(self._links):
+            key, item = None if keys is None else keys[position], call.item
+            if key is None and keys is not None:
+                continue
             try:
-                if keys is not None and call.draws:
-                    generators.seed(keys[position])
-                sample = self._call(position, sample, keys)
-                if sample is None:
+                if key is not None and call.draws:
+                    generators.seed(key)
+                result = self._call(position, sample if item is None else sample[item], key)
+                if result is None:
                     raise TypeError("it returned None instead of the transformed sample")
-                call.declared.check(sample)
+                call.declared.check(result)
             except (Exception, SystemExit) as error:
                 raise CallFailed(position) from error
+            sample = result if item is None else (*sample[:item], result, *sample[item + 1 :])
         return sample
 
-    def process(self, sample: Any, keys: Sequence[int] | None, store: Callable[[Any], Any]) -> Any:
+    def process(self, sample: Any, keys: Keys, store: Callable[[Any], Any]) -> Any:
         """Return `store` of a borrowed sample's result, or a `Postponed`. Raises `CallFailed`."""
         return store(self.apply(copy_sample(sample), keys))  # A transform may keep its input.
 
-    def _call(self, position: int, sample: Any, keys: Sequence[int] | None) -> Any:
+    def _call(self, position: int, sample: Any, key: int | None) -> Any:
         call, adapter, _ = self._links[position]
         return adapter.call(call.transform, call.conversion(sample))
 

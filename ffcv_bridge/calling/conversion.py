@@ -1,9 +1,8 @@
 """Converts a sample to the input type that a transform accepts: PIL image, array or tensor."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from PIL import Image
 
@@ -38,9 +37,13 @@ class Conversion:
     def __call__(self, sample: Any) -> Any:
         if self.to_number:
             return sample.item()
-        if self.flattens:
-            image, axis = replace(self, flattens=False)(sample), 0 if self.kind == "tensor" else 2
-            return image.squeeze(axis) if image.ndim == 3 and image.shape[axis] == 1 else image
+        image = self._convert(sample)
+        if not self.flattens:
+            return image
+        axis = 0 if self.kind == "tensor" else 2
+        return image.squeeze(axis) if image.ndim == 3 and image.shape[axis] == 1 else image
+
+    def _convert(self, sample: Any) -> Any:
         is_pil = isinstance(sample, Image.Image)
         if self.kind is None or (is_pil and self.kind == "pil"):
             return sample
@@ -60,7 +63,8 @@ class Conversion:
         array = to_array(sample)
         array = array.transpose(1, 2, 0) if layout == "chw" else array
         if self.kind == "numpy":
-            return np.require(array, requirements=["C_CONTIGUOUS", "WRITEABLE"])
+            flags = array.flags
+            return array if flags.c_contiguous and flags.writeable else array.copy()
         return Image.fromarray(array[:, :, 0] if array.shape[2:] == (1,) else array)
 
     def _check(self, sample: Any) -> None:
@@ -80,6 +84,8 @@ class Conversion:
                 raise ChangedSample(dtype, wanted)
 
     def _is_transposed(self, shape: tuple[int, ...]) -> bool:
+        if len(shape) == 3 and shape[0 if self.layout == "chw" else 2] == self.channels:
+            return False  # The usual case, which this decides several times as fast.
         return guess_layout(shape, self.layout, self.channels) != self.layout
 
 

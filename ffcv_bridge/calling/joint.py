@@ -69,6 +69,7 @@ class JointCall:
 
     def __init__(self, transform: Any, bindings: Sequence[Binding]) -> None:
         self.__wrapped__, self._bindings = isolate(transform), bindings
+        self._adapter = find_joint_adapter(transform)
 
     def __call__(self, samples: Sequence[Any]) -> tuple[Any, ...]:
         given = Targets([], [])
@@ -80,8 +81,7 @@ class JointCall:
                 given.labels[binding.field] = value
             else:
                 (given.images if binding.role == "image" else given.masks).append(value)
-        transform = self.__wrapped__
-        result = find_joint_adapter(transform).call_jointly(transform, _drop_padding(given))
+        result = self._adapter.call_jointly(self.__wrapped__, _drop_padding(given))
 
         def pick(binding: Binding) -> Any:
             if binding.role in POINTS:

@@ -21,7 +21,7 @@ def lay_out(
     found = getattr(value, "mode", None) if find_kind(value) == "pil" else None
     if find_kind(value) is not None and found in (None, "L", "RGB", spec.pil_mode):
         array = to_array(value)
-        found = f"{array.dtype} of shape {array.shape[batch_axes:]}"
+        found = f"{name_dtype(array.dtype)} of shape {array.shape[batch_axes:]}"
         if array.ndim == batch_axes + 2:
             array = array[..., None]
         elif array.ndim == batch_axes + 3 and spec.layout == "chw":

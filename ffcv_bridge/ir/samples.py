@@ -3,6 +3,7 @@
 import ctypes
 from abc import ABC, abstractmethod
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
@@ -104,7 +105,13 @@ def to_numpy_dtype(dtype: Any) -> np.dtype:
 
 def name_dtype(dtype: Any) -> str:
     """Return the same name for a torch dtype and its NumPy equivalent, such as "uint8"."""
-    return str(dtype if isinstance(dtype, torch.dtype) else np.dtype(dtype)).removeprefix("torch.")
+    return _name_dtype(dtype if isinstance(dtype, torch.dtype) else np.dtype(dtype))
+
+
+@cache
+def _name_dtype(dtype: Any) -> str:
+    """NumPy takes microseconds to print a dtype, and this runs several times for each sample."""
+    return str(dtype).removeprefix("torch.")
 
 
 def to_hwc_tensor(image: Any) -> torch.Tensor:

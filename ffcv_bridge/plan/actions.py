@@ -1,5 +1,6 @@
 """Actions: what a step does before synchronize turns it into a task. These can be fused."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ffcv_bridge.calling.calls import Call
@@ -57,10 +58,22 @@ class CallEach:
 
 
 @dataclass(frozen=True)
+class OnField:
+    """Apply a call or a program to one item of each sample, a tuple of a Joint's fields."""
+
+    number: int
+    step: Step
+
+    def __str__(self) -> str:
+        return f"OnField({self.number})"
+
+
+@dataclass(frozen=True)
 class CallChain:
     """Consecutive steps that one worker applies to each sample in turn.
 
-    They are `CallEach` steps, and `Compiled` steps that continue the lazy image of traced code.
+    They are `CallEach` and `OnField` steps, and `Compiled` steps that lie between calls or that
+    continue the lazy image of traced code.
     """
 
     steps: tuple[Step, ...]
@@ -81,6 +94,13 @@ class Compiled:
 
     def __str__(self) -> str:
         return "\n".join(["Compiled", *map(format_description, self.reading)])
+
+
+def find_shared_picks(steps: Sequence[Step]) -> tuple[d.Pick, ...]:
+    """What a sample must pick to reach any step of a chain. A program tests its picks itself."""
+    picks = steps[0].entry.picks
+    is_shared = all(isinstance(it.action, CallEach) and it.entry.picks == picks for it in steps)
+    return picks if is_shared else ()
 
 
 def start_program(source: Step) -> Compiled:

@@ -12,15 +12,17 @@ from ffcv_bridge.codegen.tables import tabulate
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.ir.samples import find_kind, name_dtype, to_array
 from ffcv_bridge.ir.spec import CPU, InputSpec
-from ffcv_bridge.plan.actions import CallEach, Compiled
+from ffcv_bridge.plan.actions import CallEach, Compiled, OnField
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Step
 from ffcv_bridge.runtime.tasks.arrange import Arrange
 from ffcv_bridge.runtime.tasks.base import Task
 from ffcv_bridge.runtime.tasks.joint import Pluck, Zip
+from ffcv_bridge.runtime.tasks.picked import make_picks
 from ffcv_bridge.runtime.tasks.python import CallHere, CallInWorkers
 from ffcv_bridge.runtime.tasks.sample_work import SampleWork, SizeEstimate
-from ffcv_bridge.tracing.chains import Kernels, StoredChain, TracedCall, TracedChain
+from ffcv_bridge.tracing.chains import StoredChain, TracedCall, TracedChain
+from ffcv_bridge.tracing.kernel_calls import Kernels
 from ffcv_bridge.trees import list_leaves
 from ffcv_bridge.workers.array_refs import Sealing, count_bytes, list_array_bytes, seal
 from ffcv_bridge.workers.pool import Unsendable
@@ -57,26 +59,33 @@ def place_calls(
                 yield from place_calls(steps[middle:], users, context)
                 return
             where = f"it runs in the main process, as {unsendable}"
-            steps = [
-                it.with_reason(f"{row.reason}; {where}") for it in steps for row in it.rows[:1]
-            ] or steps
+            reasons = [row.reason for row in steps[0].rows[:1] if row.reason]
+            steps = [steps[0].with_reason(f"{each}; {where}") for each in reasons] or steps
         else:
             yield steps, CallInWorkers(workers, chain, work, stored)
             return
     yield steps, CallHere(make_chain(calls, device), work)
 
 
+def _unwrap(step: Step) -> tuple[int | None, Step]:
+    """Return the item of a tuple that a step acts on, if any, and the step that does the work."""
+    action = step.action
+    return (action.number, action.step) if isinstance(action, OnField) else (None, step)
+
+
 def _list_calls(steps: Sequence[Step]) -> list[Call]:
     """Return the calls, without conversions where a result is passed on unchanged in the chain."""
-    calls = []
-    for before, step in zip([None, *steps], steps, strict=False):
+    calls, before = [], None
+    for item, step in map(_unwrap, steps):
         action = step.action
         if isinstance(action, Compiled):
-            calls.append(Call(_describe_kernels(step), Conversion(), draws=False))
-            continue
-        follows_call = before is not None and isinstance(before.action, CallEach)
-        is_as_is = follows_call and action.candidate and action.candidate.is_as_is
-        calls.append(replace(action.call, conversion=Conversion()) if is_as_is else action.call)
+            call = Call(_describe_kernels(step), Conversion(), draws=False)
+        else:
+            follows_call = before == (item, step.entry.picks)
+            is_as_is = follows_call and action.candidate and action.candidate.is_as_is
+            call = replace(action.call, conversion=Conversion()) if is_as_is else action.call
+        calls.append(replace(call, item=item))
+        before = (item, step.entry.picks) if isinstance(action, CallEach) else None
     return calls
 
 
@@ -101,12 +110,14 @@ def _describe_work(steps: Sequence[Step], users: Sequence[Any]) -> SampleWork:
         sizes = {tuple(list_array_bytes(result)) for result in _seal_probe(steps[-1])}
         is_fixed = len(sizes) == 1 and not (estimate.per_input_byte or steps[-1].entry.picks)
         estimate = replace(estimate, arrays=sizes.pop()) if is_fixed else estimate
-    sites = [step.entry.site for step in steps]
-    salts = [None if isinstance(step.action, Compiled) else step.entry.salt for step in steps]
-    givens = [(step.rows[0].given if step.rows else str(step.source.spec)) for step in steps]
+    inner = [step for _, step in map(_unwrap, steps)]
+    sites = [step.entry.site for step in inner]
+    salts = [None if isinstance(step.action, Compiled) else step.entry.salt for step in inner]
+    picks = [make_picks(it.entry.picks) if isinstance(it.action, CallEach) else () for it in inner]
+    givens = [(step.rows[0].given if step.rows else str(step.source.spec)) for step in inner]
     interleave = spec.layout == "chw" and spec.output.wants_interleaved
     sealings = _choose_sealing(steps[0].source), _choose_sealing(steps[-1])
-    return SampleWork(sites, givens, salts, estimate, interleave, *sealings)
+    return SampleWork(sites, givens, salts, picks, estimate, interleave, *sealings)
 
 
 def _choose_sealing(step: Step) -> Sealing:

@@ -9,13 +9,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ffcv_bridge.codegen.builder import ProgramBuilder
-from ffcv_bridge.codegen.control_flow import draw_picks
 from ffcv_bridge.codegen.executable import ResultLayout
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.kernels.lowering import PixelFormat
-from ffcv_bridge.kernels.vm.machine import Program
-from ffcv_bridge.plan.actions import CallChain, CallEach, Compiled
+from ffcv_bridge.plan.actions import CallChain, CallEach, Compiled, find_shared_picks
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Graph, Step
 from ffcv_bridge.plan.placing import place_calls
@@ -23,7 +21,7 @@ from ffcv_bridge.runtime.tasks.arrange import Duplicate, GetItem
 from ffcv_bridge.runtime.tasks.base import Placement
 from ffcv_bridge.runtime.tasks.decoders import ReadFiles
 from ffcv_bridge.runtime.tasks.joint import MatchSizes
-from ffcv_bridge.runtime.tasks.picked import RunIfPicked
+from ffcv_bridge.runtime.tasks.picked import RunIfPicked, make_picks
 from ffcv_bridge.runtime.tasks.program import RunProgram, StoredImages
 from ffcv_bridge.runtime.tasks.python import CallInWorkers
 from ffcv_bridge.trees import map_leaves
@@ -114,9 +112,7 @@ def _make_calls(graph: Graph, context: Context, step: Step, last: Step) -> Step:
     """Append the steps that make the calls after `last`, and return the final one."""
     steps = step.action.steps if isinstance(step.action, CallChain) else (step,)
     users = [each and each.action for each in graph.users[step]]
-    picks = [
-        (Program([draw_picks(it.choice, it.salt)]), it.turn, it.option) for it in step.entry.picks
-    ]
+    picks = make_picks(find_shared_picks(steps))
     # Picked samples are written back in place, so copy a batch that the user's code may still own.
     source = step.source.source if isinstance(step.source.action, GetItem) else step.source
     is_ours = isinstance(source.action, Compiled | CallEach | CallChain)

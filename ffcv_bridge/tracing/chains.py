@@ -9,19 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.calling.calls import Call, CallFailed, Chain, Postponed
+from ffcv_bridge.calling.calls import Call, CallFailed, Chain, Keys, Postponed
 from ffcv_bridge.calling.conversion import Conversion
-from ffcv_bridge.codegen.builder import Part
 from ffcv_bridge.codegen.executable import Source
-from ffcv_bridge.codegen.inputs import lay_out
 from ffcv_bridge.errors import Damaged
-from ffcv_bridge.ir.spec import InputSpec, SampleSpec
-from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.kernels.vm.machine import load_interpreter
+from ffcv_bridge.tracing.kernel_calls import KernelCall, Kernels
 from ffcv_bridge.tracing.lazy_image import LazyImage, defer, find_node, make_lazy, materialize
 from ffcv_bridge.tracing.log import Log, logging_to
 from ffcv_bridge.tracing.nodes import PIL_SPECS, UINT8_PIXELS, Node
-from ffcv_bridge.tracing.programs import Fragment
 from ffcv_bridge.tracing.tracer import Tracer
 from ffcv_bridge.trees import copy_sample, list_leaves, map_leaves
 
@@ -31,24 +27,13 @@ class TracedCall(Call):
     differences: dict[Any, str | None] = field(default_factory=dict)  # Of the parity check.
 
 
-@dataclass(frozen=True)
-class Kernels:
-    """Compiled steps that follow traced code, as the transform of a `Call` that takes the key."""
-
-    site: str  # Of the step before.
-    given: SampleSpec
-    pixels: PixelFormat
-    parts: tuple[Part, ...]
-    result: InputSpec
-
-
 def preload() -> None:
     """The fork server calls this, so that all workers share the memory that Numba takes."""
     load_interpreter()
 
 
 class TracedChain(Chain):
-    """A chain in which some calls are a `TracedCall`, or the `Kernels` that follow one."""
+    """A chain in which some calls are a `TracedCall`, or `Kernels`."""
 
     def __init__(self, calls: Sequence[Call], device: torch.device | None = None) -> None:
         super().__init__(calls, device)
@@ -57,14 +42,14 @@ class TracedChain(Chain):
             for position, call in enumerate(calls)
             if isinstance(call, TracedCall)
         }
-        self._fragments = {
-            position: Fragment(it.parts, it.pixels, it.result)
+        self._kernels = {
+            position: KernelCall(it)
             for position, call in enumerate(calls)
             if isinstance(it := call.transform, Kernels)
         }
         self.logs: dict[int, Log] = {}  # By position. Calls without one are not logged.
 
-    def process(self, sample: Any, keys: Sequence[int] | None, store: Callable[[Any], Any]) -> Any:
+    def process(self, sample: Any, keys: Keys, store: Callable[[Any], Any]) -> Any:
         return self._store(self.apply(copy_sample(sample), keys), store)
 
     def _store(self, result: Any, store: Callable[[Any], Any]) -> Any:
@@ -77,19 +62,16 @@ class TracedChain(Chain):
         except Exception as error:
             raise CallFailed(len(self._links) - 1) from error
 
-    def _call(self, position: int, sample: Any, keys: Sequence[int] | None) -> Any:
+    def _call(self, position: int, sample: Any, key: int | None) -> Any:
         call = self._links[position][0]
-        if position in self._fragments:
-            assert keys is not None
-            return _start_node(call.transform, sample).then(
-                self._fragments[position], keys[position]
-            )
+        if kernels := self._kernels.get(position):
+            assert key is not None
+            is_last = position == len(self._links) - 1
+            return kernels.defer(sample, key) if is_last else kernels.apply(sample, key)
         if position not in self.tracers:
-            if type(sample) is Node:
-                sample = sample.evaluate()
-            for leaf in list_leaves(sample):
+            for leaf in list_leaves(sample) if self.tracers else ():
                 materialize(leaf)
-            return super()._call(position, sample, keys)
+            return super()._call(position, sample, key)
         sample = _convert(call.conversion, sample)
         if position not in self.logs:
             return self._links[position][1].call(self.tracers[position], sample)
@@ -103,7 +85,7 @@ class StoredChain(TracedChain):
     The result for a damaged JPEG is a `Damaged`.
     """
 
-    def process(self, sample: Any, keys: Sequence[int] | None, store: Callable[[Any], Any]) -> Any:
+    def process(self, sample: Any, keys: Keys, store: Callable[[Any], Any]) -> Any:
         memory, size, jpeg_size, verifies = sample
         source = Source(memory.copy(), size, UINT8_PIXELS[3], jpeg_size, verifies)
         root = Node.start(source, PIL_SPECS[3])
@@ -137,18 +119,8 @@ def find_damage(root: Node, source: Source, has_failed: bool) -> Damaged | None:
 
 def _convert(conversion: Conversion, sample: Any) -> Any:
     """Convert a sample that we own for a traced call, with no work on its pixels if possible."""
-    if type(sample) is Node:
-        sample = sample.evaluate()
     is_plain = conversion.kind == "pil" and conversion.layout == "hwc" and not conversion.rescale
     is_pixels = is_plain and type(sample) is np.ndarray and sample.dtype == np.uint8 and sample.size
     if is_pixels and sample.shape[2:] == (conversion.channels,) and sample.shape[2] in PIL_SPECS:
         return make_lazy(Node.of_pixels(sample.copy() if sample.base is not None else sample))
     return defer(conversion(sample))
-
-
-def _start_node(kernels: Kernels, sample: Any) -> Node:
-    spec, pixels = kernels.given, kernels.pixels
-    if type(sample) is LazyImage and pixels == UINT8_PIXELS[len(sample.mode)]:
-        return find_node(sample)
-    array = lay_out(materialize(sample), kernels.site, spec, pixels)
-    return Node.start(Source(array, array.shape[:2], pixels), spec.as_input())

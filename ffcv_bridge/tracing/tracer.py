@@ -40,6 +40,14 @@ class Tracer:
         """Whether the code holds a library transform, or uses a function that we override."""
         return bool(self.stand_ins or self._substitution.overridden - {id(type)})
 
+    @property
+    def may_compile(self) -> bool:
+        """Whether any of those replacements could lead to a kernel."""
+        return bool(self._substitution.overridden - {id(type)}) or any(
+            type(each) is not StandIn or each.base.__name__ in find_adapter(each.original).readers
+            for each in self.stand_ins.values()
+        )
+
     def get_copy(self, value: Any) -> Any:
         return self._substitution.get_copy(value)
 

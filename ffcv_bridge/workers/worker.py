@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.calling.calls import CallFailed, Chain, Postponed
+from ffcv_bridge.calling.calls import CallFailed, Chain, Keys, Postponed
 from ffcv_bridge.errors import explain_os_error
 from ffcv_bridge.workers.array_refs import Sealing, Slot, put, seal, take
 from ffcv_bridge.workers.arrays import OpenFile, Region, map_regions
@@ -32,7 +32,7 @@ class WorkItem:
     """Samples to process. Array j of result i is written to `slots[i][j]`, if it fits."""
 
     samples: Any  # A batch or a list, of `ArrayRef`s or of the samples themselves.
-    keys: Sequence[Sequence[int] | None]
+    keys: Sequence[Keys]
     slots: Sequence[Sequence[Slot]]
     interleave: bool
     sealing: Sealing = False  # For the results.

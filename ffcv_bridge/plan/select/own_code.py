@@ -48,5 +48,8 @@ def trace(context: Context, step: Step, lazy_input: bool) -> Step:
             del log.rows[own.number]
     inner = [replace(step.rows[0], inner=row) for row in sorted(log.rows.values())]
     reason = log.summarise(str(step.rows[0].reason))
-    step = replace(step, action=replace(action, call=traced)).with_reason(reason)
+    # Tracing takes longer than a cheap transform, and would gain nothing for one like A.Lambda.
+    if lazy_input or inner or tracer.may_compile:
+        step = replace(step, action=replace(action, call=traced))
+    step = step.with_reason(reason)
     return replace(step, rows=(step.rows[0], *inner, *step.rows[1:]))

@@ -1,4 +1,4 @@
-"""Runs a task on only those samples that pick its option of a choice."""
+"""Finds the samples that pick an option of a choice, and runs a task on only those."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,30 +6,42 @@ from typing import Any
 
 import numpy as np
 
+from ffcv_bridge.codegen.control_flow import draw_picks
+from ffcv_bridge.ir.descriptions import Pick
 from ffcv_bridge.kernels.vm.frame import FRAME
 from ffcv_bridge.kernels.vm.machine import Program
 from ffcv_bridge.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.runtime.tasks.base import Placement, Task
 
+# For each enclosing choice: the program that draws, the turn and the option.
+Picks = Sequence[tuple[Program, int, int]]
+
+
+def make_picks(picks: Sequence[Pick]) -> Picks:
+    return [(Program([draw_picks(it.choice, it.salt)]), it.turn, it.option) for it in picks]
+
+
+def find_picked(picks: Picks, keys: np.ndarray) -> np.ndarray:
+    """Return, for each sample's key, whether that sample makes all the picks."""
+    frames, is_picked = np.zeros(len(keys), FRAME), np.ones(len(keys), bool)
+    frames["key"] = keys
+    for program, turn, option in picks:
+        program.run(frames)
+        is_picked &= frames["picks"][:, turn] == option
+    return is_picked
+
 
 @dataclass(frozen=True)
 class RunIfPicked(Task):
-    """For each enclosing choice, `picks` has the program that draws, the turn and the option."""
-
     task: Task
-    picks: Sequence[tuple[Program, int, int]]
+    picks: Picks
 
     @property
     def placement(self) -> Placement:
         return self.task.placement
 
     def run(self, batch: InFlightBatch, value: Any) -> Any:
-        frames, is_picked = np.zeros(len(batch.keys), FRAME), np.ones(len(batch.keys), bool)
-        frames["key"] = batch.keys
-        for program, turn, option in self.picks:
-            program.run(frames)
-            is_picked &= frames["picks"][:, turn] == option
-        if not (rows := np.flatnonzero(is_picked).tolist()):
+        if not (rows := np.flatnonzero(find_picked(self.picks, batch.keys)).tolist()):
             return value
         part = replace(batch, indices=batch.indices[rows], keys=batch.keys[rows])
         results = self.task.run(part, [value[row] for row in rows])

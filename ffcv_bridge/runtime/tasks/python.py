@@ -169,7 +169,8 @@ class CallOnBatch(Task):
         if self.salt is None:
             return self.chain.apply(value, None)
         with self.chain.preserving_rng_state():
-            return self._apply(value, derive_step_keys(batch.keys[:1], self.salt).tolist())
+            keys = derive_step_keys(batch.keys[:1], self.salt).tolist()
+            return self._apply(value, keys * len(self.chain.generators))  # One for each call.
 
     def _apply(self, value: Any, keys: list[int]) -> Any:
         """Call the transform. Repeat the first call, seeded, if it created a new generator."""

@@ -17,6 +17,7 @@ from ffcv_bridge.errors import Damaged, SampleError
 from ffcv_bridge.ir.samples import to_torch_dtype
 from ffcv_bridge.runtime.batch import InFlightBatch
 from ffcv_bridge.runtime.tasks.base import make_step_error
+from ffcv_bridge.runtime.tasks.picked import Picks, find_picked
 from ffcv_bridge.sampling.keys import derive_step_keys
 from ffcv_bridge.workers.array_refs import ArrayRef, Sealing, seal, shift, take
 from ffcv_bridge.workers.buffers import SharedBuffers
@@ -43,6 +44,7 @@ class SampleWork:
     givens: Sequence[str]  # The input type of each call.
     # None leaves the random generators unseeded. A call whose salt is None gets the sample's key.
     salts: Sequence[int | None] | None
+    picks: Sequence[Picks]  # What a sample must pick to get each call.
     estimate: SizeEstimate
     interleave: bool
     input_sealing: Sealing = False
@@ -77,6 +79,9 @@ class SampleWork:
                 batch.keys if it is None else derive_step_keys(batch.keys, it) for it in self.salts
             ]
             keys = np.stack(own, 1).tolist()
+            for position, picks in enumerate(self.picks):
+                for row in np.flatnonzero(~find_picked(picks, batch.keys)) if picks else ():
+                    keys[row][position] = None
         return batch.resources.buffers.take_bytes(max(int(slots[-1, -1, 1]), 1)), keys, slots
 
     def check(self, batch: InFlightBatch, replies: Sequence[Reply]) -> list[Any]:
