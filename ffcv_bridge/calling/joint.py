@@ -13,6 +13,7 @@ from ffcv_bridge.ir.roles import POINTS, Role, Targets
 from ffcv_bridge.ir.samples import find_kind, to_array, to_tensor
 
 _COLUMNS = {"boxes": 4, "keypoints": 2}  # The minimum number of columns.
+_TO_UINT8 = Conversion("tensor", rescale="to_uint8")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Binding:
     role: Role
     conversion: Conversion
     empty: Any = None  # For boxes, labels and keypoints: an array with zero rows.
+    is_rescaled: bool = False  # The result holds uint8 values that we scaled to 0..1.
 
     def convert(self, sample: Any) -> Any:
         if self.empty is not None:
@@ -33,6 +35,8 @@ class Binding:
     def restore(self, result: Any) -> Any:
         if self.empty is not None:
             return to_tensor(np.ascontiguousarray(result))
+        if self.is_rescaled:
+            return _TO_UINT8(result)
         if self.conversion.flattens and result.ndim == 2:
             return result[None] if find_kind(result) == "tensor" else result[..., None]
         return result

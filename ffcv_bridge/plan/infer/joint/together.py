@@ -1,6 +1,7 @@
 """Inference for one transform that takes several fields at once, as a tuple for each sample."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
@@ -16,7 +17,7 @@ from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.graph import Step, make_step
 from ffcv_bridge.plan.infer.candidates import convert_spec, list_candidates
-from ffcv_bridge.plan.infer.choosing import probe_candidate
+from ffcv_bridge.plan.infer.choosing import keeps_unit_range, probe_candidate
 from ffcv_bridge.plan.infer.values import observe_value
 from ffcv_bridge.plan.probing import SAMPLES
 from ffcv_bridge.runtime.tasks.joint import Pluck, Zip
@@ -69,7 +70,7 @@ def _probe_joint(
     as_is = Candidate(Conversion(), _describe_tuple(fields), is_as_is=True)
     make_call = TargetCall if fields[-1].role == "target" else JointCall
     for candidates in zip(*map(_list_candidates, fields), strict=False):
-        call = make_call(entry.transform, list(map(_bind, fields, candidates)))
+        call = make_call(entry.transform, list(map(partial(_bind, context), fields, candidates)))
         outcome = probe_candidate(context, replace(entry, transform=call), as_is, samples)
         if results := outcome.results:
             return call, candidates, [results[number % len(results)] for number in range(SAMPLES)]
@@ -109,12 +110,18 @@ def _convert_target(spec: SampleSpec) -> Candidate:
     return candidate
 
 
-def _bind(field: JointField, candidate: Candidate) -> Binding:
+def _bind(context: Context, field: JointField, candidate: Candidate) -> Binding:
     name, role = field.entry.field, field.role
     if role in LISTS:
         return Binding(name, role, Conversion(), empty=make_empty(role, field.step.probe))
     is_flat = role == "mask" and field.step.spec.output.is_flat and candidate.spec.channels == 1
-    return Binding(name, role, replace(candidate.conversion, flattens=is_flat))
+    conversion, given = replace(candidate.conversion, flattens=is_flat), candidate.spec
+    was_scaled = field.step.spec.is_rescaled or conversion.rescale == "to_unit"
+    is_scaled = was_scaled and find_adapter(field.entry.transform).wants_unit_range
+    is_rescaled = (
+        role == "image" and is_scaled and keeps_unit_range(context, field.entry, given, given)
+    )
+    return Binding(name, role, conversion, is_rescaled=is_rescaled)
 
 
 def _describe_tuple(fields: list[JointField]) -> SampleSpec:
