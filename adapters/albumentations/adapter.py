@@ -12,6 +12,7 @@ from ffcv_bridge.adapters.albumentations import (
     filters,
     geometry,
     noise,
+    rescaling,
     targets,
     tones,
     values,
@@ -47,7 +48,7 @@ def _weights_children(composition: Any) -> bool:
 
 class AlbumentationsAdapter(JointAdapter):
     package = "albumentations"
-    readers = geometry.READERS | distortions.READERS | values.READERS
+    readers = geometry.READERS | distortions.READERS | rescaling.READERS | values.READERS
     readers |= tones.READERS | filters.READERS | noise.READERS
     containers = (*_COMPOSITIONS, *_NEVER_FORCED)
     drawing_modules = ("albumentations.augmentations.dropout.transforms",)

@@ -1,5 +1,120 @@
 """Readers of albumentations' warps that are not affine."""
 
-from ffcv_bridge.adapters.base import Reader
+from dataclasses import replace
+from functools import reduce
+from typing import Any
 
-READERS: dict[str, Reader] = {}
+from ffcv_bridge.adapters import homographies
+from ffcv_bridge.adapters.albumentations.geometry import read_warp_style
+from ffcv_bridge.adapters.base import Reader, copy_with
+from ffcv_bridge.adapters.homographies import Point
+from ffcv_bridge.adapters.settings import decline, read_integer, read_number, read_range
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir import expressions as e
+from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression
+from ffcv_bridge.ir.spec import InputSpec
+
+_MAX_INSET = 0.32  # Perspective moves a corner inwards by less than this share of a side.
+_MIN_SIDE = 2
+_NOISES: dict[str, Any] = {"gaussian": "normal", "uniform": "uniform"}
+
+
+def _read_sampling(transform: Any, given: InputSpec) -> d.Sampling:
+    sampling = d.Sampling(**read_warp_style(copy_with(transform, fit_output=False), given))
+    fill = sampling.border.fill
+    if any(fill) and given.channels > 4:  # The library would fill each four channels alike.
+        raise decline("fill", transform.fill)
+    # These transforms pass the fill to OpenCV as it is, so a single number fills only one channel.
+    fill = (fill + (0,) * given.channels)[: given.channels]
+    return replace(sampling, border=replace(sampling.border, fill=fill))
+
+
+def _read_elastic(transform: Any, given: InputSpec) -> d.Reading:
+    alpha, sigma = read_number("alpha", transform.alpha), read_number("sigma", transform.sigma, 1)
+    if transform.noise_distribution not in _NOISES:
+        raise decline("noise_distribution", transform.noise_distribution)
+    distortion = d.ElasticDistortion(
+        _read_sampling(transform, given),
+        amplitude_x=alpha,
+        amplitude_y=alpha,
+        sigma=sigma,
+        radius=8 if transform.approximate else round(8 * sigma + 1) // 2,
+        edge="edge",
+        noise=_NOISES[transform.noise_distribution],
+        planes="shared" if transform.same_dxdy else "stacked",
+    )
+    return (distortion,)
+
+
+def _read_optical(transform: Any, given: InputSpec) -> d.Reading:
+    sampling = _read_sampling(transform, given)
+    strength = e.uniform(*read_range("distort_limit", transform.distort_limit))
+    if (
+        transform.mode == "camera"
+    ):  # OpenCV puts the output's middle half a pixel before the source's.
+        return (d.RadialDistortion(sampling, HEIGHT, WIDTH, strength, strength, shift=0.5),)
+    if transform.mode != "fisheye":
+        raise decline("mode", transform.mode)
+    radius = e.sqrt(HEIGHT * HEIGHT + WIDTH * WIDTH) / 2
+    return (d.RadialDistortion(sampling, radius, radius, strength, 0),)
+
+
+def _read_grid(transform: Any, given: InputSpec) -> d.Reading:
+    cells = read_integer("num_steps", transform.num_steps, minimum=1)
+    stretch = read_range("distort_limit", transform.distort_limit, minimum=-1)
+    sampling = _read_sampling(transform, given)
+    return (d.GridDistortion(sampling, cells, stretch, bool(transform.normalized)),)
+
+
+def _draw_corners(scale: Expression) -> list[Point]:
+    def draw(side: Expression, is_far: int) -> Expression:
+        inset = abs(e.stepped_normal(d.NORMAL_STEPS) * scale)
+        inset -= inset // _MAX_INSET * _MAX_INSET
+        return (1 - inset if is_far else inset) * side
+
+    return [(draw(WIDTH, x), draw(HEIGHT, y)) for x, y in ((0, 0), (1, 0), (1, 1), (0, 1))]
+
+
+def _measure_side(corners: list[Point], first: int, second: int) -> Expression:
+    """Return the distance of two corners. If it is too short, they are moved apart, in place."""
+    (x0, y0), (x1, y1) = corners[first], corners[second]
+    length = e.sqrt((x0 - x1) * (x0 - x1) + (y0 - y1) * (y0 - y1))
+    step = e.maximum(_MIN_SIDE - length, 0) / 2
+    step_x, step_y = e.where(x0 > x1, step, -step), e.where(y0 > y1, step, -step)
+    corners[first], corners[second] = (x0 + step_x, y0 + step_y), (x1 - step_x, y1 - step_y)
+    return e.maximum(length, _MIN_SIDE)
+
+
+def _fit_output(matrix: homographies.Matrix) -> tuple[homographies.Matrix, Expression, Expression]:
+    """Return the matrix, height and width of an output that shows all of the source."""
+    forward = homographies.invert(matrix)
+    corners = (0, 0), (WIDTH, 0), (WIDTH, HEIGHT), (0, HEIGHT)
+    axes: list[list[Any]] = []
+    for positions in zip(*(homographies.apply(forward, *it) for it in corners), strict=True):
+        least = reduce(e.minimum, positions)
+        axes.append([round(each - least) for each in positions])
+    to_square = homographies.invert(homographies.map_square_to(list(zip(*axes, strict=True))))
+    width, height = (reduce(e.maximum, axis) for axis in axes)
+    return homographies.scale_output(to_square, WIDTH, HEIGHT), height, width
+
+
+def _read_perspective(transform: Any, given: InputSpec) -> d.Reading:
+    corners = _draw_corners(e.uniform(*read_range("scale", transform.scale, minimum=0)))
+    width = e.trunc(e.maximum(_measure_side(corners, 1, 0), _measure_side(corners, 2, 3)))
+    height = e.trunc(e.maximum(_measure_side(corners, 2, 1), _measure_side(corners, 3, 0)))
+    # The corners go to those of the input's size, although the output's size is that of the sides.
+    matrix = homographies.scale_input(homographies.map_square_to(corners), 1 / WIDTH, 1 / HEIGHT)
+    if transform.fit_output:
+        matrix, height, width = _fit_output(matrix)
+    if transform.keep_size:
+        matrix = homographies.scale_input(matrix, width / WIDTH, height / HEIGHT)
+        height, width = HEIGHT, WIDTH
+    return (homographies.warp(matrix, height, width, _read_sampling(transform, given)),)
+
+
+READERS: dict[str, Reader] = {
+    "ElasticTransform": _read_elastic,
+    "GridDistortion": _read_grid,
+    "OpticalDistortion": _read_optical,
+    "Perspective": _read_perspective,
+}

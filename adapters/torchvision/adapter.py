@@ -7,7 +7,15 @@ import torch
 
 from ffcv_bridge.adapters.base import JointAdapter, name_exact_class
 from ffcv_bridge.adapters.settings import read_number, read_numbers
-from ffcv_bridge.adapters.torchvision import geometry, mixing, noise, policies, targets, values
+from ffcv_bridge.adapters.torchvision import (
+    distortions,
+    geometry,
+    mixing,
+    noise,
+    policies,
+    targets,
+    values,
+)
 from ffcv_bridge.adapters.torchvision.settings import V1, V2, is_v2
 from ffcv_bridge.ir.batch_mixes import MixerReading
 from ffcv_bridge.ir.descriptions import Choice, Declined, Reading
@@ -28,7 +36,8 @@ _KINDS: dict[str, tuple[Kind, ...]] = {
 
 class TorchvisionAdapter(JointAdapter):
     package = V1
-    readers = geometry.READERS | values.READERS | noise.READERS | policies.READERS
+    readers = geometry.READERS | distortions.READERS
+    readers |= values.READERS | noise.READERS | policies.READERS
     containers = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
     drawing_modules = (f"{V1}.transforms",)
     mask_kind = "tensor"

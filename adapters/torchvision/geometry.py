@@ -78,12 +78,22 @@ def read_ratio(transform: Any) -> tuple[float, float]:
     return ratio
 
 
+def _resize_to(height: Value, width: Value, transform: Any, given: InputSpec) -> d.Reading:
+    style = transform.interpolation, given, is_v2(transform), transform.antialias
+    return (resize(height, width, *style),)
+
+
+def _resize_sides(short: Value, long: Value, transform: Any, given: InputSpec) -> d.Reading:
+    is_wide = WIDTH > HEIGHT
+    height, width = e.where(is_wide, short, long), e.where(is_wide, long, short)
+    return _resize_to(height, width, transform, given)
+
+
 def _read_resize(transform: Any, given: InputSpec) -> d.Reading:
-    mode, max_size = transform.interpolation, getattr(transform, "max_size", None)
-    style = mode, given, is_v2(transform), transform.antialias
+    max_size = getattr(transform, "max_size", None)
     size = [] if transform.size is None else read_integers("size", transform.size, (1, 2), 1)
     if len(size) == 2:
-        return (resize(size[0], size[1], *style),)
+        return _resize_to(size[0], size[1], transform, given)
     short: Value = e.minimum(HEIGHT, WIDTH)
     long = e.maximum(HEIGHT, WIDTH)
     if size:
@@ -95,8 +105,46 @@ def _read_resize(transform: Any, given: InputSpec) -> d.Reading:
             e.where(is_capped, e.trunc(limit * short / long), short),
             e.where(is_capped, limit, long),
         )
-    is_wide = WIDTH > HEIGHT
-    return (resize(e.where(is_wide, short, long), e.where(is_wide, long, short), *style),)
+    return _resize_sides(short, long, transform, given)
+
+
+def _read_random_resize(transform: Any, given: InputSpec) -> d.Reading:
+    low = read_integer("min_size", transform.min_size, minimum=1)
+    short = e.integer(low, read_integer("max_size", transform.max_size, minimum=low + 1) - 1)
+    long = e.trunc(short * e.maximum(HEIGHT, WIDTH) / e.minimum(HEIGHT, WIDTH))
+    return _resize_sides(short, long, transform, given)
+
+
+def _read_shortest_size(transform: Any, given: InputSpec) -> d.Reading:
+    short = e.pick(read_integers("min_size", transform.min_size, None, minimum=1))
+    scale = short / e.minimum(HEIGHT, WIDTH)
+    if transform.max_size is not None:
+        limit = read_integer("max_size", transform.max_size, minimum=1)
+        scale = e.minimum(scale, limit / e.maximum(HEIGHT, WIDTH))
+    return _resize_to(e.trunc(HEIGHT * scale), e.trunc(WIDTH * scale), transform, given)
+
+
+def _draw_factor(name: str, limits: Any) -> Expression:
+    """Draw a factor for the image's sides, whose products v2 computes in float32 and truncates."""
+    low, high = read_positive_range(name, limits)
+    if low == high:  # The product would often be an integer, and float32 may fall short of it.
+        raise decline(name, limits)
+    return e.uniform(low, high)
+
+
+def _read_scale_jitter(transform: Any, given: InputSpec) -> d.Reading:
+    width, height = read_numbers("target_size", transform.target_size, (2,), minimum=1)
+    scale = e.minimum(height / HEIGHT, width / WIDTH)
+    scale *= _draw_factor("scale_range", transform.scale_range)
+    return _resize_to(e.trunc(HEIGHT * scale), e.trunc(WIDTH * scale), transform, given)
+
+
+def _read_zoom_out(transform: Any, given: InputSpec) -> d.Reading:
+    factor = _draw_factor("side_range", transform.side_range)
+    height, width = e.trunc(HEIGHT * factor), e.trunc(WIDTH * factor)
+    top, left = (e.trunc(e.uniform(0, margin)) for margin in (height - HEIGHT, width - WIDTH))
+    pad = d.Crop(d.Box(height, width, -top, -left), read_border(transform, given))
+    return d.sometimes(read_number("p", transform.p), pad)
 
 
 def _read_random_resized_crop(transform: Any, given: InputSpec) -> d.Reading:
@@ -199,8 +247,12 @@ READERS: dict[str, Reader] = {
     "RandomAffine": _read_affine,
     "RandomCrop": _read_random_crop,
     "RandomHorizontalFlip": _read_flip,
+    "RandomResize": _read_random_resize,
     "RandomResizedCrop": _read_random_resized_crop,
     "RandomRotation": _read_rotation,
+    "RandomShortestSize": _read_shortest_size,
     "RandomVerticalFlip": _read_flip,
+    "RandomZoomOut": _read_zoom_out,
     "Resize": _read_resize,
+    "ScaleJitter": _read_scale_jitter,
 }

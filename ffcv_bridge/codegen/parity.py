@@ -232,8 +232,8 @@ def _count_value_steps(reading: d.Reading) -> int:
                 total += sum(counts[:1] * count if with_replacement else counts[:count])
             case d.BlendChains(ops, _, (_, longest)):
                 total += 1 + longest * max(map(_count_value_steps, ops))
-            case d.When(_, then, otherwise):
-                total += max(_count_value_steps(then), _count_value_steps(otherwise))
+            case d.When() | d.Let():
+                total += max(map(_count_value_steps, each.branches))
             case _:
                 total += not each.copies_pixels
     return total

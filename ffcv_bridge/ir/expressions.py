@@ -67,6 +67,11 @@ def argument(number: int) -> Expression:
     return Expression("argument", (number,))
 
 
+def variable(number: int) -> Expression:
+    """Value `number` of the enclosing `Let`, which several descriptions can share."""
+    return Expression("variable", (number,))
+
+
 def floor(value: Value) -> Expression:
     return Expression("floor", (value,))
 
@@ -127,6 +132,14 @@ def integer(low: Value, high: Value) -> Expression:
 def normal(mean: float, deviation: float) -> Expression:
     radius = sqrt(-2 * Expression("log", (1 - uniform(0, 1),)))
     return mean + deviation * radius * cos(uniform(0, 360))
+
+
+def stepped_normal(steps: int) -> Expression:
+    """One of `steps` equally likely standard normal values.
+
+    At a fixed quantile this matches NumPy's generator, and `normal` matches Python's.
+    """
+    return Expression("probit", ((floor(uniform(0, steps)) + 0.5) / steps,))
 
 
 def chance(probability: float) -> Expression:

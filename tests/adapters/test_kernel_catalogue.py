@@ -30,7 +30,7 @@ FOR_MASKS = [
     case
     for case in CATALOGUE
     if (case.library, case.form) in (("v2", "uint8"), ("albumentations", "array"))
-    and case.group.startswith(("Crops", "Resizes", "Rotation", "Erasing"))
+    and case.group.startswith(("Crops", "Resizes", "Rotation", "Perspective", "Erasing"))
 ]
 
 
@@ -71,7 +71,8 @@ def test_kernels_match_the_library_on_grey_images(case):
 
 @for_each(FOR_MASKS)
 def test_kernels_match_the_library_on_masks(case):
-    is_warped_by_opencv = case.library == "albumentations" and case.group.startswith("Rotation")
+    is_warp = case.group.startswith(("Rotation", "Perspective"))
+    is_warped_by_opencv = is_warp and case.library == "albumentations"
     # This setting makes the library blend a mask's values, as it does an image's.
     tolerance = int(case.build.keywords.get("area_for_downscale") == "image_mask")
 

@@ -164,7 +164,7 @@ def make_timm():
 LIBRARY_CASES = {
     "torchvision": lambda: on_images(T.RandomOrder([T.RandomCrop(32), T.ColorJitter(0.4)])),
     "uncompiled": lambda: on_images(
-        in_python(v2.AugMix()), T.RandomChoice([T.RandomPerspective()])
+        in_python(v2.AugMix()), T.RandomChoice([in_python(T.RandomPerspective())])
     ),
     "timm": lambda: on_images(make_timm()),
     "timm in Python": lambda: on_images(make_timm(), compile=False),

@@ -53,7 +53,7 @@ def dawdle(image):
     time.sleep(0.004)
     return image
 
-inner = T.Compose([T.RandomResizedCrop(16), T.RandomPerspective(p=1), T.ToTensor()])
+inner = T.Compose([T.RandomResizedCrop(16), T.Pad(-1), T.ToTensor()])
 
 def own(image):
     return inner(dawdle(image))
@@ -62,7 +62,7 @@ def own_code():
     return [own]
 
 def slow():
-    return [T.RandomResizedCrop(16), T.RandomApply([dawdle]), T.RandomPerspective(), F.Cutout(2)]
+    return [T.RandomResizedCrop(16), T.RandomApply([dawdle]), T.Pad(-1), F.Cutout(2)]
 """
 
 
@@ -208,7 +208,7 @@ def test_bench_times_the_transforms_inside_your_own_code(data, run):
 
     rows = re.findall(r"(\w+) +(compiled|python) +([\d,.]+)", output)
     times = {(name, runs): float(time.replace(",", "")) for name, runs, time in rows}
-    inner = ("RandomResizedCrop", "compiled"), ("RandomPerspective", "python"), ("own", "python")
+    inner = ("RandomResizedCrop", "compiled"), ("Pad", "python"), ("own", "python")
     assert all(times[each] > 0 for each in inner)
 
 

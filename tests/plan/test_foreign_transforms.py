@@ -268,7 +268,7 @@ def test_the_users_lists_and_transforms_are_not_modified(data):
 
 
 def test_explain_tells_where_each_step_runs(data):
-    recipe = T.Compose([T.Resize(16), T.RandomPerspective(), T.RandomHorizontalFlip()])
+    recipe = T.Compose([T.Resize(16), v2.RGB(), T.RandomHorizontalFlip()])
     loader = make_loader(data.small, [recipe, F.Cutout(2)])
 
     plan = loader.explain()
@@ -276,7 +276,7 @@ def test_explain_tells_where_each_step_runs(data):
     assert [(step.field, step.name, step.runs, step.reason) for step in plan.steps] == [
         ("image", "Decode", "compiled", None),
         ("image", "Resize", "compiled", None),
-        ("image", "RandomPerspective", "python", "there is no kernel for it"),
+        ("image", "RGB", "python", "there is no kernel for it"),
         ("image", "RandomHorizontalFlip", "compiled", None),
         ("image", "Cutout", "ffcv", None),
         ("label", "IntDecoder", "ffcv", None),
@@ -285,7 +285,7 @@ def test_explain_tells_where_each_step_runs(data):
     ]
     assert str(plan).splitlines()[4].split()[:5] == [
         "image",
-        "RandomPerspective",
+        "RGB",
         "python",
         "PIL",
         "RGB",

@@ -1,5 +1,7 @@
 """`Joint` on images and masks of differing sizes."""
 
+from itertools import product
+
 import albumentations as A
 import cv2
 import numpy as np
@@ -62,6 +64,31 @@ RANDOM = {
             A.GridDropout(0.2, fill=7, fill_mask=7),
         ]
     ),
+    "albumentations' distortions": lambda: A.Compose(
+        [
+            A.RandomScale(0.3, p=0.8),
+            A.CropAndPad(percent=(-0.1, 0.2), fill=90, fill_mask=90),
+            A.Resize(80, 80),
+            A.D4(),
+            A.OneOf([A.OpticalDistortion(0.9), A.GridDistortion(), A.ElasticTransform(200, 9)], 1),
+            A.Perspective((0.1, 0.2), p=0.8),
+        ]
+    ),
+    "v2's distortions": lambda: v2.Compose(
+        [
+            v2.RandomZoomOut(side_range=(1, 1.3)),
+            v2.RandomChoice(
+                [
+                    v2.RandomResize(60, 90),
+                    v2.RandomShortestSize([64, 80]),
+                    v2.ScaleJitter((99, 99), (0.8, 1.2)),
+                ]
+            ),
+            v2.RandomCrop(80, pad_if_needed=True),
+            v2.RandomPerspective(p=0.8),
+            v2.ElasticTransform(150),
+        ]
+    ),
     "v2": lambda: v2.Compose(
         [
             v2.RandomApply([v2.RandomAdjustSharpness(1), v2.RandomResizedCrop(80, (0.6, 1))]),
@@ -76,8 +103,10 @@ RANDOM = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("compile", [True, False])
-@pytest.mark.parametrize("library", RANDOM)
+@pytest.mark.parametrize(
+    ("library", "compile"),
+    [*product(["albumentations", "v2"], [True, False]), ("v2's distortions", True)],
+)
 def test_masks_stay_aligned_and_gain_no_class(data, library, compile):
     loader = load(data, RANDOM[library](), compile=compile)
 
@@ -92,8 +121,9 @@ def test_masks_stay_aligned_and_gain_no_class(data, library, compile):
 
 
 @pytest.mark.slow
-def test_an_image_that_is_resampled_as_its_mask_equals_it(data):
-    transform = RANDOM["albumentations"]()
+@pytest.mark.parametrize("recipe", ["albumentations", "albumentations' distortions"])
+def test_an_image_that_is_resampled_as_its_mask_equals_it(data, recipe):
+    transform = RANDOM[recipe]()
     for part in walk(transform):
         if isinstance(part, A.BasicTransform) and "interpolation" in vars(part):
             part.interpolation = cv2.INTER_NEAREST
@@ -110,14 +140,14 @@ def test_an_image_that_is_resampled_as_its_mask_equals_it(data):
         A.Compose(
             [
                 A.RandomCrop(56, 72),
-                A.ElasticTransform(p=1),
+                A.ElasticTransform(interpolation=cv2.INTER_LANCZOS4, p=1),
                 A.Lambda(unchanged),
                 A.FancyPCA(0),
-                A.Perspective(),
+                A.Perspective(interpolation=cv2.INTER_LANCZOS4),
                 A.HorizontalFlip(),
             ]
         ),
-        v2.Compose([v2.RandomCrop(56), v2.RandomPerspective(), v2.RandomHorizontalFlip()]),
+        v2.Compose([v2.RandomCrop(56), v2.ElasticTransform(9, (1, 2)), v2.RandomHorizontalFlip()]),
     ],
 )
 def test_steps_around_one_that_is_not_compiled_stay_compiled(data, transform):

@@ -40,7 +40,7 @@ PIPELINES = {
 def planning(data, request):
     path, pipelines = data.small.path, {"image": PIPELINES.get(request.param)}
     if request.param == "joint":
-        joint = Joint(A.Compose([A.HorizontalFlip(), A.ElasticTransform(), A.GridDistortion()]))
+        joint = Joint(A.Compose([A.HorizontalFlip(), A.ThinPlateSpline(), A.Morphological()]))
         pipelines = {"image": [joint.image], "twin": PipelineSpec("image", None, [joint.image])}
     with open_context(path, pipelines) as opened:
         yield opened
@@ -81,7 +81,7 @@ def test_infer_does_not_depend_on_what_will_be_compiled(data, name):
 
 
 def test_consecutive_calls_of_a_joint_make_one_trip_to_the_workers(data):
-    joint = Joint(A.Compose([A.ElasticTransform(), A.GridDistortion()]))
+    joint = Joint(A.Compose([A.ThinPlateSpline(), A.Morphological()]))
     pipelines = {"image": [joint.image], "twin": PipelineSpec("image", None, [joint.image])}
 
     passes = format_passes(data.small.path, pipelines)

@@ -189,7 +189,7 @@ def test_a_subclass_is_compiled(step):
 
 
 def test_a_transform_without_a_kernel_leaves_the_others_compiled():
-    steps = T.Compose([T.Resize(30), T.RandomPerspective(0, 1), T.ToTensor()])
+    steps = T.Compose([T.Resize(30), T.Pad(-1), T.ToTensor()])
 
     rows = list_inner(assert_invisible(Attribute(steps)).explain())
 

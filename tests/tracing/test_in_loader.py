@@ -212,7 +212,7 @@ def test_compile_false_turns_it_off(data):
 
 
 def test_explain_lists_the_inner_transforms_and_what_needs_pixels(data):
-    rare = T.RandomPerspective()
+    rare = T.Pad(-1)  # Negative padding has no kernel.
 
     def code(image):
         image = ImageOps.solarize(LARGE(image)).filter(ImageFilter.SHARPEN)
@@ -223,7 +223,7 @@ def test_explain_lists_the_inner_transforms_and_what_needs_pixels(data):
 
     assert sorted(list_inner(plan)) == [
         ("CenterCrop", "compiled"),
-        ("RandomPerspective", "python"),
+        ("Pad", "python"),
         ("Resize", "compiled"),
     ]
     assert {step.inside for step in plan.steps} == {None, "code"}

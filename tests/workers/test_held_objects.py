@@ -239,7 +239,8 @@ COPIES = [copy.copy, copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loa
     ],
 )
 def test_a_copy_of_a_loader_continues_as_the_loader_does(data, make_copy, arguments):
-    loader = make_loader(data.small, [T.RandomResizedCrop(8), T.RandomPerspective()], **arguments)
+    uncompiled = T.RandomResizedCrop(8, interpolation=T.InterpolationMode.BOX)
+    loader = make_loader(data.small, [T.RandomResizedCrop(8), uncompiled], **arguments)
     batches = iter(loader)
     next(batches)
     state, twin = loader.state_dict(), make_copy(loader)

@@ -15,3 +15,4 @@ from ffcv_bridge.ir.descriptions.geometry import *
 from ffcv_bridge.ir.descriptions.mixing import *
 from ffcv_bridge.ir.descriptions.noise import *
 from ffcv_bridge.ir.descriptions.tables import *
+from ffcv_bridge.ir.descriptions.variables import *

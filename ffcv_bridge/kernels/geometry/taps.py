@@ -83,9 +83,9 @@ def _find_footprint(axis: Any, filter: int, position: int) -> tuple[int, int]:
         first = min(int(np.float32(position) * np.float32(scale)), axis.source - 1)
         return first, first + 1
     if filter >= Filter.AREA:
-        first = int(position * (1 / (axis.scaled / axis.source)))
+        first = int(position * (1 / (axis.scaled / axis.extent)))
         if filter == Filter.AREA:
-            return first, math.ceil((position + 1) * scale)
+            return first, min(math.ceil((position + 1) * scale), axis.source)
         return first, first + (1 if filter == Filter.NEAREST else 2)
     centre, support = axis.offset + (position + 0.5) * scale, _find_support(axis, filter)
     return math.floor(centre - support + 0.5), int(centre + support + 0.5)

@@ -1,8 +1,7 @@
 """Kernels that render an affine warp of the image.
 
 `frame.values` holds the new size, then the matrix from an output position to the source. A pixel's
-centre is at its index plus 0.5. `fill` is the address of a pixel, padded to a whole vector. Each
-row takes separate loops, so that all but the one that fetches the pixels are vectorised.
+centre is at its index plus 0.5.
 """
 
 from enum import IntEnum
@@ -15,32 +14,19 @@ import torch
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.colour.pixels import f32, fmax, fmin
 from ffcv_bridge.kernels.geometry.crops import scale
-from ffcv_bridge.kernels.geometry.render import move_to_canvas
+from ffcv_bridge.kernels.geometry.sampling import (
+    FAR,
+    Rim,
+    find_settings,
+    reserve_buffers,
+    sample_nearest,
+    sample_smoothly,
+)
 from ffcv_bridge.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.kernels.vm.frame import Status
-from ffcv_bridge.kernels.vm.intrinsics import constant, copy_bytes, multiply_add, pointer, size_of
+from ffcv_bridge.kernels.vm.intrinsics import constant, multiply_add, pointer
 from ffcv_bridge.kernels.vm.jit import Constant, Element, Instruction, helper, inlined, kernel
-from ffcv_bridge.kernels.vm.lanes import (
-    PIXEL_LANES,
-    ROW_LANES,
-    add_weighted,
-    load_lanes,
-    store_lanes,
-    weigh_square,
-    zero_lanes,
-)
-from ffcv_bridge.kernels.vm.scratch import STRIPS, TAPS_X, TAPS_Y, reserve, reserve_canvas
-from ffcv_bridge.kernels.vm.viewport import Edge, adopt, fold
-
-_MAX_POSITION = 1e9
-
-
-class Rim(IntEnum):
-    """How the image's edge blends with a constant fill."""
-
-    HARD = 0  # Pillow: a pixel whose centre is inside the image samples only the image.
-    SOFT = 1  # Taps that fall outside the image sample the fill.
-    MASKED = 2  # torchvision: outside taps sample black, then the result is blended with the fill.
+from ffcv_bridge.kernels.vm.viewport import adopt
 
 
 class Rounding(IntEnum):
@@ -54,7 +40,7 @@ class Rounding(IntEnum):
 @inlined
 def _clamp_position(position: float) -> float:
     """Clamp a position to fit an int32, even if the matrix is degenerate."""
-    return fmin(_MAX_POSITION, fmax(-_MAX_POSITION, position))
+    return fmin(FAR, fmax(-FAR, position))
 
 
 @helper
@@ -68,16 +54,6 @@ def _read_matrix(frame: Any) -> Any:
     v = frame.values
     a, b, c, d, e, f = v[2], v[3], v[4], v[5], v[6], v[7]
     return a, b, c + a * 0.5 + b * 0.5, d, e, f + d * 0.5 + e * 0.5
-
-
-@helper
-def _reserve_buffers(frame: Any, words: int) -> tuple[int, int, int]:
-    """Reserve the canvas (0 on failure), and for each axis `words` 32-bit words per column."""
-    size = 4 * words * frame.x.size
-    across, down = reserve(frame, TAPS_X, size), reserve(frame, TAPS_Y, size)
-    if not (across and down and move_to_canvas(frame)):
-        return 0, 0, 0
-    return reserve_canvas(frame, frame.y.size * frame.x.size * frame.pixel_size), across, down
 
 
 @helper
@@ -101,15 +77,9 @@ def _find_on_grid(indices: Any, frame: Any, y: int, first: int, length: int, fma
         indices[x] = np.int32(np.rint(_clamp_position(position)))
 
 
-@inlined
-def _is_below(index: int, end: int) -> bool:
-    """`0 <= index < end`, in one comparison."""
-    return np.uint64(np.int64(index)) < np.uint64(end)  # type: ignore[return-value]
-
-
 @kernel(touches_pixels=True, rounding=int, fma=int, edge=int, fill=int)
 def warp_nearest(frame: Any, settings: Any) -> int:
-    canvas, across, down = _reserve_buffers(frame, 1)
+    canvas, tables = reserve_buffers(frame, 0)
     if not canvas:
         return Status.OUT_OF_MEMORY
     a, b, c, d, e, f = _read_matrix(frame)
@@ -117,9 +87,9 @@ def warp_nearest(frame: Any, settings: Any) -> int:
     if as_pillow and (b or d):
         a, b, c = _quantise(a), _quantise(b), _quantise(c)
         d, e, f = _quantise(d), _quantise(e), _quantise(f)
-    columns, rows, count = pointer(across, np.int32), pointer(down, np.int32), frame.x.size
-    pixels, stride, size = frame.pixels, frame.stride, frame.pixel_size
-    height, width, edge, fill = frame.y.source, frame.x.source, settings.edge, settings.fill
+    columns, rows = pointer(tables[0], np.int32), pointer(tables[1], np.int32)
+    count, height, width = frame.x.size, frame.y.source, frame.x.source
+    stride = count * frame.pixel_size
     for y in range(frame.y.size):
         if settings.rounding == Rounding.TORCH:
             _find_on_grid(columns, frame, y, 2, width, settings.fma != 0)
@@ -133,55 +103,25 @@ def warp_nearest(frame: Any, settings: Any) -> int:
         else:
             _find_nearest(columns, count, a, b * y + c, as_pillow)
             _find_nearest(rows, count, d, e * y + f, as_pillow)
-        for x in range(count if edge != Edge.CONSTANT else 0):
-            rows[x], columns[x] = fold(rows[x], height, edge), fold(columns[x], width, edge)
-        for x in range(count):
-            is_inside = _is_below(rows[x], height) & _is_below(columns[x], width)
-            source = pixels + rows[x] * stride + columns[x] * size if is_inside else fill
-            to = canvas + (y * count + x) * size
-            if size <= 4:
-                copy_bytes(to, source, 4)
-            else:
-                copy_bytes(to, source, size)
-    adopt(frame, canvas, count * size)
+        sample_nearest(frame, canvas + y * stride, tables, settings.edge, settings.fill)
+    adopt(frame, canvas, stride)
     return Status.OK
 
 
 @inlined
-def _find_taps(table: int, count: int, step: float, start: float, taps: int, a: float) -> None:
-    """Write each column's first source pixel, and then for each tap a row of weights."""
-    firsts, weights = pointer(table, np.int32), pointer(table + 4 * count, np.float32)
+def _find_taps(table: int, count: int, line: Any, taps: int, length: int, is_hard: bool) -> None:
+    """Fill an axis's table, for the positions on a `line`: a step, and a start."""
+    firsts, fractions = pointer(table, np.int32), pointer(table + 8 * count, np.float32)
     for x in range(count):
-        position = _clamp_position(step * np.int32(x) + start) - 0.5
+        position = _clamp_position(line[0] * np.int32(x) + line[1]) - 0.5
         before = np.floor(position)
-        firsts[x], weights[count + x] = np.int32(before - (taps // 2 - 1)), position - before
-    for x in range(count):
-        t = weights[count + x]
-        rest = f32(1) - t
-        if taps == 2:
-            weights[x] = rest
-        else:
-            first, last = a * t * rest * rest, a * t * t * rest
-            second = ((a + f32(2)) * t - (a + f32(3))) * t * t + f32(1)
-            weights[x], weights[count + x] = first, second
-            weights[2 * count + x], weights[3 * count + x] = f32(1) - first - second - last, last
-
-
-@inlined
-def _sum_at_rim(image: Any, corner: Any, taps: int, weights: Any, border: Any, element: Any) -> Any:
-    (pixels, stride, size, height, width), (down, across, count) = image, weights
-    rim, edge, fill = border
-    total, cover = zero_lanes(PIXEL_LANES), f32(0)
-    for j in range(taps):
-        row = fold(corner[0] + j, height, edge)
-        for i in range(taps if row >= 0 else 0):
-            column, weight = fold(corner[1] + i, width, edge), down[j * count] * across[i * count]
-            if column >= 0:
-                values = load_lanes(PIXEL_LANES, pixels + row * stride + column * size, element)
-                total, cover = add_weighted(total, values, weight), cover + weight
-    if rim == Rim.MASKED:
-        total = add_weighted(zero_lanes(PIXEL_LANES), total, cover)
-    return add_weighted(total, load_lanes(PIXEL_LANES, fill, element), f32(1) - cover)
+        firsts[x], fractions[x] = np.int32(before - (taps // 2 - 1)), position - before
+    # The positions inside the image are consecutive, so only the row's two ends need a look.
+    start, stop = 0, count if is_hard else 0
+    while start < stop and not 0 <= line[0] * start + line[1] < length:
+        firsts[start], start = FAR, start + 1
+    while start < stop and not 0 <= line[0] * (stop - 1) + line[1] < length:
+        firsts[stop - 1], stop = FAR, stop - 1
 
 
 @kernel(
@@ -195,61 +135,33 @@ def _sum_at_rim(image: Any, corner: Any, taps: int, weights: Any, border: Any, e
 )
 def warp_smoothly(frame: Any, settings: Any) -> int:
     """Bilinear with 2 `taps`, bicubic with 4. For at most `PIXEL_LANES` channels."""
-    taps, element = constant(settings.taps), settings.element
-    rim, edge, fill = settings.rim, settings.edge, settings.fill
-    sharpness = -1.0 if rim == Rim.HARD else -0.75  # The cubic's `a`, in Pillow and elsewhere.
-    canvas, across, down = _reserve_buffers(frame, 1 + taps)
-    channels = constant(settings.channels)
-    sums = reserve(frame, STRIPS, 4 * channels * frame.x.size)
-    if not (canvas and sums):
+    taps, form = constant(settings.taps), (settings.taps, settings.channels, settings.element)
+    canvas, tables = reserve_buffers(frame, taps)
+    if not canvas:
         return Status.OUT_OF_MEMORY
     a, b, c, d, e, f = _read_matrix(frame)
-    columns, rows, count = pointer(across, np.int32), pointer(down, np.int32), frame.x.size
-    size = channels * size_of(element)
-    image = frame.pixels, frame.stride, size, frame.y.source, frame.x.source
-    (pixels, stride, _, height, width), form = image, (settings.taps, settings.channels, element)
-    inner_height, inner_width = max(height - taps + 1, 0), max(width - taps + 1, 0)
-    # Pillow truncates. The small bias keeps a flat area from dropping by one.
-    bias = f32(1e-3 if rim == Rim.HARD else 0.5)
-    margin = 0.0 if rim == Rim.HARD else (taps - 1) / 2 if edge == Edge.CONSTANT else np.inf
-    border = rim, Edge.EDGE.value if rim == Rim.HARD else edge, fill
+    count, stride = frame.x.size, frame.x.size * frame.pixel_size
+    border, is_hard = (settings.rim, settings.edge, settings.fill), settings.rim == Rim.HARD
     for y in range(frame.y.size):
-        u, v = b * y + c, e * y + f
-        _find_taps(across, count, a, u, taps, f32(sharpness))
-        _find_taps(down, count, d, v, taps, f32(sharpness))
-        for x in range(count):
-            row, column, place = rows[x], columns[x], 4 * (count + x)
-            weights = pointer(down + place, np.float32), pointer(across + place, np.float32), count
-            if _is_below(row, inner_height) & _is_below(column, inner_width):
-                total = weigh_square(pixels + row * stride + column * size, stride, weights, form)
-            elif -margin <= a * x + u < width + margin and -margin <= d * x + v < height + margin:
-                total = _sum_at_rim(image, (row, column), taps, weights, border, element)
-            else:
-                total = load_lanes(PIXEL_LANES, fill, element)
-            store_lanes(sums + 4 * channels * x, total, f32(0), bias)
-        for i in range(0, count * channels, ROW_LANES):
-            to = canvas + y * count * size + i * size_of(element)
-            store_lanes(to, load_lanes(ROW_LANES, sums + 4 * i, f32(0)), element, bias)
-    adopt(frame, canvas, count * size)
+        _find_taps(tables[0], count, (a, b * y + c), taps, frame.x.source, is_hard)
+        _find_taps(tables[1], count, (d, e * y + f), taps, frame.y.source, is_hard)
+        sample_smoothly(frame, canvas + y * stride, tables, border, form)
+    adopt(frame, canvas, stride)
     return Status.OK
 
 
 @lowers(d.Warp)
 def _lower_warp(warp: d.Warp, pixels: PixelFormat, salt: int) -> list[Instruction]:
-    edge, fill = Edge[warp.border.mode.upper()], pixels.make_pixel(warp.border.fill)
-    if warp.filter == "nearest":
-        rounding = Rounding[warp.rounding.upper()]
-        fma = rounding == Rounding.TORCH and _torch_uses_fma()
-        return [scale(), warp_nearest(rounding=rounding, fma=fma, edge=edge, fill=fill)]
-    if pixels.channels > PIXEL_LANES:
-        raise d.Declined(f"its input has {pixels.channels} channels")
-    form = {"channels": pixels.channels, "element": pixels.element}
-    taps, rim = 2 if warp.filter == "bilinear" else 4, Rim[warp.rim.upper()]
-    return [scale(), warp_smoothly(rim=rim, edge=edge, fill=fill, taps=taps, **form)]
+    settings = find_settings(warp, pixels)
+    if warp.filter != "nearest":
+        return [scale(), warp_smoothly(**settings)]
+    rounding = Rounding[warp.rounding.upper()]
+    fma = rounding == Rounding.TORCH and torch_uses_fma()
+    return [scale(), warp_nearest(rounding=rounding, fma=fma, **settings)]
 
 
 @cache
-def _torch_uses_fma() -> bool:
+def torch_uses_fma() -> bool:
     """Whether the installed torch multiplies a grid by a matrix with FMA. It depends on the CPU."""
     random = np.random.default_rng(0)
     grid, matrix = (random.random(shape, np.float32) for shape in [(1, 999, 3), (1, 3, 2)])

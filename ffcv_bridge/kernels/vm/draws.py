@@ -1,5 +1,6 @@
 """Random numbers for kernels: SplitMix64 (Steele, Lea and Flood, 2014), seeded with a key."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,18 @@ def draw_uniform(frame: Any, low: float, high: float) -> float:
     """Draw from [low, high)."""
     frame.random += GAMMA
     return low + (high - low) * (frame.quantile or (mix(frame.random) >> np.uint64(11)) * 2.0**-53)
+
+
+@helper
+def probit(quantile: float) -> float:
+    """The standard normal distribution's value at a quantile between 0 and 1."""
+    tails = 2 * min(quantile, 1 - quantile)
+    value = math.sqrt(-2 * math.log(tails))  # An upper bound, from which Newton's method converges.
+    for _ in range(5):
+        beyond = math.erfc(value * math.sqrt(0.5))
+        density = math.sqrt(2 / math.pi) * math.exp(-0.5 * value * value)
+        value += math.log(beyond / tails) * beyond / density
+    return math.copysign(value, quantile - 0.5)
 
 
 @helper

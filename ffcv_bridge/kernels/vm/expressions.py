@@ -11,7 +11,7 @@ import numpy as np
 
 from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.ir.expressions import Expression, Value
-from ffcv_bridge.kernels.vm.draws import draw_uniform
+from ffcv_bridge.kernels.vm.draws import draw_uniform, probit
 from ffcv_bridge.kernels.vm.frame import MAX_VALUES, Status
 from ffcv_bridge.kernels.vm.intrinsics import pointer
 from ffcv_bridge.kernels.vm.jit import Instruction, helper, kernel
@@ -42,6 +42,8 @@ class Opcode(IntEnum):
     LOG = auto()
     COS = auto()
     SIN = auto()
+    PROBIT = auto()
+    VARIABLE = auto()  # Reads `frame.values`, counting from its end.
 
 
 @helper
@@ -85,6 +87,10 @@ def _apply(frame: Any, term: Any, a: float, b: float, c: float) -> float:
             return math.cos(a)
         case Opcode.SIN:
             return math.sin(a)
+        case Opcode.PROBIT:
+            return probit(a)
+        case Opcode.VARIABLE:
+            return frame.values[MAX_VALUES - 1 - int(a)]
     frame.values[int(term.constant)] = a
     return a
 

@@ -6,6 +6,6 @@ from support.releases import IS_ALBUMENTATIONSX
 if IS_ALBUMENTATIONSX:  # It rejects the arguments of many cases.
     from support.catalogue import translated  # noqa: F401
 else:
-    from support.catalogue import colours, draws, filters, geometry, policies  # noqa: F401
+    from support.catalogue import colours, distortions, draws, filters, geometry, policies  # noqa: F401
 
 __all__ = ["CATALOGUE", "DRAW_CASES", "TIES"]

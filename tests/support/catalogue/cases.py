@@ -54,7 +54,8 @@ class Case:
     @property
     def may_fall_back(self):
         """Whether the installed release is an older one that is known to compute other pixels."""
-        if self.build.func in (A.Affine, A.Rotate, A.ShiftScaleRotate):
+        is_warp = self.group.startswith(("Rotation", "Perspective"))
+        if is_warp and self.library == "albumentations":
             return is_older("cv2", "5")
         if self.build.func is A.MotionBlur:
             return is_older("albumentations", "2.0.8")

@@ -1,22 +1,36 @@
 """Cases for crops, resizes and warps."""
 
+from functools import partial
+
 import albumentations as A
 import cv2
 import timm.data.transforms as timm
-from torchvision.transforms import InterpolationMode
+from torchvision.transforms import InterpolationMode, v2
 
 from support.catalogue.cases import (
     BICUBIC,
     BILINEAR,
+    CATALOGUE,
+    COORDINATES,
     EPS,
     NEAREST,
     ORANGE,
+    PHOTO,
     ROUNDED,
     TIES,
+    Case,
+    add_draws,
     albumentations,
     in_timm,
     torchvision,
 )
+
+
+def in_v2(group, cls, *arguments, levels=(0, 0, 0), **keywords):
+    """Like `torchvision`, for a transform that v1 lacks."""
+    for form, tolerance in zip(("pil", "uint8", "float"), levels, strict=True):
+        CATALOGUE.append(Case(group, "v2", form, partial(cls, *arguments, **keywords), tolerance))
+
 
 GROUP = "Crops, padding, flips and right angles"
 torchvision(GROUP, "RandomHorizontalFlip")
@@ -43,6 +57,12 @@ for mode, position in enumerate(("center", "top_left", "top_right", "bottom_left
     albumentations(GROUP, A.PadIfNeeded, 50, 71, position=position, border_mode=mode, fill=7)
 albumentations(GROUP, A.Pad, (1, 2, 3, 4), fill=ORANGE)
 albumentations(GROUP, A.PadIfNeeded, None, None, 16, 7)
+for cls in (A.D4, A.SquareSymmetry):
+    albumentations(GROUP, cls)
+for mode, px in ((cv2.BORDER_REFLECT_101, (-4, 9, 30, -2)), (cv2.BORDER_CONSTANT, (-9, 12))):
+    albumentations(GROUP, A.CropAndPad, px, keep_size=False, border_mode=mode, fill=7, fill_mask=9)
+albumentations(GROUP, A.CropAndPad, None, (-0.9, -0.2, -0.3, -0.95), keep_size=False)  # Too much.
+in_v2(GROUP, v2.RandomZoomOut, 1, (1.1, 2), 0.9)
 
 GROUP = "Resizes"
 for mode in (BILINEAR, BICUBIC):
@@ -73,6 +93,19 @@ for cls in (A.SmallestMaxSize, A.LongestMaxSize):
     albumentations(GROUP, cls, [30, 47], levels=1)
     albumentations(GROUP, cls, max_size_hw=(30, 50), area_for_downscale="image", levels=1)
     albumentations(GROUP, cls, None, max_size_hw=(None, 50), levels=1)
+albumentations(GROUP, A.RandomScale, (-0.5, 0.6), levels=1)
+albumentations(GROUP, A.RandomScale, 0.5, area_for_downscale="image", levels=1)
+albumentations(GROUP, A.CropAndPad, None, (-0.3, 0.2), levels=1)
+albumentations(GROUP, A.CropAndPad, ((-3, 2), (1, 5), (0, 9), (-4, -1)), levels=1)
+in_v2(GROUP, v2.RandomResize, 20, 50, levels=ROUNDED)
+in_v2(GROUP, v2.RandomShortestSize, [21, 30, 47], 60, levels=ROUNDED)
+in_v2(GROUP, v2.ScaleJitter, (60, 44), (0.5, 2), levels=ROUNDED)
+
+GROUP = "Downscale"
+for limits in ((0.25, 0.25), (0.3, 0.3), (0.2, 1)):
+    albumentations(GROUP, A.Downscale, limits)
+for down, up in ((cv2.INTER_AREA, cv2.INTER_LINEAR), (cv2.INTER_LINEAR, cv2.INTER_AREA)):
+    albumentations(GROUP, A.Downscale, (0.2, 0.9), {"downscale": down, "upscale": up}, levels=2)
 
 GROUP = "Rotation, shear and shift, nearest"
 AFFINE = {"degrees": 40, "translate": (0.1, 0.2), "scale": (0.7, 1.4), "shear": (-9, 20, -15, 5)}
@@ -104,3 +137,17 @@ albumentations(
 albumentations(GROUP, A.Affine, (0.5, 2), translate_px=(-5, 9), keep_ratio=True, levels=1)
 albumentations(GROUP, A.ShiftScaleRotate, levels=1)
 albumentations(GROUP, A.Rotate, fill=200, levels=1)
+
+EXACT = {"interpolation": cv2.INTER_NEAREST}  # See draws.py.
+moves = partial(add_draws, "albumentations", COORDINATES)
+moves(A.D4(), size=(32, 32))
+moves(A.SquareSymmetry(p=0.8), size=(32, 32))
+moves(A.RandomScale((-0.4, 0.1), p=1, **EXACT), size=(32, 46))
+moves(A.CropAndPad((-2, 3), **EXACT))
+moves(A.CropAndPad(None, (-0.1, 0.2), sample_independently=False, **EXACT), "all-sides-alike")
+add_draws("albumentations", PHOTO, A.Downscale((0.3, 0.8), p=1))
+moves = partial(add_draws, "v2", COORDINATES)
+moves(v2.RandomResize(20, 24), size=(26, 36))
+moves(v2.RandomShortestSize([14, 18, 24], 32), size=(26, 36))
+moves(v2.ScaleJitter((30, 24), (0.5, 1.2)), size=(26, 38))
+moves(v2.RandomZoomOut(0, (1, 1.4), 0.8), size=(42, 62))
