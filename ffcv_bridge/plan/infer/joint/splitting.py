@@ -48,7 +48,7 @@ def _peel(transform: Any, options: Options, image: SampleSpec) -> list[Part]:
     staying = [place for place, child in enumerate(children) if not _is_numbered(child)] or [0]
     first, end = staying[0], staying[-1] + 1
     start, stop = _narrow(children, first, end, image) if options.compile else (first, end)
-    places = [(number,) for number in range(first + 1 + len(children) - end)]
+    places: list[tuple[int, ...]] = [(number,) for number in range(first + 1 + len(children) - end)]
     places[first : first + 1] = [(first, inner) for inner in range(end - first)]
     parts = [
         Part(child, options, list_changed(child), place)
