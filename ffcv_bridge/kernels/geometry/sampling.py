@@ -12,13 +12,14 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
+from numba import types
 
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.colour.pixels import f32, is_uint8
 from ffcv_bridge.kernels.geometry.bilinear import GROUP, blend_group, count_in_group
 from ffcv_bridge.kernels.geometry.render import move_to_canvas
 from ffcv_bridge.kernels.lowering import PixelFormat
-from ffcv_bridge.kernels.vm.intrinsics import constant, copy_bytes, pointer, size_of
+from ffcv_bridge.kernels.vm.intrinsics import constant, copy_bytes, intrinsic, pointer, size_of
 from ffcv_bridge.kernels.vm.jit import helper, inlined
 from ffcv_bridge.kernels.vm.lanes import (
     PIXEL_LANES,
@@ -80,6 +81,16 @@ def _fold(position: int, length: int, edge: int) -> int:
     return fold(position, length, edge)
 
 
+@intrinsic
+def _compute_offset(typing_context: Any, row: Any, stride: Any, column: Any, size: Any) -> Any:
+    """`row * stride + column * size` in uint32. Numba would use 64 bits, and half the lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.add(builder.mul(*arguments[:2]), builder.mul(*arguments[2:]))
+
+    return types.uint32(*[types.uint32] * 4), generate
+
+
 @helper
 def _find_offsets(frame: Any, tables: Tables, count: int, taps: int, otherwise: int) -> None:
     """Fill the spare row with each first tap's byte offset, or `otherwise` if a tap is outside."""
@@ -87,9 +98,8 @@ def _find_offsets(frame: Any, tables: Tables, count: int, taps: int, otherwise: 
     offsets, stride, size = pointer(tables[2], np.uint32), frame.stride, frame.pixel_size
     height, width = max(frame.y.source - taps + 1, 0), max(frame.x.source - taps + 1, 0)
     for x in range(count):
-        offsets[x] = rows[x] * stride + columns[x] * size
-    for x in range(count):  # As one loop, these would be computed in 64-bit lanes.
-        is_inside, offset = _is_below(rows[x], height) & _is_below(columns[x], width), offsets[x]
+        is_inside = _is_below(rows[x], height) & _is_below(columns[x], width)
+        offset = _compute_offset(rows[x], stride, columns[x], size)
         offsets[x] = offset if is_inside else np.uint32(otherwise)
 
 

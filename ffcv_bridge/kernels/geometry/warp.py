@@ -109,19 +109,33 @@ def warp_nearest(frame: Any, settings: Any) -> int:
 
 
 @inlined
-def _find_taps(table: int, count: int, line: Any, taps: int, length: int, is_hard: bool) -> None:
+def _find_taps(table: int, count: int, line: Any, taps: int) -> None:
     """Fill an axis's table, for the positions on a `line`: a step, and a start."""
     firsts, fractions = pointer(table, np.int32), pointer(table + 8 * count, np.float32)
     for x in range(count):
         position = _clamp_position(line[0] * np.int32(x) + line[1]) - 0.5
         before = np.floor(position)
         firsts[x], fractions[x] = np.int32(before - (taps // 2 - 1)), position - before
-    # The positions inside the image are consecutive, so only the row's two ends need a look.
-    start, stop = 0, count if is_hard else 0
-    while start < stop and not 0 <= line[0] * start + line[1] < length:
-        firsts[start], start = FAR, start + 1
-    while start < stop and not 0 <= line[0] * (stop - 1) + line[1] < length:
-        firsts[stop - 1], stop = FAR, stop - 1
+
+
+@helper
+def _harden_rim(table: int, count: int, line: tuple[float, float], length: int) -> None:
+    """Move the positions that are outside the image far from it. Those inside are consecutive."""
+    (step, first), start, stop = line, 0, count
+    if step:  # Skip to just short of each edge.
+        low, high = _clamp_position(-first / step), _clamp_position((length - first) / step)
+        start = min(max(int(fmin(low, high)) - 1, 0), count)
+        stop = min(max(int(fmax(low, high)) + 2, start), count)
+    elif not 0 <= first < length:
+        start = count
+    while start < stop and not 0 <= step * start + first < length:
+        start += 1
+    while start < stop and not 0 <= step * (stop - 1) + first < length:
+        stop -= 1
+    for x in range(start):
+        pointer(table, np.int32)[x] = FAR
+    for x in range(stop, count):
+        pointer(table, np.int32)[x] = FAR
 
 
 @kernel(
@@ -141,10 +155,14 @@ def warp_smoothly(frame: Any, settings: Any) -> int:
         return Status.OUT_OF_MEMORY
     a, b, c, d, e, f = _read_matrix(frame)
     count, stride = frame.x.size, frame.x.size * frame.pixel_size
-    border, is_hard = (settings.rim, settings.edge, settings.fill), settings.rim == Rim.HARD
+    border = settings.rim, settings.edge, settings.fill
     for y in range(frame.y.size):
-        _find_taps(tables[0], count, (a, b * y + c), taps, frame.x.source, is_hard)
-        _find_taps(tables[1], count, (d, e * y + f), taps, frame.y.source, is_hard)
+        across, down = (a, b * y + c), (d, e * y + f)
+        _find_taps(tables[0], count, across, taps)
+        _find_taps(tables[1], count, down, taps)
+        if settings.rim == Rim.HARD:
+            _harden_rim(tables[0], count, across, frame.x.source)
+            _harden_rim(tables[1], count, down, frame.y.source)
         sample_smoothly(frame, canvas + y * stride, tables, border, form)
     adopt(frame, canvas, stride)
     return Status.OK
