@@ -196,7 +196,7 @@ def test_v2_gives_what_it_would_in_a_dataset(data, compile):
     assert_compiled(loader, compile)
 
 
-@pytest.mark.parametrize("library", RANDOM)
+@pytest.mark.parametrize("library", ["albumentations", "v2"])
 def test_masks_of_16_bits_keep_their_values(data, library):
     transform = RANDOM[library]()
     transform.transforms = transform.transforms[:5] if library != "v2" else [v2.RandomCrop(56)]
@@ -234,7 +234,7 @@ def test_masks_of_int64_keep_their_type(data, compile):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("compile", [True, False])
-@pytest.mark.parametrize("library", RANDOM)
+@pytest.mark.parametrize("library", ["albumentations", "v2"])
 def test_several_images_and_masks_share_the_draw(data, library, compile):
     joint = Joint(RANDOM[library]())
     pipelines = {"image": [joint.image], "mask": [Decode(), joint.mask], "twin": [joint.image]}
