@@ -50,8 +50,7 @@ class AlbumentationsXAdapter(AlbumentationsAdapter):
 
     def check_roles(self, transform: Any, roles: Set[Role]) -> None:
         super().check_roles(transform, roles)
-        processor = getattr(transform, "processors", {}).get("keypoints")
-        if "keypoints" in roles and processor.params.label_mapping:
+        if "keypoints" in roles and transform.processors["keypoints"].params.label_mapping:
             raise Declined(
                 "its label_mapping reorders keypoints by their labels, which a Joint does not "
                 "pass to it. Call it in a function, and give that a .target"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ffcv_bridge.adapters.albumentationsx import readers
+from ffcv_bridge.adapters.albumentationsx import distortions, readers
 from ffcv_bridge.adapters.base import Reader, copy_with
 from ffcv_bridge.adapters.settings import decline
 from ffcv_bridge.ir.descriptions import Reading
@@ -48,6 +48,7 @@ _FILTERS = "interpolation mask_interpolation"
 _RESIZE = f"{_FILTERS} area_for_downscale"
 _WARP = f"{_FILTERS} {_BORDER}"
 _PADDED_CROP = f"pad_if_needed pad_position {_BORDER}"
+_FULL_RESOLUTION = {"map_resolution_range": (1, 1)}
 
 UNDERSTOOD = {
     # Geometry.
@@ -58,6 +59,11 @@ UNDERSTOOD = {
     ),
     "CenterCrop": Understood(f"height width {_PADDED_CROP}"),
     "Crop": Understood(f"x_min y_min x_max y_max {_PADDED_CROP}", reader=readers.read_crop),
+    "CropAndPad": Understood(
+        f"px percent keep_size sample_independently {_WARP}",
+        required={"px_choices": None, "percent_choices": None},
+    ),
+    "D4": Understood(required={"group_element": None}),
     "HorizontalFlip": Understood(),
     "LongestMaxSize": Understood(f"max_size max_size_hw {_RESIZE}"),
     "Pad": Understood(f"padding {_BORDER}"),
@@ -69,6 +75,7 @@ UNDERSTOOD = {
         f"size scale ratio sampling_method {_RESIZE}", reader=readers.read_random_resized_crop
     ),
     "RandomRotate90": Understood("group_element group_elements", reader=readers.read_rotate_90),
+    "RandomScale": Understood(f"scale_range {_RESIZE}", reader=distortions.read_random_scale),
     "RandomSizedCrop": Understood(f"min_max_height size w2h_ratio {_RESIZE}"),
     "Resize": Understood(f"height width {_RESIZE}"),
     "Rotate": Understood(f"crop_border rotate_method {_WARP}", {"angle_range": "limit"}),
@@ -77,8 +84,29 @@ UNDERSTOOD = {
         reader=readers.read_affine,
     ),
     "SmallestMaxSize": Understood(f"max_size max_size_hw {_RESIZE}"),
+    "SquareSymmetry": Understood(required={"group_element": None}),
     "Transpose": Understood(),
     "VerticalFlip": Understood(),
+    # Distortions.
+    "Downscale": Understood("scale_range interpolation_pair", reader=distortions.read_downscale),
+    "ElasticTransform": Understood(
+        f"displacement_range control_grid_shape {_WARP}", reader=distortions.read_elastic
+    ),
+    "GridDistortion": Understood(
+        f"num_steps normalized keypoint_remapping_method {_WARP}",
+        _limits("distort"),
+        _FULL_RESOLUTION,
+        distortions.read_grid,
+    ),
+    "OpticalDistortion": Understood(
+        f"mode keypoint_remapping_method {_WARP}",
+        _limits("distort"),
+        _FULL_RESOLUTION,
+        distortions.read_as_in_albumentations,
+    ),
+    "Perspective": Understood(
+        f"scale keep_size fit_output {_WARP}", reader=distortions.read_as_in_albumentations
+    ),
     # Colour.
     "AutoContrast": Understood("cutoff ignore", required={"method": "cdf"}),
     "CLAHE": Understood("tile_grid_size", _limits("clip")),

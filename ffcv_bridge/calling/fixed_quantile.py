@@ -79,8 +79,8 @@ class FixedQuantileGenerator:
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
         return low + np.full(size or (), self._quantile) * (high - low)
 
-    def random(self, size: Any = None) -> Any:
-        return self.uniform(size=size)
+    def random(self, size: Any = None, dtype: Any = np.float64) -> Any:
+        return self.uniform(size=size).astype(dtype)
 
     def rand(self, *size: int) -> Any:
         return self.uniform(size=size)

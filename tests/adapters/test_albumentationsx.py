@@ -4,20 +4,24 @@ import random
 import threading
 
 import albumentations as A
+import cv2
 import numpy as np
 import pytest
 import torch
+from albumentations.augmentations.geometric import functional as geometric
 from support.catalogue import CATALOGUE, DRAW_CASES
 from support.loading import assert_same, collect, in_python, list_runs, load_only, make_loader
-from support.parity import make_check
+from support.parity import list_images, make_check
 from support.releases import IS_ALBUMENTATIONSX
-from support.scenes import SCENES
+from support.scenes import CLASSES, SCENES
 from torch.utils.data import DataLoader
 
 import ffcv_bridge as fb
 from ffcv_bridge.adapters.albumentationsx.settings import UNDERSTOOD
+from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.errors import TransformError
 from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.kernels.lowering import PixelFormat
 
 if not IS_ALBUMENTATIONSX:
     pytest.skip("`make test-albumentationsx` runs these tests", allow_module_level=True)
@@ -269,6 +273,62 @@ def test_noise_is_shared_between_channels_as_in_the_library(build, per_channel):
     actual = make_check(transform, "array").executable.apply(image, 1).movedim(0, 2)
 
     assert summarize(actual) == pytest.approx(summarize(transform(image=image)["image"]), abs=0.03)
+
+
+@pytest.mark.parametrize("grid", [(4, 4), (5, 8)])
+def test_an_elastic_field_is_one_of_the_librarys_splines(grid):
+    """At a fixed quantile the field is constant, so the catalogue cannot show its shape."""
+    size, radius = (41, 57), 0.06 * 40
+    transform = A.ElasticTransform((0.06, 0.06), grid, border_mode=cv2.BORDER_REPLICATE, p=1)
+    reading = make_check(transform, "array").described.reading
+    program = ProgramBuilder.start(PixelFormat(2, torch.float32)).add(reading).finish()
+    positions = np.dstack(np.indices(size, np.float32))
+    units = np.eye(np.prod(grid), dtype=np.float32).reshape(-1, *grid, 1).repeat(2, axis=3)
+    basis = np.stack([geometric.expand_control_grid(it, size)[0] for it in units], axis=2)
+
+    field = np.asarray(program.apply(positions, 1)) - positions
+
+    inner = [it[3:-3, 3:-3].reshape(-1, it.shape[2]).astype(float) for it in (basis, field)]
+    points = np.linalg.lstsq(*inner)[0]
+    assert np.abs(inner[0] @ points - inner[1]).max() < 1e-4
+    assert np.hypot(*points.T).max() < radius * 1.05
+    assert points.std(axis=0) == pytest.approx(radius / 2, rel=0.3)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 9), (2, 2), (3, 70)])
+def test_an_elastic_distortion_takes_tiny_images(size):
+    check = make_check(A.ElasticTransform(p=1), "array")
+    image = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
+
+    assert (check.run_kernels(image, 0.3).int() - check.run_library(image, 0.3)).abs().max() <= 1
+
+
+@pytest.mark.parametrize("cells", [3, 5, 12])
+def test_a_grid_distortions_mask_differs_only_halfway_between_pixels(cells):
+    check = make_check(A.GridDistortion(cells, p=1), "array", 1, is_mask=True)
+
+    for mask in list_images("array", 1):
+        size, count = mask.shape[:2], min(cells, *mask.shape[:2])
+        equal = [[1.0] * (count + 1) for _ in "xy"]
+        steps = geometric.normalize_grid_distortion_steps(size, count, *equal)
+        positions = np.array(geometric.generate_grid(size, **steps, num_steps=count))
+        is_clear = (abs(positions % 1 - 0.5) > 1e-3).all(axis=0)
+        assert_same(
+            check.run_kernels(mask, 0.37)[is_clear], check.run_library(mask, 0.37)[is_clear]
+        )
+
+
+def test_the_competition_recipe_is_compiled_with_its_mask(data):
+    blurs = [A.MotionBlur(), A.MedianBlur(), A.Blur(), A.GaussNoise()]
+    warps = [A.OpticalDistortion(), A.GridDistortion(), A.ElasticTransform()]
+    tones = [A.CLAHE(), A.RandomGamma(), A.Sharpen()]
+    steps = [A.RandomResizedCrop((48, 48)), *map(A.OneOf, (blurs, warps, tones)), A.Perspective()]
+    joint = fb.Joint(A.Compose([*steps, A.HueSaturationValue(), A.Normalize(), A.ToTensorV2()]))
+
+    loader = load_only(data.scenes, {"image": [joint.image], "mask": [fb.Decode(), joint.mask]})
+
+    assert "python" not in list_runs(loader) + list_runs(loader, "mask")[1:]  # After Decode.
+    assert np.isin(next(iter(loader))[1], CLASSES).all()
 
 
 def test_every_compiled_class_has_cases():

@@ -93,3 +93,16 @@ class ElasticDistortion(Remap, SameShape):
     noise: Literal["uniform", "normal"]
     planes: Literal["separate", "stacked", "shared"]
     has_own_draws = True
+
+
+@dataclass(frozen=True)
+class SplineDistortion(Remap, SameShape):
+    """Displace each pixel by a cubic B-spline with at least 4 `rows` and `columns` of points.
+
+    Each control point is drawn uniformly from the disc of `radius` pixels.
+    """
+
+    radius: Value
+    rows: int
+    columns: int
+    has_own_draws = True

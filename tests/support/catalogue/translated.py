@@ -21,6 +21,10 @@ from support.catalogue.cases import (
     albumentations,
 )
 
+# At a fixed quantile, a normalized grid puts whole rows halfway between two pixels. The tests of
+# masks skip this group, and test_albumentationsx.py compares all other positions.
+GRIDS = "Normalized grid distortions"
+
 
 def list_old_names(name):
     """The names that an argument may have had in albumentations."""
@@ -57,7 +61,8 @@ def is_declined(build):
 cases, draws = pickle.loads(Path(os.environ["EXPORTED_CASES"]).read_bytes())
 for case in cases:
     if is_compiled(*case.build) and not is_declined(build := translate(*case.build)):
-        CATALOGUE.append(replace(case, build=build))
+        has_ties = build.func is A.GridDistortion and build.keywords.get("normalized", True)
+        CATALOGUE.append(replace(case, build=build, group=GRIDS if has_ties else case.group))
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "ShiftScaleRotate is a special case")
     for case in draws:
@@ -84,10 +89,18 @@ for settings in (
 ):
     albumentations(GROUP, A.RandomResizedCrop, **EXACT, **settings)
 moves(A.RandomResizedCrop(**EXACT, **RARELY_FITS, sampling_method="uniform_scale"), "uniform")
+EACH_AXIS = {"scale_range": {"x": (-0.4, 0), "y": (-0.2, 0.1)}, "interpolation": cv2.INTER_NEAREST}
+albumentations(GROUP, A.RandomScale, **EACH_AXIS)
+moves(A.RandomScale(**EACH_AXIS, p=1), "each-axis", size=(34, 46))
 
 GROUP = "Rotation, shear and shift, interpolated"
 albumentations(GROUP, A.Affine, rotate=(-40, 40), levels=1)
 moves(A.Affine((1.2, 1.6), balanced_scale=True, p=1), "balanced-above-1")
+
+GROUP = "Perspective and distortions, interpolated"
+albumentations(GRIDS, A.GridDistortion, 12, levels=1)  # Some images have fewer pixels a side.
+albumentations(GROUP, A.ElasticTransform, (0.05, 0.16), (4, 5), fill=90, fill_mask=7, levels=1)
+moves(A.ElasticTransform((0.02, 0.16), (4, 5), p=1), "coarse")
 
 GROUP = "Brightness, contrast, saturation and grey"
 albumentations(GROUP, A.ColorJitter, (0.4, 1.9), (0.3, 1.8), (1, 1), (0, 0), levels=1)
