@@ -90,7 +90,10 @@ class Compiled:
     source: StoredImages | MemoryImages  # The input of its program.
     builder: ProgramBuilder  # That program, up to and including this step.
     continues: bool = False  # It extends the previous step's program, so the two must be fused.
-    branches: tuple[tuple[ProgramBuilder, SampleSpec], ...] = ()  # If it has several results.
+    branches: tuple[tuple["Compiled", SampleSpec], ...] = ()  # If it has several results.
+    # The calls that the program replaces, for samples that do not fit it. None if a step is no
+    # call, or must make the same draws as another field's kernels.
+    replaced: tuple[Step, ...] | None = None
 
     def __str__(self) -> str:
         return "\n".join(["Compiled", *map(format_description, self.reading)])
@@ -106,4 +109,4 @@ def find_shared_picks(steps: Sequence[Step]) -> tuple[d.Pick, ...]:
 def start_program(source: Step) -> Compiled:
     """Return an empty program that starts from the value of `source`."""
     images = MemoryImages(source.entry.site, source.spec)
-    return Compiled((), images, ProgramBuilder.start(images.pixels, images.site))
+    return Compiled((), images, ProgramBuilder.start(images.pixels, images.site), replaced=())

@@ -60,9 +60,9 @@ def _fuse_branches(graph: Graph) -> Graph:
         branches = [each for each in users if each and isinstance(each.action, Compiled)]
         if not (isinstance(step.action, Compiled) and branches and len(users) > 1):
             return step.with_inputs(inputs)
-        ends = [(each.action.builder, each.spec) for each in branches]
+        ends = [(each.action, each.spec) for each in branches]
         if len(branches) < len(users):  # An uncompiled step or an output needs the image too.
-            ends.append((start_program(step).builder, step.spec))
+            ends.append((start_program(step), step.spec))
         action = replace(step.action, branches=tuple(ends))
         both = (replace(step, inputs=inputs, action=action, spec=UNKNOWN),)
         for number, branch in enumerate(branches):

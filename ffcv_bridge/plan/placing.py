@@ -1,5 +1,6 @@
 """Decides which process makes each library call. This is part of the synchronize pass."""
 
+import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from ffcv_bridge.calling.calls import Call, Chain
 from ffcv_bridge.calling.conversion import Conversion
+from ffcv_bridge.codegen.picks import make_picks
 from ffcv_bridge.codegen.tables import tabulate
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.ir.samples import find_kind, name_dtype, to_array
@@ -18,10 +20,10 @@ from ffcv_bridge.plan.graph import Step
 from ffcv_bridge.runtime.tasks.arrange import Arrange
 from ffcv_bridge.runtime.tasks.base import Task
 from ffcv_bridge.runtime.tasks.joint import Pluck, Zip
-from ffcv_bridge.runtime.tasks.picked import make_picks
 from ffcv_bridge.runtime.tasks.python import CallHere, CallInWorkers
 from ffcv_bridge.runtime.tasks.sample_work import SampleWork, SizeEstimate
 from ffcv_bridge.tracing.chains import StoredChain, TracedCall, TracedChain
+from ffcv_bridge.tracing.fallback import LibraryStep
 from ffcv_bridge.tracing.kernel_calls import Kernels
 from ffcv_bridge.trees import list_leaves
 from ffcv_bridge.workers.array_refs import Sealing, count_bytes, list_array_bytes, seal
@@ -94,7 +96,19 @@ def _describe_kernels(step: Step) -> Kernels:
     kind: Any = "tensor" if step.spec.kind == "tensor" else "numpy"
     result = InputSpec(kind, name_dtype(builder.image.dtype), builder.image.pixels.channels)
     parts = tuple(tabulate(builder.parts, source.pixels))
-    return Kernels(source.site, source.spec, source.pixels, parts, result)
+    fallback = pickle_fallback(step.action.replaced)
+    return Kernels(source.site, source.spec, source.pixels, parts, result, fallback)
+
+
+def pickle_fallback(steps: Sequence[Step] | None) -> bytes | None:
+    """Return a `Fallback`'s steps. Few are ever needed, and pickling is the cheapest copy."""
+    if steps is None:
+        return None
+    pairs = zip(_list_calls(steps), (step.entry for step in steps), strict=True)
+    try:
+        return pickle.dumps([LibraryStep(call, it.site, it.salt, it.picks) for call, it in pairs])
+    except Exception:  # An object's `__reduce__` may raise anything.
+        return None
 
 
 def _describe_work(steps: Sequence[Step], users: Sequence[Any]) -> SampleWork:

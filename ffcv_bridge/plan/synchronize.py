@@ -10,20 +10,22 @@ from dataclasses import replace
 
 from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.codegen.executable import ResultLayout
+from ffcv_bridge.codegen.picks import make_picks
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.plan.actions import CallChain, CallEach, Compiled, find_shared_picks
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Graph, Step
-from ffcv_bridge.plan.placing import place_calls
+from ffcv_bridge.plan.placing import pickle_fallback, place_calls
 from ffcv_bridge.runtime.tasks.arrange import Duplicate, GetItem
 from ffcv_bridge.runtime.tasks.base import Placement
 from ffcv_bridge.runtime.tasks.decoders import ReadFiles
 from ffcv_bridge.runtime.tasks.joint import MatchSizes
-from ffcv_bridge.runtime.tasks.picked import RunIfPicked, make_picks
+from ffcv_bridge.runtime.tasks.picked import RunIfPicked
 from ffcv_bridge.runtime.tasks.program import RunProgram, StoredImages
 from ffcv_bridge.runtime.tasks.python import CallInWorkers
+from ffcv_bridge.tracing.fallback import Fallback
 from ffcv_bridge.trees import map_leaves
 
 
@@ -72,9 +74,22 @@ def _make_program(step: Step) -> RunProgram:
         return "channels_last" if spec.output.wants_interleaved else "tensor"
 
     action = step.action
-    if branches := [(builder, choose_layout(spec)) for builder, spec in action.branches]:
-        return RunProgram(action.source, action.builder.finish_branches(branches))
-    return RunProgram(action.source, action.builder.finish(choose_layout(step.spec)))
+    if branches := [(each.builder, choose_layout(spec)) for each, spec in action.branches]:
+        executable = action.builder.finish_branches(branches)
+    else:
+        executable = action.builder.finish(choose_layout(step.spec))
+    return RunProgram(action.source, executable, _make_fallbacks(action))
+
+
+def _make_fallbacks(action: Compiled) -> list[Fallback]:
+    """Return one for each result of the program, or none."""
+    fallbacks = []
+    for ending in [each.replaced for each, _ in action.branches] or [()]:
+        steps = None if action.replaced is None or ending is None else action.replaced + ending
+        if (pickled := pickle_fallback(steps)) is None:
+            return []
+        fallbacks.append(Fallback(pickled))
+    return fallbacks
 
 
 def _takes_arrays(user: Step | None) -> bool:

@@ -8,9 +8,11 @@ import numpy as np
 from ffcv_bridge.codegen.builder import Part
 from ffcv_bridge.codegen.executable import Source
 from ffcv_bridge.codegen.inputs import lay_out
+from ffcv_bridge.errors import SampleError
 from ffcv_bridge.ir.samples import allocate_private
 from ffcv_bridge.ir.spec import InputSpec, SampleSpec
 from ffcv_bridge.kernels.lowering import PixelFormat
+from ffcv_bridge.tracing.fallback import Fallback
 from ffcv_bridge.tracing.lazy_image import LazyImage, find_node, materialize
 from ffcv_bridge.tracing.nodes import UINT8_PIXELS, Node
 from ffcv_bridge.tracing.programs import Fragment, find_root
@@ -25,6 +27,7 @@ class Kernels:
     pixels: PixelFormat
     parts: tuple[Part, ...]
     result: InputSpec
+    fallback: bytes | None  # The steps of a `Fallback`, pickled.
 
 
 class KernelCall:
@@ -34,6 +37,7 @@ class KernelCall:
         pixels, result = kernels.pixels, kernels.result
         self._kernels, self._given = kernels, kernels.given.as_input()
         self._fragment = Fragment(kernels.parts, pixels, result)
+        self._fallback = Fallback(kernels.fallback) if kernels.fallback else None
         self._is_tensor = result.kind == "tensor"
         self._dtype = self._fragment.dtype if self._is_tensor else np.dtype(result.dtype)
         layout: Any = "tensor" if self._is_tensor else "array"
@@ -42,22 +46,34 @@ class KernelCall:
         is_interleaved = kernels.given.layout == "hwc"
         self._usual = (np.dtype(pixels.element), (pixels.channels,)) if is_interleaved else None
 
-    def defer(self, sample: Any, key: int) -> Node:
-        """Return the result as a node, which can be written straight to the batch."""
+    def defer(self, sample: Any, key: int) -> Any:
+        """Return the result, if possible as a node, which can be written straight to the batch."""
         if self._is_lazy(sample):
             return find_node(sample).then(self._fragment, key)
-        return Node.start(self._make_source(sample), self._given).then(self._fragment, key)
+        try:
+            source = self._make_source(sample)
+        except SampleError as misfit:
+            return self._fall_back(sample, key, misfit)
+        return Node.start(source, self._given).then(self._fragment, key)
 
     def apply(self, sample: Any, key: int) -> Any:
         """Return the result as a new array or tensor."""
         if self._is_lazy(sample):
             return self.defer(sample, key).evaluate()
-        source, channels = self._make_source(sample), self._kernels.result.channels
-        size = self._fragment.find_size(source.size, key)
+        try:
+            source = self._make_source(sample)
+        except SampleError as misfit:
+            return self._fall_back(sample, key, misfit)
+        size, channels = self._fragment.find_size(source.size, key), self._kernels.result.channels
         shape = (channels, *size) if self._is_tensor else (*size, channels)
         result, address = allocate_private(shape, self._dtype)
         self._executable.run_one(source, address, key.to_bytes(8, "little"))
         return result
+
+    def _fall_back(self, sample: Any, key: int, misfit: SampleError) -> Any:
+        if self._fallback is None:
+            raise misfit
+        return self._fallback.apply(materialize(sample), key, misfit)
 
     def _is_lazy(self, sample: Any) -> bool:
         return type(sample) is LazyImage and self._kernels.pixels == UINT8_PIXELS[len(sample.mode)]

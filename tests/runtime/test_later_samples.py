@@ -29,7 +29,7 @@ def load_fifth(folder, usual, odd, *steps):
     return list(load_only(path, {"file": [Decode(), *steps]}, 1))[4][0]
 
 
-@pytest.mark.parametrize("steps", [[], [F.ToTensor()], [A.Defocus(p=0)]])
+@pytest.mark.parametrize("steps", [[], [F.ToTensor()], [A.Defocus(p=0)], [A.Blur(p=0)]])
 @pytest.mark.parametrize(("usual", "odd"), [(GREY, DEEP), (DEEP, GREY)])
 def test_a_file_of_another_depth_keeps_its_values(tmp_path, usual, odd, steps):
     assert_same(np.asarray(load_fifth(tmp_path, usual, odd, *steps)), odd[None])
@@ -86,9 +86,11 @@ NORMALIZE = F.NormalizeImage(np.array(MEAN), np.array(STD), np.float32)
         ("floats", [NORMALIZE]),
         ("channels first", [F.ToTorchImage()]),
         ("channels first", [A.Defocus()]),
+        ("channels first", [A.Blur(p=1)]),
         ("a tensor", [wrap(torch.neg, input="tensor")]),
         ("a pair", []),
         ("a pair", [A.Defocus()]),
+        ("a pair", [A.Blur()]),
     ],
 )
 def test_a_result_that_would_be_misread_is_named(data, change, steps):

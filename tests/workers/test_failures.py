@@ -125,11 +125,11 @@ def test_a_failure_in_compiled_code_reaches_the_caller(data, step):
         collect(make_loader(data.small, [step]))
 
 
-def test_a_kernel_never_gets_input_that_it_was_not_compiled_for(data):
+def test_a_result_that_a_batch_cannot_hold_is_named(data):
     odd = data.small.images[37]
     steps = [lambda it: it.convert("RGBA" if np.array_equal(it, odd) else "RGB"), T.ToTensor()]
 
-    with pytest.raises(TransformError, match="sample 37 is RGBA, but the next step was compiled"):
+    with pytest.raises(TransformError, match=r"sample 37 is float32 of shape \(4, "):
         collect(make_loader(data.small, steps))
 
 

@@ -100,9 +100,9 @@ class _Selector:
                 compiled = self._compile_after_convert(step, described.reading)
             elif is_separable and keeps_draws_only_if_split(described):
                 compiled = expand_choice(self._context, step, self.select)
-                compiled = compiled or self._compile(step, described.reading)
+                compiled = compiled or self._compile(step, described.reading, falls_back=True)
             else:
-                compiled = self._compile(step, described.reading)
+                compiled = self._compile(step, described.reading, falls_back=True)
         else:
             is_separable &= not takes_batch
             compiled = expand_choice(self._context, step, self.select) if is_separable else None
@@ -164,7 +164,7 @@ class _Selector:
         first = self._compile(cast.with_inputs((source,)), (table,))
         return first and self._compile(step.with_inputs((first,)), reading)
 
-    def _compile(self, step: Step, reading: d.Reading) -> Step | None:
+    def _compile(self, step: Step, reading: d.Reading, falls_back: bool = False) -> Step | None:
         """Append the reading to the previous step's program, or else start a new program."""
         entry, source = step.entry, step.source
         for pick in reversed(entry.picks):
@@ -176,7 +176,10 @@ class _Selector:
                 start = source.action if continues else start_program(source)
                 with contextlib.suppress(d.Declined):
                     builder = start.builder.add(reading, entry.site, entry.salt)
-                    return replace(step, action=Compiled(reading, start.source, builder, continues))
+                    action = Compiled(reading, start.source, builder, continues)
+                    if falls_back and start.replaced is not None:
+                        action = replace(action, replaced=(*start.replaced, step))
+                    return replace(step, action=action)
         return None
 
     def _check(self, step: Step, described: Described) -> None:

@@ -1,34 +1,13 @@
-"""Finds the samples that pick an option of a choice, and runs a task on only those."""
+"""Runs a task on only the samples that pick an option of a choice."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.codegen.control_flow import draw_picks
-from ffcv_bridge.ir.descriptions import Pick
-from ffcv_bridge.kernels.vm.frame import FRAME
-from ffcv_bridge.kernels.vm.machine import Program
+from ffcv_bridge.codegen.picks import Picks, find_picked
 from ffcv_bridge.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.runtime.tasks.base import Placement, Task
-
-# For each enclosing choice: the program that draws, the turn and the option.
-Picks = Sequence[tuple[Program, int, int]]
-
-
-def make_picks(picks: Sequence[Pick]) -> Picks:
-    return [(Program([draw_picks(it.choice, it.salt)]), it.turn, it.option) for it in picks]
-
-
-def find_picked(picks: Picks, keys: np.ndarray) -> np.ndarray:
-    """Return, for each sample's key, whether that sample makes all the picks."""
-    frames, is_picked = np.zeros(len(keys), FRAME), np.ones(len(keys), bool)
-    frames["key"] = keys
-    for program, turn, option in picks:
-        program.run(frames)
-        is_picked &= frames["picks"][:, turn] == option
-    return is_picked
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,20 @@
 """The task that runs a compiled program on each sample, using all threads."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
+from ffcv_bridge.calling.torch_state import one_torch_thread
 from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.codegen.executable import Executable, Launch
 from ffcv_bridge.codegen.inputs import lay_out
 from ffcv_bridge.dataset.checks import JPEG
 from ffcv_bridge.dataset.jpeg import IndexedJpeg
 from ffcv_bridge.dataset.storage import StoredField
-from ffcv_bridge.errors import SampleError
+from ffcv_bridge.errors import SampleError, TransformError
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.samples import to_torch_dtype
 from ffcv_bridge.ir.spec import SampleSpec
@@ -24,6 +26,7 @@ from ffcv_bridge.kernels.vm.frame import FRAME, Status, read_message, set_source
 from ffcv_bridge.kernels.vm.machine import Program
 from ffcv_bridge.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.runtime.tasks.base import Placement, Task
+from ffcv_bridge.tracing.fallback import Fallback
 
 _BYTES_PER_PART = 1 << 20  # For less, handing work to a thread takes longer than the work itself.
 
@@ -121,6 +124,15 @@ class MemoryImages:
         set_sources(frames, addresses, array.shape[1], array.shape[2], *pixel)
         return array
 
+    def find_misfit(self, sample: Any) -> SampleError | None:
+        """Return the reason why the program cannot take the sample, if there is one."""
+        try:
+            if type(sample) is not IndexedJpeg:
+                lay_out(sample, self.site, self.spec, self.pixels)
+        except SampleError as misfit:
+            return misfit.with_traceback(None)  # Its frames would keep the batch alive.
+        return None
+
     def _lay_out(self, batch: InFlightBatch, row: int, value: Any, rows: int | None) -> np.ndarray:
         try:
             return lay_out(value, self.site, self.spec, self.pixels, rows)
@@ -141,13 +153,19 @@ class RunProgram(Task):
 
     source: Any  # StoredImages or MemoryImages.
     executable: Executable
+    fallbacks: Sequence[Fallback] = ()  # One for each output, or none.
     placement = Placement.POOL
     may_overwrite = False
 
     def run(self, batch: InFlightBatch, *inputs: Any) -> Pending:
         launch = Launch(self.executable, batch.keys)
         frames = launch.frames
-        sources = self.source.set_sources(batch, frames, *inputs)
+        try:
+            sources = self.source.set_sources(batch, frames, *inputs)
+        except TransformError:
+            if not (self.fallbacks and _has_rows(inputs[0], len(frames))):
+                raise
+            return self._run_with_misfits(batch, list(inputs[0]))
         results = launch.allocate(batch.resources.buffers.take_bytes)
 
         run_at, address = self.executable.program.run_at, frames.ctypes.data
@@ -167,6 +185,36 @@ class RunProgram(Task):
         size = int(frames["stride"] @ frames["y"]["source"])
         size += sum(getattr(result, "nbytes", 0) for result in results)
         return batch.spread_kernels(run_rows, finish, max_parts=2 + size // _BYTES_PER_PART)
+
+    def _run_with_misfits(self, batch: InFlightBatch, samples: list[Any]) -> Pending:
+        """Run the program on the samples that fit it, and the fallbacks on the others."""
+        misfits = list(map(self.source.find_misfit, samples))
+        fitting = [row for row, misfit in enumerate(misfits) if misfit is None]
+        outputs = [list(samples) for _ in self.fallbacks]
+
+        def fall_back(rows: slice) -> None:
+            for row in filter(misfits.__getitem__, range(rows.start, rows.stop)):
+                try:
+                    with one_torch_thread():
+                        for output, each in zip(outputs, self.fallbacks, strict=True):
+                            output[row] = each.apply(
+                                samples[row], int(batch.keys[row]), misfits[row]
+                            )
+                except SampleError as error:
+                    raise error.name_sample(f"sample {batch.indices[row]}") from error.__cause__
+
+        if fitting:
+            part = replace(batch, indices=batch.indices[fitting], keys=batch.keys[fitting])
+            task = replace(self, fallbacks=())
+            results = batch.resolve(task.run(part, [samples[row] for row in fitting]))
+            for output, result in zip(outputs, results if outputs[1:] else [results], strict=True):
+                for row, sample in zip(fitting, result, strict=True):
+                    output[row] = sample
+        return batch.spread(fall_back, lambda _: tuple(outputs) if outputs[1:] else outputs[0])
+
+
+def _has_rows(value: Any, count: int) -> bool:
+    return isinstance(value, list) or getattr(value, "shape", ())[:1] == (count,)
 
 
 def make_image_reader(

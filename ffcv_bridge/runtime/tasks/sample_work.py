@@ -11,13 +11,13 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from ffcv_bridge.adapters import transformers
+from ffcv_bridge.codegen.picks import Picks, find_picked
 from ffcv_bridge.dataset.checks import JPEG
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import Damaged, SampleError
 from ffcv_bridge.ir.samples import to_torch_dtype
 from ffcv_bridge.runtime.batch import InFlightBatch
 from ffcv_bridge.runtime.tasks.base import make_step_error
-from ffcv_bridge.runtime.tasks.picked import Picks, find_picked
 from ffcv_bridge.sampling.keys import derive_step_keys
 from ffcv_bridge.workers.array_refs import ArrayRef, Sealing, seal, shift, take
 from ffcv_bridge.workers.buffers import SharedBuffers

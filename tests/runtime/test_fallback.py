@@ -1,0 +1,126 @@
+"""A sample that does not fit a program goes through the program's transforms in their library."""
+
+import random
+
+import albumentations as A
+import numpy as np
+import pytest
+import torch
+import torchvision.transforms as T
+from ffcv import fields
+from ffcv import transforms as F
+from PIL import Image
+from support.datasets import make_noise, write
+from support.loading import assert_same, load_only
+from support.scenes import to_file
+
+from ffcv_bridge import Decode, Joint, TransformError, Views
+
+COLOUR = make_noise(12, 14)
+GREY = COLOUR[..., 0].copy()
+DEEP = GREY.astype(np.uint16) * 251
+ODD = [4, 6, 7, 8, 9, 10, 11]  # Of the batches of four, one is mixed and one has only these.
+
+
+def write_mixed(folder, usual, odd):
+    files = [to_file(Image.fromarray(odd if row in ODD else usual)) for row in range(12)]
+    columns = {"file": fields.BytesField(), "mask": fields.BytesField()}
+    mask = to_file(Image.fromarray(GREY))
+    return write(folder / "mixed.beton", [(each, mask) for each in files], **columns)
+
+
+def to_rgb(image, **_):
+    return np.float32(np.broadcast_to(np.atleast_3d(image), (*image.shape[:2], 3)))
+
+
+def unchanged(image, **_):
+    return image
+
+
+def load(path, steps, batch_size=4, **options):
+    loader = load_only(path, {"file": [Decode(), *steps]}, batch_size, **options)
+    return [batch for (batch,) in loader]
+
+
+def concatenate(batches):
+    return np.concatenate(list(map(np.asarray, batches)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("usual", "odd", "make_steps"),
+    [
+        (COLOUR, GREY, lambda: [A.Blur((3, 9), p=1), A.RandomCrop(8, 8), A.Lambda(to_rgb)]),
+        (GREY, DEEP, lambda: [A.Lambda(unchanged), A.Blur((3, 9), p=1), A.Lambda(to_rgb)]),
+        (GREY, COLOUR, lambda: [T.RandomCrop(8), T.GaussianBlur(3), lambda it: it.convert("RGB")]),
+        (COLOUR, GREY, lambda: [lambda it: it, T.RandomCrop(8), T.Grayscale(3), T.ToTensor()]),
+    ],
+    ids=["on the pool", "between calls", "torchvision", "after traced code"],
+)
+def test_a_sample_of_another_kind_gets_the_draws_and_pixels_of_its_library(
+    tmp_path, usual, odd, make_steps
+):
+    path = write_mixed(tmp_path, usual, odd)
+    states = random.getstate(), torch.get_rng_state()
+
+    images = concatenate(load(path, make_steps(), seed=1))
+
+    assert random.getstate() == states[0]
+    assert torch.equal(torch.get_rng_state(), states[1])
+    expected = concatenate(load(path, make_steps(), seed=1, compile=False))
+    assert_same(images[ODD], expected[ODD])
+    assert not np.array_equal(images[:4], expected[:4])  # Kernels draw from another stream.
+    assert len({each.tobytes() for each in expected[ODD]}) > 1
+
+
+@pytest.mark.slow
+def test_other_samples_and_picks_do_not_depend_on_a_sample_of_another_kind(tmp_path):
+    def load_with(odd):
+        (folder := tmp_path / str(odd.ndim)).mkdir()
+        flips = A.OneOf([A.VerticalFlip(), A.HorizontalFlip(), A.Lambda(unchanged)], p=1)
+        steps = [flips, A.Lambda(to_rgb)]
+        return concatenate(load(write_mixed(folder, COLOUR, odd), steps, seed=1))
+
+    mixed, alike = load_with(GREY), load_with(COLOUR)
+
+    assert_same(mixed[..., 0], alike[..., 0])
+    assert_same(np.delete(mixed, ODD, 0), np.delete(alike, ODD, 0))
+    assert len({each.tobytes() for each in mixed[ODD]}) > 1
+
+
+def test_views_share_the_draws_of_the_steps_before_them(tmp_path):
+    steps = [A.RandomCrop(8, 8), Views([], [A.HorizontalFlip(p=1)])]
+
+    batches = load(write_mixed(tmp_path, GREY, DEEP), steps, 1)
+
+    for row, (plain, flipped) in enumerate(batches):
+        assert plain.dtype == (np.uint16 if row in ODD else np.uint8)
+        assert_same(flipped, plain[:, :, ::-1])
+
+
+def load_jointly(path, transform):
+    joint = Joint(transform)
+    pipelines = {"file": [Decode(), joint.image], "mask": [Decode(), joint.mask]}
+    return list(load_only(path, pipelines, 1))
+
+
+def test_a_joint_falls_back_only_for_steps_on_one_field(tmp_path):
+    path = write_mixed(tmp_path, GREY, DEEP)
+
+    image, _ = load_jointly(path, A.Compose([A.Blur((3, 3), p=1)]))[4]
+
+    assert_same(np.squeeze(image), A.Blur((3, 3), p=1)(image=DEEP)["image"])
+    with pytest.raises(TransformError, match=r"sample 4 is I;16.*compiled for uint8"):
+        load_jointly(path, A.Compose([A.Blur(), A.HorizontalFlip()]))
+
+
+def test_a_program_with_an_ffcv_operation_has_no_fallback(tmp_path):
+    with pytest.raises(TransformError, match=r"sample 4 is .*compiled for uint8 images with 3"):
+        load(write_mixed(tmp_path, COLOUR, GREY), [A.Blur(), F.RandomHorizontalFlip()])
+
+
+def test_a_failure_in_the_library_names_the_sample_and_the_step(tmp_path):
+    steps = [T.ToTensor(), T.Normalize([0.5] * 3, [0.2] * 3)]
+
+    with pytest.raises(TransformError, match=r"sample 4 is .*step 2 \(Normalize\) also failed"):
+        load(write_mixed(tmp_path, COLOUR, GREY), steps)
