@@ -1,7 +1,8 @@
-"""How the libraries draw a new order for an image's channels."""
+"""Readings that several libraries share, and that depend on an image's channels."""
 
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir import expressions as e
+from ffcv_bridge.ir.expressions import Value
 from ffcv_bridge.ir.spec import InputSpec
 
 
@@ -12,3 +13,12 @@ def shuffle_channels(given: InputSpec) -> d.Reading:
     first, among_rest = e.integer(0, 2), e.integer(0, 1)
     second = e.where(among_rest < first, among_rest, among_rest + 1)
     return (d.PickChannels(first, second, 3 - first - second),)
+
+
+def compress_as_jpeg(quality: Value, given: InputSpec, is_bgr: bool = False) -> d.Reading:
+    """A JPEG round trip. With `is_bgr`, the encoder takes the first channel for blue."""
+    compression = d.CompressAsJpeg(quality)
+    if given.channels == 1:  # As RGB it has the same luma and no chroma, so nothing is rounded.
+        return d.Grey(3, "opencv"), compression, d.Grey(1, "opencv")
+    swap = d.PickChannels(2, 1, 0)
+    return (swap, compression, swap) if is_bgr else (compression,)

@@ -1,11 +1,11 @@
-"""Readers of albumentations' tone curves and channel operations."""
+"""Readers of albumentations' tone curves, channel operations and JPEG compression."""
 
 from typing import Any
 
 import numpy as np
 
 from ffcv_bridge.adapters.base import Reader
-from ffcv_bridge.adapters.channels import shuffle_channels
+from ffcv_bridge.adapters.channels import compress_as_jpeg, shuffle_channels
 from ffcv_bridge.adapters.settings import (
     decline,
     read_fill,
@@ -135,12 +135,19 @@ def _read_channel_dropout(transform: Any, given: InputSpec) -> d.Reading:
     return (d.PickChannels(keep_or_fill(0), keep_or_fill(1), keep_or_fill(2), fill),)
 
 
+def _read_compression(transform: Any, given: InputSpec) -> d.Reading:
+    _require(transform, compression_type="jpeg")
+    quality = _draw_integer("quality_range", transform.quality_range, 1, 100)
+    return compress_as_jpeg(quality, given, is_bgr=True)  # It hands RGB to OpenCV unconverted.
+
+
 READERS: dict[str, Reader] = {
     "AutoContrast": _read_auto_contrast,
     "CLAHE": _read_clahe,
     "ChannelDropout": _read_channel_dropout,
     "ChannelShuffle": lambda transform, given: shuffle_channels(given),
     "Equalize": _read_equalize,
+    "ImageCompression": _read_compression,
     "InvertImg": lambda transform, given: (d.Solarize(),),
     "Posterize": _read_posterize,
     "RGBShift": _read_rgb_shift,

@@ -7,7 +7,7 @@ import torch
 
 from ffcv_bridge.adapters import shapes
 from ffcv_bridge.adapters.base import Reader
-from ffcv_bridge.adapters.channels import shuffle_channels
+from ffcv_bridge.adapters.channels import compress_as_jpeg, shuffle_channels
 from ffcv_bridge.adapters.settings import (
     decline,
     read_fill,
@@ -105,6 +105,13 @@ def _read_blur(transform: Any, given: InputSpec) -> d.Reading:
     )
 
 
+def _read_jpeg(transform: Any, given: InputSpec) -> d.Reading:
+    low, high = read_integers("quality", transform.quality, (2,), minimum=1)
+    if not low <= high <= 100:
+        raise decline("quality", transform.quality)
+    return compress_as_jpeg(e.integer(low, high), given)
+
+
 def _read_normalize(transform: Any, given: InputSpec) -> d.Reading:
     statistics = []
     for statistic in (transform.mean, transform.std):
@@ -133,6 +140,7 @@ READERS: dict[str, Reader] = {
     "GaussianBlur": _read_blur,
     "Grayscale": _read_grayscale,
     "Identity": lambda transform, given: (),
+    "JPEG": _read_jpeg,
     "Normalize": _read_normalize,
     "PILToTensor": _read_conversion,
     "RandomAdjustSharpness": _gated(_describe_sharpness),

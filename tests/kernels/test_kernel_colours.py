@@ -9,6 +9,7 @@ from support.releases import COMPILED_HISTOGRAMS
 from torchvision.transforms import v2
 
 from ffcv_bridge.ir.descriptions import Declined
+from ffcv_bridge.kernels.jpeg import _jpeg
 
 pytestmark = pytest.mark.slow
 
@@ -61,13 +62,26 @@ def test_histogram_curves_are_exact_on_images_with_few_values(cls, settings, cha
 
 
 @pytest.mark.parametrize(
-    "cls", [A.RandomGamma, A.Equalize, A.RGBShift, A.ChannelShuffle, A.ToSepia]
+    "cls", [A.RandomGamma, A.Equalize, A.RGBShift, A.ChannelShuffle, A.ToSepia, A.ImageCompression]
 )
 def test_grey_arrays_are_exact(cls):
     check = make_check(cls(p=1), "array", channels=1)
 
     for image in list_images("array", 1):
         assert_exact(check, image, 0.2)
+
+
+@pytest.mark.parametrize("bits", [it for it in (128, 256, 512) if it <= _jpeg.VECTOR_BITS])
+def test_jpeg_round_trips_are_exact_for_every_quality_and_edge(bits, monkeypatch):
+    monkeypatch.setattr(_jpeg, "VECTOR_BITS", bits)
+    check = make_check(v2.JPEG((1, 100)), "pil")
+
+    for number in range(300):
+        noise = make_noise(1 + number % 37, 1 + number * 7 % 83, 3)
+        extremes = (noise > 127) * np.uint8(255)
+        image = [noise, extremes, extremes[..., [0, 0, 0]].copy()][number // 100]
+        assert_exact(check, image, (number % 100 + 0.5) / 100)
+    assert_exact(check, make_noise(301, 203, 3))
 
 
 def test_a_permutation_does_not_spread_nans():
@@ -84,6 +98,7 @@ def test_a_permutation_does_not_spread_nans():
         (A.Equalize(mask=np.ones((4, 4), np.uint8), p=1), 3, "mask="),
         (A.ChannelDropout((1, 3), p=1), 3, "channel_drop_range="),
         (A.ChannelDropout(fill=0.5, p=1), 3, "fill=0.5"),
+        (A.ImageCompression("webp", p=1), 3, "compression_type='webp'"),
         (A.ChannelShuffle(p=1), 4, "4 channels"),
         (A.CLAHE(tile_grid_size=(300, 300), p=1), 3, "tiles"),
         (A.Posterize([(3, 4)] * 3, p=1), 1, "3 curves for 1 channels"),

@@ -146,3 +146,11 @@ class PickChannels(SameShape):
     blue: Value
     fill: Value = 0
     is_exact = True
+
+
+@dataclass(frozen=True)
+class CompressAsJpeg(SameShape):
+    """Save an RGB image as a 4:2:0 JPEG, with libjpeg's other defaults too, and decode it."""
+
+    quality: Value
+    is_exact = True

@@ -8,6 +8,8 @@
 #include <stdint.h>
 
 enum { COLUMN_SHIFT = 11, ROW_SHIFT = 18 };
+/* The forward DCT's results are 8 times the coefficients. */
+enum { FORWARD_ROW_SHIFT = 11, FORWARD_COLUMN_SHIFT = 15 };
 
 /* The weight of each frequency in samples 0 to 3. Samples 7 to 4 negate the odd frequencies. */
 static const int16_t BASIS[4][8] = {

@@ -30,5 +30,12 @@ int64_t decode(const uint8_t *data, int64_t size, int64_t height, int64_t width,
 int64_t find_seek_points(const uint8_t *data, int64_t size, int64_t height, int64_t width,
                          uint8_t *table, int64_t capacity);
 
+/* Writes the RGB image that results from saving `pixels` as a JPEG of `quality`, and decoding it.
+ * The rows of `pixels` are `stride` bytes apart, and those of `out` 3 * width. Returns 0, or -1 if
+ * memory ran out, a side is not from 1 to 2^24, or the processor lacks vectors of `vector_bits`.
+ */
+int64_t round_trip(const uint8_t *pixels, int64_t stride, int64_t height, int64_t width,
+                   int64_t quality, int64_t vector_bits, uint8_t *out);
+
 /* Writes the XXH64 hash, with seed 0, of each of `count` ranges of memory. */
 void checksum_each(const int64_t *addresses, const int64_t *sizes, int64_t count, uint64_t *out);

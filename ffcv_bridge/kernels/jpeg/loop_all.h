@@ -14,6 +14,7 @@ PRAGMA(GCC target(INSTRUCTIONS))
 #include "vectors.h"
 
 #include "loop_colour.h"
+#include "loop_forward.h"
 #include "loop_idct.h"
 #include "loop_symbols.h"
 
@@ -21,4 +22,4 @@ PRAGMA(GCC target(INSTRUCTIONS))
 #pragma clang attribute pop
 #endif
 
-const Loops LOOPS = {decode_symbols, transform_blocks, convert_row};
+const Loops LOOPS = {decode_symbols, transform_blocks, convert_row, split_row, analyse_blocks};

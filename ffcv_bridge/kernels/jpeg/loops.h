@@ -1,4 +1,4 @@
-/* The hot loops of the seeking decoder, which are compiled once for each instruction set. */
+/* The hot loops of the seeking decoder and of round trips, compiled for each instruction set. */
 #pragma once
 
 #include "huffman.h"
@@ -33,6 +33,11 @@ typedef struct {
     uint8_t *samples;
 } Block;
 
+typedef struct {
+    const int16_t *samples; /* Centred on 0. */
+    int16_t *coefficients;  /* In the order of `place_coefficient`. */
+} SourceBlock;
+
 /* The samples for one row of pixels. Each pointer is at the row's first pixel, an even column. */
 typedef struct {
     const uint8_t *luma;
@@ -53,6 +58,14 @@ typedef struct {
                              int64_t stride);
     /* Writes `width` RGB pixels. May overwrite what follows them, up to `room` bytes in all. */
     void (*convert_row)(const RowSamples *row, int width, uint8_t *out, int64_t room);
+    /* Converts `width` RGB pixels to YCbCr samples that are centred on 0. */
+    void (*split_row)(const uint8_t *rgb, int width, int16_t *luma, int16_t *cb, int16_t *cr);
+    /* Transforms blocks of 8 x 8 samples, and quantizes their coefficients. */
+    void (*analyse_blocks)(const SourceBlock *blocks, int count, const float *divisors,
+                           int64_t stride);
 } Loops;
 
 extern const Loops LOOPS_128, LOOPS_256, LOOPS_512;
+
+/* Returns NULL unless this processor has vectors of that many bits. */
+const Loops *choose_loops(int64_t vector_bits);

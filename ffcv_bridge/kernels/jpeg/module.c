@@ -14,6 +14,7 @@ PyMODINIT_FUNC PyInit__jpeg(void) {
     } constants[] = {
         {"DECODE", (intptr_t)decode},
         {"FIND_SEEK_POINTS", (intptr_t)find_seek_points},
+        {"ROUND_TRIP", (intptr_t)round_trip},
         {"CHECKSUM", (intptr_t)checksum_each},
         /* With these two, tests and benchmarks choose the vectors and rule out the fallback. */
         {"DECODE_SEEKING", (intptr_t)decode_seeking},

@@ -198,7 +198,7 @@ static int64_t measure_longest_run(const Decoder *decoder) {
     return min(longest, decoder->size);
 }
 
-static const Loops *choose_loops(int64_t vector_bits) {
+const Loops *choose_loops(int64_t vector_bits) {
     if (vector_bits > find_vector_bits()) return NULL;
 #if defined(__x86_64__)
     if (vector_bits == 512) return &LOOPS_512;

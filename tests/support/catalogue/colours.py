@@ -82,6 +82,11 @@ in_v2(GROUP, v2.RandomChannelPermutation)
 GROUP = "Photometric distortion"  # Later steps amplify the rounding of earlier ones.
 in_v2(GROUP, v2.RandomPhotometricDistort, p=0.9, levels=(0, 3, EPS))
 
+GROUP = "JPEG compression"
+albumentations(GROUP, A.ImageCompression)
+albumentations(GROUP, A.ImageCompression, quality_range=(1, 100))
+in_v2(GROUP, v2.JPEG, (1, 100), levels=(0, 0, None))
+
 recolours = partial(add_draws, "albumentations", PHOTO)
 recolours(A.CLAHE((1, 9), (2, 1), p=1))
 recolours(A.AutoContrast(p=0.8), marks=COMPILED_HISTOGRAMS)
@@ -94,6 +99,8 @@ recolours(A.Posterize([(1, 2), (2, 4), (1, 3)], p=1), "per-channel")
 recolours(A.RGBShift((-40, 10), (0, 30), (-3, 2), p=1))
 recolours(A.ChannelShuffle(p=1))
 recolours(A.ChannelDropout((1, 2), 250, p=1))
+recolours(A.ImageCompression(quality_range=(3, 5), p=1))
+add_draws("v2", PHOTO, v2.JPEG((3, 5)))
 add_draws("v2", PHOTO, v2.RandomChannelPermutation())
 add_draws(
     "v2", PHOTO, v2.RandomPhotometricDistort((0.5, 1.3), (0.4, 2), (0.2, 2), (-0.1, 0.2), 0.7)
