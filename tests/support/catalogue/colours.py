@@ -79,8 +79,8 @@ albumentations(GROUP, A.ChannelDropout, (2, 2), 99)
 albumentations(GROUP, A.ToSepia)
 in_v2(GROUP, v2.RandomChannelPermutation)
 
-GROUP = "Photometric distortion"  # Later steps amplify the rounding of earlier ones.
-in_v2(GROUP, v2.RandomPhotometricDistort, p=0.9, levels=(0, 3, EPS))
+GROUP = "Photometric distortion"
+in_v2(GROUP, v2.RandomPhotometricDistort, p=0.9, levels=ROUNDED)
 
 GROUP = "JPEG compression"
 albumentations(GROUP, A.ImageCompression)
