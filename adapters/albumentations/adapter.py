@@ -27,6 +27,9 @@ from ffcv_bridge.ir.spec import InputSpec
 # Each of these is applied with probability `p`, unless its parent passes `force_apply`.
 _COMPOSITIONS = ("Compose", "Sequential", "OneOf")
 _NEVER_FORCED = ("SomeOf", "RandomOrder")  # From 2.0.6 on. See `_weights_children`.
+_TAKES_FLOATS = {
+    name for module in (geometry, noise, rescaling, values) for name in module.ANY_DTYPE_READERS
+}
 
 
 def _has_own_generators() -> bool:
@@ -123,8 +126,7 @@ class AlbumentationsAdapter(JointAdapter):
             raise Declined("it expects NumPy arrays")
         equivalent = targets.make_mask_equivalent(transform) if given.is_mask else transform
         reading = super().read(equivalent, given)
-        takes_floats = geometry.ANY_DTYPE_READERS | values.ANY_DTYPE_READERS
-        if given.is_float and type(transform).__name__ not in takes_floats:
+        if given.is_float and type(transform).__name__ not in _TAKES_FLOATS:
             raise Declined("albumentations is compiled for uint8; put it before Normalize")
         return reading
 

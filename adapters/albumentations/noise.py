@@ -92,10 +92,10 @@ def _read_grid_dropout(transform: Any, given: InputSpec) -> d.Reading:
     return (d.PaintGrid(rows, columns, ratio, offset, *_read_hole_fill(transform, given)),)
 
 
-READERS: dict[str, Reader] = {
-    "Erasing": _read_erasing,
+# These readers are valid for any dtype.
+ANY_DTYPE_READERS: dict[str, Reader] = {"Erasing": _read_erasing, "GridDropout": _read_grid_dropout}
+READERS: dict[str, Reader] = ANY_DTYPE_READERS | {
     "GaussNoise": _read_gauss_noise,
-    "GridDropout": _read_grid_dropout,
     "ISONoise": _read_iso_noise,
     "MultiplicativeNoise": _read_multiplicative_noise,
 }

@@ -116,10 +116,10 @@ def _read_crop_and_pad(transform: Any, given: InputSpec) -> d.Reading:
     return (d.Let((*_draw_margins(transform), HEIGHT, WIDTH), reading, bool(transform.keep_size)),)
 
 
-READERS: dict[str, Reader] = {
+# These readers are valid for any dtype.
+ANY_DTYPE_READERS: dict[str, Reader] = {"D4": _read_symmetry, "SquareSymmetry": _read_symmetry}
+READERS: dict[str, Reader] = ANY_DTYPE_READERS | {
     "CropAndPad": _read_crop_and_pad,
-    "D4": _read_symmetry,
     "Downscale": _read_downscale,
     "RandomScale": _read_random_scale,
-    "SquareSymmetry": _read_symmetry,
 }

@@ -126,6 +126,15 @@ OTHERS = {
             ToTensorV2(),
         ]
     ),
+    "albumentations-on-floats": lambda: A.Compose(
+        [
+            A.CenterCrop(40, 40, pad_if_needed=True),
+            A.Normalize(MEAN, STD),
+            A.Erasing(fill=-2.5, p=1),
+            A.GridDropout(0.3, fill=(0.25, -1, 3), p=1),
+            A.D4(),
+        ]
+    ),
 }
 PREFETCHES_TENSORS = pytest.mark.skipif(
     "ToNumpy" in repr(create_transform(48, use_prefetcher=True)),
