@@ -7,13 +7,14 @@ have set any of them around `iter()` or `next()`, and a batch must not depend on
 import ctypes
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 
 import torch
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
+_WORTH_OPENMP = 1 << 24  # Bytes. Less is processed in about the time that OpenMP's threads spin.
 
 
 @contextmanager
@@ -46,6 +47,12 @@ def one_torch_thread() -> Iterator[None]:
         yield
     finally:
         set_threads(threads)
+
+
+def threads_for(value: object) -> AbstractContextManager[None]:
+    """Like `one_torch_thread`, unless one thread would take too long over `value`."""
+    is_large = isinstance(value, torch.Tensor) and value.numel() * value.itemsize >= _WORTH_OPENMP
+    return nullcontext() if is_large else one_torch_thread()
 
 
 @cache

@@ -189,3 +189,31 @@ def test_memory_for_a_huge_image_is_freed_afterwards():
     assert (is_kept(1 << 20, 1), is_kept(1 << 27, 1), is_kept(1 << 27, 4)) == (True, False, True)
     assert is_kept(1 << 27, 1), "The last epoch needed this size often."
     assert not is_kept(1 << 27, 1)
+
+
+@pytest.mark.parametrize("side", [32, 256], ids=["on a stage's thread", "on the pool"])
+def test_copies_and_small_batch_calls_wake_none_of_torchs_threads(data, monkeypatch, side):
+    counts, before = {"__setitem__": set(), "div_": set()}, torch.get_num_threads()
+    resize = T.Resize((side, side))
+    to_floats = [F.ToTensor(), F.ToTorchImage(channels_last=False), F.Convert(torch.float32)]
+    normalize = wrap(T.Normalize([1, 2, 3], [4, 5, 6]), compile=False)
+    loader = make_loader(data.small, [resize, *to_floats, normalize], 16, indices=range(32))
+
+    def spy_on(name, method):
+        def spy(*arguments):
+            if threading.current_thread() is not threading.main_thread():
+                counts[name].add(torch.get_num_threads())
+            return method(*arguments)
+
+        monkeypatch.setattr(torch.Tensor, name, spy)
+
+    for name in counts:
+        spy_on(name, getattr(torch.Tensor, name))
+    torch.set_num_threads(3)
+    try:
+        list(loader)
+        after = torch.get_num_threads()
+    finally:
+        torch.set_num_threads(before)
+
+    assert (counts, after) == ({"__setitem__": {1}, "div_": {1}}, 3)

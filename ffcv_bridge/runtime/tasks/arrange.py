@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from torch.utils.data import default_collate
 
+from ffcv_bridge.calling.torch_state import one_torch_thread, threads_for
 from ffcv_bridge.errors import KEEPING_CLASS_IDS, TransformError, describe_exception
 from ffcv_bridge.ir.samples import find_kind, guess_layout, name_dtype, to_array, to_tensor
 from ffcv_bridge.ir.spec import SampleSpec
@@ -37,6 +38,7 @@ class Arrange(Task):
     casts: bool = False  # If False, values keep their dtype, even if it differs from `before`.
     collates: Collating = "always"
 
+    @one_torch_thread()
     def run(self, batch: InFlightBatch, value: Any) -> Any:
         if self.after.output.is_ragged:
             return (
@@ -160,13 +162,12 @@ class Arrange(Task):
             parts = {name: self._collate(batch, [each[name] for each in samples]) for name in names}
             return parts if isinstance(first, dict) else tuple(parts.values())
         samples = [to_array(each) if isinstance(each, Image.Image) else each for each in samples]
-        self._check_alike(batch, [_outline(each) for each in samples], samples)
         first = samples[0]
+        if not _are_like_arrays(samples):
+            self._check_alike(batch, [_outline(each) for each in samples], samples)
         if isinstance(first, np.ndarray) or (isinstance(first, torch.Tensor) and first.is_cpu):
             out = batch.resources.buffers.take((len(samples), *first.shape), first.dtype)
-            for row, sample in enumerate(samples):
-                out[row] = sample
-            return out
+            return _fill(batch, out, samples)
         try:
             return default_collate(samples)
         except (TypeError, RuntimeError) as error:
@@ -199,6 +200,12 @@ class Arrange(Task):
         return "Give them one type and size, with a Resize or a crop after this step."
 
 
+def _are_like_arrays(samples: list[Any]) -> bool:
+    """Recognises the usual batch far faster than a comparison of outlines would."""
+    are_arrays = set(map(type, samples)) in ({np.ndarray}, {torch.Tensor})
+    return are_arrays and len({(each.dtype, each.shape) for each in samples}) == 1
+
+
 def _outline(sample: Any) -> str:
     if find_kind(sample) is not None:
         return f"{name_dtype(sample.dtype)} of shape {tuple(sample.shape)}"
@@ -208,11 +215,20 @@ def _outline(sample: Any) -> str:
 
 
 def _fill(batch: InFlightBatch, out: Any, source: Any) -> Any:
-    def copy_rows(rows: slice) -> None:
-        out[rows] = source[rows]
+    """Copy a batch, or a list of samples, to `out`. The pool shares a large copy."""
 
-    if out.nbytes < _WORTH_SPREADING or len(out) != len(batch.indices):
-        out[...] = source
+    @one_torch_thread()
+    def copy_rows(rows: Any) -> None:
+        if isinstance(source, list):
+            for row in range(len(source))[rows]:
+                out[row] = source[row]
+        else:
+            out[rows] = source[rows]
+
+    # Threads must not add to one autograd graph at the same time.
+    has_graph = isinstance(source, list) and any(getattr(it, "requires_grad", 0) for it in source)
+    if out.nbytes < _WORTH_SPREADING or len(out) != len(batch.indices) or has_graph:
+        copy_rows(slice(None) if out.ndim else ...)
     else:
         batch.resolve(batch.spread(copy_rows, lambda _: None))
     return out
@@ -249,7 +265,8 @@ class Duplicate(Task):
     def run(self, batch: InFlightBatch, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return _fill(batch, batch.resources.buffers.take(value.shape, value.dtype), value)
-        return copy_sample(value)
+        with threads_for(value):
+            return copy_sample(value)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ffcv_bridge.calling.calls import CallFailed, Chain
+from ffcv_bridge.calling.torch_state import threads_for
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import TransformError
 from ffcv_bridge.runtime.batch import InFlightBatch, Pending
@@ -167,7 +168,8 @@ class CallOnBatch(Task):
 
     def _call(self, batch: InFlightBatch, value: Any) -> Any:
         if self.salt is None:
-            return self.chain.apply(value, None)
+            with threads_for(value):
+                return self.chain.apply(value, None)
         with self.chain.preserving_rng_state():
             keys = derive_step_keys(batch.keys[:1], self.salt).tolist()
             return self._apply(value, keys * len(self.chain.generators))  # One for each call.
