@@ -35,8 +35,8 @@ def call(transform: Any, given: Targets, invoke: Callable[[Any, dict[str, Any]],
     The surviving indices select the labels, which albumentations would otherwise cast to float32.
     """
     images, masks = _name_targets("image", given.images), _name_targets("mask", given.masks)
-    if extra := {key: key.partition("_")[0] for key in images | masks if "_" in key}:
-        transform.add_targets(extra)
+    if len(images) > 1 or len(masks) > 1:
+        transform.add_targets({key: key.partition("_")[0] for key in images | masks if "_" in key})
     data, owner = images | masks, "boxes" if "boxes" in given.points else "keypoints"
     owners: dict[str, Any] = dict.fromkeys(given.labels, owner)
     for role, key in _KEYS.items():
@@ -66,6 +66,8 @@ def call(transform: Any, given: Targets, invoke: Callable[[Any, dict[str, Any]],
 
 
 def _name_targets(key: str, values: list[Any]) -> dict[str, Any]:
+    if len(values) == 1:
+        return {key: values[0]}
     return {f"{key}_{number}" if number else key: value for number, value in enumerate(values)}
 
 
@@ -78,7 +80,7 @@ def _regroup(rows: np.ndarray, before: np.ndarray) -> np.ndarray:
 
 def _restore_int64(mask: Any, before: np.ndarray) -> Any:
     """Restore an int64 mask. OpenCV casts it to int32, but only in samples whose draw calls it."""
-    if (name_dtype(before.dtype), name_dtype(mask.dtype)) != ("int64", "int32"):
+    if before.dtype != np.int64 or name_dtype(mask.dtype) != "int32":
         return mask
     return mask.astype(np.int64) if isinstance(mask, np.ndarray) else to_tensor(mask).long()
 

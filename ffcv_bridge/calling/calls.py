@@ -67,8 +67,14 @@ def isolate(transform: Any) -> Any:
 
 def copy_transform(transform: Any, substitutes: Mapping[int, Any] | None = None) -> Any:
     """Return a deep copy, with the objects whose ids are in `substitutes` replaced."""
-    kept = {id(each): each for each in walk(transform) if _is_never_copied(each)}
-    return copy.deepcopy(transform, {**kept, **(substitutes or {})})
+    contents = list(walk(transform))
+    kept = {id(each): each for each in contents if _is_never_copied(each)}
+    return copy.deepcopy(transform, {**copy_twisters(contents), **kept, **(substitutes or {})})
+
+
+def copy_twisters(contents: Sequence[Any]) -> dict[int, Any]:
+    """Return a memo for `deepcopy`, which would copy a `Random`'s 625 numbers one at a time."""
+    return {id(each): copy.copy(each) for each in contents if type(each) is random.Random}
 
 
 def _is_never_copied(value: Any) -> bool:
@@ -114,6 +120,8 @@ class Postponed:
 
 class Chain:
     """A sequence of calls, applied to one sample at a time."""
+
+    has_traced_code = False
 
     def __init__(self, calls: Sequence[Call], device: torch.device | None = None) -> None:
         self._links = [

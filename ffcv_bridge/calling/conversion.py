@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -16,6 +17,8 @@ from ffcv_bridge.ir.samples import (
     to_array,
     to_tensor,
 )
+
+_PLAIN_ARRAY = ("numpy", "hwc", None)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class Conversion:
         return image.squeeze(axis) if image.ndim == 3 and image.shape[axis] == 1 else image
 
     def _convert(self, sample: Any) -> Any:
+        if type(sample) is np.ndarray and (self.kind, self.layout, self.rescale) == _PLAIN_ARRAY:
+            flags = sample.flags
+            if sample.shape[2:] == (self.channels,) and flags.c_contiguous and flags.writeable:
+                return sample  # The usual case, which this decides several times as fast.
         is_pil = isinstance(sample, Image.Image)
         if self.kind is None or (is_pil and self.kind == "pil"):
             return sample

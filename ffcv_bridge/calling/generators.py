@@ -243,11 +243,14 @@ def _wrap_bit_generators(contents: list[Any], held: list[Any]) -> list[np.random
 
 
 def _seed(generator: Any, key: int) -> None:
-    if isinstance(generator, random.Random):
+    if type(generator) is random.Random:  # What `seed` does, without its checks of the key's type.
+        super(random.Random, generator).seed(key)
+        generator.gauss_next = None  # type: ignore[attr-defined]
+    elif isinstance(generator, random.Random):
         generator.seed(key)
     elif isinstance(generator, np.random.RandomState):
         generator.seed(key & 0xFFFFFFFF)
-    elif isinstance(generator, torch.Generator):  # This check is the slowest, unless it passes.
+    elif not isinstance(generator, np.random.Generator):  # A check for torch's class is slow.
         generator.manual_seed(key)
     elif type(generator.bit_generator) is np.random.PCG64:  # A fast path for the default.
         generator.bit_generator.state = {

@@ -42,6 +42,7 @@ class TracedChain(Chain):
             for position, call in enumerate(calls)
             if isinstance(call, TracedCall)
         }
+        self.has_traced_code = bool(self.tracers)
         self._kernels = {
             position: KernelCall(it)
             for position, call in enumerate(calls)

@@ -107,6 +107,10 @@ def _list_leaves(tree: Any) -> list[Any]:
 
 def count_bytes(tree: Any) -> int:
     """Return the number of bytes that `put` needs for `tree`, not counting alignment."""
+    if type(tree) is tuple:
+        return sum(map(count_bytes, tree))
+    if type(tree) is np.ndarray and not tree.dtype.hasobject:  # A shortcut for the usual leaf.
+        return tree.nbytes
     leaves = (to_array(it) if isinstance(it, Image.Image) else it for it in _list_leaves(tree))
     return sum(getattr(_as_array_or_tensor(leaf), "nbytes", 0) for leaf in leaves)
 
@@ -182,13 +186,16 @@ def list_array_bytes(tree: Any) -> list[int]:
     return [each.nbytes for each in arrays if each is not None]
 
 
-def take(tree: Any, memory: np.ndarray) -> Any:
-    """Replace each `ArrayRef` in `tree` by a view of `memory`. This undoes `put` and `seal`."""
+def take(tree: Any, memory: np.ndarray, base: int = 0) -> Any:
+    """Replace each `ArrayRef` in `tree` by a view of `memory`, which starts at offset `base`.
+
+    This undoes `put` and `seal`.
+    """
 
     def take_leaf(leaf: Any) -> Any:
         if type(leaf) is Sealed:
             return leaf.value
-        return leaf.view(memory) if isinstance(leaf, ArrayRef) else leaf
+        return leaf.shift(-base).view(memory) if isinstance(leaf, ArrayRef) else leaf
 
     return _map_leaves(take_leaf, tree)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ffcv_bridge.calling.calls import copy_twisters
 from ffcv_bridge.calling.contents import (
     LARGE_BYTES,
     has_trainer,
@@ -23,6 +24,7 @@ def copy_for_probing(transform: Any, store: arrays.ArrayStore) -> Any:
         return transform
     contents = list(walk(transform))
     memo = {id(each): each for each in contents if stays_in_main_process(each)}
+    memo |= copy_twisters(contents)
     located = []
     for each in () if resizes_arrays(contents) else contents:
         if (span := _find_large_span(each)) is not None:

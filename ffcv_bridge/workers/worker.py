@@ -129,7 +129,7 @@ def serve(connection: Connection, descriptor: int) -> None:
                 chains.pop(token, None)
             if request.load is not None:
                 chain = _load(request.load, connection)
-                chains[request.token] = chain, None if type(chain) is Chain else Lender(mapping)
+                chains[request.token] = chain, Lender(mapping) if chain.has_traced_code else None
             if (size := os.fstat(descriptor).st_size) > len(memory):
                 memory = _map(descriptor, size)
             chain, lender = chains[request.token]

@@ -19,7 +19,7 @@ from ffcv_bridge.ir.samples import to_torch_dtype
 from ffcv_bridge.runtime.batch import InFlightBatch
 from ffcv_bridge.runtime.tasks.base import make_step_error
 from ffcv_bridge.sampling.keys import derive_step_keys
-from ffcv_bridge.workers.array_refs import ArrayRef, Sealing, seal, shift, take
+from ffcv_bridge.workers.array_refs import ArrayRef, Sealing, seal, take
 from ffcv_bridge.workers.buffers import SharedBuffers
 from ffcv_bridge.workers.worker import Reply, WorkItem
 
@@ -105,10 +105,10 @@ class SampleWork:
         """Return a batch if the results form one in place, else a list. `memory` is at `base`."""
         if self.estimate.arrays or isinstance(results[0], ArrayRef):
             try:
-                return take(shift(_collate_in_place(results), -base), memory)
+                return take(_collate_in_place(results), memory, base)
             except _Scattered:
                 pass
-        return take(shift(results, -base), memory)
+        return take(results, memory, base)
 
 
 class _Scattered(Exception):
