@@ -70,7 +70,9 @@ def test_files_of_mixed_kinds_need_a_mode_or_a_function(data):
     ((batch,),) = load_only(data.files.mixed, {"file": own}, 3, indices=[0, 1, 2])
     assert batch.shape == (3, 16, 16, 3)
 
-    with pytest.raises(TransformError, match=r"sample 1 is P.*Decode does if it is given a mode"):
+    with pytest.raises(
+        TransformError, match=r"sample 7 is uint16.*Decode does if it is given a mode"
+    ):
         list(load_only(data.files.mixed, {"file": [Decode(), T.CenterCrop(16)]}))
 
 
