@@ -137,6 +137,16 @@ def competition():
     )
 
 
+def keep(pixels, **_):
+    return pixels
+
+
+def alternating(size=128):
+    """The worst mix that we know: steps that do nothing and have no kernel, between cheap ones."""
+    pairs = [step for _ in range(4) for step in (A.Lambda(keep, keep), A.HorizontalFlip())]
+    return A.Compose([*pairs, A.CenterCrop(size, size, pad_if_needed=True)])
+
+
 def cifar():
     steps = [T.RandomCrop(32, padding=4), T.RandomHorizontalFlip(), T.ToTensor()]
     return T.Compose([*steps, T.Normalize(MEAN, STD), T.RandomErasing()])
@@ -314,6 +324,9 @@ RECIPES = {
     "wrapped_albu": Recipe(wrapped_albu, build_plain=albu),
     "vit": Recipe(vit),
     "no_kernels": Recipe(lambda: without_kernels),
+    "alternating": Recipe(alternating),
+    "alternating_mask": Recipe(alternating, targets=("mask",)),
+    "alternating_small": Recipe(lambda: alternating(size=32), small=True),
     "cifar": Recipe(cifar, cifar_in_ffcv, small=True),
     "segmentation": Recipe(segmentation, targets=("mask",)),
     "competition_mask": Recipe(competition, targets=("mask",)),
