@@ -37,8 +37,7 @@ class Beton:
         self._file, self._spool, self._columns = file, spool, columns
         self._page_size = _PAGE_SIZE
         self._records = types.HeaderType.itemsize + len(columns) * types.FieldDescType.itemsize
-        self._start = _round_up(self._find_metadata_end(expected), _PAGE_SIZE)
-        self._end = self._flushed = self._start
+        self._start = self._end = _round_up(self._find_metadata_end(expected), _PAGE_SIZE)
 
     def add(self, cells: Sequence[Cell]) -> None:
         cells = [it.admit(cell) for it, cell in zip(self._columns.values(), cells, strict=True)]
@@ -56,8 +55,6 @@ class Beton:
             self._end += self._file.write(content)
         pickle.dump(row, self._spool)
         self.count += 1
-        if self._end - self._flushed >= _PAGE_SIZE:
-            self._start_writeback()
 
     def finish(self, index: IndexWriter) -> None:
         moved_end, shift = self._make_room()
@@ -87,16 +84,6 @@ class Beton:
             self._file.write(_describe(name, column.field))
         self._file.flush()
         index.finish(self._file.fileno(), record_type.itemsize)
-
-    def _start_writeback(self) -> None:
-        """Have the disk work while we encode, so that the final `fsync` has little to wait for.
-
-        Given this advice, Linux starts to write dirty pages, and keeps them in its cache.
-        """
-        self._file.flush()
-        size = self._end - self._flushed
-        os.posix_fadvise(self._file.fileno(), self._flushed, size, os.POSIX_FADV_DONTNEED)
-        self._flushed = self._end
 
     def _find_record_type(self) -> np.dtype:
         return types.get_metadata_type([column.field for column in self._columns.values()])

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -19,7 +20,11 @@ from ffcv_bridge.dataset.images import (
     restore_sixteen_bits,
 )
 from ffcv_bridge.dataset.jpeg import decode_jpeg
-from ffcv_bridge.dataset.jpeg_markers import add_missing_huffman_tables, read_frame_header
+from ffcv_bridge.dataset.jpeg_markers import (
+    add_missing_huffman_tables,
+    list_header,
+    read_frame_header,
+)
 from ffcv_bridge.dataset.stray_bytes import remove_stray_bytes
 from ffcv_bridge.ir.samples import NATURAL_LAYOUT, find_kind, guess_layout, to_array
 from ffcv_bridge.writing.indexing import JpegShape, has_seek_table, make_entry
@@ -31,6 +36,7 @@ DARK_LIMIT = 4096  # Sensors with up to 12 bits stay below this in a 16-bit file
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _TIFF_MODES = ("I", "I;16B", "F", "CMYK", "LAB", "PA")
 _ORIENTATION = ExifTags.Base.Orientation
+_APP1 = 0xE1  # The JPEG segments with EXIF and XMP data, where an orientation may be.
 _TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -73,12 +79,30 @@ class Encoder:
     def _encode_source(self, source: Any) -> Encoded:
         if not isinstance(source, bytes):
             return self._encode_pixels(source)
+        if kept := self._keep_plain_jpeg(source):
+            return kept
         image = open_image(source)
         if image.format in JPEG_FORMATS:
             return self._encode_jpeg(source, image)
         is_dark = has_deep_colour(image) and 0 < np.asarray(image)[..., :3].max() < DARK_LIMIT >> 8
         encoded = self._encode_pixels(image)
         return replace(encoded, is_dark=True) if is_dark else encoded
+
+    def _keep_plain_jpeg(self, content: bytes) -> Encoded | None:
+        """Spares most JPEGs Pillow's slow header parser, which holds the GIL."""
+        frame = None if self.raw or self.quality else read_frame_header(content)
+        if frame is None or frame.is_progressive:
+            return None
+        size, limit = (frame.width, frame.height), Image.MAX_IMAGE_PIXELS or MAX_PIXELS
+        is_small = max(size) <= (self.max_side or _MAX_SIDE) and math.prod(size) <= min(
+            limit, MAX_PIXELS
+        )
+        if not is_small or (
+            self.apply_exif and any(it.marker == _APP1 for it in list_header(content))
+        ):
+            return None
+        entry = make_entry(content, JpegShape(frame.height, frame.width, 3))
+        return Encoded(JPEG, *size, content, True, entry=entry) if has_seek_table(entry) else None
 
     def _encode_jpeg(self, content: bytes, opened: Image.Image) -> Encoded:
         may_copy = not self._must_change(opened)

@@ -4,8 +4,11 @@ import contextlib
 import os
 import secrets
 import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Self
+
+_SYNC_BYTES = 1 << 23
 
 
 def open_spool(path: Path) -> IO[bytes]:
@@ -27,9 +30,25 @@ class Staged:
         except OSError:
             descriptor = os.open(self._temporary, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
         self.file = os.fdopen(descriptor, "wb")
+        self._syncer, self._synced = ThreadPoolExecutor(1), 0
+        self._syncing: Future[None] | None = None
+
+    def sync_ahead(self) -> None:
+        """Have the disk catch up in the background, so that `sync` has little left to wait for."""
+        if self.file.tell() - self._synced >= _SYNC_BYTES and (
+            not self._syncing or self._syncing.done()
+        ):
+            self._finish_syncing()
+            self._synced = self.file.tell()
+            self._syncing = self._syncer.submit(os.fdatasync, self.file.fileno())
+
+    def _finish_syncing(self) -> None:
+        if self._syncing:
+            self._syncing.result()  # Linux reports a failed write only once.
 
     def sync(self) -> None:
         """Flush and name the file. After this, a full disk cannot make `publish` fail."""
+        self._finish_syncing()
         self.file.flush()
         os.fsync(descriptor := self.file.fileno())
         if not self._temporary.exists():  # With a descriptor, `link` follows the link in /proc.
@@ -43,5 +62,6 @@ class Staged:
 
     def __exit__(self, *_: object) -> None:
         self._temporary.unlink(missing_ok=True)
+        self._syncer.shutdown()
         with contextlib.suppress(OSError):  # Any unflushed data is no longer needed.
             self.file.close()

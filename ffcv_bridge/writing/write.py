@@ -123,6 +123,7 @@ def write(
         for cells in shuffle_on_disk(rows, seed, path, progress) if shuffle else rows:
             beton = beton or Beton(data.file, spool, columns, opened.count or 0)
             beton.add([cells[name] for name in columns])
+            data.sync_ahead()
         if beton is None:
             raise DataError("There is no readable image to write.", remedy="Check the source.")
         beton.finish(IndexWriter(index.file, index_spool))
