@@ -200,23 +200,22 @@ IN_WORKERS = """
     from torch.utils.data import DataLoader
     from ffcv_bridge import Dataset
 
-    def load(seed):
+    def load(seed, method):
         torch.manual_seed(seed)
-        loader = DataLoader(dataset, 8, num_workers=2, multiprocessing_context=sys.argv[2])
+        loader = DataLoader(dataset, 8, num_workers=2, multiprocessing_context=method)
         return torch.cat([images for images, _ in loader])
 
     if __name__ == "__main__":
         dataset = Dataset(sys.argv[1], T.Compose([T.RandomResizedCrop(16), T.ToTensor()]))
         dataset[0]
-        first = load(0)
-        print(len(first.unique(dim=0)) > 56, first.equal(load(0)), first.equal(load(1)))
+        first, other, spawned = load(0, "fork"), load(1, "fork"), load(0, "spawn")
+        print(len(first.unique(dim=0)) > 56, first.equal(spawned), first.equal(other))
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_draws_in_workers_follow_torchs_seed(data, tmp_path, method):
-    process = start_script(tmp_path, IN_WORKERS, data.copies.path, method)
+def test_draws_in_forked_and_spawned_workers_follow_torchs_seed(data, tmp_path):
+    process = start_script(tmp_path, IN_WORKERS, data.copies.path)
 
     assert finish_script(process) == "True True False\n"
 

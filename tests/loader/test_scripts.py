@@ -49,11 +49,13 @@ def wait_until_gone(processes):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_outlives_an_interrupted_program(data, tmp_path, how):
-    shared_memory = set(os.listdir("/dev/shm"))
     script = start_script(tmp_path, ENDLESS, data.small.path)
     try:
         assert script.stdout.readline() == "ready\n", script.stderr.read()
         family = psutil.Process(script.pid).children(recursive=True)
+        mapped = [
+            each.path for it in (psutil.Process(script.pid), *family) for each in it.memory_maps()
+        ]
 
         os.killpg(script.pid, how)
         _, errors = script.communicate(timeout=30)
@@ -64,7 +66,7 @@ def test_nothing_outlives_an_interrupted_program(data, tmp_path, how):
     assert wait_until_gone(family) == []
     assert script.returncode == -how
     assert errors.count("Traceback") == (how == signal.SIGINT)
-    assert set(os.listdir("/dev/shm")) <= shared_memory
+    assert [it for it in mapped if it.startswith("/dev/shm") and os.path.exists(it)] == []
 
 
 UNGUARDED = """
