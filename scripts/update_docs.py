@@ -43,14 +43,14 @@ def draw_chart():
         f'<svg xmlns="http://www.w3.org/2000/svg" width="600" height="{height}" '
         'font-family="sans-serif" font-size="13">',
         f'<rect width="600" height="{height}" fill="white"/>',
-        '<text x="130" y="20" font-weight="bold">Images per second, against a DataLoader</text>',
+        '<text x="140" y="20" font-weight="bold">Images per second, against a DataLoader</text>',
     ]
     for row, (name, ratio) in enumerate(ratios):
         top, colour = 34 + 22 * row, "#2b6cb0" if row else "#a0aec0"
         parts += [
-            f'<text x="122" y="{top + 12}" text-anchor="end">{name}</text>',
-            f'<rect x="130" y="{top}" width="{ratio * unit:.0f}" height="16" fill="{colour}"/>',
-            f'<text x="{136 + ratio * unit:.0f}" y="{top + 12}">{ratio:.1f}x</text>',
+            f'<text x="132" y="{top + 12}" text-anchor="end">{name}</text>',
+            f'<rect x="140" y="{top}" width="{ratio * unit:.0f}" height="16" fill="{colour}"/>',
+            f'<text x="{146 + ratio * unit:.0f}" y="{top + 12}">{ratio:.1f}x</text>',
         ]
     return "\n".join([*parts, "</svg>\n"])
 
