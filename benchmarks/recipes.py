@@ -153,6 +153,17 @@ def cifar():
     return T.Compose([*steps, T.Normalize(MEAN, STD), T.RandomErasing()])
 
 
+def cut_out(tensor):
+    top, left = np.random.randint(-8, 24, 2)
+    tensor[:, max(top, 0) : top + 16, max(left, 0) : left + 16] = 0
+    return tensor
+
+
+def cifar_cutout():
+    """`cifar`, with a function of the user's own in place of the erasing."""
+    return T.Compose([*cifar().transforms[:-1], cut_out])
+
+
 def cifar_in_ffcv():
     from ffcv import transforms as F
     from ffcv.fields.decoders import SimpleRGBImageDecoder
@@ -329,6 +340,7 @@ RECIPES = {
     "alternating_mask": Recipe(alternating, targets=("mask",)),
     "alternating_small": Recipe(lambda: alternating(size=32), small=True),
     "cifar": Recipe(cifar, cifar_in_ffcv, small=True),
+    "cifar_cutout": Recipe(cifar_cutout, small=True),
     "segmentation": Recipe(segmentation, targets=("mask",)),
     "competition_mask": Recipe(competition, targets=("mask",)),
     "segmentation_v2": Recipe(segmentation_v2, targets=("mask",)),

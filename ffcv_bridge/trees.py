@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -24,9 +25,12 @@ def list_leaves(tree: Any) -> list[Any]:
 
 
 def copy_sample(sample: Any) -> Any:
-    def copy_leaf(leaf: Any) -> Any:
-        if type(leaf) is Image.Image:  # `deepcopy` would copy its pixels twice, through bytes.
-            return leaf.copy()
-        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
+    return map_leaves(_copy_leaf, sample)
 
-    return map_leaves(copy_leaf, sample)
+
+def _copy_leaf(leaf: Any) -> Any:
+    if type(leaf) is np.ndarray and not leaf.dtype.hasobject:  # Several times as fast when small.
+        return leaf.copy("K")
+    if type(leaf) is Image.Image:  # `deepcopy` would copy its pixels twice, through bytes.
+        return leaf.copy()
+    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)

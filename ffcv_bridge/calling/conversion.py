@@ -18,8 +18,6 @@ from ffcv_bridge.ir.samples import (
     to_tensor,
 )
 
-_PLAIN_ARRAY = ("numpy", "hwc", None)
-
 
 @dataclass(frozen=True)
 class Conversion:
@@ -47,9 +45,9 @@ class Conversion:
         return image.squeeze(axis) if image.ndim == 3 and image.shape[axis] == 1 else image
 
     def _convert(self, sample: Any) -> Any:
-        if type(sample) is np.ndarray and (self.kind, self.layout, self.rescale) == _PLAIN_ARRAY:
-            flags = sample.flags
-            if sample.shape[2:] == (self.channels,) and flags.c_contiguous and flags.writeable:
+        if type(sample) is np.ndarray and self.kind == "numpy" and self.rescale is None:
+            is_hwc = self.layout == "hwc" and sample.shape[2:] == (self.channels,)
+            if (is_hwc or self.layout is None) and sample.flags.carray:
                 return sample  # The usual case, which this decides several times as fast.
         is_pil = isinstance(sample, Image.Image)
         if self.kind is None or (is_pil and self.kind == "pil"):

@@ -42,6 +42,7 @@ _DRAWING_NAMES = TORCH_DRAWS | {"Generator", "Random", "default_rng", "dropout",
 _DRAWING_NAMES |= {"rand_like", "randint_like", "randn_like"}
 _MAX_SEARCHED_OBJECTS = 2000  # Limits the search for new generators, which runs for every batch.
 _MAX_NEW_GENERATORS = 256
+_seed_twister = vars(random.Random.__mro__[1])["seed"]
 
 # Generators that a transform created during a call, by id. The main process may call the transform
 # in every epoch, and must then seed them as it would in the first epoch of a resumed run.
@@ -243,14 +244,14 @@ def _wrap_bit_generators(contents: list[Any], held: list[Any]) -> list[np.random
 
 
 def _seed(generator: Any, key: int) -> None:
-    if type(generator) is random.Random:  # What `seed` does, without its checks of the key's type.
-        super(random.Random, generator).seed(key)
-        generator.gauss_next = None  # type: ignore[attr-defined]
-    elif isinstance(generator, random.Random):
-        generator.seed(key)
-    elif isinstance(generator, np.random.RandomState):
+    if (cls := type(generator)) is random.Random:  # Its `seed`, without checks of the key's type.
+        _seed_twister(generator, key)
+        generator.gauss_next = None
+    elif issubclass(cls, np.random.RandomState):
         generator.seed(key & 0xFFFFFFFF)
-    elif not isinstance(generator, np.random.Generator):  # A check for torch's class is slow.
+    elif issubclass(cls, random.Random):
+        generator.seed(key)
+    elif not issubclass(cls, np.random.Generator):  # A check for torch's class is slow.
         generator.manual_seed(key)
     elif type(generator.bit_generator) is np.random.PCG64:  # A fast path for the default.
         generator.bit_generator.state = {

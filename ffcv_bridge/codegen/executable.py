@@ -4,7 +4,7 @@ import ctypes
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -44,7 +44,7 @@ def _locate(*path: str) -> int:
 
 # For one image, a frame and its result are a ctypes array: NumPy's records would take far longer.
 _RESULT = FRAME.itemsize // 8
-_Words = ctypes.c_uint64 * (_RESULT + 3)
+_BLANK = bytes(FRAME.itemsize + RESULT.itemsize)
 _HEIGHT, _WIDTH, _PIXELS, _STRIDE = (
     _locate(*it) for it in [("y", "source"), ("x", "source"), ("pixels",), ("stride",)]
 )
@@ -55,7 +55,12 @@ _CHANNELS, _PIXEL_SIZE, _JPEG_SIZE, _VERIFY, _RESULTS, _KEY, _ARGUMENTS, _STATUS
 _SEEK_TABLE, _SEEK_TABLE_SIZE = _locate("seek_table"), _locate("seek_table_size")
 
 
-@dataclass(eq=False)
+@lru_cache
+def _find_words_type(size: int) -> Any:
+    return ctypes.c_uint64 * (size // 8)
+
+
+@dataclass(eq=False, slots=True)
 class Source:
     """One image as a program's input: densely packed pixels, or a JPEG."""
 
@@ -66,17 +71,21 @@ class Source:
     verifies: bool = False  # The whole JPEG is still to be checked for damage.
     damage: str | None = None
 
-    def __post_init__(self) -> None:
-        self.frame = bytearray(ctypes.sizeof(_Words))  # Each run starts from a copy.
-        words, channels = _Words.from_buffer(self.frame), self.pixels.channels
+    @property
+    def is_jpeg(self) -> bool:
+        return self.jpeg_size > 0
+
+    def describe(self, words: Any) -> None:
+        """Make this the source of a frame."""
+        channels = self.pixels.channels
         pixel_size = channels * self.memory.itemsize
         words[_HEIGHT], words[_WIDTH] = self.size
         words[_CHANNELS], words[_PIXEL_SIZE] = channels, pixel_size
         words[_PIXELS], words[_STRIDE] = find_address(self.memory), self.size[1] * pixel_size
-        self.is_jpeg = self.jpeg_size > 0
-        if self.is_jpeg:
+        if self.jpeg_size:
             words[_JPEG_SIZE], words[_SEEK_TABLE] = self.jpeg_size, words[_PIXELS] + self.jpeg_size
             words[_SEEK_TABLE_SIZE] = len(self.memory) - self.jpeg_size
+        words[_VERIFY] = self.verifies
 
 
 def allocate_bytes(size: int) -> np.ndarray:
@@ -167,10 +176,10 @@ class Executable:
 
         Raises `SampleError` or `Damaged`.
         """
-        memory = source.frame + arguments
-        words = _Words.from_buffer(memory)
-        words[_ARGUMENTS] = ctypes.addressof(words) + len(source.frame)
-        words[_VERIFY], words[_RESULT + 2] = source.verifies, destination
+        content = _BLANK + arguments
+        words = _find_words_type(len(content)).from_buffer_copy(content)
+        source.describe(words)
+        words[_ARGUMENTS], words[_RESULT + 2] = ctypes.addressof(words) + len(_BLANK), destination
         try:
             self._run_words(words, is_dry=False)
         except Damaged as damage:
@@ -180,7 +189,7 @@ class Executable:
 
     def measure(self, size: tuple[int, int], key: int) -> tuple[int, int]:
         """Return the size of the one result, by a dry run. Raises `SampleError`."""
-        words = _Words()
+        words = _find_words_type(len(_BLANK))()
         words[_KEY], words[_HEIGHT], words[_WIDTH] = key, *size
         self._run_words(words, is_dry=True)
         return words[_RESULT], words[_RESULT + 1]

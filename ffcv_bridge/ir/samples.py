@@ -38,7 +38,7 @@ class Deferred(ABC):
 def find_address(array: np.ndarray) -> int:
     """Return `array.ctypes.data`, several times as fast if the array is writable and contiguous."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return array.ctypes.data
 

@@ -64,7 +64,7 @@ class TracedChain(Chain):
             raise CallFailed(len(self._links) - 1) from error
 
     def _call(self, position: int, sample: Any, key: int | None) -> Any:
-        call = self._links[position][0]
+        call, adapter, _ = self._links[position]
         if kernels := self._kernels.get(position):
             assert key is not None
             is_last = position == len(self._links) - 1
@@ -72,12 +72,12 @@ class TracedChain(Chain):
         if position not in self.tracers:
             for leaf in list_leaves(sample) if self.tracers else ():
                 materialize(leaf)
-            return super()._call(position, sample, key)
+            return adapter.call(call.transform, call.conversion(sample))
         sample = _convert(call.conversion, sample)
         if position not in self.logs:
-            return self._links[position][1].call(self.tracers[position], sample)
+            return adapter.call(self.tracers[position], sample)
         with logging_to(self.logs[position]):
-            return self._links[position][1].call(self.tracers[position], sample)
+            return adapter.call(self.tracers[position], sample)
 
 
 class StoredChain(TracedChain):
@@ -92,10 +92,8 @@ class StoredChain(TracedChain):
         root = Node.start(source, PIL_SPECS[3])
         try:
             result = self.apply(make_lazy(root), keys)
-        except CallFailed:
-            if damage := find_damage(root, source, has_failed=True):
-                return damage
-            raise
+        except CallFailed as failure:
+            return _blame(root, source, failure)
         if type(result) is Node and result.starts_from_jpeg():  # It then holds little memory.
             return Postponed(partial(self._finish, root, source, result))
         return self._finish(root, source, result, store)
@@ -103,10 +101,8 @@ class StoredChain(TracedChain):
     def _finish(self, root: Node, source: Source, result: Any, store: Callable[[Any], Any]) -> Any:
         try:
             stored = self._store(result, store)
-        except CallFailed:
-            if damage := find_damage(root, source, has_failed=True):
-                return damage
-            raise
+        except CallFailed as failure:
+            return _blame(root, source, failure)
         return find_damage(root, source, has_failed=False) or stored
 
 
@@ -116,6 +112,13 @@ def find_damage(root: Node, source: Source, has_failed: bool) -> Damaged | None:
         with contextlib.suppress(Damaged):
             root.keep()
     return None if source.damage is None else Damaged(source.damage)
+
+
+def _blame(root: Node, source: Source, failure: CallFailed) -> Damaged:
+    """Return the damage that made a call fail. If the JPEG is sound, raise the failure."""
+    if damage := find_damage(root, source, has_failed=True):
+        return damage
+    raise failure
 
 
 def _convert(conversion: Conversion, sample: Any) -> Any:

@@ -128,6 +128,11 @@ def put(
     become HWC arrays. Other leaves, and arrays that do not fit, stay in the tree. The slots whose
     numbers are in `filled` hold their arrays already.
     """
+    if type(tree) is np.ndarray and slots and not (filled or tree.dtype.hasobject):
+        start, stop = slots[0]  # A shortcut for the usual tree, which counts on small images.
+        if 0 < tree.nbytes <= stop - start and not start % tree.itemsize:
+            np.ndarray(tree.shape, tree.dtype, memory, start)[...] = tree
+            return ArrayRef(start, tree.shape, tree.dtype)
     number, start, stop = -1, 0, 0
 
     def reserve(shape: tuple[int, ...], dtype: Any) -> ArrayRef | None:
