@@ -4,6 +4,7 @@ import numbers
 from typing import Any
 
 from ffcv_bridge.ir.descriptions import Declined
+from ffcv_bridge.ir.expressions import Expression, uniform
 from ffcv_bridge.ir.spec import InputSpec
 
 _MAX_VALUE = 1 << 16
@@ -51,6 +52,11 @@ def read_range(name: str, value: Any, minimum: float = -_MAX_VALUE) -> tuple[flo
 
 def read_positive_range(name: str, value: Any) -> tuple[float, float]:
     return read_range(name, value, minimum=1e-9)
+
+
+def draw_within(transform: Any, name: str, minimum: float = -_MAX_VALUE) -> Expression:
+    """Draw uniformly from the range in the transform's attribute `name`."""
+    return uniform(*read_range(name, getattr(transform, name), minimum))
 
 
 def read_depths(name: str, value: Any) -> tuple[int, int]:

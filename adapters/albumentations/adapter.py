@@ -27,9 +27,7 @@ from ffcv_bridge.ir.spec import InputSpec
 # Each of these is applied with probability `p`, unless its parent passes `force_apply`.
 _COMPOSITIONS = ("Compose", "Sequential", "OneOf")
 _NEVER_FORCED = ("SomeOf", "RandomOrder")  # From 2.0.6 on. See `_weights_children`.
-_TAKES_FLOATS = {
-    name for module in (geometry, noise, rescaling, values) for name in module.ANY_DTYPE_READERS
-}
+_TAKES_FLOATS = {name for module in (geometry, noise, values) for name in module.ANY_DTYPE_READERS}
 
 
 def _has_own_generators() -> bool:

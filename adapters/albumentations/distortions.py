@@ -8,7 +8,13 @@ from ffcv_bridge.adapters import homographies
 from ffcv_bridge.adapters.albumentations.geometry import read_warp_style
 from ffcv_bridge.adapters.base import Reader, copy_with
 from ffcv_bridge.adapters.homographies import Point
-from ffcv_bridge.adapters.settings import decline, read_integer, read_number, read_range
+from ffcv_bridge.adapters.settings import (
+    decline,
+    draw_within,
+    read_integer,
+    read_number,
+    read_range,
+)
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir import expressions as e
 from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression
@@ -48,10 +54,9 @@ def _read_elastic(transform: Any, given: InputSpec) -> d.Reading:
 
 def _read_optical(transform: Any, given: InputSpec) -> d.Reading:
     sampling = _read_sampling(transform, given)
-    strength = e.uniform(*read_range("distort_limit", transform.distort_limit))
-    if (
-        transform.mode == "camera"
-    ):  # OpenCV puts the output's middle half a pixel before the source's.
+    strength = draw_within(transform, "distort_limit")
+    if transform.mode == "camera":
+        # OpenCV puts the output's middle half a pixel before the source's.
         return (d.RadialDistortion(sampling, HEIGHT, WIDTH, strength, strength, shift=0.5),)
     if transform.mode != "fisheye":
         raise decline("mode", transform.mode)
@@ -99,7 +104,7 @@ def _fit_output(matrix: homographies.Matrix) -> tuple[homographies.Matrix, Expre
 
 
 def _read_perspective(transform: Any, given: InputSpec) -> d.Reading:
-    corners = _draw_corners(e.uniform(*read_range("scale", transform.scale, minimum=0)))
+    corners = _draw_corners(draw_within(transform, "scale", minimum=0))
     width = e.trunc(e.maximum(_measure_side(corners, 1, 0), _measure_side(corners, 2, 3)))
     height = e.trunc(e.maximum(_measure_side(corners, 2, 1), _measure_side(corners, 3, 0)))
     # The corners go to those of the input's size, although the output's size is that of the sides.

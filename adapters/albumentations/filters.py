@@ -3,17 +3,13 @@
 from typing import Any
 
 from ffcv_bridge.adapters.base import Reader
-from ffcv_bridge.adapters.settings import decline, read_integers, read_number, read_range
+from ffcv_bridge.adapters.settings import decline, draw_within, read_integers, read_number
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir import expressions as e
 from ffcv_bridge.ir.expressions import Expression
 from ffcv_bridge.ir.spec import InputSpec
 
 _MAX_SIDE = 255  # Filters pad the whole image by half their side.
-
-
-def _draw(transform: Any, name: str) -> Expression:
-    return e.uniform(*read_range(name, getattr(transform, name)))
 
 
 def _draw_side(transform: Any, largest: int = _MAX_SIDE) -> Expression:
@@ -33,8 +29,8 @@ def _read_median_blur(transform: Any, given: InputSpec) -> d.Reading:
 
 
 def _read_motion_blur(transform: Any, given: InputSpec) -> d.Reading:
-    side, angle = _draw_side(transform), _draw(transform, "angle_range")
-    radius, bias = side // 2, e.clamp(_draw(transform, "direction_range"), -1, 1)
+    side, angle = _draw_side(transform), draw_within(transform, "angle_range")
+    radius, bias = side // 2, e.clamp(draw_within(transform, "direction_range"), -1, 1)
     start, stop = -radius * (1 - e.maximum(bias, 0)), radius * (1 + e.minimum(bias, 0))
     shifts = [e.uniform(-1, 1) * radius / 2 for _ in "yx"] if transform.allow_shifted else []
     return (d.LineBlur(side, start, stop, e.sin(angle), e.cos(angle), *shifts),)
@@ -44,20 +40,20 @@ def _read_sharpen(transform: Any, given: InputSpec) -> d.Reading:
     # The other method subtracts in uint8, where a blur that is off by one can wrap around.
     if transform.method != "kernel":
         raise decline("method", transform.method)
-    alpha = _draw(transform, "alpha")
-    centre, others = 1 - alpha + alpha * (8 + _draw(transform, "lightness")), [-alpha] * 4
+    alpha = draw_within(transform, "alpha")
+    centre, others = 1 - alpha + alpha * (8 + draw_within(transform, "lightness")), [-alpha] * 4
     return (d.Convolve((*others, centre, *others)),)
 
 
 def _read_emboss(transform: Any, given: InputSpec) -> d.Reading:
-    alpha = _draw(transform, "alpha")
-    edge = alpha * _draw(transform, "strength")
+    alpha = draw_within(transform, "alpha")
+    edge = alpha * draw_within(transform, "strength")
     corner = alpha + edge
     return (d.Convolve((-corner, -edge, 0, -edge, 1, edge, 0, edge, corner)),)
 
 
 def _read_unsharp_mask(transform: Any, given: InputSpec) -> d.Reading:
-    sigma, amount = _draw(transform, "sigma_limit"), _draw(transform, "alpha")
+    sigma, amount = draw_within(transform, "sigma_limit"), draw_within(transform, "alpha")
     threshold = read_number("threshold", transform.threshold)
     return (d.UnsharpMask(_draw_side(transform), sigma, amount, threshold),)
 

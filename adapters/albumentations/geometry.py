@@ -6,6 +6,7 @@ from ffcv_bridge.adapters import shapes
 from ffcv_bridge.adapters.base import Reader
 from ffcv_bridge.adapters.settings import (
     decline,
+    draw_within,
     read_fill,
     read_integer,
     read_integers,
@@ -27,10 +28,19 @@ _RESAMPLINGS = {
 WARP_FILTERS = {_NEAREST: "nearest", _LINEAR: "bilinear", _CUBIC: "bicubic", AREA: "bilinear"}
 BORDERS: dict[int, Any] = dict(enumerate(("constant", "edge", "symmetric", "wrap", "reflect")))
 _POSITIONS = ("center", "random", "top_left", "top_right", "bottom_left", "bottom_right")
-RIGHT_ANGLES = (
-    d.Warp(WIDTH, HEIGHT, (0, -1, WIDTH, 1, 0, 0)),
-    d.Warp(WIDTH, HEIGHT, (0, 1, 0, -1, 0, HEIGHT)),
-)
+# The symmetries of a square, by the library's names and in the order that it draws from.
+ROTATIONS: dict[str, d.Reading] = {
+    "e": (),
+    "r90": (d.Warp(WIDTH, HEIGHT, (0, -1, WIDTH, 1, 0, 0)),),
+    "r180": (d.Flip(False), d.Flip(True)),
+    "r270": (d.Warp(WIDTH, HEIGHT, (0, 1, 0, -1, 0, HEIGHT)),),
+}
+_REFLECTIONS: dict[str, d.Reading] = {
+    "v": (d.Flip(True),),
+    "hvt": (d.Warp(WIDTH, HEIGHT, (0, -1, WIDTH, -1, 0, HEIGHT)),),
+    "h": (d.Flip(False),),
+    "t": (d.Warp(WIDTH, HEIGHT, (0, 1, 0, 1, 0, 0)),),
+}
 
 
 def resize(transform: Any, height: Value, width: Value, shrinks: Value | None = None) -> d.Reading:
@@ -135,18 +145,26 @@ def _read_sized_crop(transform: Any, given: InputSpec) -> d.Reading:
     return _pad_to(*size, transform.pad_position, read_border(transform, given)), crop
 
 
-def _read_crop(transform: Any, given: InputSpec) -> d.Reading:
+def read_corners(transform: Any) -> list[int]:
+    """Return the top, left, bottom and right of a `Crop`."""
     if transform.pad_if_needed:
         raise decline("pad_if_needed", True)
     corners = transform.y_min, transform.x_min, transform.y_max, transform.x_max
-    top, left, bottom, right = read_integers("the corners", corners, (4,), minimum=0)
+    return read_integers("the corners", corners, (4,), minimum=0)
+
+
+def _read_crop(transform: Any, given: InputSpec) -> d.Reading:
+    top, left, bottom, right = read_corners(transform)
     size = e.minimum(HEIGHT, bottom) - top, e.minimum(WIDTH, right) - left
     return (d.Crop(d.Box(*size, top, left)),)
 
 
 def _read_rotate_90(transform: Any, given: InputSpec) -> d.Reading:
-    left, right = RIGHT_ANGLES
-    return (d.Choice.evenly([[], [left], [d.Flip(False), d.Flip(True)], [right]]),)
+    return (d.Choice.evenly(ROTATIONS.values()),)
+
+
+def _read_symmetry(transform: Any, given: InputSpec) -> d.Reading:
+    return (d.Choice.evenly((ROTATIONS | _REFLECTIONS).values()),)
 
 
 def read_warp_style(transform: Any, given: InputSpec) -> dict[str, Any]:
@@ -160,7 +178,7 @@ def read_warp_style(transform: Any, given: InputSpec) -> dict[str, Any]:
 
 
 def _read_rotate(transform: Any, given: InputSpec) -> d.Reading:
-    inverse = shapes.invert_rotation(e.uniform(*read_range("limit", transform.limit)))
+    inverse = shapes.invert_rotation(draw_within(transform, "limit"))
     return (shapes.warp(inverse, **read_warp_style(transform, given)),)
 
 
@@ -188,7 +206,7 @@ def read_affine(transform: Any, given: InputSpec, keeps_to_range: bool = False) 
     """
     scale_x = _draw_scale(transform, "x", keeps_to_range)
     scale_y = scale_x if transform.keep_ratio else _draw_scale(transform, "y", keeps_to_range)
-    xx, xy, yx, yy = shapes.invert_rotation(e.uniform(*read_range("rotate", transform.rotate)))
+    xx, xy, yx, yy = shapes.invert_rotation(draw_within(transform, "rotate"))
     shear_x, shear_y = (e.tan(e.uniform(*read_range("shear", transform.shear[it]))) for it in "xy")
     determinant = 1 - shear_x * shear_y
     inverse = (
@@ -205,13 +223,15 @@ def read_affine(transform: Any, given: InputSpec, keeps_to_range: bool = False) 
 ANY_DTYPE_READERS: dict[str, Reader] = {
     "CenterCrop": _read_sized_crop,
     "Crop": _read_crop,
-    "HorizontalFlip": lambda transform, given: (d.Flip(False),),
+    "D4": _read_symmetry,
+    "HorizontalFlip": lambda transform, given: _REFLECTIONS["h"],
     "Pad": _read_pad,
     "PadIfNeeded": _read_pad_if_needed,
     "RandomCrop": _read_sized_crop,
     "RandomRotate90": _read_rotate_90,
-    "Transpose": lambda transform, given: (d.Warp(WIDTH, HEIGHT, (0, 1, 0, 1, 0, 0)),),
-    "VerticalFlip": lambda transform, given: (d.Flip(True),),
+    "SquareSymmetry": _read_symmetry,
+    "Transpose": lambda transform, given: _REFLECTIONS["t"],
+    "VerticalFlip": lambda transform, given: _REFLECTIONS["v"],
 }
 READERS: dict[str, Reader] = ANY_DTYPE_READERS | {
     "Affine": read_affine,

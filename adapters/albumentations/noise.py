@@ -7,6 +7,7 @@ from ffcv_bridge.adapters import shapes
 from ffcv_bridge.adapters.base import Reader
 from ffcv_bridge.adapters.settings import (
     decline,
+    draw_within,
     read_fill,
     read_integers,
     read_number,
@@ -25,8 +26,8 @@ def _read_gauss_noise(transform: Any, given: InputSpec) -> d.Reading:
     resolution = read_number("noise_scale_factor", transform.noise_scale_factor, minimum=0)
     if resolution > 1:
         raise decline("noise_scale_factor", resolution)
-    mean = e.uniform(*read_range("mean_range", transform.mean_range))
-    deviation = e.uniform(*read_range("std_range", transform.std_range, minimum=0))
+    mean = draw_within(transform, "mean_range")
+    deviation = draw_within(transform, "std_range", minimum=0)
     per: Literal["value", "pixel"] = "value" if transform.per_channel else "pixel"
     return (d.Noise("normal", mean * 255, deviation * 255, per, resolution),)
 
@@ -52,7 +53,7 @@ def _read_iso_noise(transform: Any, given: InputSpec) -> d.Reading:
     return (d.SensorNoise(e.uniform(*shifts) * intensity, intensity),)
 
 
-def _read_hole_fill(transform: Any, given: InputSpec) -> tuple[d.Fill, bool]:
+def read_hole_fill(transform: Any, given: InputSpec) -> tuple[d.Fill, bool]:
     """Return the fill, and whether it is drawn for each value."""
     if transform.fill in ("random", "random_uniform") and not given.is_float:
         return "uint8", transform.fill == "random"
@@ -68,7 +69,7 @@ def _read_erasing(transform: Any, given: InputSpec) -> d.Reading:
     area, ratio = e.uniform(smallest, largest), e.uniform(narrowest, widest)
     height, width = round(e.sqrt(area / ratio)), round(e.sqrt(area * ratio))
     box = shapes.place_anywhere(height, width, fits=1 - (largest < smallest))
-    return (d.Paint(box, *_read_hole_fill(transform, given)),)
+    return (d.Paint(box, *read_hole_fill(transform, given)),)
 
 
 def _count_cells(transform: Any) -> Sequence[Value]:
@@ -89,7 +90,7 @@ def _read_grid_dropout(transform: Any, given: InputSpec) -> d.Reading:
     ratio = read_number("ratio", transform.ratio, minimum=0)
     x, y = read_integers("shift_xy", transform.shift_xy, (2,), minimum=0)
     offset = None if transform.random_offset else (y, x)
-    return (d.PaintGrid(rows, columns, ratio, offset, *_read_hole_fill(transform, given)),)
+    return (d.PaintGrid(rows, columns, ratio, offset, *read_hole_fill(transform, given)),)
 
 
 # These readers are valid for any dtype.

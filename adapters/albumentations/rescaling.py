@@ -1,19 +1,19 @@
-"""Readers of albumentations' transforms that combine several crops, resizes or right angles."""
+"""Readers of albumentations' transforms that combine several crops or resizes."""
 
 from types import SimpleNamespace
 from typing import Any
 
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.albumentations.geometry import AREA, RIGHT_ANGLES, read_border, resize
+from ffcv_bridge.adapters.albumentations.geometry import AREA, read_border, resize
 from ffcv_bridge.adapters.base import Reader
 from ffcv_bridge.adapters.settings import (
     decline,
+    draw_within,
     read_integer,
     read_integers,
     read_number,
     read_numbers,
     read_positive_range,
-    read_range,
 )
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir import expressions as e
@@ -23,18 +23,10 @@ from ffcv_bridge.ir.spec import InputSpec
 _LONG_SIDE = 1 << 23  # Longer than any image's. A power of two, so dividing by it is exact.
 
 
-def _read_symmetry(transform: Any, given: InputSpec) -> d.Reading:
-    (left, right), across, down = RIGHT_ANGLES, d.Flip(False), d.Flip(True)
-    transpose = d.Warp(WIDTH, HEIGHT, (0, 1, 0, 1, 0, 0))
-    antitranspose = d.Warp(WIDTH, HEIGHT, (0, -1, WIDTH, -1, 0, HEIGHT))
-    rotations: list[list[d.Description]] = [[], [left], [across, down], [right]]
-    return (d.Choice.evenly([*rotations, [down], [antitranspose], [across], [transpose]]),)
-
-
 def _read_random_scale(transform: Any, given: InputSpec) -> d.Reading:
     scale = e.variable(0)
     reading = resize(transform, e.trunc(HEIGHT * scale), e.trunc(WIDTH * scale), shrinks=scale < 1)
-    return (d.Let((e.uniform(*read_range("scale_limit", transform.scale_limit)) + 1,), reading),)
+    return (d.Let((draw_within(transform, "scale_limit") + 1,), reading),)
 
 
 def _read_downscale(transform: Any, given: InputSpec) -> d.Reading:
@@ -116,9 +108,7 @@ def _read_crop_and_pad(transform: Any, given: InputSpec) -> d.Reading:
     return (d.Let((*_draw_margins(transform), HEIGHT, WIDTH), reading, bool(transform.keep_size)),)
 
 
-# These readers are valid for any dtype.
-ANY_DTYPE_READERS: dict[str, Reader] = {"D4": _read_symmetry, "SquareSymmetry": _read_symmetry}
-READERS: dict[str, Reader] = ANY_DTYPE_READERS | {
+READERS: dict[str, Reader] = {
     "CropAndPad": _read_crop_and_pad,
     "Downscale": _read_downscale,
     "RandomScale": _read_random_scale,

@@ -8,6 +8,7 @@ from ffcv_bridge.adapters.base import Reader
 from ffcv_bridge.adapters.channels import compress_as_jpeg, shuffle_channels
 from ffcv_bridge.adapters.settings import (
     decline,
+    draw_within,
     read_fill,
     read_integers,
     read_number,
@@ -36,22 +37,9 @@ def _draw_integer(name: str, limits: Any, lowest: int, highest: int) -> Expressi
     return e.integer(low, high)
 
 
-def _draw_normal(mean: float, deviation: float) -> Expression:
-    """Draw by the inverse CDF, as NumPy's generators do in the parity check.
-
-    This is formula 26.2.23 of Abramowitz and Stegun. It is off by under 0.00045 deviations.
-    """
-    quantile = e.uniform(0, 1)
-    tail = e.maximum(e.minimum(quantile, 1 - quantile), 2.0**-53)
-    t = e.sqrt(-2 * Expression("log", (tail,)))
-    above = 2.515517 + t * (0.802853 + t * 0.010328)
-    below = 1 + t * (1.432788 + t * (0.189269 + t * 0.001308))
-    return mean + e.where(quantile < 0.5, -deviation, deviation) * (t - above / below)
-
-
 def _read_clahe(transform: Any, given: InputSpec) -> d.Reading:
     columns, rows = read_integers("tile_grid_size", transform.tile_grid_size, (2,), minimum=1)
-    limit = e.uniform(*read_range("clip_limit", transform.clip_limit, minimum=0))
+    limit = draw_within(transform, "clip_limit", minimum=0)
     return (d.EqualizeTiles(limit, rows, columns),)
 
 
@@ -62,10 +50,12 @@ def _read_gamma(transform: Any, given: InputSpec) -> d.Reading:
 
 def _read_tone_curve(transform: Any, given: InputSpec) -> d.Reading:
     scale = read_number("scale", transform.scale, minimum=0)
-    controls = [
-        tuple(e.clamp(_draw_normal(mean, scale), 0, 1) for mean in (0.25, 0.75))
-        for _ in range(given.channels if transform.per_channel else 1)
-    ]
+
+    def draw(mean: float) -> Expression:
+        return e.clamp(mean + scale * e.stepped_normal(d.NORMAL_STEPS), 0, 1)
+
+    curves = range(given.channels if transform.per_channel else 1)
+    controls = [(draw(0.25), draw(0.75)) for _ in curves]
     return (d.Curve("bezier", tuple(controls)),)
 
 
@@ -77,7 +67,7 @@ def _read_posterize(transform: Any, given: InputSpec) -> d.Reading:
 
 
 def _read_solarize(transform: Any, given: InputSpec) -> d.Reading:
-    share = e.uniform(*read_range("threshold_range", transform.threshold_range))
+    share = draw_within(transform, "threshold_range")
     return (d.Solarize(e.ceil(share * 255)),)  # Rounded up, as kernels compare in float32.
 
 

@@ -3,10 +3,11 @@
 from typing import Any
 
 from ffcv_bridge.adapters import shapes
+from ffcv_bridge.adapters.albumentations.noise import read_hole_fill
 from ffcv_bridge.adapters.base import Reader
 from ffcv_bridge.adapters.settings import (
     decline,
-    read_fill,
+    draw_within,
     read_integers,
     read_positive_range,
     read_range,
@@ -17,24 +18,21 @@ from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression
 from ffcv_bridge.ir.spec import InputSpec
 
 
-def _draw(transform: Any, name: str) -> Expression:
-    return e.uniform(*read_range(name, getattr(transform, name)))
-
-
 def _read_color_jitter(transform: Any, given: InputSpec) -> d.Reading:
     # A hue shift of zero is skipped, because the round trip through HSV is lossy.
     shifts_hue = any(read_range("hue", transform.hue))
     options = [
-        [d.Scale(_draw(transform, "brightness"))],
-        [d.Enhance("contrast", _draw(transform, "contrast"), "opencv")],
-        [d.Enhance("saturation", _draw(transform, "saturation"), "opencv")],
-        [d.ShiftHsv(e.floor(180 * _draw(transform, "hue")))] if shifts_hue else [],
+        [d.Scale(draw_within(transform, "brightness"))],
+        [d.Enhance("contrast", draw_within(transform, "contrast"), "opencv")],
+        [d.Enhance("saturation", draw_within(transform, "saturation"), "opencv")],
+        [d.ShiftHsv(e.floor(180 * draw_within(transform, "hue")))] if shifts_hue else [],
     ]
     return (d.Choice.evenly(options, count=4, replace=False),)
 
 
 def _read_brightness_contrast(transform: Any, given: InputSpec) -> d.Reading:
-    gain, offset = 1 + _draw(transform, "contrast_limit"), _draw(transform, "brightness_limit")
+    gain = 1 + draw_within(transform, "contrast_limit")
+    offset = draw_within(transform, "brightness_limit")
     if not transform.brightness_by_max:
         if transform.ensure_safe_range:
             raise decline("brightness_by_max=False with ensure_safe_range", True)
@@ -49,7 +47,7 @@ def _read_hue_saturation_value(transform: Any, given: InputSpec) -> d.Reading:
     names = "hue_shift_limit", "sat_shift_limit", "val_shift_limit"
     if not any(any(read_range(name, getattr(transform, name))) for name in names):
         return ()
-    hue, saturation, value = (_draw(transform, name) for name in names)
+    hue, saturation, value = (draw_within(transform, name) for name in names)
     return (d.ShiftHsv(e.floor(hue), e.trunc(saturation), e.trunc(value)),)
 
 
@@ -80,9 +78,7 @@ def _read_coarse_dropout(transform: Any, given: InputSpec) -> d.Reading:
 
     box = shapes.place_anywhere(draw_side(heights, HEIGHT), draw_side(widths, WIDTH))
     count = e.integer(*read_integers("num_holes_range", transform.num_holes_range, (2,), minimum=0))
-    if transform.fill in ("random", "random_uniform") and not given.is_float:
-        return (d.Paint(box, "uint8", transform.fill == "random", count),)
-    return (d.Paint(box, read_fill(transform.fill, given), count=count),)
+    return (d.Paint(box, *read_hole_fill(transform, given), count),)
 
 
 def _read_normalize(transform: Any, given: InputSpec) -> d.Reading:

@@ -6,7 +6,13 @@ from typing import Any
 
 from ffcv_bridge.adapters.albumentations import distortions, geometry
 from ffcv_bridge.adapters.base import copy_with
-from ffcv_bridge.adapters.settings import decline, read_integers, read_positive_range, read_range
+from ffcv_bridge.adapters.settings import (
+    decline,
+    draw_within,
+    read_integers,
+    read_positive_range,
+    read_range,
+)
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir import expressions as e
 from ffcv_bridge.ir.expressions import HEIGHT, WIDTH
@@ -44,7 +50,7 @@ def read_elastic(transform: Any, given: InputSpec) -> d.Reading:
     rows, columns = read_integers("control_grid_shape", transform.control_grid_shape, (2,), 4)
     if max(rows, columns) > _MAX_POINTS:
         raise decline("control_grid_shape", transform.control_grid_shape)
-    share = e.uniform(*read_range("displacement_range", transform.displacement_range, minimum=0))
+    share = draw_within(transform, "displacement_range", minimum=0)
     sampling = d.Sampling(**geometry.read_warp_style(transform, given))
     return (d.SplineDistortion(sampling, share * (e.minimum(HEIGHT, WIDTH) - 1), rows, columns),)
 

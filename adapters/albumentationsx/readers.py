@@ -4,19 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from ffcv_bridge.adapters.albumentations import geometry, noise, tones, values
+from ffcv_bridge.adapters.albumentations.geometry import ROTATIONS
 from ffcv_bridge.adapters.base import copy_with
-from ffcv_bridge.adapters.settings import decline, read_integers, read_positive_range, read_range
+from ffcv_bridge.adapters.settings import (
+    decline,
+    draw_within,
+    read_integers,
+    read_positive_range,
+    read_range,
+)
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.expressions import Expression
 from ffcv_bridge.ir.spec import InputSpec
-
-_LEFT, _RIGHT = geometry.RIGHT_ANGLES
-_ROTATIONS = {"e": (), "r90": (_LEFT,), "r180": (d.Flip(False), d.Flip(True)), "r270": (_RIGHT,)}
-
-
-def _draw(transform: Any, name: str) -> Expression:
-    return e.uniform(*read_range(name, getattr(transform, name)))
 
 
 def read_affine(transform: Any, given: InputSpec) -> d.Reading:
@@ -26,10 +25,7 @@ def read_affine(transform: Any, given: InputSpec) -> d.Reading:
 
 def read_crop(transform: Any, given: InputSpec) -> d.Reading:
     """A box that extends beyond the image is an error, and is not clipped."""
-    if transform.pad_if_needed:
-        raise decline("pad_if_needed", True)
-    corners = transform.y_min, transform.x_min, transform.y_max, transform.x_max
-    top, left, bottom, right = read_integers("the corners", corners, (4,), minimum=0)
+    top, left, bottom, right = geometry.read_corners(transform)
     return (d.Crop(d.Box(bottom - top, right - left, top, left)),)
 
 
@@ -46,17 +42,19 @@ def read_random_resized_crop(transform: Any, given: InputSpec) -> d.Reading:
 
 def read_rotate_90(transform: Any, given: InputSpec) -> d.Reading:
     if transform.group_element is not None:
-        return _ROTATIONS[transform.group_element]
-    return (d.Choice.evenly(_ROTATIONS[it] for it in transform.group_elements or _ROTATIONS),)
+        return ROTATIONS[transform.group_element]
+    return (d.Choice.evenly(ROTATIONS[it] for it in transform.group_elements or ROTATIONS),)
 
 
 def read_color_jitter(transform: Any, given: InputSpec) -> d.Reading:
-    brightness, contrast = _draw(transform, "brightness_range"), _draw(transform, "contrast_range")
-    hue = d.ShiftHsv(e.floor(180 * _draw(transform, "hue_range")))
+    brightness, contrast, saturation = (
+        draw_within(transform, f"{name}_range") for name in ("brightness", "contrast", "saturation")
+    )
+    hue = d.ShiftHsv(e.floor(180 * draw_within(transform, "hue_range")))
     steps: dict[str, d.Reading] = {
         "brightness": (d.Scale(brightness),),
         "contrast": (d.Enhance("contrast", contrast, "opencv"),),
-        "saturation": (d.Enhance("saturation", _draw(transform, "saturation_range"), "opencv"),),
+        "saturation": (d.Enhance("saturation", saturation, "opencv"),),
         "hue": (hue,) if any(transform.hue_range) else (),  # The trip through HSV is lossy.
     }
     return _shuffle(steps, d.BrightnessThenContrast(brightness, contrast))
@@ -84,8 +82,8 @@ def read_brightness_contrast(transform: Any, given: InputSpec) -> d.Reading:
         return values.READERS["RandomBrightnessContrast"](transform, given)
     if transform.ensure_safe_output:
         raise decline("brightness_by_max=False with ensure_safe_output", True)
-    contrast = d.Enhance("contrast", 1 + _draw(transform, "contrast_range"), "opencv")
-    return contrast, d.Scale(1 + _draw(transform, "brightness_range"))
+    contrast = d.Enhance("contrast", 1 + draw_within(transform, "contrast_range"), "opencv")
+    return contrast, d.Scale(1 + draw_within(transform, "brightness_range"))
 
 
 def read_equalize(transform: Any, given: InputSpec) -> d.Reading:
@@ -101,7 +99,7 @@ def read_gaussian_blur(transform: Any, given: InputSpec) -> d.Reading:
         return values.READERS["GaussianBlur"](transform, given)
     if largest:
         raise decline("blur_range", transform.blur_range)
-    return (d.BoxBlur(e.uniform(*read_range("sigma_range", transform.sigma_range, minimum=0))),)
+    return (d.BoxBlur(draw_within(transform, "sigma_range", minimum=0)),)
 
 
 def read_gauss_noise(transform: Any, given: InputSpec) -> d.Reading:
