@@ -23,6 +23,7 @@ from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.codegen.executable import Launch, allocate_bytes
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir import expressions as e
+from ffcv_bridge.kernels.geometry import elastic
 from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.kernels.vm.draws import probit
 from ffcv_bridge.kernels.vm.frame import set_sources
@@ -127,6 +128,23 @@ def test_elastic_fields_have_the_librarys_moments(transform):
 
     error = np.sqrt(ours.var(axis=0) / len(ours) + theirs.var(axis=0) / len(theirs))
     assert (abs(ours.mean(axis=0) - theirs.mean(axis=0)) < 5 * error + 1e-5).all()
+
+
+@pytest.mark.parametrize("noise", ["gaussian", "uniform"])
+def test_blocks_cost_an_elastic_field_no_variance(monkeypatch, noise):
+    """The blocks are enlarged, so that few fields show the loss. Uncorrected, it would be 3.7%."""
+    monkeypatch.setattr(elastic, "_BLOCKS_PER_SIGMA", 1)
+    transform, size = A.ElasticTransform(9, 4, noise_distribution=noise, p=1), (160, 160)
+
+    ours, theirs = (
+        (maps - make_ramps(*size)[..., :2])[:, 16:-16, 16:-16].std()
+        for maps in (
+            draw_maps(transform, "array", size, 200),
+            draw_maps_in_library(transform, size, 200),
+        )
+    )
+
+    assert ours / theirs == pytest.approx(1, abs=0.015)
 
 
 @COMPILED_WARPS

@@ -2,8 +2,9 @@
 
 The libraries draw noise for every pixel and blur it, with hundreds of taps. A wide blur keeps
 little more of the noise than its mean over each small block, so only those means are drawn here,
-and each gets the filter's total weight on its block. With blocks of a third of sigma, the field's
-standard deviation is within 0.5% of the library's. For a narrow blur a block is one pixel.
+and each gets the filter's total weight on its block. A block is a third of sigma long, or one pixel
+for a narrow blur. Taking means is itself a slight blur, so they are scaled up to give the field the
+library's variance.
 
 The first and the last pixel of an axis are blocks of their own, because a blur that repeats the
 edge gives them up to half of its weight.
@@ -99,22 +100,32 @@ def _blur_rows(
         store_lanes(out + 4 * i, sums, f32(0), f32(0))
 
 
+@inlined
+def _find_variance(length: int, sigma: float) -> float:
+    """The variance of a mean of `length` unit values, plus what the field loses by using means.
+
+    A mean adds (length^2 - 1) / 12 to the square of the blur's width, and along one axis the
+    field's variance is inversely proportional to that width.
+    """
+    return math.sqrt(1 + (length * length - 1) / (12 * sigma * sigma)) / length
+
+
 @helper
 def _draw_means(
-    frame: Any, out: Any, x: Axis, y: Axis, planes: int, is_normal: int, table: Any
+    frame: Any, out: Any, x: Axis, y: Axis, planes: int, is_normal: int, sigma: float, table: Any
 ) -> float:
     """Draw the noise's mean on each block, column by column. Returns the divisor of the noise."""
     state, peak, deviation = mix(frame.random), 0.0, 1.0 if is_normal else math.sqrt(1 / 3)
-    area, spread = 1, deviation
     for line in range(x[2] * planes):
-        width = _count_pixels(x, line // planes)
+        width, height, spread = _count_pixels(x, line // planes), 0, 0.0
         for row in range(y[2]):
-            if width * _count_pixels(y, row) != area:
-                area = width * _count_pixels(y, row)
-                spread = deviation / math.sqrt(area)
+            if _count_pixels(y, row) != height:
+                height = _count_pixels(y, row)
+                variance = _find_variance(width, sigma) * _find_variance(height, sigma)
+                spread = deviation * math.sqrt(variance)
             state += GAMMA
             quantile = (np.int64(mix(state) >> np.uint64(12)) + 0.5) * 2.0**-52
-            if is_normal or area > 1:  # The blur adds up so many values that any noise is normal.
+            if is_normal or width * height > 1:  # Any noise is normal after so wide a blur.
                 value = table[int(quantile * _NORMAL_STEPS)]
                 value = probit(quantile) if abs(value) > _TAIL else value
                 out[line * y[2] + row], peak = value * spread, max(peak, abs(value))
@@ -137,6 +148,7 @@ def _draw_means(
     reflects=int,
     block=int,
     spacing=int,
+    sigma=float,
 )
 def draw_field(frame: Any, settings: Any) -> int:
     """Tabulate both displacements on every `spacing`-th row.
@@ -167,7 +179,9 @@ def draw_field(frame: Any, settings: Any) -> int:
             noise[i] = math.copysign(1.0, level) if settings.is_normal else level
     else:
         normals = pointer(settings.normals, np.float32)
-        divisor = _draw_means(frame, noise, x, y, planes, settings.is_normal, normals)
+        divisor = _draw_means(
+            frame, noise, x, y, planes, settings.is_normal, settings.sigma, normals
+        )
 
     blur = settings.cumulative, settings.radius, settings.reflects, weights
     line = weights + 4 * (x[2] + y[2])
@@ -220,5 +234,6 @@ def _lower_elastic(field: d.ElasticDistortion, pixels: PixelFormat, salt: int) -
         reflects=field.edge == "reflect",
         block=max(int(smoothness / _BLOCKS_PER_SIGMA), 1),
         spacing=spacing,
+        sigma=max(smoothness, 1),
     )
     return [draw, remap(_locate_in_field, field.sampling, pixels, spacing)]
