@@ -5,6 +5,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -216,7 +217,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as on Ctrl-C.
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = partial(_show_warning, set())
             return app(arguments, "ffcv-bridge", standalone_mode=False) or 0
     except Exception as error:
         if (message := _describe_user_error(error)) is None or arguments[0] == "--traceback":
@@ -241,8 +242,11 @@ def _describe_user_error(error: Exception) -> str | None:
     return str(error) if isinstance(error, ValueError) else None
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    _print_message("Warning", str(message))
+def _show_warning(shown: set[str], message: Any, *_: Any, **__: Any) -> None:
+    """Print each warning once, although a command may open its dataset several times."""
+    if (text := str(message)) not in shown:
+        shown.add(text)
+        _print_message("Warning", text)
 
 
 def _print_message(kind: str, message: str) -> None:

@@ -203,6 +203,17 @@ def test_bench_names_the_costliest_step_that_is_not_compiled(data, run):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("always:.*index is not used")
+def test_bench_reports_a_bad_index_once(run):
+    write([np.zeros((8, 8, 3), np.uint8)], "a.beton")
+    Path("a.beton.index").write_text("junk")
+
+    output = run("bench", "a.beton", "recipes.py:cropped", "--seconds", 0, "--batch-size", 1)
+
+    assert output.count("a.beton.index is not used") == 1
+
+
+@pytest.mark.slow
 def test_bench_times_the_transforms_inside_your_own_code(data, run):
     output = run("bench", data.small.path, "recipes.py:own_code", "--seconds", 0, "--batch-size", 8)
 
