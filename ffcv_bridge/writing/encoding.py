@@ -27,7 +27,7 @@ from ffcv_bridge.dataset.jpeg_markers import (
 )
 from ffcv_bridge.dataset.stray_bytes import remove_stray_bytes
 from ffcv_bridge.ir.samples import NATURAL_LAYOUT, find_kind, guess_layout, to_array
-from ffcv_bridge.writing.indexing import JpegShape, has_seek_table, make_entry
+from ffcv_bridge.writing.indexing import JpegShape, fit_seek_table, make_entry, pack_entry
 from ffcv_bridge.writing.records import Size
 
 _DEFAULT_QUALITY = 90
@@ -62,6 +62,25 @@ class Encoded:
     entry: bytes = b""  # For the index.
 
 
+class _File:
+    """An image file. Pillow's header parser is slow and holds the GIL, so few JPEGs go to it."""
+
+    def __init__(self, content: bytes) -> None:
+        self.content, frame = content, read_frame_header(content)
+        self._opened: Image.Image | None = None
+        size = (frame.width, frame.height) if frame and frame.bits == 8 else (0, 0)
+        # Pillow warns of a large image, or refuses it, when it opens the file.
+        is_usual = 0 < math.prod(size) <= (Image.MAX_IMAGE_PIXELS or MAX_PIXELS)
+        self.size = size if is_usual else self.opened.size
+        self.is_jpeg = is_usual or self.opened.format in JPEG_FORMATS
+
+    @property
+    def opened(self) -> Image.Image:
+        if self._opened is None:
+            self._opened = open_image(self.content)
+        return self._opened
+
+
 @dataclass(frozen=True)
 class Encoder:
     """Encodes images with `write`'s options. Any exception means that the image is unreadable."""
@@ -79,38 +98,19 @@ class Encoder:
     def _encode_source(self, source: Any) -> Encoded:
         if not isinstance(source, bytes):
             return self._encode_pixels(source)
-        if kept := self._keep_plain_jpeg(source):
-            return kept
-        image = open_image(source)
-        if image.format in JPEG_FORMATS:
-            return self._encode_jpeg(source, image)
+        file = _File(source)
+        if file.is_jpeg:
+            return self._encode_jpeg(file)
+        image = file.opened
         is_dark = has_deep_colour(image) and 0 < np.asarray(image)[..., :3].max() < DARK_LIMIT >> 8
         encoded = self._encode_pixels(image)
         return replace(encoded, is_dark=True) if is_dark else encoded
 
-    def _keep_plain_jpeg(self, content: bytes) -> Encoded | None:
-        """Spares most JPEGs Pillow's slow header parser, which holds the GIL."""
-        frame = None if self.raw or self.quality else read_frame_header(content)
-        if frame is None or frame.is_progressive:
-            return None
-        size, limit = (frame.width, frame.height), Image.MAX_IMAGE_PIXELS or MAX_PIXELS
-        is_small = max(size) <= (self.max_side or _MAX_SIDE) and math.prod(size) <= min(
-            limit, MAX_PIXELS
-        )
-        if not is_small or (
-            self.apply_exif and any(it.marker == _APP1 for it in list_header(content))
-        ):
-            return None
-        entry = make_entry(content, JpegShape(frame.height, frame.width, 3))
-        return Encoded(JPEG, *size, content, True, entry=entry) if has_seek_table(entry) else None
-
-    def _encode_jpeg(self, content: bytes, opened: Image.Image) -> Encoded:
-        may_copy = not self._must_change(opened)
-        if may_copy:
-            entry = make_entry(content, JpegShape(opened.height, opened.width, 3))
-            if copy := content if has_seek_table(entry) else _copy_for_ffcv(content, opened):
-                is_kept = copy == content
-                return Encoded(JPEG, *opened.size, copy, is_kept, entry=entry if is_kept else b"")
+    def _encode_jpeg(self, file: _File) -> Encoded:
+        may_copy = not self._must_change(file)
+        if may_copy and (copied := _copy_jpeg(file)):
+            return copied
+        content, opened = file.content, file.opened
         decoded = decode_jpeg(content, opened)
         clean = decoded.content
         if may_copy and clean == content:
@@ -133,10 +133,17 @@ class Encoder:
         is_dark = array.dtype == np.uint16 and 0 < int(array[..., :3].max()) < DARK_LIMIT
         return replace(self._encode(_to_pil(array), transpose), is_dark=is_dark)
 
-    def _must_change(self, jpeg: Any) -> bool:
-        is_too_large = self.max_side is not None and max(jpeg.size) > self.max_side
-        is_too_good = self.quality is not None and _sum_steps(jpeg) < _sum_steps_at(self.quality)
-        return self.raw or is_too_large or is_too_good or self._find_transpose(jpeg) is not None
+    def _must_change(self, jpeg: _File) -> bool:
+        return (
+            self.raw
+            or (self.max_side is not None and max(jpeg.size) > self.max_side)
+            or (self.quality is not None and _sum_steps(jpeg.opened) < _sum_steps_at(self.quality))
+            or (
+                self.apply_exif
+                and any(it.marker == _APP1 for it in list_header(jpeg.content))
+                and self._find_transpose(jpeg.opened) is not None
+            )
+        )
 
     def _find_transpose(self, image: Image.Image) -> Image.Transpose | None:
         try:
@@ -192,12 +199,25 @@ def _sum_steps_at(quality: int) -> int:
     return _sum_steps(open_image(_compress(Image.new("RGB", (8, 8)), quality)))
 
 
-def _copy_for_ffcv(content: bytes, opened: Image.Image) -> bytes | None:
+def _copy_jpeg(file: _File) -> Encoded | None:
+    """Return the JPEG with its pixel data as it is, or None if that is damaged or unsuitable."""
+    content, shape = file.content, JpegShape(file.size[1], file.size[0], 3)
+    # Making the table and decoding with FFCV each check the whole file, so either one is enough.
+    table = fit_seek_table(content, shape)
+    if (copy := content if table else _copy_for_ffcv(content, file.opened)) is None:
+        return None
+    entry = pack_entry(content, shape, table) if copy == content else b""
+    return Encoded(JPEG, *file.size, copy, is_kept=copy == content, entry=entry)
+
+
+def _copy_for_ffcv(content: bytes, opened: Any) -> bytes | None:
     """Return a JPEG with the same pixel data that stock FFCV decodes without a warning, or None."""
     frame = read_frame_header(content)
     # Whether FFCV decodes a lossless JPEG depends on the libjpeg-turbo that it was built with.
     if frame is None or frame.is_lossless or opened.mode == "CMYK":
         return None
+    if any(table not in opened.quantization for *_, table in opened.layer):
+        return None  # FFCV would take the missing table from the last image.
     copy = content if frame.is_arithmetic else add_missing_huffman_tables(content)
     source, size = np.frombuffer(copy, np.uint8), (opened.height, opened.width)
     return copy if imdecode(source, np.empty((*size, 3), np.uint8), *size, *size) == 0 else None

@@ -60,21 +60,24 @@ def find_jpeg_shape(content: bytes) -> JpegShape | None:
 
 def make_entry(content: bytes, shape: JpegShape | None) -> bytes:
     """Return a sample's entry, without its seal. `shape` is None unless it claims to be a JPEG."""
-    table = b""
-    if shape is not None:
-        capacity = int(len(content) * _SHARE) - ENTRY.itemsize - OFFSET.itemsize
-        table = make_seek_table(content, shape.height, shape.width, capacity)
-        if not table:
-            try:
-                decode_rows(content, shape.height, shape.width, 1)
-            except ValueError:  # Loaders will read it to its end, and report the damage.
-                shape = None
+    table = b"" if shape is None else fit_seek_table(content, shape)
+    if shape is not None and not table:
+        try:
+            decode_rows(content, shape.height, shape.width, 1)
+        except ValueError:  # Loaders will read it to its end, and report the damage.
+            shape = None
+    return pack_entry(content, shape, table)
+
+
+def fit_seek_table(content: bytes, shape: JpegShape) -> bytes:
+    """Return the table for a JPEG's entry. Unless it is empty, libjpeg-turbo has no warning."""
+    capacity = int(len(content) * _SHARE) - ENTRY.itemsize - OFFSET.itemsize
+    return make_seek_table(content, shape.height, shape.width, capacity)
+
+
+def pack_entry(content: bytes, shape: JpegShape | None, table: bytes) -> bytes:
+    """Like `make_entry`, but a `shape` vouches that the content is an undamaged JPEG."""
     return _BODY.pack(compute_checksum(content), *(shape or JpegShape())) + table
-
-
-def has_seek_table(entry: bytes) -> bool:
-    """If so, libjpeg-turbo decodes the JPEG without a warning."""
-    return len(entry) > _BODY.size
 
 
 class IndexWriter:
@@ -90,7 +93,7 @@ class IndexWriter:
         self._end += self._file.write(_SEAL.pack(compute_checksum(entry) ^ self._count) + entry)
         self._count += 1
         self.jpegs += _holds_intact_jpeg(entry)
-        self.seekable += has_seek_table(entry)
+        self.seekable += len(entry) > _BODY.size
 
     def finish(self, dataset: int, record_size: int) -> None:
         """`dataset` is a file descriptor, and `record_size` the bytes of a sample's metadata."""
