@@ -34,6 +34,7 @@ from ffcv_bridge.writing.records import (
     Size,
     Text,
     check_field_names,
+    compose_accents,
     looks_like_image_path,
 )
 
@@ -167,7 +168,8 @@ class ClassNames(Column):
     def encode(self, value: Any) -> Cell:
         if not isinstance(value, str):
             raise Mismatch("Make it a class name, as in the first record.")
-        return Cell(note=str.__str__(value))  # `str` would give an enum member's name.
+        name = str.__str__(value)  # `str` would give an enum member's name.
+        return Cell(note=compose_accents(name))
 
     def admit(self, cell: Cell) -> Cell:
         self._names.add(cell.note)

@@ -1,6 +1,6 @@
 """Numbers labels by a given list of classes, so that the splits of a dataset agree."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.writing.columns import Mismatch, is_array, name_faults, to_number, to_numpy
-from ffcv_bridge.writing.records import RecordError, Sample, Source
+from ffcv_bridge.writing.records import RecordError, Sample, Source, compose_accents
 
 
 def check_classes(classes: Any) -> list[str]:
@@ -40,8 +40,10 @@ def renumber(samples: Iterable[Sample], source: Source, classes: list[str]) -> I
 class _Numbering:
     def __init__(self, old: list[str] | None, new: list[str]) -> None:
         """If the source has no `old` names, its numbers are taken to follow the `new` ones."""
-        self._old, self._new, self._counts = new if old is None else old, new, Counter(new)
-        self._numbers = {name: number for number, name in enumerate(new)}
+        self._old, self._new = new if old is None else old, new
+        self._numbers = defaultdict[str, list[int]](list)
+        for number, name in enumerate(new):
+            self._numbers[compose_accents(name)].append(number)
 
     def convert(self, label: Any) -> Any:
         if isinstance(label, str):
@@ -65,10 +67,13 @@ class _Numbering:
         return self._look_up(self._old[number])
 
     def _look_up(self, name: str) -> int:
-        if self._counts[name] != 1:
-            fault = "is repeated" if name in self._numbers else "is not"
+        alike = self._numbers.get(compose_accents(name), [])
+        # Class folders may differ only in how their accents are encoded.
+        numbers = [it for it in alike if self._new[it] == name] or alike
+        if len(numbers) != 1:
+            fault = "is repeated" if numbers else "is not"
             raise Mismatch(f"{name!r} {fault} among the given classes. Correct them or the label.")
-        return self._numbers[name]
+        return numbers[0]
 
 
 def _is_annotation(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """What every source gives `write`, and the naming of a record's values as fields."""
 
 import os
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -53,6 +54,11 @@ def fetch(name: str, read: Callable[..., Any], *arguments: Any) -> Sample:
         return Sample(name, read(*arguments))
     except Exception as error:
         return Sample(name, error)
+
+
+def compose_accents(name: str) -> str:
+    """Return a class name in NFC. An accent may be a character of its own, as in macOS's paths."""
+    return unicodedata.normalize("NFC", name)
 
 
 def has_image_suffix(name: str) -> bool:

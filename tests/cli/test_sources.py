@@ -145,6 +145,24 @@ def test_classes_are_numbered_as_in_another_split(write, arguments, text, labels
     assert read_classes() == ["007", "7", "sub"]
 
 
+@pytest.mark.parametrize(
+    ("options", "labels"),
+    [
+        ("", [1, 1, 0]),
+        ("--label-separator ;", [[0, 1], [0, 1], [1, 0]]),
+        ("--classes decomposed.json", [0, 0, 1]),
+    ],
+)
+def test_a_class_may_have_composed_and_decomposed_accents(write, options, labels):
+    rows = map(",".join, zip(NAMES, ["\xe9", "e\u0301", "f"], strict=True))
+    Path("photos/t.csv").write_text("\n".join(["image,label", *rows]), "utf-8")
+    Path("decomposed.json").write_text(json.dumps(["e\u0301", "f"]))
+
+    assert write(f"photos/t.csv {options}") == ""
+
+    np.testing.assert_equal(read_values(OUT, "label"), labels)
+
+
 def test_masks_are_matched_by_name(write):
     write("photos --masks masks")
 

@@ -208,6 +208,43 @@ def test_a_write_that_runs_out_of_space_harms_nothing(folder, tmp_path):
     assert (os.listdir(path.parent), path.read_bytes()) == (["out.beton"], b"older")
 
 
+@pytest.mark.parametrize("count", [1, 5])
+def test_a_failure_of_the_background_sync_is_raised_and_harms_nothing(tmp_path, monkeypatch, count):
+    """Linux reports a failed write only once, so all later syncs succeed."""
+    path, failures = save(tmp_path / "out/out.beton", b"older"), [errno.EIO]
+
+    def fail_once(descriptor):
+        if failures:
+            raise OSError(failures.pop(), "The disk failed")
+
+    monkeypatch.setattr(os, "fdatasync", fail_once)
+    with pytest.raises(OSError, match="The disk failed"):
+        write([np.zeros((1000, 1000, 3), np.uint8)] * count, path, raw=True)
+
+    assert (os.listdir(path.parent), path.read_bytes()) == (["out.beton"], b"older")
+
+
+def test_a_jpeg_does_not_borrow_the_quantisation_tables_of_the_one_before(tmp_path):
+    progressive = encode(np.array(CAT), progressive=True)
+    files = [progressive, progressive.replace(b"\xff\xdb\0\x43", b"\xff\xfe\0\x43")] * 2
+
+    with pytest.warns(UserWarning, match="Quantization table"):
+        written = write(files, tmp_path / "out.beton", on_error="skip", num_workers=1)
+
+    assert (written.kept, written.skipped) == (2, 2)
+
+
+def test_class_folders_keep_their_accents_as_they_are_encoded(tmp_path):
+    names, path = ["e\u0301", "f", "\xe9"], tmp_path / "out.beton"
+    for name in names:
+        save(tmp_path / "in" / name / "a.jpg", JPEG)
+
+    for classes, labels in ((None, [0, 1, 2]), (names[::-1], [2, 1, 0])):
+        with pytest.warns(UserWarning, match="2 class folders .* decomposed accents"):
+            written = write(tmp_path / "in", path, classes=classes)
+        assert (written.classes, read_values(path, "label")) == (classes or names, labels)
+
+
 STALLING = """
     import time, numpy as np
     from ffcv_bridge import write

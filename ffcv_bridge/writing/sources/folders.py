@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from ffcv_bridge.writing.records import (
     SHARD_SUFFIXES,
     Sample,
     Source,
+    compose_accents,
     fetch,
     has_image_suffix,
 )
@@ -31,6 +33,7 @@ def open_class_folders(root: Path) -> Source:
 
     if count := sum(1 for _ in list_samples()):
         notes = [*describe_special_files(special_files), *describe_splits(classes)]
+        notes += _describe_lookalikes(classes)
         if loose:
             notes.append(f"{len(loose)} images in {root} are in no class folder, and are left out.")
         return Source(list_samples(), count, classes, notes)
@@ -90,6 +93,15 @@ def describe_splits(classes: list[str]) -> list[str]:
     return [
         f"The class folders {', '.join(splits)} look like splits, but are stored as classes. "
         "Write each split's folder to a file of its own."
+    ]
+
+
+def _describe_lookalikes(classes: list[str]) -> list[str]:
+    return [
+        f"{count} class folders are named {name!r}, with composed and decomposed accents (NFC and "
+        "NFD), and are stored as separate classes. If they are one class, merge the folders."
+        for name, count in Counter(map(compose_accents, classes)).items()
+        if count > 1
     ]
 
 

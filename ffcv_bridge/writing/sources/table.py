@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.writing.records import Source, Text, fetch, has_image_suffix
+from ffcv_bridge.writing.records import Source, Text, compose_accents, fetch, has_image_suffix
 from ffcv_bridge.writing.sources.folders import find_image
 
 _DELIMITERS = ",;\t"
@@ -113,7 +113,7 @@ def open_table(
 
 
 def _normalize(title: str) -> str:
-    return "_".join(title.lower().split())
+    return "_".join(compose_accents(title).lower().split())
 
 
 def _find_file(folder: Path, cell: str) -> Path:
@@ -153,7 +153,8 @@ def _choose_name_splitter(
     table: _Table, columns: list[str], separator: str, notes: list[str]
 ) -> tuple[Callable[[_Row], Any], list[str]]:
     def split(row: _Row, columns: list[str]) -> set[str]:
-        return {it.strip() for column in columns for it in row[column].split(separator)} - {""}
+        names = (it.strip() for column in columns for it in row[column].split(separator))
+        return set(map(compose_accents, names)) - {""}
 
     counts = Counter[str]()  # The number of columns that hold each name.
     for column in columns:
