@@ -118,6 +118,7 @@ UNDERSTOOD = {
     ),
     "Equalize": Understood("mode by_channels mask mask_params", reader=readers.read_equalize),
     "HueSaturationValue": Understood(renamed=_limits("hue_shift", "sat_shift", "val_shift")),
+    "ImageCompression": Understood("compression_type quality_range"),
     "InvertImg": Understood(),
     "Posterize": Understood("num_bits"),
     "RGBShift": Understood("r_shift_range g_shift_range b_shift_range"),
