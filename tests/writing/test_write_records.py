@@ -261,7 +261,7 @@ def test_the_seed_decides_the_shuffled_order(path):
 
 @pytest.mark.parametrize("is_streamed", [False, True])
 def test_hugging_face_datasets_keep_their_files_and_classes(path, is_streamed):
-    import datasets
+    datasets = pytest.importorskip("datasets")
 
     features = {"image": datasets.Image(), "labels": datasets.ClassLabel(names=["z", "a"])}
     features |= {"file": datasets.Value("string"), "depth": datasets.Image()}
