@@ -67,39 +67,55 @@ class Threads:
 
     def _push(self, priority: int, calls: list[Callable[[], None]]) -> None:
         with self._lock:
-            if self._is_closed:
-                raise RuntimeError("The loader is closed.")
-            while len(self._threads) < self.count:
-                thread = threading.Thread(target=self._serve, name="ffcv-bridge", daemon=True)
-                thread.start()
-                self._threads.append(thread)
+            self._start()
             for call in calls:
                 heapq.heappush(self._work, (priority, next(self._sequence), call))
-        for _ in calls:
+            self._notice_change()
+        self._wake(len(calls))
+
+    def _start(self) -> None:
+        if self._is_closed:
+            raise RuntimeError("The loader is closed.")
+        while len(self._threads) < self.count:
+            thread = threading.Thread(target=self._serve, name="ffcv-bridge", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def _wake(self, count: int) -> None:
+        """Busy threads leave their wake-ups in the queue, which never needs more than one each."""
+        for _ in range(min(count, self.count - self._wake_ups.qsize())):
             self._wake_ups.put(None)
+
+    def _notice_change(self) -> None:
+        """Called with the lock held, when the first call in the queue may be another one."""
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
             threads, self._threads = self._threads, []
+            self._notice_change()
         self._wake_ups.put(None)
         join_threads(threads)
 
     def _serve(self) -> None:
         while self._serve_one():  # A separate call, so that an idle thread keeps no batch alive.
             pass
+        self._wake_ups.put(None)  # Wake the next thread, so that it exits too.
 
     def _serve_one(self) -> bool:
         """Run one call, or wait. Wake-ups are only hints, so Ctrl-C in `submit` loses no work."""
+        if not self._run_first_call():
+            self._wake_ups.get()
+        return not self._is_closed
+
+    def _run_first_call(self) -> bool:
+        """Returns whether there was one."""
         with self._lock:
             work = heapq.heappop(self._work) if self._work and not self._is_closed else None
-        if work is None:
-            self._wake_ups.get()
-            if self._is_closed:
-                self._wake_ups.put(None)  # Wake the next thread, so that it exits too.
-            return not self._is_closed
-        work[-1]()
-        return True
+            self._notice_change()
+        if work is not None:
+            work[-1]()
+        return work is not None
 
 
 def _settle(future: Future[Any], function: Callable[[], Any]) -> None:

@@ -92,6 +92,10 @@ def allocate_bytes(size: int) -> np.ndarray:
     return np.empty(size, np.uint8)
 
 
+def _list_addresses(memory: np.ndarray, stride: int, count: int) -> np.ndarray:
+    return np.arange(count) * stride + find_address(memory)
+
+
 @dataclass(frozen=True)
 class Output:
     """One of a program's results."""
@@ -107,7 +111,7 @@ class Output:
         if self.size is not None:
             length = math.prod(self.size) * pixel_bytes
             memory = allocator(len(results) * length)
-            results["destination"] = memory.ctypes.data + length * np.arange(len(results))
+            results["destination"] = _list_addresses(memory, length, len(results))
             return self._view(memory, len(results), *self.size)
         sizes = np.stack([results["height"], results["width"]], axis=1)
         if (failed := sizes[:, 0] == 0).any():  # These samples fail before they are stored.
@@ -124,10 +128,15 @@ class Output:
     def _view(self, memory: np.ndarray, count: int, height: int, width: int) -> Any:
         if self.layout == "array":
             return memory.view(self._numpy_dtype).reshape(count, height, width, self.channels)
-        values = torch.from_numpy(memory).view(self.dtype)
+        # NumPy's views cost far less than torch's, but it lacks bfloat16.
+        is_bfloat16 = self.dtype == torch.bfloat16
+        values = memory.view(np.int16 if is_bfloat16 else self._numpy_dtype)
         if self.layout == "tensor":
-            return values.view(count, self.channels, height, width)
-        return values.view(count, height, width, self.channels).permute(0, 3, 1, 2)
+            values = values.reshape(count, self.channels, height, width)
+        else:
+            values = values.reshape(count, height, width, self.channels).transpose(0, 3, 1, 2)
+        tensor = torch.from_numpy(values)
+        return tensor.view(self.dtype) if is_bfloat16 else tensor
 
     @cached_property
     def _numpy_dtype(self) -> np.dtype:
@@ -228,9 +237,12 @@ class Launch:
             )
         self.frames = frames = np.zeros(len(keys), FRAME)
         self._results = results = np.zeros((len(keys), len(executable.outputs)), RESULT)
-        frames["key"], frames["quantile"] = keys, quantile
-        frames["arguments"] = self._arguments.ctypes.data
-        frames["results"] = results.ctypes.data + results.strides[0] * np.arange(len(keys))
+        frames["key"] = keys
+        if quantile:
+            frames["quantile"] = quantile
+        if len(arguments):
+            frames["arguments"] = find_address(self._arguments)
+        frames["results"] = _list_addresses(results, results.strides[0], len(keys))
 
     def allocate(self, allocator: Allocator) -> list[Any]:
         """Return the batch that each output will be written to. Set the frames' sources first."""

@@ -3,12 +3,12 @@
 An index that fails one is set aside with a warning, and the dataset loads as if it had none.
 """
 
-import ctypes
 import mmap
 import os
 import shlex
 import warnings
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -40,7 +40,8 @@ class _Unusable(Exception):
 class Entries:
     """Some entries of an index. The addresses are valid while the `Index` is alive."""
 
-    memory: np.ndarray  # The whole index.
+    memory: np.ndarray  # The whole index,
+    address: int  # and where it starts.
     starts: np.ndarray
     sizes: np.ndarray
 
@@ -49,16 +50,17 @@ class Entries:
         """The `ENTRY` records. Reading them misses the CPU's cache, so it is done on demand."""
         return self.memory[self.starts[:, None] + np.arange(ENTRY.itemsize)].view(ENTRY)[:, 0]
 
-    @cached_property
+    @property
     def table_addresses(self) -> np.ndarray:
-        return self.starts + (self.memory.ctypes.data + ENTRY.itemsize)
+        return self.starts + (self.address + ENTRY.itemsize)
 
-    @cached_property
+    @property
     def table_sizes(self) -> np.ndarray:
         return self.sizes - ENTRY.itemsize
 
     def copy_table(self, row: int) -> bytes:
-        return ctypes.string_at(int(self.table_addresses[row]), int(self.table_sizes[row]))
+        start = int(self.starts[row])
+        return self.memory[start + ENTRY.itemsize : start + int(self.sizes[row])].tobytes()
 
 
 def describe_indexing(dataset: str) -> str:
@@ -86,19 +88,22 @@ class Index:
         starts, sizes = self._locate(numbers)
         if not self.is_usable:
             return None
-        entries = Entries(self._memory, starts, sizes)
+        entries = Entries(self._memory, self._address, starts, sizes)
         if checks:
-            addresses = self._memory.ctypes.data + starts
+            addresses = self._address + starts
             seals = compute_checksums(addresses + SEAL_SIZE, sizes - SEAL_SIZE)
             if (seals ^ numbers.astype(np.uint64) != entries.heads["seal"]).any():
                 self.set_aside(_DAMAGED)
                 return None
         return entries
 
-    def prefetch(self, numbers: np.ndarray) -> None:
-        starts, sizes = self._locate(numbers)
+    def prefetch(self, find_numbers: Callable[[], np.ndarray]) -> None:
+        def find_ranges() -> tuple[np.ndarray, np.ndarray]:
+            starts, sizes = self._locate(find_numbers())
+            return (starts, sizes) if self.is_usable else (starts[:0], sizes[:0])
+
         if self.is_usable:
-            self._prefetch(starts, sizes)
+            self._prefetch(find_ranges)
 
     def set_aside(self, cause: str) -> None:
         if self.is_usable:
@@ -126,6 +131,7 @@ class Index:
             raise _Unusable(_DAMAGED)
         mapping = mmap.mmap(self._descriptor, size, access=mmap.ACCESS_READ)
         self._memory = np.frombuffer(mapping, np.uint8)
+        self._address = self._memory.ctypes.data
         self._offsets = self._memory[self._end :].view(OFFSET)
         if self._offsets[-1] != self._end:
             raise _Unusable(_DAMAGED)

@@ -34,6 +34,9 @@ class IndexedField:
             if 2 * np.count_nonzero(found != entries.heads["checksum"]) >= len(indices):
                 self._index.set_aside(STALE)
 
+    def has_checked(self, indices: np.ndarray) -> bool:
+        return b"\0" not in self._is_checked[indices].tobytes()  # Far quicker than `all`.
+
     def check(self, indices: np.ndarray, locate: Locate) -> tuple[list[int], np.ndarray]:
         """Return the positions of changed samples, and the indices of newly found intact JPEGs."""
         rows = np.flatnonzero(~self._is_checked[indices])
@@ -49,10 +52,10 @@ class IndexedField:
 
     def look_up(self, indices: np.ndarray) -> Entries | None:
         """Return the samples' entries, or None unless all of them have passed `check`."""
-        return self._read(indices, checks=False) if self._is_checked[indices].all() else None
+        return self._read(indices, checks=False) if self.has_checked(indices) else None
 
     def prefetch(self, indices: np.ndarray) -> None:
-        self._index.prefetch(self._number(indices))
+        self._index.prefetch(lambda: self._number(indices))
 
     def _read(self, indices: np.ndarray, checks: bool) -> Entries | None:
         return self._index.read(self._number(indices), checks)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -61,7 +61,11 @@ class MappedPages:
         return []
 
     def locate(self, pointers: np.ndarray) -> np.ndarray:
-        return self.memory.ctypes.data + pointers
+        return self._address + pointers
+
+    @cached_property
+    def _address(self) -> int:
+        return self.memory.ctypes.data
 
 
 class Allocations:

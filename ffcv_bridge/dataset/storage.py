@@ -57,6 +57,16 @@ class StoredField:
         return bool(np.ptp(self.metadata["height"]) or np.ptp(self.metadata["width"]))
 
     @cached_property
+    def mean_pixels(self) -> int:
+        return int(self.metadata["height"].mean() * self.metadata["width"].mean())
+
+    @cached_property
+    def jpeg_sizes(self) -> np.ndarray:
+        """The bytes of each image that is a JPEG, and 0 for the others."""
+        is_jpeg = self.metadata["mode"] == JPEG
+        return self.extents.sizes if is_jpeg.all() else self.extents.sizes * is_jpeg
+
+    @cached_property
     def is_worth_prefetching(self) -> bool:
         return self.extents is not None and (
             self._file.size > _SMALL_FILE_BYTES or self.extents.sizes.mean() > _SMALL_SAMPLE_BYTES
@@ -79,7 +89,7 @@ class StoredField:
         return None if self.index is None else self.index.look_up(indices)
 
     def prefetch(self, indices: np.ndarray) -> None:
-        self._prefetch(self.extents.pointers[indices], self.extents.sizes[indices])
+        self._prefetch(lambda: (self.extents.pointers[indices], self.extents.sizes[indices]))
         if self.index is not None:
             self.index.prefetch(indices)
 
@@ -116,13 +126,17 @@ class StoredField:
     def _find_damage(
         self, indices: np.ndarray, locate: Locate | None
     ) -> Iterator[tuple[int, DataError]]:
-        if locate is not None and self.index is not None:
+        if locate is not None and self.index is not None and not self.index.has_checked(indices):
             changed, intact_jpegs = self.index.check(indices, locate)
             self.unverified[intact_jpegs] = False
             yield from ((row, self._refuse_changed(indices[row])) for row in changed)
-        if self.extents is not None:
+        if self._has_invalid_metadata:
             for row in np.flatnonzero(self.extents.damage[indices]).tolist():
                 yield row, self.refuse(indices[row], self.extents.describe_damage(indices[row]))
+
+    @cached_property
+    def _has_invalid_metadata(self) -> bool:
+        return self.extents is not None and bool(self.extents.damage.any())
 
     def _refuse_changed(self, index: int) -> DataError:
         hint = f"if that was on purpose, run {describe_indexing(self.path)}"

@@ -12,7 +12,7 @@ from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.parse.specs import list_specs
 from ffcv_bridge.plan.passes import Specs, make_context, run_passes
 from ffcv_bridge.runtime.resources import Resources
-from ffcv_bridge.runtime.tasks.program import RunProgram
+from ffcv_bridge.runtime.tasks.program import RunProgram, RunTogether
 
 
 @contextmanager
@@ -32,8 +32,11 @@ def format_passes(path: str | Path, pipelines: Mapping[str, Any]) -> dict[str, s
     with open_context(path, pipelines) as (specs, context):
         graphs = run_passes(specs, context)
     programs = [
-        f"%{number}:\n{step.action.executable}"
+        f"%{number}:\n{task.executable}"
         for number, step in enumerate(graphs["synchronize"].steps)
-        if isinstance(step.action, RunProgram)
+        for task in (
+            step.action.programs if isinstance(step.action, RunTogether) else [step.action]
+        )
+        if isinstance(task, RunProgram)
     ]
     return {name: repr(graph) for name, graph in graphs.items()} | {"programs": "\n".join(programs)}

@@ -99,6 +99,17 @@ class Compiled:
         return "\n".join(["Compiled", *map(format_description, self.reading)])
 
 
+@dataclass(frozen=True)
+class CompiledTogether:
+    """Run a program on each field of a Joint. A sample that misfits any goes to the library."""
+
+    programs: tuple[Step, ...]  # A `Compiled` step for each input.
+    replaced: Step  # The call that takes all fields as a tuple.
+
+    def __str__(self) -> str:
+        return "\n".join(["CompiledTogether", *str(self.programs[0].action).splitlines()[1:]])
+
+
 def find_shared_picks(steps: Sequence[Step]) -> tuple[d.Pick, ...]:
     """What a sample must pick to reach any step of a chain. A program tests its picks itself."""
     picks = steps[0].entry.picks

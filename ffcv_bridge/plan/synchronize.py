@@ -14,7 +14,13 @@ from ffcv_bridge.codegen.picks import make_picks
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.kernels.lowering import PixelFormat
-from ffcv_bridge.plan.actions import CallChain, CallEach, Compiled, find_shared_picks
+from ffcv_bridge.plan.actions import (
+    CallChain,
+    CallEach,
+    Compiled,
+    CompiledTogether,
+    find_shared_picks,
+)
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Graph, Step
 from ffcv_bridge.plan.placing import pickle_fallback, place_calls
@@ -23,7 +29,7 @@ from ffcv_bridge.runtime.tasks.base import Placement
 from ffcv_bridge.runtime.tasks.decoders import ReadFiles
 from ffcv_bridge.runtime.tasks.joint import MatchSizes
 from ffcv_bridge.runtime.tasks.picked import RunIfPicked
-from ffcv_bridge.runtime.tasks.program import RunProgram, StoredImages
+from ffcv_bridge.runtime.tasks.program import RunProgram, RunTogether, StoredImages
 from ffcv_bridge.runtime.tasks.python import CallInWorkers
 from ffcv_bridge.tracing.fallback import Fallback
 from ffcv_bridge.trees import map_leaves
@@ -46,6 +52,8 @@ def _make_tasks(graph: Graph, context: Context) -> Graph:
             return _skip_pil_images(step)
         if _can_decode_files(graph, step):
             return _decode_files_in_program(step, inputs[0])
+        if isinstance(step.action, CompiledTogether):
+            return replace(step, inputs=inputs, action=_make_programs(step.action))
         task = _make_program(step) if isinstance(step.action, Compiled) else step.action
         inputs = tuple(
             _duplicate(new) if task.may_overwrite and len(graph.users[old]) > 1 else new
@@ -79,6 +87,12 @@ def _make_program(step: Step) -> RunProgram:
     else:
         executable = action.builder.finish(choose_layout(step.spec))
     return RunProgram(action.source, executable, _make_fallbacks(action))
+
+
+def _make_programs(action: CompiledTogether) -> RunTogether:
+    pickled = pickle_fallback([action.replaced])
+    programs = tuple(map(_make_program, action.programs))
+    return RunTogether(programs, Fallback(pickled) if pickled else None)
 
 
 def _make_fallbacks(action: Compiled) -> list[Fallback]:
@@ -130,7 +144,7 @@ def _make_calls(graph: Graph, context: Context, step: Step, last: Step) -> Step:
     picks = make_picks(find_shared_picks(steps))
     # Picked samples are written back in place, so copy a batch that the user's code may still own.
     source = step.source.source if isinstance(step.source.action, GetItem) else step.source
-    is_ours = isinstance(source.action, Compiled | CallEach | CallChain)
+    is_ours = isinstance(source.action, Compiled | CompiledTogether | CallEach | CallChain)
     if picks and (len(graph.users[step.source]) > 1 or not is_ours):
         last = _duplicate(last)
     stored = None if picks else _find_bare_decoder(graph, step.source)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,7 +11,9 @@ import numpy as np
 
 from ffcv_bridge.dataset.pages import Pages
 from ffcv_bridge.errors import DataError
+from ffcv_bridge.kernels.vm.machine import Program
 from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.stopping import Stop
 
 _serials = itertools.count()
 
@@ -32,7 +34,7 @@ class InFlightBatch:
     keys: np.ndarray
     resources: Resources
     pages: Pages | None = None
-    stopped: Future[None] = field(default_factory=Future)  # Done once the batch is abandoned.
+    stopped: Stop = field(default_factory=Stop)  # Done once the batch is abandoned.
     number: int = 0  # Its index in the epoch.
     serial: int = field(default_factory=_serials.__next__)
     damaged: dict[int, DataError] = field(default_factory=dict)  # By row.
@@ -67,6 +69,14 @@ class InFlightBatch:
         future = self.resources.threads.submit_all(self.serial, self._divide(work, max_parts))
         return Pending([future], lambda _: finish())
 
+    def spread_program(
+        self, program: Program, frames: np.ndarray, size: int, finish: Callable[[], Any], kept: Any
+    ) -> Pending:
+        """Start a program that reads and writes `size` bytes. `kept` stays alive until it ends."""
+        threads = self.resources.threads
+        future = threads.submit_program(self.serial, program, frames, size, self.stopped, kept)
+        return Pending([future], lambda _: finish())
+
     def _divide(self, work: Callable[[slice], Any], max_parts: int) -> list[Callable[[], Any]]:
         def run(rows: slice) -> Any:
             return None if self.stopped.done() else work(rows)
@@ -82,8 +92,7 @@ class InFlightBatch:
             return result
         parts = []
         for future in result.futures:
-            if not future.done():
-                wait([future, self.stopped], return_when=FIRST_COMPLETED)
+            self.stopped.wait_for(future)
             if self.stopped.done():
                 raise CancelledError
             parts.append(future.result())

@@ -8,8 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, InvalidStateError
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -25,6 +24,7 @@ from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.schedule import Schedule, Stage
 from ffcv_bridge.runtime.streams import Streams
 from ffcv_bridge.sampling.resuming import Progress
+from ffcv_bridge.stopping import Stop
 from ffcv_bridge.threads import join_threads
 
 Queue = SimpleQueue[InFlightBatch | None]
@@ -59,7 +59,7 @@ class Epoch(Iterator[tuple[Any, ...]]):
         self.is_empty = not len(order)
         self._in_flight = 0
         self._is_over = False
-        self._stopped: Future[None] = Future()
+        self._stopped = Stop()
         self._interpreter = Interpreter(schedule, Streams(schedule.devices), on_damage is not None)
         # Queue i leads into stage i; the last leads to the caller.
         self._queues: list[Queue] = [SimpleQueue() for _ in range(len(schedule.stages) + 1)]
@@ -157,7 +157,7 @@ def _serve(interpreter: Interpreter, stage: Stage, inbox: Queue, outbox: Queue) 
 
 
 def _stop(
-    stopped: Future[None],
+    stopped: Stop,
     queues: list[Queue],
     threads: list[threading.Thread],
     cleanup: ExitStack,
@@ -165,8 +165,7 @@ def _stop(
 ) -> None:
     if os.getpid() != process:
         return
-    with suppress(InvalidStateError):  # An earlier call was interrupted.
-        stopped.set_result(None)
+    stopped.set()
     for queue in queues:
         queue.put(None)
     join_threads(threads)

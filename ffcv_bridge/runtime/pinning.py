@@ -26,6 +26,8 @@ class Uploads:
         self._lock = threading.Lock()
 
     def send(self, tensor: torch.Tensor, device: torch.device, buffers: Buffers) -> torch.Tensor:
+        if tensor.is_cpu and device.type == "cpu":
+            return tensor
         if not (tensor.is_cpu and device.type == "cuda"):
             return tensor.to(device)
         block = buffers.find_block(tensor.data_ptr())

@@ -8,6 +8,7 @@ from typing import Any
 
 from ffcv_bridge.calling.torch_state import default_torch_state
 from ffcv_bridge.runtime.pinning import Uploads
+from ffcv_bridge.runtime.program_threads import ProgramThreads
 from ffcv_bridge.threads import Threads
 from ffcv_bridge.workers.arrays import ArrayStore
 from ffcv_bridge.workers.buffers import Buffers, SharedBuffers
@@ -26,7 +27,7 @@ class Resources:
         self.owner = owner  # The id of the loader.
         self._max_spare = 2 * (batches_ahead + 3)  # Two per batch, including the caller's.
         # Each thread runs kernels or waits for one worker, so together they keep `cores` busy.
-        self.threads = Threads(cores)
+        self.threads = ProgramThreads(cores)
         self.readers = Threads(_READERS)
         self.buffers = Buffers(self._max_spare)
         self.uploads = Uploads()

@@ -5,7 +5,7 @@ its own stream wait for the event. No thread blocks on any stream, including the
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -24,9 +24,12 @@ class Streams:
         gpus = {torch.empty(0, device=each).device for each in devices if each.type == "cuda"}
         self._streams = list(map(_find_stream, gpus))  # Each device now has its index.
 
-    @contextmanager
-    def use(self) -> Iterator[None]:
+    def use(self) -> AbstractContextManager[None]:
         """Put a loader thread's work on our streams, so that it overlaps the training step."""
+        return self._enter_streams() if self._streams else nullcontext()
+
+    @contextmanager
+    def _enter_streams(self) -> Iterator[None]:
         with ExitStack() as stack:
             for stream in self._streams:
                 # A new thread starts on GPU 0, where entering a stream would open a context.

@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
@@ -21,6 +21,7 @@ import torch
 from ffcv_bridge.calling.calls import Call, Chain
 from ffcv_bridge.calling.contents import resizes_arrays, walk
 from ffcv_bridge.errors import TransformError, describe_exception
+from ffcv_bridge.stopping import Stop
 from ffcv_bridge.workers.arrays import ArrayStore
 from ffcv_bridge.workers.buffers import SharedBuffers
 from ffcv_bridge.workers.fork_server import ONE_THREAD, ForkServer
@@ -76,7 +77,7 @@ class _Worker:
         for file in files:
             send_handle(self.connection, file.descriptor, self.process)
 
-    def receive(self, chain: PickledChain, stopped: Future[None] | None) -> bytes:
+    def receive(self, chain: PickledChain, stopped: Stop | None) -> bytes:
         """Wait for the worker's reply, answering its queries in the meantime."""
         while (message := self._receive_message(stopped)).startswith(QUERY):
             try:
@@ -86,7 +87,7 @@ class _Worker:
             self.connection.send_bytes(value)
         return message
 
-    def _receive_message(self, stopped: Future[None] | None) -> bytes:
+    def _receive_message(self, stopped: Stop | None) -> bytes:
         """Wait for a message. Once `stopped` is done, give up soon: the worker may be stuck."""
         is_unwanted = False
         while not self.connection.poll(_GRACE_SECONDS):
@@ -149,9 +150,7 @@ class Workers:
             cause = f"a worker cannot load it ({describe_exception(failure.error)})"
         raise Unsendable(cause)
 
-    def apply(
-        self, chain: PickledChain, item: WorkItem, stopped: Future[None] | None = None
-    ) -> Reply:
+    def apply(self, chain: PickledChain, item: WorkItem, stopped: Stop | None = None) -> Reply:
         """Run `process_item` on the next free worker. Raises `WorkerDied`."""
         worker = self._idle.get()
         try:

@@ -31,13 +31,19 @@ def evict(descriptor, offset=0):
         pytest.skip("this file system has no page cache that can be emptied")
 
 
-@pytest.mark.parametrize("cached", [0, 40], ids=["none", "most"])
-def test_ranges_that_are_not_cached_are_read_ahead(descriptor, cached):
+@pytest.mark.parametrize(
+    ("cached", "calls_before", "calls_after"),
+    [(0, 1, 1), (40, 1, 1), (0, 500, 8)],
+    ids=["none", "most", "none, after many hits"],
+)
+def test_ranges_that_are_not_cached_are_read_ahead(descriptor, cached, calls_before, calls_after):
     prefetch = Prefetcher(descriptor)
-    prefetch(OFFSETS, SIZES)
+    for _ in range(calls_before):
+        prefetch(lambda: (OFFSETS, SIZES))
     evict(descriptor, int(OFFSETS[cached]))
 
-    prefetch(OFFSETS, SIZES)
+    for _ in range(calls_after):
+        prefetch(lambda: (OFFSETS, SIZES))
 
     before = count_bytes_read()
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)

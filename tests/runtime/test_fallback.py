@@ -3,6 +3,7 @@
 import random
 
 import albumentations as A
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -13,8 +14,9 @@ from PIL import Image
 from support.datasets import make_noise, write
 from support.loading import assert_same, load_only
 from support.scenes import to_file
+from torchvision.transforms import v2
 
-from ffcv_bridge import Decode, Joint, TransformError, Views
+from ffcv_bridge import Decode, Joint, TransformError, Views, wrap
 
 COLOUR = make_noise(12, 14)
 GREY = COLOUR[..., 0].copy()
@@ -104,7 +106,7 @@ def load_jointly(path, transform):
     return list(load_only(path, pipelines, 1))
 
 
-def test_a_joint_falls_back_only_for_steps_on_one_field(tmp_path):
+def test_a_joint_falls_back_for_a_blur_but_not_for_a_flip(tmp_path):
     path = write_mixed(tmp_path, GREY, DEEP)
 
     image, _ = load_jointly(path, A.Compose([A.Blur((3, 3), p=1)]))[4]
@@ -112,6 +114,54 @@ def test_a_joint_falls_back_only_for_steps_on_one_field(tmp_path):
     assert_same(np.squeeze(image), A.Blur((3, 3), p=1)(image=DEEP)["image"])
     with pytest.raises(TransformError, match=r"sample 4 is I;16.*compiled for uint8"):
         load_jointly(path, A.Compose([A.Blur(), A.HorizontalFlip()]))
+
+
+WARPS = {
+    "elastic": lambda: A.ElasticTransform(40, 4, cv2.INTER_NEAREST, p=1),
+    "choice": lambda: A.OneOf([A.GridDistortion(3, 0.5, cv2.INTER_NEAREST), A.VerticalFlip()], p=1),
+    "torchvision": lambda: v2.RandomPerspective(0.3, 1, T.InterpolationMode.NEAREST),
+}
+
+
+@pytest.mark.parametrize(
+    ("warp", "images", "masks"),
+    [
+        ("elastic", (COLOUR, GREY), (GREY, GREY)),
+        ("elastic", (GREY, GREY), (GREY, DEEP)),
+        ("choice", (GREY, DEEP), (GREY, GREY)),
+        ("torchvision", (COLOUR, GREY), (GREY, GREY)),
+    ],
+    ids=["grey image", "16-bit mask", "16-bit image", "torchvision"],
+)
+def test_a_sample_of_another_kind_is_warped_in_its_library_with_its_mask(
+    tmp_path, warp, images, masks
+):
+    def load_warped(name, odd_rows, **options):
+        rows = [[each[row in odd_rows] for each in (images, masks)] for row in range(12)]
+        files = [tuple(to_file(Image.fromarray(each)) for each in row) for row in rows]
+        path = write(tmp_path / name, files, file=fields.BytesField(), mask=fields.BytesField())
+        joint, as_list = Joint(WARPS[warp]()), wrap(list, per_sample=False)
+        members = {"file": joint.image, "mask": joint.mask}
+        pipelines = {field: [Decode(), member, as_list] for field, member in members.items()}
+        loader = load_only(path, pipelines, 4, **options)
+        return np.array(
+            [list(map(to_plane, pair)) for it in loader for pair in zip(*it, strict=True)]
+        )
+
+    mixed, alike = load_warped("mixed.beton", ODD), load_warped("alike.beton", [])
+
+    in_library = load_warped("library.beton", ODD, compile=False)
+    assert_same(mixed[ODD, 0], mixed[ODD, 1])
+    assert_same(mixed[ODD], in_library[ODD])
+    assert_same(np.delete(mixed, ODD, 0), np.delete(alike, ODD, 0))
+    assert not np.array_equal(mixed[:4], in_library[:4])  # Kernels draw from another stream.
+    assert len({each.tobytes() for each in mixed[ODD]}) > 1
+
+
+def to_plane(image):
+    """The values that `GREY` had at the pixels of any of the images made from it."""
+    plane = np.atleast_3d(image)[..., 0]
+    return np.uint8(plane // 251) if plane.dtype == np.uint16 else plane
 
 
 def test_a_program_with_an_ffcv_operation_has_no_fallback(tmp_path):

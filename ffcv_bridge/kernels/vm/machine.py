@@ -62,6 +62,10 @@ class Program:
         """Write each result to its `destination`."""
         self.run_at(frames.ctypes.data, len(frames))
 
+    def locate(self) -> tuple[int, int, int]:
+        """Return the interpreter's address and its first two arguments, for native callers."""
+        return find_interpreter(), self._addresses[0], len(self.instructions)
+
     def run_at(self, frames: int, count: int, is_dry: bool = False) -> None:
         """Run on the `count` frames at an address."""
         table = self._addresses[is_dry], len(self.instructions)
@@ -72,3 +76,8 @@ class Program:
 @cache
 def load_interpreter() -> Any:
     return compile_function(_execute, *[numba.int64] * 5).ctypes
+
+
+@cache
+def find_interpreter() -> int:
+    return compile_function(_execute, *[numba.int64] * 5).address

@@ -12,7 +12,7 @@ from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.ir.samples import to_torch_dtype
 from ffcv_bridge.ir.spec import CPU
 from ffcv_bridge.kernels.vm.elements import list_elements
-from ffcv_bridge.plan.actions import CallEach, Compiled
+from ffcv_bridge.plan.actions import CallEach, Compiled, CompiledTogether
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Step
 from ffcv_bridge.runtime.tasks.arrange import Duplicate
@@ -60,7 +60,9 @@ def _compile(context: Context, step: Step) -> MixInPlace:
 
 def _may_be_users(step: Step) -> bool:
     """Whether the step's batch may come from the user's code, which may still hold it."""
-    while step.inputs and not isinstance(step.action, Compiled | CallEach | MixInPlace):
+    while step.inputs and not isinstance(
+        step.action, Compiled | CompiledTogether | CallEach | MixInPlace
+    ):
         if isinstance(step.action, CallOnBatch):
             return True
         step = step.source

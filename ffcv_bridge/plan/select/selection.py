@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ffcv import transforms
 
+from ffcv_bridge.adapters.first_readers import had_first_reader
 from ffcv_bridge.calling.calls import Call, Chain, DeclaredResult, isolate
 from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.calling.describing import Described, describe, is_simple
@@ -14,7 +15,14 @@ from ffcv_bridge.codegen.parity import ParityError, check_parity
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.samples import NATURAL_LAYOUT
 from ffcv_bridge.ir.spec import CPU
-from ffcv_bridge.plan.actions import CallEach, Candidate, Compiled, ReadImages, start_program
+from ffcv_bridge.plan.actions import (
+    CallEach,
+    Candidate,
+    Compiled,
+    CompiledTogether,
+    ReadImages,
+    start_program,
+)
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Graph, Row, Step
 from ffcv_bridge.plan.infer.conversions import skip_conversion
@@ -22,7 +30,7 @@ from ffcv_bridge.plan.select.choices import expand_choice, keeps_draws_only_if_s
 from ffcv_bridge.plan.select.mixing import select_mixer
 from ffcv_bridge.plan.select.operations import read_ffcv_operation
 from ffcv_bridge.plan.select.own_code import trace
-from ffcv_bridge.runtime.tasks.arrange import Arrange
+from ffcv_bridge.runtime.tasks.arrange import Arrange, GetItem
 from ffcv_bridge.runtime.tasks.joint import Pluck
 from ffcv_bridge.runtime.tasks.mixing import CallMixer
 from ffcv_bridge.runtime.tasks.program import StoredImages
@@ -129,12 +137,34 @@ class _Selector:
                 raise d.Declined("it takes a whole target")
             if any(field.spec.output.is_ragged for field in fields):
                 raise d.Declined("boxes and keypoints are moved by their library")
-            pairs = zip(fields, sources, strict=True)
-            self._fields[step] = [self._select_field(it.with_inputs((own,))) for it, own in pairs]
+            alone = [it.with_inputs((own,)) for it, own in zip(fields, sources, strict=True)]
+            self._fields[step] = self._add_fallback(step, list(map(self._select_field, alone)))
         except d.Declined as declined:
             step = step.with_reason(str(declined))
             return trace(self._context, step, False) if step.entry.options.compile else step
         return step
+
+    def _add_fallback(self, step: Step, fields: list[Step]) -> list[Step]:
+        """Let a Joint's part take samples of any format, if release 5ea950d ran it in its library.
+
+        Its programs must then agree on which samples fit, so they are fused with no other step.
+        """
+        sources = step.source.inputs
+        if all(map(_has_one_format, sources)):
+            return fields
+        if all(
+            had_first_reader(each.transform) for each in _describe(step.action.fields[0]).walk()
+        ):
+            return fields
+        programs = [
+            self._compile(each, each.action.reading, may_join=False)
+            for each in fields
+            if isinstance(each.action, Compiled)
+        ]
+        if len(compiled := tuple(filter(None, programs))) < len(fields):
+            return fields
+        both = (replace(step, inputs=sources, action=CompiledTogether(compiled, step), rows=()),)
+        return [replace(it, inputs=both, action=GetItem(n)) for n, it in enumerate(fields)]
 
     def _select_field(self, step: Step) -> Step:
         described, name, before = _describe(step), step.entry.field, step.source.spec
@@ -164,12 +194,14 @@ class _Selector:
         first = self._compile(cast.with_inputs((source,)), (table,))
         return first and self._compile(step.with_inputs((first,)), reading)
 
-    def _compile(self, step: Step, reading: d.Reading, falls_back: bool = False) -> Step | None:
+    def _compile(
+        self, step: Step, reading: d.Reading, falls_back: bool = False, may_join: bool = True
+    ) -> Step | None:
         """Append the reading to the previous step's program, or else start a new program."""
         entry, source = step.entry, step.source
         for pick in reversed(entry.picks):
             reading = (d.IfPicked(pick, reading),)
-        may_join = self._joins_programs and source not in self.shared
+        may_join &= self._joins_programs and source not in self.shared
         may_continue = may_join and isinstance(source.action, Compiled)
         for continues in (True, False):
             if may_continue if continues else source.spec.fits_kernels:
@@ -189,6 +221,11 @@ class _Selector:
             if error.part.is_registered:  # The user expects it to be compiled.
                 self._context.warn_once(step.entry, f"{error}. It runs in Python")
             raise
+
+
+def _has_one_format(step: Step) -> bool:
+    """A program without a fallback gives the same dtype and channels for every sample."""
+    return isinstance(step.action, Compiled) and step.action.replaced is None
 
 
 def _describe(step: Step) -> Described:

@@ -1,6 +1,7 @@
 """Tasks that change a batch's format: array or list, NumPy or torch, HWC or CHW, and device."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.utils.data import default_collate
 from ffcv_bridge.calling.torch_state import one_torch_thread, threads_for
 from ffcv_bridge.errors import KEEPING_CLASS_IDS, TransformError, describe_exception
 from ffcv_bridge.ir.samples import find_kind, guess_layout, name_dtype, to_array, to_tensor
-from ffcv_bridge.ir.spec import SampleSpec
+from ffcv_bridge.ir.spec import CPU, SampleSpec
 from ffcv_bridge.runtime.batch import InFlightBatch
 from ffcv_bridge.runtime.tasks.base import Task
 from ffcv_bridge.trees import copy_sample
@@ -38,8 +39,30 @@ class Arrange(Task):
     casts: bool = False  # If False, values keep their dtype, even if it differs from `before`.
     collates: Collating = "always"
 
-    @one_torch_thread()
     def run(self, batch: InFlightBatch, value: Any) -> Any:
+        if self._keeps_memory:
+            if type(value) is torch.Tensor and value.is_cpu and value.is_contiguous():
+                return value
+            if type(value) is np.ndarray and value.flags.c_contiguous:
+                return to_tensor(value)
+        return self._arrange(batch, value)
+
+    @cached_property
+    def _keeps_memory(self) -> bool:
+        """Whether the result for a contiguous batch on the CPU is a tensor of the same memory."""
+        before, after = self.before, self.after
+        return (
+            before.kind is not None
+            and (after.kind, after.device) == ("tensor", CPU)
+            and (before.layout, len(before.shape)) == (after.layout, len(after.shape))
+            and not (self.casts or self.collates == "never" or before.float16_as_int16)
+            and not (
+                after.output.is_ragged or (after.output.channels_last and after.layout == "chw")
+            )
+        )
+
+    @one_torch_thread()
+    def _arrange(self, batch: InFlightBatch, value: Any) -> Any:
         if self.after.output.is_ragged:
             return (
                 list(value)

@@ -1,6 +1,6 @@
 """The task that runs a compiled program on each sample, using all threads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
@@ -11,7 +11,6 @@ from ffcv_bridge.calling.torch_state import one_torch_thread
 from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.codegen.executable import Executable, Launch
 from ffcv_bridge.codegen.inputs import lay_out
-from ffcv_bridge.dataset.checks import JPEG
 from ffcv_bridge.dataset.jpeg import IndexedJpeg
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import SampleError, TransformError
@@ -28,8 +27,6 @@ from ffcv_bridge.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.runtime.tasks.base import Placement, Task
 from ffcv_bridge.tracing.fallback import Fallback
 
-_BYTES_PER_PART = 1 << 20  # For less, handing work to a thread takes longer than the work itself.
-
 
 @dataclass(frozen=True)
 class StoredImages:
@@ -37,34 +34,41 @@ class StoredImages:
 
     field: StoredField
 
-    def set_sources(self, batch: InFlightBatch, frames: np.ndarray) -> Any:
-        """Set the frames' sources. Returns what must stay alive while they are in use."""
+    def set_sources(self, batch: InFlightBatch, frames: np.ndarray) -> tuple[int, Any]:
+        """Set the frames' sources. Returns about their bytes, and what must outlive their use."""
         assert batch.pages is not None
-        metadata, extents = self.field.metadata[batch.indices], self.field.extents
-        addresses = batch.pages.locate(extents.pointers[batch.indices])
-        set_sources(frames, addresses, metadata["height"], metadata["width"], 3, 1)
-        frames["jpeg_size"] = extents.sizes[batch.indices] * (metadata["mode"] == JPEG)
-        frames["verify"] = self.field.unverified[batch.indices]
-        if self.field.holds_jpegs and (entries := self.field.look_up(batch.indices)):
-            frames["seek_table"] = entries.table_addresses
-            frames["seek_table_size"] = entries.table_sizes
-        return batch.pages, self.field
+        field, indices = self.field, batch.indices.astype(np.intp)
+        addresses = batch.pages.locate(field.extents.pointers[indices])
+        heights, widths = field.metadata["height"][indices], field.metadata["width"][indices]
+        set_sources(frames, addresses, heights, widths, 3, 1)
+        if field.holds_jpegs:
+            frames["jpeg_size"] = field.jpeg_sizes[indices]
+            frames["verify"] = field.unverified[indices]
+            if entries := field.look_up(indices):
+                frames["seek_table"] = entries.table_addresses
+                frames["seek_table_size"] = entries.table_sizes
+        return 3 * field.mean_pixels * len(frames), (batch.pages, field)
 
-    def report(self, batch: InFlightBatch, frames: np.ndarray) -> None:
-        """Record which samples are now verified, and add the damaged ones to `batch.damaged`."""
-        self.field.unverified[batch.indices[frames["verify"] == 0]] = False
-        failed = np.flatnonzero(frames["status"])
-        if not len(failed):
-            return
+    def report(self, batch: InFlightBatch, frames: np.ndarray) -> list[int]:
+        """Return the rows that failed, and add the damaged ones among them to `batch.damaged`."""
+        if b"\1" in self.field.unverified[batch.indices].tobytes():
+            self.field.unverified[batch.indices[frames["verify"] == 0]] = False
+        if not (failed := _list_failed(frames)):
+            return []
         # Any failure may come from metadata with the wrong size, so decode those samples whole.
         retries = np.zeros(len(frames), FRAME)
         self.set_sources(batch, retries)
         retries = retries[failed]
         _make_decoding_program().run(retries)
-        for row, retry in zip(failed.tolist(), retries, strict=True):
+        for row, retry in zip(failed, retries, strict=True):
             if Status.DAMAGED in (retry["status"], frames[row]["status"]):
                 cause = read_message(retry) or read_message(frames[row])
                 batch.damaged[row] = self.field.refuse(batch.indices[row], cause)
+        return failed
+
+
+def _list_failed(frames: np.ndarray) -> list[int]:
+    return frames["status"].nonzero()[0].tolist()
 
 
 @cache
@@ -105,7 +109,7 @@ class MemoryImages:
         is_planar = spec.layout == "chw" and spec.channels > 1 and not spec.output.wants_interleaved
         return PixelFormat(spec.channels, to_torch_dtype(spec.dtype), is_planar=is_planar)
 
-    def set_sources(self, batch: InFlightBatch, frames: np.ndarray, value: Any) -> Any:
+    def set_sources(self, batch: InFlightBatch, frames: np.ndarray, value: Any) -> tuple[int, Any]:
         pixel = self.spec.channels, self.spec.dtype.itemsize
         if isinstance(value, list):
             images = [
@@ -118,11 +122,15 @@ class MemoryImages:
             set_sources(frames, addresses, heights, widths, *pixel)
             frames["jpeg_size"], frames["seek_table_size"] = jpeg_sizes, table_sizes
             frames["seek_table"] = addresses + jpeg_sizes
-            return images
+            return int(frames["stride"] @ heights), images
         array = self._lay_out(batch, 0, value, len(frames))
         addresses = array.ctypes.data + array[0].nbytes * np.arange(len(frames))
         set_sources(frames, addresses, array.shape[1], array.shape[2], *pixel)
-        return array
+        return array.nbytes, array
+
+    def report(self, batch: InFlightBatch, frames: np.ndarray) -> list[int]:
+        """Return the rows that failed."""
+        return _list_failed(frames)
 
     def find_misfit(self, sample: Any) -> SampleError | None:
         """Return the reason why the program cannot take the sample, if there is one."""
@@ -161,56 +169,104 @@ class RunProgram(Task):
         launch = Launch(self.executable, batch.keys)
         frames = launch.frames
         try:
-            sources = self.source.set_sources(batch, frames, *inputs)
+            size, sources = self.source.set_sources(batch, frames, *inputs)
         except TransformError:
             if not (self.fallbacks and _has_rows(inputs[0], len(frames))):
                 raise
             return self._run_with_misfits(batch, list(inputs[0]))
         results = launch.allocate(batch.resources.buffers.take_bytes)
 
-        run_at, address = self.executable.program.run_at, frames.ctypes.data
-
-        def run_rows(rows: slice) -> Any:
-            run_at(address + rows.start * FRAME.itemsize, rows.stop - rows.start)
-            return launch, sources, results  # Keeps them alive until the kernels finish.
-
         def finish() -> Any:
-            if isinstance(self.source, StoredImages):
-                self.source.report(batch, frames)
-            for row in np.flatnonzero(frames["status"]).tolist():
+            for row in self.source.report(batch, frames):
                 if row not in batch.damaged:
                     raise launch.explain_failure(row, f"sample {batch.indices[row]}")
             return results[0] if len(results) == 1 else tuple(results)
 
-        size = int(frames["stride"] @ frames["y"]["source"])
         size += sum(getattr(result, "nbytes", 0) for result in results)
-        return batch.spread_kernels(run_rows, finish, max_parts=2 + size // _BYTES_PER_PART)
+        kept = launch, sources, results
+        return batch.spread_program(self.executable.program, frames, size, finish, kept)
 
     def _run_with_misfits(self, batch: InFlightBatch, samples: list[Any]) -> Pending:
         """Run the program on the samples that fit it, and the fallbacks on the others."""
-        misfits = list(map(self.source.find_misfit, samples))
-        fitting = [row for row, misfit in enumerate(misfits) if misfit is None]
-        outputs = [list(samples) for _ in self.fallbacks]
+        misfits: list[Any] = list(map(self.source.find_misfit, samples))
 
-        def fall_back(rows: slice) -> None:
-            for row in filter(misfits.__getitem__, range(rows.start, rows.stop)):
-                try:
-                    with one_torch_thread():
-                        for output, each in zip(outputs, self.fallbacks, strict=True):
-                            output[row] = each.apply(
-                                samples[row], int(batch.keys[row]), misfits[row]
-                            )
-                except SampleError as error:
-                    raise error.name_sample(f"sample {batch.indices[row]}") from error.__cause__
+        def run_fitting(part: InFlightBatch, rows: list[int]) -> Any:
+            results = part.resolve(
+                replace(self, fallbacks=()).run(part, [samples[n] for n in rows])
+            )
+            return results if self.fallbacks[1:] else [results]
 
-        if fitting:
-            part = replace(batch, indices=batch.indices[fitting], keys=batch.keys[fitting])
-            task = replace(self, fallbacks=())
-            results = batch.resolve(task.run(part, [samples[row] for row in fitting]))
-            for output, result in zip(outputs, results if outputs[1:] else [results], strict=True):
-                for row, sample in zip(fitting, result, strict=True):
-                    output[row] = sample
-        return batch.spread(fall_back, lambda _: tuple(outputs) if outputs[1:] else outputs[0])
+        def fall_back(row: int) -> list[Any]:
+            key = int(batch.keys[row])
+            return [each.apply(samples[row], key, misfits[row]) for each in self.fallbacks]
+
+        return _merge_misfits(batch, misfits, len(self.fallbacks), run_fitting, fall_back)
+
+
+@dataclass(frozen=True)
+class RunTogether(Task):
+    """Runs a program on each field of a Joint, and returns a tuple of the results.
+
+    A sample that misfits one program falls back in all fields, which thus get the same draws.
+    """
+
+    programs: tuple[RunProgram, ...]
+    fallback: Fallback | None  # Takes and returns a tuple.
+    placement = Placement.POOL
+    may_overwrite = False
+
+    def run(self, batch: InFlightBatch, *values: Any) -> Pending:
+        try:
+            return self._start(batch, values)
+        except TransformError:
+            if not (self.fallback and all(_has_rows(each, len(batch.indices)) for each in values)):
+                raise
+        samples, fallback = list(zip(*values, strict=True)), self.fallback
+        misfits: list[Any] = list(map(self._find_misfit, samples))
+
+        def run_fitting(part: InFlightBatch, rows: list[int]) -> Any:
+            return part.resolve(self._start(part, [[each[n] for n in rows] for each in values]))
+
+        def fall_back(row: int) -> Any:
+            return fallback.apply(samples[row], int(batch.keys[row]), misfits[row])
+
+        return _merge_misfits(batch, misfits, len(values), run_fitting, fall_back)
+
+    def _start(self, batch: InFlightBatch, values: Sequence[Any]) -> Pending:
+        runs = [each.run(batch, it) for each, it in zip(self.programs, values, strict=True)]
+        futures = [future for each in runs for future in each.futures]
+        return Pending(futures, lambda _: tuple(map(batch.resolve, runs)))
+
+    def _find_misfit(self, sample: tuple[Any, ...]) -> SampleError | None:
+        pairs = zip(self.programs, sample, strict=True)
+        return next(filter(None, (each.source.find_misfit(it) for each, it in pairs)), None)
+
+
+def _merge_misfits(
+    batch: InFlightBatch,
+    misfits: Sequence[SampleError | None],
+    count: int,
+    run_fitting: Callable[[InFlightBatch, list[int]], Sequence[Any]],
+    fall_back: Callable[[int], Sequence[Any]],
+) -> Pending:
+    """Gather `count` results from the rows that fit, run together, and from each misfit row."""
+    outputs: list[list[Any]] = [[None] * len(misfits) for _ in range(count)]
+
+    def fall_back_on(rows: slice) -> None:
+        for row in filter(misfits.__getitem__, range(rows.start, rows.stop)):
+            try:
+                with one_torch_thread():
+                    for output, result in zip(outputs, fall_back(row), strict=True):
+                        output[row] = result
+            except SampleError as error:
+                raise error.name_sample(f"sample {batch.indices[row]}") from error.__cause__
+
+    if fitting := [row for row, misfit in enumerate(misfits) if misfit is None]:
+        part = replace(batch, indices=batch.indices[fitting], keys=batch.keys[fitting])
+        for output, results in zip(outputs, run_fitting(part, fitting), strict=True):
+            for row, result in zip(fitting, results, strict=True):
+                output[row] = result
+    return batch.spread(fall_back_on, lambda _: tuple(outputs) if outputs[1:] else outputs[0])
 
 
 def _has_rows(value: Any, count: int) -> bool:
