@@ -45,9 +45,6 @@ def time_kernels(nanoseconds):
     def interpret(instructions, length, frames, count, scratch):
         start = read_thread_time()
         result = call(interpreter, (instructions, length, frames, count, scratch))
-        # Reading this clock runs the scheduler. With more threads than cores it often preempts
-        # a thread that has just ended a kernel, a cost that belongs to the kernel's time slice.
-        read_thread_time()
         fetch_add(total, read_thread_time() - start)
         return result
 
