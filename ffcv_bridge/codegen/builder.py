@@ -92,7 +92,7 @@ class ProgramBuilder:
     def _store(self, layout: ResultLayout, number: int) -> tuple[Self, Output]:
         image, is_planar = self.image, layout == "tensor"
         if image.table is not None:
-            storing = store.store_through_table(planar=is_planar, **image.table.settings)
+            storing = image.table.store(is_planar)
         elif is_planar:
             storing = store.store_planes(element=image.pixels.element)
         else:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ffcv_bridge.codegen.normalizations import fit_normalization
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.samples import name_dtype
 from ffcv_bridge.kernels.colour import store
@@ -36,6 +37,13 @@ class Table:
         """Settings for the kernels that apply the table. They copy bits, so any dtype works."""
         bits = self.values[0].T.contiguous().view(torch.uint8).numpy()
         return {"table": bits, "element": f"u{self.values.dtype.itemsize}"}
+
+    def store(self, is_planar: bool) -> Instruction:
+        """Return the instruction that stores an image through this table."""
+        is_rgb_float = self.values.dtype == torch.float32 and self.values.shape[2] == 3
+        if is_rgb_float and (formula := fit_normalization(self.values[0].T.detach().numpy())):
+            return store.store_normalized(planar=is_planar, **formula)
+        return store.store_through_table(planar=is_planar, **self.settings)
 
 
 @dataclass(frozen=True)
@@ -113,7 +121,7 @@ class ImageState:
             return resample.resample_with_ffcv(resizer=resizer)
         if arithmetic == "float":
             return resample_in_floats(filter=filter, fill=fill, element=self.pixels.element)
-        return resample.resample_viewport(
+        return resample.resample(
             filter=filter,
             weights=Weights.INT16 if arithmetic == "torch" else Weights.PILLOW,
             may_go_vertical_first=arithmetic == "pillow" and _pillow_may_go_vertical_first(),

@@ -102,7 +102,7 @@ def test_a_table_works_inside_a_choice():
 
 
 def test_tables_and_flips_make_one_pass_over_the_result():
-    program = build(INVERT, d.Flip(False), TO_UNIT)
+    program = build(INVERT, d.Flip(False), TO_FLOAT16)
 
     names = [each.kernel.function.__name__ for each in program.program.instructions]
     assert names == ["flip", "place_viewport", "open_result", "store_through_table"]

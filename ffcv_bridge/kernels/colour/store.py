@@ -8,8 +8,8 @@ import numpy as np
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
 from ffcv_bridge.kernels.vm.frame import RESULT, Status
-from ffcv_bridge.kernels.vm.intrinsics import copy_bytes, pointer, size_of
-from ffcv_bridge.kernels.vm.jit import Element, Instruction, inlined, kernel
+from ffcv_bridge.kernels.vm.intrinsics import constant, copy_bytes, pointer, size_of
+from ffcv_bridge.kernels.vm.jit import Constant, Element, Instruction, inlined, kernel
 from ffcv_bridge.kernels.vm.scratch import reserve_canvas
 from ffcv_bridge.kernels.vm.viewport import adopt
 
@@ -93,6 +93,40 @@ def store_through_table(frame: Any, settings: Any) -> int:
     out = pointer(frame.destination, settings.element)
     table = pointer(settings.table, settings.element)
     _look_up(frame, out, table, settings.planar != 0)
+    return Status.OK
+
+
+@inlined
+def _normalize(value: int, constants: tuple[Any, Any, Any], divides: tuple[int, int]) -> Any:
+    scale, mean, factor = constants
+    centred = (np.float32(value) / scale if divides[0] else np.float32(value) * scale) - mean
+    return centred / factor if divides[1] else centred * factor
+
+
+@kernel(
+    touches_pixels=True,
+    constants=int,
+    divides_first=Constant,
+    divides_last=Constant,
+    planar=Constant,
+)
+def store_normalized(frame: Any, settings: Any) -> int:
+    """Store uint8 RGB as `(value * scale - mean) * factor`, in float32. Either `*` may be a `/`.
+
+    `constants` has those three float32s for each channel. Layout: CHW if `planar`, else HWC.
+    """
+    height, width, at = frame.y.size, frame.x.size, pointer(settings.constants, np.float32)
+    red, green, blue = (at[0], at[1], at[2]), (at[3], at[4], at[5]), (at[6], at[7], at[8])
+    divides = constant(settings.divides_first), constant(settings.divides_last)
+    step, plane = (1, height * width) if constant(settings.planar) else (3, 1)
+    for y in range(height):
+        row = pointer(frame.pixels + y * frame.stride, np.uint8)
+        out = pointer(frame.destination + 4 * y * width * step, np.float32)
+        for x in range(width):
+            pixel = row[3 * x], row[3 * x + 1], row[3 * x + 2]
+            out[x * step] = _normalize(pixel[0], red, divides)
+            out[x * step + plane] = _normalize(pixel[1], green, divides)
+            out[x * step + 2 * plane] = _normalize(pixel[2], blue, divides)
     return Status.OK
 
 

@@ -9,16 +9,23 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.kernels.geometry.render import start_canvas
-from ffcv_bridge.kernels.geometry.taps import Filter, build_taps, find_span
-from ffcv_bridge.kernels.vm.frame import Status
-from ffcv_bridge.kernels.vm.intrinsics import (
+from ffcv_bridge.kernels.geometry.strips import (
     BLOCK,
-    call,
-    pointer,
-    transpose_block,
+    VECTOR,
+    gather_columns,
+    scatter_columns,
     weigh_rows,
 )
-from ffcv_bridge.kernels.vm.jit import helper, kernel
+from ffcv_bridge.kernels.geometry.taps import (
+    PILLOW_BITS,
+    Filter,
+    build_taps,
+    find_span,
+    read_weight,
+)
+from ffcv_bridge.kernels.vm.frame import Status
+from ffcv_bridge.kernels.vm.intrinsics import call, pointer
+from ffcv_bridge.kernels.vm.jit import Instruction, find_function, helper, kernel
 from ffcv_bridge.kernels.vm.scratch import (
     BETWEEN_PASSES,
     STRIPS,
@@ -29,62 +36,94 @@ from ffcv_bridge.kernels.vm.scratch import (
 )
 from ffcv_bridge.kernels.vm.viewport import adopt, is_blank, locate_source
 
-_STRIP = 32
-
 Rows = tuple[int, int]  # The address of the first row, and the stride.
 Taps = tuple[int, int, int]  # As `build_taps` returns them.
 
 
-@helper
-def _transpose(out: Rows, source: Rows, height: int, width: int) -> None:
-    """Transpose `height` x `width` bytes. Edge blocks overlap, so nothing outside is touched."""
-    if min(height, width) < BLOCK:
-        for y in range(height):
-            for x in range(width):
-                value = pointer(source[0], np.uint8)[y * source[1] + x]
-                pointer(out[0], np.uint8)[x * out[1] + y] = value
-        return
-    for column in range(0, width, BLOCK):
-        x = min(column, width - BLOCK)
-        for row in range(0, height, BLOCK):
-            y = min(row, height - BLOCK)
-            transpose_block(
-                out[0] + x * out[1] + y, out[1], source[0] + y * source[1] + x, source[1]
-            )
+def _transpose(strip: int, rows: int, stride: int, height: int, length: int, to_strip: int) -> int:
+    """Copy `height` rows of `length` bytes to a strip, which has a vector for each column, or back.
 
-
-@helper
-def _filter_y(out: Rows, source: Rows, top: int, taps: Taps, height: int, length: int) -> None:
-    """Vertical pass: write `height` rows of `length` bytes. `source` starts at image row `top`."""
-    table, pitch, bits = taps
-    for y in range(height):
-        entry, to = table + y * pitch, out[0] + y * out[1]
-        rows = source[0] + (pointer(entry, np.int32)[0] - top) * source[1]
-        if length < _STRIP:
+    Blocks at an edge overlap, so that nothing outside the rows is touched.
+    """
+    if min(height, length) >= BLOCK:
+        for column in range(0, length, BLOCK):
+            x = min(column, length - BLOCK)
+            if to_strip:
+                gather_columns(strip + x * VECTOR, (rows + x, stride), height)
+            else:
+                scatter_columns(strip + x * VECTOR, (rows + x, stride), height)
+        return Status.OK
+    for top in range(0, VECTOR if height >= BLOCK else BLOCK, BLOCK):
+        for y in range(min(height, BLOCK)):
+            row = pointer(rows + (min(top, max(height - BLOCK, 0)) + y) * stride, np.uint8)
+            lane = pointer(strip + top + y, np.uint8)
             for x in range(length):
-                weigh_rows(1, to + x, rows + x, source[1], entry + 4, bits)
+                if to_strip:
+                    lane[x * VECTOR] = row[x]
+                else:
+                    row[x] = lane[x * VECTOR]
+    return Status.OK
+
+
+def _filter_y(
+    out: int,
+    out_stride: int,
+    source: int,
+    stride: int,
+    table: int,
+    pitch: int,
+    bits: int,
+    top: int,
+    height: int,
+    length: int,
+) -> int:
+    """Vertical pass: write `height` rows of `length` bytes. `source` starts at image row `top`."""
+    is_wide = bits == PILLOW_BITS
+    for y in range(height):
+        entry, to = table + y * pitch, out + y * out_stride
+        rows = source + (pointer(entry, np.int32)[0] - top) * stride
+        if length >= VECTOR:
+            for column in range(0, length, VECTOR):
+                x = min(column, length - VECTOR)
+                weigh_rows(VECTOR, to + x, (rows + x, stride), entry + 4, bits, is_wide)
+        elif length >= BLOCK:
+            for column in range(0, length, BLOCK):
+                x = min(column, length - BLOCK)
+                weigh_rows(BLOCK, to + x, (rows + x, stride), entry + 4, bits, is_wide)
         else:
-            for column in range(0, length, _STRIP):
-                x = min(column, length - _STRIP)
-                weigh_rows(_STRIP, to + x, rows + x, source[1], entry + 4, bits)
+            for x in range(length):
+                total = 1 << bits >> 1
+                for tap in range(pointer(entry, np.int32)[1]):
+                    total += pointer(rows, np.uint8)[tap * stride + x] * read_weight(entry, tap)
+                pointer(to, np.uint8)[x] = min(max(total >> bits, 0), 255)
+    return Status.OK
 
 
 @helper
 def _filter_x(
-    frame: Any, out: Rows, source: Rows, span: tuple[int, int], taps: Taps, height: int
+    frame: Any,
+    settings: Any,
+    out: Rows,
+    source: Rows,
+    span: tuple[int, int],
+    taps: Taps,
+    height: int,
 ) -> bool:
     """Horizontal pass over `height` rows. `source` holds the image's columns in `span`."""
     width, channels = frame.x.stop - frame.x.start, frame.channels
     source_length, length = (span[1] - span[0]) * channels, width * channels
-    before = reserve(frame, STRIPS, (source_length + length) * _STRIP)
+    before = reserve(frame, STRIPS, (source_length + length) * VECTOR)
     if not before:
         return False
-    after, pixel, rows = before + source_length * _STRIP, channels * _STRIP, min(height, _STRIP)
-    for row in range(0, height, _STRIP):
+    after, pixel, rows = before + source_length * VECTOR, channels * VECTOR, min(height, VECTOR)
+    for row in range(0, height, VECTOR):
         y = min(row, height - rows)
-        _transpose((before, _STRIP), (source[0] + y * source[1], source[1]), rows, source_length)
-        _filter_y((after, pixel), (before, pixel), span[0], taps, width, pixel)
-        _transpose((out[0] + y * out[1], out[1]), (after, _STRIP), length, rows)
+        call(
+            settings.transpose,
+            (before, source[0] + y * source[1], source[1], rows, source_length, 1),
+        )
+        call(settings.filter_y, (after, pixel, before, pixel, *taps, span[0], width, pixel))
+        call(settings.transpose, (after, out[0] + y * out[1], out[1], rows, length, 0))
     return True
 
 
@@ -105,15 +144,23 @@ def _filter(frame: Any, settings: Any, out: Rows) -> bool:
     if not (taps_y[0] and taps_x[0] and between[0]):
         return False
     if vertical_first:
-        _filter_y(between, source, top, taps_y, height, length)
-        return _filter_x(frame, out, between, span, taps_x, rows)
-    if not _filter_x(frame, between, source, span, taps_x, rows):
+        call(settings.filter_y, (*between, *source, *taps_y, top, height, length))
+        return _filter_x(frame, settings, out, between, span, taps_x, rows)
+    if not _filter_x(frame, settings, between, source, span, taps_x, rows):
         return False
-    _filter_y(out, between, top, taps_y, height, length)
+    call(settings.filter_y, (*out, *between, *taps_y, top, height, length))
     return True
 
 
-@kernel(touches_pixels=True, filter=int, weights=int, may_go_vertical_first=int, fill=int)
+@kernel(
+    touches_pixels=True,
+    filter=int,
+    weights=int,
+    may_go_vertical_first=int,
+    fill=int,
+    transpose=int,
+    filter_y=int,
+)
 def resample_viewport(frame: Any, settings: Any) -> int:
     """Render a resized viewport, computing only the pixels inside its window.
 
@@ -125,6 +172,12 @@ def resample_viewport(frame: Any, settings: Any) -> int:
         return Status.OUT_OF_MEMORY
     adopt(frame, canvas, stride)
     return Status.OK
+
+
+def resample(**settings: Any) -> Instruction:
+    """The inner loops are C functions, as Numba would compile a helper again in each caller."""
+    settings |= {"transpose": find_function(_transpose), "filter_y": find_function(_filter_y)}
+    return resample_viewport(**settings)
 
 
 @kernel(touches_pixels=True, resizer=int)

@@ -10,7 +10,7 @@ from ffcv_bridge.kernels.vm.intrinsics import pointer
 from ffcv_bridge.kernels.vm.jit import helper, inlined
 from ffcv_bridge.kernels.vm.scratch import reserve
 
-_PILLOW_BITS = 22
+PILLOW_BITS = 22
 
 
 class Filter(IntEnum):
@@ -167,7 +167,7 @@ def _fit_int16(axis: Any, filter: int, weights: Any) -> int:
         for i in range(_weigh(axis, filter, position, weights)[1]):
             largest = max(largest, weights[i])
     bits = 0
-    while bits < _PILLOW_BITS and int(0.5 + largest * (2 << bits)) < 1 << 15:
+    while bits < PILLOW_BITS and int(0.5 + largest * (2 << bits)) < 1 << 15:
         bits += 1
     return bits
 
@@ -177,7 +177,8 @@ def build_taps(frame: Any, slot: int, axis: Any, filter: int, kind: int) -> tupl
     """Build the taps for the visible pixels of `axis`, in output order so that a flip is free.
 
     Returns the table's address (0 if memory ran out), bytes per entry, and the fractional bits.
-    Layout: an entry is the first source pixel and the count as int32s, then 32-bit weights.
+    Layout: an entry is the first source pixel and the count as int32s, then the weights. Those
+    are float32s, or for each two taps four int16s: both lower halves, then both upper halves.
     """
     longest = 2 * math.ceil(_find_support(axis, filter)) + 2
     pitch, count = 4 * (longest + 2), axis.stop - axis.start
@@ -185,7 +186,7 @@ def build_taps(frame: Any, slot: int, axis: Any, filter: int, kind: int) -> tupl
     if not memory:
         return 0, 0, 0
     weights, table = pointer(memory, np.float64), memory + 8 * longest
-    bits = _fit_int16(axis, filter, weights) if kind == Weights.INT16 else _PILLOW_BITS
+    bits = _fit_int16(axis, filter, weights) if kind == Weights.INT16 else PILLOW_BITS
     for i in range(count):
         position = axis.stop - 1 - i if axis.flipped else axis.start + i
         entry = pointer(table + i * pitch, np.int32)
@@ -194,5 +195,26 @@ def build_taps(frame: Any, slot: int, axis: Any, filter: int, kind: int) -> tupl
             if kind == Weights.FLOAT:
                 pointer(table + i * pitch, np.float32)[2 + tap] = weights[tap]
             else:
-                entry[2 + tap] = int(weights[tap] * (1 << bits) + math.copysign(0.5, weights[tap]))
+                weight = int(weights[tap] * (1 << bits) + math.copysign(0.5, weights[tap]))
+                _write_weight(table + i * pitch, tap, weight)
+        if kind != Weights.FLOAT and entry[1] % 2:
+            _write_weight(table + i * pitch, entry[1], 0)
     return table, pitch, bits
+
+
+@inlined
+def _find_halves(entry: int, tap: int) -> Any:
+    return pointer(entry + 8 + 8 * (tap >> 1) + 2 * (tap & 1), np.int16)
+
+
+@inlined
+def _write_weight(entry: int, tap: int, weight: int) -> None:
+    halves = _find_halves(entry, tap)
+    halves[0], halves[2] = weight, weight + (1 << 15) >> 16  # The lower half is signed too.
+
+
+@inlined
+def read_weight(entry: int, tap: int) -> int:
+    """Return a fixed-point weight from the entry at an address."""
+    halves = _find_halves(entry, tap)
+    return halves[0] + (halves[2] << 16)

@@ -14,8 +14,6 @@ from numba.extending import intrinsic as _intrinsic
 intrinsic: Callable[..., Any] = _intrinsic
 literal_intrinsic: Callable[..., Any] = _intrinsic(prefer_literal=True)
 
-BLOCK = 16  # Side of the square that `transpose_block` moves.
-
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
@@ -118,66 +116,3 @@ def copy_bytes(typing_context: Any, destination: Any, source: Any, count: Any) -
         cgutils.raw_memcpy(builder, to, origin, arguments[2], 1)
 
     return types.void(*[types.int64] * 3), generate
-
-
-@literal_intrinsic
-def weigh_rows(
-    typing_context: Any, lanes: Any, out: Any, source: Any, stride: Any, taps: Any, bits: Any
-) -> Any:
-    """Write the weighted sum of rows of `lanes` bytes each, `stride` bytes apart, to `out`.
-
-    `taps` is the address of int32s: the number of rows, at least one, then their weights.
-    Rounding: weights have `bits` fractional bits; the sum is rounded half up and clipped to uint8.
-    """
-    if not isinstance(lanes, types.IntegerLiteral):
-        return None
-    width = lanes.literal_value
-    narrow, wide = ir.VectorType(_I8, width), ir.VectorType(_I32, width)
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        _, out, source, stride, taps, bits = arguments
-        taps = point(builder, taps, _I32)
-        shift = builder.trunc(bits, _I32)
-        half = builder.lshr(builder.shl(_I32(1), shift), _I32(1))
-        total = cgutils.alloca_once_value(builder, splat(builder, half, width))
-        with cgutils.for_range(builder, builder.sext(builder.load(taps), _I64)) as loop:
-            row = builder.add(source, builder.mul(loop.index, stride))
-            values = builder.zext(builder.load(point(builder, row, narrow), align=1), wide)
-            weight = builder.load(builder.gep(taps, [builder.add(loop.index, _I64(1))]))
-            product = builder.mul(values, splat(builder, weight, width))
-            builder.store(builder.add(builder.load(total), product), total)
-        result = builder.ashr(builder.load(total), splat(builder, shift, width))
-        builder.store(saturate(builder, result), point(builder, out, narrow), align=1)
-
-    return types.void(lanes, *[types.int64] * 5), generate
-
-
-@intrinsic
-def transpose_block(
-    typing_context: Any, out: Any, out_stride: Any, source: Any, source_stride: Any
-) -> Any:
-    """Write the transpose of a square of `BLOCK` x `BLOCK` bytes to `out`."""
-    row_type, half = ir.VectorType(_I8, BLOCK), BLOCK // 2
-    zips = [
-        ir.VectorType(_I32, BLOCK)([start + i // 2 + i % 2 * BLOCK for i in range(BLOCK)])
-        for start in (0, half)
-    ]
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        out, out_stride, source, source_stride = arguments
-
-        def locate(base: Any, stride: Any, row: int) -> Any:
-            return point(builder, builder.add(base, builder.mul(stride, _I64(row))), row_type)
-
-        rows = [builder.load(locate(source, source_stride, i), align=1) for i in range(BLOCK)]
-        # Each round of interleaving moves one bit of the row index into the column index.
-        for _ in range(BLOCK.bit_length() - 1):
-            rows = [
-                builder.shuffle_vector(rows[i], rows[i + half], order)
-                for i in range(half)
-                for order in zips
-            ]
-        for i, row in enumerate(rows):
-            builder.store(row, locate(out, out_stride, i), align=1)
-
-    return types.void(*[types.int64] * 4), generate

@@ -125,6 +125,12 @@ def call_function(function: Callable[..., int], *arguments: int) -> int:
     return compile_function(function, *[numba.int64] * len(arguments)).ctypes(*arguments)
 
 
+def find_function(function: Callable[..., int]) -> np.uintp:
+    """Compile a function of integers and addresses. Kernels `call` the address that is returned."""
+    arguments = [numba.int64] * function.__code__.co_argcount
+    return np.uintp(compile_function(function, *arguments).address)
+
+
 class Element:
     """Marks a setting that is given as a NumPy dtype, and reaches the kernel as a zero of it.
 
