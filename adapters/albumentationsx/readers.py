@@ -1,9 +1,12 @@
 """Readers of the transforms that behave unlike their namesakes in albumentations 2.0.8."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ffcv_bridge.adapters.albumentations import geometry, noise, tones, values
+import numpy as np
+
+from ffcv_bridge.adapters.albumentations import filters, geometry, noise, tones, values
 from ffcv_bridge.adapters.albumentations.geometry import ROTATIONS
 from ffcv_bridge.adapters.base import copy_with
 from ffcv_bridge.adapters.settings import (
@@ -100,6 +103,16 @@ def read_gaussian_blur(transform: Any, given: InputSpec) -> d.Reading:
     if largest:
         raise decline("blur_range", transform.blur_range)
     return (d.BoxBlur(draw_within(transform, "sigma_range", minimum=0)),)
+
+
+def read_unsharp_mask(transform: Any, given: InputSpec) -> d.Reading:
+    """It gives OpenCV one threshold, which some releases take for the first channel's alone."""
+    (soft,), opencv = filters.READERS["UnsharpMask"](transform, given), sys.modules["cv2"]
+    channels = given.channels
+    if channels in (3, 4) and opencv.compare(np.ones((8, 8, 3), "u1"), 1, opencv.CMP_GT).any():
+        channels = 1
+    side, sigma, amount, threshold = soft.parameters
+    return (d.HardUnsharpMask(side, sigma, amount, threshold, channels),)
 
 
 def read_gauss_noise(transform: Any, given: InputSpec) -> d.Reading:

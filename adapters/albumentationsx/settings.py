@@ -157,6 +157,11 @@ UNDERSTOOD = {
     "Sharpen": Understood(
         "kernel_size sigma", _without_suffix("alpha", "lightness"), {"method": "kernel"}
     ),
+    "UnsharpMask": Understood(
+        "threshold",
+        _limits("blur", "sigma") | _without_suffix("alpha"),
+        reader=readers.read_unsharp_mask,
+    ),
     # Conversions. A look-up table is built by calling the transform, so it includes any clipping.
     "NoOp": Understood(),
     "Normalize": Understood("mean std max_pixel_value normalization clip_range"),

@@ -81,3 +81,11 @@ class UnsharpMask(SameShape):
     amount: Value
     threshold: Value
     has_ties = True
+
+
+@dataclass(frozen=True)
+class HardUnsharpMask(UnsharpMask):
+    """The mask is not blurred, and the image's blur is OpenCV's for uint8, in fixed point."""
+
+    threshold_channels: int  # The channels after so many have a threshold of 0.
+    has_ties = False

@@ -1,4 +1,4 @@
-"""Unsharp masking with a soft threshold, for uint8: two Gaussian blurs, of the image and a mask."""
+"""Unsharp masking for uint8: a Gaussian blur of the image, and for a soft threshold of a mask."""
 
 import math
 from typing import Any
@@ -24,21 +24,31 @@ _PRESETS = np.array(
 
 
 @helper
-def _compute_weights(weights: Any, radius: int, sigma: float) -> None:
-    is_preset, total = sigma <= 0 and radius < len(_PRESETS), 0.0
-    sigma = sigma if sigma > 0 else 0.3 * (radius - 1) + 0.8
-    for i in range(2 * radius + 1):
-        distance = abs(i - radius)
-        gaussian = math.exp(-0.5 * (distance / sigma) ** 2)
-        weights[i] = _PRESETS[radius, distance] if is_preset else gaussian
-        total += weights[i]
-    for i in range(2 * radius + 1):
-        weights[i] /= total
+def _weigh(distance: int, radius: int, sigma: float) -> float:
+    if sigma <= 0 and radius < len(_PRESETS):
+        return _PRESETS[radius, distance]
+    return math.exp(-0.5 * (distance / (sigma if sigma > 0 else 0.3 * (radius - 1) + 0.8)) ** 2)
 
 
-@kernel(touches_pixels=True)
+@helper
+def _compute_weights(weights: Any, radius: int, sigma: float, is_fixed_point: bool) -> None:
+    """Fixed-point weights are in 256ths, and each passes its rounding error on to the next."""
+    total, error, weights[radius] = 0.0, 0.0, 1
+    for i in range(2 * radius + 1):
+        total += _weigh(abs(i - radius), radius, sigma)
+    for i in range(radius):
+        wanted = _weigh(radius - i, radius, sigma) / total + error
+        weight = np.rint(256 * wanted) / 256 if is_fixed_point else wanted
+        weights[i], weights[2 * radius - i], error = weight, weight, wanted - weight
+        weights[radius] -= 2 * weight
+
+
+@kernel(touches_pixels=True, is_hard=int, threshold_channels=int)
 def unsharp_mask(frame: Any, settings: Any) -> int:
-    """Parameters: the filter's side, sigma, amount, threshold. Rounding: once, at the end."""
+    """Parameters: the filter's side, sigma, amount, threshold.
+
+    Rounding: at the end, and with a hard threshold after the blur too, whose sums are then exact.
+    """
     side, amount, threshold = int(frame.values[0]), f32(frame.values[2]), f32(frame.values[3])
     height, length, byte = frame.y.size, frame.x.size * frame.channels, np.uint8(0)
     stride = find_padded_stride(frame, side // 2)
@@ -52,10 +62,13 @@ def unsharp_mask(frame: Any, settings: Any) -> int:
         return Status.OUT_OF_MEMORY
     down, across = pointer(taps[0], np.int64), pointer(taps[0] + 8 * side, np.int64)
     weights = pointer(taps[1], np.float32)
-    _compute_weights(weights, side // 2, frame.values[1])
+    _compute_weights(weights, side // 2, frame.values[1], settings.is_hard != 0)
     for tap in range(side):
         down[tap], across[tap] = tap * stride, 4 * tap * frame.channels
-    for blurs_mask in range(2):
+    limits = pointer(line + 2 * line_size, np.float32)  # A hard threshold needs no changes kept.
+    for i in range(length if settings.is_hard else 0):
+        limits[i] = threshold if i % frame.channels < settings.threshold_channels else 0
+    for blurs_mask in range(1 if settings.is_hard else 2):
         source = (canvas, length) if blurs_mask else (frame.pixels, frame.stride)
         padded = pad_image(frame, source[0], source[1], side // 2, Edge.REFLECT.value)
         if not padded:
@@ -69,7 +82,13 @@ def unsharp_mask(frame: Any, settings: Any) -> int:
                 store_lanes(line + line_size + 4 * i, total, f32(0), 0.0)
             row, out = find_row(frame, y, byte), pointer(canvas + y * length, byte)
             changes = pointer(line + 2 * line_size + 4 * y * length, np.float32)
-            if blurs_mask:
+            if settings.is_hard:
+                for i in range(length):
+                    value = f32(row[i])
+                    detail = value - np.floor(blurred[i] + f32(0.5))
+                    change = amount * detail if abs(detail) > limits[i] else f32(0)
+                    out[i] = np.rint(clip(value + change, byte))
+            elif blurs_mask:
                 for i in range(length):
                     out[i] = np.rint(clip(f32(row[i]) + blurred[i] * changes[i], byte))
             else:
@@ -83,5 +102,10 @@ def unsharp_mask(frame: Any, settings: Any) -> int:
 
 
 @lowers(d.UnsharpMask)
-def _lower_unsharp(_: d.UnsharpMask, pixels: PixelFormat, salt: int) -> list[Instruction]:
-    return [unsharp_mask()]
+def _lower_soft(_: d.UnsharpMask, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    return [unsharp_mask(is_hard=False, threshold_channels=pixels.channels)]
+
+
+@lowers(d.HardUnsharpMask)
+def _lower_hard(mask: d.HardUnsharpMask, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    return [unsharp_mask(is_hard=True, threshold_channels=mask.threshold_channels)]

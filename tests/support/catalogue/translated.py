@@ -102,6 +102,11 @@ albumentations(GRIDS, A.GridDistortion, 12, levels=1)  # Some images have fewer 
 albumentations(GROUP, A.ElasticTransform, (0.05, 0.16), (4, 5), fill=90, fill_mask=7, levels=1)
 moves(A.ElasticTransform((0.02, 0.16), (4, 5), p=1), "coarse")
 
+GROUP = "Sharpness and blur"
+for threshold in (0, 3, 40):  # With an amount of 1 nothing is rounded, so the blur must be exact.
+    albumentations(GROUP, A.UnsharpMask, (3, 31), (0, 0), (1, 1), threshold)
+    albumentations(GROUP, A.UnsharpMask, (3, 15), (0.2, 5), (1, 1), threshold)
+
 GROUP = "Brightness, contrast, saturation and grey"
 albumentations(GROUP, A.ColorJitter, (0.4, 1.9), (0.3, 1.8), (1, 1), (0, 0), levels=1)
 recolours(A.ColorJitter((1.8, 2.4), (0.1, 0.5), (0.5, 1), (0, 0), p=1), "clipping")
