@@ -133,10 +133,10 @@ class Adapter:
 
     def read(self, transform: Any, given: InputSpec) -> Reading:
         """Return the reading of a transform that has no children, or raise `Declined`."""
-        reader = self.readers.get(self.name_class(transform) or "")
-        if reader is None:
+        name = self.name_class(transform)
+        if (reader := self.readers.get(name or "")) is None:
             known = {*self.readers, *self.containers}
-            if any(cls.__name__ in known for cls in type(transform).__mro__):
+            if name is None and any(cls.__name__ in known for cls in type(transform).__mro__):
                 raise Declined("it is subclassed, hooked or altered, so its behaviour is unknown")
             raise Declined(NO_KERNEL)
         try:

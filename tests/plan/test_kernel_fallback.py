@@ -43,6 +43,7 @@ def explain_last(data, steps):
         ([T.Resize((9, 9), T.InterpolationMode.HAMMING)], "interpolation='hamming'"),
         ([T.Pad(-2)], "padding=-2"),
         ([Subclass((9, 9))], "subclassed"),
+        ([A.Lambda()], "no kernel"),  # The library's own subclass of NoOp.
         ([hook(T.Resize((9, 9)))], "hooked"),
         ([T.RandomApply([hook(T.Resize((9, 9)))], 1)], "hooked"),
         ([T.RandomApply([T.Grayscale()], 1)], "number of channels"),
