@@ -7,6 +7,7 @@ the caller's `next`.
 
 import tempfile
 import time
+from types import SimpleNamespace
 
 import numba
 import numpy as np
@@ -39,7 +40,7 @@ def read_thread_time(_):
 
 def time_kernels(nanoseconds):
     """Make the pool's threads add their CPU time in the interpreter to `nanoseconds[0]`."""
-    interpreter, total = machine.find_interpreter(), nanoseconds.ctypes.data
+    interpreter, total = machine.load_interpreter().address, nanoseconds.ctypes.data
 
     @numba.cfunc(numba.int64(*[numba.int64] * 5))
     def interpret(instructions, length, frames, count, scratch):
@@ -48,7 +49,9 @@ def time_kernels(nanoseconds):
         fetch_add(total, read_thread_time() - start)
         return result
 
-    machine.find_interpreter = lambda: interpret.address
+    dry_runs = machine.load_interpreter().ctypes  # They are serial.
+    timed = SimpleNamespace(address=interpret.address, ctypes=dry_runs, kept=interpret)
+    machine.load_interpreter = lambda: timed
 
 
 def main():

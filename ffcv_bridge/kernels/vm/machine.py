@@ -64,20 +64,15 @@ class Program:
 
     def locate(self) -> tuple[int, int, int]:
         """Return the interpreter's address and its first two arguments, for native callers."""
-        return find_interpreter(), self._addresses[0], len(self.instructions)
+        return load_interpreter().address, self._addresses[0], len(self.instructions)
 
     def run_at(self, frames: int, count: int, is_dry: bool = False) -> None:
         """Run on the `count` frames at an address."""
         table = self._addresses[is_dry], len(self.instructions)
-        if load_interpreter()(*table, frames, count, find_scratch()):
+        if load_interpreter().ctypes(*table, frames, count, find_scratch()):
             trim_scratch()
 
 
 @cache
 def load_interpreter() -> Any:
-    return compile_function(_execute, *[numba.int64] * 5).ctypes
-
-
-@cache
-def find_interpreter() -> int:
-    return compile_function(_execute, *[numba.int64] * 5).address
+    return compile_function(_execute, *[numba.int64] * 5)

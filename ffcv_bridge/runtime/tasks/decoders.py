@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from ffcv_bridge.dataset.checks import MAX_PIXELS
+from ffcv_bridge.dataset.index import Entries
 from ffcv_bridge.dataset.jpeg import IndexedJpeg
 from ffcv_bridge.dataset.native import gather_rows
 from ffcv_bridge.dataset.png import PngDecoder
@@ -85,7 +86,8 @@ class ReadFiles(Task):
         addresses = batch.pages.locate(self.field.extents.pointers[indices]).tolist()
         sizes = self.field.extents.sizes[indices].tolist()
         damaged: dict[int, DataError] = {}
-        jpegs = self._find_indexed_jpegs(indices)
+        entries: Any = self.field.look_up(indices) if self.jpeg_channels else None
+        jpegs = self._find_indexed_jpegs(entries) if entries else {}
 
         def parse_rows(rows: slice) -> None:
             allocate = batch.resources.buffers.take_bytes
@@ -101,9 +103,7 @@ class ReadFiles(Task):
                     if row not in jpegs:
                         samples[row] = self.parse(content)
                         continue
-                    height, width, *table = jpegs[row]
-                    content += ctypes.string_at(*table)
-                    jpeg = IndexedJpeg(content, sizes[row], height, width)
+                    jpeg = IndexedJpeg(content + entries.copy_table(row), sizes[row], *jpegs[row])
                     samples[row] = jpeg if self.defers_decoding else jpeg.decode()
                 except MemoryError:
                     raise
@@ -119,12 +119,9 @@ class ReadFiles(Task):
             return finish(None)
         return batch.spread(parse_rows, finish)
 
-    def _find_indexed_jpegs(self, indices: np.ndarray) -> dict[int, list[int]]:
-        """Return the height, width, and seek table's address and size, by row."""
-        if not (entries := self.field.look_up(indices) if self.jpeg_channels else None):
-            return {}
+    def _find_indexed_jpegs(self, entries: Entries) -> dict[int, list[int]]:
+        """Return each one's height and width, by row."""
         heights, widths = (entries.heads[side].astype(np.int64) for side in ("height", "width"))
         is_small = heights * widths <= (Image.MAX_IMAGE_PIXELS or MAX_PIXELS)  # Pillow must object.
         rows = np.flatnonzero(np.isin(entries.heads["channels"], self.jpeg_channels) & is_small)
-        values = np.stack([heights, widths, entries.table_addresses, entries.table_sizes], axis=1)
-        return dict(zip(rows.tolist(), values[rows].tolist(), strict=True))
+        return dict(zip(rows.tolist(), np.stack([heights, widths], 1)[rows].tolist(), strict=True))
