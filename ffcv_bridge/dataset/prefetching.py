@@ -1,6 +1,7 @@
 """Has Linux start reading the parts of a file that the next batch needs."""
 
 import os
+import resource
 from collections.abc import Callable
 
 import numpy as np
@@ -49,11 +50,17 @@ class Prefetcher:
         call_function(advise_reads, self._descriptor, *ranges)
 
     def _are_cached(self, offsets: list[int]) -> bool:
-        byte = [bytearray(1)]
+        """A probe that misses starts a read, and succeeds too if that read ends at once."""
+        byte, before = [bytearray(1)], _count_blocks_read()
         try:
-            return all(os.preadv(self._descriptor, byte, each, os.RWF_NOWAIT) for each in offsets)
+            found = all(os.preadv(self._descriptor, byte, each, os.RWF_NOWAIT) for each in offsets)
         except OSError:  # The read would block, or the file system cannot tell.
             return False
+        return found and _count_blocks_read() == before
+
+
+def _count_blocks_read() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
 
 
 def advise_reads(descriptor: int, offsets: int, sizes: int, count: int) -> int:

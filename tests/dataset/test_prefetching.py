@@ -49,3 +49,16 @@ def test_ranges_that_are_not_cached_are_read_ahead(descriptor, cached, calls_bef
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
     assert all(os.pread(descriptor, 1 << 13, offset) for offset in OFFSETS.tolist())
     assert count_bytes_read() == before
+
+
+def test_a_probe_whose_own_read_ends_at_once_is_a_miss(descriptor, monkeypatch):
+    """Without the flag, each probe waits for its read, as if the disk had been that fast."""
+    monkeypatch.setattr(os, "RWF_NOWAIT", 0)
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    evict(descriptor)
+
+    Prefetcher(descriptor)(lambda: (OFFSETS, SIZES))
+
+    before = count_bytes_read()
+    assert all(os.pread(descriptor, 1 << 13, offset) for offset in OFFSETS.tolist())
+    assert count_bytes_read() == before

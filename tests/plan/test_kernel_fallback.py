@@ -43,7 +43,6 @@ def explain_last(data, steps):
         ([T.Resize((9, 9), T.InterpolationMode.HAMMING)], "interpolation='hamming'"),
         ([T.Pad(-2)], "padding=-2"),
         ([Subclass((9, 9))], "subclassed"),
-        ([A.Lambda()], "no kernel"),  # The library's own subclass of NoOp.
         ([hook(T.Resize((9, 9)))], "hooked"),
         ([T.RandomApply([hook(T.Resize((9, 9)))], 1)], "hooked"),
         ([T.RandomApply([T.Grayscale()], 1)], "number of channels"),
@@ -63,6 +62,12 @@ def test_what_is_not_understood_runs_in_its_library(data, steps, reason):
     assert reason in step.reason
     (expected,) = apply_to_pil(T.Compose(steps), data.small.images[:1])
     assert_same(np.asarray(images).reshape(expected.shape), expected)
+
+
+def test_a_librarys_own_subclass_is_not_called_altered(data):
+    assert issubclass(A.Lambda, A.NoOp)
+
+    assert "no kernel" in explain_last(data, [A.Lambda()])[0].reason
 
 
 @pytest.mark.parametrize(
