@@ -114,6 +114,9 @@ def _read_perspective(transform: Any, given: InputSpec) -> d.Reading:
     if transform.keep_size:
         matrix = homographies.scale_input(matrix, width / WIDTH, height / HEIGHT)
         height, width = HEIGHT, WIDTH
+    elif transform.fit_output:  # A tiny image can round to nothing. OpenCV then keeps its size.
+        is_empty = e.minimum(height, width) < 1
+        height, width = e.where(is_empty, HEIGHT, height), e.where(is_empty, WIDTH, width)
     return (homographies.warp(matrix, height, width, _read_sampling(transform, given)),)
 
 

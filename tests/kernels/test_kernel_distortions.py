@@ -55,6 +55,19 @@ def test_albumentations_perspective_with_independent_corners(monkeypatch, keep_s
         np.testing.assert_allclose(actual, expected, atol=1)
 
 
+@COMPILED_WARPS
+def test_a_fitted_perspective_that_rounds_to_nothing_keeps_the_size(monkeypatch):
+    normals, image = np.random.default_rng(2).normal(size=(4, 2)), NOISE[:1, :5].copy()
+    transform = A.Perspective((0.3, 0.3), keep_size=False, fit_output=True, p=1)
+    generator = SimpleNamespace(normal=lambda mean, scale, size: normals * scale)
+    transform.set_random_state(generator, random.Random(0))
+    monkeypatch.setattr(e, "stepped_normal", draw_in_turn(normals))
+
+    actual = make_check(transform, "array").executable.apply(image).permute(1, 2, 0)
+    np.testing.assert_array_equal(actual, transform(image=image)["image"])
+    assert transform.params["max_height"] == 0
+
+
 @pytest.mark.parametrize("form", ["pil", "uint8"])
 @pytest.mark.parametrize("mode", [NEAREST, BILINEAR])
 def test_torchvisions_perspective_with_independent_corners(monkeypatch, form, mode):
