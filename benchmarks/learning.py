@@ -39,15 +39,14 @@ def make_network():
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, 10))
 
 
-def train(loader, classes, epochs):
-    """Train a network. The loader's labels are sample indices, which `classes` maps to classes."""
+def train(loader, epochs):
     network = make_network().to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(network.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005, epochs * len(loader))
     for _ in range(epochs):
-        for images, indices in loader:
+        for images, labels in loader:
             optimizer.zero_grad()
-            nn.functional.cross_entropy(network(images), classes[indices.flatten()]).backward()
+            nn.functional.cross_entropy(network(images), labels.flatten()).backward()
             optimizer.step()
             schedule.step()
     return network.eval()
@@ -64,12 +63,13 @@ def main():
     )
 
     with tempfile.TemporaryDirectory() as folder:
-        write_dataset(path := Path(folder, "train.beton"), images, len(images), "raw")
+        path, labels = Path(folder, "train.beton"), classes.tolist()
+        write_dataset(path, images, len(images), "raw", labels)
         tests = T.Normalize(MEAN, STD)(torch.stack([T.ToTensor()(image) for image in tests]))
         ours = {"order": OrderOption.RANDOM, "pipelines": {"image": [cifar()]}}
         makers = {
             "DataLoader": lambda _: torch.utils.data.DataLoader(
-                StoredPhotos(path, cifar()), BATCH_SIZE, shuffle=True, drop_last=True
+                StoredPhotos(path, cifar(), labels), BATCH_SIZE, shuffle=True, drop_last=True
             ),
             "ffcv_bridge": lambda seed: Loader(path, BATCH_SIZE, seed=seed, **ours),
         }
@@ -78,7 +78,7 @@ def main():
             scores = []
             for seed in range(options.seeds):
                 torch.manual_seed(seed)
-                network = train(make(seed), classes, options.epochs)
+                network = train(make(seed), options.epochs)
                 with torch.no_grad():
                     scores.append(100 * (network(tests).argmax(1) == targets).float().mean().item())
             listed = ", ".join(f"{score:.2f}" for score in scores)

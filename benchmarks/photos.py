@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from PIL import Image, ImageOps
 
 LONGEST_SIDE, QUALITY = 500, 90
+LABELS = range(1000)  # As in ImageNet.
 
 
 def read_photos(folder):
@@ -23,8 +25,8 @@ def read_photos(folder):
     return photos
 
 
-def write_dataset(path, images, count, mode="jpg"):
-    """Store `count` samples, cycling through `images`, with FFCV's writer."""
+def write_dataset(path, images, count, mode="jpg", labels=LABELS):
+    """Store `count` samples, cycling through `images` and `labels`, with FFCV's writer."""
     from ffcv.fields import IntField, RGBImageField
     from ffcv.writer import DatasetWriter
 
@@ -32,7 +34,7 @@ def write_dataset(path, images, count, mode="jpg"):
     from ffcv_bridge.writing.indexing import write_index
 
     fields = {"image": RGBImageField(mode, jpeg_quality=QUALITY), "label": IntField()}
-    samples = [(images[index % len(images)], index) for index in range(count)]
+    samples = list(islice(zip(cycle(images), cycle(labels)), count))
     DatasetWriter(str(path), fields, num_workers=count_cores()).from_indexed_dataset(samples)
     write_index(path)
     _save_extents(path)
@@ -77,10 +79,10 @@ def _save_extents(path):
 class StoredPhotos(torch.utils.data.Dataset):
     """A torch Dataset over the bytes that `write_dataset` stored."""
 
-    def __init__(self, path, transform):
+    def __init__(self, path, transform, labels=LABELS):
         self._file = memoryview(np.memmap(path, mode="r"))
         self._extents = np.load(path.with_suffix(".npy"))
-        self._transform = transform
+        self._transform, self._labels = transform, labels
 
     def __len__(self):
         return len(self._extents)
@@ -92,7 +94,7 @@ class StoredPhotos(torch.utils.data.Dataset):
             image = Image.frombytes("RGB", (size // height // 3, height), content)
         else:
             image = Image.open(io.BytesIO(content)).convert("RGB")
-        return self._transform(image), index
+        return self._transform(image), self._labels[index % len(self._labels)]
 
 
 def make_data_loader(dataset, batch_size, workers, pins=False, collate=None):

@@ -63,7 +63,6 @@ def deit():
 
 
 def mixup():
-    """Labels are sample indices, so this needs at most 1,000 samples."""
     return Mixup(mixup_alpha=0.8, cutmix_alpha=1.0, num_classes=1000)
 
 

@@ -3,15 +3,13 @@
 import torch
 import torchvision
 
-CLASSES = 1000
-
 
 class Trainer:
     """Trains in bfloat16 and channels-last memory order, as is usual on recent GPUs."""
 
     def __init__(self):
         torch.backends.cudnn.benchmark = True
-        model = torchvision.models.resnet18(num_classes=CLASSES)
+        model = torchvision.models.resnet18()
         self._model = model.to("cuda", memory_format=torch.channels_last)
         self._optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, fused=True)
 
@@ -21,7 +19,7 @@ class Trainer:
             images, labels = (each.to("cuda", non_blocking=True) for each in batch)
             with torch.autocast("cuda", torch.bfloat16):
                 logits = self._model(images.contiguous(memory_format=torch.channels_last))
-                loss = torch.nn.functional.cross_entropy(logits, labels % CLASSES)
+                loss = torch.nn.functional.cross_entropy(logits, labels)
             self._optimizer.zero_grad()
             loss.backward()
             self._optimizer.step()
@@ -32,7 +30,7 @@ class Trainer:
 def make_resident_batches(samples, batch_size):
     """Return an epoch of batches that are already on the GPU, which no loader can beat."""
     images = torch.randn(batch_size, 3, 224, 224, device="cuda")
-    labels = torch.arange(batch_size, device="cuda")
+    labels = torch.randint(1000, (batch_size,), device="cuda")
     return [(images, labels)] * (samples // batch_size)
 
 
