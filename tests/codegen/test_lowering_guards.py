@@ -11,7 +11,6 @@ from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.kernels.lowering import PixelFormat
-from ffcv_bridge.kernels.vm import jit
 
 
 def test_more_parameters_than_a_frame_holds_are_declined():
@@ -42,17 +41,6 @@ def test_a_description_with_no_lowering_is_declined():
 def test_a_table_of_another_shape_is_declined():
     with pytest.raises(Declined, match="one value for each"):
         ProgramBuilder.start(PixelFormat(3)).add((d.LookUpTable(lambda image: image[..., :1]),))
-
-
-def test_a_change_in_a_subfolder_renames_the_cached_kernels(tmp_path, monkeypatch):
-    monkeypatch.setattr(jit, "__file__", str(tmp_path / "vm" / "jit.py"))
-    (source := tmp_path / "colour" / "hue.py").parent.mkdir()
-
-    def digest(text):
-        source.write_text(text)
-        return jit._digest_build.__wrapped__()
-
-    assert digest("gain = 1") != digest("gain = 2")
 
 
 OVERRUN = """

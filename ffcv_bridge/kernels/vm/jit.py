@@ -4,10 +4,10 @@ import contextlib
 import hashlib
 import pickle
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,10 +15,11 @@ import numba
 import numpy as np
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile
 from numba.core.ccallback import CFunc
-from numba.core.registry import cpu_target
+from numba.core.dispatcher import Dispatcher
 
 from ffcv_bridge.ir.expressions import Value
 from ffcv_bridge.ir.printing import format_values
+from ffcv_bridge.kernels.vm.digests import Undigestible, digest_inputs
 from ffcv_bridge.kernels.vm.frame import FRAME
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -28,33 +29,32 @@ _OPTIONS = {"error_model": "numpy"}  # Kernels never raise; they return a status
 
 def helper(function: Function) -> Function:
     """Make `function` callable from kernels. It is compiled into, and cached with, its callers."""
-    return numba.extending.register_jitable(**_OPTIONS)(function)
+    return _register(function, _OPTIONS)
 
 
 def inlined(function: Function) -> Function:
     """Like `helper`, but always inlined: an inner loop that contains a call does not vectorise."""
-    return numba.extending.register_jitable(**_OPTIONS, forceinline=True)(function)
+    return _register(function, {**_OPTIONS, "forceinline": True})
 
 
-@cache
-def _digest_build() -> str:
-    digest = hashlib.sha256(repr(cpu_target.target_context.codegen().magic_tuple()).encode())
-    digest.update(numba.__version__.encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*")):
-        if path.suffix in (".py", ".so"):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+def _register(function: Function, options: Mapping[str, object]) -> Function:
+    vars(function)["options"] = options  # For the digests of its callers.
+    return numba.extending.register_jitable(**options)(function)
 
 
 class _CacheFiles(CompileResultCacheImpl):
-    """Puts a digest of all kernel sources and of the CPU model in each cache file's name.
+    """Puts a digest of all that goes into the code in each cache file's name.
 
     Numba alone would miss a change to a helper in another file. Also, a given name always holds the
     same code, so any number of processes and machines can write to one cache folder at once.
     """
 
+    def __init__(self, function: Callable[..., Any], digest: str) -> None:
+        self._digest = digest
+        super().__init__(function)
+
     def get_filename_base(self, fullname: str, abiflags: str) -> str:
-        return f"{super().get_filename_base(fullname, abiflags)}-{_digest_build()}"
+        return f"{super().get_filename_base(fullname, abiflags)}-{self._digest}"
 
 
 class _CheckedFiles(IndexDataCacheFile):
@@ -74,9 +74,8 @@ class _CheckedFiles(IndexDataCacheFile):
 class _Cache(FunctionCache):
     """A cache whose failures cause recompilation, never an error."""
 
-    _impl_class = _CacheFiles
-
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], digest: str) -> None:
+        self._impl_class = partial(_CacheFiles, digest=digest)
         super().__init__(function)
         self._cache_file.__class__ = _CheckedFiles
 
@@ -96,7 +95,7 @@ class _Cache(FunctionCache):
 def find_cache_folder() -> str | None:
     """Return the kernel cache's folder, or None if no folder is writable."""
     try:
-        return _Cache(call_function).cache_path
+        return _Cache(call_function, digest="").cache_path
     except RuntimeError:
         return None
 
@@ -105,8 +104,7 @@ def find_cache_folder() -> str | None:
 def compile_function(function: Callable[..., int], *argument_types: Any) -> Any:
     """Return `function` as a C function with an int64 result: see `.address` and `.ctypes`."""
     compiled = CFunc(function, (argument_types, numba.int64), locals={}, options=dict(_OPTIONS))
-    with contextlib.suppress(RuntimeError):  # Raised when no folder at all is writable.
-        compiled._cache = _Cache(function)
+    _enable_cache(compiled, function, argument_types, _OPTIONS)
     compiled.compile()
     return compiled
 
@@ -115,9 +113,15 @@ def compile_function(function: Callable[..., int], *argument_types: Any) -> Any:
 def compile_dispatcher(function: Callable[..., Any]) -> Any:
     """`numba.njit` with our cache, for a function that takes arrays."""
     dispatcher = numba.njit(function)
-    with contextlib.suppress(RuntimeError):
-        dispatcher._cache = _Cache(function)
+    _enable_cache(dispatcher, function)
     return dispatcher
+
+
+def _enable_cache(compiled: CFunc | Dispatcher, function: Callable[..., Any], *how: object) -> None:
+    """`how` holds whatever decides the code besides `function`."""
+    # Numba raises RuntimeError when no folder at all is writable.
+    with contextlib.suppress(RuntimeError, Undigestible):
+        compiled._cache = _Cache(function, digest_inputs(function, *how))
 
 
 def call_function(function: Callable[..., int], *arguments: int) -> int:
