@@ -15,11 +15,11 @@ import ffcv
 import numpy as np
 from ffcv.loader import OrderOption
 from ffcv.loader.loader import DEFAULT_OS_CACHE
-from torch.utils.data import Subset
 
 from ffcv_bridge.arguments import check_integer, check_on_error, read_indices
 from ffcv_bridge.cores import count_cores
 from ffcv_bridge.dataset.storage import Storage
+from ffcv_bridge.dataset_view import DatasetView, SubsetView
 from ffcv_bridge.errors import DataError, PipelineError
 from ffcv_bridge.explanation import Plan
 from ffcv_bridge.iteration import LoaderIterator, TrainerHook
@@ -35,10 +35,9 @@ from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.schedule import Schedule
 from ffcv_bridge.runtime.substitutes import Substitutes
 from ffcv_bridge.sampling.epoch_sampler import EpochSampler, read_sampler_seed
-from ffcv_bridge.sampling.orders import BUILTIN_ORDERS, UnshardedLoader, make_order
+from ffcv_bridge.sampling.orders import BUILTIN_ORDERS, UnshardedLoader, is_shuffled, make_order
 from ffcv_bridge.sampling.ranks import count_own_cores
 from ffcv_bridge.sampling.resuming import Cursor, Progress, digest_indices, read_state, write_state
-from ffcv_bridge.torch_dataset import Dataset
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 # Attributes that a copy of a loader recreates.
@@ -50,9 +49,10 @@ _NOT_COPIED |= {"_plans", "_subset", "_whole_dataset"}
 class Loader(ffcv.Loader):
     """An `ffcv.Loader` whose pipelines take any transform, anywhere.
 
-    The arguments, attributes and order of outputs are FFCV's. These are new:
+    The arguments, attributes and order of outputs are FFCV's. These are new or differ:
 
     Args:
+        drop_last: By default, a short last batch is dropped only if the order is shuffled.
         compile: False runs every foreign transform in its own library.
         on_error: How to handle a damaged sample: `"raise"` a `DataError`, or `"skip"`, which warns
             once and leaves the sample out of every field of its batch.
@@ -81,7 +81,7 @@ class Loader(ffcv.Loader):
         indices: Sequence[int] | np.ndarray | None = None,
         pipelines: Mapping[str, Any] = _NOTHING,
         custom_fields: Mapping[str, Any] = _NOTHING,
-        drop_last: bool = True,
+        drop_last: bool | None = None,
         batches_ahead: int = 3,
         recompile: bool = False,
         *,
@@ -102,7 +102,9 @@ class Loader(ffcv.Loader):
         self.batches_ahead = check_integer("batches_ahead", batches_ahead, minimum=0)
         self.seed = check_integer("seed", seed)
         self.num_workers = max(check_integer("num_workers", num_workers), 0) or count_own_cores()
-        self.drop_last, self.distributed, self.recompile = drop_last, distributed, recompile
+        self._drop_last = drop_last
+        self.distributed = distributed
+        self.recompile = recompile
         self.sampler, self.next_epoch = sampler, 0
         self.pipelines: dict[str, Any] = {}  # Empty in FFCV too.
 
@@ -115,6 +117,7 @@ class Loader(ffcv.Loader):
         count = int(self.reader.num_samples)
         is_whole = indices is None
         self.indices = np.arange(count, dtype="u8") if is_whole else read_indices(indices, count)
+        self.traversal_order: Any = None  # A custom order's constructor may read `drop_last`.
         self.traversal_order = make_order(self, order, sampler)
         self._arguments = {
             "num_workers": num_workers,
@@ -170,8 +173,8 @@ class Loader(ffcv.Loader):
         return self._storage.manager
 
     @cached_property
-    def _whole_dataset(self) -> Dataset:
-        return Dataset._over(self._storage)
+    def _whole_dataset(self) -> DatasetView:
+        return DatasetView(self._storage)
 
     @cached_property
     def graph(self) -> Plan:
@@ -186,14 +189,24 @@ class Loader(ffcv.Loader):
         return TrainerHook(self)
 
     @property
+    def drop_last(self) -> bool:
+        """Whether a short last batch is dropped. Unless it was chosen, it follows the order."""
+        return is_shuffled(self.traversal_order) if self._drop_last is None else self._drop_last
+
+    @drop_last.setter
+    def drop_last(self, value: bool | None) -> None:
+        self._drop_last = value
+
+    @property
     def dataset(self) -> Any:
-        """The samples as a `Dataset` without transforms, or a `Subset` if `indices` choose some."""
+        """The samples as a read-only `Dataset`, or a `Subset` if `indices` choose some."""
         if "dataset" in vars(self):
             return vars(self)["dataset"]
         if self._subset is None or self._subset[0] is not self.indices:
             whole = self._whole_dataset
             is_whole = len(self.indices) == len(whole) and (np.diff(self.indices) == 1).all()
-            self._subset = self.indices, whole if is_whole else Subset(whole, self.indices.tolist())
+            chosen = whole if is_whole else SubsetView(whole, self.indices.tolist())
+            self._subset = self.indices, chosen
         return self._subset[1]
 
     @dataset.setter
@@ -368,9 +381,9 @@ class Loader(ffcv.Loader):
         self._probed = self.indices, self.batch_size
 
     def _make_variant(self, **changes: Any) -> Self:
-        names = "batch_size", "distributed", "seed", "indices", "drop_last", "batches_ahead"
-        arguments = {name: getattr(self, name) for name in (*names, "recompile")}
-        arguments |= self._arguments | changes
+        names = "batch_size", "distributed", "seed", "indices", "batches_ahead", "recompile"
+        arguments = {name: getattr(self, name) for name in names}
+        arguments |= {"drop_last": self._drop_last} | self._arguments | changes
         variant = type(self).__new__(type(self))
         Loader.__init__(variant, self._path, **arguments)
         return variant

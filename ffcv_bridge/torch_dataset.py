@@ -1,20 +1,21 @@
 """`Dataset`: a .beton file as a map-style torch Dataset, with compiled transforms."""
 
+import copy
 import operator
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Self
+from itertools import chain
+from typing import Any
 
 import torch
 
 from ffcv_bridge.compiling import compile
-from ffcv_bridge.dataset.classes import read_classes
+from ffcv_bridge.dataset.files import parse_as_pillow
 from ffcv_bridge.dataset.samples import SampleReader, refuse_custom_fields
-from ffcv_bridge.dataset.storage import Storage
-from ffcv_bridge.dataset.values import holds_numbers
+from ffcv_bridge.dataset.storage import Storage, StoredField
+from ffcv_bridge.dataset.values import choose_parser, holds_numbers
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.tracing.lazy_image import materialize
 from ffcv_bridge.trees import list_leaves
@@ -23,6 +24,7 @@ Transform = Callable[..., Any] | None
 
 _TRANSFORMS = "transform", "target_transform", "transforms"
 _TARGET_NAMES = "label", "target"
+_ANNOTATION_NAMES = (*_TARGET_NAMES, "annotation", "labels", "mask", "segmentation")
 
 
 class Dataset(torch.utils.data.Dataset[Any]):
@@ -53,21 +55,15 @@ class Dataset(torch.utils.data.Dataset[Any]):
         self.transforms = transforms
         self._compile()  # Forked workers then inherit the kernels.
 
-    @classmethod
-    def _over(cls, storage: Storage) -> Self:
-        """Return a dataset without transforms, on a file that is already open."""
-        dataset = cls.__new__(cls)
-        dataset._start(storage)
-        dataset.transform = dataset.target_transform = dataset.transforms = None
-        return dataset
-
     def _start(self, storage: Storage) -> None:
-        self._storage, self._path = storage, storage.path
-        self._fingerprint, self._count = storage.file.fingerprint, int(storage.reader.num_samples)
+        self._storage = storage
+        self._path = storage.path
+        self._fingerprint = storage.file.fingerprint
+        self._count = int(storage.reader.num_samples)
+        self._classes_file = storage.classes_file
         self._compiled: dict[str, tuple[Transform, Any]] = {}
         names = list(storage.fields)
-        images = [name for name, field in storage.fields.items() if field.holds_images]
-        self._image = "image" if "image" in names else (images or names)[0]
+        self._image = _choose_image(storage.fields)
         self._is_pair = len(names) == 2
         targets = (it for it in (names if self._is_pair else _TARGET_NAMES) if it != self._image)
         self._target = next((name for name in targets if name in names), None)
@@ -75,11 +71,14 @@ class Dataset(torch.utils.data.Dataset[Any]):
     @cached_property
     def classes(self) -> list[str] | None:
         """The class names that `write` stored, in label order, or None."""
-        return read_classes(Path(self._path))
+        return self._classes_file.parse()
 
     @cached_property
     def targets(self) -> list[Any]:
-        """Every sample's target, before any transform."""
+        """Every sample's target, before any transform. Samples follow changes to this list."""
+        return self._read_targets()
+
+    def _read_targets(self) -> list[Any]:
         if self._target is None:
             raise AttributeError(self._describe_missing_target())
         reader, targets = self._readers[self._target], []
@@ -99,8 +98,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
         self._storage.file.check_unchanged()
         with ExitStack() as stack:
             record = {
-                name: stack.enter_context(reader.open(index % self._count))
-                for name, reader in self._readers.items()
+                name: stack.enter_context(self._open_value(name, index % self._count))
+                for name in self._readers
             }
             sample = self._apply(record)
             for leaf in list_leaves(sample):
@@ -128,6 +127,18 @@ class Dataset(torch.utils.data.Dataset[Any]):
     @cached_property
     def _readers(self) -> dict[str, SampleReader]:
         return {name: SampleReader(field) for name, field in self._storage.fields.items()}
+
+    def _open_value(self, name: str, index: int) -> AbstractContextManager[Any]:
+        if name != self._target or "targets" not in vars(self):
+            return self._readers[name].open(index)
+        if len(self.targets) != self._count:
+            raise PipelineError(
+                f"This Dataset has {len(self.targets):,} targets for {self._count:,} samples.",
+                remedy="Keep one for each. To choose samples, use torch's Subset.",
+            )
+        target = self.targets[index]
+        # A transform may change its target in place. A tensor's deep copy has its whole storage.
+        return nullcontext(target.clone() if torch.is_tensor(target) else copy.deepcopy(target))
 
     def _apply(self, record: dict[Any, Any]) -> Any:
         transform, target_transform, transforms = self._compile()
@@ -158,6 +169,15 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def _describe_missing_target(self) -> str:
         fields = list(self._storage.fields)
         return f"{self._path} has no field 'label' or 'target'. Its fields are {fields}."
+
+
+def _choose_image(fields: Mapping[str, StoredField]) -> str:
+    if "image" in fields:
+        return "image"
+    candidates = sorted(fields.values(), key=lambda field: field.name in _ANNOTATION_NAMES)
+    stored = (field for field in candidates if field.holds_images)
+    files = (field for field in candidates if choose_parser(field) is parse_as_pillow)
+    return next(chain(stored, files, fields.values())).name
 
 
 def _open(path: str) -> Storage:

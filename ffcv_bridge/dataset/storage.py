@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from ffcv.fields import BytesField, NDArrayField, RGBImageField
 from ffcv.types import TYPE_ID_HANDLER
 
 from ffcv_bridge.dataset.checks import JPEG, find_extents
+from ffcv_bridge.dataset.classes import ClassesFile
 from ffcv_bridge.dataset.handle import FileHandle
 from ffcv_bridge.dataset.index import Entries, Index, describe_indexing
 from ffcv_bridge.dataset.indexed_field import IndexedField, Locate
@@ -150,6 +152,7 @@ class Storage:
         self.path = os.path.abspath(path)
         self.file = FileHandle(self.path, custom_fields)
         self.reader = self.file.reader
+        self.classes_file = ClassesFile(Path(self.path))
         self._mapping = self.file.map() if os_cache else None
         self.manager = (OSCacheManager if os_cache else ProcessCacheManager)(self.reader)
         self.fields = {

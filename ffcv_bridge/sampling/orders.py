@@ -11,6 +11,7 @@ from ffcv import traversal_order as stock
 from ffcv.loader.loader import OrderOption
 from ffcv.traversal_order.base import TraversalOrder
 from ffcv.traversal_order.quasi_random import generate_order_inner
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from ffcv_bridge.arguments import read_indices
 from ffcv_bridge.dataset.checks import refuse_file
@@ -115,6 +116,8 @@ class DistributedRandom(TraversalOrder):
 
 # Each of these yields all of its `indices` once, in an order set by seed and epoch alone.
 BUILTIN_ORDERS = (stock.Sequential, Random, QuasiRandom, DistributedRandom)
+_SHUFFLING = (stock.Random, stock.QuasiRandom, DistributedRandom)
+_SHUFFLING += (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 class Sampled(TraversalOrder):
@@ -142,6 +145,12 @@ class Sampled(TraversalOrder):
             self._epoch = epoch
         pool = "it yields positions in `indices`, which"
         return self.indices[read_indices(self.sampler, len(self.indices), "The sampler", pool)]
+
+
+def is_shuffled(order: object) -> bool:
+    """Whether `order` is known to be random. Any other may be meant to cover every sample."""
+    source = order.sampler if isinstance(order, Sampled) else order
+    return isinstance(source, _SHUFFLING) or getattr(source, "shuffle", None) is True
 
 
 class UnshardedLoader:

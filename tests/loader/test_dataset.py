@@ -1,5 +1,6 @@
 """`Dataset` gives what a torchvision dataset would, in torch's `DataLoader` and in trainers."""
 
+import copy
 import io
 import itertools
 import os
@@ -129,6 +130,42 @@ def test_classes_and_targets_are_image_folders(tmp_path):
     assert (dataset.classes, dataset.targets) == (["chât", "dog"], [0, 1, 1])
 
 
+@pytest.mark.parametrize(
+    ("label", "field"),
+    [(3, fields.IntField()), (to_file(Image.new("L", (2, 2)).save, "PNG"), None)],
+)
+def test_image_files_come_first_in_a_pair_whatever_their_name(tmp_path, label, field):
+    types = {"label": field or fields.BytesField(), "img": fields.BytesField()}
+    photo = np.frombuffer(encode(make_noise(4, 5)), np.uint8)
+    path = datasets.write(tmp_path / "a.beton", [(label, photo)], **types)
+
+    assert Dataset(path, lambda image: image.size)[0][0] == (5, 4)
+
+
+def test_samples_follow_changes_to_targets(data):
+    dataset = Dataset(data.small.path)
+
+    dataset.targets[0] = 7
+    assert [dataset[0][1], dataset[1][1], pickle.loads(pickle.dumps(dataset))[0][1]] == [7, 1, 7]
+    dataset.targets = [[number] for number in range(100)]
+    dataset.target_transform = lambda target: target.append(0) or target
+    assert [dataset[-1][1], dataset[-1][1]] == [[99, 0], [99, 0]]
+    del dataset.targets[:50]
+    with pytest.raises(PipelineError, match="50 targets for 100 samples"):
+        dataset[0]
+
+
+def test_class_names_are_those_of_the_file_that_was_opened(tmp_path):
+    path, image = tmp_path / "a.beton", make_noise(8, 8)
+    write([(image, "cat"), (image, "dog")], path)
+    dataset, loader = Dataset(path), Loader(path, 2)
+
+    write([(image, "ant"), (image, "bee")], path)
+
+    assert dataset.classes == loader.dataset.classes == ["cat", "dog"]
+    assert Dataset(path).classes == ["ant", "bee"]
+
+
 def test_custom_fields_are_refused_with_a_remedy(data):
     loader = Loader(data.everything, 4, custom_fields={"pair": PairField})
 
@@ -193,6 +230,26 @@ def test_a_loader_has_a_dataset(data):
     assert list(part.dataset) == [(Image.fromarray(data.small.images[n]), n) for n in (7, 3)]
     whole.dataset = "mine"
     assert pickle.loads(pickle.dumps(whole)).dataset == "mine"
+
+
+@pytest.mark.parametrize("indices", [None, [7, 3]])
+@pytest.mark.parametrize("name", ["transform", "target_transform", "transforms", "targets"])
+def test_a_loaders_dataset_refuses_what_the_loader_would_ignore(data, indices, name):
+    dataset = make_loader(data.small, [], indices=indices).dataset
+
+    with pytest.raises(PipelineError, match=f"would ignore this '{name}'"):
+        setattr(dataset, name, str)
+
+
+def test_only_a_copy_of_a_loaders_dataset_can_change(data):
+    dataset = make_loader(data.small, []).dataset
+    with pytest.raises(PipelineError, match="function in the label's pipeline"):
+        dataset.targets[0] = 7
+
+    own = copy.copy(dataset)
+    own.targets[0], own.target_transform = 7, str
+
+    assert (own[0][1], dataset[0][1]) == ("7", 0)
 
 
 IN_WORKERS = """
