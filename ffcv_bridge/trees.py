@@ -2,16 +2,27 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
 
+class Header(NamedTuple):
+    """The attributes of a PIL image that come from its file."""
+
+    format: str | None
+    info: dict[Any, Any]
+
+
+class WithHeader(tuple[Any, ...]):
+    """An image and its `Header`, on their way to a transform. `Conversion` makes one of them."""
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply `function` to each leaf of nested lists, tuples and dicts. Subclasses are leaves."""
-    if type(tree) in (list, tuple):
+    if type(tree) in (list, tuple, WithHeader):
         return type(tree)([map_leaves(function, branch) for branch in tree])
     if type(tree) is dict:
         return {name: map_leaves(function, branch) for name, branch in tree.items()}

@@ -17,6 +17,7 @@ from ffcv_bridge.ir.samples import (
     to_array,
     to_tensor,
 )
+from ffcv_bridge.trees import Header, WithHeader
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Conversion:
     channels: int | None = None  # The channel count of the samples that gave `layout`.
 
     def __call__(self, sample: Any) -> Any:
+        if type(sample) is WithHeader:
+            return apply_header(self(sample[0]), sample[1])
         if self.to_number:
             return sample.item()
         image = self._convert(sample)
@@ -92,6 +95,13 @@ class Conversion:
         if len(shape) == 3 and shape[0 if self.layout == "chw" else 2] == self.channels:
             return False  # The usual case, which this decides several times as fast.
         return guess_layout(shape, self.layout, self.channels) != self.layout
+
+
+def apply_header(image: Any, header: Header) -> Any:
+    if isinstance(image, Image.Image):
+        image.format = header.format
+        image.info = header.info
+    return image
 
 
 class ChangedSample(TypeError):

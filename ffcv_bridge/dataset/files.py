@@ -40,6 +40,7 @@ def parse_as_pillow(content: bytes) -> Image.Image:
     loaded = (
         decode_jpeg(content, image).to_image() if image.format in JPEG_FORMATS else image.copy()
     )
+    loaded.format = image.format
     loaded.info = image.info
     return loaded
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ffcv_bridge.calling.conversion import apply_header
 from ffcv_bridge.codegen.executable import Source
 from ffcv_bridge.dataset.checks import JPEG
 from ffcv_bridge.dataset.files import parse_as_pillow
@@ -17,6 +18,7 @@ from ffcv_bridge.errors import PipelineError, describe_exception
 from ffcv_bridge.tracing.chains import find_damage
 from ffcv_bridge.tracing.lazy_image import make_lazy
 from ffcv_bridge.tracing.nodes import PIL_SPECS, UINT8_PIXELS, Node
+from ffcv_bridge.trees import Header
 
 
 class SampleReader:
@@ -37,10 +39,13 @@ class SampleReader:
         entries = field.look_up(np.array([index])) if parse in (None, parse_as_pillow) else None
         if parse is None:
             height, width, mode = field.metadata[["height", "width", "mode"]][index].item()
-            is_jpeg, info = mode == JPEG, {}
+            is_jpeg = mode == JPEG
+            header = Header(None, {})
         elif entries and entries.heads["channels"][0] == 3:
             opened = self._parse(open_image, index, content)
-            (width, height), is_jpeg, info = opened.size, True, opened.info
+            width, height = opened.size
+            is_jpeg = True
+            header = Header(opened.format, opened.info)
         else:
             yield self._parse(parse, index, content)
             return
@@ -48,7 +53,7 @@ class SampleReader:
         verifies = is_jpeg and bool(field.unverified[index])
         source = Source(memory, (height, width), UINT8_PIXELS[3], len(content) * is_jpeg, verifies)
         with self._watch(index, source) as root:
-            yield make_lazy(root, info)
+            yield apply_header(make_lazy(root), header)
 
     @cached_property
     def _parser(self) -> Parser:

@@ -40,6 +40,7 @@ _RESIZING = (
     decoders.RandomResizedCropRGBImageDecoder,
     transforms.RandomResizedCrop,
 )
+_KEPT = (WrappedTransform, transforms.ModuleWrapper, decoders.BytesDecoder)
 _ARRANGING = ("Decoder", "ToTensor", "ToTorchImage", "ToDevice", "Squeeze")
 
 
@@ -115,9 +116,7 @@ class Baseline(Dataset[Any]):
             name = type(item).__name__
             if isinstance(item, _RESIZING):
                 raise PipelineError(f"a DataLoader has no {name}.")
-            if isinstance(item, Operation) and not isinstance(
-                item, WrappedTransform | transforms.ModuleWrapper
-            ):
+            if isinstance(item, Operation) and not isinstance(item, _KEPT):
                 self.left_out += [] if name.endswith(_ARRANGING) else [name]
             elif item is not None:
                 kept.append(

@@ -11,6 +11,7 @@ IMAGE: frozenset[Role] = frozenset({"image"})
 PIXELS: frozenset[Role] = frozenset({"image", "mask"})
 POINTS: frozenset[Role] = frozenset({"boxes", "keypoints"})
 LISTS = POINTS | frozenset[Role]({"labels"})
+FILES: frozenset[Role] = frozenset({"image", "target"})  # These may be given as PIL images.
 EVERYTHING = PIXELS | LISTS | frozenset[Role]({"target"})
 
 

@@ -32,11 +32,8 @@ class WrappedTransform(Operation):
     options: Options
 
 
-@dataclass(frozen=True)
 class ParseJson:
-    """The decoder of JSON that goes to a `Joint`."""
-
-    is_optional: bool = False  # The next step gets the stored bytes if it takes nothing else.
+    """The decoder of JSON that goes to a transform or a `Joint`."""
 
 
 class ParseValue:

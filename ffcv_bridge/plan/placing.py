@@ -9,14 +9,17 @@ import numpy as np
 
 from ffcv_bridge.calling.calls import Call, Chain
 from ffcv_bridge.calling.conversion import Conversion
+from ffcv_bridge.calling.generators import Generators
 from ffcv_bridge.codegen.picks import make_picks
 from ffcv_bridge.codegen.tables import tabulate
+from ffcv_bridge.dataset.headers import HeaderReader
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.ir.samples import find_kind, name_dtype, to_array
 from ffcv_bridge.ir.spec import CPU, InputSpec
 from ffcv_bridge.plan.actions import CallEach, Compiled, OnField
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Step
+from ffcv_bridge.plan.headers import find_header_reader
 from ffcv_bridge.runtime.tasks.arrange import Arrange
 from ffcv_bridge.runtime.tasks.base import Task
 from ffcv_bridge.runtime.tasks.joint import Pluck, Zip
@@ -131,7 +134,22 @@ def _describe_work(steps: Sequence[Step], users: Sequence[Any]) -> SampleWork:
     givens = [(step.rows[0].given if step.rows else str(step.source.spec)) for step in inner]
     interleave = spec.layout == "chw" and spec.output.wants_interleaved
     sealings = _choose_sealing(steps[0].source), _choose_sealing(steps[-1])
-    return SampleWork(sites, givens, salts, picks, estimate, interleave, *sealings)
+    is_library_code = all(Generators(step.entry.transform).is_library_code for step in inner)
+    headers = {} if is_library_code else _find_headers(steps[0])
+    return SampleWork(sites, givens, salts, picks, estimate, interleave, *sealings, headers)
+
+
+def _find_headers(first: Step) -> dict[int | None, HeaderReader]:
+    """Return a header reader for each decoded file that the first call takes as a PIL image."""
+    if not isinstance(first.action, CallEach):
+        return {}
+    steps = dict(enumerate(first.action.fields)) or {None: first}
+    readers = {
+        number: find_header_reader(step.source)
+        for number, step in steps.items()
+        if step.action.candidate and step.action.candidate.spec.kind == "pil"
+    }
+    return {number: reader for number, reader in readers.items() if reader}
 
 
 def _choose_sealing(step: Step) -> Sealing:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ffcv_bridge.calling.calls import Call, CallFailed, Chain, Keys, Postponed
-from ffcv_bridge.calling.conversion import Conversion
+from ffcv_bridge.calling.conversion import Conversion, apply_header
 from ffcv_bridge.codegen.executable import Source
 from ffcv_bridge.errors import Damaged
 from ffcv_bridge.kernels.vm.machine import load_interpreter
@@ -19,7 +19,7 @@ from ffcv_bridge.tracing.lazy_image import LazyImage, defer, find_node, make_laz
 from ffcv_bridge.tracing.log import Log, logging_to
 from ffcv_bridge.tracing.nodes import PIL_SPECS, UINT8_PIXELS, Node
 from ffcv_bridge.tracing.tracer import Tracer
-from ffcv_bridge.trees import copy_sample, list_leaves, map_leaves
+from ffcv_bridge.trees import WithHeader, copy_sample, list_leaves, map_leaves
 
 
 @dataclass(frozen=True)
@@ -123,6 +123,11 @@ def _blame(root: Node, source: Source, failure: CallFailed) -> Damaged:
 
 def _convert(conversion: Conversion, sample: Any) -> Any:
     """Convert a sample that we own for a traced call, with no work on its pixels if possible."""
+    if type(sample) is WithHeader:
+        image, header = sample
+        if "transparency" in header.info:  # Kernels would ignore it.
+            return conversion(sample)
+        return apply_header(_convert(conversion, image), header)
     is_plain = conversion.kind == "pil" and conversion.layout == "hwc" and not conversion.rescale
     is_pixels = is_plain and type(sample) is np.ndarray and sample.dtype == np.uint8 and sample.size
     if is_pixels and sample.shape[2:] == (conversion.channels,) and sample.shape[2] in PIL_SPECS:

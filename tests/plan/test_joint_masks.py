@@ -270,8 +270,8 @@ def test_a_function_after_the_joint_gets_a_mask_with_its_stored_axes(data, crop)
 
 
 @pytest.mark.parametrize("resize", [A.Resize(70, 70), v2.Resize(20)])
-def test_blending_a_mask_after_the_joint_warns(data, resize):
-    with pytest.warns(UserWarning, match="blends the classes of a mask"):
+def test_blending_a_mask_after_the_joint_is_refused(data, resize):
+    with pytest.raises(PipelineError, match="blends the classes of a mask"):
         load(data, v2.RandomCrop(48), after=[resize])
 
 
@@ -319,7 +319,7 @@ def test_misuse_gets_a_clear_error(data):
     first, second, v1 = Joint(A.NoOp()), Joint(A.NoOp()), Joint(T.RandomHorizontalFlip())
     mistakes = {
         r"\.mask of a Joint whose \.image is in no list": {"mask": [Decode(), first.mask]},
-        r"start its list with Decode\(\)": {"image": [first.image], "mask": [first.mask]},
+        "returns an image or an array": {"image": [first.image], "boxes": [first.mask]},
         "List one of its members": {"image": [first]},
         r"Use torchvision\.transforms\.v2": {"image": [v1.image], "mask": [Decode(), v1.mask]},
         "the same order in all lists": {

@@ -358,14 +358,36 @@ def test_annotations_of_differing_lengths_get_a_remedy_that_works(path, steps):
     assert list(map(len, listed)) == [len(it.boxes) for it in SCENES]
 
 
-@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
-def test_a_function_on_raw_json_is_told_of_decode(path):
-    with pytest.warns(UserWarning, match=r"raw bytes of a JSONField.*Decode\(\)"):
-        load_only(path, {"caption": [lambda caption: f"a photo of {caption}"]})
-    with pytest.raises(PipelineError, match=r"raw bytes of a JSONField.*Decode\(\)"):
-        load_only(path, {"target": [lambda target: target["boxes"]]})
-    with warnings.catch_warnings(action="error"):
-        load_only(path, {"caption": [BytesDecoder(), np.copy], "target": [F.ToTensor()]})
+@pytest.mark.parametrize("wrapper", [lambda it: it, wrap, T.Lambda])
+def test_a_first_transform_gets_the_value_without_decode(path, wrapper):
+    ids, captions, names, areas, counts = load(
+        path,
+        target=[wrapper(lambda target: target["id"])],
+        caption=[wrapper(lambda caption: f"a {caption}")],
+        index=[wrapper(lambda index: f"class {index}")],
+        mask=[wrapper(lambda mask: np.count_nonzero(mask))],
+        npz=[wrapper(len)],
+    )
+
+    assert ids.tolist() == list(range(12))
+    assert captions == [f"a {each}" for each in CAPTIONS]
+    assert list(names) == [f"class {index}" for index in range(12)]
+    assert areas.tolist() == [np.count_nonzero(it.mask) for it in SCENES]
+    assert counts.tolist() == list(map(len, STACKS))
+
+
+def test_a_function_for_the_bytes_of_a_file_gets_them(path):
+    assert load(path, npy=[lambda content: len(np.load(io.BytesIO(content)))]).tolist() == list(
+        map(len, STACKS)
+    )
+
+
+def test_a_function_for_the_bytes_of_json_is_told_of_the_decoder(path):
+    with pytest.raises(PipelineError, match=r"start the list with BytesDecoder\(\)"):
+        load(path, caption=[parse])
+
+    assert list(load(path, caption=[BytesDecoder(), parse])) == CAPTIONS
+    assert list(map(parse, load(path, caption=[F.ToTensor()]).numpy())) == CAPTIONS
 
 
 def draw_mask(target):
@@ -375,17 +397,11 @@ def draw_mask(target):
     return mask
 
 
-def draw_from_bytes(content):
-    return np.array(draw_mask(parse(content)))
-
-
-@pytest.mark.filterwarnings("ignore:.*raw bytes")
-@pytest.mark.parametrize("draw", [draw_mask, draw_from_bytes])
-def test_a_function_before_a_mask_gets_parsed_json_if_it_takes_that(path, draw):
+def test_a_function_before_a_mask_gets_parsed_json(path):
     joint = Joint(A.Crop(0, 0, 56, 48))
 
     _, masks = load(
-        path, image=[joint.image], drawn=PipelineSpec("target", None, [draw, joint.mask])
+        path, image=[joint.image], drawn=PipelineSpec("target", None, [draw_mask, joint.mask])
     )
 
     assert_same(masks, np.stack([it.mask[:48, :56] for it in SCENES]))

@@ -20,7 +20,7 @@ from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.infer.candidates import list_candidates
 from ffcv_bridge.plan.infer.repeats import check_draws
-from ffcv_bridge.plan.infer.scales import ScaleCheck, check_masks
+from ffcv_bridge.plan.infer.scales import ScaleCheck
 from ffcv_bridge.plan.probing import SAMPLES
 from ffcv_bridge.trees import copy_sample
 
@@ -54,7 +54,7 @@ def choose_candidate(
     outcomes = []
     for candidate in candidates:
         outcomes.append(outcome := probe_candidate(context, entry, candidate, samples))
-        if outcome.error is None:
+        if outcome.error is None and not _formats_array(outcome, candidates):
             return outcome
     best = max(outcomes, key=lambda each: len(each.results), default=None)
     if best is not None and best.results:
@@ -69,6 +69,13 @@ def choose_candidate(
         f"{tried or ' Only uint8 images with 1, 3 or 4 channels can be PIL images.'}",
         remedy="Check its settings, or put the conversion it needs, such as ToTensor, before it.",
     ) from (outcomes[0].error if outcomes else None)
+
+
+def _formats_array(outcome: Outcome, candidates: list[Candidate]) -> bool:
+    """Whether it made text of a number that it got as an array, which would read "[3]"."""
+    takes_numbers = any(candidate.conversion.to_number for candidate in candidates)
+    is_text = all(isinstance(result, str) for result in outcome.results)
+    return takes_numbers and is_text and not outcome.candidate.conversion.to_number
 
 
 def probe_candidate(
@@ -100,7 +107,6 @@ def probe_candidate(
     if results:
         scales.warn(context, entry)
         if candidate.spec.device == CPU:
-            check_masks(context, entry, samples, results)
             check_draws(context, entry, chain, partial(_call_each, entry, chain, convert, samples))
     return Outcome(candidate, results, error)
 

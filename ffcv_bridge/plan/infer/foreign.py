@@ -1,6 +1,7 @@
 """Inference for foreign transforms: which input type each gets, and what it returns."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -13,8 +14,10 @@ from ffcv_bridge.plan.actions import CallEach
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.graph import Step, make_step
+from ffcv_bridge.plan.headers import find_header_reader
 from ffcv_bridge.plan.infer.choosing import choose_candidate, keeps_unit_range
 from ffcv_bridge.plan.infer.conversions import convert
+from ffcv_bridge.plan.infer.masks import check_mask_classes
 from ffcv_bridge.plan.infer.values import observe_value
 from ffcv_bridge.plan.infer.whole_batch import infer_whole_batch
 from ffcv_bridge.plan.probing import SAMPLES
@@ -74,11 +77,18 @@ def observe_source(context: Context, source: Step, is_for_tensors: bool) -> Step
     return convert(context, source, spec, taken_as=replace(spec, is_declared=False))
 
 
+def list_probe_inputs(context: Context, source: Step) -> list[Any]:
+    """Return the probe samples as a call will get them."""
+    reader = find_header_reader(source)
+    return reader.attach(source.probe, context.prober.indices) if reader else list(source.probe)
+
+
 def infer_each_sample(context: Context, entry: Entry, source: Step) -> Step:
     before, adapter = source.spec, find_adapter(entry.transform)
-    outcome = choose_candidate(context, entry, before, list(source.probe))
+    outcome = choose_candidate(context, entry, before, list_probe_inputs(context, source))
     candidate = outcome.candidate
     results = [outcome.results[number % len(outcome.results)] for number in range(SAMPLES)]
+    check_mask_classes(entry, source.probe, outcome.results)
     is_value = before.output.keeps_objects and candidate.is_as_is
     if is_value and before.is_laid_out_as(before.as_output()):  # We have converted nothing.
         after = observe_value(results[0])

@@ -1,15 +1,14 @@
-"""Warns about mistakes that probing reveals: mismatched value scales, and blended masks."""
+"""Warns if probing shows that a normalisation and its images have different scales."""
 
 import threading
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.calling.contents import walk
-from ffcv_bridge.ir.samples import find_kind, to_array, to_tensor
+from ffcv_bridge.ir.samples import find_kind, to_tensor
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
 
@@ -53,18 +52,6 @@ class ScaleCheck(ExitStack):
     def _note_inputs(self, module: Any, inputs: tuple[Any, ...]) -> None:
         if inputs:
             self.note(module, inputs[0])
-
-
-def check_masks(context: Context, entry: Entry, samples: list[Any], results: list[Any]) -> None:
-    """Warn if a mask's classes are blended. After its `Joint`, libraries treat it as an image."""
-    is_mask, transform = entry.after_role == "mask", entry.transform
-    if is_mask and find_adapter(transform).list_kinds(transform) and find_kind(results[0]):
-        before, after = (
-            np.unique(np.concatenate([to_array(each).ravel() for each in part]))
-            for part in (samples, results)
-        )
-        if len(after) > len(before) + 1:  # One new value may be a fill.
-            context.warn_once(entry, "it blends the classes of a mask. Put it inside the Joint")
 
 
 def _find_peak(sample: Any, receiver: Any) -> float | None:

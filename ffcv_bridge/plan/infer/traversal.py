@@ -12,8 +12,8 @@ from ffcv_bridge.plan.infer.conversions import to_output_format
 from ffcv_bridge.plan.infer.decoding import infer_decoder
 from ffcv_bridge.plan.infer.foreign import infer_foreign
 from ffcv_bridge.plan.infer.joint.parts import infer_joint
-from ffcv_bridge.plan.infer.json_bytes import follows_implied_json_decoder, infer_after_json
 from ffcv_bridge.plan.infer.operations import infer_operation
+from ffcv_bridge.plan.infer.stored_bytes import follows_implied_parser, infer_after_parser
 from ffcv_bridge.trees import map_leaves
 
 
@@ -28,12 +28,12 @@ def infer(graph: Graph, context: Context) -> Graph:
         elif isinstance(entry.transform, Member):
             inferred = infer_joint(context, {each.entry: results[each.source] for each in group})
             results |= {each: inferred[each.entry] for each in group}
+        elif entry.is_operation:
+            results[step] = infer_operation(context, entry, results[step.source])
+        elif follows_implied_parser(step.source):
+            results[step] = infer_after_parser(context, entry, results[step.source])
         else:
-            infer_step = infer_operation if entry.is_operation else infer_foreign
-            if follows_implied_json_decoder(step.source):
-                results[step] = infer_after_json(context, entry, results[step.source], infer_step)
-            else:
-                results[step] = infer_step(context, entry, results[step.source])
+            results[step] = infer_foreign(context, entry, results[step.source])
     return Graph(map_leaves(lambda step: to_output_format(context, results[step]), graph.outputs))
 
 

@@ -7,7 +7,7 @@ from ffcv.fields import JSONField, decoders
 from ffcv.pipeline.operation import Operation
 from ffcv.transforms import ModuleWrapper, ToTensor
 
-from ffcv_bridge.dataset.files import parse_array, parse_json
+from ffcv_bridge.dataset.files import parse_array, parse_as_pillow, parse_json
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.dataset.values import choose_parser, holds_numbers
 from ffcv_bridge.decode import Decode
@@ -27,7 +27,7 @@ def choose_decoder(name: str, spec: Any, items: list[Any], stored: StoredField) 
         decoder = items.pop(0)
     if isinstance(decoder, Decode):
         return _check_decode(name, decoder, stored)
-    if (parser := _choose_for_joint(stored, decoder, items)) is not None:
+    if (parser := _choose_implied_parser(stored, decoder, items)) is not None:
         return parser
     if decoder is None and not _wants_our_decoder(stored, items):
         try:
@@ -68,17 +68,23 @@ def _check_decode(name: str, decoder: Decode, stored: StoredField) -> Decode | N
     )
 
 
-def _choose_for_joint(stored: StoredField, decoder: Any, items: list[Any]) -> Any:
-    """Return the parser that a member implies. Other items after a `BytesDecoder` get bytes."""
+def _choose_implied_parser(stored: StoredField, decoder: Any, items: list[Any]) -> Any:
+    """Return the parser that a transform or a member implies. FFCV's operations get bytes.
+
+    So does everything after a `BytesDecoder`, except a member that directly follows it.
+    """
+    if not (items and _has_values(stored)):
+        return None
+    is_foreign = isinstance(items[0], WrappedTransform) or not isinstance(items[0], Operation)
     items = items if decoder is None else items[: type(decoder) in _ONLY_COPY]
     roles = {item.role for item in items if isinstance(item, Member)}
-    if stored.holds_bytes and roles & LISTS:
-        return ParseJson()
-    if "target" in roles and _has_values(stored):
+    if "target" in roles:
         return ParseValue()
-    if roles and stored.written_as is JSONField:
-        return ParseJson(is_optional=True)
-    return None
+    if not (stored.holds_bytes and (roles or (is_foreign and decoder is None))):
+        return None
+    if choose_parser(stored) in (parse_array, parse_as_pillow):
+        return Decode()
+    return ParseJson() if stored.written_as is JSONField or roles & LISTS else None
 
 
 def _wants_our_decoder(stored: StoredField, items: list[Any]) -> bool:

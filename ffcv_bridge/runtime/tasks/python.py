@@ -44,7 +44,7 @@ class CallHere(Task):
         return Placement.STAGE if self.work.salts is None else Placement.CALLER
 
     def run(self, batch: InFlightBatch, value: Any) -> Any:
-        value = self.work.seal_inputs(value)
+        value = self.work.prepare_inputs(value, batch.indices)
         memory, keys, slots = self.work.prepare(batch, partial(_count_input_bytes, value))
         item = self.work.make_item(value, keys, slots)
         with nullcontext() if self.work.salts is None else self.chain.preserving_rng_state():
@@ -69,7 +69,7 @@ class CallInWorkers(Task):
     may_overwrite = False
 
     def run(self, batch: InFlightBatch, value: Any = None) -> Pending:
-        buffers, value = self.workers.buffers, self.work.seal_inputs(value)
+        buffers, value = self.workers.buffers, self.work.prepare_inputs(value, batch.indices)
         stored = self.stored and StoredSamples(self.stored, batch, buffers)
         count_input = stored.count_bytes if stored else partial(_count_input_bytes, value)
         memory, keys, slots = self.work.prepare(batch, count_input)

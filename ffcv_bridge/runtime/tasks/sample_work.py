@@ -2,8 +2,8 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.utils.data._utils.collate import collate, default_collate_fn_map
 from ffcv_bridge.adapters import transformers
 from ffcv_bridge.codegen.picks import Picks, find_picked
 from ffcv_bridge.dataset.checks import JPEG
+from ffcv_bridge.dataset.headers import HeaderReader
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import Damaged, SampleError
 from ffcv_bridge.ir.samples import to_torch_dtype
@@ -49,8 +50,17 @@ class SampleWork:
     interleave: bool
     input_sealing: Sealing = False
     result_sealing: Sealing = False
+    # For images that get their file's header: by their place in a Joint's tuple, or else by None.
+    headers: Mapping[int | None, HeaderReader] = field(default_factory=dict)
 
-    def seal_inputs(self, value: Any) -> Any:
+    def prepare_inputs(self, value: Any, indices: np.ndarray) -> Any:
+        if None in self.headers:
+            return self.headers[None].attach(value, indices)
+        if self.headers:
+            columns: list[Any] = list(zip(*value, strict=True))
+            for number, reader in self.headers.items():
+                columns[number or 0] = reader.attach(columns[number or 0], indices)
+            value = list(zip(*columns, strict=True))
         return [seal(each, self.input_sealing) for each in value] if self.input_sealing else value
 
     def make_item(self, samples: Any, keys: list[Any], slots: np.ndarray) -> WorkItem:

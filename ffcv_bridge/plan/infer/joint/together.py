@@ -10,7 +10,7 @@ from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.calling.joint import Binding, JointCall, TargetCall, make_empty
 from ffcv_bridge.errors import PipelineError, describe_exception
 from ffcv_bridge.ir.descriptions import Declined
-from ffcv_bridge.ir.roles import LISTS, Role
+from ffcv_bridge.ir.roles import FILES, LISTS, Role
 from ffcv_bridge.ir.spec import CPU, OutputFormat, SampleSpec
 from ffcv_bridge.plan.actions import CallEach, Candidate
 from ffcv_bridge.plan.context import Context
@@ -18,6 +18,7 @@ from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.graph import Step, make_step
 from ffcv_bridge.plan.infer.candidates import convert_spec, list_candidates
 from ffcv_bridge.plan.infer.choosing import keeps_unit_range, probe_candidate
+from ffcv_bridge.plan.infer.foreign import list_probe_inputs
 from ffcv_bridge.plan.infer.values import observe_value
 from ffcv_bridge.plan.probing import SAMPLES
 from ffcv_bridge.runtime.tasks.joint import Pluck, Zip
@@ -66,7 +67,7 @@ def _probe_joint(
 ) -> tuple[JointCall, tuple[Candidate, ...], list[Any]]:
     """Return the first call that works on any probe sample, its candidates and its results."""
     entry, errors = fields[0].entry, []
-    samples = _zip_probes(fields)
+    samples = list(zip(*(_list_inputs(context, field) for field in fields), strict=True))
     as_is = Candidate(Conversion(), _describe_tuple(fields), is_as_is=True)
     make_call = TargetCall if fields[-1].role == "target" else JointCall
     for candidates in zip(*map(_list_candidates, fields), strict=False):
@@ -81,6 +82,10 @@ def _probe_joint(
         f"{entry.site} fails on the first samples of {names}: {cause}.",
         remedy="Check its settings, and what those fields hold.",
     ) from next(iter(errors), None)
+
+
+def _list_inputs(context: Context, field: JointField) -> Any:
+    return list_probe_inputs(context, field.step) if field.role in FILES else field.step.probe
 
 
 def _zip_probes(fields: list[JointField]) -> list[tuple[Any, ...]]:

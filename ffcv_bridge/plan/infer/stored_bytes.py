@@ -1,0 +1,37 @@
+"""Inference for a first transform, which gets parsed values although it may be written for bytes."""
+
+import contextlib
+from dataclasses import replace
+
+from ffcv.fields.decoders import BytesDecoder
+
+from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.decode import Decode
+from ffcv_bridge.errors import PipelineError
+from ffcv_bridge.plan.context import Context
+from ffcv_bridge.plan.entries import Entry, ParseJson
+from ffcv_bridge.plan.graph import Step
+from ffcv_bridge.plan.infer.decoding import infer_decoder
+from ffcv_bridge.plan.infer.foreign import infer_foreign
+
+
+def follows_implied_parser(source: Step) -> bool:
+    return source.entry.is_implied and isinstance(source.entry.transform, Decode | ParseJson)
+
+
+def infer_after_parser(context: Context, entry: Entry, source: Step) -> Step:
+    """A function that takes no decoded form of a file gets its bytes, as it must be a decoder.
+
+    JSON has no such fallback: `value[0]` fails on a dict by mistake, but would work on its bytes.
+    """
+    try:
+        return infer_foreign(context, entry, source)
+    except PipelineError as error:
+        if find_adapter(entry.transform).list_kinds(entry.transform) is not None:
+            raise
+        if isinstance(source.entry.transform, Decode):
+            raw = infer_decoder(context, replace(source.entry, transform=BytesDecoder()))
+            with contextlib.suppress(PipelineError):
+                return infer_foreign(context, entry, raw)
+        remedy = f"{error.remedy} If it needs the stored bytes, start the list with BytesDecoder()."
+        raise PipelineError(error.problem, remedy=remedy) from error.__cause__
