@@ -39,6 +39,12 @@ def copy_sample(sample: Any) -> Any:
     return map_leaves(_copy_leaf, sample)
 
 
+def copy_pixels(tree: Any) -> Any:
+    """Copy the images, arrays and tensors. Other leaves may be impossible to copy."""
+    kinds = Image.Image, np.ndarray, torch.Tensor
+    return map_leaves(lambda leaf: _copy_leaf(leaf) if isinstance(leaf, kinds) else leaf, tree)
+
+
 def _copy_leaf(leaf: Any) -> Any:
     if type(leaf) is np.ndarray and not leaf.dtype.hasobject:  # Several times as fast when small.
         return leaf.copy("K")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -29,11 +29,13 @@ from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.tasks.arrange import TakeInput
 from ffcv_bridge.tracing.lazy_image import materialize
 
+_CONTRADICTIONS = (("pil", False), ("list", True))  # Of `input` and `per_sample`.
+
 
 def wrap(
     transform: Any,
     *,
-    input: Kind | None = None,
+    input: Kind | Literal["list"] | None = None,
     per_sample: bool | None = None,
     shape: Sequence[int] | None = None,
     dtype: Any = None,
@@ -46,18 +48,19 @@ def wrap(
 
     Args:
         transform: A torchvision, albumentations, timm or kornia transform, a module or a function.
-        input: Hand it a `"pil"` image, an HWC `"numpy"` array or a CHW `"tensor"`.
-        per_sample: Whether it gets one sample at a time, or the whole batch. A function gets a
-            batch whose samples differ in size as a list.
+        input: Hand it a `"pil"` image, an HWC `"numpy"` array, a CHW `"tensor"`, or a `"list"` of
+            the batch's samples.
+        per_sample: Whether it gets one sample at a time, or the whole batch.
         shape: The shape of each sample that it returns. Any other shape is an error.
         dtype: Their NumPy or torch type. With `input`, `shape` and `dtype`, it is not probed.
         compile: False calls it in its own library even if there is a kernel for it.
     """
     check_step(transform, "The argument of wrap()")
-    if input not in (None, *KINDS) or (input == "pil" and per_sample is False):
+    if input not in (None, "list", *KINDS) or (input, per_sample) in _CONTRADICTIONS:
         raise PipelineError(
             f"wrap() cannot hand over {input!r}.",
-            remedy="Use input='pil', 'numpy' or 'tensor'; a whole batch cannot be a PIL image.",
+            remedy="Use input='pil', 'numpy' or 'tensor' for a sample. A whole batch is 'numpy', "
+            "'tensor' or 'list'.",
         )
     try:
         declared = DeclaredResult(
@@ -69,7 +72,10 @@ def wrap(
         raise PipelineError(
             f"wrap() takes a tuple for shape and a NumPy or torch type for dtype: {error}."
         ) from None
-    options = Options(input, per_sample, declared, compile)
+    if input == "list":
+        options = Options(None, False, declared, compile, takes_list=True)
+    else:
+        options = Options(input, per_sample, declared, compile)
     if not isinstance(transform, Operation):
         return Wrapped(transform, options)
     if options == Options():

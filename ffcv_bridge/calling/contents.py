@@ -180,15 +180,22 @@ def _list_hidden_children(value: Any) -> Any:
     if has_type(value, np.ndarray):
         return value.ravel() if value.dtype == object else ()
     if has_type(value, (types.FunctionType, type, types.ModuleType)):
-        name = str(value.__name__ if has_type(value, types.ModuleType) else value.__module__)
-        package = name.partition(".")[0]
         own = list(vars(value).values()) if has_type(value, types.FunctionType) else []
-        if package in _LIBRARY_PACKAGES or package in sys.stdlib_module_names:
-            return own
-        names = {} if is_users_module(name) else _find_attributes(sys.modules[name])
-        return own + [each for each in list(names.values()) if has_type(each, GENERATORS)]
+        owners = value.__mro__ if has_type(value, type) else [value]
+        return own + [each for owner in owners for each in _list_installed_generators(owner)]
     is_leaf = has_type(value, (torch.Tensor, types.BuiltinMethodType, *GENERATORS))
     return () if is_leaf else gc.get_referents(value)
+
+
+def _list_installed_generators(code: Any) -> list[Any]:
+    """List the generators on an installed class, and in the module of any installed code."""
+    name = str(code.__name__ if has_type(code, types.ModuleType) else code.__module__)
+    package = name.partition(".")[0]
+    if package in _LIBRARY_PACKAGES or package in sys.stdlib_module_names or is_users_module(name):
+        return []
+    values = list(_find_attributes(sys.modules[name]).values())
+    values += vars(code).values() if has_type(code, type) else ()
+    return [value for value in values if has_type(value, GENERATORS)]
 
 
 def _find_attributes(value: Any) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from ffcv_bridge.calling.contents import (
     uses_any_name,
     walk,
 )
+from ffcv_bridge.calling.numba_generators import list_numba_generators
 from ffcv_bridge.calling.redirection import TORCH_DRAWS, RedirectTorch, redirecting
 from ffcv_bridge.ir.spec import CPU
 
@@ -102,6 +103,7 @@ class Generators:
         self.packages = {it for it in _PACKAGES if any(n.startswith(f"{it}.") for n in modules)}
         self.mentions_rng = uses_any_name(contents, _DRAWING_NAMES)
         self.was_seeded = False
+        self._numba = () if self.is_library_code else list_numba_generators()
         if any(id(each) in _created_in_calls for each in contents):
             self.adopt_new()
 
@@ -126,6 +128,8 @@ class Generators:
         """
         if self.is_library_code or len(self._new) >= _MAX_NEW_GENERATORS:
             return False
+        has_imported_numba = self._numba != (numba := list_numba_generators())
+        self._numba = numba
         known, new = {*map(id, self._held), *(id(it) for it, _ in self._borrowers)}, {}
         for found in _select_seedable(list(search(self._transform, _MAX_SEARCHED_OBJECTS))):
             if id(found.value) not in known:
@@ -137,7 +141,7 @@ class Generators:
         fresh = {id(new[path]): new[path] for path in new.keys() - self._new.keys()}
         _created_in_calls.update(fresh)
         self._new |= new
-        return bool(fresh)
+        return bool(fresh) or has_imported_numba
 
     def read_states(self) -> list[tuple[Any, Any]]:
         generators = self._list_known() + _list_generators(self._new.values())
@@ -155,7 +159,7 @@ class Generators:
             shared = list(_GLOBALS)
             on_device = [torch.cuda.default_generators[self._cuda.index]] if self._cuda else []
         held = _list_generators(self._held) if self._has_owners else self._held
-        return (shared if self._seeds_all else shared[:1]) + held + on_device
+        return (shared if self._seeds_all else shared[:1]) + held + on_device + list(self._numba)
 
 
 _GLOBALS = torch.default_generator, vars(random)["_inst"], np.random.mtrand._rand

@@ -23,6 +23,7 @@ class Options:
     per_sample: bool | None = None
     declared: DeclaredResult = dataclasses.field(default_factory=DeclaredResult)
     compile: bool = True
+    takes_list: bool = False  # `input="list"`.
 
 
 class WrappedTransform(Operation):

@@ -20,6 +20,7 @@ from ffcv_bridge.plan.actions import CallEach, Compiled, OnField
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Step
 from ffcv_bridge.plan.headers import find_header_reader
+from ffcv_bridge.plan.worker_parity import differs_in_workers
 from ffcv_bridge.runtime.tasks.arrange import Arrange
 from ffcv_bridge.runtime.tasks.base import Task
 from ffcv_bridge.runtime.tasks.joint import Pluck, Zip
@@ -31,6 +32,10 @@ from ffcv_bridge.tracing.kernel_calls import Kernels
 from ffcv_bridge.trees import list_leaves
 from ffcv_bridge.workers.array_refs import Sealing, count_bytes, list_array_bytes, seal
 from ffcv_bridge.workers.pool import Unsendable
+
+_DIFFERS = (
+    "it gives other results in a worker, which lacks the program's changes to imported modules"
+)
 
 
 def place_calls(
@@ -55,9 +60,11 @@ def place_calls(
             stored if isinstance(first, TracedCall) and first.conversion.kind == "pil" else None
         )
         try:
-            chain = workers.send(
-                calls, context.resources.owner, StoredChain if stored else make_chain
-            )
+            make_remote = StoredChain if stored else make_chain
+            chain = workers.send(calls, context.resources.owner, make_remote)
+            samples = _list_samples(context, steps, work, stored is not None)
+            if samples and differs_in_workers(context, chain, make_remote, calls, work, samples):
+                raise Unsendable(_DIFFERS)
         except Unsendable as unsendable:
             if middle := len(steps) // 2:
                 yield from place_calls(steps[:middle], (), context, stored)
@@ -70,6 +77,19 @@ def place_calls(
             yield steps, CallInWorkers(workers, chain, work, stored)
             return
     yield steps, CallHere(make_chain(calls, device), work)
+
+
+def _list_samples(
+    context: Context, steps: Sequence[Step], work: SampleWork, are_stored: bool
+) -> list[Any]:
+    """Return the probe samples as the chain takes them, or none if `wrap` forbids probing."""
+    actions = (step.action for _, step in map(_unwrap, steps))
+    if not all(action.was_probed for action in actions if isinstance(action, CallEach)):
+        return []
+    samples = list(steps[0].source.probe)
+    if are_stored:
+        return [(image.ravel(), image.shape[:2], 0, False) for image in samples]
+    return work.prepare_inputs(samples, context.prober.indices)
 
 
 def _unwrap(step: Step) -> tuple[int | None, Step]:

@@ -41,8 +41,12 @@ class Prober:
 
     def run(self, task: Task, *values: Any, full_batch: bool = False) -> Any:
         """Run `task` on copies of `values`. Use `full_batch` if it may assume the batch size."""
-        batch = self._make_batch(self.batch_size if full_batch else SAMPLES)
-        return self._finish(batch, task, *(_repeat(value, len(batch.indices)) for value in values))
+        return _cut(self.run_on(self.batch_size if full_batch else SAMPLES, task, *values))
+
+    def run_on(self, count: int, task: Task, *values: Any) -> Any:
+        """Run `task` on `values`, repeated to `count` samples, and return its result as it is."""
+        inputs = (_resize(value, count) for value in values)
+        return self._resolve(self._make_batch(count), task, *inputs)
 
     def copy(self, transform: Any) -> Any:
         """Copy a transform, so that probing does not change its counters or statistics."""
@@ -63,12 +67,6 @@ class Prober:
         except TransformError as error:
             remedies = {"remedy": error.remedy, "cli_remedy": error.cli_remedy}
             raise PipelineError(error.problem, **remedies) from error.__cause__
-
-    def _finish(self, batch: InFlightBatch, task: Task, *inputs: Any) -> Any:
-        result = self._resolve(batch, task, *inputs)
-        if isinstance(result, tuple | dict):
-            return map_leaves(lambda leaf: _repeat(leaf, SAMPLES), result)
-        return _repeat(result, SAMPLES)
 
 
 class DatasetProber(Prober):
@@ -122,7 +120,11 @@ class DatasetProber(Prober):
                 is_huge |= metadata["height"] * metadata["width"].astype(np.int64) > _HUGE_PIXELS
             elif field.holds_bytes:
                 is_huge |= field.extents.sizes[near] > _HUGE_FILE_BYTES
-        for part in (near[np.argsort(is_huge, kind="stable")], far)[: 1 + self._skips_damage]:
+        near = near[np.argsort(is_huge, kind="stable")]
+        for field in self._fields:
+            if field.holds_images and field.sizes_differ:
+                _bring_other_shape_forward(near[: np.count_nonzero(~is_huge)], field)
+        for part in (near, far)[: 1 + self._skips_damage]:
             yield from (part[start : start + SAMPLES] for start in range(0, len(part), SAMPLES))
 
     def find_damage(self, field: StoredField, indices: np.ndarray) -> dict[int, DataError]:
@@ -158,7 +160,7 @@ class DatasetProber(Prober):
 
     def _read(self, batch: InFlightBatch, task: Task) -> Any:
         with self._load(batch):
-            return self._finish(batch, task)
+            return _cut(self._resolve(batch, task))
 
     @contextmanager
     def _load(self, batch: InFlightBatch) -> Iterator[None]:
@@ -168,19 +170,50 @@ class DatasetProber(Prober):
             yield
 
 
+def _bring_other_shape_forward(indices: np.ndarray, field: StoredField) -> None:
+    """Reorder `indices` in place, so that the probes show whether results differ in size."""
+    heights, widths = (field.metadata[side][indices].astype(int) for side in ("height", "width"))
+    has_other_ratio = heights * widths[:1] != widths * heights[:1]
+    is_other = has_other_ratio if has_other_ratio.any() else heights != heights[:1]
+    if is_other.any() and (first := is_other.argmax()) >= SAMPLES:
+        indices[[SAMPLES - 1, first]] = indices[[first, SAMPLES - 1]]
+
+
+def are_alike(samples: Any) -> bool:
+    """Whether the probe samples can be stacked."""
+    return not isinstance(samples, list) or all(_are_alike(it, samples[0]) for it in samples)
+
+
 def equalize_sizes(samples: Any) -> Any:
     """Replace samples of another size with the first, so that the probes can form a batch."""
     if not isinstance(samples, list):
         return samples
+    return [sample if _are_alike(sample, samples[0]) else samples[0] for sample in samples]
 
-    def outline(sample: Any) -> Any:
-        return map_leaves(lambda leaf: _find_shape(leaf) if find_kind(leaf) else None, sample)
 
-    return [each if outline(each) == outline(samples[0]) else samples[0] for each in samples]
+def _are_alike(one: Any, other: Any) -> bool:
+    return map_leaves(_find_shape, one) == map_leaves(_find_shape, other)
 
 
 def _find_shape(leaf: Any) -> Any:
-    return (tuple(leaf.shape), leaf.dtype) if find_kind(leaf) != "pil" else to_array(leaf).shape
+    if (kind := find_kind(leaf)) is None:
+        return None
+    return to_array(leaf).shape if kind == "pil" else (tuple(leaf.shape), leaf.dtype)
+
+
+def _cut(result: Any) -> Any:
+    if isinstance(result, tuple | dict):
+        return map_leaves(lambda leaf: _repeat(leaf, SAMPLES), result)
+    return _repeat(result, SAMPLES)
+
+
+def _resize(value: Any, count: int) -> Any:
+    """Like `_repeat`, but also for the tuple or dict of batches that nested samples make."""
+    if type(value) is dict:
+        return {name: _resize(part, count) for name, part in value.items()}
+    if type(value) is tuple:
+        return tuple(_resize(part, count) for part in value)
+    return _repeat(value, count)
 
 
 def _repeat(value: Any, count: int) -> Any:

@@ -12,9 +12,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
+from functools import partial
 from multiprocessing.reduction import send_handle
-from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -22,9 +22,10 @@ from ffcv_bridge.calling.calls import Call, Chain
 from ffcv_bridge.calling.contents import resizes_arrays, walk
 from ffcv_bridge.errors import TransformError, describe_exception
 from ffcv_bridge.stopping import Stop
+from ffcv_bridge.threads import Threads
 from ffcv_bridge.workers.arrays import ArrayStore
 from ffcv_bridge.workers.buffers import SharedBuffers
-from ffcv_bridge.workers.fork_server import ONE_THREAD, ForkServer
+from ffcv_bridge.workers.fork_server import ONE_THREAD, ForkServer, WorkerProcess
 from ffcv_bridge.workers.pickling import (
     PackedException,
     Pickled,
@@ -36,7 +37,10 @@ from ffcv_bridge.workers.pickling import (
 from ffcv_bridge.workers.remote import answer, find_obstacle
 from ffcv_bridge.workers.worker import QUERY, Failure, Load, ProcessState, Reply, Request, WorkItem
 
+Result = TypeVar("Result")
+
 _GRACE_SECONDS = 1.0
+_BEFORE_ALL_BATCHES = -1  # A priority.
 _tokens = itertools.count()
 
 
@@ -57,12 +61,14 @@ class PickledChain:
     libraries: list[str]
     token: int = field(default_factory=_tokens.__next__)
 
+    def copy(self) -> "PickledChain":
+        """Return a chain that a worker loads separately, so that the two share no state."""
+        return PickledChain(self.pickled, self.process_state, self.libraries)
+
 
 @dataclass(eq=False)
 class _Worker:
-    process: int
-    connection: Connection
-    fork_server: ForkServer
+    process: WorkerProcess
     tokens: set[int] = field(default_factory=set)
 
     def send(self, chain: PickledChain, forget: set[int], item: WorkItem) -> None:
@@ -73,9 +79,9 @@ class _Worker:
             regions = [region._replace(file=files[region.file]) for region in regions]
             load = Load(chain.pickled.data, chain.process_state, regions, len(files))
         request = Request(chain.token, load, forget, item)
-        self.connection.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+        self.process.connection.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
         for file in files:
-            send_handle(self.connection, file.descriptor, self.process)
+            send_handle(self.process.connection, file.descriptor, self.process.pid)
 
     def receive(self, chain: PickledChain, stopped: Stop | None) -> bytes:
         """Wait for the worker's reply, answering its queries in the meantime."""
@@ -84,35 +90,33 @@ class _Worker:
                 value = pack_reply(answer(pickle.loads(message[1:]), chain.pickled.main_objects))
             except Exception as error:
                 value = pack_reply(PackedException(error))
-            self.connection.send_bytes(value)
+            self.process.connection.send_bytes(value)
         return message
 
     def _receive_message(self, stopped: Stop | None) -> bytes:
         """Wait for a message. Once `stopped` is done, give up soon: the worker may be stuck."""
         is_unwanted = False
-        while not self.connection.poll(_GRACE_SECONDS):
+        while not self.process.connection.poll(_GRACE_SECONDS):
             if is_unwanted:
                 raise CancelledError
             is_unwanted = stopped is not None and stopped.done()
-            if self._has_died():  # A child of the dead worker can hold its connection open.
+            if self.process.has_died():  # A child of the dead worker can hold its connection open.
                 raise EOFError
-        return self.connection.recv_bytes()
-
-    def _has_died(self) -> bool:
-        try:
-            status = Path(f"/proc/{self.process}/stat").read_text()
-        except OSError:
-            return not self.fork_server.is_alive()
-        return status.rpartition(")")[2].split()[0] == "Z"
+        return self.process.connection.recv_bytes()
 
 
 class Workers:
-    """Up to `count` processes, each started when there is work for it and replaced if it dies."""
+    """A process for each of `threads`, started when there is work for it, and replaced if it dies.
 
-    def __init__(self, count: int, buffers: SharedBuffers, arrays: ArrayStore) -> None:
-        self.buffers, self._arrays = buffers, arrays
+    Only those threads talk to workers. Ctrl-C never reaches them, so no message is left half read.
+    """
+
+    def __init__(self, threads: Threads, buffers: SharedBuffers, arrays: ArrayStore) -> None:
+        self.buffers = buffers
+        self._threads = threads
+        self._arrays = arrays
         self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
-        for _ in range(count):
+        for _ in range(threads.count):
             self._idle.put(None)
         self._all: list[_Worker] = []
         self._chains: weakref.WeakValueDictionary[int, PickledChain] = weakref.WeakValueDictionary()
@@ -126,7 +130,7 @@ class Workers:
 
         `owner` is the `id()` of the loader that the calls belong to.
         """
-        self._check_health()
+        self._run_on_pool(lambda _: self._check_health())
         contents = list(walk(calls))
         if obstacle := find_obstacle(contents, owner):
             raise Unsendable(obstacle)
@@ -145,7 +149,7 @@ class Workers:
             libraries = [*list_libraries(modules), make_chain.__module__]
             chain = PickledChain(pickled, process_state, libraries)
             self._chains[chain.token] = chain
-            if (failure := self._try_loading(chain)) is None:
+            if (failure := self._run_on_pool(partial(self._try_loading, chain))) is None:
                 return chain
             cause = f"a worker cannot load it ({describe_exception(failure.error)})"
         raise Unsendable(cause)
@@ -158,7 +162,7 @@ class Workers:
             forget = {token for token in worker.tokens if token not in self._chains}
             worker.send(chain, forget, item)
             reply = worker.receive(chain, stopped)
-        except BaseException as error:  # Even after Ctrl-C, the pending reply must never be read.
+        except BaseException as error:  # The pending reply must never be read.
             code = self._reap(worker) if worker else None
             self._idle.put(None)
             if isinstance(error, EOFError | ConnectionError):
@@ -179,14 +183,21 @@ class Workers:
             self._is_closed = True
             workers, self._all = self._all, []
         for worker in workers:
-            worker.fork_server.release(worker.process)
+            worker.process.kill()
         while not self._idle.empty():
             if idle := self._idle.get():
-                idle.connection.close()
+                idle.process.connection.close()
 
-    def _try_loading(self, chain: PickledChain) -> Failure | None:
+    def _run_on_pool(self, work: Callable[[Stop], Result]) -> Result:
+        stopped = Stop()
         try:
-            return self.apply(chain, WorkItem([], [], [], False))[1]
+            return self._threads.submit(_BEFORE_ALL_BATCHES, partial(work, stopped)).result()
+        finally:
+            stopped.set()
+
+    def _try_loading(self, chain: PickledChain, stopped: Stop) -> Failure | None:
+        try:
+            return self.apply(chain, WorkItem([], [], [], False), stopped)[1]
         except WorkerDied as error:
             return Failure(-1, error)
 
@@ -197,7 +208,7 @@ class Workers:
             while True:
                 waiting.append(self._idle.get_nowait())
         # An idle worker sends nothing, so its connection is readable only if it has closed.
-        dead = [worker for worker in waiting if worker and worker.connection.poll()]
+        dead = [worker for worker in waiting if worker and worker.process.connection.poll()]
         for worker in reversed(waiting):
             self._idle.put(None if worker in dead else worker)
         codes = [self._reap(worker) for worker in dead]
@@ -209,12 +220,7 @@ class Workers:
             )
 
     def _start(self, libraries: list[str]) -> _Worker:
-        fork_server = ForkServer.acquire()
-        try:
-            worker = _Worker(*fork_server.fork(libraries, self.buffers.descriptor), fork_server)
-        except BaseException:
-            fork_server.release(None)
-            raise
+        worker = _Worker(ForkServer.find().fork(libraries, self.buffers.descriptor))
         with self._lock:
             self._all.append(worker)
             if self._is_closed:
@@ -222,12 +228,12 @@ class Workers:
         return worker
 
     def _reap(self, worker: _Worker) -> int | None:
-        worker.connection.close()
+        worker.process.connection.close()
         with self._lock:
             if worker not in self._all:
                 return None
             self._all.remove(worker)
-        return worker.fork_server.release(worker.process)
+        return worker.process.kill()
 
 
 def _describe_exit(code: int | None) -> str:

@@ -9,6 +9,7 @@ from random import Random
 
 import albumentations as A
 import kornia.augmentation as K
+import numba
 import numpy as np
 import pytest
 import torch
@@ -131,6 +132,54 @@ def test_a_global_generator_of_an_installed_package_is_keyed(data, tmp_path, mon
 
     with chain.preserving_rng_state():
         assert chain.apply(0, [1]) == chain.apply(0, [1]) != chain.apply(0, [2])
+
+
+INSTALLED_BASE = """
+import numpy as np
+
+class Randomizable:
+    R = np.random.RandomState()
+
+class Noise(Randomizable):
+    def __call__(self, _):
+        return self.R.rand()
+"""
+
+
+@pytest.mark.parametrize("is_subclassed", [False, True])
+def test_a_generator_on_an_installed_base_class_is_keyed(tmp_path, monkeypatch, is_subclassed):
+    (tmp_path / f"base_{is_subclassed}.py").write_text(INSTALLED_BASE)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("ffcv_bridge.calling.contents._list_install_folders", lambda: str(tmp_path))
+    noise = __import__(f"base_{is_subclassed}").Noise
+    chain = Chain([Call((type("Own", (noise,), {}) if is_subclassed else noise)(), Conversion())])
+
+    with chain.preserving_rng_state():
+        assert chain.apply(0, [1]) == chain.apply(0, [1]) != chain.apply(0, [2])
+
+
+@numba.njit
+def draw_compiled():
+    return np.array([np.random.standard_normal(), random.random()])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda _: draw_compiled(),
+        wrap(lambda it: draw_compiled() + it[:, 0, 0, :2], per_sample=False),
+    ],
+)
+def test_draws_in_the_users_numba_function_are_keyed(data, step):
+    first, same, other = (
+        read_epoch(make_loader(data.copies, [step], 1, seed=seed, num_workers=workers))
+        for seed, workers in ((0, 2), (0, 1), (1, 2))
+    )
+
+    assert first == same
+    assert len({*first.values(), *other.values()}) == 128
 
 
 @pytest.mark.parametrize(

@@ -297,15 +297,50 @@ def test_differing_sizes_reach_a_function_as_a_list(path, steps, convert):
     assert_same_lists(load(path, image=[*steps, AS_LIST]), [convert(it.image) for it in SCENES])
 
 
-def test_equal_sizes_are_stacked_unless_the_function_needs_a_list(path):
-    def name_type(steps):
-        loader = load_only(
-            path, {"image": [wrap(steps, per_sample=False)]}, 2, indices=[0, 1, 2, 2]
-        )
-        return [name for (name,) in loader]
+def name_type(batch):
+    return type(batch).__name__
 
-    assert name_type(lambda batch: type(batch).__name__) == ["list", "ndarray"]
-    assert name_type(lambda batch: batch.pop() is None or type(batch).__name__) == ["list"] * 2
+
+@pytest.mark.parametrize(
+    ("steps", "indices", "expected"),
+    [
+        ([wrap(name_type, per_sample=False)], [0, 1, 2, 2], "list"),
+        ([wrap(name_type, per_sample=False)], [2, 2, 2, 2, 2, 1], "list"),
+        ([F.ToTensor(), wrap(name_type, per_sample=False)], [0, 1, 2, 2], "list"),
+        ([T.Resize((8, 8)), wrap(name_type, per_sample=False)], [0, 1, 2, 2], "ndarray"),
+        ([T.Resize((8, 8)), wrap(name_type, input="list")], [0, 1, 2, 2], "list"),
+        ([T.Resize((8, 8)), wrap(lambda it: name_type(it + []), per_sample=False)], [0, 1], "list"),  # noqa: RUF005
+    ],
+)
+def test_all_batches_reach_a_function_in_one_form(path, steps, indices, expected):
+    loader = load_only(path, {"image": steps}, 2, indices=indices)
+
+    assert {name for (name,) in loader} == {expected}
+
+
+@pytest.mark.parametrize("indices", [[0, 0], [0, 1, 2, 2]])
+@pytest.mark.parametrize("nest", [lambda it: {"pixels": it}, lambda it: (it, it.shape)])
+def test_list_keeps_nested_samples_apart_even_if_their_sizes_agree(path, indices, nest):
+    loader = load_only(path, {"image": [np.array, nest, AS_LIST]}, 2, indices=indices)
+
+    samples = [sample for (batch,) in loader for sample in batch]
+
+    np.testing.assert_equal(samples, [nest(SCENES[index].image) for index in indices])
+
+
+@pytest.mark.parametrize("first", [lambda views: views[0], lambda views: np.mean(views, axis=0)])
+def test_a_function_for_stacked_views_gets_them(path, first):
+    steps = [T.Resize((8, 8)), lambda image: (image, image), wrap(first, per_sample=False)]
+
+    assert load(path, image=steps).shape == (12, 8, 8, 3)
+
+
+def test_padding_works_although_the_first_samples_are_alike(path):
+    loader = load_only(
+        path, {"grey": [T.ToTensor(), wrap(pad_images, per_sample=False)]}, 4, indices=[0] * 5 + [1]
+    )
+
+    assert [batch.shape[2:] for (batch,) in loader] == [(60, 100), (67, 100)]
 
 
 def test_a_wrong_declared_shape_is_not_excused_by_a_list(path):
@@ -335,8 +370,8 @@ def test_a_tokenizer_always_gets_a_list(path, batch_size):
 
 
 @pytest.mark.parametrize("function", [lambda batch: batch / 2, lambda batch: batch * 2])
-def test_a_function_that_cannot_take_a_list_is_told_why_it_got_one(path, function):
-    with pytest.raises(TransformError, match="It got a list, because these samples differ in size"):
+def test_a_function_that_cannot_take_a_list_is_refused_differing_sizes(path, function):
+    with pytest.raises(TransformError, match="Give them one type and size"):
         load(path, image=[wrap(function, per_sample=False)])
 
 
@@ -348,7 +383,7 @@ def test_a_function_that_cannot_take_a_list_is_told_why_it_got_one(path, functio
     ],
 )
 def test_annotations_of_differing_lengths_get_a_remedy_that_works(path, steps):
-    with pytest.raises(TransformError, match=r"wrap\(f, per_sample=False\)") as caught:
+    with pytest.raises(TransformError, match='input="list"') as caught:
         load(path, target=steps)
 
     assert "Resize" not in str(caught.value)

@@ -1,17 +1,13 @@
 """Warns about transforms whose random draws we cannot seed."""
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import torch
-
 from ffcv_bridge.calling.calls import Chain
-from ffcv_bridge.ir.samples import find_kind, to_array
+from ffcv_bridge.plan.comparing import are_close
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
-from ffcv_bridge.trees import list_leaves
+from ffcv_bridge.trees import copy_pixels
 
 _WARNING = (
     "it gave different results for the same sample and seed, so `seed` and resuming will not "
@@ -28,18 +24,7 @@ def check_draws(context: Context, entry: Entry, chain: Chain, call: Callable[[],
     context.repeated.add(entry.salt)
     with chain.preserving_rng_state():
         chain.adopt_new_generators()
-        first, second = (list(map(_summarise, list_leaves(call()))) for _ in range(2))
-    if first != second:
+        first = copy_pixels(call())  # The code may reuse the memory of its result.
+        is_repeatable = are_close(first, call())
+    if not is_repeatable:
         context.warn_once(entry, _WARNING)
-
-
-def _summarise(leaf: Any) -> Any:
-    """Return a digest that is equal for equal results, even if they hold NaN."""
-    if isinstance(leaf, torch.Tensor):
-        if not (leaf.is_cpu and leaf.layout == torch.strided):
-            return None
-        leaf = leaf.float() if leaf.dtype == torch.bfloat16 else leaf
-    if find_kind(leaf) is not None or isinstance(leaf, numbers.Number | np.generic):
-        array = to_array(leaf)
-        return None if array.dtype.hasobject else hash(array.tobytes())
-    return None

@@ -1,4 +1,4 @@
-"""Inference for a first transform, which gets parsed values although it may be written for bytes."""
+"""Inference for a first transform, which gets parsed values but may be written for bytes."""
 
 import contextlib
 from dataclasses import replace

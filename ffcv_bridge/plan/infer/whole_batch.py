@@ -17,28 +17,44 @@ from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.graph import Step, make_step
 from ffcv_bridge.plan.infer.choosing import keeps_unit_range
 from ffcv_bridge.plan.infer.conversions import allow_lists, arrange, to_list, to_output_format
+from ffcv_bridge.plan.infer.lists import wants_list
 from ffcv_bridge.plan.infer.repeats import check_draws
 from ffcv_bridge.plan.infer.scales import ScaleCheck
 from ffcv_bridge.plan.probing import SAMPLES, equalize_sizes
+from ffcv_bridge.runtime.tasks.arrange import Arrange
 from ffcv_bridge.runtime.tasks.python import CallOnBatch
 
 
 def infer_whole_batch(context: Context, entry: Entry, source: Step, reason: str) -> Step:
-    """The user's own function may get a list: if sizes differ, or if it takes nothing else."""
+    """The user's own function gets either a list or a stacked batch, the same for all batches."""
     is_known = find_adapter(entry.transform).list_kinds(entry.transform) is not None
-    if is_known or entry.options.per_sample is not False:
+    if not entry.options.takes_list and (is_known or entry.options.per_sample is not False):
         return _infer_call(context, entry, _convert_batch(context, entry, source), reason)
-    batch = None
     try:
-        batch = allow_lists(_convert_batch(context, entry, source))
-        return _infer_call(context, entry, batch, reason)
-    except PipelineError:
-        if entry.options.declared != DeclaredResult():  # A list would escape that check.
-            raise
-        samples = batch if batch and source.spec.kind else source
+        stacked = _convert_batch(context, entry, source)
+    except PipelineError:  # The samples cannot be collated.
+        return _infer_call(context, entry, to_list(context, source), reason)
+    listed = to_list(context, allow_lists(stacked) if source.spec.kind else source)
+    if entry.options.takes_list:
+        return _infer_call(context, entry, listed, reason)
+    samples = _skip_conversions(source)
+    may_differ = not (samples.spec.is_batch or samples.spec.is_declared)
+    if may_differ and wants_list(context, entry, samples, stacked, listed):
         with contextlib.suppress(PipelineError):
-            return _infer_call(context, entry, to_list(context, samples), reason)
+            return _infer_call(context, entry, listed, reason)
+    try:
+        return _infer_call(context, entry, stacked, reason)
+    except PipelineError:
+        with contextlib.suppress(PipelineError):
+            return _infer_call(context, entry, listed, reason)
         raise
+
+
+def _skip_conversions(step: Step) -> Step:
+    """Return the step whose samples were last seen before anything stacked them."""
+    while isinstance(step.action, Arrange):
+        step = step.source
+    return step
 
 
 def _infer_call(context: Context, entry: Entry, source: Step, reason: str) -> Step:
@@ -71,9 +87,8 @@ def _infer_call(context: Context, entry: Entry, source: Step, reason: str) -> St
         after = _observe(entry, before, result)
 
     is_keyed = draws and context.storage is not None
-    is_list, salt = isinstance(source.probe, list), entry.salt if is_keyed else None
-    task = CallOnBatch(entry.site, Chain(calls, before.device), salt, not is_list, bool(after.kind))
-    given = f"a {'list' if is_list else 'batch'}: {before}"
+    task = CallOnBatch(entry.site, Chain(calls, before.device), entry.salt if is_keyed else None)
+    given = f"a {'list' if isinstance(source.probe, list) else 'batch'}: {before}"
     return make_step(entry, [source], task, after, lambda: result, given, reason)
 
 
@@ -95,6 +110,9 @@ def _convert_batch(context: Context, entry: Entry, source: Step) -> Step:
 
 def _observe(entry: Entry, before: SampleSpec, result: Any) -> SampleSpec:
     if find_kind(result) not in ("numpy", "tensor") or not result.ndim:
+        if entry.options.declared != DeclaredResult():
+            problem = f"{entry.site}: wrap() was told a shape or a dtype, but it returned no batch."
+            raise PipelineError(problem, remedy="Return one array or tensor, or drop that keyword.")
         return SampleSpec(None, None, (), None, before.output, is_batch=True)
     try:
         entry.options.declared.check(result[0, ...])

@@ -208,8 +208,7 @@ class Arrange(Task):
                     f"{self.site}: sample {batch.indices[0]} is {outlines[0]}, but sample "
                     f"{batch.indices[row]} is {outline}, and they are in one batch.",
                     remedy=f"{self._find_remedy(samples[0], samples[row])} Or follow this step "
-                    "with wrap(f, per_sample=False), where f is `list` or a function that pads a "
-                    "list.",
+                    'with wrap(f, input="list"), where f is `list` or a function that pads a list.',
                 )
 
     def _find_remedy(self, first: Any, other: Any) -> str:

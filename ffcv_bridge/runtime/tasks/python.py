@@ -24,10 +24,6 @@ from ffcv_bridge.workers.pool import PickledChain, WorkerDied, Workers
 from ffcv_bridge.workers.worker import Reply, process_item
 
 _WORTH_SHARING = 1024  # Bytes. Smaller arrays are quicker to pickle.
-_LIST_ADVICE = (
-    " It got a list, because these samples differ in size. Have it take one, or give them one size"
-    " before it."
-)
 
 
 @dataclass(frozen=True)
@@ -140,8 +136,6 @@ class CallOnBatch(Task):
     site: str
     chain: Chain
     salt: int | None  # None leaves the random generators unseeded.
-    was_stacked: bool = False  # Its probe was no list, so it may not be written for one.
-    returns_array: bool = False  # Its probe gave an array or a tensor.
 
     @property
     def placement(self) -> Placement:
@@ -150,21 +144,11 @@ class CallOnBatch(Task):
 
     def run(self, batch: InFlightBatch, value: Any, *others: Any) -> Any:
         value = (value, *others) if others else value
-        advice = _LIST_ADVICE if self.was_stacked and isinstance(value, list) else ""
         try:
-            result = self._call(batch, value)
+            return self._call(batch, value)
         except CallFailed as failed:
             error = failed.__cause__ or failed
-        else:
-            # Arithmetic such as `batch * 2` does not fail on a list, but changes its length.
-            is_misread = advice and self.returns_array and isinstance(result, list)
-            if not is_misread or len(result) == len(batch.indices):
-                return result
-            raise TransformError(
-                f"{self.site} returned a list of {len(result)} for {describe_batch(batch)}.",
-                remedy=advice.strip(),
-            )
-        raise make_step_error(self.site, error, describe_batch(batch), advice)
+        raise make_step_error(self.site, error, describe_batch(batch))
 
     def _call(self, batch: InFlightBatch, value: Any) -> Any:
         if self.salt is None:
