@@ -1,9 +1,10 @@
 """The signal that an epoch was abandoned, which ends waits and which native code can read."""
 
 import ctypes
-from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
+
+from ffcv_bridge.futures import Future
 
 
 class Stop:

@@ -6,9 +6,10 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
+
+from ffcv_bridge.futures import Future
 
 _JOIN_TIMEOUT_SECONDS = 2.0
 

@@ -1,5 +1,6 @@
 """`wrap`: makes an FFCV operation of any transform."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -126,7 +127,7 @@ class Wrapped(WrappedTransform):
         return apply_wrapped
 
     def _plan(self, state: Any) -> Interpreter:
-        if self._context is None:
+        if self._context is None or self._context.resources.process != os.getpid():
             resources = Resources(min(Compiler.num_threads, count_cores()), 0)
             self._context = Context(Prober(resources, SAMPLES), compile=True)
         pipeline = PipelineSpec("wrap()", TakeInput(_read_state(state)), [self])

@@ -8,7 +8,6 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 import pytest
 from support import datasets, guard_pages, scenes
 
-from ffcv_bridge.workers.fork_server import ForkServer
 from ffcv_bridge.writing.indexing import write_index
 
 
@@ -37,14 +36,6 @@ def data(tmp_path_factory):
     for dataset in (data.photos, data.mixed):  # Most tests then use the decoder that seeks.
         write_index(Path(dataset.path))
     return data
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _fork_server(data):
-    """Keeps the fork server alive between tests, which saves importing torch for each."""
-    fork_server = ForkServer.acquire()
-    yield
-    fork_server.release(None)
 
 
 @pytest.fixture(scope="session")

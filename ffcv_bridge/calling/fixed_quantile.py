@@ -17,14 +17,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.calling.calls import copy_transform, isolate
 from ffcv_bridge.calling.contents import has_type, is_users_module, walk
-from ffcv_bridge.calling.redirection import redirecting
+from ffcv_bridge.calling.redirection import ScopedMode, redirecting
 from ffcv_bridge.ir.descriptions import NORMAL_STEPS
 from ffcv_bridge.locks import make_global_lock
+from ffcv_bridge.undoing import Undo
 
 _opencv_lock = make_global_lock()
 
@@ -129,7 +129,7 @@ class FixedQuantileGenerator:
         return options[picks[0] if size is None else picks]
 
 
-class _FixedQuantileTorch(TorchFunctionMode):
+class _FixedQuantileTorch(ScopedMode):
     def __init__(self, quantile: float) -> None:
         super().__init__()
         self._random = FixedQuantileRandom(quantile)
@@ -141,7 +141,7 @@ class _FixedQuantileTorch(TorchFunctionMode):
         bounds = (
             [float(each) for each in arguments[1:]] if function is torch.Tensor.uniform_ else []
         )
-        match getattr(function, "__name__", None):
+        match getattr(function, "__name__", None) if self.is_active else None:
             case "rand" | "uniform_":
                 value = fixed.uniform(*bounds or (0, 1))  # Kernels draw in float64.
                 return result.fill_(value).double().fill_(value)
@@ -160,8 +160,7 @@ class _FixedQuantileTorch(TorchFunctionMode):
         return result
 
 
-@contextmanager
-def _fixing_opencv(quantile: float) -> Iterator[None]:
+def _fix_opencv(undo: Undo, quantile: float) -> None:
     """Fix `cv2.randn`, which albumentations draws noise with, and keep OpenCV's seed as it is.
 
     OpenCV takes no generator, so its functions are replaced. Other threads get the real ones.
@@ -176,28 +175,23 @@ def _fixing_opencv(quantile: float) -> Iterator[None]:
         return functions[name](*arguments, **keywords)
 
     if (opencv := sys.modules.get("cv2")) is None:
-        yield
         return
     fixed: dict[str, Any] = {"randn": fill_with_normal, "setRNGSeed": lambda seed: None}
-    with _opencv_lock:
-        real, thread = {name: getattr(opencv, name) for name in fixed}, threading.get_ident()
-        try:
-            vars(opencv).update({name: partial(dispatch, name) for name in fixed})
-            yield
-        finally:
-            vars(opencv).update(real)
-            fixed.update(real)  # In case a module has imported a replacement meanwhile.
+    undo.hold(_opencv_lock)
+    real = {name: getattr(opencv, name) for name in fixed}
+    thread = threading.get_ident()
+    undo.add(fixed.update, real)  # In case a module has imported a replacement meanwhile.
+    for name in real:
+        undo.set(opencv, name, partial(dispatch, name))
 
 
 @contextmanager
 def fixing_quantile(quantile: float, modules: Sequence[str]) -> Iterator[None]:
     """On this thread, fix torch's and OpenCV's RNGs, and Python's and NumPy's in `modules`."""
     replacements = FixedQuantileRandom(quantile), FixedQuantileGenerator(quantile)
-    with (
-        redirecting(modules, *replacements),
-        _FixedQuantileTorch(quantile),
-        _fixing_opencv(quantile),
-    ):
+    with Undo() as undo, redirecting(modules, *replacements):
+        _FixedQuantileTorch(quantile).activate(undo)
+        _fix_opencv(undo, quantile)
         yield
 
 

@@ -6,7 +6,7 @@ import sys
 import threading
 import types
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from ffcv_bridge.calling.contents import (
 from ffcv_bridge.calling.numba_generators import list_numba_generators
 from ffcv_bridge.calling.redirection import TORCH_DRAWS, RedirectTorch, redirecting
 from ffcv_bridge.ir.spec import CPU
+from ffcv_bridge.undoing import Undo
 
 _MASK = (1 << 64) - 1
 _SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # 2**128 over the golden ratio.
@@ -174,16 +175,16 @@ def preserving_rng_state(
     For library code, or with `redirects`, the global generators are not touched at all. Other code
     has to use them, which is safe only while no other thread draws from them.
     """
-    with ExitStack() as stack:
-        if all(each.is_library_code for each in sets) if redirects is None else redirects:
-            packages = sorted(set[str]().union(*(each.packages for each in sets)))
-            stack.enter_context(redirecting(packages, _local.python, _local.numpy))
-            stack.enter_context(RedirectTorch(_local.find_for))
-            stack.callback(setattr, _local, "are_in_use", _local.are_in_use)
-            _local.are_in_use = True
+    if redirects is None:
+        redirects = all(each.is_library_code for each in sets)
+    packages = sorted(set[str]().union(*(each.packages for each in sets))) if redirects else []
+    with Undo() as undo, redirecting(packages, _local.python, _local.numpy):
+        if redirects:
+            RedirectTorch(_local.find_for).activate(undo)
+            undo.set(_local, "are_in_use", True)
         for generators in sets:
             for generator, state in generators.read_states():
-                stack.callback(_write_state, generator, state)
+                undo.add(_write_state, generator, state)
         yield
 
 

@@ -9,8 +9,8 @@ to the real modules on other threads.
 import random
 import sys
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from types import SimpleNamespace
@@ -20,7 +20,9 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ffcv_bridge.calling.torch_state import push_mode
 from ffcv_bridge.locks import make_global_lock
+from ffcv_bridge.undoing import Undo
 
 # torch's functions and methods that draw, and take `generator=`.
 TORCH_DRAWS = frozenset(
@@ -34,11 +36,31 @@ _FILLS = {"rand_like": "uniform_", "randn_like": "normal_"}  # No `generator=` b
 _REAL = {"random": random, "np": np}
 
 _lock = make_global_lock()
-_users: Counter[str] = Counter()  # The number of active redirections of each module.
-_thread = threading.local()
+_users: defaultdict[str, set[Undo]] = defaultdict(set)  # The active redirections of each module.
 
 
-class RedirectTorch(TorchFunctionMode):
+class _Targets(threading.local):
+    def __init__(self) -> None:
+        self.by_module: dict[str, dict[str, Any]] = {}
+
+
+_targets = _Targets()
+
+
+class ScopedMode(TorchFunctionMode):
+    """A function mode that has no effect once its scope has ended.
+
+    torch pops a mode while the mode runs. After Ctrl-C, it may push the mode back much later.
+    """
+
+    is_active = True
+
+    def activate(self, undo: Undo) -> None:
+        undo.add(setattr, self, "is_active", False)
+        push_mode(undo, self)
+
+
+class RedirectTorch(ScopedMode):
     """Passes `find_generator(device)` to each draw that would use a default generator."""
 
     def __init__(self, find_generator: Callable[[torch.device], torch.Generator | None]) -> None:
@@ -49,7 +71,7 @@ class RedirectTorch(TorchFunctionMode):
         self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         name = getattr(function, "__name__", None)
-        if name not in TORCH_DRAWS and name not in _FILLS:
+        if (name not in TORCH_DRAWS and name not in _FILLS) or not self.is_active:
             return function(*arguments, **keywords) if keywords else function(*arguments)
         keywords = dict(keywords or {})
         generator = keywords.pop("generator", None)
@@ -80,31 +102,30 @@ class _Proxy:
         self._module, self._name = module, name
 
     def __getattr__(self, attribute: str) -> Any:
-        targets = getattr(_thread, "targets", {}).get(self._module, _REAL)
+        targets = _targets.by_module.get(self._module, _REAL)
         return getattr(targets[self._name], attribute)
 
 
 @contextmanager
-def redirecting(packages: Iterable[str], python: Any, numpy: Any) -> Iterator[None]:
+def redirecting(packages: Sequence[str], python: Any, numpy: Any) -> Iterator[None]:
     """Make the modules in `packages` use `python` as `random`, and `numpy` as `np.random`."""
-    modules = _list_modules(tuple(packages), len(sys.modules))
+    modules = _list_modules(tuple(packages), len(sys.modules)) if packages else []
     overlay = SimpleNamespace(random=_Overlay(numpy, np.random))
     targets = {"random": _Overlay(python, random), "np": _Overlay(overlay, np)}
-    earlier = getattr(_thread, "targets", {})
-    try:
-        _thread.targets = earlier | dict.fromkeys(modules, targets)
-        _count_users(modules, 1)
+    with Undo() as undo:
+        undo.set(_targets, "by_module", _targets.by_module | dict.fromkeys(modules, targets))
+        undo.add(_update_users, modules, set.discard, undo)
+        _update_users(modules, set.add, undo)
         yield
-    finally:
-        _thread.targets = earlier
-        _count_users(modules, -1)
 
 
-def _count_users(modules: list[str], change: int) -> None:
-    """Update the redirection counts. A module holds proxies while its count is above zero."""
+def _update_users(
+    modules: list[str], change: Callable[[set[Undo], Undo], None], user: Undo
+) -> None:
+    """Add or remove a redirection. A module holds proxies while it has any."""
     with _lock:
         for module in modules:
-            _users[module] = max(_users[module] + change, 0)
+            change(_users[module], user)
             names = vars(sys.modules[module])
             for name in _list_names(names):
                 names[name] = _Proxy(module, name) if _users[module] else _REAL[name]

@@ -7,11 +7,15 @@ have set any of them around `iter()` or `next()`, and a batch must not depend on
 import ctypes
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 from pathlib import Path
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+
+from ffcv_bridge.undoing import Undo
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
 _WORTH_OPENMP = 1 << 24  # Bytes. Less is processed in about the time that OpenMP's threads spin.
@@ -19,20 +23,47 @@ _WORTH_OPENMP = 1 << 24  # Bytes. Less is processed in about the time that OpenM
 
 @contextmanager
 def default_torch_state() -> Iterator[None]:
-    with ExitStack() as stack:
+    # torch's own context managers are not used, as Ctrl-C can leave them half entered.
+    with Undo() as undo:
         if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.no_grad())  # Leaving inference mode turns gradients on.
+            guard = torch._C._InferenceMode(False)
+            undo.add(guard.__exit__, None, None, None)  # It also restores the gradient mode.
+            guard.__enter__()
+            torch.set_grad_enabled(False)  # Leaving inference mode turns gradients on.
         for device_type in ("cpu", "cuda") if torch._C._is_any_autocast_enabled() else ():
-            if device_type == "cpu" or torch.cuda.is_available():
-                stack.enter_context(torch.autocast(device_type, enabled=False))
+            _disable_autocast(undo, device_type)
         if not torch.empty(0).is_cpu:
-            stack.enter_context(torch.device("cpu"))
+            push_mode(undo, DeviceContext("cpu"))
         # In a forked child, OpenMP would wait for threads that exist only in the parent.
-        if _is_fork(os.getpid()) and (threads := torch.get_num_threads()) > 1:
+        if is_fork() and (threads := torch.get_num_threads()) > 1:
+            undo.add(torch.set_num_threads, threads)
             torch.set_num_threads(1)
-            stack.callback(torch.set_num_threads, threads)
         yield
+
+
+def push_mode(undo: Undo, mode: TorchFunctionMode) -> None:
+    """Apply a function mode on this thread until `undo` ends."""
+    undo.add(_pop_modes, torch._C._len_torch_function_stack())
+    torch._C._push_on_torch_function_stack(mode)
+
+
+def _pop_modes(kept: int) -> None:
+    while torch._C._len_torch_function_stack() > kept:
+        torch._C._pop_torch_function_stack()
+
+
+def _disable_autocast(undo: Undo, device_type: str) -> None:
+    if hasattr(torch, "get_autocast_dtype"):
+        is_enabled = torch.is_autocast_enabled(device_type)
+        enable: Callable[..., None] = partial(torch.set_autocast_enabled, device_type)
+    elif device_type == "cpu":  # Before torch 2.4, each device type has its own functions.
+        is_enabled = torch.is_autocast_cpu_enabled()
+        enable = torch.set_autocast_cpu_enabled
+    else:
+        is_enabled = torch.is_autocast_enabled()
+        enable = torch.set_autocast_enabled
+    undo.add(enable, is_enabled)
+    enable(False)
 
 
 @contextmanager
@@ -41,12 +72,11 @@ def one_torch_thread() -> Iterator[None]:
 
     OpenMP's threads spin for milliseconds after each operation, on cores that the pool needs.
     """
-    threads, set_threads = torch.get_num_threads(), _find_openmp_setter()
-    try:
+    set_threads = _find_openmp_setter()
+    with Undo() as undo:
+        undo.add(set_threads, torch.get_num_threads())
         set_threads(1)
         yield
-    finally:
-        set_threads(threads)
 
 
 def threads_for(value: object) -> AbstractContextManager[None]:
@@ -59,6 +89,11 @@ def threads_for(value: object) -> AbstractContextManager[None]:
 def _find_openmp_setter() -> Callable[[int], object]:
     """Unlike `torch.set_num_threads`, OpenMP's own function changes nothing process-wide."""
     return getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", lambda _: None)
+
+
+def is_fork() -> bool:
+    """Whether this process is a forked copy of another."""
+    return _is_fork(os.getpid())
 
 
 @cache

@@ -33,6 +33,7 @@ from ffcv_bridge.hashing import hash_name
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.samples import find_kind, to_hwc_tensor
 from ffcv_bridge.kernels.lowering import PixelFormat
+from ffcv_bridge.undoing import Undo
 
 # Sizes of the further probes for a transform that resizes or pads, as multiples of its first
 # output's height and width: a smaller one, a taller but narrower one, and a larger one.
@@ -100,7 +101,7 @@ class ParityCheck:
         chain = Chain([Call(OnMask(transform) if given.is_mask else transform, conversion)])
         # Draws that cannot be fixed are seeded, so that the check is deterministic.
         keys = [hash_name(quantile)] if self.has_users_code else None
-        with chain.preserving_rng_state(), fixing_quantile(quantile, modules):
+        with Undo(), chain.preserving_rng_state(), fixing_quantile(quantile, modules):
             result = chain.apply(image.copy(), keys)
         return to_hwc_tensor(result) if find_kind(result) else torch.empty(0)
 

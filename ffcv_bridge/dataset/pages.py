@@ -5,7 +5,6 @@ FFCV's own process cache ignores failed and short reads, and hangs if a thread c
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Protocol
@@ -13,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ffcv_bridge.dataset.handle import FileHandle
+from ffcv_bridge.futures import Future
 from ffcv_bridge.threads import Threads
 
 _BATCHES_READ_AHEAD = 3  # For `CachedPages`. FFCV uses the same number.

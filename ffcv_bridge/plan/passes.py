@@ -20,6 +20,7 @@ from ffcv_bridge.plan.synchronize import synchronize
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.schedule import Schedule, Stage
 from ffcv_bridge.trees import list_leaves
+from ffcv_bridge.undoing import Undo
 
 Specs = Mapping[str, Any]  # A `PipelineSpec` for each output.
 
@@ -27,7 +28,7 @@ Specs = Mapping[str, Any]  # A `PipelineSpec` for each output.
 def run_passes(specs: Specs, context: Context) -> dict[str, Graph]:
     """Return the graph after each pass, by the name of the pass."""
     graphs = {}
-    with context.resources.planning():
+    with Undo(), context.resources.planning():
         graph = graphs["parse"] = parse(specs, context.storage.fields if context.storage else {})
         for run_pass in (infer, select, fuse, synchronize):
             graph = graphs[run_pass.__name__] = run_pass(graph, context)

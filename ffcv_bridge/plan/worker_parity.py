@@ -18,6 +18,7 @@ from ffcv_bridge.hashing import hash_name
 from ffcv_bridge.plan.comparing import are_close
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.runtime.tasks.sample_work import SampleWork
+from ffcv_bridge.undoing import Undo
 from ffcv_bridge.workers.array_refs import take
 from ffcv_bridge.workers.pool import PickledChain, WorkerDied, Workers
 from ffcv_bridge.workers.worker import Reply, WorkItem, process_item
@@ -101,9 +102,7 @@ def _one_opencv_thread() -> Iterator[None]:
     if (opencv := sys.modules.get("cv2")) is None:
         yield
         return
-    threads = opencv.getNumThreads()
-    try:
+    with Undo() as undo:
+        undo.add(opencv.setNumThreads, opencv.getNumThreads())
         opencv.setNumThreads(1)
         yield
-    finally:
-        opencv.setNumThreads(threads)

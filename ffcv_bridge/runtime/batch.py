@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 
 from ffcv_bridge.dataset.pages import Pages
 from ffcv_bridge.errors import DataError
+from ffcv_bridge.futures import Future
 from ffcv_bridge.kernels.vm.machine import Program
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.stopping import Stop

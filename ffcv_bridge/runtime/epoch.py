@@ -26,6 +26,7 @@ from ffcv_bridge.runtime.streams import Streams
 from ffcv_bridge.sampling.resuming import Progress
 from ffcv_bridge.stopping import Stop
 from ffcv_bridge.threads import join_threads
+from ffcv_bridge.undoing import Undo
 
 Queue = SimpleQueue[InFlightBatch | None]
 
@@ -100,9 +101,10 @@ class Epoch(Iterator[tuple[Any, ...]]):
                 "parent. Call iter(loader) again in this process."
             )
         try:
-            while self._in_flight and not self._stopped.done():
-                if (batch := self._take()) is not None:
-                    return batch
+            with Undo():
+                while self._in_flight and not self._stopped.done():
+                    if (batch := self._take()) is not None:
+                        return batch
         except BaseException:
             self.close()
             raise

@@ -5,12 +5,12 @@ with the number of threads, and limit how many of them can be kept busy.
 """
 
 import sys
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ffcv_bridge.futures import Future
 from ffcv_bridge.ir.samples import find_address
 from ffcv_bridge.kernels.vm.machine import Program
 from ffcv_bridge.kernels.vm.scratch import find_scratch, trim_scratch

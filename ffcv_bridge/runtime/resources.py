@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from ffcv_bridge.calling.torch_state import default_torch_state
+from ffcv_bridge.kernels.vm.numba_state import release_compiler_locks
 from ffcv_bridge.runtime.pinning import Uploads
 from ffcv_bridge.runtime.program_threads import ProgramThreads
 from ffcv_bridge.threads import Threads
+from ffcv_bridge.undoing import Undo
 from ffcv_bridge.workers.arrays import ArrayStore
 from ffcv_bridge.workers.buffers import Buffers, SharedBuffers
 from ffcv_bridge.workers.pool import Workers
@@ -41,21 +43,25 @@ class Resources:
     @contextmanager
     def planning(self) -> Iterator[None]:
         """Enter this while planning an epoch, which happens on the caller's thread."""
-        try:
-            with default_torch_state():
-                yield
-        finally:
-            self.arrays.finish_plan()
-            self.buffers.start_epoch()
+        with Undo() as undo, default_torch_state():
+            undo.add(self._finish_plan)
+            release_compiler_locks(undo)
+            yield
+
+    def _finish_plan(self) -> None:
+        self.arrays.finish_plan()
+        self.buffers.start_epoch()
 
     @property
     def workers(self) -> Workers:
         if self._workers is None:
             # From now on, every batch is allocated in shared memory, where workers can read it.
             shared = SharedBuffers(self._max_spare)
+            workers = Workers(self.threads.count, shared, self.arrays)
+            self._parts += [shared, workers]
             self.buffers.close()
-            self.buffers, self._workers = shared, Workers(self.threads.count, shared, self.arrays)
-            self._parts += [self.buffers, self._workers]
+            self.buffers = shared
+            self._workers = workers
         return self._workers
 
 

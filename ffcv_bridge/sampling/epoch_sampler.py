@@ -19,6 +19,7 @@ from ffcv_bridge.hashing import hash_name
 from ffcv_bridge.sampling.keys import count_repeats, derive_sample_keys
 from ffcv_bridge.sampling.orders import BUILTIN_ORDERS, QuasiRandom, Sampled, make_order
 from ffcv_bridge.sampling.ranks import find_rank
+from ffcv_bridge.undoing import Undo
 
 _FFCV_ORDERS = (*BUILTIN_ORDERS, stock.Random, stock.QuasiRandom)
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
@@ -149,7 +150,7 @@ class EpochSampler:
 
     def _draw_order(self, epoch: int) -> np.ndarray:
         loader = self._loader
-        with default_torch_state():
+        with Undo(), default_torch_state():
             order = self._sample_order(epoch) if len(loader.indices) else loader.indices
         if self._is_restricted and not np.isin(order, loader.indices).all():
             raise ValueError(

@@ -2,7 +2,8 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,12 @@ from ffcv_bridge.dataset.checks import refuse_file
 from ffcv_bridge.dataset.managers import list_samples_by_page
 from ffcv_bridge.hashing import hash_name
 from ffcv_bridge.kernels.vm.jit import compile_dispatcher
+from ffcv_bridge.locks import make_global_lock
+from ffcv_bridge.threads import Threads
 
 _MAX_REPLAY = 100  # In epochs. See `QuasiRandom`.
 _TABLES = ("_last", "_unshuffled", "page_sizes", "page_to_samples_array")
+_replay_lock = make_global_lock()  # After Ctrl-C, an earlier replay may still be running.
 
 
 class Random(stock.Random):
@@ -81,18 +85,21 @@ class QuasiRandom(stock.QuasiRandom):
     def sample_order(self, epoch: int) -> np.ndarray:
         if self.indices is not self._listed:
             self.prepare_data_structures()
-        with ThreadPoolExecutor(1) as thread:  # FFCV reseeds the calling thread's Numba generators.
-            return thread.submit(self._replay, epoch, self.loader.batch_size).result()
+        with closing(Threads(1)) as thread:  # FFCV reseeds the calling thread's Numba generators.
+            return thread.submit(0, partial(self._replay, epoch, self.loader.batch_size)).result()
 
     def _replay(self, epoch: int, batch_size: int) -> np.ndarray:
         first, settings = epoch - epoch % _MAX_REPLAY, (self.seed, batch_size)
-        if self._last is None or self._last[0] != settings or not first <= self._last[1] <= epoch:
-            self.page_to_samples_array[:] = self._unshuffled
-            # FFCV's loader asks for the first order twice.
-            self._last = settings, first - 1, self._shuffle(first, batch_size)
-        for number in range(self._last[1] + 1, epoch + 1):
-            self._last = settings, number, self._shuffle(number, batch_size)
-        return self._last[2]
+        with _replay_lock:
+            last = self._last
+            if last is None or last[0] != settings or not first <= last[1] <= epoch:
+                self.page_to_samples_array[:] = self._unshuffled
+                # FFCV's loader asks for the first order twice.
+                last = settings, first - 1, self._shuffle(first, batch_size)
+            for number in range(last[1] + 1, epoch + 1):
+                last = settings, number, self._shuffle(number, batch_size)
+            self._last = last
+        return last[2]
 
     def _shuffle(self, epoch: int, batch_size: int) -> np.ndarray:
         seed = int(self.seed) * 912300 + int(epoch)

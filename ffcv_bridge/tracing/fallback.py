@@ -17,6 +17,7 @@ from ffcv_bridge.errors import SampleError, describe_exception
 from ffcv_bridge.ir.descriptions import Pick
 from ffcv_bridge.kernels.vm.draws import derive
 from ffcv_bridge.trees import copy_sample
+from ffcv_bridge.undoing import Undo
 
 
 class LibraryStep(NamedTuple):
@@ -45,7 +46,7 @@ class Fallback:
             for step, its_picks in zip(steps, picks, strict=True)
         ]
         try:
-            with chain.preserving_rng_state():
+            with Undo(), chain.preserving_rng_state():
                 return chain.apply(copy_sample(sample), keys)
         except CallFailed as failed:
             (before, after, remedy), cause = misfit.args, failed.__cause__ or failed

@@ -16,6 +16,7 @@ import torch
 from ffcv_bridge.adapters.registry import LIBRARIES
 from ffcv_bridge.calling.contents import has_trainer, is_users_module, stays_in_main_process
 from ffcv_bridge.locks import make_global_lock
+from ffcv_bridge.undoing import Undo
 from ffcv_bridge.workers import arrays
 
 _UNPICKLABLE = (torch.uint16, torch.uint32, torch.uint64)  # torch cannot load such tensors again.
@@ -54,16 +55,19 @@ def pack(value: Any, modules: set[str], store: arrays.ArrayStore, maps_large: bo
 
     Importing them again in the worker would lose whatever the program has set in them since.
     """
-    with _registry_lock:
+    with Undo() as undo:
+        undo.hold(_registry_lock)
         added = set(filter(is_users_module, modules)) - cloudpickle.list_registry_pickle_by_value()
         for name in added:
+            undo.add(_unregister, name)
             cloudpickle.register_pickle_by_value(sys.modules[name])
-        try:
-            (pickler := _TransformPickler(file := io.BytesIO(), store, maps_large)).dump(value)
-            return Pickled(file.getvalue(), pickler.regions, pickler.main_objects, pickler.shared)
-        finally:
-            for name in added:
-                cloudpickle.unregister_pickle_by_value(sys.modules[name])
+        (pickler := _TransformPickler(file := io.BytesIO(), store, maps_large)).dump(value)
+        return Pickled(file.getvalue(), pickler.regions, pickler.main_objects, pickler.shared)
+
+
+def _unregister(name: str) -> None:
+    if name in cloudpickle.list_registry_pickle_by_value():
+        cloudpickle.unregister_pickle_by_value(sys.modules[name])
 
 
 def unpack(data: bytes, memories: Sequence[np.ndarray], make_proxy: Callable[[int], Any]) -> Any:

@@ -40,7 +40,6 @@ from ffcv_bridge.workers.worker import QUERY, Failure, Load, ProcessState, Reply
 Result = TypeVar("Result")
 
 _GRACE_SECONDS = 1.0
-_BEFORE_ALL_BATCHES = -1  # A priority.
 _tokens = itertools.count()
 
 
@@ -83,7 +82,7 @@ class _Worker:
         for file in files:
             send_handle(self.process.connection, file.descriptor, self.process.pid)
 
-    def receive(self, chain: PickledChain, stopped: Stop | None) -> bytes:
+    def receive(self, chain: PickledChain, stopped: Stop) -> bytes:
         """Wait for the worker's reply, answering its queries in the meantime."""
         while (message := self._receive_message(stopped)).startswith(QUERY):
             try:
@@ -93,30 +92,30 @@ class _Worker:
             self.process.connection.send_bytes(value)
         return message
 
-    def _receive_message(self, stopped: Stop | None) -> bytes:
+    def _receive_message(self, stopped: Stop) -> bytes:
         """Wait for a message. Once `stopped` is done, give up soon: the worker may be stuck."""
         is_unwanted = False
         while not self.process.connection.poll(_GRACE_SECONDS):
             if is_unwanted:
                 raise CancelledError
-            is_unwanted = stopped is not None and stopped.done()
+            is_unwanted = stopped.done()
             if self.process.has_died():  # A child of the dead worker can hold its connection open.
                 raise EOFError
         return self.process.connection.recv_bytes()
 
 
 class Workers:
-    """A process for each of `threads`, started when there is work for it, and replaced if it dies.
+    """Up to `count` processes, each started when there is work for it and replaced if it dies.
 
-    Only those threads talk to workers. Ctrl-C never reaches them, so no message is left half read.
+    The program's own threads never talk to a worker, as Ctrl-C could leave a message half read.
     """
 
-    def __init__(self, threads: Threads, buffers: SharedBuffers, arrays: ArrayStore) -> None:
+    def __init__(self, count: int, buffers: SharedBuffers, arrays: ArrayStore) -> None:
         self.buffers = buffers
-        self._threads = threads
         self._arrays = arrays
+        self._messenger = Threads(1)  # It acts for the program's threads.
         self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
-        for _ in range(threads.count):
+        for _ in range(count):
             self._idle.put(None)
         self._all: list[_Worker] = []
         self._chains: weakref.WeakValueDictionary[int, PickledChain] = weakref.WeakValueDictionary()
@@ -130,7 +129,7 @@ class Workers:
 
         `owner` is the `id()` of the loader that the calls belong to.
         """
-        self._run_on_pool(lambda _: self._check_health())
+        self._delegate(lambda _: self._check_health())
         contents = list(walk(calls))
         if obstacle := find_obstacle(contents, owner):
             raise Unsendable(obstacle)
@@ -149,13 +148,18 @@ class Workers:
             libraries = [*list_libraries(modules), make_chain.__module__]
             chain = PickledChain(pickled, process_state, libraries)
             self._chains[chain.token] = chain
-            if (failure := self._run_on_pool(partial(self._try_loading, chain))) is None:
+            if (failure := self._try_loading(chain)) is None:
                 return chain
             cause = f"a worker cannot load it ({describe_exception(failure.error)})"
         raise Unsendable(cause)
 
     def apply(self, chain: PickledChain, item: WorkItem, stopped: Stop | None = None) -> Reply:
-        """Run `process_item` on the next free worker. Raises `WorkerDied`."""
+        """Run `process_item` on the next free worker. Raises `WorkerDied`.
+
+        Only a loader's own threads pass `stopped`, the signal of their epoch.
+        """
+        if stopped is None:
+            return self._delegate(partial(self.apply, chain, item))
         worker = self._idle.get()
         try:
             worker = worker or self._start(chain.libraries)
@@ -187,17 +191,18 @@ class Workers:
         while not self._idle.empty():
             if idle := self._idle.get():
                 idle.process.connection.close()
+        self._messenger.close()
 
-    def _run_on_pool(self, work: Callable[[Stop], Result]) -> Result:
+    def _delegate(self, work: Callable[[Stop], Result]) -> Result:
         stopped = Stop()
         try:
-            return self._threads.submit(_BEFORE_ALL_BATCHES, partial(work, stopped)).result()
+            return self._messenger.submit(0, partial(work, stopped)).result()
         finally:
             stopped.set()
 
-    def _try_loading(self, chain: PickledChain, stopped: Stop) -> Failure | None:
+    def _try_loading(self, chain: PickledChain) -> Failure | None:
         try:
-            return self.apply(chain, WorkItem([], [], [], False), stopped)[1]
+            return self.apply(chain, WorkItem([], [], [], False))[1]
         except WorkerDied as error:
             return Failure(-1, error)
 

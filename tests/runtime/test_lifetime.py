@@ -236,6 +236,7 @@ def test_filter_keeps_our_loader_and_the_right_samples(data):
     assert [(images.shape, labels[0]) for images, labels in even] == [
         ((4, 8, 8, 3), 90),
         ((4, 8, 8, 3), 66),
+        ((1, 8, 8, 3), 42),
     ]
 
 

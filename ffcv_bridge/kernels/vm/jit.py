@@ -21,6 +21,8 @@ from ffcv_bridge.ir.expressions import Value
 from ffcv_bridge.ir.printing import format_values
 from ffcv_bridge.kernels.vm.digests import Undigestible, digest_inputs
 from ffcv_bridge.kernels.vm.frame import FRAME
+from ffcv_bridge.kernels.vm.numba_state import release_compiler_locks
+from ffcv_bridge.undoing import Undo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -105,7 +107,9 @@ def compile_function(function: Callable[..., int], *argument_types: Any) -> Any:
     """Return `function` as a C function with an int64 result: see `.address` and `.ctypes`."""
     compiled = CFunc(function, (argument_types, numba.int64), locals={}, options=dict(_OPTIONS))
     _enable_cache(compiled, function, argument_types, _OPTIONS)
-    compiled.compile()
+    with Undo() as undo:
+        release_compiler_locks(undo)
+        compiled.compile()
     return compiled
 
 

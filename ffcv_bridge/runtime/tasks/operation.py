@@ -2,10 +2,11 @@
 
 import inspect
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -18,13 +19,15 @@ from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import TransformError
 from ffcv_bridge.ir.samples import name_dtype
 from ffcv_bridge.ir.spec import SampleSpec
-from ffcv_bridge.locks import make_global_lock
+from ffcv_bridge.locks import GlobalLock, hold_across_forks, make_global_lock
 from ffcv_bridge.runtime.batch import InFlightBatch
 from ffcv_bridge.runtime.tasks.base import Task, describe_batch, make_step_error
 from ffcv_bridge.sampling.keys import derive_step_keys
+from ffcv_bridge.undoing import Undo
 
 # One of Numba's threading layers aborts the process when two threads use it at once.
-_parallel_lock = make_global_lock()
+_parallel_lock = cast(GlobalLock, threading.RLock())
+hold_across_forks(_parallel_lock)  # A fork stops that layer's threads, which must be idle.
 _compiler_lock = make_global_lock()
 
 
@@ -34,12 +37,10 @@ def generating_for(threads: int) -> Iterator[None]:
 
     `Compiler.set_num_threads` would also change torch's thread count for the whole process.
     """
-    with _compiler_lock:
-        previous, Compiler.num_threads = Compiler.num_threads, threads
-        try:
-            yield
-        finally:
-            Compiler.num_threads = previous
+    with Undo() as undo:
+        undo.hold(_compiler_lock)
+        undo.set(Compiler, "num_threads", threads)
+        yield
 
 
 def allocate(batch: InFlightBatch, query: Any) -> Any:
