@@ -1,11 +1,26 @@
-"""A cache for facts about classes."""
+"""Caches: of a property's value, and of facts about classes."""
 
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 Result = TypeVar("Result")
+
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Takes no lock, which a forked child could inherit held. Python 3.11's takes one.
+
+        Several threads may compute the value at once. They all get the first result.
+        """
+
+        def __get__(self, instance: object, owner: type | None = None) -> object:
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self.attrname, self.func(instance))
 
 
 def cache_by_class(function: Callable[..., Result]) -> Callable[..., Result]:

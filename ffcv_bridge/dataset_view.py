@@ -1,10 +1,10 @@
 """`loader.dataset`: a loader's samples, which refuse changes that the loader would ignore."""
 
-from functools import cached_property
 from typing import Any, NoReturn
 
 from torch.utils.data import Subset
 
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.torch_dataset import Dataset

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import takewhile
 from types import MappingProxyType
 from typing import Any, Literal, Self
@@ -17,6 +17,7 @@ from ffcv.loader import OrderOption
 from ffcv.loader.loader import DEFAULT_OS_CACHE
 
 from ffcv_bridge.arguments import check_integer, check_on_error, read_indices
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.cores import count_cores
 from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.dataset_view import DatasetView, SubsetView

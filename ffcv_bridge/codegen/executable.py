@@ -4,12 +4,13 @@ import ctypes
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.errors import Damaged, SampleError, TransformError
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.samples import find_address, to_numpy_dtype

@@ -8,7 +8,6 @@ import io
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ import torch
 
 from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE, name_transform
 from ffcv_bridge.adapters.registry import ADAPTERS
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.calling.calls import Call, CallFailed, Chain
 from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.calling.describing import Described

@@ -10,10 +10,10 @@ import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.dataset.handle import FileHandle
 from ffcv_bridge.dataset.index_format import (
     ENTRY,

@@ -6,12 +6,13 @@ each. We read the file without those tables. Custom decoders and custom orders m
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from ffcv import memory_managers
 from ffcv.memory_managers.os_cache import OSCacheContext
+
+from ffcv_bridge.caching import cached_property
 
 
 class _LazyTables:

@@ -6,11 +6,12 @@ FFCV's own process cache ignores failed and short reads, and hangs if a thread c
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.dataset.handle import FileHandle
 from ffcv_bridge.futures import Future
 from ffcv_bridge.threads import Threads

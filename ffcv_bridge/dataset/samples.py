@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.calling.conversion import apply_header
 from ffcv_bridge.codegen.executable import Source
 from ffcv_bridge.dataset.checks import JPEG

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ import numpy as np
 from ffcv.fields import BytesField, NDArrayField, RGBImageField
 from ffcv.types import TYPE_ID_HANDLER
 
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.dataset.checks import JPEG, find_extents
 from ffcv_bridge.dataset.classes import ClassesFile
 from ffcv_bridge.dataset.handle import FileHandle

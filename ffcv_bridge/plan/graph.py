@@ -6,11 +6,12 @@ those that the new outputs do not reach are dropped, so a rejected alternative n
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import torch
 
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.ir.spec import CPU, UNKNOWN, SampleSpec
 from ffcv_bridge.plan.entries import Entry

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.dataset.storage import Storage, StoredField
 from ffcv_bridge.errors import DataError, PipelineError, TransformError
 from ffcv_bridge.ir.samples import find_kind, to_array

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.runtime.tasks.base import Placement
 

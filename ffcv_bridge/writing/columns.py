@@ -13,7 +13,6 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ import torch
 from ffcv.fields import BytesField, FloatField, IntField, JSONField, NDArrayField, RGBImageField
 from PIL import Image
 
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.dataset.files import parse_array, parse_as_pillow
 from ffcv_bridge.dataset.images import open_image
 from ffcv_bridge.errors import describe_exception

@@ -1,7 +1,6 @@
 """Tasks that change a batch's format: array or list, NumPy or torch, HWC or CHW, and device."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from PIL import Image
 from torch.utils.data import default_collate
 
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.calling.torch_state import one_torch_thread, threads_for
 from ffcv_bridge.errors import KEEPING_CLASS_IDS, TransformError, describe_exception
 from ffcv_bridge.ir.samples import find_kind, guess_layout, name_dtype, to_array, to_tensor

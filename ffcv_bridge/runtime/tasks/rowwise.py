@@ -7,7 +7,7 @@ import copy
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numba
@@ -16,6 +16,7 @@ import torch
 from ffcv import transforms
 from ffcv.pipeline.state import State
 
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.runtime.tasks.base import Placement, Task, describe_batch, make_step_error
 from ffcv_bridge.runtime.tasks.operation import allocate, generating_for
