@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ffcv_bridge.adapters.torchvision.marking import mark_for_v2
 from ffcv_bridge.compiling import compile
 from ffcv_bridge.dataset.files import parse_as_pillow
 from ffcv_bridge.dataset.samples import SampleReader, refuse_custom_fields
@@ -163,8 +164,13 @@ class Dataset(torch.utils.data.Dataset[Any]):
             raise PipelineError(self._describe_missing_target(), remedy=remedy)
         for name, each in zip(_TRANSFORMS, given, strict=True):
             if name not in self._compiled or self._compiled[name][0] is not each:
-                self._compiled[name] = each, None if each is None else compile(each)
+                marked = self._mark(each) if name == "transforms" else each
+                self._compiled[name] = each, None if each is None else compile(marked)
         return [self._compiled[name][1] for name in _TRANSFORMS]
+
+    def _mark(self, transforms: Transform) -> Any:
+        names = [self._image, str(self._target)] if self._is_pair else None
+        return mark_for_v2(transforms, names, "Pass transforms= a function that first")
 
     def _describe_missing_target(self) -> str:
         fields = list(self._storage.fields)

@@ -34,7 +34,8 @@ def call(transform: Any, given: Targets, invoke: Callable[[Any, dict[str, Any]],
 
     The surviving indices select the labels, which albumentations would otherwise cast to float32.
     """
-    images, masks = _name_targets("image", given.images), _name_targets("mask", given.masks)
+    images = _name_targets("image", given.images)
+    masks = _name_targets("mask", list(map(_give_a_channel, given.masks)))
     if len(images) > 1 or len(masks) > 1:
         transform.add_targets({key: key.partition("_")[0] for key in images | masks if "_" in key})
     data, owner = images | masks, "boxes" if "boxes" in given.points else "keypoints"
@@ -62,7 +63,24 @@ def call(transform: Any, given: Targets, invoke: Callable[[Any, dict[str, Any]],
         given.check_labels(name, owner, "Store one for each")
         labels[name] = given.labels[name][kept[owner] if points[owner].ndim == 2 else slice(None)]
     restored = [_restore_int64(result[key], before) for key, before in masks.items()]
+    for place, before in enumerate(given.masks):
+        if place in given.stacks or not before.size:
+            channels = kept["boxes"] if place in given.stacks else np.arange(0)
+            restored[place] = _select_channels(restored[place], channels, result["image"])
     return Targets([result[key] for key in images], restored, points, labels)
+
+
+def _give_a_channel(mask: np.ndarray) -> np.ndarray:
+    """An image without instances has a mask without channels, which OpenCV rejects."""
+    return mask if mask.size else np.zeros((*mask.shape[:2], 1), mask.dtype)
+
+
+def _select_channels(mask: Any, channels: np.ndarray, image: Any) -> Any:
+    """`ToTensorV2` makes the image CHW, and the mask too if it has `transpose_mask`."""
+    if isinstance(mask, np.ndarray):
+        return np.atleast_3d(mask).take(channels, 2)
+    mask = mask[..., None] if mask.ndim == 2 else mask
+    return mask[..., channels] if mask.shape[:2] == image.shape[1:] else mask[channels]
 
 
 def _name_targets(key: str, values: list[Any]) -> dict[str, Any]:

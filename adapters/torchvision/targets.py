@@ -38,7 +38,7 @@ def list_changed(transform: Any, name: str | None) -> frozenset[Role]:
 def call(transform: Any, given: Targets) -> Targets:
     """Call as torchvision's datasets do: with `(image, mask)`, or `(image, target_dict)`."""
     image, *others = given.images
-    masks = [_wrap_mask(mask) for mask in given.masks]
+    masks = [wrap_mask(mask) for mask in given.masks]
     if given.points:
         return _call_with_target(transform, given, masks)
     image, *rest = transform(image, *masks, *others)
@@ -89,7 +89,7 @@ def _contains_user_code(transform: Any) -> bool:
     return not is_own or any(map(_contains_user_code, getattr(transform, "transforms", ())))
 
 
-def _wrap_mask(mask: torch.Tensor) -> Any:
+def wrap_mask(mask: torch.Tensor) -> Any:
     """Wrap as a `Mask`. uint16 is cast to int32, because few torch functions support it."""
     return (mask.int() if mask.dtype == torch.uint16 else mask).as_subclass(find_classes().Mask)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.adapters.registry import find_joint_adapter
+from ffcv_bridge.adapters.torchvision.marking import mark_for_v2
 from ffcv_bridge.calling.calls import isolate
 from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.ir.roles import POINTS, Role, Targets
@@ -25,6 +26,7 @@ class Binding:
     conversion: Conversion
     empty: Any = None  # For boxes, labels and keypoints: an array with zero rows.
     is_rescaled: bool = False  # The result holds uint8 values that we scaled to 0..1.
+    is_stack: bool = False  # A mask with a channel for each box, which is dropped with the box.
 
     def convert(self, sample: Any) -> Any:
         if self.empty is not None:
@@ -74,9 +76,11 @@ class JointCall:
     def __init__(self, transform: Any, bindings: Sequence[Binding]) -> None:
         self.__wrapped__, self._bindings = isolate(transform), bindings
         self._adapter = find_joint_adapter(transform)
+        masks = (binding for binding in bindings if binding.role == "mask")
+        self._stacks = frozenset(place for place, mask in enumerate(masks) if mask.is_stack)
 
     def __call__(self, samples: Sequence[Any]) -> tuple[Any, ...]:
-        given = Targets([], [])
+        given = Targets([], [], stacks=self._stacks)
         for binding, sample in zip(self._bindings, samples, strict=True):
             value = binding.convert(sample)
             if binding.role in POINTS:
@@ -85,6 +89,7 @@ class JointCall:
                 given.labels[binding.field] = value
             else:
                 (given.images if binding.role == "image" else given.masks).append(value)
+        _check_stacks(given)
         result = self._adapter.call_jointly(self.__wrapped__, _drop_padding(given))
 
         def pick(binding: Binding) -> Any:
@@ -101,11 +106,23 @@ class TargetCall(JointCall):
     """Calls the transform with an image and whole targets, as a torch Dataset would."""
 
     def __call__(self, samples: Sequence[Any]) -> tuple[Any, ...]:
-        results = self.__wrapped__(*map(Binding.convert, self._bindings, samples))
+        names = [binding.field for binding in self._bindings]
+        transform = mark_for_v2(self.__wrapped__, names, "Put a function before .target that")
+        results = transform(*map(Binding.convert, self._bindings, samples))
         if not (isinstance(results, list | tuple) and len(results) == len(samples)):
-            names = ", ".join(binding.field for binding in self._bindings)
-            raise TypeError(f"it must return a value for each of its arguments: ({names})")
+            listed = ", ".join(names)
+            raise TypeError(f"it must return a value for each of its arguments: ({listed})")
         return tuple(results)
+
+
+def _check_stacks(targets: Targets) -> None:
+    for place in targets.stacks:
+        mask, boxes = targets.masks[place], targets.points["boxes"]
+        if (count := mask.shape[0 if find_kind(mask) == "tensor" else 2]) != len(boxes):
+            raise ValueError(
+                f"it has {count} masks for {len(boxes)} boxes, but the first samples had one for "
+                "each. Store one for each, or pass both to a function of your own through .target"
+            )
 
 
 def _drop_padding(targets: Targets) -> Targets:
@@ -123,7 +140,11 @@ def _drop_padding(targets: Targets) -> Targets:
         role: each[is_real] if role == "boxes" or targets.has_groups else each
         for role, each in targets.points.items()
     }
-    return replace(targets, points=points, labels=labels)
+    masks = list(targets.masks)
+    for place in targets.stacks:
+        mask = masks[place]
+        masks[place] = mask[is_real] if find_kind(mask) == "tensor" else mask.compress(is_real, 2)
+    return replace(targets, masks=masks, points=points, labels=labels)
 
 
 class OnMask:

@@ -23,6 +23,7 @@ class Targets:
     masks: list[Any]
     points: dict[Role, np.ndarray] = field(default_factory=dict)  # A row per box or keypoint.
     labels: dict[str, np.ndarray] = field(default_factory=dict)  # Keyed by field name.
+    stacks: frozenset[int] = frozenset()  # The places of masks that have a channel for each box.
 
     def check_labels(self, name: str, owner: Role, remedy: str) -> None:
         if (count := len(self.labels[name])) != (wanted := len(self.points[owner])):

@@ -22,6 +22,7 @@ class Context:
     differences: dict[Any, str | None] = field(default_factory=dict)  # The parity check's results.
     repeated: set[int] = field(default_factory=set)  # Salts of steps whose draws were checked.
     compared: set[tuple[str, ...]] = field(default_factory=set)  # Chains tried in a worker.
+    movements: dict[tuple[int, str], Any] = field(default_factory=dict)  # Of `follow_mark`.
     whole_joints: set[Any] = field(default_factory=set)  # Keys of Joints that are called whole.
     warned: set[tuple[str, str]] = field(default_factory=set)
 

@@ -43,10 +43,10 @@ class Prober:
         """Run `task` on copies of `values`. Use `full_batch` if it may assume the batch size."""
         return _cut(self.run_on(self.batch_size if full_batch else SAMPLES, task, *values))
 
-    def run_on(self, count: int, task: Task, *values: Any) -> Any:
+    def run_on(self, count: int, task: Task, *values: Any, draw: int = 0) -> Any:
         """Run `task` on `values`, repeated to `count` samples, and return its result as it is."""
         inputs = (_resize(value, count) for value in values)
-        return self._resolve(self._make_batch(count), task, *inputs)
+        return self._resolve(self._make_batch(count, draw), task, *inputs)
 
     def copy(self, transform: Any) -> Any:
         """Copy a transform, so that probing does not change its counters or statistics."""
@@ -55,10 +55,10 @@ class Prober:
     def forget_large_images(self) -> None:
         """Drop large cached probe images. This is called after planning."""
 
-    def _make_batch(self, count: int) -> InFlightBatch:
+    def _make_batch(self, count: int, draw: int = 0) -> InFlightBatch:
         indices = np.resize(self.indices, count)
         return InFlightBatch(
-            indices, derive_sample_keys(0, 0, indices, np.arange(count)), self.resources
+            indices, derive_sample_keys(0, draw, indices, np.arange(count)), self.resources
         )
 
     def _resolve(self, batch: InFlightBatch, task: Task, *inputs: Any) -> Any:

@@ -276,13 +276,6 @@ def test_misuse_of_a_target_gets_a_clear_error(path, transform, others, message)
         load_only(path, {name: [getattr(joint, role)] for name, role in roles.items()})
 
 
-def test_a_target_that_v2_would_pass_over_causes_a_warning(path):
-    joint = Joint(v2.Compose([v2.RandomHorizontalFlip()]))
-
-    with pytest.warns(UserWarning, match="leaves this target unchanged"):
-        load_only(path, {"image": [joint.image], "target": [joint.target]})
-
-
 @pytest.mark.parametrize(
     ("steps", "convert"),
     [

@@ -11,6 +11,7 @@ from ffcv_bridge.plan.graph import Graph, Step
 from ffcv_bridge.plan.infer.conversions import to_output_format
 from ffcv_bridge.plan.infer.decoding import infer_decoder
 from ffcv_bridge.plan.infer.foreign import infer_foreign
+from ffcv_bridge.plan.infer.joint.alignment import Alignment
 from ffcv_bridge.plan.infer.joint.parts import infer_joint
 from ffcv_bridge.plan.infer.operations import infer_operation
 from ffcv_bridge.plan.infer.stored_bytes import follows_implied_parser, infer_after_parser
@@ -19,6 +20,7 @@ from ffcv_bridge.trees import map_leaves
 
 def infer(graph: Graph, context: Context) -> Graph:
     results: dict[Step, Step] = {}
+    alignments = []
     waiting = _group(sorted(graph.steps, key=lambda step: step.entry.number))
     while waiting:
         waiting.remove(group := _pick_ready(waiting, results))
@@ -26,6 +28,8 @@ def infer(graph: Graph, context: Context) -> Graph:
         if not step.inputs:
             results[step] = infer_decoder(context, entry)
         elif isinstance(entry.transform, Member):
+            alignments.append(Alignment(context, graph, results, group))
+            alignments[-1].check_before()
             inferred = infer_joint(context, {each.entry: results[each.source] for each in group})
             results |= {each: inferred[each.entry] for each in group}
         elif entry.is_operation:
@@ -34,6 +38,8 @@ def infer(graph: Graph, context: Context) -> Graph:
             results[step] = infer_after_parser(context, entry, results[step.source])
         else:
             results[step] = infer_foreign(context, entry, results[step.source])
+    for alignment in alignments:
+        alignment.check_after()
     return Graph(map_leaves(lambda step: to_output_format(context, results[step]), graph.outputs))
 
 

@@ -78,10 +78,10 @@ def standardise_masks(value: Any, batch_axes: int = 1) -> Any:
 
 @dataclass(frozen=True)
 class MatchSizes(Task):
-    """Checks that masks or images have the same sizes as the images in the field `leader`."""
+    """Checks that masks or images have the sizes that another step has measured."""
 
     site: str
-    leader: str
+    origin: str  # Where those sizes were measured, for messages.
     layout: Layout | None
     holds_masks: bool
 
@@ -91,8 +91,8 @@ class MatchSizes(Task):
         for row in np.flatnonzero((found != sizes).any(axis=1)):
             own, wanted = (" x ".join(map(str, each[row])) for each in (found, sizes))
             raise TransformError(
-                f"{self.site}: sample {batch.indices[row]} is {own} pixels here, but {wanted} in "
-                f"field {self.leader!r}, so they would not stay aligned.",
+                f"{self.site}: sample {batch.indices[row]} is {own} pixels here, but {wanted} "
+                f"{self.origin}, so the fields would not stay aligned.",
                 remedy="Store them at one size, and resize or crop them inside the Joint, not "
                 "before it.",
             )

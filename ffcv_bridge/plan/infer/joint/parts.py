@@ -15,8 +15,7 @@ from ffcv_bridge.plan.infer.foreign import infer_foreign
 from ffcv_bridge.plan.infer.joint.mixing import infer_mixer, is_mixer
 from ffcv_bridge.plan.infer.joint.sizes import match_sizes
 from ffcv_bridge.plan.infer.joint.splitting import Part, list_parts
-from ffcv_bridge.plan.infer.joint.targets import warn_of_ignored_targets
-from ffcv_bridge.plan.infer.joint.together import JointField, infer_together
+from ffcv_bridge.plan.infer.joint.together import JointField, holds_instance_masks, infer_together
 from ffcv_bridge.plan.parse.pipelines import unwrap
 
 # After these, a torchvision v2 composition that is called whole transforms only the first field
@@ -30,8 +29,9 @@ def infer_joint(context: Context, sources: dict[Entry, Step]) -> dict[Entry, Ste
     fields = [JointField(entry, entry.transform.role, sources[entry]) for entry in entries]
     _check_roles(fields)
     match_sizes(context, fields)
+    for field in fields:
+        field.is_stack = holds_instance_masks(field, fields)
     results = _choose_split(context, fields)
-    warn_of_ignored_targets(context, fields)
     return {entry: field.step for entry, field in zip(entries, results, strict=True)}
 
 
@@ -85,8 +85,11 @@ def _infer_parts(context: Context, fields: list[JointField], parts: list[Part]) 
     salt, roles = fields[0].entry.salt, {field.role for field in fields}
     images = sum(field.role == "image" for field in fields) * (len(fields) > 1)
     for number, (transform, options, handed, place) in enumerate(parts):
+        # Programs have a fixed number of channels, which instance masks do not.
+        has_stacks = any(field.is_stack and field.role in handed for field in fields)
+        own = replace(options, compile=False) if has_stacks and "boxes" not in handed else options
         for field in fields:
-            entry = replace(field.entry, transform=transform, options=options, joint_images=images)
+            entry = replace(field.entry, transform=transform, options=own, joint_images=images)
             field.entry = replace(entry, follows_sibling=number > 0, origin=(salt, *place))
         if is_mixer(transform, roles):
             infer_mixer(context, fields)

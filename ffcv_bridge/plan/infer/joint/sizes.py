@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.ir.roles import PIXELS
+from ffcv_bridge.ir.roles import PIXELS, POINTS
 from ffcv_bridge.ir.spec import OutputFormat, SampleSpec
 from ffcv_bridge.plan.actions import ReadImages
 from ffcv_bridge.plan.context import Context
@@ -37,6 +37,8 @@ def match_sizes(context: Context, fields: list[JointField]) -> None:
                 if is_parsed
                 else "If the field holds files, start its list with Decode().",
             )
+    if any(field.role in POINTS for field in fields):
+        _keep_size(leader)
     if not others:
         return
     sizes = _measure(leader.step)
@@ -45,12 +47,29 @@ def match_sizes(context: Context, fields: list[JointField]) -> None:
         if holds_masks := field.role == "mask":
             probe = standardise_masks(probe)
             spec = _describe_mask(spec, probe[0], leader.step.spec.size)
-        task = MatchSizes(field.entry.site, leader.entry.field, spec.layout, holds_masks)
+        task = MatchSizes(
+            field.entry.site, f"in field {leader.entry.field!r}", spec.layout, holds_masks
+        )
         if (measure(probe, spec.layout) != sizes.probe).any(axis=1).all():
             context.prober.run(task, probe, sizes.probe)  # Raises the size error.
         field.step = make_step(
             field.entry, [field.step, sizes], task, spec, partial(copy.copy, probe)
         )
+
+
+def _keep_size(field: JointField) -> None:
+    """Check each image against its stored size, as a function may resize only the large ones."""
+    first = step = field.step
+    has_steps = False
+    while step.inputs and not step.entry.origin and step.source.spec.layout:
+        has_steps |= bool(step.rows)
+        step = step.source
+    if has_steps:
+        task = MatchSizes(
+            field.entry.site, "before the steps in its list", first.spec.layout, False
+        )
+        make_probe = partial(copy.copy, first.probe)
+        field.step = make_step(field.entry, [first, _measure(step)], task, first.spec, make_probe)
 
 
 def _measure(image: Step) -> Step:

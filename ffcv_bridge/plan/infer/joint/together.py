@@ -1,7 +1,6 @@
 """Inference for one transform that takes several fields at once, as a tuple for each sample."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
@@ -33,6 +32,7 @@ class JointField:
     entry: Entry  # For the current part.
     role: Role
     step: Step  # The field's latest step.
+    is_stack: bool = False  # See `holds_instance_masks`.
 
 
 def infer_together(context: Context, fields: list[JointField]) -> None:
@@ -70,12 +70,19 @@ def _probe_joint(
     samples = list(zip(*(_list_inputs(context, field) for field in fields), strict=True))
     as_is = Candidate(Conversion(), _describe_tuple(fields), is_as_is=True)
     make_call = TargetCall if fields[-1].role == "target" else JointCall
+    has_boxes = any(field.role == "boxes" for field in fields)
     for candidates in zip(*map(_list_candidates, fields), strict=False):
-        call = make_call(entry.transform, list(map(partial(_bind, context), fields, candidates)))
+        bindings = [
+            replace(_bind(context, field, candidate), is_stack=field.is_stack and has_boxes)
+            for field, candidate in zip(fields, candidates, strict=True)
+        ]
+        call = make_call(entry.transform, bindings)
         outcome = probe_candidate(context, replace(entry, transform=call), as_is, samples)
         if results := outcome.results:
             return call, candidates, [results[number % len(results)] for number in range(SAMPLES)]
         errors += [outcome.error] if outcome.error else []
+    if errors and isinstance(errors[0], PipelineError):
+        raise PipelineError(f"{entry.site}: {errors[0].problem}", remedy=errors[0].remedy)
     names = ", ".join(repr(field.entry.field) for field in fields)
     cause = describe_exception(errors[0]) if errors else "there is no input type to try"
     raise PipelineError(
@@ -127,6 +134,19 @@ def _bind(context: Context, field: JointField, candidate: Candidate) -> Binding:
         role == "image" and is_scaled and keeps_unit_range(context, field.entry, given, given)
     )
     return Binding(name, role, conversion, is_rescaled=is_rescaled)
+
+
+def holds_instance_masks(field: JointField, fields: list[JointField]) -> bool:
+    """Whether the field holds arrays that have as many channels as their sample has boxes."""
+    spec = field.step.spec
+    boxes = next((other.step.probe for other in fields if other.role == "boxes"), None)
+    if field.role != "mask" or boxes is None or spec.output.is_flat or not spec.output.is_guessed:
+        return False
+    channels = [mask.shape[0 if spec.layout == "chw" else 2] for mask in field.step.probe]
+    try:
+        return channels == [len(rows) for rows in boxes]
+    except TypeError:  # Malformed boxes, which the call reports.
+        return False
 
 
 def _describe_tuple(fields: list[JointField]) -> SampleSpec:
