@@ -17,6 +17,7 @@ from ffcv_bridge.plan.parse.pipelines import parse
 from ffcv_bridge.plan.probing import DatasetProber
 from ffcv_bridge.plan.select.selection import select
 from ffcv_bridge.plan.synchronize import synchronize
+from ffcv_bridge.plan.uploads import find_uploaded
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.schedule import Schedule, Stage
 from ffcv_bridge.trees import list_leaves
@@ -49,7 +50,9 @@ def make_schedule(graph: Graph) -> Schedule:
     frees: dict[Step, list[Step]] = defaultdict(list)
     for source, step in last_readers.items():
         frees[step] += [] if source in outputs else [source]
-    stages = [Stage(tuple(it), frees) for _, it in itertools.groupby(steps, lambda it: it.stage)]
+    uploaded = find_uploaded(graph)
+    groups = itertools.groupby(steps, lambda step: step.stage)
+    stages = [Stage(tuple(group), frees, uploaded) for _, group in groups]
     devices = frozenset(step.spec.device for step in steps)
     return Schedule(tuple(stages), graph.outputs, graph.fields, devices)
 

@@ -8,12 +8,14 @@ import pickle
 from typing import Any
 
 import torch
+from ffcv.transforms import ToDevice
 
 from ffcv_bridge.adapters.registry import LIBRARIES
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Graph
 from ffcv_bridge.plan.passes import Specs, make_plan
 from ffcv_bridge.registration import EQUIVALENTS
+from ffcv_bridge.runtime.streams import resolve_device
 
 # The behaviour of these packages' objects follows from their pickled state. The user's own code
 # may depend on anything.
@@ -67,4 +69,6 @@ class _Pickler(pickle.Pickler):
         is_large = isinstance(value, torch.Tensor) and value.nbytes > _MAX_SNAPSHOT_BYTES
         if package not in _TRUSTED or type(value) in EQUIVALENTS or is_large:
             raise pickle.PicklingError("The state may not decide the behaviour.")
+        if type(value) is ToDevice:  # "cuda" means the current GPU, which may have changed.
+            return ToDevice, (resolve_device(value.device),)
         return NotImplemented

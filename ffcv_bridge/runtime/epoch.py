@@ -114,6 +114,11 @@ class Epoch(Iterator[tuple[Any, ...]]):
         self.close()
         raise StopIteration
 
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether the last batch has been returned."""
+        return not self._in_flight
+
     def close(self) -> None:
         """Stop loading and release all batches. Dropping the iterator does the same."""
         if self._finalizer.alive:
@@ -152,6 +157,7 @@ class Epoch(Iterator[tuple[Any, ...]]):
 
 
 def _serve(interpreter: Interpreter, stage: Stage, inbox: Queue, outbox: Queue) -> None:
+    interpreter.streams.select_device()
     while batch := inbox.get():
         interpreter.run_stage(stage, batch)
         outbox.put(batch)

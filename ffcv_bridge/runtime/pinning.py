@@ -1,7 +1,8 @@
 """Copies batches to a GPU straight from the buffers that kernels and workers wrote them to.
 
 Only a copy from pinned memory overlaps other work. So a block is pinned the first time that a batch
-is sent from it, and stays pinned for as long as it is reused.
+is sent from it, and stays pinned for as long as it is reused. That is done only to blocks that
+never reach the user: see `plan/uploads.py`. Other batches pass through torch's pinned memory.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ class Uploads:
         if not (tensor.is_cpu and device.type == "cuda"):
             return tensor.to(device)
         block = buffers.find_block(tensor.data_ptr())
-        if block is not None and tensor.nbytes >= _WORTH_PINNING:
+        if block is not None and block.is_for_upload and tensor.nbytes >= _WORTH_PINNING:
             self._pin(block, device)
         if block is None or block.unpin is None:
             return tensor.pin_memory().to(device, non_blocking=True)  # torch keeps its copy alive.
@@ -65,8 +66,7 @@ def _register(addresses: range, device: torch.device) -> Callable[[], None] | No
     with torch.cuda.device(device):
         if int(runtime.cudaHostRegister(addresses.start, len(addresses), _PORTABLE)) == 0:
             return unregister
-        with contextlib.suppress(
-            RuntimeError
-        ):  # Clear CUDA's error, or the next kernel reports it.
+        # Clear CUDA's error, or the next kernel reports it.
+        with contextlib.suppress(RuntimeError):
             torch.ones(1, device=device)
     return None

@@ -1,7 +1,8 @@
 """A plan as the runtime sees it: steps whose actions are tasks, grouped into stages."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,6 +11,7 @@ import torch
 from ffcv_bridge.caching import cached_property
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.runtime.tasks.base import Placement
+from ffcv_bridge.workers.buffers import allocating_for_upload
 
 
 class ScheduledStep(Protocol):
@@ -27,6 +29,7 @@ class Stage:
     steps: Sequence[ScheduledStep]
     # For each step, the values that can be freed once it has run.
     frees: Mapping[Any, Sequence[Any]] = dataclasses.field(default_factory=dict)
+    uploaded: Container[ScheduledStep] = ()  # Steps whose results go only to a device.
 
     @cached_property
     def is_on_caller(self) -> bool:
@@ -35,7 +38,8 @@ class Stage:
     def run(self, batch: Any, values: Any) -> None:
         """Put each step's value in `values`. A task gets only the values that it reads."""
         for step in self.steps:
-            values[step] = step.action.run(batch, *[values[each] for each in step.inputs])
+            with allocating_for_upload() if step in self.uploaded else nullcontext():
+                values[step] = step.action.run(batch, *[values[each] for each in step.inputs])
             for each in self.frees.get(step, ()):
                 del values[each]
 

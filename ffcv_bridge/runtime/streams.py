@@ -17,12 +17,28 @@ from ffcv_bridge.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.trees import list_leaves
 
 
+def resolve_device(device: torch.device | str | int) -> torch.device:
+    """Add the index of the current device, if `device` has none. Raises if it does not exist."""
+    return torch.empty(0, device=device).device
+
+
 class Streams:
-    """One stream for each CUDA device that a plan uses. Without such a device it does nothing."""
+    """One stream for each CUDA device that a plan uses. Without such a device it does nothing.
+
+    Create it on the program's thread, whose current GPU is what "cuda" means from then on.
+    """
 
     def __init__(self, devices: Iterable[torch.device] = ()) -> None:
-        gpus = {torch.empty(0, device=each).device for each in devices if each.type == "cuda"}
-        self._streams = list(map(_find_stream, gpus))  # Each device now has its index.
+        self._current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        gpus = {resolve_device(device) for device in devices if device.type == "cuda"}
+        # The device of the last stream stays current in `use`.
+        ordered = sorted(gpus, key=lambda gpu: gpu.index == self._current)
+        self._streams = list(map(_find_stream, ordered))
+
+    def select_device(self) -> None:
+        """Give a new thread the program's current GPU, for steps that use it by themselves."""
+        if self._current:  # A thread starts on GPU 0, and selecting that would open a context.
+            torch.cuda.set_device(self._current)
 
     def use(self) -> AbstractContextManager[None]:
         """Put a loader thread's work on our streams, so that it overlaps the training step."""

@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,14 +16,33 @@ import numpy as np
 import torch
 
 from ffcv_bridge.errors import explain_os_error
+from ffcv_bridge.undoing import Undo
 
 _MIN_BYTES = 1 << 16
 # A block this large is pooled only if it is at most twice a size that is requested a few times in
 # an epoch. Otherwise one huge image would hold on to its memory for ever.
 _LARGE_BYTES, _MIN_REQUESTS = 1 << 26, 3
 _SEGMENT_BYTES = 1 << 28
-_MFD_CLOEXEC, _MADV_REMOVE = 1, 9
+_MFD_CLOEXEC = 1
+_MADV_REMOVE = 9
+_MADV_HUGEPAGE = 14
+_MADV_WIPEONFORK = 18
 _MEMORY_REMEDY = "A smaller batch_size or batches_ahead needs less."
+
+
+class _Purpose(threading.local):
+    is_upload = False
+
+
+_purpose = _Purpose()
+
+
+@contextlib.contextmanager
+def allocating_for_upload() -> Iterator[None]:
+    """Give this thread blocks that may be pinned. No other request ever gets such a block."""
+    with Undo() as undo:
+        undo.set(_purpose, "is_upload", True)
+        yield
 
 
 @dataclass(eq=False)
@@ -31,6 +50,7 @@ class Block:
     """Page-aligned memory whose size is a power of two."""
 
     memory: np.ndarray
+    is_for_upload: bool = False
     unpin: Callable[[], None] | None = None  # Set while the block is pinned for a GPU.
 
     def __post_init__(self) -> None:
@@ -45,7 +65,8 @@ class Buffers:
 
     def __init__(self, max_spare: int) -> None:
         self._max_spare = max_spare  # The limit on spare blocks of each size.
-        self._spare: defaultdict[int, list[Block]] = defaultdict(list)
+        # By capacity, and by whether they are for uploads.
+        self._spare: defaultdict[tuple[int, bool], list[Block]] = defaultdict(list)
         self._blocks: set[Block] = set()  # All blocks, spare or in use.
         self._requests: Counter[int] = Counter()
         self._common_bytes = 0  # The largest size that this epoch or the last requested often.
@@ -57,9 +78,9 @@ class Buffers:
         if self._requests[capacity] >= _MIN_REQUESTS:
             self._common_bytes = max(self._common_bytes, capacity)
         try:
-            block = self._spare[capacity].pop()
+            block = self._spare[capacity, _purpose.is_upload].pop()
         except IndexError:
-            self._blocks.add(block := self._make_block(capacity))
+            self._blocks.add(block := self._make_block(capacity, _purpose.is_upload))
         # Every view, slice and tensor made from `lease` keeps it alive, and so the block in use.
         lease = np.frombuffer(block.memory.data, np.uint8, size)
         weakref.finalize(lease, self._release, block).atexit = False
@@ -82,15 +103,15 @@ class Buffers:
         requests, self._requests = dict(self._requests), Counter()
         common = (capacity for capacity, count in requests.items() if count >= _MIN_REQUESTS)
         self._common_bytes = max(common, default=0)
-        for capacity in list(self._spare):
+        for (capacity, _), spare in list(self._spare.items()):
             if self._is_rare(capacity):
-                self._discard_spare(capacity)
+                self._discard_all(spare)
 
     def close(self) -> None:
         """Free the spare blocks now, and each block in use when it is returned."""
         self._max_spare = 0
-        for capacity in list(self._spare):
-            self._discard_spare(capacity)
+        for spare in list(self._spare.values()):
+            self._discard_all(spare)
 
     def _is_rare(self, capacity: int) -> bool:
         return capacity >= _LARGE_BYTES and capacity > 2 * self._common_bytes
@@ -98,17 +119,20 @@ class Buffers:
     def _release(self, block: Block) -> None:
         # The garbage collector may call this on any thread at any time, so it takes no lock.
         capacity = len(block.memory)
-        if len(self._spare[capacity]) < self._max_spare and not self._is_rare(capacity):
-            self._spare[capacity].append(block)
+        spare = self._spare[capacity, block.is_for_upload]
+        if len(spare) < self._max_spare and not self._is_rare(capacity):
+            spare.append(block)
         elif os.getpid() == self._process:  # A forked child must not free its parent's pages.
             self._discard(block)
 
-    def _discard_spare(self, capacity: int) -> None:
+    def _discard_all(self, spare: list[Block]) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                self._discard(self._spare[capacity].pop())
+                self._discard(spare.pop())
 
-    def _make_block(self, capacity: int) -> Block:
+    def _make_block(self, capacity: int, is_for_upload: bool) -> Block:
+        if is_for_upload:
+            return Block(_map_unforked(capacity), is_for_upload)
         memory = np.empty(capacity + mmap.PAGESIZE, np.uint8)
         return Block(memory[-memory.ctypes.data % mmap.PAGESIZE :][:capacity])
 
@@ -117,6 +141,18 @@ class Buffers:
         if block.unpin is not None:
             block.unpin()
             block.unpin = None
+
+
+def _map_unforked(size: int) -> np.ndarray:
+    """Return private memory whose pages stay out of a forked child, which sees zeros there.
+
+    Otherwise each fork copies the pinned pages or, before Linux 5.9, detaches them from the GPU.
+    """
+    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    for advice in (_MADV_WIPEONFORK, _MADV_HUGEPAGE):  # NumPy too asks for huge pages.
+        with contextlib.suppress(OSError):  # Some sandboxes forbid this.
+            mapping.madvise(advice)
+    return np.frombuffer(mapping, np.uint8)
 
 
 def create_memory_file() -> int:
@@ -159,14 +195,15 @@ class SharedBuffers(Buffers):
     def _find_segment(self, address: int) -> _Segment | None:
         return next((each for each in self._segments if address in each.addresses), None)
 
-    def _make_block(self, capacity: int) -> Block:
+    def _make_block(self, capacity: int, is_for_upload: bool) -> Block:
+        """A fork neither copies nor detaches shared pages, so any of them can be pinned."""
         with self._lock:
             if self._freed[capacity]:
-                return self._freed[capacity].pop()
+                return Block(self._freed[capacity].pop().memory, is_for_upload)
             if len(self._unused) < capacity:
                 self._grow(capacity)
             memory, self._unused = self._unused[:capacity], self._unused[capacity:]
-            return Block(memory)
+            return Block(memory, is_for_upload)
 
     def _grow(self, capacity: int) -> None:
         """Double the file's size or, under a `ulimit`, grow it as far as the limit allows."""

@@ -22,6 +22,7 @@ from ffcv_bridge.plan.infer.custom import (
     to_state,
 )
 from ffcv_bridge.plan.probing import equalize_sizes
+from ffcv_bridge.runtime.streams import resolve_device
 from ffcv_bridge.runtime.tasks import rowwise
 from ffcv_bridge.runtime.tasks.arrange import SqueezeSamples
 from ffcv_bridge.runtime.tasks.lookup import LookUp
@@ -67,10 +68,7 @@ def _to_tensor(context: Context, entry: Entry, source: Step, **changes: Any) -> 
 
 
 def _to_device(context: Context, entry: Entry, source: Step) -> Step:
-    device = torch.empty(
-        0, device=entry.transform.device
-    ).device  # Adds the index; fails if absent.
-    return _to_tensor(context, entry, source, device=device)
+    return _to_tensor(context, entry, source, device=resolve_device(entry.transform.device))
 
 
 def _to_torch_image(context: Context, entry: Entry, source: Step) -> Step:
