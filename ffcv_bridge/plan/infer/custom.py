@@ -13,6 +13,7 @@ from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.runtime.tasks.operation import Code, RunOperation, SharedState, generating_for
+from ffcv_bridge.trees import list_leaves
 
 
 @contextmanager
@@ -48,10 +49,11 @@ def prepare_custom(
 ) -> RunOperation:
     """Return the task for an operation that was just declared with `state`.
 
-    As in FFCV, its code is generated once and kept until the loader is told to recompile.
+    As in FFCV, its code is kept until the loader is told to recompile. But code that was generated
+    for other sizes would write out of bounds, so a change of those renews it too.
     """
     operation = entry.transform
-    key = entry.field, entry.position, id(operation), compiles
+    key = entry.field, entry.position, id(operation), compiles, _list_sizes(state, query)
     # In parallel, Numba would draw a mixup's weights on unseeded threads, and the labels would no
     # longer match the pixels.
     draws_weights = isinstance(operation, ImageMixup | LabelMixup) and not operation.same_lambda
@@ -69,6 +71,12 @@ def prepare_custom(
     code, fill = context.code[key]
     shared = SharedState(id(operation), shared_query, fill) if fill else None
     return RunOperation(entry.site, entry.salt, code, query, shared)
+
+
+def _list_sizes(*requests: object) -> str:
+    """Describe the arrays in FFCV's `State`s and `AllocationQuery`s."""
+    arrays = [leaf for leaf in list_leaves(requests) if leaf is not None]
+    return repr([(tuple(map(int, array.shape or ())), array.dtype) for array in arrays])
 
 
 def to_state(spec: SampleSpec) -> Any:
