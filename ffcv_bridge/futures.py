@@ -6,9 +6,9 @@ that has the result then waits for ever.
 
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Generic, Self, TypeVar
+from typing import Generic, TypeVar
 
-Result = TypeVar("Result", covariant=True)
+Result = TypeVar("Result")
 
 
 class Future(Generic[Result]):
@@ -19,7 +19,7 @@ class Future(Generic[Result]):
     def __init__(self) -> None:
         self._error: BaseException | None = None
         self._is_done = False
-        self._callbacks: list[Callable[[Self], object]] = []
+        self._callbacks: list[Callable[[Future[Result]], object]] = []
 
     def done(self) -> bool:
         return self._is_done
@@ -37,12 +37,12 @@ class Future(Generic[Result]):
         finally:
             del self  # The error's traceback holds this frame, which would make a cycle.
 
-    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+    def add_done_callback(self, callback: Callable[["Future[Result]"], object]) -> None:
         self._callbacks.append(callback)
         if self._is_done:
             self._run_callbacks()
 
-    def set_result(self, result: Result) -> None:  # type: ignore[misc]
+    def set_result(self, result: Result) -> None:
         self._result = result
         self._is_done = True
         self._run_callbacks()

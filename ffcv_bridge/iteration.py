@@ -2,12 +2,14 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from ffcv_bridge.runtime.epoch import Epoch
+from ffcv_bridge.sampling.accelerate import AccelerateEpoch
 from ffcv_bridge.sampling.orders import Sampled
+from ffcv_bridge.sampling.ranks import count_group_ranks
 
 
 class LoaderIterator(Iterator[tuple[Any, ...]]):
@@ -15,7 +17,8 @@ class LoaderIterator(Iterator[tuple[Any, ...]]):
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader  # Keeps the loader alive, and with it the threads and workers.
-        self._epoch: Epoch | None = loader._start_epoch()
+        self._accelerate: AccelerateEpoch | None = None
+        self._epoch: Epoch | None = self._start_epoch()
         self.is_started = False
 
     @property
@@ -32,9 +35,18 @@ class LoaderIterator(Iterator[tuple[Any, ...]]):
 
     def __next__(self) -> tuple[Any, ...]:
         if self._epoch is None:
-            self._epoch = self._loader._start_epoch()
+            self._epoch = self._start_epoch()
+        if not self.is_started and self._remainder is not None:
+            self._accelerate = AccelerateEpoch(self._remainder)
         self.is_started = True
-        return next(self._epoch)
+        try:
+            batch = next(self._epoch)
+        except BaseException:
+            self._leave_accelerate()
+            raise
+        if self._accelerate is not None and self._epoch.is_exhausted:
+            self._accelerate.mark_last_batch()
+        return batch
 
     def postpone(self) -> None:
         """Discard the prefetched batches, and defer choosing the epoch to the first `next()`."""
@@ -45,6 +57,16 @@ class LoaderIterator(Iterator[tuple[Any, ...]]):
         """Stop loading and release all batches."""
         if self._epoch is not None:
             self._epoch.close()
+        self._leave_accelerate()
+
+    def _start_epoch(self) -> Epoch:
+        epoch = self._loader._start_epoch()
+        self._remainder: int | None = self._loader._cursor.progress.shards.remainder
+        return epoch
+
+    def _leave_accelerate(self) -> None:
+        if self._accelerate is not None:
+            self._accelerate.close()
 
 
 class TrainerHook:
@@ -60,10 +82,25 @@ class TrainerHook:
     def sampler(self) -> Self:
         return self
 
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            "A Loader has no batch sampler from which to build a DataLoader, as Accelerate's "
+            "skip_first_batches does. It resumes by itself: call "
+            "accelerator.register_for_checkpointing(loader) before save_state and load_state, or "
+            "use loader.state_dict() and loader.load_state_dict(), and then iterate over it."
+        )
+
+    __len__ = __iter__
+
     def set_epoch(self, epoch: int) -> None:
         """Align the loader with the trainer's `epoch`. Once aligned, it counts epochs itself."""
         if (loader := self._loader()) is None:
             return
+        if count_group_ranks() > 1:
+            loader._epoch_sampler.require_sharding("Lightning")
         cursor, iterator = loader._cursor, loader._newest and loader._newest()
         pending = iterator if iterator and not iterator.is_started else None
         is_new = not cursor.was_moved and loader.next_epoch == cursor.epochs_begun

@@ -37,7 +37,7 @@ from ffcv_bridge.runtime.schedule import Schedule
 from ffcv_bridge.runtime.substitutes import Substitutes
 from ffcv_bridge.sampling.epoch_sampler import EpochSampler, read_sampler_seed
 from ffcv_bridge.sampling.orders import BUILTIN_ORDERS, UnshardedLoader, is_shuffled, make_order
-from ffcv_bridge.sampling.ranks import count_own_cores
+from ffcv_bridge.sampling.ranks import count_own_cores, find_rank
 from ffcv_bridge.sampling.resuming import Cursor, Progress, digest_indices, read_state, write_state
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -53,6 +53,7 @@ class Loader(ffcv.Loader):
     The arguments, attributes and order of outputs are FFCV's. These are new or differ:
 
     Args:
+        distributed: By default False, but Lightning and Accelerate need a choice on several ranks.
         drop_last: By default, a short last batch is dropped only if the order is shuffled.
         compile: False runs every foreign transform in its own library.
         on_error: How to handle a damaged sample: `"raise"` a `DataError`, or `"skip"`, which warns
@@ -77,7 +78,7 @@ class Loader(ffcv.Loader):
         num_workers: int = -1,
         os_cache: bool = DEFAULT_OS_CACHE,
         order: Any = OrderOption.SEQUENTIAL,
-        distributed: bool = False,
+        distributed: bool | None = None,
         seed: int | None = None,
         indices: Sequence[int] | np.ndarray | None = None,
         pipelines: Mapping[str, Any] = _NOTHING,
@@ -104,7 +105,7 @@ class Loader(ffcv.Loader):
         self.seed = check_integer("seed", seed)
         self.num_workers = max(check_integer("num_workers", num_workers), 0) or count_own_cores()
         self._drop_last = drop_last
-        self.distributed = distributed
+        self._distributed = distributed
         self.recompile = recompile
         self.sampler, self.next_epoch = sampler, 0
         self.pipelines: dict[str, Any] = {}  # Empty in FFCV too.
@@ -130,6 +131,7 @@ class Loader(ffcv.Loader):
             "on_error": on_error,
         }
         self._default_workers = None if num_workers > 0 else self.num_workers
+        self._counted_rank = find_rank()  # As it was when the default was counted.
         self._cursor = Cursor()
         self._skipped: set[int] = set()
         self._start_idle()
@@ -188,6 +190,14 @@ class Loader(ffcv.Loader):
     @cached_property
     def batch_sampler(self) -> TrainerHook:
         return TrainerHook(self)
+
+    @property
+    def distributed(self) -> bool:
+        return bool(self._distributed)
+
+    @distributed.setter
+    def distributed(self, value: bool | None) -> None:
+        self._distributed = value
 
     @property
     def drop_last(self) -> bool:
@@ -290,9 +300,9 @@ class Loader(ffcv.Loader):
         """End all iterators, threads and workers. Iterating again starts them again."""
         for epoch in list(self._epochs):
             epoch.close()
-        if self._resources is not None:
-            self._resources.close()
-            self._resources = None
+        if (resources := self._resources) is not None:
+            self._resources = None  # First, as Ctrl-C may interrupt the closing.
+            resources.close()
 
     def __enter__(self) -> Self:
         return self
@@ -318,7 +328,9 @@ class Loader(ffcv.Loader):
 
     def _start_epoch(self) -> Epoch:
         schedule, _ = self._plan(recompile=self.recompile)
-        order, keys, shards = self._epoch_sampler.draw(self.next_epoch)
+        position = self._cursor.find_position(self.next_epoch)
+        order, keys, shards = self._epoch_sampler.draw(self.next_epoch, position)
+        self._epoch_sampler.check_shards(self.next_epoch, shards)
         progress = self._cursor.plan(self.next_epoch, shards)
         left = len(order) - progress.position
         rest = slice(progress.position, len(order) - left % self.batch_size * bool(self.drop_last))
@@ -347,13 +359,13 @@ class Loader(ffcv.Loader):
 
     def _plan(self, recompile: bool) -> tuple[Schedule, Plan]:
         self._epoch_sampler.follow_changes()
+        if self.num_workers == self._default_workers:
+            self._recount_workers()
         if self._resources is None or self._resources.process != os.getpid():
-            if self.num_workers == self._default_workers:  # More ranks may have started by now.
-                self.num_workers = self._default_workers = count_own_cores()
+            self._context = self._probed = None
             cores = min(self.num_workers, count_cores())
             self._resources = Resources(cores, self.batches_ahead, owner=id(self))
             weakref.finalize(self, self._resources.close).atexit = False
-            self._context = self._probed = None
         indices, batch_size = self._probed or (None, None)
         if indices is not self.indices or batch_size != self.batch_size:
             self._choose_probes(self._resources)
@@ -361,6 +373,16 @@ class Loader(ffcv.Loader):
         graph = self._plans.plan(self.pipeline_specs, self._context, recompile)
         self.code, self.graph = make_schedule(graph), explain(graph)
         return self.code, self.graph
+
+    def _recount_workers(self) -> None:
+        """Follow this rank's share of the cores, as a trainer may start the other ranks later."""
+        is_idle = self._resources is None or self._resources.process != os.getpid()
+        is_new_job = (rank := find_rank()) != self._counted_rank and not self._epochs
+        if is_idle or is_new_job:
+            self._counted_rank = rank
+            if (share := count_own_cores()) != self.num_workers:
+                self.close()
+                self.num_workers = self._default_workers = share
 
     def _choose_probes(self, resources: Resources) -> None:
         skips = self._arguments["on_error"] == "skip"
@@ -382,9 +404,10 @@ class Loader(ffcv.Loader):
         self._probed = self.indices, self.batch_size
 
     def _make_variant(self, **changes: Any) -> Self:
-        names = "batch_size", "distributed", "seed", "indices", "batches_ahead", "recompile"
+        names = "batch_size", "seed", "indices", "batches_ahead", "recompile"
         arguments = {name: getattr(self, name) for name in names}
-        arguments |= {"drop_last": self._drop_last} | self._arguments | changes
+        arguments |= {"distributed": self._distributed, "drop_last": self._drop_last}
+        arguments |= self._arguments | changes
         variant = type(self).__new__(type(self))
         Loader.__init__(variant, self._path, **arguments)
         return variant

@@ -16,6 +16,8 @@ from ffcv_bridge.arguments import read_indices
 from ffcv_bridge.calling.generators import Generators, preserving_rng_state
 from ffcv_bridge.calling.torch_state import default_torch_state
 from ffcv_bridge.hashing import hash_name
+from ffcv_bridge.sampling.accelerate import count_accelerate_ranks, move_padding_last
+from ffcv_bridge.sampling.agreement import check_agreement
 from ffcv_bridge.sampling.keys import count_repeats, derive_sample_keys
 from ffcv_bridge.sampling.orders import BUILTIN_ORDERS, QuasiRandom, Sampled, make_order
 from ffcv_bridge.sampling.ranks import find_rank
@@ -37,11 +39,17 @@ class Shards:
 
     rows: np.ndarray
     sampler_rank: int  # The rank of the only row, if samplers may differ by rank. Otherwise 0.
+    # Only under Accelerate: the real samples in all ranks' last batches, or 0 if none is padding.
+    remainder: int | None = None
 
     def digest(self, position: int) -> str:
         """Return a hash of the samples that the ranks have consumed up to `position`."""
         consumed = np.ascontiguousarray(self.rows[:, :position], "<i8")
         return hashlib.sha256(consumed.reshape(-1).data).hexdigest()[:32]
+
+
+def _is_padded(sampler: DistributedSampler[int]) -> bool:
+    return isinstance(sampler.dataset, Sized) and sampler.total_size > len(sampler.dataset)
 
 
 def _refresh_stock_order(order: Any) -> None:
@@ -118,20 +126,62 @@ class EpochSampler:
         whole = self._make_divisible(self._draw_order(0), ranks)
         return np.ascontiguousarray(self._split(whole, ranks)[rank])
 
-    def draw(self, epoch: int) -> tuple[np.ndarray, np.ndarray, Shards]:
-        """Return this rank's samples, their keys, and the shards that they were taken from."""
+    def draw(self, epoch: int, position: int = 0) -> tuple[np.ndarray, np.ndarray, Shards]:
+        """Return this rank's samples, their keys, and the shards that they were taken from.
+
+        The epoch's batches start at `position`, if it is resumed.
+        """
         self.follow_changes()
-        (rank, ranks), order = self.find_rank(), self._draw_order(epoch)
+        rank, ranks = self.find_rank()
+        order = self._draw_order(epoch)
+        remainder = 0 if ranks == count_accelerate_ranks() else None
         if self._splits:
             whole = self._make_divisible(order, ranks)
-            shards = Shards(self._split(whole, ranks), 0)
-            order = np.ascontiguousarray(shards.rows[rank])
-            repeats = self._split(count_repeats(whole), ranks)[rank]
+            rows = self._split(whole, ranks)
+            padding = len(whole) - len(order)
+            all_repeats = count_repeats(whole)
+            order = np.ascontiguousarray(rows[rank])
+            repeats = self._split(all_repeats, ranks)[rank]
+            if remainder is not None and padding > 0:
+                last_batch_size = (rows.shape[1] - position - 1) % self._loader.batch_size + 1
+                places = self._split(np.arange(len(whole)), ranks)
+                own = move_padding_last(places, padding, last_batch_size)[rank]
+                order = whole[own]
+                repeats = all_repeats[own]
+                remainder = ranks * last_batch_size - padding
+            shards = Shards(rows, 0, remainder)
         else:
-            shards, repeats = Shards(order[None], self._find_sampler_rank()), count_repeats(order)
+            shards = Shards(order[None], self._find_sampler_rank(), remainder)
+            repeats = count_repeats(order)
             if ranks > 1 and type(self._sampler) is not DistributedSampler:
                 repeats = repeats * ranks + rank  # Other ranks may have the same samples.
         return order, derive_sample_keys(self._loader.seed, epoch, order, repeats), shards
+
+    def check_shards(self, epoch: int, shards: Shards) -> None:
+        """Raise ValueError if the ranks together would get, or count, the wrong samples."""
+        loader = self._loader
+        if self._splits:
+            name = f"{loader._fingerprint}/{type(self._order).__name__}/{epoch}"
+            check_agreement(name, shards.rows)
+        elif count_accelerate_ranks() > 1:
+            self.require_sharding("Accelerate")
+            sampler = self._sampler
+            keeps_all = shards.remainder is not None and not loader.drop_last
+            if keeps_all and isinstance(sampler, DistributedSampler) and _is_padded(sampler):
+                raise ValueError(
+                    "This DistributedSampler repeats samples to even out the ranks, and "
+                    "Accelerate's gather_for_metrics would count them twice. Leave the sampler "
+                    "out, and pass distributed=True."
+                )
+
+    def require_sharding(self, library: str) -> None:
+        """Raise ValueError if the user may be counting on `library` to shard this loader."""
+        if self._loader._distributed is None and self._find_preset_shard() is None:
+            raise ValueError(
+                f"{library} shards only a DataLoader, so every rank would get all of this loader's "
+                "samples. Pass distributed=True to shard them, or distributed=False if each rank "
+                "should get them all."
+            )
 
     @property
     def _splits(self) -> bool:

@@ -123,7 +123,7 @@ class DistributedRandom(TraversalOrder):
 
 # Each of these yields all of its `indices` once, in an order set by seed and epoch alone.
 BUILTIN_ORDERS = (stock.Sequential, Random, QuasiRandom, DistributedRandom)
-_SHUFFLING = (stock.Random, stock.QuasiRandom, DistributedRandom)
+_SHUFFLING: tuple[type, ...] = (stock.Random, stock.QuasiRandom, DistributedRandom)
 _SHUFFLING += (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 

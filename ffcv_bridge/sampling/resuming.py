@@ -77,6 +77,10 @@ class Cursor:
     def load(self, progress: Progress) -> None:
         self.progress, self.is_resuming, self.was_moved = progress, True, True
 
+    def find_position(self, epoch: int) -> int:
+        """Return the position from which `epoch` would run."""
+        return (self._find_loaded(epoch) or Progress(epoch)).position
+
     def plan(self, epoch: int, shards: Shards) -> Progress:
         """Return where `epoch` starts. If a loaded state does not match, drop it and raise."""
         progress = self._find_loaded(epoch) or Progress(epoch)

@@ -11,6 +11,7 @@ from PIL import Image, ImageEnhance
 
 from ffcv_bridge.adapters import pillow
 from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.calling.describing import describe
 from ffcv_bridge.codegen.builder import Part
 from ffcv_bridge.ir import descriptions as d
@@ -108,7 +109,7 @@ class _LazyEnhancer:
     def _enhance(self, image: Image.Image, factor: Any) -> Image.Image:
         return self._cls(image).enhance(factor)
 
-    @functools.cached_property
+    @cached_property
     def degenerate(self) -> Image.Image:
         degenerate = self._cls(self._snapshot).degenerate
         return self._first if degenerate is self._snapshot else degenerate

@@ -8,6 +8,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from support.loading import make_loader
 from torch.utils.data import DistributedSampler
 
+from ffcv_bridge import iteration
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -99,6 +101,20 @@ def test_a_checkpoint_resumes_exactly(data, tmp_path, cls, reload, every, steps)
     rest = fit(cls(data.small), tmp_path, tmp_path / f"step={steps}.ckpt", reload, **every)
 
     assert rest == list_four_epochs(data, cls)[25 * steps :]
+
+
+class Choosing(Recorder):
+    def train_dataloader(self):
+        return make_loader(self.dataset, [], 25, distributed=False)
+
+
+def test_several_ranks_need_a_choice_about_sharding(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(iteration, "count_group_ranks", lambda: 2)
+
+    with pytest.raises(ValueError, match=r"Lightning shards only a DataLoader.*distributed=True"):
+        fit(Recorder(data.small), tmp_path)
+    assert fit(Choosing(data.small), tmp_path) == list(range(100)) * 4
+    assert len(fit(Sampling(data.small), tmp_path)) == 400
 
 
 def test_an_epoch_that_the_user_assigns_is_not_counted_twice(data, tmp_path):

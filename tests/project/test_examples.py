@@ -61,7 +61,12 @@ def test_an_example_learns_from_files(toy_files, name, monkeypatch, capsys):
 
 @pytest.mark.parametrize("name", ON_TWO_RANKS)
 def test_an_example_learns_on_two_ranks(toy, name):
-    assert_learns(run_on_two_ranks(EXAMPLES / name, folder=toy), ranks=2)
+    output = run_on_two_ranks(EXAMPLES / name, folder=toy)
+
+    assert_learns(output, ranks=2)
+    if name == "with_accelerate.py":
+        reports = re.findall(r"of (\d+) right, rate ([\d.]+)", output)
+        assert reports == [("63", "0.0133"), ("63", "0.0067"), ("63", "0.0000")]
 
 
 def test_the_mixed_pipeline_runs(tmp_path):

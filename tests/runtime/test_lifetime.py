@@ -19,6 +19,7 @@ from support.loading import assert_same, collect, in_python, label_steps, make_l
 
 from ffcv_bridge import Loader, TransformError
 from ffcv_bridge.runtime.batch import InFlightBatch
+from ffcv_bridge.workers.fork_server import ForkServer
 
 STRENGTH = 0
 PIPELINES = {
@@ -33,6 +34,7 @@ def count_batches():
 
 
 def count_resources():
+    ForkServer.find()  # It stays, once started.
     process = psutil.Process()
     return threading.active_count(), process.num_fds(), len(process.children(recursive=True))
 
@@ -171,6 +173,29 @@ def test_workers_live_across_epochs_with_one_thread_each(data):
     assert len(first) == min(8, len(os.sched_getaffinity(0)))
     assert set(read_processes(loader)[0]) == first
     assert torch_threads == opencv_threads == {1}
+
+
+def test_loaders_in_turn_share_one_fork_server(data):
+    parents = set()
+    for _ in range(4):
+        with make_loader(data.small, [describe_process], 2, indices=range(2)) as loader:
+            parents.add(psutil.Process(read_processes(loader)[0][0]).ppid())
+        gc.collect()
+
+    assert parents == {ForkServer.find()._process.pid}
+
+
+def test_workers_run_on_the_cores_that_the_program_has_now(data):
+    ForkServer.find()
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        loader = make_loader(data.small, [describe_process], 2, indices=range(2))
+        worker = read_processes(loader)[0][0]
+    finally:
+        os.sched_setaffinity(0, cores)
+
+    assert os.sched_getaffinity(worker) == {max(cores)}
 
 
 def test_workers_see_globals_as_they_are_at_each_epoch(data, monkeypatch):

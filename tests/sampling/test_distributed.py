@@ -51,6 +51,15 @@ TRAINING = """
         options = {"distributed": True, "on_error": "skip", "drop_last": False}
         loader = Loader(sys.argv[2], size, pipelines={"file": [Decode()]}, **options)
         report[f"skip {size}"] = train(loader), train(loader)
+    options = {"order": OrderOption.RANDOM, "distributed": True, "pipelines": {"image": None}}
+    if dist.get_rank() == 0:  # One rank may use a loader alone.
+        next(iter(Loader(sys.argv[1], 4, indices=range(16), **options)))
+    for seed in (5, 6, 7 + dist.get_rank()):
+        try:
+            iter(Loader(sys.argv[1], 4, seed=seed, **options))
+        except ValueError as error:
+            report["refusal"] = seed, str(error)
+        dist.barrier()
     with open(f"{dist.get_rank()}.json", "w") as file:
         json.dump(report, file)
     dist.destroy_process_group()
@@ -74,6 +83,9 @@ def test_two_real_ranks(data, tmp_path):
         assert sorted(firsts[0] + firsts[1]) == sorted(seconds[0] + seconds[1]) == list(range(48))
         assert (firsts == seconds) == (name == "SEQUENTIAL")
         assert all(report[name][2] == report[name][3] for report in reports)
+    ((seed, refusal),) = (report["refusal"] for report in reports if "refusal" in report)
+    assert seed >= 7
+    assert "Give all ranks the same `seed`" in refusal
     for rank, report in enumerate(reports):
         assert (report["workers"], report["length"]) == (max(count_cores() // 2, 1), 6)
         assert report["early"] == report["RANDOM"][0]

@@ -1,0 +1,98 @@
+"""A fork at any moment leaves a child that works, and a parent that exits."""
+
+import multiprocessing
+import threading
+
+import numba
+import pytest
+import torchvision.transforms as T
+from ffcv import transforms as F
+from llvmlite.binding import ffi
+from numba.core.compiler_lock import global_compiler_lock
+from support.loading import collect, finish_script, make_loader, start_script
+
+from ffcv_bridge.caching import cached_property
+from ffcv_bridge.runtime.tasks import operation
+
+pytestmark = pytest.mark.slow
+
+
+def succeeds_in_child(function):
+    child = multiprocessing.get_context("fork").Process(target=function)
+    child.start()
+    child.join(90)
+    child.kill()
+    return child.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    "lock",
+    [global_compiler_lock, ffi.lib._lock, operation._parallel_lock, operation._compiler_lock],
+    ids=["numba", "llvm", "parallel", "generating"],
+)
+def test_a_child_can_take_a_lock_that_another_thread_held(lock):
+    is_held, is_forked = threading.Event(), threading.Event()
+
+    def hold():
+        with lock:
+            is_held.set()
+            is_forked.wait(0.3)  # The fork may be waiting for us.
+
+    def use():
+        with lock:
+            assert numba.njit(lambda: 1)() == 1
+
+    (holder := threading.Thread(target=hold)).start()
+    is_held.wait()
+
+    assert succeeds_in_child(use)
+    is_forked.set()
+    holder.join()
+
+
+def test_a_child_loads_while_its_parent_compiles_an_operation(data):
+    steps = [T.RandomCrop(31), F.Cutout(13)]  # No other test has compiled these settings.
+    batches = iter(make_loader(data.small, steps))
+    while global_compiler_lock._lock.acquire(blocking=False):
+        global_compiler_lock._lock.release()
+
+    def load():
+        assert len(collect(make_loader(data.small, steps))) == 100
+
+    assert succeeds_in_child(load)
+    assert len(collect(batches)) == 100
+
+
+def test_a_child_computes_a_property_that_another_thread_was_computing():
+    is_computing, is_forked = threading.Event(), threading.Event()
+
+    class Slow:
+        @cached_property
+        def value(self):
+            if threading.current_thread() is thread:
+                is_computing.set()
+                is_forked.wait()
+            return 1
+
+    (thread := threading.Thread(target=lambda: Slow().value)).start()
+    is_computing.wait()
+    try:
+        assert succeeds_in_child(lambda: Slow().value)
+    finally:
+        is_forked.set()
+
+
+ON_ONE_CORE = """
+    import os
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    import ffcv
+
+    if not os.fork():
+        os._exit(0)
+    from ffcv_bridge import Loader
+    print(os.wait()[1])
+"""
+
+
+def test_a_program_that_forks_on_one_core_exits(tmp_path):
+    assert finish_script(start_script(tmp_path, ON_ONE_CORE)) == "0\n"
