@@ -47,6 +47,11 @@ def write_as_published(path, folder, count):
 
     photos, links = list_photos(folder), path.with_suffix(".links") / "photos"
     links.mkdir(parents=True)
+    for number, photo in enumerate(photos):
+        with Image.open(photo) as image:
+            if image.format not in ("JPEG", "MPO"):  # `write` would store its pixels.
+                photos[number] = path.with_suffix(f".{number}.jpg")
+                image.convert("RGB").save(photos[number], quality=QUALITY)
     for index in range(count):
         photo = Path(photos[index % len(photos)]).resolve()
         (links / f"{index:08}{photo.suffix}").symlink_to(photo)

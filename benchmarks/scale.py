@@ -160,7 +160,8 @@ def write_datasets(folder, photos, counts):
     write_dataset(folder / "few_photos.beton", images, 64)
     Image.MAX_IMAGE_PIXELS = None
     huge = Image.fromarray(images[0]).resize((12_000, 9_000))
-    write([huge, huge, *(images[n % len(images)] for n in range(62))], folder / "huge.beton")
+    samples = [huge, huge, *(images[n % len(images)] for n in range(62))]
+    write(samples, folder / "huge.beton", quality=90)
     for name, count in {"few": 1000, **{str(count): count for count in counts}}.items():
         write_many(folder / f"{name}.beton", count)
 

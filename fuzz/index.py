@@ -38,7 +38,7 @@ def write_dataset(path):
         image = Image.fromarray(random.integers(0, 256, (HEIGHT, WIDTH, 3), np.uint8))
         image.save(file := io.BytesIO(), "JPEG", quality=98, subsampling=subsampling)
         images.append((Image.open(file), 0))
-    write(images, path)
+    write(images, path, quality=90)
 
 
 def seal(content):

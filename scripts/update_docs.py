@@ -28,7 +28,7 @@ def print_passes():
     """Run the page's own example, and put each text that it makes under its marker."""
     page, names = (DOCS / "architecture.md").read_text(), {}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        write([(np.zeros((48, 48, 3), np.uint8), 0)] * 4, "train.beton")
+        write([(np.zeros((48, 48, 3), np.uint8), 0)] * 4, "train.beton", quality=90)
         exec(re.search(r"(?s)```python\n(.*?)```", page)[1], names)
     pattern = r"(?s)(<!-- generated: (\w+) -->\n```text\n).*?(```)"
     return re.sub(pattern, lambda it: f"{it[1]}{names['passes'][it[2]]}\n{it[3]}", page)

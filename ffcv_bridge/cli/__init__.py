@@ -45,13 +45,17 @@ def write(
     ],
     out: Annotated[Path, Argument(help="The .beton file to write.")],
     masks: Annotated[
-        Path | None, Option(help="A folder of masks, named like the images in SOURCE.")
+        Path | None, Option(help="The masks' folder. It may be that of the images.")
+    ] = None,
+    mask_suffix: Annotated[
+        str | None, Option(help="How the masks' names end, if there are several kinds.")
     ] = None,
     images: Annotated[
         Path | None, Option(help="The images' folder, if it is not that of the .csv or .json.")
     ] = None,
     image_column: Annotated[
-        str | None, Option(help="The table's column of paths. By default, image.")
+        str | None,
+        Option(help="The table's column of paths, by default image. For shards, an extension."),
     ] = None,
     label_column: Annotated[
         list[str] | None,
@@ -74,10 +78,27 @@ def write(
     ] = None,
     quality: Annotated[
         int | None,
-        Option(help="JPEG quality. By default JPEGs keep theirs, others get 90.", min=1, max=100),
+        Option(help="Compress as JPEG. By default, nothing is compressed again.", min=1, max=100),
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Store uncompressed pixels.")] = False,
-    exif: Annotated[bool, Option(help="Apply each image's EXIF orientation.")] = True,
+    to_rgb: Annotated[
+        bool, Option("--to-rgb", help="Convert to 8-bit RGB even if that loses alpha or bits.")
+    ] = False,
+    keep_original: Annotated[
+        bool, Option("--keep-original", help="Store the image files, in their own mode and depth.")
+    ] = False,
+    exif: Annotated[
+        bool | None,
+        Option(
+            "--exif/--no-exif",
+            help="Turn images upright. By default they are, and annotations in doubt are an error.",
+            show_default=False,
+        ),
+    ] = None,
+    scale_invariant: Annotated[
+        list[str] | None,
+        Option(help="A field that fits the image at any size. Repeat it for each one."),
+    ] = None,
     skip_unreadable: Annotated[
         bool, Option("--skip-unreadable", help="Skip unreadable images instead of stopping.")
     ] = False,
@@ -90,7 +111,7 @@ def write(
     from ffcv_bridge.writing.write import check_destination, write
 
     check_destination(out)  # Before a large source is scanned.
-    options = SourceOptions(masks, images, image_column, label_column, label_separator, max_side)
+    options = SourceOptions(masks, mask_suffix, images, image_column, label_column, label_separator)
     names = load_classes(classes) if classes else None
     written = write(
         open_paths(source, options, field or None, names or ()),
@@ -102,7 +123,10 @@ def write(
         max_side=max_side,
         quality=quality,
         raw=raw,
+        to_rgb=to_rgb,
+        keep_original=keep_original,
         apply_exif=exif,
+        scale_invariant=scale_invariant or (),
         on_error="skip" if skip_unreadable else "raise",
         num_workers=workers,
         progress=sys.stderr.isatty(),
@@ -110,7 +134,7 @@ def write(
     print(f"Wrote {written.samples:,} images to {out} ({out.stat().st_size / 1e6:,.1f} MB).")
     print(
         f"JPEGs kept as they were: {written.kept:,}. Cleaned of stray bytes: {written.cleaned:,}. "
-        f"Unreadable, and left out: {written.skipped:,}."
+        f"Uncompressed: {written.uncompressed:,}. Unreadable, and left out: {written.skipped:,}."
     )
     if written.classes is not None:
         print(f"{describe_classes(written.classes)}. They are listed in {find_classes_file(out)}.")

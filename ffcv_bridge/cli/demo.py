@@ -3,7 +3,6 @@
 import importlib.util
 import random
 import tempfile
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from PIL import Image, ImageOps
 from ffcv_bridge.cli.bench import run_bench
 from ffcv_bridge.cli.preview import check_picture, run_preview
 from ffcv_bridge.cores import count_cores
-from ffcv_bridge.writing.sources import open_source
+from ffcv_bridge.writing.sources.files import check_folder, walk
 from ffcv_bridge.writing.write import write
 
 _MAX_PHOTOS, _LONGEST_SIDE = 512, 500
@@ -30,9 +29,10 @@ def _has(package: str) -> bool:
 def list_photos(folder: Path | None) -> list[Path | Image.Image]:
     """Return some files from `folder`, or else scikit-image's photos, or else fractals."""
     if folder is not None:
-        source = open_source(folder)
-        stride = -(-(source.count or 1) // _MAX_PHOTOS)
-        return [sample.record["image"] for sample in islice(source.samples, 0, None, stride)]
+        check_folder(folder, "Pass one with photos.")
+        if not (photos := list(walk(folder))):
+            raise ValueError(f"There is no image in {folder}. Pass a folder with photos.")
+        return [*photos[:: -(-len(photos) // _MAX_PHOTOS)]]
     if _has("skimage"):
         import skimage.data
 
@@ -50,7 +50,7 @@ def run_demo(folder: Path | None, picture: Path, seconds: float) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "photos.beton")
         print(f"Writing {len(photos)} photos...", flush=True)
-        write(photos, path, max_side=_LONGEST_SIDE, on_error="skip")
+        write(photos, path, max_side=_LONGEST_SIDE, quality=90, to_rgb=True, on_error="skip")
         run_bench(path, pipelines, 32, min(count_cores(), 8), seconds)
         run_preview(path, pipelines, picture, rows=4, draws=6, seed=0)
 

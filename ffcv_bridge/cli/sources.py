@@ -1,6 +1,5 @@
 """Opens the source that `ffcv-bridge write` names, and rejects options that do not apply to it."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -8,21 +7,25 @@ from typing import NamedTuple
 from ffcv_bridge.dataset.classes import find_classes_file
 from ffcv_bridge.writing.numbering import check_classes
 from ffcv_bridge.writing.records import SHARD_SUFFIXES, Source
+from ffcv_bridge.writing.sources import open_source
 from ffcv_bridge.writing.sources.coco import open_coco
-from ffcv_bridge.writing.sources.folders import check_folder, open_class_folders, open_mask_folders
+from ffcv_bridge.writing.sources.files import ImageFinder, check_folder
+from ffcv_bridge.writing.sources.masks import open_mask_folders
+from ffcv_bridge.writing.sources.members import parse_json
+from ffcv_bridge.writing.sources.metadata import read_list
 from ffcv_bridge.writing.sources.shards import open_shards
-from ffcv_bridge.writing.sources.table import open_table
+from ffcv_bridge.writing.sources.table import TableOptions, open_table
 
 
 class SourceOptions(NamedTuple):
     """The command's options that only some sources take."""
 
     masks: Path | None
+    mask_suffix: str | None
     images: Path | None
     image_column: str | None
     label_column: list[str] | None
     label_separator: str | None
-    max_side: int | None  # Masks and boxes would no longer fit a shrunk image.
 
     def check(self, source: str, *allowed: str) -> None:
         for name, value in self._asdict().items():
@@ -34,7 +37,7 @@ def load_classes(path: Path) -> list[str]:
     """Return the names in a JSON file, or those of a dataset."""
     file = find_classes_file(path) if path.suffix in (".beton", ".ffcv") else path
     try:
-        return check_classes(json.loads(file.read_bytes()))
+        return check_classes(parse_json(file.read_bytes()))
     except (FileNotFoundError, ValueError) as error:
         raise ValueError(
             f"There is no JSON list of class names in {file}. Pass --classes a .beton file that "
@@ -48,23 +51,38 @@ def open_paths(
     if missing := [path for path in paths if not path.exists()]:
         raise ValueError(f"There is no file or folder {missing[0]}. Check the path.")
     if all(path.is_file() and path.name.lower().endswith(SHARD_SUFFIXES) for path in paths):
-        options.check("tar shards", "max_side")
-        return open_shards(paths, fields)
+        options.check("tar shards", "image_column")
+        return open_shards(paths, fields, options.image_column)
     if len(paths) > 1:
         raise ValueError("Only .tar shards can be combined. Pass one source, then the .beton file.")
     (path,) = paths
-    if options.masks:
-        options.check("images with masks", "masks")
-        return open_mask_folders(path, options.masks)
+    if path.is_dir() and options.masks:
+        options.check("images with masks", "masks", "mask_suffix")
+        return open_mask_folders(path, options.masks, options.mask_suffix)
     if path.is_dir():
-        options.check("class folders", "max_side")
-        return open_class_folders(path)
-    check_folder(images := options.images or path.parent, "Pass the images' folder to --images.")
+        options.check("a folder without --masks")
+        return open_source(path, fields)
+    check_folder(folder := options.images or path.parent, "Pass the images' folder to --images.")
+    images = ImageFinder(folder)
     if path.suffix.lower() == ".json":
-        options.check("COCO annotations", "images")
-        return open_coco(path, images)
+        options.check("COCO annotations", "images", "masks")
+        return open_coco(path, images, options.masks)
+    if path.suffix.lower() == ".jsonl":
+        options.check("JSON Lines", "images")
+        return Source(read_list(path, images))
     if path.suffix.lower() not in (".csv", ".tsv", ".txt"):
-        raise ValueError(f"Cannot read {path}. Pass a folder, or a .csv, .json or .tar file.")
-    labels = options.label_column or (["label"] if fields is None or "label" in fields else [])
-    column = options.image_column or "image"
-    return open_table(path, images, column, labels, options.label_separator, fields, classes)
+        raise ValueError(
+            f"Cannot read {path}. Pass a folder, or a .csv, .json, .jsonl or .tar file."
+        )
+    options.check("a table", *set(options._fields) - {"mask_suffix"})
+    check_folder(options.masks or folder, "Pass the masks' folder to --masks.")
+    table = TableOptions(
+        images,
+        ImageFinder(options.masks) if options.masks else images,
+        options.image_column or "image",
+        options.label_column or (["label"] if fields is None or "label" in fields else []),
+        options.label_separator,
+        fields,
+        classes,
+    )
+    return open_table(path, table)

@@ -56,7 +56,8 @@ class Beton:
         pickle.dump(row, self._spool)
         self.count += 1
 
-    def finish(self, index: IndexWriter) -> None:
+    def finish(self, names: Sequence[str], index: IndexWriter) -> None:
+        """Write the metadata, in which the columns get these names."""
         moved_end, shift = self._make_room()
         table = table_end = max(self._end, self._page_size)
         record_type = self._find_record_type()
@@ -80,7 +81,7 @@ class Beton:
         header = types.CURRENT_VERSION, len(self._columns), self._page_size, self.count, table
         self._file.seek(0)
         self._file.write(np.array([header], types.HeaderType).tobytes())
-        for name, column in self._columns.items():
+        for name, column in zip(names, self._columns.values(), strict=True):
             self._file.write(_describe(name, column.field))
         self._file.flush()
         index.finish(self._file.fileno(), record_type.itemsize)

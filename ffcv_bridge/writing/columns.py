@@ -5,6 +5,7 @@ are known only after the last record, so a column gives its metadata and its FFC
 """
 
 import contextlib
+import datetime
 import io
 import json
 import math
@@ -21,26 +22,26 @@ import torch
 from ffcv.fields import BytesField, FloatField, IntField, JSONField, NDArrayField, RGBImageField
 from PIL import Image
 
-from ffcv_bridge.caching import cached_property
 from ffcv_bridge.dataset.files import parse_array, parse_as_pillow
-from ffcv_bridge.dataset.images import open_image
+from ffcv_bridge.dataset.images import has_deep_colour, open_image
 from ffcv_bridge.errors import describe_exception
 from ffcv_bridge.ir.samples import to_array
 from ffcv_bridge.writing.encoding import Encoded, Encoder, encode_losslessly
 from ffcv_bridge.writing.indexing import find_jpeg_shape, make_entry
+from ffcv_bridge.writing.naming import check_field_names
 from ffcv_bridge.writing.records import (
-    RecordError,
+    MAX_EXACT_INTEGER,
+    UNLABELLED,
+    Mismatch,
     Sample,
     Size,
     Text,
-    check_field_names,
-    compose_accents,
+    check_regular_file,
     looks_like_image_path,
+    normalize_class,
+    refuse,
+    sort_classes,
 )
-
-
-class Mismatch(Exception):
-    """A value that its column cannot hold. The argument is the remedy."""
 
 
 class Cell(NamedTuple):
@@ -51,7 +52,8 @@ class Cell(NamedTuple):
     note: Any = None  # What the column needs to make the metadata.
     image: Encoded | None = None  # In the field `image`.
     mode: str | None = None  # Of an image in another field.
-    size: Size | None = None  # Likewise.
+    size: Size | None = None  # Of an image in any field, as it is stored.
+    transpose: Image.Transpose | None = None  # What that image's EXIF orientation did to it.
 
 
 class Placed(NamedTuple):
@@ -87,7 +89,9 @@ class Photos(Column):
 
     def encode(self, value: Any) -> Cell:
         image = self._encoder(_read_file(value))
-        return Cell(image.content, image.entry, (image.mode, image.width, image.height), image)
+        size = image.width, image.height
+        note = image.mode, *size
+        return Cell(image.content, image.entry, note, image, size=size, transpose=image.transpose)
 
     def resolve(self, placed: Placed) -> tuple[Any, Placed]:
         return (*placed.note, placed.pointer), placed
@@ -96,14 +100,25 @@ class Photos(Column):
 class LosslessImages(Column):
     field = BytesField()
 
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+
     def encode(self, value: Any) -> Cell:
+        content = None
         if isinstance(value, Image.Image):
-            image, content = value, encode_losslessly(value)
+            image = value
         elif isinstance(content := _read_file(value), bytes):
             image = parse_as_pillow(content)  # Finds damage.
         else:
             raise Mismatch("Make it a PIL image or an image file, as in the first record.")
-        return _hold(content)._replace(mode=image.mode, size=image.size)
+        if (transpose := self._encoder.find_transpose(image)) is not None:
+            if content and has_deep_colour(open_image(content)):
+                raise Mismatch("Its 16-bit colour cannot be turned upright. Pass {no_exif}.")
+            image = image.transpose(transpose)
+            image.info = {key: image.info[key] for key in image.info.keys() & {"transparency"}}
+            content = None
+        cell = _hold(content or encode_losslessly(image))
+        return cell._replace(mode=image.mode, size=image.size, transpose=transpose)
 
 
 class Bytes(Column):
@@ -123,28 +138,39 @@ class Json(Column):
             return _hold(json.dumps(value, default=_to_json).encode() + b"\0")
         except (TypeError, ValueError) as error:
             raise Mismatch(
-                f"The first record made this a JSON field, and {error}. Give each array or image "
-                "a field of its own, or convert it, as with tolist()."
+                f"The first record made this a JSON field, and {error}. Give that value a field "
+                "of its own, convert it, or choose the other fields with {fields}."
             ) from error
 
 
 class Numbers(Column):
-    """Integers, until a float is admitted."""
+    """Integers, until a float is admitted. None becomes NaN."""
 
-    field = IntField()
+    def __init__(self, name: str, has_floats: bool = False) -> None:
+        self.field = FloatField() if has_floats else IntField()
+        self._name = name
+        self._largest = 0
 
     def encode(self, value: Any) -> Cell:
-        if (number := to_number(value)) is None:
+        if (number := to_number(value)) is None and value is not None:
             raise Mismatch("Make it a number of at most 64 bits, as in the first record.")
         return Cell(note=number)
 
     def admit(self, cell: Cell) -> Cell:
-        if isinstance(cell.note, float):
+        if isinstance(cell.note, int):
+            self._largest = max(self._largest, abs(cell.note))
+        else:
             self.field = FloatField()
+        if self._largest > MAX_EXACT_INTEGER and isinstance(self.field, FloatField):
+            raise refuse(
+                f"The field {self._name!r} has floats or None, which would round {self._largest}.",
+                "Make its values all integers, or all strings.",
+            )
         return cell
 
     def resolve(self, placed: Placed) -> tuple[Any, Placed]:
-        return placed.note, placed
+        # A None before the first number was admitted as JSON, and its content is not needed.
+        return math.nan if placed.note is None else placed.note, placed._replace(entry=b"")
 
 
 class IntegerLabels(Numbers):
@@ -159,24 +185,26 @@ class ClassNames(Column):
 
     def __init__(self) -> None:
         self._names: set[str] = set()
+        self._numbers: dict[str, int] = {}
 
-    @cached_property
-    def numbers(self) -> dict[str, int]:
-        """Each class's number. Read it only after the last cell."""
-        return {name: number for number, name in enumerate(sorted(self._names))}
+    def list_names(self) -> list[str]:
+        return sort_classes(self._names - {""})
+
+    def number_by(self, classes: list[str]) -> None:
+        """Call this after the last cell, with a list that has all its names."""
+        self._numbers = {normalize_class(name): number for number, name in enumerate(classes)}
 
     def encode(self, value: Any) -> Cell:
         if not isinstance(value, str):
             raise Mismatch("Make it a class name, as in the first record.")
-        name = str.__str__(value)  # `str` would give an enum member's name.
-        return Cell(note=compose_accents(name))
+        return Cell(note=normalize_class(value))
 
     def admit(self, cell: Cell) -> Cell:
         self._names.add(cell.note)
         return cell
 
     def resolve(self, placed: Placed) -> tuple[Any, Placed]:
-        return self.numbers[placed.note], placed
+        return self._numbers[placed.note] if placed.note else UNLABELLED, placed
 
 
 class Arrays(Column):
@@ -222,8 +250,7 @@ def name_faults(sample: Sample, name: str) -> Iterator[None]:
     try:
         yield
     except Mismatch as error:
-        problem = f"{sample.name} has the {name} {value!r:.60}."
-        raise RecordError(problem, remedy=str(error)) from error
+        raise refuse(f"{sample.name} has {_describe(name, value)}.", str(error)) from error
     except Exception as error:
         path = f", {value}" if _is_path(value) and str(value) not in f"{sample.name}{error}" else ""
         if path or name != "image":
@@ -231,25 +258,39 @@ def name_faults(sample: Sample, name: str) -> Iterator[None]:
         raise
 
 
-def choose_columns(first: Sample, encoder: Encoder) -> dict[str, Column]:
+def _describe(name: str, value: object) -> str:
+    if _is_path(value) and looks_like_image_path(str(value)):
+        return f"the {name} {str(value)!r}"
+    if isinstance(value, Image.Image | bytes) or getattr(value, "ndim", 0) > 1:
+        return f"a value in {name!r} that does not fit"
+    return f"the {name} {value!r:.60}"
+
+
+def choose_columns(first: Sample, encoder: Encoder, keep_original: bool) -> dict[str, Column]:
     columns: dict[str, Column] = {}
     for name in check_field_names(first.record.keys()):
         with name_faults(first, name):
-            columns[name] = (
-                Photos(encoder) if name == "image" else _choose_column(name, first.record)
-            )
+            if name == "image" and not keep_original:
+                columns[name] = Photos(encoder)
+            else:
+                columns[name] = _choose_column(name, first.record, encoder)
     return columns
 
 
-def check_after_none(first: Sample, samples: Iterator[Sample]) -> Iterator[Sample]:
-    """Yield the samples. A None in `first` made its field JSON, which the next value must suit."""
+def decide_after_none(
+    first: Sample, samples: Iterator[Sample], columns: dict[str, Column], encoder: Encoder
+) -> Iterator[Sample]:
+    """Yield the samples. A None in `first` made its field JSON, which a number may yet change."""
     undecided = [name for name, value in first.record.items() if value is None]
     for sample in samples:
         record = {} if isinstance(sample.record, Exception) else sample.record
         for name in [it for it in undecided if record.get(it) is not None]:
             undecided.remove(name)
             with name_faults(sample, name):
-                if not isinstance(_choose_column(name, record), Json):
+                column = _choose_column(name, record, encoder)
+                if type(column) is Numbers:
+                    columns[name] = Numbers(name, has_floats=True)
+                elif not isinstance(column, Json):
                     raise Mismatch(
                         f"{first.name} has None there, which such a field cannot hold. Give that "
                         "sample a value, or leave it out."
@@ -257,24 +298,24 @@ def check_after_none(first: Sample, samples: Iterator[Sample]) -> Iterator[Sampl
         yield sample
 
 
-def _choose_column(name: str, record: Mapping[str, Any]) -> Column:
+def _choose_column(name: str, record: Mapping[str, Any], encoder: Encoder) -> Column:
     value = record[name]
     if name == "label" and isinstance(value, str):
         return ClassNames()
     if name == "label" and (label := to_number(value)) is not None:
-        return IntegerLabels() if isinstance(label, int) else Numbers()
+        return IntegerLabels(name) if isinstance(label, int) else Numbers(name)
     if is_array(value) and value.ndim:
         return Arrays(value)
     if to_number(value) is not None and not isinstance(value, bool | np.bool_):
-        return Numbers()
+        return Numbers(name)
     if _is_image(name, record):
-        return LosslessImages()
+        return LosslessImages(encoder)
     return Bytes() if isinstance(value, bytes) else Json()
 
 
 def _is_image(name: str, record: Mapping[str, Any]) -> bool:
     value, image = record[name], record.get("image", "")
-    if name == "mask" and isinstance(value, str | bytes):
+    if name in ("image", "mask") and isinstance(value, str | bytes):
         return not isinstance(value, Text)
     if isinstance(value, bytes):
         with contextlib.suppress(Exception):  # Pillow's plugins raise many kinds.
@@ -312,9 +353,8 @@ def _read_file(value: Any) -> Any:
     """Return the bytes of a path's file, or any other value as it is."""
     if not _is_path(value):
         return value
-    if (path := Path(value)).is_fifo() or path.is_char_device():  # Reading might never end.
-        raise OSError(f"{path} is not a regular file")
-    return path.read_bytes()
+    check_regular_file(value)
+    return Path(value).read_bytes()
 
 
 def to_number(value: Any) -> float | None:
@@ -327,8 +367,10 @@ def to_number(value: Any) -> float | None:
 def _to_json(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, np.number | np.bool_) or (is_array(value) and not value.ndim):
-        return value.item()
+    if isinstance(value, np.number | np.bool_) or is_array(value):
+        return value.tolist()
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
     raise TypeError(f"JSON cannot hold the type {type(value).__name__}")
 
 

@@ -28,11 +28,11 @@ from ffcv_bridge.dataset.jpeg_markers import (
 from ffcv_bridge.dataset.stray_bytes import remove_stray_bytes
 from ffcv_bridge.ir.samples import NATURAL_LAYOUT, find_kind, guess_layout, to_array
 from ffcv_bridge.writing.indexing import JpegShape, fit_seek_table, make_entry, pack_entry
-from ffcv_bridge.writing.records import Size
+from ffcv_bridge.writing.records import Mismatch, Size
 
 _DEFAULT_QUALITY = 90
+_SCALING = "divides them by 257, so that 12-bit data is nearly black"
 _MAX_SIDE = 65_500  # JPEG's limit, just below that of `RGBImageField`.
-DARK_LIMIT = 4096  # Sensors with up to 12 bits stay below this in a 16-bit file.
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _TIFF_MODES = ("I", "I;16B", "F", "CMYK", "LAB", "PA")
 _ORIENTATION = ExifTags.Base.Orientation
@@ -56,8 +56,7 @@ class Encoded:
     content: bytes
     is_kept: bool = False  # Whether `content` is the source file, byte for byte.
     is_cleaned: bool = False  # Whether the file was a JPEG with stray bytes.
-    is_dark: bool = False  # Whether the source had 16 bits, with all values below `DARK_LIMIT`.
-    turned_from: Size | None = None  # Its size before it was turned or flipped, if it was.
+    transpose: Image.Transpose | None = None  # What its EXIF orientation did to it.
     shrunk_from: Size | None = None  # Its upright size before it was shrunk, if it was.
     entry: bytes = b""  # For the index.
 
@@ -83,12 +82,17 @@ class _File:
 
 @dataclass(frozen=True)
 class Encoder:
-    """Encodes images with `write`'s options. Any exception means that the image is unreadable."""
+    """Encodes images with `write`'s options. Only those options make it change pixels' values.
+
+    An exception other than `Mismatch` means that the image is unreadable.
+    """
 
     max_side: int | None
     quality: int | None
     raw: bool
     apply_exif: bool
+    to_rgb: bool
+    drops_alpha: bool
 
     def __call__(self, source: Any) -> Encoded:
         image = self._encode_source(source)
@@ -101,13 +105,14 @@ class Encoder:
         file = _File(source)
         if file.is_jpeg:
             return self._encode_jpeg(file)
-        image = file.opened
-        is_dark = has_deep_colour(image) and 0 < np.asarray(image)[..., :3].max() < DARK_LIMIT >> 8
-        encoded = self._encode_pixels(image)
-        return replace(encoded, is_dark=True) if is_dark else encoded
+        if has_deep_colour(file.opened) and not self.to_rgb:
+            raise _refuse_loss("has 16-bit colour", _SCALING)
+        return self._encode_pixels(file.opened)
 
     def _encode_jpeg(self, file: _File) -> Encoded:
         may_copy = not self._must_change(file)
+        if may_copy:
+            _check_size(file.size)
         if may_copy and (copied := _copy_jpeg(file)):
             return copied
         content, opened = file.content, file.opened
@@ -117,21 +122,46 @@ class Encoder:
             clean = _clean_header(content)
         if may_copy and clean != content and (copy := _copy_for_ffcv(clean, opened)):
             return Encoded(JPEG, *opened.size, copy, is_cleaned=True)
-        encoded = self._encode(decoded.to_image(), self._find_transpose(opened))
+        is_lossy = _sum_steps(opened) > 0
+        quality = self.quality
+        if is_lossy and self.max_side and not self.raw:
+            quality = quality or _DEFAULT_QUALITY
+        encoded = self._encode(decoded.to_image(), self.find_transpose(opened), quality)
         return replace(encoded, is_cleaned=decoded.content != content)
 
     def _encode_pixels(self, source: Any) -> Encoded:
         transpose = None
         if isinstance(source, Image.Image):
             source.load()  # Loading finds the EXIF data of some formats, and applies a TIFF's.
-            transpose, source = self._find_transpose(source), restore_sixteen_bits(source)
+            transpose = self.find_transpose(source)
+            source = restore_sixteen_bits(source)
             if not source.mode.startswith(("I", "F")):  # Pillow would clip those modes' values.
-                return self._encode(source, transpose)
+                return self._encode(source, transpose, self.quality)
             values = np.asarray(source)
             source = values.astype(np.uint16) if source.mode.startswith("I;") else values
-        array = _to_hwc(source)
-        is_dark = array.dtype == np.uint16 and 0 < int(array[..., :3].max()) < DARK_LIMIT
-        return replace(self._encode(_to_pil(array), transpose), is_dark=is_dark)
+        pixels = self._to_uint8(_to_hwc(source))
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        return self._encode(image, transpose, self.quality)
+
+    def _to_uint8(self, array: np.ndarray) -> np.ndarray:
+        if array.dtype == np.uint8:
+            return array
+        is_deep = array.dtype.kind == "u" and array.dtype.itemsize == 2
+        peak = 1 if array.dtype.kind in "bf" else 65535 if is_deep else 255
+        if not -1e-3 <= array.min() <= array.max() <= peak + 1e-3:
+            raise Mismatch(
+                f"Its {array.dtype} values are not within 0..{peak}. Scale them, leave Normalize "
+                "out, or keep them with {keep_original}."
+            )
+        scaled = array * np.float32(255 / peak)
+        pixels = np.rint(scaled)
+        may_round = self.to_rgb or (self.quality is not None and not is_deep)
+        # Half precision, too, holds the values that came from 8 bits to within this.
+        if not may_round and np.abs(scaled - pixels).max() > (1e-3 if is_deep else 0.07):
+            if is_deep:
+                raise _refuse_loss(f"has 16-bit values up to {array.max():,}", _SCALING)
+            raise _refuse_loss("has floats between the levels of 8 bits", "rounds them")
+        return pixels.astype(np.uint8)
 
     def _must_change(self, jpeg: _File) -> bool:
         return (
@@ -141,32 +171,52 @@ class Encoder:
             or (
                 self.apply_exif
                 and any(it.marker == _APP1 for it in list_header(jpeg.content))
-                and self._find_transpose(jpeg.opened) is not None
+                and self.find_transpose(jpeg.opened) is not None
             )
         )
 
-    def _find_transpose(self, image: Image.Image) -> Image.Transpose | None:
+    def find_transpose(self, image: Image.Image) -> Image.Transpose | None:
+        """Return what makes the image upright, if anything is to."""
         try:
             return _TRANSPOSES.get(image.getexif()[_ORIENTATION]) if self.apply_exif else None
         except Exception:  # The EXIF data is missing or, as is common, corrupt.
             return None
 
-    def _encode(self, image: Image.Image, transpose: Image.Transpose | None) -> Encoded:
-        turned_from = None
+    def _encode(
+        self, image: Image.Image, transpose: Image.Transpose | None, quality: int | None
+    ) -> Encoded:
+        """Return a JPEG if there is a `quality`, and otherwise the pixels."""
         if transpose is not None:
-            turned_from, image = image.size, image.transpose(transpose)
+            image = image.transpose(transpose)
         upright = image.size
-        image = (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
+        if image.has_transparency_data:
+            image = image.convert("RGBA")
+            if not self.drops_alpha and image.getchannel("A").getextrema()[0] != 255:
+                raise _refuse_loss("has transparency, or a fourth channel", "drops it")
+        image = image.convert("RGB")
         if self.max_side is not None:
             image.thumbnail((self.max_side,) * 2, Image.Resampling.LANCZOS, reducing_gap=3)
-        if max(image.size) > _MAX_SIDE or image.width * image.height > MAX_PIXELS:
-            raise ValueError(f"{image.width} x {image.height} is too large. Set a longest side")
-        shrunk_from, image.info = None if image.size == upright else upright, {}
-        mode = RAW if self.raw else JPEG
-        content = (
-            image.tobytes() if self.raw else _compress(image, self.quality or _DEFAULT_QUALITY)
+        _check_size(image.size)
+        image.info = {}
+        content = _compress(image, quality) if quality else image.tobytes()
+        shrunk_from = None if image.size == upright else upright
+        mode = JPEG if quality else RAW
+        return Encoded(mode, *image.size, content, transpose=transpose, shrunk_from=shrunk_from)
+
+
+def _refuse_loss(fact: str, conversion: str) -> Mismatch:
+    return Mismatch(
+        f"It {fact}, but the field `image` holds 8-bit RGB. Pass {{keep_original}} to store the "
+        f"images as they are, and read them with Decode(). Or pass {{to_rgb}}, which {conversion}."
+    )
+
+
+def _check_size(size: Size) -> None:
+    if max(size) > _MAX_SIDE or math.prod(size) > MAX_PIXELS:
+        raise ValueError(
+            f"{size[0]} x {size[1]} is more than the {MAX_PIXELS:,} pixels, or {_MAX_SIDE:,} on "
+            "a side, that can be loaded. Set a longest side"
         )
-        return Encoded(mode, *image.size, content, turned_from=turned_from, shrunk_from=shrunk_from)
 
 
 def encode_losslessly(image: Image.Image) -> bytes:
@@ -241,13 +291,3 @@ def _to_hwc(image: Any) -> np.ndarray:
     if array.ndim != 3 or array.shape[2] not in (1, 3, 4) or not array.size:
         raise ValueError(f"its shape {tuple(image.shape)} is not that of an image")
     return array
-
-
-def _to_pil(array: np.ndarray) -> Image.Image:
-    peak = 1 if array.dtype.kind in "bf" else 65535 if array.dtype == np.uint16 else 255
-    if not -1e-3 <= array.min() <= array.max() <= peak + 1e-3:
-        raise ValueError(
-            f"its {array.dtype} values are not within 0..{peak}. Scale them, or leave Normalize out"
-        )
-    pixels = array if array.dtype == np.uint8 else np.rint(array * (255 / peak)).astype(np.uint8)
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)

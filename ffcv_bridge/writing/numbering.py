@@ -7,8 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.writing.columns import Mismatch, is_array, name_faults, to_number, to_numpy
-from ffcv_bridge.writing.records import RecordError, Sample, Source, compose_accents
+from ffcv_bridge.writing.columns import is_array, name_faults, to_number, to_numpy
+from ffcv_bridge.writing.records import (
+    UNLABELLED,
+    Mismatch,
+    Sample,
+    Source,
+    normalize_class,
+    refuse,
+)
 
 
 def check_classes(classes: Any) -> list[str]:
@@ -26,10 +33,9 @@ def renumber(samples: Iterable[Sample], source: Source, classes: list[str]) -> I
         if isinstance(sample.record, Exception):
             yield sample
         elif field not in sample.record:
-            raise RecordError(
+            raise refuse(
                 f"{sample.name} has no {field!r} to number, only {list(sample.record)}.",
-                remedy="Store that field, or leave classes= out.",
-                cli_remedy="Store that field, or leave --classes out.",
+                "Store that field, or leave {classes} out.",
             )
         else:
             with name_faults(sample, field):
@@ -43,11 +49,11 @@ class _Numbering:
         self._old, self._new = new if old is None else old, new
         self._numbers = defaultdict[str, list[int]](list)
         for number, name in enumerate(new):
-            self._numbers[compose_accents(name)].append(number)
+            self._numbers[normalize_class(name)].append(number)
 
     def convert(self, label: Any) -> Any:
         if isinstance(label, str):
-            return self._look_up(label)
+            return self._look_up(label) if normalize_class(label) else UNLABELLED
         if isinstance(number := to_number(label), int):
             return self._convert_number(number)
         if is_array(label) and (old := to_numpy(label)).shape == (len(self._old),):
@@ -67,7 +73,7 @@ class _Numbering:
         return self._look_up(self._old[number])
 
     def _look_up(self, name: str) -> int:
-        alike = self._numbers.get(compose_accents(name), [])
+        alike = self._numbers.get(normalize_class(name), [])
         # Class folders may differ only in how their accents are encoded.
         numbers = [it for it in alike if self._new[it] == name] or alike
         if len(numbers) != 1:

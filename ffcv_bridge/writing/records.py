@@ -1,29 +1,61 @@
-"""What every source gives `write`, and the naming of a record's values as fields."""
+"""What every source gives `write`: a stream of samples, and what is known about them."""
 
 import os
+import re
+import stat
 import unicodedata
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
-
-from ffcv.types import FieldDescType
-from PIL import Image
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVarTuple
 
 from ffcv_bridge.errors import Error
 
-IMAGE_SUFFIXES = {
-    *(".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpe", ".jpeg", ".jpg"),
-    *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+JPEG_SUFFIXES = {".jfif", ".jpe", ".jpeg", ".jpg"}
+IMAGE_SUFFIXES = JPEG_SUFFIXES | {
+    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jp2", ".pbm", ".pgm"),
+    *(".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
 }
-_MAX_NAME_LENGTH = FieldDescType["name"].itemsize
 SHARD_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+UNLABELLED = -1
+MAX_EXACT_INTEGER = 1 << 53  # Of those that a float holds.
+
+_SPELLINGS = {
+    "classes": ("classes=", "--classes"),
+    "exif": ("apply_exif=True", "--exif"),
+    "fields": ("fields=", "--field"),
+    "keep_original": ("keep_original=True", "--keep-original"),
+    "max_side": ("max_side", "--max-side"),
+    "no_exif": ("apply_exif=False", "--no-exif"),
+    "skip": ('on_error="skip"', "--skip-unreadable"),
+    "to_rgb": ("to_rgb=True", "--to-rgb"),
+    "scale_invariant": ("scale_invariant=", "--scale-invariant"),
+}
+_OPTION = re.compile(rf"\{{({'|'.join(_SPELLINGS)})\}}")
 
 Size = tuple[int, ...]  # Width and height.
+_Arguments = TypeVarTuple("_Arguments")
 
 
 class RecordError(Error, ValueError):
     """A record that does not fit the dataset's fields. `on_error` never skips it."""
+
+
+class SkippableError(RecordError):
+    """A fault of one sample that has its own remedy. `on_error` may skip the sample."""
+
+
+class Mismatch(Exception):
+    """A value that its column cannot hold. The argument is the remedy, for `refuse`."""
+
+
+def refuse(problem: str, remedy: str, kind: type[RecordError] = RecordError) -> RecordError:
+    """Return an error whose remedy spells each option in braces for Python and for the command."""
+
+    def spell(column: int) -> str:
+        return _OPTION.sub(lambda match: _SPELLINGS[match[1]][column], remedy)
+
+    return kind(problem, remedy=spell(0), cli_remedy=spell(1))
 
 
 class Text(str):
@@ -34,7 +66,14 @@ class Text(str):
 class Sample:
     name: str  # For messages: a path, a table's row or an index.
     record: Any  # Or the exception that fetching it raised.
-    stated_size: Size | None = None  # Of the image, according to its annotations.
+    stated_size: Size | None = None  # Of the image, according to the field `target`.
+
+
+class Split(NamedTuple):
+    """Another part of the same data, as a source or as a written dataset."""
+
+    path: Path
+    classes: list[str]
 
 
 @dataclass(frozen=True)
@@ -44,11 +83,16 @@ class Source:
     classes: list[str] | None = None
     warnings: Sequence[str] = ()
     default_fields: Sequence[str] | None = None
-    keeps_every_key: bool = False  # Otherwise a dict with `image` and `label` gives only those.
+    is_unlabelled: bool = False  # Otherwise an image alone gets a label of 0.
     class_field: str = "label"  # The field whose numbers `classes` names.
+    train_split: Split | None = None  # The one that lies beside this source.
+    has_fixed_numbers: bool = False  # Whether other splits have no say in the class numbers.
+    class_error: Error | None = None  # Raised unless the caller confirms the classes.
+    drops_alpha: bool = False  # Whether the library that defines the source converts to RGB.
+    applies_exif: bool = False  # Whether that library turns the images upright.
 
 
-def fetch(name: str, read: Callable[..., Any], *arguments: Any) -> Sample:
+def fetch(name: str, read: Callable[[*_Arguments], object], *arguments: *_Arguments) -> Sample:
     """Return the sample that `read` gives. Its exception is kept, for `on_error` to decide on."""
     try:
         return Sample(name, read(*arguments))
@@ -57,87 +101,32 @@ def fetch(name: str, read: Callable[..., Any], *arguments: Any) -> Sample:
 
 
 def compose_accents(name: str) -> str:
-    """Return a class name in NFC. An accent may be a character of its own, as in macOS's paths."""
+    """Return a name in NFC. An accent may be a character of its own, as in macOS's paths."""
     return unicodedata.normalize("NFC", name)
+
+
+def normalize_class(name: str) -> str:
+    """Return a class name without differences that are invisible, such as a line end."""
+    visible = str.replace(name, "\ufeff", "").replace("\u200b", "")
+    return compose_accents(" ".join(visible.split()))
+
+
+def sort_classes(names: set[str]) -> list[str]:
+    """Sort alphabetically, or by value if all the names are whole numbers."""
+    if all(name.isdecimal() for name in names):
+        return sorted(sorted(names), key=int)
+    return sorted(names)
+
+
+def check_regular_file(path: str | os.PathLike[str]) -> None:
+    """Reading a pipe or a device might never end."""
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise OSError(f"{path} is not a regular file")
 
 
 def has_image_suffix(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
 
 
-def looks_like_image_path(value: Any) -> bool:
+def looks_like_image_path(value: object) -> bool:
     return isinstance(value, str) and not isinstance(value, Text) and has_image_suffix(value)
-
-
-def check_field_names(names: Iterable[Any]) -> list[str]:
-    listed = [] if isinstance(names, str) else list(names)
-    for name in listed:
-        is_text = isinstance(name, str) and name.isascii() and name.isprintable()
-        if not (is_text and 0 < len(name) <= _MAX_NAME_LENGTH):
-            raise RecordError(
-                f"{name!r} cannot name a field: FFCV allows 1 to {_MAX_NAME_LENGTH} ASCII "
-                "characters.",
-                remedy="Rename it, or choose the other fields with fields=.",
-                cli_remedy="Rename it, or choose the other fields with --field.",
-            )
-    if not listed or len(set(listed)) < len(listed):
-        raise ValueError(f"The fields must be a list of distinct names, not {names!r}.")
-    return listed
-
-
-def name_fields(source: Source, fields: Sequence[str] | None) -> Iterator[Sample]:
-    """Yield the samples with their records as dicts from field name to value."""
-    fields, has_warned = fields or source.default_fields, False
-    for sample in source.samples:
-        if isinstance(record := sample.record, Exception):
-            yield sample
-        elif not isinstance(record, Mapping):
-            parts = record if isinstance(record, list | tuple) else [record]
-            yield replace(sample, record=_name_parts(sample.name, parts, fields))
-        elif fields:
-            yield replace(sample, record=_choose_keys(sample, fields))
-        elif source.keeps_every_key or not _is_classified(record):
-            keys = sorted(record, key=lambda key: key != "image")
-            yield replace(sample, record=_choose_keys(sample, keys))
-        else:
-            pair = {"image": record["image"], "label": record.get("label", 0)}
-            if not has_warned and (extras := [key for key in record if key not in pair]):
-                has_warned = True
-                warnings.warn(
-                    f"{sample.name} also has {extras}, but only 'image' and 'label' are stored. "
-                    f"To choose, pass fields={[*pair, *extras]}, or --field for each.",
-                    stacklevel=1,
-                )
-            yield replace(sample, record=pair)
-
-
-def _is_classified(record: Mapping[str, Any]) -> bool:
-    return "image" in record and ("label" in record or len(record) == 1)
-
-
-def _choose_keys(sample: Sample, keys: Sequence[str]) -> dict[str, Any]:
-    if missing := [key for key in keys if key not in sample.record]:
-        raise RecordError(
-            f"{sample.name} has no {missing[0]!r}, only {list(sample.record)}.",
-            remedy="Choose fields that every record has.",
-        )
-    return {key: sample.record[key] for key in keys}
-
-
-def _name_parts(name: str, parts: Sequence[Any], fields: Sequence[str] | None) -> dict[str, Any]:
-    if fields is None and len(parts) in (1, 2):
-        second = parts[1] if len(parts) == 2 else 0
-        return {"image": parts[0], _name_second(second): second}
-    if fields is None or len(fields) != len(parts):
-        raise RecordError(
-            f"{name} has {len(parts)} parts.", remedy="Give each part one name in fields=."
-        )
-    return dict(zip(fields, parts, strict=True))
-
-
-def _name_second(value: Any) -> str:
-    shape = tuple(getattr(value, "shape", ()))
-    is_picture = isinstance(value, Image.Image) or (len(shape) > 1 and set(shape) != {1})
-    if is_picture or isinstance(value, os.PathLike | bytes) or looks_like_image_path(value):
-        return "mask"
-    return "target" if isinstance(value, Mapping | list | tuple) else "label"

@@ -1,166 +1,16 @@
-"""`ffcv-bridge write`, on tables, mask folders, COCO's JSON and tar shards."""
+"""`ffcv-bridge write`, on folders of classes, of masks and with metadata."""
 
-import io
 import json
-import tarfile
+import os
 from pathlib import Path
 
-import numpy as np
 import pytest
 from PIL import Image
-from support.datasets import encode, make_noise
+from source_files import JPEGS, OUT, read_classes, save_shard
 from support.stored import list_types, read_bytes, read_values
 
-from ffcv_bridge.cli import main
-
-OUT = Path("out.beton")
-JPEGS = [encode(make_noise(8, 8 + number)) for number in range(3)]
-NAMES = "001.jpg", "b.1.JPG", "sub/é.jpeg"
-TABLE = "image,label\n001.jpg,dog\nb.1.JPG,007\nsub/é.jpeg,NA\n"
-
-
-@pytest.fixture
-def write(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    for folder in ("photos/sub", "masks/sub"):
-        Path(folder).mkdir(parents=True)
-    for number, name in enumerate(NAMES):
-        Path("photos", name).write_bytes(JPEGS[number])
-        Image.new("L", (8 + number, 8), number).save(Path("masks", name).with_suffix(".png"))
-
-    def write(arguments, fails=False):
-        """Return the warnings, or the one line of the error."""
-        assert main(["write", *arguments.split(), str(OUT)]) == fails
-        errors = capsys.readouterr().err
-        assert not fails or (len(errors.splitlines()) == 1 and not OUT.exists())
-        return errors
-
-    return write
-
-
-def read_classes():
-    return json.loads(Path("out.classes.json").read_bytes())
-
-
-def save_table(text):
-    Path("photos/t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return "photos/t.csv"
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        TABLE,
-        "\ufeff" + TABLE.replace("\n", "\r\n"),
-        TABLE.replace(",", ";"),
-        TABLE.replace(",", "\t"),
-        TABLE.replace("image,label", ' Image , "LABEL"'),
-        TABLE.replace("\n", ",,\n\n,,,\n"),
-        'Labels; "final", 2024\n\n' + TABLE,
-        "label;image\ndog;001\n007;b.1\nNA;sub\\é",
-    ],
-    ids=["plain", "mark", "semicolons", "tabs", "header", "empty rows", "title", "ids"],
-)
-def test_spreadsheet_variants_give_the_same_dataset(write, text):
-    assert write(save_table(text)) == ""
-
-    assert read_bytes(OUT) == JPEGS
-    assert (read_values(OUT, "label"), read_classes()) == ([2, 0, 1], ["007", "NA", "dog"])
-
-
-@pytest.mark.parametrize(
-    ("options", "labels", "classes"),
-    [
-        ("--label-column cat", [10, 2], None),
-        ("--label-column big_dog", [0.5, 1.0], None),
-        ("--label-column CAT --label-column big_dog", [[10, 0.5], [2, 1]], ["Cat", "Big Dog"]),
-        ("--label-column tags --label-separator |", [[1, 1], [0, 0]], ["a", "b"]),
-    ],
-)
-def test_options_choose_a_tables_columns(write, options, labels, classes):
-    Path("t.csv").write_text("id,Cat,Big Dog,tags,note\n001,10,0.5,b|a,t.jpg\nb.1,2,1,,7\n")
-    fields = "--field image --field label --field note"
-
-    write(f"t.csv --images photos --image-column id {fields} {options}")
-
-    assert np.array(read_values(OUT, "label")).tolist() == labels
-    assert (read_bytes(OUT), read_values(OUT, "note")) == (JPEGS[:2], ["t.jpg", "7"])
-    assert read_classes() == classes if classes else not Path("out.classes.json").exists()
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (TABLE + "\ngone.jpg,cat", "Row 6 of photos/t.csv cannot be read: FileNotFoundError"),
-        (TABLE + "gone,cat", "Row 5 of photos/t.csv cannot be read: FileNotFoundError: there is"),
-        (TABLE + "001.jpg", "Row 5 of photos/t.csv has no 'label'"),
-        (TABLE + "001.jpg,a,b", "Row 5 of photos/t.csv has more cells"),
-        (TABLE + '001.jpg,"a\n001.jpg,b', "Row 5 of photos/t.csv is not valid CSV"),
-        (TABLE.encode("cp1252"), "is not UTF-8"),
-        ("image;label\n001.jpg;0,5", "Row 2 of photos/t.csv has '0,5'"),
-        ("image,caption\n001.jpg,a dog", "pass --field image --field caption"),
-        ("file;label\n001.jpg;a", "has no column 'image', only ['file', 'label']"),
-        ("image,label,Label\n001.jpg,a,b", "two columns named 'label'"),
-        ("", "has no column 'image'"),
-    ],
-)
-def test_a_bad_table_gets_one_line_with_the_cause(write, text, message):
-    assert message in write(save_table(text), fails=True)
-
-
-@pytest.mark.parametrize("option", ["", "--label-separator |"])
-def test_columns_of_true_and_false_are_flags(write, option):
-    table = save_table("image,a,b\n001,TRUE,FALSE\nb.1,False,1\n")
-
-    assert write(f"{table} --label-column a --label-column b {option}") == ""
-
-    assert np.array(read_values(OUT, "label")).tolist() == [[1, 0], [0, 1]]
-
-
-def test_columns_that_a_separator_merges_are_reported(write):
-    table = save_table("image,a,b\n001,yes,no\nb.1,no,yes\n") + " --label-column a --label-column b"
-
-    assert "must hold TRUE, FALSE or numbers" in write(table, fails=True)
-    assert "'no' is in several label columns" in write(f"{table} --label-separator |")
-
-
-@pytest.mark.parametrize(
-    ("arguments", "text", "labels"),
-    [
-        ("photos/t.csv", "image,label\n001,sub\nb.1,7", [2, 1]),
-        ("photos/t.csv", "image,label\n001,7", [1]),
-        ("photos/t.csv", "image,label\n001,2", [2]),
-        ("photos/t.csv --label-separator |", "image,label\n001,sub\nb.1,", [[0, 0, 1], [0, 0, 0]]),
-        ("photos/t.csv --label-column sub --label-column 7", "image,sub,7\n001,3,4", [[0, 4, 3]]),
-        ("photos", "", [2]),
-    ],
-)
-def test_classes_are_numbered_as_in_another_split(write, arguments, text, labels):
-    write(save_table("image,label\n001,7\n001,007\n001,sub"))
-    save_table(text)
-
-    write(f"{arguments} --classes {OUT}")
-
-    assert np.array(read_values(OUT, "label")).tolist() == labels
-    assert read_classes() == ["007", "7", "sub"]
-
-
-@pytest.mark.parametrize(
-    ("options", "labels"),
-    [
-        ("", [1, 1, 0]),
-        ("--label-separator ;", [[0, 1], [0, 1], [1, 0]]),
-        ("--classes decomposed.json", [0, 0, 1]),
-    ],
-)
-def test_a_class_may_have_composed_and_decomposed_accents(write, options, labels):
-    rows = map(",".join, zip(NAMES, ["\xe9", "e\u0301", "f"], strict=True))
-    Path("photos/t.csv").write_text("\n".join(["image,label", *rows]), "utf-8")
-    Path("decomposed.json").write_text(json.dumps(["e\u0301", "f"]))
-
-    assert write(f"photos/t.csv {options}") == ""
-
-    np.testing.assert_equal(read_values(OUT, "label"), labels)
+import ffcv_bridge
+from ffcv_bridge import Dataset
 
 
 def test_masks_are_matched_by_name(write):
@@ -174,113 +24,150 @@ def test_masks_are_matched_by_name(write):
     Path("masks/b.1.png").write_bytes(Path("masks/b.1.png").read_bytes()[:45])
     assert "in its mask, masks/b.1.png" in write("photos --masks masks", fails=True)
     Path("masks/b.1.png").unlink()
-    assert "there is no masks/b.1 with" in write("photos --masks masks", fails=True)
+    assert "there is no mask masks/b.1" in write("photos --masks masks", fails=True)
 
 
-def test_coco_gives_each_image_its_annotations(write):
-    notes = [{"image_id": key, "category_id": 3, "bbox": [key, 1, 2, 3.5]} for key in (9, 4, 9, 1)]
-    images = [{"id": key, "file_name": name} for key, name in zip((9, 4, 5), NAMES, strict=True)]
-    categories = [{"id": 3, "name": "car"}, {"id": 1, "name": "person"}]
-    coco = {"images": images, "annotations": notes, "categories": categories}
-    Path("coco.json").write_text(json.dumps(coco))
+def save_files(names):
+    """Each file's pixels are its number. Return the contents."""
+    for number, name in enumerate(names.split()):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), number).save(name)
+    return [Path(name).read_bytes() for name in names.split()]
 
-    assert "left out: 1, such as one of image 1" in write("coco.json --images photos")
 
-    assert list(list_types(OUT)) == ["image", "target"]
-    assert read_bytes(OUT) == [JPEGS[1], JPEGS[2], JPEGS[0]]
-    assert read_values(OUT, "target") == [[notes[1]], [], [notes[0], notes[2]]]
-    assert read_classes() == ["N/A", "person", "N/A", "car"]
-
-    write("coco.json --images photos --field image --field image_id")
-    assert read_values(OUT, "image_id") == [4, 5, 9]
-
-    Path("names.json").write_text('["N/A", "car", "N/A"]')
-    write("coco.json --images photos --classes names.json")
-    assert read_values(OUT, "target")[0] == [notes[1] | {"category_id": 1}]
+def read_pairs():
+    return [(image.getpixel((0, 0))[0], mask.getpixel((0, 0))) for image, mask in Dataset(OUT)]
 
 
 @pytest.mark.parametrize(
-    ("size", "message"), [((8, 10), ""), ((10, 8), "--no-exif"), ((16, 20), "size of 16 x 20")]
-)
-def test_cocos_sizes_are_compared_with_the_files(write, size, message):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (10, 8)).save("photos/sub/a.jpg", exif=exif)
-    image = {"id": 1, "file_name": "sub\\a.jpg", "width": size[0], "height": size[1]}
-    notes = [{"image_id": 1, "bbox": [1, 2, 3, 4]}]
-    Path("coco.json").write_text(json.dumps({"images": [image], "annotations": notes}))
-
-    warnings = write("coco.json --images photos")
-
-    assert message in warnings if message else not warnings
-
-
-def save_shard(name, numbers, without=None):
-    with tarfile.open(name, "w:gz" if name.endswith("gz") else "w") as archive:
-        for number in numbers:
-            members = {"txt": b"photos/001.jpg", "cls": b"%d\n" % number, "JPG": JPEGS[number]}
-            members |= {"json": b'{"a": %d}' % number, "seg.jpg": JPEGS[0]}
-            for extension in members.keys() - {without}:
-                info = tarfile.TarInfo(f"../v1.0/{number}.{extension}")
-                info.size = len(members[extension])
-                archive.addfile(info, io.BytesIO(members[extension]))
-
-
-def test_shards_are_read_without_unpacking(write):
-    save_shard("0.tar", [0, 1])
-    save_shard("1.tar.gz", [2])
-
-    assert write("0.tar 1.tar.gz") == ""
-
-    assert (read_bytes(OUT), read_bytes(OUT, "seg")) == (JPEGS, JPEGS[:1] * 3)
-    assert read_values(OUT, "label") == [0, 1, 2]
-    assert read_values(OUT, "caption") == ["photos/001.jpg"] * 3
-    assert read_values(OUT, "json")[2] == {"a": 2}
-    assert not Path("../v1.0").exists()
-
-
-def save_tar(names):
-    with tarfile.open("0.tar", "w") as archive:
-        for name in names.split():
-            content = JPEGS[0] if name.endswith("jpg") else name.encode()
-            info = tarfile.TarInfo(name)
-            info.size = len(content)
-            archive.addfile(info, io.BytesIO(content))
-    return "0.tar"
-
-
-@pytest.mark.parametrize("option", ["", "--field image --field caption"])
-def test_a_sample_that_lacks_a_member_can_be_skipped(write, option):
-    shard = save_tar("README.md 0.jpg 1.jpg 1.txt 2.txt 3.jpg 3.txt LICENSE.txt")
-
-    assert "Sample 0 of 0.tar cannot be read" in write(f"{shard} {option}", fails=True)
-    assert write(f"{shard} {option} --skip-unreadable").count("left out") == 2
-
-    assert read_values(OUT, "caption") == ["1.txt", "3.txt"]
-
-
-@pytest.mark.parametrize(
-    ("names", "fails", "message"),
+    ("names", "masks"),
     [
-        ("cat.0.jpg cat.1.jpg dog.0.jpg dog.1.jpg", True, "up to the first dot"),
-        ("cat.a.jpg cat.b.jpg", False, "up to the first dot"),
-        ("cat/0.jpg dog/1.jpg", False, "unpack it and write the folder"),
-        ("0.jpg 1.jpg 0.txt 1.txt", True, "tar --sort=name"),
-        ("0.jpg 0.txt 1.jpg 2.jpg 2.txt 1.txt", True, "tar --sort=name"),
+        ("i/a.jpg m/a_mask.png i/a_1.jpg m/a_1_mask.png", "m"),
+        ("i/a.jpg m/a.jpg.png i/b.jpg m/b.jpg.png", "m"),
+        ("i/a.jpg m/a.png i/b.jpg m/b.png m/b_color.png", "m"),
+        ("i/x/a.jpg m/a.png i/y/b.jpg m/b.png", "m"),
+        ("i/x/a.jpg m/x/a-seg.png i/y/a.jpg m/y/a-seg.png", "m"),
+        ("i/1_sat.jpg m/1_mask.png i/2_sat.jpg m/2_mask.png", "m"),
+        ("i/a.jpg i/m/a.png i/b.jpg i/m/b.png", "i/m"),
+        ("i/a.png i/a_mask.png i/a_1.png i/a_1_mask.png", "i"),
+        ("i/a.jpg i/a.png i/b.jpg i/b.png", "i"),
+        ("i/1_sat.jpg i/1_gt.png i/2_sat.jpg i/2_gt.png", "i --mask-suffix _gt.png"),
     ],
 )
-def test_a_tar_outside_the_convention_is_reported(write, names, fails, message):
-    assert message in write(f"{save_tar(names)} --skip-unreadable", fails)
+def test_masks_may_have_a_suffix_and_lie_anywhere(write, names, masks):
+    save_files(names)
+
+    write(f"i --masks {masks}")
+
+    assert read_pairs() == [(0, 1), (2, 3)]
 
 
-@pytest.mark.parametrize("cut", [0, 100, 513])
-def test_a_truncated_shard_is_reported(write, cut):
-    save_shard("0.tar", [0, 1])
-    with tarfile.open("0.tar") as archive:
-        second_sample = archive.getmembers()[5].offset
-    Path("0.tar").write_bytes(Path("0.tar").read_bytes()[: second_sample + cut])
+@pytest.mark.parametrize("suffix", ["_gtFine_labelIds", "labelIds.png"])
+def test_one_of_several_kinds_of_mask_must_be_chosen(write, suffix):
+    kinds = ("labelIds", "color", "instanceIds")
+    masks = " ".join(f"gt/ulm/ulm_00_19_gtFine_{kind}.png" for kind in kinds)
+    save_files(f"left/ulm/ulm_00_19_leftImg8bit.png {masks}")
 
-    assert "0.tar is not a complete tar file" in write("0.tar", fails=True)
+    message = write("left --masks gt", fails=True)
+    assert "_gtFine_color, _gtFine_instanceIds, _gtFine_labelIds. Choose one with" in message
+
+    write(f"left --masks gt --mask-suffix {suffix}")
+    assert read_pairs() == [(0, 1)]
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["i/a.jpg i/a_1.jpg m/a_1.png", "i/x/a.jpg i/y/a.jpg m/a.png", "i/x/a.jpg m/y/a.png"],
+)
+def test_an_image_does_not_take_anothers_mask(write, names):
+    save_files(names)
+
+    assert "there is no mask" in write("i --masks m", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("in/train/a/0.jpg in/val/a/0.jpg", "look like splits"),
+        ("in/train2017/0.jpg", "look like splits"),
+        ("in/images/0.jpg in/masks/0.png", "look like images and their annotations"),
+        ("in/a/0.jpg in/a/0_mask.png", "looks like the mask"),
+    ],
+)
+def test_folders_that_do_not_look_like_classes_must_be_confirmed(write, names, message):
+    save_files(names)
+    Path("names.json").write_text(json.dumps(sorted(os.listdir("in"))))
+
+    assert message in write("in", fails=True)
+
+    assert write("in --classes names.json") == ""
+    assert len(read_bytes(OUT)) == len(names.split())
+
+
+def test_a_train_may_be_a_class(write):
+    save_files(" ".join(f"in/{name}/{n}.jpg" for name in ("bus", "train") for n in range(3)))
+
+    assert write("in --shuffle --seed 3") == ""
+
+    labels = read_values(OUT, "label")
+    assert labels != sorted(labels) == [0, 0, 0, 1, 1, 1]
+
+
+def test_images_outside_the_class_folders_are_left_out_only_on_request(write):
+    assert "photos/001.jpg is in no class folder" in write("photos", fails=True)
+
+    assert write("photos --skip-unreadable").count("left out") == 2
+    assert read_bytes(OUT) == JPEGS[2:]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("metadata.jsonl", '{"file_name": "0.jpg", "text": "a.jpg"}\n\n{"file_name": "x/1.jpg"}'),
+        ("metadata.csv", "file_name,text\n0.jpg,a.jpg\nx/1.jpg,"),
+    ],
+)
+def test_a_folders_metadata_is_stored(write, name, text):
+    contents = save_files("in/0.jpg in/x/1.jpg")
+    Path("in", name).write_text(text)
+
+    ffcv_bridge.write("in", OUT)
+
+    assert (list(list_types(OUT)), read_bytes(OUT)) == (["image", "text"], contents)
+    assert read_values(OUT, "text") == ["a.jpg", "" if name.endswith("csv") else None]
+
+    OUT.unlink()
+    save_files("in/2.jpg")
+    assert "does not list in/2.jpg" in write("in", fails=True)
+    write("in --skip-unreadable")
+    assert read_bytes(OUT) == contents
+
+
+def test_metadata_may_name_more_images_and_lie_beside_classes(write):
+    *_, depth = save_files("in/cat/0.jpg in/dog/0.jpg in/dog/d.png")
+    rows = [{"file_name": f"{it}/0.jpg", "depth_file_name": "dog/d.png"} for it in ("dog", "cat")]
+    Path("in/metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    write("in")
+    assert (read_values(OUT, "label"), read_classes()) == ([1, 0], ["cat", "dog"])
+    assert read_bytes(OUT, "depth") == [depth] * 2
+
+    write("in/metadata.jsonl")
+    assert list(list_types(OUT)) == ["image", "depth"]
+
+    write("in --field image --field label")
+    assert read_values(OUT, "label") == [0, 1, 1]
+
+
+def test_captions_beside_the_images_are_stored(write):
+    save_files("in/0.jpg in/1.jpg in/2.jpg")
+    for number in (0, 2):
+        Path(f"in/{number}.txt").write_text(f"photo {number}")
+
+    assert "1.txt" in write("in", fails=True)
+
+    write("in --skip-unreadable")
+    assert [caption for _, caption in Dataset(OUT)] == ["photo 0", "photo 2"]
 
 
 @pytest.mark.parametrize(
@@ -292,9 +179,10 @@ def test_a_truncated_shard_is_reported(write, cut):
         ("0.tar --field nothing", "has no 'nothing', only"),
         ("0.tar photos", "Only .tar shards can be combined"),
         ("list.json", "not in COCO's format"),
-        ("list.json --max-side 5", "--max-side is not for COCO annotations"),
-        ("photos --label-column a", "--label-column is not for class folders"),
-        (". --masks masks", "would be taken for images"),
+        ("list.json --mask-suffix a", "--mask-suffix is not for COCO annotations"),
+        ("photos --masks masks --max-side 5", "Leave --max-side out"),
+        ("photos --masks shards", "No file in shards is named like an image's mask"),
+        ("photos --label-column a", "--label-column is not for a folder"),
         ("photos/001.jpg", "Pass a folder, or a .csv"),
         ("nothing.csv", "There is no file or folder nothing.csv"),
     ],
@@ -307,14 +195,3 @@ def test_a_bad_source_gets_one_line_with_the_cause(write, arguments, message):
     save_shard("shards/0.tar", [0])
 
     assert message in write(arguments, fails=True)
-
-
-@pytest.mark.parametrize(("other", "is_split"), [("val", True), ("bus", False)])
-def test_splits_that_are_taken_for_classes_are_reported(write, other, is_split):
-    Path("photos").rename(Path("masks", other))
-    Path("masks/sub").rename("masks/train")
-
-    assert ("look like splits" in write("masks --shuffle --seed 3")) == is_split
-
-    labels = read_values(OUT, "label")
-    assert labels != sorted(labels)

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import warnings
 
 import numpy as np
 import pytest
@@ -29,9 +28,9 @@ def save_all(tmp_path, contents):
     return folder.parent
 
 
-def write_raw(source, tmp_path):
+def write_raw(source, tmp_path, **options):
     """Return the stored images."""
-    written = write(source, path := tmp_path / "out.beton", raw=True)
+    written = write(source, path := tmp_path / "out.beton", raw=True, **options)
     field = Storage(str(path), {}, True).fields["image"]
     contents = map(field.read_bytes, range(written.samples))
     return [np.frombuffer(each, np.uint8).reshape(RGB.shape) for each in contents]
@@ -95,31 +94,8 @@ def test_a_sixteen_bit_pgm_is_scaled_from_a_file_and_from_a_dataset(tmp_path):
     folder = save_all(tmp_path, [make_deep_pnm(GREY)])
     expected = np.dstack([np.rint(GREY / 257).astype(np.uint8)] * 3)
 
-    assert_same(write_raw(folder, tmp_path)[0], expected)
-    assert_same(write_raw(ImageFolder(folder, loader=Image.open), tmp_path)[0], expected)
-
-
-DARK = {
-    "grey": make_deep_png(DEEP[..., :1] >> 4),
-    "pgm": make_deep_pnm(GREY >> 4),
-    "colour": make_tiff(RGB >> 4),
-    "array": None,
-}
-
-
-@pytest.mark.parametrize("content", DARK.values(), ids=DARK)
-def test_twelve_bits_within_sixteen_get_one_warning(tmp_path, content):
-    source = save_all(tmp_path, [content] * 3) if content else [GREY >> 4] * 3
-
-    with pytest.warns(UserWarning, match=r"nearly black.*another name.*Decode\(\)") as warned:
-        write_raw(source, tmp_path)
-
-    assert [each.filename for each in warned] == [__file__]
-
-
-def test_bright_and_blank_sixteen_bit_images_get_no_warning(tmp_path):
-    with warnings.catch_warnings(action="error"):
-        write_raw([GREY >> 3, GREY * 0, np.ones_like(GREY, np.uint8)], tmp_path)
+    for source in (folder, ImageFolder(folder, loader=Image.open)):
+        assert_same(write_raw(source, tmp_path, to_rgb=True)[0], expected)
 
 
 @pytest.mark.parametrize("format", ["AVIF", "TGA"])
@@ -186,7 +162,7 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("open_source", SOURCES.values(), ids=SOURCES)
-def test_special_files_are_skipped(tmp_path, monkeypatch, open_source):
+def test_special_files_are_unreadable(tmp_path, monkeypatch, open_source):
     folder = save_all(tmp_path, [to_file(PHOTO).tobytes()])
     monkeypatch.chdir(folder / "a")  # A socket's path must be short.
     os.mkfifo("pipe.jpg")
@@ -196,9 +172,12 @@ def test_special_files_are_skipped(tmp_path, monkeypatch, open_source):
     with socket.socket(socket.AF_UNIX) as server:
         server.bind("socket.jpg")
 
-    with pytest.warns(UserWarning, match=r"not regular files.*: 5, such as .*broken\.jpg"):
-        (image,) = write_raw(open_source(folder), tmp_path)
+    with pytest.raises(DataError, match="cannot be read"):
+        write_raw(open_source(folder), tmp_path)
+    with pytest.warns(UserWarning, match="left out") as warned:
+        (image,) = write_raw(open_source(folder), tmp_path, on_error="skip")
 
+    assert len(warned) == 5
     assert_same(image, np.array(PHOTO))
 
 

@@ -290,11 +290,13 @@ def test_explain_and_the_commands_say_how_to_make_a_missing_index(data, indexed,
     assert not make_loader(indexed, [CROP]).explain().notes
 
 
-@pytest.mark.parametrize("raw", [False, True])
-def test_write_makes_the_same_index_as_the_command(tmp_path, raw):
+@pytest.mark.parametrize("quality", [90, None])
+def test_write_makes_the_same_index_as_the_command(tmp_path, quality):
     images = [Image.open(io.BytesIO(each)) for each in make_jpegs()]
     for count in (20, 7):  # The second dataset replaces the first.
-        write([(image, 0) for image in images[:count]], path := tmp_path / "a.beton", raw=raw)
+        write(
+            [(image, 0) for image in images[:count]], path := tmp_path / "a.beton", quality=quality
+        )
     written = Path(f"{path}.index").read_bytes()
 
     assert write_index(path).path.read_bytes() == written

@@ -164,7 +164,7 @@ def test_a_dataset_may_use_one_buffer_for_all_samples(tmp_path):
     assert [set(each) for each in read_bytes(path)] == [{index} for index in range(40)]
 
 
-def test_sixteen_bits_are_scaled_and_stray_bytes_do_no_harm(tmp_path):
+def test_eight_bits_within_sixteen_are_scaled_and_stray_bytes_do_no_harm(tmp_path):
     save(tmp_path / "in/a.png", Image.fromarray(np.array([[0, 257, 65535]], np.uint16)))
     save(tmp_path / "in/b.jpg", JPEG[:-2] + b"\1" * 20 + JPEG[-2:])
 
@@ -239,10 +239,11 @@ def test_class_folders_keep_their_accents_as_they_are_encoded(tmp_path):
     for name in names:
         save(tmp_path / "in" / name / "a.jpg", JPEG)
 
-    for classes, labels in ((None, [0, 1, 2]), (names[::-1], [2, 1, 0])):
-        with pytest.warns(UserWarning, match="2 class folders .* decomposed accents"):
-            written = write(tmp_path / "in", path, classes=classes)
-        assert (written.classes, read_values(path, "label")) == (classes or names, labels)
+    with pytest.raises(ValueError, match=r"2 class folders .* decomposed accents.*classes="):
+        write(tmp_path / "in", path)
+    written = write(tmp_path / "in", path, classes=names[::-1])
+
+    assert (written.classes, read_values(path, "label")) == (names[::-1], [2, 1, 0])
 
 
 STALLING = """
@@ -317,12 +318,14 @@ def test_parts_of_an_image_folder_keep_its_bytes_and_classes(folder, tmp_path):
 @pytest.mark.parametrize(
     ("source", "options", "error", "message"),
     [
-        ([(T.ToTensor()(CAT) - 0.5, 0)], {}, DataError, "leave Normalize out"),
+        ([(T.ToTensor()(CAT) - 0.5, 0)], {}, ValueError, "leave Normalize out"),
         ([(CAT, 0), (CAT, 0.5)], {}, ValueError, "Sample 1 has the label 0.5"),
         ([(CAT, 0, 0)], {}, ValueError, "3 parts"),
         ([], {}, DataError, "no readable image"),
         (5, {}, ValueError, "a Dataset or an iterable"),
         ("nowhere", {}, ValueError, "not a folder"),
+        ([CAT], {"keep_original": True, "max_side": 9}, ValueError, "cannot be kept"),
+        ([{"img": CAT}], {"max_side": 9}, ValueError, "no field named `image`"),
         ([CAT], {"raw": True, "quality": 90}, ValueError, "not for raw"),
     ],
 )

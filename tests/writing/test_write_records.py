@@ -1,8 +1,8 @@
 """`write`, on records with any fields."""
 
+import datetime
 import json
 import os
-import warnings
 from pathlib import Path
 
 import ffcv
@@ -13,7 +13,7 @@ from PIL import Image
 from support.datasets import encode, make_noise
 from support.stored import list_types, read_bytes, read_values
 
-from ffcv_bridge import DataError, Decode, Loader, TransformError, write
+from ffcv_bridge import DataError, Dataset, Decode, Loader, TransformError, write
 from ffcv_bridge.writing.indexing import write_index
 
 PIXELS = make_noise(9, 14)
@@ -124,58 +124,78 @@ def test_fields_are_named_and_typed_by_the_first_record(path, record, options, t
     assert list(list_types(path).items()) == [("image", "RGBImage"), *types.items()]
 
 
+def test_a_name_that_is_no_file_is_stored_as_text_with_one_warning(path):
+    with pytest.warns(UserWarning, match="stored as text, as there is no file b.png") as caught:
+        write([{"image": JPEG, "depth": "b.png"}] * 3, path)
+
+    assert (len(caught), read_values(path, "depth")) == (1, ["b.png"] * 3)
+
+
+def test_every_key_is_stored_unless_fields_chooses(path):
+    record = {"weight": 0.5, "label": 1, "image": JPEG, "day": datetime.date(2020, 1, 2)}
+
+    write([record], path)
+    assert Dataset(path)[0] | {"image": JPEG} == record | {"day": "2020-01-02"}
+
+    write([record], path, fields=["image", "label"])
+    assert list(list_types(path)) == ["image", "label"]
+
+
+@pytest.mark.parametrize("values", [[1, None, 2], [None, None, 2], [None, 0.5, None]])
+def test_none_among_numbers_is_nan(path, values):
+    write([{"a": value, "b": "text"} for value in values], path)
+
+    np.testing.assert_equal(read_values(path, "a"), np.array(values, float))
+    index = Path("out.beton.index").read_bytes()
+    assert write_index(path).path.read_bytes() == index
+
+
 @pytest.mark.parametrize(
-    ("record", "options", "message"),
+    ("labels", "numbers", "classes"),
     [
-        ({"image": JPEG, "label": 1, "id": 2}, {}, r"pass fields=\['image', 'label', 'id'\]"),
-        ({"image": JPEG, "depth": "b.png"}, {}, "stored as text, as there is no file b.png"),
-        ((JPEG, MASK), {"max_side": 4}, "masks and boxes may not fit"),
-        ({"a": "a.jpg", "b": 1}, {"max_side": 4, "raw": True}, "no effect: max_side, raw"),
-        ((JPEG, MASK.resize((7, 4))), {}, "has a mask of 7 x 4, but its image is 14 x 9"),
-        ((JPEG, np.ones((2, 4, 7))), {}, "has a mask of 7 x 4, but its image is 14 x 9"),
+        (["cat\n", "\ufeffcat", " cat\r\n", "a\xa0b", "a  b"], [1, 1, 1, 0, 0], ["a b", "cat"]),
+        (["10", "2", "1"], [2, 1, 0], ["1", "2", "10"]),
+        (["b", "", "a"], [1, -1, 0], ["a", "b"]),
     ],
 )
-def test_a_possible_loss_is_reported_once(path, record, options, message):
-    with pytest.warns(UserWarning, match=message) as caught:
-        write([record] * 3, path, **options)
+def test_class_names_are_numbered_as_they_are_read(path, labels, numbers, classes):
+    for given in (None, classes):
+        written = write([(JPEG, label) for label in labels], path, classes=given)
 
-    assert (len(caught), len(list_types(path))) == (1, 2)
-
-
-def orient(orientation):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    return encode(PIXELS, exif=exif)
+        assert (read_values(path, "label"), written.classes) == (numbers, classes)
 
 
-UPRIGHT = MASK.transpose(Image.Transpose.ROTATE_270)
+def test_each_key_of_a_dict_of_tensors_becomes_a_field(path):
+    targets = [
+        {
+            "boxes": torch.rand(count, 4),
+            "labels": torch.arange(count),
+            "masks": torch.ones(count, 9, 14, dtype=torch.bool),
+            "image": 7,
+        }
+        for count in (2, 0, 1)
+    ]
+
+    write([(JPEG, target) for target in targets], path)
+
+    assert list(list_types(path)) == ["image", "boxes", "labels", "masks", "target_image"]
+    for sample, target in zip(Dataset(path), targets, strict=True):
+        for name in ("boxes", "labels", "masks"):
+            np.testing.assert_array_equal(sample[name], target[name].numpy(), strict=True)
 
 
-@pytest.mark.parametrize(
-    ("others", "orientation", "max_side", "expected"),
-    [
-        ({"label": [1, 2, 3, 4]}, 6, None, ["turned"]),
-        ({"label": np.array([3.0, 2])}, 1, 7, ["shrunk"]),
-        ({"xmin": 3, "ymin": 4}, 6, 7, ["shrunk", "turned"]),
-        ({"label": np.float32([1, 0, 1]), "tags": ["a", "b"], "y": 5, "index": 3}, 6, 7, []),
-        ({"label": torch.tensor([5])}, 6, 7, []),
-        ({"mask": MASK}, 6, None, ["turned"]),
-        ({"mask": MASK}, 3, None, ["turned"]),
-        ({"mask": UPRIGHT, "boxes": [[1, 2, 3, 4]]}, 6, None, []),
-        ({"mask": np.ones((14, 9, 3))}, 6, None, []),
-        ({"mask": UPRIGHT}, 6, 7, ["shrunk"]),
-        ({"large": MASK.resize((28, 18))}, 1, None, []),
-    ],
-)
-def test_only_annotations_that_may_be_stale_are_reported(
-    path, others, orientation, max_side, expected
-):
-    record = {"image": orient(orientation), **others}
+def test_arrays_within_a_list_keep_their_values(path):
+    write([(JPEG, [{"box": torch.tensor([0.5, 2])}])], path)
 
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        write([record], path, fields=list(record), max_side=max_side)
+    assert read_values(path, "target") == [[{"box": [0.5, 2]}]]
 
-    assert [str(it.message).split()[3].strip(",") for it in caught] == expected
+
+def test_a_long_name_is_cut_as_ffcv_cuts_it(path):
+    with pytest.warns(UserWarning, match="'conditioning_image' is named 'conditioning_ima'"):
+        write([{"image": JPEG, "conditioning_image": MASK}], path)
+
+    assert list(ffcv.reader.Reader(str(path)).handlers) == ["image", "conditioning_ima"]
+    assert read_values(path, "conditioning_ima")[0].tobytes() == MASK.tobytes()
 
 
 @pytest.mark.slow
@@ -208,10 +228,11 @@ def test_none_may_come_first_in_a_field_of_json(path):
     [
         ([(JPEG, "cat"), (JPEG, 1)], "Sample 1 has the label 1. Make it a class name"),
         ([(JPEG, 1), (JPEG, MASK)], r"Sample 1 has the fields \['image', 'mask'\], but the first"),
-        ([{"a": 1}, {"a": None}], "Sample 1 has the a None. Make it a number"),
-        ([(JPEG, {"boxes": torch.ones(2, 4)})], "a field of its own"),
-        ([{"seventeen_letters": 1}], "cannot name a field"),
-        ([{"a": None}, {"a": 1}], "Sample 1 has the a 1. Sample 0 has None"),
+        ([{"a": 1}, {"a": "b"}], "Sample 1 has the a 'b'. Make it a number"),
+        ([{"a": (1 << 60) + 1}, {"a": 0.5}], "would round 1152921504606846977"),
+        ([(JPEG, [MASK])], "a field of its own"),
+        ([{"größe": 1}], "cannot name a field"),
+        ([{"segmentation_mask_1": 1, "segmentation_mask_2": 2}], "would be alike"),
         ([(JPEG, None), (JPEG, None), (JPEG, "cat")], "Sample 2 has the label 'cat'. Sample 0 has"),
         ([{"mask": None}, {"mask": "a.png"}], "Sample 1 has the mask 'a.png'. Sample 0 has None"),
         ([{"a": torch.ones(2).bfloat16()}], "Sample 0 has the a .*NumPy cannot hold it"),
@@ -277,6 +298,36 @@ def test_hugging_face_datasets_keep_their_files_and_classes(path, is_streamed):
 
     write(dataset, path, classes=["a", "b", "z"])
     assert read_values(path, "labels") == [0, 2]
+
+
+HUGGING_FACE_STEPS = {
+    "plain": lambda dataset: dataset,
+    "stream": lambda dataset: dataset.to_iterable_dataset(),
+    "filter": lambda dataset: dataset.to_iterable_dataset().filter(lambda row: row["img"].width),
+    "map": lambda dataset: dataset.to_iterable_dataset().map(lambda row: {"label": 1}),
+    "typed map": lambda dataset: dataset.to_iterable_dataset().map(
+        lambda row: {"img": row["img"].rotate(90, expand=True)}, features=dataset.features
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:FFCV keeps only")
+@pytest.mark.parametrize("step", HUGGING_FACE_STEPS.values(), ids=HUGGING_FACE_STEPS)
+def test_every_image_column_is_what_hugging_face_gives(path, step):
+    datasets = pytest.importorskip("datasets")
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    files = [{"bytes": content, "path": None} for content in (encode(PIXELS, exif=exif), JPEG)]
+    columns = {"label": [1, 0], "img": files, "image": files[::-1]}
+    features = {"label": datasets.Value("int64"), "img": datasets.Image()}
+    features = datasets.Features(features | {"image": datasets.Image()})
+    dataset = step(datasets.Dataset.from_dict(columns, features))
+
+    write(dataset, path)
+
+    for stored, row in zip(Dataset(path), dataset, strict=True):
+        for name in columns:
+            np.testing.assert_array_equal(stored[name], row[name])
 
 
 @pytest.mark.parametrize(

@@ -3,17 +3,19 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ffcv_bridge.writing.records import Source
 from ffcv_bridge.writing.sources.datasets import open_dataset
 from ffcv_bridge.writing.sources.folders import open_class_folders
 from ffcv_bridge.writing.sources.hugging_face import is_hugging_face, open_hugging_face
+from ffcv_bridge.writing.sources.metadata import find_metadata, open_metadata
 
 
-def open_source(source: Any, fields: Sequence[str] | None = None) -> Source:
+def open_source(source: object, fields: Sequence[str] | None = None) -> Source:
     if isinstance(source, Source):
         return source
     if isinstance(source, str | os.PathLike):
-        return open_class_folders(Path(source))
+        if files := find_metadata(root := Path(source), fields):
+            return open_metadata(root, files)
+        return open_class_folders(root, fields)
     return open_hugging_face(source, fields) if is_hugging_face(source) else open_dataset(source)

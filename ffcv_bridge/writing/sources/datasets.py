@@ -1,8 +1,10 @@
 """Reads the records of a torch Dataset or of any iterable."""
 
 import bisect
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +13,33 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from ffcv_bridge.dataset.images import restore_sixteen_bits
 from ffcv_bridge.trees import copy_sample, map_leaves
-from ffcv_bridge.writing.records import Sample, Source, fetch
-from ffcv_bridge.writing.sources.folders import describe_special_files, describe_splits, is_special
+from ffcv_bridge.writing.records import Sample, Source, check_regular_file, fetch
+from ffcv_bridge.writing.sources.folders import doubt_classes, find_train_folder
 
 
-def open_dataset(source: Any) -> Source:
-    classes = _find_classes(source)
-    count = len(source) if isinstance(source, Sized) else None
-    if count is None or not hasattr(source, "__getitem__") or isinstance(source, IterableDataset):
-        return Source(_iterate(source), count, classes)
-    paths = ((index, _find_path(*_locate(source, index))) for index in range(count))
-    special = {index: path for index, path in paths if path and is_special(path)}
-    indices = (index for index in range(count) if index not in special)
-    notes = describe_special_files(set(special.values()))
-    if isinstance(source, _get_torchvision_class("DatasetFolder") or ()):
-        notes += describe_splits(classes or [])
-    samples = (_fetch_sample(source, index) for index in indices)
-    return Source(samples, count - len(special), classes, notes)
+def open_dataset(dataset: Any) -> Source:
+    count = len(dataset) if isinstance(dataset, Sized) else None
+    if count is None or not hasattr(dataset, "__getitem__") or isinstance(dataset, IterableDataset):
+        samples = _iterate(dataset)
+    else:
+        samples = (_fetch_sample(dataset, index) for index in range(count))
+    parts = list(_list_parts(dataset))
+    source = Source(
+        samples,
+        count,
+        _find_classes(dataset),
+        # Such a transform may already give another split's numbers.
+        has_fixed_numbers=any(getattr(part, "target_transform", None) for part in parts),
+    )
+    folder_class = _get_torchvision_class("DatasetFolder")
+    if not (parts and all(isinstance(part, folder_class or ()) for part in parts)):
+        return source
+    return replace(
+        source,
+        train_split=find_train_folder(Path(parts[0].root)) if hasattr(parts[0], "root") else None,
+        class_error=doubt_classes(source.classes or []),
+        drops_alpha=all(map(_has_default_loading, parts)),
+    )
 
 
 def _fetch_sample(source: Any, index: int) -> Sample:
@@ -37,7 +49,14 @@ def _fetch_sample(source: Any, index: int) -> Sample:
     if is_folder and _has_default_loading(folder) and 0 <= row < len(folder):
         path, label = folder.samples[row]
         return Sample(str(path), (Path(path), label))
-    return fetch(f"Sample {index}", lambda: _copy(source[index]))
+
+    def read() -> object:
+        # A subclass may list names that are not paths.
+        if (path := _find_path(folder, row)) and os.path.exists(path):
+            check_regular_file(path)
+        return _copy(source[index])
+
+    return fetch(f"Sample {index}", read)
 
 
 def _iterate(source: Any) -> Iterator[Sample]:
@@ -62,6 +81,15 @@ def _find_classes(dataset: Any) -> list[str] | None:
     return _find_classes(dataset.dataset) if method is Subset.__getitem__ else None
 
 
+def _list_parts(dataset: Any) -> Iterator[Any]:
+    """Yield the datasets that `Subset` and `ConcatDataset` lead to."""
+    if isinstance(dataset, Subset | ConcatDataset):
+        for part in [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets:
+            yield from _list_parts(part)
+    else:
+        yield dataset
+
+
 def _locate(dataset: Any, index: int) -> tuple[Any, int]:
     """Return the dataset and the index that `Subset` and `ConcatDataset` lead to."""
     method = type(dataset).__getitem__
@@ -84,7 +112,8 @@ def _find_path(dataset: Any, index: int) -> str | None:
 
 
 def _has_default_loading(folder: Any) -> bool:
-    is_plain = folder.loader is sys.modules["torchvision.datasets.folder"].default_loader
+    default = sys.modules["torchvision.datasets.folder"].default_loader
+    is_plain = getattr(folder, "loader", None) is default
     return is_plain and folder.transform is None and folder.target_transform is None
 
 

@@ -30,7 +30,7 @@ def open_hugging_face(dataset: Any, fields: Sequence[str] | None) -> Source:
         dataset = dataset.cast_column(name, library.Image(decode=False))
 
     def convert(name: str, value: Any) -> Any:
-        if name in files and value is not None:
+        if name in files and isinstance(value, dict):  # A stream's `filter` or `map` decodes them.
             return value["bytes"] or _read_file(library, value["path"])
         return Text(value) if isinstance(value, str) and name not in ("image", "mask") else value
 
@@ -46,6 +46,8 @@ def open_hugging_face(dataset: Any, fields: Sequence[str] | None) -> Source:
         samples=(fetch(sample.name, read, sample) for sample in source.samples),
         classes=labels.get(class_field, source.classes),
         class_field=class_field,
+        drops_alpha="image" in files and features["image"].mode == "RGB",
+        applies_exif=True,
     )
 
 
