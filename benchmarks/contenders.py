@@ -154,7 +154,7 @@ def prepare(name, recipe, path, workers, batch_size=None, trains=False):
         joint, pipelines = Joint(transform), dict.fromkeys(FIELDS)
         for field in ("image", *recipe.targets):
             pipelines[field] = [Decode()] * (field == "mask") + [getattr(joint, field)]
-        pipelines["image"] += [wrap(list, per_sample=False)] * recipe.is_ragged
+        pipelines["image"] += [wrap(list, input="list")] * recipe.is_ragged
     options = {"order": ffcv.loader.OrderOption.RANDOM, "pipelines": pipelines}
     if name == UNCOMPILED:
         options["compile"] = False

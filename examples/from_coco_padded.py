@@ -38,7 +38,7 @@ def pad(images):
 
 
 aug = Joint(augment)
-pipelines = {"image": [aug.image, wrap(pad, per_sample=False)], "target": [aug.target]}
+pipelines = {"image": [aug.image, wrap(pad, input="list")], "target": [aug.target]}
 loader = Loader("padded.beton", 32, order=OrderOption.RANDOM, seed=0, pipelines=pipelines)
 
 torch.manual_seed(0)

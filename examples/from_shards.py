@@ -20,7 +20,7 @@ def tokenize(captions):
 
 pipelines = {
     "image": [T.RandomResizedCrop(48, (0.6, 1)), T.ToTensor()],
-    "caption": [Decode(), wrap(tokenize, per_sample=False)],
+    "caption": [Decode(), wrap(tokenize, input="list")],
 }
 loader = Loader("captions.beton", 32, order=OrderOption.RANDOM, seed=0, pipelines=pipelines)
 

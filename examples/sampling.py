@@ -11,9 +11,7 @@ from torch.utils.data import WeightedRandomSampler
 from ffcv_bridge import Loader
 
 label_steps = [IntDecoder(), ToTensor(), Squeeze()]
-scan = Loader(
-    "classes.beton", 256, drop_last=False, pipelines={"image": None, "label": label_steps}
-)
+scan = Loader("classes.beton", 256, pipelines={"image": None, "label": label_steps})
 labels = torch.cat([batch for (batch,) in scan])
 sampler = WeightedRandomSampler(1 / labels.bincount()[labels], num_samples=len(labels))
 

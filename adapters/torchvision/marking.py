@@ -86,9 +86,10 @@ class _Marking:
                 self._check_moves(name, values[place], transform)
         return values if self._names else [dict(zip(names, values, strict=True))]
 
-    def _mark(self, name: Any, value: Any) -> Any:
+    def _mark(self, name: Any, value: Any, is_stored: bool = True) -> Any:
+        """Only a field's own value can be in doubt: the user's code has put images in a dict."""
         if type(value) is dict:
-            return {key: self._mark(key, part) for key, part in value.items()}
+            return {key: self._mark(key, part, is_stored=False) for key, part in value.items()}
         is_named = isinstance(name, str) and bool(_MASK_NAME.search(name))
         if not isinstance(value, Image.Image):
             is_plain = type(value) in (np.ndarray, torch.Tensor) and value.ndim >= 2
@@ -96,7 +97,8 @@ class _Marking:
         is_grey = len(value.getbands()) == 1
         if value.mode in _INDEX_MODES or (is_grey and is_named):
             return wrap_mask(to_tensor(to_array(value)).permute(2, 0, 1))
-        if value.mode == "F" or value.format == "JPEG" or not (is_grey or is_named):
+        is_photo = value.mode == "F" or value.format == "JPEG" or not (is_grey or is_named)
+        if is_photo or not is_stored:
             return value
         raise PipelineError(
             f"torchvision v2 would take {name!r} for a photo, but it may be a mask, whose classes "

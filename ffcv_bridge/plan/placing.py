@@ -163,7 +163,7 @@ def _find_headers(first: Step) -> dict[int | None, HeaderReader]:
     """Return a header reader for each decoded file that the first call takes as a PIL image."""
     if not isinstance(first.action, CallEach):
         return {}
-    steps = dict(enumerate(first.action.fields)) or {None: first}
+    steps: dict[int | None, Step] = dict(enumerate(first.action.fields)) or {None: first}
     readers = {
         number: find_header_reader(step.source)
         for number, step in steps.items()

@@ -82,7 +82,7 @@ def _repeats_in_new_worker(
 ) -> bool:
     """A result that differs even between workers, such as a process id, shows nothing."""
     resources = context.resources
-    with closing(Workers(1, resources.buffers, resources.arrays)) as other:
+    with closing(Workers(1, resources.workers.buffers, resources.arrays)) as other:
         return are_close(_run_in_worker(other, chain, item), expected)
 
 

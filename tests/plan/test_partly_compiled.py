@@ -86,7 +86,12 @@ def test_only_the_samples_that_draw_a_function_reach_the_workers(data, monkeypat
     loader = make_loader(data.copies, steps, 100, indices=[0] * SAMPLES)
     workers, sent = loader._resources.workers, []
     apply = workers.apply
-    monkeypatch.setattr(workers, "apply", lambda *them: sent.extend(them[1].keys) or apply(*them))
+
+    def record(chain, item, *stopped):
+        sent.extend(item.keys if item.slots and item.slots[0] else ())  # Probe calls have no slots.
+        return apply(chain, item, *stopped)
+
+    monkeypatch.setattr(workers, "apply", record)
 
     images = torch.cat([each for each, _ in loader])
 

@@ -147,9 +147,13 @@ def test_a_held_memmap_and_a_scratch_tensor_keep_their_abilities(data, tmp_path)
 
 def test_shared_tensors_cost_a_worker_no_descriptors(data):
     tensors = [torch.zeros(1).share_memory_() for _ in range(100)]
-    loader = make_loader(data.small, [lambda _: len(os.listdir("/proc/self/fd")) + tensors[0]])
 
-    assert max(collect(loader)[0] for _ in range(3)) < 50
+    def count_descriptors(_):
+        return torch.tensor([len(os.listdir("/proc/self/fd")), os.getpid()]) + tensors[0]
+
+    loader = make_loader(data.small, [count_descriptors])
+
+    assert max(collect(loader)[0][0] for _ in range(3)) < 50
 
 
 @pytest.mark.filterwarnings("ignore:.*same sample and seed")

@@ -198,7 +198,7 @@ class Arrange(Task):
                 f"{self.site}: its results cannot be made into a batch "
                 f"({describe_exception(error)}).",
                 remedy="Return images, arrays, tensors or numbers, or follow this step with "
-                "wrap(list, per_sample=False).",
+                'wrap(list, input="list").',
             ) from error
 
     def _check_alike(self, batch: InFlightBatch, outlines: list[Any], samples: list[Any]) -> None:

@@ -1,7 +1,7 @@
 """Refuses steps outside a `Joint` that would move one of its fields away from the others."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
+from itertools import compress, product, repeat
 from typing import Any
 
 from ffcv import transforms
@@ -92,13 +92,16 @@ class Alignment:
             return found.in_pixels.is_random and found.in_fractions.is_random
         if found == Movements():
             return False
+        # The user's next step on the boxes may follow a fixed move, but cannot know the draws.
         if any(user and not user.entry.is_operation for user in self._graph.users[partner]):
-            return found.in_pixels.is_random and found.in_fractions.is_random  # It may make up.
-        is_in_fractions = partner.entry.transform.role in POINTS and all(
-            (to_array(rows)[..., :2] < _MAX_FRACTION).all()
-            for rows in self._inferred[partner].probe
-        )
-        return (found.in_fractions if is_in_fractions else found.in_pixels).moves
+            return found.in_pixels.is_random and found.in_fractions.is_random
+        return (found.in_fractions if self._holds_fractions(partner) else found.in_pixels).moves
+
+    def _holds_fractions(self, member: Step) -> bool:
+        if member.entry.transform.role not in POINTS:
+            return False
+        samples = map(to_array, self._inferred[member].probe)
+        return all((rows[..., :2] < _MAX_FRACTION).all() for rows in samples)
 
     def _has_geometry(self, step: Step, found: Movements) -> bool:
         """A library's resize counts even if the probe samples have its size already."""
@@ -140,7 +143,7 @@ class Alignment:
             return []
         if (reading := self._read(step)) is None:
             return None
-        return [it for it in d.list_effects(reading) if isinstance(it, (d.Geometric, *_DISPLACING))]
+        return list(_list_possible_geometry(reading))
 
     def _read(self, step: Step) -> d.Reading | None:
         action: Any = self._inferred[step].action
@@ -158,6 +161,17 @@ def _refuse(step: Step, member: Step, partner: Step, where: str) -> PipelineErro
         f"{partner.entry.field!r} would no longer fit them.",
         remedy=f"Crop, resize, flip and warp inside the Joint, not {where} it.",
     )
+
+
+def _list_possible_geometry(reading: d.Reading) -> Iterator[d.Description]:
+    """Leave out the options that no sample picks, as in a flip with `p=0`."""
+    for effect in reading:
+        if isinstance(effect, d.Branching):
+            weights = effect.weights if isinstance(effect, d.Choice) else repeat(1.0)
+            for branch in compress(effect.branches, weights):
+                yield from _list_possible_geometry(branch)
+        elif isinstance(effect, (d.Geometric, *_DISPLACING)):
+            yield effect
 
 
 def _list_ancestors(step: Step) -> Iterator[Step]:
