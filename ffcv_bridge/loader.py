@@ -365,7 +365,7 @@ class Loader(ffcv.Loader):
             self._context = self._probed = None
             cores = min(self.num_workers, count_cores())
             self._resources = Resources(cores, self.batches_ahead, owner=id(self))
-            weakref.finalize(self, self._resources.close).atexit = False
+            weakref.finalize(self, self._resources.finalizer).atexit = False
         indices, batch_size = self._probed or (None, None)
         if indices is not self.indices or batch_size != self.batch_size:
             self._choose_probes(self._resources)

@@ -7,11 +7,22 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ffcv_bridge.futures import Future
 
+Result = TypeVar("Result")
+
 _JOIN_TIMEOUT_SECONDS = 2.0
+
+
+def run_on_new_thread(function: Callable[[], Result]) -> Result:
+    """Call `function` on a thread of its own. After Ctrl-C, that thread finishes by itself."""
+    future: Future[Result] = Future()
+    thread = threading.Thread(target=_settle, args=(future, function), daemon=True)
+    thread.start()
+    thread.join()
+    return future.result()
 
 
 def join_threads(threads: Iterable[threading.Thread]) -> None:

@@ -26,9 +26,12 @@ def default_torch_state() -> Iterator[None]:
     # torch's own context managers are not used, as Ctrl-C can leave them half entered.
     with Undo() as undo:
         if torch.is_inference_mode_enabled():
-            guard = torch._C._InferenceMode(False)
-            undo.add(guard.__exit__, None, None, None)  # It also restores the gradient mode.
-            guard.__enter__()
+            # A guard acts from its creation until it is freed, and restores the gradient mode too.
+            # `extend` creates and stores it with no Python code, and so no interrupt, in between.
+            guards: list[torch._C._InferenceMode] = []
+            undo.add(guards.clear)
+            guards.extend(map(torch._C._InferenceMode, [False]))
+            guards[0].__enter__()
             torch.set_grad_enabled(False)  # Leaving inference mode turns gradients on.
         for device_type in ("cpu", "cuda") if torch._C._is_any_autocast_enabled() else ():
             _disable_autocast(undo, device_type)

@@ -38,7 +38,12 @@ class Resources:
         self._parts: list[Any] = [self.buffers, self.arrays, self.uploads, self.readers]
         self._parts.append(self.threads)
         self.process = os.getpid()  # A forked child inherits no threads or workers.
-        self.close = weakref.finalize(self, _close_parts, self._parts, self.process)
+        self.finalizer = weakref.finalize(self, _close_parts, self._parts, self.process)
+
+    def close(self) -> None:
+        """If Ctrl-C interrupts this, the finalizer does the rest."""
+        _close_parts(self._parts, self.process)
+        self.finalizer.detach()
 
     @contextmanager
     def planning(self) -> Iterator[None]:
@@ -66,5 +71,7 @@ class Resources:
 
 
 def _close_parts(parts: list[Any], process: int) -> None:
-    while parts and os.getpid() == process:
-        parts.pop().close()
+    if os.getpid() == process:
+        for part in parts[::-1]:
+            part.close()
+        parts.clear()

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,7 @@ from ffcv_bridge.dataset.managers import list_samples_by_page
 from ffcv_bridge.hashing import hash_name
 from ffcv_bridge.kernels.vm.jit import compile_dispatcher
 from ffcv_bridge.locks import make_global_lock
-from ffcv_bridge.threads import Threads
+from ffcv_bridge.threads import run_on_new_thread
 
 _MAX_REPLAY = 100  # In epochs. See `QuasiRandom`.
 _TABLES = ("_last", "_unshuffled", "page_sizes", "page_to_samples_array")
@@ -85,8 +84,8 @@ class QuasiRandom(stock.QuasiRandom):
     def sample_order(self, epoch: int) -> np.ndarray:
         if self.indices is not self._listed:
             self.prepare_data_structures()
-        with closing(Threads(1)) as thread:  # FFCV reseeds the calling thread's Numba generators.
-            return thread.submit(0, partial(self._replay, epoch, self.loader.batch_size)).result()
+        # FFCV reseeds the calling thread's Numba generators.
+        return run_on_new_thread(partial(self._replay, epoch, self.loader.batch_size))
 
     def _replay(self, epoch: int, batch_size: int) -> np.ndarray:
         first, settings = epoch - epoch % _MAX_REPLAY, (self.seed, batch_size)

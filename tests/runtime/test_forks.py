@@ -3,6 +3,7 @@
 import multiprocessing
 import threading
 
+import ffcv
 import numba
 import pytest
 import torchvision.transforms as T
@@ -11,6 +12,7 @@ from llvmlite.binding import ffi
 from numba.core.compiler_lock import global_compiler_lock
 from support.loading import collect, finish_script, make_loader, start_script
 
+from ffcv_bridge import wrap
 from ffcv_bridge.caching import cached_property
 from ffcv_bridge.runtime.tasks import operation
 
@@ -80,6 +82,19 @@ def test_a_child_computes_a_property_that_another_thread_was_computing():
         assert succeeds_in_child(lambda: Slow().value)
     finally:
         is_forked.set()
+
+
+def test_a_wrapped_transform_works_in_a_child_after_its_parent_has_used_it(data):
+    steps = [ffcv.fields.decoders.SimpleRGBImageDecoder(), wrap(T.RandomVerticalFlip())]
+    pipelines = {"image": steps, "label": None}
+    loader = ffcv.Loader(data.small.path, 50, num_workers=1, pipelines=pipelines)
+
+    def load():
+        assert len(list(loader)) == 2
+
+    load()
+
+    assert succeeds_in_child(load)
 
 
 ON_ONE_CORE = """

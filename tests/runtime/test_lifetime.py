@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import types
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -15,6 +16,8 @@ import torch
 import torchvision.transforms as T
 from ffcv import transforms as F
 from ffcv.loader import OrderOption
+from ffcv.pipeline.allocation_query import AllocationQuery
+from ffcv.pipeline.operation import Operation
 from support.loading import assert_same, collect, in_python, label_steps, make_loader
 
 from ffcv_bridge import Loader, TransformError
@@ -281,6 +284,33 @@ def test_a_stuck_worker_is_replaced_once_its_epoch_is_abandoned(data, monkeypatc
     del batches
 
     assert len(collect(loader)) == 100
+
+
+class Fill(Operation):
+    """Bakes its size into its code."""
+
+    size = 4
+
+    def declare_state_and_memory(self, state):
+        return replace(state, shape=(self.size,)), AllocationQuery((self.size,), state.dtype)
+
+    def generate_code(self):
+        size = self.size
+
+        def fill(_, out):
+            out[:, :size] = size
+            return out
+
+        return fill
+
+
+def test_an_operations_code_follows_a_change_of_its_size(data):
+    loader = make_loader(data.small, [F.ToTensor(), fill := Fill()])
+    assert collect(loader)[0].tolist() == [4] * 4
+
+    fill.size = 6
+
+    assert collect(loader)[0].tolist() == [6] * 6
 
 
 @pytest.mark.slow
