@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 Result = TypeVar("Result")
 
 if TYPE_CHECKING:
-    from functools import cached_property as cached_property
+    from functools import cached_property as cached_property  # noqa: TID251
 else:
 
-    class cached_property(functools.cached_property):
+    class cached_property(functools.cached_property):  # noqa: TID251
         """Takes no lock, which a forked child could inherit held. Python 3.11's takes one.
 
         Several threads may compute the value at once. They all get the first result.

@@ -5,13 +5,13 @@ import operator
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import torch
 
 from ffcv_bridge.adapters.torchvision.marking import mark_for_v2
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.compiling import compile
 from ffcv_bridge.dataset.files import parse_as_pillow
 from ffcv_bridge.dataset.samples import SampleReader, refuse_custom_fields

@@ -11,9 +11,14 @@ from ffcv_bridge.cores import read_quota
 from ffcv_bridge.sampling import ranks
 
 SLURM = {"SLURM_NTASKS": "16", "SLURM_NNODES": "2", "SLURM_STEP_ID": "0"}
-BATCH = {"SLURM_NTASKS": "8", "SLURM_TASKS_PER_NODE": "8"}  # The script of `sbatch`.
+BATCH = {"ENVIRONMENT": "BATCH", "SLURM_NTASKS": "8", "SLURM_TASKS_PER_NODE": "8"}
 EIGHT_BY_EIGHT = {**BATCH, "SLURM_CPUS_PER_TASK": "8"}
-SALLOC = {**EIGHT_BY_EIGHT, "SLURM_STEP_ID": "4294967290", "SLURM_STEP_TASKS_PER_NODE": "1"}
+SALLOC = {
+    **EIGHT_BY_EIGHT,
+    "ENVIRONMENT": "",
+    "SLURM_STEP_ID": "4294967290",
+    "SLURM_STEP_TASKS_PER_NODE": "1",
+}
 MPI_DAEMON = {
     **EIGHT_BY_EIGHT,
     "SLURM_STEP_ID": "0",
