@@ -36,6 +36,9 @@ class AlignmentCheck:
     class_field: str
 
     def __call__(self, sample: Sample, cells: Mapping[str, Cell]) -> None:
+        is_annotated = sample.stated_size or "mask" in cells
+        if not (is_annotated or any(map(_is_changed, cells.values()))):
+            return
         sizes = {name: cell.size for name, cell in cells.items() if cell.size}
         if not sizes:
             return
@@ -97,6 +100,10 @@ class AlignmentCheck:
             counts[name] = 2 if name in sizes else len(list(found))
         names = [name for name, count in counts.items() if count]
         return names if sum(counts.values()) > 1 or any(map(_COORDINATE.fullmatch, names)) else []
+
+
+def _is_changed(cell: Cell) -> bool:
+    return cell.transpose is not None or bool(cell.image and cell.image.shrunk_from)
 
 
 def _list_coordinates(value: object, is_turned: bool) -> Iterator[float]:

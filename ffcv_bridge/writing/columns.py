@@ -354,7 +354,8 @@ def _read_file(value: Any) -> Any:
     if not _is_path(value):
         return value
     check_regular_file(value)
-    return Path(value).read_bytes()
+    with open(value, "rb", buffering=0) as file:
+        return file.readall()
 
 
 def to_number(value: Any) -> float | None:

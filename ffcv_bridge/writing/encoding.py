@@ -65,7 +65,8 @@ class _File:
     """An image file. Pillow's header parser is slow and holds the GIL, so few JPEGs go to it."""
 
     def __init__(self, content: bytes) -> None:
-        self.content, frame = content, read_frame_header(content)
+        self.content = content
+        frame = read_frame_header(content)
         self._opened: Image.Image | None = None
         size = (frame.width, frame.height) if frame and frame.bits == 8 else (0, 0)
         # Pillow warns of a large image, or refuses it, when it opens the file.
@@ -156,8 +157,8 @@ class Encoder:
         scaled = array * np.float32(255 / peak)
         pixels = np.rint(scaled)
         may_round = self.to_rgb or (self.quality is not None and not is_deep)
-        # Half precision, too, holds the values that came from 8 bits to within this.
-        if not may_round and np.abs(scaled - pixels).max() > (1e-3 if is_deep else 0.07):
+        tolerance = 0.07 if array.dtype == np.float16 else 1e-3  # For floats made from 8 bits.
+        if not may_round and np.abs(scaled - pixels).max() > tolerance:
             if is_deep:
                 raise _refuse_loss(f"has 16-bit values up to {array.max():,}", _SCALING)
             raise _refuse_loss("has floats between the levels of 8 bits", "rounds them")

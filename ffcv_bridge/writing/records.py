@@ -31,6 +31,7 @@ _SPELLINGS = {
     "to_rgb": ("to_rgb=True", "--to-rgb"),
     "scale_invariant": ("scale_invariant=", "--scale-invariant"),
 }
+_INVISIBLE = re.compile("[\0\u200b\ufeff]")
 _OPTION = re.compile(rf"\{{({'|'.join(_SPELLINGS)})\}}")
 
 Size = tuple[int, ...]  # Width and height.
@@ -107,8 +108,7 @@ def compose_accents(name: str) -> str:
 
 def normalize_class(name: str) -> str:
     """Return a class name without differences that are invisible, such as a line end."""
-    visible = str.replace(name, "\ufeff", "").replace("\u200b", "")
-    return compose_accents(" ".join(visible.split()))
+    return compose_accents(" ".join(_INVISIBLE.sub("", name).split()))
 
 
 def sort_classes(names: set[str]) -> list[str]:

@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Mapping
 
+from tqdm import tqdm
+
 from ffcv_bridge.dataset.checks import RAW
 from ffcv_bridge.errors import KEEPING_CLASS_IDS
 from ffcv_bridge.writing.columns import Cell
@@ -54,9 +56,10 @@ class Reviewer:
         is_largely_raw = 4 * self._raw_bytes > self._bytes
         if is_sampled and is_largely_raw and self._raw_bytes * scale > _NOTABLE_BYTES:
             self._is_size_known = True
+            size = tqdm.format_sizeof(self._bytes * scale, "B")
             warnings.warn(
-                f"Expect about {self._bytes * scale / 1e9:,.1f} GB for {count:,} samples, as "
-                "images are stored uncompressed where JPEG would change them. For a smaller "
-                "file, ask for JPEG with quality=90 or --quality 90.",
+                f"Expect about {size} for {count:,} samples, as images are stored uncompressed "
+                "where JPEG would change them. For a smaller file, ask for JPEG with quality=90 "
+                "or --quality 90.",
                 stacklevel=5,
             )

@@ -104,7 +104,8 @@ def write(
         num_workers: The number of threads. By default, one for each core.
         progress: Show a progress bar.
     """
-    path, skips = Path(path), check_on_error(on_error) == "skip"
+    path = Path(path)
+    skips = check_on_error(on_error) == "skip"
     if max_side is not None:
         check_integer("max_side", max_side, minimum=1)
     if quality is not None and (raw or not 1 <= check_integer("quality", quality) <= 100):
@@ -238,8 +239,8 @@ def _drop_unreadable(
 ) -> Iterator[_Cells]:
     for sample, future in results:
         if (error := future.exception()) is None:
-            reviewer.review(sample, future.result())
-            yield future.result()
+            reviewer.review(sample, cells := future.result())
+            yield cells
             continue
         if isinstance(error, RecordError):
             if not (skips and isinstance(error, SkippableError)):

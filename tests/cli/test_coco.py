@@ -71,6 +71,7 @@ def test_boxes_are_not_left_behind_by_shrinking(write):
     "image",
     [
         {"id": 1, "coco_url": "http://example.com/val2017/001.jpg"},
+        {"id": 1.0, "file_name": "001"},
         {"id": "1", "file_name": "C:\\export\\001.jpg"},
     ],
 )

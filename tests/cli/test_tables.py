@@ -187,12 +187,14 @@ def test_a_column_of_labels_holds_numbers_or_class_names(write, cells, labels, c
     assert read_classes() == classes if classes else not Path("out.classes.json").exists()
 
 
-@pytest.mark.parametrize("cells", ["0.5|?", "1|2|3|unknown", "5%|10%", "1 000|5", "\u22121|2"])
-def test_numbers_do_not_become_class_names_unless_they_are_listed(write, cells):
+@pytest.mark.parametrize(
+    "cells", ["0.5|?", "1|2|3|unknown", "5%|10%", "1 000|5", "\u22121|2", "cat|Cat"]
+)
+def test_doubtful_class_names_must_be_listed(write, cells):
     table = save_table("image,label\n" + "".join(f"001,{cell}\n" for cell in cells.split("|")))
     Path("names.json").write_text(json.dumps(cells.split("|")))
 
-    assert "list them with --classes" in write(table, fails=True)
+    assert "with --classes" in write(table, fails=True)
 
     write(f"{table} --classes names.json")
     assert read_values(OUT, "label") == list(range(cells.count("|") + 1))
@@ -212,6 +214,12 @@ def test_empty_cells_in_several_label_columns_are_nan(write, option):
     write(f"{table} --label-column a --label-column b {option}")
 
     np.testing.assert_equal(np.array(read_values(OUT, "label")), [[1, np.nan], [np.nan, 0]])
+
+
+def test_a_column_of_numbers_that_stays_text_is_reported(write):
+    assert "'0,5' in 'weight'" in write(save_table("image;label;weight\n001;a;1\n001;b;0,5"))
+
+    assert read_values(OUT, "weight") == ["1", "0,5"]
 
 
 def test_every_column_is_stored(write):

@@ -96,7 +96,9 @@ def test_a_file_that_rgb_cannot_hold_is_refused_with_remedies_that_work(path, co
     np.testing.assert_array_equal(np.atleast_3d(parse_image(None, *read_bytes(path))), values)
 
 
-@pytest.mark.parametrize("array", [DEEP, DEEP.astype(">u2"), DEEP / 4096, DEEP / 9, RGBA])
+@pytest.mark.parametrize(
+    "array", [DEEP, DEEP.astype(">u2"), DEEP / 4096, DEEP / 2e7, DEEP / 9, RGBA]
+)
 def test_an_array_that_rgb_cannot_hold_is_refused_or_kept(path, array):
     with pytest.raises(ValueError, match="keep_original=True"):
         write([array], path)
@@ -141,7 +143,7 @@ def test_the_size_of_a_large_uncompressed_dataset_is_told_early(path):
 
     with (
         warnings.catch_warnings(action="error"),
-        pytest.raises(UserWarning, match=r"about 3\.0 GB for 100,000 samples.*quality=90"),
+        pytest.raises(UserWarning, match=r"about 3\.00GB for 100,000 samples.*quality=90"),
     ):
         write(Large(), path, num_workers=1)
 

@@ -19,6 +19,7 @@ CONVENTION = (
 _MAX_PADDING = 1 << 20
 _MAX_SAMPLE_BYTES = 1 << 28
 _MAX_MEMBERS = 1024  # Of one sample.
+_USUAL_MEMBERS = 16
 
 Members = dict[str, bytes | Exception]  # By all that follows the first dot, without any ".gz".
 
@@ -44,22 +45,13 @@ def read_groups(path: Path, is_wanted: Callable[[str], bool]) -> Iterator[Group 
                 if not group:
                     group = Group(key, {})
                     room = _MAX_SAMPLE_BYTES
-                if len(group.members) == _MAX_MEMBERS:
-                    raise refuse(
-                        f"Over {_MAX_MEMBERS:,} files in {path} start with {key}. {CONVENTION}",
-                        "Unpack it and write the folder.",
-                    )
                 name = extension.removesuffix(".gz")
-                content = _read(archive, member, room) if is_wanted(name) else b""
-                if isinstance(content, bytes) and content and name != extension:
-                    content = _decompress(content, room)
-                if content is None or (isinstance(content, bytes) and len(content) > room):
-                    raise refuse(
-                        f"{member.name} in {path} makes its sample larger than "
-                        f"{_MAX_SAMPLE_BYTES >> 20} MB.",
-                        "Remove it, or choose the other fields with {fields}.",
-                    )
-                room -= len(content) if isinstance(content, bytes) else 0
+                is_read = is_wanted(name)
+                if len(group.members) == _MAX_MEMBERS or (is_read and member.size > room):
+                    raise _refuse_large(path, member.name, group)
+                content = _read(archive, member, room) if is_read else b""
+                if (room := room - (len(content) if isinstance(content, bytes) else 0)) < 0:
+                    raise _refuse_large(path, member.name, group)
                 is_repeated = name in group.members
                 group.members[name] = ValueError(f"it has two .{name}") if is_repeated else content
     except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
@@ -87,16 +79,24 @@ def _list_members(archive: tarfile.TarFile) -> Iterator[tuple[tarfile.TarInfo, s
         raise tarfile.ReadError(f"there is no header or end marker at byte {archive.offset:,}")
 
 
-def _read(archive: tarfile.TarFile, member: tarfile.TarInfo, room: int) -> bytes | Exception | None:
-    """Return None for a member that is larger than `room`."""
+def _read(archive: tarfile.TarFile, member: tarfile.TarInfo, room: int) -> bytes | Exception:
+    """Unpack a .gz member up to one byte more than there is `room` for."""
     if not member.isfile():
         return ValueError(f"{member.name} is a link or a special file")
-    return cast(IO[bytes], archive.extractfile(member)).read() if member.size <= room else None
-
-
-def _decompress(content: bytes, room: int) -> bytes | Exception:
-    """Return at most one byte more than there is `room` for."""
+    content = cast(IO[bytes], archive.extractfile(member)).read()
+    if not member.name.lower().endswith(".gz"):
+        return content
     try:
         return gzip.GzipFile(fileobj=io.BytesIO(content)).read(room + 1)
     except (EOFError, OSError, zlib.error) as error:
         return error
+
+
+def _refuse_large(path: Path, member: str, group: Group) -> RecordError:
+    if len(group.members) > _USUAL_MEMBERS:
+        problem = f"Over {len(group.members):,} files in {path} start with {group.key}."
+        return refuse(f"{problem} {CONVENTION}", "Unpack it and write the folder.")
+    return refuse(
+        f"{member} in {path} makes its sample larger than {_MAX_SAMPLE_BYTES >> 20} MB.",
+        "Remove it, or choose the other fields with {fields}.",
+    )

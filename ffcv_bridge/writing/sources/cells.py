@@ -2,8 +2,10 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from string import digits
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -50,6 +52,11 @@ def choose_parser(kinds: set[Kind]) -> Callable[[str], object]:
     return Text if kinds & {"long", "text"} or kinds == {"missing"} else _parse_float
 
 
+def looks_numeric(kinds: set[Kind], text: str) -> bool:
+    """Whether a column with this first cell of text was probably meant to hold numbers."""
+    return "decimal" in kinds or bool(_FORMATTED.fullmatch(text))
+
+
 def _parse_float(cell: str) -> float:
     return math.nan if cell.lower() in _MISSING else float(cell)
 
@@ -80,6 +87,7 @@ def _choose_single(table: Table, column: str, known: Collection[str]) -> Labels:
         if (parse := choose_parser(set(map(find_kind, rows)))) is not Text:
             return Labels(lambda row: parse(row[column]))
         _check_names(rows, column)
+        _check_spelling(names, table)
     classes = sort_classes(names)
     numbers = _number(classes)
     return Labels(
@@ -90,7 +98,7 @@ def _choose_single(table: Table, column: str, known: Collection[str]) -> Labels:
 def _check_names(rows: dict[str, str], column: str) -> None:
     """Refuse a column of numbers that a few cells would turn into class names."""
     kinds = Counter(map(find_kind, rows))
-    texts = [cell for cell in rows if find_kind(cell) == "text" and not cell.isdecimal()]
+    texts = [cell for cell in rows if find_kind(cell) == "text" and cell.strip(digits)]
     if texts and all(map(_FORMATTED.fullmatch, texts)):
         fault = "which is ambiguous. Write each number plainly, with a decimal point, or pass "
         fault += "--label-separator for several labels"
@@ -102,6 +110,18 @@ def _check_names(rows: dict[str, str], column: str) -> None:
         f"{rows[texts[0]]} has {texts[0]!r} in {column!r}, {fault}. If the cells are class names, "
         "list them with --classes."
     )
+
+
+def _check_spelling(names: set[str], table: Table) -> None:
+    """Refuse two spellings of one name. A letter's case may well be what tells classes apart."""
+    spellings: dict[str, str] = {}
+    for name in sorted(names):
+        folded = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if len(folded) > 2 and (other := spellings.setdefault(folded, name)) != name:
+            raise ValueError(
+                f"{table.path} has the labels {other!r} and {name!r}. Spell them alike, or list "
+                "the classes with --classes if they differ."
+            )
 
 
 def _choose_vector(table: Table, columns: list[str]) -> Labels:
@@ -133,6 +153,8 @@ def _choose_tags(
             f"The label columns of {table.path} hold {sorted(tags)}, which are not class names. "
             "If each column is a class, fill it with 1 and 0, or TRUE and FALSE."
         )
+    if tags.isdisjoint(known):
+        _check_spelling(tags, table)
     classes = sort_classes(tags)
     are_numbers = all(find_kind(tag) == "integer" and tag.isdecimal() for tag in tags)
     if tags and are_numbers and int(classes[-1]) < _MAX_TAG and tags.isdisjoint(known):

@@ -42,7 +42,7 @@ def open_coco(path: Path, images: ImageFinder, masks: Path | None) -> Source:
     mask_finder = ImageFinder(masks) if masks else None
 
     def read(entry: _Entry, file: Any) -> dict[str, object]:
-        target = targets[str(entry["id"])]
+        target = targets[_to_key(entry["id"])]
         record = entry | {"image": images.find(file), "target": target, "image_id": entry["id"]}
         if not mask_finder:
             return record
@@ -77,6 +77,11 @@ def open_coco(path: Path, images: ImageFinder, masks: Path | None) -> Source:
     )
 
 
+def _to_key(image_id: object) -> str:
+    """Some programs write one id as 1, "1" and 1.0."""
+    return str(image_id).removesuffix(".0")
+
+
 def _get_list(coco: _Entry, key: str, default: list[_Entry] | None = None) -> list[_Entry]:
     if (entries := coco.get(key, default)) is None:
         raise ValueError(f"it has no {key!r}, only {list(coco)!r:.200}")
@@ -90,12 +95,12 @@ def _get_list(coco: _Entry, key: str, default: list[_Entry] | None = None) -> li
 def _group_annotations(
     coco: _Entry, images: list[_Entry], path: Path
 ) -> tuple[dict[str, list[_Entry]], list[str]]:
-    """Return the annotations by image id, and any warning. Some programs quote half of the ids."""
+    """Return the annotations by image id, and any warning."""
     targets: dict[str, list[_Entry]] = {}
     for image in images:
-        if str(image["id"]) in targets:
+        if _to_key(image["id"]) in targets:
             raise ValueError(f"two images have the id {image['id']!r}")
-        targets[str(image["id"])] = []
+        targets[_to_key(image["id"])] = []
     values = (value for image in images for value in image.values())
     is_unannotated = coco.keys() <= _UNANNOTATED_KEYS and not any(
         isinstance(value, list | dict) and value for value in values
@@ -103,8 +108,7 @@ def _group_annotations(
     annotations = _get_list(coco, "annotations", [] if is_unannotated else None)
     strays: list[_Entry] = []
     for annotation in annotations:
-        key = str(annotation["image_id"]).removesuffix(".0")
-        targets.get(key, strays).append(annotation)
+        targets.get(_to_key(annotation["image_id"]), strays).append(annotation)
     if not strays:
         return targets, []
     if len(strays) == len(annotations):

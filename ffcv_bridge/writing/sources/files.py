@@ -16,6 +16,7 @@ _JUNK_FOLDERS = ("__MACOSX", "@eaDir", "__pycache__")
 _FROM_ELSEWHERE = re.compile(r"/|~|\.\./|\w+:/")
 
 _Parts = tuple[str, ...]
+_Folder = tuple[Path, _Parts]  # With its path from the root.
 
 
 def check_folder(path: Path, remedy: str) -> None:
@@ -25,7 +26,8 @@ def check_folder(path: Path, remedy: str) -> None:
 
 def scan(folder: Path) -> tuple[list[str], list[str]]:
     """Return the sorted names of the subfolders and of the images, leaving out hidden ones."""
-    folders, images = [], []
+    folders = []
+    images = []
     with os.scandir(folder) as entries:
         for entry in entries:
             if entry.name.startswith(".") or entry.name in _JUNK_FOLDERS:
@@ -117,11 +119,10 @@ class ImageFinder:
         return self._listings[folder]
 
     @cached_property
-    def _index(
-        self,
-    ) -> tuple[dict[_Parts, list[tuple[Path, _Parts]]], dict[str, list[tuple[Path, _Parts]]]]:
-        """The folders and their paths from `root`: by each ending of that, and by their images."""
-        by_ending, by_key = defaultdict(list), defaultdict(list)
+    def _index(self) -> tuple[dict[_Parts, list[_Folder]], dict[str, list[_Folder]]]:
+        """The folders, by each ending of their path from `root` and by their images' names."""
+        by_ending = defaultdict(list)
+        by_key = defaultdict(list)
         for folder in _list_folders(self._root, set()):
             entry = folder, _list_parts(folder.relative_to(self._root))
             for ending in _list_endings(entry[1]):

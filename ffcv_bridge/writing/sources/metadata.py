@@ -8,7 +8,7 @@ from pathlib import Path
 from ffcv_bridge.errors import describe_exception
 from ffcv_bridge.writing.records import Sample, SkippableError, Source, Text, fetch, refuse
 from ffcv_bridge.writing.sources.files import ImageFinder, scan, walk
-from ffcv_bridge.writing.sources.folders import doubt_classes
+from ffcv_bridge.writing.sources.folders import doubt_classes, find_train_folder
 from ffcv_bridge.writing.sources.members import parse_json
 from ffcv_bridge.writing.sources.table import TableOptions, names_files, open_table
 
@@ -54,7 +54,7 @@ def open_metadata(root: Path, files: list[Path]) -> Source:
         return source
     for record, label in zip(records, labels, strict=True):
         record["label"] = label
-    return replace(source, classes=classes)
+    return replace(source, classes=classes, train_split=find_train_folder(root))
 
 
 def _refuse_stray(image: Path, file: Path) -> Sample:

@@ -1,12 +1,19 @@
 """Makes records of a table with a column of image paths, and any labels and other columns."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ffcv_bridge.writing.records import Source, Split, fetch, has_image_suffix
-from ffcv_bridge.writing.sources.cells import Kind, Labels, choose_labels, choose_parser, find_kind
+from ffcv_bridge.writing.sources.cells import (
+    Kind,
+    Labels,
+    choose_labels,
+    choose_parser,
+    find_kind,
+    looks_numeric,
+)
 from ffcv_bridge.writing.sources.files import ImageFinder
 from ffcv_bridge.writing.sources.rows import Row, Table, normalize_title
 from ffcv_bridge.writing.splits import find_train_sibling
@@ -28,42 +35,23 @@ def open_table(path: Path, options: TableOptions) -> Source:
     train = None if options.classes else _find_train_table(path, options)
     table, used = _open(path, options)
     labels = _choose_labels(table, used[1:], options, train.classes if train else options.classes)
-    others = [column for column in table.columns if column and column not in used]
-    kinds: dict[str, set[Kind]] = {column: set() for column in others}
-    firsts: Row = {}  # Each column's first cell that is not empty.
-    unlabelled: list[str] = []
-    for name, row in table:
-        if not row[used[0]]:
-            raise ValueError(f"{name} has no {used[0]!r}. Fill the cell, or remove the row.")
-        if not (unlabelled or options.separator or all(row[column] for column in used)):
-            unlabelled.append(f"{name} is the first with an empty label, which becomes -1 or NaN.")
-        for column in others:
-            kinds[column].add(find_kind(row[column]))
-            if row[column] and column not in firsts:
-                is_repeat = column != "mask" and row[column] == row[used[0]]
-                firsts[column] = "" if is_repeat else row[column]
+    notes = _check_filled(table, used, options.separator)
     taken = ("image", "label") if labels else ("image",)
-    parsers: dict[str, tuple[str, Callable[[str], object]]] = {}
-    for column in others:
-        name = f"{column}_column" if column in taken else column
-        finder = options.masks if column == "mask" else options.images
-        if options.fields is None or name in options.fields:
-            is_mask = column == "mask" and ("text" in kinds[column] or finder is not options.images)
-            may_be_files = is_mask or kinds[column] == {"text"}
-            is_file = may_be_files and names_files(column, firsts.get(column), finder)
-            parsers[name] = column, finder.find if is_file else choose_parser(kinds[column])
+    columns = {f"{it}_column" if it in taken else it: it for it in table.columns if it not in used}
+    wanted = {name: it for name, it in columns.items() if it and name in (options.fields or [name])}
+    if missing := [name for name in options.fields or () if name not in (*taken, *wanted)]:
+        raise ValueError(f"{path} has no column {missing[0]!r}, only {table.columns!r:.200}.")
+    parsers = _choose_parsers(table, wanted.values(), used[0], options, notes)
 
     def read(row: Row) -> dict[str, object]:
         record: dict[str, object] = {"image": options.images.find(row[used[0]])}
         if labels:
             record["label"] = labels.read(row)
-        return record | {name: parse(row[column]) for name, (column, parse) in parsers.items()}
+        return record | {name: parsers[column](row[column]) for name, column in wanted.items()}
 
-    if missing := [name for name in options.fields or () if name not in (*taken, *parsers)]:
-        raise ValueError(f"{path} has no column {missing[0]!r}, only {table.columns!r:.200}.")
     samples = (fetch(name, read, row) for name, row in table)
     classes = labels.classes if labels else None
-    return Source(samples, table.count, classes, unlabelled, train_split=train)
+    return Source(samples, table.count, classes, notes, train_split=train)
 
 
 def names_files(column: str, first: object, finder: ImageFinder) -> bool:
@@ -86,6 +74,39 @@ def _choose_labels(
     table: Table, columns: list[str], options: TableOptions, known: Sequence[str]
 ) -> Labels | None:
     return choose_labels(table, columns, options.separator, known) if columns else None
+
+
+def _check_filled(table: Table, used: list[str], separator: str | None) -> list[str]:
+    """Refuse a row without an image, and return a warning for the first without a label."""
+    notes: list[str] = []
+    for name, row in table:
+        if not row[used[0]]:
+            raise ValueError(f"{name} has no {used[0]!r}. Fill the cell, or remove the row.")
+        if not (notes or separator or all(row[column] for column in used)):
+            notes.append(f"{name} is the first with an empty label, which becomes -1 or NaN.")
+    return notes
+
+
+def _choose_parsers(
+    table: Table, columns: Collection[str], paths: str, options: TableOptions, notes: list[str]
+) -> dict[str, Callable[[str], object]]:
+    firsts: dict[str, dict[Kind, Row]] = {column: {} for column in columns}  # Of each kind.
+    for _, row in table if columns else ():
+        for column in columns:
+            firsts[column].setdefault(find_kind(row[column]), row)
+    parsers: dict[str, Callable[[str], object]] = {}
+    for column, rows in firsts.items():
+        text = rows["text"][column] if "text" in rows else ""
+        finder = options.masks if column == "mask" else options.images
+        if column == "mask":
+            is_file = finder is not options.images or names_files(column, text, finder)
+        else:  # A repeat of the image's own path says where the sample came from.
+            is_other = rows.keys() == {"text"} and text != rows["text"][paths]
+            is_file = is_other and names_files(column, text, finder)
+        parsers[column] = finder.find if is_file else choose_parser(set(rows))
+        if text and looks_numeric(set(rows), text):
+            notes.append(f"{table.path} has {text!r} in {column!r}, so that column is text.")
+    return parsers
 
 
 def _find_train_table(path: Path, options: TableOptions) -> Split | None:
