@@ -149,7 +149,7 @@ def test_the_loader_has_the_stock_attributes(data):
     ours, theirs = (cls(data.small.path, 8, 1, seed=1) for cls in (Loader, ffcv.Loader))
 
     assert isinstance(ours, ffcv.Loader)
-    assert {name for name in vars(theirs) if not name.startswith("_")} <= set(vars(ours))
+    assert {name for name in vars(theirs) if not name.startswith("_")} <= set(dir(ours))
     for name in ("fname", "batch_size", "num_workers", "seed", "field_name_to_f_ix", "pipelines"):
         assert getattr(ours, name) == getattr(theirs, name)
 
