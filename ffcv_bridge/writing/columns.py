@@ -143,6 +143,18 @@ class Json(Column):
             ) from error
 
 
+class FileNames(Json):
+    """Text, as the first record named an image file that is not there."""
+
+    def encode(self, value: Any) -> Cell:
+        if looks_like_image_path(value) and os.path.exists(value):
+            raise Mismatch(
+                "The first record's file is missing, which made this a field of text. Fix that "
+                "path, or pass each as a pathlib.Path."
+            )
+        return super().encode(value)
+
+
 class Numbers(Column):
     """Integers, until a float is admitted. None becomes NaN."""
 
@@ -308,27 +320,28 @@ def _choose_column(name: str, record: Mapping[str, Any], encoder: Encoder) -> Co
         return Arrays(value)
     if to_number(value) is not None and not isinstance(value, bool | np.bool_):
         return Numbers(name)
-    if _is_image(name, record):
+    if _is_image(name, value):
         return LosslessImages(encoder)
-    return Bytes() if isinstance(value, bytes) else Json()
-
-
-def _is_image(name: str, record: Mapping[str, Any]) -> bool:
-    value, image = record[name], record.get("image", "")
-    if name in ("image", "mask") and isinstance(value, str | bytes):
-        return not isinstance(value, Text)
-    if isinstance(value, bytes):
-        with contextlib.suppress(Exception):  # Pillow's plugins raise many kinds.
-            return bool(open_image(value))
     # A repeat of the image's own path says where the sample came from.
+    image = record.get("image", "")
     if looks_like_image_path(value) and not (_is_path(image) and Path(value) == Path(image)):
         if os.path.exists(value):
-            return True
+            return LosslessImages(encoder)
         warnings.warn(
             f"Field {name!r} is stored as text, as there is no file {value}. "
             "If it should hold images, fix the path.",
             stacklevel=1,
         )
+        return FileNames()
+    return Bytes() if isinstance(value, bytes) else Json()
+
+
+def _is_image(name: str, value: object) -> bool:
+    if name in ("image", "mask") and isinstance(value, str | bytes):
+        return not isinstance(value, Text)
+    if isinstance(value, bytes):
+        with contextlib.suppress(Exception):  # Pillow's plugins raise many kinds.
+            return bool(open_image(value))
     return isinstance(value, Image.Image | os.PathLike)
 
 

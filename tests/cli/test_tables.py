@@ -233,6 +233,12 @@ def test_every_column_is_stored(write):
     assert read_bytes(OUT, "depth") == [Path("masks/001.png").read_bytes()] * 2
 
 
+def test_a_missing_first_file_does_not_make_a_column_text(write):
+    table = save_table("image,label,depth\n001,a,gone.png\n001,b,../masks/001.png")
+
+    assert "there is no image gone.png" in write(table, fails=True)
+
+
 @pytest.mark.parametrize("gap", [" ", "   ", "\t", ",", ";"])
 def test_a_list_needs_no_header(write, gap):
     shutil.copy("photos/b.1.JPG", "photos/my dog.jpg")

@@ -237,9 +237,11 @@ def test_none_may_come_first_in_a_field_of_json(path):
         ([{"mask": None}, {"mask": "a.png"}], "Sample 1 has the mask 'a.png'. Sample 0 has None"),
         ([{"a": torch.ones(2).bfloat16()}], "Sample 0 has the a .*NumPy cannot hold it"),
         ([{"a": torch.ones(2)}, {"a": torch.ones(2).bfloat16()}], "Sample 1 has the a .*NumPy"),
+        ([{"a": "gone.png"}, {"a": "a.png"}], "Sample 1 has the a 'a.png'. The first record's"),
         ([{}], "distinct names"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Field 'a' is stored as text")
 def test_a_record_that_does_not_fit_is_named_and_never_skipped(path, records, message):
     with pytest.raises(ValueError, match=message):
         write(iter(records), path, on_error="skip")

@@ -81,17 +81,20 @@ def read_list(path: Path, finder: ImageFinder) -> Iterator[Sample]:
 
 def _read_json_lines(path: Path, finder: ImageFinder) -> Iterator[Sample]:
     rows: dict[str, dict[str, object]] = {}
-    firsts: dict[str, object] = {}  # Each key's first value that is not None.
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if line.strip():
                 name = f"Line {number} of {path}"
                 rows[name] = _parse_line(name, line)
-                firsts |= {key: it for key, it in rows[name].items() if firsts.get(key) is None}
-    image = _FILE_NAME if _FILE_NAME in firsts else "image"
-    files = [key for key, value in firsts.items() if names_files(key, value, finder)]
-    files = [key for key in files if key == image or firsts[key] != firsts.get(image)]
-    if not files and image not in firsts:
+    keys = dict.fromkeys(key for row in rows.values() for key in row)
+    image = _FILE_NAME if _FILE_NAME in keys else "image"
+
+    def list_values(key: str) -> Iterator[object]:
+        """A repeat of the image's own path says where the sample came from."""
+        return (None if row.get(key) == row.get(image) else row.get(key) for row in rows.values())
+
+    files = [key for key in keys if names_files(key, list_values(key), finder)]
+    if not files and image not in keys:
         raise refuse(
             f"{path} names no images.",
             f"Give each line a {_FILE_NAME!r}, or choose only `image` and `label` with {{fields}}.",
@@ -103,7 +106,7 @@ def _read_json_lines(path: Path, finder: ImageFinder) -> Iterator[Sample]:
         return Text(value) if isinstance(value, str) else value
 
     def read(row: dict[str, object]) -> dict[str, object]:
-        record = {key: convert(key, row.get(key)) for key in firsts}
+        record = {key: convert(key, row.get(key)) for key in keys}
         return {"image" if key == image else key: value for key, value in record.items()}
 
     return (fetch(name, read, row) for name, row in rows.items())

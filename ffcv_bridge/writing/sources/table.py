@@ -1,8 +1,9 @@
 """Makes records of a table with a column of image paths, and any labels and other columns."""
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from ffcv_bridge.writing.records import Source, Split, fetch, has_image_suffix
@@ -17,6 +18,8 @@ from ffcv_bridge.writing.sources.cells import (
 from ffcv_bridge.writing.sources.files import ImageFinder
 from ffcv_bridge.writing.sources.rows import Row, Table, normalize_title
 from ffcv_bridge.writing.splits import find_train_sibling
+
+_SURVEYED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,15 @@ def open_table(path: Path, options: TableOptions) -> Source:
     return Source(samples, table.count, classes, notes, train_split=train)
 
 
-def names_files(column: str, first: object, finder: ImageFinder) -> bool:
-    """Whether a column holds the paths of images, judging by its first value."""
-    if not isinstance(first, str):
-        return False
-    if has_image_suffix(first):
-        return column == "mask" or column.endswith("_file_name") or finder.has(first)
-    return column == "mask" and finder.has(first)
+def names_files(column: str, values: Iterable[object], finder: ImageFinder) -> bool:
+    """Whether a column holds the paths of images. Its first values decide, as one may be wrong."""
+    for value in islice(values, _SURVEYED_ROWS):
+        if isinstance(value, str) and has_image_suffix(value):
+            if column == "mask" or column.endswith("_file_name") or finder.has(value):
+                return True
+        elif column == "mask" and finder.has(value):
+            return True
+    return False
 
 
 def _open(path: Path, options: TableOptions) -> tuple[Table, list[str]]:
@@ -98,11 +103,13 @@ def _choose_parsers(
     for column, rows in firsts.items():
         text = rows["text"][column] if "text" in rows else ""
         finder = options.masks if column == "mask" else options.images
-        if column == "mask":
-            is_file = finder is not options.images or names_files(column, text, finder)
-        else:  # A repeat of the image's own path says where the sample came from.
-            is_other = rows.keys() == {"text"} and text != rows["text"][paths]
-            is_file = is_other and names_files(column, text, finder)
+        # A repeat of the image's own path says where the sample came from.
+        head = (row for _, row in islice(table, _SURVEYED_ROWS))
+        cells = (row[column] for row in head if row[column] != row[paths])
+        may_be_paths = "text" in rows if column == "mask" else rows.keys() == {"text"}
+        is_file = finder is not options.images or (
+            may_be_paths and names_files(column, cells, finder)
+        )
         parsers[column] = finder.find if is_file else choose_parser(set(rows))
         if text and looks_numeric(set(rows), text):
             notes.append(f"{table.path} has {text!r} in {column!r}, so that column is text.")
