@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import os
 import queue
 import threading
 import time
@@ -50,6 +51,7 @@ class Threads:
         self._threads: list[threading.Thread] = []
         self._lock = threading.RLock()
         self._is_closed = False
+        self._process = os.getpid()
 
     def submit(self, priority: int, function: Callable[[], Any]) -> Future[Any]:
         """Queue a call. A lower `priority` goes first."""
@@ -102,6 +104,8 @@ class Threads:
         """Called with the lock held, when the first call in the queue may be another one."""
 
     def close(self) -> None:
+        if os.getpid() != self._process:  # A forked child has no threads, but may find a lock held.
+            return
         with self._lock:
             self._is_closed = True
             threads, self._threads = self._threads, []

@@ -114,6 +114,7 @@ class Workers:
         self.buffers = buffers
         self._arrays = arrays
         self._messenger = Threads(1)  # It acts for the program's threads.
+        weakref.finalize(self, self._messenger.close).atexit = False  # If `close` is interrupted.
         self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
         for _ in range(count):
             self._idle.put(None)
