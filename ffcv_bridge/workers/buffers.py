@@ -17,6 +17,7 @@ import torch
 
 from ffcv_bridge.errors import explain_os_error
 from ffcv_bridge.undoing import Undo
+from ffcv_bridge.workers.forks import Child, announce_forks
 
 _MIN_BYTES = 1 << 16
 # A block this large is pooled only if it is at most twice a size that is requested a few times in
@@ -176,6 +177,9 @@ class SharedBuffers(Buffers):
     """A pool of blocks in one growing, sparse memory file that the workers also map.
 
     The file has no name: it is not limited by the size of /dev/shm, and cannot outlive its users.
+
+    A forked child shares these pages too. So a block that is in use at a fork is not reused until
+    the child has exited, as the child may still read the batch.
     """
 
     def __init__(self, max_spare: int) -> None:
@@ -186,11 +190,33 @@ class SharedBuffers(Buffers):
         self._unused = np.empty(0, np.uint8)  # The rest of the last segment.
         self._freed: defaultdict[int, list[Block]] = defaultdict(list)  # Their pages were freed.
         self._lock = threading.Lock()
+        self._readers: dict[Block, list[Child]] = {}
+        self._parked: list[Block] = []  # Only children can still refer to these.
+        announce_forks(self._lend_blocks)
+
+    def start_epoch(self) -> None:
+        for _ in range(len(self._parked)):
+            self._release(self._parked.pop(0))
+        super().start_epoch()
 
     def find_offset(self, address: int) -> int | None:
         """Return the file offset of an address, or None if it is not in one of our blocks."""
         segment = self._find_segment(address)
         return segment and segment.offset + address - segment.addresses.start
+
+    def _lend_blocks(self, child: Child) -> None:
+        idle = set(self._parked).union(*map(list, list(self._spare.values())))
+        for block in self._blocks - idle:
+            if not block.is_for_upload:  # The program never sees those.
+                readers = filter(Child.is_running, self._readers.get(block, ()))
+                self._readers[block] = [*readers, child]
+
+    def _release(self, block: Block) -> None:
+        if any(map(Child.is_running, self._readers.get(block, ()))):
+            self._parked.append(block)
+        else:
+            self._readers.pop(block, None)
+            super()._release(block)
 
     def _find_segment(self, address: int) -> _Segment | None:
         return next((each for each in self._segments if address in each.addresses), None)

@@ -15,6 +15,7 @@ from support.loading import collect, finish_script, make_loader, start_script
 from ffcv_bridge import wrap
 from ffcv_bridge.caching import cached_property
 from ffcv_bridge.runtime.tasks import operation
+from ffcv_bridge.workers.buffers import SharedBuffers
 
 pytestmark = pytest.mark.slow
 
@@ -95,6 +96,43 @@ def test_a_wrapped_transform_works_in_a_child_after_its_parent_has_used_it(data)
     load()
 
     assert succeeds_in_child(load)
+
+
+def test_a_child_keeps_a_batch_that_its_parent_has_dropped(data):
+    loader = make_loader(data.small, [lambda image: image, T.PILToTensor()], batch_size=10)
+    images = next(iter(loader))[0]
+    expected, context = images.clone(), multiprocessing.get_context("fork")
+    has_moved_on, kept = context.Event(), [images]
+
+    def check():
+        assert has_moved_on.wait(60)
+        assert (kept[0].numpy() == expected.numpy()).all()
+
+    child = context.Process(target=check)
+    child.start()
+    del images, kept[0]
+    for _ in range(3):
+        collect(loader)
+    has_moved_on.set()
+    child.join(90)
+
+    assert child.exitcode == 0
+
+
+def test_memory_that_a_child_shared_is_reused_once_it_has_exited():
+    buffers = SharedBuffers(max_spare=2)
+    batch, context = buffers.take_bytes(100), multiprocessing.get_context("fork")
+    address, may_exit = batch.ctypes.data, context.Event()
+    child = context.Process(target=may_exit.wait, args=[60])
+    child.start()
+    del batch
+    other = buffers.take_bytes(100)
+    may_exit.set()
+    child.join()
+    buffers.start_epoch()
+
+    assert other.ctypes.data != address
+    assert buffers.take_bytes(100).ctypes.data == address
 
 
 ON_ONE_CORE = """
