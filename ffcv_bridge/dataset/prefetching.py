@@ -51,6 +51,8 @@ class Prefetcher:
 
     def _are_cached(self, offsets: list[int]) -> bool:
         """A probe that misses starts a read, and succeeds too if that read ends at once."""
+        if not hasattr(os, "RWF_NOWAIT"):  # Conda's Pythons are built against an old libc.
+            return False
         byte, before = [bytearray(1)], _count_blocks_read()
         try:
             found = all(os.preadv(self._descriptor, byte, each, os.RWF_NOWAIT) for each in offsets)

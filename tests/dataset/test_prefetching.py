@@ -62,3 +62,15 @@ def test_a_probe_whose_own_read_ends_at_once_is_a_miss(descriptor, monkeypatch):
     before = count_bytes_read()
     assert all(os.pread(descriptor, 1 << 13, offset) for offset in OFFSETS.tolist())
     assert count_bytes_read() == before
+
+
+def test_a_python_that_cannot_probe_reads_ahead(descriptor, monkeypatch):
+    monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+    evict(descriptor)
+
+    Prefetcher(descriptor)(lambda: (OFFSETS, SIZES))
+
+    before = count_bytes_read()
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    assert all(os.pread(descriptor, 1 << 13, offset) for offset in OFFSETS.tolist())
+    assert count_bytes_read() == before
