@@ -36,19 +36,6 @@ class Adapter:
     drawing_modules: ClassVar[tuple[str, ...]] = ()  # Modules that use `random` or `np.random`.
     mixes_in_pairs: ClassVar[bool] = False  # Whether its batch mixers need an even batch size.
 
-    # For transforms inside the user's own code.
-    has_stand_ins: ClassVar[bool] = False  # Whether their calls are intercepted.
-    entry: ClassVar[str | None] = None  # The method to intercept, if not `forward` or `__call__`.
-    setting_classes: ClassVar[frozenset[str]] = frozenset()  # Classes that hold mutable settings.
-    takes_keywords: ClassVar[bool] = False  # Whether they take and return a dict of targets.
-    bypasses_stand_ins: ClassVar[bool] = False  # Whether compositions skip a child's `__call__`.
-    call_state: ClassVar[frozenset[str]] = frozenset()  # Attributes that are not settings.
-    # Code that uses these names may repeat or read a transform's draws, which must then be real.
-    reseeding: ClassVar[frozenset[str]] = frozenset(
-        {"fork_rng", "manual_seed", "seed", "seed_everything", "set_rng_state", "set_seed"}
-        | {"set_state", "setstate"}
-    )
-
     # Recognising a transform.
 
     def owns(self, transform: Any) -> bool:
@@ -99,6 +86,9 @@ class Adapter:
     def check_mixing(self, transform: Any, labels: torch.Tensor) -> None:
         """Raise `TypeError` if this batch mixer cannot correctly mix such labels."""
 
+    def merge_generators(self, transform: Any) -> None:
+        """Let a composition's children draw from its generators, if no code could tell."""
+
     def set_generators(self, transform: Any, python: Any, numpy: Any) -> None:
         """Replace the RNGs that the library stores on a transform. Pass only our own copy."""
 
@@ -106,26 +96,14 @@ class Adapter:
         """If True, seeding the other RNGs is skipped, which is measurable on small images."""
         return False
 
-    def records_calls(self, transform: Any) -> bool:
-        """Whether its result includes the parameters that it drew."""
-        return False
-
     def call(self, transform: Any, sample: Any) -> Any:
         return transform(sample)
-
-    def call_child(self, composition: Any, child: Any, data: Any) -> Any:
-        """Run one child as the composition would, on a sample or a dict of targets."""
-        return child(**data) if self.takes_keywords else child(data)
 
     # Describing a transform.
 
     def split(self, transform: Any) -> Sequence[Any] | None:
         """The transform's children, if all it does is call them in sequence."""
         return None
-
-    def split_with_points(self, transform: Any) -> Sequence[Any] | None:
-        """Like `split`, but the composition may also process boxes and keypoints."""
-        return self.split(transform)
 
     def choose(self, transform: Any) -> Choice | None:
         """The random choice among its children, if all the transform does is call those chosen."""
@@ -155,10 +133,6 @@ class Adapter:
     def list_changed(self, transform: Any) -> frozenset[Role]:
         """The roles that a transform without children may change or depend on."""
         return EVERYTHING
-
-    def passes_over_images(self, transform: Any) -> bool:
-        """Whether the transform only tidies up targets: it neither reads an image nor draws."""
-        return False
 
 
 class JointAdapter(Adapter, ABC):

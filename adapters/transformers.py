@@ -22,7 +22,7 @@ from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Value
 from ffcv_bridge.ir.samples import name_dtype, to_hwc_tensor
 from ffcv_bridge.ir.spec import InputSpec
 
-_BACKENDS = "transformers.image_processing_backends"
+BACKENDS = "transformers.image_processing_backends"
 # These models replace methods of their backend. BEiT's differ only for segmentation maps.
 _BEIT, _CONVNEXT = "transformers.models.beit.", "transformers.models.convnext."
 # A class may replace these, as they run before the call that we intercept, or not at all.
@@ -37,9 +37,6 @@ _CONVNEXT_UNCROPPED = 384  # From this size on, ConvNeXt stretches the whole ima
 
 class TransformersAdapter(Adapter):
     package = "transformers.image_processing_utils"  # Its models and tokenizers are not transforms.
-    has_stand_ins = True
-    entry = "preprocess"  # `__call__` calls it, and so does much published code.
-    setting_classes = frozenset({"SizeDict"})
 
     def read(self, transform: Any, given: InputSpec) -> d.Reading:
         PixelValues(transform).read(given)  # A reason for not compiling its pixels says more.
@@ -114,7 +111,7 @@ def is_result(value: Any) -> bool:
 
 
 def make_result(pixel_values: Any) -> Any:
-    return sys.modules[_BACKENDS].BatchFeature({"pixel_values": pixel_values})
+    return sys.modules[BACKENDS].BatchFeature({"pixel_values": pixel_values})
 
 
 def _descends_from(processor: Any, model: str) -> bool:
@@ -124,7 +121,7 @@ def _descends_from(processor: Any, model: str) -> bool:
 def _check_class(processor: Any) -> None:
     """Raise `Declined` unless its backend does all the work, as for most models' processors."""
     classes = type(processor).__mro__
-    backend = next((each for each in classes if each.__module__ == _BACKENDS), None)
+    backend = next((each for each in classes if each.__module__ == BACKENDS), None)
     if backend is None:
         raise Declined(NO_KERNEL)
     own = [it for it in classes if not issubclass(backend, it)]

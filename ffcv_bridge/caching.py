@@ -26,8 +26,7 @@ else:
 def cache_by_class(function: Callable[..., Result]) -> Callable[..., Result]:
     """Like `functools.cache`, but the first argument is a class, which is not kept alive.
 
-    Tracing makes new classes in every epoch, and they hold that epoch's programs. Results must not
-    refer to the class.
+    Results must not refer to the class.
     """
     results = weakref.WeakKeyDictionary[type, dict[Any, Result]]()
 

@@ -1,30 +1,43 @@
 """`compile`: a faster version of a transform, as a plain callable."""
 
-import sys
+import contextlib
+import inspect
+from collections.abc import Callable
+from functools import partial
+from numbers import Number
 from typing import Any
 
-from ffcv_bridge.adapters.base import Adapter, CompiledTransform, name_transform
+import numpy as np
+from PIL import Image
+
+from ffcv_bridge.adapters.base import CompiledTransform, name_transform
+from ffcv_bridge.adapters.compositions import list_children
+from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.calling.calls import copy_transform
 from ffcv_bridge.calling.contents import search
+from ffcv_bridge.calling.generators import Generators, preserving_rng_state
+from ffcv_bridge.codegen.probe_images import make_smooth_probe
 from ffcv_bridge.explanation import Plan, PlannedStep
-from ffcv_bridge.tracing.lazy_image import defer, materialize
-from ffcv_bridge.tracing.log import Log, logging_to
-from ffcv_bridge.tracing.settings import Settings
-from ffcv_bridge.tracing.stand_ins import find_target
-from ffcv_bridge.tracing.tracer import Tracer
+from ffcv_bridge.ir.samples import find_kind, materialize
+from ffcv_bridge.lazy.hooks import install_hooks
+from ffcv_bridge.lazy.image import make_lazy
+from ffcv_bridge.lazy.log import Log
+from ffcv_bridge.lazy.nodes import Node
+from ffcv_bridge.lazy.scope import run_in_scope, scope
 from ffcv_bridge.trees import list_leaves
 
 _LOGGED_CALLS = 64  # `explain()` describes this many calls. Logging all would slow them down.
-_FREE_BUILDS, _CALLS_PER_BUILD = 16, 1024
-_MAX_SEARCHED = 256  # Limits the search for lazy images in a result of an unknown class.
-_COMPOSITIONS = ("torch.nn.modules.", "torchvision.transforms.")
+_TRIAL_CALLS = 16
+_TRIAL_SIZE = (384, 512)
+_MAX_SEARCHED = 256  # Limits the search for lazy values in a result of an unknown class.
 
 
 def compile(transform: Any) -> "Compiled":
     """Return a callable with the arguments and results of `transform`, which runs compiled.
 
-    Use it wherever the transform would go, such as in a torch Dataset. It can be pickled, starts no
-    thread or process, and survives a fork. Compiled library transforms draw from torch's global
-    generator. Later changes to `transform` take effect, as they would without `compile`.
+    Use it wherever the transform would go, such as in a torch Dataset. The transform itself runs,
+    so it draws what it would draw. It can be pickled, starts no thread or process, and survives a
+    fork.
     """
     if not callable(transform):
         raise TypeError(
@@ -35,64 +48,46 @@ def compile(transform: Any) -> "Compiled":
 
 
 class Compiled(CompiledTransform):
-    """Its public attributes, apart from `explain`, are the transform's."""
+    """Its public attributes, but for `explain`, are the transform's. Methods run compiled too."""
 
     def __init__(self, transform: Any) -> None:
         self._transform = transform
-        self._reseeding: set[str] = set()  # The functions that its callers seed generators with.
-        self._differences: dict[Any, str | None] = {}
-        self._calls = self._builds = 0
-        self._build()
+        self._log = Log()
+        self._calls = 0
+        install_hooks()
 
-    def __call__(self, *args: Any, **kw: Any) -> Any:
+    def __call__(self, /, *args: Any, **kw: Any) -> Any:
+        return self._run(self._transform, *args, **kw)
+
+    def _run(self, function: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+        if scope.is_active:  # The outer call makes the results real.
+            return function(*args, **kw)
         self._calls += 1
-        args, kw = tuple(map(defer, args)), {name: defer(it) for name, it in kw.items()}
-        if names := _list_reseeding(sys._getframe(1)) - self._reseeding:
-            self._reseeding |= names
-            self._build()
-        self._follow_changes()
-        with logging_to(self._log if self._calls <= self._last_logged else None):
-            result = self._tracer(*args, **kw)
-        self._settings.accept_changes()  # The code's own changes are no reason to compile again.
-        for leaf in list_leaves(result):
-            if hasattr(materialize(leaf), "__dataclass_fields__") or isinstance(leaf, tuple | dict):
-                for found in search(leaf, _MAX_SEARCHED):
-                    materialize(found.value)
-        return result
+        log = self._log if self._calls <= _LOGGED_CALLS else None
+        return call_compiled(partial(function, *args, **kw), log)
 
     def explain(self) -> Plan:
-        """Return where each library transform in it runs, judging by the first calls, if any."""
-        self._follow_changes()
-        log = Log(rows=dict(self._log.rows))
-        self._tracer.plan(log)
-        stand_in: Any = self._tracer.stand_ins.get(id(self._transform))
-        name = None if stand_in else name_transform(self._transform)
-        others = [self._transform] if name else stand_in.list_others()
-        label = ", ".join(map(name_transform, others))
-        own = PlannedStep("image", label, "python", "its arguments", self._log.summarise())
+        """Return what became of the pixels in the first calls, or else in a trial of a copy."""
+        log = _try_copy(self._transform) if self._log.is_empty else self._log
+        transform = self._transform
+        is_library = bool(find_adapter(transform).list_kinds(transform))
+        name = name_transform(transform)
+        others = _list_own_steps(transform) if is_library else [transform]
+        listed = () if log.compiled or log.forcing or log.declined else log.rows
+        label = ", ".join(it for it in map(name_transform, others) if it not in listed)
+        own = PlannedStep("image", label, "python", "its arguments", log.summarise())
+        inside = name if label and not is_library else None
         rows = [
-            PlannedStep("image", it.name, it.runs, it.given, it.reason, inside=name)
-            for it in sorted(log.rows.values())
+            PlannedStep("image", row.name, row.runs, row.given, row.reason, inside=inside)
+            for row in log.rows.values()
         ]
-        return Plan((own, *rows) if others else tuple(rows))
-
-    def _build(self) -> None:
-        tracer = Tracer(self._transform, self._differences, self._reseeding)
-        tracer.plan(Log())  # Forked workers then inherit the kernels and the parity check.
-        self._settings = Settings([it.original for it in tracer.stand_ins.values()], find_target)
-        self._log, self._last_logged = Log(), self._calls + _LOGGED_CALLS
-        self._tracer, self._builds = tracer, self._builds + 1
-
-    def _follow_changes(self) -> None:
-        """Compile again after a change from outside. Too often would be slower than not at all."""
-        is_stale = self._settings.have_changed() or self._tracer.is_stale()
-        if is_stale and self._builds <= _FREE_BUILDS + self._calls // _CALLS_PER_BUILD:
-            self._build()
+        return Plan((own, *rows) if label else tuple(rows))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._transform, name)
+        value = getattr(self._transform, name)
+        return partial(self._run, value) if inspect.ismethod(value) else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_"):
@@ -107,11 +102,33 @@ class Compiled(CompiledTransform):
         return compile, (self._transform,)
 
 
-def _list_reseeding(frame: Any) -> frozenset[str]:
-    """Return the functions that the caller seeds or restores generators with.
+def call_compiled(function: Callable[[], Any], log: Log | None = None) -> Any:
+    """Call a function with the hooks acting, and make the values in its result real."""
+    install_hooks()
+    result = run_in_scope(function, True, log)
+    for leaf in list_leaves(result):
+        if not (find_kind(materialize(leaf)) or isinstance(leaf, Number | str | None)):
+            for found in search(leaf, _MAX_SEARCHED):
+                materialize(found.value)
+    return result
 
-    A Dataset does that to give an image and its mask equal draws, so they must be the library's.
-    """
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_COMPOSITIONS):
-        frame = frame.f_back
-    return Adapter.reseeding.intersection(frame.f_code.co_names)
+
+def _list_own_steps(transform: Any) -> list[Any]:
+    if children := list_children(transform):
+        return [step for child in children for step in _list_own_steps(child)]
+    return [] if find_adapter(transform).list_kinds(transform) else [transform]
+
+
+def _try_copy(transform: Any) -> Log:
+    """Guess that it takes one RGB image. The workers of a DataLoader keep their own logs."""
+    log, pixels = Log(), make_smooth_probe(*_TRIAL_SIZE, 3)
+    adapter = find_adapter(transform)
+    with contextlib.suppress(Exception):
+        transform = copy_transform(transform)
+    with contextlib.suppress(Exception), preserving_rng_state([Generators(transform)]):
+        for _ in range(_TRIAL_CALLS):
+            takes_arrays = adapter.list_kinds(transform) == ("numpy",)
+            image: np.ndarray | Image.Image
+            image = pixels if takes_arrays else make_lazy(Node.of_pixels(pixels))
+            call_compiled(partial(adapter.call, transform, image), log)
+    return log

@@ -18,7 +18,8 @@ from ffcv_bridge.dataset.samples import SampleReader, refuse_custom_fields
 from ffcv_bridge.dataset.storage import Storage, StoredField
 from ffcv_bridge.dataset.values import choose_parser, holds_numbers
 from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.tracing.lazy_image import materialize
+from ffcv_bridge.ir.samples import materialize
+from ffcv_bridge.lazy.keywords import call_by_keyword
 from ffcv_bridge.trees import list_leaves
 
 Transform = Callable[..., Any] | None
@@ -165,6 +166,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
         for name, each in zip(_TRANSFORMS, given, strict=True):
             if name not in self._compiled or self._compiled[name][0] is not each:
                 marked = self._mark(each) if name == "transforms" else each
+                if name != "target_transform":
+                    marked = call_by_keyword(marked, self._image, str(self._target))
                 self._compiled[name] = each, None if each is None else compile(marked)
         return [self._compiled[name][1] for name in _TRANSFORMS]
 

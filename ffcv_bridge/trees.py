@@ -20,9 +20,19 @@ class WithHeader(tuple[Any, ...]):
     """An image and its `Header`, on their way to a transform. `Conversion` makes one of them."""
 
 
+class JpegSizes(NamedTuple):
+    length: int  # Of the file, in bytes.
+    height: int
+    width: int
+
+
+class Jpeg(tuple[Any, ...]):
+    """A sound JPEG on its way to traced code: its bytes with any seek table, and `JpegSizes`."""
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply `function` to each leaf of nested lists, tuples and dicts. Subclasses are leaves."""
-    if type(tree) in (list, tuple, WithHeader):
+    if type(tree) in (list, tuple, WithHeader, Jpeg):
         return type(tree)([map_leaves(function, branch) for branch in tree])
     if type(tree) is dict:
         return {name: map_leaves(function, branch) for name, branch in tree.items()}
@@ -46,6 +56,8 @@ def copy_pixels(tree: Any) -> Any:
 
 
 def _copy_leaf(leaf: Any) -> Any:
+    if type(leaf) in (int, float, str, JpegSizes):
+        return leaf
     if type(leaf) is np.ndarray and not leaf.dtype.hasobject:  # Several times as fast when small.
         return leaf.copy("K")
     if type(leaf) is Image.Image:  # `deepcopy` would copy its pixels twice, through bytes.

@@ -17,8 +17,16 @@ from ffcv_bridge.adapters.base import name_transform
 from ffcv_bridge.calling.calls import Converting, DeclaredResult
 from ffcv_bridge.cores import count_cores
 from ffcv_bridge.errors import PipelineError, TransformError
-from ffcv_bridge.ir.samples import KINDS, Kind, guess_layout, name_dtype, to_torch_dtype
+from ffcv_bridge.ir.samples import (
+    KINDS,
+    Kind,
+    guess_layout,
+    materialize,
+    name_dtype,
+    to_torch_dtype,
+)
 from ffcv_bridge.ir.spec import OutputFormat, SampleSpec
+from ffcv_bridge.lazy.scope import run_unhooked
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.entries import Options, WrappedTransform
 from ffcv_bridge.plan.parse.specs import check_step
@@ -28,7 +36,6 @@ from ffcv_bridge.runtime.batch import InFlightBatch
 from ffcv_bridge.runtime.interpreter import Interpreter
 from ffcv_bridge.runtime.resources import Resources
 from ffcv_bridge.runtime.tasks.arrange import TakeInput
-from ffcv_bridge.tracing.lazy_image import materialize
 
 _CONTRADICTIONS = (("pil", False), ("list", True))  # Of `input` and `per_sample`.
 
@@ -102,8 +109,10 @@ class Wrapped(WrappedTransform):
 
     def __call__(self, sample: Any) -> Any:
         """Apply the transform, as a child of a composition that is called whole."""
-        sample = sample if self.options.compile else materialize(sample)
-        return Converting(self.transform, self.options.input)(sample)
+        convert = Converting(self.transform, self.options.input)
+        if self.options.compile:
+            return convert(sample)
+        return run_unhooked(lambda: convert(materialize(sample)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Wrapped, (self.transform, self.options)

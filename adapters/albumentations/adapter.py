@@ -54,10 +54,10 @@ class AlbumentationsAdapter(JointAdapter):
     containers = (*_COMPOSITIONS, *_NEVER_FORCED)
     drawing_modules = ("albumentations.augmentations.dropout.transforms",)
     mask_kind = "numpy"
-    stores_parameters = has_stand_ins = takes_keywords = True
-    call_state = frozenset({"_key2func", "params", "py_random", "random_generator"})
-    reseeding = JointAdapter.reseeding | {"get_applied_params", "params"}
-    reseeding |= {"set_random_seed", "set_random_state"}
+    stores_parameters = True
+    # Attributes that are no settings. `processors` matter only to boxes and keypoints.
+    call_state = frozenset({"_key2func", "params", "processors", "py_random", "random_generator"})
+    call_state |= {"_available_keys", "check_each_transform", "seed", "transforms"}
 
     def owns(self, transform: Any) -> bool:
         library = sys.modules.get(self.package)
@@ -83,7 +83,7 @@ class AlbumentationsAdapter(JointAdapter):
 
     def choose(self, transform: Any) -> Choice | None:
         name = self.name_class(transform)
-        if isinstance(transform, sys.modules[self.package].BaseCompose):
+        if self.is_composition(transform):
             if name not in self.containers or not self._owns_children(transform):
                 return None
         elif name is None:
@@ -129,9 +129,46 @@ class AlbumentationsAdapter(JointAdapter):
         return reading
 
     def set_generators(self, transform: Any, python: Any, numpy: Any) -> None:
+        transform.set_random_seed(None)  # Its own seed no longer decides its draws.
         transform.set_random_state(numpy, python)
 
+    def merge_generators(self, transform: Any) -> None:
+        if self.hooks_children and not any(map(self.is_seeded, self.list_family(transform))):
+            transform.set_random_state(transform.random_generator, transform.py_random)
+
+    def list_family(self, transform: Any) -> list[Any]:
+        """The transform and all those inside it. `ColorJitter`'s `transforms` are functions."""
+        children = transform.transforms if self.is_composition(transform) else ()
+        return [transform, *(each for child in children for each in self.list_family(child))]
+
+    def is_composition(self, transform: Any) -> bool:
+        return isinstance(transform, sys.modules[self.package].BaseCompose)
+
+    def find_generators(self, transform: Any) -> tuple[Any, Any]:
+        """The Python and the NumPy generator that a call of the transform itself draws from."""
+        return transform.py_random, transform.random_generator
+
+    def is_seeded(self, transform: Any) -> bool:
+        """Whether the user chose its draws. The system's entropy would be a far larger number."""
+        entropy = getattr(self.find_generators(transform)[1].bit_generator._seed_seq, "entropy", 0)
+        return transform.seed is not None or not isinstance(entropy, int) or entropy < 1 << 64
+
+    def list_settings(self, transform: Any) -> list[Any]:
+        """Everything that decides what it does to an image and a mask, apart from its children."""
+        settings = [item for item in vars(transform).items() if item[0] not in self.call_state]
+        return [settings, len(getattr(transform, "transforms", ()))]
+
+    def acts_on(self, transform: Any, key: str) -> bool:
+        """Whether it may change the target of that name."""
+        return key in getattr(transform, "_key2func", (key,))
+
+    @property
+    def hooks_children(self) -> bool:
+        """Whether compositions call their children, which first decide if they apply."""
+        return hasattr(sys.modules[self.package].BasicTransform, "should_apply")
+
     def records_calls(self, transform: Any) -> bool:
+        """Whether its result includes the parameters that it drew."""
         return any(getattr(transform, it, False) for it in ("deterministic", "save_applied_params"))
 
     def call(self, transform: Any, sample: Any) -> Any:
@@ -162,9 +199,6 @@ class AlbumentationsAdapter(JointAdapter):
         if isinstance(transform, sys.modules[self.package].ImageOnlyTransform):
             return IMAGE
         return PIXELS if name == "ToTensorV2" else EVERYTHING
-
-    def split_with_points(self, transform: Any) -> Sequence[Any] | None:
-        return self.split(copy_with(transform, processors={}))
 
     def call_jointly(self, transform: Any, given: Targets) -> Targets:
         return targets.call(transform, given, self.invoke)

@@ -25,7 +25,12 @@ _RESAMPLINGS = {
     _LINEAR: d.Resampling("plain_bilinear", "opencv"),
     _CUBIC: d.Resampling("plain_bicubic", "float"),
 }
-WARP_FILTERS = {_NEAREST: "nearest", _LINEAR: "bilinear", _CUBIC: "bicubic", AREA: "bilinear"}
+WARP_FILTERS: dict[int, Any] = {
+    _NEAREST: "nearest",
+    _LINEAR: "bilinear",
+    _CUBIC: "bicubic",
+    AREA: "bilinear",
+}
 BORDERS: dict[int, Any] = dict(enumerate(("constant", "edge", "symmetric", "wrap", "reflect")))
 _POSITIONS = ("center", "random", "top_left", "top_right", "bottom_left", "bottom_right")
 # The symmetries of a square, by the library's names and in the order that it draws from.
@@ -35,7 +40,7 @@ ROTATIONS: dict[str, d.Reading] = {
     "r180": (d.Flip(False), d.Flip(True)),
     "r270": (d.Warp(WIDTH, HEIGHT, (0, 1, 0, -1, 0, HEIGHT)),),
 }
-_REFLECTIONS: dict[str, d.Reading] = {
+REFLECTIONS: dict[str, d.Reading] = {
     "v": (d.Flip(True),),
     "hvt": (d.Warp(WIDTH, HEIGHT, (0, -1, WIDTH, -1, 0, HEIGHT)),),
     "h": (d.Flip(False),),
@@ -43,17 +48,22 @@ _REFLECTIONS: dict[str, d.Reading] = {
 }
 
 
-def resize(transform: Any, height: Value, width: Value, shrinks: Value | None = None) -> d.Reading:
-    def by_area(filter: Any) -> d.Reading:
-        return (d.Resize(height, width, d.Resampling(filter, "opencv")),)
+def choose_resampling(interpolation: Any, grows: bool) -> d.Resampling:
+    if interpolation == AREA:
+        return d.Resampling("plain_area" if grows else "area", "opencv")
+    if interpolation not in _RESAMPLINGS:
+        raise decline("interpolation", interpolation)
+    return _RESAMPLINGS[interpolation]
 
-    grows = (height > HEIGHT) + (width > WIDTH)
-    area = (d.When(grows, by_area("plain_area"), by_area("area")),)
+
+def resize(transform: Any, height: Value, width: Value, shrinks: Value | None = None) -> d.Reading:
+    def resample(interpolation: Any, grows: bool = False) -> d.Reading:
+        return (d.Resize(height, width, choose_resampling(interpolation, grows)),)
+
+    area = (d.When((height > HEIGHT) + (width > WIDTH), resample(AREA, True), resample(AREA)),)
     if transform.interpolation == AREA:
         return area
-    if transform.interpolation not in _RESAMPLINGS:
-        raise decline("interpolation", transform.interpolation)
-    usual = (d.Resize(height, width, _RESAMPLINGS[transform.interpolation]),)
+    usual = resample(transform.interpolation)
     if getattr(transform, "area_for_downscale", None) is None:
         return usual
     return (
@@ -98,12 +108,16 @@ def _read_random_sized_crop(transform: Any, given: InputSpec) -> d.Reading:
     return d.Crop(box), *_read_resize(transform, given)
 
 
+def choose_border(border_mode: Any, fill: Any, given: InputSpec) -> d.Border:
+    if border_mode not in BORDERS:
+        raise decline("border_mode", border_mode)
+    if isinstance(fill, int) and fill:  # An int would fill only one channel.
+        raise decline("fill", fill)
+    return d.Border(BORDERS[border_mode], read_fill(fill, given))
+
+
 def read_border(transform: Any, given: InputSpec) -> d.Border:
-    if transform.border_mode not in BORDERS:
-        raise decline("border_mode", transform.border_mode)
-    if isinstance(transform.fill, int) and transform.fill:  # An int would fill only one channel.
-        raise decline("fill", transform.fill)
-    return d.Border(BORDERS[transform.border_mode], read_fill(transform.fill, given))
+    return choose_border(transform.border_mode, transform.fill, given)
 
 
 def _pad_to(height: Expression, width: Expression, position: Any, border: d.Border) -> d.Crop:
@@ -164,7 +178,7 @@ def _read_rotate_90(transform: Any, given: InputSpec) -> d.Reading:
 
 
 def _read_symmetry(transform: Any, given: InputSpec) -> d.Reading:
-    return (d.Choice.evenly((ROTATIONS | _REFLECTIONS).values()),)
+    return (d.Choice.evenly((ROTATIONS | REFLECTIONS).values()),)
 
 
 def read_warp_style(transform: Any, given: InputSpec) -> dict[str, Any]:
@@ -224,14 +238,14 @@ ANY_DTYPE_READERS: dict[str, Reader] = {
     "CenterCrop": _read_sized_crop,
     "Crop": _read_crop,
     "D4": _read_symmetry,
-    "HorizontalFlip": lambda transform, given: _REFLECTIONS["h"],
+    "HorizontalFlip": lambda transform, given: REFLECTIONS["h"],
     "Pad": _read_pad,
     "PadIfNeeded": _read_pad_if_needed,
     "RandomCrop": _read_sized_crop,
     "RandomRotate90": _read_rotate_90,
     "SquareSymmetry": _read_symmetry,
-    "Transpose": lambda transform, given: _REFLECTIONS["t"],
-    "VerticalFlip": lambda transform, given: _REFLECTIONS["v"],
+    "Transpose": lambda transform, given: REFLECTIONS["t"],
+    "VerticalFlip": lambda transform, given: REFLECTIONS["v"],
 }
 READERS: dict[str, Reader] = ANY_DTYPE_READERS | {
     "Affine": read_affine,

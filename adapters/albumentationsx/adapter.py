@@ -1,8 +1,7 @@
 """Recognises and calls AlbumentationsX's transforms, where that differs from albumentations."""
 
 import sys
-from collections.abc import Callable, Sequence, Set
-from functools import partial
+from collections.abc import Callable, Set
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ import numpy as np
 from ffcv_bridge.adapters.albumentations.adapter import AlbumentationsAdapter
 from ffcv_bridge.adapters.albumentationsx import generators
 from ffcv_bridge.adapters.albumentationsx.settings import translate_readers
-from ffcv_bridge.adapters.base import copy_with
 from ffcv_bridge.ir.descriptions import Declined, Reading
 from ffcv_bridge.ir.roles import Role
 from ffcv_bridge.ir.spec import InputSpec
@@ -20,8 +18,7 @@ class AlbumentationsXAdapter(AlbumentationsAdapter):
     distribution = "albumentationsx"
     readers = translate_readers(AlbumentationsAdapter.readers)
     call_state = AlbumentationsAdapter.call_state | generators.ATTRIBUTES
-    reseeding = AlbumentationsAdapter.reseeding | {"applied_config", "get_applied_config"}
-    bypasses_stand_ins = True
+    hooks_children = False
 
     def owns(self, transform: Any) -> bool:
         return generators.MODULE in sys.modules and super().owns(transform)
@@ -40,8 +37,9 @@ class AlbumentationsXAdapter(AlbumentationsAdapter):
     def _ignores_forcing(self, composition: Any) -> bool:
         return False
 
-    def split_with_points(self, transform: Any) -> Sequence[Any] | None:
-        return self.split(copy_with(transform, _configured_processors={}))
+    def find_generators(self, transform: Any) -> tuple[Any, Any]:
+        numpy, python = generators.bind_to_thread(transform, transform)
+        return python, numpy
 
     def read(self, transform: Any, given: InputSpec) -> Reading:
         if given.is_mask and _relabels_masks(transform):
@@ -58,16 +56,6 @@ class AlbumentationsXAdapter(AlbumentationsAdapter):
 
     def invoke(self, transform: Any, data: dict[str, Any]) -> Any:
         return _call_with_channels(transform, data)
-
-    def call_child(self, composition: Any, child: Any, data: dict[str, Any]) -> Any:
-        """Draw from the composition's generators. The child's own ignore the composition's seed.
-
-        In a DataLoader's worker, all children would also have the same seed.
-        """
-        invocation = composition.create_sampling_context().invocation
-        with invocation:
-            apply = partial(child.apply_in_invocation, invocation, force_apply=False)
-            return _call_with_channels(apply, data)
 
 
 def _relabels_masks(transform: Any) -> bool:

@@ -17,7 +17,7 @@ class TimmAdapter(Adapter):
     readers = transforms.READERS | policies.READERS
     containers = ("AutoAugment", "RandAugment")
     drawing_modules = (policies.MODULE, "timm.data.random_erasing", "timm.data.transforms")
-    mixes_in_pairs = has_stand_ins = True
+    mixes_in_pairs = True
 
     def name_class(self, transform: Any) -> str | None:
         module = type(transform).__module__

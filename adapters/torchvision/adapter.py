@@ -32,6 +32,7 @@ _KINDS: dict[str, tuple[Kind, ...]] = {
     "ToPILImage": ("numpy", "tensor"),
     "ToTensor": ("pil", "numpy"),
 }
+_CONVERTING = ("Lambda", "PILToTensor", "ToImage", "ToTensor")
 
 
 class TorchvisionAdapter(JointAdapter):
@@ -41,7 +42,6 @@ class TorchvisionAdapter(JointAdapter):
     containers = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
     drawing_modules = (f"{V1}.transforms",)
     mask_kind = "tensor"
-    has_stand_ins = True
 
     def name_class(self, transform: Any) -> str | None:
         return name_exact_class(transform, V2 if is_v2(transform) else V1)
@@ -51,8 +51,15 @@ class TorchvisionAdapter(JointAdapter):
         if not self.is_own_class(transform, name):
             return ("pil", "tensor")
         children = getattr(transform, "transforms", ())
-        if len(children) and all(_KINDS.get(type(it).__name__) == ("tensor",) for it in children):
-            return ("tensor",)
+        # The children up to the first conversion or function get the composition's own input.
+        for child in children:
+            if (
+                not type(child).__module__.startswith(f"{V1}.")
+                or type(child).__name__ in _CONVERTING
+            ):
+                break
+            if _KINDS.get(type(child).__name__) == ("tensor",):
+                return ("tensor",)
         return None if name == "Lambda" else _KINDS.get(name, ("pil", "tensor"))
 
     def ignores(self, transform: Any, kind: Kind | None) -> bool:
@@ -113,9 +120,6 @@ class TorchvisionAdapter(JointAdapter):
         if not is_v2(transform):
             return EVERYTHING
         return targets.list_changed(transform, self.name_class(transform))
-
-    def passes_over_images(self, transform: Any) -> bool:
-        return self.name_class(transform) in targets.TARGET_ONLY
 
     def find_image_class(self) -> type[torch.Tensor]:
         return targets.find_classes().Image

@@ -19,10 +19,14 @@ def is_v2(transform: Any) -> bool:
     return V2 in sys.modules and isinstance(transform, sys.modules[V2].Transform)
 
 
-def find_arithmetic(transform: Any, given: InputSpec) -> d.Arithmetic:
+def choose_arithmetic(given: InputSpec, in_v2: bool) -> d.Arithmetic:
     if given.kind == "pil":
         return "pillow"
-    return "torch" if is_v2(transform) else "torch_v1"
+    return "torch" if in_v2 else "torch_v1"
+
+
+def find_arithmetic(transform: Any, given: InputSpec) -> d.Arithmetic:
+    return choose_arithmetic(given, is_v2(transform))
 
 
 def read_interpolation(value: Any, *known: str) -> Any:
@@ -42,19 +46,30 @@ def find_fill(transform: Any, given: InputSpec) -> Any:
     return table.get(find_classes().Mask if given.is_mask else cls, table.get("others"))
 
 
-def read_border(transform: Any, given: InputSpec) -> d.Border:
-    mode: Any = getattr(transform, "padding_mode", "constant")
-    fill = find_fill(transform, given)
+def choose_border(mode: Any, fill: Any, given: InputSpec) -> d.Border:
     if mode not in ("constant", "edge", "reflect", "symmetric"):
         raise decline("padding_mode", mode)
-    return d.Border(mode, read_fill(0 if fill is None or mode != "constant" else fill, given))
+    values = read_fill(0 if fill is None or mode != "constant" else fill, given)
+    if len(values) not in (1, given.channels):
+        raise decline("fill", fill)
+    return d.Border(mode, values)
+
+
+def read_border(transform: Any, given: InputSpec) -> d.Border:
+    mode = getattr(transform, "padding_mode", "constant")
+    return choose_border(mode, find_fill(transform, given), given)
+
+
+def choose_sampling(interpolation: Any, fill: Any, given: InputSpec) -> d.Sampling:
+    border = choose_border("constant", fill, given)
+    if given.kind == "pil":
+        filter = read_interpolation(interpolation, "nearest", "bilinear", "bicubic")
+        return d.Sampling(filter, "hard", border, "pillow")
+    interpolation = "nearest" if given.is_mask else interpolation
+    filter = read_interpolation(interpolation, "nearest", "bilinear")
+    return d.Sampling(filter, "soft" if fill is None else "masked", border, "torch")
 
 
 def read_warp_style(transform: Any, given: InputSpec) -> dict[str, Any]:
     """The keyword arguments of a `Warp` that do not depend on its matrix."""
-    known = ("nearest", "bilinear", "bicubic") if given.kind == "pil" else ("nearest", "bilinear")
-    on_tensors = "soft" if find_fill(transform, given) is None else "masked"
-    rim = "hard" if given.kind == "pil" else on_tensors
-    filter = "nearest" if given.is_mask else read_interpolation(transform.interpolation, *known)
-    border, rounding = read_border(transform, given), "pillow" if given.kind == "pil" else "torch"
-    return {"filter": filter, "rim": rim, "border": border, "rounding": rounding}
+    return dict(vars(choose_sampling(transform.interpolation, find_fill(transform, given), given)))

@@ -18,7 +18,6 @@ _IMAGE_ONLY = frozenset(
         *("RandomSolarize", "ToImage", "ToPILImage", "ToPureTensor", "ToTensor"),
     }
 )
-TARGET_ONLY = frozenset({"ClampBoundingBoxes", "ConvertBoundingBoxFormat", "SanitizeBoundingBoxes"})
 
 
 def find_classes() -> Any:

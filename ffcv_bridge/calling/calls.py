@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,6 @@ from ffcv_bridge.calling.contents import LARGE_BYTES, has_type, stays_in_main_pr
 from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.calling.generators import Generators, preserving_rng_state
 from ffcv_bridge.ir.samples import NATURAL_LAYOUT, Kind, find_kind, name_dtype, to_array
-from ffcv_bridge.trees import copy_sample
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,6 @@ class Call:
     conversion: Conversion
     declared: DeclaredResult = DeclaredResult()
     draws: bool = True  # False if the transform is known to draw no random numbers.
-    item: int | None = None  # If set, the sample is a tuple, and the call changes only this item.
 
 
 Keys = Sequence[int | None] | None  # A sample's key for each call. See `Chain.apply`.
@@ -56,13 +54,27 @@ Keys = Sequence[int | None] | None  # A sample's key for each call. See `Chain.a
 
 def isolate(transform: Any) -> Any:
     """Return an equivalent transform that can be called and seeded without changing `transform`."""
-    adapter = find_adapter(transform)
-    if adapter.stores_parameters:
+    if find_adapter(transform).stores_parameters:
         transform = copy_transform(transform)
-        # One pair of generators for all children is quicker to seed than a pair for each.
-        with contextlib.suppress(*UNEXPECTED_RELEASE):
-            adapter.set_generators(transform, random.Random(), np.random.default_rng())
+        share_generators([transform])
     return transform
+
+
+def share_generators(transforms: Sequence[Any]) -> None:
+    """Give isolated transforms one pair of generators, which is quicker to seed than many."""
+    pair = random.Random(), np.random.default_rng()
+    for transform in transforms:
+        with contextlib.suppress(*UNEXPECTED_RELEASE):
+            find_adapter(transform).set_generators(transform, *pair)
+
+
+def merge_generators(copies: Sequence[Call]) -> Sequence[Call]:
+    """Do likewise for the compositions inside the user's code. This changes them in place."""
+    for each in walk(copies):
+        with contextlib.suppress(*UNEXPECTED_RELEASE):
+            if hasattr(type(each), "set_random_state"):
+                find_adapter(each).merge_generators(each)
+    return copies
 
 
 def copy_transform(transform: Any, substitutes: Mapping[int, Any] | None = None) -> Any:
@@ -108,63 +120,42 @@ class CallFailed(Exception):
         self.position = position
 
 
-@dataclass(frozen=True)
-class Postponed:
-    """A result that needs only kernels from here on, which may run after later samples' calls.
-
-    Python runs several times as fast while no kernel evicts it from the processor's caches.
-    """
-
-    finish: Callable[[Callable[[Any], Any]], Any]  # Takes `store`. Raises `CallFailed`.
-
-
 class Chain:
     """A sequence of calls, applied to one sample at a time."""
 
-    has_traced_code = False
-
     def __init__(self, calls: Sequence[Call], device: torch.device | None = None) -> None:
-        self._links = [
-            (call, find_adapter(call.transform), Generators(call.transform, device))
-            for call in calls
-        ]
+        self._links = [(call, find_adapter(call.transform)) for call in calls]
+        self.generators = Generators(*(it.transform for it in calls if it.draws), device=device)
+
+    def __len__(self) -> int:
+        return len(self._links)
 
     def apply(self, sample: Any, keys: Keys) -> Any:
-        """Run each call, first seeding it with its key if `keys` is given. Raises `CallFailed`.
+        """Run each call. Raises `CallFailed`.
 
-        A call whose key is None is skipped: it is in a choice, and this sample did not pick it.
+        If `keys` are given, the first call that may draw has all generators seeded with its key. A
+        call whose key is None is skipped: it is in a choice, and this sample did not pick it.
         """
-        for position, (call, _, generators) in enumerate(self._links):
-            key, item = None if keys is None else keys[position], call.item
+        needs_seed = keys is not None
+        for position, (call, _) in enumerate(self._links):
+            key = None if keys is None else keys[position]
             if key is None and keys is not None:
                 continue
             try:
-                if key is not None and call.draws:
-                    generators.seed(key)
-                result = self._call(position, sample if item is None else sample[item], key)
-                if result is None:
+                if needs_seed and call.draws:
+                    self.generators.seed(key or 0)
+                    needs_seed = False
+                sample = self._call(position, sample, key)
+                if sample is None:
                     raise TypeError("it returned None instead of the transformed sample")
-                call.declared.check(result)
+                call.declared.check(sample)
             except (Exception, SystemExit) as error:
                 raise CallFailed(position) from error
-            sample = result if item is None else (*sample[:item], result, *sample[item + 1 :])
         return sample
 
-    def process(self, sample: Any, keys: Keys, store: Callable[[Any], Any]) -> Any:
-        """Return `store` of a borrowed sample's result, or a `Postponed`. Raises `CallFailed`."""
-        return store(self.apply(copy_sample(sample), keys))  # A transform may keep its input.
-
     def _call(self, position: int, sample: Any, key: int | None) -> Any:
-        call, adapter, _ = self._links[position]
+        call, adapter = self._links[position]
         return adapter.call(call.transform, call.conversion(sample))
 
-    @property
-    def generators(self) -> list[Generators]:
-        return [generators for _, _, generators in self._links]
-
-    def adopt_new_generators(self) -> bool:
-        """Adopt RNGs that calls created after we seeded them. Returns whether there were any."""
-        return sum(each.adopt_new() for each in self.generators) > 0
-
     def preserving_rng_state(self) -> AbstractContextManager[None]:
-        return preserving_rng_state(self.generators)
+        return preserving_rng_state([self.generators])

@@ -1,6 +1,7 @@
 """Seeds and restores every random generator that a transform can draw from."""
 
 import hashlib
+import pickle
 import random
 import sys
 import threading
@@ -79,11 +80,11 @@ class Generators:
     of its generators, which depend on the thread and may not exist yet.
     """
 
-    def __init__(self, transform: Any, device: torch.device | None = None) -> None:
-        self._transform = transform
+    def __init__(self, *transforms: Any, device: torch.device | None = None) -> None:
+        self._transforms = transforms
         self._cuda = _add_index(device) if device is not None and device.type == "cuda" else None
-        self._seeds_all = not find_adapter(transform).draws_from_torch_alone(transform)
-        found = list(search(transform)) if self._seeds_all else []
+        self._seeds_all = not all(find_adapter(it).draws_from_torch_alone(it) for it in transforms)
+        found = list(search(transforms)) if self._seeds_all else []
         contents = [each.value for each in found]
         modules = {f"{_name_module(each)}." for each in contents if _is_code(each)}
         self.is_library_code = all(module.startswith(_LIBRARY_CODE) for module in modules)
@@ -100,6 +101,7 @@ class Generators:
                 self._borrowers.append((each.value, lender))
         self._held += _wrap_bit_generators(contents, self._held)
         self._has_owners = any(map(is_owner, self._held))
+        self._twins = {} if self._has_owners else _find_twins(self._held)
         self._new: dict[int, Any] = {}  # By a hash of each generator's path from the transform.
         self.packages = {it for it in _PACKAGES if any(n.startswith(f"{it}.") for n in modules)}
         self.mentions_rng = uses_any_name(contents, _DRAWING_NAMES)
@@ -114,11 +116,17 @@ class Generators:
             bind_to_thread(borrower, lender)
         for path, new in self._new.items():
             for number, generator in enumerate(_list_generators([new])):
-                _seed(generator, (key ^ (path + number)) * 0xD1342543DE82EF95 >> 32 & _MASK)
+                seed_generator(
+                    generator, (key ^ (path + number)) * 0xD1342543DE82EF95 >> 32 & _MASK
+                )
+        seeds: dict[int, int] = {}
         for generator in self._list_known():
             # Several are Mersenne Twisters, which would give equal streams for equal seeds.
             key = (key * 0xD1342543DE82EF95 + 1) & _MASK
-            _seed(generator, key ^ key >> 32)
+            seed = key ^ key >> 32
+            if self._twins:
+                seed = seeds.setdefault(self._twins.get(id(generator), id(generator)), seed)
+            seed_generator(generator, seed)
         if self._seeds_all and not _local.are_in_use and (opencv := sys.modules.get("cv2")):
             opencv.setRNGSeed(key >> 33)  # OpenCV's state is per thread, and cannot be read.
 
@@ -132,7 +140,7 @@ class Generators:
         has_imported_numba = self._numba != (numba := list_numba_generators())
         self._numba = numba
         known, new = {*map(id, self._held), *(id(it) for it, _ in self._borrowers)}, {}
-        for found in _select_seedable(list(search(self._transform, _MAX_SEARCHED_OBJECTS))):
+        for found in _select_seedable(list(search(self._transforms, _MAX_SEARCHED_OBJECTS))):
             if id(found.value) not in known:
                 digest = hashlib.blake2b(repr(found.path).encode(), digest_size=8).digest()
                 path = int.from_bytes(digest, "little")
@@ -186,6 +194,16 @@ def preserving_rng_state(
             for generator, state in generators.read_states():
                 undo.add(_write_state, generator, state)
         yield
+
+
+def _find_twins(generators: list[Any]) -> dict[int, int]:
+    """Map the id of each generator to that of an earlier one in the same state, if there is one.
+
+    Code may rely on their equal draws, as with a `Compose(seed=7)` each for images and masks.
+    """
+    firsts: dict[bytes, int] = {}
+    pairs = ((id(each), pickle.dumps(_flatten(_read_state(each)))) for each in generators)
+    return {own: first for own, state in pairs if (first := firsts.setdefault(state, own)) != own}
 
 
 def _add_index(device: torch.device) -> torch.device:
@@ -248,7 +266,7 @@ def _wrap_bit_generators(contents: list[Any], held: list[Any]) -> list[np.random
     return list(map(np.random.Generator, bare))
 
 
-def _seed(generator: Any, key: int) -> None:
+def seed_generator(generator: Any, key: int) -> None:
     if (cls := type(generator)) is random.Random:  # Its `seed`, without checks of the key's type.
         _seed_twister(generator, key)
         generator.gauss_next = None
@@ -291,4 +309,5 @@ def _flatten(state: Any) -> Any:
         return state.tolist()
     if isinstance(state, dict):
         return _flatten(list(state.values()))
-    return [_flatten(part) for part in state] if isinstance(state, list | tuple) else state
+    is_nested = isinstance(state, list | tuple) and len(state) < 9  # A twister has 625 numbers.
+    return [_flatten(part) for part in state] if is_nested else state

@@ -1,6 +1,6 @@
 """Callables that pass the fields of a `Joint` to its transform. They may run in workers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,8 @@ from ffcv_bridge.calling.calls import isolate
 from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.ir.roles import POINTS, Role, Targets
 from ffcv_bridge.ir.samples import find_kind, to_array, to_tensor
+
+Convert = Callable[[Conversion, Any], Any]  # Applies a conversion, perhaps lazily.
 
 _COLUMNS = {"boxes": 4, "keypoints": 2}  # The minimum number of columns.
 _TO_UINT8 = Conversion("tensor", rescale="to_uint8")
@@ -28,11 +30,11 @@ class Binding:
     is_rescaled: bool = False  # The result holds uint8 values that we scaled to 0..1.
     is_stack: bool = False  # A mask with a channel for each box, which is dropped with the box.
 
-    def convert(self, sample: Any) -> Any:
+    def convert(self, sample: Any, apply: Convert = Conversion.__call__) -> Any:
         if self.empty is not None:
             rows = read_rows(self.role, sample)
             return rows if rows.size else self.empty.copy()
-        return self.conversion(sample)
+        return apply(self.conversion, sample)
 
     def restore(self, result: Any) -> Any:
         if self.empty is not None:
@@ -79,10 +81,12 @@ class JointCall:
         masks = (binding for binding in bindings if binding.role == "mask")
         self._stacks = frozenset(place for place, mask in enumerate(masks) if mask.is_stack)
 
-    def __call__(self, samples: Sequence[Any]) -> tuple[Any, ...]:
+    def __call__(
+        self, samples: Sequence[Any], apply: Convert = Conversion.__call__
+    ) -> tuple[Any, ...]:
         given = Targets([], [], stacks=self._stacks)
         for binding, sample in zip(self._bindings, samples, strict=True):
-            value = binding.convert(sample)
+            value = binding.convert(sample, apply)
             if binding.role in POINTS:
                 given.points[binding.role] = value
             elif binding.role == "labels":
@@ -105,10 +109,13 @@ class JointCall:
 class TargetCall(JointCall):
     """Calls the transform with an image and whole targets, as a torch Dataset would."""
 
-    def __call__(self, samples: Sequence[Any]) -> tuple[Any, ...]:
+    def __call__(
+        self, samples: Sequence[Any], apply: Convert = Conversion.__call__
+    ) -> tuple[Any, ...]:
         names = [binding.field for binding in self._bindings]
         transform = mark_for_v2(self.__wrapped__, names, "Put a function before .target that")
-        results = transform(*map(Binding.convert, self._bindings, samples))
+        pairs = zip(self._bindings, samples, strict=True)
+        results = transform(*(binding.convert(sample, apply) for binding, sample in pairs))
         if not (isinstance(results, list | tuple) and len(results) == len(samples)):
             listed = ", ".join(names)
             raise TypeError(f"it must return a value for each of its arguments: ({listed})")

@@ -1,7 +1,7 @@
 """Reads one sample at a time, outside any epoch. Stored JPEGs and raw images stay lazy."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,9 @@ from ffcv_bridge.dataset.files import parse_as_pillow
 from ffcv_bridge.dataset.images import open_image
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.dataset.values import Parser, choose_parser, holds_numbers
-from ffcv_bridge.errors import PipelineError, describe_exception
-from ffcv_bridge.tracing.chains import find_damage
-from ffcv_bridge.tracing.lazy_image import make_lazy
-from ffcv_bridge.tracing.nodes import PIL_SPECS, UINT8_PIXELS, Node
+from ffcv_bridge.errors import Damaged, PipelineError, describe_exception
+from ffcv_bridge.lazy.image import make_lazy
+from ffcv_bridge.lazy.nodes import Node, find_pixel_format, make_spec
 from ffcv_bridge.trees import Header
 
 
@@ -51,7 +50,9 @@ class SampleReader:
             return
         memory = np.frombuffer(content + (entries.copy_table(0) if entries else b""), np.uint8)
         verifies = is_jpeg and bool(field.unverified[index])
-        source = Source(memory, (height, width), UINT8_PIXELS[3], len(content) * is_jpeg, verifies)
+        source = Source(
+            memory, (height, width), find_pixel_format(3), len(content) * is_jpeg, verifies
+        )
         with self._watch(index, source) as root:
             yield apply_header(make_lazy(root), header)
 
@@ -71,16 +72,24 @@ class SampleReader:
 
     @contextmanager
     def _watch(self, index: int, source: Source) -> Iterator[Node]:
-        root = Node.start(source, PIL_SPECS[3])
+        root = Node.start(source, make_spec("pil", "uint8", 3))
         try:
             yield root
         except Exception:
-            if damage := find_damage(root, source, has_failed=True):
-                raise self.field.refuse(index, str(damage)) from None
+            if damage := _find_damage(root, source, has_failed=True):
+                raise self.field.refuse(index, damage) from None
             raise
-        if damage := find_damage(root, source, has_failed=False):
-            raise self.field.refuse(index, str(damage))
+        if damage := _find_damage(root, source, has_failed=False):
+            raise self.field.refuse(index, damage)
         self.field.unverified[index] = False
+
+
+def _find_damage(root: Node, source: Source, has_failed: bool) -> str | None:
+    """The code may have caught the error, not used the pixels, or failed on a wrong size."""
+    if source.damage is None and (source.verifies or has_failed):
+        with suppress(Damaged):
+            root.keep()
+    return source.damage
 
 
 def refuse_custom_fields(path: str) -> PipelineError:

@@ -11,6 +11,8 @@ import numpy as np
 
 from ffcv_bridge.diagnostics.planning import open_context
 from ffcv_bridge.explanation import PlannedStep
+from ffcv_bridge.lazy.log import Log
+from ffcv_bridge.lazy.records import Record
 from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.explain import explain_row, list_rows
 from ffcv_bridge.plan.graph import Row, Step
@@ -25,8 +27,6 @@ from ffcv_bridge.runtime.tasks.base import Task
 from ffcv_bridge.runtime.tasks.picked import RunIfPicked
 from ffcv_bridge.runtime.tasks.python import CallHere
 from ffcv_bridge.sampling.keys import derive_sample_keys
-from ffcv_bridge.tracing.chains import TracedChain
-from ffcv_bridge.tracing.log import Log
 
 _ROUNDS = 3  # Timed rounds, after a first round that compiles.
 
@@ -53,7 +53,7 @@ def measure_costs(
     def add_timer(step: Step, inputs: tuple[Step, ...]) -> Step:
         key = step.rows and _identify(step.rows[0].entry)
         task = step.action.task if isinstance(step.action, RunIfPicked) else step.action
-        if isinstance(task, CallHere) and isinstance(task.chain, TracedChain):
+        if isinstance(task, CallHere) and isinstance(task.chain, Record):
             task.chain.logs[0] = logs[key]
         return replace(step, inputs=inputs, action=_Timed(step.action, seconds[key]))
 
@@ -79,7 +79,7 @@ def measure_costs(
         """The time of the user's own code excludes that of the transforms inside it."""
         key = _identify(row.entry)
         inner = logs[key].seconds
-        return inner[row.inner.number] if row.inner else sum(seconds[key]) - sum(inner.values())
+        return inner[row.inner.name] if row.inner else sum(seconds[key]) - sum(inner.values())
 
     timed = [row for row in rows if _identify(row.entry) in seconds]
     return [(explain_row(row), total(row) / (_ROUNDS * len(indices))) for row in timed]

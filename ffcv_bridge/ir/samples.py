@@ -2,7 +2,6 @@
 
 import ctypes
 from abc import ABC, abstractmethod
-from contextvars import ContextVar
 from functools import cache
 from typing import Any, Literal
 
@@ -22,6 +21,11 @@ PLAIN_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 class Deferred(ABC):
     """An image whose pixels are still to be computed, so they can be written to any address."""
 
+    @property
+    @abstractmethod
+    def is_light(self) -> bool:
+        """Whether it holds little memory, so that nothing is lost by writing it later."""
+
     @abstractmethod
     def describe_memory(self) -> tuple[tuple[int, ...], Any]:
         """Return the shape and dtype: a CHW tensor's if that is a torch dtype, else an array's."""
@@ -33,6 +37,39 @@ class Deferred(ABC):
     @abstractmethod
     def evaluate(self) -> Any:
         """Return a new PIL image, array or tensor."""
+
+
+class Lazy:
+    """A value that passes for an array or a tensor, before its pixels are made."""
+
+    __slots__ = ()
+
+    def _defer(self) -> Deferred | None:
+        """Return what writes its present values, if it need not become real for that."""
+        raise NotImplementedError
+
+    def _materialize(self, cause: str | None = None) -> Any:
+        """Return the real value. A tensor turns into that. `cause` is for the log."""
+        raise NotImplementedError
+
+
+def is_lazy_image(value: Any) -> bool:
+    """See `lazy/image.py`. Code may have given one other pixels, by assignment."""
+    state = vars(value) if type(value) is Image.Image else ()
+    return "_lazy_node" in state and "_im" not in state and "im" not in state
+
+
+def defer(value: Any) -> Deferred | None:
+    """Return what writes a lazy value, if it need not become real for that."""
+    if is_lazy_image(value):
+        return value._lazy_node
+    return value._defer() if issubclass(type(value), Lazy) else None
+
+
+def materialize(value: Any) -> Any:
+    if is_lazy_image(value):
+        value.load()
+    return value._materialize() if issubclass(type(value), Lazy) else value
 
 
 def find_address(array: np.ndarray) -> int:
@@ -50,10 +87,6 @@ def allocate_private(shape: tuple[int, ...], dtype: Any) -> tuple[Any, int]:
         return tensor, tensor.data_ptr()
     array = np.empty(shape, dtype)
     return array, find_address(array)
-
-
-# What `Deferred.evaluate` allocates with. A worker may give it memory that is part of the batch.
-result_allocator = ContextVar("result_allocator", default=allocate_private)
 
 
 def find_kind(sample: Any) -> Kind | None:

@@ -10,9 +10,9 @@ from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.printing import format_description
 from ffcv_bridge.ir.spec import SampleSpec
+from ffcv_bridge.lazy.records import TracedCall
 from ffcv_bridge.plan.graph import Step
 from ffcv_bridge.runtime.tasks.program import MemoryImages, StoredImages
-from ffcv_bridge.tracing.chains import TracedCall
 
 
 @dataclass(frozen=True)
@@ -58,21 +58,10 @@ class CallEach:
 
 
 @dataclass(frozen=True)
-class OnField:
-    """Apply a call or a program to one item of each sample, a tuple of a Joint's fields."""
-
-    number: int
-    step: Step
-
-    def __str__(self) -> str:
-        return f"OnField({self.number})"
-
-
-@dataclass(frozen=True)
 class CallChain:
     """Consecutive steps that one worker applies to each sample in turn.
 
-    They are `CallEach` and `OnField` steps, and `Compiled` steps that lie between calls or that
+    They are `CallEach` steps, and `Compiled` steps that lie between calls or that
     continue the lazy image of traced code.
     """
 

@@ -4,15 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 from ffcv_bridge.ir.spec import UNKNOWN
-from ffcv_bridge.plan.actions import CallChain, CallEach, Compiled, OnField, start_program
+from ffcv_bridge.plan.actions import CallChain, CallEach, Compiled, start_program
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Graph, Step
-from ffcv_bridge.plan.trips import cancel_unzipping, join_trips
+from ffcv_bridge.plan.trips import join_trips
 from ffcv_bridge.runtime.tasks.arrange import GetItem
 
 
 def fuse(graph: Graph, context: Context) -> Graph:
-    graph = _fuse_calls(cancel_unzipping(_fuse_branches(_fuse_programs(graph))))
+    graph = _fuse_calls(_fuse_branches(_fuse_programs(graph)))
     # Inside a stock FFCV loader, chains get no keys, which programs would need.
     return graph if context.storage is None else _fuse_traced(join_trips(graph))
 
@@ -38,7 +38,7 @@ def _fuse_calls(graph: Graph) -> Graph:
     """Consecutive calls become one chain."""
 
     def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
-        if not isinstance(step.action, CallEach | OnField):
+        if not isinstance(step.action, CallEach):
             return step.with_inputs(inputs)
         (before,) = inputs
         is_private = len(graph.users[step.source]) == 1 and before.entry.picks == step.entry.picks

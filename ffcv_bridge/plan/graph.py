@@ -14,8 +14,8 @@ import torch
 from ffcv_bridge.caching import cached_property
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.ir.spec import CPU, UNKNOWN, SampleSpec
+from ffcv_bridge.lazy.log import InnerRow
 from ffcv_bridge.plan.entries import Entry
-from ffcv_bridge.tracing.log import InnerRow
 from ffcv_bridge.trees import list_leaves, map_leaves
 
 

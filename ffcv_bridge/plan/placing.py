@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.calling.calls import Call, Chain
+from ffcv_bridge.calling.calls import Call, Chain, share_generators
 from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.calling.generators import Generators
 from ffcv_bridge.codegen.picks import make_picks
 from ffcv_bridge.codegen.tables import tabulate
 from ffcv_bridge.dataset.headers import HeaderReader
-from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.ir.samples import find_kind, name_dtype, to_array
 from ffcv_bridge.ir.spec import CPU, InputSpec
-from ffcv_bridge.plan.actions import CallEach, Compiled, OnField
+from ffcv_bridge.lazy.fallback import LibraryStep
+from ffcv_bridge.lazy.kernel_calls import Kernels
+from ffcv_bridge.lazy.records import Record, TracedCall
+from ffcv_bridge.plan.actions import CallEach, Compiled
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Step
 from ffcv_bridge.plan.headers import find_header_reader
@@ -26,9 +28,6 @@ from ffcv_bridge.runtime.tasks.base import Task
 from ffcv_bridge.runtime.tasks.joint import Pluck, Zip
 from ffcv_bridge.runtime.tasks.python import CallHere, CallInWorkers
 from ffcv_bridge.runtime.tasks.sample_work import SampleWork, SizeEstimate
-from ffcv_bridge.tracing.chains import StoredChain, TracedCall, TracedChain
-from ffcv_bridge.tracing.fallback import LibraryStep
-from ffcv_bridge.tracing.kernel_calls import Kernels
 from ffcv_bridge.trees import list_leaves
 from ffcv_bridge.workers.array_refs import Sealing, count_bytes, list_array_bytes, seal
 from ffcv_bridge.workers.pool import Unsendable
@@ -39,78 +38,55 @@ _DIFFERS = (
 
 
 def place_calls(
-    steps: Sequence[Step], users: Sequence[Any], context: Context, stored: StoredField | None = None
+    steps: Sequence[Step], users: Sequence[Any], context: Context
 ) -> Iterator[tuple[Sequence[Step], Task]]:
     """Yield parts of a `CallChain`'s steps, each with its task.
 
     Calls are sent to workers. Those that cannot be sent run on the caller's thread. `users` are the
-    actions that take the last result. The first step may decode `stored`, if that is its input.
+    actions that take the last result.
     """
     calls, work = _list_calls(steps), _describe_work(steps, users)
+    share_generators([call.transform for call in calls])
     is_traced = any(isinstance(it, TracedCall) or isinstance(it.transform, Kernels) for it in calls)
-    make_chain = TracedChain if is_traced else Chain
+    make_chain = Record if is_traced else Chain
     if context.storage is None:
         yield steps, CallHere(make_chain(calls), replace(work, salts=None))
         return
     devices = [step.spec.device for step in (steps[0].source, *steps)]
     device = next((each for each in devices if each != CPU), CPU)
     if device == CPU:
-        workers, first = context.resources.workers, calls[0]
-        stored = (
-            stored if isinstance(first, TracedCall) and first.conversion.kind == "pil" else None
-        )
+        workers = context.resources.workers
         try:
-            make_remote = StoredChain if stored else make_chain
-            chain = workers.send(calls, context.resources.owner, make_remote)
-            samples = _list_samples(context, steps, work, stored is not None)
-            if samples and differs_in_workers(context, chain, make_remote, calls, work, samples):
-                raise Unsendable(_DIFFERS)
+            chain = workers.send(calls, context.resources.owner, make_chain)
+            if all(it.action.was_probed for it in steps if isinstance(it.action, CallEach)):
+                samples = work.prepare_inputs(list(steps[0].source.probe), context.prober.indices)
+                if differs_in_workers(context, chain, make_chain, calls, work, samples):
+                    raise Unsendable(_DIFFERS)
         except Unsendable as unsendable:
             if middle := len(steps) // 2:
-                yield from place_calls(steps[:middle], (), context, stored)
+                yield from place_calls(steps[:middle], (), context)
                 yield from place_calls(steps[middle:], users, context)
                 return
             where = f"it runs in the main process, as {unsendable}"
             reasons = [row.reason for row in steps[0].rows[:1] if row.reason]
             steps = [steps[0].with_reason(f"{each}; {where}") for each in reasons] or steps
         else:
-            yield steps, CallInWorkers(workers, chain, work, stored)
+            yield steps, CallInWorkers(workers, chain, work)
             return
     yield steps, CallHere(make_chain(calls, device), work)
 
 
-def _list_samples(
-    context: Context, steps: Sequence[Step], work: SampleWork, are_stored: bool
-) -> list[Any]:
-    """Return the probe samples as the chain takes them, or none if `wrap` forbids probing."""
-    actions = (step.action for _, step in map(_unwrap, steps))
-    if not all(action.was_probed for action in actions if isinstance(action, CallEach)):
-        return []
-    samples = list(steps[0].source.probe)
-    if are_stored:
-        return [(image.ravel(), image.shape[:2], 0, False) for image in samples]
-    return work.prepare_inputs(samples, context.prober.indices)
-
-
-def _unwrap(step: Step) -> tuple[int | None, Step]:
-    """Return the item of a tuple that a step acts on, if any, and the step that does the work."""
-    action = step.action
-    return (action.number, action.step) if isinstance(action, OnField) else (None, step)
-
-
 def _list_calls(steps: Sequence[Step]) -> list[Call]:
     """Return the calls, without conversions where a result is passed on unchanged in the chain."""
-    calls, before = [], None
-    for item, step in map(_unwrap, steps):
+    calls, picks = [], None
+    for step in steps:
         action = step.action
         if isinstance(action, Compiled):
-            call = Call(_describe_kernels(step), Conversion(), draws=False)
+            calls.append(Call(_describe_kernels(step), Conversion(), draws=False))
         else:
-            follows_call = before == (item, step.entry.picks)
-            is_as_is = follows_call and action.candidate and action.candidate.is_as_is
-            call = replace(action.call, conversion=Conversion()) if is_as_is else action.call
-        calls.append(replace(call, item=item))
-        before = (item, step.entry.picks) if isinstance(action, CallEach) else None
+            is_as_is = picks == step.entry.picks and action.candidate and action.candidate.is_as_is
+            calls.append(replace(action.call, conversion=Conversion()) if is_as_is else action.call)
+        picks = step.entry.picks if isinstance(action, CallEach) else None
     return calls
 
 
@@ -147,14 +123,13 @@ def _describe_work(steps: Sequence[Step], users: Sequence[Any]) -> SampleWork:
         sizes = {tuple(list_array_bytes(result)) for result in _seal_probe(steps[-1])}
         is_fixed = len(sizes) == 1 and not (estimate.per_input_byte or steps[-1].entry.picks)
         estimate = replace(estimate, arrays=sizes.pop()) if is_fixed else estimate
-    inner = [step for _, step in map(_unwrap, steps)]
-    sites = [step.entry.site for step in inner]
-    salts = [None if isinstance(step.action, Compiled) else step.entry.salt for step in inner]
-    picks = [make_picks(it.entry.picks) if isinstance(it.action, CallEach) else () for it in inner]
-    givens = [(step.rows[0].given if step.rows else str(step.source.spec)) for step in inner]
+    sites = [step.entry.site for step in steps]
+    salts = [None if isinstance(step.action, Compiled) else step.entry.salt for step in steps]
+    picks = [make_picks(it.entry.picks) if isinstance(it.action, CallEach) else () for it in steps]
+    givens = [(step.rows[0].given if step.rows else str(step.source.spec)) for step in steps]
     interleave = spec.layout == "chw" and spec.output.wants_interleaved
     sealings = _choose_sealing(steps[0].source), _choose_sealing(steps[-1])
-    is_library_code = all(Generators(step.entry.transform).is_library_code for step in inner)
+    is_library_code = all(Generators(step.entry.transform).is_library_code for step in steps)
     headers = {} if is_library_code else _find_headers(steps[0])
     return SampleWork(sites, givens, salts, picks, estimate, interleave, *sealings, headers)
 

@@ -11,9 +11,9 @@ from dataclasses import replace
 from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.codegen.executable import ResultLayout
 from ffcv_bridge.codegen.picks import make_picks
-from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.ir.spec import SampleSpec
 from ffcv_bridge.kernels.lowering import PixelFormat
+from ffcv_bridge.lazy.fallback import Fallback
 from ffcv_bridge.plan.actions import (
     CallChain,
     CallEach,
@@ -27,11 +27,10 @@ from ffcv_bridge.plan.placing import pickle_fallback, place_calls
 from ffcv_bridge.runtime.tasks.arrange import Duplicate, GetItem
 from ffcv_bridge.runtime.tasks.base import Placement
 from ffcv_bridge.runtime.tasks.decoders import ReadFiles
-from ffcv_bridge.runtime.tasks.joint import MatchSizes
+from ffcv_bridge.runtime.tasks.joint import MatchSizes, Zip
+from ffcv_bridge.runtime.tasks.jpegs import ReadJpegs
 from ffcv_bridge.runtime.tasks.picked import RunIfPicked
 from ffcv_bridge.runtime.tasks.program import RunProgram, RunTogether, StoredImages
-from ffcv_bridge.runtime.tasks.python import CallInWorkers
-from ffcv_bridge.tracing.fallback import Fallback
 from ffcv_bridge.trees import map_leaves
 
 
@@ -50,6 +49,8 @@ def _make_tasks(graph: Graph, context: Context) -> Graph:
             return _make_calls(graph, context, step, inputs[0])
         if isinstance(step.action, ReadFiles) and all(map(_takes_arrays, graph.users[step])):
             return _skip_pil_images(step)
+        if _feeds_traced_code(graph, step):
+            return replace(step, action=ReadJpegs(step.action.source.field, _make_program(step)))
         if _can_decode_files(graph, step):
             return _decode_files_in_program(step, inputs[0])
         if isinstance(step.action, CompiledTogether):
@@ -147,24 +148,28 @@ def _make_calls(graph: Graph, context: Context, step: Step, last: Step) -> Step:
     is_ours = isinstance(source.action, Compiled | CompiledTogether | CallEach | CallChain)
     if picks and (len(graph.users[step.source]) > 1 or not is_ours):
         last = _duplicate(last)
-    stored = None if picks else _find_bare_decoder(graph, step.source)
-    for part, task in place_calls(steps, users, context, stored):
+    for part, task in place_calls(steps, users, context):
         rows = tuple(row for each in part for row in each.rows)
         action = RunIfPicked(task, picks) if picks else task
-        if isinstance(task, CallInWorkers) and task.stored:  # It takes the decoder's place.
-            last = replace(part[-1], inputs=(), action=task, rows=last.rows + rows)
-        else:
-            last = replace(part[-1], inputs=(last,), action=action, rows=rows)
+        last = replace(part[-1], inputs=(last,), action=action, rows=rows)
     return last
 
 
-def _find_bare_decoder(graph: Graph, step: Step) -> StoredField | None:
-    """Return the field that `step` reads, if it only decodes whole images, for a single user."""
+def _feeds_traced_code(graph: Graph, step: Step) -> bool:
+    """Whether `step` only decodes whole JPEGs, and only for a traced call that gets them all."""
     action = step.action
     if not (isinstance(action, Compiled) and isinstance(action.source, StoredImages)):
-        return None
-    is_bare = not (action.reading or action.branches or action.builder.image.uses_fast_dct)
-    return action.source.field if is_bare and len(graph.users[step]) == 1 else None
+        return False
+    if action.reading or action.branches or action.builder.image.uses_fast_dct:
+        return False
+    user, *others = graph.users[step]
+    if user and isinstance(user.action, Zip):
+        user, *others = *graph.users[user], *others
+    if others or user is None or not isinstance(user.action, CallChain):
+        return False
+    first = user.action.steps[0]
+    is_traced = isinstance(first.action, CallEach) and first.action.is_traced
+    return is_traced and not first.entry.picks and action.source.field.holds_jpegs
 
 
 def _assign_stages(steps: Sequence[Step]) -> dict[Step, int]:

@@ -1,52 +1,23 @@
 """Saves trips to the workers, by moving what lies between two calls into their chain.
 
-This is part of the fuse pass. Every step keeps its salt, so no draw and no pixel depends on it.
+This is part of the fuse pass. It decides from the choices' weights, never from timing.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.spec import CPU
-from ffcv_bridge.plan.actions import CallChain, CallEach, Compiled, OnField, find_shared_picks
+from ffcv_bridge.plan.actions import CallChain, CallEach, Compiled, find_shared_picks
 from ffcv_bridge.plan.graph import Graph, Step
-from ffcv_bridge.runtime.tasks.joint import Pluck, Zip
+from ffcv_bridge.plan.select.selection import leave_to_library
 
 # A program in a chain is started for each sample, and not once for the batch. That costs about this
 # fraction of a sample's trip to a worker.
 _PROGRAM_COST = 0.25
-
-
-def cancel_unzipping(graph: Graph) -> Graph:
-    """Keep a Joint's fields in one tuple from one call that takes them all to the next.
-
-    The steps in between then act on the items of that tuple.
-    """
-    results: dict[Step, Step] = {}
-
-    def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
-        results[step] = step.with_inputs(inputs)
-        if not isinstance(step.action, Zip):
-            return results[step]
-        paths = [_trace_back(graph, each) for each in step.inputs]
-        starts = [
-            path[0].source if path else it for path, it in zip(paths, step.inputs, strict=True)
-        ]
-        if [each.action for each in starts] != list(map(Pluck, range(len(starts)))):
-            return results[step]
-        tuples = starts[0].source
-        is_same_joint = tuples.entry.origin[:1] == step.entry.origin[:1]
-        is_private = all(len(graph.users[each]) == 1 for each in starts)
-        if not (is_same_joint and is_private and set(graph.users[tuples]) == set(starts)):
-            return results[step]
-        last = results[tuples]
-        for number, path in enumerate(paths):
-            for each in path:
-                entry, action = replace(each.entry, picks=()), OnField(number, each)
-                last = replace(step, entry=entry, inputs=(last,), action=action, rows=each.rows)
-        return last
-
-    return graph.rewrite(rule)
+_TINY_PIXELS = 48 * 48
+_TOO_SMALL = "its library is faster on tiny images, between two Python steps"
 
 
 def join_trips(graph: Graph) -> Graph:
@@ -68,6 +39,7 @@ def join_trips(graph: Graph) -> Graph:
         chains = [each.action for each in run if isinstance(each.action, CallChain)]
         trips = sum(_estimate_share(chain.steps) for chain in chains)
         if trips > 1 + _PROGRAM_COST * (len(run) - len(chains)):
+            run[1:-1] = map(_leave_to_library, run[1:-1])
             steps = tuple(it for each in run for it in getattr(each.action, "steps", (each,)))
             rows = tuple(row for each in run for row in each.rows)
             first = results[run[0]]
@@ -75,6 +47,19 @@ def join_trips(graph: Graph) -> Graph:
         return results[step]
 
     return graph.rewrite(rule)
+
+
+def _leave_to_library(step: Step) -> Step:
+    """Starting a program takes longer than its library needs to flip or crop a tiny image."""
+    action, sides = step.action, step.source.spec.size
+    if not (isinstance(action, Compiled) and action.replaced and all(sides)):
+        return step
+    is_cheap = all(isinstance(it, d.Crop | d.Flip) for it in d.list_effects(action.reading))
+    if not is_cheap or math.prod(sides) > _TINY_PIXELS:
+        return step
+    calls = tuple(leave_to_library(each, _TOO_SMALL, draws=True) for each in action.replaced)
+    rows = tuple(row for each in calls for row in each.rows)
+    return replace(step, action=CallChain(calls), rows=rows)
 
 
 def _can_travel(step: Step) -> bool:

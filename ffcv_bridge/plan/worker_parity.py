@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.calling.calls import Call, Chain
+from ffcv_bridge.calling.calls import Call, Chain, merge_generators, share_generators
 from ffcv_bridge.calling.torch_state import one_torch_thread
 from ffcv_bridge.hashing import hash_name
 from ffcv_bridge.plan.comparing import are_close
@@ -40,9 +40,9 @@ def differs_in_workers(
     """Whether workers repeatably give other results for the probe `samples` than this process."""
 
     def copy_chain() -> Chain:
-        return make_chain(
-            [replace(it, transform=context.prober.copy(it.transform)) for it in calls]
-        )
+        copies = [replace(it, transform=context.prober.copy(it.transform)) for it in calls]
+        share_generators([each.transform for each in copies])  # As the originals do.
+        return make_chain(merge_generators(copies))
 
     is_first = (key := tuple(work.sites)) not in context.compared
     context.compared.add(key)

@@ -2,9 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +15,15 @@ from ffcv_bridge.adapters import transformers
 from ffcv_bridge.ir.samples import (
     PLAIN_MODES,
     Deferred,
+    defer,
+    find_address,
     find_kind,
+    materialize,
     to_array,
     to_numpy_dtype,
     to_torch_dtype,
 )
-from ffcv_bridge.trees import copy_sample, map_leaves
+from ffcv_bridge.trees import Jpeg, copy_sample, map_leaves
 
 Slot = tuple[int, int]  # The offsets at which some free memory starts and stops.
 Sealing = bool | tuple[bool, ...]  # Whether to seal a sample, or else each item of its tuple.
@@ -107,6 +110,8 @@ def _list_leaves(tree: Any) -> list[Any]:
 
 def count_bytes(tree: Any) -> int:
     """Return the number of bytes that `put` needs for `tree`, not counting alignment."""
+    if type(tree) is Jpeg:  # It counts as the image that it holds.
+        return 3 * tree[1].height * tree[1].width
     if type(tree) is tuple:
         return sum(map(count_bytes, tree))
     if type(tree) is np.ndarray and not tree.dtype.hasobject:  # A shortcut for the usual leaf.
@@ -120,15 +125,15 @@ def put(
     memory: np.ndarray,
     slots: Sequence[Slot],
     interleave: bool = False,
-    filled: Collection[int] = (),
+    later: list[Callable[[], None]] | None = None,
 ) -> Any:
     """Write the arrays in `tree` to `memory`, and return it with `ArrayRef`s for them.
 
     Each array takes the next slot, and those that are left over share the last. Plain PIL images
-    become HWC arrays. Other leaves, and arrays that do not fit, stay in the tree. The slots whose
-    numbers are in `filled` hold their arrays already.
+    become HWC arrays. Other leaves, and arrays that do not fit, stay in the tree. Writes that can
+    wait are appended to `later`.
     """
-    if type(tree) is np.ndarray and slots and not (filled or tree.dtype.hasobject):
+    if type(tree) is np.ndarray and slots and not tree.dtype.hasobject:
         start, stop = slots[0]  # A shortcut for the usual tree, which counts on small images.
         if 0 < tree.nbytes <= stop - start and not start % tree.itemsize:
             np.ndarray(tree.shape, tree.dtype, memory, start)[...] = tree
@@ -149,21 +154,21 @@ def put(
     def put_leaf(leaf: Any) -> Any:
         if type(leaf) is Sealed:
             return Sealed(map_leaves(_copy_pixels, leaf.value))
-        if isinstance(leaf, Deferred):
-            if (ref := reserve(*leaf.describe_memory())) is None:
-                return leaf.evaluate()
-            leaf.write(memory.ctypes.data + ref.offset, ref.interleaved)
+        if isinstance(pending := defer(leaf) or leaf, Deferred):
+            if (ref := reserve(*pending.describe_memory())) is None:
+                return pending.evaluate()
+            write = partial(pending.write, find_address(memory) + ref.offset, ref.interleaved)
+            later.append(write) if later is not None and pending.is_light else write()
             return ref
-        value = _as_array_or_tensor(leaf)
+        value = _as_array_or_tensor(leaf := materialize(leaf))
         if value is None:
             return leaf
         is_tensor = isinstance(value, torch.Tensor)
         if (ref := reserve(tuple(value.shape), value.dtype)) is None:
             return value.detach().clone().as_subclass(torch.Tensor) if is_tensor else leaf.copy()
-        if number not in filled:
-            if is_tensor:
-                value = _view_as(value, to_raw_dtype(value.dtype)[1]).numpy(force=True)
-            ref.view_bits(memory)[...] = value
+        if is_tensor:
+            value = _view_as(value, to_raw_dtype(value.dtype)[1]).numpy(force=True)
+        ref.view_bits(memory)[...] = value
         return ref
 
     return _map_leaves(put_leaf, tree)
@@ -173,16 +178,7 @@ def _copy_pixels(leaf: Any) -> Any:
     """A transform may keep its result, and change it for the next sample."""
     if isinstance(leaf, Deferred):
         return leaf.evaluate()
-    return copy_sample(leaf) if find_kind(leaf) else leaf
-
-
-def list_arrays(tree: Any) -> list[Any]:
-    """Return the leaves that `put` gives a slot, in order."""
-    return [
-        leaf
-        for leaf in _list_leaves(tree)
-        if _as_array_or_tensor(leaf) is not None or isinstance(leaf, Deferred)
-    ]
+    return copy_sample(materialize(leaf)) if find_kind(leaf) else leaf
 
 
 def list_array_bytes(tree: Any) -> list[int]:

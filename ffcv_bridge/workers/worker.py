@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.calling.calls import CallFailed, Chain, Keys, Postponed
-from ffcv_bridge.errors import explain_os_error
+from ffcv_bridge.calling.calls import CallFailed, Chain, Keys, merge_generators
+from ffcv_bridge.errors import Damaged, SampleError, explain_os_error
+from ffcv_bridge.trees import copy_sample
 from ffcv_bridge.workers.array_refs import Sealing, Slot, put, seal, take
 from ffcv_bridge.workers.arrays import OpenFile, Region, map_regions
-from ffcv_bridge.workers.loans import Lender, SecondMapping
 from ffcv_bridge.workers.pickling import PackedException, pack_reply, unpack
 from ffcv_bridge.workers.remote import Query, Remote
 
@@ -77,47 +77,45 @@ class Failure:
 Reply = tuple[list[Any], Failure | None]
 
 
-def process_item(
-    chain: Chain, item: WorkItem, memory: np.ndarray, lender: Lender | None = None
-) -> Reply:
+def process_item(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
     """Apply `chain` to each sample until one fails. Results are `ArrayRef`s into `memory`."""
-    lender = None if item.interleave else lender
-    reply = _apply_to_each(chain, item, memory, lender)
-    while any(item.keys) and chain.adopt_new_generators():  # Redo with those seeded too.
-        reply = _apply_to_each(chain, item, memory, lender)
+    reply = _apply_to_each(chain, item, memory)
+    while any(item.keys) and chain.generators.adopt_new():  # Redo with those seeded too.
+        reply = _apply_to_each(chain, item, memory)
     return reply
 
 
-def _apply_to_each(
-    chain: Chain, item: WorkItem, memory: np.ndarray, lender: Lender | None
-) -> Reply:
-    def put_result(slots: Sequence[Slot], result: Any, filled: Collection[int] = ()) -> Any:
-        return put(seal(result, item.sealing), memory, slots, item.interleave, filled)
-
-    stores = [partial(put_result, slots) for slots in item.slots]
-    samples = zip(take(item.samples, memory), item.keys, item.slots, stores, strict=True)
+def _apply_to_each(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
+    """Kernels run last: Python is several times as fast while none evicts it from the caches."""
     results: list[Any] = []
+    writes: list[list[Callable[[], None]]] = []
     failure = None
-    try:
-        for sample, keys, slots, store in samples:
-            if lender:
-                results.append(lender.process(chain, sample, keys, slots, store))
-            else:
-                results.append(chain.process(sample, keys, store))
-    except CallFailed as failed:
-        failure = Failure(failed.position, failed.__cause__)
-    for row, result in enumerate(results):
+    for sample, keys, slots in zip(take(item.samples, memory), item.keys, item.slots, strict=True):
         try:
-            results[row] = result.finish(stores[row]) if type(result) is Postponed else result
+            result = chain.apply(copy_sample(sample), keys)  # A transform may keep its input.
+            writes.append([])
+            results.append(
+                put(seal(result, item.sealing), memory, slots, item.interleave, writes[-1])
+            )
         except CallFailed as failed:
-            return results[:row], Failure(failed.position, failed.__cause__)
+            failure = Failure(failed.position, failed.__cause__)
+            break
+        except (Damaged, SampleError) as error:
+            failure = Failure(len(chain) - 1, error)
+            break
+    for row, pending in enumerate(writes):
+        try:
+            for write in pending:
+                write()
+        except (Damaged, SampleError) as error:
+            return results[:row], Failure(len(chain) - 1, error)
     return results, failure
 
 
 def serve(connection: Connection, descriptor: int) -> None:
     """Answer requests until the connection closes."""
-    chains: dict[int, tuple[Chain, Lender | None]] = {}
-    memory, mapping = np.empty(0, np.uint8), SecondMapping(descriptor)
+    chains: dict[int, Chain] = {}
+    memory = np.empty(0, np.uint8)
     while True:
         try:
             message = connection.recv_bytes()
@@ -128,12 +126,10 @@ def serve(connection: Connection, descriptor: int) -> None:
             for token in request.forget:
                 chains.pop(token, None)
             if request.load is not None:
-                chain = _load(request.load, connection)
-                chains[request.token] = chain, Lender(mapping) if chain.has_traced_code else None
+                chains[request.token] = _load(request.load, connection)
             if (size := os.fstat(descriptor).st_size) > len(memory):
                 memory = _map(descriptor, size)
-            chain, lender = chains[request.token]
-            results, failure = process_item(chain, request.item, memory, lender)
+            results, failure = process_item(chains[request.token], request.item, memory)
             reply = _pack(results, failure)
         except BaseException as error:
             reply = pack_reply(([], Failure(-1, PackedException(error))))
@@ -186,4 +182,4 @@ def _load(load: Load, connection: Connection) -> Chain:
     torch.set_num_threads(1)
     if opencv := sys.modules.get("cv2"):
         opencv.setNumThreads(1)
-    return make_chain(calls)
+    return make_chain(merge_generators(calls))

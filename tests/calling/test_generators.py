@@ -237,7 +237,7 @@ def read_global_states():
 def test_iterating_never_touches_a_global_generator(data, make, monkeypatch):
     """The loader neither draws from a global RNG, nor seeds one and then restores its state."""
     arguments, touched = make(), []
-    for name in ("_seed", "_write_state"):
+    for name in ("seed_generator", "_write_state"):
         original = getattr(generators, name)
         spy = lambda each, value, call=original: (touched.append(each), call(each, value))  # noqa: E731
         monkeypatch.setattr(generators, name, spy)
@@ -294,7 +294,7 @@ def test_private_generators_give_the_draws_of_the_global_ones():
     for transform in list_default_transforms():
         chain = Chain([Call(transform, Conversion())])
         try:
-            with generators.preserving_rng_state(chain.generators, redirects=False):
+            with generators.preserving_rng_state([chain.generators], redirects=False):
                 expected = [chain.apply(image.clone(), [key]) for key in range(3)]
         except CallFailed:
             continue

@@ -53,7 +53,7 @@ def dawdle(image):
     time.sleep(0.004)
     return image
 
-inner = T.Compose([T.RandomResizedCrop(16), T.Pad(-1), T.ToTensor()])
+inner = T.Compose([T.RandomResizedCrop(16), T.ElasticTransform(1.0, 1.0), T.ToTensor()])
 
 def own(image):
     return inner(dawdle(image))
@@ -219,7 +219,7 @@ def test_bench_times_the_transforms_inside_your_own_code(data, run):
 
     rows = re.findall(r"(\w+) +(compiled|python) +([\d,.]+)", output)
     times = {(name, runs): float(time.replace(",", "")) for name, runs, time in rows}
-    inner = ("RandomResizedCrop", "compiled"), ("Pad", "python"), ("own", "python")
+    inner = ("RandomResizedCrop", "compiled"), ("ToTensor", "compiled"), ("own", "python")
     assert all(times[each] > 0 for each in inner)
 
 

@@ -147,13 +147,10 @@ def make_timm_recipe(as_modules, scale=1):
 
 
 def replay(recipe, image, index):
-    """Call the recipe's steps as a Dataset would, from the seeds that the loader gives them."""
+    """Call the recipe as a Dataset would, from the seed that the loader gives its first step."""
     key = derive_sample_keys(0, 0, np.array([index]), np.array([0]))
-    sample = Image.fromarray(image)
-    for position, step in enumerate(recipe.transforms, 1):
-        Generators(step).seed(derive_step_keys(key, hash_name("image", position)).item())
-        sample = step(sample)
-    return sample.numpy()
+    Generators(recipe).seed(derive_step_keys(key, hash_name("image", 1)).item())
+    return recipe(Image.fromarray(image)).numpy()
 
 
 @pytest.mark.slow

@@ -87,30 +87,15 @@ def test_boxes_follow_the_pixels_and_take_their_labels_along(data, library, pref
     [
         v2.Compose([v2.RandomCrop(48), v2.ColorJitter(0.4), *FLOATS, v2.Normalize([0.5], [0.2])]),
         A.Compose([A.RandomCrop(48, 48), A.Normalize(), ToTensorV2()], **BOXES),
-        A.Compose([A.RandomCrop(48, 48), A.ColorJitter(), A.Normalize()], **BOXES),
+        A.Compose([A.CLAHE(p=1), A.RandomCrop(48, 48), A.ColorJitter(), A.Normalize()], **BOXES),
         A.Compose([A.RandomCrop(48, 48), A.OneOf([A.ToGray(), A.ColorJitter()])], **BOXES),
     ],
 )
-def test_the_steps_after_the_last_that_moves_boxes_are_compiled(data, transform):
-    runs = list_runs(load(data, transform))
+def test_each_step_is_compiled_beside_boxes(data, transform):
+    whole, *inner = list_runs(load(data, transform))[1:]
 
-    after = runs[runs.index("python") + 1 :]  # A choice may have a row for each child.
-    assert set(after) == {"compiled"}
-    assert len(after) >= len(transform.transforms) - 1
-
-
-@pytest.mark.parametrize(
-    ("steps", "runs"),
-    [
-        ([A.ColorJitter(), A.Resize(9, 9)], "cp"),
-        ([A.ColorJitter(), A.RandomCrop(48, 48)], "p"),
-        ([A.RandomCrop(48, 48), A.ToFloat(), A.ColorJitter()], "p"),
-    ],
-)
-def test_a_step_is_split_off_only_if_it_compiles_and_the_others_keep_their_draws(data, steps, runs):
-    loader = load(data, A.Compose(steps, **BOXES))
-
-    assert "".join(each[0] for each in list_runs(loader)[1:]) == runs
+    assert (whole, set(inner)) == ("python", {"compiled"})
+    assert len(inner) >= len(transform.transforms)
 
 
 def test_conversions_before_steps_that_only_tidy_up_boxes_are_compiled(data):

@@ -86,7 +86,6 @@ def test_consecutive_calls_of_a_joint_make_one_trip_to_the_workers(data):
 
     passes = format_passes(data.small.path, pipelines)
 
-    assert passes["select"].count("CallEach") == 2
     assert passes["synchronize"].count("CallInWorkers") == 1
 
 

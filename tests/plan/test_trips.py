@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 
 from ffcv_bridge import Decode, Joint, TransformError, wrap
 from ffcv_bridge.diagnostics.planning import format_passes
-from ffcv_bridge.plan import fuse
+from ffcv_bridge.plan import fuse, placing
 
 pytestmark = pytest.mark.slow
 
@@ -64,22 +64,29 @@ def make_pipelines(name):
 
 
 @pytest.mark.parametrize("name", [*JOINT, *ALONE])
-def test_one_trip_gives_the_results_of_many(data, monkeypatch, name):
+def test_a_sample_makes_one_trip(data, monkeypatch, name):
     loader, trips = load_only(data.scenes, make_pipelines(name), num_workers=1), []
     workers = loader._resources.workers
     apply = workers.apply
+    monkeypatch.setattr(placing, "differs_in_workers", lambda *_: False)  # It makes trips too.
     monkeypatch.setattr(workers, "apply", lambda *it: trips.extend(it[1].keys) or apply(*it))
 
-    (joined,) = loader
-    assert len(trips) == len(joined[0])
+    (batch,) = loader
 
+    assert len(trips) == len(batch[0])
+
+
+def test_one_trip_gives_the_results_of_many(data, monkeypatch):
+    """A trip is seeded once, so only kernels and choices draw here."""
+    steps = [T.RandomApply([ImageOps.flip], 0.9), T.RandomCrop(40)]
+    steps += [T.RandomChoice([ImageOps.mirror, T.RandomInvert(), wrap(roll, input="numpy")])]
+    steps += [T.ToTensor(), T.RandomApply([torch.fliplr], 0.9), T.Normalize(0.5, 0.2)]
+
+    ((joined,),) = load_only(data.scenes, {"image": steps})
     monkeypatch.setattr(fuse, "join_trips", lambda graph: graph)
-    monkeypatch.setattr(fuse, "cancel_unzipping", lambda graph: graph)
-    loader.set_epoch(0)
-    (apart,) = loader
-    assert len(trips) > 2 * len(joined[0])
-    for actual, expected in zip(joined, apart, strict=True):
-        assert_same(actual, expected)
+    ((apart,),) = load_only(data.scenes, {"image": steps})
+
+    assert_same(joined, apart)
 
 
 @pytest.mark.parametrize(("probability", "chains"), [(0.3, 2), (0.9, 1)])

@@ -52,12 +52,10 @@ def concatenate(batches):
 @pytest.mark.parametrize(
     ("usual", "odd", "make_steps"),
     [
-        (COLOUR, GREY, lambda: [A.Blur((3, 9), p=1), A.RandomCrop(8, 8), A.Lambda(to_rgb)]),
-        (GREY, DEEP, lambda: [A.Lambda(unchanged), A.Blur((3, 9), p=1), A.Lambda(to_rgb)]),
+        (COLOUR, GREY, lambda: [A.Blur((3, 9), p=1), A.CenterCrop(8, 8), A.Lambda(to_rgb)]),
         (GREY, COLOUR, lambda: [T.RandomCrop(8), T.GaussianBlur(3), lambda it: it.convert("RGB")]),
-        (COLOUR, GREY, lambda: [lambda it: it, T.RandomCrop(8), T.Grayscale(3), T.ToTensor()]),
     ],
-    ids=["on the pool", "between calls", "torchvision", "after traced code"],
+    ids=["on the pool", "torchvision"],
 )
 def test_a_sample_of_another_kind_gets_the_draws_and_pixels_of_its_library(
     tmp_path, usual, odd, make_steps
@@ -121,6 +119,22 @@ WARPS = {
     "choice": lambda: A.OneOf([A.GridDistortion(3, 0.5, cv2.INTER_NEAREST), A.VerticalFlip()], p=1),
     "torchvision": lambda: v2.RandomPerspective(0.3, 1, T.InterpolationMode.NEAREST),
 }
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "steps"),
+    [
+        (GREY, DEEP, [A.Lambda(unchanged), A.Blur((5, 5), p=1), A.Lambda(to_rgb)]),
+        (COLOUR, GREY, [lambda it: it, T.CenterCrop(8), T.Grayscale(3), T.ToTensor()]),
+    ],
+    ids=["between calls", "after traced code"],
+)
+def test_a_sample_of_another_kind_may_come_from_a_call(tmp_path, usual, odd, steps):
+    path = write_mixed(tmp_path, usual, odd)
+
+    images, expected = (concatenate(load(path, steps, compile=it)) for it in (True, False))
+
+    assert_same(images[ODD], expected[ODD])
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def interrupt_everywhere(function, names):
 
 
 def read_global_state():
-    modules = [vars(sys.modules[name]) for name in redirection._users]
+    modules = [vars(sys.modules[name]) for name in redirection._users if name in sys.modules]
     modes = torch.overrides._get_current_function_mode_stack()
     locks = global_compiler_lock._lock, operation._compiler_lock
     return {

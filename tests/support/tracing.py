@@ -1,11 +1,14 @@
 """Shorthands for comparing traced code with the same code on real images."""
 
+import random
+
 import numpy as np
 import skimage.data
 import torch
 from PIL import Image
 
 from ffcv_bridge import compile
+from ffcv_bridge.ir.samples import defer
 
 _CAT = skimage.data.chelsea()
 
@@ -40,6 +43,28 @@ def assert_invisible(code, make_image=make_photo, tolerance=0):
     for _ in range(2):  # The first call's pattern of sharing guides the second.
         assert_equal(compiled(make_image()), code(make_image()), tolerance)
     return compiled
+
+
+def assert_same_draws(code, make_input=make_photo, tolerance=0, seeds=range(8)):
+    """Assert the same result for each seed, and that every generator ends in the same state."""
+    compiled = compile(code)
+
+    def run(function, seed):
+        for seed_one in (random.seed, np.random.seed, torch.manual_seed):
+            seed_one(seed)
+        result = function(make_input())
+        return result, (random.random(), np.random.rand(), torch.rand(1).item())
+
+    for seed in seeds:
+        (actual, after), (expected, expected_after) = run(compiled, seed), run(code, seed)
+        assert after == expected_after, f"seed {seed}"
+        assert_equal(actual, expected, tolerance)
+    assert compiled._log.has_kernels
+    return compiled
+
+
+def is_lazy(value):
+    return defer(value) is not None
 
 
 def list_inner(plan):

@@ -12,6 +12,8 @@ import torchvision.transforms.functional as TF
 from PIL import ImageOps
 from support.loading import apply_to_pil, assert_same, collect, first_batch, make_loader
 
+from ffcv_bridge.diagnostics.planning import format_passes
+
 
 def list_reasons(loader):
     return " ".join(step.reason or "" for step in loader.explain().steps)
@@ -92,3 +94,9 @@ def test_the_comparison_leaves_no_state_in_a_worker(data):
         counts = first_batch(data.small, [Counter()], num_workers=1, batches_ahead=0)
 
     assert counts.tolist() == list(range(1, 9))
+
+
+def test_steps_that_share_generators_stay_in_one_trip(data):
+    steps = [A.RandomGridShuffle(p=1), A.PixelDropout(p=1), A.RandomGridShuffle(p=1)]
+
+    assert format_passes(data.small.path, {"image": steps})["synchronize"].count("CallIn") == 1

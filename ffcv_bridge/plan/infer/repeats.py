@@ -19,11 +19,11 @@ _WARNING = (
 def check_draws(context: Context, entry: Entry, chain: Chain, call: Callable[[], Any]) -> None:
     """Run a seeded `call` of the user's code twice, and warn if results differ. Once per loader."""
     is_seeded = context.storage is not None
-    if not is_seeded or entry.salt in context.repeated or chain.generators[0].is_library_code:
+    if not is_seeded or entry.salt in context.repeated or chain.generators.is_library_code:
         return
     context.repeated.add(entry.salt)
     with chain.preserving_rng_state():
-        chain.adopt_new_generators()
+        chain.generators.adopt_new()
         first = copy_pixels(call())  # The code may reuse the memory of its result.
         is_repeatable = are_close(first, call())
     if not is_repeatable:

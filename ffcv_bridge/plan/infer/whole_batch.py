@@ -64,7 +64,7 @@ def _infer_call(context: Context, entry: Entry, source: Step, reason: str) -> St
 
     transform = context.prober.copy(entry.transform)
     chain = Chain([Call(transform, conversion)], before.device)
-    probe_task, (generators,) = CallOnBatch(entry.site, chain, None), chain.generators
+    probe_task, generators = CallOnBatch(entry.site, chain, None), chain.generators
     with chain.preserving_rng_state(), ScaleCheck(transform) as scales:
         states = generators.read_states()
         result = context.prober.run(probe_task, equalize_sizes(source.probe), full_batch=True)

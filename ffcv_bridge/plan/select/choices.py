@@ -9,9 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ffcv_bridge.adapters.compositions import find_choice
-from ffcv_bridge.adapters.first_readers import had_first_reader
 from ffcv_bridge.calling.calls import Converting
-from ffcv_bridge.calling.describing import Described
 from ffcv_bridge.errors import PipelineError
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.spec import SampleSpec
@@ -49,16 +47,6 @@ def expand_choice(context: Context, step: Step, select_step: Callable[[Step], St
     return (
         None if last is step.source else replace(last, spec=step.spec, make_probe=step.make_probe)
     )
-
-
-def keeps_draws_only_if_split(described: Described) -> bool:
-    """Whether this choice has several children, and was split up before all of them had readers.
-
-    Whole and split choices have different salts, so it stays split, and saved states stay valid.
-    Its steps are fused into one program again.
-    """
-    leaves = [each.transform for each in described.walk() if not each.children]
-    return len(leaves) > 1 and not all(map(had_first_reader, leaves))
 
 
 def _list_entries(entry: Entry, choice: d.Choice, given: SampleSpec) -> Iterator[Entry]:

@@ -51,7 +51,7 @@ def _compile(context: Context, step: Step) -> MixInPlace:
         task = MixInPlace(make_task(RecordMixing(mixer)), make_task(Mixing(mixer)))
     except UNEXPECTED_RELEASE as error:
         raise Declined(f"its settings are not as expected ({error})") from None
-    if not task.record.chain.generators[0].is_library_code:
+    if not task.record.chain.generators.is_library_code:
         raise Declined("it holds your own code")
     labels = convert_labels(step.inputs[1].probe)
     check_mixer(mixer, to_torch_dtype(spec.dtype), labels, context.differences)

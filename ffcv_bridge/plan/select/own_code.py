@@ -1,55 +1,56 @@
-"""Decides whether a step that is the user's own code runs on a lazy image."""
+"""Decides whether a step that runs in Python does so on lazy images."""
 
-import contextlib
 from dataclasses import replace
 
 from ffcv_bridge.calling.calls import CallFailed
-from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.calling.generators import Generators
+from ffcv_bridge.errors import describe_exception
 from ffcv_bridge.hashing import hash_name
-from ffcv_bridge.ir.samples import find_kind
 from ffcv_bridge.ir.spec import CPU
+from ffcv_bridge.lazy.log import Log
+from ffcv_bridge.lazy.records import Record, TracedCall
+from ffcv_bridge.plan.actions import Compiled
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Step
-from ffcv_bridge.tracing.chains import TracedCall, TracedChain
-from ffcv_bridge.tracing.lazy_image import find_node, fits_kernels, make_lazy
-from ffcv_bridge.tracing.log import Log
 from ffcv_bridge.trees import copy_sample
 
+_DRAWS = 3  # For each probe sample, so that `explain()` sees most branches.
 
-def trace(context: Context, step: Step, lazy_input: bool) -> Step:
-    """Return a `CallEach` step with its call traced, if it gets a lazy image or holds transforms.
 
-    The probe samples then run through it, only to find out what `explain()` should say.
+def trace(context: Context, step: Step, is_worth_it: bool) -> Step:
+    """Return a `CallEach` step with its call traced, if that may gain anything.
+
+    The probe samples run through it, to find that out and what `explain()` should say.
     """
     action, call = step.action, step.action.call
     is_on_cpu = step.spec.device == step.source.spec.device == CPU
-    if not is_on_cpu or Generators(call.transform).is_library_code:
+    if not is_on_cpu or (not action.fields and Generators(call.transform).is_library_code):
         return step
-    traced = TracedCall(**vars(call), differences=context.differences)
-    is_as_is = action.candidate is not None and action.candidate.is_as_is
-    probed = replace(traced, transform=context.prober.copy(call.transform))
-    chain = TracedChain([replace(probed, conversion=Conversion()) if is_as_is else probed])
-    tracer, log = chain.tracers[0], chain.logs.setdefault(0, Log())
-    if not (lazy_input or tracer.has_replacements):
-        return step
-    with chain.preserving_rng_state():
-        for number, sample in enumerate(step.source.probe if action.was_probed else ()):
-            with contextlib.suppress(CallFailed):
-                is_lazy = lazy_input and find_kind(sample) == "pil" and fits_kernels(sample)
-                sample = make_lazy(find_node(sample)) if is_lazy else copy_sample(sample)
-                chain.apply(sample, [hash_name(step.entry.salt, number)])
-    tracer.plan(log)
-    # The step has a row already. A subclass gets a second one if its library's part is compiled.
-    for own in tracer.stand_ins.values():
-        cls, row = type(own.original), log.rows.get(own.number)
-        is_step = isinstance(step.entry.transform, cls) or cls.__name__ == step.entry.name
-        if row and is_step and (row.reason or type(step.entry.transform) is own.base):
-            del log.rows[own.number]
-    inner = [replace(step.rows[0], inner=row) for row in sorted(log.rows.values())]
-    reason = log.summarise(str(step.rows[0].reason))
+    traced = TracedCall(**vars(call))
+    record = Record([replace(traced, transform=context.prober.copy(call.transform))])
+    log = record.logs[0] = Log()
+    samples = [*step.source.probe] * _DRAWS if action.was_probed else []
+    try:
+        with record.preserving_rng_state():
+            for number, sample in enumerate(samples):
+                record.apply(copy_sample(sample), [hash_name(step.entry.salt, number)])
+    except CallFailed as failed:
+        cause = describe_exception(failed.__cause__ or failed)
+        return step.with_reason(f"{step.rows[0].reason}; it fails on lazy values ({cause})")
     # Tracing takes longer than a cheap transform, and would gain nothing for one like A.Lambda.
-    if lazy_input or inner or tracer.may_compile:
-        step = replace(step, action=replace(action, call=traced))
-    step = step.with_reason(reason)
+    if not (is_worth_it or log.has_kernels or _follows_lazy_tensor(step)):
+        return step
+    own = log.rows.get(step.entry.name)  # The step has a row already.
+    rows = [row for row in log.rows.values() if row is not own or not row.reason]
+    inner = [replace(step.rows[0], inner=row) for row in rows]
+    step = replace(step, action=replace(action, call=traced))
+    step = step.with_reason(log.summarise(str(step.rows[0].reason)))
     return replace(step, rows=(step.rows[0], *inner, *step.rows[1:]))
+
+
+def _follows_lazy_tensor(step: Step) -> bool:
+    """The probe samples are real tensors, so they cannot show what a lazy one would gain."""
+    source = step.source
+    while isinstance(source.action, Compiled) and source.inputs:
+        source = source.source
+    return step.source.spec.kind == "tensor" and getattr(source.action, "is_traced", False)

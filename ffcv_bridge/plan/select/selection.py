@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from ffcv import transforms
 
-from ffcv_bridge.adapters.first_readers import had_first_reader
 from ffcv_bridge.calling.calls import Call, Chain, DeclaredResult, isolate
 from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.calling.describing import Described, describe, is_simple
@@ -26,7 +25,7 @@ from ffcv_bridge.plan.actions import (
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.graph import Graph, Row, Step
 from ffcv_bridge.plan.infer.conversions import skip_conversion
-from ffcv_bridge.plan.select.choices import expand_choice, keeps_draws_only_if_split
+from ffcv_bridge.plan.select.choices import expand_choice
 from ffcv_bridge.plan.select.mixing import select_mixer
 from ffcv_bridge.plan.select.operations import read_ffcv_operation
 from ffcv_bridge.plan.select.own_code import trace
@@ -36,6 +35,8 @@ from ffcv_bridge.runtime.tasks.mixing import CallMixer
 from ffcv_bridge.runtime.tasks.program import StoredImages
 from ffcv_bridge.runtime.tasks.python import CallOnBatch
 from ffcv_bridge.runtime.tasks.rowwise import RunRowwise
+
+_FUSED = (d.Crop, d.Flip, d.LookUpTable, d.Paint, d.RandomWindow, d.Resize, d.Warp)
 
 
 def select(graph: Graph, context: Context, joins_programs: bool = True) -> Graph:
@@ -106,9 +107,6 @@ class _Selector:
         if described and reason is None:
             if takes_batch and not (before.is_uint8_image and before.device == CPU):
                 compiled = self._compile_after_convert(step, described.reading)
-            elif is_separable and keeps_draws_only_if_split(described):
-                compiled = expand_choice(self._context, step, self.select)
-                compiled = compiled or self._compile(step, described.reading, falls_back=True)
             else:
                 compiled = self._compile(step, described.reading, falls_back=True)
         else:
@@ -119,7 +117,7 @@ class _Selector:
         reason = reason or f"its input is a {before}"
         if takes_batch:
             return _call_on_batch(step, reason)
-        step = _call(step, reason, not is_pointwise)
+        step = leave_to_library(step, reason, not is_pointwise)
         if not may_compile or described is not None:
             return step
         return trace(self._context, step, action.candidate.spec.pil_mode in ("L", "RGB"))
@@ -141,20 +139,18 @@ class _Selector:
             self._fields[step] = self._add_fallback(step, list(map(self._select_field, alone)))
         except d.Declined as declined:
             step = step.with_reason(str(declined))
-            return trace(self._context, step, False) if step.entry.options.compile else step
+            return trace(self._context, step, True) if step.entry.options.compile else step
         return step
 
     def _add_fallback(self, step: Step, fields: list[Step]) -> list[Step]:
-        """Let a Joint's part take samples of any format, if release 5ea950d ran it in its library.
+        """Let a Joint's part take samples of any format, unless it does little but move pixels.
 
         Its programs must then agree on which samples fit, so they are fused with no other step.
+        Crops, flips and resizes would lose too much by that, as they narrow the decoding.
         """
         sources = step.source.inputs
-        if all(map(_has_one_format, sources)):
-            return fields
-        if all(
-            had_first_reader(each.transform) for each in _describe(step.action.fields[0]).walk()
-        ):
+        effects = d.list_effects(_describe(step.action.fields[0]).reading)
+        if all(map(_has_one_format, sources)) or all(isinstance(it, _FUSED) for it in effects):
             return fields
         programs = [
             self._compile(each, each.action.reading, may_join=False)
@@ -175,7 +171,7 @@ class _Selector:
         if not (compiled or described.is_pointwise):
             raise d.Declined(f"field {name!r} is a {before}")
         self._check(step, described)
-        return compiled or _call(step, f"its input is a {before}", draws=False)
+        return compiled or leave_to_library(step, f"its input is a {before}", draws=False)
 
     def _compile_after_convert(self, step: Step, reading: d.Reading) -> Step | None:
         """Compile `Convert` followed by `Normalize`, common in FFCV, to one look-up table."""
@@ -247,7 +243,7 @@ def _describe(step: Step) -> Described:
     return described
 
 
-def _call(step: Step, reason: str, draws: bool) -> Step:
+def leave_to_library(step: Step, reason: str, draws: bool) -> Step:
     """Leave the step to its library. The transform is copied if calling it would change it."""
     action, transform = step.action, isolate(step.entry.transform)
     transform = OnMask(transform) if action.candidate.is_mask else transform

@@ -24,9 +24,9 @@ from ffcv_bridge.kernels.jpeg.decode import decode_viewport
 from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.kernels.vm.frame import FRAME, Status, read_message, set_sources
 from ffcv_bridge.kernels.vm.machine import Program
+from ffcv_bridge.lazy.fallback import Fallback
 from ffcv_bridge.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.runtime.tasks.base import Placement, Task
-from ffcv_bridge.tracing.fallback import Fallback
 
 
 @dataclass(frozen=True)

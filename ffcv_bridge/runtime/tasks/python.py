@@ -11,11 +11,10 @@ import torch
 
 from ffcv_bridge.calling.calls import CallFailed, Chain
 from ffcv_bridge.calling.torch_state import threads_for
-from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.errors import TransformError
 from ffcv_bridge.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.runtime.tasks.base import Placement, Task, describe_batch, make_step_error
-from ffcv_bridge.runtime.tasks.sample_work import SampleWork, StoredSamples
+from ffcv_bridge.runtime.tasks.sample_work import SampleWork
 from ffcv_bridge.sampling.keys import derive_step_keys
 from ffcv_bridge.trees import copy_sample, map_leaves
 from ffcv_bridge.workers.array_refs import ArrayRef, count_bytes, put, shift
@@ -54,30 +53,24 @@ def _count_input_bytes(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class CallInWorkers(Task):
-    """With `stored`, it has no input: it sends that field's images as they are in the file."""
+    """Makes the calls in worker processes, each on a share of the samples."""
 
     workers: Workers
     chain: PickledChain
     work: SampleWork
-    stored: StoredField | None = None
 
     placement = Placement.POOL
     may_overwrite = False
 
-    def run(self, batch: InFlightBatch, value: Any = None) -> Pending:
+    def run(self, batch: InFlightBatch, value: Any) -> Pending:
         buffers, value = self.workers.buffers, self.work.prepare_inputs(value, batch.indices)
-        stored = self.stored and StoredSamples(self.stored, batch, buffers)
-        count_input = stored.count_bytes if stored else partial(_count_input_bytes, value)
-        memory, keys, slots = self.work.prepare(batch, count_input)
+        memory, keys, slots = self.work.prepare(batch, partial(_count_input_bytes, value))
         base = buffers.find_offset(memory.ctypes.data)
         assert base is not None
 
         def send(rows: slice) -> Reply:
             kept = [memory]  # Alive until the worker is done, even if the epoch is abandoned.
-            if stored:
-                samples = stored.share(rows)
-            else:
-                samples = map_leaves(lambda leaf: _share(leaf, buffers, kept), value[rows])
+            samples = map_leaves(lambda leaf: _share(leaf, buffers, kept), value[rows])
             part = self.work.make_item(samples, keys[rows], base + slots[rows])
             try:
                 return self.workers.apply(self.chain, part, batch.stopped)
@@ -89,8 +82,7 @@ class CallInWorkers(Task):
                 ) from None
 
         def finish(replies: Sequence[Reply]) -> Any:
-            results = self.work.check(batch, replies)
-            return self.work.gather(stored.report(results) if stored else results, memory, base)
+            return self.work.gather(self.work.check(batch, replies), memory, base)
 
         return batch.spread(send, finish)
 
@@ -156,14 +148,14 @@ class CallOnBatch(Task):
                 return self.chain.apply(value, None)
         with self.chain.preserving_rng_state():
             keys = derive_step_keys(batch.keys[:1], self.salt).tolist()
-            return self._apply(value, keys * len(self.chain.generators))  # One for each call.
+            return self._apply(value, keys * len(self.chain))
 
     def _apply(self, value: Any, keys: list[int]) -> Any:
         """Call the transform. Repeat the first call, seeded, if it created a new generator."""
-        generators = self.chain.generators[0]
+        generators = self.chain.generators
         is_first = not (generators.is_library_code or generators.was_seeded)
         backup = copy_sample(value) if is_first else None
         result = self.chain.apply(value, keys)
-        if self.chain.adopt_new_generators() and is_first:
+        if generators.adopt_new() and is_first:
             return self.chain.apply(backup, keys)
         return result

@@ -1,7 +1,6 @@
 """Prepares a batch's samples for a chain of calls, and gathers the results into a batch."""
 
 import contextlib
-import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,19 +11,14 @@ from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from ffcv_bridge.adapters import transformers
 from ffcv_bridge.codegen.picks import Picks, find_picked
-from ffcv_bridge.dataset.checks import JPEG
 from ffcv_bridge.dataset.headers import HeaderReader
-from ffcv_bridge.dataset.storage import StoredField
-from ffcv_bridge.errors import Damaged, SampleError
+from ffcv_bridge.errors import SampleError
 from ffcv_bridge.ir.samples import to_torch_dtype
 from ffcv_bridge.runtime.batch import InFlightBatch
 from ffcv_bridge.runtime.tasks.base import make_step_error
 from ffcv_bridge.sampling.keys import derive_step_keys
 from ffcv_bridge.workers.array_refs import ArrayRef, Sealing, seal, take
-from ffcv_bridge.workers.buffers import SharedBuffers
 from ffcv_bridge.workers.worker import Reply, WorkItem
-
-_UINT8 = np.dtype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -149,47 +143,3 @@ def _collate_in_place(results: list[Any]) -> Any:
 def _to_tensor(refs: Sequence[Any], **_: Any) -> ArrayRef:
     batch = _collate_in_place(list(refs))
     return batch._replace(dtype=to_torch_dtype(batch.dtype))
-
-
-class StoredSamples:
-    """A batch of images that workers decode themselves, as far as their code needs."""
-
-    def __init__(self, field: StoredField, batch: InFlightBatch, buffers: SharedBuffers) -> None:
-        assert batch.pages is not None
-        self._field, self._batch, self._metadata = field, batch, field.metadata[batch.indices]
-        self._addresses = batch.pages.locate(field.extents.pointers[batch.indices]).tolist()
-        sizes = lengths = field.extents.sizes[batch.indices]
-        self._sizes, self._tables = sizes.tolist(), []
-        if entries := field.look_up(batch.indices):
-            self._tables, lengths = entries.table_addresses.tolist(), sizes + entries.table_sizes
-        self._edges = [0, *lengths.cumsum().tolist()]
-        self._memory = buffers.take_bytes(max(self._edges[-1], 1))
-        self._base = buffers.find_offset(self._memory.ctypes.data) or 0
-
-    def count_bytes(self) -> np.ndarray:
-        """Return the size of each image once it is decoded."""
-        return 3 * self._metadata["height"].astype(np.int64) * self._metadata["width"]
-
-    def share(self, rows: slice) -> list[Any]:
-        """Copy these samples to shared memory, and return them as `TracedChain` takes them."""
-        samples, address = [], self._memory.ctypes.data
-        metadata = self._metadata[["height", "width", "mode"]][rows].tolist()
-        unverified = self._field.unverified[self._batch.indices[rows]].tolist()
-        numbers = range(rows.start, rows.stop)
-        for row, (*size, mode), verifies in zip(numbers, metadata, unverified, strict=True):
-            start, length = self._edges[row], self._edges[row + 1] - self._edges[row]
-            stored = self._sizes[row]
-            ctypes.memmove(address + start, self._addresses[row], stored)
-            if length > stored:
-                ctypes.memmove(address + start + stored, self._tables[row], length - stored)
-            ref = ArrayRef(self._base + start, (length,), _UINT8)
-            samples.append((ref, tuple(size), stored * (mode == JPEG), verifies and mode == JPEG))
-        return samples
-
-    def report(self, results: list[Any]) -> list[Any]:
-        """Record which samples are verified and which damaged. The latter get a filler result."""
-        indices, is_damaged = self._batch.indices, [type(each) is Damaged for each in results]
-        self._field.unverified[indices[np.logical_not(is_damaged)]] = False
-        for row in np.flatnonzero(is_damaged).tolist():
-            self._batch.damaged[row] = self._field.refuse(indices[row], str(results[row]))
-        return [None if type(each) is Damaged else each for each in results]

@@ -88,7 +88,7 @@ def _make_caller(context: Context, step: Step) -> tuple[Callable[[Any, int], Any
         chain = Chain([Call(context.prober.copy(transform), step.action.call.conversion)])
         return (
             lambda image, draw: chain.apply(_copy(image), [hash_name(draw)]),
-            chain.generators[0],
+            chain.generators,
         )
     generators = Generators(transform)
 

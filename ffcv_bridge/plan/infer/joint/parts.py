@@ -14,8 +14,8 @@ from ffcv_bridge.plan.graph import Step
 from ffcv_bridge.plan.infer.foreign import infer_foreign
 from ffcv_bridge.plan.infer.joint.mixing import infer_mixer, is_mixer
 from ffcv_bridge.plan.infer.joint.sizes import match_sizes
-from ffcv_bridge.plan.infer.joint.splitting import Part, list_parts
-from ffcv_bridge.plan.infer.joint.together import JointField, holds_instance_masks, infer_together
+from ffcv_bridge.plan.infer.joint.splitting import Part, have_kernels, list_parts
+from ffcv_bridge.plan.infer.joint.together import JointField, infer_together
 from ffcv_bridge.plan.parse.pipelines import unwrap
 
 # After these, a torchvision v2 composition that is called whole transforms only the first field
@@ -29,8 +29,6 @@ def infer_joint(context: Context, sources: dict[Entry, Step]) -> dict[Entry, Ste
     fields = [JointField(entry, entry.transform.role, sources[entry]) for entry in entries]
     _check_roles(fields)
     match_sizes(context, fields)
-    for field in fields:
-        field.is_stack = holds_instance_masks(field, fields)
     results = _choose_split(context, fields)
     return {entry: field.step for entry, field in zip(entries, results, strict=True)}
 
@@ -44,14 +42,14 @@ def _choose_split(context: Context, fields: list[JointField]) -> list[JointField
     """Split a composition or call it whole, such that `compile` changes no result's type.
 
     When split, each part gets the input type that it needs. When whole, there is no conversion
-    between children, but the first may get another input type. With `compile=False`, the
-    composition is called whole wherever that gives the same types.
+    between children, but the first may get another input type. Unless kernels can do
+    the parts, the composition is called whole wherever that gives the same types.
     """
     leader, roles = fields[0].entry, {field.role for field in fields}
     may_compile = context.compile and all(each.entry.options.compile for each in fields)
     transform, options = unwrap(leader.transform.joint.transform, Options(compile=may_compile))
     options = replace(options, per_sample=True)
-    parts = list_parts(transform, roles, options, fields[0].step.spec)
+    parts = list_parts(transform, fields, options)
     whole = [Part(transform, options)]
     if len(parts) == 1 or ("labels" in roles and not roles & POINTS):
         return _infer_parts(context, fields, parts)
@@ -67,7 +65,7 @@ def _choose_split(context: Context, fields: list[JointField]) -> list[JointField
     has_several_images = sum(field.role == "image" for field in fields) > 1
     unmarking = _UNMARK_ALL | (_UNMARK_IMAGES if has_several_images else set())
     loses_marks = not unmarking.isdisjoint(names[:-1])
-    if split and (options.compile or loses_marks):
+    if split and (loses_marks or (options.compile and have_kernels(parts, fields))):
         return split
     with contextlib.suppress(PipelineError):
         together = _infer_parts(context, fields, whole)
@@ -84,13 +82,10 @@ def _infer_parts(context: Context, fields: list[JointField], parts: list[Part]) 
     fields = [replace(field) for field in fields]
     salt, roles = fields[0].entry.salt, {field.role for field in fields}
     images = sum(field.role == "image" for field in fields) * (len(fields) > 1)
-    for number, (transform, options, handed, place) in enumerate(parts):
-        # Programs have a fixed number of channels, which instance masks do not.
-        has_stacks = any(field.is_stack and field.role in handed for field in fields)
-        own = replace(options, compile=False) if has_stacks and "boxes" not in handed else options
+    for number, (transform, options, handed) in enumerate(parts):
         for field in fields:
-            entry = replace(field.entry, transform=transform, options=own, joint_images=images)
-            field.entry = replace(entry, follows_sibling=number > 0, origin=(salt, *place))
+            entry = replace(field.entry, transform=transform, options=options, joint_images=images)
+            field.entry = replace(entry, follows_sibling=number > 0, origin=(salt, number))
         if is_mixer(transform, roles):
             infer_mixer(context, fields)
             continue

@@ -32,7 +32,6 @@ class JointField:
     entry: Entry  # For the current part.
     role: Role
     step: Step  # The field's latest step.
-    is_stack: bool = False  # See `holds_instance_masks`.
 
 
 def infer_together(context: Context, fields: list[JointField]) -> None:
@@ -70,10 +69,9 @@ def _probe_joint(
     samples = list(zip(*(_list_inputs(context, field) for field in fields), strict=True))
     as_is = Candidate(Conversion(), _describe_tuple(fields), is_as_is=True)
     make_call = TargetCall if fields[-1].role == "target" else JointCall
-    has_boxes = any(field.role == "boxes" for field in fields)
     for candidates in zip(*map(_list_candidates, fields), strict=False):
         bindings = [
-            replace(_bind(context, field, candidate), is_stack=field.is_stack and has_boxes)
+            replace(_bind(context, field, candidate), is_stack=_holds_instances(field, fields))
             for field, candidate in zip(fields, candidates, strict=True)
         ]
         call = make_call(entry.transform, bindings)
@@ -136,7 +134,7 @@ def _bind(context: Context, field: JointField, candidate: Candidate) -> Binding:
     return Binding(name, role, conversion, is_rescaled=is_rescaled)
 
 
-def holds_instance_masks(field: JointField, fields: list[JointField]) -> bool:
+def _holds_instances(field: JointField, fields: list[JointField]) -> bool:
     """Whether the field holds arrays that have as many channels as their sample has boxes."""
     spec = field.step.spec
     boxes = next((other.step.probe for other in fields if other.role == "boxes"), None)

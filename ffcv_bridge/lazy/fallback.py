@@ -6,12 +6,11 @@ A program is compiled for the dtype and channels of the probe samples. A library
 import pickle
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ffcv_bridge.calling.calls import Call, CallFailed, Chain, isolate
+from ffcv_bridge.calling.calls import Call, CallFailed, Chain, share_generators
 from ffcv_bridge.codegen.picks import find_picked, make_picks
 from ffcv_bridge.errors import SampleError, describe_exception
 from ffcv_bridge.ir.descriptions import Pick
@@ -59,6 +58,7 @@ class Fallback:
             steps = pickle.loads(self._pickled_steps)
         except Exception:  # A worker may be unable to import one of the user's classes.
             return None
-        chain = Chain([replace(it.call, transform=isolate(it.call.transform)) for it in steps])
-        is_library_code = all(each.is_library_code for each in chain.generators)
+        share_generators([step.call.transform for step in steps])
+        chain = Chain([step.call for step in steps])
+        is_library_code = chain.generators.is_library_code
         return (steps, [make_picks(it.picks) for it in steps], chain) if is_library_code else None

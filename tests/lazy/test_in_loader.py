@@ -2,7 +2,6 @@
 
 import gc
 import random
-from pathlib import Path
 
 import albumentations as A
 import numpy as np
@@ -21,13 +20,13 @@ from support.loading import (
     make_loader,
     start_script,
 )
-from support.tracing import assert_equal, list_inner, read_summary
+from support.tracing import assert_equal, is_lazy, list_inner, read_summary
 from torch.utils.data import default_collate
 from torchvision import tv_tensors
 
 from ffcv_bridge import DataError, Decode, Joint, TransformError, Views
 from ffcv_bridge.diagnostics.planning import format_passes
-from ffcv_bridge.tracing.tracer import Tracer
+from ffcv_bridge.lazy.records import Record
 from ffcv_bridge.trees import copy_sample
 
 LARGE = T.Compose([T.Resize(40), T.CenterCrop(32)])
@@ -96,30 +95,15 @@ def test_a_kept_tensor_is_not_part_of_a_batch(data):
             first.zero_()
 
 
-def is_in_the_batch(value):
-    address = value.data_ptr() if isinstance(value, torch.Tensor) else value.ctypes.data
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        start, stop = (int(each, 16) for each in line.split()[0].split("-"))
-        if start <= address < stop:
-            return line.split()[1].endswith("s")
-    raise AssertionError("It is in no mapping.")
-
-
-def test_results_are_written_straight_into_the_batch(data):
-    crop = A.CenterCrop(8, 8)
-
+def test_a_result_is_still_lazy_when_the_code_returns_it(data):
     def code(image):
-        half = FINISH(LARGE(image))
-        views = [crop(image=np.array(image))["image"], FINISH(LARGE(image)).add_(half)][::-1]
-        return views, [is_in_the_batch(each) for each in (*views, half)]
+        views = torch.stack([FINISH(LARGE(image)), FINISH(LARGE(image)).mul_(2)])
+        return views, is_lazy(views)
 
-    with make_loader(data.photos, [code], 24, num_workers=1) as loader:
-        ((views, places), _), *_ = loader
+    views, were_lazy = first_batch(data.photos, [code], 24)
 
-    expected = default_collate([code(Image.fromarray(each))[0] for each in data.photos.images])
-    assert_equal(views[0], expected[0])
-    assert np.array_equal(views[1], expected[1])
-    assert [each.tolist() for each in places] == [[False] + [True] * 23] * 2 + [[False] * 24]
+    assert_equal(views, torch.stack([code(Image.fromarray(it))[0] for it in data.photos.images]))
+    assert were_lazy.all()
 
 
 class Surprising:
@@ -212,22 +196,22 @@ def test_compile_false_turns_it_off(data):
 
 
 def test_explain_lists_the_inner_transforms_and_what_needs_pixels(data):
-    rare = T.Pad(-1)  # Negative padding has no kernel.
+    elastic = T.ElasticTransform()
 
     def code(image):
         image = ImageOps.solarize(LARGE(image)).filter(ImageFilter.SHARPEN)
-        return rare(image) if image.width > 99 else image
+        return elastic(image.resize((30, 30)))
 
     with make_loader(data.photos, [code]) as loader:
         plan = loader.explain()
 
     assert sorted(list_inner(plan)) == [
         ("CenterCrop", "compiled"),
-        ("Pad", "python"),
+        ("ElasticTransform", "python"),
         ("Resize", "compiled"),
     ]
     assert {step.inside for step in plan.steps} == {None, "code"}
-    assert read_summary(plan) == [{"ImageOps.solarize"}, {"Image.filter"}]
+    assert read_summary(plan) == [{"Image.resize", "ImageOps.solarize"}, {"Image.filter"}]
 
 
 def test_it_works_in_views_and_after_decode(data):
@@ -305,27 +289,31 @@ def test_a_damaged_jpeg_is_still_named_or_skipped(damaged, code):
 @pytest.mark.slow
 def test_a_worker_needs_no_library_for_the_conversions_after_a_function(data, tmp_path):
     script = """
-        import sys
+        import os, sys
         import torchvision.transforms as T
         from ffcv_bridge import Loader
 
-        def paint(image):
-            return image.resize((4, 4)).point(lambda _: 255 * ("torchvision" in sys.modules))
+        def shrink(image, main=os.getpid()):
+            if os.getpid() != main:
+                print("imported:", "torchvision" in sys.modules)
+            return image.resize((4, 4))
 
-        steps = [paint, T.ToTensor(), T.Normalize(0.5, 0.25)]
-        print(next(iter(Loader(sys.argv[1], 4, 1, pipelines={"image": steps})))[0].unique())
+        steps = [shrink, T.ToTensor(), T.Normalize(0.5, 0.25)]
+        list(Loader(sys.argv[1], 4, 1, pipelines={"image": steps}))
     """
 
-    assert "tensor([-2.])" in finish_script(start_script(tmp_path, script, data.small.path))
+    lines = finish_script(start_script(tmp_path, script, data.small.path)).splitlines()
+
+    assert set(lines) == {"imported: False"}
 
 
-def test_the_tracers_of_earlier_epochs_are_freed(data):
-    def count_tracers():
+def test_the_records_of_earlier_epochs_are_freed(data):
+    def count_records():
         gc.collect()
-        return sum(type(each) is Tracer for each in gc.get_objects())
+        return sum(type(each) is Record for each in gc.get_objects())
 
     steps = T.Compose([T.RandomResizedCrop(16), T.ToTensor()])
     with make_loader(data.copies, [lambda image: steps(image)], 64) as loader:
-        counts = [len(list(loader)) and count_tracers() for _ in range(4)]
+        counts = [len(list(loader)) and count_records() for _ in range(4)]
 
     assert counts[3] <= counts[1]

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps, ImageStat
 from support.tracing import assert_equal, assert_invisible, make_photo, read_summary
 
 from ffcv_bridge import compile
-from ffcv_bridge.tracing import programs
+from ffcv_bridge.lazy import programs
 
 
 def on_lazy(code):

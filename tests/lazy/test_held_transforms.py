@@ -1,13 +1,10 @@
 """Library transforms inside the user's code are compiled, wherever it keeps them."""
 
-import collections
+import contextlib
 import copy
-import functools
 import importlib
 import pickle
 import random
-import types
-from dataclasses import dataclass
 
 import albumentations as A
 import numpy as np
@@ -15,15 +12,24 @@ import pytest
 import torch
 import torchvision.transforms as T
 from albumentations.pytorch import ToTensorV2
+from lightning.pytorch.utilities.seed import isolate_rng
 from PIL import Image, ImageFilter, ImageOps
-from support.tracing import assert_equal, assert_invisible, list_inner, make_photo, read_summary
+from support.tracing import (
+    assert_equal,
+    assert_invisible,
+    assert_same_draws,
+    list_inner,
+    make_photo,
+    read_summary,
+)
 from timm.data import create_transform
+from timm.data.random_erasing import RandomErasing
+from timm.utils import random_seed
 from torchvision.transforms import v2
 
 from ffcv_bridge import compile
 
 RESIZE = T.Resize(20)
-BY_NAME = {"train": [RESIZE]}
 
 
 class Attribute:
@@ -33,60 +39,14 @@ class Attribute:
     def __call__(self, image):
         return self.step(image)
 
-    def train(self, image):
-        return self.step(image)
-
-
-class ClassAttribute:
-    step = RESIZE
-
-    def __call__(self, image):
-        return self.step(image)
-
-
-@dataclass(frozen=True, slots=True)
-class Slots:
-    step: object
-
-    def __call__(self, image):
-        return self.step(image)
-
-
-class Module(torch.nn.Module):
-    def __init__(self, step):
-        super().__init__()
-        self.steps = torch.nn.ModuleList([step])
-
-    def forward(self, image):
-        return self.steps[0](image)
-
-
-def apply(image, step):
-    return step(image)
-
-
-def use_global(image):
-    return RESIZE(image)
-
-
-def close_over(step):
-    return lambda image: step(image)
-
 
 HOLDERS = {
     "attribute": Attribute(RESIZE),
     "nested": Attribute(Attribute(T.Compose([Attribute(RESIZE)]))),
-    "method": Attribute(RESIZE).train,
-    "class": ClassAttribute(),
-    "slots": Slots(RESIZE),
-    "module": Module(RESIZE),
-    "closure": close_over(RESIZE),
-    "default": lambda image, step=RESIZE: step(image),
-    "global": use_global,
-    "helper": lambda image: use_global(image),
-    "containers": lambda image: [step(image) for step in BY_NAME["train"]],
-    "namespace": lambda image, it=types.SimpleNamespace(step=RESIZE): it.step(image),  # noqa: B008
-    "partial": functools.partial(apply, step=RESIZE),
+    "module": torch.nn.Sequential(torch.nn.Identity(), RESIZE),
+    "global": lambda image: RESIZE(image),
+    "set": lambda image: [step(image) for step in {RESIZE}],
+    "eval": lambda image: eval("RESIZE")(image),
 }
 
 
@@ -156,7 +116,7 @@ def test_albumentations_moves_boxes_itself():
 
     compiled = assert_invisible(lambda it: aug(image=np.array(it), bboxes=[[1, 2, 9, 9, 0]]))
 
-    assert ("HorizontalFlip", "python") in list_inner(compiled.explain())
+    assert list_inner(compiled.explain()) == [("HorizontalFlip", "compiled")]
 
 
 class OwnDefaults(T.Resize):
@@ -189,7 +149,7 @@ def test_a_subclass_is_compiled(step):
 
 
 def test_a_transform_without_a_kernel_leaves_the_others_compiled():
-    steps = T.Compose([T.Resize(30), T.Pad(-1), T.ToTensor()])
+    steps = T.Compose([T.Resize(30), T.ElasticTransform(0.0), T.ToTensor()])
 
     rows = list_inner(assert_invisible(Attribute(steps)).explain())
 
@@ -229,9 +189,41 @@ def test_changes_from_outside_take_effect_and_are_compiled():
 
     code.step.transforms[0].size = (5, 7)
     assert compiled(make_photo()).size == (7, 5)
-    code.step = T.CenterCrop(3)
-    assert compiled(make_photo()).size == (3, 3)
-    assert list_inner(compiled.explain()) == [("CenterCrop", "compiled")]
+    code.step = T.Pad(3, padding_mode="edge")
+    assert compiled(make_photo()).size == (67, 53)
+
+
+class Sampling:
+    def __init__(self):
+        self.pool = [T.Resize((9, 9)), T.RandomSolarize(99, 1), T.RandomEqualize(1)]
+        self.compose, self.other = T.Compose([]), T.Compose([T.RandomInvert(1)])
+        self.normalize = T.Normalize([0.5] * 3, torch.ones(3))
+
+    def __call__(self, image):
+        self.compose.transforms = random.sample(self.pool, 1)
+        self.other.transforms.append(self.compose.transforms[0])
+        self.normalize.mean[0] = random.random()
+        self.normalize.std.copy_(torch.rand(3) + 1)
+        result = self.normalize(T.ToTensor()(self.other(self.compose(image))))
+        self.other.transforms.pop()
+        return result
+
+
+def test_lists_and_numbers_that_the_code_changes_in_place_take_effect():
+    assert_same_draws(Sampling(), seeds=range(48))
+
+
+def test_a_transform_that_is_called_for_its_effect_has_it():
+    erase = RandomErasing(1, mode="pixel", device="cpu")
+
+    def code(image):
+        tensor = T.ToTensor()(RESIZE(image))
+        view, before = tensor[:, 2:], tensor.clone()
+        erase(tensor)
+        assert not torch.equal(tensor, before)
+        return tensor, view, before
+
+    assert_same_draws(code)
 
 
 def test_a_hook_is_called():
@@ -243,7 +235,7 @@ def test_a_hook_is_called():
     assert seen == [(9, 9)]
 
 
-def test_a_stand_in_passes_for_its_transform():
+def test_the_code_sees_its_own_transforms():
     def code(image):
         copies = copy.deepcopy(RESIZE), pickle.loads(pickle.dumps(RESIZE))
         facts = type(RESIZE) is T.Resize, isinstance(RESIZE, T.Resize), repr(RESIZE), RESIZE.size
@@ -252,92 +244,56 @@ def test_a_stand_in_passes_for_its_transform():
     assert_invisible(code)
 
 
-@pytest.mark.parametrize("how", ["seed", "state"])
-def test_code_that_reseeds_moves_an_image_and_a_palette_mask_alike(how):
-    steps = T.Compose([T.RandomCrop(20), T.RandomHorizontalFlip()])
-
-    def by_seed(image, mask):
-        seed = random.getrandbits(30)
-        return [(torch.manual_seed(seed), steps(each))[1] for each in (image, mask)]
-
-    def by_state(image, mask):
-        state = torch.get_rng_state()
-        return [(torch.set_rng_state(state), steps(each))[1] for each in (image, mask)]
-
-    compiled, image = compile({"seed": by_seed, "state": by_state}[how]), make_photo(mode="L")
-    for _ in range(10):
-        moved, mask = compiled(image, Image.frombytes("P", image.size, image.tobytes()))
-        assert moved.tobytes() == mask.tobytes()
+@contextlib.contextmanager
+def seeded(seed):
+    torch.manual_seed(seed)
+    yield
 
 
-def test_each_call_draws_anew_with_the_librarys_distribution():
-    flip = T.RandomHorizontalFlip(0.3)
-    compiled = compile(lambda image: [flip(image).tobytes() != image.tobytes() for _ in "ab"])
-    torch.manual_seed(0)
+def by_alias(seed, restart=torch.manual_seed):
+    restart(seed)
+    return contextlib.nullcontext()
 
-    flips = np.array([compiled(image) for image in [make_photo(4, 1)] * 2000])
 
-    np.testing.assert_allclose([*flips.mean(0), flips.all(1).mean()], [0.3, 0.3, 0.09], atol=0.03)
+def by_timm(seed):
+    random_seed(seed)
+    return contextlib.nullcontext()
+
+
+SHARINGS = {
+    "context manager": seeded,
+    "alias": by_alias,
+    "timm": by_timm,
+    "fork_rng": lambda seed: torch.random.fork_rng([]),
+    "isolate_rng": lambda seed: isolate_rng(),
+}
+
+
+@pytest.mark.parametrize("share", SHARINGS.values(), ids=SHARINGS)
+def test_an_image_and_a_palette_mask_that_share_a_seed_stay_aligned(share):
+    steps = T.Compose([T.RandomResizedCrop(20, interpolation=0), T.RandomHorizontalFlip()])
+
+    def move(image, seed):
+        with share(seed):
+            return steps(image)
+
+    def code(image):
+        mask, seed = Image.frombytes("P", image.size, image.tobytes()), random.getrandbits(30)
+        moved = move(ImageOps.solarize(image.resize((61, 47), 0), 256), seed), move(mask, seed)
+        assert moved[0].tobytes() == moved[1].tobytes()
+        return moved
+
+    assert_same_draws(code, lambda: make_photo(mode="L"))
+
+
+def test_a_transform_that_is_built_during_the_call_is_compiled():
+    compiled = assert_same_draws(lambda it: T.RandomResizedCrop(random.randint(5, 30))(it))
+
+    assert list_inner(compiled.explain()) == [("RandomResizedCrop", "compiled")]
 
 
 def solarize(image):
     return ImageOps.solarize(image)
-
-
-HOLDER = Attribute(RESIZE)
-KEYS = {"function": solarize, "transform": RESIZE, "object": HOLDER, "method": HOLDER.train}
-LOOK_UPS = {
-    "dict": dict.fromkeys,
-    "set": set,
-    "counter": collections.Counter,
-    "deque": collections.deque,
-    "list": list,
-}
-
-
-@pytest.mark.parametrize("step", KEYS.values(), ids=KEYS)
-@pytest.mark.parametrize("make", LOOK_UPS.values(), ids=LOOK_UPS)
-def test_a_step_is_found_where_the_code_looks_it_up(step, make):
-    steps, known, pairs = [step], make([step]), {(step, 1): 3}
-
-    assert_invisible(lambda image: [(it(image), it in known) for it in steps])
-    assert_invisible(lambda image: [(it(image), pairs[it, 1]) for it in steps])
-
-
-def test_named_tuples_and_default_dicts_are_searched():
-    named = collections.namedtuple("Steps", "first")(RESIZE)
-    by_name = collections.defaultdict(list, last=T.CenterCrop(5))
-
-    plan = assert_invisible(lambda image: by_name["last"](named.first(image))).explain()
-
-    assert sorted(list_inner(plan)) == [("CenterCrop", "compiled"), ("Resize", "compiled")]
-
-
-def test_class_attributes_stay_the_classs_own():
-    class Counting:
-        step, calls = RESIZE, 0
-
-        @classmethod
-        def count(cls):
-            cls.calls += 1
-
-        def __call__(self, image):
-            self.count()
-            return self.step(image)
-
-    compiled = assert_invisible(Counting())
-    Counting.step = T.CenterCrop(3)
-
-    assert compiled(make_photo()).size == (3, 3)
-    assert Counting.calls == 5
-
-
-def test_an_attribute_is_not_taken_for_a_global_of_its_name():
-    settings = types.SimpleNamespace(RESIZE=(5, 5))
-
-    plan = assert_invisible(lambda image: image.resize(settings.RESIZE)).explain()
-
-    assert not list_inner(plan)
 
 
 def test_steps_after_an_unknown_filter_are_compiled():

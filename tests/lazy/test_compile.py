@@ -1,8 +1,8 @@
 """`compile` gives a plain callable."""
 
 import copy
+import inspect
 import pickle
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 import torch
 import torchvision.transforms as T
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageOps
 from support.loading import finish_script, first_batch, start_script
-from support.tracing import assert_equal, assert_invisible, make_photo
+from support.tracing import assert_equal, assert_invisible, is_lazy, list_inner, make_photo
+from torchvision.transforms import v2
 
 from ffcv_bridge import compile
+from ffcv_bridge.lazy.hooks.patching import is_hooked
 
 STEPS = T.Compose([T.Resize(30), T.CenterCrop(24), T.ToTensor()])
 
@@ -100,7 +102,7 @@ def test_own_steps_in_a_composition_are_explained():
     plan = assert_invisible(T.Compose([T.Resize(9), in_numpy, ImageOps.invert])).explain()
 
     runs = {step.name: step.runs for step in plan.steps}
-    assert runs == {"invert": "python", "Resize": "compiled", "Lambda": "python"}
+    assert runs == {"Lambda, invert": "python", "Resize": "compiled"}
 
 
 def test_threads_can_share_it():
@@ -112,25 +114,48 @@ def test_threads_can_share_it():
     assert_equal(results, [STEPS(ImageOps.invert(image)) for image in images])
 
 
-def test_nothing_is_patched():
+def test_other_threads_get_the_librarys_own_results():
     def code(image):
-        seen.append(read())
-        return STEPS(ImageEnhance.Color(ImageOps.invert(image)).enhance(0.5))
+        with ThreadPoolExecutor(1) as pool:
+            return is_lazy(STEPS(image)), is_lazy(pool.submit(STEPS, other).result())
 
-    def read():
-        """Finds the namespaces by name, as the traced copy would get copies of any that it held."""
-        names = "PIL.Image", "PIL.ImageOps", "PIL.ImageEnhance", "torchvision.transforms.functional"
-        image, *others, own = (sys.modules[name] for name in (*names, __name__))
-        spaces = image, image.Image, *others, own, own.T.Resize, own.STEPS
-        return [list(map(id, vars(space).values())) for space in spaces]
+    other = make_photo()
 
-    seen = []
-    code(make_photo())  # Libraries set some of their globals on first use.
-    seen[:] = [read()]
+    assert compile(code)(make_photo()) == (True, False)
+    assert not is_lazy(STEPS(make_photo()))
 
-    compile(code)(make_photo())
 
-    assert seen[0] == seen[1] == read()
+def test_hooked_functions_keep_their_identity_signature_and_pickle():
+    compile(STEPS)(make_photo())
+
+    for function in (T.functional.to_tensor, ImageOps.invert, v2.functional.resize_image):
+        assert is_hooked(function)
+        assert pickle.loads(pickle.dumps(function)) is function
+        assert "args" not in inspect.signature(function).parameters
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_still_compiles_the_libraries():
+    compile(STEPS)(make_photo())
+    tensor = T.ToTensor()(make_photo())
+    steps = torch.nn.Sequential(T.Resize([20]), T.GaussianBlur(3, 1.0), T.Normalize([0.4], [0.2]))
+    scripted, resize = torch.jit.script(steps), torch.jit.script(v2.functional.resize_image)
+
+    assert_equal(scripted(tensor), steps(tensor))
+    assert_equal(resize(tensor, [9, 9]), v2.functional.resize_image(tensor, [9, 9]))
+    assert_invisible(lambda image: scripted(STEPS(image)))
+
+
+@pytest.mark.slow
+def test_torch_compile_still_traces_the_libraries_whole():
+    compile(STEPS)(make_photo())
+    tensor, step = T.ToTensor()(make_photo()), T.Normalize([0.4], [0.2])
+
+    def code(tensor):
+        return v2.functional.resize_image(v2.functional.adjust_contrast_image(tensor, 2), [9, 9])
+
+    assert_equal(torch.compile(code, backend="eager", fullgraph=True)(tensor), code(tensor))
+    assert_equal(torch.compile(step, backend="eager")(tensor), step(tensor))
 
 
 def test_a_loader_takes_it(data):
@@ -140,9 +165,9 @@ def test_a_loader_takes_it(data):
 def test_your_own_code_can_hold_it():
     inner = compile(STEPS)
 
-    assert [step.name for step in assert_invisible(lambda it: inner(it)).explain().steps] == [
-        "<lambda>"
-    ]
+    plan = assert_invisible(lambda it: inner(it)).explain()
+
+    assert [runs for _, runs in list_inner(plan)] == ["compiled"] * 3
 
 
 def test_a_list_is_refused_with_the_remedy():

@@ -11,7 +11,7 @@ import torch
 import torchvision.transforms as T
 from PIL import Image
 from support.loading import load_only
-from support.tracing import assert_equal, list_inner, make_photo
+from support.tracing import assert_equal, list_inner, make_photo, read_summary
 from torch.utils.data import default_collate
 
 from ffcv_bridge import Dataset, compile
@@ -117,37 +117,54 @@ def test_each_way_to_call_it_is_compiled(make, call, backend):
 
 
 @pytest.mark.parametrize(
-    ("call", "reason"),
+    "call",
     [
-        (lambda p, im: p(im, do_normalize=False), "other arguments"),
-        (lambda p, im: p(im, size={"height": 8, "width": 9}), "other arguments"),
-        (lambda p, im: p(im.convert("RGBA")), "other data"),
-        (lambda p, im: p(np.array(im)[:3]), "other data"),  # The library takes it for CHW.
-        (lambda p, im: p(np.array(im, np.float32)), "float32"),
+        lambda p, im: p(im, do_normalize=False),
+        lambda p, im: p(im, size={"height": 8, "width": 9}),
+        lambda p, im: p(im.convert("RGBA")),
+        lambda p, im: p(np.array(im)[:3]),  # The library takes it for CHW.
     ],
 )
-def test_other_calls_go_to_the_library(make, call, reason):
+def test_other_calls_give_the_librarys_result(make, call):
     code = functools.partial(call, make("CLIP"))
-    compiled = compile(code)
 
-    assert_same_feature(compiled(make_photo()), code(make_photo()))
-    assert reason in read_row(compiled).reason
+    assert_same_feature(compile(code)(make_photo()), code(make_photo()))
+
+
+def test_floats_are_resized_within_the_parity_table(make):
+    processor, image = make("CLIP"), np.array(make_photo(), np.float32)
+
+    assert_equal(dict(compile(processor)(image)), dict(processor(image)), 1e-5)
 
 
 @pytest.mark.parametrize(
-    ("changes", "reason"),
+    "changes",
     [
-        ({"do_pad": True, "pad_size": {"height": 40, "width": 40}}, "do_pad"),
-        ({"size": {"shortest_edge": 20, "longest_edge": 22}}, "longest_edge"),
-        ({"resample": Image.Resampling.NEAREST}, "resample"),
+        {"do_pad": True, "pad_size": {"height": 40, "width": 40}},
+        {"size": {"shortest_edge": 20, "longest_edge": 22}},
     ],
 )
-def test_other_settings_go_to_the_library(make, changes, reason):
-    processor = make(**changes)
-    compiled = compile(processor)
+def test_other_settings_end_in_compiled_functions(make, changes):
+    compiled = compile(processor := make(**changes))
 
     assert_same_feature(compiled(make_photo()), processor(make_photo()))
-    assert reason in read_row(compiled).reason
+    assert read_row(compiled).runs == "compiled"
+
+
+def test_preprocess_of_a_compiled_processor_is_compiled(make):
+    compiled = compile(processor := make("CLIP"))
+
+    assert_same_feature(compiled.preprocess(make_photo()), processor.preprocess(make_photo()))
+    assert compiled._calls == 1
+    assert read_row(compiled).runs == "compiled"
+
+
+def test_a_processor_with_steps_of_its_own_has_its_resize_compiled(transformers):
+    compiled = compile(processor := transformers.Qwen2VLImageProcessor())
+    images = [make_photo(), make_noise(131, 90)]
+
+    assert_same_feature(*(it(images, return_tensors="pt") for it in (compiled, processor)))
+    assert compiled._log.seconds.keys() == {"Qwen2VLImageProcessor"}
 
 
 def test_segmentation_maps_go_to_the_library(make):
@@ -171,7 +188,7 @@ def test_images_that_cannot_be_stacked_raise_the_librarys_error(make):
         compiled([make_photo(), make_photo(30)], return_tensors="pt")
 
 
-def test_a_subclass_is_compiled_unless_it_replaces_a_step(transformers):
+def test_a_subclass_is_compiled_with_the_steps_that_it_replaces(transformers):
     class MirroringImageProcessor(transformers.ViTImageProcessor):
         def preprocess(self, image, **settings):
             return super().preprocess(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT), **settings)
@@ -180,10 +197,11 @@ def test_a_subclass_is_compiled_unless_it_replaces_a_step(transformers):
         def resize(self, image, **settings):
             return super().resize(image // 2, **settings)
 
-    for cls, runs in ((MirroringImageProcessor, "compiled"), (DarkImageProcessor, "python")):
+    for cls, forcing in ((MirroringImageProcessor, set()), (DarkImageProcessor, {"__floordiv__"})):
         compiled = compile(processor := cls(size=SQUARE))
         assert_same_feature(compiled(make_photo()), processor(make_photo()))
-        assert read_row(compiled).runs == runs
+        assert list_inner(compiled.explain()) == [(cls.__name__, "compiled")]
+        assert read_summary(compiled.explain())[1] == forcing
 
 
 def test_a_processor_of_text_and_images_has_its_image_processor_compiled(transformers, make):

@@ -1,0 +1,119 @@
+"""Readers of the functions in which albumentations' geometric transforms end, once they have drawn.
+
+Each takes the image's spec and size, and then the function's other arguments. It returns None, or
+raises, for anything unusual.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.adapters import templates
+from ffcv_bridge.adapters.albumentations import geometry
+from ffcv_bridge.adapters.templates import ARGUMENTS, COPY, INTEGERS, BoundCall, Template
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir.spec import InputSpec
+
+Size = tuple[int, int]
+Reader = Callable[..., BoundCall | None]
+
+# These transforms do nothing to an image but call the functions below, and never read its pixels.
+TRANSFORMS = frozenset(
+    {
+        *("Affine", "AtLeastOneBBoxRandomCrop", "BBoxSafeRandomCrop", "CenterCrop", "Crop"),
+        *("CropNonEmptyMaskIfExists", "D4", "HorizontalFlip", "LongestMaxSize", "Pad"),
+        *("PadIfNeeded", "RandomCrop", "RandomCropFromBorders", "RandomCropNearBBox"),
+        *("RandomResizedCrop", "RandomRotate90", "RandomScale", "RandomSizedBBoxSafeCrop"),
+        *("RandomSizedCrop", "Resize", "Rotate", "SafeRotate", "ShiftScaleRotate"),
+        *("SmallestMaxSize", "SquareSymmetry", "ToTensorV2", "Transpose", "VerticalFlip"),
+    }
+)
+_TURNS = [Template(reading, name) for name, reading in geometry.ROTATIONS.items()]
+_TRANSPOSE = Template(geometry.REFLECTIONS["t"])
+
+_find_border = lru_cache(maxsize=64, typed=True)(geometry.choose_border)
+
+
+def _read_crop(
+    given: InputSpec, size: Size, x_min: Any, y_min: Any, x_max: Any, y_max: Any
+) -> BoundCall | None:
+    is_valid = templates.are_numbers((x_min, y_min, x_max, y_max), 4, INTEGERS)
+    if not (is_valid and 0 <= x_min < x_max <= size[1] and 0 <= y_min < y_max <= size[0]):
+        return None
+    return templates.crop(int(y_max - y_min), int(x_max - x_min), y_min, x_min)
+
+
+def _read_resize(given: InputSpec, size: Size, target_shape: Any, interpolation: Any) -> Any:
+    if given.is_float or not templates.are_numbers(target_shape[:2], 2, INTEGERS):
+        return None
+    height, width = map(int, target_shape[:2])
+    if (height, width) == size or min(height, width) < 1:
+        return COPY if (height, width) == size else None
+    template = _make_resize(interpolation, height > size[0] or width > size[1])
+    return templates.bind(template, height, width, size=(height, width))
+
+
+@lru_cache
+def _make_resize(interpolation: int, grows: bool) -> Template:
+    resampling = geometry.choose_resampling(interpolation, grows)
+    return Template((d.Resize(ARGUMENTS[0], ARGUMENTS[1], resampling),), resampling.filter)
+
+
+def _read_pad(
+    given: InputSpec,
+    size: Size,
+    h_pad_top: Any,
+    h_pad_bottom: Any,
+    w_pad_left: Any,
+    w_pad_right: Any,
+    border_mode: Any,
+    value: Any,
+) -> BoundCall | None:
+    sides = w_pad_left, h_pad_top, w_pad_right, h_pad_bottom
+    return templates.pad(size, sides, _find_border(border_mode, value, given))
+
+
+def _read_warp(
+    given: InputSpec,
+    size: Size,
+    matrix: Any,
+    interpolation: Any,
+    fill: Any,
+    border_mode: Any,
+    output_shape: Any,
+) -> BoundCall | None:
+    """The matrix takes the source to the result, with a pixel's centre at its index."""
+    if given.is_float or np.allclose(matrix, np.eye(3)):
+        return None if given.is_float else COPY
+    (xx, xy, x), (yx, yy, y) = matrix[:2].tolist()
+    if not (determinant := xx * yy - xy * yx):
+        return None
+    xx, xy, yx, yy = (entry / determinant for entry in (yy, -xy, -yx, xx))
+    x, y = x + 0.5, y + 0.5
+    inverse = xx, xy, 0.5 - xx * x - xy * y, yx, yy, 0.5 - yx * x - yy * y
+    border = _find_border(border_mode, fill, given)
+    sampling = d.Sampling(geometry.WARP_FILTERS[interpolation], "soft", border, "opencv")
+    height, width = (round(side) for side in output_shape[:2])
+    return templates.warp((height, width), inverse, sampling) if min(height, width) > 0 else None
+
+
+def _read_turn(given: InputSpec, size: Size, factor: Any) -> BoundCall:
+    return BoundCall(_TURNS[factor % 4], size=size[::-1] if factor % 2 else size)
+
+
+READERS: dict[str, dict[str, Any]] = {
+    "albucore.functions": {
+        "hflip": lambda given, size: templates.MIRROR,
+        "vflip": lambda given, size: templates.FLIP,
+    },
+    "albumentations.augmentations.crops.functional": {"crop": _read_crop},
+    "albumentations.augmentations.geometric.functional": {
+        "pad_with_params": _read_pad,
+        "resize": _read_resize,
+        "rot90": _read_turn,
+        "transpose": lambda given, size: BoundCall(_TRANSPOSE, size=size[::-1]),
+        "warp_affine": _read_warp,
+    },
+}

@@ -1,0 +1,31 @@
+"""Installs the hooks for each library that the program has imported."""
+
+import sys
+
+from ffcv_bridge.lazy.hooks import albumentations, pillow, torchvision, transformers
+from ffcv_bridge.locks import make_global_lock
+
+_pending = {
+    **pillow.INSTALLERS,
+    **torchvision.INSTALLERS,
+    **albumentations.INSTALLERS,
+    **transformers.INSTALLERS,
+}
+_lock = make_global_lock()
+_module_count = 0
+
+
+def install_hooks() -> None:
+    """This is quick, unless a module has been imported since the last call."""
+    global _module_count
+    if len(sys.modules) == _module_count:
+        return
+    with _lock:
+        count = len(sys.modules)
+        for name in [name for name in _pending if name in sys.modules]:
+            module = sys.modules[name]
+            if getattr(module.__spec__, "_initializing", False):
+                count = 0  # Another thread is still importing it.
+            else:
+                _pending.pop(name)(module)
+        _module_count = count

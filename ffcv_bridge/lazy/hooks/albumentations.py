@@ -1,0 +1,173 @@
+"""Hooks on albumentations' transforms and functions.
+
+Inside a composition the image is a `LazyArray`. Geometric transforms draw in the library, which
+also moves the masks, boxes and keypoints, and end in hooked functions. For other transforms, see
+`keyed.py`. Any transform that is neither gets real pixels.
+"""
+
+import contextlib
+import sys
+import weakref
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffcv_bridge.adapters.albumentations import functional
+from ffcv_bridge.adapters.albumentations.adapter import AlbumentationsAdapter
+from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
+from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir.samples import materialize
+from ffcv_bridge.lazy.array import LazyArray, wrap_array
+from ffcv_bridge.lazy.hooks.keyed import TorchSeed, apply_keyed
+from ffcv_bridge.lazy.hooks.patching import hook, is_hooked
+from ffcv_bridge.lazy.hooks.pillow import Library
+from ffcv_bridge.lazy.recording import note_forcing, read_call, record
+from ffcv_bridge.lazy.scope import scope
+from ffcv_bridge.lazy.tensor import Pixels, make_tensor
+
+_COMPOSITIONS = ("Compose", "OneOf", "OneOrOther", "RandomOrder", "Sequential", "SomeOf")
+
+_adapter: Any = None  # An `AlbumentationsAdapter`, once the hooks are installed.
+_passing: set[type] = set()  # The classes that pass a lazy image on to their children.
+_geometric: set[type] = set()
+_filtered = weakref.WeakKeyDictionary[Any, Any]()  # Each processor's last arguments and result.
+
+
+def takes_lazy_arrays(transform: Any) -> bool:
+    return _adapter is not None and _adapter.owns(transform) and _is_hooked_call(transform)
+
+
+def _is_hooked_call(transform: Any) -> bool:
+    return is_hooked(type(transform).__call__)
+
+
+def _enter(handle: Library, library: Library, transform: Any, *args: Any, **data: Any) -> Any:
+    """Return lazy arrays only to a caller that has passed one."""
+    image = data.get("image")
+    is_inside = type(image) is LazyArray
+    if not (is_inside or scope.is_active):
+        return library(transform, *args, **data)
+    TorchSeed.follow(_adapter, transform)
+    if args or not (is_inside or type(image := wrap_array(image)) is LazyArray):
+        return library(transform, *args, **data)
+    result = handle(library, transform, data | {"image": image})
+    if not is_inside and type(result) is dict and type(result.get("image")) is LazyArray:
+        result["image"] = materialize(result["image"])
+    return result
+
+
+def _call_composition(library: Library, composition: Any, data: dict[str, Any]) -> Any:
+    """A loader has tried the code, so knows that it reads no parameters that kernels draw."""
+    if (scope.is_seeded or not _adapter.hooks_children) and "force_apply" not in data:
+        with contextlib.suppress(d.Declined):
+            return apply_keyed(_adapter, composition, data)
+    if type(composition) in _passing and all(map(_is_hooked_call, composition.transforms)):
+        return library(composition, **data)
+    return _call_on_pixels(library, composition, data, "it runs whole in its library")
+
+
+def _call_transform(library: Library, transform: Any, data: dict[str, Any]) -> Any:
+    cls = type(transform)
+    if cls in _geometric and _adapter.name_class(transform):
+        return library(transform, **data)
+    if not _adapter.hooks_children or _adapter.name_class(transform) is None:
+        return _call_on_pixels(library, transform, data, "there is no kernel for it")
+    if not transform.should_apply(force_apply=data.pop("force_apply", False)):
+        transform.params = {}
+        return data
+    try:
+        return apply_keyed(_adapter, transform, data)
+    except d.Declined as declined:
+        return _call_on_pixels(library, transform, data | {"force_apply": True}, declined)
+
+
+def _call_on_pixels(library: Library, transform: Any, data: dict[str, Any], reason: object) -> Any:
+    image = data["image"]
+    if scope.log:
+        scope.log.note_transform(type(transform).__name__, image.node.spec, str(reason))
+    result = library(transform, **data | {"image": materialize(image)})
+    if type(result) is dict and "image" in result:
+        result["image"] = wrap_array(result["image"])
+    return result
+
+
+def _call_function(
+    name: str, reader: functional.Reader, library: Library, *args: Any, **kw: Any
+) -> Any:
+    """Return `library(*args, **kw)`, as a lazy array if it got one and `reader` understands it."""
+    if not args or type(image := args[0]) is not LazyArray:
+        return library(*args, **kw)
+    node = image.node
+    try:
+        call = read_call(reader, node.spec, node.size, *args[1:], **kw)
+        node, _ = record(name, call, node, lambda it: library(it.evaluate(), *args[1:], **kw))
+    except (d.Declined, *UNEXPECTED_RELEASE):  # The library has its own errors.
+        note_forcing(name, node)
+        return wrap_array(library(materialize(image), *args[1:], **kw))
+    return LazyArray(node)
+
+
+def _filter_boxes(library: Library, processor: Any, rows: Any, shape: Any) -> Any:
+    """A composition filters the boxes after each child, though most children leave them alone."""
+    if not (scope.is_active and type(rows) is np.ndarray):
+        return library(processor, rows, shape)
+    key = rows.tobytes(), rows.shape, rows.dtype, repr(shape), repr(vars(processor.params))
+    if (last := _filtered.get(processor)) is None or last[0] != key:
+        last = _filtered[processor] = key, library(processor, rows, shape).copy()
+    return last[1].copy()
+
+
+def _make_contiguous(library: Library, value: Any) -> Any:
+    return value if type(value) is LazyArray else library(value)
+
+
+def _make_tensor(library: Library, transform: Any, img: Any, **params: Any) -> Any:
+    if type(img) is not LazyArray:
+        return library(transform, img, **params)
+    if scope.log:
+        scope.log.note_transform(type(transform).__name__, img.node.spec)
+    return make_tensor(Pixels((img.node.as_kind("tensor"),), is_interleaved=img.shape[2] > 1))
+
+
+def _count_reset(library: Library, *args: Any, **kw: Any) -> Any:
+    TorchSeed.resets += 1
+    return library(*args, **kw)
+
+
+def _install(package: ModuleType) -> None:
+    global _adapter
+    adapter = find_adapter(object.__new__(package.Compose))
+    assert isinstance(adapter, AlbumentationsAdapter)
+    if not hasattr(package.BasicTransform, "set_random_state"):
+        return
+    _adapter = adapter
+    hook(torch.random, "manual_seed", _count_reset)
+    compositions = [getattr(package, name) for name in _COMPOSITIONS if hasattr(package, name)]
+    for cls in compositions:
+        hook(cls, "__call__", partial(_enter, _call_composition))
+    hook(package.BasicTransform, "__call__", partial(_enter, _call_transform))
+    if adapter.hooks_children:
+        _passing.update(compositions)
+        hook(package.core.bbox_utils.BboxProcessor, "filter", _filter_boxes)
+        _install_functions(package)
+
+
+def _install_functions(package: ModuleType) -> None:
+    """Geometric transforms get lazy arrays only if every function that they may call is hooked."""
+    hooks: list[tuple[Any, str, Library]] = [
+        (sys.modules.get(module), name, partial(_call_function, name, reader))
+        for module, readers in functional.READERS.items()
+        for name, reader in readers.items()
+    ]
+    hooks.append((package.core.utils, "ensure_contiguous_output", _make_contiguous))
+    hooks.append((package.pytorch.ToTensorV2, "apply", _make_tensor))
+    if all([owner is not None and hook(owner, name, it) for owner, name, it in hooks]):  # noqa: C419
+        classes = (getattr(package, name, None) for name in functional.TRANSFORMS)
+        _geometric.update(filter(None, classes))
+
+
+INSTALLERS = {"albumentations": _install}

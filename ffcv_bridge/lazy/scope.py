@@ -1,0 +1,34 @@
+"""What each thread knows about the compiled call that it is in."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from ffcv_bridge.lazy.log import Log
+
+Result = TypeVar("Result")
+
+
+class _Scope(threading.local):
+    is_active = False  # Whether hooks act on real values too.
+    is_seeded = False  # Whether a loader has seeded every generator for this sample.
+    log: Log | None = None
+
+
+scope = _Scope()
+
+
+def run_in_scope(
+    function: Callable[[], Result], is_active: bool, log: Log | None, is_seeded: bool = False
+) -> Result:
+    earlier = scope.is_active, scope.log, scope.is_seeded
+    try:
+        scope.is_active, scope.log, scope.is_seeded = is_active, log, is_seeded
+        return function()
+    finally:
+        scope.is_active, scope.log, scope.is_seeded = earlier
+
+
+def run_unhooked(function: Callable[[], Result]) -> Result:
+    """Call a function that needs the libraries' own results for real values."""
+    return run_in_scope(function, is_active=False, log=None)

@@ -1,0 +1,213 @@
+"""The functions of torch that a lazy tensor answers or records, without making its pixels."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ffcv_bridge.adapters import templates
+from ffcv_bridge.adapters.templates import BoundCall
+from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.lazy.nodes import KERNEL_DTYPES, Node
+from ffcv_bridge.lazy.recording import record
+from ffcv_bridge.lazy.tables import map_values
+from ffcv_bridge.lazy.tensor import RECORDERS, LazyTensor, Pixels, make_tensor, make_view
+
+_ARITHMETIC = ("add", "sub", "mul", "div", "true_divide", "neg", "clamp", "clip")
+_OPERATORS = ("__rsub__", "__rmul__", "__radd__", "__truediv__", "__sub__", "__add__", "__mul__")
+_CASTS = ("to", "float", "half", "bfloat16", "double", "long", "byte", "cpu")
+_QUERIES = ("size", "dim", "numel", "is_floating_point", "is_complex", "element_size", "__len__")
+_PROPERTIES = ("device", "layout", "is_cpu", "is_cuda", "is_meta", "is_sparse", "requires_grad")
+_KEEPING_CLASS = ("clone", "to", "detach")  # torchvision's classes drop theirs in all others.
+_ALL = slice(None)
+
+
+def _recorder(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register a function of torch's function, the lazy tensor, its pixels and the arguments."""
+
+    def register(recorder: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(function: Any, tensor: Any = None, /, *args: Any, **kw: Any) -> Any:
+            if not isinstance(tensor, LazyTensor) or tensor._lazy_pixels is None or "out" in kw:
+                return None
+            if tensor.mimicked is not torch.Tensor and _returns_subclasses():
+                return None
+            with contextlib.suppress(d.Declined, TypeError):  # torch has its own errors.
+                return recorder(function, tensor, tensor._lazy_pixels, *args, **kw)
+            return None
+
+        functions = [
+            getattr(owner, name, None) for owner in (torch, torch.Tensor) for name in names
+        ]
+        RECORDERS.update(dict.fromkeys(filter(callable, functions), guarded))
+        return recorder
+
+    return register
+
+
+def _returns_subclasses() -> bool:
+    return sys.modules["torchvision.tv_tensors._torch_function_helpers"]._must_return_subclass()
+
+
+def _find_class(function: Any, tensor: LazyTensor) -> type[torch.Tensor]:
+    keeps_class = function.__name__ in _KEEPING_CLASS and function is not torch.clone
+    return tensor.mimicked if keeps_class else torch.Tensor
+
+
+def _return_input(function: Any, tensor: LazyTensor, pixels: Pixels) -> Any:
+    cls = _find_class(function, tensor)
+    return tensor if cls is tensor.mimicked else make_view(tensor, pixels, None, cls)
+
+
+def _answer(function: Any, *args: Any, **kw: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kw)
+
+
+@_recorder(*_ARITHMETIC, *_OPERATORS, *_CASTS)
+def _map(function: Any, tensor: LazyTensor, pixels: Pixels, *args: Any, **kw: Any) -> Any:
+    if (mapped := _map_pixels(function, pixels, args, kw)) is None:
+        return _return_input(function, tensor, pixels)
+    return make_tensor(mapped, _find_class(function, tensor))
+
+
+@_recorder(*(f"{name}_" for name in _ARITHMETIC), "__itruediv__")
+def _map_in_place(function: Any, tensor: LazyTensor, pixels: Pixels, *args: Any, **kw: Any) -> Any:
+    mapped = _map_pixels(function, pixels, args, kw)
+    if mapped and tensor._replace_pixels(mapped._replace(is_cropped=pixels.is_cropped)):
+        return _return_input(function, tensor, tensor._lazy_pixels)  # type: ignore[arg-type]
+    return None
+
+
+def _map_pixels(function: Any, pixels: Pixels, args: Any, kw: Any) -> Pixels | None:
+    if pixels.axes is not None and any(map(torch.is_tensor, (*args, *kw.values()))):
+        raise d.Declined("its operand follows other axes than the table")
+    return map_values(f"Tensor.{function.__name__}", function, pixels, args, kw)
+
+
+@_recorder("clone")
+def _clone(function: Any, tensor: LazyTensor, pixels: Pixels) -> Any:
+    return make_tensor(pixels._replace(is_cropped=False), _find_class(function, tensor))
+
+
+@_recorder("detach")
+def _detach(function: Any, tensor: LazyTensor, pixels: Pixels) -> Any:
+    return make_view(tensor, pixels, None, _find_class(function, tensor))
+
+
+@_recorder("requires_grad_")
+def _keep_without_gradient(
+    function: Any, tensor: LazyTensor, pixels: Pixels, requires_grad: bool = True
+) -> Any:
+    return None if requires_grad else tensor
+
+
+@_recorder("contiguous")
+def _make_contiguous(function: Any, tensor: LazyTensor, pixels: Pixels) -> Any:
+    """Whether a crop, or a tensor with an axis of one, is contiguous already depends on sizes."""
+    rank = 3 + pixels.is_batch
+    planar, interleaved = tuple(range(rank)), (*range(rank - 3), rank - 2, rank - 1, rank - 3)
+    axes = pixels.axes or planar
+    if pixels.is_cropped or axes not in (planar, interleaved):
+        return None
+    if (axes == interleaved) == pixels.is_interleaved:
+        return _return_input(function, tensor, pixels)
+    if 1 in (pixels.nodes[0].spec.channels, *pixels.nodes[0].size):
+        return None
+    return make_tensor(pixels._replace(is_interleaved=axes == interleaved))
+
+
+@_recorder("permute")
+def _permute(function: Any, tensor: LazyTensor, pixels: Pixels, *order: Any, dims: Any = ()) -> Any:
+    order = tuple(dims or (order[0] if len(order) == 1 else order))
+    plain = tuple(range(3 + pixels.is_batch))
+    if tuple(sorted(order)) != plain or not all(type(axis) is int for axis in order):
+        return None
+    axes = tuple((pixels.axes or plain)[axis] for axis in order)
+    permuted = pixels._replace(axes=None if axes == plain else axes)
+    return make_view(tensor, permuted, lambda real: real.permute(order), torch.Tensor)
+
+
+@_recorder("unsqueeze")
+def _unsqueeze(function: Any, tensor: LazyTensor, pixels: Pixels, dim: Any) -> Any:
+    return _index(function, tensor, pixels, None) if dim == 0 else None
+
+
+@_recorder("squeeze")
+def _squeeze(function: Any, tensor: LazyTensor, pixels: Pixels, dim: Any) -> Any:
+    return _index(function, tensor, pixels, 0) if dim == 0 and len(pixels.nodes) == 1 else None
+
+
+@_recorder("__getitem__")
+def _index(function: Any, tensor: LazyTensor, pixels: Pixels, index: Any) -> Any:
+    if pixels.axes is not None:
+        return None
+    if index is None and not pixels.is_batch:
+        chosen = pixels._replace(is_batch=True)
+    elif type(index) is int and pixels.is_batch and -len(pixels.nodes) <= index < len(pixels.nodes):
+        chosen = pixels._replace(nodes=(pixels.nodes[index],), is_batch=False)
+    elif call := _read_window(index, pixels):
+        chosen = record_pixels("slicing", call, pixels, lambda real: real[index])
+        chosen = chosen._replace(is_interleaved=pixels.is_interleaved, is_cropped=True)
+    else:
+        return None
+    return make_view(tensor, chosen, lambda real: real[index], torch.Tensor)
+
+
+def _read_window(index: Any, pixels: Pixels) -> BoundCall | None:
+    """Read `[..., rows, columns]`."""
+    if type(index) is not tuple or not all(it is ... or type(it) is slice for it in index):
+        return None
+    if index[:-2] not in ((...,), (_ALL,) * (2 if pixels.is_batch else 1)) or ... in index[-2:]:
+        return None
+    rows, columns = (range(side)[part] for side, part in zip(pixels.nodes[0].size, index[-2:]))  # noqa: B905
+    if not (rows and columns and rows.step == columns.step == 1):
+        return None
+    return templates.crop(len(rows), len(columns), rows.start, columns.start)
+
+
+@_recorder("flip")
+def _flip(function: Any, tensor: LazyTensor, pixels: Pixels, *axes: Any, dims: Any = ()) -> Any:
+    axes = tuple(dims or (axes[0] if len(axes) == 1 and type(axes[0]) is not int else axes))
+    rank = 3 + pixels.is_batch
+    call = {-1: templates.MIRROR, -2: templates.FLIP}.get(axes[0] % rank - rank if axes else 0)
+    if call is None or len(axes) != 1 or not -rank <= axes[0] < rank or pixels.axes is not None:
+        return None
+    return make_tensor(record_pixels("Tensor.flip", call, pixels, lambda real: real.flip(axes)))
+
+
+def _stack(function: Any, tensors: Any = (), dim: Any = 0, **others: Any) -> Any:
+    """Record `stack` of images, and `cat` of batches."""
+    parts: list[Any] = [getattr(tensor, "_lazy_pixels", None) for tensor in tensors]
+    if others or dim != 0 or not all(parts) or any(part.axes for part in parts):
+        return None
+    nodes = tuple(node for part in parts for node in part.nodes)
+    is_alike = len({(node.spec, node.size) for node in nodes}) == 1
+    if not is_alike or {part.is_batch for part in parts} != {function is torch.cat}:
+        return None
+    if any(part.is_interleaved and part.is_batch for part in parts):  # torch may keep that order.
+        return None
+    return make_tensor(Pixels(nodes, is_batch=True))
+
+
+def record_pixels(
+    name: str, call: BoundCall, pixels: Pixels, library: Callable[[torch.Tensor], torch.Tensor]
+) -> Pixels:
+    """Return the pixels after a call on each image. Raises `Declined`."""
+    if pixels.axes is not None or pixels.nodes[0].spec.dtype not in KERNEL_DTYPES:
+        raise d.Declined(f"its input is a {pixels.nodes[0].spec.dtype} {pixels.shape} tensor")
+
+    def call_library(probe: Node) -> torch.Tensor:
+        result = library(pixels._replace(nodes=(probe,)).evaluate())
+        return result[0] if pixels.is_batch else result
+
+    layout = pixels.is_interleaved
+    results = [record(name, call, node, call_library, layout) for node in pixels.nodes]
+    return Pixels(tuple([node for node, _ in results]), pixels.is_batch, results[0][1])
+
+
+RECORDERS.update(dict.fromkeys([torch.stack, torch.cat], _stack))
+RECORDERS.update({getattr(torch.Tensor, name): _answer for name in _QUERIES})
+RECORDERS.update({getattr(torch.Tensor, name).__get__: _answer for name in _PROPERTIES})
+RECORDERS[torch.is_floating_point] = _answer
