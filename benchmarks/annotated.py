@@ -45,12 +45,12 @@ def write_annotated(path, images, count):
 
 
 class Annotated(torch.utils.data.Dataset):
-    def __init__(self, path, transform, has_masks, is_ragged):
+    def __init__(self, path, transform, recipe):
         self._file, self._extents = (
             memoryview(np.memmap(path, mode="r")),
             np.load(path.with_suffix(".npy")),
         )
-        self._transform, self._has_masks, self._is_ragged = transform, has_masks, is_ragged
+        self._transform, self._recipe = transform, recipe
         self._takes_arrays = type(transform).__module__.startswith("albumentations")
 
     def __len__(self):
@@ -61,11 +61,15 @@ class Annotated(torch.utils.data.Dataset):
             self._file[at : at + size] for at, size in self._extents[index].tolist()
         )
         image = Image.open(io.BytesIO(image)).convert("RGB")
-        if self._has_masks:
-            return self._segment(image, np.array(Image.open(io.BytesIO(mask))))
-        return self._detect(image, *(json.loads(bytes(each[:-1])) for each in lists))
+        is_whole = self._recipe.is_whole
+        if "mask" in self._recipe.targets:
+            mask = Image.open(io.BytesIO(mask))
+            return self._transform(image, mask) if is_whole else self._segment(image, mask)
+        boxes, labels = (json.loads(bytes(each[:-1])) for each in lists)
+        return self._transform(image, boxes) if is_whole else self._detect(image, boxes, labels)
 
     def _segment(self, image, mask):
+        mask = np.array(mask)
         if not self._takes_arrays:
             return self._transform(image, tv_tensors.Mask(mask))
         result = self._transform(image=np.asarray(image), mask=mask)
@@ -79,7 +83,7 @@ class Annotated(torch.utils.data.Dataset):
             torch.tensor(boxes).view(-1, 4), format="XYXY", canvas_size=image.size[::-1]
         )
         image, target = self._transform(image, {"boxes": boxes, "labels": torch.tensor(labels)})
-        if self._is_ragged:
+        if self._recipe.is_ragged:
             return image, target
         return image, target["boxes"].tolist(), target["labels"].tolist()
 
@@ -97,9 +101,9 @@ def _collate_lists(samples):
 
 def make_annotated_loader(path, transform, recipe, batch_size, workers):
     has_masks = "mask" in recipe.targets
-    collate = _collate_lists if recipe.is_ragged else _collate_boxes
+    collate = _collate_lists if recipe.is_ragged or recipe.is_whole else _collate_boxes
     return torch.utils.data.DataLoader(
-        Annotated(path, transform, has_masks, recipe.is_ragged),
+        Annotated(path, transform, recipe),
         batch_size,
         shuffle=True,
         drop_last=True,

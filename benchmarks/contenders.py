@@ -5,9 +5,11 @@ Each loader runs in its own process, isolated from the others' imports, threads 
 
 import importlib.util
 import json
+import os
 import select
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
 from functools import partial
@@ -80,17 +82,18 @@ def wrap_by_hand(recipe):
     from ffcv.pipeline.allocation_query import AllocationQuery
     from ffcv.pipeline.operation import Operation
 
-    transform, side = make_callable(recipe.build()), 32 if recipe.small else 224
+    transform, side = make_callable(recipe.build()), 32 if recipe.small else 256
+    example = torch.as_tensor(transform(Image.new("RGB", (side, side))))
 
     class Wrapper(Operation):
         def declare_state_and_memory(self, state):
-            result = {"shape": (3, side, side), "dtype": torch.float32}
+            result = {"shape": tuple(example.shape), "dtype": example.dtype}
             return replace(state, jit_mode=False, **result), AllocationQuery(**result)
 
         def generate_code(self):
             def apply(images, out):
                 for row, image in enumerate(images):
-                    out[row] = transform(Image.fromarray(image))
+                    out[row] = torch.as_tensor(transform(Image.fromarray(image)))
                 return out
 
             return apply
@@ -101,7 +104,8 @@ def wrap_by_hand(recipe):
 
 def prepare(name, recipe, path, workers, batch_size=None, trains=False):
     """Do the imports, and return a function that makes the loader."""
-    batch_size = batch_size or (500 if recipe.small else 8 if recipe.is_ragged else 64)
+    is_large = recipe.is_ragged or recipe.is_whole
+    batch_size = batch_size or (500 if recipe.small else 8 if is_large else 64)
     if name == NO_LOADER:
         return lambda: make_resident_batches(len(np.load(path.with_suffix(".npy"))), batch_size)
     transform = recipe.build_plain() if name == PLAIN else recipe.build()
@@ -154,6 +158,8 @@ def prepare(name, recipe, path, workers, batch_size=None, trains=False):
         joint, pipelines = Joint(transform), dict.fromkeys(FIELDS)
         for field in ("image", *recipe.targets):
             pipelines[field] = [Decode()] * (field == "mask") + [getattr(joint, field)]
+        if recipe.is_whole:
+            pipelines[recipe.targets[0]] = [joint.target]
         pipelines["image"] += [wrap(list, input="list")] * recipe.is_ragged
     options = {"order": ffcv.loader.OrderOption.RANDOM, "pipelines": pipelines}
     if name == UNCOMPILED:
@@ -174,7 +180,14 @@ def forget_checks(field):
     field.index._is_checked[:] = False
 
 
+def exit_with_error(arguments):
+    """Stock FFCV would wait for ever for a thread that has raised."""
+    threading.__excepthook__(arguments)
+    os._exit(1)
+
+
 def serve(name, recipe, path, workers, options="{}"):
+    threading.excepthook = exit_with_error
     options = json.loads(options)
     make = prepare(name, RECIPES[recipe], Path(path), int(workers), **options)
     consume = Trainer().follow if options.get("trains") else iter

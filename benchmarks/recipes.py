@@ -8,9 +8,11 @@ import albumentations as A
 import numpy as np
 import torch
 import torchvision.transforms as T
+import torchvision.transforms.functional as TF
 from albumentations.pytorch import ToTensorV2
 from PIL import Image, ImageFilter, ImageOps
 from timm.data import Mixup, create_transform
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -25,6 +27,7 @@ class Recipe:
     build_plain: Callable | None = None  # The closest equivalent in library transforms alone.
     is_ragged: bool = False  # Images keep differing sizes, and come in lists of 8.
     build_mixer: Callable | None = None  # Returns a function of a batch's images and labels.
+    is_whole: bool = False  # A function of the image and its one target, in batches of 8.
 
 
 def finish_in_ffcv():
@@ -315,6 +318,36 @@ def without_kernels(image):
     return pixels + np.random.rand(*pixels.shape).astype(np.float32)
 
 
+def detection_target():
+    """A fixed-size detector's recipe, which makes its own target."""
+    geometry = [v2.RandomZoomOut(side_range=(1.0, 2.0)), v2.RandomHorizontalFlip()]
+    geometry += [v2.Resize((640, 640)), v2.SanitizeBoundingBoxes()]
+    floats = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+    steps = v2.Compose([v2.RandomPhotometricDistort(), *geometry, *floats])
+
+    def augment(image, rows):
+        corners = torch.tensor(rows, dtype=torch.float32).view(-1, 4)
+        boxes = tv_tensors.BoundingBoxes(corners, format="XYXY", canvas_size=image.size[::-1])
+        return steps(image, {"boxes": boxes, "labels": torch.arange(len(rows))})
+
+    return augment
+
+
+def segmentation_target():
+    """One transform is called on the image and on its mask, from the same generator state."""
+    crop = T.Compose([T.RandomCrop(480, pad_if_needed=True), T.RandomHorizontalFlip()])
+
+    def augment(image, mask):
+        side = random.randint(260, 780)
+        image, mask = TF.resize(image, side), TF.resize(mask, side, T.InterpolationMode.NEAREST)
+        with torch.random.fork_rng(devices=()):
+            mask = crop(mask)
+        image = TF.convert_image_dtype(TF.pil_to_tensor(crop(image)))
+        return TF.normalize(image, MEAN, STD), torch.as_tensor(np.array(mask)).long()
+
+    return augment
+
+
 RECIPES = {
     "basic": Recipe(basic, basic_in_ffcv),
     "evaluation": Recipe(evaluation, evaluation_in_ffcv),
@@ -346,4 +379,6 @@ RECIPES = {
     "detection": Recipe(detection, targets=("boxes", "labels")),
     "detection_v2": Recipe(detection_v2, targets=("boxes", "labels")),
     "detection_ragged": Recipe(detection_ragged, targets=("boxes", "labels"), is_ragged=True),
+    "detection_target": Recipe(detection_target, targets=("boxes",), is_whole=True),
+    "segmentation_target": Recipe(segmentation_target, targets=("mask",), is_whole=True),
 }

@@ -1,18 +1,27 @@
 """Measures each kernel's share of a sample, inside a loader with one thread."""
 
 import ctypes
+import functools
+import mmap
+import os
 import tempfile
 import time
 from collections import defaultdict
 
+import cv2
 import numba
 import numpy as np
+import torch
 
 from benchmarks.contenders import OURS, prepare
 from benchmarks.recipes import RECIPES
 from benchmarks.setting import make_parser, write_for
+from ffcv_bridge.calling.calls import merge_generators
 from ffcv_bridge.kernels.vm.intrinsics import call, pointer
 from ffcv_bridge.kernels.vm.machine import Program
+from ffcv_bridge.plan import placing
+from ffcv_bridge.workers.pool import Workers
+from ffcv_bridge.workers.worker import process_item
 
 CLOCK, MONOTONIC = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value, 1
 KERNEL, SETTINGS, NANOSECONDS, NOW = range(4)  # The words of a timer. NOW has two.
@@ -45,13 +54,30 @@ def add_timers():
     return timers
 
 
+def run_workers_here():
+    """Do the workers' jobs on the loader's thread, where the timers see their kernels."""
+
+    @functools.lru_cache(maxsize=1)
+    def map_file(buffers, size):
+        return np.frombuffer(mmap.mmap(buffers.descriptor, size), np.uint8)
+
+    def apply(workers, chain, item, stopped):
+        size = os.fstat(workers.buffers.descriptor).st_size
+        return process_item(chain, item, map_file(workers.buffers, size))
+
+    Workers.send = lambda workers, calls, owner, make: make(merge_generators(calls))
+    Workers.apply = apply
+    placing.differs_in_workers = lambda *_: False
+
+
 def time_epoch(loader, timers):
     """Return the microseconds for each sample: of the whole epoch, and of each kernel."""
     before = {name: sum(it[NANOSECONDS] for it in each) for name, each in timers.items()}
     start = time.perf_counter_ns()
     count = sum(len(batch[-1]) for batch in loader)
     times = {"all": time.perf_counter_ns() - start}
-    times |= {name: sum(it[NANOSECONDS] for it in timers[name]) - before[name] for name in before}
+    for name, each in timers.items():
+        times[name] = sum(it[NANOSECONDS] for it in each) - before.get(name, 0)
     return {name: each / count / 1000 for name, each in times.items()}
 
 
@@ -60,6 +86,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=5, help="the fastest one is reported")
     parser.add_argument("--as-published", action="store_true", help="keep the photos' own bytes")
     options, timers = parser.parse_args(), add_timers()
+    run_workers_here()
+    torch.set_num_threads(1)
+    cv2.setNumThreads(1)
     with tempfile.TemporaryDirectory() as folder:
         data = options.photos, options.samples, folder, options.as_published
         paths = {name: write_for(name, *data) for name in options.recipes}
