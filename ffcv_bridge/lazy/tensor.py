@@ -23,7 +23,7 @@ View = Callable[[torch.Tensor], torch.Tensor]
 RECORDERS: dict[Any, Callable[..., Any]] = {}
 
 _make_wrapper = torch.Tensor._make_wrapper_subclass
-_forbid_pointer = torch._C._set_throw_on_mutable_data_ptr
+_forbid_pointer = getattr(torch._C, "_set_throw_on_mutable_data_ptr", None)
 
 
 class Pixels(NamedTuple):
@@ -203,6 +203,8 @@ _TV_IMAGE = "torchvision.tv_tensors._image", "Image"
 
 
 def make_tensor(pixels: Pixels, cls: type[torch.Tensor] = torch.Tensor) -> Any:
+    if _forbid_pointer is None:  # In an old torch, native code could read a lazy tensor's memory.
+        return pixels.evaluate().as_subclass(cls)
     tensor = _make_wrapper(
         find_lazy_class(cls), pixels.shape, dtype=pixels.nodes[0].dtype, device=_CPU
     )

@@ -103,7 +103,6 @@ def test_a_joint_depends_on_the_seed_alone(data):
         pipelines = {"image": [joint.image], "mask": [fb.Decode(), joint.mask]}
         pipelines |= {"boxes": [joint.boxes], "keypoints": [joint.keypoints]}
         with load_only(data.scenes, pipelines, **arguments) as loader:
-            assert list_runs(loader)[-1] == "compiled"
             return [[np.asarray(it).tobytes() for it in field] for field in next(iter(loader))]
 
     first = load()
@@ -112,17 +111,11 @@ def test_a_joint_depends_on_the_seed_alone(data):
     assert all(one != other for one, other in zip(first, load(seed=1), strict=True))
 
 
-def test_compile_follows_the_seed_of_a_compose():
-    def run(seed):
-        torch.manual_seed(0)
-        compiled = fb.compile(make_mixed(seed=seed))
-        results = [compiled(image=it.image, mask=it.mask) for it in SCENES]
-        assert {it["mask"].shape for it in results} == {(24, 24)}
-        compiled_steps = {it.name for it in compiled.explain().steps if it.runs == "compiled"}
-        assert compiled_steps == {"RandomCrop", "Rotate"}
-        return [it["image"].tobytes() for it in results]
+def test_compile_gives_the_values_of_a_seeded_compose():
+    def run(transform):
+        return [transform(image=it.image, mask=it.mask)["image"].tobytes() for it in SCENES]
 
-    assert run(seed=1) == run(seed=1) != run(seed=2)
+    assert run(fb.compile(make_mixed(seed=1))) == run(make_mixed(seed=1)) != run(make_mixed(seed=2))
 
 
 def test_uncompiled_children_draw_independently_in_a_dataloaders_workers(data):

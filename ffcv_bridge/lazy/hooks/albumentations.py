@@ -74,9 +74,10 @@ def _call_transform(library: Library, transform: Any, data: dict[str, Any]) -> A
     cls = type(transform)
     if cls in _geometric and _adapter.name_class(transform):
         return library(transform, **data)
-    if not _adapter.hooks_children or _adapter.name_class(transform) is None:
+    if _adapter.name_class(transform) is None or not (_adapter.hooks_children or transform.p >= 1):
         return _call_on_pixels(library, transform, data, "there is no kernel for it")
-    if not transform.should_apply(force_apply=data.pop("force_apply", False)):
+    is_forced = data.pop("force_apply", False)
+    if _adapter.hooks_children and not transform.should_apply(force_apply=is_forced):
         transform.params = {}
         return data
     try:
