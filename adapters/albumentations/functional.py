@@ -27,7 +27,7 @@ TRANSFORMS = frozenset(
         *("PadIfNeeded", "RandomCrop", "RandomCropFromBorders", "RandomCropNearBBox"),
         *("RandomResizedCrop", "RandomRotate90", "RandomScale", "RandomSizedBBoxSafeCrop"),
         *("RandomSizedCrop", "Resize", "Rotate", "SafeRotate", "ShiftScaleRotate"),
-        *("SmallestMaxSize", "SquareSymmetry", "ToTensorV2", "Transpose", "VerticalFlip"),
+        *("SmallestMaxSize", "SquareSymmetry", "Transpose", "VerticalFlip"),
     }
 )
 _TURNS = [Template(reading, name) for name, reading in geometry.ROTATIONS.items()]

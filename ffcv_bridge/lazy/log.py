@@ -112,10 +112,10 @@ def _find_caller(function: str) -> _Caller:
 
 
 def _is_transform(value: object) -> bool:
-    is_composition = hasattr(value, "transforms") and not hasattr(value, "apply_with_params")
-    if not callable(value) or hasattr(value, "__name__") or is_composition:
+    if type(value).__module__.startswith("torch.") or not find_adapter(value).package:
         return False
-    return bool(find_adapter(value).package) and not type(value).__module__.startswith("torch.")
+    is_composition = hasattr(value, "transforms") and not hasattr(value, "apply_with_params")
+    return callable(value) and not (hasattr(value, "__name__") or is_composition)
 
 
 def _name_function(module: str, name: str) -> str:

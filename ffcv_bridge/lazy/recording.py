@@ -45,15 +45,17 @@ def record(
     node: Node,
     library: Callable[[Node], Any],
     is_interleaved: bool = False,
+    variant: Hashable = None,
 ) -> tuple[Node, bool]:
     """Return the result's node, and whether the library would interleave it. Raises `Declined`.
 
-    `library` makes the same call on the pixels of another node, for the parity check.
+    `library` makes the same call on the pixels of another node, for the parity check. Each
+    `variant` of the call has a check of its own.
     """
     template = call.template
     if template.reading:
         fragment = _find_fragment(template, node.spec, len(call.arguments))
-        key = name, template.kind, node.spec, is_interleaved
+        key = name, template.kind, node.spec, is_interleaved, variant
         if key not in _verdicts:
             _verdicts[key] = run_unhooked(lambda: _check(call, fragment, node, library))
         if (verdict := _verdicts[key]) is None:

@@ -23,7 +23,7 @@ View = Callable[[torch.Tensor], torch.Tensor]
 RECORDERS: dict[Any, Callable[..., Any]] = {}
 
 _make_wrapper = torch.Tensor._make_wrapper_subclass
-_forbid_pointer = getattr(torch._C, "_set_throw_on_mutable_data_ptr", None)
+_forbid_pointer: Any = getattr(torch._C, "_set_throw_on_mutable_data_ptr", None)
 
 
 class Pixels(NamedTuple):
@@ -86,6 +86,7 @@ class _TensorMimic(Mimic, type(torch.Tensor)):  # type: ignore[misc]
 class LazyTensor(Lazy):
     """The methods of the classes that `find_lazy_class` derives from torch's."""
 
+    is_allowed = _forbid_pointer is not None  # In an old torch, native code could read its memory.
     mimicked: type[torch.Tensor]
     _lazy_pixels: Pixels | None = None  # None once the values are real.
     _lazy_real: torch.Tensor | None = None
@@ -124,8 +125,8 @@ class LazyTensor(Lazy):
         recorder = RECORDERS.get(function)
         if recorder and (result := recorder(function, *args, **kw)) is not None:
             return result
-        name = getattr(getattr(function, "__self__", None), "__name__", function.__name__)
-        tree_map(lambda it: isinstance(it, LazyTensor) and it._materialize(name), (args, kw))
+        name = getattr(function, "__name__", type(function).__name__)
+        _materialize_all((args, kw), getattr(getattr(function, "__self__", 0), "__name__", name))
         return function(*args, **kw)
 
     @classmethod
@@ -160,7 +161,7 @@ class LazyTensor(Lazy):
             # Code that goes on with a crop can tell from its strides whether it was copied.
             is_view = len(members) > 1 or (cause and pixels.is_cropped)
             storage = self._lazy_storage if is_view else None
-            base = (storage.pixels if storage else pixels).evaluate()
+            base = self._evaluate(storage.pixels if storage else pixels)
             for member in members:
                 real = base
                 for view in member._lazy_views if storage else ():
@@ -171,6 +172,15 @@ class LazyTensor(Lazy):
             with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
                 self._lazy_real = torch.Tensor.detach(self)  # type: ignore[arg-type]
         return self._lazy_real
+
+    def _evaluate(self, pixels: Pixels) -> torch.Tensor:
+        """The result is an inference tensor only if this one was made in that mode."""
+        with torch._C.DisableTorchFunctionSubclass():
+            is_inference = torch.Tensor.is_inference(self)  # type: ignore[arg-type]
+        if is_inference == torch.is_inference_mode_enabled():
+            return pixels.evaluate()
+        with torch.inference_mode(is_inference):
+            return pixels.evaluate()
 
     def _list_members(self) -> list[Any]:
         """Return the lazy tensors that still exist of those that share its memory."""
@@ -189,6 +199,14 @@ class LazyTensor(Lazy):
         return True
 
 
+def _materialize_all(value: Any, cause: str) -> None:
+    if isinstance(value, LazyTensor):
+        value._materialize(cause)
+    elif isinstance(value, list | tuple | dict):
+        for part in value.values() if isinstance(value, dict) else value:
+            _materialize_all(part, cause)
+
+
 @cache
 def find_lazy_class(cls: type[torch.Tensor]) -> Any:
     return _TensorMimic(cls.__name__, (LazyTensor, cls), {}, mimics=cls)
@@ -203,7 +221,7 @@ _TV_IMAGE = "torchvision.tv_tensors._image", "Image"
 
 
 def make_tensor(pixels: Pixels, cls: type[torch.Tensor] = torch.Tensor) -> Any:
-    if _forbid_pointer is None:  # In an old torch, native code could read a lazy tensor's memory.
+    if not LazyTensor.is_allowed:
         return pixels.evaluate().as_subclass(cls)
     tensor = _make_wrapper(
         find_lazy_class(cls), pixels.shape, dtype=pixels.nodes[0].dtype, device=_CPU
@@ -240,4 +258,4 @@ def snapshot(tensor: Any) -> Pixels | None:
         Node.of_pixels(image.copy(), "tensor", is_planar=not is_interleaved)
         for image in (images if tensor.ndim == 4 else [images])
     ]
-    return Pixels(tuple(nodes), tensor.ndim == 4, is_interleaved)
+    return Pixels(tuple(nodes), tensor.ndim == 4, is_interleaved, not images.flags.c_contiguous)

@@ -182,6 +182,8 @@ def _stack(function: Any, tensors: Any = (), dim: Any = 0, **others: Any) -> Any
     parts: list[Any] = [getattr(tensor, "_lazy_pixels", None) for tensor in tensors]
     if others or dim != 0 or not all(parts) or any(part.axes for part in parts):
         return None
+    if any(it.mimicked is not torch.Tensor for it in tensors) and _returns_subclasses():
+        return None
     nodes = tuple(node for part in parts for node in part.nodes)
     is_alike = len({(node.spec, node.size) for node in nodes}) == 1
     if not is_alike or {part.is_batch for part in parts} != {function is torch.cat}:
@@ -192,18 +194,26 @@ def _stack(function: Any, tensors: Any = (), dim: Any = 0, **others: Any) -> Any
 
 
 def record_pixels(
-    name: str, call: BoundCall, pixels: Pixels, library: Callable[[torch.Tensor], torch.Tensor]
+    name: str,
+    call: BoundCall,
+    pixels: Pixels,
+    library: Callable[[torch.Tensor], torch.Tensor],
+    is_v2: bool = False,
 ) -> Pixels:
     """Return the pixels after a call on each image. Raises `Declined`."""
     if pixels.axes is not None or pixels.nodes[0].spec.dtype not in KERNEL_DTYPES:
         raise d.Declined(f"its input is a {pixels.nodes[0].spec.dtype} {pixels.shape} tensor")
 
     def call_library(probe: Node) -> torch.Tensor:
-        result = library(pixels._replace(nodes=(probe,)).evaluate())
+        given = pixels._replace(nodes=(probe,)).evaluate()
+        if pixels.is_cropped:  # The result's layout may depend on gaps between the rows.
+            strides = [step * 2 if step > given.stride(-1) else step for step in given.stride()]
+            given = torch.empty_strided(given.shape, strides, dtype=given.dtype).copy_(given)
+        result = library(given)
         return result[0] if pixels.is_batch else result
 
-    layout = pixels.is_interleaved
-    results = [record(name, call, node, call_library, layout) for node in pixels.nodes]
+    layout, variant = pixels.is_interleaved, (is_v2, pixels.is_batch, pixels.is_cropped)
+    results = [record(name, call, node, call_library, layout, variant) for node in pixels.nodes]
     return Pixels(tuple([node for node, _ in results]), pixels.is_batch, results[0][1])
 
 

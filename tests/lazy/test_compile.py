@@ -18,6 +18,7 @@ from torchvision.transforms import v2
 
 from ffcv_bridge import compile
 from ffcv_bridge.lazy.hooks.patching import is_hooked
+from ffcv_bridge.lazy.tensor import LazyTensor
 
 STEPS = T.Compose([T.Resize(30), T.CenterCrop(24), T.ToTensor()])
 
@@ -134,7 +135,7 @@ def test_hooked_functions_keep_their_identity_signature_and_pickle():
         assert "args" not in inspect.signature(function).parameters
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_still_compiles_the_libraries():
     compile(STEPS)(make_photo())
     tensor = T.ToTensor()(make_photo())
@@ -144,18 +145,30 @@ def test_torchscript_still_compiles_the_libraries():
     assert_equal(scripted(tensor), steps(tensor))
     assert_equal(resize(tensor, [9, 9]), v2.functional.resize_image(tensor, [9, 9]))
     assert_invisible(lambda image: scripted(STEPS(image)))
+    traced = torch.jit.trace(torch.nn.ReLU(), tensor)
+    assert_invisible(lambda image: traced(STEPS(image)))
 
 
 @pytest.mark.slow
 def test_torch_compile_still_traces_the_libraries_whole():
     compile(STEPS)(make_photo())
-    tensor, step = T.ToTensor()(make_photo()), T.Normalize([0.4], [0.2])
+    tensor = T.ToTensor()(make_photo())
 
     def code(tensor):
         return v2.functional.resize_image(v2.functional.adjust_contrast_image(tensor, 2), [9, 9])
 
     assert_equal(torch.compile(code, backend="eager", fullgraph=True)(tensor), code(tensor))
-    assert_equal(torch.compile(step, backend="eager")(tensor), step(tensor))
+    for step in (T.Resize([9, 9]), v2.Compose([v2.Resize((9, 9)), v2.Normalize([0.4], [0.2])])):
+        assert_equal(torch.compile(step, backend="eager", fullgraph=True)(tensor), step(tensor))
+
+
+@pytest.mark.slow
+def test_traced_code_can_call_a_function_of_torch_compile(monkeypatch):
+    monkeypatch.setattr(LazyTensor, "is_allowed", LazyTensor.is_allowed)
+    double = torch.compile(lambda tensor: tensor * 2, backend="eager", fullgraph=True)
+
+    for _ in range(6):
+        assert_invisible(lambda image: double(STEPS(image)))
 
 
 def test_a_loader_takes_it(data):

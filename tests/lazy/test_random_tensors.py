@@ -17,6 +17,7 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F2
 
 from ffcv_bridge import compile
+from ffcv_bridge.lazy.tensor import LazyTensor
 
 STARTS = [
     F.pil_to_tensor,
@@ -126,6 +127,7 @@ TRANSFORMS = {
     "RandomAutocontrast": lambda m: m.RandomAutocontrast(0.7),
 }
 FORMS = {"pil": lambda image: image, "uint8": F.pil_to_tensor, "float": F.to_tensor}
+FORMS["cropped"] = lambda image: F.pil_to_tensor(image)[..., 1:, 2:]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -138,10 +140,10 @@ def test_a_transform_draws_as_its_library_and_stays_lazy(name, module, form):
         given = FORMS[form](image.resize((50, 40)))
         was_lazy, result = is_lazy(given), transform(given)
         stayed_lazy.update([is_lazy(result)] * was_lazy)
-        return result
+        return result, form != "pil" and "Gray" not in name and result.is_contiguous()
 
     assert_same_draws(code, tolerance=1 / 255 if form == "float" else 1, seeds=range(4))
-    assert stayed_lazy == {True}
+    assert stayed_lazy == {True} or not LazyTensor.is_allowed
 
 
 @pytest.mark.parametrize("policy", ["rand-m9-mstd0.5-inc1", "original", None])
@@ -167,6 +169,7 @@ def test_a_tensor_that_is_kept_becomes_real_when_it_is_used():
     assert_equal(kept[0], F.to_tensor(make_photo()))
 
 
+CAST_BLUR = torch.autocast("cpu")(F2.gaussian_blur)
 QUESTIONS = {
     "type": lambda it: (type(it) == torch.Tensor, type(it).__name__, torch.is_tensor(it)),  # noqa: E721
     "layout": lambda it: (it.stride(), it.is_contiguous(), it.storage_offset(), it.nbytes),
@@ -177,6 +180,9 @@ QUESTIONS = {
     "constructors": lambda it: (torch.as_tensor(it) is it, torch.nn.Parameter(it).data),
     "gradient": lambda it: torch.autograd.grad((it.requires_grad_() ** 2).sum(), it),
     "module": lambda it: torch.nn.AvgPool2d(2)(it),
+    "list subclass": lambda it: torch.cat(type("Views", (list,), {})([it, it]), 1),
+    "inference": lambda it: (torch.inference_mode()(it.mean)(), it.is_inference(), it.add_(1)),
+    "autocast": lambda it: [blur(it, 3).dtype for blur in (F2.gaussian_blur, CAST_BLUR)],
     "operand": lambda it: (torch.ones(1) + it, torch.zeros(3, 47, 61).copy_(it)),
 }
 

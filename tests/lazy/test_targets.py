@@ -167,7 +167,9 @@ def test_pasting_on_a_new_image_is_compiled(mode):
 def test_a_jpeg_round_trip_is_read_back_by_kernels():
     def code(image):
         image.save(file := io.BytesIO(), "JPEG", quality=40)
-        return Image.open(io.BytesIO(file.getvalue())).crop((9, 9, 30, 30))
+        crop = (again := Image.open(file)).crop((9, 9, 30, 30))
+        file.close()
+        return crop, again.getpixel((0, 0))
 
     assert "Image.crop" in assert_invisible(code)._log.compiled
 

@@ -1,8 +1,10 @@
 """Installs the hooks for each library that the program has imported."""
 
+import contextlib
 import sys
 
-from ffcv_bridge.lazy.hooks import albumentations, pillow, torchvision, transformers
+from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
+from ffcv_bridge.lazy.hooks import albumentations, dynamo, pillow, torchvision, transformers
 from ffcv_bridge.locks import make_global_lock
 
 _pending = {
@@ -10,6 +12,7 @@ _pending = {
     **torchvision.INSTALLERS,
     **albumentations.INSTALLERS,
     **transformers.INSTALLERS,
+    **dynamo.INSTALLERS,
 }
 _lock = make_global_lock()
 _module_count = 0
@@ -27,5 +30,6 @@ def install_hooks() -> None:
             if getattr(module.__spec__, "_initializing", False):
                 count = 0  # Another thread is still importing it.
             else:
-                _pending.pop(name)(module)
+                with contextlib.suppress(*UNEXPECTED_RELEASE):  # A missed hook only costs time.
+                    _pending.pop(name)(module)
         _module_count = count

@@ -165,10 +165,14 @@ def _install_functions(package: ModuleType) -> None:
         for name, reader in readers.items()
     ]
     hooks.append((package.core.utils, "ensure_contiguous_output", _make_contiguous))
-    hooks.append((package.pytorch.ToTensorV2, "apply", _make_tensor))
     if all([owner is not None and hook(owner, name, it) for owner, name, it in hooks]):  # noqa: C419
         classes = (getattr(package, name, None) for name in functional.TRANSFORMS)
         _geometric.update(filter(None, classes))
 
 
-INSTALLERS = {"albumentations": _install}
+def _install_conversion(module: ModuleType) -> None:
+    if _geometric and hook(module.ToTensorV2, "apply", _make_tensor):
+        _geometric.add(module.ToTensorV2)
+
+
+INSTALLERS = {"albumentations": _install, "albumentations.pytorch": _install_conversion}

@@ -13,8 +13,12 @@ from typing import Any
 Hook = Callable[..., Any]  # Takes the original function, and then the arguments of the call.
 
 
-def _call_hook(*args: Any, _bridge_hook: Any = None, **kw: Any) -> Any:
-    return _bridge_hook(*args, **kw)
+_PREFIX = "_bridge_hook_"
+_bridge_hook_: Any = None  # Each copy of the code below names a global of its library instead.
+
+
+def _call_hook(*args: Any, **kw: Any) -> Any:
+    return _bridge_hook_(*args, **kw)
 
 
 def hook(owner: Any, name: str, replacement: Hook) -> bool:
@@ -34,12 +38,12 @@ def hook(owner: Any, name: str, replacement: Hook) -> bool:
     vars(original).update(vars(function))
     # `inspect` and TorchScript go on seeing the original.
     vars(function).update(__wrapped__=original, __prepare_scriptable__=lambda: original)
-    hooked = partial(replacement, original)
-    function.__kwdefaults__ = {**(original.__kwdefaults__ or {}), "_bridge_hook": hooked}
-    code = _call_hook.__code__
-    function.__code__ = code.replace(co_name=original.__name__, co_qualname=original.__qualname__)
+    names = {"co_name": original.__name__, "co_qualname": original.__qualname__}
+    own = f"{_PREFIX}{id(original)}"
+    function.__globals__[own] = partial(replacement, original)
+    function.__code__ = _call_hook.__code__.replace(co_names=(own,), **names)  # type: ignore[arg-type]
     return True
 
 
 def is_hooked(function: Any) -> bool:
-    return "_bridge_hook" in (getattr(function, "__kwdefaults__", None) or ())
+    return type(function) is FunctionType and _PREFIX in "".join(function.__code__.co_names[:1])

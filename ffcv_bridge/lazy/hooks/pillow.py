@@ -48,6 +48,7 @@ def find_pending(image: Any) -> Node | None:
         return None
     if image.mode != "RGB" or image.decoderconfig or image.fp.getvalue() != _saved.jpeg:
         return None
+    image.fp = io.BytesIO(_saved.jpeg)  # Pillow would have loaded it, so the file may be closed.
     return Node.of_jpeg(np.frombuffer(_saved.jpeg, np.uint8), len(_saved.jpeg), image.size[::-1])
 
 

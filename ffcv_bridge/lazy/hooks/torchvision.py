@@ -46,7 +46,10 @@ def _call_on_tensor(
             raise d.Declined(CHEAP)
         if (given := pixels or snapshot(tensor)) is None:
             raise d.Declined("kernels take plain tensors on the CPU")
-        return make_tensor(record_pixels(name, call, given, lambda it: library(it, *rest, **kw)))
+        if torch._C._is_any_autocast_enabled():
+            raise d.Declined("autocast is on")
+        result = record_pixels(name, call, given, lambda it: library(it, *rest, **kw), is_v2)
+        return make_tensor(result)
     except (d.Declined, *UNEXPECTED_RELEASE) as reason:  # The library has its own errors.
         if pixels is None and getattr(tensor, "is_floating_point", None):
             note_declined(name, "a tensor", reason)
