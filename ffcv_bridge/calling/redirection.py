@@ -33,7 +33,7 @@ TORCH_DRAWS = frozenset(
     }
 )
 _FILLS = {"rand_like": "uniform_", "randn_like": "normal_"}  # No `generator=` before torch 2.10.
-_REAL = {"random": random, "np": np}
+_REAL = {"random": random, "py_random": random, "np": np}
 
 _lock = make_global_lock()
 _users: defaultdict[str, set[Undo]] = defaultdict(set)  # The active redirections of each module.
@@ -111,7 +111,7 @@ def redirecting(packages: Sequence[str], python: Any, numpy: Any) -> Iterator[No
     """Make the modules in `packages` use `python` as `random`, and `numpy` as `np.random`."""
     modules = _list_modules(tuple(packages), len(sys.modules)) if packages else []
     overlay = SimpleNamespace(random=_Overlay(numpy, np.random))
-    targets = {"random": _Overlay(python, random), "np": _Overlay(overlay, np)}
+    targets = dict.fromkeys(_REAL, _Overlay(python, random)) | {"np": _Overlay(overlay, np)}
     with Undo() as undo:
         undo.set(_targets, "by_module", _targets.by_module | dict.fromkeys(modules, targets))
         undo.add(_update_users, modules, set.discard, undo)

@@ -13,6 +13,7 @@ import torch
 import torchvision.transforms as T
 from PIL import Image, ImageOps
 from support.loading import finish_script, first_batch, start_script
+from support.releases import LAZY_TENSORS
 from support.tracing import assert_equal, assert_invisible, is_lazy, list_inner, make_photo
 from torchvision.transforms import v2
 
@@ -115,6 +116,7 @@ def test_threads_can_share_it():
     assert_equal(results, [STEPS(ImageOps.invert(image)) for image in images])
 
 
+@LAZY_TENSORS
 def test_other_threads_get_the_librarys_own_results():
     def code(image):
         with ThreadPoolExecutor(1) as pool:
@@ -150,6 +152,7 @@ def test_torchscript_still_compiles_the_libraries():
 
 
 @pytest.mark.slow
+@LAZY_TENSORS
 def test_torch_compile_still_traces_the_libraries_whole():
     compile(STEPS)(make_photo())
     tensor = T.ToTensor()(make_photo())

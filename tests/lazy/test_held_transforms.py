@@ -14,6 +14,7 @@ import torchvision.transforms as T
 from albumentations.pytorch import ToTensorV2
 from lightning.pytorch.utilities.seed import isolate_rng
 from PIL import Image, ImageFilter, ImageOps
+from support.releases import LAZY_TENSORS
 from support.tracing import (
     assert_equal,
     assert_invisible,
@@ -86,6 +87,7 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("steps", RECIPES.values(), ids=RECIPES)
+@LAZY_TENSORS
 def test_the_code_can_change_the_tensors_that_it_gets(steps):
     def code(image):
         first, second = steps(image), steps(image)
@@ -148,6 +150,7 @@ def test_a_subclass_is_compiled(step):
     assert not read_summary(plan)[1]
 
 
+@LAZY_TENSORS
 def test_a_transform_without_a_kernel_leaves_the_others_compiled():
     steps = T.Compose([T.Resize(30), T.ElasticTransform(0.0), T.ToTensor()])
 

@@ -20,6 +20,7 @@ from support.loading import (
     make_loader,
     start_script,
 )
+from support.releases import LAZY_TENSORS
 from support.tracing import assert_equal, is_lazy, list_inner, read_summary
 from torch.utils.data import default_collate
 from torchvision import tv_tensors
@@ -95,6 +96,7 @@ def test_a_kept_tensor_is_not_part_of_a_batch(data):
             first.zero_()
 
 
+@LAZY_TENSORS
 def test_a_result_is_still_lazy_when_the_code_returns_it(data):
     def code(image):
         views = torch.stack([FINISH(LARGE(image)), FINISH(LARGE(image)).mul_(2)])
@@ -195,6 +197,7 @@ def test_compile_false_turns_it_off(data):
     assert load(code, compile=False) == load(in_python(code)) == ([1], [])
 
 
+@LAZY_TENSORS
 def test_explain_lists_the_inner_transforms_and_what_needs_pixels(data):
     elastic = T.ElasticTransform()
 

@@ -56,7 +56,7 @@ def test_arguments_can_be_changed_after_the_call():
         box, size, table = [1, 2, 30, 31], [20, 25], list(range(255, -1, -1)) * 3
         matrix, blur = [1, 0.1, 0, 0, 1, 2], ImageFilter.GaussianBlur(1.5)
         result = image.crop(box).resize(size).point(table).filter(blur)
-        result = result.transform(size, Image.Transform.AFFINE, matrix)
+        result = result.transform(tuple(size), Image.Transform.AFFINE, matrix)
         box[2], size[0], table[:], matrix[1], blur.radius = 9, 3, [0] * 768, 0.9, 4
         return result
 

@@ -10,6 +10,7 @@ import torch
 from albumentations.pytorch import ToTensorV2
 from PIL import Image
 from support.loading import first_batch, load_only
+from support.releases import COMPILED_WARPS, LAZY_TENSORS
 from support.tracing import assert_equal, assert_invisible, assert_same_draws, is_lazy, make_photo
 from torch.utils.data import DataLoader
 from torchvision import tv_tensors
@@ -25,6 +26,7 @@ def list_runs(compiled):
 
 
 @pytest.mark.parametrize("first", [v2.Identity(), v2.ToImage()], ids=["pil", "tensor"])
+@LAZY_TENSORS
 def test_v2_moves_boxes_and_masks_as_it_would(first):
     geometry = [v2.RandomZoomOut(), v2.RandomIoUCrop(), v2.RandomHorizontalFlip(), v2.Resize(20)]
     steps = v2.Compose([first, *geometry, v2.SanitizeBoundingBoxes(), v2.ToImage()])
@@ -55,6 +57,7 @@ GEOMETRY = {
 
 
 @pytest.mark.parametrize("make", GEOMETRY.values(), ids=GEOMETRY)
+@COMPILED_WARPS
 def test_a_seeded_compose_gives_the_librarys_values(make):
     def make_compose():
         points = {"bbox_params": A.BboxParams("pascal_voc", ["labels"]), "seed": 7}

@@ -9,7 +9,7 @@ from ffcv import transforms as F
 from ffcv.fields.decoders import BytesDecoder
 from ffcv.pipeline import PipelineSpec
 from support.loading import assert_same, list_runs, load_only
-from support.releases import KEYPOINTS_IN_V2
+from support.releases import KEYPOINTS_IN_V2, LAZY_TENSORS
 from support.scenes import BIG_LABEL, CLASSES, SCENES
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.transforms import v2
@@ -91,6 +91,7 @@ def test_boxes_follow_the_pixels_and_take_their_labels_along(data, library, pref
         A.Compose([A.RandomCrop(48, 48), A.OneOf([A.ToGray(), A.ColorJitter()])], **BOXES),
     ],
 )
+@LAZY_TENSORS
 def test_each_step_is_compiled_beside_boxes(data, transform):
     whole, *inner = list_runs(load(data, transform))[1:]
 
@@ -98,6 +99,7 @@ def test_each_step_is_compiled_beside_boxes(data, transform):
     assert len(inner) >= len(transform.transforms)
 
 
+@LAZY_TENSORS
 def test_conversions_before_steps_that_only_tidy_up_boxes_are_compiled(data):
     crop, sanitize = v2.RandomCrop(48), v2.SanitizeBoundingBoxes()
     transform = v2.Compose([crop, *FLOATS, sanitize, v2.ToPureTensor()])

@@ -15,7 +15,7 @@ from ffcv.pipeline import PipelineSpec
 from PIL import Image
 from support.datasets import ARRAYS
 from support.loading import MEAN, STD, assert_same, list_runs, load_only
-from support.releases import is_older
+from support.releases import LAZY_TENSORS, is_older
 from support.scenes import CLASSES, SCENES
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -150,6 +150,7 @@ def test_an_image_that_is_resampled_as_its_mask_equals_it(data, recipe):
         v2.Compose([v2.RandomCrop(56), v2.ElasticTransform(9, (1, 2)), v2.RandomHorizontalFlip()]),
     ],
 )
+@LAZY_TENSORS
 def test_a_step_that_is_not_compiled_leaves_the_images_others_compiled(data, transform):
     loader = load(data, transform)
 

@@ -25,6 +25,7 @@ def list_parameters(cases, marks):
 
 IS_ALBUMENTATIONSX = not is_older("albumentations", "2.0.9")  # The original ended at 2.0.8.
 KEYPOINTS_IN_V2 = needs("torchvision", "0.23", "keypoints")
+LAZY_TENSORS = needs("torch", "2.4", "tensors that can hide their memory")
 # Earlier releases compute other pixels than the kernels, so these run in the library there.
 COMPILED_WARPS = needs("cv2", "5", "warps that do not round positions to 1/32 pixel")
 COMPILED_BLUR_AND_HSV = needs("albumentations", "2.0.5", "the blur and HSV shift that are compiled")
