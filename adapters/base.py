@@ -158,6 +158,10 @@ class CompiledTransform:
         return self._transform
 
 
+def unwrap_compiled(transform: Any) -> Any:
+    return transform.__wrapped__ if isinstance(transform, CompiledTransform) else transform
+
+
 @cache_by_class
 def _descends_from(cls: type, package: str) -> bool:
     return any(f"{each.__module__}.".startswith(f"{package}.") for each in cls.__mro__)

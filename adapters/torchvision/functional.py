@@ -159,7 +159,8 @@ def _read_v1_rotate(
     expand: Any = False,
     fill: Any = None,
 ) -> BoundCall | None:
-    library = sys.modules["torchvision.transforms._functional_tensor"]
+    """v2 ends here too, once it has its matrix."""
+    library = sys.modules[_GEOMETRY if image.is_v2 else "torchvision.transforms._functional_tensor"]
     size = library._compute_affine_output_size(matrix, *image.size[::-1])[::-1] if expand else None
     return _warp(image, matrix, size or image.size, interpolation, fill)
 
@@ -197,9 +198,7 @@ def _read_v2_rotate(
     if angle % 90 == 0:  # It may transpose instead.
         return None
     matrix = _find_v2_matrix(image, center, -(angle % 360), [0.0, 0.0], 1.0, [0.0, 0.0])
-    library = sys.modules[_GEOMETRY]
-    size = library._compute_affine_output_size(matrix, *image.size[::-1])[::-1] if expand else None
-    return _warp(image, matrix, size or image.size, interpolation, fill)
+    return _read_v1_rotate(image, matrix, interpolation, expand, fill)
 
 
 def _read_v1_perspective(

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ffcv_bridge.adapters.base import CompiledTransform
+from ffcv_bridge.adapters.base import unwrap_compiled
 from ffcv_bridge.adapters.compositions import list_changed
 from ffcv_bridge.adapters.torchvision.settings import V2, is_v2
 from ffcv_bridge.adapters.torchvision.targets import find_classes, wrap_mask
@@ -35,7 +35,7 @@ def mark_for_v2(transform: Any, names: Sequence[str] | None, remedy: str) -> Any
 
     `names` are those of the arguments, the image's first, or None if the argument is a dict.
     """
-    inner = transform.__wrapped__ if isinstance(transform, CompiledTransform) else transform
+    inner = unwrap_compiled(transform)
     return _Marking(inner, names, remedy) if is_v2(inner) else transform
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ffcv_bridge.adapters.base import CompiledTransform
+from ffcv_bridge.adapters.base import unwrap_compiled
 from ffcv_bridge.adapters.compositions import list_changed
 from ffcv_bridge.adapters.torchvision.marking import find_role
 from ffcv_bridge.errors import PipelineError
@@ -18,7 +18,7 @@ from ffcv_bridge.lazy.hooks.pillow import find_pending
 
 def call_by_keyword(transform: Any, image: str, target: str) -> Any:
     """Return a callable of an image, a pair or a dict. Other transforms stay as they are."""
-    inner = transform.__wrapped__ if isinstance(transform, CompiledTransform) else transform
+    inner = unwrap_compiled(transform)
     module = getattr(type(inner).__call__, "__module__", "")
     return _ByKeyword(inner, image, target) if module.startswith("albumentations.") else transform
 
@@ -54,8 +54,10 @@ class _ByKeyword:
                     "function that calls the Compose with its keywords.",
                 )
         node = find_pending(image) if takes_lazy_arrays(transform) else None
-        is_lazy = node and image.mode == "RGB"
-        pixels = LazyArray(node.as_kind("numpy")) if node and is_lazy else _make_array(image)
+        if node and image.mode == "RGB":
+            pixels = LazyArray(node.as_kind("numpy"))
+        else:
+            pixels = _make_array(image)
         results = dict(transform(image=pixels, **given))
         return materialize(results.pop("image")), {**targets, **results}
 
