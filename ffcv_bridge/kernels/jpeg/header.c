@@ -112,6 +112,8 @@ static bool read_scan(const Segments *segments, const uint8_t *scan, int length,
     const Component *luma = &header->components[0];
     header->height = load_be16(frame + 1);
     header->width = load_be16(frame + 3);
+    if (min(header->height, header->width) < 1 || max(header->height, header->width) > MAX_SIDE)
+        return false;
     header->component_count = count;
     header->mcu_rows = divide_up(header->height, 8 * luma->rows);
     header->mcu_columns = divide_up(header->width, 8 * luma->columns);
@@ -122,8 +124,7 @@ static bool read_scan(const Segments *segments, const uint8_t *scan, int length,
     return true;
 }
 
-bool read_header(const uint8_t *data, int64_t size, int64_t height, int64_t width, Header *header) {
-    if (min(height, width) < 1 || max(height, width) > MAX_SIDE) return false;
+bool parse_header(const uint8_t *data, int64_t size, Header *header) {
     if (size < 2 || size >= MAX_FILE_SIZE || data[0] != 0xFF || data[1] != SOI) return false;
     Segments segments = {0};
     for (int64_t at = 2; at + 4 <= size && data[at] == 0xFF;) {
@@ -133,12 +134,15 @@ bool read_header(const uint8_t *data, int64_t size, int64_t height, int64_t widt
         if (length < 0 || at > size) break;
         if (marker == SOS) {
             header->scan_offset = at;
-            return read_scan(&segments, content, length, header) && header->height == height &&
-                   header->width == width;
+            return read_scan(&segments, content, length, header);
         }
         if (!read_segment(&segments, marker, content, length)) break;
     }
     return false;
+}
+
+bool read_header(const uint8_t *data, int64_t size, int64_t height, int64_t width, Header *header) {
+    return parse_header(data, size, header) && header->height == height && header->width == width;
 }
 
 void read_quantizers(const Component *component, uint16_t out[64]) {

@@ -24,7 +24,10 @@ typedef struct {
     int64_t scan_offset;  /* Of the first entropy-coded byte. */
 } Header;
 
-/* Returns false for any other kind or size of JPEG, and for any header that libjpeg rejects. */
+/* Returns false for any other kind of JPEG, and for any header that libjpeg rejects. */
+bool parse_header(const uint8_t *data, int64_t size, Header *header);
+
+/* Like `parse_header`, but also returns false for any other size. */
 bool read_header(const uint8_t *data, int64_t size, int64_t height, int64_t width, Header *header);
 
 /* Writes the component's quantization table in zigzag order. */

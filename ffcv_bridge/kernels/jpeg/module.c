@@ -2,8 +2,15 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
+#include "header.h"
 #include "jpeg.h"
 #include "seeking.h"
+
+static int64_t read_size(const uint8_t *data, int64_t size) {
+    Header header;
+    if (!parse_header(data, size, &header) || header.component_count != 3) return 0;
+    return (int64_t)header.height << 16 | header.width;
+}
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_jpeg", .m_size = -1};
 
@@ -14,6 +21,7 @@ PyMODINIT_FUNC PyInit__jpeg(void) {
     } constants[] = {
         {"DECODE", (intptr_t)decode},
         {"FIND_SEEK_POINTS", (intptr_t)find_seek_points},
+        {"READ_SIZE", (intptr_t)read_size},
         {"ROUND_TRIP", (intptr_t)round_trip},
         {"CHECKSUM", (intptr_t)checksum_each},
         /* With these two, tests and benchmarks choose the vectors and rule out the fallback. */
