@@ -12,7 +12,8 @@ from ffcv_bridge.plan.context import Context
 from ffcv_bridge.plan.parse.specs import list_specs
 from ffcv_bridge.plan.passes import Specs, make_context, run_passes
 from ffcv_bridge.runtime.resources import Resources
-from ffcv_bridge.runtime.tasks.program import RunProgram, RunTogether
+from ffcv_bridge.runtime.tasks.fallbacks import RunOrFallBack
+from ffcv_bridge.runtime.tasks.program import RunProgram
 
 
 @contextmanager
@@ -35,7 +36,7 @@ def format_passes(path: str | Path, pipelines: Mapping[str, Any]) -> dict[str, s
         f"%{number}:\n{task.executable}"
         for number, step in enumerate(graphs["synchronize"].steps)
         for task in (
-            step.action.programs if isinstance(step.action, RunTogether) else [step.action]
+            step.action.programs if isinstance(step.action, RunOrFallBack) else [step.action]
         )
         if isinstance(task, RunProgram)
     ]

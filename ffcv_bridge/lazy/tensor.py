@@ -147,10 +147,13 @@ class LazyTensor(Lazy):
         members = self._list_members()
         self._find_real(cause)
         for member in members:
-            torch._C._swap_tensor_impl(member, member._find_real(cause))
+            real = member._find_real(cause)
+            torch._C._swap_tensor_impl(member, real)
             for name in [name for name in vars(member) if name.startswith("_lazy_")]:
                 delattr(member, name)
             set_class(member, member.mimicked)
+            if real.requires_grad:  # `torch.asarray` has set that on the lazy tensor itself.
+                member.requires_grad = True
         return self
 
     def _find_real(self, cause: str | None) -> torch.Tensor:
@@ -208,7 +211,28 @@ def _materialize_all(value: Any, cause: str) -> None:
 
 
 @cache
+def _watch_data_assignments() -> torch.library.Library:
+    """`other.data = lazy` asks no Python hook before it takes the storage, but calls this operator.
+
+    The dispatch key is one that only tensors with a `__torch_dispatch__` have.
+    """
+    name = "_has_compatible_shallow_copy_type"
+
+    def give_storage(other: torch.Tensor, source: Any) -> bool:
+        if isinstance(source, LazyTensor):
+            real = source._find_real("Tensor.data")
+            with torch._C.DisableTorchFunctionSubclass():
+                source.data = real  # type: ignore[attr-defined]
+        return getattr(torch.ops.aten, name).default.decompose(other, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(name, give_storage, "PythonTLSSnapshot")
+    return library
+
+
+@cache
 def find_lazy_class(cls: type[torch.Tensor]) -> Any:
+    _watch_data_assignments()
     return _TensorMimic(cls.__name__, (LazyTensor, cls), {}, mimics=cls)
 
 

@@ -27,10 +27,11 @@ from ffcv_bridge.plan.placing import pickle_fallback, place_calls
 from ffcv_bridge.runtime.tasks.arrange import Duplicate, GetItem
 from ffcv_bridge.runtime.tasks.base import Placement
 from ffcv_bridge.runtime.tasks.decoders import ReadFiles
+from ffcv_bridge.runtime.tasks.fallbacks import RunOrFallBack
 from ffcv_bridge.runtime.tasks.joint import MatchSizes, Zip
 from ffcv_bridge.runtime.tasks.jpegs import ReadJpegs
 from ffcv_bridge.runtime.tasks.picked import RunIfPicked
-from ffcv_bridge.runtime.tasks.program import RunProgram, RunTogether, StoredImages
+from ffcv_bridge.runtime.tasks.program import RunProgram, StoredImages
 from ffcv_bridge.trees import map_leaves
 
 
@@ -55,7 +56,7 @@ def _make_tasks(graph: Graph, context: Context) -> Graph:
             return _decode_files_in_program(step, inputs[0])
         if isinstance(step.action, CompiledTogether):
             return replace(step, inputs=inputs, action=_make_programs(step.action))
-        task = _make_program(step) if isinstance(step.action, Compiled) else step.action
+        task = _make_task(step) if isinstance(step.action, Compiled) else step.action
         inputs = tuple(
             _duplicate(new) if task.may_overwrite and len(graph.users[old]) > 1 else new
             for old, new in zip(step.inputs, inputs, strict=True)
@@ -87,13 +88,19 @@ def _make_program(step: Step) -> RunProgram:
         executable = action.builder.finish_branches(branches)
     else:
         executable = action.builder.finish(choose_layout(step.spec))
-    return RunProgram(action.source, executable, _make_fallbacks(action))
+    return RunProgram(action.source, executable)
 
 
-def _make_programs(action: CompiledTogether) -> RunTogether:
+def _make_task(step: Step) -> RunProgram | RunOrFallBack:
+    program = _make_program(step)
+    fallbacks = _make_fallbacks(step.action)
+    return RunOrFallBack((program,), fallbacks) if fallbacks else program
+
+
+def _make_programs(action: CompiledTogether) -> RunOrFallBack:
     pickled = pickle_fallback([action.replaced])
     programs = tuple(map(_make_program, action.programs))
-    return RunTogether(programs, Fallback(pickled) if pickled else None)
+    return RunOrFallBack(programs, [Fallback(pickled)] if pickled else [])
 
 
 def _make_fallbacks(action: Compiled) -> list[Fallback]:
@@ -133,7 +140,7 @@ def _decode_files_in_program(step: Step, reading: Step) -> Step:
     builder = ProgramBuilder.start_decoding()
     for part in step.action.builder.parts:
         builder = builder.add(part.reading, part.site, part.salt)
-    task = _make_program(replace(step, action=replace(step.action, builder=builder)))
+    task = _make_task(replace(step, action=replace(step.action, builder=builder)))
     reading = replace(reading, action=replace(reading.action, defers_decoding=True))
     return replace(step, inputs=(reading,), action=task)
 

@@ -169,6 +169,11 @@ def test_a_tensor_that_is_kept_becomes_real_when_it_is_used():
     assert_equal(kept[0], F.to_tensor(make_photo()))
 
 
+def assign_data(other, tensor):
+    other.data = tensor
+    return other
+
+
 CAST_BLUR = torch.autocast("cpu")(F2.gaussian_blur)
 QUESTIONS = {
     "type": lambda it: (type(it) == torch.Tensor, type(it).__name__, torch.is_tensor(it)),  # noqa: E721
@@ -179,6 +184,8 @@ QUESTIONS = {
     "collation": lambda it: torch.utils.data.default_collate([it, it]),
     "constructors": lambda it: (torch.as_tensor(it) is it, torch.nn.Parameter(it).data),
     "gradient": lambda it: torch.autograd.grad((it.requires_grad_() ** 2).sum(), it),
+    "asarray": lambda it: torch.asarray(it, requires_grad=True).sum().requires_grad,
+    "data": lambda it: (assign_data(torch.ones(1), it).add_(1), it),
     "module": lambda it: torch.nn.AvgPool2d(2)(it),
     "list subclass": lambda it: torch.cat(type("Views", (list,), {})([it, it]), 1),
     "inference": lambda it: (torch.inference_mode()(it.mean)(), it.is_inference(), it.add_(1)),

@@ -1,20 +1,18 @@
 """The task that runs a compiled program on each sample, using all threads."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from ffcv_bridge.caching import cached_property
-from ffcv_bridge.calling.torch_state import one_torch_thread
 from ffcv_bridge.codegen.builder import ProgramBuilder
 from ffcv_bridge.codegen.executable import Executable, Launch
 from ffcv_bridge.codegen.inputs import lay_out
 from ffcv_bridge.dataset.jpeg import IndexedJpeg
 from ffcv_bridge.dataset.storage import StoredField
-from ffcv_bridge.errors import SampleError, TransformError
+from ffcv_bridge.errors import SampleError
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.samples import to_torch_dtype
 from ffcv_bridge.ir.spec import SampleSpec
@@ -24,7 +22,6 @@ from ffcv_bridge.kernels.jpeg.decode import decode_viewport
 from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.kernels.vm.frame import FRAME, Status, read_message, set_sources
 from ffcv_bridge.kernels.vm.machine import Program
-from ffcv_bridge.lazy.fallback import Fallback
 from ffcv_bridge.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.runtime.tasks.base import Placement, Task
 
@@ -162,19 +159,13 @@ class RunProgram(Task):
 
     source: Any  # StoredImages or MemoryImages.
     executable: Executable
-    fallbacks: Sequence[Fallback] = ()  # One for each output, or none.
     placement = Placement.POOL
     may_overwrite = False
 
     def run(self, batch: InFlightBatch, *inputs: Any) -> Pending:
         launch = Launch(self.executable, batch.keys)
         frames = launch.frames
-        try:
-            size, sources = self.source.set_sources(batch, frames, *inputs)
-        except TransformError:
-            if not (self.fallbacks and _has_rows(inputs[0], len(frames))):
-                raise
-            return self._run_with_misfits(batch, list(inputs[0]))
+        size, sources = self.source.set_sources(batch, frames, *inputs)
         results = launch.allocate(batch.resources.buffers.take_bytes)
 
         def finish() -> Any:
@@ -186,92 +177,6 @@ class RunProgram(Task):
         size += sum(getattr(result, "nbytes", 0) for result in results)
         kept = launch, sources, results
         return batch.spread_program(self.executable.program, frames, size, finish, kept)
-
-    def _run_with_misfits(self, batch: InFlightBatch, samples: list[Any]) -> Pending:
-        """Run the program on the samples that fit it, and the fallbacks on the others."""
-        misfits: list[Any] = list(map(self.source.find_misfit, samples))
-
-        def run_fitting(part: InFlightBatch, rows: list[int]) -> Any:
-            results = part.resolve(
-                replace(self, fallbacks=()).run(part, [samples[n] for n in rows])
-            )
-            return results if self.fallbacks[1:] else [results]
-
-        def fall_back(row: int) -> list[Any]:
-            key = int(batch.keys[row])
-            return [each.apply(samples[row], key, misfits[row]) for each in self.fallbacks]
-
-        return _merge_misfits(batch, misfits, len(self.fallbacks), run_fitting, fall_back)
-
-
-@dataclass(frozen=True)
-class RunTogether(Task):
-    """Runs a program on each field of a Joint, and returns a tuple of the results.
-
-    A sample that misfits one program falls back in all fields, which thus get the same draws.
-    """
-
-    programs: tuple[RunProgram, ...]
-    fallback: Fallback | None  # Takes and returns a tuple.
-    placement = Placement.POOL
-    may_overwrite = False
-
-    def run(self, batch: InFlightBatch, *values: Any) -> Pending:
-        try:
-            return self._start(batch, values)
-        except TransformError:
-            if not (self.fallback and all(_has_rows(each, len(batch.indices)) for each in values)):
-                raise
-        samples, fallback = list(zip(*values, strict=True)), self.fallback
-        misfits: list[Any] = list(map(self._find_misfit, samples))
-
-        def run_fitting(part: InFlightBatch, rows: list[int]) -> Any:
-            return part.resolve(self._start(part, [[each[n] for n in rows] for each in values]))
-
-        def fall_back(row: int) -> Any:
-            return fallback.apply(samples[row], int(batch.keys[row]), misfits[row])
-
-        return _merge_misfits(batch, misfits, len(values), run_fitting, fall_back)
-
-    def _start(self, batch: InFlightBatch, values: Sequence[Any]) -> Pending:
-        runs = [each.run(batch, it) for each, it in zip(self.programs, values, strict=True)]
-        futures = [future for each in runs for future in each.futures]
-        return Pending(futures, lambda _: tuple(map(batch.resolve, runs)))
-
-    def _find_misfit(self, sample: tuple[Any, ...]) -> SampleError | None:
-        pairs = zip(self.programs, sample, strict=True)
-        return next(filter(None, (each.source.find_misfit(it) for each, it in pairs)), None)
-
-
-def _merge_misfits(
-    batch: InFlightBatch,
-    misfits: Sequence[SampleError | None],
-    count: int,
-    run_fitting: Callable[[InFlightBatch, list[int]], Sequence[Any]],
-    fall_back: Callable[[int], Sequence[Any]],
-) -> Pending:
-    """Gather `count` results from the rows that fit, run together, and from each misfit row."""
-    outputs: list[list[Any]] = [[None] * len(misfits) for _ in range(count)]
-
-    def fall_back_on(rows: slice) -> None:
-        for row in filter(misfits.__getitem__, range(rows.start, rows.stop)):
-            try:
-                with one_torch_thread():
-                    for output, result in zip(outputs, fall_back(row), strict=True):
-                        output[row] = result
-            except SampleError as error:
-                raise error.name_sample(f"sample {batch.indices[row]}") from error.__cause__
-
-    if fitting := [row for row, misfit in enumerate(misfits) if misfit is None]:
-        part = replace(batch, indices=batch.indices[fitting], keys=batch.keys[fitting])
-        for output, results in zip(outputs, run_fitting(part, fitting), strict=True):
-            for row, result in zip(fitting, results, strict=True):
-                output[row] = result
-    return batch.spread(fall_back_on, lambda _: tuple(outputs) if outputs[1:] else outputs[0])
-
-
-def _has_rows(value: Any, count: int) -> bool:
-    return isinstance(value, list) or getattr(value, "shape", ())[:1] == (count,)
 
 
 def make_image_reader(
