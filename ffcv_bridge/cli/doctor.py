@@ -24,7 +24,7 @@ assert native.imdecode(jpeg, out, 8, 8, 8, 8) == 0 and out.all(), "ffcv cannot d
 print("imports, and its native library decodes")
 """
 _TRY_CACHE = (
-    "from ffcv_bridge.kernels.vm.jit import find_cache_folder; print(find_cache_folder() or '')"
+    "from ffcv_bridge.kernels.vm.cache import find_cache_folder; print(find_cache_folder() or '')"
 )
 _TRY_MEMORY = "import ctypes; assert ctypes.CDLL(None).memfd_create(b'', 0) >= 0, 'no memfd_create'"
 

@@ -66,6 +66,10 @@ class ProgramBuilder:
         builder = self._materialize() if self.paints else self
         return builder._append(control.start_fragment(skipped=skipped))
 
+    def request_kernels(self) -> None:
+        """Request the kernels of the deferred work too, without waiting for any to be compiled."""
+        self._store("channels_last", 0)
+
     def finish(self, layout: ResultLayout = "array") -> Executable:
         builder, output = self._store(layout, 0)
         return builder._link([output])

@@ -75,11 +75,16 @@ class ParityCheck:
         return any(part.is_registered for part in self.described.walk())
 
     @cached_property
-    def executable(self) -> Executable:
-        """The compiled transform. Raises `Declined`."""
+    def builder(self) -> ProgramBuilder:
+        """The lowered transform. Raises `Declined`."""
         given = self.described.given
         pixels = PixelFormat(given.channels, torch.float32 if given.is_float else torch.uint8)
-        return ProgramBuilder.start(pixels).add(self.described.reading).finish("channels_last")
+        return ProgramBuilder.start(pixels).add(self.described.reading)
+
+    @cached_property
+    def executable(self) -> Executable:
+        """The compiled transform. Raises `Declined`."""
+        return self.builder.finish("channels_last")
 
     def run_kernels(self, image: np.ndarray, quantile: float) -> torch.Tensor:
         """Return the kernels' result. Raises `TransformError`."""

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ffcv_bridge.calling.torch_state import default_torch_state
+from ffcv_bridge.kernels.vm.functions import keep_compiling
 from ffcv_bridge.kernels.vm.numba_state import release_compiler_locks
 from ffcv_bridge.runtime.pinning import Uploads
 from ffcv_bridge.runtime.program_threads import ProgramThreads
@@ -51,6 +52,7 @@ class Resources:
         with Undo() as undo, default_torch_state():
             undo.add(self._finish_plan)
             release_compiler_locks(undo)
+            keep_compiling(undo)
             yield
 
     def _finish_plan(self) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ffcv_bridge.kernels.vm.frame import FRAME
 from ffcv_bridge.kernels.vm.intrinsics import call, intrinsic, pointer
-from ffcv_bridge.kernels.vm.jit import compile_function, helper
+from ffcv_bridge.kernels.vm.jit import find_function, helper
 
 CAPACITY = 16
 NO_JOB, OUTRANKED, NEEDS_TRIMMING = -1, -2, -3
@@ -32,8 +32,8 @@ class RowQueue:
     def __init__(self) -> None:
         self._words = np.zeros(_LIMIT + 1, np.int64)
         self._address, self._view = self._words.ctypes.data, self._words.data
-        self._post = compile_function(_post, *[numba.int64] * 2).ctypes
-        self._serve = compile_function(_serve, *[numba.int64] * 2).ctypes
+        self._post = _POST.ctypes
+        self._serve = _SERVE.ctypes
 
     def find_free_job(self) -> int:
         return next(
@@ -125,3 +125,8 @@ def _run_part(address: int, unclaimed: int, scratch: int) -> bool:
     frames = job[_FRAMES] + start * _FRAME_BYTES
     arguments = job[_INSTRUCTIONS], job[_LENGTH], frames, stop - start, scratch
     return call(job[_INTERPRETER], arguments) != 0
+
+
+# Requested now, so that they are compiled beside the first program's kernels.
+_POST = find_function(_post)
+_SERVE = find_function(_serve)

@@ -17,7 +17,7 @@ from ffcv_bridge.arguments import read_indices
 from ffcv_bridge.dataset.checks import refuse_file
 from ffcv_bridge.dataset.managers import list_samples_by_page
 from ffcv_bridge.hashing import hash_name
-from ffcv_bridge.kernels.vm.jit import compile_dispatcher
+from ffcv_bridge.kernels.vm.jit import call_with_arrays
 from ffcv_bridge.locks import make_global_lock
 from ffcv_bridge.threads import run_on_new_thread
 
@@ -105,10 +105,9 @@ class QuasiRandom(stock.QuasiRandom):
         seed = seed if -(2**63) <= seed < 2**63 else hash_name(seed)  # FFCV's would overflow.
         order = np.zeros(len(self.indices), np.int64)
         tables = self.page_to_samples_array, self.page_sizes
-        generate = compile_dispatcher(
-            getattr(generate_order_inner, "py_func", generate_order_inner)
-        )
-        generate(seed % 2**32, *tables, order, 2 * int(batch_size))  # Numba keeps 32 bits.
+        generate = getattr(generate_order_inner, "py_func", generate_order_inner)
+        seed %= 2**32  # Numba keeps 32 bits.
+        call_with_arrays(generate, seed, *tables, order, 2 * int(batch_size))
         return order
 
 

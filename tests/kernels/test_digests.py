@@ -84,5 +84,5 @@ def test_a_function_that_refers_to_an_unknown_object_is_not_cached():
 
     with pytest.raises(Undigestible):
         digest_inputs(read_settings)
-    assert jit.compile_dispatcher(read_settings).stats.cache_path is None
-    assert jit.compile_dispatcher(count_steps).stats.cache_path is not None
+    assert jit.find_function(read_settings).entry is None
+    assert jit.find_function(count_steps).entry is not None

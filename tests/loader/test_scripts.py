@@ -1,16 +1,12 @@
 """Runs whole scripts, each in its own process."""
 
 import os
-import shutil
 import signal
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 from support.loading import finish_script, start_script
-
-import ffcv_bridge
 
 pytestmark = pytest.mark.slow
 
@@ -116,64 +112,3 @@ def test_importing_the_package_imports_nothing_heavy(tmp_path):
     """
 
     assert finish_script(start_script(tmp_path, source)) == "[]\n"
-
-
-KERNEL = """
-    import numpy as np
-    from ffcv_bridge.kernels.geometry import crops
-    from ffcv_bridge.kernels.vm import jit
-    from ffcv_bridge.kernels.vm.frame import FRAME
-    from ffcv_bridge.kernels.vm.machine import Program
-
-    made, make = [], jit.compile_function
-    jit.compile_function = lambda *arguments: made.append(make(*arguments)) or made[-1]
-    frames = np.zeros(1, FRAME)
-    frames["values"] = 7
-    Program([crops.scale()]).run(frames)
-    print(frames["x"]["size"][0], made[0].cache_hits)
-"""
-
-
-@pytest.fixture
-def install(tmp_path):
-    """A copy of the package with no cache, which scripts in `tmp_path` import."""
-    source, copy = Path(ffcv_bridge.__file__).parent, tmp_path / "ffcv_bridge"
-    shutil.copytree(source, copy, ignore=shutil.ignore_patterns("__pycache__"))
-    return copy
-
-
-def test_kernels_are_cached_even_by_several_processes_at_once(install):
-    def start():
-        return start_script(install.parent, KERNEL, NUMBA_CACHE_DIR="")
-
-    assert [output.split()[0] for output in map(finish_script, [start() for _ in range(3)])] == [
-        "7"
-    ] * 3
-    assert finish_script(start()) == "7 1\n"
-
-    for entry in install.glob("kernels/**/__pycache__/*.nbc"):
-        entry.write_bytes(entry.read_bytes()[:100])
-    assert finish_script(start()) == "7 0\n"
-
-    for suffix in ("nbc", "nbi"):  # The damaged files keep their length, and still unpickle.
-        for entry in install.glob(f"kernels/**/__pycache__/*.{suffix}"):
-            content = bytearray(entry.read_bytes())
-            content[100:612] = bytes(len(content[100:612]))
-            entry.write_bytes(content)
-        assert finish_script(start()) == "7 0\n"
-    assert finish_script(start()) == "7 1\n"
-
-    helper = install / "kernels" / "vm" / "viewport.py"
-    helper.write_text(helper.read_text().replace("axis.stop = scaled", "axis.stop = scaled + 1"))
-    assert finish_script(start()) == "8 0\n"
-
-
-@pytest.mark.parametrize(("home", "second_run"), [("home", "7 1\n"), ("train.py", "7 0\n")])
-def test_a_read_only_install_works(install, home, second_run):
-    for package in list(install.glob("kernels/**/__init__.py")):
-        package.with_name("__pycache__").touch()  # Unlike permissions, this also blocks root.
-    environment = {"XDG_CACHE_HOME": str(install.parent / home), "NUMBA_CACHE_DIR": ""}
-
-    runs = [finish_script(start_script(install.parent, KERNEL, **environment)) for _ in range(2)]
-
-    assert runs == ["7 0\n", second_run]

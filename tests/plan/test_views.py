@@ -45,8 +45,8 @@ def test_compiled_views_share_one_task_and_one_decode(data):
 
     tasks = [step.action for stage in loader.code.stages for step in stage.steps]
     (task,) = [each for each in tasks if isinstance(each, RunProgram)]
-    decoding = decode_viewport(decoder=0, fast=0, filter=0, is_result=0).address
-    assert [each.address for each in task.executable.program.instructions].count(decoding) == 1
+    decoding = decode_viewport(decoder=0, fast=0, filter=0, is_result=0).code
+    assert [each.code for each in task.executable.program.instructions].count(decoding) == 1
     assert set(list_runs(loader)) == {"compiled"}
     views = [step.view for step in loader.explain().steps if step.field == "image"]
     assert views == [(), (0,), (0,), (1,), (1,), (1,), (2,), (2,)]

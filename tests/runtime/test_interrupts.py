@@ -24,7 +24,7 @@ from support.operations import InPython
 from ffcv_bridge import wrap
 from ffcv_bridge.calling import redirection
 from ffcv_bridge.dataset.native import gather_rows
-from ffcv_bridge.kernels.vm import jit
+from ffcv_bridge.kernels.vm.functions import NativeFunction
 from ffcv_bridge.runtime.tasks import operation
 from ffcv_bridge.undoing import Undo
 
@@ -115,7 +115,7 @@ def test_an_interrupted_constructor_changes_nothing(data):
 
 def test_an_interrupted_compilation_releases_the_compilers_locks():
     def compile_anew():
-        jit.compile_function.__wrapped__(gather_rows, *[numba.int64] * 5)
+        NativeFunction(gather_rows, (numba.int64,) * 5).require()
 
     compile_anew()
     interrupts = interrupt_everywhere(compile_anew, {"compiler_lock.py"})

@@ -23,12 +23,12 @@ from ffcv_bridge.kernels.geometry.sampling import (
 )
 from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.kernels.vm.frame import FRAME, Status
+from ffcv_bridge.kernels.vm.functions import request_function
 from ffcv_bridge.kernels.vm.intrinsics import address_of, call, constant, pointer
 from ffcv_bridge.kernels.vm.jit import (
     Constant,
     Element,
     Instruction,
-    compile_function,
     inlined,
     kernel,
 )
@@ -100,6 +100,6 @@ def remap(
 ) -> Instruction:
     """Return the instruction that samples the image where `locate` says. It gets `variant`."""
     settings = find_settings(sampling, pixels)
-    locator = compile_function(locate, numba.from_dtype(FRAME), *[numba.int64] * 4)
+    locator = request_function(locate, (numba.from_dtype(FRAME), *[numba.int64] * 4))
     sample = remap_nearest if sampling.filter == "nearest" else remap_smoothly
-    return sample(locator=np.uintp(locator.address), variant=variant, **settings)
+    return sample(locator=locator, variant=variant, **settings)

@@ -1,142 +1,55 @@
-"""Declares kernels, compiles them with Numba on first use, and caches them on disk."""
+"""Declares kernels, their helpers and other compiled functions."""
 
-import contextlib
-import hashlib
-import pickle
-import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache, partial
-from pathlib import Path
+from functools import cache
 from typing import Any, TypeVar
 
 import numba
 import numpy as np
-from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile
-from numba.core.ccallback import CFunc
-from numba.core.dispatcher import Dispatcher
 
+from ffcv_bridge.caching import cached_property
 from ffcv_bridge.ir.expressions import Value
 from ffcv_bridge.ir.printing import format_values
-from ffcv_bridge.kernels.vm.digests import Undigestible, digest_inputs
+from ffcv_bridge.kernels.vm.compiler import OPTIONS, register_helper
 from ffcv_bridge.kernels.vm.frame import FRAME
-from ffcv_bridge.kernels.vm.numba_state import release_compiler_locks
-from ffcv_bridge.undoing import Undo
+from ffcv_bridge.kernels.vm.functions import NativeFunction, request_function
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-_OPTIONS = {"error_model": "numpy"}  # Kernels never raise; they return a status.
 
 
 def helper(function: Function) -> Function:
     """Make `function` callable from kernels. It is compiled into, and cached with, its callers."""
-    return _register(function, _OPTIONS)
+    return _register(function, {**OPTIONS})
 
 
 def inlined(function: Function) -> Function:
     """Like `helper`, but always inlined: an inner loop that contains a call does not vectorise."""
-    return _register(function, {**_OPTIONS, "forceinline": True})
+    return _register(function, {**OPTIONS, "forceinline": True})
 
 
-def _register(function: Function, options: Mapping[str, object]) -> Function:
+def _register(function: Function, options: dict[str, object]) -> Function:
     vars(function)["options"] = options  # For the digests of its callers.
-    return numba.extending.register_jitable(**options)(function)
-
-
-class _CacheFiles(CompileResultCacheImpl):
-    """Puts a digest of all that goes into the code in each cache file's name.
-
-    Numba alone would miss a change to a helper in another file. Also, a given name always holds the
-    same code, so any number of processes and machines can write to one cache folder at once.
-    """
-
-    def __init__(self, function: Callable[..., Any], digest: str) -> None:
-        self._digest = digest
-        super().__init__(function)
-
-    def get_filename_base(self, fullname: str, abiflags: str) -> str:
-        return f"{super().get_filename_base(fullname, abiflags)}-{self._digest}"
-
-
-class _CheckedFiles(IndexDataCacheFile):
-    """Appends a checksum to each file. Numba would otherwise load corrupt code, and crash."""
-
-    def _dump(self, value: Any) -> bytes:
-        content = super()._dump(value)
-        return content + hashlib.sha256(content).digest()  # `pickle` ignores trailing bytes.
-
-    def _load_data(self, name: str) -> Any:
-        content = Path(self._data_path(name)).read_bytes()
-        if hashlib.sha256(content[:-32]).digest() != content[-32:]:
-            raise OSError(f"{name} is damaged")
-        return pickle.loads(content)
-
-
-class _Cache(FunctionCache):
-    """A cache whose failures cause recompilation, never an error."""
-
-    def __init__(self, function: Callable[..., Any], digest: str) -> None:
-        self._impl_class = partial(_CacheFiles, digest=digest)
-        super().__init__(function)
-        self._cache_file.__class__ = _CheckedFiles
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        try:
-            return super().load_overload(signature, context)
-        except Exception:  # Unpickling a damaged index can raise anything.
-            with contextlib.suppress(OSError):
-                self.flush()
-            return None
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        with contextlib.suppress(Exception):
-            super().save_overload(signature, result)
-
-
-def find_cache_folder() -> str | None:
-    """Return the kernel cache's folder, or None if no folder is writable."""
-    try:
-        return _Cache(call_function, digest="").cache_path
-    except RuntimeError:
-        return None
+    register_helper(function, options)
+    return function
 
 
 @cache
-def compile_function(function: Callable[..., int], *argument_types: Any) -> Any:
-    """Return `function` as a C function with an int64 result: see `.address` and `.ctypes`."""
-    compiled = CFunc(function, (argument_types, numba.int64), locals={}, options=dict(_OPTIONS))
-    _enable_cache(compiled, function, argument_types, _OPTIONS)
-    with Undo() as undo:
-        release_compiler_locks(undo)
-        compiled.compile()
-    return compiled
-
-
-@cache
-def compile_dispatcher(function: Callable[..., Any]) -> Any:
-    """`numba.njit` with our cache, for a function that takes arrays."""
-    dispatcher = numba.njit(function)
-    _enable_cache(dispatcher, function)
-    return dispatcher
-
-
-def _enable_cache(compiled: CFunc | Dispatcher, function: Callable[..., Any], *how: object) -> None:
-    """`how` holds whatever decides the code besides `function`."""
-    # Numba raises RuntimeError when no folder at all is writable.
-    with contextlib.suppress(RuntimeError, Undigestible):
-        compiled._cache = _Cache(function, digest_inputs(function, *how))
+def find_function(function: Callable[..., int]) -> NativeFunction:
+    """Request a C function of integers and addresses. A kernel's setting gets its address."""
+    return request_function(function, (numba.int64,) * function.__code__.co_argcount)
 
 
 def call_function(function: Callable[..., int], *arguments: int) -> int:
     """Compile and call a function of integers and addresses, without the GIL."""
-    return compile_function(function, *[numba.int64] * len(arguments)).ctypes(*arguments)
+    return find_function(function).ctypes(*arguments)
 
 
-def find_function(function: Callable[..., int]) -> np.uintp:
-    """Compile a function of integers and addresses. Kernels `call` the address that is returned."""
-    arguments = [numba.int64] * function.__code__.co_argcount
-    return np.uintp(compile_function(function, *arguments).address)
+def call_with_arrays(function: Callable[..., object], *arguments: object) -> object:
+    """Compile and call a function as `numba.njit` would, but with our cache."""
+    native = request_function(function, tuple(map(numba.typeof, arguments)), is_c_function=False)
+    return native.require().entry_point(*arguments)
 
 
 class Element:
@@ -166,32 +79,24 @@ class Kernel:
     touches_pixels: bool
 
     def __call__(self, *, salt: int = 0, **settings: Any) -> "Instruction":
-        """Bind settings. An array given for an integer setting is passed by address."""
+        """Bind settings. An array or a function given for an integer is passed by address."""
         elements = tuple(
             np.dtype(settings[name] if kind is Element else f"S{settings[name] + 1:d}")
             for name, kind in self.settings
             if kind in _COMPILED_IN
         )
-        address, settings_type = _specialise(self, elements)
-        record = np.zeros(1, settings_type)
-        for name, kind in self.settings:
-            if kind not in _COMPILED_IN:
-                value = settings[name]
-                record[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
-        return Instruction(self, settings, salt, address, record)
+        return Instruction(self, settings, salt, *_specialise(self, elements))
 
 
 @cache
-def _specialise(kernel: Kernel, elements: tuple[np.dtype, ...]) -> tuple[int, np.dtype]:
-    """Compile or load a kernel. Returns its address, and the type of its settings."""
-    given, original = iter(elements), kernel.function
+def _specialise(kernel: Kernel, elements: tuple[np.dtype, ...]) -> tuple[NativeFunction, np.dtype]:
+    """Request a kernel's code. Returns it, and the type of its settings."""
+    given = iter(elements)
     fields = [(name, next(given) if it in _COMPILED_IN else it) for name, it in kernel.settings]
     settings_type = np.dtype(fields, align=True)
-    # Each specialisation needs a unique name, for its symbols and its cache files.
-    function = types.FunctionType(original.__code__, original.__globals__)
-    function.__qualname__ = "_".join([original.__name__, *(it.str[1:] for it in elements)])
     arguments = numba.from_dtype(FRAME), numba.from_dtype(settings_type)
-    return compile_function(function, *arguments).address, settings_type
+    variant = "".join(f"_{element.str[1:]}" for element in elements)
+    return request_function(kernel.function, arguments, variant), settings_type
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,9 +106,27 @@ class Instruction:
     kernel: Kernel
     settings: dict[str, Any]  # As given. Keeps alive the arrays whose addresses are in `record`.
     salt: int
-    address: int  # The compiled kernel's entry point.
-    record: np.ndarray  # The settings as the kernel reads them.
+    code: NativeFunction
+    settings_type: np.dtype
     parameters: tuple[Value, ...] = ()  # The expressions that its `terms` setting computes.
+
+    @property
+    def functions(self) -> list[NativeFunction]:
+        """All the compiled functions that it runs."""
+        values = self.code, *self.settings.values()
+        return [value for value in values if isinstance(value, NativeFunction)]
+
+    @cached_property
+    def record(self) -> np.ndarray:
+        """The settings as the kernel reads them."""
+        record = np.zeros(1, self.settings_type)
+        for name, kind in self.kernel.settings:
+            value = self.settings[name]
+            if isinstance(value, NativeFunction):
+                record[name] = value.address
+            elif kind not in _COMPILED_IN:
+                record[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
+        return record
 
     def __str__(self) -> str:
         hidden = ("terms", "count") if self.parameters else ()
@@ -211,7 +134,7 @@ class Instruction:
             f"{name}={_format_setting(value, dict(self.kernel.settings)[name])}"
             for name, value in self.settings.items()
             if name not in hidden
-            and not isinstance(value, np.uintp)  # The address of a C function.
+            and not isinstance(value, np.uintp | NativeFunction)  # The address of a C function.
         ]
         shown += [format_values(self.parameters)] if self.parameters else []
         return f"{self.kernel.function.__name__}({', '.join(shown)})"

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numba
 import numpy as np
 
 from ffcv_bridge.kernels.vm.draws import derive
 from ffcv_bridge.kernels.vm.frame import FRAME, Status
+from ffcv_bridge.kernels.vm.functions import NativeFunction, load_functions
 from ffcv_bridge.kernels.vm.intrinsics import address_of, call, pointer
-from ffcv_bridge.kernels.vm.jit import Instruction, compile_function
+from ffcv_bridge.kernels.vm.jit import Instruction, find_function
 from ffcv_bridge.kernels.vm.scratch import find_scratch, needs_trimming, trim_scratch
 from ffcv_bridge.kernels.vm.viewport import reset_axis
 
@@ -44,7 +44,9 @@ class Program:
 
     def __init__(self, instructions: Sequence[Instruction]) -> None:
         self.instructions = tuple(instructions)
-        rows = [(each.address, each.record.ctypes.data, each.salt) for each in self.instructions]
+        functions = [function for each in instructions for function in each.functions]
+        load_functions([find_function(_execute), *functions])
+        rows = [(each.code.address, each.record.ctypes.data, each.salt) for each in instructions]
         self._rows = np.array(rows, _ROW)
         self._dry_rows = self._rows.copy()
         self._dry_rows["kernel"][[each.kernel.touches_pixels for each in self.instructions]] = 0
@@ -74,5 +76,6 @@ class Program:
 
 
 @cache
-def load_interpreter() -> Any:
-    return compile_function(_execute, *[numba.int64] * 5)
+def load_interpreter() -> NativeFunction:
+    load_functions([interpreter := find_function(_execute)])
+    return interpreter

@@ -10,7 +10,7 @@ from ffcv_bridge.calling.conversion import Conversion
 from ffcv_bridge.calling.describing import Described, describe, is_simple
 from ffcv_bridge.calling.joint import OnMask, TargetCall
 from ffcv_bridge.codegen.builder import ProgramBuilder
-from ffcv_bridge.codegen.parity import ParityError, check_parity
+from ffcv_bridge.codegen.parity import ParityCheck, ParityError, check_parity
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.samples import NATURAL_LAYOUT
 from ffcv_bridge.ir.spec import CPU
@@ -42,6 +42,8 @@ _FUSED = (d.Crop, d.Flip, d.LookUpTable, d.Paint, d.RandomWindow, d.Resize, d.Wa
 def select(graph: Graph, context: Context, joins_programs: bool = True) -> Graph:
     """Run the pass. With `joins_programs=False`, each step gets its own program, for timing."""
     selector = _Selector(context, joins_programs)
+    if context.compile and not context.differences:
+        _request_kernels(graph)
 
     def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
         selected = selector.select(step.with_inputs(inputs))
@@ -50,6 +52,15 @@ def select(graph: Graph, context: Context, joins_programs: bool = True) -> Graph
         return selected
 
     return graph.rewrite(rule)
+
+
+def _request_kernels(graph: Graph) -> None:
+    """Request all steps' kernels before the first is checked, so they compile side by side."""
+    calls = [step for step in graph.steps if isinstance(step.action, CallEach)]
+    for step in [field for call in calls for field in call.action.fields or (call,)]:
+        if step.action.candidate and step.entry.options.compile:
+            with contextlib.suppress(d.Declined):
+                ParityCheck(_describe(step)).builder.request_kernels()
 
 
 class _Selector:
