@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DECODER_SOURCES := $(wildcard ffcv_bridge/kernels/jpeg/*.[ch])
-BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(DECODER_SOURCES)
+PNG_SOURCES := $(wildcard ffcv_bridge/kernels/png/*.[ch])
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(DECODER_SOURCES) $(PNG_SOURCES)
 SECONDS := 60
 SANITIZING := -g -O2 -fsanitize=address,undefined -fno-sanitize-recover=all
 
@@ -21,7 +22,7 @@ export ALBUMENTATIONS_NO_TELEMETRY := 1
 export ALBUMENTATIONS_OFFLINE := 1
 
 .PHONY: demo test test-quick test-oldest test-albumentationsx lint check-wheel benchmark
-.PHONY: fuzz fuzz-index system-libraries
+.PHONY: fuzz fuzz-index fuzz-png system-libraries
 
 demo: .venv/installed-demo
 	$(BIN)/ffcv-bridge demo $(if $(FOLDER),"$(FOLDER)")
@@ -57,10 +58,14 @@ check-wheel: .venv/installed-dev
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
-# Both fuzzers need clang and libFuzzer (on Debian: clang libclang-rt-dev). Findings are saved in build/fuzz.
+# The fuzzers need clang and libFuzzer (on Debian: clang libclang-rt-dev). Findings are saved in build/fuzz.
 fuzz: .venv/installed-dev build/fuzz/target
 	$(BIN)/python fuzz/seeds.py build/fuzz/corpus
 	cd build/fuzz && ./target -max_total_time=$(SECONDS) -max_len=8192 -timeout=10 $(ARGS) corpus
+
+fuzz-png: .venv/installed-dev build/fuzz/png
+	$(BIN)/python fuzz/png/seeds.py build/fuzz/png-corpus
+	cd build/fuzz && ./png -max_total_time=$(SECONDS) -max_len=16384 -timeout=10 $(ARGS) png-corpus
 
 # Atheris brings the sanitizers' runtime, which Python must load first.
 fuzz-index: build/fuzz/atheris build/fuzz/_jpeg.so
@@ -82,6 +87,12 @@ build/fuzz/target: fuzz/target.c $(DECODER_SOURCES)
 	clang $(SANITIZING) -fsanitize=fuzzer \
 		-I ffcv_bridge/kernels/jpeg $(filter-out %.h %/module.c,$^) \
 		$$(pkg-config --cflags --libs libjpeg) -o $@
+
+# Tracing the comparisons in the loops over pixels would take most of the time.
+build/fuzz/png: fuzz/png/target.c $(PNG_SOURCES)
+	mkdir -p $(@D)
+	clang $(SANITIZING) -fsanitize=fuzzer -fno-sanitize-coverage=trace-cmp \
+		-I ffcv_bridge/kernels/png $(filter-out %.h %/module.c,$^) -lz -o $@
 
 system-libraries:
 	@PYTHON="$(PYTHON)" sh scripts/install-system-libraries.sh

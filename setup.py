@@ -1,4 +1,4 @@
-"""Builds the JPEG decoder. Everything else is declared in pyproject.toml."""
+"""Builds the JPEG and PNG decoders. Everything else is declared in pyproject.toml."""
 
 import re
 import shlex
@@ -33,19 +33,22 @@ def prefer_this_libjpeg():
 
 
 def list_sources(pattern):
-    return sorted(str(path) for path in Path("ffcv_bridge/kernels/jpeg").glob(pattern))
+    return sorted(str(path) for path in Path("ffcv_bridge/kernels").glob(pattern))
 
 
+def declare_codec(name, compile_options=(), link_options=()):
+    return Extension(
+        f"ffcv_bridge.kernels.{name}._{name}",
+        list_sources(f"{name}/*.c"),
+        depends=list_sources("*/*.h"),
+        extra_compile_args=["-O3", "-fvisibility=hidden", *compile_options],
+        extra_link_args=list(link_options),
+        py_limited_api=True,
+    )
+
+
+libjpeg_options = ask_pkg_config("--cflags"), ask_pkg_config("--libs") + prefer_this_libjpeg()
 setup(
-    ext_modules=[
-        Extension(
-            "ffcv_bridge.kernels.jpeg._jpeg",
-            list_sources("*.c"),
-            depends=list_sources("*.h"),
-            extra_compile_args=["-O3", "-fvisibility=hidden", *ask_pkg_config("--cflags")],
-            extra_link_args=ask_pkg_config("--libs") + prefer_this_libjpeg(),
-            py_limited_api=True,
-        )
-    ],
+    ext_modules=[declare_codec("jpeg", *libjpeg_options), declare_codec("png")],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},  # One wheel for every later Python.
 )

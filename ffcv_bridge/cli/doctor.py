@@ -98,6 +98,7 @@ def _check_opencv() -> Iterator[Finding]:
 def _check_native() -> Iterator[Finding]:
     yield _run_check("FFCV", _TRY_FFCV)
     yield _run_check("JPEG decoder", "import ffcv_bridge.kernels.jpeg._jpeg; print('imports')")
+    yield _run_check("PNG decoder", "import ffcv_bridge.kernels.png._png; print('imports')")
 
 
 def _check_cache() -> Iterator[Finding]:

@@ -14,6 +14,7 @@ from ffcv_bridge.dataset.images import (
     open_image,
 )
 from ffcv_bridge.dataset.jpeg import decode_jpeg
+from ffcv_bridge.dataset.png import decode_png
 from ffcv_bridge.ir.samples import PLAIN_MODES
 
 _ZIP_NAME_OFFSET = 30
@@ -36,12 +37,19 @@ def parse_array(content: bytes) -> np.ndarray:
 
 def parse_as_pillow(content: bytes) -> Image.Image:
     """Return a loaded image in the file's own mode, as `Image.open` gives it."""
-    image = open_image(content)
-    loaded = (
-        decode_jpeg(content, image).to_image() if image.format in JPEG_FORMATS else image.copy()
-    )
-    loaded.format = image.format
-    loaded.info = image.info
+    return load_image(open_image(content), content)
+
+
+def load_image(opened: Image.Image, content: bytes) -> Image.Image:
+    """Return a loaded copy of the image that Pillow has `opened` from `content`."""
+    if opened.format in JPEG_FORMATS:
+        loaded = decode_jpeg(content, opened).to_image()
+    elif png := decode_png(content, opened):
+        loaded = png.to_image()
+    else:
+        loaded = opened.copy()
+    loaded.format = opened.format
+    loaded.info = opened.info
     return loaded
 
 
@@ -55,6 +63,12 @@ def parse_image(mode: str | None, content: bytes) -> np.ndarray | Image.Image:
         image = decoded.to_image()
     elif mode is None and has_deep_colour(image):
         return decode_deep_colour(content, image)
+    elif png := decode_png(content, image):
+        if png.mode in PLAIN_MODES.values() and mode in (None, png.mode):
+            return png.pixels
+        info = image.info
+        image = png.to_image()
+        image.info = info
     if image.mode == "I;16B":  # torch supports only native byte order.
         image = Image.fromarray(np.asarray(image).astype(np.uint16))
     image = image if mode in (None, image.mode) else image.convert(mode)

@@ -1,7 +1,8 @@
-"""Reads one sample at a time, outside any epoch. Stored JPEGs and raw images stay lazy."""
+"""Reads one sample at a time, outside any epoch. RGB JPEG, PNG and raw images are lazy."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from ffcv_bridge.caching import cached_property
 from ffcv_bridge.calling.conversion import apply_header
 from ffcv_bridge.codegen.executable import Source
 from ffcv_bridge.dataset.checks import JPEG
-from ffcv_bridge.dataset.files import parse_as_pillow
+from ffcv_bridge.dataset.files import load_image, parse_as_pillow
 from ffcv_bridge.dataset.images import open_image
+from ffcv_bridge.dataset.png import decode_png
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.dataset.values import Parser, choose_parser, holds_numbers
 from ffcv_bridge.errors import Damaged, PipelineError, describe_exception
@@ -36,19 +38,27 @@ class SampleReader:
         parse = None if field.holds_images else self._parser
         content = field.read_checked(index)
         entries = field.look_up(np.array([index])) if parse in (None, parse_as_pillow) else None
+        png = None
         if parse is None:
             height, width, mode = field.metadata[["height", "width", "mode"]][index].item()
             is_jpeg = mode == JPEG
             header = Header(None, {})
-        elif entries and entries.heads["channels"][0] == 3:
+        elif parse is parse_as_pillow:
             opened = self._parse(open_image, index, content)
             width, height = opened.size
-            is_jpeg = True
+            is_jpeg = bool(entries and entries.heads["channels"][0] == 3)
             header = Header(opened.format, opened.info)
+            png = decode_png(content, opened) if opened.mode == "RGB" else None
+            if not (is_jpeg or png):
+                yield self._parse(partial(load_image, opened), index, content)
+                return
         else:
             yield self._parse(parse, index, content)
             return
-        memory = np.frombuffer(content + (entries.copy_table(0) if entries else b""), np.uint8)
+        if png:
+            memory = png.pixels.reshape(-1)
+        else:
+            memory = np.frombuffer(content + (entries.copy_table(0) if entries else b""), np.uint8)
         verifies = is_jpeg and bool(field.unverified[index])
         source = Source(
             memory, (height, width), find_pixel_format(3), len(content) * is_jpeg, verifies

@@ -1,59 +1,40 @@
 """The PNG decoder gives Pillow's values, and leaves every doubtful file to Pillow."""
 
 import io
-import struct
 import zlib
+from contextlib import contextmanager
 
 import albumentations as A
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from support import guard_pages
 from support.loading import assert_same, load_only
+from support.png_files import flip_bits, insert, join, list_chunks
 from support.tracing import assert_equal
 
-from ffcv_bridge import Decode, Joint, write
+from ffcv_bridge import Dataset, Decode, Joint, write
+from ffcv_bridge.dataset import files as parsers
 from ffcv_bridge.dataset import png
-from ffcv_bridge.dataset.files import parse_image
 from ffcv_bridge.ir.samples import to_array
-from ffcv_bridge.kernels.png import inflating
 from ffcv_bridge.plan.infer import decoding
 
-pytestmark = pytest.mark.slow
-
-CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # By colour type.
 FORMATS = [(0, 1), (0, 2), (0, 4), (0, 8), (0, 16), (3, 1), (3, 2), (3, 4), (3, 8)]
 FORMATS += [(2, 8), (4, 8), (6, 8)]
 
 
-@pytest.fixture(params=[inflating.LIBDEFLATE, inflating.ZLIB])
-def _each_library(request, monkeypatch):
-    try:
-        inflater = inflating.Inflater(request.param)
-    except OSError:
-        pytest.skip(f"{request.param} is not installed")
-    monkeypatch.setattr(png, "find_inflater", lambda: inflater)
+def parse_image(mode, content):
+    """Parse a file with Pillow alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parsers, "decode_png", lambda *_: None)
+        return parsers.parse_image(mode, content)
 
 
-def list_chunks(colour_type=3, depth=8, height=9, width=70, density=1.0, seed=0):
-    """Any bytes are valid rows. With a low `density` most are zero, as in a mask's flat regions."""
-    random = np.random.default_rng(seed)
-    shape = height, 1 + (width * CHANNELS[colour_type] * depth + 7) // 8
-    rows = random.integers(0, 256, shape, np.uint8) * (random.random(shape) < density)
-    rows[:, 0] = (np.arange(height) + seed) % 5  # The filters.
-    data = zlib.compress(rows.tobytes())
-    return [
-        b"IHDR" + struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0),
-        *[b"PLTE" + random.bytes(9)] * (colour_type == 3),
-        *(b"IDAT" + part for part in (data[:7], b"", data[7:])),
-        b"IEND",
-    ]
-
-
-def join(chunks):
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        (len(each) - 4).to_bytes(4) + each + zlib.crc32(each).to_bytes(4) for each in chunks
-    )
+@contextmanager
+def forbid_pillows_decoder():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PngImagePlugin.PngImageFile, "load", lambda _: pytest.fail("Pillow decodes"))
+        yield
 
 
 def decode(files, **settings):
@@ -65,12 +46,12 @@ def decode(files, **settings):
     return png.PngDecoder(**settings).decode(addresses, sizes, guard_pages.allocate)
 
 
-@pytest.mark.usefixtures("_each_library")
+@pytest.mark.parametrize("filters", [(0, 2), (0, 1, 2), (4, 2, 1, 0, 4), (0, 1, 2, 3, 4)], ids=str)
 @pytest.mark.parametrize(("colour_type", "depth"), FORMATS)
-def test_every_format_and_filter_gives_pillows_value(colour_type, depth):
+def test_every_format_and_filter_gives_pillows_value(colour_type, depth, filters):
     files = [
-        join(list_chunks(colour_type, depth, height, width, density, seed))
-        for height, width in [(1, 1), (2, 7), (8, 8), (6, 33), (21, 301)]
+        join(list_chunks(colour_type, depth, height, width, density, seed, filters))
+        for height, width in [(1, 1), (2, 7), (16, 16), (17, 33), (40, 1), (35, 301)]
         for density in (1, 0.02)
         for seed in range(5)
     ]
@@ -84,7 +65,7 @@ def test_every_format_and_filter_gives_pillows_value(colour_type, depth):
 
 
 METADATA = [b"gAMA" + bytes(4), b"pHYs" + bytes(9), b"sRGB\0", b"cHRM" + bytes(32), b"tRNS\0\1"]
-METADATA += [b"tEXtSoftware\0a painter", b"tIME" + bytes(7)]
+METADATA += [b"tEXtSoftware\0a painter", b"tIME" + bytes(7), b"tEXtdate:create\0now"]
 
 
 @pytest.mark.parametrize("chunk", METADATA, ids=lambda it: it[:4].decode())
@@ -99,11 +80,6 @@ def test_metadata_matters_only_to_a_pil_image(chunk):
 def change_header(offset, value):
     header, *rest = list_chunks()
     return [header[: 4 + offset] + value + header[4 + offset + len(value) :], *rest]
-
-
-def insert(position, chunk):
-    chunks = list_chunks()
-    return [*chunks[:position], chunk, *chunks[position:]]
 
 
 DOUBTFUL = {
@@ -121,12 +97,13 @@ DOUBTFUL = {
     "second header": insert(2, list_chunks()[0]),
     "interrupted data": insert(3, b"tIME" + bytes(7)),
     "no palette": list_chunks()[:1] + list_chunks()[2:],
+    "wider than libpng's limit": list_chunks(depth=1, height=1, width=1_000_001),
+    "bytes after the stream": insert(-1, b"IDAT\0"),
     "no data": [*list_chunks()[:2], b"IEND"],
     "unknown filter": [*list_chunks()[:2], b"IDAT" + zlib.compress(b"\5" * 9 * 71), b"IEND"],
 }
 
 
-@pytest.mark.usefixtures("_each_library")
 @pytest.mark.parametrize("case", DOUBTFUL)
 def test_a_doubtful_file_is_left_to_pillow(case):
     files = [join(list_chunks()), b"GIF89a", join(DOUBTFUL[case]), join(list_chunks())]
@@ -134,14 +111,9 @@ def test_a_doubtful_file_is_left_to_pillow(case):
     assert decode(files, array_mode="P").keys() == {0, 3}
 
 
-@pytest.mark.usefixtures("_each_library")
 def test_a_damaged_file_is_left_to_pillow_unless_its_pixels_are_intact():
     content = join(list_chunks(depth=2, height=5, width=30))
-    flipped = [
-        content[:at] + bytes([content[at] ^ 1 << bit]) + content[at + 1 :]
-        for at in range(len(content))
-        for bit in (0, 3, 7)
-    ]
+    flipped = flip_bits(content)
 
     values = decode(flipped)
 
@@ -162,6 +134,61 @@ def test_conversions_and_the_programs_settings_are_left_to_pillow(monkeypatch):
     assert not decode(files)
 
 
+PROFILE = b"iCCPname\0\0" + zlib.compress(b"a profile")
+WITH_INFO = {
+    "profile": insert(1, PROFILE, colour_type=2),
+    "transparent colour": insert(1, b"tRNS" + bytes(6), colour_type=2),
+    "alpha": insert(1, b"tEXtcomment\0hello", colour_type=6),
+    "palette with alpha": insert(2, b"tRNS\0\7", b"zTXtTitle\0\0" + zlib.compress(b"mask")),
+    "one bit": list_chunks(0, 1),
+    "16 bits": list_chunks(0, 16),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Palette images with Transparency")
+@pytest.mark.parametrize("mode", [None, "RGB", "RGBA", "L"])
+@pytest.mark.parametrize("case", WITH_INFO)
+def test_pillow_reads_only_the_metadata_of_a_file_that_needs_it(case, mode):
+    content = join(WITH_INFO[case])
+    expected = parse_image(mode, content)
+
+    with forbid_pillows_decoder():
+        value = parsers.parse_image(mode, content)
+
+    assert_equal(value, expected)
+    assert getattr(value, "info", None) == getattr(expected, "info", None)
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        insert(-1, b"tEXtTitle\0late"),
+        insert(-1, b"eXIfMM\0*"),
+        insert(2, b"tEXtinterlace\0yes"),
+        insert(2, b"acTL" + bytes([0, 0, 0, 2, 0, 0, 0, 0])),
+    ],
+    ids=["late text", "late EXIF", "a setting", "animated"],
+)
+def test_pillow_loads_a_file_if_opening_it_does_not_show_everything(chunks):
+    content = join(chunks)
+
+    assert png.decode_png(content, Image.open(io.BytesIO(content))) is None
+
+
+@pytest.mark.parametrize("case", WITH_INFO)
+def test_a_dataset_gives_pillows_image_without_its_decoder(tmp_path, case):
+    content = join(WITH_INFO[case])
+    write([{"label": 0, "picture": content}], tmp_path / "a.beton", fields=["label", "picture"])
+    expected = Image.open(io.BytesIO(content))
+
+    with forbid_pillows_decoder():
+        image, _ = Dataset(tmp_path / "a.beton")[0]
+
+    assert (image.format, image.mode, image.info) == ("PNG", expected.mode, expected.info)
+    assert (image.tobytes(), image.getpalette()) == (expected.tobytes(), expected.getpalette())
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("colour_type", "depth"), [(3, 4), (0, 1)])
 def test_a_loader_decodes_masks_without_pillow(tmp_path, monkeypatch, colour_type, depth):
     files = [join(list_chunks(colour_type, depth, seed=seed)) for seed in range(4)]

@@ -1,1 +1,1 @@
-"""Decodes batches of PNG files without the GIL. A library inflates, and kernels do the rest."""
+"""Decodes PNG files without the GIL, in C that needs no library. `png.h` is the interface."""

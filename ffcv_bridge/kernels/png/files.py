@@ -1,63 +1,32 @@
 """Decodes one PNG file in place of Pillow or OpenCV, if both would accept it with no warning."""
 
-import zlib
 from typing import Literal
 
 import numpy as np
-from PIL import Image
 
-from ffcv_bridge.kernels.png import chunks, rows
-from ffcv_bridge.kernels.png.inflating import find_inflater
-from ffcv_bridge.kernels.vm.jit import call_function
+from ffcv_bridge.kernels.png import _png
+from ffcv_bridge.kernels.png.native import decode_into, limit_pixels, read_header
 
-_MAX_SIDE = 1_000_000  # libpng's limit.
 _MAX_PIXELS = 1 << 30  # OpenCV's limit.
+_OPTIONS = {"RGB": _png.MATCH_LIBPNG, "BGR": _png.MATCH_LIBPNG | _png.SWAP_RED_AND_BLUE}
 
 
 def decode(content: bytes | np.ndarray, order: Literal["RGB", "BGR"] = "RGB") -> np.ndarray | None:
     """Return the stored values as a new uint8 array, or None to leave the file to a library.
 
-    8-bit colour gives (H, W, 3) or (H, W, 4). 8-bit grey and palette indices give (H, W).
+    8-bit colour gives (H, W, 3), or (H, W, 4) with alpha last. 8-bit grey, and palette indices of
+    any depth, give (H, W). A file that is decoded has no `tRNS`, `eXIf` or `iCCP` chunk, no
+    animation, and no metadata after its image data.
     """
-    content = bytes(content)
-    inflater = find_inflater()
-    if inflater is None or not content.startswith(chunks.SIGNATURE) or not _is_plain(content):
+    if not isinstance(content, np.ndarray):
+        content = np.frombuffer(content, np.uint8)
+    elif content.dtype != np.uint8 or not content.flags.c_contiguous:
         return None
-    records = np.zeros((1, chunks.FIELDS), np.int64)
-    record = records[0]
-    record[chunks.FILE] = np.frombuffer(content, np.uint8).ctypes.data
-    record[chunks.FILE_SIZE] = len(content)
-    max_pixels = int(min(Image.MAX_IMAGE_PIXELS or _MAX_PIXELS, _MAX_PIXELS))
-    call_function(chunks.read_chunks, records.ctypes.data, 1, inflater.crc32, max_pixels)
-    height, width, channels = record[[chunks.HEIGHT, chunks.WIDTH, chunks.CHANNELS]].tolist()
-    is_indexed = record[chunks.COLOUR_TYPE] == chunks.INDEXED
-    if not record[chunks.IS_VALID] or max(height, width) > _MAX_SIDE or channels == 2:
+    file = read_header(content, limit_pixels(_MAX_PIXELS))
+    if not file.is_valid or file.findings & _png.MAY_TROUBLE_LIBPNG:
         return None
-    if not is_indexed and (record[chunks.DEPTH] != 8 or record[chunks.PALETTE]):
+    if file.colour_type != _png.INDEXED and (file.depth != 8 or file.channels == 2):
         return None
-    memory = np.empty(height * width * channels + rows.OVERRUN, np.uint8)
-    scratch = np.empty(rows.count_scratch_bytes(records), np.uint8)
-    record[chunks.OUT] = memory.ctypes.data
-    with inflater.open_state() as state:
-        work = records.ctypes.data, 1, scratch.ctypes.data
-        call_function(rows.decode_files, *work, inflater.inflate, state)
-    if not record[chunks.IS_VALID]:
-        return None
-    pixels = memory[: -rows.OVERRUN].reshape(height, width, channels)
-    if channels == 1:
-        return pixels[..., 0]
-    return pixels if order == "RGB" else pixels.take([2, 1, 0, 3][:channels], axis=2)
-
-
-def _is_plain(content: bytes) -> bool:
-    """Whether the file has no metadata, and every chunk has the right CRC."""
-    start = len(chunks.SIGNATURE)
-    while start < len(content):
-        end = start + 8 + int.from_bytes(content[start : start + 4])
-        chunk = content[start + 4 : end]
-        if chunk[:4] not in (b"IHDR", b"PLTE", b"IDAT") and chunk != b"IEND":
-            return False
-        if zlib.crc32(chunk).to_bytes(4) != content[end : end + 4]:
-            return False
-        start = end + 4
-    return True
+    shape = file.height, file.width, file.channels
+    pixels = np.empty(shape[:2] if file.channels == 1 else shape, np.uint8)
+    return pixels if decode_into(file, pixels, _OPTIONS[order]) else None
