@@ -61,7 +61,7 @@ benchmark: .venv/installed-dev
 # The fuzzers need clang and libFuzzer (on Debian: clang libclang-rt-dev). Findings are saved in build/fuzz.
 fuzz: .venv/installed-dev build/fuzz/target
 	$(BIN)/python fuzz/seeds.py build/fuzz/corpus
-	cd build/fuzz && ./target -max_total_time=$(SECONDS) -max_len=8192 -timeout=10 $(ARGS) corpus
+	cd build/fuzz && ./target -max_total_time=$(SECONDS) -max_len=16384 -timeout=10 $(ARGS) corpus
 
 fuzz-png: .venv/installed-dev build/fuzz/png
 	$(BIN)/python fuzz/png/seeds.py build/fuzz/png-corpus

@@ -25,10 +25,28 @@ OPTIONS = (
 find_seek_points = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)(FIND_SEEK_POINTS)
 
 
-def make_seed(height, width, sampling, options, rng):
+def draw_ramps(height, width, rng):
     ramps = np.indices((height, width, 3)).T @ rng.uniform(-9, 9, 3)
-    pixels = ramps.T + rng.normal(128, rng.choice([0, 5, 90]), (height, width, 3))
-    image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+    return ramps.T + rng.normal(128, rng.choice([0, 5, 90]), (height, width, 3))
+
+
+def draw_flat(height, width, rng):
+    return np.full((height, width, 3), rng.uniform(0, 255, 3))
+
+
+def draw_periodic(height, width, rng):
+    """Every MCU has the same bits, so a scan from a wrong start may never resynchronise."""
+    rows, columns = np.indices((height, width)) % 8
+    return rng.normal(128, 12, (8, 8, 3))[rows, columns]
+
+
+def draw_noise(height, width, rng):
+    """Its scan is long enough to be read in groups of symbols."""
+    return rng.normal(128, 40, (height, width, 3))
+
+
+def make_seed(draw, height, width, sampling, options, rng):
+    image = Image.fromarray(draw(height, width, rng).clip(0, 255).astype(np.uint8))
     if sampling == "grey":
         image, sampling = image.convert("L"), "4:4:4"
     image.save(file := io.BytesIO(), "JPEG", subsampling=sampling, **options)
@@ -44,8 +62,11 @@ def make_seed(height, width, sampling, options, rng):
 def write_seeds(folder):
     folder.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(0)
-    for index, (size, sampling, options) in enumerate(itertools.product(SIZES, SAMPLINGS, OPTIONS)):
-        (folder / f"seed-{index:03}").write_bytes(make_seed(*size, sampling, options, rng))
+    images = [(draw_ramps, *size) for size in SIZES]
+    images += [(draw_flat, 160, 200), (draw_periodic, 64, 80), (draw_noise, 64, 96)]
+    cases = itertools.product(images, SAMPLINGS, OPTIONS)
+    for index, (image, sampling, options) in enumerate(cases):
+        (folder / f"seed-{index:03}").write_bytes(make_seed(*image, sampling, options, rng))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from ffcv_bridge.dataset.images import (
 from ffcv_bridge.dataset.jpeg import decode_jpeg
 from ffcv_bridge.dataset.png import decode_png
 from ffcv_bridge.ir.samples import PLAIN_MODES
+from ffcv_bridge.kernels.jpeg.files import decode_image
 
 _ZIP_NAME_OFFSET = 30
 
@@ -43,7 +44,7 @@ def parse_as_pillow(content: bytes) -> Image.Image:
 def load_image(opened: Image.Image, content: bytes) -> Image.Image:
     """Return a loaded copy of the image that Pillow has `opened` from `content`."""
     if opened.format in JPEG_FORMATS:
-        loaded = decode_jpeg(content, opened).to_image()
+        loaded = decode_image(content) or decode_jpeg(content, opened).to_image()
     elif png := decode_png(content, opened):
         loaded = png.to_image()
     else:

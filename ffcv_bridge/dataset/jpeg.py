@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageFile
 
+from ffcv_bridge.dataset.checks import MAX_PIXELS
 from ffcv_bridge.dataset.jpeg_markers import find_end_marker, read_frame_header
 from ffcv_bridge.dataset.stray_bytes import remove_stray_bytes
+from ffcv_bridge.kernels.jpeg.files import scan
 from ffcv_bridge.kernels.jpeg.native import decode_rows
 
 _MAX_ARITHMETIC_STRAY_BYTES = 64
@@ -26,7 +28,7 @@ class DecodedJpeg:
 
 
 class IndexedJpeg(NamedTuple):
-    """A JPEG that the index vouches for, and that is decoded only as far as it is needed."""
+    """A JPEG that the index or a scan vouches for. It is decoded only as far as it is needed."""
 
     content: bytes  # The file, and then its seek table.
     size: int  # Of the file.
@@ -36,6 +38,16 @@ class IndexedJpeg(NamedTuple):
     def decode(self) -> np.ndarray:
         file, table = self.content[: self.size], self.content[self.size :]
         return decode_rows(file, self.height, self.width, self.height, table)
+
+
+def scan_jpeg(content: bytes) -> IndexedJpeg | None:
+    """Return None unless the file is a sound colour JPEG, to whose size Pillow would not object."""
+    if (scanned := scan(content)) is None:
+        return None
+    height, width = scanned.size
+    if height * width > (Image.MAX_IMAGE_PIXELS or MAX_PIXELS):
+        return None
+    return IndexedJpeg(scanned.memory.tobytes(), scanned.length, height, width)
 
 
 def decode_jpeg(content: bytes, opened: Image.Image) -> DecodedJpeg:

@@ -17,6 +17,7 @@ from ffcv_bridge.dataset.png import decode_png
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.dataset.values import Parser, choose_parser, holds_numbers
 from ffcv_bridge.errors import Damaged, PipelineError, describe_exception
+from ffcv_bridge.kernels.jpeg.files import scan
 from ffcv_bridge.lazy.image import make_lazy
 from ffcv_bridge.lazy.nodes import Node, find_pixel_format, make_spec
 from ffcv_bridge.trees import Header
@@ -39,6 +40,7 @@ class SampleReader:
         content = field.read_checked(index)
         entries = field.look_up(np.array([index])) if parse in (None, parse_as_pillow) else None
         png = None
+        scanned = None
         if parse is None:
             height, width, mode = field.metadata[["height", "width", "mode"]][index].item()
             is_jpeg = mode == JPEG
@@ -46,7 +48,8 @@ class SampleReader:
         elif parse is parse_as_pillow:
             opened = self._parse(open_image, index, content)
             width, height = opened.size
-            is_jpeg = bool(entries and entries.heads["channels"][0] == 3)
+            scanned = None if entries else scan(content)
+            is_jpeg = bool(scanned or (entries and entries.heads["channels"][0] == 3))
             header = Header(opened.format, opened.info)
             png = decode_png(content, opened) if opened.mode == "RGB" else None
             if not (is_jpeg or png):
@@ -57,9 +60,11 @@ class SampleReader:
             return
         if png:
             memory = png.pixels.reshape(-1)
+        elif scanned:
+            memory = scanned.memory
         else:
             memory = np.frombuffer(content + (entries.copy_table(0) if entries else b""), np.uint8)
-        verifies = is_jpeg and bool(field.unverified[index])
+        verifies = is_jpeg and not scanned and bool(field.unverified[index])
         source = Source(
             memory, (height, width), find_pixel_format(3), len(content) * is_jpeg, verifies
         )

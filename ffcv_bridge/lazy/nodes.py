@@ -19,6 +19,7 @@ from ffcv_bridge.ir.samples import (
     to_numpy_dtype,
 )
 from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.kernels.jpeg.files import Scanned, decode_image
 from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.lazy.programs import Fragment, Prefix, find_root
 
@@ -120,6 +121,12 @@ class Node(Deferred):
 
     def evaluate(self) -> Any:
         if self.spec.kind == "pil":
+            source = self._source
+            if source and source.is_jpeg:
+                jpeg = Scanned(source.memory, source.jpeg_size, source.size)
+                if image := decode_image(jpeg):
+                    source.verifies = False
+                    return image
             mode = PLAIN_MODES[self.spec.channels]
             return Image.frombytes(mode, self.size[::-1], self.keep().data)
         value, address = allocate_private(*self.describe_memory())

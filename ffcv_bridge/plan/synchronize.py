@@ -130,13 +130,15 @@ def _can_decode_files(graph: Graph, step: Step) -> bool:
     if not (isinstance(step.action, Compiled) and step.inputs):
         return False
     reader = step.source.action
-    if not (isinstance(reader, ReadFiles) and reader.jpeg_channels and reader.field.index):
+    if not (isinstance(reader, ReadFiles) and reader.jpeg_channels):
+        return False
+    if not (reader.field.index or reader.field.holds_jpegs):
         return False
     return step.action.builder.source == PixelFormat(3) and len(graph.users[step.source]) == 1
 
 
 def _decode_files_in_program(step: Step, reading: Step) -> Step:
-    """Leave indexed JPEGs to the program, which decodes only the part that it needs."""
+    """Leave sound JPEGs to the program, which decodes only the part that it needs."""
     builder = ProgramBuilder.start_decoding()
     for part in step.action.builder.parts:
         builder = builder.add(part.reading, part.site, part.salt)

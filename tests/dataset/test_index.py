@@ -6,6 +6,7 @@ import shutil
 import sys
 import warnings
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -20,11 +21,15 @@ from support.datasets import Dataset, encode, make_noise, write_images
 from support.loading import assert_same, collect, load_only, make_loader
 from support.operations import PairField
 
+import ffcv_bridge
 from ffcv_bridge import DataError, Decode, write
 from ffcv_bridge.cli import main
 from ffcv_bridge.dataset.index_format import ENTRY, HEADER, OFFSET
+from ffcv_bridge.dataset.jpeg import IndexedJpeg
 from ffcv_bridge.dataset.storage import Storage
+from ffcv_bridge.kernels.jpeg import _jpeg
 from ffcv_bridge.kernels.jpeg.native import compute_checksum
+from ffcv_bridge.runtime.tasks import program
 from ffcv_bridge.writing.indexing import write_index
 
 pytestmark = pytest.mark.filterwarnings("error:.*is not used")
@@ -126,6 +131,44 @@ def test_only_the_crops_blocks_are_decoded(tmp_path, kind):
     find_index(dataset).unlink()
     with pytest.raises(DataError, match="Corrupt JPEG"):
         load(dataset, steps[kind])
+
+
+JPEG = encode(make_noise(96, 160))
+CENTRE = T.CenterCrop(16)
+CROPPED = np.asarray(CENTRE(Image.open(io.BytesIO(JPEG))))
+
+
+@pytest.fixture
+def jpeg_files(tmp_path):
+    samples = [(np.frombuffer(JPEG, np.uint8), label) for label in range(8)]
+    path = tmp_path / "files.beton"
+    datasets.write(path, samples, image=fields.BytesField(), label=fields.IntField())
+    return Dataset(str(path), [])
+
+
+def test_with_no_index_traced_code_gets_jpegs_on_first_use(tmp_path, monkeypatch):
+    dataset = write_images(tmp_path / "copies.beton", [JPEG] * 8)
+
+    with make_loader(dataset, [lambda image: CENTRE(image)]) as loader:
+        collect(loader)  # Planning decodes whole images.
+        loader._storage.fields["image"].unverified[:] = True
+        monkeypatch.delattr(program.StoredImages, "set_sources")
+
+        assert_equal(collect(loader)[7], CROPPED)
+
+
+def test_with_no_index_a_program_decodes_the_files(jpeg_files, monkeypatch):
+    describe = Mock(wraps=program._describe_source)
+    monkeypatch.setattr(program, "_describe_source", describe)
+
+    assert_equal(load(jpeg_files, [Decode("RGB"), CENTRE])[0][7], CROPPED)
+    assert type(describe.call_args.args[0]) is IndexedJpeg
+
+
+def test_with_no_index_a_dataset_keeps_its_files_lazy(jpeg_files, monkeypatch):
+    monkeypatch.delattr(_jpeg, "decode_into")
+
+    assert_equal(np.asarray(ffcv_bridge.Dataset(jpeg_files.path, CENTRE)[7][0]), CROPPED)
 
 
 def test_no_jpeg_is_read_to_its_end_with_an_index(indexed):

@@ -1,7 +1,8 @@
 """The C decoder that seeks, its seek tables and the checksum, called through their addresses.
 
 Pixels come from DECODE_SEEKING, which has no fallback, with each width of vector that this
-processor has. The data, the table and the output each end at a guard page.
+processor has, with a table and without. The data, the table and the output each end at a guard
+page.
 """
 
 import ctypes
@@ -19,6 +20,7 @@ from support.guard_pages import allocate
 from ffcv_bridge.kernels.jpeg import _jpeg
 
 SAMPLINGS = "4:2:0", "4:2:2", "4:4:4", "grey"
+RGB, BGR, RGBX = range(3)
 VECTORS = [bits for bits in (128, 256, 512) if bits <= _jpeg.VECTOR_BITS]
 SOF, DHT, SOS, DQT, EOI = b"\xff\xc0", b"\xff\xc4", b"\xff\xda", b"\xff\xdb", b"\xff\xd9"
 
@@ -31,7 +33,7 @@ def bind(address, argument_count):
 
 
 decode = bind(_jpeg.DECODE, 13)
-decode_seeking = bind(_jpeg.DECODE_SEEKING, 12)
+decode_seeking = bind(_jpeg.DECODE_SEEKING, 13)
 find_seek_points = bind(_jpeg.FIND_SEEK_POINTS, 6)
 checksum_each = bind(_jpeg.CHECKSUM, 4)
 
@@ -82,14 +84,15 @@ class Jpeg:
     def arguments(self):
         return *span(self.data), self.height, self.width
 
-    def decode(self, box, bits=None, flags=0):
+    def decode(self, box, bits=None, flags=0, scans=False):
         """Return the box's pixels, or on failure the message. Without `bits`, use DECODE."""
         top, bottom, left, right = box
         out = self.out[3 * self.width * (self.height - bottom + top) :]
         out[:] = 77
         message = ctypes.create_string_buffer(_jpeg.MESSAGE_SIZE)
         if bits:
-            first = decode_seeking(*self.arguments, *box, bits, out.ctypes.data, *span(self.table))
+            table = (0, 0) if scans else span(self.table)
+            first = decode_seeking(*self.arguments, *box, bits, RGB, out.ctypes.data, *table)
         else:
             outputs = out.ctypes.data, ctypes.addressof(message)
             first = decode(*self.arguments, *box, flags, *outputs, *span(self.table))
@@ -108,10 +111,12 @@ class Jpeg:
     def assert_equals_pillow(self, boxes=None):
         assert len(self.table)
         expected = np.asarray(Image.open(io.BytesIO(self.content)).convert("RGB"))
-        for box, bits in itertools.product(boxes or [self.whole, *self.draw_boxes(6)], VECTORS):
+        routes = [*((bits, False) for bits in VECTORS), (VECTORS[-1], True)]
+        boxes = boxes or [self.whole, *self.draw_boxes(6)]
+        for box, (bits, scans) in itertools.product(boxes, routes):
             top, bottom, left, right = box
-            actual = self.decode(box, bits)
-            assert np.array_equal(actual, expected[top:bottom, left:right]), (box, bits)
+            actual = self.decode(box, bits, scans=scans)
+            assert np.array_equal(actual, expected[top:bottom, left:right]), (box, bits, scans)
 
 
 def list_spans(size):
@@ -259,7 +264,6 @@ DECLINED = {
     "a stray byte before a restart": RESTARTING.replace(b"\xff\xd1", b"\x00\xff\xd1"),
     "restarts out of order": RESTARTING.replace(b"\xff\xd1", b"\xff\xd2"),
     "a short scan": PLAIN[:-3] + EOI,
-    "huge coefficients": replace(PLAIN, DQT, 5, [255] * 64),
 }
 
 
@@ -271,6 +275,30 @@ def test_harmless_variants_equal_pillow(name):
 @pytest.mark.parametrize("name", DECLINED)
 def test_other_kinds_and_irregular_files_get_no_table(name):
     assert len(Jpeg(DECLINED[name], PIXELS.shape[:2]).table) == 0
+
+
+def test_blocks_that_overflow_the_inverse_dct_are_left_to_libjpeg():
+    jpeg = Jpeg(replace(PLAIN, DQT, 5, [255] * 64))
+
+    for bits in VECTORS:
+        assert jpeg.decode(jpeg.whole, bits) == ""
+    assert np.array_equal(jpeg.decode(jpeg.whole), Image.open(io.BytesIO(jpeg.content)))
+
+
+def test_samples_far_out_of_range_saturate_as_in_pillow():
+    Jpeg(replace(PLAIN, DQT, 5, [12])).assert_equals_pillow()
+
+
+@each_sampling
+@pytest.mark.parametrize("width", [1, 17, 63, 64, 65, 200])
+def test_other_orders_have_the_same_pixels(sampling, width):
+    jpeg = Jpeg(compress(draw_pixels(19, width), sampling))
+    image = Image.open(io.BytesIO(jpeg.content)).convert("RGB")
+
+    for (order, name), bits in itertools.product([(BGR, "BGR"), (RGBX, "RGBX")], VECTORS):
+        out = allocate(19 * width * len(name))
+        assert decode_seeking(*jpeg.arguments, *jpeg.whole, bits, order, out.ctypes.data, 0, 0) == 0
+        assert out.tobytes() == image.tobytes("raw", name)
 
 
 def test_a_file_that_is_cut_anywhere_gets_no_table_and_is_not_overrun():
@@ -289,6 +317,15 @@ def test_decode_uses_the_table_and_then_ignores_verify():
     jpeg.data[-40:] = 0xFF
 
     assert np.array_equal(jpeg.decode((0, 8, 0, 56), flags=_jpeg.VERIFY), expected)
+
+
+def test_with_no_table_damage_beyond_the_crop_shows_only_if_verified():
+    content = compress(draw_pixels(200, 200))
+    expected = np.asarray(Image.open(io.BytesIO(content)))[:8]
+    jpeg = Jpeg(content[:-40] + EOI)
+
+    assert np.array_equal(jpeg.decode((0, 8, 0, 200)), expected)
+    assert "premature end" in jpeg.decode((0, 8, 0, 200), flags=_jpeg.VERIFY)
 
 
 def test_the_fast_dct_does_not_use_the_table():

@@ -8,6 +8,10 @@
 #include <stdint.h>
 
 enum { COLUMN_SHIFT = 11, ROW_SHIFT = 18 };
+/* libjpeg-turbo's vectorized code adds pairs of the columns' results in 16 bits. If any result is
+ * outside [-COLUMN_LIMIT, COLUMN_LIMIT), its pixels may differ from ours. No encoder causes that.
+ */
+enum { COLUMN_LIMIT = 1 << 14 };
 /* The forward DCT's results are 8 times the coefficients. */
 enum { FORWARD_ROW_SHIFT = 11, FORWARD_COLUMN_SHIFT = 15 };
 

@@ -134,7 +134,9 @@ bool parse_header(const uint8_t *data, int64_t size, Header *header) {
         if (length < 0 || at > size) break;
         if (marker == SOS) {
             header->scan_offset = at;
-            return read_scan(&segments, content, length, header);
+            /* A block takes at least two bits, so a false size cannot cause a huge allocation. */
+            return read_scan(&segments, content, length, header) &&
+                   count_mcus(header) * header->blocks_per_mcu <= 4 * size;
         }
         if (!read_segment(&segments, marker, content, length)) break;
     }

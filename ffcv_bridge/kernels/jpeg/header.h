@@ -24,6 +24,16 @@ typedef struct {
     int64_t scan_offset;  /* Of the first entropy-coded byte. */
 } Header;
 
+static inline int64_t count_mcus(const Header *header) {
+    return (int64_t)header->mcu_rows * header->mcu_columns;
+}
+
+/* Returns the component of the block at `place` in an MCU. */
+static inline int find_component(const Header *header, int place) {
+    int component = place + header->component_count - header->blocks_per_mcu;
+    return component > 0 ? component : 0;
+}
+
 /* Returns false for any other kind of JPEG, and for any header that libjpeg rejects. */
 bool parse_header(const uint8_t *data, int64_t size, Header *header);
 

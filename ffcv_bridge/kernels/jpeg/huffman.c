@@ -1,7 +1,5 @@
 #include "huffman.h"
 
-enum { END_OF_BLOCK = 0x00, SIXTEEN_ZEROS = 0xF0 };
-
 /* A value whose first bit is 0 is negative, so each code has two entries. */
 INLINE Entry make_entry(int symbol, bool is_dc, uint32_t code, int code_length, bool is_positive) {
     int size = symbol & 15, length = code_length + size;
@@ -18,9 +16,8 @@ INLINE Entry *fill(Entry *out, int count, Entry entry) {
 }
 
 /* Puts the lookup table after the first *used entries, and adds its size to *used. */
-static bool build_codebook(const uint8_t *counts, bool is_dc, Huffman *huffman, int *used,
-                           Codebook *codebook) {
-    int lookup_bits = is_dc ? DC_LOOKUP_BITS : AC_LOOKUP_BITS;
+static bool build_codebook(const uint8_t *counts, bool is_dc, int lookup_bits, Huffman *huffman,
+                           int *used, Codebook *codebook) {
     codebook->lookup = *used + ((-lookup_bits - *used) & 63);
     codebook->is_dc = is_dc;
     codebook->symbols = counts + 16;
@@ -50,7 +47,7 @@ static bool build_codebook(const uint8_t *counts, bool is_dc, Huffman *huffman, 
     return true;
 }
 
-bool build_huffman(const Header *header, Huffman *huffman) {
+bool build_huffman(const Header *header, int ac_bits, Huffman *huffman) {
     for (int bit = 0; bit < 2; bit++) {
         huffman->entries[STOP_LOOKUP + bit] = (Entry){0};
         huffman->entries[IDLE_LOOKUP + bit] = (Entry){.shift = 63};
@@ -60,11 +57,12 @@ bool build_huffman(const Header *header, Huffman *huffman) {
         const Component *component = &header->components[i];
         if (i && component->dc == component[-1].dc)
             huffman->dc[i] = huffman->dc[i - 1];
-        else if (!build_codebook(component->dc, true, huffman, &used, &huffman->dc[i]))
+        else if (!build_codebook(component->dc, true, DC_LOOKUP_BITS, huffman, &used,
+                                 &huffman->dc[i]))
             return false;
         if (i && component->ac == component[-1].ac)
             huffman->ac[i] = huffman->ac[i - 1];
-        else if (!build_codebook(component->ac, false, huffman, &used, &huffman->ac[i]))
+        else if (!build_codebook(component->ac, false, ac_bits, huffman, &used, &huffman->ac[i]))
             return false;
     }
     return true;
@@ -78,19 +76,4 @@ Entry decode_slowly(const Codebook *codebook, uint64_t bits) {
     int code = prefix >> (16 - length);
     int symbol = codebook->symbols[code + codebook->offsets[length - 1]];
     return make_entry(symbol, codebook->is_dc, code, length, bits << length >> 63);
-}
-
-int64_t unstuff(const uint8_t *data, int64_t size, int64_t *offset, int64_t stop, uint8_t *out) {
-    int64_t at = *offset, written = 0;
-    while (at < stop) {
-        const uint8_t *found = memchr(data + at, 0xFF, stop - at);
-        int64_t count = (found ? found - data : stop) - at;
-        memcpy(out + written, data + at, count);
-        at += count, written += count;
-        if (!found || at + 1 == size || data[at + 1]) break;
-        out[written++] = 0xFF;
-        at += 2;
-    }
-    *offset = at;
-    return written;
 }

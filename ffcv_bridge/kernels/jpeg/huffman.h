@@ -23,6 +23,8 @@ enum {
     IDLE_LOOKUP = 127,
 };
 
+enum { END_OF_BLOCK = 0x00, SIXTEEN_ZEROS = 0xF0 };
+
 typedef struct {
     uint8_t length;  /* Of the symbol, in bits. */
     uint8_t shift;   /* 64 - length, or 0 if the symbol needs `decode_slowly` or is invalid. */
@@ -58,6 +60,11 @@ typedef struct {
     const uint8_t *at;
 } BitReader;
 
+/* Returns at least 57 bits from a bit position on, left-aligned. */
+INLINE uint64_t peek(const uint8_t *bytes, uint32_t position) {
+    return load_be64(bytes + position / 8) << position % 8;
+}
+
 INLINE BitReader start_reading(const uint8_t *at, unsigned bit) {
     at += bit / 8;
     return (BitReader){(load_be64(at) | 1) << bit % 8, at};
@@ -82,13 +89,8 @@ INLINE int take_value(uint64_t *bits, const Entry *entry) {
     return symbol + entry->bias;
 }
 
-/* Returns false if a table of the header is invalid. */
-bool build_huffman(const Header *header, Huffman *huffman);
+/* Returns false if a table of the header is invalid. `ac_bits` is at most AC_LOOKUP_BITS. */
+bool build_huffman(const Header *header, int ac_bits, Huffman *huffman);
 
 /* Returns the entry for any symbol at the start of `bits`. Its shift is 0 if that is invalid. */
 Entry decode_slowly(const Codebook *codebook, uint64_t bits);
-
-/* Copies data[*offset, stop) to `out` without the zero that follows each 0xFF, and returns the
- * number of bytes written. Stops early at a marker. Moves *offset past what it has read.
- */
-int64_t unstuff(const uint8_t *data, int64_t size, int64_t *offset, int64_t stop, uint8_t *out);

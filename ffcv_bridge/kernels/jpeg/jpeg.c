@@ -1,7 +1,8 @@
 /* Decodes one rectangle of a JPEG, to the same pixels as a full decode. libjpeg-turbo does the work
- * unless there is a seek table.
+ * where the seeking decoder declines it, and so gives every verdict of damage.
  */
 #include <setjmp.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 
@@ -21,6 +22,8 @@ enum {
     /* Chroma is interpolated from its neighbours, so columns at a crop's edge are wrong. */
     MARGIN = 4,
     ROWS_PER_CALL = 16,
+    /* In bytes. libjpeg-turbo decodes a smaller file before our tables have paid off. */
+    MIN_SCANNED_SIZE = 2048,
 };
 
 typedef struct {
@@ -128,11 +131,12 @@ static int64_t decode_with_libjpeg(const uint8_t *data, int64_t size, int64_t he
 int64_t decode(const uint8_t *data, int64_t size, int64_t height, int64_t width, int64_t top,
                int64_t bottom, int64_t left, int64_t right, int64_t flags, uint8_t *out,
                char *message, const uint8_t *table, int64_t table_size) {
-    if (table_size > 0 && !(flags & FAST_DCT) && top < bottom) {
+    bool is_worth_seeking = top < bottom && (table_size > 0 || size >= MIN_SCANNED_SIZE);
+    if (is_worth_seeking && !(flags & (FAST_DCT | LIBJPEG_ONLY))) {
         int64_t first = decode_seeking(data, size, height, width, top, bottom, left, right,
-                                       find_vector_bits(), out, table, table_size);
+                                       find_vector_bits(), RGB, out, table, table_size);
         if (first >= 0) return first;
-        flags |= VERIFY;
+        if (table_size > 0) flags |= VERIFY;
     }
     return decode_with_libjpeg(data, size, height, width, top, bottom, left, right, flags, out,
                                message);

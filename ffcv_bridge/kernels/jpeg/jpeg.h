@@ -7,8 +7,9 @@
 #include <stdint.h>
 
 enum {
-    FAST_DCT = 1, /* FFCV's inverse DCT instead of Pillow's. */
-    VERIFY = 2,   /* Read to the end of the data: much corruption is detected only there. */
+    FAST_DCT = 1,     /* FFCV's inverse DCT instead of Pillow's. */
+    VERIFY = 2,       /* Read to the end of the data: much corruption is detected only there. */
+    LIBJPEG_ONLY = 4, /* The reference, for tests and benchmarks. */
     MESSAGE_SIZE = 96,
 };
 
@@ -16,8 +17,9 @@ enum {
  * full width, 3 * width bytes apart. Returns the image column that each row of `out` starts with,
  * or -1 with the cause in `message`. If no rows are requested, only the header is checked.
  *
- * With a seek table and without FAST_DCT, only the crop's blocks are decoded and VERIFY is ignored.
- * If the table turns out not to fit the data, libjpeg-turbo decodes and verifies them instead.
+ * Without FAST_DCT, only the crop's blocks are decoded. They are found by scanning the data, or
+ * from a seek table, with which VERIFY is ignored. If the table turns out not to fit the data,
+ * libjpeg-turbo decodes and verifies them instead.
  */
 int64_t decode(const uint8_t *data, int64_t size, int64_t height, int64_t width, int64_t top,
                int64_t bottom, int64_t left, int64_t right, int64_t flags, uint8_t *out,

@@ -51,19 +51,47 @@ INLINE Bytes interleave_indices(uint8_t third, uint8_t channel) {
                             INDEX(13), INDEX(14), INDEX(15));
 }
 
-INLINE void store_pixels(const Shorts even[3], const Shorts odd[3], uint8_t *out) {
+INLINE void store_triples(const Bytes channels[3], uint8_t *out) {
     Lane lanes[3][LANES];
     UNROLLED for (int third = 0; third < 3; third++) {
         Bytes bytes = {0};
         UNROLLED for (int c = 0; c < 3; c++) bytes |=
-            shuffle(pack_bytes(even[c], odd[c]), interleave_indices(third, c));
+            shuffle(channels[c], interleave_indices(third, c));
         split_lanes(bytes, lanes[third]);
     }
     UNROLLED for (int i = 0; i < 3 * LANES; i++) memcpy(out + 16 * i, &lanes[i % 3][i / 3], 16);
 }
 
-INLINE void convert_pixels(RowSamples row, bool is_grey, bool is_subsampled, int width,
-                           uint8_t *out, int64_t room) {
+INLINE void store_padded(const Bytes channels[3], uint8_t *out) {
+    Bytes padding = ~(Bytes){0};
+    Shorts even_rg = zip_low_bytes(channels[0], channels[1]);
+    Shorts odd_rg = zip_high_bytes(channels[0], channels[1]);
+    Shorts even_bx = zip_low_bytes(channels[2], padding);
+    Shorts odd_bx = zip_high_bytes(channels[2], padding);
+    Ints even[2] = {(Ints)zip_low_shorts(even_rg, even_bx),
+                    (Ints)zip_high_shorts(even_rg, even_bx)};
+    Ints odd[2] = {(Ints)zip_low_shorts(odd_rg, odd_bx), (Ints)zip_high_shorts(odd_rg, odd_bx)};
+    Lane lanes[4][LANES];
+    UNROLLED for (int half = 0; half < 2; half++) {
+        split_lanes((Bytes)zip_low_ints(even[half], odd[half]), lanes[2 * half]);
+        split_lanes((Bytes)zip_high_ints(even[half], odd[half]), lanes[2 * half + 1]);
+    }
+    UNROLLED for (int i = 0; i < 4 * LANES; i++) memcpy(out + 16 * i, &lanes[i % 4][i / 4], 16);
+}
+
+INLINE void store_pixels(const Shorts even[3], const Shorts odd[3], Order order, uint8_t *out) {
+    Bytes channels[3]; /* Each lane has eight even pixels, and then eight odd ones. */
+    UNROLLED for (int c = 0; c < 3; c++) channels[order == BGR ? 2 - c : c] =
+        pack_bytes(even[c], odd[c]);
+    if (order == RGBX)
+        store_padded(channels, out);
+    else
+        store_triples(channels, out);
+}
+
+INLINE void convert_pixels(RowSamples row, bool is_grey, bool is_subsampled, Order order,
+                           int width, uint8_t *out, int64_t room) {
+    int64_t channels = count_channels(order);
     for (int64_t x = 0; x < width; x += VECTOR_SIZE) {
         Samples y = load_samples(row.luma + x, 0), chroma[2];
         Shorts even[3] = {y.even, y.even, y.even}, odd[3] = {y.odd, y.odd, y.odd};
@@ -74,25 +102,34 @@ INLINE void convert_pixels(RowSamples row, bool is_grey, bool is_subsampled, int
             convert(y.even, chroma[0].even, chroma[1].even, even);
             convert(y.odd, chroma[0].odd, chroma[1].odd, odd);
         }
-        if (__builtin_expect(3 * (x + VECTOR_SIZE) <= room, 1)) {
-            store_pixels(even, odd, out + 3 * x);
+        if (__builtin_expect(channels * (x + VECTOR_SIZE) <= room, 1)) {
+            store_pixels(even, odd, order, out + channels * x);
         } else {
-            uint8_t last[3 * VECTOR_SIZE];
-            store_pixels(even, odd, last);
-            memcpy(out + 3 * x, last, 3 * (width - x));
+            uint8_t last[4 * VECTOR_SIZE];
+            store_pixels(even, odd, order, last);
+            memcpy(out + channels * x, last, channels * (width - x));
             return;
         }
     }
 }
 
-static void convert_row(const RowSamples *row, int width, uint8_t *out, int64_t room) {
+INLINE void convert_in_order(const RowSamples *row, Order order, int width, uint8_t *out,
+                             int64_t room) {
     if (!row->near[0]) {
-        convert_pixels(*row, true, false, width, out, room);
+        convert_pixels(*row, true, false, order, width, out, room);
     } else if (!row->is_subsampled) {
-        convert_pixels(*row, false, false, width, out, room);
+        convert_pixels(*row, false, false, order, width, out, room);
     } else {
         for (int c = 0; c < 2; c++)
             blend_rows(row->near[c], row->far[c], (width + 1) / 2, row->blend[c]);
-        convert_pixels(*row, false, true, width, out, room);
+        convert_pixels(*row, false, true, order, width, out, room);
+    }
+}
+
+static void convert_row(const RowSamples *row, int width, uint8_t *out, int64_t room) {
+    switch (row->order) {
+    case RGB: convert_in_order(row, RGB, width, out, room); break;
+    case BGR: convert_in_order(row, BGR, width, out, room); break;
+    case RGBX: convert_in_order(row, RGBX, width, out, room); break;
     }
 }

@@ -50,8 +50,9 @@ INLINE void store_two_rows(Ints rows, const Block *blocks, int64_t offset, int64
     }
 }
 
-static void transform_blocks(const Block *blocks, int count, const int16_t *quantizers,
+static bool transform_blocks(const Block *blocks, int count, const int16_t *quantizers,
                              int64_t stride) {
+    UnsignedShorts overflows = {0};
     for (int first = 0; first < count; first += LANES) {
         Block group[LANES];
         /* Spare lanes repeat the last block. */
@@ -70,8 +71,10 @@ static void transform_blocks(const Block *blocks, int count, const int16_t *quan
             }
             transform(pairs, 0, COLUMN_SHIFT, halves[half]);
         }
-        UNROLLED for (int y = 0; y < 8; y++) rows[y] =
-            (Ints)pack_shorts(halves[0][y], halves[1][y]);
+        UNROLLED for (int y = 0; y < 8; y++) {
+            rows[y] = (Ints)pack_shorts(halves[0][y], halves[1][y]);
+            overflows |= (UnsignedShorts)rows[y] + (uint16_t)COLUMN_LIMIT;
+        }
         UNROLLED for (int y = 0; y < 8; y += 4) {
             transpose_pairs(rows + y, pairs);
             transform(pairs, 128, ROW_SHIFT, columns);
@@ -80,4 +83,8 @@ static void transform_blocks(const Block *blocks, int count, const int16_t *quan
             store_two_rows(zip_high_ints(left, right), group, (y + 2) * stride, stride);
         }
     }
+    Lane lanes[LANES];
+    split_lanes((Bytes)overflows, lanes);
+    UNROLLED for (int i = 1; i < LANES; i++) lanes[0] |= lanes[i];
+    return !((lanes[0][0] | lanes[0][1]) & 0x8000800080008000);
 }

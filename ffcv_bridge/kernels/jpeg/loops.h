@@ -2,6 +2,7 @@
 #pragma once
 
 #include "huffman.h"
+#include "seeking.h"
 
 enum {
     STREAMS = 5,
@@ -43,6 +44,7 @@ typedef struct {
     const uint8_t *luma;
     /* Cb and Cr, or NULL for grey. `far` is the second nearest row, or else the same as `near`. */
     const uint8_t *near[2], *far[2];
+    Order order;
     /* The rest applies if chroma has half the width. */
     bool is_subsampled;
     int reach;            /* The distance to the samples that are blended in: 1, or 0 for none. */
@@ -53,10 +55,10 @@ typedef struct {
 typedef struct {
     /* Advances all streams until one meets an entry whose shift is 0. Returns that stream. */
     int (*decode_symbols)(Streams *streams);
-    /* Dequantizes blocks and writes their 8 x 8 samples. */
-    void (*transform_blocks)(const Block *blocks, int count, const int16_t *quantizers,
+    /* Dequantizes blocks and writes their 8 x 8 samples. Returns false if one overflowed. */
+    bool (*transform_blocks)(const Block *blocks, int count, const int16_t *quantizers,
                              int64_t stride);
-    /* Writes `width` RGB pixels. May overwrite what follows them, up to `room` bytes in all. */
+    /* Writes `width` pixels. May overwrite what follows them, up to `room` bytes in all. */
     void (*convert_row)(const RowSamples *row, int width, uint8_t *out, int64_t room);
     /* Converts `width` RGB pixels to YCbCr samples that are centred on 0. */
     void (*split_row)(const uint8_t *rgb, int width, int16_t *luma, int16_t *cb, int16_t *cr);

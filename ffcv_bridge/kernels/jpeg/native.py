@@ -8,7 +8,7 @@ from ffcv_bridge.kernels.jpeg import _jpeg
 
 _INT, _BYTES, _ADDRESS = ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p
 _decode = ctypes.CFUNCTYPE(_INT, _BYTES, *[_INT] * 8, _ADDRESS, _BYTES, _BYTES, _INT)(_jpeg.DECODE)
-_find_points = ctypes.CFUNCTYPE(_INT, _BYTES, *[_INT] * 3, _BYTES, _INT)(_jpeg.FIND_SEEK_POINTS)
+_find_points = ctypes.CFUNCTYPE(_INT, _BYTES, *[_INT] * 3, _ADDRESS, _INT)(_jpeg.FIND_SEEK_POINTS)
 _checksum_each = ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS, _INT, _ADDRESS)(_jpeg.CHECKSUM)
 
 
@@ -26,9 +26,9 @@ def decode_rows(
 
 def make_seek_table(content: bytes, height: int, width: int, capacity: int) -> bytes:
     """Return a table of at most `capacity` bytes. It is empty unless the JPEG is undamaged."""
-    table = ctypes.create_string_buffer(max(capacity, 0))
-    size = _find_points(content, len(content), height, width, table, len(table))
-    return table.raw[:size]
+    table = np.empty(max(capacity, 0), np.uint8)
+    size = _find_points(content, len(content), height, width, table.ctypes.data, len(table))
+    return table[:size].tobytes()
 
 
 def compute_checksums(addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray:

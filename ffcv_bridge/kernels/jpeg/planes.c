@@ -25,10 +25,12 @@ static void arrange_quantizers(const Component *component, int16_t *out) {
             memcpy(out, arranged + 8 * run, 16);
 }
 
-int64_t plan_planes(const Header *header, const Loops *loops, Box crop, uint8_t *out,
+int64_t plan_planes(const Header *header, const Loops *loops, Box crop, Order order, uint8_t *out,
                     Planes *planes) {
     const Component *luma = &header->components[0];
     planes->header = header, planes->loops = loops, planes->crop = crop, planes->out = out;
+    planes->order = order;
+    planes->has_overflowed = false;
     for (int c = 0; c < header->component_count; c++) {
         const Component *component = &header->components[c];
         Plane *plane = &planes->planes[c];
@@ -100,7 +102,8 @@ INLINE void add_blocks(Planes *planes, int c, int rows, int columns, int row, in
             blocks[found++] = (Block){coefficients + at, samples};
         }
     }
-    planes->loops->transform_blocks(blocks, found, plane->quantizers, stride);
+    if (!planes->loops->transform_blocks(blocks, found, plane->quantizers, stride))
+        planes->has_overflowed = true;
 }
 
 void add_mcus(Planes *planes, int row, int column, int count, int16_t *coefficients,
@@ -140,6 +143,7 @@ void write_pixels(Planes *planes, int mcu_row) {
     if (mcu_row < planes->mcus.bottom) stop = min(stop, 8 * rows * mcu_row - (rows - 1));
 
     RowSamples row = {
+        .order = planes->order,
         .is_subsampled = columns == 2,
         .reach = chroma->width > 2, /* libjpeg only replicates the chroma of narrower images. */
         .rounding = {rows == 2 ? 8 : 4, rows == 2 ? 7 : 8},
@@ -147,7 +151,7 @@ void write_pixels(Planes *planes, int mcu_row) {
     };
     for (int c = 1; c < header->component_count && row.is_subsampled; c++)
         replicate_edges(planes, c, mcu_row - 1);
-    int64_t stride = 3 * header->width;
+    int64_t stride = count_channels(planes->order) * header->width;
     for (int y = planes->crop.top; y < stop; y++) {
         int near = y >> (rows - 1), far = near;
         if (rows == 2 && row.reach)

@@ -28,10 +28,12 @@ typedef struct {
     Box mcus;       /* Those that the crop needs. */
     int16_t *blend; /* See `RowSamples`. */
     uint8_t *out;   /* For the row at the top of `crop`. */
+    Order order;
+    bool has_overflowed; /* See COLUMN_LIMIT. */
 } Planes;
 
 /* Finds what the crop needs. Returns how many bytes of memory `place_planes` must be given. */
-int64_t plan_planes(const Header *header, const Loops *loops, Box crop, uint8_t *out,
+int64_t plan_planes(const Header *header, const Loops *loops, Box crop, Order order, uint8_t *out,
                     Planes *planes);
 
 void place_planes(Planes *planes, uint8_t *memory);

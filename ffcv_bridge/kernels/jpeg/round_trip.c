@@ -118,7 +118,8 @@ int64_t round_trip(const uint8_t *pixels, int64_t stride, int64_t height, int64_
     };
 
     Planes planes;
-    int64_t planes_size = plan_planes(&header, loops, (Box){0, height, 0, width}, out, &planes);
+    int64_t planes_size =
+        plan_planes(&header, loops, (Box){0, height, 0, width}, RGB, out, &planes);
     int64_t length = 16 * header.mcu_columns;
     uint8_t *memory = malloc(63 + planes_size + STRIP_ROWS * length * sizeof(int16_t));
     if (!memory) return -1;

@@ -22,7 +22,16 @@ typedef struct {
     int64_t size;
     int spacing, points_per_row, point_bits;
     uint8_t widths[1 + MAX_COMPONENTS];
+    const SeekPoint *unpacked; /* If given, it replaces `bytes`. */
 } SeekTable;
+
+/* Returns a table that borrows a point for every MCU. */
+static inline SeekTable borrow_points(const Header *header, const SeekPoint *points) {
+    return (SeekTable){.spacing = 1, .points_per_row = header->mcu_columns, .unpacked = points};
+}
+
+/* Returns a capacity in which `write_seek_table` leaves out no useful point. */
+int64_t bound_seek_table(const Header *header);
 
 /* Given a point for every MCU, writes as many as fit. Returns the table's size, or 0. */
 int64_t write_seek_table(const Header *header, int64_t file_size, const SeekPoint *points,

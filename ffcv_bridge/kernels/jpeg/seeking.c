@@ -7,8 +7,9 @@
 #include <stdlib.h>
 
 #include "dct.h"
+#include "indexing.h"
 #include "planes.h"
-#include "seek_table.h"
+#include "stuffing.h"
 
 /* Bounds are checked once for each chunk, so a reader may pass the end of its bytes by this much.
  */
@@ -47,9 +48,8 @@ static void lay_out_chunk(Decoder *decoder) {
     for (int block = 0; block < CURSOR_COUNT / 64; block++)
         for (int k = 0; k < 64; k++) streams->places[64 * block + k] = 64 * block + places[k];
 
-    int luma_blocks = header->blocks_per_mcu - header->component_count + 1;
     for (int block = 1; block <= CHUNK_BLOCKS; block++) {
-        int c = max(0, (block - 1) % header->blocks_per_mcu - luma_blocks + 1);
+        int c = find_component(header, (block - 1) % header->blocks_per_mcu);
         decoder->component_of[block] = c;
         uint16_t *lookups = streams->lookups + 64 * block, ac = streams->huffman.ac[c].lookup;
         lookups[-1] = streams->huffman.dc[c].lookup;
@@ -85,7 +85,8 @@ static void start_chunk(Decoder *decoder, int stream) {
 
 static void load_bytes(Decoder *decoder, int stream, int first_bit) {
     Run *run = &decoder->runs[stream];
-    run->byte_count = unstuff(decoder->data, decoder->size, &run->offset, run->end, run->bytes);
+    run->byte_count =
+        unstuff(decoder->data, decoder->size, &run->offset, run->end, run->bytes, NULL);
     memset(run->bytes + run->byte_count, 0, 16);
     decoder->streams.readers[stream] = start_reading(run->bytes, first_bit);
 }
@@ -181,7 +182,7 @@ static bool decode_runs(Decoder *decoder, const Loops *loops) {
         else
             is_valid = cursor == LAST_CURSOR && finish_chunk(decoder, stream);
     }
-    return is_valid;
+    return is_valid && !decoder->planes.has_overflowed;
 }
 
 /* Returns the most bytes that the crop takes in any MCU row. */
@@ -223,10 +224,11 @@ int64_t find_vector_bits(void) {
 #endif
 }
 
-static bool decode_crop(Decoder *decoder, const Loops *loops, Box crop, uint8_t *out) {
-    if (!build_huffman(decoder->header, &decoder->streams.huffman)) return false;
+static bool decode_crop(Decoder *decoder, const Loops *loops, Box crop, Order order,
+                        uint8_t *out) {
+    if (!build_huffman(decoder->header, AC_LOOKUP_BITS, &decoder->streams.huffman)) return false;
     lay_out_chunk(decoder);
-    int64_t planes_size = plan_planes(decoder->header, loops, crop, out, &decoder->planes);
+    int64_t planes_size = plan_planes(decoder->header, loops, crop, order, out, &decoder->planes);
     Box mcus = decoder->planes.mcus;
     decoder->next_column = decoder->first_column = mcus.left - mcus.left % decoder->table->spacing;
     decoder->next_row = decoder->complete_rows = mcus.top;
@@ -250,22 +252,27 @@ static bool decode_crop(Decoder *decoder, const Loops *loops, Box crop, uint8_t 
 
 int64_t decode_seeking(const uint8_t *data, int64_t size, int64_t height, int64_t width,
                        int64_t top, int64_t bottom, int64_t left, int64_t right,
-                       int64_t vector_bits, uint8_t *out, const uint8_t *table,
+                       int64_t vector_bits, int64_t order, uint8_t *out, const uint8_t *table,
                        int64_t table_size) {
     const Loops *loops = choose_loops(vector_bits);
     Header header;
-    SeekTable points;
     if (!loops || !read_header(data, size, height, width, &header)) return -1;
-    if (!open_seek_table(&header, size, table, table_size, &points)) return -1;
     if (top < 0 || top >= bottom || bottom > height || left < 0 || left >= right || right > width)
         return -1;
+    SeekPoint *found = table_size ? NULL : list_seek_points(&header, data, size);
+    SeekTable points = borrow_points(&header, found);
+    if (!found && !open_seek_table(&header, size, table, table_size, &points)) return -1;
 
     /* The decoder is too large for the small stacks of some threads. */
     uint8_t *memory = malloc(sizeof(Decoder) + 63);
-    if (!memory) return -1;
-    Decoder *decoder = (Decoder *)(memory + (-(uintptr_t)memory & 63));
-    decoder->header = &header, decoder->table = &points, decoder->data = data, decoder->size = size;
-    bool is_valid = decode_crop(decoder, loops, (Box){top, bottom, left, right}, out);
+    bool is_valid = false;
+    if (memory) {
+        Decoder *decoder = (Decoder *)(memory + (-(uintptr_t)memory & 63));
+        decoder->header = &header, decoder->table = &points;
+        decoder->data = data, decoder->size = size;
+        is_valid = decode_crop(decoder, loops, (Box){top, bottom, left, right}, order, out);
+    }
     free(memory);
+    free(found);
     return is_valid ? left & ~1 : -1;
 }

@@ -49,6 +49,14 @@ INLINE Bytes pack_bytes(Shorts a, Shorts b) {
 }
 
 /* Each lane gets the elements from the low or the high halves of `a` and `b`, in turn. */
+INLINE Shorts zip_low_bytes(Bytes a, Bytes b) {
+    return (Shorts)NATIVE(unpacklo_epi8, vzip1q_u8(a, b), a, b);
+}
+
+INLINE Shorts zip_high_bytes(Bytes a, Bytes b) {
+    return (Shorts)NATIVE(unpackhi_epi8, vzip2q_u8(a, b), a, b);
+}
+
 INLINE Shorts zip_low_shorts(Shorts a, Shorts b) {
     return (Shorts)NATIVE(unpacklo_epi16, vzip1q_s16(a, b), a, b);
 }

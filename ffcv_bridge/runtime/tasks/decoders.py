@@ -14,7 +14,7 @@ from PIL import Image
 
 from ffcv_bridge.dataset.checks import MAX_PIXELS
 from ffcv_bridge.dataset.index import Entries
-from ffcv_bridge.dataset.jpeg import IndexedJpeg
+from ffcv_bridge.dataset.jpeg import IndexedJpeg, scan_jpeg
 from ffcv_bridge.dataset.native import gather_rows
 from ffcv_bridge.dataset.png import PngDecoder
 from ffcv_bridge.dataset.storage import StoredField
@@ -72,7 +72,7 @@ class ReadFiles(Task):
 
     field: StoredField
     parse: Callable[[bytes], Any]
-    # A JPEG with one of these numbers of channels parses to RGB, so the index can speed it up.
+    # A JPEG with one of these numbers of channels parses to RGB, so it can be decoded in part.
     jpeg_channels: tuple[int, ...] = ()
     defers_decoding: bool = False  # Return an `IndexedJpeg` for those, to the program that follows.
     pngs: PngDecoder | None = None  # Does the work of `parse` for most PNG files.
@@ -101,7 +101,8 @@ class ReadFiles(Task):
                 try:
                     content = ctypes.string_at(addresses[row], sizes[row])
                     if row not in jpegs:
-                        samples[row] = self.parse(content)
+                        scanned = scan_jpeg(content) if self.defers_decoding else None
+                        samples[row] = scanned or self.parse(content)
                         continue
                     jpeg = IndexedJpeg(content + entries.copy_table(row), sizes[row], *jpegs[row])
                     samples[row] = jpeg if self.defers_decoding else jpeg.decode()
