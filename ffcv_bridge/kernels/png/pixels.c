@@ -18,8 +18,8 @@ INLINE void unpack_bits(uint8_t *restrict out, const uint8_t *restrict row, int6
     const uint8_t scale = is_grey && depth > 1 ? 255 / largest : 1;
     int64_t whole = width / per_byte;
     for (int64_t x = 0; x < whole; x++) {
-        UNROLLED for (int i = 0; i < per_byte; i++) out[x * per_byte + i] =
-            (row[x] >> (8 - depth * (i + 1)) & largest) * scale;
+        UNROLLED for (int i = 0; i < per_byte; i++)
+            out[x * per_byte + i] = (row[x] >> (8 - depth * (i + 1)) & largest) * scale;
     }
     for (int i = 0; i < width % per_byte; i++)
         out[whole * per_byte + i] = (row[whole] >> (8 - depth * (i + 1)) & largest) * scale;

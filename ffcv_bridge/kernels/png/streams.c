@@ -62,8 +62,8 @@ INLINE void advance(Stream *restrict streams, int count, const Codes *restrict c
     for (bool is_done = false; !is_done;) {
         bool is_waiting[STREAMS];
         uint64_t bits[STREAMS]; /* The top bit marks how far they have been shifted. */
-        UNROLLED for (int i = 0; i < count; i++) bits[i] =
-            peek_bits(input, cursors[i].position) | 1ull << 63;
+        UNROLLED for (int i = 0; i < count; i++)
+            bits[i] = peek_bits(input, cursors[i].position) | 1ull << 63;
         UNROLLED for (int lookup = 0; lookup < lookups; lookup++) {
             UNROLLED for (int i = 0; i < count; i++) {
                 Pair pair = codes->pairs[keep_bits(bits[i], PAIR_BITS)];
