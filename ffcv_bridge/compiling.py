@@ -1,50 +1,64 @@
-"""`compile`: a faster version of a transform, as a plain callable."""
+"""`compile`: a faster version of a Dataset, or of a transform."""
 
 import contextlib
 import inspect
 from collections.abc import Callable
 from functools import partial
-from numbers import Number
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
 from PIL import Image
+from torch.utils.data import Dataset
 
 from ffcv_bridge.adapters.base import CompiledTransform, name_transform
 from ffcv_bridge.adapters.compositions import list_children
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.calling.calls import copy_transform
-from ffcv_bridge.calling.contents import search
 from ffcv_bridge.calling.generators import Generators, preserving_rng_state
 from ffcv_bridge.codegen.probe_images import make_smooth_probe
+from ffcv_bridge.compiled_dataset import compile_dataset
 from ffcv_bridge.explanation import Plan, PlannedStep
-from ffcv_bridge.ir.samples import find_kind, materialize
+from ffcv_bridge.lazy.entry import call_compiled
 from ffcv_bridge.lazy.hooks import install_hooks
 from ffcv_bridge.lazy.image import make_lazy
 from ffcv_bridge.lazy.log import Log
 from ffcv_bridge.lazy.nodes import Node
-from ffcv_bridge.lazy.scope import run_in_scope, scope
-from ffcv_bridge.trees import list_leaves
+from ffcv_bridge.lazy.scope import scope
 
 _LOGGED_CALLS = 64  # `explain()` describes this many calls. Logging all would slow them down.
 _TRIAL_CALLS = 16
 _TRIAL_SIZE = (384, 512)
-_MAX_SEARCHED = 256  # Limits the search for lazy values in a result of an unknown class.
 
 
-def compile(transform: Any) -> "Compiled":
-    """Return a callable with the arguments and results of `transform`, which runs compiled.
+SomeDataset = TypeVar("SomeDataset", bound=Dataset[Any])
 
-    Use it wherever the transform would go, such as in a torch Dataset. The transform itself runs,
-    so it draws what it would draw. It can be pickled, starts no thread or process, and survives a
-    fork.
+
+@overload
+def compile(transform: SomeDataset) -> SomeDataset: ...
+@overload
+def compile(transform: Any) -> Any: ...
+def compile(transform: Any) -> Any:
+    """Return a Dataset or a transform that gives the same results as this one, faster.
+
+    Use it wherever the original would go. The original's own code runs, so it draws what it would
+    draw, and the two share their attributes. It can be pickled if the original can, starts no
+    thread or process, and survives a fork.
     """
+    if _is_dataset(transform):
+        return compile_dataset(transform)
     if not callable(transform):
         raise TypeError(
-            f"compile() takes a transform or a function, not {transform!r:.60}. For a list of "
-            "transforms, pass a Compose of them."
+            f"compile() takes a Dataset, a transform or a function, not {transform!r:.60}. For a "
+            "list of transforms, pass a Compose of them. For a DataLoader, compile its Dataset."
         )
     return transform if isinstance(transform, Compiled) else Compiled(transform)
+
+
+def _is_dataset(value: Any) -> bool:
+    """A `DataLoader` takes any object with `__getitem__`, such as Hugging Face's Datasets."""
+    cls = type(value)
+    is_indexed = hasattr(cls, "__getitem__") and cls.__module__ != "builtins"
+    return isinstance(value, Dataset) or (is_indexed and not callable(value))
 
 
 class Compiled(CompiledTransform):
@@ -76,11 +90,7 @@ class Compiled(CompiledTransform):
         listed = () if log.compiled or log.forcing or log.declined else log.rows
         label = ", ".join(it for it in map(name_transform, others) if it not in listed)
         own = PlannedStep("image", label, "python", "its arguments", log.summarise())
-        inside = name if label and not is_library else None
-        rows = [
-            PlannedStep("image", row.name, row.runs, row.given, row.reason, inside=inside)
-            for row in log.rows.values()
-        ]
+        rows = log.list_steps("image", name if label and not is_library else None)
         return Plan((own, *rows) if label else tuple(rows))
 
     def __getattr__(self, name: str) -> Any:
@@ -100,17 +110,6 @@ class Compiled(CompiledTransform):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return compile, (self._transform,)
-
-
-def call_compiled(function: Callable[[], Any], log: Log | None = None) -> Any:
-    """Call a function with the hooks acting, and make the values in its result real."""
-    install_hooks()
-    result = run_in_scope(function, True, log)
-    for leaf in list_leaves(result):
-        if not (find_kind(materialize(leaf)) or isinstance(leaf, Number | str | None)):
-            for found in search(leaf, _MAX_SEARCHED):
-                materialize(found.value)
-    return result
 
 
 def _list_own_steps(transform: Any) -> list[Any]:

@@ -4,7 +4,7 @@ import copy
 import operator
 import os
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,15 +12,17 @@ import torch
 
 from ffcv_bridge.adapters.torchvision.marking import mark_for_v2
 from ffcv_bridge.caching import cached_property
-from ffcv_bridge.compiling import compile
 from ffcv_bridge.dataset.files import parse_as_pillow
 from ffcv_bridge.dataset.samples import SampleReader, refuse_custom_fields
 from ffcv_bridge.dataset.storage import Storage, StoredField
 from ffcv_bridge.dataset.values import choose_parser, holds_numbers
 from ffcv_bridge.errors import PipelineError
+from ffcv_bridge.explanation import Plan
 from ffcv_bridge.ir.samples import materialize
+from ffcv_bridge.lazy.entry import read_compiled
+from ffcv_bridge.lazy.hooks import install_hooks
 from ffcv_bridge.lazy.keywords import call_by_keyword
-from ffcv_bridge.trees import list_leaves
+from ffcv_bridge.lazy.trials import explain_dataset
 
 Transform = Callable[..., Any] | None
 
@@ -42,7 +44,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
             field `label` or `target`.
         transforms: Instead of those two: takes `(image, target)` or the dict. Returns the sample.
 
-    All three run as by `compile`, and can be assigned later.
+    All three can be assigned later. Samples are read and batched as after `compile(dataset)`.
     """
 
     def __init__(
@@ -55,15 +57,16 @@ class Dataset(torch.utils.data.Dataset[Any]):
         self._start(_open(os.fspath(path)))
         self.transform, self.target_transform = transform, target_transform
         self.transforms = transforms
-        self._compile()  # Forked workers then inherit the kernels.
+        self._adapt_transforms()
 
     def _start(self, storage: Storage) -> None:
+        install_hooks()
         self._storage = storage
         self._path = storage.path
         self._fingerprint = storage.file.fingerprint
         self._count = int(storage.reader.num_samples)
         self._classes_file = storage.classes_file
-        self._compiled: dict[str, tuple[Transform, Any]] = {}
+        self._adapted: dict[str, tuple[Transform, Any]] = {}
         names = list(storage.fields)
         self._image = _choose_image(storage.fields)
         self._is_pair = len(names) == 2
@@ -83,13 +86,10 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def _read_targets(self) -> list[Any]:
         if self._target is None:
             raise AttributeError(self._describe_missing_target())
-        reader, targets = self._readers[self._target], []
+        reader = self._readers[self._target]
         if holds_numbers(reader.field):
             return reader.field.metadata.tolist()
-        for index in range(self._count):
-            with reader.open(index) as target:
-                targets.append(materialize(target))
-        return targets
+        return [materialize(reader.read(index)) for index in range(self._count)]
 
     def __len__(self) -> int:
         return self._count
@@ -98,15 +98,11 @@ class Dataset(torch.utils.data.Dataset[Any]):
         if not -self._count <= (index := operator.index(index)) < self._count:
             raise IndexError(f"{self._path} has {self._count:,} samples, so none at {index:,}.")
         self._storage.file.check_unchanged()
-        with ExitStack() as stack:
-            record = {
-                name: stack.enter_context(self._open_value(name, index % self._count))
-                for name in self._readers
-            }
-            sample = self._apply(record)
-            for leaf in list_leaves(sample):
-                materialize(leaf)
-        return sample
+        return read_compiled(partial(self._read, index % self._count))
+
+    def explain(self) -> Plan:
+        """Return what is compiled in the first samples, and which calls need their pixels."""
+        return explain_dataset(self)
 
     def __repr__(self) -> str:
         given = (f", {it}={getattr(self, it)!r}" for it in _TRANSFORMS if getattr(self, it))
@@ -116,7 +112,12 @@ class Dataset(torch.utils.data.Dataset[Any]):
         state = {
             name: it for name, it in vars(self).items() if name not in ("_storage", "_readers")
         }
-        return state | {"_compiled": {}}
+        return state | {"_adapted": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A spawned worker needs the hooks before it begins its first batch."""
+        install_hooks()
+        vars(self).update(state)
 
     @cached_property
     def _storage(self) -> Storage:
@@ -130,9 +131,12 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def _readers(self) -> dict[str, SampleReader]:
         return {name: SampleReader(field) for name, field in self._storage.fields.items()}
 
-    def _open_value(self, name: str, index: int) -> AbstractContextManager[Any]:
+    def _read(self, index: int) -> Any:
+        return self._apply({name: self._read_value(name, index) for name in self._readers})
+
+    def _read_value(self, name: str, index: int) -> Any:
         if name != self._target or "targets" not in vars(self):
-            return self._readers[name].open(index)
+            return self._readers[name].read(index)
         if len(self.targets) != self._count:
             raise PipelineError(
                 f"This Dataset has {len(self.targets):,} targets for {self._count:,} samples.",
@@ -140,10 +144,10 @@ class Dataset(torch.utils.data.Dataset[Any]):
             )
         target = self.targets[index]
         # A transform may change its target in place. A tensor's deep copy has its whole storage.
-        return nullcontext(target.clone() if torch.is_tensor(target) else copy.deepcopy(target))
+        return target.clone() if torch.is_tensor(target) else copy.deepcopy(target)
 
     def _apply(self, record: dict[Any, Any]) -> Any:
-        transform, target_transform, transforms = self._compile()
+        transform, target_transform, transforms = self._adapt_transforms()
         for name, function in ((self._image, transform), (self._target, target_transform)):
             if function is not None:
                 record[name] = function(record[name])
@@ -152,8 +156,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
         pair = record[self._image], record[self._target]
         return pair if transforms is None else transforms(*pair)
 
-    def _compile(self) -> list[Any]:
-        """Return the three transforms, compiled. Each is compiled again when it is replaced."""
+    def _adapt_transforms(self) -> list[Any]:
+        """Return the three transforms, as functions of the stored values."""
         given = [getattr(self, name) for name in _TRANSFORMS]
         if given[2] is not None and (given[0] is not None or given[1] is not None):
             raise PipelineError(
@@ -164,12 +168,12 @@ class Dataset(torch.utils.data.Dataset[Any]):
             remedy = "Pass transforms=, which takes the whole dict."
             raise PipelineError(self._describe_missing_target(), remedy=remedy)
         for name, each in zip(_TRANSFORMS, given, strict=True):
-            if name not in self._compiled or self._compiled[name][0] is not each:
+            if name not in self._adapted or self._adapted[name][0] is not each:
                 marked = self._mark(each) if name == "transforms" else each
                 if name != "target_transform":
                     marked = call_by_keyword(marked, self._image, str(self._target))
-                self._compiled[name] = each, None if each is None else compile(marked)
-        return [self._compiled[name][1] for name in _TRANSFORMS]
+                self._adapted[name] = each, marked
+        return [self._adapted[name][1] for name in _TRANSFORMS]
 
     def _mark(self, transforms: Transform) -> Any:
         names = [self._image, str(self._target)] if self._is_pair else None

@@ -69,8 +69,7 @@ class Source:
     size: tuple[int, int]
     pixels: PixelFormat
     jpeg_size: int = 0  # Any bytes of `memory` after the JPEG are its seek table.
-    verifies: bool = False  # The whole JPEG is still to be checked for damage.
-    damage: str | None = None
+    verifies: bool = False  # The whole JPEG is checked for damage.
 
     @property
     def is_jpeg(self) -> bool:
@@ -190,12 +189,7 @@ class Executable:
         words = _find_words_type(len(content)).from_buffer_copy(content)
         source.describe(words)
         words[_ARGUMENTS], words[_RESULT + 2] = ctypes.addressof(words) + len(_BLANK), destination
-        try:
-            self._run_words(words, is_dry=False)
-        except Damaged as damage:
-            source.damage = str(damage)
-            raise
-        source.verifies = False
+        self._run_words(words, is_dry=False)
 
     def measure(self, size: tuple[int, int], key: int) -> tuple[int, int]:
         """Return the size of the one result, by a dry run. Raises `SampleError`."""

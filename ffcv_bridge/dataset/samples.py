@@ -1,18 +1,17 @@
 """Reads one sample at a time, outside any epoch. RGB JPEG, PNG and raw images are lazy."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ffcv_bridge.caching import cached_property
 from ffcv_bridge.calling.conversion import apply_header
 from ffcv_bridge.codegen.executable import Source
 from ffcv_bridge.dataset.checks import JPEG
 from ffcv_bridge.dataset.files import load_image, parse_as_pillow
-from ffcv_bridge.dataset.images import open_image
+from ffcv_bridge.dataset.images import JPEG_FORMATS, open_image
 from ffcv_bridge.dataset.png import decode_png
 from ffcv_bridge.dataset.storage import StoredField
 from ffcv_bridge.dataset.values import Parser, choose_parser, holds_numbers
@@ -29,47 +28,47 @@ class SampleReader:
     def __init__(self, field: StoredField) -> None:
         self.field = field
 
-    @contextmanager
-    def open(self, index: int) -> Iterator[Any]:
-        """Yield the value. Damage in a lazy image shows when it is used, or else on exit."""
+    def read(self, index: int) -> Any:
         field = self.field
         if holds_numbers(field):
-            yield field.metadata[index].item()
-            return
-        parse = None if field.holds_images else self._parser
-        content = field.read_checked(index)
-        entries = field.look_up(np.array([index])) if parse in (None, parse_as_pillow) else None
-        png = None
-        scanned = None
-        if parse is None:
-            height, width, mode = field.metadata[["height", "width", "mode"]][index].item()
-            is_jpeg = mode == JPEG
-            header = Header(None, {})
-        elif parse is parse_as_pillow:
-            opened = self._parse(open_image, index, content)
-            width, height = opened.size
-            scanned = None if entries else scan(content)
-            is_jpeg = bool(scanned or (entries and entries.heads["channels"][0] == 3))
-            header = Header(opened.format, opened.info)
-            png = decode_png(content, opened) if opened.mode == "RGB" else None
-            if not (is_jpeg or png):
-                yield self._parse(partial(load_image, opened), index, content)
-                return
-        else:
-            yield self._parse(parse, index, content)
-            return
-        if png:
-            memory = png.pixels.reshape(-1)
-        elif scanned:
-            memory = scanned.memory
-        else:
-            memory = np.frombuffer(content + (entries.copy_table(0) if entries else b""), np.uint8)
-        verifies = is_jpeg and not scanned and bool(field.unverified[index])
-        source = Source(
-            memory, (height, width), find_pixel_format(3), len(content) * is_jpeg, verifies
-        )
-        with self._watch(index, source) as root:
-            yield apply_header(make_lazy(root), header)
+            return field.metadata[index].item()
+        if field.holds_images:
+            return make_lazy(self._read_image(index, field.read_checked(index)))
+        if self._parser is parse_as_pillow:
+            return self._read_image_file(index, field.read_checked(index))
+        return self._parse(self._parser, index, field.read_checked(index))
+
+    def _read_image_file(self, index: int, content: bytes) -> Image.Image:
+        opened = self._parse(open_image, index, content)
+        node = None
+        if opened.mode == "RGB" and opened.format in JPEG_FORMATS:
+            node = self._find_jpeg(index, content, opened.size[::-1])
+        elif opened.mode == "RGB" and (png := decode_png(content, opened)):
+            node = Node.of_pixels(png.pixels)
+        if node is None:
+            return self._parse(partial(load_image, opened), index, content)
+        return apply_header(make_lazy(node), Header(opened.format, opened.info))
+
+    def _read_image(self, index: int, content: bytes) -> Node:
+        height, width, mode = self.field.metadata[["height", "width", "mode"]][index].item()
+        memory = np.frombuffer(content, np.uint8)
+        if mode != JPEG:
+            return Node.of_pixels(memory[: height * width * 3].reshape(height, width, 3))
+        if node := self._find_jpeg(index, content, (height, width)):
+            return node
+        source = Source(memory, (height, width), find_pixel_format(3), len(content), verifies=True)
+        try:
+            return Node.of_pixels(Node.start(source, make_spec("pil", "uint8", 3)).keep())
+        except Damaged as damage:
+            raise self.field.refuse(index, str(damage)) from None
+
+    def _find_jpeg(self, index: int, content: bytes, size: tuple[int, int]) -> Node | None:
+        """Return a JPEG that is not decoded yet, if the index or a scan shows that it is sound."""
+        entries = self.field.look_up(np.array([index]))
+        if entries and not self.field.unverified[index] and (table := entries.copy_table(0)):
+            return Node.of_jpeg(np.frombuffer(content + table, np.uint8), len(content), size)
+        scanned = scan(content)
+        return Node.of_jpeg(*scanned) if scanned and scanned.size == size else None
 
     @cached_property
     def _parser(self) -> Parser:
@@ -84,27 +83,6 @@ class SampleReader:
             raise
         except Exception as error:
             raise self.field.refuse(index, describe_exception(error)) from error
-
-    @contextmanager
-    def _watch(self, index: int, source: Source) -> Iterator[Node]:
-        root = Node.start(source, make_spec("pil", "uint8", 3))
-        try:
-            yield root
-        except Exception:
-            if damage := _find_damage(root, source, has_failed=True):
-                raise self.field.refuse(index, damage) from None
-            raise
-        if damage := _find_damage(root, source, has_failed=False):
-            raise self.field.refuse(index, damage)
-        self.field.unverified[index] = False
-
-
-def _find_damage(root: Node, source: Source, has_failed: bool) -> str | None:
-    """The code may have caught the error, not used the pixels, or failed on a wrong size."""
-    if source.damage is None and (source.verifies or has_failed):
-        with suppress(Damaged):
-            root.keep()
-    return source.damage
 
 
 def refuse_custom_fields(path: str) -> PipelineError:

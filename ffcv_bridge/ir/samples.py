@@ -55,7 +55,7 @@ class Lazy:
 
 def is_lazy_image(value: Any) -> bool:
     """See `lazy/image.py`. Code may have given one other pixels, by assignment."""
-    state = vars(value) if type(value) is Image.Image else ()
+    state = vars(value) if issubclass(type(value), Image.Image) else ()
     return "_lazy_node" in state and "_im" not in state and "im" not in state
 
 
@@ -68,7 +68,7 @@ def defer(value: Any) -> Deferred | None:
 
 def materialize(value: Any) -> Any:
     if is_lazy_image(value):
-        value.load()
+        _ = value.im
     return value._materialize() if issubclass(type(value), Lazy) else value
 
 

@@ -4,18 +4,22 @@ One has a size, a mode and `info`, but lacks the attributes that hold pixels. An
 those makes the pixels. Nodes are immutable, so a later change in place reaches no derived image.
 """
 
+import weakref
 from functools import cache
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from ffcv_bridge.ir.samples import PLAIN_MODES, find_address, is_lazy_image
+from ffcv_bridge.caching import cached_property
+from ffcv_bridge.ir.samples import PLAIN_MODES, find_address, is_lazy_image, materialize
 from ffcv_bridge.kernels.geometry.render import pack_rgbx
 from ffcv_bridge.kernels.vm.jit import call_function
 from ffcv_bridge.lazy.nodes import Node
 from ffcv_bridge.lazy.recording import note_forcing
-from ffcv_bridge.lazy.scope import run_unhooked
+from ffcv_bridge.lazy.scope import run_unhooked, scope
+
+_PIXEL_ATTRIBUTES = {"im", "_im", "readonly", "_readonly", "pyaccess"}
 
 
 class _MakesPixels:
@@ -40,7 +44,7 @@ class _MakesPixels:
 
 @cache
 def _watch_pixels() -> None:
-    for name in vars(Image.Image()).keys() & {"im", "_im", "readonly", "_readonly", "pyaccess"}:
+    for name in vars(Image.Image()).keys() & _PIXEL_ATTRIBUTES:
         setattr(Image.Image, name, _MakesPixels(name))
 
 
@@ -59,7 +63,34 @@ def _make(node: Node | None, mode: str, size: Any, info: dict[Any, Any]) -> Imag
     _watch_pixels()
     image = object.__new__(Image.Image)
     vars(image).update(_mode=mode, _size=size, info=info, palette=None, _exif=None, _lazy_node=node)
+    if fetch := scope.fetch:
+        fetch.values.append(weakref.ref(image))
     return image
+
+
+def defer_pixels(image: Image.Image, node: Node) -> None:
+    """Make an opened file lazy, in place of loading it."""
+    _watch_pixels()
+    for name in _PIXEL_ATTRIBUTES:
+        vars(image).pop(name, None)
+    vars(image)["_lazy_node"] = node
+
+
+class PixelAccess:
+    """What `load()` returns for a lazy file. Most callers drop it, so it makes no pixels yet."""
+
+    def __init__(self, image: Image.Image) -> None:
+        self._image = image
+
+    @cached_property
+    def _real(self) -> Any:
+        return materialize(self._image).load()
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._real[position]
+
+    def __setitem__(self, position: Any, value: Any) -> None:
+        self._real[position] = value
 
 
 def fits_kernels(image: Image.Image) -> bool:

@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple
 
 from ffcv_bridge.adapters.base import NO_KERNEL
 from ffcv_bridge.adapters.registry import LIBRARIES, find_adapter
+from ffcv_bridge.explanation import PlannedStep
 
 _LIBRARY_CODE = LIBRARIES | {"PIL", "albucore", "copy", "ffcv_bridge", "numpy"}
-_ENTRIES = ("ffcv_bridge.compiling", "ffcv_bridge.lazy.records")  # These call the traced code.
+_ENTRIES = ("ffcv_bridge.lazy.entry", "ffcv_bridge.lazy.records")  # These call the traced code.
 
 
 class InnerRow(NamedTuple):
@@ -79,6 +80,12 @@ class Log:
     @property
     def has_kernels(self) -> bool:
         return bool(self.compiled) or any(not row.reason for row in self.rows.values())
+
+    def list_steps(self, field: str, inside: str | None) -> list[PlannedStep]:
+        return [
+            PlannedStep(field, row.name, row.runs, row.given, row.reason, inside=inside)
+            for row in self.rows.values()
+        ]
 
     def summarise(self, reason: str = NO_KERNEL) -> str:
         """Return what `explain()` says about the code itself, which runs in Python for `reason`."""

@@ -1,5 +1,6 @@
 """Nodes: immutable images that are a source followed by fragments, and are computed on demand."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Self
@@ -22,6 +23,7 @@ from ffcv_bridge.ir.spec import InputSpec
 from ffcv_bridge.kernels.jpeg.files import Scanned, decode_image
 from ffcv_bridge.kernels.lowering import PixelFormat
 from ffcv_bridge.lazy.programs import Fragment, Prefix, find_root
+from ffcv_bridge.lazy.scope import scope
 
 MAX_CHANNELS = 4
 KERNEL_DTYPES = ("uint8", "float32")
@@ -61,6 +63,8 @@ class Node(Deferred):
     def start(cls, source: Source, spec: InputSpec) -> Self:
         node = cls(spec, source.pixels.dtype, source.size, _find_root(source))
         node._source = source
+        if fetch := scope.fetch:  # Several results of one JPEG would also share its pixels.
+            fetch.source_bytes += source.memory.nbytes + source.is_jpeg * math.prod(source.size)
         return node
 
     @classmethod
@@ -157,6 +161,7 @@ class Node(Deferred):
         self._source = Source(pixels, self.size, pixel_format)
         self.prefix = find_root(pixel_format)
         self._depth = 0
+        self._parent = None
 
     def _keep_shared(self) -> "Node":
         """Return the nearest node with a source, after giving one to those that others need too.

@@ -15,17 +15,14 @@ from ffcv_bridge.codegen.probe_images import make_varied_probe
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.samples import to_hwc_tensor
 from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.lazy.checks import check_once, verdicts
 from ffcv_bridge.lazy.nodes import Node, make_spec
 from ffcv_bridge.lazy.programs import Fragment
-from ffcv_bridge.lazy.scope import run_unhooked, scope
+from ffcv_bridge.lazy.scope import scope
 
 CHECKED_SIZE = (1024, 1024)  # For a parity check, if the library rejects its small probes.
 UNUSUAL = "there is no kernel for these arguments"
 CHEAP = "its library is faster on pixels that exist"
-
-# By function and kind of input: whether the library's result is a CHW view of HWC memory, or None
-# if the kernels do not match the library.
-_verdicts: dict[Hashable, bool | None] = {}
 
 
 def read_call(reader: Callable[..., BoundCall | None], *args: Any, **kw: Any) -> BoundCall:
@@ -56,14 +53,14 @@ def record(
     if template.reading:
         fragment = _find_fragment(template, node.spec, len(call.arguments))
         key = name, template.kind, node.spec, is_interleaved, variant
-        if key not in _verdicts:
-            _verdicts[key] = run_unhooked(lambda: _check(call, fragment, node, library))
-        if (verdict := _verdicts[key]) is None:
+        if (verdict := verdicts.get(key)) is None:
+            verdict = check_once(key, lambda: _check(call, fragment, node, library))
+        if verdict is None:
             raise d.Declined("the installed release differs from our kernel")
         is_interleaved = verdict
         node = extend(name, node, fragment, 0, call.arguments, call.size or node.size)
-    elif scope.log:
-        scope.log.note_compiled(name, node.spec)
+    else:
+        note_compiled(name, node.spec)
     return node, is_interleaved
 
 
@@ -80,6 +77,11 @@ def extend(
     if log := scope.log:
         log.note_compiled(name, node.spec, _time(node, result) if log.is_timing else 0.0)
     return result
+
+
+def note_compiled(name: str, given: object) -> None:
+    if scope.log:
+        scope.log.note_compiled(name, given)
 
 
 def note_declined(name: str, given: object, reason: object) -> None:
@@ -109,6 +111,7 @@ def _find_fragment(template: Template, given: InputSpec, argument_bytes: int) ->
 def _check(
     call: BoundCall, fragment: Fragment, node: Node, library: Callable[[Node], Any]
 ) -> bool | None:
+    """Return whether the library's result is interleaved, or None if the kernels differ from it."""
     pixels = make_varied_probe(*node.size, node.spec.channels)
     pixels = pixels / np.float32(255) if node.spec.is_float else pixels
     probe = Node.of_pixels(pixels, node.spec.kind)

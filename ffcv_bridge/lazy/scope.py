@@ -2,9 +2,12 @@
 
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ffcv_bridge.lazy.log import Log
+
+if TYPE_CHECKING:
+    from ffcv_bridge.lazy.batches.fetch import Fetch
 
 Result = TypeVar("Result")
 
@@ -13,6 +16,7 @@ class _Scope(threading.local):
     is_active = False  # Whether hooks act on real values too.
     is_seeded = False  # Whether a loader has seeded every generator for this sample.
     log: Log | None = None
+    fetch: "Fetch | None" = None  # Set while a `DataLoader` makes a batch.
 
 
 scope = _Scope()

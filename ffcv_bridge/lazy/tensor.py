@@ -17,6 +17,7 @@ from ffcv_bridge.ir.samples import Deferred, Lazy, allocate_private, name_dtype
 from ffcv_bridge.lazy.mimicry import Mimic, set_class
 from ffcv_bridge.lazy.nodes import KERNEL_DTYPES, MAX_CHANNELS, Node
 from ffcv_bridge.lazy.recording import note_forcing
+from ffcv_bridge.lazy.scope import scope
 
 View = Callable[[torch.Tensor], torch.Tensor]
 # Each takes the function and its arguments. It returns the result, or None to make the pixels.
@@ -45,7 +46,10 @@ class Pixels(NamedTuple):
         first = self.nodes[0]
         channels, size = first.spec.channels, first.size
         shape = (*size, channels) if self.is_interleaved else (channels, *size)
-        tensor, address = allocate_private((len(self.nodes),) * self.is_batch + shape, first.dtype)
+        fetch = scope.fetch
+        is_in_batch = fetch and (fetch.is_collated or len(self.nodes) > 1)
+        allocate = fetch.allocate if fetch and is_in_batch else allocate_private
+        tensor, address = allocate((len(self.nodes),) * self.is_batch + shape, first.dtype)
         _Stack(self.nodes).write(address, self.is_interleaved)
         tensor = tensor.movedim(-1, -3) if self.is_interleaved else tensor
         return tensor if self.axes is None else tensor.permute(self.axes)
@@ -252,6 +256,8 @@ def make_tensor(pixels: Pixels, cls: type[torch.Tensor] = torch.Tensor) -> Any:
     )
     _forbid_pointer(tensor)
     tensor._lazy_pixels = pixels
+    if fetch := scope.fetch:
+        fetch.values.append(weakref.ref(tensor))
     return tensor
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,16 +10,34 @@ import torch
 from ffcv_bridge.adapters import templates
 from ffcv_bridge.adapters.templates import BoundCall
 from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.ir.samples import allocate_private, defer
 from ffcv_bridge.lazy.nodes import KERNEL_DTYPES, Node
 from ffcv_bridge.lazy.recording import record
+from ffcv_bridge.lazy.scope import scope
 from ffcv_bridge.lazy.tables import map_values
-from ffcv_bridge.lazy.tensor import RECORDERS, LazyTensor, Pixels, make_tensor, make_view
+from ffcv_bridge.lazy.tensor import (
+    RECORDERS,
+    LazyTensor,
+    Pixels,
+    is_image_class,
+    make_tensor,
+    make_view,
+)
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "true_divide", "neg", "clamp", "clip")
 _OPERATORS = ("__rsub__", "__rmul__", "__radd__", "__truediv__", "__sub__", "__add__", "__mul__")
 _CASTS = ("to", "float", "half", "bfloat16", "double", "long", "byte", "cpu")
 _QUERIES = ("size", "dim", "numel", "is_floating_point", "is_complex", "element_size", "__len__")
-_PROPERTIES = ("device", "layout", "is_cpu", "is_cuda", "is_meta", "is_sparse", "requires_grad")
+_PROPERTIES = (
+    "device",
+    "layout",
+    "is_cpu",
+    "is_cuda",
+    "is_meta",
+    "is_sparse",
+    "is_nested",
+    "requires_grad",
+)
 _KEEPING_CLASS = ("clone", "to", "detach")  # torchvision's classes drop theirs in all others.
 _ALL = slice(None)
 
@@ -179,10 +197,48 @@ def _flip(function: Any, tensor: LazyTensor, pixels: Pixels, *axes: Any, dims: A
 
 def _stack(function: Any, tensors: Any = (), dim: Any = 0, **others: Any) -> Any:
     """Record `stack` of images, and `cat` of batches."""
-    parts: list[Any] = [getattr(tensor, "_lazy_pixels", None) for tensor in tensors]
-    if others or dim != 0 or not all(parts) or any(part.axes for part in parts):
+    classes = {tensor.__class__ for tensor in tensors}
+    if dim != 0 or others.keys() - {"out"} or not all(map(is_image_class, classes)):
         return None
-    if any(it.mimicked is not torch.Tensor for it in tensors) and _returns_subclasses():
+    if classes != {torch.Tensor} and _returns_subclasses():
+        return None
+    out = others.get("out")
+    if out is None and (batch := _join(function, tensors)):
+        return make_tensor(batch)
+    return _write_rows(tensors, out) if function is torch.stack else None
+
+
+def _write_rows(rows: Sequence[Any], out: Any) -> torch.Tensor | None:
+    """Stack tensors, of which the lazy ones are computed straight into their place."""
+    if len({(row.shape, row.dtype) for row in rows}) > 1:
+        return None
+    shape = len(rows), *rows[0].shape
+    dtype = rows[0].dtype
+    writers = list(map(defer, rows))
+    real = [row for row, writer in zip(rows, writers, strict=True) if writer is None]
+    if not all(
+        row.is_cpu and row.layout == torch.strided and not row.requires_grad for row in real
+    ):
+        return None
+    if out is None and len(shape) == 4:  # With more axes, torch may keep an order of HWC.
+        out, _ = (scope.fetch.allocate if scope.fetch else allocate_private)(shape, dtype)
+    if type(out) is not torch.Tensor or (out.shape, out.dtype) != (shape, dtype):
+        return None
+    if not (out.is_cpu and out.is_contiguous()) or out.requires_grad:
+        return None
+    start = out.data_ptr()
+    step = out.nbytes // len(rows)
+    for number, (row, writer) in enumerate(zip(rows, writers, strict=True)):
+        if writer is None:
+            out[number] = row
+        else:
+            writer.write(start + number * step, interleaved=False)
+    return out
+
+
+def _join(function: Any, tensors: Sequence[Any]) -> Pixels | None:
+    parts: list[Any] = [getattr(tensor, "_lazy_pixels", None) for tensor in tensors]
+    if not all(parts) or any(part.axes for part in parts):
         return None
     nodes = tuple(node for part in parts for node in part.nodes)
     is_alike = len({(node.spec, node.size) for node in nodes}) == 1
@@ -190,7 +246,7 @@ def _stack(function: Any, tensors: Any = (), dim: Any = 0, **others: Any) -> Any
         return None
     if any(part.is_interleaved and part.is_batch for part in parts):  # torch may keep that order.
         return None
-    return make_tensor(Pixels(nodes, is_batch=True))
+    return Pixels(nodes, is_batch=True)
 
 
 def record_pixels(

@@ -7,7 +7,6 @@ once, and mapped copy-on-write. In later epochs it is only compared with that sn
 
 import contextlib
 import ctypes
-import mmap
 import os
 import weakref
 from collections.abc import Sequence
@@ -19,18 +18,7 @@ import numpy as np
 import torch
 
 from ffcv_bridge.calling.contents import LARGE_BYTES
-from ffcv_bridge.workers.buffers import create_memory_file
-
-_MAP_NORESERVE = 0x4000
-
-
-class OpenFile:
-    """A file descriptor that is closed when this object is garbage-collected."""
-
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor).atexit = False
-
+from ffcv_bridge.memory_files import OpenFile, create_memory_file, map_file
 
 _shared_files = weakref.WeakValueDictionary[Any, OpenFile]()  # Lets epochs reuse descriptors.
 
@@ -92,22 +80,8 @@ def map_regions(regions: Sequence[Region]) -> list[np.ndarray]:
     ends: dict[tuple[OpenFile, bool], int] = {}
     for file, offset, size, shares_writes in regions:
         ends[file, shares_writes] = max(ends.get((file, shares_writes), 0), offset + size)
-    maps = {key: _map(*key, end) for key, end in ends.items()}
+    maps = {key: map_file(*key, end) for key, end in ends.items()}
     return [maps[it.file, it.shares_writes][it.offset :][: it.size] for it in regions]
-
-
-def _map(file: OpenFile, shares_writes: bool, size: int) -> np.ndarray:
-    """Call libc's mmap: Python's keeps a descriptor each, and a model has hundreds of tensors."""
-    library, length = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t(size)
-    library.mmap.restype = ctypes.c_ssize_t
-    flags = mmap.MAP_SHARED if shares_writes else mmap.MAP_PRIVATE | _MAP_NORESERVE
-    access = mmap.PROT_READ | mmap.PROT_WRITE
-    address = library.mmap(None, length, access, flags, file.descriptor, ctypes.c_long(0))
-    if address == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    memory: Any = (ctypes.c_char * size).from_address(address)
-    weakref.finalize(memory, library.munmap, ctypes.c_void_p(address), length).atexit = False
-    return np.frombuffer(memory, np.uint8)
 
 
 class ArrayStore:

@@ -1,7 +1,6 @@
 """Pools of memory for batches. A buffer is reused only once nothing refers to it."""
 
 import contextlib
-import ctypes
 import math
 import mmap
 import os
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 
 from ffcv_bridge.errors import explain_os_error
+from ffcv_bridge.memory_files import create_memory_file
 from ffcv_bridge.undoing import Undo
 from ffcv_bridge.workers.forks import Child, announce_forks
 
@@ -24,7 +24,6 @@ _MIN_BYTES = 1 << 16
 # an epoch. Otherwise one huge image would hold on to its memory for ever.
 _LARGE_BYTES, _MIN_REQUESTS = 1 << 26, 3
 _SEGMENT_BYTES = 1 << 28
-_MFD_CLOEXEC = 1
 _MADV_REMOVE = 9
 _MADV_HUGEPAGE = 14
 _MADV_WIPEONFORK = 18
@@ -154,15 +153,6 @@ def _map_unforked(size: int) -> np.ndarray:
         with contextlib.suppress(OSError):  # Some sandboxes forbid this.
             mapping.madvise(advice)
     return np.frombuffer(mapping, np.uint8)
-
-
-def create_memory_file() -> int:
-    """Like `os.memfd_create`, which is missing from Pythons built against an old libc."""
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"ffcv-bridge", _MFD_CLOEXEC)
-    if descriptor < 0:
-        error = OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        raise explain_os_error(error, "create the memory that workers share")
-    return descriptor
 
 
 class _Segment(NamedTuple):

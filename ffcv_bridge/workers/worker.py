@@ -17,9 +17,10 @@ import torch
 
 from ffcv_bridge.calling.calls import CallFailed, Chain, Keys, merge_generators
 from ffcv_bridge.errors import Damaged, SampleError, explain_os_error
+from ffcv_bridge.memory_files import OpenFile
 from ffcv_bridge.trees import copy_sample
 from ffcv_bridge.workers.array_refs import Sealing, Slot, put, seal, take
-from ffcv_bridge.workers.arrays import OpenFile, Region, map_regions
+from ffcv_bridge.workers.arrays import Region, map_regions
 from ffcv_bridge.workers.pickling import PackedException, pack_reply, unpack
 from ffcv_bridge.workers.remote import Query, Remote
 

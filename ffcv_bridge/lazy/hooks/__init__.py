@@ -4,11 +4,23 @@ import contextlib
 import sys
 
 from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
-from ffcv_bridge.lazy.hooks import albumentations, dynamo, pillow, torchvision, transformers
+from ffcv_bridge.lazy.hooks import (
+    albumentations,
+    data_loader,
+    dynamo,
+    files,
+    opencv,
+    pillow,
+    torchvision,
+    transformers,
+)
 from ffcv_bridge.locks import make_global_lock
 
 _pending = {
     **pillow.INSTALLERS,
+    **files.INSTALLERS,
+    **opencv.INSTALLERS,
+    **data_loader.INSTALLERS,
     **torchvision.INSTALLERS,
     **albumentations.INSTALLERS,
     **transformers.INSTALLERS,

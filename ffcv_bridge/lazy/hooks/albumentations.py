@@ -23,8 +23,7 @@ from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.samples import materialize
 from ffcv_bridge.lazy.array import LazyArray, wrap_array
 from ffcv_bridge.lazy.hooks.keyed import TorchSeed, apply_keyed
-from ffcv_bridge.lazy.hooks.patching import hook, is_hooked
-from ffcv_bridge.lazy.hooks.pillow import Library
+from ffcv_bridge.lazy.hooks.patching import Library, hook, is_hooked
 from ffcv_bridge.lazy.recording import note_forcing, read_call, record
 from ffcv_bridge.lazy.scope import scope
 from ffcv_bridge.lazy.tensor import Pixels, make_tensor

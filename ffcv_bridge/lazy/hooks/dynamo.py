@@ -3,8 +3,7 @@
 from types import ModuleType
 from typing import Any
 
-from ffcv_bridge.lazy.hooks.patching import hook
-from ffcv_bridge.lazy.hooks.pillow import Library
+from ffcv_bridge.lazy.hooks.patching import Library, hook
 from ffcv_bridge.lazy.tensor import LazyTensor
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
+Library = Callable[..., Any]  # A function as it was before its hook.
 Hook = Callable[..., Any]  # Takes the original function, and then the arguments of the call.
 
 

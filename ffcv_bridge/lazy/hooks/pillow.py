@@ -1,21 +1,19 @@
 """Hooks on Pillow's methods and functions."""
 
-import io
-import threading
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageOps, JpegImagePlugin
+from PIL import Image, ImageEnhance, ImageOps
 
 from ffcv_bridge.adapters import pillow
 from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
 from ffcv_bridge.caching import cached_property
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.samples import is_lazy_image
-from ffcv_bridge.lazy.hooks.patching import hook
+from ffcv_bridge.lazy.hooks.files import LAZY_FILES
+from ffcv_bridge.lazy.hooks.patching import Library, hook
 from ffcv_bridge.lazy.image import (
     copy_info,
     find_node,
@@ -27,29 +25,18 @@ from ffcv_bridge.lazy.nodes import Node
 from ffcv_bridge.lazy.recording import CHEAP, note_declined, note_forcing, read_call, record
 from ffcv_bridge.lazy.scope import scope
 
-Library = Callable[..., Any]
-
 _MIN_BLANK_PIXELS = 256  # Pillow makes smaller ones for its own purposes.
 
 
-class _Saved(threading.local):
-    jpeg = b""  # The last that this thread has saved to memory, which is therefore sound.
-
-
-_saved = _Saved()
-
-
 def find_pending(image: Any) -> Node | None:
-    """Return the node of an image whose pixels do not exist yet."""
-    if is_lazy_image(image):
-        return None if "transparency" in image.info else image._lazy_node
-    is_jpeg = type(image) is JpegImagePlugin.JpegImageFile and scope.is_active and _saved.jpeg
-    if not (is_jpeg and image.tile and type(image.fp) is io.BytesIO and not image.fp.closed):
+    """Return the node of an image whose pixels do not exist yet. This loads an opened file."""
+    if type(image) is not Image.Image:
+        if not (scope.is_active and type(image) in LAZY_FILES):
+            return None
+        image.load()
+    if not is_lazy_image(image) or "transparency" in image.info:
         return None
-    if image.mode != "RGB" or image.decoderconfig or image.fp.getvalue() != _saved.jpeg:
-        return None
-    image.fp = io.BytesIO(_saved.jpeg)  # Pillow would have loaded it, so the file may be closed.
-    return Node.of_jpeg(np.frombuffer(_saved.jpeg, np.uint8), len(_saved.jpeg), image.size[::-1])
+    return image._lazy_node
 
 
 def takes_snapshot(image: Any) -> bool:
@@ -107,7 +94,7 @@ def _from_array(library: Library, *args: Any, **kw: Any) -> Any:
 
 def _describe_array(library: Library, image: Any) -> Any:
     """The image stays lazy, and its pixels are made only once, not once more by `tobytes`."""
-    if not (is_lazy_image(image) and (node := image._lazy_node)):
+    if (node := find_pending(image)) is None:
         return library(image)
     note_forcing("conversion to an array", node)
     pixels = node.copy_pixels()  # torch writes even to a read-only array.
@@ -143,19 +130,9 @@ def _paste(library: Library, canvas: Any, im: Any, box: Any = None, mask: Any = 
     library(canvas, im, box, mask)
 
 
-def _save(library: Library, image: Any, fp: Any, *args: Any, **kw: Any) -> None:
-    """The bytes must be real, as the code can see them. Our decoder may read them back."""
-    is_new_buffer = scope.is_active and type(fp) is io.BytesIO and not fp.closed and not fp.tell()
-    library(image, fp, *args, **kw)
-    if is_new_buffer and image.mode == "RGB" and not fp.closed:
-        content = fp.getvalue()
-        is_whole_jpeg = content.startswith(b"\xff\xd8") and len(content) == fp.tell()
-        _saved.jpeg = content if is_whole_jpeg and not kw.get("streamtype") else b""
-
-
 def _start_enhancer(library: Library, enhancer: Any, image: Any) -> None:
     """Pillow's enhancers compute a degenerate image when they are built. This puts that off."""
-    node = find_pending(image) if is_lazy_image(image) else None
+    node = find_pending(image)
     if node is None or type(enhancer).__module__ != ImageEnhance.__name__:
         library(enhancer, image)
         return
@@ -190,7 +167,6 @@ def _install(_: ModuleType) -> None:
     hook_all(ImageOps, "ImageOps.", pillow.FUNCTIONS)
     hook(Image.Image, "point", _point)
     hook(Image.Image, "paste", _paste)
-    hook(Image.Image, "save", _save)
     hook(Image.Image, "__array_interface__", _describe_array)
     hook(Image, "fromarray", _from_array)
     hook(Image, "new", _new)

@@ -13,8 +13,8 @@ from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
 from ffcv_bridge.adapters.torchvision import functional
 from ffcv_bridge.adapters.torchvision.functional import TensorImage
 from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.lazy.hooks.patching import hook
-from ffcv_bridge.lazy.hooks.pillow import Library, find_pending, hook_all, takes_snapshot
+from ffcv_bridge.lazy.hooks.patching import Library, hook
+from ffcv_bridge.lazy.hooks.pillow import find_pending, hook_all, takes_snapshot
 from ffcv_bridge.lazy.image import find_node, make_lazy
 from ffcv_bridge.lazy.nodes import MAX_CHANNELS, Node
 from ffcv_bridge.lazy.recording import CHEAP, note_declined, read_call

@@ -16,8 +16,7 @@ from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.ir.samples import materialize
 from ffcv_bridge.ir.spec import InputSpec
 from ffcv_bridge.lazy.array import wrap_array
-from ffcv_bridge.lazy.hooks.patching import hook
-from ffcv_bridge.lazy.hooks.pillow import Library
+from ffcv_bridge.lazy.hooks.patching import Library, hook
 from ffcv_bridge.lazy.hooks.settings import SettingsCache
 from ffcv_bridge.lazy.hooks.torchvision import read_image
 from ffcv_bridge.lazy.nodes import Node, make_spec
