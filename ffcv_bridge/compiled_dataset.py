@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial, wraps
 from typing import Any
 
+from torch.utils.data import Dataset
+
 from ffcv_bridge.lazy.checks import read_report, report_for_spawning
 from ffcv_bridge.lazy.entry import read_compiled
 from ffcv_bridge.lazy.hooks import install_hooks
@@ -28,6 +30,17 @@ def compile_dataset(dataset: Any) -> Any:
     proxy = object.__new__(_find_proxy_class(type(dataset)))
     object.__setattr__(proxy, "__wrapped__", dataset)
     return proxy
+
+
+def find_original(dataset: Any) -> Any:
+    return dataset.__wrapped__ if issubclass(type(dataset), CompiledDataset) else dataset
+
+
+def is_dataset(value: Any) -> bool:
+    """A `DataLoader` takes any object with `__getitem__`, such as Hugging Face's Datasets."""
+    cls = type(value)
+    is_indexed = hasattr(cls, "__getitem__") and cls.__module__ != "builtins"
+    return isinstance(value, Dataset) or (is_indexed and not callable(value))
 
 
 class CompiledDataset:

@@ -16,7 +16,7 @@ from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.calling.calls import copy_transform
 from ffcv_bridge.calling.generators import Generators, preserving_rng_state
 from ffcv_bridge.codegen.probe_images import make_smooth_probe
-from ffcv_bridge.compiled_dataset import compile_dataset
+from ffcv_bridge.compiled_dataset import compile_dataset, is_dataset
 from ffcv_bridge.explanation import Plan, PlannedStep
 from ffcv_bridge.lazy.entry import call_compiled
 from ffcv_bridge.lazy.hooks import install_hooks
@@ -44,7 +44,7 @@ def compile(transform: Any) -> Any:
     draw, and the two share their attributes. It can be pickled if the original can, starts no
     thread or process, and survives a fork.
     """
-    if _is_dataset(transform):
+    if is_dataset(transform):
         return compile_dataset(transform)
     if not callable(transform):
         raise TypeError(
@@ -52,13 +52,6 @@ def compile(transform: Any) -> Any:
             "list of transforms, pass a Compose of them. For a DataLoader, compile its Dataset."
         )
     return transform if isinstance(transform, Compiled) else Compiled(transform)
-
-
-def _is_dataset(value: Any) -> bool:
-    """A `DataLoader` takes any object with `__getitem__`, such as Hugging Face's Datasets."""
-    cls = type(value)
-    is_indexed = hasattr(cls, "__getitem__") and cls.__module__ != "builtins"
-    return isinstance(value, Dataset) or (is_indexed and not callable(value))
 
 
 class Compiled(CompiledTransform):

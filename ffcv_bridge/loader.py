@@ -18,6 +18,7 @@ from ffcv.loader.loader import DEFAULT_OS_CACHE
 
 from ffcv_bridge.arguments import check_integer, check_on_error, read_indices
 from ffcv_bridge.caching import cached_property
+from ffcv_bridge.compiled_dataset import is_dataset
 from ffcv_bridge.cores import count_cores
 from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.dataset_view import DatasetView, SubsetView
@@ -99,6 +100,12 @@ class Loader(ffcv.Loader):
             seed = 0 if distributed else read_sampler_seed(sampler)
         if seed is None:
             seed = int(np.random.randint(np.iinfo(np.int32).max))
+        if is_dataset(fname):
+            raise PipelineError(
+                f"A Loader reads a .beton file, not a {type(fname).__name__}.",
+                remedy="Keep torch's loader, as in DataLoader(ffcv_bridge.compile(dataset), ...). "
+                "Or convert the Dataset with ffcv_bridge.write(dataset, path).",
+            )
         self.fname = os.fspath(fname)
         self.batch_size = check_integer("batch_size", batch_size, minimum=1)
         self.batches_ahead = check_integer("batches_ahead", batches_ahead, minimum=0)

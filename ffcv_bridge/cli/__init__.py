@@ -19,11 +19,18 @@ from ffcv_bridge.installation import find_remedy
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Dataset = Annotated[Path, Argument(help="A .beton file.", exists=True, dir_okay=False)]
-Pipeline = Annotated[
+Data = Annotated[
     str,
     Argument(
-        help="file.py:name or module:name, of a transform, a list of steps, a Joint, a dict of "
-        "pipelines, or a function without arguments that returns one of these."
+        help="A .beton file. Or file.py:name or module:name, of a torch Dataset, a DataLoader, or "
+        "a function without arguments that returns one."
+    ),
+]
+Pipeline = Annotated[
+    str | None,
+    Argument(
+        help="For a .beton file: file.py:name or module:name, of a transform, a list of steps, a "
+        "Joint, a dict of pipelines, or a function without arguments that returns one of these."
     ),
 ]
 Workers = Annotated[int, Option(help="By default, one for each core.", min=0, show_default=False)]
@@ -181,8 +188,8 @@ def inspect(
 
 @app.command()
 def preview(
-    file: Dataset,
-    pipeline: Pipeline,
+    data: Data,
+    pipeline: Pipeline = None,
     picture: Annotated[Path, Option("--picture", "-o", help="Where to save it.")] = Path(
         "preview.png"
     ),
@@ -190,26 +197,38 @@ def preview(
     draws: Annotated[int, Option(help="Random draws for each sample.", min=1, max=32)] = 5,
     seed: Annotated[int, Option(help="Chooses the samples and the draws.", min=0)] = 0,
 ) -> None:
-    """Save a picture of original samples next to a pipeline's output."""
-    from ffcv_bridge.cli.pipelines import load_pipelines
-    from ffcv_bridge.cli.preview import run_preview
+    """Save a picture of a Dataset's samples, or of stored ones next to a pipeline's output."""
+    from ffcv_bridge.cli.pipelines import load_dataset, load_pipelines
 
-    run_preview(file, load_pipelines(file, pipeline), picture, samples, draws, seed)
+    if pipeline is None:
+        from ffcv_bridge.cli.torch_datasets import preview_dataset
+
+        preview_dataset(load_dataset(data), picture, samples, draws, seed)
+    else:
+        from ffcv_bridge.cli.preview import run_preview
+
+        run_preview(Path(data), load_pipelines(Path(data), pipeline), picture, samples, draws, seed)
 
 
 @app.command()
 def bench(
-    file: Dataset,
-    pipeline: Pipeline,
+    data: Data,
+    pipeline: Pipeline = None,
     batch_size: Annotated[int, Option(min=1)] = 64,
     workers: Workers = 0,
     seconds: Seconds = 5.0,
 ) -> None:
-    """Time a pipeline against a DataLoader, and time each of its steps."""
-    from ffcv_bridge.cli.bench import run_bench
-    from ffcv_bridge.cli.pipelines import load_pipelines
+    """Time compile(dataset) or a pipeline against a plain DataLoader."""
+    from ffcv_bridge.cli.pipelines import load_dataset, load_pipelines
 
-    run_bench(file, load_pipelines(file, pipeline), batch_size, workers, seconds)
+    if pipeline is None:
+        from ffcv_bridge.cli.torch_datasets import bench_dataset
+
+        bench_dataset(load_dataset(data), batch_size, workers, seconds)
+    else:
+        from ffcv_bridge.cli.bench import run_bench
+
+        run_bench(Path(data), load_pipelines(Path(data), pipeline), batch_size, workers, seconds)
 
 
 @app.command()

@@ -10,8 +10,9 @@ from ffcv.transforms import Cutout, RandomHorizontalFlip
 from PIL import Image, ImageOps
 
 from ffcv_bridge.cli.bench import run_bench
-from ffcv_bridge.cli.preview import check_picture, run_preview
+from ffcv_bridge.cli.preview import run_preview
 from ffcv_bridge.cores import count_cores
+from ffcv_bridge.diagnostics.picture import check_picture
 from ffcv_bridge.writing.sources.files import check_folder, walk
 from ffcv_bridge.writing.write import write
 

@@ -1,4 +1,4 @@
-"""Loads the pipelines and field classes that a command names as `file.py:name` or `module:name`."""
+"""Loads the objects that a command names as `file.py:name` or `module:name`."""
 
 import importlib
 import importlib.util
@@ -11,6 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import DataLoader
+
+from ffcv_bridge.compiled_dataset import is_dataset
 from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.decode import Decode
 from ffcv_bridge.errors import PipelineError, describe_exception
@@ -41,6 +44,23 @@ def load_pipelines(dataset: Path, reference: str) -> dict[str, Any]:
     return dict.fromkeys(fields) | steps
 
 
+def load_dataset(reference: str) -> Any:
+    """Return the torch Dataset or `DataLoader` for `file.py:name` or `module:name`."""
+    if ":" not in reference or os.path.exists(reference):
+        raise PipelineError(
+            f"{reference} names no Dataset, and no pipeline follows it.",
+            remedy="Give a .beton file and then a pipeline, or a Dataset alone. Name either as "
+            "file.py:name or module:name.",
+        )
+    found = _find(reference)
+    if not (is_dataset(found) or isinstance(found, DataLoader)):
+        raise PipelineError(
+            f"{reference} is a {type(found).__name__}, not a Dataset or a DataLoader.",
+            remedy="If it is a pipeline, put a .beton file before it.",
+        )
+    return found
+
+
 def load_custom_fields(options: list[str]) -> dict[str, Any]:
     """Return a `custom_fields` dict for options of the form `NAME=module:Class`."""
     return {name: _find(it) for name, _, it in (option.rpartition("=") for option in options)}
@@ -63,7 +83,7 @@ def _find(reference: str) -> Any:
         with _running_user_code(f"{name}() failed"):
             found = found()
     if found is None:
-        raise PipelineError(f"{reference} gives None.", remedy="Have it hold or return a pipeline.")
+        raise PipelineError(f"{reference} gives None.", remedy="Have it hold or return the object.")
     return found
 
 

@@ -8,16 +8,11 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.cli.inspection import read_class_names
-from ffcv_bridge.diagnostics.picture import draw_sheet
+from ffcv_bridge.diagnostics.picture import check_picture, draw_sheet
 from ffcv_bridge.diagnostics.scene import Sample, Scene
 from ffcv_bridge.errors import TransformError
 from ffcv_bridge.loader import Loader
 from ffcv_bridge.trees import list_leaves
-
-
-def check_picture(picture: Path) -> None:
-    if not picture.parent.is_dir() or picture.suffix.lower() not in (".png", ".jpg", ".jpeg"):
-        raise ValueError(f"Cannot save to {picture}. Name a .png or .jpg in a folder that exists.")
 
 
 def run_preview(

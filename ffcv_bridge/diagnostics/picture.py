@@ -2,13 +2,15 @@
 
 import colorsys
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.ir.samples import Layout, guess_layout, to_tensor
 
 SIDE, GAP, HEADER = 192, 4, 18  # HEADER is the height of a line of text.
@@ -23,6 +25,20 @@ class Tile:
     boxes: Sequence[Sequence[float]] = ()  # x1, y1, x2, y2 in pixels.
     labels: Sequence[Any] = ()
     keypoints: Sequence[Sequence[float]] = ()
+
+
+def check_picture(picture: Path) -> None:
+    if not picture.parent.is_dir() or picture.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise ValueError(f"Cannot save to {picture}. Name a .png or .jpg in a folder that exists.")
+
+
+def find_statistics(objects: Iterable[Any]) -> Statistics | None:
+    """Return those of the first normalisation among `objects`."""
+    for each in filter(callable, objects):
+        if (found := find_adapter(each).read_statistics(each)) is not None:
+            mean, deviation = (np.ravel(np.asarray(it, float)) for it in found)
+            return mean, deviation
+    return None
 
 
 def to_hwc(sample: Any) -> np.ndarray:

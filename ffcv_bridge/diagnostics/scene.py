@@ -11,12 +11,18 @@ from ffcv.fields import BytesField
 from ffcv.pipeline import PipelineSpec
 
 from ffcv_bridge.adapters.base import copy_with
-from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.calling.contents import walk
 from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.dataset.values import holds_numbers
 from ffcv_bridge.decode import Decode
-from ffcv_bridge.diagnostics.picture import Statistics, Tile, to_ascii, to_hwc, to_uint8_rgb
+from ffcv_bridge.diagnostics.picture import (
+    Statistics,
+    Tile,
+    find_statistics,
+    to_ascii,
+    to_hwc,
+    to_uint8_rgb,
+)
 from ffcv_bridge.ir.roles import LISTS, POINTS
 from ffcv_bridge.ir.samples import find_kind, name_dtype, to_array
 from ffcv_bridge.joint import Joint, Member
@@ -192,7 +198,6 @@ def _find_statistics(step: Step) -> Statistics | None:
             table = np.asarray(each.lookup_table).view(each.original_dtype).astype(float)
             deviation = 255 / (table[255] - table[0])
             return -table[0] * deviation, deviation
-        if callable(each) and (found := find_adapter(each).read_statistics(each)) is not None:
-            mean, deviation = (np.ravel(np.asarray(it, float)) for it in found)
-            return mean, deviation
+        if found := find_statistics([each]):
+            return found
     return _find_statistics(step.source) if step.inputs else None

@@ -9,6 +9,7 @@ from ffcv_bridge.lazy.hooks.opencv import call_with_our_decoders
 from ffcv_bridge.lazy.log import Log
 from ffcv_bridge.lazy.results import materialize_result
 from ffcv_bridge.lazy.scope import run_in_scope, scope
+from ffcv_bridge.undoing import Undo
 
 Result = TypeVar("Result")
 
@@ -28,6 +29,14 @@ def read_compiled(read: Callable[[], Result], is_sample: bool = True) -> Result:
         return read()
     result = _call_hooked(read, scope.log)
     return materialize_result(result) if is_sample and not fetch else result
+
+
+def read_keeping_files(read: Callable[[], Result]) -> Result:
+    """Call a function as it is, except that a JPEG that it only opens and copies stays lazy."""
+    install_hooks()
+    with Undo() as undo:
+        undo.set(scope, "keeps_files", True)
+        return read()
 
 
 def _call_hooked(function: Callable[[], Result], log: Log | None) -> Result:

@@ -111,6 +111,12 @@ class Node(Deferred):
         return self.then(_make_relabelling(self.spec, kind), size=self.size)
 
     @property
+    def jpeg(self) -> bytes | None:
+        """The file, if this is a JPEG as it was stored, and has not been decoded."""
+        source = self._source
+        return source.memory[: source.jpeg_size].tobytes() if source and source.is_jpeg else None
+
+    @property
     def is_light(self) -> bool:
         return self._find_start()._source.is_jpeg  # type: ignore[union-attr]
 

@@ -15,6 +15,7 @@ Result = TypeVar("Result")
 class _Scope(threading.local):
     is_active = False  # Whether hooks act on real values too.
     is_seeded = False  # Whether a loader has seeded every generator for this sample.
+    keeps_files = False  # Whether JPEGs are lazy until their first change, and nothing else is.
     log: Log | None = None
     fetch: "Fetch | None" = None  # Set while a `DataLoader` makes a batch.
 

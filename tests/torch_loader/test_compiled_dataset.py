@@ -13,6 +13,7 @@ import pytest
 import torch
 import torchvision.transforms as T
 from PIL import Image, ImageOps
+from support.loading import finish_script, start_script
 from support.releases import LAZY_TENSORS
 from support.torch_loading import (
     Mapped,
@@ -26,7 +27,7 @@ from support.tracing import assert_equal, is_lazy, list_inner, read_summary
 from torch.utils import data
 from torchvision.datasets import ImageFolder
 
-from ffcv_bridge import compile
+from ffcv_bridge import Loader, PipelineError, compile
 from ffcv_bridge.lazy.batches import fetch
 
 STEPS = T.Compose(
@@ -335,3 +336,38 @@ def test_explain_names_what_is_compiled_and_what_makes_pixels():
     assert "Image.getpixel" in read_summary(plan)[1]
     assert not seen
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_the_next_epochs_workers_check_and_load_nothing_again(tmp_path, context):
+    script = """
+        import sys
+        import torchvision.transforms as T
+        from PIL import Image
+        from torch.utils.data import DataLoader
+        from ffcv_bridge import compile
+        from ffcv_bridge.kernels.vm.functions import list_loaded
+        from ffcv_bridge.lazy.checks import verdicts
+
+        class Counting:
+            def __len__(self):
+                return 1
+
+            def __getitem__(self, index):
+                before = len(verdicts), len(list_loaded())
+                T.ToTensor()(Image.effect_noise((50, 50), 9).resize((9, 9))).sum()
+                return len(verdicts) > before[0], len(list_loaded()) > before[1]
+
+        if __name__ == "__main__":
+            options = {"num_workers": 1, "multiprocessing_context": sys.argv[1]}
+            loader = DataLoader(compile(Counting()), None, **options)
+            print(*loader, *loader)
+    """
+    output = finish_script(start_script(tmp_path, script, context))
+
+    assert output.strip() == f"[True, True] [False, {context == 'spawn'}]"
+
+
+def test_a_loader_points_to_compile(photos):
+    with pytest.raises(PipelineError, match=r"not a ImageFolder.*compile\(dataset\)"):
+        Loader(photos, 4)

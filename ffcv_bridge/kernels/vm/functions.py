@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 from numba.core.compiler import CompileResult
@@ -180,20 +180,43 @@ def keep_compiling(undo: Undo) -> _Build:
 
 def _can_be_shared(native: NativeFunction) -> bool:
     """Whether it is still to be loaded, and another process can import it."""
-    is_ours = native.function.__module__.startswith("ffcv_bridge.")
-    return native.result is None and is_ours and native.entry is not None
+    return native.result is None and _is_importable(native)
+
+
+def _is_importable(native: NativeFunction) -> bool:
+    return native.function.__module__.startswith("ffcv_bridge.") and native.entry is not None
+
+
+class FunctionName(NamedTuple):
+    """How another process finds one of our C functions."""
+
+    module: str
+    name: str
+    arguments: Types
+    variant: str
+
+    @classmethod
+    def of(cls, native: NativeFunction) -> "FunctionName":
+        function = native.function
+        return cls(function.__module__, function.__name__, native.arguments, native.variant)
+
+    def request(self) -> NativeFunction:
+        found = getattr(importlib.import_module(self.module), self.name)
+        function = getattr(found, "function", found)  # Of a `Kernel`.
+        return request_function(function, self.arguments, self.variant)
+
+
+def list_loaded() -> list[NativeFunction]:
+    """Return the C functions that this process has loaded, and that another could load too."""
+    loaded = (native for native in list(_requested.values()) if native.result is not None)
+    return [native for native in loaded if native.is_c_function and _is_importable(native)]
 
 
 def _make_job(native: NativeFunction) -> Callable[[], None]:
-    function = native.function
-    return partial(
-        _run_job, function.__module__, function.__name__, native.arguments, native.variant
-    )
+    return partial(_run_job, FunctionName.of(native))
 
 
-def _run_job(module: str, name: str, arguments: Types, variant: str) -> None:
-    found = getattr(importlib.import_module(module), name)
-    native = NativeFunction(getattr(found, "function", found), arguments, variant)  # Of a `Kernel`.
-    if native.is_missing:
+def _run_job(name: FunctionName) -> None:
+    if (native := name.request()).is_missing:
         with global_compiler_lock:
             native.compile()

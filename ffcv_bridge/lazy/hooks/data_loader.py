@@ -10,6 +10,7 @@ from torch.utils.data import get_worker_info
 from ffcv_bridge.lazy.batches.blocks import forget_ended_workers
 from ffcv_bridge.lazy.batches.fetch import Fetch
 from ffcv_bridge.lazy.batches.parcels import make_parcel
+from ffcv_bridge.lazy.checks import prepare_for_fork
 from ffcv_bridge.lazy.hooks.patching import Library, hook
 from ffcv_bridge.lazy.results import materialize_result
 from ffcv_bridge.lazy.scope import scope
@@ -46,6 +47,12 @@ def _new_shared(library: Library, storage: Any, size: int, *, device: Any = None
     return storage._new_wrapped_storage(tensor.untyped_storage())
 
 
+def _start(library: Library, iterator: Any, loader: Any) -> None:
+    if loader.num_workers:
+        prepare_for_fork()
+    library(iterator, loader)
+
+
 def _shut_down(library: Library, iterator: Any) -> None:
     library(iterator)
     if forget_ended_workers is not None:  # Python clears globals when it exits.
@@ -55,6 +62,7 @@ def _shut_down(library: Library, iterator: Any) -> None:
 def _install(data: ModuleType) -> None:
     hook(data._utils.fetch._MapDatasetFetcher, "fetch", _fetch)
     hook(data._utils.fetch._IterableDatasetFetcher, "fetch", _fetch)
+    hook(data.dataloader._BaseDataLoaderIter, "__init__", _start)
     hook(data.dataloader._MultiProcessingDataLoaderIter, "_shutdown_workers", _shut_down)
     hook(torch.TypedStorage, "_new_shared", _new_shared)
 

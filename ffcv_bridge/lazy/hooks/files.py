@@ -55,7 +55,8 @@ def _make_jpeg() -> bytes:
 def _load(library: Library, image: Any) -> Any:
     if is_lazy_image(image):
         return PixelAccess(image)
-    if type(image) in LAZY_FILES and scope.is_active and len(image.tile) == 1:
+    is_wanted = scope.is_active or (scope.keeps_files and type(image) is JpegImageFile)
+    if is_wanted and type(image) in LAZY_FILES and len(image.tile) == 1:
         limit_memory()
         content = _read_file(image)
         take = _take_jpeg if type(image) is JpegImageFile else _take_png

@@ -23,6 +23,7 @@ from ffcv_bridge.hashing import hash_name
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.spec import InputSpec
 from ffcv_bridge.lazy.array import LazyArray, wrap_array
+from ffcv_bridge.lazy.checks import verdicts
 from ffcv_bridge.lazy.hooks.settings import SettingsCache
 from ffcv_bridge.lazy.nodes import make_spec
 from ffcv_bridge.lazy.programs import Fragment
@@ -144,7 +145,7 @@ def _compile(adapter: AlbumentationsAdapter, transform: Any, specs: list[InputSp
 def _check(adapter: AlbumentationsAdapter, described: Described) -> None:
     """A sequence is checked step by step, as a later step can amplify a difference in rounding."""
     if adapter.split(described.transform) is None:
-        check_parity(described, CHECKED_SIZE, {})
+        check_parity(described, CHECKED_SIZE, verdicts)
     else:
         for child in described.children:
             _check(adapter, child)

@@ -9,6 +9,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from ffcv_bridge.adapters import pillow
 from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
+from ffcv_bridge.adapters.templates import COPY
 from ffcv_bridge.caching import cached_property
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.samples import is_lazy_image
@@ -34,7 +35,7 @@ def find_pending(image: Any) -> Node | None:
         if not (scope.is_active and type(image) in LAZY_FILES):
             return None
         image.load()
-    if not is_lazy_image(image) or "transparency" in image.info:
+    if not is_lazy_image(image) or "transparency" in image.info or scope.keeps_files:
         return None
     return image._lazy_node
 
@@ -53,6 +54,8 @@ def call_on_image(name: str, reader: pillow.Reader, library: Library, *args: Any
         return library(**kw)
     image = args[0]
     if (node := find_pending(image)) is None and not takes_snapshot(image):
+        if scope.keeps_files and _copies_file(reader, *args, **kw):
+            return make_lazy(image._lazy_node, copy_info(image))
         if scope.log and isinstance(image, Image.Image):
             note_declined(name, f"PIL {image.mode}", "kernels take RGB and grey images")
         return library(*args, **kw)
@@ -69,6 +72,16 @@ def call_on_image(name: str, reader: pillow.Reader, library: Library, *args: Any
     else:
         return make_lazy(node, copy_info(image) if call.template.keeps_info else None)
     return library(*args, **kw)
+
+
+def _copies_file(reader: pillow.Reader, image: Any, *args: Any, **kw: Any) -> bool:
+    try:
+        is_copy = read_call(reader, image, *args, **kw) is COPY
+    except (d.Declined, *UNEXPECTED_RELEASE):
+        return False
+    if is_copy and type(image) in LAZY_FILES:
+        image.load()
+    return is_copy and is_lazy_image(image)
 
 
 def hook_all(owner: Any, prefix: str, readers: dict[str, pillow.Reader]) -> None:

@@ -16,6 +16,7 @@ from ffcv_bridge.ir.descriptions import Declined
 from ffcv_bridge.ir.samples import materialize
 from ffcv_bridge.ir.spec import InputSpec
 from ffcv_bridge.lazy.array import wrap_array
+from ffcv_bridge.lazy.checks import verdicts
 from ffcv_bridge.lazy.hooks.patching import Library, hook
 from ffcv_bridge.lazy.hooks.settings import SettingsCache
 from ffcv_bridge.lazy.hooks.torchvision import read_image
@@ -57,7 +58,7 @@ def _record(processor: Any, image: Any) -> Node:
 def _compile(processor: Any, given: InputSpec) -> Fragment:
     pixel_values = transformers.PixelValues(processor)
     described = Described(pixel_values, given, *pixel_values.read(given))
-    check_parity(described, CHECKED_SIZE, {})
+    check_parity(described, CHECKED_SIZE, verdicts)
     result = make_spec("tensor", described.result.dtype, described.result.channels)
     return Fragment([Part(described.reading, type(processor).__name__)], given, result)
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from ffcv_bridge.compiled_dataset import find_original
 from ffcv_bridge.writing.records import Source
 from ffcv_bridge.writing.sources.datasets import open_dataset
 from ffcv_bridge.writing.sources.folders import open_class_folders
@@ -12,6 +13,7 @@ from ffcv_bridge.writing.sources.metadata import find_metadata, open_metadata
 
 
 def open_source(source: object, fields: Sequence[str] | None = None) -> Source:
+    source = find_original(source)
     if isinstance(source, Source):
         return source
     if isinstance(source, str | os.PathLike):

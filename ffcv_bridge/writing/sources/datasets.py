@@ -1,17 +1,22 @@
 """Reads the records of a torch Dataset or of any iterable."""
 
 import bisect
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from ffcv_bridge.dataset.images import restore_sixteen_bits
+from ffcv_bridge.dataset.images import open_image, restore_sixteen_bits
+from ffcv_bridge.ir.samples import defer, materialize
+from ffcv_bridge.lazy.entry import read_keeping_files
+from ffcv_bridge.lazy.nodes import Node
 from ffcv_bridge.trees import copy_sample, map_leaves
 from ffcv_bridge.writing.records import Sample, Source, check_regular_file, fetch
 from ffcv_bridge.writing.sources.folders import doubt_classes, find_train_folder
@@ -54,7 +59,7 @@ def _fetch_sample(source: Any, index: int) -> Sample:
         # A subclass may list names that are not paths.
         if (path := _find_path(folder, row)) and os.path.exists(path):
             check_regular_file(path)
-        return _copy(source[index])
+        return read_keeping_files(lambda: _copy(source[index]))
 
     return fetch(f"Sample {index}", read)
 
@@ -64,7 +69,16 @@ def _iterate(source: Any) -> Iterator[Sample]:
         raise ValueError(
             f"Cannot write a {type(source).__name__}. Pass a folder, a Dataset or an iterable."
         )
-    return (fetch(f"Sample {index}", _copy, record) for index, record in enumerate(source))
+    return _read_in_order(iter(source))
+
+
+def _read_in_order(records: Iterator[Any]) -> Iterator[Sample]:
+    for index in itertools.count():
+        try:
+            record = read_keeping_files(records.__next__)
+        except StopIteration:
+            return
+        yield fetch(f"Sample {index}", read_keeping_files, partial(_copy, record))
 
 
 def _get_torchvision_class(name: str) -> Any:
@@ -129,5 +143,12 @@ def _copy_leaf(value: Any) -> Any:
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     if isinstance(value, Image.Image):  # A copy loses `format`, so restore the mode first.
-        return restore_sixteen_bits(value).copy()
+        return _prefer_file(restore_sixteen_bits(value).copy())
     return copy_sample(value)
+
+
+def _prefer_file(image: Image.Image) -> Image.Image | bytes:
+    """Return the image's JPEG file, if neither its pixels nor its orientation have been changed."""
+    node = defer(image)
+    content = node.jpeg if isinstance(node, Node) else None
+    return content if content and open_image(content).info == image.info else materialize(image)

@@ -1,0 +1,180 @@
+"""`bench` and `preview` for a torch Dataset, or for a `DataLoader` with its own options."""
+
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Iterator, Mapping, Sized
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
+
+from ffcv_bridge.calling.contents import search
+from ffcv_bridge.compiled_dataset import compile_dataset, find_original
+from ffcv_bridge.cores import count_cores
+from ffcv_bridge.diagnostics.picture import (
+    Statistics,
+    Tile,
+    check_picture,
+    draw_sheet,
+    find_statistics,
+    to_uint8_rgb,
+)
+from ffcv_bridge.errors import PipelineError, TransformError, describe_exception
+from ffcv_bridge.ir.samples import PLAIN_MODES, find_kind
+
+_BATCHES = 8  # For each round and worker. With fewer, those that are made ahead would dominate.
+_AHEAD = 2  # The batches that each worker makes in advance.
+_MAX_SEARCHED = 100_000
+_MIN_IMAGE_SIDE = 8
+
+
+def bench_dataset(source: Any, batch_size: int, workers: int, seconds: float) -> None:
+    workers = min(workers or count_cores(), count_cores())
+    original = find_original(source.dataset if isinstance(source, DataLoader) else source)
+    compiled_dataset = compile_dataset(original)
+    count = _BATCHES * workers
+    make_loader = partial(_make_loader, source, batch_size, workers, count)
+    try:
+        plain, again, compiled = map(
+            _read_start, map(make_loader, (original, original, compiled_dataset))
+        )
+        print(compiled_dataset.explain(), end="\n\n", flush=True)
+        loaders = [make_loader(original), make_loader(compiled_dataset)]
+        rates = _measure_rates(loaders, count, seconds)
+    except Exception as error:
+        raise _blame_dataset(error) from error
+    size = loaders[0].batch_size or getattr(loaders[0].batch_sampler, "batch_size", None)
+    print(f"{'Samples' if size else 'Batches'} per second, with {workers} workers:")
+    print(f"  plain     {rates[0] * (size or 1):9,.0f}")
+    print(f"  compiled  {rates[1] * (size or 1):9,.0f}  ({rates[1] / rates[0]:.1f}x)")
+    if _find_difference(plain, again):
+        print("The plain Dataset's batches differ under the same seed, so none can be compared.")
+    elif difference := _find_difference(plain, compiled):
+        print(f"The same seed gave other batches: {difference}.")
+    else:
+        print("The same seed gave the same batches.")
+
+
+def _make_loader(
+    source: Any, batch_size: int, workers: int, count: int, dataset: Any
+) -> DataLoader[Any]:
+    """A map-style Dataset's epoch has `count` batches, unless the loader has a batch sampler."""
+    options: dict[str, Any] = {"batch_size": batch_size}
+    if isinstance(source, DataLoader):
+        names = "batch_size", "collate_fn", "worker_init_fn"
+        options = {name: getattr(source, name) for name in names}
+    if isinstance(source, DataLoader) and source.batch_size is None and source.batch_sampler:
+        options |= {"batch_size": 1, "batch_sampler": source.batch_sampler}
+    elif not isinstance(dataset, IterableDataset):
+        samples = count * (options["batch_size"] or 1)
+        options["sampler"] = RandomSampler(dataset, num_samples=samples)
+    return DataLoader(dataset, num_workers=workers, persistent_workers=True, **options)
+
+
+def _seed(seed: int) -> None:
+    for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+        set_seed(seed)
+
+
+def _read_start(loader: DataLoader[Any]) -> list[Any]:
+    """Return the values in the first batch of each worker."""
+    _seed(0)
+    return list(_list_values(list(itertools.islice(loader, loader.num_workers))))
+
+
+def _list_values(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _list_values(part)
+    elif find_kind(value) or isinstance(value, str | bytes | int | float | np.generic):
+        yield value
+    else:
+        yield from (it.value for it in search(value, _MAX_SEARCHED) if find_kind(it.value))
+
+
+def _find_difference(expected: list[Any], actual: list[Any]) -> str | None:
+    if len(expected) != len(actual):
+        return "they hold other numbers of values"
+    largest = 0.0
+    for pair in zip(expected, actual, strict=True):
+        one, other = (np.asarray(it.double() if torch.is_tensor(it) else it) for it in pair)
+        if one.shape != other.shape:
+            return f"a value has the shape {other.shape}, not {one.shape}"
+        if one.dtype.kind not in "biuf" and not np.array_equal(one, other):
+            return "a value that is no number differs"
+        if one.dtype.kind in "biuf" and not np.array_equal(one, other, equal_nan=True):
+            gaps = np.nan_to_num(one.astype(float) - other, nan=np.inf)
+            largest = max(largest, np.abs(gaps).max())
+    return f"values differ by up to {largest:.3g}" if largest else None
+
+
+def _measure_rates(loaders: list[DataLoader[Any]], count: int, seconds: float) -> list[float]:
+    """Return the median batches per second. After a warm-up, the loaders alternate."""
+
+    def time_round(loader: DataLoader[Any]) -> float:
+        start = time.perf_counter()
+        batches = sum(1 for _ in itertools.islice(loader, count))
+        rate = batches / (time.perf_counter() - start)
+        time.sleep(_AHEAD * loader.num_workers / rate)  # Until its workers are idle again.
+        return rate
+
+    rounds = [list(map(time_round, loaders))]
+    deadline = time.monotonic() + seconds * len(loaders)
+    while not rounds[1:] or time.monotonic() < deadline:
+        rounds.append(list(map(time_round, loaders)))
+    return list(map(statistics.median, zip(*rounds[1:], strict=True)))
+
+
+def _blame_dataset(error: Exception) -> TransformError:
+    """An error from a worker has that worker's traceback in its text, and the cause last."""
+    lines = str(error).strip().splitlines()
+    cause = lines[-1] if "DataLoader worker" in str(error) else describe_exception(error)
+    return TransformError(
+        f"The Dataset failed: {cause.rstrip('.')}.",
+        remedy="If it needs a collate_fn, name its DataLoader instead. "
+        "`ffcv-bridge --traceback ...` shows where it failed.",
+    )
+
+
+def preview_dataset(source: Any, picture: Path, rows: int, draws: int, seed: int) -> None:
+    """Draw the images in some samples of the compiled Dataset. A stream's are read once each."""
+    check_picture(picture)
+    dataset = compile_dataset(source.dataset if isinstance(source, DataLoader) else source)
+    _seed(seed)
+    indices: Any = range(rows)
+    try:
+        if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
+            samples = [[sample] for sample in itertools.islice(dataset, rows)]
+        else:
+            indices = sorted(np.random.default_rng(seed).permutation(len(dataset))[:rows].tolist())
+            samples = [[dataset[index] for _ in range(draws)] for index in indices]  # type: ignore[index]
+    except Exception as error:
+        raise _blame_dataset(error) from error
+    normalisation = find_statistics(
+        it.value for it in search(find_original(dataset), _MAX_SEARCHED)
+    )
+    sheet = [[list(_make_tiles(sample, normalisation)) for sample in row] for row in samples]
+    if not (sheet and sheet[0][0]):
+        raise PipelineError("The Dataset's first sample holds no image, array or tensor to show.")
+    titles = [f"draw {number}" for number, tiles in enumerate(sheet[0], 1) for _ in tiles]
+    shown = indices[: len(sheet)]
+    rows_of_tiles = [list(itertools.chain(*row)) for row in sheet]
+    draw_sheet(titles, [f"sample {index}" for index in shown], rows_of_tiles).save(picture)
+    print(f"Saved samples {', '.join(map(str, shown))} to {picture}")
+
+
+def _make_tiles(sample: Any, normalisation: Statistics | None) -> Iterator[Tile]:
+    """Of a stack of images, such as a batch that the Dataset has made, the first is shown."""
+    for value in filter(find_kind, _list_values(sample)):
+        if find_kind(value) == "pil":
+            yield Tile(np.array(value.convert("RGB")))
+            continue
+        value = value[0] if value.ndim == 4 and len(value) else value
+        *channels, short, _ = (1, *sorted(value.shape)) if value.ndim in (2, 3) else (0, 0, 0)
+        if channels[-1] in PLAIN_MODES and short >= _MIN_IMAGE_SIDE:
+            yield Tile(to_uint8_rgb(value, normalisation if channels[-1] > 1 else None))
