@@ -135,7 +135,6 @@ class Node(Deferred):
             if source and source.is_jpeg:
                 jpeg = Scanned(source.memory, source.jpeg_size, source.size)
                 if image := decode_image(jpeg):
-                    source.verifies = False
                     return image
             mode = PLAIN_MODES[self.spec.channels]
             return Image.frombytes(mode, self.size[::-1], self.keep().data)
