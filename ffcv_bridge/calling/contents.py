@@ -1,5 +1,6 @@
 """Searches a transform's object graph for generators, other transforms, arrays and libraries."""
 
+import contextlib
 import functools
 import gc
 import random
@@ -10,6 +11,7 @@ import types
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Set
 from itertools import compress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +47,27 @@ def is_users_module(name: str | None) -> bool:
     )
     if not isinstance(path, str) or name.partition(".")[0] in _LIBRARY_PACKAGES:
         return False
-    return path.endswith(".py") and not path.startswith(_list_install_folders())
+    return path.endswith(".py") and not _is_installed(name, path)
+
+
+@functools.cache
+def _is_installed(name: str, path: str) -> bool:
+    """Packages are also installed on `PYTHONPATH`, by `pip --target` and a cluster's modules."""
+    if path.startswith(_list_install_folders()):
+        return True
+    depth = name.count(".") + path.endswith("__init__.py")
+    folders = Path(path).parents
+    return depth < len(folders) and Path(path) in _list_recorded_files(folders[depth])
+
+
+@functools.cache
+def _list_recorded_files(folder: Path) -> frozenset[Path]:
+    """Return the Python files that an installer has put in `folder`."""
+    names: list[str] = []
+    with contextlib.suppress(OSError, ValueError):
+        for record in folder.glob("*.dist-info/RECORD"):
+            names += [line.partition(",")[0] for line in record.read_text().splitlines()]
+    return frozenset(folder / name for name in names if name.endswith(".py"))
 
 
 @functools.cache

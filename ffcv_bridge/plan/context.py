@@ -2,12 +2,16 @@
 
 import warnings
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ffcv_bridge.dataset.storage import Storage
 from ffcv_bridge.plan.entries import Entry
 from ffcv_bridge.plan.probing import Prober
 from ffcv_bridge.runtime.resources import Resources
+from ffcv_bridge.workers.pool import PickledChain
+
+if TYPE_CHECKING:
+    from ffcv_bridge.plan.worker_parity import Baseline
 
 
 @dataclass
@@ -21,7 +25,9 @@ class Context:
     code: dict[Any, Any] = field(default_factory=dict)  # Functions that operations generated.
     differences: dict[Any, str | None] = field(default_factory=dict)  # The parity check's results.
     repeated: set[int] = field(default_factory=set)  # Salts of steps whose draws were checked.
-    compared: set[tuple[str, ...]] = field(default_factory=set)  # Chains tried in a worker.
+    # For each chain that has been tried in a worker, the rounds that later epochs repeat.
+    compared: dict[tuple[str, ...], set[int]] = field(default_factory=dict)
+    baselines: dict[PickledChain, "Baseline"] = field(default_factory=dict)  # Of the last plan.
     movements: dict[tuple[int, str], Any] = field(default_factory=dict)  # Of `follow_mark`.
     whole_joints: set[Any] = field(default_factory=set)  # Keys of Joints that are called whole.
     warned: set[tuple[str, str]] = field(default_factory=set)

@@ -1,74 +1,95 @@
-"""Reuses a plan in later epochs, for as long as planning again is certain to give the same one.
+"""Reuses a plan in later epochs. Planning takes 10 to 150 ms, which a short epoch would notice.
 
-Planning takes 10 to 20 ms, which is a noticeable part of an epoch on a dataset like CIFAR-10.
+A plan is reused while the pipelines' state is the same. The user's own code may depend on more than
+its state, so no result rests on that comparison. Such code is sent to the workers afresh, and is
+run on the probe samples, whose results must be those that the plan was made for.
 """
 
-import inspect
-import pickle
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
-from ffcv.transforms import ToDevice
 
-from ffcv_bridge.adapters.registry import LIBRARIES
 from ffcv_bridge.plan.context import Context
-from ffcv_bridge.plan.graph import Graph
+from ffcv_bridge.plan.graph import Graph, Step
 from ffcv_bridge.plan.passes import Specs, make_plan
-from ffcv_bridge.registration import EQUIVALENTS
-from ffcv_bridge.runtime.streams import resolve_device
+from ffcv_bridge.plan.snapshots import Snapshot, take_snapshot
+from ffcv_bridge.runtime.tasks.picked import RunIfPicked
+from ffcv_bridge.runtime.tasks.python import CallInWorkers
+from ffcv_bridge.workers.pool import PickledChain
 
-# The behaviour of these packages' objects follows from their pickled state. The user's own code
-# may depend on anything.
-_TRUSTED = LIBRARIES | {"builtins", "collections", "copyreg", "ffcv", "ffcv_bridge", "numpy"}
-_TRUSTED |= {"PIL", "random"}
-_MAX_SNAPSHOT_BYTES = 1 << 18
+
+@dataclass(frozen=True)
+class _Kept:
+    context: Context
+    snapshot: Snapshot
+    graph: Graph
 
 
 class PlanCache:
-    """Remembers the last plan, if it calls no transform in Python."""
+    """Remembers the last plan, unless it calls a transform in the main process."""
 
-    _last: tuple[Context, bytes, Graph] | None = None
+    _last: _Kept | None = None
 
     def plan(self, specs: Specs, context: Context, recompile: bool) -> Graph:
         """With `recompile`, custom operations generate their code again."""
-        snapshot = _take_snapshot(specs)
+        identities = [id(step) for spec in specs.values() for step in spec.transforms]
+        snapshot = take_snapshot((specs, identities, str(torch.get_default_dtype())))
+        last = self._last
         if recompile:
             context.code.clear()
-        elif self._last and self._last[0] is context and self._last[1] == snapshot:
-            context.resources.buffers.start_epoch()
-            return self._last[2]
+        elif last and last.context is context and last.snapshot == snapshot:
+            with context.resources.planning():
+                if graph := _resend_calls(last.graph, context):
+                    return graph
         self._last = None
+        context.baselines.clear()
         graph = make_plan(specs, context)
-        if snapshot and all(row.reason is None for step in graph.steps for row in step.rows):
-            self._last = context, snapshot, graph
+        if snapshot and _can_reuse(graph, context, snapshot):
+            self._last = _Kept(context, snapshot, graph)
+        else:
+            context.baselines.clear()
         return graph
 
 
-def _take_snapshot(specs: Specs) -> bytes | None:
-    """Return the state of all steps, or None if it is large or might not decide their behaviour."""
-    file = _SmallFile()
-    identities = [id(step) for spec in specs.values() for step in spec.transforms]
-    try:
-        _Pickler(file, protocol=5).dump((specs, identities, str(torch.get_default_dtype())))
-    except Exception:  # An object's `__reduce__` may raise anything.
-        return None
-    return bytes(file)
+def _find_calls(step: Step) -> CallInWorkers | None:
+    task = step.action.task if isinstance(step.action, RunIfPicked) else step.action
+    return task if isinstance(task, CallInWorkers) else None
 
 
-class _SmallFile(bytearray):
-    def write(self, content: Any) -> None:
-        if len(self) + memoryview(content).nbytes > _MAX_SNAPSHOT_BYTES:
-            raise pickle.PicklingError("The state is too large.")
-        self.extend(memoryview(content).tobytes())
+def _can_reuse(graph: Graph, context: Context, snapshot: Snapshot) -> bool:
+    """Whether all of the user's own code is called in workers, and has a baseline."""
+    called: list[object] = []
+    others: list[object] = []
+    for step in graph.steps:
+        if (calls := _find_calls(step)) and calls.chain not in context.baselines:
+            return False
+        for row in step.rows:
+            is_call = row.reason is not None and bool(step.inputs)  # A decoder has no inputs.
+            if is_call and not calls:
+                return False
+            (called if is_call else others).append(row.entry.transform)
+    if not snapshot.own_code:
+        return True
+    inside = take_snapshot(called)
+    outside = take_snapshot(others)
+    if inside is None or outside is None:
+        return False
+    return inside.own_code == snapshot.own_code and not outside.own_code
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        is_code = inspect.isclass(value) or inspect.isroutine(value)
-        package = str((value if is_code else type(value)).__module__).partition(".")[0]
-        is_large = isinstance(value, torch.Tensor) and value.nbytes > _MAX_SNAPSHOT_BYTES
-        if package not in _TRUSTED or type(value) in EQUIVALENTS or is_large:
-            raise pickle.PicklingError("The state may not decide the behaviour.")
-        if type(value) is ToDevice:  # "cuda" means the current GPU, which may have changed.
-            return ToDevice, (resolve_device(value.device),)
-        return NotImplemented
+def _resend_calls(graph: Graph, context: Context) -> Graph | None:
+    """Return the graph with its calls as they are now, or None if any behaves differently."""
+    chains: dict[PickledChain, PickledChain] = {}
+    for calls in filter(None, map(_find_calls, graph.steps)):
+        if (chain := context.baselines[calls.chain].resend(context)) is None:
+            return None
+        chains[calls.chain] = chain
+
+    def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
+        if (calls := _find_calls(step)) is None:
+            return step.with_inputs(inputs)
+        task = replace(calls, chain=chains[calls.chain])
+        action = task if step.action is calls else replace(step.action, task=task)
+        return replace(step, inputs=inputs, action=action)
+
+    return graph.rewrite(rule) if chains else graph

@@ -7,7 +7,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,46 +20,89 @@ from ffcv_bridge.plan.comparing import are_close
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.runtime.tasks.sample_work import SampleWork
 from ffcv_bridge.undoing import Undo
-from ffcv_bridge.workers.array_refs import take
-from ffcv_bridge.workers.pool import PickledChain, WorkerDied, Workers
+from ffcv_bridge.workers.array_refs import count_bytes, take
+from ffcv_bridge.workers.pool import PickledChain, Unsendable, WorkerDied, Workers
 from ffcv_bridge.workers.worker import Reply, WorkItem, process_item
 
 # The first check of a chain draws several times for each sample, to reach its rare branches.
 _MAX_ROUNDS = 12
 _MAX_SECONDS = 0.25
+_MAX_BASELINE_BYTES = 32 << 20
 _NO_MEMORY = np.empty(0, np.uint8)
+
+MakeChain = Callable[[Sequence[Call]], Chain]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A chain, and what it gave for the probe samples both here and in a worker."""
+
+    pickled: PickledChain
+    make_chain: MakeChain
+    calls: Sequence[Call]
+    item: WorkItem
+    results: list[Any]
+
+    def resend(self, context: Context) -> PickledChain | None:
+        """Send the calls as they are now. Returns None unless they still give the same results.
+
+        The workers need not run them again if they get the same pickle.
+        """
+        resources = context.resources
+        try:
+            pickled = resources.workers.send(self.calls, resources.owner, self.make_chain)
+        except Unsendable:
+            return None
+        if _list_contents(pickled) != _list_contents(self.pickled):
+            return None
+        here = _run_here(_copy_chain(context, self.make_chain, self.calls), self.item)
+        return pickled if are_close(here, self.results) else None
 
 
 def differs_in_workers(
     context: Context,
     pickled: PickledChain,
-    make_chain: Callable[[Sequence[Call]], Chain],
+    make_chain: MakeChain,
     calls: Sequence[Call],
     work: SampleWork,
     samples: list[Any],
 ) -> bool:
-    """Whether workers repeatably give other results for the probe `samples` than this process."""
+    """Whether workers repeatably give other results for the probe `samples` than this process.
 
-    def copy_chain() -> Chain:
-        copies = [replace(it, transform=context.prober.copy(it.transform)) for it in calls]
-        share_generators([each.transform for each in copies])  # As the originals do.
-        return make_chain(merge_generators(copies))
-
+    If they give the same, the chain gets an entry in `context.baselines`.
+    """
+    copy_chain = partial(_copy_chain, context, make_chain, calls)
     is_first = (key := tuple(work.sites)) not in context.compared
-    context.compared.add(key)
-    chain, remote = copy_chain(), pickled.copy()  # The calls may change the transforms' state.
-    deadline = None
-    for round_number in range(_MAX_ROUNDS if is_first else 1):
+    repeated = context.compared.setdefault(key, {0})
+    chain = copy_chain()
+    remote = context.resources.workers.copy(pickled)  # The calls may change the transforms' state.
+    baseline = deadline = None
+    for round_number in range(_MAX_ROUNDS) if is_first else sorted(repeated):
         item = _make_item(work, samples, round_number)
         if (there := _run_in_worker(context.resources.workers, remote, item)) is None:
             return False
         if not are_close(there, here := _run_here(chain, item)):
+            repeated.add(round_number)
             is_repeatable = are_close(here, _run_here(copy_chain(), item))
             return is_repeatable and _repeats_in_new_worker(context, remote, item, there)
+        if round_number == 0 and len(there) == len(samples):
+            baseline = Baseline(pickled, make_chain, calls, item, there)
         deadline = deadline or time.monotonic() + _MAX_SECONDS
         if time.monotonic() > deadline:
             break
+    if baseline and count_bytes([samples, baseline.results]) <= _MAX_BASELINE_BYTES:
+        context.baselines[pickled] = baseline
     return False
+
+
+def _copy_chain(context: Context, make_chain: MakeChain, calls: Sequence[Call]) -> Chain:
+    copies = [replace(call, transform=context.prober.copy(call.transform)) for call in calls]
+    share_generators([each.transform for each in copies])  # As the originals do.
+    return make_chain(merge_generators(copies))
+
+
+def _list_contents(chain: PickledChain) -> tuple[object, ...]:
+    return chain.pickled.data, chain.pickled.regions, chain.process_state
 
 
 def _make_item(work: SampleWork, samples: list[Any], round_number: int) -> WorkItem:

@@ -60,10 +60,6 @@ class PickledChain:
     libraries: list[str]
     token: int = field(default_factory=_tokens.__next__)
 
-    def copy(self) -> "PickledChain":
-        """Return a chain that a worker loads separately, so that the two share no state."""
-        return PickledChain(self.pickled, self.process_state, self.libraries)
-
 
 @dataclass(eq=False)
 class _Worker:
@@ -153,6 +149,12 @@ class Workers:
                 return chain
             cause = f"a worker cannot load it ({describe_exception(failure.error)})"
         raise Unsendable(cause)
+
+    def copy(self, chain: PickledChain) -> PickledChain:
+        """Return a chain that a worker loads separately, so that the two share no state."""
+        other = PickledChain(chain.pickled, chain.process_state, chain.libraries)
+        self._chains[other.token] = other
+        return other
 
     def apply(self, chain: PickledChain, item: WorkItem, stopped: Stop | None = None) -> Reply:
         """Run `process_item` on the next free worker. Raises `WorkerDied`.

@@ -13,6 +13,7 @@ from PIL import ImageOps
 from support.loading import apply_to_pil, assert_same, collect, first_batch, make_loader
 
 from ffcv_bridge.diagnostics.planning import format_passes
+from ffcv_bridge.plan import worker_parity
 
 
 def list_reasons(loader):
@@ -55,8 +56,10 @@ def test_a_module_that_is_imported_in_the_call_has_its_current_values(data, sett
     assert list_reasons(loader).count("other results in a worker") == 1
 
 
-@pytest.mark.parametrize("probability", [1, 0.15])
-def test_a_value_without_which_a_branch_fails_is_there(data, settings, probability):
+@pytest.mark.parametrize("probability", [1, 0.15, 0.06])
+def test_a_value_without_which_a_branch_fails_is_there(data, settings, monkeypatch, probability):
+    monkeypatch.setattr(worker_parity, "_MAX_SECONDS", 600)
+
     def look_up(image):
         import late_settings
 
