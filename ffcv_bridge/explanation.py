@@ -22,7 +22,7 @@ class Plan:
     """What `explain()` returns. It prints as a table."""
 
     steps: tuple[PlannedStep, ...]
-    notes: tuple[str, ...] = ()  # Advice that concerns no single step.
+    notes: tuple[str, ...] = ()  # Facts and advice that concern no single step.
 
     def __repr__(self) -> str:
         rows = [

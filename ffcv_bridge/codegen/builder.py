@@ -66,6 +66,10 @@ class ProgramBuilder:
         builder = self._materialize() if self.paints else self
         return builder._append(control.start_fragment(skipped=skipped))
 
+    def drop_table(self) -> Self:
+        """Leave out the last look-up table, so that the result is the uint8 that it would map."""
+        return replace(self, image=replace(self.image, table=None))
+
     def request_kernels(self) -> None:
         """Request the kernels of the deferred work too, without waiting for any to be compiled."""
         self._store("channels_last", 0)

@@ -83,6 +83,7 @@ class Compiled:
     # The calls that the program replaces, for samples that do not fit it. None if a step is no
     # call, or must make the same draws as another field's kernels.
     replaced: tuple[Step, ...] | None = None
+    byte_results: frozenset[int] = frozenset()  # Results whose last table is applied on a device.
 
     def __str__(self) -> str:
         return "\n".join(["Compiled", *map(format_description, self.reading)])

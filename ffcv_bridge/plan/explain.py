@@ -1,16 +1,28 @@
 """Builds the table that `Loader.explain()` shows to users."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ffcv_bridge.dataset.index import describe_indexing
 from ffcv_bridge.explanation import Plan, PlannedStep
+from ffcv_bridge.ir.samples import name_dtype
 from ffcv_bridge.ir.spec import CPU
 from ffcv_bridge.plan.graph import Graph, Row
+from ffcv_bridge.runtime.tasks.lookup import UploadAndLookUp
 
 
 def explain(graph: Graph) -> Plan:
-    return Plan(tuple(map(explain_row, list_rows(graph))), tuple(_advise_indexing(graph)))
+    notes = *_note_uploads(graph), *_advise_indexing(graph)
+    return Plan(tuple(map(explain_row, list_rows(graph))), notes)
+
+
+def _note_uploads(graph: Graph) -> Iterable[str]:
+    return dict.fromkeys(
+        f"Field {step.entry.field!r} is sent to {step.spec.device} as uint8, "
+        f"where a look-up table makes it {name_dtype(step.spec.dtype)}."
+        for step in graph.steps
+        if isinstance(step.action, UploadAndLookUp)
+    )
 
 
 def _advise_indexing(graph: Graph) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import Any
 from ffcv_bridge.ir.spec import UNKNOWN
 from ffcv_bridge.plan.actions import CallChain, CallEach, Compiled, start_program
 from ffcv_bridge.plan.context import Context
+from ffcv_bridge.plan.device_tables import move_tables
 from ffcv_bridge.plan.graph import Graph, Step
 from ffcv_bridge.plan.trips import join_trips
 from ffcv_bridge.runtime.tasks.arrange import GetItem
@@ -14,7 +15,7 @@ from ffcv_bridge.runtime.tasks.arrange import GetItem
 def fuse(graph: Graph, context: Context) -> Graph:
     graph = _fuse_calls(_fuse_branches(_fuse_programs(graph)))
     # Inside a stock FFCV loader, chains get no keys, which programs would need.
-    return graph if context.storage is None else _fuse_traced(join_trips(graph))
+    return graph if context.storage is None else move_tables(_fuse_traced(join_trips(graph)))
 
 
 def _merge(before: Step, step: Step, action: Any) -> Step:

@@ -83,18 +83,27 @@ def _make_program(step: Step) -> RunProgram:
             return "array"
         return "channels_last" if spec.output.wants_interleaved else "tensor"
 
+    def find_builder(number: int, result: Compiled) -> ProgramBuilder:
+        return result.builder.drop_table() if number in action.byte_results else result.builder
+
     action = step.action
-    if branches := [(each.builder, choose_layout(spec)) for each, spec in action.branches]:
+    if action.branches:
+        ends = enumerate(action.branches)
+        branches = [(find_builder(n, end), choose_layout(spec)) for n, (end, spec) in ends]
         executable = action.builder.finish_branches(branches)
     else:
-        executable = action.builder.finish(choose_layout(step.spec))
+        executable = find_builder(0, action).finish(choose_layout(step.spec))
     return RunProgram(action.source, executable)
 
 
 def _make_task(step: Step) -> RunProgram | RunOrFallBack:
     program = _make_program(step)
-    fallbacks = _make_fallbacks(step.action)
-    return RunOrFallBack((program,), fallbacks) if fallbacks else program
+    if not (fallbacks := _make_fallbacks(step.action)):
+        return program
+    if not step.action.byte_results:
+        return RunOrFallBack((program,), fallbacks)
+    complete = _make_program(replace(step, action=replace(step.action, byte_results=frozenset())))
+    return RunOrFallBack((complete,), fallbacks, (program,))
 
 
 def _make_programs(action: CompiledTogether) -> RunOrFallBack:

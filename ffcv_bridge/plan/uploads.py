@@ -7,6 +7,7 @@ its source, so the user's own `.to(device, non_blocking=True)` would race with t
 from ffcv_bridge.ir.spec import CPU
 from ffcv_bridge.plan.graph import Graph, Step
 from ffcv_bridge.runtime.tasks.arrange import Arrange
+from ffcv_bridge.runtime.tasks.lookup import UploadAndLookUp
 
 
 def find_uploaded(graph: Graph) -> frozenset[Step]:
@@ -16,11 +17,13 @@ def find_uploaded(graph: Graph) -> frozenset[Step]:
         if step.spec.device == CPU:
             is_uploaded = all(user in found for user in graph.users[step])
         else:
-            is_uploaded = isinstance(step.action, Arrange) and _takes_host_arrays(step.action)
+            is_uploaded = _takes_host_arrays(step.action)
         if is_uploaded:
             found.add(step)
     return frozenset(found)
 
 
-def _takes_host_arrays(task: Arrange) -> bool:
-    return task.before.kind is not None and task.before.device == CPU
+def _takes_host_arrays(task: object) -> bool:
+    if isinstance(task, UploadAndLookUp):
+        return True
+    return isinstance(task, Arrange) and task.before.kind is not None and task.before.device == CPU

@@ -22,12 +22,14 @@ class RunOrFallBack(Task):
     programs: tuple[RunProgram, ...]
     # One for each output of a single program, or one that takes and returns a tuple of fields.
     fallbacks: Sequence[Fallback]
+    # These replace the programs when all samples fit. They leave tables to `UploadAndLookUp`.
+    byte_programs: tuple[RunProgram, ...] = ()
     placement = Placement.POOL
     may_overwrite = False
 
     def run(self, batch: InFlightBatch, *values: Any) -> Pending:
         try:
-            runs = self._start(batch, values)
+            runs = _start(self.byte_programs or self.programs, batch, values)
         except TransformError:
             if not (self.fallbacks and all(_has_rows(each, len(batch.indices)) for each in values)):
                 raise
@@ -36,16 +38,14 @@ class RunOrFallBack(Task):
             return Pending(futures, lambda _: _pack(_resolve(batch, runs)))
         return self._run_by_rows(batch, values)
 
-    def _start(self, batch: InFlightBatch, values: Sequence[Any]) -> list[Pending]:
-        return [each.run(batch, value) for each, value in zip(self.programs, values, strict=True)]
-
     def _run_by_rows(self, batch: InFlightBatch, values: Sequence[Any]) -> Pending:
         samples = list(zip(*values, strict=True))
         misfits = list(map(self._find_misfit, samples))
         results: dict[int, Sequence[Any]] = {}
         if fitting := [row for row, misfit in enumerate(misfits) if misfit is None]:
             part = replace(batch, indices=batch.indices[fitting], keys=batch.keys[fitting])
-            runs = self._start(part, [[value[row] for row in fitting] for value in values])
+            inputs = [[value[row] for row in fitting] for value in values]
+            runs = _start(self.programs, part, inputs)
             results.update(zip(fitting, zip(*_resolve(part, runs), strict=True), strict=True))
 
         def fall_back(rows: slice) -> None:
@@ -71,6 +71,12 @@ class RunOrFallBack(Task):
         except SampleError as error:
             raise error.name_sample(f"sample {batch.indices[row]}") from error.__cause__
         return results[0] if self.programs[1:] else results
+
+
+def _start(
+    programs: Sequence[RunProgram], batch: InFlightBatch, values: Sequence[Any]
+) -> list[Pending]:
+    return [each.run(batch, value) for each, value in zip(programs, values, strict=True)]
 
 
 def _resolve(batch: InFlightBatch, runs: Sequence[Pending]) -> list[Any]:
