@@ -13,6 +13,7 @@ from ffcv_bridge.ir.expressions import argument
 INTEGERS = (int, np.integer)
 REALS = (int, float, np.integer, np.floating)
 ARGUMENTS = tuple(argument(number) for number in range(10))
+_PACKERS = [struct.Struct(f"{count}d").pack for count in range(len(ARGUMENTS) + 1)]
 _MAX_VALUE = 1 << 14
 _MAX_REACH = 1 << 15  # Of a warp's positions. Beyond it, libraries leave fixed-point arithmetic.
 
@@ -39,7 +40,7 @@ FLIP = BoundCall(Template((d.Flip(True),), "vertical", is_cheap=True))
 
 
 def bind(template: Template, *numbers: Any, size: d.Size = None) -> BoundCall:
-    return BoundCall(template, struct.pack(f"{len(numbers)}d", *numbers), size)
+    return BoundCall(template, _PACKERS[len(numbers)](*numbers), size)
 
 
 def are_numbers(values: Any, count: int, types: Any = REALS) -> bool:

@@ -27,7 +27,8 @@ def compile_dataset(dataset: Any) -> Any:
     install_hooks()
     if issubclass(type(dataset), CompiledDataset):
         return dataset
-    proxy = object.__new__(_find_proxy_class(type(dataset)))
+    cls: Any = type(dataset)
+    proxy: Any = object.__new__(_find_proxy_class(cls))
     object.__setattr__(proxy, "__wrapped__", dataset)
     return proxy
 

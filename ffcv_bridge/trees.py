@@ -30,13 +30,18 @@ class Jpeg(tuple[Any, ...]):
     """A sound JPEG on its way to traced code: its bytes with any seek table, and `JpegSizes`."""
 
 
+_BRANCHES = frozenset([dict, list, tuple, WithHeader, Jpeg])
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply `function` to each leaf of nested lists, tuples and dicts. Subclasses are leaves."""
-    if type(tree) in (list, tuple, WithHeader, Jpeg):
-        return type(tree)([map_leaves(function, branch) for branch in tree])
-    if type(tree) is dict:
+    cls = type(tree)
+    if cls not in _BRANCHES:
+        return function(tree)
+    if cls is dict:
         return {name: map_leaves(function, branch) for name, branch in tree.items()}
-    return function(tree)
+    # Most items are leaves, such as the numbers of a box, which this spares a call each.
+    return cls([map_leaves(function, it) if type(it) in _BRANCHES else function(it) for it in tree])
 
 
 def list_leaves(tree: Any) -> list[Any]:

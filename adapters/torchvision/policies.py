@@ -1,6 +1,5 @@
 """Readers of AutoAugment, RandAugment, TrivialAugmentWide and AugMix, using their own tables."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -111,7 +110,7 @@ def _read_trivial_augment(transform: Any, given: InputSpec) -> d.Reading:
 
 def _read_aug_mix(transform: Any, given: InputSpec) -> d.Reading:
     # Its ops get a plain tensor, whatever it was given.
-    given = replace(given, kind="tensor", tensor_class=torch.Tensor)
+    given = given._replace(kind="tensor", tensor_class=torch.Tensor)
     space = _AugmentationSpace(transform, given, transform._PARAMETER_MAX)
     bins = range(read_integer("severity", transform.severity, minimum=1))
     ops = tuple(space.describe(name, bins) for name in space.names)

@@ -74,7 +74,7 @@ def describe(transform: Any, given: InputSpec, expanded: tuple[type, ...] = ()) 
     match reading:
         case [d.LookUpTable(function=None) as table]:
             return _describe_table(transform, table, given)
-    result = replace(given, channels=d.count_channels(reading, given.channels))
+    result = given._replace(channels=d.count_channels(reading, given.channels))
     return Described(transform, given, reading, result)
 
 
@@ -112,7 +112,7 @@ def _describe_registered(transform: Any, given: InputSpec, expanded: tuple[type,
         raise d.Declined("its registered function returned None")
     # A class that takes PIL images may be equivalent to a transform of arrays, and vice versa.
     kinds = find_adapter(equivalent).list_kinds(equivalent) or (given.kind,)
-    own = given if given.kind in kinds else replace(given, kind=kinds[0])
+    own = given if given.kind in kinds else given._replace(kind=kinds[0])
     try:
         inner = describe(equivalent, own, (*expanded, cls))
     except d.Declined as declined:
@@ -120,7 +120,7 @@ def _describe_registered(transform: Any, given: InputSpec, expanded: tuple[type,
             f"it is registered as {name_transform(equivalent)}, and {declined}"
         ) from None
     result = (
-        replace(inner.result, kind=given.kind) if inner.result.kind == own.kind else inner.result
+        inner.result._replace(kind=given.kind) if inner.result.kind == own.kind else inner.result
     )
     return Described(transform, given, inner.reading, result, (inner,))
 
@@ -141,5 +141,5 @@ def _describe_table(transform: Any, table: d.LookUpTable, given: InputSpec) -> D
     if result.kind is None or result.pil_mode not in (None, "L", "RGB"):
         raise d.Declined(f"its result is a {result}")
     table = replace(table, function=lambda image: to_hwc_tensor(call(image.clone)))
-    result_spec = replace(result.as_input(given.is_mask), channels=given.channels)
+    result_spec = result.as_input(given.is_mask)._replace(channels=given.channels)
     return Described(transform, given, (table,), result_spec)

@@ -41,7 +41,7 @@ class ProgramBuilder:
     @classmethod
     def start(cls, source: PixelFormat, site: str = "") -> Self:
         """Start from an image in memory."""
-        return cls(source, ImageState(replace(source, is_planar=False)), site)
+        return cls(source, ImageState(source._replace(is_planar=False)), site)
 
     @classmethod
     def start_decoding(cls, uses_fast_dct: bool = False) -> Self:

@@ -48,7 +48,7 @@ def lower(description: d.Description, image: ImageState, scope: Scope) -> Code:
             instructions += [set_parameters(scope.salt, parameters), *own] if parameters else own
     if isinstance(description, d.Branching):
         return instructions, after
-    pixels = replace(after.pixels, channels=description.count_channels(channels))
+    pixels = after.pixels._replace(channels=description.count_channels(channels))
     return instructions, replace(after, pixels=pixels, size=description.find_size(image.size))
 
 

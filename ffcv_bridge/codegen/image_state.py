@@ -84,7 +84,7 @@ class ImageState:
             return instructions, image
         if self.dtype not in (torch.uint8, torch.float32):
             raise d.Declined(f"its input is {name_dtype(self.dtype)}")
-        image = replace(image, pixels=replace(self.pixels, dtype=self.dtype), table=None)
+        image = replace(image, pixels=self.pixels._replace(dtype=self.dtype), table=None)
         return [*instructions, store.apply_table(**self.table.settings)], image
 
     def render(self) -> Code:

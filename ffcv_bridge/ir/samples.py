@@ -21,6 +21,8 @@ PLAIN_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 class Deferred(ABC):
     """An image whose pixels are still to be computed, so they can be written to any address."""
 
+    __slots__ = ()
+
     @property
     @abstractmethod
     def is_light(self) -> bool:
@@ -55,7 +57,7 @@ class Lazy:
 
 def is_lazy_image(value: Any) -> bool:
     """See `lazy/image.py`. Code may have given one other pixels, by assignment."""
-    state = vars(value) if issubclass(type(value), Image.Image) else ()
+    state = value.__dict__ if issubclass(type(value), Image.Image) else ()
     return "_lazy_node" in state and "_im" not in state and "im" not in state
 
 

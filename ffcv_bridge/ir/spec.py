@@ -1,7 +1,7 @@
 """Sample specs and output formats: what is known about the samples at one point of a pipeline."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -22,8 +22,7 @@ from ffcv_bridge.ir.samples import (
 CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True)
-class InputSpec:
+class InputSpec(NamedTuple):
     """The properties of a transform's input image that affect what the transform does."""
 
     kind: Kind

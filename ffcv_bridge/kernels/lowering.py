@@ -4,7 +4,6 @@ Each kernel module registers its own lowerings. `codegen` imports those modules,
 """
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -53,8 +52,7 @@ def lowers(
 GREY_OR_RGB = 1, 3
 
 
-@dataclass(frozen=True)
-class PixelFormat:
+class PixelFormat(NamedTuple):
     """The format of a kernel's image. Until it is stored, it is HWC, and uint8 or float32."""
 
     channels: int

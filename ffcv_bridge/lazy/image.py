@@ -62,7 +62,14 @@ def make_blank(mode: str, size: tuple[int, int], colour: Any) -> Image.Image:
 def _make(node: Node | None, mode: str, size: Any, info: dict[Any, Any]) -> Image.Image:
     _watch_pixels()
     image = object.__new__(Image.Image)
-    vars(image).update(_mode=mode, _size=size, info=info, palette=None, _exif=None, _lazy_node=node)
+    image.__dict__ = {
+        "_mode": mode,
+        "_size": size,
+        "info": info,
+        "palette": None,
+        "_exif": None,
+        "_lazy_node": node,
+    }
     if fetch := scope.fetch:
         fetch.values.append(weakref.ref(image))
     return image

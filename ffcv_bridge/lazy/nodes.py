@@ -45,19 +45,32 @@ class Node(Deferred):
     That leaves us free to choose which nodes keep their pixels: those that several results use.
     """
 
-    _parent: Any = None
-    _fragment: Any = None
-    _block = b""  # The fragment's key, then its arguments.
-    _source: Source | None = None
-    _depth = 0
-    _children = 0
-    _was_used = False
+    __slots__ = (
+        *("spec", "dtype", "size", "prefix", "_parent", "_fragment", "_block", "_source"),
+        *("_depth", "_children", "_was_used"),
+    )
 
-    def __init__(self, spec: InputSpec, dtype: torch.dtype, size: tuple[int, int], prefix: Prefix):
+    def __init__(
+        self,
+        spec: InputSpec,
+        dtype: torch.dtype,
+        size: tuple[int, int],
+        prefix: Prefix,
+        parent: Any = None,
+        fragment: Any = None,
+        block: bytes = b"",
+    ) -> None:
         self.spec = spec
         self.dtype = dtype
         self.size = size
         self.prefix = prefix
+        self._parent = parent
+        self._fragment = fragment
+        self._block = block  # The fragment's key, then its arguments.
+        self._source: Source | None = None
+        self._depth: int = 0 if parent is None else parent._depth + 1
+        self._children = 0
+        self._was_used = False
 
     @classmethod
     def start(cls, source: Source, spec: InputSpec) -> Self:
@@ -96,13 +109,9 @@ class Node(Deferred):
             self.keep()
         prefix = self.prefix.extend(fragment)
         size = size or fragment.find_size(self.size, key)
-        node = Node(fragment.result, fragment.dtype, size, prefix)
-        node._parent = self
-        node._fragment = fragment
-        node._block = (key.to_bytes(8, "little") if key else _NO_KEY) + arguments
-        node._depth = self._depth + 1
+        block = (key.to_bytes(8, "little") if key else _NO_KEY) + arguments
         self._children += 1
-        return node
+        return Node(fragment.result, fragment.dtype, size, prefix, self, fragment, block)
 
     def as_kind(self, kind: Kind) -> "Node":
         """Return the same pixels, as another kind of value."""
@@ -192,18 +201,17 @@ class Node(Deferred):
         return node
 
     def _write(self, address: int, layout: ResultLayout, start: "Node") -> None:
-        path, node = [], self
+        blocks = []
+        fragments = []
+        node = self
         while node is not start:
-            path.append(node)
+            blocks.append(node._block)
+            fragments.append(node._fragment)
             node = node._parent
-        path.reverse()
         source = start._source
         assert source is not None
-        prefix = _find_root(source)
-        for node in path:
-            prefix = prefix.extend(node._fragment)
-        arguments = b"".join([node._block for node in path])
-        prefix.finish(layout).run_one(source, address, arguments)
+        executable = _find_root(source).find_executable(tuple(reversed(fragments)), layout)
+        executable.run_one(source, address, b"".join(reversed(blocks)))
 
 
 def _find_root(source: Source) -> Prefix:

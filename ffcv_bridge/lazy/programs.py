@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
 
 import torch
 
@@ -74,7 +74,7 @@ class Prefix:
         self._builder = builder
         self._argument_bytes = argument_bytes
         self._children: dict[Fragment, Prefix | str] = {}
-        self._executables: dict[ResultLayout, Executable] = {}
+        self._executables: dict[tuple[tuple[Fragment, ...], ResultLayout], Executable] = {}
 
     def extend(self, fragment: Fragment) -> "Prefix":
         """Raises `Declined` if there is no kernel for the fragment at this point."""
@@ -88,10 +88,12 @@ class Prefix:
         """Whether `fragment` follows it already, or fewer than `limit` others do."""
         return len(self._children) < limit or fragment in self._children
 
-    def finish(self, layout: ResultLayout) -> Executable:
-        if layout not in self._executables:
-            self._executables[layout] = self._builder.finish(layout)
-        return self._executables[layout]
+    def find_executable(self, fragments: tuple[Fragment, ...], layout: ResultLayout) -> Executable:
+        """Return the finished program of this prefix followed by `fragments`."""
+        if (executable := self._executables.get((fragments, layout))) is None:
+            builder = reduce(Prefix.extend, fragments, self)._builder
+            executable = self._executables[fragments, layout] = builder.finish(layout)
+        return executable
 
     def _build(self, fragment: Fragment) -> "Prefix | str":
         if next(_built) % MAX_PREFIXES == 0:

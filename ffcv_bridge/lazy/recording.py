@@ -15,7 +15,7 @@ from ffcv_bridge.codegen.probe_images import make_varied_probe
 from ffcv_bridge.ir import descriptions as d
 from ffcv_bridge.ir.samples import to_hwc_tensor
 from ffcv_bridge.ir.spec import InputSpec
-from ffcv_bridge.lazy.checks import check_once, verdicts
+from ffcv_bridge.lazy.checks import check_once
 from ffcv_bridge.lazy.nodes import Node, make_spec
 from ffcv_bridge.lazy.programs import Fragment
 from ffcv_bridge.lazy.scope import scope
@@ -23,6 +23,9 @@ from ffcv_bridge.lazy.scope import scope
 CHECKED_SIZE = (1024, 1024)  # For a parity check, if the library rejects its small probes.
 UNUSUAL = "there is no kernel for these arguments"
 CHEAP = "its library is faster on pixels that exist"
+_MAX_STEPS = 1024
+
+_steps: dict[Hashable, tuple[Fragment, bool]] = {}  # What `record` has found, in one look-up.
 
 
 def read_call(reader: Callable[..., BoundCall | None], *args: Any, **kw: Any) -> BoundCall:
@@ -50,18 +53,19 @@ def record(
     `variant` of the call has a check of its own.
     """
     template = call.template
-    if template.reading:
+    if not template.reading:
+        note_compiled(name, node.spec)
+        return node, is_interleaved
+    if (step := _steps.get((template, name, node.spec, is_interleaved, variant))) is None:
         fragment = _find_fragment(template, node.spec, len(call.arguments))
         key = name, template.kind, node.spec, is_interleaved, variant
-        if (verdict := verdicts.get(key)) is None:
-            verdict = check_once(key, lambda: _check(call, fragment, node, library))
+        verdict = check_once(key, lambda: _check(call, fragment, node, library))
         if verdict is None:
             raise d.Declined("the installed release differs from our kernel")
-        is_interleaved = verdict
-        node = extend(name, node, fragment, 0, call.arguments, call.size or node.size)
-    else:
-        note_compiled(name, node.spec)
-    return node, is_interleaved
+        if len(_steps) >= _MAX_STEPS:
+            _steps.clear()
+        step = _steps[template, name, node.spec, is_interleaved, variant] = fragment, verdict
+    return extend(name, node, step[0], 0, call.arguments, call.size or node.size), step[1]
 
 
 def extend(
@@ -102,7 +106,7 @@ def _time(node: Node, result: Node) -> float:
     return time.perf_counter() - start
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=_MAX_STEPS)
 def _find_fragment(template: Template, given: InputSpec, argument_bytes: int) -> Fragment:
     result = make_spec(given.kind, given.dtype, d.count_channels(template.reading, given.channels))
     return Fragment([Part(template.reading)], given, result, argument_bytes)

@@ -5,6 +5,7 @@ whatever the library's arithmetic.
 """
 
 import copy
+import marshal
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple
@@ -47,9 +48,14 @@ def map_values(
     `read_statistics` finds the mean and the deviation in the arguments of a normalisation.
     """
     first = pixels.nodes[0]
-    frozen = _freeze((args, *kw.items()), is_per_channel=read_statistics is not None)
+    is_per_channel = read_statistics is not None
+    try:
+        frozen = marshal.dumps((args, kw), 2)  # For plain numbers, many times as fast as `_freeze`.
+    except ValueError:
+        frozen = _freeze((args, *kw.items()), is_per_channel)
     key = function, first.spec, pixels.is_batch, torch.get_default_dtype(), frozen
     if (table := _tables.get(key)) is None:
+        _freeze((args, *kw.items()), is_per_channel)  # It declines arrays, which `marshal` takes.
         if len(_tables) >= _MAX_TABLES:
             _tables.clear()
         statistics = read_statistics(*args, **kw) if read_statistics else ()

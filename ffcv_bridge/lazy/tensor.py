@@ -39,7 +39,8 @@ class Pixels(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         first = self.nodes[0]
-        shape = (len(self.nodes),) * self.is_batch + (first.spec.channels, *first.size)
+        shape: tuple[int, ...] = first.spec.channels, *first.size
+        shape = (len(self.nodes), *shape) if self.is_batch else shape
         return shape if self.axes is None else tuple(shape[axis] for axis in self.axes)
 
     def evaluate(self) -> torch.Tensor:
@@ -110,6 +111,9 @@ class LazyTensor(Lazy):
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    def numel(self) -> int:
+        return self.shape.numel()
 
     def as_subclass(self, cls: Any) -> torch.Tensor:
         cls = getattr(cls, "mimicked", cls)

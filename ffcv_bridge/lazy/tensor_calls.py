@@ -27,7 +27,7 @@ from ffcv_bridge.lazy.tensor import (
 _ARITHMETIC = ("add", "sub", "mul", "div", "true_divide", "neg", "clamp", "clip")
 _OPERATORS = ("__rsub__", "__rmul__", "__radd__", "__truediv__", "__sub__", "__add__", "__mul__")
 _CASTS = ("to", "float", "half", "bfloat16", "double", "long", "byte", "cpu")
-_QUERIES = ("size", "dim", "numel", "is_floating_point", "is_complex", "element_size", "__len__")
+_QUERIES = ("size", "dim", "is_floating_point", "is_complex", "element_size", "__len__")
 _PROPERTIES = (
     "device",
     "layout",

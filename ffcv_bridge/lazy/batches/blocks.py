@@ -11,7 +11,6 @@ import socket
 import uuid
 import weakref
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cache
 from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
@@ -27,10 +26,10 @@ _MAX_IDLE_FREE = 8
 _MAX_IDLE_LENT = 64
 
 
-class _State(IntEnum):
-    RETURNED = 0
-    LENT = 1
-    RETIRED = 2  # A fork of the training process may still read it.
+# The states of a block, in its first byte.
+_RETURNED = 0
+_LENT = 1
+_RETIRED = 2  # A fork of the training process may still read it.
 
 
 class Loan(NamedTuple):
@@ -50,18 +49,18 @@ class Notice(NamedTuple):
 @dataclass(eq=False)
 class _Block:
     number: int
-    memory: np.ndarray
+    memory: memoryview
     last_batch: int = 0
     lease: "weakref.ref[np.ndarray] | None" = None  # Alive while the worker refers to the block.
 
     @property
     def is_free(self) -> bool:
-        return self.memory[0] == _State.RETURNED and not (self.lease and self.lease() is not None)
+        return self.memory[0] == _RETURNED and not (self.lease and self.lease() is not None)
 
 
-def _lease(memory: np.ndarray, size: int) -> np.ndarray:
+def _lease(memory: memoryview, size: int) -> np.ndarray:
     """Every view and tensor that is made from the result keeps it alive, unlike a slice."""
-    return np.frombuffer(memory.data, np.uint8, size, _HEADER_BYTES)
+    return np.frombuffer(memory, np.uint8, size, _HEADER_BYTES)
 
 
 class Lender:
@@ -85,7 +84,7 @@ class Lender:
                 block = self._make_block(length)
             except OSError:
                 return None
-            prefault(block.memory[: _HEADER_BYTES + size])
+            prefault(np.frombuffer(block.memory, np.uint8, _HEADER_BYTES + size))
         lease = _lease(block.memory, size)
         block.lease = weakref.ref(lease)
         block.last_batch = self._batch
@@ -94,9 +93,9 @@ class Lender:
     def lend(self, address: int, size: int) -> Loan | None:
         """Lend the block that `take` gave at this address. None if there is none, or it is lent."""
         block = self._blocks.get(address)
-        if block is None or block.memory[0] != _State.RETURNED:
+        if block is None or block.memory[0] != _RETURNED:
             return None
-        block.memory[0] = _State.LENT
+        block.memory[0] = _LENT
         block.last_batch = self._batch
         return Loan(self._name, block.number, size)
 
@@ -114,7 +113,7 @@ class Lender:
 
     def _is_stale(self, block: _Block) -> bool:
         limit = _MAX_IDLE_FREE if block.is_free else _MAX_IDLE_LENT
-        return self._batch - block.last_batch > limit or block.memory[0] == _State.RETIRED
+        return self._batch - block.last_batch > limit or block.memory[0] == _RETIRED
 
     def _make_block(self, length: int) -> _Block:
         if self._socket is None:
@@ -122,9 +121,10 @@ class Lender:
             self._socket, self._other_end = socket.socketpair(type=kind)
         file = OpenFile(create_memory_file())
         os.ftruncate(file.descriptor, length)
-        block = _Block(next(self._numbers), map_file(file, True, length))
+        memory = map_file(file, True, length)
+        block = _Block(next(self._numbers), memory.data)
         socket.send_fds(self._socket, [block.number.to_bytes(8)], [file.descriptor])
-        self._blocks[block.memory.ctypes.data + _HEADER_BYTES] = block
+        self._blocks[memory.ctypes.data + _HEADER_BYTES] = block
         return block
 
 
@@ -138,7 +138,7 @@ class _Borrower:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.setblocking(False)
         weakref.finalize(self, self._socket.close)
-        self._blocks: dict[int, np.ndarray] = {}
+        self._blocks: dict[int, memoryview] = {}
 
     @property
     def has_ended(self) -> bool:
@@ -146,14 +146,14 @@ class _Borrower:
         poll.register(self._socket, select.POLLHUP)
         return bool(poll.poll(0))
 
-    def find(self, number: int) -> np.ndarray:
+    def find(self, number: int) -> memoryview:
         while number not in self._blocks:
             message, descriptors, _, _ = socket.recv_fds(self._socket, 8, 1)
             if not descriptors:
                 raise OSError("A batch could not be received. Raise the limit of `ulimit -n`.")
             file = OpenFile(descriptors[0])
             size = os.fstat(file.descriptor).st_size
-            self._blocks[int.from_bytes(message)] = map_file(file, True, size)
+            self._blocks[int.from_bytes(message)] = map_file(file, True, size).data
         return self._blocks[number]
 
     def forget(self, number: int) -> None:
@@ -194,8 +194,8 @@ def _find_borrower(lender: uuid.UUID) -> _Borrower:
     return borrower
 
 
-def _give_back(memory: np.ndarray, forks: int) -> None:
-    memory[0] = _State.RETURNED if forks == _forks else _State.RETIRED
+def _give_back(memory: memoryview, forks: int) -> None:
+    memory[0] = _RETURNED if forks == _forks else _RETIRED
 
 
 def _count_fork() -> None:

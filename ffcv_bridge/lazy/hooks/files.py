@@ -7,7 +7,7 @@ do not vouch for is the library's, so a bad one fails there as it always did.
 import io
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -43,13 +43,13 @@ def limit_memory() -> None:
 
 def decodes_alike(name: str, decode: Callable[[bytes], Any]) -> bool:
     """Whether a library gives our RGB pixels. One that is built on another libjpeg does not."""
-    return check_once(name, lambda: np.array_equal(decode(_make_jpeg()), jpeg.decode(_make_jpeg())))
 
+    def check() -> bool:
+        Image.fromarray(make_varied_probe(37, 51, 3)).save(file := io.BytesIO(), "JPEG")
+        ours = jpeg.decode(file.getvalue())
+        return ours is not None and np.array_equal(decode(file.getvalue()), ours)
 
-@cache
-def _make_jpeg() -> bytes:
-    Image.fromarray(make_varied_probe(37, 51, 3)).save(file := io.BytesIO(), "JPEG")
-    return file.getvalue()
+    return check_once(name, check)
 
 
 def _load(library: Library, image: Any) -> Any:
