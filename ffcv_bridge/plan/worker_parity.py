@@ -19,6 +19,7 @@ from ffcv_bridge.hashing import hash_name
 from ffcv_bridge.plan.comparing import are_close
 from ffcv_bridge.plan.context import Context
 from ffcv_bridge.runtime.tasks.sample_work import SampleWork
+from ffcv_bridge.trees import copy_sample
 from ffcv_bridge.undoing import Undo
 from ffcv_bridge.workers.array_refs import count_bytes, take
 from ffcv_bridge.workers.pool import PickledChain, Unsendable, WorkerDied, Workers
@@ -27,7 +28,7 @@ from ffcv_bridge.workers.worker import Reply, WorkItem, process_item
 # The first check of a chain draws several times for each sample, to reach its rare branches.
 _MAX_ROUNDS = 12
 _MAX_SECONDS = 0.25
-_MAX_BASELINE_BYTES = 32 << 20
+_MAX_BASELINE_BYTES = 64 << 20
 _NO_MEMORY = np.empty(0, np.uint8)
 
 MakeChain = Callable[[Sequence[Call]], Chain]
@@ -76,6 +77,8 @@ def differs_in_workers(
     repeated = context.compared.setdefault(key, {0})
     chain = copy_chain()
     remote = context.resources.workers.copy(pickled)  # The calls may change the transforms' state.
+    if count_bytes(samples) > _MAX_BASELINE_BYTES // 2:  # Each still gets its own draws.
+        samples = [copy_sample(samples[0])] * len(samples)
     baseline = deadline = None
     for round_number in range(_MAX_ROUNDS) if is_first else sorted(repeated):
         item = _make_item(work, samples, round_number)
@@ -90,7 +93,8 @@ def differs_in_workers(
         deadline = deadline or time.monotonic() + _MAX_SECONDS
         if time.monotonic() > deadline:
             break
-    if baseline and count_bytes([samples, baseline.results]) <= _MAX_BASELINE_BYTES:
+    distinct = list({id(sample): sample for sample in samples}.values())
+    if baseline and count_bytes([distinct, baseline.results]) <= _MAX_BASELINE_BYTES:
         context.baselines[pickled] = baseline
     return False
 

@@ -12,7 +12,7 @@ from support.loading import MEAN, STD, make_loader
 
 import ffcv_bridge as fb
 from ffcv_bridge.calling.contents import is_users_module
-from ffcv_bridge.plan import reuse
+from ffcv_bridge.plan import reuse, worker_parity
 from ffcv_bridge.registration import EQUIVALENTS
 
 
@@ -161,3 +161,12 @@ def test_a_package_that_is_installed_on_the_path_is_not_own_code(tmp_path, monke
         module.__file__ = str(tmp_path / file)
 
     assert list(filter(is_users_module, files)) == ["mine"]
+
+
+def test_one_large_probe_sample_is_kept_for_the_comparison(data, plans, monkeypatch):
+    monkeypatch.setattr(worker_parity, "_MAX_BASELINE_BYTES", 2 * data.small.images[0].nbytes)
+
+    with make_loader(data.small, [Fill(1)]) as loader:
+        start_epoch(loader)
+
+    assert len(plans) == 1

@@ -1,7 +1,9 @@
 """Scratch memory for kernels: a few slots per thread, each growing to its largest request."""
 
 import ctypes
+import math
 import threading
+import time
 import weakref
 from typing import Any
 
@@ -19,6 +21,9 @@ guarded_allocator = 0
 
 _CACHE_LINE = 64
 _MAX_KEPT_BYTES = 32 << 20
+_MAX_BUSY_BYTES = 128 << 20
+_REGROWTH_SECONDS = 1
+_BUSY_SECONDS = 10
 _malloc = types.ExternalFunction("malloc", types.int64(types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
 _thread = threading.local()
@@ -30,13 +35,25 @@ def find_scratch() -> int:
         table = np.zeros((_SLOTS, 2), np.int64)
         table[_ALLOCATOR, 0] = guarded_allocator
         _thread.view, _thread.address = table.view(), table.ctypes.data
+        _thread.trimmed_at = _thread.busy_until = -math.inf
         weakref.finalize(_thread.view, _release, table, 0).atexit = False
     return _thread.address
 
 
 def trim_scratch() -> None:
-    """Free the calling thread's large slots, so that one huge image does not pin memory."""
-    _release(_thread.view, _MAX_KEPT_BYTES)
+    """Free the calling thread's large slots, so that one huge image does not pin memory.
+
+    Slots that grow again at once are then kept for a while: a dataset of 12-megapixel photos would
+    otherwise spend a fifth of its time on page faults.
+    """
+    if max(_thread.view[:, 1].tolist()) <= _MAX_KEPT_BYTES:
+        return
+    now = time.monotonic()
+    if now > _thread.busy_until:
+        if now < _thread.trimmed_at + _REGROWTH_SECONDS:
+            _thread.busy_until = now + _BUSY_SECONDS
+        _thread.trimmed_at = now
+    _release(_thread.view, _MAX_BUSY_BYTES if now < _thread.busy_until else _MAX_KEPT_BYTES)
 
 
 def _release(table: np.ndarray, max_kept: int) -> None:
