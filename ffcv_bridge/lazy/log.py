@@ -1,5 +1,6 @@
 """Records what happens to the pixels inside traced code, for `explain()` and `bench`."""
 
+import re
 import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from ffcv_bridge.adapters.registry import LIBRARIES, find_adapter
 from ffcv_bridge.explanation import PlannedStep
 
 _LIBRARY_CODE = LIBRARIES | {"PIL", "albucore", "copy", "ffcv_bridge", "numpy"}
+_DATASET_CODE = re.compile(r"dataset|\.readers|^torch\.utils\.data")  # Counts as the user's.
 _ENTRIES = ("ffcv_bridge.lazy.entry", "ffcv_bridge.lazy.records")  # These call the traced code.
 
 
@@ -49,6 +51,9 @@ class Log:
         else:
             self.note_transform(transform, given)
             self.seconds[transform] += seconds
+
+    def note_decoding(self, function: str, is_ours: bool) -> None:
+        (self.compiled if is_ours else self.declined).add(f"decoding in {function}")
 
     def note_forcing(self, function: str, given: object) -> None:
         transform, function = _find_caller(function)
@@ -105,7 +110,7 @@ def _find_caller(function: str) -> _Caller:
     frame: FrameType | None = sys._getframe(1)
     while frame and (module := frame.f_globals.get("__name__", "")) not in _ENTRIES:
         package = module.partition(".")[0]
-        if package not in _LIBRARY_CODE:
+        if package not in _LIBRARY_CODE or _DATASET_CODE.search(module):
             break
         code = frame.f_code
         names = frame.f_locals  # A hook has the transform as an argument.

@@ -6,6 +6,7 @@ import itertools
 import pickle
 import random
 from collections.abc import Iterable, Sized
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -229,6 +230,24 @@ def test_a_loader_inside_a_dataset(photos, num_workers):
             return (images[:2] for images, _ in data.DataLoader(compile(photos), 3))
 
     assert_same_batches(Rebatched(), batch_size=2, num_workers=num_workers)
+
+
+@WORKERS
+def test_tasks_of_a_thread_pool_are_compiled_and_give_real_values(num_workers):
+    def shrink(file):
+        image = Image.open(io.BytesIO(file)).resize((9, 9))
+        return image, is_lazy(image)
+
+    def load(files):
+        with ThreadPoolExecutor(2) as pool:
+            images, were_lazy = zip(*pool.map(shrink, files), strict=True)
+        return images, all(were_lazy), any(map(is_lazy, images))
+
+    dataset = Mapped([list_jpegs()], load)
+    ((images, *answers),) = read_epochs(compile(dataset), batch_size=None, num_workers=num_workers)
+
+    assert answers == [True, False]
+    assert_equal(tuple(images), dataset[0][0])
 
 
 def pad(rows):

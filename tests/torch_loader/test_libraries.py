@@ -22,7 +22,7 @@ WORKERS = pytest.mark.parametrize("num_workers", [0, 2])
 def assert_compiled(dataset):
     plan = dataset.explain()
     assert any(runs == "compiled" for _, runs in list_inner(plan))
-    assert read_summary(plan)[0], "Its JPEGs were not decoded by us."
+    assert "decoding in Pillow" in read_summary(plan)[0]
     assert not read_summary(plan)[1]
 
 
@@ -51,6 +51,7 @@ def test_hugging_face_stream(hub, num_workers):
 
     assert_same_batches(stream, num_workers=num_workers)
     assert_compiled(compile(stream))
+    assert_compiled(compile(stream.shuffle(buffer_size=3)))  # This runs `map` on threads.
 
 
 def test_what_hugging_face_derives_stays_compiled(hub):

@@ -173,9 +173,9 @@ def test_a_jpeg_stays_lazy_and_its_file_is_closed(tmp_path):
 
 
 DECODERS = {
-    "Image.load": lambda it: Image.open(io.BytesIO(it)).load(),
-    "cv2.imdecode": lambda it: cv2.imdecode(np.frombuffer(it, np.uint8), cv2.IMREAD_COLOR),
-    "decode_image": lambda it: tv_io.decode_image(torch.from_numpy(np.array(bytearray(it)))),
+    "Pillow": lambda it: Image.open(io.BytesIO(it)).load(),
+    "OpenCV": lambda it: cv2.imdecode(np.frombuffer(it, np.uint8), cv2.IMREAD_COLOR),
+    "torchvision": lambda it: tv_io.decode_image(torch.from_numpy(np.array(bytearray(it)))),
 }
 
 
@@ -184,7 +184,7 @@ DECODERS = {
 def test_explain_tells_whose_decoder_ran(name, file):
     compiled, _ = read_summary(compile(Mapped([FILES[file]], DECODERS[name])).explain())
 
-    assert bool(compiled) == (file != "progressive")
+    assert compiled == (set() if file == "progressive" else {f"decoding in {name}"})
 
 
 def test_replaced_functions_stay_replaced(monkeypatch):
@@ -199,7 +199,7 @@ def test_replaced_functions_stay_replaced(monkeypatch):
 def test_opencvs_functions_are_its_own_again_afterwards():
     imread = cv2.imread
 
-    compile(Mapped([JPEG], DECODERS["cv2.imdecode"]))[0]
+    compile(Mapped([JPEG], DECODERS["OpenCV"]))[0]
 
     assert cv2.imread is imread
 

@@ -1,5 +1,6 @@
 """Hooks on the inside of torch's `DataLoader`, which its subclasses and copies share."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -11,9 +12,10 @@ from ffcv_bridge.lazy.batches.blocks import forget_ended_workers
 from ffcv_bridge.lazy.batches.fetch import Fetch
 from ffcv_bridge.lazy.batches.parcels import make_parcel
 from ffcv_bridge.lazy.checks import prepare_for_fork
+from ffcv_bridge.lazy.hooks.opencv import call_with_our_decoders
 from ffcv_bridge.lazy.hooks.patching import Library, hook
 from ffcv_bridge.lazy.results import materialize_result
-from ffcv_bridge.lazy.scope import scope
+from ffcv_bridge.lazy.scope import run_in_scope, scope
 
 
 def _fetch(library: Library, fetcher: Any, indices: Any) -> Any:
@@ -47,6 +49,15 @@ def _new_shared(library: Library, storage: Any, size: int, *, device: Any = None
     return storage._new_wrapped_storage(tensor.untyped_storage())
 
 
+def _submit(library: Library, pool: Any, function: Any, /, *args: Any, **kw: Any) -> Any:
+    """Compile the tasks that a Dataset gives to a thread pool, as Hugging Face's streams do."""
+    if not (scope.is_active and scope.fetch and scope.fetch.is_compiled):
+        return library(pool, function, *args, **kw)
+    task = partial(call_with_our_decoders, partial(function, *args, **kw))
+    log = scope.log
+    return library(pool, lambda: materialize_result(run_in_scope(task, True, log)))
+
+
 def _start(library: Library, iterator: Any, loader: Any) -> None:
     if loader.num_workers:
         prepare_for_fork()
@@ -64,6 +75,7 @@ def _install(data: ModuleType) -> None:
     hook(data._utils.fetch._IterableDatasetFetcher, "fetch", _fetch)
     hook(data.dataloader._BaseDataLoaderIter, "__init__", _start)
     hook(data.dataloader._MultiProcessingDataLoaderIter, "_shutdown_workers", _shut_down)
+    hook(ThreadPoolExecutor, "submit", _submit)
     hook(torch.TypedStorage, "_new_shared", _new_shared)
 
 

@@ -25,15 +25,18 @@ from ffcv_bridge.lazy.checks import check_once
 from ffcv_bridge.lazy.hooks.patching import Library, hook
 from ffcv_bridge.lazy.image import PixelAccess, defer_pixels
 from ffcv_bridge.lazy.nodes import Node
-from ffcv_bridge.lazy.recording import note_compiled, note_declined
 from ffcv_bridge.lazy.scope import scope
 from ffcv_bridge.lazy.tensor import Pixels, make_tensor
 
 LAZY_FILES = JpegImageFile, PngImageFile
 JPEG_SIGNATURE = b"\xff\xd8\xff"
-NOT_VOUCHED = "our decoders take sound PNGs and baseline colour JPEGs"
 _MAX_METADATA_BYTES = 1 << 24  # A longer file holds more than this image, so it is not read whole.
 _JPEG_ARGUMENTS = ("RGB", "")
+
+
+def note_decoding(function: str, is_ours: bool) -> None:
+    if scope.log:
+        scope.log.note_decoding(function, is_ours)
 
 
 def limit_memory() -> None:
@@ -61,14 +64,15 @@ def _load(library: Library, image: Any) -> Any:
         content = _read_file(image)
         take = _take_jpeg if type(image) is JpegImageFile else _take_png
         if content and take(image, content):
-            note_compiled("decoding", image.format)
+            note_decoding("Pillow", is_ours=True)
             image.tile = []
             image.map = None
             if image._exclusive_fp and image._close_exclusive_fp_after_loading:
                 image.fp.close()
             image.fp = None
             return _load(library, image)
-        note_declined("decoding", image.format, NOT_VOUCHED)
+    if image.tile:
+        note_decoding("Pillow", is_ours=False)
     return library(image)
 
 
@@ -117,9 +121,9 @@ def _decode_tensor(formats: tuple[str, ...], library: Library, *args: Any, **kw:
         limit_memory()
         format = "JPEG" if content.startswith(JPEG_SIGNATURE) else "PNG"
         if format in formats and (node := _read_rgb(format, content)):
-            note_compiled("decoding", format)
+            note_decoding("torchvision", is_ours=True)
             return make_tensor(Pixels((node.as_kind("tensor"),), is_interleaved=True))
-        note_declined("decoding", "a file", NOT_VOUCHED)
+    note_decoding("torchvision", is_ours=False)
     return library(*args, **kw)
 
 

@@ -15,8 +15,7 @@ import numpy as np
 
 from ffcv_bridge.kernels.jpeg import files as jpeg
 from ffcv_bridge.kernels.png import files as png
-from ffcv_bridge.lazy.hooks.files import JPEG_SIGNATURE, NOT_VOUCHED, decodes_alike, limit_memory
-from ffcv_bridge.lazy.recording import note_compiled, note_declined
+from ffcv_bridge.lazy.hooks.files import JPEG_SIGNATURE, decodes_alike, limit_memory, note_decoding
 from ffcv_bridge.lazy.scope import scope
 
 Result = TypeVar("Result")
@@ -67,9 +66,9 @@ def _call(name: str, read: Callable[..., tuple[bytes, Any]], args: Any, kw: Any)
             return _originals[name](*args, **kw)
         limit_memory()
         if type(flags) is int and (pixels := _decode(content, flags)) is not None:
-            note_compiled(f"cv2.{name}", "a file")
+            note_decoding("OpenCV", is_ours=True)
             return pixels
-        note_declined(f"cv2.{name}", "a file", NOT_VOUCHED)
+        note_decoding("OpenCV", is_ours=False)
     return _originals[name](*args, **kw)
 
 
