@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-DECODER_SOURCES := $(wildcard ffcv_bridge/kernels/jpeg/*.[ch])
-PNG_SOURCES := $(wildcard ffcv_bridge/kernels/png/*.[ch])
+DECODER_SOURCES := $(wildcard ffcv_bridge/compiler/kernels/jpeg/*.[ch])
+PNG_SOURCES := $(wildcard ffcv_bridge/compiler/kernels/png/*.[ch])
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(DECODER_SOURCES) $(PNG_SOURCES)
 SECONDS := 60
 SANITIZING := -g -O2 -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -85,14 +85,14 @@ build/fuzz/_jpeg.so: $(DECODER_SOURCES)
 build/fuzz/target: fuzz/target.c $(DECODER_SOURCES)
 	mkdir -p $(@D)
 	clang $(SANITIZING) -fsanitize=fuzzer \
-		-I ffcv_bridge/kernels/jpeg $(filter-out %.h %/module.c,$^) \
+		-I ffcv_bridge/compiler/kernels/jpeg $(filter-out %.h %/module.c,$^) \
 		$$(pkg-config --cflags --libs libjpeg) -o $@
 
 # Tracing the comparisons in the loops over pixels would take most of the time.
 build/fuzz/png: fuzz/png/target.c $(PNG_SOURCES)
 	mkdir -p $(@D)
 	clang $(SANITIZING) -fsanitize=fuzzer -fno-sanitize-coverage=trace-cmp \
-		-I ffcv_bridge/kernels/png $(filter-out %.h %/module.c,$^) -lz -o $@
+		-I ffcv_bridge/compiler/kernels/png $(filter-out %.h %/module.c,$^) -lz -o $@
 
 system-libraries:
 	@PYTHON="$(PYTHON)" sh scripts/install-system-libraries.sh

@@ -33,12 +33,12 @@ def prefer_this_libjpeg():
 
 
 def list_sources(pattern):
-    return sorted(str(path) for path in Path("ffcv_bridge/kernels").glob(pattern))
+    return sorted(str(path) for path in Path("ffcv_bridge/compiler/kernels").glob(pattern))
 
 
 def declare_codec(name, compile_options=(), link_options=()):
     return Extension(
-        f"ffcv_bridge.kernels.{name}._{name}",
+        f"ffcv_bridge.compiler.kernels.{name}._{name}",
         list_sources(f"{name}/*.c"),
         depends=list_sources("*/*.h"),
         extra_compile_args=["-O3", "-fvisibility=hidden", *compile_options],

@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 
 import torch
 
-from ffcv_bridge.caching import cache_by_class
-from ffcv_bridge.ir.batch_mixes import MixerReading
-from ffcv_bridge.ir.descriptions import Choice, Declined, Reading
-from ffcv_bridge.ir.roles import EVERYTHING, Role, Targets
-from ffcv_bridge.ir.samples import Kind
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir.batch_mixes import MixerReading
+from ffcv_bridge.compiler.ir.descriptions import Choice, Declined, Reading
+from ffcv_bridge.compiler.ir.roles import EVERYTHING, Role, Targets
+from ffcv_bridge.compiler.ir.samples import Kind
+from ffcv_bridge.compiler.ir.spec import InputSpec
+from ffcv_bridge.utils.caching import cache_by_class
 
 # The exceptions that our use of a library's internals may raise if a release has changed them.
 UNEXPECTED_RELEASE = (AttributeError, LookupError, TypeError, ValueError)

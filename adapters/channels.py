@@ -1,9 +1,9 @@
 """Readings that several libraries share, and that depend on an image's channels."""
 
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.expressions import Value
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.expressions import Value
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 
 def shuffle_channels(given: InputSpec) -> d.Reading:

@@ -4,8 +4,8 @@ from typing import Any
 
 from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
 from ffcv_bridge.adapters.registry import find_adapter
-from ffcv_bridge.ir.descriptions import Choice, Declined
-from ffcv_bridge.ir.roles import Role
+from ffcv_bridge.compiler.ir.descriptions import Choice, Declined
+from ffcv_bridge.compiler.ir.roles import Role
 
 
 def find_choice(transform: Any) -> Choice | None:

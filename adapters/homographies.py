@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.expressions import Expression, Value
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.expressions import Expression, Value
 
 Point = tuple[Expression, Expression]  # x, then y.
 Matrix = tuple[Any, ...]

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from ffcv_bridge.adapters.base import JointAdapter
-from ffcv_bridge.ir.descriptions import Declined
-from ffcv_bridge.ir.roles import Role, Targets
-from ffcv_bridge.ir.samples import Kind, to_array, to_tensor
+from ffcv_bridge.compiler.ir.descriptions import Declined
+from ffcv_bridge.compiler.ir.roles import Role, Targets
+from ffcv_bridge.compiler.ir.samples import Kind, to_array, to_tensor
 
 _EXACT_IN_FLOAT32 = 1 << 24
 

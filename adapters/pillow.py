@@ -22,8 +22,8 @@ from ffcv_bridge.adapters.templates import (
     are_numbers,
     bind,
 )
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.expressions import HEIGHT, WIDTH
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH
 
 Reader = Callable[..., BoundCall | None]
 

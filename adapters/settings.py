@@ -3,9 +3,9 @@
 import numbers
 from typing import Any
 
-from ffcv_bridge.ir.descriptions import Declined
-from ffcv_bridge.ir.expressions import Expression, uniform
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir.descriptions import Declined
+from ffcv_bridge.compiler.ir.expressions import Expression, uniform
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 _MAX_VALUE = 1 << 16
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression, Value
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Expression, Value
 
 Pair = tuple[Value, Value]  # x, then y.
 MIDDLE = WIDTH / 2, HEIGHT / 2

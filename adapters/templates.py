@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.expressions import argument
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.expressions import argument
 
 INTEGERS = (int, np.integer)
 REALS = (int, float, np.integer, np.floating)

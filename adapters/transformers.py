@@ -15,12 +15,12 @@ from PIL import Image
 from ffcv_bridge.adapters.base import NO_KERNEL, UNEXPECTED_RELEASE, Adapter
 from ffcv_bridge.adapters.settings import decline, read_integer, read_number
 from ffcv_bridge.adapters.torchvision.geometry import resize
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.descriptions import Declined
-from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Value
-from ffcv_bridge.ir.samples import name_dtype, to_hwc_tensor
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.descriptions import Declined
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Value
+from ffcv_bridge.compiler.ir.samples import name_dtype, to_hwc_tensor
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 BACKENDS = "transformers.image_processing_backends"
 # These models replace methods of their backend. BEiT's differ only for segmentation maps.

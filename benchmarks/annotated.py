@@ -28,8 +28,8 @@ def annotate(random, image):
 def write_annotated(path, images, count):
     from ffcv import DatasetWriter, fields
 
-    from ffcv_bridge.dataset.storage import Storage
-    from ffcv_bridge.writing.indexing import write_index
+    from ffcv_bridge.beton.reading.storage import Storage
+    from ffcv_bridge.beton.writing.indexing import write_index
 
     samples = list(map(partial(annotate, np.random.default_rng(0)), images))
     image = fields.RGBImageField("jpg", jpeg_quality=QUALITY)

@@ -17,7 +17,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from ffcv_bridge.kernels.jpeg import _jpeg, files
+from ffcv_bridge.compiler.kernels.jpeg import _jpeg, files
 
 LONGEST_SIDE, QUALITY = 500, 90
 TABLE_SHARE = 0.037

@@ -30,8 +30,8 @@ def write_dataset(path, images, count, mode="jpg", labels=LABELS):
     from ffcv.fields import IntField, RGBImageField
     from ffcv.writer import DatasetWriter
 
-    from ffcv_bridge.cores import count_cores
-    from ffcv_bridge.writing.indexing import write_index
+    from ffcv_bridge.beton.writing.indexing import write_index
+    from ffcv_bridge.utils.cores import count_cores
 
     fields = {"image": RGBImageField(mode, jpeg_quality=QUALITY), "label": IntField()}
     samples = list(islice(zip(cycle(images), cycle(labels)), count))
@@ -74,7 +74,7 @@ def list_contents(path):
 
 def _save_extents(path):
     """Save a .npy with which other loaders can find the samples."""
-    from ffcv_bridge.dataset.storage import Storage
+    from ffcv_bridge.beton.reading.storage import Storage
 
     stored = Storage(str(path), {}, os_cache=True).fields["image"]
     columns = stored.extents.pointers, stored.extents.sizes, stored.metadata["height"]

@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.photos import read_photos
-from ffcv_bridge.kernels.png.files import decode
+from ffcv_bridge.compiler.kernels.png.files import decode
 
 TILE_SIZE = 500, 375
 TILES_ACROSS = 8  # For 12 megapixels.

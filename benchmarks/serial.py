@@ -17,9 +17,9 @@ from numba.core import cgutils
 from benchmarks.contenders import OURS, prepare
 from benchmarks.recipes import RECIPES
 from benchmarks.setting import make_parser, write_for
-from ffcv_bridge.kernels.vm import machine
-from ffcv_bridge.kernels.vm.intrinsics import call, intrinsic
-from ffcv_bridge.runtime.row_queue import fetch_add
+from ffcv_bridge.compiler.kernels.vm import machine
+from ffcv_bridge.compiler.kernels.vm.intrinsics import call, intrinsic
+from ffcv_bridge.loading.runtime.row_queue import fetch_add
 
 
 @intrinsic

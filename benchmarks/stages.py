@@ -16,12 +16,12 @@ import torch
 from benchmarks.contenders import OURS, prepare
 from benchmarks.recipes import RECIPES
 from benchmarks.setting import make_parser, write_for
-from ffcv_bridge.calling.calls import merge_generators
-from ffcv_bridge.kernels.vm.intrinsics import call, pointer
-from ffcv_bridge.kernels.vm.machine import Program
-from ffcv_bridge.plan import placing
-from ffcv_bridge.workers.pool import Workers
-from ffcv_bridge.workers.worker import process_item
+from ffcv_bridge.adapters.calling.calls import merge_generators
+from ffcv_bridge.compiler.kernels.vm.intrinsics import call, pointer
+from ffcv_bridge.compiler.kernels.vm.machine import Program
+from ffcv_bridge.loading.plan import placing
+from ffcv_bridge.loading.workers.pool import Workers
+from ffcv_bridge.loading.workers.worker import process_item
 
 CLOCK, MONOTONIC = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value, 1
 KERNEL, SETTINGS, NANOSECONDS, NOW = range(4)  # The words of a timer. NOW has two.

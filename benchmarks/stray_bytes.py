@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ffcv_bridge.dataset.files import parse_image
-from ffcv_bridge.dataset.jpeg import _decode_strictly
-from ffcv_bridge.dataset.jpeg_markers import list_header
+from ffcv_bridge.beton.reading.files import parse_image
+from ffcv_bridge.beton.reading.jpeg import _decode_strictly
+from ffcv_bridge.beton.reading.jpeg_markers import list_header
 
 MARKER = re.compile(rb"\xff[^\0]")
 ENCODINGS = {"quality": 75}, {"restart_marker_rows": 1}, {"progressive": True}

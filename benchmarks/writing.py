@@ -10,7 +10,7 @@ from benchmarks.photos import write_as_published
 from benchmarks.setting import make_parser
 
 TIMED = """
-import sys, time
+import contextlib, sys, time
 {setup}
 from pathlib import Path
 folder, path = map(Path, sys.argv[1:])
@@ -20,7 +20,8 @@ print(time.perf_counter() - start)
 """
 WRITE = TIMED.format(setup="from ffcv_bridge import write", statement="write(folder, path)")
 INDEX = TIMED.format(
-    setup="from ffcv_bridge.writing.indexing import write_index", statement="write_index(path)"
+    setup="from ffcv_bridge import write; from ffcv_bridge.cli import main",
+    statement="with contextlib.redirect_stdout(sys.stderr): main(['index', str(path)])",
 )
 
 
@@ -30,7 +31,8 @@ def main():
     parser.add_argument("--before", help="another checkout, with its extension built")
     options = parser.parse_args()
     jobs = {"write": (WRITE, None), "index": (INDEX, None)}
-    jobs |= {"write, before": (WRITE, options.before)} if options.before else {}
+    if options.before:
+        jobs |= {"write, before": (WRITE, options.before), "index, before": (INDEX, options.before)}
     rates = {name: [] for name in jobs}
     with tempfile.TemporaryDirectory() as folder:
         write_as_published(path := Path(folder, "photos.beton"), options.photos, options.samples)

@@ -3,19 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ffcv_bridge.decode import Decode
-from ffcv_bridge.errors import DataError, PipelineError, TransformError
-from ffcv_bridge.installation import find_remedy
-from ffcv_bridge.joint import Joint
-from ffcv_bridge.registration import register
-from ffcv_bridge.views import Views
+from ffcv_bridge.adapters.registration import register
+from ffcv_bridge.loading.steps import Decode, Joint, Views
+from ffcv_bridge.utils.errors import DataError, PipelineError, TransformError
+from ffcv_bridge.utils.installation import find_remedy
 
 if TYPE_CHECKING:
+    from ffcv_bridge.beton.writing.write import write
     from ffcv_bridge.compiling import compile
+    from ffcv_bridge.ffcv_compat.wrapping import wrap
     from ffcv_bridge.loader import Loader
     from ffcv_bridge.torch_dataset import Dataset
-    from ffcv_bridge.wrapping import wrap
-    from ffcv_bridge.writing.write import write
 
 __all__ = [
     "DataError",
@@ -36,8 +34,8 @@ __all__ = [
 _LAZY = {
     "Loader": "loader",
     "compile": "compiling",
-    "wrap": "wrapping",
-    "write": "writing.write",
+    "wrap": "ffcv_compat.wrapping",
+    "write": "beton.writing.write",
     "Dataset": "torch_dataset",
 }
 

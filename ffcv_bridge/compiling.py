@@ -11,19 +11,19 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from ffcv_bridge.adapters.base import CompiledTransform, name_transform
+from ffcv_bridge.adapters.calling.calls import copy_transform
+from ffcv_bridge.adapters.calling.generators import Generators, preserving_rng_state
 from ffcv_bridge.adapters.compositions import list_children
 from ffcv_bridge.adapters.registry import find_adapter
-from ffcv_bridge.calling.calls import copy_transform
-from ffcv_bridge.calling.generators import Generators, preserving_rng_state
-from ffcv_bridge.codegen.probe_images import make_smooth_probe
-from ffcv_bridge.compiled_dataset import compile_dataset, is_dataset
-from ffcv_bridge.explanation import Plan, PlannedStep
+from ffcv_bridge.compiler.codegen.probe_images import make_smooth_probe
+from ffcv_bridge.lazy.datasets import compile_dataset, is_dataset
 from ffcv_bridge.lazy.entry import call_compiled
 from ffcv_bridge.lazy.hooks import install_hooks
 from ffcv_bridge.lazy.image import make_lazy
 from ffcv_bridge.lazy.log import Log
 from ffcv_bridge.lazy.nodes import Node
 from ffcv_bridge.lazy.scope import scope
+from ffcv_bridge.utils.explanation import Plan, PlannedStep
 
 _LOGGED_CALLS = 64  # `explain()` describes this many calls. Logging all would slow them down.
 _TRIAL_CALLS = 16

@@ -4,10 +4,10 @@ from typing import Any, NoReturn
 
 from torch.utils.data import Subset
 
-from ffcv_bridge.caching import cached_property
-from ffcv_bridge.dataset.storage import Storage
-from ffcv_bridge.errors import PipelineError
+from ffcv_bridge.beton.reading.storage import Storage
 from ffcv_bridge.torch_dataset import Dataset
+from ffcv_bridge.utils.caching import cached_property
+from ffcv_bridge.utils.errors import PipelineError
 
 _PIPELINE = "Change the loader's pipelines instead, or make your own Dataset(loader.fname, ...)."
 _REMEDIES = {

@@ -16,30 +16,41 @@ import numpy as np
 from ffcv.loader import OrderOption
 from ffcv.loader.loader import DEFAULT_OS_CACHE
 
-from ffcv_bridge.arguments import check_integer, check_on_error, read_indices
-from ffcv_bridge.caching import cached_property
-from ffcv_bridge.compiled_dataset import is_dataset
-from ffcv_bridge.cores import count_cores
-from ffcv_bridge.dataset.storage import Storage
+from ffcv_bridge.beton.reading.storage import Storage
 from ffcv_bridge.dataset_view import DatasetView, SubsetView
-from ffcv_bridge.errors import DataError, PipelineError
-from ffcv_bridge.explanation import Plan
-from ffcv_bridge.iteration import LoaderIterator, TrainerHook
-from ffcv_bridge.joint import Member
-from ffcv_bridge.plan.context import Context
-from ffcv_bridge.plan.explain import explain
-from ffcv_bridge.plan.parse.pipelines import parse
-from ffcv_bridge.plan.parse.specs import list_specs
-from ffcv_bridge.plan.passes import make_context, make_schedule
-from ffcv_bridge.plan.reuse import PlanCache
-from ffcv_bridge.runtime.epoch import Epoch
-from ffcv_bridge.runtime.resources import Resources
-from ffcv_bridge.runtime.schedule import Schedule
-from ffcv_bridge.runtime.substitutes import Substitutes
-from ffcv_bridge.sampling.epoch_sampler import EpochSampler, read_sampler_seed
-from ffcv_bridge.sampling.orders import BUILTIN_ORDERS, UnshardedLoader, is_shuffled, make_order
-from ffcv_bridge.sampling.ranks import count_own_cores, find_rank
-from ffcv_bridge.sampling.resuming import Cursor, Progress, digest_indices, read_state, write_state
+from ffcv_bridge.lazy.datasets import is_dataset
+from ffcv_bridge.loading.iteration import LoaderIterator, TrainerHook
+from ffcv_bridge.loading.plan.context import Context
+from ffcv_bridge.loading.plan.explain import explain
+from ffcv_bridge.loading.plan.parse.pipelines import parse
+from ffcv_bridge.loading.plan.parse.specs import list_specs
+from ffcv_bridge.loading.plan.passes import make_context, make_schedule
+from ffcv_bridge.loading.plan.reuse import PlanCache
+from ffcv_bridge.loading.runtime.epoch import Epoch
+from ffcv_bridge.loading.runtime.resources import Resources
+from ffcv_bridge.loading.runtime.schedule import Schedule
+from ffcv_bridge.loading.runtime.substitutes import Substitutes
+from ffcv_bridge.loading.sampling.epoch_sampler import EpochSampler, read_sampler_seed
+from ffcv_bridge.loading.sampling.orders import (
+    BUILTIN_ORDERS,
+    UnshardedLoader,
+    is_shuffled,
+    make_order,
+)
+from ffcv_bridge.loading.sampling.ranks import count_own_cores, find_rank
+from ffcv_bridge.loading.sampling.resuming import (
+    Cursor,
+    Progress,
+    digest_indices,
+    read_state,
+    write_state,
+)
+from ffcv_bridge.loading.steps import Member
+from ffcv_bridge.utils.arguments import check_integer, check_on_error, read_indices
+from ffcv_bridge.utils.caching import cached_property
+from ffcv_bridge.utils.cores import count_cores
+from ffcv_bridge.utils.errors import DataError, PipelineError
+from ffcv_bridge.utils.explanation import Plan
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 # Attributes that a copy of a loader recreates.

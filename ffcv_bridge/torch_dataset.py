@@ -11,18 +11,18 @@ from typing import Any
 import torch
 
 from ffcv_bridge.adapters.torchvision.marking import mark_for_v2
-from ffcv_bridge.caching import cached_property
-from ffcv_bridge.dataset.files import parse_as_pillow
-from ffcv_bridge.dataset.samples import SampleReader, refuse_custom_fields
-from ffcv_bridge.dataset.storage import Storage, StoredField
-from ffcv_bridge.dataset.values import choose_parser, holds_numbers
-from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.explanation import Plan
-from ffcv_bridge.ir.samples import materialize
+from ffcv_bridge.beton.reading.files import parse_as_pillow
+from ffcv_bridge.beton.reading.samples import SampleReader, refuse_custom_fields
+from ffcv_bridge.beton.reading.storage import Storage, StoredField
+from ffcv_bridge.beton.reading.values import choose_parser, holds_numbers
+from ffcv_bridge.compiler.ir.samples import materialize
 from ffcv_bridge.lazy.entry import read_compiled
 from ffcv_bridge.lazy.hooks import install_hooks
 from ffcv_bridge.lazy.keywords import call_by_keyword
 from ffcv_bridge.lazy.trials import explain_dataset
+from ffcv_bridge.utils.caching import cached_property
+from ffcv_bridge.utils.errors import PipelineError
+from ffcv_bridge.utils.explanation import Plan
 
 Transform = Callable[..., Any] | None
 

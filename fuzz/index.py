@@ -19,14 +19,16 @@ import atheris
 import numpy as np
 from PIL import Image
 
-spec = importlib.util.spec_from_file_location("ffcv_bridge.kernels.jpeg._jpeg", sys.argv.pop(1))
+spec = importlib.util.spec_from_file_location(
+    "ffcv_bridge.compiler.kernels.jpeg._jpeg", sys.argv.pop(1)
+)
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 
-with atheris.instrument_imports(include=["ffcv_bridge.dataset"]):
+with atheris.instrument_imports(include=["ffcv_bridge.beton.reading"]):
     from ffcv_bridge import write
-    from ffcv_bridge.dataset.index_format import OFFSET, SEAL_SIZE, find_index_file
-    from ffcv_bridge.dataset.storage import Storage
-    from ffcv_bridge.kernels.jpeg.native import compute_checksum, decode_rows
+    from ffcv_bridge.beton.reading.index_format import OFFSET, SEAL_SIZE, find_index_file
+    from ffcv_bridge.beton.reading.storage import Storage
+    from ffcv_bridge.compiler.kernels.jpeg.native import compute_checksum, decode_rows
 
 HEIGHT, WIDTH, COUNT = 24, 72, 3
 INDICES = np.arange(COUNT)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ffcv_bridge.kernels.jpeg._jpeg import FIND_SEEK_POINTS
+from ffcv_bridge.compiler.kernels.jpeg._jpeg import FIND_SEEK_POINTS
 
 SIZES = (1, 1), (9, 4), (17, 35), (150, 20), (20, 150)
 SAMPLINGS = "4:2:0", "4:2:2", "4:4:4", "grey"

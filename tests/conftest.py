@@ -8,7 +8,7 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 import pytest
 from support import datasets, guard_pages, scenes
 
-from ffcv_bridge.writing.indexing import write_index
+from ffcv_bridge.beton.writing.indexing import write_index
 
 
 def pytest_addoption(parser):

@@ -19,10 +19,10 @@ from ffcv_bridge.adapters.albumentations import (
 )
 from ffcv_bridge.adapters.base import JointAdapter, copy_with, name_exact_class
 from ffcv_bridge.adapters.settings import read_integer, read_number, read_numbers
-from ffcv_bridge.ir.descriptions import Choice, Declined, Reading
-from ffcv_bridge.ir.roles import EVERYTHING, IMAGE, PIXELS, Role, Targets
-from ffcv_bridge.ir.samples import Kind
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir.descriptions import Choice, Declined, Reading
+from ffcv_bridge.compiler.ir.roles import EVERYTHING, IMAGE, PIXELS, Role, Targets
+from ffcv_bridge.compiler.ir.samples import Kind
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 # Each of these is applied with probability `p`, unless its parent passes `force_apply`.
 _COMPOSITIONS = ("Compose", "Sequential", "OneOf")

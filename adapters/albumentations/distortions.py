@@ -15,10 +15,10 @@ from ffcv_bridge.adapters.settings import (
     read_number,
     read_range,
 )
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Expression
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 _MAX_INSET = 0.32  # Perspective moves a corner inwards by less than this share of a side.
 _MIN_SIDE = 2

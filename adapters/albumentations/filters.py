@@ -4,10 +4,10 @@ from typing import Any
 
 from ffcv_bridge.adapters.base import Reader
 from ffcv_bridge.adapters.settings import decline, draw_within, read_integers, read_number
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.expressions import Expression
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.expressions import Expression
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 _MAX_SIDE = 255  # Filters pad the whole image by half their side.
 

@@ -13,8 +13,8 @@ import numpy as np
 from ffcv_bridge.adapters import templates
 from ffcv_bridge.adapters.albumentations import geometry
 from ffcv_bridge.adapters.templates import ARGUMENTS, COPY, INTEGERS, BoundCall, Template
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 Size = tuple[int, int]
 Reader = Callable[..., BoundCall | None]

@@ -14,10 +14,10 @@ from ffcv_bridge.adapters.settings import (
     read_positive_range,
     read_range,
 )
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Value
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Value
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 _MAX_HUE_DEVIATION = 10  # In degrees. The kernel follows OpenCV only for hues above -60.
 

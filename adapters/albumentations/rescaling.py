@@ -15,10 +15,10 @@ from ffcv_bridge.adapters.settings import (
     read_numbers,
     read_positive_range,
 )
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression, Value
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Expression, Value
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 _LONG_SIDE = 1 << 23  # Longer than any image's. A power of two, so dividing by it is exact.
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from ffcv_bridge.adapters.albumentations.geometry import AREA
 from ffcv_bridge.adapters.base import copy_with
-from ffcv_bridge.ir.descriptions import Declined
-from ffcv_bridge.ir.roles import Role, Targets
-from ffcv_bridge.ir.samples import name_dtype, to_tensor
+from ffcv_bridge.compiler.ir.descriptions import Declined
+from ffcv_bridge.compiler.ir.roles import Role, Targets
+from ffcv_bridge.compiler.ir.samples import name_dtype, to_tensor
 
 _KEYS: dict[Role, str] = {"boxes": "bboxes", "keypoints": "keypoints"}
 _PARAMETERS = {

@@ -9,9 +9,9 @@ import numpy as np
 from ffcv_bridge.adapters.albumentations.adapter import AlbumentationsAdapter
 from ffcv_bridge.adapters.albumentationsx import generators
 from ffcv_bridge.adapters.albumentationsx.settings import translate_readers
-from ffcv_bridge.ir.descriptions import Declined, Reading
-from ffcv_bridge.ir.roles import Role
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir.descriptions import Declined, Reading
+from ffcv_bridge.compiler.ir.roles import Role
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 
 class AlbumentationsXAdapter(AlbumentationsAdapter):

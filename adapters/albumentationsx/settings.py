@@ -12,8 +12,8 @@ from typing import Any
 from ffcv_bridge.adapters.albumentationsx import distortions, readers
 from ffcv_bridge.adapters.base import Reader, copy_with
 from ffcv_bridge.adapters.settings import decline
-from ffcv_bridge.ir.descriptions import Reading
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir.descriptions import Reading
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 
 @dataclass(frozen=True)

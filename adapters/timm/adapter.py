@@ -7,9 +7,9 @@ import torch
 from ffcv_bridge.adapters.base import Adapter, name_exact_class
 from ffcv_bridge.adapters.settings import read_integer, read_numbers
 from ffcv_bridge.adapters.timm import mixing, policies, transforms
-from ffcv_bridge.ir.batch_mixes import MixerReading
-from ffcv_bridge.ir.descriptions import Choice
-from ffcv_bridge.ir.samples import Kind
+from ffcv_bridge.compiler.ir.batch_mixes import MixerReading
+from ffcv_bridge.compiler.ir.descriptions import Choice
+from ffcv_bridge.compiler.ir.samples import Kind
 
 
 class TimmAdapter(Adapter):

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from ffcv_bridge.adapters.base import copy_with, name_exact_class
-from ffcv_bridge.ir.batch_mixes import MixerReading, MixLog
-from ffcv_bridge.ir.descriptions import Declined
+from ffcv_bridge.compiler.ir.batch_mixes import MixerReading, MixLog
+from ffcv_bridge.compiler.ir.descriptions import Declined
 
 _MODULE = "timm.data.mixup"
 

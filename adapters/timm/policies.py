@@ -11,11 +11,11 @@ from ffcv_bridge.adapters.settings import decline, read_depths, read_fill, read_
 from ffcv_bridge.adapters.timm.transforms import for_each_interpolation
 from ffcv_bridge.adapters.torchvision.settings import read_interpolation
 from ffcv_bridge.adapters.torchvision.values import adjust
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.descriptions import Declined
-from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.descriptions import Declined
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Expression
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 MODULE = "timm.data.auto_augment"
 

@@ -16,10 +16,10 @@ from ffcv_bridge.adapters.settings import (
 )
 from ffcv_bridge.adapters.torchvision.geometry import resize
 from ffcv_bridge.adapters.torchvision.settings import read_border
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression, Value
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Expression, Value
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 _MAX_BOXES = 16
 

@@ -17,11 +17,11 @@ from ffcv_bridge.adapters.torchvision import (
     values,
 )
 from ffcv_bridge.adapters.torchvision.settings import V1, V2, is_v2
-from ffcv_bridge.ir.batch_mixes import MixerReading
-from ffcv_bridge.ir.descriptions import Choice, Declined, Reading
-from ffcv_bridge.ir.roles import EVERYTHING, Role, Targets
-from ffcv_bridge.ir.samples import Kind
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir.batch_mixes import MixerReading
+from ffcv_bridge.compiler.ir.descriptions import Choice, Declined, Reading
+from ffcv_bridge.compiler.ir.roles import EVERYTHING, Role, Targets
+from ffcv_bridge.compiler.ir.samples import Kind
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 # The sample kinds that these classes accept. On others they do nothing, or raise for some draws.
 _KINDS: dict[str, tuple[Kind, ...]] = {

@@ -7,10 +7,10 @@ from ffcv_bridge.adapters import homographies
 from ffcv_bridge.adapters.base import Reader
 from ffcv_bridge.adapters.settings import decline, read_number, read_numbers
 from ffcv_bridge.adapters.torchvision.settings import find_fill, read_warp_style
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Expression
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 
 def _read_perspective(transform: Any, given: InputSpec) -> d.Reading:

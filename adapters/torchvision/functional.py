@@ -23,8 +23,8 @@ from ffcv_bridge.adapters.torchvision.settings import (
     choose_sampling,
 )
 from ffcv_bridge.adapters.torchvision.values import adjust
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 _GEOMETRY = "torchvision.transforms.v2.functional._geometry"
 _DTYPES = {torch.uint8: "uint8", torch.float32: "float32"}

@@ -25,11 +25,11 @@ from ffcv_bridge.adapters.torchvision.settings import (
     read_interpolation,
     read_warp_style,
 )
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.descriptions import Declined
-from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Expression, Value
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.descriptions import Declined
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Expression, Value
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 
 def resize(

@@ -18,10 +18,10 @@ from ffcv_bridge.adapters.base import unwrap_compiled
 from ffcv_bridge.adapters.compositions import list_changed
 from ffcv_bridge.adapters.torchvision.settings import V2, is_v2
 from ffcv_bridge.adapters.torchvision.targets import find_classes, wrap_mask
-from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.ir.roles import Role
-from ffcv_bridge.ir.samples import find_kind, to_array, to_tensor
-from ffcv_bridge.trees import list_leaves
+from ffcv_bridge.compiler.ir.roles import Role
+from ffcv_bridge.compiler.ir.samples import find_kind, to_array, to_tensor
+from ffcv_bridge.utils.errors import PipelineError
+from ffcv_bridge.utils.trees import list_leaves
 
 _MASK_NAME = re.compile("mask|seg|label|annot|trimap", re.IGNORECASE)
 _COORDINATE_NAME = re.compile(r"(x|[xy]_?(\d|min|max)|left|top)$", re.IGNORECASE)

@@ -9,8 +9,8 @@ import torch
 
 from ffcv_bridge.adapters.base import NO_KERNEL, copy_with, name_exact_class, name_transform
 from ffcv_bridge.adapters.torchvision.settings import V2
-from ffcv_bridge.ir.batch_mixes import MixerReading, MixLog
-from ffcv_bridge.ir.descriptions import Declined
+from ffcv_bridge.compiler.ir.batch_mixes import MixerReading, MixLog
+from ffcv_bridge.compiler.ir.descriptions import Declined
 
 
 def read_mixer(transform: Any) -> MixerReading:

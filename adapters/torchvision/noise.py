@@ -4,8 +4,8 @@ from typing import Any
 
 from ffcv_bridge.adapters.base import Reader
 from ffcv_bridge.adapters.settings import decline, read_number
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 _MAX_UINT8_NOISE = 16  # In multiples of white. Far larger noise overflows the library's int16.
 

@@ -9,10 +9,10 @@ from ffcv_bridge.adapters.base import Reader
 from ffcv_bridge.adapters.settings import decline, read_depths, read_integer, read_number
 from ffcv_bridge.adapters.torchvision.settings import find_arithmetic, is_v2, read_warp_style
 from ffcv_bridge.adapters.torchvision.values import adjust, solarize
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.expressions import HEIGHT, WIDTH, Value
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Value
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 _QUALITIES = {
     "Brightness": "brightness",

@@ -7,8 +7,8 @@ from PIL import Image
 
 from ffcv_bridge.adapters.settings import decline, read_fill
 from ffcv_bridge.adapters.torchvision.targets import find_classes
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
 

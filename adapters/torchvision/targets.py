@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.ir.roles import EVERYTHING, IMAGE, PIXELS, Role, Targets
-from ffcv_bridge.ir.samples import to_array, to_tensor
+from ffcv_bridge.compiler.ir.roles import EVERYTHING, IMAGE, PIXELS, Role, Targets
+from ffcv_bridge.compiler.ir.samples import to_array, to_tensor
 
 _IMAGE_ONLY = frozenset(
     {

@@ -19,11 +19,11 @@ from ffcv_bridge.adapters.settings import (
 )
 from ffcv_bridge.adapters.torchvision.geometry import read_ratio
 from ffcv_bridge.adapters.torchvision.settings import find_arithmetic, is_v2
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.descriptions import Declined
-from ffcv_bridge.ir.expressions import Value
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.descriptions import Declined
+from ffcv_bridge.compiler.ir.expressions import Value
+from ffcv_bridge.compiler.ir.spec import InputSpec
 
 
 def adjust(quality: Any, amount: Value, arithmetic: d.Arithmetic) -> d.Description:

@@ -13,8 +13,8 @@ import typer
 from tqdm import tqdm
 from typer import Argument, Option
 
-from ffcv_bridge.errors import Error
-from ffcv_bridge.installation import find_remedy
+from ffcv_bridge.utils.errors import Error
+from ffcv_bridge.utils.installation import find_remedy
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -112,10 +112,10 @@ def write(
     workers: Workers = 0,
 ) -> None:
     """Turn folders, a table, COCO annotations or tar shards into a dataset."""
+    from ffcv_bridge.beton.reading.classes import find_classes_file
+    from ffcv_bridge.beton.writing.write import check_destination, write
     from ffcv_bridge.cli.inspection import describe_classes
     from ffcv_bridge.cli.sources import SourceOptions, load_classes, open_paths
-    from ffcv_bridge.dataset.classes import find_classes_file
-    from ffcv_bridge.writing.write import check_destination, write
 
     check_destination(out)  # Before a large source is scanned.
     options = SourceOptions(masks, mask_suffix, images, image_column, label_column, label_separator)
@@ -157,8 +157,8 @@ def index(
     workers: Workers = 0,
 ) -> None:
     """Write FILE.index, for faster decoding and for checksums. The dataset is left as it is."""
+    from ffcv_bridge.beton.writing.indexing import write_index
     from ffcv_bridge.cli.pipelines import load_custom_fields
-    from ffcv_bridge.writing.indexing import write_index
 
     classes = load_custom_fields(custom_field or [])
     indexed = write_index(file, workers, progress=sys.stderr.isatty(), custom_fields=classes)

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.cores import count_cores
-from ffcv_bridge.dataset.storage import Storage
-from ffcv_bridge.diagnostics.baseline import Baseline
-from ffcv_bridge.diagnostics.costs import measure_costs
-from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.explanation import PlannedStep, name_field, name_step
+from ffcv_bridge.beton.reading.storage import Storage
+from ffcv_bridge.cli.diagnostics.baseline import Baseline
+from ffcv_bridge.cli.diagnostics.costs import measure_costs
 from ffcv_bridge.loader import Loader
-from ffcv_bridge.tables import format_table
+from ffcv_bridge.utils.cores import count_cores
+from ffcv_bridge.utils.errors import PipelineError
+from ffcv_bridge.utils.explanation import PlannedStep, name_field, name_step
+from ffcv_bridge.utils.tables import format_table
 
 _BATCHES = 8  # Per epoch and worker. With fewer, start-up and shutdown would dominate the time.
 _OURS, _BASELINE = "ffcv_bridge", "DataLoader"

@@ -9,12 +9,12 @@ from typing import Any
 from ffcv.transforms import Cutout, RandomHorizontalFlip
 from PIL import Image, ImageOps
 
+from ffcv_bridge.beton.writing.sources.files import check_folder, walk
+from ffcv_bridge.beton.writing.write import write
 from ffcv_bridge.cli.bench import run_bench
+from ffcv_bridge.cli.diagnostics.picture import check_picture
 from ffcv_bridge.cli.preview import run_preview
-from ffcv_bridge.cores import count_cores
-from ffcv_bridge.diagnostics.picture import check_picture
-from ffcv_bridge.writing.sources.files import check_folder, walk
-from ffcv_bridge.writing.write import write
+from ffcv_bridge.utils.cores import count_cores
 
 _MAX_PHOTOS, _LONGEST_SIDE = 512, 500
 _BUNDLED = (

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 
-from ffcv_bridge.installation import HEADLESS, find_remedy
+from ffcv_bridge.utils.installation import HEADLESS, find_remedy
 
 _NEEDED = ("ffcv-bridge", "ffcv", "torch", "numba", "numpy", "pillow")
 _OPTIONAL = ("torchvision", "albumentations", "timm", "kornia")
@@ -23,9 +23,7 @@ jpeg, out = cv2.imencode(".jpg", np.full((8, 8, 3), 99, "u1"))[1], np.zeros((8, 
 assert native.imdecode(jpeg, out, 8, 8, 8, 8) == 0 and out.all(), "ffcv cannot decode a JPEG"
 print("imports, and its native library decodes")
 """
-_TRY_CACHE = (
-    "from ffcv_bridge.kernels.vm.cache import find_cache_folder; print(find_cache_folder() or '')"
-)
+_TRY_CACHE = "from ffcv_bridge.compiler.kernels.vm.cache import find_cache_folder; print(find_cache_folder() or '')"
 _TRY_MEMORY = "import ctypes; assert ctypes.CDLL(None).memfd_create(b'', 0) >= 0, 'no memfd_create'"
 
 
@@ -97,8 +95,12 @@ def _check_opencv() -> Iterator[Finding]:
 
 def _check_native() -> Iterator[Finding]:
     yield _run_check("FFCV", _TRY_FFCV)
-    yield _run_check("JPEG decoder", "import ffcv_bridge.kernels.jpeg._jpeg; print('imports')")
-    yield _run_check("PNG decoder", "import ffcv_bridge.kernels.png._png; print('imports')")
+    yield _run_check(
+        "JPEG decoder", "import ffcv_bridge.compiler.kernels.jpeg._jpeg; print('imports')"
+    )
+    yield _run_check(
+        "PNG decoder", "import ffcv_bridge.compiler.kernels.png._png; print('imports')"
+    )
 
 
 def _check_cache() -> Iterator[Finding]:

@@ -9,15 +9,15 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from ffcv_bridge.dataset.checks import JPEG
-from ffcv_bridge.dataset.classes import read_classes
-from ffcv_bridge.dataset.index import describe_indexing
-from ffcv_bridge.dataset.index_format import find_index_file
-from ffcv_bridge.dataset.storage import Storage, StoredField
-from ffcv_bridge.dataset.values import choose_parser
-from ffcv_bridge.diagnostics.verification import verify
-from ffcv_bridge.errors import DataError
-from ffcv_bridge.tables import format_table
+from ffcv_bridge.beton.reading.checks import JPEG
+from ffcv_bridge.beton.reading.classes import read_classes
+from ffcv_bridge.beton.reading.index import describe_indexing
+from ffcv_bridge.beton.reading.index_format import find_index_file
+from ffcv_bridge.beton.reading.storage import Storage, StoredField
+from ffcv_bridge.beton.reading.values import choose_parser
+from ffcv_bridge.cli.diagnostics.verification import verify
+from ffcv_bridge.utils.errors import DataError
+from ffcv_bridge.utils.tables import format_table
 
 _SHOWN_CHARACTERS = 50
 

@@ -13,11 +13,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ffcv_bridge.compiled_dataset import is_dataset
-from ffcv_bridge.dataset.storage import Storage
-from ffcv_bridge.decode import Decode
-from ffcv_bridge.errors import PipelineError, describe_exception
-from ffcv_bridge.joint import Joint
+from ffcv_bridge.beton.reading.storage import Storage
+from ffcv_bridge.lazy.datasets import is_dataset
+from ffcv_bridge.loading.steps import Decode, Joint
+from ffcv_bridge.utils.errors import PipelineError, describe_exception
 
 _SYNTAX_REMEDY = "Write file.py:name or module:name."
 

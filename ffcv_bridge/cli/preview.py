@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ffcv_bridge.cli.diagnostics.picture import check_picture, draw_sheet
+from ffcv_bridge.cli.diagnostics.scene import Sample, Scene
 from ffcv_bridge.cli.inspection import read_class_names
-from ffcv_bridge.diagnostics.picture import check_picture, draw_sheet
-from ffcv_bridge.diagnostics.scene import Sample, Scene
-from ffcv_bridge.errors import TransformError
 from ffcv_bridge.loader import Loader
-from ffcv_bridge.trees import list_leaves
+from ffcv_bridge.utils.errors import TransformError
+from ffcv_bridge.utils.trees import list_leaves
 
 
 def run_preview(

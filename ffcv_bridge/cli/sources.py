@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ffcv_bridge.dataset.classes import find_classes_file
-from ffcv_bridge.writing.numbering import check_classes
-from ffcv_bridge.writing.records import SHARD_SUFFIXES, Source
-from ffcv_bridge.writing.sources import open_source
-from ffcv_bridge.writing.sources.coco import open_coco
-from ffcv_bridge.writing.sources.files import ImageFinder, check_folder
-from ffcv_bridge.writing.sources.masks import open_mask_folders
-from ffcv_bridge.writing.sources.members import parse_json
-from ffcv_bridge.writing.sources.metadata import read_list
-from ffcv_bridge.writing.sources.shards import open_shards
-from ffcv_bridge.writing.sources.table import TableOptions, open_table
+from ffcv_bridge.beton.reading.classes import find_classes_file
+from ffcv_bridge.beton.writing.numbering import check_classes
+from ffcv_bridge.beton.writing.records import SHARD_SUFFIXES, Source
+from ffcv_bridge.beton.writing.sources import open_source
+from ffcv_bridge.beton.writing.sources.coco import open_coco
+from ffcv_bridge.beton.writing.sources.files import ImageFinder, check_folder
+from ffcv_bridge.beton.writing.sources.masks import open_mask_folders
+from ffcv_bridge.beton.writing.sources.members import parse_json
+from ffcv_bridge.beton.writing.sources.metadata import read_list
+from ffcv_bridge.beton.writing.sources.shards import open_shards
+from ffcv_bridge.beton.writing.sources.table import TableOptions, open_table
 
 
 class SourceOptions(NamedTuple):

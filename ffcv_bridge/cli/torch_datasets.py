@@ -13,10 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
-from ffcv_bridge.calling.contents import search
-from ffcv_bridge.compiled_dataset import compile_dataset, find_original
-from ffcv_bridge.cores import count_cores
-from ffcv_bridge.diagnostics.picture import (
+from ffcv_bridge.adapters.calling.contents import search
+from ffcv_bridge.cli.diagnostics.picture import (
     Statistics,
     Tile,
     check_picture,
@@ -24,8 +22,10 @@ from ffcv_bridge.diagnostics.picture import (
     find_statistics,
     to_uint8_rgb,
 )
-from ffcv_bridge.errors import PipelineError, TransformError, describe_exception
-from ffcv_bridge.ir.samples import PLAIN_MODES, find_kind
+from ffcv_bridge.compiler.ir.samples import PLAIN_MODES, find_kind
+from ffcv_bridge.lazy.datasets import compile_dataset, find_original
+from ffcv_bridge.utils.cores import count_cores
+from ffcv_bridge.utils.errors import PipelineError, TransformError, describe_exception
 
 _BATCHES = 8  # For each round and worker. With fewer, those that are made ahead would dominate.
 _AHEAD = 2  # The batches that each worker makes in advance.

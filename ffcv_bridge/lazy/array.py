@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.ir.samples import Deferred, Lazy, name_dtype
+from ffcv_bridge.compiler.ir.samples import Deferred, Lazy, name_dtype
 from ffcv_bridge.lazy.mimicry import Mimic
 from ffcv_bridge.lazy.nodes import KERNEL_DTYPES, MAX_CHANNELS, Node
 from ffcv_bridge.lazy.recording import note_forcing

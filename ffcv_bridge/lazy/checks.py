@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple, TypeVar
 
-from ffcv_bridge.kernels.vm.functions import FunctionName, list_loaded, load_functions
+from ffcv_bridge.compiler.kernels.vm.functions import FunctionName, list_loaded, load_functions
 from ffcv_bridge.lazy.scope import run_unhooked
 
 Result = TypeVar("Result")

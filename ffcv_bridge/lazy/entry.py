@@ -9,7 +9,7 @@ from ffcv_bridge.lazy.hooks.opencv import call_with_our_decoders
 from ffcv_bridge.lazy.log import Log
 from ffcv_bridge.lazy.results import materialize_result
 from ffcv_bridge.lazy.scope import run_in_scope, scope
-from ffcv_bridge.undoing import Undo
+from ffcv_bridge.utils.undoing import Undo
 
 Result = TypeVar("Result")
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ffcv_bridge.calling.calls import Call, CallFailed, Chain, share_generators
-from ffcv_bridge.codegen.picks import find_picked, make_picks
-from ffcv_bridge.errors import SampleError, describe_exception
-from ffcv_bridge.ir.descriptions import Pick
-from ffcv_bridge.kernels.vm.draws import derive
-from ffcv_bridge.trees import copy_sample
-from ffcv_bridge.undoing import Undo
+from ffcv_bridge.adapters.calling.calls import Call, CallFailed, Chain, share_generators
+from ffcv_bridge.compiler.codegen.picks import find_picked, make_picks
+from ffcv_bridge.compiler.ir.descriptions import Pick
+from ffcv_bridge.compiler.kernels.vm.draws import derive
+from ffcv_bridge.utils.errors import SampleError, describe_exception
+from ffcv_bridge.utils.trees import copy_sample
+from ffcv_bridge.utils.undoing import Undo
 
 
 class LibraryStep(NamedTuple):

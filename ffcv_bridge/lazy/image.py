@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ffcv_bridge.caching import cached_property
-from ffcv_bridge.ir.samples import PLAIN_MODES, find_address, is_lazy_image, materialize
-from ffcv_bridge.kernels.geometry.render import pack_rgbx
-from ffcv_bridge.kernels.vm.jit import call_function
+from ffcv_bridge.compiler.ir.samples import PLAIN_MODES, find_address, is_lazy_image, materialize
+from ffcv_bridge.compiler.kernels.geometry.render import pack_rgbx
+from ffcv_bridge.compiler.kernels.vm.jit import call_function
 from ffcv_bridge.lazy.nodes import Node
 from ffcv_bridge.lazy.recording import note_forcing
 from ffcv_bridge.lazy.scope import run_unhooked, scope
+from ffcv_bridge.utils.caching import cached_property
 
 _PIXEL_ATTRIBUTES = {"im", "_im", "readonly", "_readonly", "pyaccess"}
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.codegen.builder import Part
-from ffcv_bridge.codegen.executable import Source
-from ffcv_bridge.codegen.inputs import lay_out
-from ffcv_bridge.errors import SampleError
-from ffcv_bridge.ir.samples import defer, materialize
-from ffcv_bridge.ir.spec import InputSpec, SampleSpec
-from ffcv_bridge.kernels.lowering import PixelFormat
+from ffcv_bridge.compiler.codegen.builder import Part
+from ffcv_bridge.compiler.codegen.executable import Source
+from ffcv_bridge.compiler.codegen.inputs import lay_out
+from ffcv_bridge.compiler.ir.samples import defer, materialize
+from ffcv_bridge.compiler.ir.spec import InputSpec, SampleSpec
+from ffcv_bridge.compiler.kernels.lowering import PixelFormat
 from ffcv_bridge.lazy.fallback import Fallback
 from ffcv_bridge.lazy.nodes import Node
 from ffcv_bridge.lazy.programs import Fragment
+from ffcv_bridge.utils.errors import SampleError
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from PIL import Image
 from ffcv_bridge.adapters.base import unwrap_compiled
 from ffcv_bridge.adapters.compositions import list_changed
 from ffcv_bridge.adapters.torchvision.marking import find_role
-from ffcv_bridge.errors import PipelineError
-from ffcv_bridge.ir.samples import materialize
+from ffcv_bridge.compiler.ir.samples import materialize
 from ffcv_bridge.lazy.array import LazyArray
 from ffcv_bridge.lazy.hooks.albumentations import takes_lazy_arrays
 from ffcv_bridge.lazy.hooks.pillow import find_pending
+from ffcv_bridge.utils.errors import PipelineError
 
 
 def call_by_keyword(transform: Any, image: str, target: str) -> Any:

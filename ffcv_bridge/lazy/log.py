@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from ffcv_bridge.adapters.base import NO_KERNEL
 from ffcv_bridge.adapters.registry import LIBRARIES, find_adapter
-from ffcv_bridge.explanation import PlannedStep
+from ffcv_bridge.utils.explanation import PlannedStep
 
 _LIBRARY_CODE = LIBRARIES | {"PIL", "albucore", "copy", "ffcv_bridge", "numpy"}
 _DATASET_CODE = re.compile(r"dataset|\.readers|^torch\.utils\.data")  # Counts as the user's.

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ffcv_bridge.codegen.executable import ResultLayout, Source
-from ffcv_bridge.ir.samples import (
+from ffcv_bridge.compiler.codegen.executable import ResultLayout, Source
+from ffcv_bridge.compiler.ir.samples import (
     PLAIN_MODES,
     Deferred,
     Kind,
@@ -19,9 +19,9 @@ from ffcv_bridge.ir.samples import (
     name_dtype,
     to_numpy_dtype,
 )
-from ffcv_bridge.ir.spec import InputSpec
-from ffcv_bridge.kernels.jpeg.files import Scanned, decode_image
-from ffcv_bridge.kernels.lowering import PixelFormat
+from ffcv_bridge.compiler.ir.spec import InputSpec
+from ffcv_bridge.compiler.kernels.jpeg.files import Scanned, decode_image
+from ffcv_bridge.compiler.kernels.lowering import PixelFormat
 from ffcv_bridge.lazy.programs import Fragment, Prefix, find_root
 from ffcv_bridge.lazy.scope import scope
 

@@ -7,14 +7,14 @@ from functools import cache, reduce
 
 import torch
 
-from ffcv_bridge.caching import cached_property
-from ffcv_bridge.calling.torch_state import default_torch_state
-from ffcv_bridge.codegen.builder import Part, ProgramBuilder
-from ffcv_bridge.codegen.executable import Executable, ResultLayout
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.spec import InputSpec
-from ffcv_bridge.kernels.lowering import PixelFormat
+from ffcv_bridge.adapters.calling.torch_state import default_torch_state
+from ffcv_bridge.compiler.codegen.builder import Part, ProgramBuilder
+from ffcv_bridge.compiler.codegen.executable import Executable, ResultLayout
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.spec import InputSpec
+from ffcv_bridge.compiler.kernels.lowering import PixelFormat
 from ffcv_bridge.lazy.scope import run_unhooked
+from ffcv_bridge.utils.caching import cached_property
 
 MAX_PREFIXES = 8192  # The cache starts afresh once it has built this many.
 _SAME_SIZE = (-1, -2)  # Stands for the input's size, while lowering finds the result's.

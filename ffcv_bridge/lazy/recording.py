@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ffcv_bridge.adapters.parity.transforms import compare_pixels
 from ffcv_bridge.adapters.templates import BoundCall, Template
-from ffcv_bridge.codegen.builder import Part
-from ffcv_bridge.codegen.parity import compare_pixels
-from ffcv_bridge.codegen.probe_images import make_varied_probe
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.samples import to_hwc_tensor
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.compiler.codegen.builder import Part
+from ffcv_bridge.compiler.codegen.probe_images import make_varied_probe
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.samples import to_hwc_tensor
+from ffcv_bridge.compiler.ir.spec import InputSpec
 from ffcv_bridge.lazy.checks import check_once
 from ffcv_bridge.lazy.nodes import Node, make_spec
 from ffcv_bridge.lazy.programs import Fragment

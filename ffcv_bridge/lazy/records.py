@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.calling.calls import Call, Chain
-from ffcv_bridge.calling.conversion import Conversion, apply_header
-from ffcv_bridge.calling.joint import JointCall
-from ffcv_bridge.ir.samples import Deferred, materialize
-from ffcv_bridge.kernels.vm.machine import load_interpreter
+from ffcv_bridge.adapters.calling.calls import Call, Chain
+from ffcv_bridge.adapters.calling.conversion import Conversion, apply_header
+from ffcv_bridge.adapters.calling.joint import JointCall
+from ffcv_bridge.compiler.ir.samples import Deferred, materialize
+from ffcv_bridge.compiler.kernels.vm.machine import load_interpreter
 from ffcv_bridge.lazy.array import LazyArray
 from ffcv_bridge.lazy.hooks import install_hooks
 from ffcv_bridge.lazy.hooks.albumentations import takes_lazy_arrays
@@ -22,7 +22,7 @@ from ffcv_bridge.lazy.log import Log
 from ffcv_bridge.lazy.nodes import Node
 from ffcv_bridge.lazy.scope import run_in_scope
 from ffcv_bridge.lazy.tensor import Pixels, is_image_class, make_tensor
-from ffcv_bridge.trees import Jpeg, WithHeader, map_leaves
+from ffcv_bridge.utils.trees import Jpeg, WithHeader, map_leaves
 
 
 @dataclass(frozen=True)

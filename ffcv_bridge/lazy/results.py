@@ -3,9 +3,9 @@
 from numbers import Number
 from typing import TypeVar
 
-from ffcv_bridge.calling.contents import search
-from ffcv_bridge.ir.samples import find_kind, materialize
-from ffcv_bridge.trees import list_leaves
+from ffcv_bridge.adapters.calling.contents import search
+from ffcv_bridge.compiler.ir.samples import find_kind, materialize
+from ffcv_bridge.utils.trees import list_leaves
 
 Result = TypeVar("Result")
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ffcv_bridge.codegen.builder import Part
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.samples import name_dtype
+from ffcv_bridge.compiler.codegen.builder import Part
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.samples import name_dtype
 from ffcv_bridge.lazy.nodes import MAX_CHANNELS, make_spec
 from ffcv_bridge.lazy.programs import Fragment
 from ffcv_bridge.lazy.recording import UNUSUAL, extend

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map
 
-from ffcv_bridge.ir.samples import Deferred, Lazy, allocate_private, name_dtype
+from ffcv_bridge.compiler.ir.samples import Deferred, Lazy, allocate_private, name_dtype
 from ffcv_bridge.lazy.mimicry import Mimic, set_class
 from ffcv_bridge.lazy.nodes import KERNEL_DTYPES, MAX_CHANNELS, Node
 from ffcv_bridge.lazy.recording import note_forcing

@@ -9,8 +9,8 @@ import torch
 
 from ffcv_bridge.adapters import templates
 from ffcv_bridge.adapters.templates import BoundCall
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.samples import allocate_private, defer
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.samples import allocate_private, defer
 from ffcv_bridge.lazy.nodes import KERNEL_DTYPES, Node
 from ffcv_bridge.lazy.recording import record
 from ffcv_bridge.lazy.scope import scope

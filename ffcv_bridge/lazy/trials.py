@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ffcv_bridge.explanation import Plan, PlannedStep
 from ffcv_bridge.lazy.log import Log
 from ffcv_bridge.lazy.scope import scope
+from ffcv_bridge.utils.explanation import Plan, PlannedStep
 
 _SAMPLES = 32
 

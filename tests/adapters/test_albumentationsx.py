@@ -18,10 +18,10 @@ from torch.utils.data import DataLoader
 
 import ffcv_bridge as fb
 from ffcv_bridge.adapters.albumentationsx.settings import UNDERSTOOD
-from ffcv_bridge.codegen.builder import ProgramBuilder
-from ffcv_bridge.errors import TransformError
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.kernels.lowering import PixelFormat
+from ffcv_bridge.compiler.codegen.builder import ProgramBuilder
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.kernels.lowering import PixelFormat
+from ffcv_bridge.utils.errors import TransformError
 
 if not IS_ALBUMENTATIONSX:
     pytest.skip("`make test-albumentationsx` runs these tests", allow_module_level=True)

@@ -9,9 +9,9 @@ from support.catalogue import CATALOGUE, TIES
 from support.parity import make_check, measure
 from support.releases import MISSING_CLASSES
 
+from ffcv_bridge.adapters.parity.transforms import check_parity
 from ffcv_bridge.adapters.registry import ADAPTERS
-from ffcv_bridge.codegen.parity import check_parity
-from ffcv_bridge.ir.descriptions import Declined
+from ffcv_bridge.compiler.ir.descriptions import Declined
 
 pytestmark = pytest.mark.slow
 

@@ -22,9 +22,9 @@ from torch.utils import data as samplers
 from torchvision.transforms import v2
 
 from ffcv_bridge import Joint, wrap
-from ffcv_bridge.calling import generators
-from ffcv_bridge.calling.calls import Call, CallFailed, Chain
-from ffcv_bridge.calling.conversion import Conversion
+from ffcv_bridge.adapters.calling import generators
+from ffcv_bridge.adapters.calling.calls import Call, CallFailed, Chain
+from ffcv_bridge.adapters.calling.conversion import Conversion
 
 
 class DeeplyNested:
@@ -126,7 +126,9 @@ def test_a_global_generator_of_an_installed_package_is_keyed(data, tmp_path, mon
     source = "import random\nRNG = random.Random(0)\ndef draw(_): return RNG.random()\n"
     (tmp_path / "noise_package.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("ffcv_bridge.calling.contents._list_install_folders", lambda: str(tmp_path))
+    monkeypatch.setattr(
+        "ffcv_bridge.adapters.calling.contents._list_install_folders", lambda: str(tmp_path)
+    )
     draw = __import__("noise_package").draw
     chain = Chain([Call(lambda sample: draw(sample), Conversion())])
 
@@ -150,7 +152,9 @@ class Noise(Randomizable):
 def test_a_generator_on_an_installed_base_class_is_keyed(tmp_path, monkeypatch, is_subclassed):
     (tmp_path / f"base_{is_subclassed}.py").write_text(INSTALLED_BASE)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("ffcv_bridge.calling.contents._list_install_folders", lambda: str(tmp_path))
+    monkeypatch.setattr(
+        "ffcv_bridge.adapters.calling.contents._list_install_folders", lambda: str(tmp_path)
+    )
     noise = __import__(f"base_{is_subclassed}").Noise
     chain = Chain([Call((type("Own", (noise,), {}) if is_subclassed else noise)(), Conversion())])
 

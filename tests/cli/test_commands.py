@@ -15,7 +15,7 @@ from support.scenes import DAMAGED
 
 from ffcv_bridge import write
 from ffcv_bridge.cli import main
-from ffcv_bridge.diagnostics.picture import GAP, HEADER, SIDE
+from ffcv_bridge.cli.diagnostics.picture import GAP, HEADER, SIDE
 
 COMMAND = Path(sys.executable).with_name("ffcv-bridge")
 RECIPES = """

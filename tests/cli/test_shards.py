@@ -172,7 +172,7 @@ def test_a_huge_member_is_refused_unread_or_left_out(write):
 
 
 def test_a_compressed_member_is_unpacked_only_up_to_the_limit(write, monkeypatch):
-    monkeypatch.setattr("ffcv_bridge.writing.sources.archives._MAX_SAMPLE_BYTES", 1 << 20)
+    monkeypatch.setattr("ffcv_bridge.beton.writing.sources.archives._MAX_SAMPLE_BYTES", 1 << 20)
     shard = save_members({"0.jpg": JPEGS[0], "0.txt.gz": gzip.compress(bytes(2 << 20))})
 
     assert "larger than 1 MB" in write(shard, fails=True)

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from ffcv_bridge.cli import main
-from ffcv_bridge.diagnostics.picture import GAP, HEADER, SIDE
+from ffcv_bridge.cli.diagnostics.picture import GAP, HEADER, SIDE
 
 SOURCE = """
 import os

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from support.loading import start_script
 
-from ffcv_bridge.codegen.builder import ProgramBuilder
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.descriptions import Declined
-from ffcv_bridge.kernels.lowering import PixelFormat
+from ffcv_bridge.compiler.codegen.builder import ProgramBuilder
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.descriptions import Declined
+from ffcv_bridge.compiler.kernels.lowering import PixelFormat
 
 
 def test_more_parameters_than_a_frame_holds_are_declined():
@@ -47,11 +47,11 @@ OVERRUN = """
     import sys
     import numpy as np
     from support import guard_pages
-    from ffcv_bridge.kernels.vm.frame import FRAME
-    from ffcv_bridge.kernels.vm.intrinsics import pointer
-    from ffcv_bridge.kernels.vm.jit import kernel
-    from ffcv_bridge.kernels.vm.machine import Program
-    from ffcv_bridge.kernels.vm.scratch import STRIPS, reserve
+    from ffcv_bridge.compiler.kernels.vm.frame import FRAME
+    from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
+    from ffcv_bridge.compiler.kernels.vm.jit import kernel
+    from ffcv_bridge.compiler.kernels.vm.machine import Program
+    from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, reserve
 
     @kernel(position=int)
     def write_at(frame, settings):

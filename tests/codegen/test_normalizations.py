@@ -8,9 +8,9 @@ import torchvision.transforms as T
 from support.loading import MEAN, STD, assert_same
 from torchvision.transforms import v2
 
-from ffcv_bridge.codegen.builder import ProgramBuilder
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.kernels.lowering import PixelFormat
+from ffcv_bridge.compiler.codegen.builder import ProgramBuilder
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.kernels.lowering import PixelFormat
 
 # Every value in every channel, in rows whose length is no multiple of a vector's.
 IMAGE = np.random.default_rng(0).permuted(np.indices((3, 259))[1], axis=1).T.reshape(7, 37, 3)

@@ -9,14 +9,14 @@ import torch
 from PIL import Image, ImageFilter, ImageOps
 
 from ffcv_bridge.adapters.shapes import pad, place_anywhere
-from ffcv_bridge.codegen.builder import ProgramBuilder
-from ffcv_bridge.errors import TransformError
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.expressions import Value
-from ffcv_bridge.kernels.colour.pixels import f32, map_values
-from ffcv_bridge.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.kernels.vm.jit import Element, inlined, kernel
+from ffcv_bridge.compiler.codegen.builder import ProgramBuilder
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.expressions import Value
+from ffcv_bridge.compiler.kernels.colour.pixels import f32, map_values
+from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
+from ffcv_bridge.compiler.kernels.vm.jit import Element, inlined, kernel
+from ffcv_bridge.utils.errors import TransformError
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (37, 53, 3), np.uint8)
 INVERT = d.LookUpTable(lambda image: 255 - image)

@@ -21,7 +21,7 @@ from support.loading import assert_same, collect, in_python, make_loader
 from support.operations import PairField
 
 from ffcv_bridge import DataError, Loader, PipelineError
-from ffcv_bridge.dataset.handle import FileHandle
+from ffcv_bridge.beton.reading.handle import FileHandle
 
 CUSTOM = {"pair": PairField}
 

@@ -16,7 +16,7 @@ from support.loading import assert_same, load_only
 from support.scenes import to_file
 
 from ffcv_bridge import Dataset, Decode, Joint, wrap
-from ffcv_bridge.writing.indexing import write_index
+from ffcv_bridge.beton.writing.indexing import write_index
 
 AS_LIST = wrap(list, per_sample=False)
 

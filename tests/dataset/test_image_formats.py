@@ -13,8 +13,8 @@ from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 
 from ffcv_bridge import DataError, write
-from ffcv_bridge.dataset.files import parse_image
-from ffcv_bridge.dataset.storage import Storage
+from ffcv_bridge.beton.reading.files import parse_image
+from ffcv_bridge.beton.reading.storage import Storage
 
 DEEP = np.random.default_rng(0).integers(1 << 16, size=(9, 14, 4), dtype=np.uint16)
 RGB, GREY = DEEP[..., :3], DEEP[..., 0]

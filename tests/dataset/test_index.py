@@ -23,14 +23,14 @@ from support.operations import PairField
 
 import ffcv_bridge
 from ffcv_bridge import DataError, Decode, write
+from ffcv_bridge.beton.reading.index_format import ENTRY, HEADER, OFFSET
+from ffcv_bridge.beton.reading.jpeg import IndexedJpeg
+from ffcv_bridge.beton.reading.storage import Storage
+from ffcv_bridge.beton.writing.indexing import write_index
 from ffcv_bridge.cli import main
-from ffcv_bridge.dataset.index_format import ENTRY, HEADER, OFFSET
-from ffcv_bridge.dataset.jpeg import IndexedJpeg
-from ffcv_bridge.dataset.storage import Storage
-from ffcv_bridge.kernels.jpeg import _jpeg
-from ffcv_bridge.kernels.jpeg.native import compute_checksum
-from ffcv_bridge.runtime.tasks import program
-from ffcv_bridge.writing.indexing import write_index
+from ffcv_bridge.compiler.kernels.jpeg import _jpeg
+from ffcv_bridge.compiler.kernels.jpeg.native import compute_checksum
+from ffcv_bridge.loading.runtime.tasks import program
 
 pytestmark = pytest.mark.filterwarnings("error:.*is not used")
 

@@ -22,9 +22,9 @@ from torchvision.datasets import ImageFolder
 
 import ffcv_bridge
 from ffcv_bridge import DataError, Decode, Loader, write
+from ffcv_bridge.beton.reading.files import parse_image
+from ffcv_bridge.beton.reading.storage import Storage
 from ffcv_bridge.cli import main
-from ffcv_bridge.dataset.files import parse_image
-from ffcv_bridge.dataset.storage import Storage
 
 CAT = np.ascontiguousarray(skimage.data.chelsea()[:299:2, :449:2])
 BASELINE = encode(CAT)
@@ -298,7 +298,7 @@ def test_harmless_oddities_are_not_damage(tmp_path):
 
 def test_message_codes_are_declared_after_the_abi_version():
     """With libjpeg.so.62 the wrong include order is harmless, so only the preprocessor shows it."""
-    source = Path(ffcv_bridge.__file__).parent / "kernels/jpeg/jpeg.c"
+    source = Path(ffcv_bridge.__file__).parent / "compiler/kernels/jpeg/jpeg.c"
     flags = shlex.split(subprocess.check_output(["pkg-config", "--cflags", "libjpeg"], text=True))
     flags += ["-E", "-Wundef", "-Wsystem-headers", "-I", sysconfig.get_path("include")]
 

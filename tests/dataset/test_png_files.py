@@ -14,10 +14,10 @@ from support.png_files import flip_bits, insert, join, list_chunks
 from support.tracing import assert_equal
 
 from ffcv_bridge import Dataset, Decode, Joint, write
-from ffcv_bridge.dataset import files as parsers
-from ffcv_bridge.dataset import png
-from ffcv_bridge.ir.samples import to_array
-from ffcv_bridge.plan.infer import decoding
+from ffcv_bridge.beton.reading import files as parsers
+from ffcv_bridge.beton.reading import png
+from ffcv_bridge.compiler.ir.samples import to_array
+from ffcv_bridge.loading.plan.infer import decoding
 
 FORMATS = [(0, 1), (0, 2), (0, 4), (0, 8), (0, 16), (3, 1), (3, 2), (3, 4), (3, 8)]
 FORMATS += [(2, 8), (4, 8), (6, 8)]

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from ffcv_bridge.dataset.prefetching import Prefetcher
+from ffcv_bridge.beton.reading.prefetching import Prefetcher
 
 OFFSETS, SIZES = np.arange(64) << 19, np.full(64, 1 << 13)
 

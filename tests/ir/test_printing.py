@@ -2,10 +2,10 @@
 
 import pytest
 
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.ir.expressions import HEIGHT, WIDTH
-from ffcv_bridge.ir.printing import format_description, format_values
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH
+from ffcv_bridge.compiler.ir.printing import format_description, format_values
 
 SHARED = e.uniform(0, 1)
 

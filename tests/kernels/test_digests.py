@@ -7,13 +7,13 @@ import numba
 import numpy as np
 import pytest
 
-from ffcv_bridge import kernels
-from ffcv_bridge.ir import batch_mixes
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.kernels.colour import mix_batch, noise
-from ffcv_bridge.kernels.geometry import crops
-from ffcv_bridge.kernels.vm import elements, jit, viewport
-from ffcv_bridge.kernels.vm.digests import Undigestible, digest_inputs
+from ffcv_bridge.compiler import kernels
+from ffcv_bridge.compiler.ir import batch_mixes
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.kernels.colour import mix_batch, noise
+from ffcv_bridge.compiler.kernels.geometry import crops
+from ffcv_bridge.compiler.kernels.vm import elements, jit, viewport
+from ffcv_bridge.compiler.kernels.vm.digests import Undigestible, digest_inputs
 
 SETTINGS = object()
 
@@ -54,7 +54,7 @@ def test_a_change_renames_only_the_kernels_that_it_reaches(
 
     modules = list_changed_modules(before)
     assert changed.__name__ in modules
-    assert "ffcv_bridge.kernels.vm.control" not in modules
+    assert "ffcv_bridge.compiler.kernels.vm.control" not in modules
 
 
 def count_steps():

@@ -12,7 +12,7 @@ import pytest
 from support.loading import finish_script, start_script
 
 import ffcv_bridge
-from ffcv_bridge.kernels.vm import compile_pool
+from ffcv_bridge.compiler.kernels.vm import compile_pool
 
 pytestmark = pytest.mark.slow
 
@@ -20,10 +20,10 @@ pytestmark = pytest.mark.slow
 WATCHED = """
     import os, sys, time
     import numpy as np
-    from ffcv_bridge.kernels.geometry import crops
-    from ffcv_bridge.kernels.vm import compile_pool, control, functions, progress
-    from ffcv_bridge.kernels.vm.frame import FRAME
-    from ffcv_bridge.kernels.vm.machine import Program
+    from ffcv_bridge.compiler.kernels.geometry import crops
+    from ffcv_bridge.compiler.kernels.vm import compile_pool, control, functions, progress
+    from ffcv_bridge.compiler.kernels.vm.frame import FRAME
+    from ffcv_bridge.compiler.kernels.vm.machine import Program
 
     def run_numba(function, *arguments, original=functions.run_numba):
         os.write(1, f"{function.__name__}\\n".encode())
@@ -97,7 +97,7 @@ def test_a_pool_compiles_a_loaders_later_kernels_and_ends_with_the_plan(tmp_path
     source = f"""{WATCHED}
     import psutil, torchvision.transforms as T
     from ffcv_bridge import Loader
-    from ffcv_bridge.kernels.vm import cache
+    from ffcv_bridge.compiler.kernels.vm import cache
 
     def before_compiling():  # The crop's check comes first, and only the flip needs `jump_by_pick`.
         folder = cache.find_cache_folder()
@@ -120,9 +120,9 @@ def test_a_pool_compiles_a_loaders_later_kernels_and_ends_with_the_plan(tmp_path
 
 def test_the_pool_gets_the_same_digests_without_torch():
     source = """
-from ffcv_bridge.kernels.vm import digests, jit
-import importlib, pkgutil, ffcv_bridge.kernels as package
-for found in pkgutil.walk_packages(package.__path__, "ffcv_bridge.kernels."):
+from ffcv_bridge.compiler.kernels.vm import digests, jit
+import importlib, pkgutil, ffcv_bridge.compiler.kernels as package
+for found in pkgutil.walk_packages(package.__path__, "ffcv_bridge.compiler.kernels."):
     for value in vars(importlib.import_module(found.name)).values():
         if type(value) is jit.Kernel:
             print(value.function.__name__, digests.digest_inputs(value.function))
@@ -172,7 +172,7 @@ def test_a_damaged_entry_is_compiled_again(tmp_path):
 
 def test_an_edit_recompiles_only_what_it_changes(install):
     def edit(name, old, new):
-        path = install / "kernels" / name
+        path = install / "compiler/kernels" / name
         assert old in path.read_text()
         path.write_text("\n" + path.read_text().replace(old, new))
 
@@ -191,7 +191,7 @@ def test_an_edit_recompiles_only_what_it_changes(install):
 
 @pytest.mark.parametrize(("home", "recompiled"), [("home", []), ("train.py", ALL)])
 def test_a_read_only_install_works(install, home, recompiled):
-    (install / "kernels/__pycache__").touch()  # Unlike permissions, this also blocks root.
+    (install / "compiler/kernels/__pycache__").touch()  # Unlike permissions, this also blocks root.
     environment = {"XDG_CACHE_HOME": str(install.parent / home), "NUMBA_CACHE_DIR": ""}
 
     runs = [finish_script(start_script(install.parent, PROGRAM, **environment)) for _ in range(2)]

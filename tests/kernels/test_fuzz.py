@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SOURCES = ROOT / "ffcv_bridge/kernels/jpeg"
+SOURCES = ROOT / "ffcv_bridge/compiler/kernels/jpeg"
 SANITIZERS = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 MUTATIONS = 60
 

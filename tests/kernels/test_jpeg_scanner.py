@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 from support.jpeg_writer import COMPONENTS, END_OF_BLOCK, SIXTEEN_ZEROS, Code, write_jpeg
 
-from ffcv_bridge.kernels.jpeg import _jpeg
-from ffcv_bridge.kernels.jpeg.files import Scanned, decode, decode_image, scan
-from ffcv_bridge.kernels.jpeg.native import compute_checksum, make_seek_table
+from ffcv_bridge.compiler.kernels.jpeg import _jpeg
+from ffcv_bridge.compiler.kernels.jpeg.files import Scanned, decode, decode_image, scan
+from ffcv_bridge.compiler.kernels.jpeg.native import compute_checksum, make_seek_table
 
 pytestmark = pytest.mark.skipif(
     not _jpeg.VECTOR_BITS, reason="libjpeg-turbo decodes all on this processor"

@@ -8,8 +8,8 @@ from support.parity import list_images, make_check
 from support.releases import COMPILED_HISTOGRAMS
 from torchvision.transforms import v2
 
-from ffcv_bridge.ir.descriptions import Declined
-from ffcv_bridge.kernels.jpeg import _jpeg
+from ffcv_bridge.compiler.ir.descriptions import Declined
+from ffcv_bridge.compiler.kernels.jpeg import _jpeg
 
 pytestmark = pytest.mark.slow
 

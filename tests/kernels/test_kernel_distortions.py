@@ -19,14 +19,14 @@ from support.catalogue.cases import BILINEAR, NEAREST
 from support.parity import list_images, make_check
 from support.releases import COMPILED_WARPS
 
-from ffcv_bridge.codegen.builder import ProgramBuilder
-from ffcv_bridge.codegen.executable import Launch, allocate_bytes
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.kernels.geometry import elastic
-from ffcv_bridge.kernels.lowering import PixelFormat
-from ffcv_bridge.kernels.vm.draws import probit
-from ffcv_bridge.kernels.vm.frame import set_sources
+from ffcv_bridge.compiler.codegen.builder import ProgramBuilder
+from ffcv_bridge.compiler.codegen.executable import Launch, allocate_bytes
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.kernels.geometry import elastic
+from ffcv_bridge.compiler.kernels.lowering import PixelFormat
+from ffcv_bridge.compiler.kernels.vm.draws import probit
+from ffcv_bridge.compiler.kernels.vm.frame import set_sources
 
 pytestmark = pytest.mark.slow
 

@@ -11,10 +11,10 @@ import torch
 from scipy import ndimage, stats
 from support.parity import make_check
 
-from ffcv_bridge.calling.fixed_quantile import fixing_quantile
-from ffcv_bridge.codegen.builder import ProgramBuilder
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.kernels.lowering import PixelFormat
+from ffcv_bridge.adapters.calling.fixed_quantile import fixing_quantile
+from ffcv_bridge.compiler.codegen.builder import ProgramBuilder
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.kernels.lowering import PixelFormat
 
 pytestmark = pytest.mark.slow
 

@@ -9,11 +9,11 @@ from support.parity import make_check
 from timm.data import auto_augment, create_transform
 
 from ffcv_bridge import Views
-from ffcv_bridge.codegen.builder import ProgramBuilder
-from ffcv_bridge.codegen.executable import Launch, allocate_bytes
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.kernels.lowering import PixelFormat
-from ffcv_bridge.kernels.vm.frame import set_sources
+from ffcv_bridge.compiler.codegen.builder import ProgramBuilder
+from ffcv_bridge.compiler.codegen.executable import Launch, allocate_bytes
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.kernels.lowering import PixelFormat
+from ffcv_bridge.compiler.kernels.vm.frame import set_sources
 
 pytestmark = pytest.mark.slow
 

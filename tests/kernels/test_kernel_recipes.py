@@ -16,14 +16,14 @@ from support.releases import COMPILED_BLUR_AND_HSV, COMPILED_WARPS, list_paramet
 from timm.data import create_transform
 from torchvision.transforms import v2
 
-from ffcv_bridge.adapters.registry import ADAPTERS
-from ffcv_bridge.calling.fixed_quantile import (
+from ffcv_bridge.adapters.calling.fixed_quantile import (
     FixedQuantileGenerator,
     FixedQuantileRandom,
     fixing_quantile,
 )
-from ffcv_bridge.codegen.executable import Launch
-from ffcv_bridge.runtime.tasks import program
+from ffcv_bridge.adapters.registry import ADAPTERS
+from ffcv_bridge.compiler.codegen.executable import Launch
+from ffcv_bridge.loading.runtime.tasks import program
 
 pytestmark = pytest.mark.slow
 

@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from support.loading import finish_script, start_script
 
-from ffcv_bridge.codegen.builder import ProgramBuilder
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir import expressions as e
-from ffcv_bridge.kernels.lowering import PixelFormat
+from ffcv_bridge.compiler.codegen.builder import ProgramBuilder
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.kernels.lowering import PixelFormat
 
 # Around the side of a block and the width of each vector, in grey and in RGB pixels.
 SIDES = 1, 2, 5, 6, 10, 11, 15, 16, 17, 21, 22, 31, 32, 33, 47, 63, 64, 65, 81, 129, 300
@@ -70,7 +70,7 @@ def test_other_processors_give_the_same_pixels(tmp_path, features, width):
         import sys
         sys.path[:0] = {[str(each) for each in Path(__file__).parents[:2]]}
         from test_kernel_resizing import CASES, compare
-        from ffcv_bridge.kernels.geometry.strips import VECTOR
+        from ffcv_bridge.compiler.kernels.geometry.strips import VECTOR
 
         for case in CASES:
             compare(*case, 3)

@@ -16,7 +16,7 @@ from PIL import Image
 from support.loading import assert_same
 from support.png_files import flip_bits, insert, join, list_chunks, make_header
 
-from ffcv_bridge.kernels.png.files import decode
+from ffcv_bridge.compiler.kernels.png.files import decode
 
 ROOT = Path(__file__).parents[2]
 
@@ -190,7 +190,7 @@ def test_a_huge_declared_size_is_declined_before_any_allocation(monkeypatch, sid
 
 @pytest.mark.slow
 def test_the_portable_code_agrees_with_zlib_on_mutated_input_and_stays_in_bounds(tmp_path):
-    folder = ROOT / "ffcv_bridge/kernels/png"
+    folder = ROOT / "ffcv_bridge/compiler/kernels/png"
     sources = [path for path in folder.glob("*.c") if path.name != "module.c"]
     sources += [ROOT / "fuzz/png/target.c", ROOT / "fuzz/replay.c"]
     program = tmp_path / "replay"

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ffcv_bridge.codegen.builder import ProgramBuilder
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.kernels.lowering import PixelFormat
-from ffcv_bridge.kernels.vm import scratch
+from ffcv_bridge.compiler.codegen.builder import ProgramBuilder
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.kernels.lowering import PixelFormat
+from ffcv_bridge.compiler.kernels.vm import scratch
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ import pytest
 from PIL import Image
 from support.guard_pages import allocate
 
-from ffcv_bridge.kernels.jpeg import _jpeg
+from ffcv_bridge.compiler.kernels.jpeg import _jpeg
 
 SAMPLINGS = "4:2:0", "4:2:2", "4:4:4", "grey"
 RGB, BGR, RGBX = range(3)

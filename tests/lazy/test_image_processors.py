@@ -15,7 +15,7 @@ from support.tracing import assert_equal, list_inner, make_photo, read_summary
 from torch.utils.data import default_collate
 
 from ffcv_bridge import Dataset, compile
-from ffcv_bridge.workers.array_refs import ArrayRef, put, take
+from ffcv_bridge.loading.workers.array_refs import ArrayRef, put, take
 
 pytestmark = pytest.mark.slow
 

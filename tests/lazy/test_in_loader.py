@@ -26,9 +26,9 @@ from torch.utils.data import default_collate
 from torchvision import tv_tensors
 
 from ffcv_bridge import DataError, Decode, Joint, TransformError, Views
-from ffcv_bridge.diagnostics.planning import format_passes
+from ffcv_bridge.cli.diagnostics.planning import format_passes
 from ffcv_bridge.lazy.records import Record
-from ffcv_bridge.trees import copy_sample
+from ffcv_bridge.utils.trees import copy_sample
 
 LARGE = T.Compose([T.Resize(40), T.CenterCrop(32)])
 FINISH = T.Compose([T.ToTensor(), T.Normalize(0.4, 0.2)])

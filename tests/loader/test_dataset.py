@@ -21,8 +21,8 @@ from support.operations import PairField
 from torch.utils.data import DataLoader
 
 from ffcv_bridge import DataError, Dataset, Loader, PipelineError, write
-from ffcv_bridge.dataset.storage import Storage
-from ffcv_bridge.writing.indexing import write_index
+from ffcv_bridge.beton.reading.storage import Storage
+from ffcv_bridge.beton.writing.indexing import write_index
 
 EVALUATE = T.Compose([T.Resize(40), T.CenterCrop(32), T.ToTensor()])
 

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from support.loading import make_loader
 from torch.utils.data import DistributedSampler
 
-from ffcv_bridge import iteration
+from ffcv_bridge.loading import iteration
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

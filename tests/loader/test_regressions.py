@@ -29,9 +29,9 @@ from support.loading import (
 from timm.data import create_transform
 from torchvision.transforms import v2
 
-from ffcv_bridge.calling.generators import Generators
-from ffcv_bridge.hashing import hash_name
-from ffcv_bridge.sampling.keys import derive_sample_keys, derive_step_keys
+from ffcv_bridge.adapters.calling.generators import Generators
+from ffcv_bridge.loading.sampling.keys import derive_sample_keys, derive_step_keys
+from ffcv_bridge.utils.hashing import hash_name
 
 MEAN_255, STD_255 = np.array(MEAN) * 255, np.array(STD) * 255
 

@@ -107,7 +107,7 @@ def test_importing_the_package_imports_nothing_heavy(tmp_path):
     source = """
         import sys, ffcv_bridge, ffcv_bridge.cli
         assert not {"torch", "numba", "ffcv"} & set(sys.modules)
-        import ffcv_bridge.workers.fork_server
+        import ffcv_bridge.loading.workers.fork_server
         print(sorted({"numba", "ffcv", "torchvision", "albumentations", "timm"} & set(sys.modules)))
     """
 

@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms import v2
 
 from ffcv_bridge import Views, wrap
-from ffcv_bridge.plan import device_tables
-from ffcv_bridge.runtime import pinning
-from ffcv_bridge.runtime.tasks import lookup
-from ffcv_bridge.trees import list_leaves
+from ffcv_bridge.loading.plan import device_tables
+from ffcv_bridge.loading.runtime import pinning
+from ffcv_bridge.loading.runtime.tasks import lookup
+from ffcv_bridge.utils.trees import list_leaves
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -21,7 +21,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from ffcv_bridge import Decode, Joint, PipelineError, TransformError, Views
-from ffcv_bridge.calling.contents import walk
+from ffcv_bridge.adapters.calling.contents import walk
 
 
 def load(data, transform, mask="mask", before=(), after=(), **arguments):

@@ -14,8 +14,8 @@ from timm.data import Mixup, mixup
 from torchvision.transforms import v2
 
 from ffcv_bridge import Joint, PipelineError, TransformError, wrap
-from ffcv_bridge.runtime.tasks import mixing
-from ffcv_bridge.runtime.tasks.python import CallOnBatch
+from ffcv_bridge.loading.runtime.tasks import mixing
+from ffcv_bridge.loading.runtime.tasks.python import CallOnBatch
 
 CLASSES = {"num_classes": 100}
 MIXERS = {

@@ -13,7 +13,7 @@ from PIL import ImageOps
 from support.loading import apply_to_pil, assert_same, list_runs, make_loader
 from torchvision.transforms import v2
 
-from ffcv_bridge.calling.fixed_quantile import fixing_quantile
+from ffcv_bridge.adapters.calling.fixed_quantile import fixing_quantile
 
 
 class Subclass(T.Resize):

@@ -12,17 +12,17 @@ from PIL import ImageOps
 from support.loading import MEAN, STD
 
 from ffcv_bridge import Joint, Views
-from ffcv_bridge.diagnostics.planning import format_passes, open_context
-from ffcv_bridge.plan.actions import Compiled
-from ffcv_bridge.plan.fuse import fuse
-from ffcv_bridge.plan.graph import Graph
-from ffcv_bridge.plan.infer.traversal import infer
-from ffcv_bridge.plan.parse.pipelines import parse
-from ffcv_bridge.plan.passes import run_passes
-from ffcv_bridge.plan.select.selection import select
-from ffcv_bridge.plan.synchronize import synchronize
-from ffcv_bridge.runtime.tasks.base import Task
-from ffcv_bridge.runtime.tasks.program import RunProgram
+from ffcv_bridge.cli.diagnostics.planning import format_passes, open_context
+from ffcv_bridge.loading.plan.actions import Compiled
+from ffcv_bridge.loading.plan.fuse import fuse
+from ffcv_bridge.loading.plan.graph import Graph
+from ffcv_bridge.loading.plan.infer.traversal import infer
+from ffcv_bridge.loading.plan.parse.pipelines import parse
+from ffcv_bridge.loading.plan.passes import run_passes
+from ffcv_bridge.loading.plan.select.selection import select
+from ffcv_bridge.loading.plan.synchronize import synchronize
+from ffcv_bridge.loading.runtime.tasks.base import Task
+from ffcv_bridge.loading.runtime.tasks.program import RunProgram
 
 TO_TORCH = [F.ToTensor(), F.ToTorchImage(), F.Convert(torch.float16), T.Normalize(MEAN, STD)]
 PIPELINES = {

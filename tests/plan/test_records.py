@@ -23,7 +23,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from ffcv_bridge import DataError, Decode, Joint, PipelineError, TransformError, wrap
-from ffcv_bridge.diagnostics.baseline import Baseline
+from ffcv_bridge.cli.diagnostics.baseline import Baseline
 
 AS_LIST = wrap(list, per_sample=False)
 CAPTIONS = [" ".join(["cat"] * (1 + index % 4)) for index in range(len(SCENES))]

@@ -11,9 +11,9 @@ import torchvision.transforms as T
 from support.loading import MEAN, STD, make_loader
 
 import ffcv_bridge as fb
-from ffcv_bridge.calling.contents import is_users_module
-from ffcv_bridge.plan import reuse, worker_parity
-from ffcv_bridge.registration import EQUIVALENTS
+from ffcv_bridge.adapters.calling.contents import is_users_module
+from ffcv_bridge.adapters.registration import EQUIVALENTS
+from ffcv_bridge.loading.plan import reuse, worker_parity
 
 
 def start_epoch(loader):

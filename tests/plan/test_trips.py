@@ -11,8 +11,8 @@ from support.loading import assert_same, first_batch, load_only
 from torchvision.transforms import v2
 
 from ffcv_bridge import Decode, Joint, TransformError, wrap
-from ffcv_bridge.diagnostics.planning import format_passes
-from ffcv_bridge.plan import fuse, placing
+from ffcv_bridge.cli.diagnostics.planning import format_passes
+from ffcv_bridge.loading.plan import fuse, placing
 
 pytestmark = pytest.mark.slow
 

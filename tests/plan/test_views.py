@@ -14,8 +14,8 @@ from PIL import ImageFilter, ImageOps
 from support.loading import apply_to_pil, assert_same, first_batch, list_runs, make_loader, to_nchw
 
 from ffcv_bridge import PipelineError, TransformError, Views, wrap
-from ffcv_bridge.kernels.jpeg.decode import decode_viewport
-from ffcv_bridge.runtime.tasks.program import RunProgram
+from ffcv_bridge.compiler.kernels.jpeg.decode import decode_viewport
+from ffcv_bridge.loading.runtime.tasks.program import RunProgram
 
 SMALL = T.Compose([T.Resize((12, 10)), T.RandomInvert(1)])
 LARGE = T.Compose([T.CenterCrop(40), T.RandomHorizontalFlip(1), T.ToTensor()])

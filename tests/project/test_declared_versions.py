@@ -52,7 +52,7 @@ def test_the_development_constraints_are_within_the_declared_bounds():
 
 @pytest.mark.slow
 def test_the_jpeg_decoder_imports_after_torchvision_has_loaded_its_own_libjpeg():
-    code = "import torchvision, ffcv_bridge.kernels.jpeg._jpeg"
+    code = "import torchvision, ffcv_bridge.compiler.kernels.jpeg._jpeg"
 
     subprocess.run([sys.executable, "-c", code], check=True)
 

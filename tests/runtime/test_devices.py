@@ -21,7 +21,7 @@ from support.loading import (
 from torchvision.transforms import v2
 
 from ffcv_bridge import Joint
-from ffcv_bridge.runtime.tasks.lookup import LookUp
+from ffcv_bridge.loading.runtime.tasks.lookup import LookUp
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -13,9 +13,9 @@ from numba.core.compiler_lock import global_compiler_lock
 from support.loading import collect, finish_script, make_loader, start_script
 
 from ffcv_bridge import wrap
-from ffcv_bridge.caching import cached_property
-from ffcv_bridge.runtime.tasks import operation
-from ffcv_bridge.workers.buffers import SharedBuffers
+from ffcv_bridge.loading.runtime.tasks import operation
+from ffcv_bridge.loading.workers.buffers import SharedBuffers
+from ffcv_bridge.utils.caching import cached_property
 
 pytestmark = pytest.mark.slow
 

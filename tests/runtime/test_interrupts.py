@@ -22,11 +22,11 @@ from support.loading import collect, in_python, make_loader
 from support.operations import InPython
 
 from ffcv_bridge import wrap
-from ffcv_bridge.calling import redirection
-from ffcv_bridge.dataset.native import gather_rows
-from ffcv_bridge.kernels.vm.functions import NativeFunction
-from ffcv_bridge.runtime.tasks import operation
-from ffcv_bridge.undoing import Undo
+from ffcv_bridge.adapters.calling import redirection
+from ffcv_bridge.beton.reading.native import gather_rows
+from ffcv_bridge.compiler.kernels.vm.functions import NativeFunction
+from ffcv_bridge.loading.runtime.tasks import operation
+from ffcv_bridge.utils.undoing import Undo
 
 # Python ignores an exception in a finalizer, as it would a real interrupt.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

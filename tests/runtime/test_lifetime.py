@@ -21,8 +21,8 @@ from ffcv.pipeline.operation import Operation
 from support.loading import assert_same, collect, in_python, label_steps, make_loader
 
 from ffcv_bridge import Loader, TransformError
-from ffcv_bridge.runtime.batch import InFlightBatch
-from ffcv_bridge.workers.fork_server import ForkServer
+from ffcv_bridge.loading.runtime.batch import InFlightBatch
+from ffcv_bridge.loading.workers.fork_server import ForkServer
 
 STRENGTH = 0
 PIPELINES = {

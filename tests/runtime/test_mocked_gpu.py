@@ -13,8 +13,8 @@ from ffcv.pipeline import PipelineSpec
 from support.loading import in_python, load_only, make_loader
 from support.operations import InPython
 
-from ffcv_bridge.runtime import pinning
-from ffcv_bridge.workers.buffers import Buffers, allocating_for_upload
+from ffcv_bridge.loading.runtime import pinning
+from ffcv_bridge.loading.workers.buffers import Buffers, allocating_for_upload
 
 
 @pytest.fixture

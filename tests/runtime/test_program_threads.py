@@ -5,13 +5,13 @@ import threading
 import numpy as np
 import pytest
 
-from ffcv_bridge.codegen.builder import ProgramBuilder
-from ffcv_bridge.codegen.executable import Launch, allocate_bytes
-from ffcv_bridge.kernels.lowering import PixelFormat
-from ffcv_bridge.kernels.vm.frame import set_sources
-from ffcv_bridge.runtime.program_threads import ProgramThreads
-from ffcv_bridge.runtime.row_queue import CAPACITY
-from ffcv_bridge.stopping import Stop
+from ffcv_bridge.compiler.codegen.builder import ProgramBuilder
+from ffcv_bridge.compiler.codegen.executable import Launch, allocate_bytes
+from ffcv_bridge.compiler.kernels.lowering import PixelFormat
+from ffcv_bridge.compiler.kernels.vm.frame import set_sources
+from ffcv_bridge.loading.runtime.program_threads import ProgramThreads
+from ffcv_bridge.loading.runtime.row_queue import CAPACITY
+from ffcv_bridge.utils.stopping import Stop
 
 TIMEOUT = 60
 

@@ -25,8 +25,8 @@ from support.loading import (
 from torchvision.transforms import v2
 
 from ffcv_bridge import Joint, wrap
-from ffcv_bridge.workers import buffers
-from ffcv_bridge.workers.fork_server import ForkServer
+from ffcv_bridge.loading.workers import buffers
+from ffcv_bridge.loading.workers.fork_server import ForkServer
 
 
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM])

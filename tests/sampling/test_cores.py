@@ -6,9 +6,10 @@ import pytest
 import torch
 from support.loading import make_loader
 
-from ffcv_bridge import cores, loader
-from ffcv_bridge.cores import read_quota
-from ffcv_bridge.sampling import ranks
+from ffcv_bridge import loader
+from ffcv_bridge.loading.sampling import ranks
+from ffcv_bridge.utils import cores
+from ffcv_bridge.utils.cores import read_quota
 
 SLURM = {"SLURM_NTASKS": "16", "SLURM_NNODES": "2", "SLURM_STEP_ID": "0"}
 BATCH = {"ENVIRONMENT": "BATCH", "SLURM_NTASKS": "8", "SLURM_TASKS_PER_NODE": "8"}

@@ -15,7 +15,7 @@ from timm.data.distributed_sampler import RepeatAugSampler
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from ffcv_bridge import DataError, Decode
-from ffcv_bridge.cores import count_cores
+from ffcv_bridge.utils.cores import count_cores
 
 TRAINING = """
     import json, os, sys, warnings

@@ -8,9 +8,9 @@ import mmap
 
 import numpy as np
 
-from ffcv_bridge.codegen import executable
-from ffcv_bridge.kernels.vm import scratch
-from ffcv_bridge.workers.buffers import Buffers, SharedBuffers
+from ffcv_bridge.compiler.codegen import executable
+from ffcv_bridge.compiler.kernels.vm import scratch
+from ffcv_bridge.loading.workers.buffers import Buffers, SharedBuffers
 
 # The other tests depend on buffers' addresses and reuse, so they run without guard pages.
 TESTS = ("test_kernel_", "test_joint_", "test_views", "test_partly", "test_random_p")

@@ -6,11 +6,11 @@ from functools import cache
 import numpy as np
 import skimage.data
 
-from ffcv_bridge.calling.calls import CallFailed
-from ffcv_bridge.calling.describing import describe
-from ffcv_bridge.codegen.parity import ParityCheck
-from ffcv_bridge.ir.descriptions import Branching
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.adapters.calling.calls import CallFailed
+from ffcv_bridge.adapters.calling.describing import describe
+from ffcv_bridge.adapters.parity.transforms import ParityCheck
+from ffcv_bridge.compiler.ir.descriptions import Branching
+from ffcv_bridge.compiler.ir.spec import InputSpec
 from support.catalogue import CATALOGUE
 
 COLUMNS = {"pil": "PIL", "uint8": "uint8 tensors", "float": "float tensors", "array": "Arrays"}

@@ -1,7 +1,7 @@
 """Reads back what `write` stored, field by field."""
 
-from ffcv_bridge.dataset.storage import Storage
-from ffcv_bridge.dataset.values import choose_parser, holds_numbers
+from ffcv_bridge.beton.reading.storage import Storage
+from ffcv_bridge.beton.reading.values import choose_parser, holds_numbers
 
 
 def list_types(path):

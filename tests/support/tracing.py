@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from ffcv_bridge import compile
-from ffcv_bridge.ir.samples import defer
+from ffcv_bridge.compiler.ir.samples import defer
 
 _CAT = skimage.data.chelsea()
 

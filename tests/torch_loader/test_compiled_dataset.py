@@ -365,7 +365,7 @@ def test_the_next_epochs_workers_check_and_load_nothing_again(tmp_path, context)
         from PIL import Image
         from torch.utils.data import DataLoader
         from ffcv_bridge import compile
-        from ffcv_bridge.kernels.vm.functions import list_loaded
+        from ffcv_bridge.compiler.kernels.vm.functions import list_loaded
         from ffcv_bridge.lazy.checks import verdicts
 
         class Counting:

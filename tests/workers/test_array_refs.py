@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ffcv_bridge.workers.array_refs import ArrayRef, put, take
+from ffcv_bridge.loading.workers.array_refs import ArrayRef, put, take
 
 VALUES = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 

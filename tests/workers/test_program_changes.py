@@ -12,8 +12,8 @@ import torchvision.transforms.functional as TF
 from PIL import ImageOps
 from support.loading import apply_to_pil, assert_same, collect, first_batch, make_loader
 
-from ffcv_bridge.diagnostics.planning import format_passes
-from ffcv_bridge.plan import worker_parity
+from ffcv_bridge.cli.diagnostics.planning import format_passes
+from ffcv_bridge.loading.plan import worker_parity
 
 
 def list_reasons(loader):

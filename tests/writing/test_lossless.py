@@ -15,8 +15,8 @@ from support.stored import list_types, read_bytes, read_values
 from torchvision.datasets import ImageFolder
 
 from ffcv_bridge import DataError, Dataset, write
+from ffcv_bridge.beton.reading.files import parse_image
 from ffcv_bridge.cli import main
-from ffcv_bridge.dataset.files import parse_image
 
 PIXELS = make_noise(9, 14)
 PHOTO = Image.fromarray(PIXELS)

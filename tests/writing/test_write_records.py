@@ -14,7 +14,7 @@ from support.datasets import encode, make_noise
 from support.stored import list_types, read_bytes, read_values
 
 from ffcv_bridge import DataError, Dataset, Decode, Loader, TransformError, write
-from ffcv_bridge.writing.indexing import write_index
+from ffcv_bridge.beton.writing.indexing import write_index
 
 PIXELS = make_noise(9, 14)
 JPEG = encode(PIXELS)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ffcv_bridge.memory_files import OpenFile, create_memory_file, map_file, prefault
+from ffcv_bridge.utils.memory_files import OpenFile, create_memory_file, map_file, prefault
 
 _HEADER_BYTES = 64  # Also the alignment of torch's own tensors.
 # A worker forgets a block that it has not used for this many batches: a free one is surplus, and

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ffcv_bridge.ir.samples import allocate_private, materialize
+from ffcv_bridge.compiler.ir.samples import allocate_private, materialize
 from ffcv_bridge.lazy.batches.blocks import find_lender
 from ffcv_bridge.lazy.batches.parcels import MIN_BLOCK_BYTES
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.ir.samples import find_address, materialize
+from ffcv_bridge.compiler.ir.samples import find_address, materialize
 from ffcv_bridge.lazy.batches.blocks import Loan, Notice, find_lender, open_loan, read_notice
 from ffcv_bridge.lazy.checks import Report, make_report, read_report
 

@@ -14,7 +14,7 @@ from ffcv_bridge.lazy.hooks import (
     torchvision,
     transformers,
 )
-from ffcv_bridge.locks import make_global_lock
+from ffcv_bridge.utils.locks import make_global_lock
 
 _pending = {
     **pillow.INSTALLERS,

@@ -19,8 +19,8 @@ from ffcv_bridge.adapters.albumentations import functional
 from ffcv_bridge.adapters.albumentations.adapter import AlbumentationsAdapter
 from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
 from ffcv_bridge.adapters.registry import find_adapter
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.samples import materialize
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.samples import materialize
 from ffcv_bridge.lazy.array import LazyArray, wrap_array
 from ffcv_bridge.lazy.hooks.keyed import TorchSeed, apply_keyed
 from ffcv_bridge.lazy.hooks.patching import Library, hook, is_hooked

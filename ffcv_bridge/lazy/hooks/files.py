@@ -17,10 +17,10 @@ from PIL import Image, ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
-from ffcv_bridge.codegen.probe_images import make_varied_probe
-from ffcv_bridge.ir.samples import is_lazy_image
-from ffcv_bridge.kernels.jpeg import files as jpeg
-from ffcv_bridge.kernels.png import files as png
+from ffcv_bridge.compiler.codegen.probe_images import make_varied_probe
+from ffcv_bridge.compiler.ir.samples import is_lazy_image
+from ffcv_bridge.compiler.kernels.jpeg import files as jpeg
+from ffcv_bridge.compiler.kernels.png import files as png
 from ffcv_bridge.lazy.checks import check_once
 from ffcv_bridge.lazy.hooks.patching import Library, hook
 from ffcv_bridge.lazy.image import PixelAccess, defer_pixels

@@ -14,14 +14,12 @@ import torch
 
 from ffcv_bridge.adapters.albumentations.adapter import AlbumentationsAdapter
 from ffcv_bridge.adapters.base import copy_with
-from ffcv_bridge.calling.describing import Described, describe
-from ffcv_bridge.calling.generators import seed_generator
-from ffcv_bridge.codegen.builder import Part
-from ffcv_bridge.codegen.parity import check_parity
-from ffcv_bridge.errors import SampleError, TransformError
-from ffcv_bridge.hashing import hash_name
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.adapters.calling.describing import Described, describe
+from ffcv_bridge.adapters.calling.generators import seed_generator
+from ffcv_bridge.adapters.parity.transforms import check_parity
+from ffcv_bridge.compiler.codegen.builder import Part
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.spec import InputSpec
 from ffcv_bridge.lazy.array import LazyArray, wrap_array
 from ffcv_bridge.lazy.checks import verdicts
 from ffcv_bridge.lazy.hooks.settings import SettingsCache
@@ -30,6 +28,8 @@ from ffcv_bridge.lazy.programs import Fragment
 from ffcv_bridge.lazy.recording import CHECKED_SIZE, extend
 from ffcv_bridge.lazy.scope import scope
 from ffcv_bridge.lazy.tensor import Pixels, make_tensor
+from ffcv_bridge.utils.errors import SampleError, TransformError
+from ffcv_bridge.utils.hashing import hash_name
 
 _MAX_CHECKS = 16  # Of one class. Code that keeps changing a setting would spend its time on them.
 

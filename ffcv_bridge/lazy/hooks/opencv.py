@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ffcv_bridge.kernels.jpeg import files as jpeg
-from ffcv_bridge.kernels.png import files as png
+from ffcv_bridge.compiler.kernels.jpeg import files as jpeg
+from ffcv_bridge.compiler.kernels.png import files as png
 from ffcv_bridge.lazy.hooks.files import JPEG_SIGNATURE, decodes_alike, limit_memory, note_decoding
 from ffcv_bridge.lazy.scope import scope
 

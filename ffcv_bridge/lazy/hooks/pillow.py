@@ -10,9 +10,8 @@ from PIL import Image, ImageEnhance, ImageOps
 from ffcv_bridge.adapters import pillow
 from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
 from ffcv_bridge.adapters.templates import COPY
-from ffcv_bridge.caching import cached_property
-from ffcv_bridge.ir import descriptions as d
-from ffcv_bridge.ir.samples import is_lazy_image
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.samples import is_lazy_image
 from ffcv_bridge.lazy.hooks.files import LAZY_FILES
 from ffcv_bridge.lazy.hooks.patching import Library, hook
 from ffcv_bridge.lazy.image import (
@@ -25,6 +24,7 @@ from ffcv_bridge.lazy.image import (
 from ffcv_bridge.lazy.nodes import Node
 from ffcv_bridge.lazy.recording import CHEAP, note_declined, note_forcing, read_call, record
 from ffcv_bridge.lazy.scope import scope
+from ffcv_bridge.utils.caching import cached_property
 
 _MIN_BLANK_PIXELS = 256  # Pillow makes smaller ones for its own purposes.
 

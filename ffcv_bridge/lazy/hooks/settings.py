@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
-from ffcv_bridge.calling.torch_state import default_torch_state
-from ffcv_bridge.ir.descriptions import Declined
+from ffcv_bridge.adapters.calling.torch_state import default_torch_state
+from ffcv_bridge.compiler.ir.descriptions import Declined
 from ffcv_bridge.lazy.scope import run_unhooked
 
 Result = TypeVar("Result")

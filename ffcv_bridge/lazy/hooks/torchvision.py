@@ -12,7 +12,7 @@ import torch
 from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
 from ffcv_bridge.adapters.torchvision import functional
 from ffcv_bridge.adapters.torchvision.functional import TensorImage
-from ffcv_bridge.ir import descriptions as d
+from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.lazy.hooks.patching import Library, hook
 from ffcv_bridge.lazy.hooks.pillow import find_pending, hook_all, takes_snapshot
 from ffcv_bridge.lazy.image import find_node, make_lazy

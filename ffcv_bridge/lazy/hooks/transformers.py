@@ -8,13 +8,12 @@ from types import ModuleType
 from typing import Any
 
 from ffcv_bridge.adapters import transformers
-from ffcv_bridge.calling.describing import Described
-from ffcv_bridge.codegen.builder import Part
-from ffcv_bridge.codegen.parity import check_parity
-from ffcv_bridge.errors import SampleError
-from ffcv_bridge.ir.descriptions import Declined
-from ffcv_bridge.ir.samples import materialize
-from ffcv_bridge.ir.spec import InputSpec
+from ffcv_bridge.adapters.calling.describing import Described
+from ffcv_bridge.adapters.parity.transforms import check_parity
+from ffcv_bridge.compiler.codegen.builder import Part
+from ffcv_bridge.compiler.ir.descriptions import Declined
+from ffcv_bridge.compiler.ir.samples import materialize
+from ffcv_bridge.compiler.ir.spec import InputSpec
 from ffcv_bridge.lazy.array import wrap_array
 from ffcv_bridge.lazy.checks import verdicts
 from ffcv_bridge.lazy.hooks.patching import Library, hook
@@ -25,6 +24,7 @@ from ffcv_bridge.lazy.programs import Fragment
 from ffcv_bridge.lazy.recording import CHECKED_SIZE, extend
 from ffcv_bridge.lazy.scope import scope
 from ffcv_bridge.lazy.tensor import Pixels, make_tensor, snapshot
+from ffcv_bridge.utils.errors import SampleError
 
 _fragments = SettingsCache[Fragment]()
 

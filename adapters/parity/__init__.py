@@ -1,0 +1,1 @@
+"""Compares kernels with the transforms that they replace, before they are used."""

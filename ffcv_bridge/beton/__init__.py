@@ -1,0 +1,1 @@
+"""FFCV's dataset format and our index of it: reading and writing."""

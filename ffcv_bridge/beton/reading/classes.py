@@ -1,0 +1,38 @@
+"""The list of class names that lies beside a dataset."""
+
+import json
+from pathlib import Path
+
+from ffcv_bridge.utils.errors import DataError, describe_exception
+
+
+def find_classes_file(dataset: Path) -> Path:
+    return dataset.with_suffix(".classes.json")
+
+
+class ClassesFile:
+    """The list as it was when the dataset was opened: `write` may replace both files later."""
+
+    def __init__(self, dataset: Path) -> None:
+        self._path = find_classes_file(dataset)
+        self._content: bytes | OSError
+        try:
+            self._content = self._path.read_bytes()
+        except OSError as error:  # It matters only to those who ask for the names.
+            self._content = error.with_traceback(None)
+
+    def parse(self) -> list[str] | None:
+        """Return the names in label order, or None if the dataset has none."""
+        if isinstance(self._content, FileNotFoundError):
+            return None
+        if isinstance(self._content, OSError):
+            raise self._content
+        try:
+            return json.loads(self._content)
+        except ValueError as error:
+            problem = f"{self._path} is not valid JSON ({describe_exception(error)})."
+            raise DataError(problem, remedy="Correct or delete it.") from error
+
+
+def read_classes(dataset: Path) -> list[str] | None:
+    return ClassesFile(dataset).parse()

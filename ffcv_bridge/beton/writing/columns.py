@@ -1,0 +1,403 @@
+"""How each field's values are stored. `dataset/values.py` reads them back.
+
+The first record chooses a column for each field. Class numbers, and whether arrays keep one shape,
+are known only after the last record, so a column gives its metadata and its FFCV field at the end.
+"""
+
+import contextlib
+import datetime
+import io
+import json
+import math
+import numbers
+import os
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from ffcv.fields import BytesField, FloatField, IntField, JSONField, NDArrayField, RGBImageField
+from PIL import Image
+
+from ffcv_bridge.beton.reading.files import parse_array, parse_as_pillow
+from ffcv_bridge.beton.reading.images import has_deep_colour, open_image
+from ffcv_bridge.beton.writing.encoding import Encoded, Encoder, encode_losslessly
+from ffcv_bridge.beton.writing.indexing import find_jpeg_shape, make_entry
+from ffcv_bridge.beton.writing.naming import check_field_names
+from ffcv_bridge.beton.writing.records import (
+    MAX_EXACT_INTEGER,
+    UNLABELLED,
+    Mismatch,
+    Sample,
+    Size,
+    Text,
+    check_regular_file,
+    looks_like_image_path,
+    normalize_class,
+    refuse,
+    sort_classes,
+)
+from ffcv_bridge.compiler.ir.samples import to_array
+from ffcv_bridge.utils.errors import describe_exception
+
+
+class Cell(NamedTuple):
+    """One encoded value."""
+
+    content: bytes = b""
+    entry: bytes = b""  # For the index. A number has none, as it is stored in the metadata.
+    note: Any = None  # What the column needs to make the metadata.
+    image: Encoded | None = None  # In the field `image`.
+    mode: str | None = None  # Of an image in another field.
+    size: Size | None = None  # Of an image in any field, as it is stored.
+    transpose: Image.Transpose | None = None  # What that image's EXIF orientation did to it.
+
+
+class Placed(NamedTuple):
+    """A cell whose content is in the file."""
+
+    pointer: int
+    size: int
+    entry: bytes
+    note: Any
+
+
+class Column(ABC):
+    field: Any  # FFCV's field for the cells admitted so far.
+
+    @abstractmethod
+    def encode(self, value: Any) -> Cell:
+        """Runs on any thread. An exception other than `Mismatch` means an unreadable sample."""
+
+    def admit(self, cell: Cell) -> Cell:
+        """Take note of the next cell in the file, and return what to store for it."""
+        return cell
+
+    def resolve(self, placed: Placed) -> tuple[Any, Placed]:
+        """Return a cell's metadata and its allocation, once all cells have been admitted."""
+        return (placed.pointer, placed.size), placed
+
+
+class Photos(Column):
+    field = RGBImageField()
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+
+    def encode(self, value: Any) -> Cell:
+        image = self._encoder(_read_file(value))
+        size = image.width, image.height
+        note = image.mode, *size
+        return Cell(image.content, image.entry, note, image, size=size, transpose=image.transpose)
+
+    def resolve(self, placed: Placed) -> tuple[Any, Placed]:
+        return (*placed.note, placed.pointer), placed
+
+
+class LosslessImages(Column):
+    field = BytesField()
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+
+    def encode(self, value: Any) -> Cell:
+        content = None
+        if isinstance(value, Image.Image):
+            image = value
+        elif isinstance(content := _read_file(value), bytes):
+            image = parse_as_pillow(content)  # Finds damage.
+        else:
+            raise Mismatch("Make it a PIL image or an image file, as in the first record.")
+        if (transpose := self._encoder.find_transpose(image)) is not None:
+            if content and has_deep_colour(open_image(content)):
+                raise Mismatch("Its 16-bit colour cannot be turned upright. Pass {no_exif}.")
+            image = image.transpose(transpose)
+            image.info = {key: image.info[key] for key in image.info.keys() & {"transparency"}}
+            content = None
+        cell = _hold(content or encode_losslessly(image))
+        return cell._replace(mode=image.mode, size=image.size, transpose=transpose)
+
+
+class Bytes(Column):
+    field = BytesField()
+
+    def encode(self, value: Any) -> Cell:
+        if not isinstance(value, bytes):
+            raise Mismatch("Make it bytes, as in the first record.")
+        return _hold(value)
+
+
+class Json(Column):
+    field = JSONField()
+
+    def encode(self, value: Any) -> Cell:
+        try:
+            return _hold(json.dumps(value, default=_to_json).encode() + b"\0")
+        except (TypeError, ValueError) as error:
+            raise Mismatch(
+                f"The first record made this a JSON field, and {error}. Give that value a field "
+                "of its own, convert it, or choose the other fields with {fields}."
+            ) from error
+
+
+class FileNames(Json):
+    """Text, as the first record named an image file that is not there."""
+
+    def encode(self, value: Any) -> Cell:
+        if looks_like_image_path(value) and os.path.exists(value):
+            raise Mismatch(
+                "The first record's file is missing, which made this a field of text. Fix that "
+                "path, or pass each as a pathlib.Path."
+            )
+        return super().encode(value)
+
+
+class Numbers(Column):
+    """Integers, until a float is admitted. None becomes NaN."""
+
+    def __init__(self, name: str, has_floats: bool = False) -> None:
+        self.field = FloatField() if has_floats else IntField()
+        self._name = name
+        self._largest = 0
+
+    def encode(self, value: Any) -> Cell:
+        if (number := to_number(value)) is None and value is not None:
+            raise Mismatch("Make it a number of at most 64 bits, as in the first record.")
+        return Cell(note=number)
+
+    def admit(self, cell: Cell) -> Cell:
+        if isinstance(cell.note, int):
+            self._largest = max(self._largest, abs(cell.note))
+        else:
+            self.field = FloatField()
+        if self._largest > MAX_EXACT_INTEGER and isinstance(self.field, FloatField):
+            raise refuse(
+                f"The field {self._name!r} has floats or None, which would round {self._largest}.",
+                "Make its values all integers, or all strings.",
+            )
+        return cell
+
+    def resolve(self, placed: Placed) -> tuple[Any, Placed]:
+        # A None before the first number was admitted as JSON, and its content is not needed.
+        return math.nan if placed.note is None else placed.note, placed._replace(entry=b"")
+
+
+class IntegerLabels(Numbers):
+    def encode(self, value: Any) -> Cell:
+        if not isinstance(number := to_number(value), int):
+            raise Mismatch("Labels must be all integers, all floats or all strings.")
+        return Cell(note=number)
+
+
+class ClassNames(Column):
+    field = IntField()
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+        self._numbers: dict[str, int] = {}
+
+    def list_names(self) -> list[str]:
+        return sort_classes(self._names - {""})
+
+    def number_by(self, classes: list[str]) -> None:
+        """Call this after the last cell, with a list that has all its names."""
+        self._numbers = {normalize_class(name): number for number, name in enumerate(classes)}
+
+    def encode(self, value: Any) -> Cell:
+        if not isinstance(value, str):
+            raise Mismatch("Make it a class name, as in the first record.")
+        return Cell(note=normalize_class(value))
+
+    def admit(self, cell: Cell) -> Cell:
+        self._names.add(cell.note)
+        return cell
+
+    def resolve(self, placed: Placed) -> tuple[Any, Placed]:
+        return self._numbers[placed.note] if placed.note else UNLABELLED, placed
+
+
+class Arrays(Column):
+    """Stores .npy files. If shape and dtype never vary, the field is their data without headers."""
+
+    def __init__(self, first: Any) -> None:
+        array = to_numpy(first)
+        dtype, self._layout = array.dtype, (array.dtype, array.shape)
+        # FFCV cannot describe an empty axis, and warns whenever it opens a field of uint16.
+        self._may_be_dense = (
+            array.size and dtype.kind in "biuf" and dtype.isnative and dtype != np.uint16
+        )
+        self.field = NDArrayField(*self._layout) if self._may_be_dense else BytesField()
+
+    def encode(self, value: Any) -> Cell:
+        if not is_array(value) or (array := to_numpy(value)).dtype.hasobject:
+            raise Mismatch("The field holds arrays. Make it an array that has no Python objects.")
+        if not self._may_be_dense or (array.dtype, array.shape) != self._layout:
+            return _hold(_pack(array))
+        content = _save(np.ascontiguousarray(array))
+        header_size = len(content) - array.nbytes
+        return _hold(content)._replace(note=(header_size, make_entry(content[header_size:], None)))
+
+    def admit(self, cell: Cell) -> Cell:
+        if cell.note is None:
+            self.field = BytesField()
+        elif isinstance(self.field, BytesField):
+            return _hold(_pack(parse_array(cell.content)))
+        return cell
+
+    def resolve(self, placed: Placed) -> tuple[Any, Placed]:
+        if isinstance(self.field, BytesField):
+            return super().resolve(placed)
+        header_size, entry = placed.note
+        pointer = placed.pointer + header_size
+        return pointer, Placed(pointer, placed.size - header_size, entry, None)
+
+
+@contextlib.contextmanager
+def name_faults(sample: Sample, name: str) -> Iterator[None]:
+    """Make an exception say which of the sample's values it is about."""
+    value = sample.record[name]
+    try:
+        yield
+    except Mismatch as error:
+        raise refuse(f"{sample.name} has {_describe(name, value)}.", str(error)) from error
+    except Exception as error:
+        path = f", {value}" if _is_path(value) and str(value) not in f"{sample.name}{error}" else ""
+        if path or name != "image":
+            error.add_note(f"The fault is in its {name}{path}.")
+        raise
+
+
+def _describe(name: str, value: object) -> str:
+    if _is_path(value) and looks_like_image_path(str(value)):
+        return f"the {name} {str(value)!r}"
+    if isinstance(value, Image.Image | bytes) or getattr(value, "ndim", 0) > 1:
+        return f"a value in {name!r} that does not fit"
+    return f"the {name} {value!r:.60}"
+
+
+def choose_columns(first: Sample, encoder: Encoder, keep_original: bool) -> dict[str, Column]:
+    columns: dict[str, Column] = {}
+    for name in check_field_names(first.record.keys()):
+        with name_faults(first, name):
+            if name == "image" and not keep_original:
+                columns[name] = Photos(encoder)
+            else:
+                columns[name] = _choose_column(name, first.record, encoder)
+    return columns
+
+
+def decide_after_none(
+    first: Sample, samples: Iterator[Sample], columns: dict[str, Column], encoder: Encoder
+) -> Iterator[Sample]:
+    """Yield the samples. A None in `first` made its field JSON, which a number may yet change."""
+    undecided = [name for name, value in first.record.items() if value is None]
+    for sample in samples:
+        record = {} if isinstance(sample.record, Exception) else sample.record
+        for name in [it for it in undecided if record.get(it) is not None]:
+            undecided.remove(name)
+            with name_faults(sample, name):
+                column = _choose_column(name, record, encoder)
+                if type(column) is Numbers:
+                    columns[name] = Numbers(name, has_floats=True)
+                elif not isinstance(column, Json):
+                    raise Mismatch(
+                        f"{first.name} has None there, which such a field cannot hold. Give that "
+                        "sample a value, or leave it out."
+                    )
+        yield sample
+
+
+def _choose_column(name: str, record: Mapping[str, Any], encoder: Encoder) -> Column:
+    value = record[name]
+    if name == "label" and isinstance(value, str):
+        return ClassNames()
+    if name == "label" and (label := to_number(value)) is not None:
+        return IntegerLabels(name) if isinstance(label, int) else Numbers(name)
+    if is_array(value) and value.ndim:
+        return Arrays(value)
+    if to_number(value) is not None and not isinstance(value, bool | np.bool_):
+        return Numbers(name)
+    if _is_image(name, value):
+        return LosslessImages(encoder)
+    # A repeat of the image's own path says where the sample came from.
+    image = record.get("image", "")
+    if looks_like_image_path(value) and not (_is_path(image) and Path(value) == Path(image)):
+        if os.path.exists(value):
+            return LosslessImages(encoder)
+        warnings.warn(
+            f"Field {name!r} is stored as text, as there is no file {value}. "
+            "If it should hold images, fix the path.",
+            stacklevel=1,
+        )
+        return FileNames()
+    return Bytes() if isinstance(value, bytes) else Json()
+
+
+def _is_image(name: str, value: object) -> bool:
+    if name in ("image", "mask") and isinstance(value, str | bytes):
+        return not isinstance(value, Text)
+    if isinstance(value, bytes):
+        with contextlib.suppress(Exception):  # Pillow's plugins raise many kinds.
+            return bool(open_image(value))
+    return isinstance(value, Image.Image | os.PathLike)
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray | torch.Tensor)
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    try:
+        return to_array(value)
+    except TypeError as error:  # As for bfloat16, or a sparse tensor.
+        raise Mismatch(
+            f"NumPy cannot hold it ({describe_exception(error)}). Convert it, as with float()."
+        ) from error
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and not isinstance(value, Text)
+
+
+def _read_file(value: Any) -> Any:
+    """Return the bytes of a path's file, or any other value as it is."""
+    if not _is_path(value):
+        return value
+    check_regular_file(value)
+    with open(value, "rb", buffering=0) as file:
+        return file.readall()
+
+
+def to_number(value: Any) -> float | None:
+    value = value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
+    if isinstance(value, numbers.Integral) and -(1 << 63) <= int(value) < 1 << 63:
+        return int(value)
+    return value if isinstance(value, float) else None
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.number | np.bool_) or is_array(value):
+        return value.tolist()
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    raise TypeError(f"JSON cannot hold the type {type(value).__name__}")
+
+
+def _hold(content: bytes) -> Cell:
+    return Cell(content, make_entry(content, find_jpeg_shape(content)))
+
+
+def _save(array: np.ndarray) -> bytes:
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def _pack(array: np.ndarray) -> bytes:
+    """Return a .npz file if that halves the size, as it does for masks, or else a .npy file."""
+    np.savez_compressed(file := io.BytesIO(), array)
+    return packed if 2 * len(packed := file.getvalue()) < array.nbytes else _save(array)

@@ -1,0 +1,86 @@
+"""Numbers labels by a given list of classes, so that the splits of a dataset agree."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.beton.writing.columns import is_array, name_faults, to_number, to_numpy
+from ffcv_bridge.beton.writing.records import (
+    UNLABELLED,
+    Mismatch,
+    Sample,
+    Source,
+    normalize_class,
+    refuse,
+)
+
+
+def check_classes(classes: Any) -> list[str]:
+    is_ordered = isinstance(classes, Iterable) and not isinstance(classes, str | set | dict)
+    names = list(classes) if is_ordered else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"The classes must be a list of names, not {classes!r:.60}.")
+    return list(map(str.__str__, names))  # `str` would give an enum member's name.
+
+
+def renumber(samples: Iterable[Sample], source: Source, classes: list[str]) -> Iterator[Sample]:
+    """Yield the samples, with each class number being its name's position in `classes`."""
+    field, numbering = source.class_field, _Numbering(source.classes, classes)
+    for sample in samples:
+        if isinstance(sample.record, Exception):
+            yield sample
+        elif field not in sample.record:
+            raise refuse(
+                f"{sample.name} has no {field!r} to number, only {list(sample.record)}.",
+                "Store that field, or leave {classes} out.",
+            )
+        else:
+            with name_faults(sample, field):
+                label = numbering.convert(sample.record[field])
+            yield replace(sample, record=sample.record | {field: label})
+
+
+class _Numbering:
+    def __init__(self, old: list[str] | None, new: list[str]) -> None:
+        """If the source has no `old` names, its numbers are taken to follow the `new` ones."""
+        self._old, self._new = new if old is None else old, new
+        self._numbers = defaultdict[str, list[int]](list)
+        for number, name in enumerate(new):
+            self._numbers[normalize_class(name)].append(number)
+
+    def convert(self, label: Any) -> Any:
+        if isinstance(label, str):
+            return self._look_up(label) if normalize_class(label) else UNLABELLED
+        if isinstance(number := to_number(label), int):
+            return self._convert_number(number)
+        if is_array(label) and (old := to_numpy(label)).shape == (len(self._old),):
+            vector = np.zeros(len(self._new), old.dtype)
+            vector[[self._convert_number(int(it)) for it in np.flatnonzero(old)]] = old[old != 0]
+            return vector
+        if isinstance(label, list) and all(map(_is_annotation, label)):
+            return [it | {"category_id": self.convert(it["category_id"])} for it in label]
+        raise Mismatch("Make it a class's name or number, or a vector with a value for each class.")
+
+    def _convert_number(self, number: int) -> int:
+        if number >= len(self._old):
+            raise Mismatch(f"Only the classes 0 to {len(self._old) - 1} have names. Check it.")
+        # A negative number marks an unlabelled sample. A name may repeat, as "N/A" does in COCO.
+        if number < 0 or self._new[number : number + 1] == [self._old[number]]:
+            return number
+        return self._look_up(self._old[number])
+
+    def _look_up(self, name: str) -> int:
+        alike = self._numbers.get(normalize_class(name), [])
+        # Class folders may differ only in how their accents are encoded.
+        numbers = [it for it in alike if self._new[it] == name] or alike
+        if len(numbers) != 1:
+            fault = "is repeated" if numbers else "is not"
+            raise Mismatch(f"{name!r} {fault} among the given classes. Correct them or the label.")
+        return numbers[0]
+
+
+def _is_annotation(value: Any) -> bool:
+    return isinstance(value, dict) and "category_id" in value

@@ -1,0 +1,137 @@
+"""Lists the images of class folders lazily, with their classes and any captions beside them."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+
+from ffcv_bridge.beton.writing.records import (
+    SHARD_SUFFIXES,
+    Sample,
+    SkippableError,
+    Source,
+    Split,
+    check_regular_file,
+    compose_accents,
+    fetch,
+    refuse,
+)
+from ffcv_bridge.beton.writing.sources.files import check_folder, scan, walk
+from ffcv_bridge.beton.writing.sources.members import parse_member
+from ffcv_bridge.beton.writing.splits import SPLIT_NAME, find_train_sibling
+from ffcv_bridge.utils.errors import Error
+
+_SIDECARS = {"caption": "txt", "json": "json"}
+_SURVEYED_IMAGES = 16
+_MASK_FOLDERS = {"annotations", "labels", "masks"}
+_CONFIRMING = "If these are classes after all, list them with {classes}."
+
+
+def open_class_folders(root: Path, fields: Sequence[str] | None) -> Source:
+    check_folder(root, "Pass one that has a subfolder for each class.")
+    classes, loose = scan(root)
+
+    def list_images() -> Iterator[tuple[Path, int]]:
+        for label, name in enumerate(classes):
+            yield from ((path, label) for path in walk(root / name, root))
+
+    images = list_images()
+    strays = [_refuse_stray(root / name) for name in loose]
+    has_classes = bool(count := sum(1 for _ in list_images()))
+    if not has_classes:
+        _check_not_empty(root, loose)
+        images = ((root / name, 0) for name in loose)
+        count = len(loose)
+        classes = [root.resolve().name]
+        strays = []
+    head = list(islice(images, _SURVEYED_IMAGES))
+    sidecars = _find_sidecars([path for path, _ in head], fields)
+    is_labelled = has_classes or not sidecars or "label" in (fields or ())
+
+    def read(path: Path, label: int) -> dict[str, object]:
+        record: dict[str, object] = {"image": path}
+        if is_labelled:
+            record["label"] = label
+        for name, kind in sidecars.items():
+            check_regular_file(file := path.with_suffix(f".{kind}"))
+            record[name] = parse_member(kind, file.read_bytes())
+        return record
+
+    samples = (fetch(str(path), read, path, label) for path, label in chain(head, images))
+    return Source(
+        chain(strays, samples),
+        count + len(strays),
+        classes if is_labelled else None,
+        train_split=find_train_folder(root),
+        class_error=_doubt_images(head) or (doubt_classes(classes) if has_classes else None),
+        drops_alpha=True,
+    )
+
+
+def find_train_folder(root: Path) -> Split | None:
+    train = find_train_sibling(root)
+    return Split(train, scan(train)[0]) if train and train.is_dir() else None
+
+
+def doubt_classes(classes: list[str]) -> Error | None:
+    """Return an error if the folders are probably not classes. "train" may well be one class."""
+    splits = [name for name in classes if SPLIT_NAME.fullmatch(name.rstrip("0123456789"))]
+    if splits and 2 * len(splits) >= len(classes) and (len(splits) > 1 or len(classes) == 1):
+        return refuse(
+            f"The class folders {', '.join(splits)} look like splits.",
+            f"Write each split's folder to a file of its own. {_CONFIRMING}",
+        )
+    names = set(map(str.lower, classes))
+    if "images" in names and (masks := names & _MASK_FOLDERS):
+        return refuse(
+            f"The class folders images and {min(masks)} look like images and their annotations.",
+            f"Write the images' folder, with --masks for any masks. {_CONFIRMING}",
+        )
+    for name, count in Counter(map(compose_accents, classes)).items():
+        if count > 1:
+            return refuse(
+                f"{count} class folders are named {name!r}, with composed and decomposed accents "
+                "(NFC and NFD).",
+                f"Merge the folders. {_CONFIRMING}",
+            )
+    return None
+
+
+def _doubt_images(images: list[tuple[Path, int]]) -> Error | None:
+    stems = {path.with_suffix("") for path, _ in images}
+    for path, _ in images:
+        stem = path.stem[: -len("_mask")]
+        if path.stem.lower().endswith("mask") and path.parent / stem in stems:
+            return refuse(
+                f"{path} looks like the mask of the image beside it.",
+                "Pair them by passing this folder to --masks too. To store every file as an image, "
+                "list the classes with {classes}.",
+            )
+    return None
+
+
+def _refuse_stray(path: Path) -> Sample:
+    remedy = "Move it into one, or pass {skip} to leave such images out."
+    return Sample(str(path), refuse(f"{path} is in no class folder.", remedy, SkippableError))
+
+
+def _check_not_empty(root: Path, images: list[str]) -> None:
+    if images:
+        return
+    if shard := next((it for it in SHARD_SUFFIXES if any(root.glob(f"*{it}"))), None):
+        raise ValueError(
+            f"There is no image in {root}, but there are tar files. Name them all, as in "
+            f"`ffcv-bridge write {root}/*{shard} OUT.beton`."
+        )
+    raise ValueError(f"There is no image in {root}. Pass a folder with a subfolder per class.")
+
+
+def _find_sidecars(images: list[Path], fields: Sequence[str] | None) -> dict[str, str]:
+    """Return the field and extension of each kind of file that most of the images have."""
+    return {
+        name: kind
+        for name, kind in _SIDECARS.items()
+        if (fields is None or name in fields)
+        and 2 * sum(os.path.isfile(path.with_suffix(f".{kind}")) for path in images) > len(images)
+    }

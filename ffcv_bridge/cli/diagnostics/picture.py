@@ -1,0 +1,114 @@
+"""Draws samples, with their masks, boxes and keypoints, in a grid for `preview`."""
+
+import colorsys
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.compiler.ir.samples import Layout, guess_layout, to_tensor
+
+SIDE, GAP, HEADER = 192, 4, 18  # HEADER is the height of a line of text.
+
+Statistics = tuple[np.ndarray, np.ndarray]  # The mean and standard deviation of a normalisation.
+
+
+@dataclass
+class Tile:
+    pixels: np.ndarray  # uint8 RGB, HWC.
+    masks: list[np.ndarray] = field(default_factory=list)
+    boxes: Sequence[Sequence[float]] = ()  # x1, y1, x2, y2 in pixels.
+    labels: Sequence[Any] = ()
+    keypoints: Sequence[Sequence[float]] = ()
+
+
+def check_picture(picture: Path) -> None:
+    if not picture.parent.is_dir() or picture.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise ValueError(f"Cannot save to {picture}. Name a .png or .jpg in a folder that exists.")
+
+
+def find_statistics(objects: Iterable[Any]) -> Statistics | None:
+    """Return those of the first normalisation among `objects`."""
+    for each in filter(callable, objects):
+        if (found := find_adapter(each).read_statistics(each)) is not None:
+            mean, deviation = (np.ravel(np.asarray(it, float)) for it in found)
+            return mean, deviation
+    return None
+
+
+def to_hwc(sample: Any) -> np.ndarray:
+    """Return an image or a mask as an array of floats."""
+    likely: Layout = "hwc" if isinstance(sample, np.ndarray) else "chw"
+    array = to_tensor(sample).detach().cpu().double().numpy()
+    if array.ndim not in (2, 3):
+        raise ValueError(f"The pipeline yields shape {array.shape}, which is not an image.")
+    is_chw = guess_layout(array.shape, likely) == "chw"
+    return array.transpose(1, 2, 0) if is_chw else np.atleast_3d(array)
+
+
+def to_uint8_rgb(sample: Any, statistics: Statistics | None) -> np.ndarray:
+    """Return uint8 RGB, undoing any normalisation. Unknown scales are stretched to 0..255."""
+    values, tensor = np.nan_to_num(to_hwc(sample)), to_tensor(sample)
+    if statistics is not None and tensor.is_floating_point():
+        mean, deviation = statistics
+        values = (values * deviation + mean) * (1 if max(*mean, *deviation) > 8 else 255)
+    elif values.min() < 0 or values.max() > 255:
+        values = (values - values.min()) * (255 / (np.ptp(values) or 1))
+    elif tensor.is_floating_point() and values.max() < 2:
+        values = values * 255
+    values = values[..., :3] if values.shape[2] >= 3 else values[..., :1].repeat(3, axis=2)
+    return np.rint(values).clip(0, 255).astype(np.uint8)
+
+
+def find_colour(number: int) -> tuple[int, ...]:
+    return tuple(round(255 * each) for each in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.9, 1))
+
+
+def to_ascii(text: str) -> str:
+    """Drop accents, and put ? for other characters that Pillow's built-in font lacks."""
+    letters = (it for it in unicodedata.normalize("NFKD", text) if not unicodedata.combining(it))
+    return "".join(letters).encode("ascii", "replace").decode()
+
+
+def draw_sheet(
+    titles: Sequence[str], captions: Sequence[str], rows: Sequence[Sequence[Tile]]
+) -> Image.Image:
+    """Draw a title above each column, and a caption below each row."""
+    width, height = SIDE + GAP, SIDE + HEADER
+    sheet = Image.new("RGB", (len(titles) * width + GAP, len(rows) * height + HEADER), "white")
+    pen = ImageDraw.Draw(sheet)
+    for column, title in enumerate(titles):
+        pen.text((GAP + column * width, 3), title, "black")
+    for row, (caption, tiles) in enumerate(zip(captions, rows, strict=True)):
+        top = HEADER + row * height
+        pen.text((GAP, top + SIDE + 1), caption, "black")
+        for column, tile in enumerate(tiles):
+            sheet.paste(_draw_tile(tile), (GAP + column * width, top))
+    return sheet
+
+
+def _draw_tile(tile: Tile) -> Image.Image:
+    pixels = tile.pixels.copy()
+    for mask in tile.masks:
+        classes = mask[..., 0] if mask.shape[2] == 1 else (mask.argmax(2) + 1) * mask.any(2)
+        for value in np.unique(classes[classes != 0]):
+            area = classes == value
+            pixels[area] = (pixels[area] + np.array(find_colour(value))) // 2
+    scale = SIDE / max(pixels.shape[:2])
+    size = max(round(pixels.shape[1] * scale), 1), max(round(pixels.shape[0] * scale), 1)
+    image = Image.fromarray(pixels).resize(size, Image.Resampling.NEAREST if scale > 1 else None)
+    pen = ImageDraw.Draw(image)
+    for number, box in enumerate(tile.boxes):
+        left, top, right, bottom = (scale * each for each in box[:4])
+        label = tile.labels[number] if number < len(tile.labels) else None
+        corners = min(left, right), min(top, bottom), max(left, right), max(top, bottom)
+        pen.rectangle(corners, outline="yellow", width=2)
+        pen.text((left + 4, top + 2), "" if label is None else str(label), "yellow")
+    for x, y, *_ in tile.keypoints:
+        pen.ellipse((scale * x - 3, scale * y - 3, scale * x + 3, scale * y + 3), "cyan", "black")
+    return image

@@ -1,0 +1,1 @@
+"""Descriptions, kernels, decoders and code generation. It knows no file, batch or thread."""

@@ -1,0 +1,107 @@
+"""Lowers choices and conditions to draws and forward jumps."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ffcv_bridge.compiler.codegen.dispatch import Scope, lower_reading
+from ffcv_bridge.compiler.codegen.image_state import Code, ImageState
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.kernels.lowering import lowers
+from ffcv_bridge.compiler.kernels.vm import control
+from ffcv_bridge.compiler.kernels.vm.expressions import set_parameters
+from ffcv_bridge.compiler.kernels.vm.frame import MAX_PICKS
+from ffcv_bridge.compiler.kernels.vm.jit import Instruction
+
+_MAX_OPTIONS = 256
+
+
+@lowers(d.Choice, is_lazy=True)
+def _lower_choice(choice: d.Choice, image: ImageState, scope: Scope) -> Code:
+    return _lower_turns(choice, scope.salt, [choice.options] * choice.count, image, scope)
+
+
+@lowers(d.IfPicked, is_lazy=True)
+def _lower_if_picked(branch: d.IfPicked, image: ImageState, scope: Scope) -> Code:
+    pick = branch.pick
+    options: list[d.Reading] = [()] * len(pick.choice.weights)
+    options[pick.option] = branch.reading
+    return _lower_turns(pick.choice, pick.salt, [*[()] * pick.turn, options], image, scope)
+
+
+@lowers(d.When, is_lazy=True)
+def _lower_when(when: d.When, image: ImageState, scope: Scope) -> Code:
+    instructions, starts, image = _lower_branches(when.branches, image, scope)
+    jump = control.jump_by_value(if_true=starts[0], if_false=starts[1])
+    return [set_parameters(scope.salt, when.parameters), jump, *instructions], image
+
+
+def draw_picks(choice: d.Choice, salt: int, first_pick: int = 0) -> Instruction:
+    if first_pick + choice.count > MAX_PICKS or len(choice.weights) > _MAX_OPTIONS:
+        raise d.Declined(f"it makes over {MAX_PICKS} draws, or has over {_MAX_OPTIONS} options")
+    return control.draw_picks(
+        salt=salt,
+        weights=np.array(choice.weights, np.float64),
+        options=len(choice.weights),
+        count=choice.count,
+        replace=choice.replace,
+        sort=choice.sort,
+        first_pick=first_pick,
+    )
+
+
+def _lower_turns(
+    choice: d.Choice,
+    salt: int,
+    turns: Sequence[Sequence[d.Reading]],
+    image: ImageState,
+    scope: Scope,
+) -> Code:
+    """Lower a choice that draws with `salt`. `turns` holds the options for each of its draws."""
+    if len(turns) == 1 and len(turns[0]) == 1:
+        return lower_reading(turns[0][0], image, scope)
+    instructions = [draw_picks(choice, salt, scope.first_pick)]
+    inner = replace(scope, first_pick=scope.first_pick + choice.count)
+    for turn, options in enumerate(turns):
+        if options:
+            more, starts, image = _lower_branches(options, image, inner.enter(turn))
+            index, skips = scope.first_pick + turn, np.array(starts, np.int64)
+            instructions += [control.jump_by_pick(pick_index=index, skips=skips), *more]
+    return instructions, image
+
+
+def _lower_branches(
+    branches: Sequence[d.Reading], image: ImageState, scope: Scope
+) -> tuple[list[Instruction], list[int], ImageState]:
+    """Return the branches' code, where each of them starts, and the state after any of them."""
+    codes = _align([lower_reading(it, image, scope.enter(n)) for n, it in enumerate(branches)])
+    # Each non-empty branch is followed by a jump to the end.
+    edges = [0, *itertools.accumulate(len(code) + bool(code) for code, _ in codes)]
+    instructions: list[Instruction] = []
+    for (code, _), edge in zip(codes, edges[1:], strict=True):
+        if code:
+            rest = edges[-1] - edge
+            instructions += [*code, control.jump_by_value(if_true=rest, if_false=rest)]
+    starts = [edge if code else edges[-1] for (code, _), edge in zip(codes, edges, strict=False)]
+    ends = [end for _, end in codes]
+    size = ends[0].size if len({end.size for end in ends}) == 1 else None
+    is_rendered = all(end.is_rendered for end in ends)
+    return instructions, starts, replace(ends[0], is_rendered=is_rendered, size=size)
+
+
+def _align(codes: list[Code]) -> list[Code]:
+    """Make all branches end in the same state, doing as little deferred work as possible."""
+
+    def are_alike() -> bool:
+        return len({replace(end, is_rendered=False, size=None) for _, end in codes}) == 1
+
+    for catch_up in (ImageState.render, ImageState.materialize):
+        if are_alike():
+            return codes
+        tails = [catch_up(end) for _, end in codes]
+        codes = [(head[0] + tail[0], tail[1]) for head, tail in zip(codes, tails, strict=True)]
+    if not are_alike():
+        raise d.Declined("only some of its draws change the type or the number of channels")
+    return codes

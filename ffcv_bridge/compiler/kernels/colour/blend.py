@@ -1,0 +1,223 @@
+"""Kernels that blend an image with a degenerate version: contrast, saturation, sharpness, grey.
+
+The blend factor is `frame.values[0]`. Rounding follows the library named by `arithmetic`.
+"""
+
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.kernels.colour.pixels import (
+    clip,
+    f32,
+    find_row,
+    is_uint8,
+    map_colours,
+    map_values,
+    round_if_uint8,
+)
+from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
+from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.intrinsics import constant, multiply_add, pointer, size_of
+from ffcv_bridge.compiler.kernels.vm.jit import Constant, Element, Instruction, inlined, kernel
+from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, reserve, reserve_canvas
+from ffcv_bridge.compiler.kernels.vm.viewport import adopt
+
+
+class Arithmetic(IntEnum):
+    PILLOW = 0
+    TORCH_V1 = 1
+    TORCH = 2  # torchvision v2, which uses fused multiply-add (FMA).
+    OPENCV = 3
+
+
+@inlined
+def _choose_luma(arithmetic: int) -> Any:
+    """Return the luma weights of red, green and blue, a bias, and whether to use FMA.
+
+    Pillow's and OpenCV's fixed-point sums have at most 24 bits, and so are exact in float32.
+    """
+    weights = 0.2989, 0.587, 0.114, 0.0
+    if arithmetic == Arithmetic.PILLOW:
+        weights = 19595 / 65536, 38470 / 65536, 7471 / 65536, 0.5
+    elif arithmetic == Arithmetic.OPENCV:
+        weights = 9798 / 32768, 19235 / 32768, 3735 / 32768, 0.5
+    red, green, blue, bias = weights
+    return f32(red), f32(green), f32(blue), f32(bias), arithmetic == Arithmetic.TORCH
+
+
+@inlined
+def _find_grey(red: float, green: float, blue: float, element: Any, luma: Any) -> float:
+    if luma[4]:
+        grey = multiply_add(blue, luma[2], multiply_add(green, luma[1], red * luma[0]))
+    else:
+        grey = red * luma[0] + green * luma[1] + blue * luma[2] + luma[3]
+    return np.floor(grey) if is_uint8(element) else grey
+
+
+@inlined
+def _prepare_blend(factor: float, arithmetic: int) -> Any:
+    return f32(factor), f32(1 - factor), arithmetic
+
+
+@inlined
+def _blend(value: float, degenerate: float, element: Any, blend: Any) -> float:
+    factor, rest, arithmetic = blend
+    if arithmetic == Arithmetic.PILLOW:
+        blended = degenerate + factor * (value - degenerate)
+    elif arithmetic == Arithmetic.TORCH_V1:
+        blended = value * factor + degenerate * rest
+    elif arithmetic == Arithmetic.TORCH:
+        blended = multiply_add(degenerate, rest, value * factor)
+    else:
+        blended = np.rint(multiply_add(value, factor, degenerate * rest))
+    return clip(blended, element)
+
+
+@inlined
+def find_mean(frame: Any, element: Any, arithmetic: int, of_grey: bool) -> float:
+    """The mean of all values, or of an RGB image's luma if `of_grey`. NaN if memory ran out."""
+    length = frame.x.size * (1 if of_grey else frame.channels)
+    memory, luma = reserve(frame, STRIPS, 4 * length), _choose_luma(arithmetic)
+    if not memory:
+        return np.nan
+    columns = pointer(memory, np.float32)  # Per-column sums, as one sum would not vectorise.
+    for i in range(length):
+        columns[i] = 0
+    for y in range(frame.y.size):
+        row = find_row(frame, y, element)
+        if of_grey:
+            for x in range(length):
+                red, green, blue = f32(row[3 * x]), f32(row[3 * x + 1]), f32(row[3 * x + 2])
+                columns[x] += _find_grey(red, green, blue, element, luma)
+        else:
+            for i in range(length):
+                columns[i] += f32(row[i])
+    total = 0.0
+    for i in range(length):
+        total += columns[i]
+    return total / (length * frame.y.size)
+
+
+@inlined
+def _blend_with_mean(value: float, element: Any, parameters: Any) -> float:
+    return _blend(value, parameters[0], element, parameters[1])
+
+
+@kernel(touches_pixels=True, arithmetic=Constant, element=Element)
+def adjust_contrast(frame: Any, settings: Any) -> int:
+    arithmetic, factor = constant(settings.arithmetic), frame.values[0]
+    mean = find_mean(frame, settings.element, arithmetic, frame.channels == 3)
+    if np.isnan(mean) and is_uint8(settings.element):
+        return Status.OUT_OF_MEMORY
+    blend = _prepare_blend(factor, arithmetic)
+    if arithmetic == Arithmetic.OPENCV and factor != 0:  # albumentations truncates here.
+        blend = f32(factor), f32(mean * (1 - factor)), np.int64(Arithmetic.TORCH_V1.value)
+        mean = 1.0
+    elif arithmetic in (Arithmetic.PILLOW, Arithmetic.OPENCV):
+        mean = np.floor(mean + 0.5)
+    return map_values(frame, settings.element, _blend_with_mean, (f32(mean), blend))
+
+
+@inlined
+def _blend_with_grey(red: float, green: float, blue: float, element: Any, parameters: Any) -> Any:
+    grey, blend = _find_grey(red, green, blue, element, parameters[0]), parameters[1]
+    return (
+        _blend(red, grey, element, blend),
+        _blend(green, grey, element, blend),
+        _blend(blue, grey, element, blend),
+    )
+
+
+@kernel(touches_pixels=True, arithmetic=Constant, element=Element)
+def adjust_saturation(frame: Any, settings: Any) -> int:
+    luma, blend = (
+        _choose_luma(constant(settings.arithmetic)),
+        _prepare_blend(frame.values[0], constant(settings.arithmetic)),
+    )
+    return map_colours(frame, settings.element, _blend_with_grey, (luma, blend))
+
+
+@kernel(touches_pixels=True, channels=int, arithmetic=Constant, element=Element)
+def make_grey(frame: Any, settings: Any) -> int:
+    """Convert an image of one or three channels to a grey image of one or three channels."""
+    element, width, luma = (
+        settings.element,
+        frame.x.size,
+        _choose_luma(constant(settings.arithmetic)),
+    )
+    stride = width * settings.channels * size_of(element)
+    canvas = reserve_canvas(frame, frame.y.size * stride)
+    strip = reserve(frame, STRIPS, width * size_of(element))
+    if not (canvas and strip):
+        return Status.OUT_OF_MEMORY
+    for y in range(frame.y.size):
+        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        if frame.channels == 3:
+            greys = out if settings.channels == 1 else pointer(strip, element)
+            for x in range(width):
+                red, green, blue = f32(row[3 * x]), f32(row[3 * x + 1]), f32(row[3 * x + 2])
+                greys[x] = _find_grey(red, green, blue, element, luma)
+            row = greys
+        for x in range(width if settings.channels == 3 else 0):
+            out[3 * x] = out[3 * x + 1] = out[3 * x + 2] = row[x]
+    frame.channels, frame.pixel_size = settings.channels, settings.channels * size_of(element)
+    adopt(frame, canvas, stride)
+    return Status.OK
+
+
+@kernel(touches_pixels=True, arithmetic=Constant, element=Element)
+def adjust_sharpness(frame: Any, settings: Any) -> int:
+    """Blend with a 3 x 3 mean whose centre has weight 5. Border pixels are not blended."""
+    if min(frame.y.size, frame.x.size) <= 2:
+        return Status.OK
+    element, step, height = settings.element, frame.channels, frame.y.size
+    length, stride = frame.x.size * step, frame.x.size * frame.pixel_size
+    canvas, strip = reserve_canvas(frame, height * stride), reserve(frame, STRIPS, 4 * length)
+    if not (canvas and strip):
+        return Status.OUT_OF_MEMORY
+    columns, blend = (
+        pointer(strip, np.float32),
+        _prepare_blend(frame.values[0], constant(settings.arithmetic)),
+    )
+    for y in range(height):
+        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        for i in range(length):
+            out[i] = row[i] if is_uint8(element) else clip(f32(row[i]), element)
+        if 0 < y < height - 1:
+            above, below = find_row(frame, y - 1, element), find_row(frame, y + 1, element)
+            for i in range(length):
+                columns[i] = f32(above[i]) + f32(row[i]) + f32(below[i])
+            for i in range(step, length - step):
+                value = f32(row[i])
+                total = columns[i - step] + columns[i] + columns[i + step] + f32(4) * value
+                degenerate = round_if_uint8(total * f32(1 / 13), element)
+                if constant(settings.arithmetic) == Arithmetic.TORCH:
+                    out[i] = clip(multiply_add(degenerate - value, blend[1], value), element)
+                else:
+                    out[i] = _blend(value, degenerate, element, blend)
+    adopt(frame, canvas, stride)
+    return Status.OK
+
+
+@lowers(d.Enhance, GREY_OR_RGB)
+def _lower_enhance(enhance: d.Enhance, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    if enhance.quality == "saturation" and pixels.channels == 1:
+        return []
+    kernels = {
+        "contrast": adjust_contrast,
+        "saturation": adjust_saturation,
+        "sharpness": adjust_sharpness,
+    }
+    arithmetic = Arithmetic[enhance.arithmetic.upper()]
+    return [kernels[enhance.quality](arithmetic=arithmetic, element=pixels.element)]
+
+
+@lowers(d.Grey, GREY_OR_RGB)
+def _lower_grey(grey: d.Grey, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    channels, arithmetic = grey.count_channels(pixels.channels), Arithmetic[grey.arithmetic.upper()]
+    if channels == pixels.channels == 1:
+        return []
+    return [make_grey(channels=channels, arithmetic=arithmetic, element=pixels.element)]

@@ -1,0 +1,88 @@
+"""Loops over a rendered viewport, shared by the kernels that change pixel values.
+
+Arithmetic is in float32, which vectorises best. `element` is a zero of the image's dtype: uint8, or
+float32 with 1 for white. Results go to the other canvas, so the source is never modified.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer, size_of
+from ffcv_bridge.compiler.kernels.vm.jit import inlined
+from ffcv_bridge.compiler.kernels.vm.scratch import reserve_canvas
+from ffcv_bridge.compiler.kernels.vm.viewport import adopt
+
+f32: Any = np.float32  # A bare constant would promote the arithmetic around it to float64.
+
+
+@inlined
+def is_uint8(element: Any) -> bool:
+    return size_of(element) == 1
+
+
+@inlined
+def find_white(element: Any) -> float:
+    return f32(255) if is_uint8(element) else f32(1)
+
+
+@inlined
+def fmin(a: float, b: float) -> float:
+    """Compiles to one instruction, unlike `min`, which also handles NaN."""
+    return b if b < a else a
+
+
+@inlined
+def fmax(a: float, b: float) -> float:
+    return b if b > a else a
+
+
+@inlined
+def clip(value: float, element: Any) -> float:
+    """Clip to the range from black to white. Storing the result as uint8 truncates it."""
+    return fmin(fmax(value, f32(0)), find_white(element))
+
+
+@inlined
+def round_if_uint8(value: float, element: Any) -> float:
+    """For a uint8 image, round half to even. For a float image, return `value` unchanged."""
+    return np.rint(value) if is_uint8(element) else value
+
+
+@inlined
+def find_row(frame: Any, y: int, element: Any) -> Any:
+    return pointer(frame.pixels + y * frame.stride, element)
+
+
+@inlined
+def map_values(frame: Any, element: Any, function: Callable[..., float], parameters: Any) -> int:
+    """Replace each value with `function(value, element, parameters)`."""
+    length, stride = frame.x.size * frame.channels, frame.x.size * frame.pixel_size
+    canvas = reserve_canvas(frame, frame.y.size * stride)
+    if not canvas:
+        return Status.OUT_OF_MEMORY
+    for y in range(frame.y.size):
+        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        for i in range(length):
+            out[i] = function(f32(row[i]), element, parameters)
+    adopt(frame, canvas, stride)
+    return Status.OK
+
+
+@inlined
+def map_colours(frame: Any, element: Any, function: Callable[..., Any], parameters: Any) -> int:
+    """Replace each RGB pixel with `function(red, green, blue, element, parameters)`."""
+    width, stride = frame.x.size, frame.x.size * frame.pixel_size
+    canvas = reserve_canvas(frame, frame.y.size * stride)
+    if not canvas:
+        return Status.OUT_OF_MEMORY
+    for y in range(frame.y.size):
+        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        for x in range(width):
+            red, green, blue = f32(row[3 * x]), f32(row[3 * x + 1]), f32(row[3 * x + 2])
+            red, green, blue = function(red, green, blue, element, parameters)
+            out[3 * x], out[3 * x + 1], out[3 * x + 2] = red, green, blue
+    adopt(frame, canvas, stride)
+    return Status.OK

@@ -1,0 +1,111 @@
+"""Unsharp masking for uint8: a Gaussian blur of the image, and for a soft threshold of a mask."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.kernels.colour.pixels import clip, f32, find_row
+from ffcv_bridge.compiler.kernels.filters.convolution import sum_taps
+from ffcv_bridge.compiler.kernels.filters.padding import find_padded_stride, pad_image
+from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
+from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
+from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, kernel
+from ffcv_bridge.compiler.kernels.vm.lanes import ROW_LANES, store_lanes
+from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, TAPS_X, TAPS_Y, reserve, reserve_canvas
+from ffcv_bridge.compiler.kernels.vm.viewport import Edge, adopt
+
+# OpenCV's weights for a sigma of 0, by the filter's radius and the distance from its centre.
+_PRESETS = np.array(
+    [[1, 0, 0, 0, 0], [2, 1, 0, 0, 0], [6, 4, 1, 0, 0], [18, 14, 7, 2, 0], [60, 51, 30, 13, 4]]
+)
+
+
+@helper
+def _weigh(distance: int, radius: int, sigma: float) -> float:
+    if sigma <= 0 and radius < len(_PRESETS):
+        return _PRESETS[radius, distance]
+    return math.exp(-0.5 * (distance / (sigma if sigma > 0 else 0.3 * (radius - 1) + 0.8)) ** 2)
+
+
+@helper
+def _compute_weights(weights: Any, radius: int, sigma: float, is_fixed_point: bool) -> None:
+    """Fixed-point weights are in 256ths, and each passes its rounding error on to the next."""
+    total, error, weights[radius] = 0.0, 0.0, 1
+    for i in range(2 * radius + 1):
+        total += _weigh(abs(i - radius), radius, sigma)
+    for i in range(radius):
+        wanted = _weigh(radius - i, radius, sigma) / total + error
+        weight = np.rint(256 * wanted) / 256 if is_fixed_point else wanted
+        weights[i], weights[2 * radius - i], error = weight, weight, wanted - weight
+        weights[radius] -= 2 * weight
+
+
+@kernel(touches_pixels=True, is_hard=int, threshold_channels=int)
+def unsharp_mask(frame: Any, settings: Any) -> int:
+    """Parameters: the filter's side, sigma, amount, threshold.
+
+    Rounding: at the end, and with a hard threshold after the blur too, whose sums are then exact.
+    """
+    side, amount, threshold = int(frame.values[0]), f32(frame.values[2]), f32(frame.values[3])
+    height, length, byte = frame.y.size, frame.x.size * frame.channels, np.uint8(0)
+    stride = find_padded_stride(frame, side // 2)
+    # A row after the vertical pass, the same after both passes, and each value's full change.
+    line_size = 4 * (stride + ROW_LANES)
+    line = reserve(frame, STRIPS, 2 * line_size + 4 * height * length)
+    blurred = pointer(line + line_size, np.float32)
+    taps = reserve(frame, TAPS_Y, 16 * side), reserve(frame, TAPS_X, 4 * side)
+    canvas = reserve_canvas(frame, height * length)  # Holds the mask, and then the result.
+    if not (line and taps[0] and taps[1] and canvas):
+        return Status.OUT_OF_MEMORY
+    down, across = pointer(taps[0], np.int64), pointer(taps[0] + 8 * side, np.int64)
+    weights = pointer(taps[1], np.float32)
+    _compute_weights(weights, side // 2, frame.values[1], settings.is_hard != 0)
+    for tap in range(side):
+        down[tap], across[tap] = tap * stride, 4 * tap * frame.channels
+    limits = pointer(line + 2 * line_size, np.float32)  # A hard threshold needs no changes kept.
+    for i in range(length if settings.is_hard else 0):
+        limits[i] = threshold if i % frame.channels < settings.threshold_channels else 0
+    for blurs_mask in range(1 if settings.is_hard else 2):
+        source = (canvas, length) if blurs_mask else (frame.pixels, frame.stride)
+        padded = pad_image(frame, source[0], source[1], side // 2, Edge.REFLECT.value)
+        if not padded:
+            return Status.OUT_OF_MEMORY
+        for y in range(height):
+            for i in range(0, stride, ROW_LANES):
+                total = sum_taps(padded + y * stride + i, byte, down, weights, side)
+                store_lanes(line + 4 * i, total, f32(0), 0.0)
+            for i in range(0, length, ROW_LANES):
+                total = sum_taps(line + 4 * i, f32(0), across, weights, side)
+                store_lanes(line + line_size + 4 * i, total, f32(0), 0.0)
+            row, out = find_row(frame, y, byte), pointer(canvas + y * length, byte)
+            changes = pointer(line + 2 * line_size + 4 * y * length, np.float32)
+            if settings.is_hard:
+                for i in range(length):
+                    value = f32(row[i])
+                    detail = value - np.floor(blurred[i] + f32(0.5))
+                    change = amount * detail if abs(detail) > limits[i] else f32(0)
+                    out[i] = np.rint(clip(value + change, byte))
+            elif blurs_mask:
+                for i in range(length):
+                    out[i] = np.rint(clip(f32(row[i]) + blurred[i] * changes[i], byte))
+            else:
+                for i in range(length):
+                    value = f32(row[i])
+                    detail = value - blurred[i]
+                    changes[i] = clip(value + amount * detail, byte) - value
+                    out[i] = abs(detail) > threshold
+    adopt(frame, canvas, length)
+    return Status.OK
+
+
+@lowers(d.UnsharpMask)
+def _lower_soft(_: d.UnsharpMask, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    return [unsharp_mask(is_hard=False, threshold_channels=pixels.channels)]
+
+
+@lowers(d.HardUnsharpMask)
+def _lower_hard(mask: d.HardUnsharpMask, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    return [unsharp_mask(is_hard=True, threshold_channels=mask.threshold_channels)]

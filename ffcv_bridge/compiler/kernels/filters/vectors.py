@@ -1,0 +1,147 @@
+"""SIMD intrinsics for the filters: rounding, and medians of bytes.
+
+Loads and stores move all lanes, however few are needed. Scratch buffers are padded for that.
+"""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from ffcv_bridge.compiler.kernels.vm.intrinsics import intrinsic, literal_intrinsic, point, splat
+
+NETWORK_LANES, COUNTING_LANES = 32, 128
+
+# The shortest sorting networks, as pairs of positions to put in order.
+_NETWORKS = {
+    3: [(0, 2), (0, 1), (1, 2)],
+    5: [(0, 3), (1, 4), (0, 2), (1, 3), (0, 1), (2, 4), (1, 2), (3, 4), (2, 3)],
+}
+_I8, _I64 = ir.IntType(8), ir.IntType(64)
+_BYTES = ir.VectorType(_I8, NETWORK_LANES)
+
+
+@intrinsic
+def round_lanes(typing_context: Any, lanes: Any) -> Any:
+    """Round float32 lanes, half to even."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        shape, name = ir.FunctionType(lanes.floats, [lanes.floats]), f"llvm.rint.v{lanes.count}f32"
+        return builder.call(cgutils.get_or_insert_function(builder.module, shape, name), arguments)
+
+    return lanes(lanes), generate
+
+
+def _minimum(builder: Any, first: Any, second: Any) -> Any:
+    return builder.select(builder.icmp_unsigned("<", first, second), first, second)
+
+
+def _maximum(builder: Any, first: Any, second: Any) -> Any:
+    return builder.select(builder.icmp_unsigned(">", first, second), first, second)
+
+
+def _sort(builder: Any, vectors: Sequence[Any]) -> list[Any]:
+    """Sort each lane. LLVM drops the comparisons whose results are not used."""
+    result = list(vectors)
+    for low, high in _NETWORKS[len(result)]:
+        pair = result[low], result[high]
+        result[low], result[high] = _minimum(builder, *pair), _maximum(builder, *pair)
+    return result
+
+
+def _advance(builder: Any, address: Any, step: Any, count: int) -> Any:
+    return builder.add(address, builder.mul(step, _I64(count)))
+
+
+def _load(builder: Any, address: Any, step: Any, count: int) -> list[Any]:
+    addresses = (_advance(builder, address, step, number) for number in range(count))
+    return [builder.load(point(builder, each, _BYTES), align=1) for each in addresses]
+
+
+@literal_intrinsic
+def sort_columns(
+    typing_context: Any, side: Any, out: Any, out_stride: Any, source: Any, source_stride: Any
+) -> Any:
+    """Sort `NETWORK_LANES` columns of `side` bytes, where `side` is 3 or 5."""
+    if not isinstance(side, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _, out, out_stride, source, source_stride = arguments
+        rows = _load(builder, source, source_stride, side.literal_value)
+        for rank, row in enumerate(_sort(builder, rows)):
+            address = _advance(builder, out, out_stride, rank)
+            builder.store(row, point(builder, address, _BYTES), align=1)
+
+    return types.void(side, *[types.int64] * 4), generate
+
+
+@literal_intrinsic
+def merge_columns(
+    typing_context: Any, side: Any, out: Any, source: Any, stride: Any, step: Any
+) -> Any:
+    """Write the medians of `NETWORK_LANES` squares whose columns, `step` bytes apart, are sorted.
+
+    Once a square's rows are sorted too, its values rise towards one corner. The median is then on
+    the diagonal that faces that corner or, for a `side` of 5, on one of the two next to it.
+    """
+    if not isinstance(side, types.IntegerLiteral):
+        return None
+    count = side.literal_value
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _, out, source, stride, step = arguments
+        starts = (_advance(builder, source, stride, rank) for rank in range(count))
+        rows = [_sort(builder, _load(builder, start, step, count)) for start in starts]
+
+        def list_diagonal(total: int) -> list[Any]:
+            return [row[total - y] for y, row in enumerate(rows) if 0 <= total - y < count]
+
+        median = _sort(builder, list_diagonal(count - 1))[count // 2]
+        if count == 5:
+            below = reduce(partial(_maximum, builder), list_diagonal(3))
+            above = reduce(partial(_minimum, builder), list_diagonal(5))
+            median = _sort(builder, [below, median, above])[1]
+        builder.store(median, point(builder, out, _BYTES), align=1)
+
+    return types.void(side, *[types.int64] * 4), generate
+
+
+@intrinsic
+def count_to_medians(
+    typing_context: Any, side: Any, out: Any, source: Any, stride: Any, step: Any
+) -> Any:
+    """Write the medians of `COUNTING_LANES` squares of bytes, whose columns are `step` apart.
+
+    This is a binary search for the largest value that over half of a square's values reach. Counts
+    are bytes too, which is enough for a `side` of up to 21.
+    """
+    vector = ir.VectorType(_I8, COUNTING_LANES)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        side, out, source, stride, step = arguments
+
+        def spread(value: Any) -> Any:
+            return splat(builder, builder.trunc(value, _I8), COUNTING_LANES)
+
+        majority = spread(builder.add(builder.lshr(builder.mul(side, side), _I64(1)), _I64(1)))
+        median = cgutils.alloca_once_value(builder, vector(None))
+        with cgutils.for_range(builder, _I64(8)) as bits:
+            guess = builder.or_(builder.load(median), spread(builder.lshr(_I64(128), bits.index)))
+            count = cgutils.alloca_once_value(builder, vector(None))
+            with cgutils.for_range(builder, side) as rows:
+                row = builder.add(source, builder.mul(rows.index, stride))
+                with cgutils.for_range(builder, side) as columns:
+                    address = builder.add(row, builder.mul(columns.index, step))
+                    values = builder.load(point(builder, address, vector), align=1)
+                    reaches = builder.zext(builder.icmp_unsigned(">=", values, guess), vector)
+                    builder.store(builder.add(builder.load(count), reaches), count)
+                builder.store(_minimum(builder, builder.load(count), majority), count)
+            is_reached = builder.icmp_unsigned("==", builder.load(count), majority)
+            builder.store(builder.select(is_reached, guess, builder.load(median)), median)
+        builder.store(builder.load(median), point(builder, out, vector), align=1)
+
+    return types.void(*[types.int64] * 5), generate

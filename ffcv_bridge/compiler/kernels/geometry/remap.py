@@ -1,0 +1,105 @@
+"""Kernels that sample the image at positions which another function computes, row by row.
+
+That function is a *locator*: `locate(frame, y, xs, ys, variant)` writes a float32 source position
+for each pixel of output row `y` to the addresses `xs` and `ys`. A pixel's centre is at its index.
+Locators are compiled separately, so every distortion shares these kernels, and no map of the whole
+image is ever stored. They read `frame.values`, and may keep a table in the `BETWEEN_PASSES` slot.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.kernels.colour.pixels import f32, fmax, fmin
+from ffcv_bridge.compiler.kernels.geometry.sampling import (
+    FAR,
+    find_settings,
+    reserve_buffers,
+    sample_nearest,
+    sample_smoothly,
+)
+from ffcv_bridge.compiler.kernels.lowering import PixelFormat
+from ffcv_bridge.compiler.kernels.vm.frame import FRAME, Status
+from ffcv_bridge.compiler.kernels.vm.functions import request_function
+from ffcv_bridge.compiler.kernels.vm.intrinsics import address_of, call, constant, pointer
+from ffcv_bridge.compiler.kernels.vm.jit import (
+    Constant,
+    Element,
+    Instruction,
+    inlined,
+    kernel,
+)
+from ffcv_bridge.compiler.kernels.vm.viewport import adopt
+
+Locator = Callable[[Any, int, int, int, int], int]
+
+
+@inlined
+def _clamp_position(position: float) -> float:
+    """Clamp a position to fit an int32, even if it is NaN."""
+    return fmin(f32(FAR), fmax(f32(-FAR), position))
+
+
+@kernel(touches_pixels=True, locator=int, variant=int, edge=int, fill=int)
+def remap_nearest(frame: Any, settings: Any) -> int:
+    """Rounding: half to even."""
+    canvas, tables = reserve_buffers(frame, 1)
+    if not canvas:
+        return Status.OUT_OF_MEMORY
+    count, stride = frame.x.size, frame.x.size * frame.pixel_size
+    xs, ys = tables[0] + 4 * count, tables[1] + 4 * count
+    for y in range(frame.y.size):
+        call(settings.locator, (address_of(frame), y, xs, ys, settings.variant))
+        for table in (tables[0], tables[1]):
+            indices, positions = pointer(table, np.int32), pointer(table + 4 * count, np.float32)
+            for x in range(count):
+                indices[x] = np.int32(np.rint(_clamp_position(positions[x])))
+        sample_nearest(frame, canvas + y * stride, tables, settings.edge, settings.fill)
+    adopt(frame, canvas, stride)
+    return Status.OK
+
+
+@kernel(
+    touches_pixels=True,
+    locator=int,
+    variant=int,
+    rim=int,
+    edge=int,
+    fill=int,
+    taps=Constant,
+    channels=Constant,
+    element=Element,
+)
+def remap_smoothly(frame: Any, settings: Any) -> int:
+    """Bilinear with 2 `taps`, bicubic with 4. For at most `PIXEL_LANES` channels."""
+    taps, form = constant(settings.taps), (settings.taps, settings.channels, settings.element)
+    canvas, tables = reserve_buffers(frame, taps)
+    if not canvas:
+        return Status.OUT_OF_MEMORY
+    count, stride = frame.x.size, frame.x.size * frame.pixel_size
+    xs, ys = tables[0] + 8 * count, tables[1] + 8 * count
+    border = settings.rim, settings.edge, settings.fill
+    for y in range(frame.y.size):
+        call(settings.locator, (address_of(frame), y, xs, ys, settings.variant))
+        for table in (tables[0], tables[1]):
+            firsts, fractions = pointer(table, np.int32), pointer(table + 8 * count, np.float32)
+            for x in range(count):
+                position = _clamp_position(fractions[x])
+                before = np.floor(position)
+                firsts[x], fractions[x] = np.int32(before) - (taps // 2 - 1), position - before
+        sample_smoothly(frame, canvas + y * stride, tables, border, form)
+    adopt(frame, canvas, stride)
+    return Status.OK
+
+
+def remap(
+    locate: Locator, sampling: d.Sampling, pixels: PixelFormat, variant: int = 0
+) -> Instruction:
+    """Return the instruction that samples the image where `locate` says. It gets `variant`."""
+    settings = find_settings(sampling, pixels)
+    locator = request_function(locate, (numba.from_dtype(FRAME), *[numba.int64] * 4))
+    sample = remap_nearest if sampling.filter == "nearest" else remap_smoothly
+    return sample(locator=locator, variant=variant, **settings)

@@ -1,0 +1,81 @@
+"""The kernel that renders a resized viewport in float32, with no rounding between its passes."""
+
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.compiler.kernels.geometry.render import start_canvas
+from ffcv_bridge.compiler.kernels.geometry.taps import Weights, build_taps, find_span
+from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.intrinsics import (
+    copy_bytes,
+    multiply_add,
+    pointer,
+    size_of,
+)
+from ffcv_bridge.compiler.kernels.vm.jit import Element, helper, inlined, kernel
+from ffcv_bridge.compiler.kernels.vm.lanes import (
+    PIXEL_LANES,
+    add_weighted,
+    load_lanes,
+    store_lanes,
+    zero_lanes,
+)
+from ffcv_bridge.compiler.kernels.vm.scratch import (
+    BETWEEN_PASSES,
+    STRIPS,
+    TAPS_X,
+    TAPS_Y,
+    reserve,
+)
+from ffcv_bridge.compiler.kernels.vm.viewport import adopt, is_blank, locate_source
+
+
+@helper
+def _sum_rows(frame: Any, line: int, entry: int, span: tuple[int, int], element: Any) -> None:
+    """Vertical pass for one taps `entry`: write float32 sums of the columns in `span` to `line`."""
+    sums, length = pointer(line, np.float32), (span[1] - span[0]) * frame.channels
+    for i in range(length):
+        sums[i] = 0
+    for tap in range(pointer(entry, np.int32)[1]):
+        row = pointer(locate_source(frame, pointer(entry, np.int32)[0] + tap, span[0]), element)
+        weight = pointer(entry, np.float32)[2 + tap]
+        for i in range(length):
+            sums[i] = multiply_add(row[i], weight, sums[i])
+
+
+@inlined
+def _sum_pixels(out: int, first: int, entry: int, channels: int, element: Any) -> None:
+    """Horizontal pass for one taps `entry`, over the float32 pixels from address `first` on."""
+    for channel in range(0, channels, PIXEL_LANES):
+        total = zero_lanes(PIXEL_LANES)
+        for tap in range(pointer(entry, np.int32)[1]):
+            values = load_lanes(PIXEL_LANES, first + 4 * (tap * channels + channel), np.float32(0))
+            total = add_weighted(total, values, pointer(entry, np.float32)[2 + tap])
+        store_lanes(out + channel * size_of(element), total, element, 0.5)
+
+
+@kernel(touches_pixels=True, filter=int, fill=int, element=Element)
+def resample_in_floats(frame: Any, settings: Any) -> int:
+    """Render a resized viewport. Rounding: only when a uint8 result is stored."""
+    canvas, stride, out = start_canvas(frame, settings.fill)
+    if not canvas:
+        return Status.OUT_OF_MEMORY
+    if not is_blank(frame):
+        channels, size, width = frame.channels, frame.pixel_size, frame.x.stop - frame.x.start
+        span = find_span(frame.x, settings.filter)
+        table_y, pitch_y, _ = build_taps(frame, TAPS_Y, frame.y, settings.filter, Weights.FLOAT)
+        table_x, pitch_x, _ = build_taps(frame, TAPS_X, frame.x, settings.filter, Weights.FLOAT)
+        line = reserve(frame, BETWEEN_PASSES, 4 * channels * (span[1] - span[0]))
+        finished = reserve(frame, STRIPS, width * size)  # Vector stores would overwrite padding.
+        if not (table_y and table_x and line and finished):
+            return Status.OUT_OF_MEMORY
+        for y in range(frame.y.stop - frame.y.start):
+            _sum_rows(frame, line, table_y + y * pitch_y, span, settings.element)
+            for x in range(width):
+                entry = table_x + x * pitch_x
+                first = line + 4 * channels * (pointer(entry, np.int32)[0] - span[0])
+                _sum_pixels(finished + x * size, first, entry, channels, settings.element)
+            copy_bytes(out + y * stride, finished, width * size)
+    adopt(frame, canvas, stride)
+    return Status.OK

@@ -1,0 +1,154 @@
+"""SIMD vectors for sums that should stay in registers.
+
+Loads and stores move all lanes, however few are needed. Scratch buffers are padded for that.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.datamodel import default_manager, models
+
+from ffcv_bridge.compiler.kernels.vm.intrinsics import (
+    intrinsic,
+    literal_intrinsic,
+    point,
+    read_constant,
+    saturate,
+    shuffle,
+    splat,
+)
+
+PIXEL_LANES, ROW_LANES = 4, 32
+
+
+class _Lanes(types.Type):
+    def __init__(self, count: int) -> None:
+        super().__init__(f"Lanes{count}")
+        self.count, self.floats = count, ir.VectorType(ir.FloatType(), count)
+
+    def of_integers(self, bits: int) -> Any:
+        return ir.VectorType(ir.IntType(bits), self.count)
+
+
+default_manager.register(
+    _Lanes, lambda manager, kind: models.PrimitiveModel(manager, kind, kind.floats)
+)
+
+
+def _load(builder: Any, lanes: _Lanes, element: Any, address: Any) -> Any:
+    if element == types.float32:
+        return builder.load(point(builder, address, lanes.floats), align=1)
+    values = builder.load(point(builder, address, lanes.of_integers(8)), align=1)
+    return builder.sitofp(builder.zext(values, lanes.of_integers(32)), lanes.floats)
+
+
+def _add_weighted(builder: Any, total: Any, values: Any, weight: Any) -> Any:
+    product = builder.fmul(values, splat(builder, weight, values.type.count), flags=["contract"])
+    return product if total is None else builder.fadd(total, product, flags=["contract"])
+
+
+@literal_intrinsic
+def zero_lanes(typing_context: Any, count: Any) -> Any:
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+    lanes = _Lanes(count.literal_value)
+    return lanes(count), lambda *_: lanes.floats(None)
+
+
+@literal_intrinsic
+def load_lanes(typing_context: Any, count: Any, address: Any, element: Any) -> Any:
+    """Load values of the type of `element`, uint8 or float32."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+    lanes = _Lanes(count.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _load(builder, lanes, element, arguments[1])
+
+    return lanes(count, types.int64, element), generate
+
+
+@intrinsic
+def store_lanes(typing_context: Any, address: Any, lanes: Any, element: Any, bias: Any) -> Any:
+    """Store float32s unchanged. For a uint8 `element`, add `bias`, truncate and clip."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address, values, _, bias = arguments
+        if element == types.uint8:
+            values = builder.fadd(values, splat(builder, bias, lanes.count))
+            values = saturate(builder, builder.fptosi(values, lanes.of_integers(32)))
+        builder.store(values, point(builder, address, values.type), align=1)
+
+    return types.void(types.int64, lanes, element, types.float32), generate
+
+
+@intrinsic
+def add_weighted(typing_context: Any, total: Any, lanes: Any, weight: Any) -> Any:
+    """`total + lanes * weight`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _add_weighted(builder, *arguments)
+
+    return lanes(lanes, lanes, types.float32), generate
+
+
+@intrinsic
+def weigh_square(typing_context: Any, corner: Any, stride: Any, weights: Any, form: Any) -> Any:
+    """The weighted sum of a square of pixels, in `PIXEL_LANES`.
+
+    `weights` has pointers to the rows' and to the columns' first weight, and the step to the next.
+    `form` has the square's side and the channel count, both `Constant`, and the element.
+    """
+    side, channels, element = read_constant(form[0]), read_constant(form[1]), form[2]
+    row = _Lanes(max(1 << (side * channels - 1).bit_length(), PIXEL_LANES))
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (address, stride), columns, total = arguments[:2], None, None
+        down, across, step = cgutils.unpack_tuple(builder, arguments[2])
+        for _ in range(side):
+            values = _load(builder, row, element, address)
+            columns = _add_weighted(builder, columns, values, builder.load(down))
+            address, down = builder.add(address, stride), builder.gep(down, [step])
+        for first in range(0, side * channels, channels):
+            pixel = shuffle(builder, columns, columns, range(first, first + PIXEL_LANES))
+            total = _add_weighted(builder, total, pixel, builder.load(across))
+            across = builder.gep(across, [step])
+        return total
+
+    return _Lanes(PIXEL_LANES)(types.int64, types.int64, weights, form), generate
+
+
+@intrinsic
+def average_rows(
+    typing_context: Any, out: Any, rows: Any, offset: Any, count: Any, inner: Any, outer: Any
+) -> Any:
+    """Write a weighted sum of `ROW_LANES` bytes at `offset` in each of `count` + 2 rows.
+
+    The first and last rows have the weight `outer`, the others `inner`, with 24 fractional bits.
+    """
+    lanes = _Lanes(ROW_LANES)
+    narrow, wide, index = lanes.of_integers(8), lanes.of_integers(32), ir.IntType(64)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        out, rows, offset, count, *weights = arguments
+        inner, outer = (
+            splat(builder, builder.trunc(it, wide.element), ROW_LANES) for it in weights
+        )
+
+        def load(row: Any) -> Any:
+            address = builder.add(builder.load(builder.gep(rows, [row])), offset)
+            return builder.zext(builder.load(point(builder, address, narrow), align=1), wide)
+
+        last, middle = builder.add(count, index(1)), cgutils.alloca_once_value(builder, wide(None))
+        with cgutils.for_range(builder, last, start=index(1)) as loop:
+            builder.store(builder.add(builder.load(middle), load(loop.index)), middle)
+        ends = builder.mul(builder.add(load(index(0)), load(last)), outer)
+        total = builder.add(builder.mul(builder.load(middle), inner), ends)
+        total = builder.lshr(
+            builder.add(total, wide([1 << 23] * ROW_LANES)), wide([24] * ROW_LANES)
+        )
+        builder.store(builder.trunc(total, narrow), point(builder, out, narrow), align=1)
+
+    return types.void(types.int64, rows, *[types.int64] * 4), generate

@@ -1,0 +1,1 @@
+"""What is behind `Loader`: sampling, the passes, the runtime and the workers."""

@@ -1,0 +1,42 @@
+"""The context of planning: everything that the passes need besides the graph."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ffcv_bridge.beton.reading.storage import Storage
+from ffcv_bridge.loading.plan.entries import Entry
+from ffcv_bridge.loading.plan.probing import Prober
+from ffcv_bridge.loading.runtime.resources import Resources
+from ffcv_bridge.loading.workers.pool import PickledChain
+
+if TYPE_CHECKING:
+    from ffcv_bridge.loading.plan.worker_parity import Baseline
+
+
+@dataclass
+class Context:
+    """Planning state that lasts across epochs, so that each check and warning happens only once."""
+
+    prober: Prober
+    compile: bool
+    # None inside a stock FFCV loader, where we run no workers and seed no generators.
+    storage: Storage | None = None
+    code: dict[Any, Any] = field(default_factory=dict)  # Functions that operations generated.
+    differences: dict[Any, str | None] = field(default_factory=dict)  # The parity check's results.
+    repeated: set[int] = field(default_factory=set)  # Salts of steps whose draws were checked.
+    # For each chain that has been tried in a worker, the rounds that later epochs repeat.
+    compared: dict[tuple[str, ...], set[int]] = field(default_factory=dict)
+    baselines: dict[PickledChain, "Baseline"] = field(default_factory=dict)  # Of the last plan.
+    movements: dict[tuple[int, str], Any] = field(default_factory=dict)  # Of `follow_mark`.
+    whole_joints: set[Any] = field(default_factory=set)  # Keys of Joints that are called whole.
+    warned: set[tuple[str, str]] = field(default_factory=set)
+
+    @property
+    def resources(self) -> Resources:
+        return self.prober.resources
+
+    def warn_once(self, entry: Entry, text: str) -> None:
+        if (entry.site, text) not in self.warned:
+            self.warned.add((entry.site, text))
+            warnings.warn(f"{entry.site}: {text}.", stacklevel=1)

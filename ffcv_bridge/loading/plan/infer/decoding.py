@@ -1,0 +1,199 @@
+"""Inference for the first step of a field."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from ffcv.fields import decoders
+from ffcv.pipeline.graph import INITIAL_STATE
+
+from ffcv_bridge.adapters.shapes import place_in_middle
+from ffcv_bridge.beton.reading.files import parse_image, parse_json
+from ffcv_bridge.beton.reading.png import PngDecoder
+from ffcv_bridge.beton.reading.storage import StoredField
+from ffcv_bridge.beton.reading.values import Parser, choose_parser, holds_numbers
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, minimum, trunc
+from ffcv_bridge.compiler.ir.spec import STORED_IMAGE, OutputFormat, SampleSpec
+from ffcv_bridge.loading.plan.actions import ReadImages
+from ffcv_bridge.loading.plan.context import Context
+from ffcv_bridge.loading.plan.entries import Entry, ParseJson, ParseValue
+from ffcv_bridge.loading.plan.graph import Step, make_step
+from ffcv_bridge.loading.plan.infer.custom import declare_custom, prepare_custom
+from ffcv_bridge.loading.plan.infer.values import guess_stored_layout, observe_value
+from ffcv_bridge.loading.plan.parse.decoders import may_hold_image_files
+from ffcv_bridge.loading.plan.probing import SAMPLES, DatasetProber
+from ffcv_bridge.loading.runtime.tasks.arrange import TakeInput
+from ffcv_bridge.loading.runtime.tasks.base import Task
+from ffcv_bridge.loading.runtime.tasks.decoders import (
+    ReadArrays,
+    ReadFiles,
+    ReadNumbers,
+    ReadPlainNumbers,
+)
+from ffcv_bridge.loading.runtime.tasks.program import StoredImages, VerifyFirst, make_image_reader
+from ffcv_bridge.loading.steps import Decode
+from ffcv_bridge.utils.errors import MixedSizesError, PipelineError
+
+_IMAGE_DECODERS = (
+    decoders.SimpleRGBImageDecoder,
+    decoders.CenterCropRGBImageDecoder,
+    decoders.RandomResizedCropRGBImageDecoder,
+)
+_GIVEN = "the file"
+_RGB_JPEG_CHANNELS = {None: (3,), "RGB": (1, 3)}  # By the mode of a `Decode`.
+
+
+def infer_decoder(context: Context, entry: Entry) -> Step:
+    stored, decoder, prober = entry.stored, entry.transform, context.prober
+    if isinstance(decoder, TakeInput):
+        return make_step(entry, (), decoder, decoder.spec, partial(_make_noise, decoder.spec))
+    assert stored is not None
+    assert isinstance(prober, DatasetProber)
+    if (reader := find_file_reader(entry)) is not None:
+        return _infer_files(entry, reader, prober.read(reader))
+    action: Any
+    if isinstance(decoder, Decode | ParseValue) and holds_numbers(stored):
+        action, spec = ReadPlainNumbers(stored), observe_value(0)
+        make_probe = partial(prober.read, action)
+    elif decoder is None:
+        make_probe = partial(prober.read_images, stored)
+        action, spec = ReadImages(stored), replace(STORED_IMAGE, shape=make_probe()[0].shape)
+    elif type(decoder) in _IMAGE_DECODERS and stored.holds_images:
+        (height, width), reading = _read_image_decoder(entry, stored, prober)
+        action = ReadImages(stored, reading, uses_fast_dct=True)
+        # `is_batch` stays False, as a damaged sample's metadata may give another size.
+        spec = replace(STORED_IMAGE, shape=(height, width, 3), is_declared=True, jit_mode=True)
+        make_probe = partial(_read_with_ffcv_pixels, prober, entry, action)
+    else:
+        action, spec = _replace_decoder(decoder, stored) or _run_custom(context, entry, stored)
+        make_probe = partial(prober.read, action, full_batch=True)
+    return make_step(entry, (), action, spec, make_probe, _GIVEN)
+
+
+def _read_with_ffcv_pixels(prober: DatasetProber, entry: Entry, action: ReadImages) -> Any:
+    return prober.read(make_image_reader(action.stored, entry.site, action.reading, True))
+
+
+def _make_noise(spec: SampleSpec) -> Any:
+    """Return noise as probe samples, since a stock FFCV loader gives no data before it starts."""
+    noise = np.random.default_rng(0).random((SAMPLES, *spec.shape))
+    noise *= 256 if spec.is_uint8_image else 1
+    if spec.kind == "tensor":
+        return torch.from_numpy(noise).to(spec.device, spec.dtype)
+    return noise.astype(spec.dtype)
+
+
+def find_file_reader(entry: Entry) -> ReadFiles | None:
+    """Return the task of a decoder that parses files, and so detects damage only by running."""
+    stored, decoder = entry.stored, entry.transform
+    if stored is None:
+        return None
+    if (parse := find_value_parser(stored, decoder)) is not None:
+        return ReadFiles(stored, parse)
+    if isinstance(decoder, Decode) and stored.holds_bytes:
+        mode, channels = decoder.mode, _RGB_JPEG_CHANNELS.get(decoder.mode, ())
+        return ReadFiles(stored, partial(parse_image, mode), channels, pngs=PngDecoder(mode))
+    return None
+
+
+def find_value_parser(stored: StoredField, decoder: Any) -> Parser | None:
+    """Return the parser of a decoder that gives Python values. `Decode` gives images as arrays."""
+    if isinstance(decoder, ParseJson):
+        return parse_json
+    is_decode = isinstance(decoder, Decode) and not may_hold_image_files(stored)
+    return choose_parser(stored) if is_decode or isinstance(decoder, ParseValue) else None
+
+
+def _infer_files(entry: Entry, reader: ReadFiles, probe: list[Any]) -> Step:
+    spec = observe_value(probe[0])
+    parser = {None: "the json module", "pil": "Pillow"}.get(spec.kind, "NumPy")
+    if find_value_parser(reader.field, entry.transform) is None:
+        output = OutputFormat(layout="hwc", is_flat=spec.shape[2] == 1)
+        parser = "our PNG and JPEG decoders or else Pillow"
+        spec = replace(spec, layout="hwc", output=output, is_foreign=False)
+    reason = f"it is read by {parser}, on the loader's threads"
+    return make_step(entry, (), reader, spec, lambda: probe, _GIVEN, reason)
+
+
+def _read_image_decoder(
+    entry: Entry, stored: StoredField, prober: DatasetProber
+) -> tuple[tuple[int, int], tuple[d.Description, ...]]:
+    """Return the size and reading that replace FFCV's decoder, which ignores errors, exactly."""
+    decoder = entry.transform
+    if type(decoder) is decoders.SimpleRGBImageDecoder:
+        return _find_only_size(entry, stored, prober), ()
+    try:
+        height, width = map(int, decoder.output_size[:2])
+        window: d.Description
+        if type(decoder) is decoders.CenterCropRGBImageDecoder:
+            side = trunc(float(decoder.ratio) * minimum(HEIGHT, WIDTH))
+            window, is_valid = d.Crop(place_in_middle(side, side)), 0 < decoder.ratio <= 1
+        else:
+            (low, high), (narrow, wide) = (
+                sorted(map(float, each)) for each in (decoder.scale, decoder.ratio)
+            )
+            window = d.RandomWindow((low, high), (narrow, wide))
+            is_valid = low >= 0 and narrow > 0 and max(high, wide) < 1e6
+    except (TypeError, ValueError):
+        is_valid = False
+    if not (is_valid and min(height, width) > 0):
+        raise PipelineError(
+            f"{entry.site} has impossible settings.",
+            remedy="output_size is (height, width); scale and ratio are positive (min, max) pairs, "
+            "and a centre crop's ratio is from 0 to 1.",
+        )
+    return (height, width), (window, d.Resize(height, width, d.Resampling("area", "ffcv")))
+
+
+def _find_only_size(entry: Entry, stored: StoredField, prober: DatasetProber) -> tuple[int, int]:
+    heights, widths = stored.metadata["height"], stored.metadata["width"]
+    if not stored.sizes_differ:
+        return int(heights[0]), int(widths[0])
+    height, width = (int(each[prober.indices[0]]) for each in (heights, widths))
+    for index in np.flatnonzero((heights != height) | (widths != width)):
+        if not prober.find_damage(stored, np.array([index])):
+            raise MixedSizesError(
+                f"{entry.site} needs images of one size, but there are some of {height} x {width} "
+                f"and some of {heights[index]} x {widths[index]} pixels.",
+                remedy="Leave the decoder out and resize in a later step, or use one of FFCV's "
+                "crop decoders.",
+            )
+    return height, width
+
+
+def _replace_decoder(decoder: Any, stored: StoredField) -> tuple[Task, SampleSpec] | None:
+    """Return the task and sample spec that replace one of FFCV's non-image decoders, or None."""
+    if type(decoder) in (decoders.IntDecoder, decoders.FloatDecoder):
+        if stored.metadata.dtype.kind not in "iuf" or stored.metadata.ndim != 1:
+            return None
+        return ReadNumbers(stored, decoder.dtype), _describe((1,), decoder.dtype)
+    if stored.extents is None or type(decoder) is not stored.handler.get_decoder_class():
+        return None
+    if type(decoder) is decoders.BytesDecoder:
+        spec = _describe((int(stored.extents.sizes.max()),), np.dtype(np.uint8))
+    else:
+        spec = _describe(tuple(map(int, stored.handler.shape)), stored.handler.dtype)
+    return ReadArrays(stored, spec.shape, spec.dtype), spec
+
+
+def _describe(shape: tuple[int, ...], dtype: Any) -> SampleSpec:
+    layout = guess_stored_layout(shape)
+    output = OutputFormat(layout=layout, is_guessed=True, is_flat=len(shape) == 2)
+    return SampleSpec(
+        "numpy", layout, shape, dtype, output, is_batch=True, is_declared=True, jit_mode=True
+    )
+
+
+def _run_custom(context: Context, entry: Entry, stored: StoredField) -> tuple[Task, SampleSpec]:
+    state, query = declare_custom(context, entry, INITIAL_STATE)
+    task = prepare_custom(context, entry, INITIAL_STATE, query, compiles=True)
+    spec = replace(
+        _describe(tuple(map(int, state.shape)), np.dtype(state.dtype)), jit_mode=state.jit_mode
+    )
+    if stored.holds_images and spec.shape[2:] == (3,):
+        spec = replace(spec, layout="hwc", output=STORED_IMAGE.output)
+    task = replace(task, decodes=stored)
+    return (VerifyFirst(StoredImages(stored), task) if stored.holds_images else task), spec

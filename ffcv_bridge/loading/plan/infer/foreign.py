@@ -1,0 +1,103 @@
+"""Inference for foreign transforms: which input type each gets, and what it returns."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ffcv_bridge.adapters.calling.calls import Call
+from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.compiler.ir.samples import guess_layout
+from ffcv_bridge.compiler.ir.spec import SampleSpec
+from ffcv_bridge.loading.plan.actions import CallEach
+from ffcv_bridge.loading.plan.context import Context
+from ffcv_bridge.loading.plan.entries import Entry
+from ffcv_bridge.loading.plan.graph import Step, make_step
+from ffcv_bridge.loading.plan.headers import find_header_reader
+from ffcv_bridge.loading.plan.infer.choosing import choose_candidate, keeps_unit_range
+from ffcv_bridge.loading.plan.infer.conversions import convert
+from ffcv_bridge.loading.plan.infer.masks import check_mask_classes
+from ffcv_bridge.loading.plan.infer.values import observe_value
+from ffcv_bridge.loading.plan.infer.whole_batch import infer_whole_batch
+from ffcv_bridge.loading.plan.probing import SAMPLES
+from ffcv_bridge.utils.errors import PipelineError
+
+
+def infer_foreign(context: Context, entry: Entry, source: Step) -> Step:
+    transform, per_sample = entry.transform, entry.options.per_sample
+    adapter = find_adapter(transform)
+    known = adapter.list_kinds(transform)
+    source = observe_source(context, source, is_for_tensors="tensor" in (known or ()))
+    output = source.spec.output
+    if adapter.mixes_labels(transform):
+        raise PipelineError(
+            f"{entry.site} mixes labels too.",
+            remedy="Make mix = Joint(...) of it, and list mix.image here and mix.labels in the "
+            "field of the labels.",
+        )
+    if per_sample is False:
+        return infer_whole_batch(context, entry, source, "per_sample=False")
+    if per_sample is None and adapter.mixes_samples(transform):
+        return infer_whole_batch(context, entry, source, "it mixes the samples of a batch")
+    is_unknown_module = isinstance(transform, torch.nn.Module) and known is None
+    is_ffcv_tensor = output.kind == "tensor" and not output.is_foreign
+    if per_sample is None and is_unknown_module and is_ffcv_tensor:
+        reason = "a module of unknown origin takes the batch"
+        return infer_whole_batch(context, entry, source, reason)
+    if source.spec.kind is None and source.spec.is_batch:
+        raise PipelineError(
+            f"{entry.site} works on samples, but the step before it does not return one array or "
+            "tensor.",
+            remedy="Wrap it with per_sample=False.",
+        )
+    return infer_each_sample(context, entry, source)
+
+
+def observe_source(context: Context, source: Step, is_for_tensors: bool) -> Step:
+    """Return a step with the value's observed sample spec, which a foreign transform needs."""
+    spec = source.spec
+    if spec.is_batch and spec.kind is not None:  # Custom operations often declare inexactly.
+        seen = SampleSpec.observe(source.probe[0], spec.layout, spec.output, spec.channels)
+        if seen.kind is not None:
+            after = replace(spec, kind=seen.kind, dtype=seen.dtype, device=seen.device)
+            spec = after.take_shape(seen.shape).update_output(spec)
+    if spec.float16_as_int16:
+        tensor = spec.arrange(replace(spec.output, kind="tensor"))
+        return convert(context, source, tensor.view_as_float16(), taken_as=spec)
+    # If a tensor's shape is ambiguous, a library for tensors takes it as CHW.
+    is_ambiguous = is_for_tensors and spec.output.is_guessed and spec.is_batch
+    if (
+        is_ambiguous
+        and (spec.kind, spec.layout) == ("tensor", "hwc")
+        and guess_layout(spec.shape, "chw") == "chw"
+    ):
+        spec = replace(spec, layout="chw", output=replace(spec.output, layout="chw"))
+    if spec == source.spec:
+        return source
+    return convert(context, source, spec, taken_as=replace(spec, is_declared=False))
+
+
+def list_probe_inputs(context: Context, source: Step) -> list[Any]:
+    """Return the probe samples as a call will get them."""
+    reader = find_header_reader(source)
+    return reader.attach(source.probe, context.prober.indices) if reader else list(source.probe)
+
+
+def infer_each_sample(context: Context, entry: Entry, source: Step) -> Step:
+    before, adapter = source.spec, find_adapter(entry.transform)
+    outcome = choose_candidate(context, entry, before, list_probe_inputs(context, source))
+    candidate = outcome.candidate
+    results = [outcome.results[number % len(outcome.results)] for number in range(SAMPLES)]
+    check_mask_classes(entry, source.probe, outcome.results)
+    is_value = before.output.keeps_objects and candidate.is_as_is
+    if is_value and before.is_laid_out_as(before.as_output()):  # We have converted nothing.
+        after = observe_value(results[0])
+    else:
+        after = before.observe_result(candidate.spec, results[0])
+    was_rescaled = before.is_rescaled or candidate.conversion.rescale == "to_unit"
+    is_scaled = adapter.wants_unit_range and was_rescaled
+    if is_scaled and keeps_unit_range(context, entry, candidate.spec, after):
+        after = replace(after, output=before.output, is_rescaled=True)
+    call = Call(entry.transform, candidate.conversion, entry.options.declared)
+    action = CallEach(call, candidate, outcome.was_called)
+    return make_step(entry, [source], action, after, lambda: results, candidate.describe())

@@ -1,0 +1,167 @@
+"""Inference for one transform that takes several fields at once, as a tuple for each sample."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ffcv_bridge.adapters.calling.calls import Call
+from ffcv_bridge.adapters.calling.conversion import Conversion
+from ffcv_bridge.adapters.calling.joint import Binding, JointCall, TargetCall, make_empty
+from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
+from ffcv_bridge.compiler.ir.descriptions import Declined
+from ffcv_bridge.compiler.ir.roles import FILES, LISTS, Role
+from ffcv_bridge.compiler.ir.spec import CPU, OutputFormat, SampleSpec
+from ffcv_bridge.loading.plan.actions import CallEach, Candidate
+from ffcv_bridge.loading.plan.context import Context
+from ffcv_bridge.loading.plan.entries import Entry
+from ffcv_bridge.loading.plan.graph import Step, make_step
+from ffcv_bridge.loading.plan.infer.candidates import convert_spec, list_candidates
+from ffcv_bridge.loading.plan.infer.choosing import keeps_unit_range, probe_candidate
+from ffcv_bridge.loading.plan.infer.foreign import list_probe_inputs
+from ffcv_bridge.loading.plan.infer.values import observe_value
+from ffcv_bridge.loading.plan.probing import SAMPLES
+from ffcv_bridge.loading.runtime.tasks.joint import Pluck, Zip
+from ffcv_bridge.utils.errors import PipelineError, describe_exception
+
+_RAGGED = OutputFormat("tensor", is_foreign=True, is_guessed=True, is_ragged=True)
+
+
+@dataclass
+class JointField:
+    """The state of one field of a `Joint`, as inference moves through the transform's parts."""
+
+    entry: Entry  # For the current part.
+    role: Role
+    step: Step  # The field's latest step.
+
+
+def infer_together(context: Context, fields: list[JointField]) -> None:
+    """Advance each field by one part of the transform. The first field is an image."""
+    entry = fields[0].entry
+    try:
+        find_adapter(entry.transform).check_roles(entry.transform, {each.role for each in fields})
+    except Declined as declined:
+        raise PipelineError(f"{entry.site} cannot be in this Joint: {declined}.") from None
+    call, candidates, results = _probe_joint(context, fields)
+    columns = map(list, zip(*results, strict=True))
+    steps = tuple(map(_infer_field, fields, candidates, columns))
+    spec = _describe_tuple(fields)
+    zipped = make_step(entry, [it.step for it in fields], Zip(), spec, _zip_probes(fields).copy)
+    as_is = Candidate(Conversion(), spec, is_as_is=True)
+    action = CallEach(Call(call, Conversion()), as_is, fields=steps)
+    rows = tuple(replace(step.rows[0], device=spec.device) for step in steps)
+    tuples = Step(entry, (zipped,), action, spec, rows, results.copy)
+    for number, (field, step) in enumerate(zip(fields, steps, strict=True)):
+        field.step = replace(step, inputs=(tuples,), action=Pluck(number), rows=())
+
+
+def _infer_field(field: JointField, candidate: Candidate, results: list[Any]) -> Step:
+    """Return the step that would transform this field on its own."""
+    action = CallEach(Call(field.entry.transform, candidate.conversion), candidate)
+    spec = _observe(field, candidate, results[0])
+    return make_step(field.entry, [field.step], action, spec, results.copy, candidate.describe())
+
+
+def _probe_joint(
+    context: Context, fields: list[JointField]
+) -> tuple[JointCall, tuple[Candidate, ...], list[Any]]:
+    """Return the first call that works on any probe sample, its candidates and its results."""
+    entry, errors = fields[0].entry, []
+    samples = list(zip(*(_list_inputs(context, field) for field in fields), strict=True))
+    as_is = Candidate(Conversion(), _describe_tuple(fields), is_as_is=True)
+    make_call = TargetCall if fields[-1].role == "target" else JointCall
+    for candidates in zip(*map(_list_candidates, fields), strict=False):
+        bindings = [
+            replace(_bind(context, field, candidate), is_stack=_holds_instances(field, fields))
+            for field, candidate in zip(fields, candidates, strict=True)
+        ]
+        call = make_call(entry.transform, bindings)
+        outcome = probe_candidate(context, replace(entry, transform=call), as_is, samples)
+        if results := outcome.results:
+            return call, candidates, [results[number % len(results)] for number in range(SAMPLES)]
+        errors += [outcome.error] if outcome.error else []
+    if errors and isinstance(errors[0], PipelineError):
+        raise PipelineError(f"{entry.site}: {errors[0].problem}", remedy=errors[0].remedy)
+    names = ", ".join(repr(field.entry.field) for field in fields)
+    cause = describe_exception(errors[0]) if errors else "there is no input type to try"
+    raise PipelineError(
+        f"{entry.site} fails on the first samples of {names}: {cause}.",
+        remedy="Check its settings, and what those fields hold.",
+    ) from next(iter(errors), None)
+
+
+def _list_inputs(context: Context, field: JointField) -> Any:
+    return list_probe_inputs(context, field.step) if field.role in FILES else field.step.probe
+
+
+def _zip_probes(fields: list[JointField]) -> list[tuple[Any, ...]]:
+    return list(zip(*(field.step.probe for field in fields), strict=True))
+
+
+def _list_candidates(field: JointField) -> list[Candidate]:
+    """Only images have several candidates. Other fields repeat their single one."""
+    spec, adapter = field.step.spec, find_joint_adapter(field.entry.transform)
+    if field.role in LISTS:
+        return [Candidate(Conversion(), spec)] * SAMPLES
+    if field.role == "target":
+        return [_convert_target(spec)] * SAMPLES
+    if field.role == "mask":
+        candidate = convert_spec(spec, adapter.mask_kind, False, False)
+        return [replace(candidate, is_mask=True)] * SAMPLES if candidate else []
+    return list_candidates(field.entry, spec)
+
+
+def _convert_target(spec: SampleSpec) -> Candidate:
+    """A target keeps its type, except that images which we hold as arrays become PIL images."""
+    if spec.kind is None or spec.is_kept_object:
+        return Candidate(Conversion(), spec)
+    is_ours = not (spec.is_foreign or spec.output.is_guessed or spec.output.kind == "tensor")
+    candidate = convert_spec(spec, "pil" if is_ours and spec.fits_pil else spec.kind, False, True)
+    assert candidate is not None
+    return candidate
+
+
+def _bind(context: Context, field: JointField, candidate: Candidate) -> Binding:
+    name, role = field.entry.field, field.role
+    if role in LISTS:
+        return Binding(name, role, Conversion(), empty=make_empty(role, field.step.probe))
+    is_flat = role == "mask" and field.step.spec.output.is_flat and candidate.spec.channels == 1
+    conversion, given = replace(candidate.conversion, flattens=is_flat), candidate.spec
+    was_scaled = field.step.spec.is_rescaled or conversion.rescale == "to_unit"
+    is_scaled = was_scaled and find_adapter(field.entry.transform).wants_unit_range
+    is_rescaled = (
+        role == "image" and is_scaled and keeps_unit_range(context, field.entry, given, given)
+    )
+    return Binding(name, role, conversion, is_rescaled=is_rescaled)
+
+
+def _holds_instances(field: JointField, fields: list[JointField]) -> bool:
+    """Whether the field holds arrays that have as many channels as their sample has boxes."""
+    spec = field.step.spec
+    boxes = next((other.step.probe for other in fields if other.role == "boxes"), None)
+    if field.role != "mask" or boxes is None or spec.output.is_flat or not spec.output.is_guessed:
+        return False
+    channels = [mask.shape[0 if spec.layout == "chw" else 2] for mask in field.step.probe]
+    try:
+        return channels == [len(rows) for rows in boxes]
+    except TypeError:  # Malformed boxes, which the call reports.
+        return False
+
+
+def _describe_tuple(fields: list[JointField]) -> SampleSpec:
+    devices = [field.step.spec.device for field in fields]
+    device = next((it for it in devices if it != CPU), CPU)
+    return SampleSpec(None, None, (), None, OutputFormat(), device)
+
+
+def _observe(field: JointField, candidate: Candidate, result: Any) -> SampleSpec:
+    if field.role in LISTS:
+        return replace(SampleSpec.observe(result, None, _RAGGED), layout=None, is_foreign=True)
+    if field.role == "target":
+        return observe_value(result)
+    before = field.step.spec
+    after = before.observe_result(candidate.spec, result)
+    keeps_axes = before.output.is_flat or candidate.spec.kind == "tensor"
+    if field.role == "mask" and after.kind == "tensor" and keeps_axes:
+        output = replace(before.output, kind="tensor", is_foreign=True)
+        return replace(after, layout="chw", output=output)
+    return after

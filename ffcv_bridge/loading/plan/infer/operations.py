@@ -1,0 +1,168 @@
+"""Inference for FFCV operations, both built-in and custom."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from ffcv import transforms
+
+from ffcv_bridge.compiler.ir.samples import name_dtype, to_numpy_dtype, to_torch_dtype
+from ffcv_bridge.compiler.ir.spec import CPU, OutputFormat
+from ffcv_bridge.loading.plan.context import Context
+from ffcv_bridge.loading.plan.entries import Entry
+from ffcv_bridge.loading.plan.graph import Step, make_step
+from ffcv_bridge.loading.plan.infer.array_operations import convert_to_array, infer_array_operation
+from ffcv_bridge.loading.plan.infer.conversions import (
+    apply_task,
+    arrange,
+    convert,
+    to_output_format,
+)
+from ffcv_bridge.loading.plan.infer.custom import (
+    declare_custom,
+    prepare_custom,
+    reporting_setup_errors,
+    to_state,
+)
+from ffcv_bridge.loading.plan.probing import equalize_sizes
+from ffcv_bridge.loading.runtime.streams import resolve_device
+from ffcv_bridge.loading.runtime.tasks import rowwise
+from ffcv_bridge.loading.runtime.tasks.arrange import SqueezeSamples
+from ffcv_bridge.loading.runtime.tasks.lookup import LookUp
+from ffcv_bridge.utils.errors import PipelineError
+
+_FOR_LISTS = (transforms.Convert, transforms.ToDevice, transforms.ToTensor)
+
+
+def infer_operation(context: Context, entry: Entry, source: Step) -> Step:
+    operation = entry.transform
+    if source.spec.output.is_ragged and type(operation) not in _FOR_LISTS:
+        raise PipelineError(
+            f"{entry.site} needs one array or tensor, but gets a list with one for each sample.",
+            remedy="Only ToTensor, ToDevice, Convert and functions can follow this member of a "
+            "Joint.",
+        )
+    if source.spec.kind is None:
+        source = to_output_format(context, source)
+        if source.spec.kind is None:
+            is_value = source.spec.output.keeps_objects
+            raise PipelineError(
+                f"{entry.site} needs one array or tensor, which step {source.entry.position} "
+                f"({source.entry.name}) does not return.",
+                remedy="Put a function that returns one between them."
+                if is_value
+                else "Put it before that step.",
+            )
+    if type(operation) in _CONVERSIONS:
+        with reporting_setup_errors(entry, to_state(source.spec)):
+            return _CONVERSIONS[type(operation)](context, entry, source)
+    if type(operation) is transforms.NormalizeImage and source.spec.output.device != CPU:
+        with reporting_setup_errors(entry, to_state(source.spec)):
+            return _normalize_on_device(context, entry, source)
+    if type(operation) in rowwise.ROWWISE:
+        return infer_array_operation(context, entry, source)
+    return _infer_custom(context, entry, source)
+
+
+def _to_tensor(context: Context, entry: Entry, source: Step, **changes: Any) -> Step:
+    source = to_output_format(context, source)
+    output = replace(source.spec.output, kind="tensor", **changes)
+    after = replace(source.spec.arrange(output), output=output, jit_mode=False)
+    return convert(context, source, after, entry)
+
+
+def _to_device(context: Context, entry: Entry, source: Step) -> Step:
+    return _to_tensor(context, entry, source, device=resolve_device(entry.transform.device))
+
+
+def _to_torch_image(context: Context, entry: Entry, source: Step) -> Step:
+    source = to_output_format(context, source)
+    before = source.spec
+    if before.output.is_torch_image and before.layout == "chw":
+        return _to_tensor(context, entry, source)
+    if before.layout is None:
+        raise ValueError("that is not an image")
+    float16_as_int16 = name_dtype(before.dtype) == "int16" and entry.transform.convert_int16
+    before = replace(before, layout="hwc", float16_as_int16=float16_as_int16)  # As FFCV assumes.
+    output = OutputFormat(
+        "tensor", "chw", before.device, entry.transform.channels_last, is_torch_image=True
+    )
+    after = replace(before.arrange(output), output=output, jit_mode=False).view_as_float16()
+    return convert(context, source, after, entry, before)
+
+
+def _convert(context: Context, entry: Entry, source: Step) -> Step:
+    source, dtype = to_output_format(context, source), entry.transform.target_dtype
+    if isinstance(dtype, type) and hasattr(dtype, "is_sparse"):  # As in `torch.FloatTensor`.
+        dtype = dtype.dtype  # type: ignore[attr-defined]
+    output = source.spec.output
+    if dtype == torch.bfloat16:  # NumPy has no bfloat16.
+        output = replace(output, kind="tensor")
+    dtype = (to_torch_dtype if output.kind == "tensor" else to_numpy_dtype)(dtype)
+    after = replace(source.spec.arrange(output), output=output, dtype=dtype, float16_as_int16=False)
+    return convert(context, source, after, entry, casts=True)
+
+
+def _squeeze(context: Context, entry: Entry, source: Step) -> Step:
+    source = to_output_format(context, source)
+    task, before = SqueezeSamples(entry.transform.dims), source.spec
+    shape = task.squeeze(torch.empty(2, *before.shape, device="meta")).shape[1:]
+    after = before.take_shape(tuple(shape)).update_output(before)
+    return apply_task(context, entry, source, task, after, str(before))
+
+
+def _normalize_on_device(context: Context, entry: Entry, source: Step) -> Step:
+    source, operation = to_output_format(context, source), entry.transform
+    before, dtype = source.spec, to_torch_dtype(operation.original_dtype)
+    if not (before.is_uint8_image and before.channels == 3):
+        raise TypeError("it takes uint8 RGB images")
+    table = torch.as_tensor(operation.lookup_table).view(dtype).to(before.device)
+    task = LookUp(table, 1 if before.layout == "chw" else 3, entry.site)
+    return apply_task(context, entry, source, task, replace(before, dtype=dtype), str(before))
+
+
+# We implement these ourselves, as each of FFCV's versions fails at some position in a pipeline.
+_CONVERSIONS: dict[type, Callable[[Context, Entry, Step], Step]] = {
+    transforms.Convert: _convert,
+    transforms.Squeeze: _squeeze,
+    transforms.ToDevice: _to_device,
+    transforms.ToTensor: _to_tensor,
+    transforms.ToTorchImage: _to_torch_image,
+}
+
+
+def _infer_custom(context: Context, entry: Entry, source: Step) -> Step:
+    """Infer a custom operation. Its declared state shows if it is compiled, and takes an array."""
+    if type(entry.transform) is transforms.MixupToOneHot:
+        source = arrange(context, source, replace(source.spec.output, kind="tensor"))
+        output = replace(source.spec.output, kind="tensor")
+        source = convert(context, source, replace(source.spec, output=output))
+    as_output = source.spec.as_output()
+    requires_jit = type(entry.transform) in (transforms.ImageMixup, transforms.LabelMixup)
+    try:
+        state, query = declare_custom(context, entry, to_state(as_output))
+    except PipelineError:
+        if as_output.kind != "tensor":
+            raise
+        requires_jit = True  # FFCV's `State` refuses JIT mode for tensors.
+    else:
+        requires_jit = requires_jit or state.jit_mode
+
+    # An operation that inherits its JIT mode would be compiled if no foreign step preceded it.
+    if requires_jit or (as_output.kind == "numpy" and as_output.jit_mode is None):
+        source, before = convert_to_array(context, source)
+        if to_state(before) != to_state(as_output):
+            state, query = declare_custom(context, entry, to_state(before))
+    else:
+        source = to_output_format(context, source)
+        before = source.spec
+    task = prepare_custom(context, entry, to_state(before), query, state.jit_mode, not requires_jit)
+    if not before.is_declared:
+        task = replace(task, expected=before)
+
+    def make_probe() -> Any:
+        return context.prober.run(task, equalize_sizes(source.probe), full_batch=True)
+
+    after = replace(before.take_state(state), is_declared=True)
+    return make_step(entry, [source], task, after, make_probe, str(before))

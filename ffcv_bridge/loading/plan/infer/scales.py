@@ -1,0 +1,79 @@
+"""Warns if probing shows that a normalisation and its images have different scales."""
+
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ffcv_bridge.adapters.calling.contents import walk
+from ffcv_bridge.adapters.registry import find_adapter
+from ffcv_bridge.compiler.ir.samples import find_kind, to_tensor
+from ffcv_bridge.loading.plan.context import Context
+from ffcv_bridge.loading.plan.entries import Entry
+
+_SURELY_UINT8 = 8  # Pixels and statistics on a 0..1 scale stay far below this.
+_MISMATCHES = {
+    "statistics": (
+        "its mean and std are for values in 0..255, but its images hold 0..1. "
+        "Divide mean and std by 255"
+    ),
+    "images": (
+        "its mean and std are for values in 0..1, but its images hold 0..255. "
+        "Multiply mean and std by 255, or scale the images, as ToTensor does"
+    ),
+    "unit": "it takes floats in 0..1, but its images hold 0..255. Hand it uint8, or scale them",
+}
+
+
+class ScaleCheck(ExitStack):
+    """Records the peak input of a transform's normalising modules, even inside the user's code."""
+
+    def __init__(self, transform: Any) -> None:
+        super().__init__()
+        self._peaks: dict[int, tuple[Any, float]] = {}
+        self._thread = threading.get_ident()
+        for each in walk(transform):
+            if issubclass(type(each), torch.nn.Module) and find_adapter(each).read_statistics(each):
+                self.callback(each.register_forward_pre_hook(self._note_inputs).remove)
+
+    def note(self, receiver: Any, sample: Any) -> None:
+        is_ours = find_kind(sample) in ("numpy", "tensor") and threading.get_ident() == self._thread
+        if is_ours and (peak := _find_peak(sample, receiver)) is not None:
+            earlier = self._peaks.get(id(receiver), (None, 0))[1]
+            self._peaks[id(receiver)] = receiver, max(peak, earlier)
+
+    def warn(self, context: Context, entry: Entry) -> None:
+        for receiver, peak in self._peaks.values():
+            mismatch = _find_mismatch(receiver, peak)
+            if mismatch is not None:
+                context.warn_once(entry, f"the scales do not match: {_MISMATCHES[mismatch]}")
+
+    def _note_inputs(self, module: Any, inputs: tuple[Any, ...]) -> None:
+        if inputs:
+            self.note(module, inputs[0])
+
+
+def _find_peak(sample: Any, receiver: Any) -> float | None:
+    """Return the largest magnitude, or None if the receiver rejects the sample or has no scale."""
+    adapter = find_adapter(receiver)
+    if not (adapter.wants_unit_range or adapter.read_statistics(receiver)):
+        return None
+    tensor = to_tensor(sample)
+    is_refused = isinstance(sample, torch.Tensor) and not tensor.is_floating_point()
+    if is_refused or tensor.is_meta or not tensor.numel():
+        return None
+    return tensor.detach().float().abs().max().item()
+
+
+def _find_mismatch(receiver: Any, peak: float) -> str | None:
+    statistics = find_adapter(receiver).read_statistics(receiver)
+    if statistics is None:
+        return "unit" if peak > 4 * _SURELY_UINT8 else None
+    try:
+        mean, std = (torch.as_tensor(each).abs().max().item() for each in statistics)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    if max(mean, std) > _SURELY_UINT8 and 0 < peak < 1.01:
+        return "statistics"
+    return "images" if 0 < mean <= 1 and std <= 1 and peak > 4 * _SURELY_UINT8 else None

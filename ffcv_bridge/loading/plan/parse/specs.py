@@ -1,0 +1,59 @@
+"""Validates and copies the user's `pipelines`, once for each loader."""
+
+import difflib
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ffcv.pipeline import PipelineSpec
+from ffcv.pipeline.operation import Operation
+from ffcv.transforms import ToTensor
+
+from ffcv_bridge.beton.reading.storage import StoredField
+from ffcv_bridge.loading.steps import Decode, Joint, Member, Views
+from ffcv_bridge.utils.errors import PipelineError
+
+
+def list_specs(pipelines: Any, fields: Mapping[str, StoredField]) -> dict[str, Any]:
+    """Return a new `PipelineSpec` for each output, in FFCV's order."""
+    if not isinstance(pipelines, Mapping):
+        raise PipelineError(
+            f"pipelines is a {type(pipelines).__name__}.",
+            remedy=f"Pass a dict with a list of steps for each field, out of {list(fields)}.",
+        )
+    specs = {}
+    for name in [*fields, *(name for name in pipelines if name not in fields)]:
+        given = pipelines.get(name, [])
+        if isinstance(given, PipelineSpec):
+            specs[name] = PipelineSpec(given.source, given.decoder, list(given.transforms))
+        elif given is not None:
+            is_list = isinstance(given, Sequence) and not isinstance(given, str)
+            specs[name] = PipelineSpec(name, None, list(given) if is_list else [given])
+    for name, spec in specs.items():
+        if isinstance(spec.source, str) and spec.source not in fields:
+            near = difflib.get_close_matches(spec.source, fields, 1)
+            raise PipelineError(
+                f"Field {spec.source!r} is not in the dataset, whose fields are {list(fields)}.",
+                remedy=f"Did you mean {near[0]!r}?" if near else "Use one of those names.",
+            )
+        if spec.default_pipeline:
+            spec.transforms.append(ToTensor())
+        for position, item in enumerate(spec.transforms):
+            check_step(item, f"Field {name!r}, entry {position} of its list")
+    return specs
+
+
+def check_step(item: Any, site: str) -> None:
+    if inspect.isclass(item) and item.__module__ != "builtins":  # `list` and `int` convert.
+        name = item.__name__
+        found, remedy = f"the class {name}", f"Pass an instance of it: {name}(...)."
+    elif isinstance(item, list | tuple):
+        found, remedy = "a list", "Unpack it with *, or put it in a Compose."
+    elif isinstance(item, Joint):
+        found, remedy = "a Joint", "List one of its members there, such as .image."
+    elif not (callable(item) or isinstance(item, Operation | Views | Member | Decode)):
+        found = f"{item!r:.60}, which cannot be called"
+        remedy = "Pass a transform, a function or an FFCV operation."
+    else:
+        return
+    raise PipelineError(f"{site} is {found}.", remedy=remedy)

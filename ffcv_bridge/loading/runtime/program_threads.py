@@ -1,0 +1,79 @@
+"""The loader's thread pool, whose threads go from one batch's kernels to the next without the GIL.
+
+Only the thread that ends a batch returns to Python. Otherwise the time under the GIL would grow
+with the number of threads, and limit how many of them can be kept busy.
+"""
+
+import sys
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.compiler.ir.samples import find_address
+from ffcv_bridge.compiler.kernels.vm.machine import Program
+from ffcv_bridge.compiler.kernels.vm.scratch import find_scratch, trim_scratch
+from ffcv_bridge.loading.runtime.row_queue import NEEDS_TRIMMING, NO_JOB, OUTRANKED, RowQueue
+from ffcv_bridge.utils.futures import Future
+from ffcv_bridge.utils.stopping import Stop
+from ffcv_bridge.utils.threads import Threads
+
+# For fewer bytes, waking a thread or claiming a part takes too long for the work that it brings.
+_BYTES_PER_THREAD, _BYTES_PER_PART = 1 << 20, 1 << 18
+_PARTS_PER_THREAD = 2  # A thread that ends early goes on to the next batch, so few are needed.
+
+
+class ProgramThreads(Threads):
+    """Programs and calls share one order of priority."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self._rows: RowQueue | None = None
+        self._jobs: dict[int, tuple[Future[None], Any]] = {}  # With what each must keep alive.
+
+    def submit_program(
+        self, priority: int, program: Program, frames: np.ndarray, size: int, stop: Stop, kept: Any
+    ) -> Future[None]:
+        """Queue a run that reads and writes `size` bytes. `kept` stays alive until it has ended."""
+        rows, kept = self._rows or RowQueue(), (program, frames, stop, kept)
+        parts = min(2 + size // _BYTES_PER_PART, _PARTS_PER_THREAD * self.count, len(frames))
+        call = *program.locate(), find_address(frames), len(frames)
+        future: Future[None] = Future()
+        with self._lock:
+            self._start()
+            self._rows = rows = self._rows or rows
+            self._notice_change()
+            if not parts or (job := rows.find_free_job()) == NO_JOB:
+                shares = np.array_split(frames, max(min(parts, self.count), 1))
+                runs = [partial(_run, program, each, stop, kept) for each in shares]
+                return self.submit_all(priority, runs)
+            self._jobs[job] = future, kept
+            rows.post(job, priority, parts, stop.address, *call)
+        self._wake(min(2 + size // _BYTES_PER_THREAD, parts))
+        return future
+
+    def _notice_change(self) -> None:
+        if self._rows is not None:
+            first = self._work[0][0] if self._work else sys.maxsize
+            self._rows.set_limit(-sys.maxsize if self._is_closed else first)
+
+    def _serve_one(self) -> bool:
+        if self._rows is None or not self._jobs:
+            return super()._serve_one()
+        job = self._rows.serve(find_scratch())
+        trim_scratch()
+        if job == NO_JOB:
+            return super()._serve_one()
+        if job == OUTRANKED:
+            self._run_first_call()
+        elif job != NEEDS_TRIMMING:
+            with self._lock:
+                future = self._jobs.pop(job)[0]
+                self._rows.release(job)
+            future.set_result(None)
+        return not self._is_closed
+
+
+def _run(program: Program, frames: np.ndarray, stop: Stop, kept: Any) -> None:
+    if not stop.done():
+        program.run(frames)

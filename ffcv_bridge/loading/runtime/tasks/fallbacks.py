@@ -1,0 +1,92 @@
+"""The task that runs programs on the samples that fit them, and their libraries on the others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ffcv_bridge.adapters.calling.torch_state import one_torch_thread
+from ffcv_bridge.lazy.fallback import Fallback
+from ffcv_bridge.loading.runtime.batch import InFlightBatch, Pending
+from ffcv_bridge.loading.runtime.tasks.base import Placement, Task
+from ffcv_bridge.loading.runtime.tasks.program import RunProgram
+from ffcv_bridge.utils.errors import SampleError, TransformError
+
+
+@dataclass(frozen=True)
+class RunOrFallBack(Task):
+    """Runs a program on each input. Returns their one output, or else a tuple of all.
+
+    A sample that misfits one program falls back in all, so a Joint's fields get the same draws.
+    """
+
+    programs: tuple[RunProgram, ...]
+    # One for each output of a single program, or one that takes and returns a tuple of fields.
+    fallbacks: Sequence[Fallback]
+    # These replace the programs when all samples fit. They leave tables to `UploadAndLookUp`.
+    byte_programs: tuple[RunProgram, ...] = ()
+    placement = Placement.POOL
+    may_overwrite = False
+
+    def run(self, batch: InFlightBatch, *values: Any) -> Pending:
+        try:
+            runs = _start(self.byte_programs or self.programs, batch, values)
+        except TransformError:
+            if not (self.fallbacks and all(_has_rows(each, len(batch.indices)) for each in values)):
+                raise
+        else:
+            futures = [future for run in runs for future in run.futures]
+            return Pending(futures, lambda _: _pack(_resolve(batch, runs)))
+        return self._run_by_rows(batch, values)
+
+    def _run_by_rows(self, batch: InFlightBatch, values: Sequence[Any]) -> Pending:
+        samples = list(zip(*values, strict=True))
+        misfits = list(map(self._find_misfit, samples))
+        results: dict[int, Sequence[Any]] = {}
+        if fitting := [row for row, misfit in enumerate(misfits) if misfit is None]:
+            part = replace(batch, indices=batch.indices[fitting], keys=batch.keys[fitting])
+            inputs = [[value[row] for row in fitting] for value in values]
+            runs = _start(self.programs, part, inputs)
+            results.update(zip(fitting, zip(*_resolve(part, runs), strict=True), strict=True))
+
+        def fall_back(rows: slice) -> None:
+            for row in range(rows.start, rows.stop):
+                if misfit := misfits[row]:
+                    results[row] = self._fall_back(batch, row, _pack(samples[row]), misfit)
+
+        def finish(_: object) -> Any:
+            rows = (results[row] for row in range(len(samples)))
+            return _pack(list(map(list, zip(*rows, strict=True))))
+
+        return batch.spread(fall_back, finish)
+
+    def _find_misfit(self, sample: tuple[Any, ...]) -> SampleError | None:
+        pairs = zip(self.programs, sample, strict=True)
+        return next(filter(None, (each.source.find_misfit(value) for each, value in pairs)), None)
+
+    def _fall_back(self, batch: InFlightBatch, row: int, sample: Any, misfit: SampleError) -> Any:
+        key = int(batch.keys[row])
+        try:
+            with one_torch_thread():
+                results = [fallback.apply(sample, key, misfit) for fallback in self.fallbacks]
+        except SampleError as error:
+            raise error.name_sample(f"sample {batch.indices[row]}") from error.__cause__
+        return results[0] if self.programs[1:] else results
+
+
+def _start(
+    programs: Sequence[RunProgram], batch: InFlightBatch, values: Sequence[Any]
+) -> list[Pending]:
+    return [each.run(batch, value) for each, value in zip(programs, values, strict=True)]
+
+
+def _resolve(batch: InFlightBatch, runs: Sequence[Pending]) -> list[Any]:
+    results = map(batch.resolve, runs)
+    return [it for result in results for it in (result if type(result) is tuple else [result])]
+
+
+def _pack(values: Sequence[Any]) -> Any:
+    return tuple(values) if values[1:] else values[0]
+
+
+def _has_rows(value: Any, count: int) -> bool:
+    return isinstance(value, list) or getattr(value, "shape", ())[:1] == (count,)

@@ -1,0 +1,161 @@
+"""Tasks that call foreign transforms in their own libraries."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ffcv_bridge.adapters.calling.calls import CallFailed, Chain
+from ffcv_bridge.adapters.calling.torch_state import threads_for
+from ffcv_bridge.loading.runtime.batch import InFlightBatch, Pending
+from ffcv_bridge.loading.runtime.tasks.base import Placement, Task, describe_batch, make_step_error
+from ffcv_bridge.loading.runtime.tasks.sample_work import SampleWork
+from ffcv_bridge.loading.sampling.keys import derive_step_keys
+from ffcv_bridge.loading.workers.array_refs import ArrayRef, count_bytes, put, shift
+from ffcv_bridge.loading.workers.buffers import SharedBuffers
+from ffcv_bridge.loading.workers.pool import PickledChain, WorkerDied, Workers
+from ffcv_bridge.loading.workers.worker import Reply, process_item
+from ffcv_bridge.utils.errors import TransformError
+from ffcv_bridge.utils.trees import copy_sample, map_leaves
+
+_WORTH_SHARING = 1024  # Bytes. Smaller arrays are quicker to pickle.
+
+
+@dataclass(frozen=True)
+class CallHere(Task):
+    """Makes the calls on the thread that runs the task."""
+
+    chain: Chain
+    work: SampleWork
+
+    may_overwrite = False
+
+    @property
+    def placement(self) -> Placement:
+        return Placement.STAGE if self.work.salts is None else Placement.CALLER
+
+    def run(self, batch: InFlightBatch, value: Any) -> Any:
+        value = self.work.prepare_inputs(value, batch.indices)
+        memory, keys, slots = self.work.prepare(batch, partial(_count_input_bytes, value))
+        item = self.work.make_item(value, keys, slots)
+        with nullcontext() if self.work.salts is None else self.chain.preserving_rng_state():
+            reply = process_item(self.chain, item, memory)
+        return self.work.gather(self.work.check(batch, [reply]), memory, 0)
+
+
+def _count_input_bytes(value: Any) -> Any:
+    return [count_bytes(each) for each in value] if isinstance(value, list) else value[0].nbytes
+
+
+@dataclass(frozen=True)
+class CallInWorkers(Task):
+    """Makes the calls in worker processes, each on a share of the samples."""
+
+    workers: Workers
+    chain: PickledChain
+    work: SampleWork
+
+    placement = Placement.POOL
+    may_overwrite = False
+
+    def run(self, batch: InFlightBatch, value: Any) -> Pending:
+        buffers, value = self.workers.buffers, self.work.prepare_inputs(value, batch.indices)
+        memory, keys, slots = self.work.prepare(batch, partial(_count_input_bytes, value))
+        base = buffers.find_offset(memory.ctypes.data)
+        assert base is not None
+
+        def send(rows: slice) -> Reply:
+            kept = [memory]  # Alive until the worker is done, even if the epoch is abandoned.
+            samples = map_leaves(lambda leaf: _share(leaf, buffers, kept), value[rows])
+            part = self.work.make_item(samples, keys[rows], base + slots[rows])
+            try:
+                return self.workers.apply(self.chain, part, batch.stopped)
+            except WorkerDied as death:
+                raise TransformError(
+                    f"A worker process died {death}, while it ran {' to '.join(self._ends)} on "
+                    f"samples {batch.indices[rows].tolist()}.",
+                    remedy="Iterating again starts a new one.",
+                ) from None
+
+        def finish(replies: Sequence[Reply]) -> Any:
+            return self.work.gather(self.work.check(batch, replies), memory, base)
+
+        return batch.spread(send, finish)
+
+    @property
+    def _ends(self) -> list[str]:
+        return list(dict.fromkeys([self.work.sites[0], self.work.sites[-1]]))
+
+
+def _share(sample: Any, buffers: SharedBuffers, kept: list[np.ndarray]) -> Any:
+    """Return a reference to a sample or batch in shared memory, copying it there if needed."""
+    if (ref := _find_ref(sample, buffers)) is not None:
+        return ref
+    if not isinstance(sample, np.ndarray | torch.Tensor):
+        return sample
+    if isinstance(sample, np.ndarray) and sample.nbytes < _WORTH_SHARING:
+        return sample
+    kept.append(memory := buffers.take_bytes(max(sample.nbytes, 1)))
+    return shift(
+        put(sample, memory, [(0, len(memory))]), buffers.find_offset(memory.ctypes.data) or 0
+    )
+
+
+def _find_ref(sample: Any, buffers: SharedBuffers) -> ArrayRef | None:
+    interleaved = False
+    if isinstance(sample, np.ndarray) and sample.flags.c_contiguous:
+        address = sample.ctypes.data
+    elif isinstance(sample, torch.Tensor) and sample.is_contiguous():
+        address = sample.data_ptr()
+    elif isinstance(sample, torch.Tensor) and sample.ndim >= 3:
+        address, interleaved = sample.data_ptr() * sample.movedim(-3, -1).is_contiguous(), True
+    else:
+        return None
+    offset = buffers.find_offset(address)
+    return (
+        None if offset is None else ArrayRef(offset, tuple(sample.shape), sample.dtype, interleaved)
+    )
+
+
+@dataclass(frozen=True)
+class CallOnBatch(Task):
+    """Calls a transform on the whole batch, or on a tuple of several fields' batches."""
+
+    site: str
+    chain: Chain
+    salt: int | None  # None leaves the random generators unseeded.
+
+    @property
+    def placement(self) -> Placement:
+        """Only the caller's thread can seed the global generators without disturbing the user."""
+        return Placement.STAGE if self.salt is None else Placement.CALLER
+
+    def run(self, batch: InFlightBatch, value: Any, *others: Any) -> Any:
+        value = (value, *others) if others else value
+        try:
+            return self._call(batch, value)
+        except CallFailed as failed:
+            error = failed.__cause__ or failed
+        raise make_step_error(self.site, error, describe_batch(batch))
+
+    def _call(self, batch: InFlightBatch, value: Any) -> Any:
+        if self.salt is None:
+            with threads_for(value):
+                return self.chain.apply(value, None)
+        with self.chain.preserving_rng_state():
+            keys = derive_step_keys(batch.keys[:1], self.salt).tolist()
+            return self._apply(value, keys * len(self.chain))
+
+    def _apply(self, value: Any, keys: list[int]) -> Any:
+        """Call the transform. Repeat the first call, seeded, if it created a new generator."""
+        generators = self.chain.generators
+        is_first = not (generators.is_library_code or generators.was_seeded)
+        backup = copy_sample(value) if is_first else None
+        result = self.chain.apply(value, keys)
+        if generators.adopt_new() and is_first:
+            return self.chain.apply(backup, keys)
+        return result

@@ -1,0 +1,129 @@
+"""Runs FFCV's built-in per-sample operations one sample at a time.
+
+Each sample's draws are then seeded by its own key, and the work runs on our threads, not Numba's.
+"""
+
+import copy
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from ffcv import transforms
+from ffcv.pipeline.state import State
+
+from ffcv_bridge.loading.runtime.batch import InFlightBatch, Pending
+from ffcv_bridge.loading.runtime.tasks.base import Placement, Task, describe_batch, make_step_error
+from ffcv_bridge.loading.runtime.tasks.operation import allocate, generating_for
+from ffcv_bridge.loading.sampling.keys import derive_step_keys
+from ffcv_bridge.utils.caching import cached_property
+
+
+@dataclass(frozen=True)
+class Traits:
+    draws: bool
+    in_place: bool
+    needs_rgb: bool = False  # It would read or write out of bounds on anything but uint8 RGB.
+    needs_colour: bool = False  # The same, on fewer than three channels.
+
+
+ROWWISE = {
+    transforms.Cutout: Traits(draws=True, in_place=True),
+    transforms.NormalizeImage: Traits(draws=False, in_place=False, needs_rgb=True),
+    transforms.Poison: Traits(draws=False, in_place=True),
+    transforms.RandomBrightness: Traits(draws=True, in_place=True),
+    transforms.RandomContrast: Traits(draws=True, in_place=True, needs_colour=True),
+    transforms.RandomHorizontalFlip: Traits(draws=True, in_place=False),
+    transforms.RandomResizedCrop: Traits(draws=True, in_place=False, needs_rgb=True),
+    transforms.RandomSaturation: Traits(draws=True, in_place=True, needs_colour=True),
+    transforms.RandomTranslate: Traits(draws=True, in_place=True),
+    transforms.ReplaceLabel: Traits(draws=False, in_place=True),
+}
+
+
+def freeze(operation: Any) -> Any:
+    """Return a copy with the current settings and no references to a dataset."""
+    frozen = copy.copy(operation)
+    frozen.field = frozen.metadata = frozen.memory_read = None
+    if isinstance(frozen, transforms.RandomResizedCrop):  # Numba can take tuples but not lists.
+        frozen.scale, frozen.ratio = tuple(frozen.scale), tuple(frozen.ratio)
+    return frozen
+
+
+@lru_cache(maxsize=64)
+def _compile_loop(pickled_operation: bytes) -> Callable[..., None]:
+    """Operations with the same settings share their code, in all loaders."""
+    operation = pickle.loads(pickled_operation)
+    with generating_for(threads=1):
+        function = operation.generate_code()
+    draws, with_indices = ROWWISE[type(operation)].draws, hasattr(function, "with_indices")
+    apply = numba.njit(function, fastmath=True, nogil=True, error_model="numpy")
+
+    def loop(samples: Any, memory: Any, indices: Any, keys: Any) -> None:
+        for i in range(len(samples)):
+            if draws:
+                np.random.seed(keys[i] >> np.uint64(32))
+            if with_indices:
+                apply(samples[i : i + 1], memory[i : i + 1], indices[i : i + 1])
+            else:
+                apply(samples[i : i + 1], memory[i : i + 1])
+
+    return numba.njit(loop, nogil=True)
+
+
+class RunRowwise(Task):
+    placement = Placement.POOL
+
+    def __init__(self, site: str, salt: int, frozen: Any) -> None:
+        self._site, self._salt, self.operation = site, salt, frozen
+        self._traits = ROWWISE[type(frozen)]
+
+    @cached_property
+    def _loop(self) -> Callable[..., None]:
+        return _compile_loop(pickle.dumps(self.operation))
+
+    def run(self, batch: InFlightBatch, value: np.ndarray) -> Pending:
+        try:
+            state = State(True, torch.device("cpu"), value.shape[1:], value.dtype)
+            query = declare(self.operation, state)[1]
+        except Exception as error:
+            raise make_step_error(self._site, error, describe_batch(batch)) from error
+        memory = value if query is None else allocate(batch, query)
+        indices, keys = batch.indices.astype(np.int64), derive_step_keys(batch.keys, self._salt)
+
+        loop = self._loop
+
+        def run_rows(rows: slice) -> None:
+            try:
+                loop(value[rows], memory[rows], indices[rows], keys[rows])
+            except Exception as error:
+                raise make_step_error(self._site, error, describe_batch(batch)) from error
+
+        return batch.spread(run_rows, lambda _: value if self._traits.in_place else memory)
+
+
+def declare(frozen: Any, state: Any) -> tuple[Any, Any]:
+    """Call `declare_state_and_memory`, after the input checks that FFCV leaves out."""
+    traits, channels = ROWWISE[type(frozen)], state.shape[2] if len(state.shape) == 3 else 0
+    if traits.needs_rgb and (state.dtype != np.uint8 or channels != 3):
+        raise TypeError("it takes uint8 RGB images")
+    if traits.needs_colour and channels < 3:
+        raise TypeError("it takes RGB images")
+    if np.size(getattr(frozen, "fill", 0)) not in (1, *state.shape[-1:]):
+        raise TypeError("its fill must have one value for each channel")
+    if isinstance(frozen, transforms.RandomResizedCrop):
+        _check_crop(frozen, *state.shape[:2])
+    return frozen.declare_state_and_memory(state)
+
+
+def _check_crop(crop: Any, height: int, width: int) -> None:
+    """Reject an empty crop or result. FFCV would pass it to OpenCV, which aborts the process."""
+    if crop.size < 1:
+        raise ValueError("its size must be at least 1")
+    narrowest, widest = min(crop.ratio), max(crop.ratio)
+    if not (narrowest > 0 and round(width / narrowest) > 0 and round(height * widest) > 0):
+        raise ValueError(f"no crop of {height} x {width} pixels has a ratio within {crop.ratio}")

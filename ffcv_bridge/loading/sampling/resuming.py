@@ -1,0 +1,142 @@
+"""Saves and restores a loader's position as plain data, so that an epoch can be resumed."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ffcv_bridge.loading.sampling.epoch_sampler import Shards
+
+VERSION = 1
+
+_MISMATCHES = {
+    "dataset": "another dataset",
+    "indices": "other `indices`",
+    "order": "another `order` or `sampler`",
+    "world_size": "another number of processes",
+}
+_CHECKSUM = "consumed", "consumed_on_rank"  # State keys. States of the first release lack them.
+
+
+@dataclass
+class Progress:
+    """How much of an epoch the caller has consumed."""
+
+    epoch: int
+    position: int = 0  # An index into this rank's sample order.
+    is_finished: bool = False
+    shards: Shards | None = None  # The epoch's order, once it has been drawn.
+    loaded_checksum: tuple[str, int] | None = None
+
+    @property
+    def checksum(self) -> tuple[str, int] | None:
+        """A digest of the samples consumed so far, and the rank that it applies to."""
+        if self.is_finished or not self.position:
+            return None
+        if self.shards is None:
+            return self.loaded_checksum
+        return self.shards.digest(self.position), self.shards.sampler_rank
+
+    def check_order(self, shards: Shards) -> None:
+        """Raise ValueError unless `shards` begins with exactly the samples that were consumed."""
+        length, checksum = shards.rows.shape[1], self.checksum
+        if checksum and checksum[1] != shards.sampler_rank:  # Other ranks' samples are unknown.
+            return
+        if self.position > length:
+            cause = f"is at position {self.position:,}, but the epoch has {length:,} samples"
+        elif checksum and checksum[0] != shards.digest(self.position):
+            cause = (
+                "was saved from another order of the samples, so some would be lost. QUASI_RANDOM "
+                "depends on batch_size, and a sampler on its settings"
+            )
+        else:
+            return
+        raise _refuse(cause, self.epoch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Progress, (self.epoch, self.position, self.is_finished, None, self.checksum)
+
+
+@dataclass
+class Cursor:
+    """A loader's position: in its latest epoch, or at a loaded state that it will resume from."""
+
+    progress: Progress | None = None
+    is_resuming: bool = False
+    was_moved: bool = False  # By `set_epoch`, a loaded state or a trainer.
+    epochs_begun: int = 0
+
+    def move_to(self, epoch: int) -> None:
+        """Move to the start of `epoch`, unless a state loaded for that epoch is pending."""
+        self.was_moved = True
+        if self._find_loaded(epoch) is None:
+            self.progress, self.is_resuming = None, False
+
+    def load(self, progress: Progress) -> None:
+        self.progress, self.is_resuming, self.was_moved = progress, True, True
+
+    def find_position(self, epoch: int) -> int:
+        """Return the position from which `epoch` would run."""
+        return (self._find_loaded(epoch) or Progress(epoch)).position
+
+    def plan(self, epoch: int, shards: Shards) -> Progress:
+        """Return where `epoch` starts. If a loaded state does not match, drop it and raise."""
+        progress = self._find_loaded(epoch) or Progress(epoch)
+        try:
+            progress.check_order(shards)
+        except ValueError:
+            self.progress, self.is_resuming = None, False  # Else `set_epoch` would keep it.
+            raise
+        progress.shards = shards
+        return progress
+
+    def begin(self, progress: Progress) -> None:
+        self.progress, self.is_resuming = progress, False
+        self.epochs_begun += 1
+
+    def _find_loaded(self, epoch: int) -> Progress | None:
+        is_loaded = self.is_resuming and self.progress and self.progress.epoch == epoch
+        return self.progress if is_loaded else None
+
+
+def digest_indices(indices: np.ndarray) -> str:
+    return hashlib.sha256(indices.astype("<i8").data).hexdigest()[:32]
+
+
+def write_state(identity: Mapping[str, Any], seed: int, progress: Progress) -> dict[str, Any]:
+    """Return a state dict. `identity` holds the settings that a loader must match to load it."""
+    epoch, position = int(progress.epoch), progress.position
+    if progress.is_finished:
+        epoch, position = epoch + 1, 0
+    place = {"seed": int(seed), "epoch": epoch, "position": position}
+    checksum = dict(zip(_CHECKSUM, progress.checksum or (), strict=False))
+    return {"version": VERSION, **identity, **place, **checksum}
+
+
+def read_state(state: Any, identity: Mapping[str, Any]) -> tuple[int, Progress]:
+    """Return the seed and the progress in `state`, or raise ValueError."""
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and version > VERSION:
+        raise ValueError(
+            f"This state has version {version}, and only {VERSION} is known. Upgrade ffcv-bridge."
+        )
+    numbers: list[Any] = (
+        [state.get(name) for name in ("seed", "epoch", "position")] if version else [None]
+    )
+    if not all(isinstance(number, int) for number in numbers) or min(numbers[1:]) < 0:
+        raise ValueError("This is not a loader's state. Pass what Loader.state_dict() returned.")
+    for name, mismatch in _MISMATCHES.items():
+        if state.get(name) != identity[name]:
+            raise _refuse(f"is from a loader with {mismatch}", state["epoch"])
+    digest_key, rank_key = _CHECKSUM
+    checksum = (state[digest_key], state.get(rank_key, 0)) if digest_key in state else None
+    return state["seed"], Progress(state["epoch"], state["position"], loaded_checksum=checksum)
+
+
+def _refuse(cause: str, epoch: int) -> ValueError:
+    return ValueError(
+        f"This state {cause}. Create the loader with the same settings as when it was saved, or "
+        f"restart that epoch with set_epoch({epoch})."
+    )

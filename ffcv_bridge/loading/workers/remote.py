@@ -1,0 +1,93 @@
+"""Lets a transform in a worker use an object that stays in the main process, such as a loader.
+
+A transform that is a method of a data module can reach the loader, its iterator and the trainer.
+It seldom uses these main-process objects, and they cannot be pickled. In a worker each becomes a
+proxy that queries the main process, so any value that the transform reads is current.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ffcv_bridge.adapters.calling.contents import has_type, stays_in_main_process
+
+_DATA = (type(None), bool, int, float, str, bytes, list, tuple, dict, set, range)
+_DATA += (np.ndarray, np.generic, torch.Tensor)  # type: ignore[assignment]
+
+
+class Query(NamedTuple):
+    """Asks for the attribute at `path` of a main-process object, or for `function` of it."""
+
+    number: int
+    path: tuple[str, ...]
+    function: Callable[[Any], Any] | None = None
+
+
+class StaysRemote:
+    """The answer to a query for an attribute that is not plain data, and so needs a proxy too."""
+
+
+def find_obstacle(contents: Sequence[Any], owner: int) -> str | None:
+    """Return why proxies cannot replace the main-process objects in `contents`, or None.
+
+    Proxies work for a data module, which holds the loader `owner` or a trainer. They do not for a
+    transform that holds only other loaders, or an iterator over one, as it takes batches from them.
+    """
+    main_objects = list(filter(stays_in_main_process, contents))
+    iterators = [each for each in main_objects if isinstance(each, Iterator)]
+    loaders = [each for each in main_objects if isinstance(each, Iterable)]
+    own = [each for each in loaders if id(getattr(each, "_loader", each)) == owner]
+    holds_only_others = main_objects == loaders and loaders and not own
+    if any(each not in own for each in iterators) or holds_only_others:
+        return "it holds another loader"
+    if main_objects and any(has_type(each, torch.Tensor) and each.is_cuda for each in contents):
+        return "it belongs to an object with tensors on a GPU, which every worker would load"
+    return None
+
+
+def answer(query: Query, main_objects: Sequence[Any]) -> Any:
+    value = reduce(getattr, query.path, main_objects[query.number])
+    if query.function is not None:
+        return query.function(value)
+    return value if isinstance(value, _DATA) else StaysRemote()
+
+
+class Remote:
+    def __init__(self, ask: Callable[[Query], Any], number: int, path: tuple[str, ...] = ()):
+        vars(self).update(_ask=ask, _query=Query(number, path))
+
+    def __getattr__(self, name: str) -> Any:
+        number, path, _ = self._query
+        value = self._ask(Query(number, (*path, name)))
+        return Remote(self._ask, number, (*path, name)) if type(value) is StaysRemote else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._apply(operator.methodcaller("__setattr__", name, value))
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._apply(operator.methodcaller("__call__", *arguments, **keywords))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._apply(operator.itemgetter(key))
+
+    def __len__(self) -> int:
+        return self._apply(len)
+
+    def __bool__(self) -> bool:
+        return self._apply(bool)
+
+    def __str__(self) -> str:
+        return self._apply(str)
+
+    def __iter__(self) -> Any:
+        raise TypeError(
+            "a transform in a worker cannot iterate over a loader of the main process. Make the "
+            "iterator beforehand and let the transform hold it, which keeps it in that process"
+        )
+
+    def _apply(self, function: Callable[[Any], Any]) -> Any:
+        return self._ask(self._query._replace(function=function))

@@ -1,0 +1,1 @@
+"""Errors, and small helpers that know nothing of images."""
