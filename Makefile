@@ -21,8 +21,8 @@ export NO_ALBUMENTATIONS_UPDATE := 1
 export ALBUMENTATIONS_NO_TELEMETRY := 1
 export ALBUMENTATIONS_OFFLINE := 1
 
-.PHONY: demo test test-quick test-oldest test-albumentationsx lint check-wheel benchmark
-.PHONY: fuzz fuzz-index fuzz-png system-libraries
+.PHONY: demo test test-quick test-oldest test-albumentationsx lint benchmark
+.PHONY: wheel check-wheel fuzz fuzz-index fuzz-png system-libraries
 
 demo: .venv/installed-demo
 	$(BIN)/ffcv-bridge demo $(if $(FOLDER),"$(FOLDER)")
@@ -52,8 +52,11 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-check-wheel: .venv/installed-dev
-	sh scripts/check-wheel.sh
+wheel: .venv-wheel/installed
+	PATH="$(CURDIR)/.venv-wheel/bin:$$PATH" sh scripts/build-wheel.sh
+
+check-wheel: .venv/installed-dev wheel
+	sh scripts/check-wheel.sh dist/*.whl
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
@@ -101,6 +104,12 @@ system-libraries:
 .venv/installed-%: $(BUILD_INPUTS) | system-libraries
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@
+
+# Only the tools, so that `make wheel` needs neither torch nor FFCV's system libraries.
+.venv-wheel/installed: constraints.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt auditwheel build patchelf
 	touch $@
 
 .venv-oldest/installed: $(BUILD_INPUTS) constraints-oldest.txt | system-libraries
