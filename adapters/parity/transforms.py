@@ -46,7 +46,7 @@ _SIZE_FACTORS = (0.57, 0.71), (1.37, 0.63), (1.31, 1.43)
 _DRAWING_MODULES = [name for adapter in ADAPTERS for name in adapter.drawing_modules]
 _SHORTEST_SIDE, _LONGEST_SIDE = 8, 2048
 _FLOAT_TOLERANCE = 0.1 / 255
-_OUTLIER_SHARE = 0.03
+_OUTLIER_SHARE = 0.03  # Of the values. So many may exceed the tolerance after ties or chains.
 _USERS_QUANTILES = 20  # User code may branch at any value. This finds a `p` that is off by 0.05.
 
 

@@ -10,7 +10,7 @@ from ffcv_bridge.compiler.kernels.jpeg.native import compute_checksum, compute_c
 
 Locate = Callable[[np.ndarray], np.ndarray]  # From offsets in the file to addresses.
 
-_FRESHNESS_SAMPLES = 16
+_FRESHNESS_SAMPLES = 16  # So many are compared at opening, to tell other data from damage.
 
 
 class IndexedField:

@@ -24,7 +24,7 @@ from ffcv_bridge.beton.reading.storage import StoredField
 
 Parser = Callable[[bytes], Any]  # Any exception means an unreadable sample.
 
-_INSPECTED_SAMPLES = 16
+_INSPECTED_SAMPLES = 16  # So many decide whether a `BytesField` holds images, arrays or bytes.
 
 
 def holds_numbers(field: StoredField) -> bool:

@@ -23,6 +23,7 @@ from ffcv_bridge.utils.trees import copy_sample, map_leaves
 
 SAMPLES = 4
 _MAX_SEARCHED = 256  # How many samples to search for undamaged ones, unless damage is skipped.
+# Probes skip larger images if smaller ones are near, as they would take much time and memory.
 _HUGE_PIXELS, _HUGE_FILE_BYTES = 1 << 22, 1 << 22
 
 

@@ -18,7 +18,7 @@ from ffcv_bridge.loading.runtime.streams import resolve_device
 # The behaviour of these packages' objects follows from their pickled state.
 _TRUSTED = LIBRARIES | {"builtins", "collections", "copyreg", "ffcv", "ffcv_bridge", "numpy"}
 _TRUSTED |= {"PIL", "random"}
-_MAX_BYTES = 1 << 18
+_MAX_BYTES = 1 << 18  # A pipeline with more state than this is planned anew at each epoch.
 
 
 @dataclass(frozen=True)

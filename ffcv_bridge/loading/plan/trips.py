@@ -16,7 +16,7 @@ from ffcv_bridge.loading.plan.select.selection import leave_to_library
 # A program in a chain is started for each sample, and not once for the batch. That costs about this
 # fraction of a sample's trip to a worker.
 _PROGRAM_COST = 0.25
-_TINY_PIXELS = 48 * 48
+_TINY_PIXELS = 48 * 48  # Up to this size, a library crops or flips sooner than a program starts.
 _TOO_SMALL = "its library is faster on tiny images, between two Python steps"
 
 

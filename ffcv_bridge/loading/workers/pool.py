@@ -47,7 +47,7 @@ from ffcv_bridge.utils.threads import Threads
 
 Result = TypeVar("Result")
 
-_GRACE_SECONDS = 1.0
+_GRACE_SECONDS = 1.0  # How long a worker may go on with an abandoned epoch, at least.
 _tokens = itertools.count()
 
 
