@@ -14,12 +14,18 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 def list_compiled():
-    def quote(names):
-        return ", ".join(f"`{name}`" for name in sorted(names))
-
-    adapters = sorted((it.distribution or it.package, it) for it in ADAPTERS if it.readers)
-    rows = [f"| `{name}` | {quote(it.containers)} | {quote(it.readers)} |" for name, it in adapters]
-    table = "\n".join(["| Package | Compositions | Transforms |", "|---|---|---|", *rows])
+    packages_by_names = {}  # Packages with the same transforms share a row.
+    for adapter in ADAPTERS:
+        if adapter.readers:
+            names = ", ".join(
+                f"`{name}`" for name in sorted({*adapter.containers, *adapter.readers})
+            )
+            package = adapter.distribution or adapter.package
+            packages_by_names.setdefault(names, []).append(f"`{package}`")
+    rows = [
+        f"| {', '.join(sorted(group))} | {names} |" for names, group in packages_by_names.items()
+    ]
+    table = "\n".join(["| Package | Transforms and compositions |", "|---|---|", *sorted(rows)])
     page = (DOCS / "compiled.md").read_text()
     return re.sub(r"(?s)(<!-- generated[^\n]*\n).*?(<!-- end)", rf"\1\n{table}\n\n\2", page)
 
