@@ -89,7 +89,7 @@ def read_paste(image: Image.Image, canvas_size: Any, colour: Any, box: Any) -> B
 def _make_resize(filter: Any, has_region: bool) -> Template:
     region = ARGUMENTS[2:6] * has_region
     resize = d.Resize(ARGUMENTS[0], ARGUMENTS[1], d.Resampling(filter, "pillow"), region)
-    return Template((resize,), f"{filter} region" if has_region else filter)
+    return Template((resize,), f"{filter} region" if has_region else filter, reads_part=has_region)
 
 
 def _read_resize(

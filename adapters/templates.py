@@ -25,6 +25,7 @@ class Template:
     reading: d.Reading
     kind: str = ""  # Calls of one function and one kind share a parity check.
     is_cheap: bool = False  # The library does it in less time than copying its pixels takes.
+    reads_part: bool = False  # The library may read only a small part of its input.
     keeps_info: bool = True  # For PIL images.
 
 
@@ -104,6 +105,10 @@ def _make_warp(sampling: d.Sampling, count: int) -> Template:
     height, width, *matrix = ARGUMENTS[: 2 + count]
     kind = f"{count} {sampling.filter} {sampling.rim} {sampling.border.mode}"
     if count == 8:
-        return Template((d.Perspective(sampling, height, width, tuple(matrix)),), kind)
+        return Template(
+            (d.Perspective(sampling, height, width, tuple(matrix)),), kind, reads_part=True
+        )
     is_cheap = (sampling.filter, sampling.rounding) == ("nearest", "pillow")
-    return Template((d.Warp(height, width, tuple(matrix), **vars(sampling)),), kind, is_cheap)
+    return Template(
+        (d.Warp(height, width, tuple(matrix), **vars(sampling)),), kind, is_cheap, reads_part=True
+    )

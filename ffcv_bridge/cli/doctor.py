@@ -23,7 +23,10 @@ jpeg, out = cv2.imencode(".jpg", np.full((8, 8, 3), 99, "u1"))[1], np.zeros((8, 
 assert native.imdecode(jpeg, out, 8, 8, 8, 8) == 0 and out.all(), "ffcv cannot decode a JPEG"
 print("imports, and its native library decodes")
 """
-_TRY_CACHE = "from ffcv_bridge.compiler.kernels.vm.cache import find_cache_folder; print(find_cache_folder() or '')"
+_TRY_CACHE = """
+from ffcv_bridge.compiler.kernels.vm.cache import find_cache_folder
+print(find_cache_folder() or "")
+"""
 _TRY_MEMORY = "import ctypes; assert ctypes.CDLL(None).memfd_create(b'', 0) >= 0, 'no memfd_create'"
 
 

@@ -42,10 +42,15 @@ class LazyArray(Lazy, metaclass=Mimic, mimics=np.ndarray):
         return self._materialize("pickling").__reduce_ex__(protocol)
 
 
-def wrap_array(array: Any) -> Any:
-    """Return a lazy snapshot of an image that kernels can take, or else the value itself."""
+def wrap_array(array: Any, is_borrowed: bool = False) -> Any:
+    """Return a lazy snapshot of an image that kernels can take, or else the value itself.
+
+    If it `is_borrowed`, it is not copied, so nothing may change it while a result is lazy.
+    """
     if type(array) is not np.ndarray or array.ndim != 3 or not array.size:
         return array
     if array.shape[2] > MAX_CHANNELS or name_dtype(array.dtype) not in KERNEL_DTYPES:
         return array
-    return LazyArray(Node.of_pixels(array.copy(), "numpy"), array)
+    if is_borrowed and not array.flags.c_contiguous:
+        return array
+    return LazyArray(Node.of_pixels(array if is_borrowed else array.copy(), "numpy"), array)

@@ -5,6 +5,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial, wraps
+from types import MethodType
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -93,14 +94,14 @@ def _keep_compiled(proxy: CompiledDataset, method: Any) -> Any:
     """A method that derives a Dataset, such as `shuffle` or `shard`, gives a compiled one."""
     dataset = proxy.__wrapped__
 
-    @wraps(method)
-    def call(*args: Any, **kw: Any) -> Any:
+    @wraps(method.__func__)
+    def call(_: CompiledDataset, /, *args: Any, **kw: Any) -> Any:
         result = method(*args, **kw)
         if result is dataset:
             return proxy
         return compile_dataset(result) if type(result) is type(dataset) else result
 
-    return call if method.__self__ is dataset else method
+    return MethodType(call, proxy) if method.__self__ is dataset else method
 
 
 def _get_item(proxy: CompiledDataset, index: Any) -> Any:
@@ -120,6 +121,16 @@ def _forward(name: str) -> Callable[..., Any]:
     return lambda proxy, *args, **kw: proxy.__getattr__(name)(*args, **kw)
 
 
+class _ProxyClass(Mimic):
+    """Lets `type(dataset)` give the class's constants, and make more Datasets."""
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.mimicked, name)
+
+    def __call__(cls, *args: Any, **kw: Any) -> Any:
+        return compile_dataset(cls.mimicked(*args, **kw))
+
+
 @lru_cache
 def _find_proxy_class(cls: type) -> type:
     methods: dict[str, Any] = {name: _forward(name) for name in _FORWARDED}
@@ -127,4 +138,4 @@ def _find_proxy_class(cls: type) -> type:
     methods["__add__"] = getattr(cls, "__add__", None)  # torch's concatenates its operands.
     own = {name for base in cls.__mro__[:-1] for name in vars(base)}
     body = {name: method for name, method in methods.items() if name in own}
-    return Mimic(cls.__name__, (CompiledDataset,), body | {"__slots__": ()}, mimics=cls)
+    return _ProxyClass(cls.__name__, (CompiledDataset,), body | {"__slots__": ()}, mimics=cls)

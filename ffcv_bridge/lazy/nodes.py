@@ -76,8 +76,8 @@ class Node(Deferred):
     def start(cls, source: Source, spec: InputSpec) -> Self:
         node = cls(spec, source.pixels.dtype, source.size, _find_root(source))
         node._source = source
-        if fetch := scope.fetch:  # Several results of one JPEG would also share its pixels.
-            fetch.source_bytes += source.memory.nbytes + source.is_jpeg * math.prod(source.size)
+        if fetch := scope.fetch:
+            fetch.source_bytes += source.memory.nbytes
         return node
 
     @classmethod
@@ -111,6 +111,8 @@ class Node(Deferred):
         size = size or fragment.find_size(self.size, key)
         block = (key.to_bytes(8, "little") if key else _NO_KEY) + arguments
         self._children += 1
+        if self._children == 2 and (fetch := scope.fetch):  # It will keep its pixels for both.
+            fetch.source_bytes += math.prod(self.size) * self.spec.channels
         return Node(fragment.result, fragment.dtype, size, prefix, self, fragment, block)
 
     def as_kind(self, kind: Kind) -> "Node":

@@ -1,5 +1,6 @@
 """What each thread knows about the compiled call that it is in."""
 
+import os
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
@@ -21,6 +22,13 @@ class _Scope(threading.local):
 
 
 scope = _Scope()
+os.register_at_fork(after_in_child=lambda: vars(scope).clear())  # A worker starts outside any call.
+
+
+def limit_memory() -> None:
+    """Call this before making a new source, and never while a lazy value is being changed."""
+    if scope.fetch:
+        scope.fetch.limit_memory()
 
 
 def run_in_scope(

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision.transforms as T
+from albumentations.pytorch import ToTensorV2
 from PIL import Image, ImageOps
 from support.loading import finish_script, first_batch, start_script
 from support.releases import LAZY_TENSORS
@@ -236,3 +237,21 @@ IN_OTHER_LOADERS = """
 @pytest.mark.slow
 def test_it_works_in_a_data_loader_and_in_the_stock_loader(data, tmp_path):
     assert "equal" in finish_script(start_script(tmp_path, IN_OTHER_LOADERS, data.small.path))
+
+
+def test_a_large_array_is_read_in_place_and_may_change_afterwards():
+    steps = A.Compose([A.CenterCrop(9, 9), A.Normalize(), ToTensorV2()])
+
+    def code(array):
+        result = steps(image=array)["image"]
+        array[:] = 0
+        return result
+
+    assert_invisible(code, lambda: np.full((1000, 1000, 3), 77, np.uint8), 1e-6)
+
+
+def test_a_small_part_of_a_large_real_image_is_left_to_pillow():
+    def code(image):
+        return [is_lazy(image.resize((8, 8), box=box)) for box in ((0, 0, 9, 9), None)]
+
+    assert compile(code)(make_photo()) == [False, True]

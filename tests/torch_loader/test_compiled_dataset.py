@@ -15,7 +15,6 @@ import torch
 import torchvision.transforms as T
 from PIL import Image, ImageOps
 from support.loading import finish_script, start_script
-from support.releases import LAZY_TENSORS
 from support.torch_loading import (
     Mapped,
     assert_same_batches,
@@ -321,15 +320,41 @@ def test_a_batch_that_cannot_be_pickled_raises_instead_of_hanging():
         read_epochs(compile(Mapped([1], lambda _: lambda: 0)), num_workers=1, collate_fn=list)
 
 
-@LAZY_TENSORS
-def test_lazy_samples_do_not_hold_unlimited_sources(monkeypatch):
-    dataset = compile(Mapped([np.zeros((100, 100, 3), np.uint8)] * 10, Image.fromarray))
-    loader = data.DataLoader(dataset, 10, collate_fn=lambda rows: sum(map(is_lazy, rows)))
+FRAME = np.zeros((100, 100, 3), np.uint8)
+
+
+def crop_twice(file):
+    image = Image.open(io.BytesIO(file)).resize((100, 100))
+    return [image.crop((0, 0, 9, 9)), image.crop((1, 1, 9, 9))]
+
+
+HOLDERS = {
+    "samples": Mapped([FRAME] * 10, lambda frame: [Image.fromarray(frame)]),
+    "frames": Mapped([[FRAME] * 10], lambda frames: list(map(Image.fromarray, frames))),
+    "shared steps": Mapped(list_jpegs(5), crop_twice),
+}
+
+
+@pytest.mark.parametrize("dataset", HOLDERS.values(), ids=HOLDERS)
+def test_lazy_values_do_not_hold_unlimited_memory(dataset, monkeypatch):
+    def count_lazy(rows):
+        return sum(map(is_lazy, itertools.chain(*rows)))
+
+    loader = data.DataLoader(compile(dataset), 10, collate_fn=count_lazy)
     assert list(loader) == [10]
 
     monkeypatch.setattr(fetch, "_MAX_SOURCE_BYTES", 100_000)
 
-    assert list(loader) == [2]
+    assert next(iter(loader)) <= 4
+
+
+def test_its_methods_pickle_and_its_class_makes_more(photos):
+    compiled = compile(photos)
+    other = type(compiled)(photos.root)
+
+    assert pickle.loads(pickle.dumps(compiled.find_classes))(photos.root)[0] == ["a", "b"]
+    assert compile(other) is other
+    assert type(compiled).make_dataset is ImageFolder.make_dataset
 
 
 def test_what_a_dataset_keeps_does_not_stay_lazy():

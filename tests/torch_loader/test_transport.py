@@ -151,7 +151,8 @@ def test_tensors_keep_their_class_strides_and_aliases():
 
     batch, *_ = assert_same_batches(dataset, batch_size=None, collate_fn=dict, num_workers=1)
 
-    assert all(is_in_block(batch[name]) for name in ("whole", "view", "mask", "array"))
+    assert all(is_in_block(batch[name]) for name in ("whole", "view", "mask"))
+    assert not is_in_block(batch["array"])  # Otherwise it would be shared with forks.
     assert batch["transposed"].stride() == make_oddities(0)["transposed"].stride()
     batch["whole"].zero_()
     assert not batch["view"].any()
@@ -194,3 +195,21 @@ def test_more_tensors_than_the_socket_has_room_for():
     (rows,) = read_epochs(dataset, batch_size=400, collate_fn=list, num_workers=1)
 
     assert [int(row[-1]) for row in rows] == list(range(400))
+
+
+@pytest.mark.parametrize("size", [10, SIZE])
+def test_sharing_a_batch_leaves_its_arrays_valid(size):
+    arrays, kept = [], []
+    for batch in make_loader(40, lambda number: fill(number)[:size]):
+        arrays.append(batch.numpy())
+        kept.append(batch.share_memory_())
+
+    assert [array[0, -1] for array in arrays] == list(range(0, 40, 2))
+
+
+def test_a_loader_with_workers_inside_a_dataset_uses_blocks():
+    class Outer(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield from make_loader(8)
+
+    assert all(map(is_in_block, DataLoader(Outer(), None)))

@@ -10,6 +10,7 @@ import select
 import socket
 import uuid
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from multiprocessing.reduction import DupFd
@@ -69,6 +70,7 @@ class Lender:
     def __init__(self) -> None:
         self._name = uuid.uuid4()
         self._blocks: dict[int, _Block] = {}  # By the address after the header. Oldest first.
+        self._free: dict[int, Iterator[_Block]] = {}  # For this batch, by length.
         self._numbers = itertools.count()
         self._batch = 0
         self._socket: socket.socket | None = None
@@ -77,9 +79,7 @@ class Lender:
     def take(self, size: int) -> np.ndarray | None:
         """Return uninitialised bytes, or None if a limit of the system has been reached."""
         length = _HEADER_BYTES + (1 << (size - 1).bit_length())
-        fitting = (block for block in self._blocks.values() if len(block.memory) == length)
-        block = next((block for block in fitting if block.is_free), None)
-        if block is None:
+        if (block := self._find_free(length)) is None:
             try:
                 block = self._make_block(length)
             except OSError:
@@ -102,6 +102,7 @@ class Lender:
     def finish_batch(self) -> Notice | None:
         """Return what must go along with the batch, if anything."""
         self._batch += 1
+        self._free.clear()
         stale = [address for address, block in self._blocks.items() if self._is_stale(block)]
         forgotten = [self._blocks.pop(address).number for address in stale]
         handle = None
@@ -110,6 +111,13 @@ class Lender:
                 handle = DupFd(self._other_end.fileno())
             self._other_end = None
         return Notice(self._name, handle, forgotten) if handle or forgotten else None
+
+    def _find_free(self, length: int) -> _Block | None:
+        """A batch may have hundreds of tensors, so one search serves all of a length."""
+        if length not in self._free:
+            fitting = (block for block in self._blocks.values() if len(block.memory) == length)
+            self._free[length] = (block for block in list(fitting) if block.is_free)
+        return next(self._free[length], None)
 
     def _is_stale(self, block: _Block) -> bool:
         limit = _MAX_IDLE_FREE if block.is_free else _MAX_IDLE_LENT

@@ -27,7 +27,6 @@ class Fetch:
         self._earlier_values: list[weakref.ref[Any]] = []
 
     def limit_memory(self) -> None:
-        """Call this only between operations, as it changes the class of lazy tensors."""
         if self.source_bytes > _MAX_SOURCE_BYTES:
             values, self.values = self.values, []
             _materialize_all(values)

@@ -91,12 +91,19 @@ def _lend_copy(address: int, size: int) -> Loan | None:
 
 
 def _load_storage(content: bytes) -> torch.UntypedStorage:
-    return torch.UntypedStorage.from_buffer(content, dtype=torch.uint8)
+    return _make_storage(np.frombuffer(bytearray(content), np.uint8))
 
 
 def _open_storage(loan: Loan) -> torch.UntypedStorage:
-    return torch.from_numpy(open_loan(loan)).untyped_storage()
+    return _make_storage(open_loan(loan))
+
+
+def _make_storage(memory: np.ndarray) -> torch.UntypedStorage:
+    storage: Any = torch.from_numpy(memory).untyped_storage()
+    storage._bridge_memory = memory  # `share_memory_` would free it under any NumPy views.
+    return storage
 
 
 def _open_array(loan: Loan, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    return open_loan(loan).view(dtype).reshape(shape)
+    """torch's arrays arrive in private memory, which a fork's changes do not reach."""
+    return open_loan(loan).view(dtype).reshape(shape).copy()

@@ -37,7 +37,7 @@ def install_hooks() -> None:
         return
     with _lock:
         count = len(sys.modules)
-        for name in [name for name in _pending if name in sys.modules]:
+        for name in [name for name in _pending if sys.modules.get(name)]:
             module = sys.modules[name]
             if getattr(module.__spec__, "_initializing", False):
                 count = 0  # Another thread is still importing it.

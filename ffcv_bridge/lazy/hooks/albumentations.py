@@ -25,9 +25,11 @@ from ffcv_bridge.lazy.array import LazyArray, wrap_array
 from ffcv_bridge.lazy.hooks.keyed import TorchSeed, apply_keyed
 from ffcv_bridge.lazy.hooks.patching import Library, hook, is_hooked
 from ffcv_bridge.lazy.recording import note_forcing, read_call, record
-from ffcv_bridge.lazy.scope import scope
+from ffcv_bridge.lazy.scope import limit_memory, scope
 from ffcv_bridge.lazy.tensor import Pixels, make_tensor
 
+# A larger image is read in place, as a crop may need little of it. Its result is then made at once.
+_MAX_SNAPSHOT_BYTES = 1 << 21
 _COMPOSITIONS = ("Compose", "OneOf", "OneOrOther", "RandomOrder", "Sequential", "SomeOf")
 
 _adapter: Any = None  # An `AlbumentationsAdapter`, once the hooks are installed.
@@ -51,10 +53,14 @@ def _enter(handle: Library, library: Library, transform: Any, *args: Any, **data
     if not (is_inside or scope.is_active):
         return library(transform, *args, **data)
     TorchSeed.follow(_adapter, transform)
-    if args or not (is_inside or type(image := wrap_array(image)) is LazyArray):
+    is_large = type(image) is np.ndarray and image.nbytes > _MAX_SNAPSHOT_BYTES
+    if not is_inside:
+        limit_memory()
+    if args or not (is_inside or type(image := wrap_array(image, is_large)) is LazyArray):
         return library(transform, *args, **data)
     result = handle(library, transform, data | {"image": image})
-    if not is_inside and type(result) is dict and type(result.get("image")) is LazyArray:
+    is_whole = not is_inside and type(result) is dict
+    if is_whole and (is_large or type(result.get("image")) is LazyArray) and "image" in result:
         result["image"] = materialize(result["image"])
     return result
 

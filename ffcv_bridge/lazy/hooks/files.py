@@ -25,7 +25,7 @@ from ffcv_bridge.lazy.checks import check_once
 from ffcv_bridge.lazy.hooks.patching import Library, hook
 from ffcv_bridge.lazy.image import PixelAccess, defer_pixels
 from ffcv_bridge.lazy.nodes import Node
-from ffcv_bridge.lazy.scope import scope
+from ffcv_bridge.lazy.scope import limit_memory, scope
 from ffcv_bridge.lazy.tensor import Pixels, make_tensor
 
 LAZY_FILES = JpegImageFile, PngImageFile
@@ -37,11 +37,6 @@ _JPEG_ARGUMENTS = ("RGB", "")
 def note_decoding(function: str, is_ours: bool) -> None:
     if scope.log:
         scope.log.note_decoding(function, is_ours)
-
-
-def limit_memory() -> None:
-    if scope.fetch:
-        scope.fetch.limit_memory()
 
 
 def decodes_alike(name: str, decode: Callable[[bytes], Any]) -> bool:

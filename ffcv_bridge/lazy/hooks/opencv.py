@@ -15,8 +15,8 @@ import numpy as np
 
 from ffcv_bridge.compiler.kernels.jpeg import files as jpeg
 from ffcv_bridge.compiler.kernels.png import files as png
-from ffcv_bridge.lazy.hooks.files import JPEG_SIGNATURE, decodes_alike, limit_memory, note_decoding
-from ffcv_bridge.lazy.scope import scope
+from ffcv_bridge.lazy.hooks.files import JPEG_SIGNATURE, decodes_alike, note_decoding
+from ffcv_bridge.lazy.scope import limit_memory, scope
 
 Result = TypeVar("Result")
 

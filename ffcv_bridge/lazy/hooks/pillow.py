@@ -1,5 +1,6 @@
 """Hooks on Pillow's methods and functions."""
 
+import math
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -9,7 +10,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 from ffcv_bridge.adapters import pillow
 from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
-from ffcv_bridge.adapters.templates import COPY
+from ffcv_bridge.adapters.templates import COPY, BoundCall
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.samples import is_lazy_image
 from ffcv_bridge.lazy.hooks.files import LAZY_FILES
@@ -23,9 +24,10 @@ from ffcv_bridge.lazy.image import (
 )
 from ffcv_bridge.lazy.nodes import Node
 from ffcv_bridge.lazy.recording import CHEAP, note_declined, note_forcing, read_call, record
-from ffcv_bridge.lazy.scope import scope
+from ffcv_bridge.lazy.scope import limit_memory, scope
 from ffcv_bridge.utils.caching import cached_property
 
+_MAX_SNAPSHOT_RATIO = 8
 _MIN_BLANK_PIXELS = 256  # Pillow makes smaller ones for its own purposes.
 
 
@@ -44,6 +46,7 @@ def takes_snapshot(image: Any) -> bool:
     """Whether hooks may act on this real image. It is then loaded, which can change its size."""
     if not (scope.is_active and isinstance(image, Image.Image) and fits_kernels(image)):
         return False
+    limit_memory()
     image.load()
     return fits_kernels(image)
 
@@ -61,7 +64,7 @@ def call_on_image(name: str, reader: pillow.Reader, library: Library, *args: Any
         return library(*args, **kw)
     try:
         call = read_call(reader, *args, **kw)
-        if node is None and call.template.is_cheap:
+        if node is None and (call.template.is_cheap or _reads_little(call, image)):
             raise d.Declined(CHEAP)
         node, _ = record(
             name, call, node or find_node(image), lambda it: library(it.evaluate(), *args[1:], **kw)
@@ -72,6 +75,12 @@ def call_on_image(name: str, reader: pillow.Reader, library: Library, *args: Any
     else:
         return make_lazy(node, copy_info(image) if call.template.keeps_info else None)
     return library(*args, **kw)
+
+
+def _reads_little(call: BoundCall, image: Image.Image) -> bool:
+    """Whether a snapshot of the image would be far larger than what the library reads of it."""
+    size = call.size if call.template.reads_part else None
+    return size is not None and math.prod(size) * _MAX_SNAPSHOT_RATIO < math.prod(image.size)
 
 
 def _copies_file(reader: pillow.Reader, image: Any, *args: Any, **kw: Any) -> bool:
@@ -101,6 +110,7 @@ def _from_array(library: Library, *args: Any, **kw: Any) -> Any:
     """Pillow copies an RGB array too. A grey image shares its array's memory, so it stays real."""
     array = args[0] if len(args) == 1 and not kw and scope.is_active else None
     if type(array) is np.ndarray and array.dtype == np.uint8 and array.shape[2:] == (3,):
+        limit_memory()
         return make_lazy(Node.of_pixels(array.copy())) if array.size else library(array)
     return library(*args, **kw)
 

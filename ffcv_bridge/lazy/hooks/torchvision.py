@@ -18,7 +18,7 @@ from ffcv_bridge.lazy.hooks.pillow import find_pending, hook_all, takes_snapshot
 from ffcv_bridge.lazy.image import find_node, make_lazy
 from ffcv_bridge.lazy.nodes import MAX_CHANNELS, Node
 from ffcv_bridge.lazy.recording import CHEAP, note_declined, read_call
-from ffcv_bridge.lazy.scope import scope
+from ffcv_bridge.lazy.scope import limit_memory, scope
 from ffcv_bridge.lazy.tables import map_values
 from ffcv_bridge.lazy.tensor import LazyTensor, Pixels, make_tensor, snapshot
 from ffcv_bridge.lazy.tensor_calls import record_pixels
@@ -44,6 +44,8 @@ def _call_on_tensor(
         call = read_call(reader, TensorImage.describe(tensor, is_v2), *rest, **kw)
         if pixels is None and call.template.is_cheap:
             raise d.Declined(CHEAP)
+        if pixels is None:
+            limit_memory()
         if (given := pixels or snapshot(tensor)) is None:
             raise d.Declined("kernels take plain tensors on the CPU")
         if torch._C._is_any_autocast_enabled():
@@ -103,6 +105,7 @@ def _to_tensor(library: Library, pic: Any) -> Any:
     pixels = read_image(pic)
     is_array = type(pic) is np.ndarray and scope.is_active and pic.dtype == np.uint8
     if is_array and pic.ndim == 3 and pic.size and pic.shape[2] <= MAX_CHANNELS:
+        limit_memory()
         pixels = Pixels((Node.of_pixels(pic.copy(), "tensor"),))
     if pixels is None:
         return library(pic)
