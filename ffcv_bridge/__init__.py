@@ -11,9 +11,9 @@ from ffcv_bridge.utils.installation import find_remedy
 if TYPE_CHECKING:
     from ffcv_bridge.beton.writing.write import write
     from ffcv_bridge.compiling import compile
-    from ffcv_bridge.ffcv_compat.wrapping import wrap
     from ffcv_bridge.loader import Loader
     from ffcv_bridge.torch_dataset import Dataset
+    from ffcv_bridge.wrapping import wrap
 
 __all__ = [
     "DataError",
@@ -30,11 +30,11 @@ __all__ = [
     "write",
 ]
 
-# FFCV takes seconds to import, and neither worker processes nor `--help` need it.
+# torch takes seconds to import, and neither worker processes nor `--help` need it.
 _LAZY = {
     "Loader": "loader",
     "compile": "compiling",
-    "wrap": "ffcv_compat.wrapping",
+    "wrap": "wrapping",
     "write": "beton.writing.write",
     "Dataset": "torch_dataset",
 }

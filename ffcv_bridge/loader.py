@@ -11,13 +11,13 @@ from itertools import takewhile
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
-import ffcv
 import numpy as np
-from ffcv.loader import OrderOption
-from ffcv.loader.loader import DEFAULT_OS_CACHE
+import torch
 
+from ffcv_bridge.beton.reading.checks import Reader
 from ffcv_bridge.beton.reading.storage import Storage
 from ffcv_bridge.dataset_view import DatasetView, SubsetView
+from ffcv_bridge.ffcv_compat import HAS_FFCV, LoaderBase
 from ffcv_bridge.lazy.datasets import is_dataset
 from ffcv_bridge.loading.iteration import LoaderIterator, TrainerHook
 from ffcv_bridge.loading.plan.context import Context
@@ -32,8 +32,8 @@ from ffcv_bridge.loading.runtime.schedule import Schedule
 from ffcv_bridge.loading.runtime.substitutes import Substitutes
 from ffcv_bridge.loading.sampling.epoch_sampler import EpochSampler, read_sampler_seed
 from ffcv_bridge.loading.sampling.orders import (
-    BUILTIN_ORDERS,
     UnshardedLoader,
+    is_builtin,
     is_shuffled,
     make_order,
 )
@@ -52,6 +52,10 @@ from ffcv_bridge.utils.cores import count_cores
 from ffcv_bridge.utils.errors import DataError, PipelineError
 from ffcv_bridge.utils.explanation import Plan
 
+if HAS_FFCV:
+    from ffcv_bridge.ffcv_compat.reading import find_manager
+
+_DEFAULT_OS_CACHE = not int(os.environ.get("FFCV_DEFAULT_CACHE_PROCESS", "0"))  # As in FFCV.
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 # Attributes that a copy of a loader recreates.
 _NOT_COPIED = {"_context", "_epoch_sampler", "_epochs", "_newest", "_probed", "_resources"}
@@ -59,12 +63,15 @@ _NOT_COPIED |= {"_storage", "batch_sampler", "code", "graph", "memory_manager", 
 _NOT_COPIED |= {"_plans", "_subset", "_whole_dataset"}
 
 
-class Loader(ffcv.Loader):
-    """An `ffcv.Loader` whose pipelines take any transform, anywhere.
+class Loader(LoaderBase):
+    """A loader whose pipelines take any transform, anywhere: an `ffcv.Loader`, if that exists.
 
     The arguments, attributes and order of outputs are FFCV's. These are new or differ:
 
     Args:
+        order: Also by name: `"sequential"`, `"random"` or `"quasi_random"`.
+        shuffle: True is `order="random"`.
+        device: Arrays and tensors end as tensors on it. Other values, such as text, are unchanged.
         distributed: By default False, but Lightning and Accelerate need a choice on several ranks.
         drop_last: By default, a short last batch is dropped only if the order is shuffled.
         compile: False runs every foreign transform in its own library.
@@ -88,8 +95,8 @@ class Loader(ffcv.Loader):
         fname: str | os.PathLike[str],
         batch_size: int,
         num_workers: int = -1,
-        os_cache: bool = DEFAULT_OS_CACHE,
-        order: Any = OrderOption.SEQUENTIAL,
+        os_cache: bool = _DEFAULT_OS_CACHE,
+        order: Any = "sequential",
         distributed: bool | None = None,
         seed: int | None = None,
         indices: Sequence[int] | np.ndarray | None = None,
@@ -99,6 +106,8 @@ class Loader(ffcv.Loader):
         batches_ahead: int = 3,
         recompile: bool = False,
         *,
+        shuffle: bool = False,
+        device: torch.device | str | int | None = None,
         compile: bool = True,
         on_error: Literal["raise", "skip"] = "raise",
         sampler: Iterable[int] | None = None,
@@ -125,24 +134,27 @@ class Loader(ffcv.Loader):
         self._drop_last = drop_last
         self._distributed = distributed
         self.recompile = recompile
-        self.sampler, self.next_epoch = sampler, 0
+        self.sampler = sampler
+        self.next_epoch = 0
         self.pipelines: dict[str, Any] = {}  # Empty in FFCV too.
 
         self._storage = Storage(self.fname, custom_fields, os_cache).open_index()
-        self.reader, self.memory_manager = self._storage.reader, self._storage.manager
-        self._path, self._fingerprint = self._storage.path, self._storage.file.fingerprint
+        self._path = self._storage.path
+        self._fingerprint = self._storage.file.fingerprint
         self.field_name_to_f_ix = {name: number for number, name in enumerate(self._storage.fields)}
-        self.pipeline_specs = list_specs(pipelines, self._storage.fields)
+        self.pipeline_specs = list_specs(pipelines, self._storage.fields, device)
 
         count = int(self.reader.num_samples)
         is_whole = indices is None
         self.indices = np.arange(count, dtype="u8") if is_whole else read_indices(indices, count)
         self.traversal_order: Any = None  # A custom order's constructor may read `drop_last`.
-        self.traversal_order = make_order(self, order, sampler)
+        self.traversal_order = make_order(self, order, sampler, shuffle)
         self._arguments = {
             "num_workers": num_workers,
             "os_cache": os_cache,
             "order": order,
+            "shuffle": shuffle,
+            "device": device,
             "pipelines": dict(pipelines),
             "custom_fields": dict(custom_fields),
             "compile": compile,
@@ -186,12 +198,14 @@ class Loader(ffcv.Loader):
     # A copy of a loader recreates these attributes on first use.
 
     @cached_property
-    def reader(self) -> Any:
-        return self._storage.reader
+    def reader(self) -> Reader:
+        return self.memory_manager.reader if HAS_FFCV else self._storage.reader
 
     @cached_property
     def memory_manager(self) -> Any:
-        return self._storage.manager
+        if not HAS_FFCV:
+            raise AttributeError("memory_manager needs FFCV. Install ffcv-bridge[ffcv].")
+        return find_manager(self._storage)
 
     @cached_property
     def _whole_dataset(self) -> DatasetView:
@@ -272,7 +286,7 @@ class Loader(ffcv.Loader):
             listed = [items] if isinstance(items, Member) else items
             items = list(takewhile(lambda item: not isinstance(item, Member), listed))
         pipelines = dict.fromkeys(self._storage.fields) | {field_name: items}
-        plain = {"order": OrderOption.SEQUENTIAL, "distributed": False, "drop_last": False}
+        plain = {"order": "sequential", "shuffle": False, "distributed": False, "drop_last": False}
         chosen: list[int] = []
         with self._make_variant(pipelines=pipelines, **plain) as scanner:
             epoch = iter(scanner)
@@ -302,10 +316,11 @@ class Loader(ffcv.Loader):
         if isinstance(state_dict, Mapping) and not state_dict:
             return
         seed, progress = read_state(state_dict, self._identify())
-        earlier, self.seed = self.seed, seed
+        earlier = self.seed
+        self.seed = seed
         try:
             # A custom order may not be set up for the epoch yet, so `iter()` checks it instead.
-            if progress.position and type(self.traversal_order) in BUILTIN_ORDERS:
+            if progress.position and is_builtin(self.traversal_order):
                 progress.check_order(self._epoch_sampler.draw(progress.epoch)[2])
         except BaseException:
             self.seed = earlier
@@ -389,7 +404,8 @@ class Loader(ffcv.Loader):
             self._choose_probes(self._resources)
         assert self._context is not None
         graph = self._plans.plan(self.pipeline_specs, self._context, recompile)
-        self.code, self.graph = make_schedule(graph), explain(graph)
+        self.code = make_schedule(graph)
+        self.graph = explain(graph)
         return self.code, self.graph
 
     def _recount_workers(self) -> None:

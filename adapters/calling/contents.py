@@ -32,6 +32,7 @@ _LIBRARY_PACKAGES = LIBRARIES | {"ffcv", "ffcv_bridge", "numpy", "PIL"}
 # (package, class). These own threads and files, and refer to the whole training program.
 _MAIN_PROCESS_CLASSES = {
     ("ffcv", "Loader"),
+    ("ffcv_bridge", "Loader"),
     ("ffcv_bridge", "LoaderIterator"),
     ("lightning", "Trainer"),
     ("pytorch_lightning", "Trainer"),

@@ -2,11 +2,11 @@
 
 import importlib.util
 import random
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from ffcv.transforms import Cutout, RandomHorizontalFlip
 from PIL import Image, ImageOps
 
 from ffcv_bridge.beton.writing.sources.files import check_folder, walk
@@ -14,6 +14,7 @@ from ffcv_bridge.beton.writing.write import write
 from ffcv_bridge.cli.bench import run_bench
 from ffcv_bridge.cli.diagnostics.picture import check_picture
 from ffcv_bridge.cli.preview import run_preview
+from ffcv_bridge.ffcv_compat import HAS_FFCV
 from ffcv_bridge.utils.cores import count_cores
 
 _MAX_PHOTOS, _LONGEST_SIDE = 512, 500
@@ -63,8 +64,11 @@ def _list_steps() -> list[Any]:
     def fit(image: Image.Image) -> Image.Image:
         return ImageOps.fit(image, (224, 224), centering=(random.random(), random.random()))
 
+    operations = []
+    if HAS_FFCV:
+        operations.append(sys.modules["ffcv.transforms"].Cutout(48))
     if not _has("torchvision"):
-        return [fit, posterize, RandomHorizontalFlip(), Cutout(48)]
+        return [fit, posterize, *operations]
     import torchvision.transforms as T
 
     steps = [T.RandomResizedCrop(224, scale=(0.2, 1)), T.ColorJitter(0.4, 0.4, 0.4), posterize]
@@ -73,4 +77,4 @@ def _list_steps() -> list[Any]:
 
         steps.append(A.Rotate(15))
     normalize = T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    return [*steps, Cutout(48), T.ToTensor(), normalize]
+    return [*steps, *operations, T.ToTensor(), normalize]

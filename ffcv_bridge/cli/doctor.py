@@ -1,5 +1,6 @@
 """`ffcv-bridge doctor`: checks the installation. Checks that may crash run in a subprocess."""
 
+import importlib.util
 import os
 import platform
 import shutil
@@ -11,8 +12,8 @@ from importlib import metadata
 
 from ffcv_bridge.utils.installation import HEADLESS, find_remedy
 
-_NEEDED = ("ffcv-bridge", "ffcv", "torch", "numba", "numpy", "pillow")
-_OPTIONAL = ("torchvision", "albumentations", "timm", "kornia")
+_NEEDED = ("ffcv-bridge", "torch", "numba", "numpy", "pillow")
+_OPTIONAL = ("ffcv", "torchvision", "albumentations", "timm", "kornia")
 _WHEELS = [
     f"opencv{contrib}-python{gui}" for contrib in ("", "-contrib") for gui in ("", "-headless")
 ]
@@ -90,14 +91,18 @@ def _check_versions() -> Iterator[Finding]:
 
 
 def _check_opencv() -> Iterator[Finding]:
-    yield _run_check("OpenCV", "import cv2; print('cv2', cv2.__version__, 'imports')")
+    if importlib.util.find_spec("cv2"):
+        yield _run_check("OpenCV", "import cv2; print('cv2', cv2.__version__, 'imports')")
     if len(wheels := _find_versions(_WHEELS)) > 1:
         text = f"{_list(wheels)} write the same files, so removing either breaks the other"
         yield Finding("OpenCV wheels", text, HEADLESS, len(set(wheels.values())) > 1)
 
 
 def _check_native() -> Iterator[Finding]:
-    yield _run_check("FFCV", _TRY_FFCV)
+    if importlib.util.find_spec("ffcv"):
+        yield _run_check("FFCV", _TRY_FFCV)
+    else:
+        yield Finding("FFCV", "not installed. Only its own operations and fields need it")
     yield _run_check(
         "JPEG decoder", "import ffcv_bridge.compiler.kernels.jpeg._jpeg; print('imports')"
     )

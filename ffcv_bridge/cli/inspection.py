@@ -37,7 +37,7 @@ def run_inspect(path: Path, reads_all: bool) -> bool:
         state = "not used, so no checksums are compared" if index.exists() else "none"
         print(f"Index: {state}. {describe_indexing(str(path))} makes one.")
     rows = [
-        (field.name, field.written_as.__name__, _describe_size(field), _describe_values(field))
+        (field.name, field.written_as.name, _describe_size(field), _describe_values(field))
         for field in fields
     ]
     print(f"\n{format_table(('field', 'type', 'size', 'holds'), rows)}\n")
@@ -85,7 +85,7 @@ def _describe_values(field: StoredField) -> str:
     if field.holds_bytes:
         return f"{_describe_range(metadata['size'])} bytes each{_describe_first(field)}"
     if field.extents is not None:
-        return f"{field.handler.dtype} of shape {tuple(map(int, field.handler.shape))}"
+        return f"{field.format.dtype} of shape {field.format.shape}"
     return f"{_describe_range(metadata)}, {len(np.unique(metadata)):,} distinct"
 
 

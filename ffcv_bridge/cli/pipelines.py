@@ -32,7 +32,9 @@ def load_pipelines(dataset: Path, reference: str) -> dict[str, Any]:
     image = "image" if "image" in fields else next(iter(images or fields))
     steps = {image: [found.image] if isinstance(found, Joint) else found}
     if isinstance(found, Joint):
-        roles = [role for role in ("mask", "boxes", "labels", "keypoints") if role in fields]
+        roles: list[str] = [
+            role for role in ("mask", "boxes", "labels", "keypoints") if role in fields
+        ]
         roles = roles or ["target"] * ("target" in fields)  # It cannot go with other members.
         steps |= {role: [getattr(found, role)] for role in roles}
         steps |= {"label": [found.labels]} if not roles and "label" in fields else {}

@@ -1,33 +1,25 @@
-"""`wrap`: makes an FFCV operation of any transform."""
+"""The result of `wrap` as an FFCV operation, which also works in the stock loader."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
-from ffcv.pipeline import PipelineSpec
 from ffcv.pipeline.allocation_query import AllocationQuery
 from ffcv.pipeline.compiler import Compiler
 from ffcv.pipeline.operation import Operation
 from ffcv.pipeline.state import State
 
-from ffcv_bridge.adapters.base import name_transform
-from ffcv_bridge.adapters.calling.calls import Converting, DeclaredResult
 from ffcv_bridge.compiler.ir.samples import (
-    KINDS,
-    Kind,
     guess_layout,
-    materialize,
-    name_dtype,
     to_torch_dtype,
 )
 from ffcv_bridge.compiler.ir.spec import OutputFormat, SampleSpec
-from ffcv_bridge.lazy.scope import run_unhooked
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Options, WrappedTransform
-from ffcv_bridge.loading.plan.parse.specs import check_step
+from ffcv_bridge.loading.plan.parse.specs import PipelineSpec
 from ffcv_bridge.loading.plan.passes import make_plan, make_schedule
 from ffcv_bridge.loading.plan.probing import SAMPLES, Prober
 from ffcv_bridge.loading.runtime.batch import InFlightBatch
@@ -37,87 +29,18 @@ from ffcv_bridge.loading.runtime.tasks.arrange import TakeInput
 from ffcv_bridge.utils.cores import count_cores
 from ffcv_bridge.utils.errors import PipelineError, TransformError
 
-_CONTRADICTIONS = (("pil", False), ("list", True))  # Of `input` and `per_sample`.
 
-
-def wrap(
-    transform: Any,
-    *,
-    input: Kind | Literal["list"] | None = None,
-    per_sample: bool | None = None,
-    shape: Sequence[int] | None = None,
-    dtype: Any = None,
-    compile: bool = True,
-) -> Any:
-    """Return an FFCV `Operation` that applies `transform`.
-
-    Our `Loader` needs this only for the keywords, which override detection. The operation also
-    works in `ffcv.Loader`, wherever no compiled operation follows it.
-
-    Args:
-        transform: A torchvision, albumentations, timm or kornia transform, a module or a function.
-        input: Hand it a `"pil"` image, an HWC `"numpy"` array, a CHW `"tensor"`, or a `"list"` of
-            the batch's samples.
-        per_sample: Whether it gets one sample at a time, or the whole batch.
-        shape: The shape of each sample that it returns. Any other shape is an error.
-        dtype: Their NumPy or torch type. With `input`, `shape` and `dtype`, it is not probed.
-        compile: False calls it in its own library even if there is a kernel for it.
-    """
-    check_step(transform, "The argument of wrap()")
-    if input not in (None, "list", *KINDS) or (input, per_sample) in _CONTRADICTIONS:
-        raise PipelineError(
-            f"wrap() cannot hand over {input!r}.",
-            remedy="Use input='pil', 'numpy' or 'tensor' for a sample. A whole batch is 'numpy', "
-            "'tensor' or 'list'.",
-        )
-    try:
-        declared = DeclaredResult(
-            None if shape is None else tuple(map(int, shape)),
-            None if dtype is None else name_dtype(dtype),
-            isinstance(dtype, torch.dtype),
-        )
-    except (TypeError, ValueError) as error:
-        raise PipelineError(
-            f"wrap() takes a tuple for shape and a NumPy or torch type for dtype: {error}."
-        ) from None
-    if input == "list":
-        options = Options(None, False, declared, compile, takes_list=True)
-    else:
-        options = Options(input, per_sample, declared, compile)
-    if not isinstance(transform, Operation):
-        return Wrapped(transform, options)
-    if options == Options():
-        return transform
-    raise PipelineError(
-        f"{name_transform(transform)} is an FFCV operation already, so wrap()'s keywords cannot "
-        "apply.",
-        remedy="Use it as it is, or wrap the transform itself.",
-    )
-
-
-class Wrapped(WrappedTransform):
+class Wrapped(WrappedTransform, Operation):
     """Our `Loader` reads `transform` and `options`. The methods are for the stock loader."""
 
     def __init__(self, transform: Any, options: Options) -> None:
-        super().__init__()
-        self.transform, self.options = transform, options
+        super().__init__(transform, options)
         self._interpreters: dict[Any, Interpreter] = {}
         self._context: Context | None = None
 
-    def __repr__(self) -> str:
-        return f"wrap({self.transform!r})"
-
-    def __call__(self, sample: Any) -> Any:
-        """Apply the transform, as a child of a composition that is called whole."""
-        convert = Converting(self.transform, self.options.input)
-        if self.options.compile:
-            return convert(sample)
-        return run_unhooked(lambda: convert(materialize(sample)))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Wrapped, (self.transform, self.options)
-
-    def declare_state_and_memory(self, previous_state: Any) -> tuple[Any, Any]:
+    def declare_state_and_memory(
+        self, previous_state: State
+    ) -> tuple[State, AllocationQuery | None]:
         """Plan again. FFCV calls this at each epoch, so changed settings take effect then."""
         result = self._plan(previous_state).schedule.outputs[0].spec
         if result.kind is None:
@@ -135,7 +58,7 @@ class Wrapped(WrappedTransform):
 
         return apply_wrapped
 
-    def _plan(self, state: Any) -> Interpreter:
+    def _plan(self, state: State) -> Interpreter:
         if self._context is None or self._context.resources.process != os.getpid():
             resources = Resources(min(Compiler.num_threads, count_cores()), 0)
             self._context = Context(Prober(resources, SAMPLES), compile=True)
@@ -170,11 +93,11 @@ class Wrapped(WrappedTransform):
         return destination
 
 
-def _summarise(state: Any) -> tuple[Any, ...]:
+def _summarise(state: State) -> tuple[Any, ...]:
     return tuple(map(int, state.shape)), str(state.dtype), str(state.device)
 
 
-def _read_state(state: Any) -> SampleSpec:
+def _read_state(state: State) -> SampleSpec:
     """Convert FFCV's `State` to a sample spec. It has no layout, so guess that from the shape."""
     shape, device = tuple(map(int, state.shape)), torch.device(state.device)
     is_tensor = isinstance(state.dtype, torch.dtype) or device.type != "cpu"

@@ -15,7 +15,6 @@ _REMEDIES = {
     "libxcb": f"OpenCV's wheel needs a display library. Run: {HEADLESS}",
     "cv2": f"OpenCV's wheel is missing or broken. Run: {HEADLESS}",
     "distutils": "FFCV needs distutils, which setuptools has. Run: pip install setuptools",
-    "No module named 'ffcv'": f"Run: {_LIBRARIES}. Then: pip install ffcv",
     "_jpeg": f"Our JPEG decoder was not built here. In the checkout, run: {_REBUILD} .",
     "cannot open shared object": f"Run: {_LIBRARIES}. If that does not help: {_REBUILD} ffcv",
     "ffcv": f"FFCV was built against other libraries than it finds. Run: {_REBUILD} ffcv",

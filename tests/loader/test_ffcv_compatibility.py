@@ -14,7 +14,7 @@ from support.loading import assert_same, collect, first_batch, label_steps, make
 from support.operations import Add, AddSharedDraw, InPython, PairField, StampIndex
 
 from ffcv_bridge import Loader
-from ffcv_bridge.loading.runtime.tasks.rowwise import RunRowwise
+from ffcv_bridge.ffcv_compat.rowwise import RunRowwise
 
 MEAN, STD = np.array([120.0, 110, 100]), np.array([60.0, 61, 62])
 # The stock loader alters one of Numba's types, which causes an error in Numba's cleanup.

@@ -6,7 +6,7 @@ from ffcv_bridge.beton.reading.values import choose_parser, holds_numbers
 
 def list_types(path):
     fields = Storage(str(path), {}, True).fields
-    return {name: it.written_as.__name__.removesuffix("Field") for name, it in fields.items()}
+    return {name: it.written_as.name.removesuffix("Field") for name, it in fields.items()}
 
 
 def read_bytes(path, name="image"):

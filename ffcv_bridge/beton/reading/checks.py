@@ -1,21 +1,26 @@
-"""Opens a dataset and validates what FFCV leaves unchecked, to prevent out-of-bounds reads."""
+"""Reads a dataset's tables and validates them, to prevent out-of-bounds reads."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from ffcv.fields import BytesField, NDArrayField, RGBImageField
-from ffcv.reader import Reader
-from ffcv.types import ALLOC_TABLE_TYPE, CURRENT_VERSION, FieldDescType, HeaderType
 
+from ffcv_bridge.beton.reading.format import (
+    ALLOCATION,
+    DESCRIPTOR,
+    HEADER,
+    VERSION,
+    CustomField,
+    FieldFormat,
+    FieldType,
+    find_record_type,
+)
 from ffcv_bridge.utils.errors import DataError, PipelineError, describe_exception
 
 MAX_PIXELS = 250_000_000  # The largest camera sensors have 200 million.
 JPEG, RAW = 0, 1
 
-_CUSTOM_FIELD = 255
 _CHUNK_ROWS = 1 << 16  # Keeps temporary arrays small.
 _CAUSES = (
     "",
@@ -32,44 +37,67 @@ def refuse_file(path: str, cause: str) -> DataError:
     )
 
 
-def open_reader(path: str, custom_fields: Mapping[str, Any]) -> Reader:
-    header = _check_header(path)
-    descriptors = np.fromfile(path, FieldDescType, header["num_fields"], offset=HeaderType.itemsize)
-    for descriptor in descriptors[descriptors["type_id"] == _CUSTOM_FIELD]:
-        name = descriptor["name"].tobytes().partition(b"\0")[0].decode(errors="replace")
-        if name not in custom_fields:
-            raise PipelineError(
-                f"Field {name!r} of {path} has a custom type.",
-                remedy=f"Pass its class, as in custom_fields={{{name!r}: MyField}}.",
-                cli_remedy=f"Only `index` supports that, with --custom-field {name}=module:Class.",
-            )
+class Reader:
+    """A dataset's validated, read-only tables, under the names that FFCV's `Reader` gives them."""
+
+    def __init__(self, path: str, custom_fields: Mapping[str, type[CustomField]]) -> None:
+        self.header = header = _check_header(path)
+        self.num_samples = header["num_samples"]
+        self.num_fields = header["num_fields"]
+        self.page_size = header["page_size"]
+        self.file_name = path
+        self.field_descriptors = _read_table(path, DESCRIPTOR, HEADER.itemsize, self.num_fields)
+        self.formats = dict(_read_field(path, row, custom_fields) for row in self.field_descriptors)
+        if len(self.formats) != self.num_fields:
+            raise refuse_file(path, "two of its fields have the same name")
+        self.field_names = list(self.formats)
+        self.metadata_type = find_record_type(self.formats.values())
+        start = HEADER.itemsize + self.field_descriptors.nbytes
+        if start + int(self.num_samples) * self.metadata_type.itemsize > os.path.getsize(path):
+            raise refuse_file(path, "its metadata is truncated")
+        self.metadata = _read_table(path, self.metadata_type, start, self.num_samples)
+        self.alloc_table = _read_table(path, ALLOCATION, header["alloc_table_ptr"])
+        _check_allocations(path, self)
+
+
+def _read_table(path: str, dtype: np.dtype, offset: int, count: int = -1) -> np.ndarray:
+    table = np.fromfile(path, dtype, int(count), offset=int(offset))
+    table.flags.writeable = False
+    return table
+
+
+def _read_field(
+    path: str, descriptor: np.void, custom_fields: Mapping[str, type[CustomField]]
+) -> tuple[str, FieldFormat]:
+    name = descriptor["name"].tobytes().partition(b"\0")[0].decode(errors="replace")
+    if descriptor["type_id"] == FieldType.Custom and name not in custom_fields:
+        raise PipelineError(
+            f"Field {name!r} of {path} has a custom type.",
+            remedy=f"Pass its class, as in custom_fields={{{name!r}: MyField}}.",
+            cli_remedy=f"Only `index` supports that, with --custom-field {name}=module:Class.",
+        )
     try:
-        reader = Reader(path, custom_fields)
+        descriptor["name"].tobytes().decode("ascii")
+        format = FieldFormat.from_descriptor(descriptor, custom_fields.get(name))
     except Exception as error:
         cause = f"its fields cannot be read ({describe_exception(error)})"
         raise refuse_file(path, cause) from error
-    if len(reader.handlers) != reader.num_fields:
-        raise refuse_file(path, "two of its fields have the same name")
-    arrays = [each for each in reader.handlers.values() if isinstance(each, NDArrayField)]
-    if any(each.dtype.hasobject for each in arrays):
+    if getattr(format.dtype, "hasobject", False):
         raise refuse_file(path, "an array field claims to hold Python objects")
-    if len(reader.metadata) != reader.num_samples:
-        raise refuse_file(path, "its metadata is truncated")
-    _check_allocations(path, reader)
-    return reader
+    return name, format
 
 
 def _check_header(path: str) -> np.void:
     size = os.path.getsize(path)
-    if size < HeaderType.itemsize:
+    if size < HEADER.itemsize:
         raise refuse_file(path, f"it has only {size} bytes" if size else "it is empty")
-    header = np.fromfile(path, HeaderType, count=1)[0]
-    version, fields, page_size, samples, table = (int(header[name]) for name in HeaderType.names)
-    if version != CURRENT_VERSION or not fields or page_size.bit_count() != 1:
-        raise refuse_file(path, f"it does not start with a header of version {CURRENT_VERSION}")
-    if table > size or (size - table) % ALLOC_TABLE_TYPE.itemsize:
+    header = np.fromfile(path, HEADER, count=1)[0]
+    version, fields, page_size, samples, table = (int(header[name]) for name in HEADER.names or ())
+    if version != VERSION or not fields or page_size.bit_count() != 1:
+        raise refuse_file(path, f"it does not start with a header of version {VERSION}")
+    if table > size or (size - table) % ALLOCATION.itemsize:
         raise refuse_file(path, f"it is truncated or padded, at {size:,} bytes")
-    if HeaderType.itemsize + fields * FieldDescType.itemsize + samples > table:
+    if HEADER.itemsize + fields * DESCRIPTOR.itemsize + samples > table:
         raise refuse_file(path, "its metadata does not fit, so writing may not have finished")
     if not samples:
         raise refuse_file(path, "it holds no samples")
@@ -77,8 +105,11 @@ def _check_header(path: str) -> np.void:
 
 
 def _check_allocations(path: str, reader: Reader) -> None:
-    table, end, page_size = reader.alloc_table, reader.header["alloc_table_ptr"], reader.page_size
-    pointers, sizes = table["ptr"], table["size"]
+    table = reader.alloc_table
+    end = reader.header["alloc_table_ptr"]
+    page_size = reader.page_size
+    pointers = table["ptr"]
+    sizes = table["size"]
     is_valid = (
         (table["sample_id"] < reader.num_samples)
         & (sizes <= page_size)
@@ -102,19 +133,20 @@ class Extents:
         return _CAUSES[self.damage[index]]
 
 
-def find_extents(reader: Reader, field: Any, metadata: np.ndarray) -> Extents | None:
+def find_extents(reader: Reader, field: FieldFormat, metadata: np.ndarray) -> Extents | None:
     """Validate a field's metadata against the allocation table. None for other field formats."""
-    if _is_stored_as(field, RGBImageField()):
+    if field.is_stored_as(FieldType.RGBImageField):
         pointers = metadata["data_ptr"]
         sizes = _look_up_sizes(reader, pointers)
         pixels = metadata["height"].astype(np.int64) * metadata["width"]
         has_wrong_size = (pixels == 0) | ((metadata["mode"] == RAW) & (sizes != 3 * pixels))
         faults = [sizes == 0, metadata["mode"] > RAW, has_wrong_size, pixels > MAX_PIXELS]
-    elif _is_stored_as(field, BytesField()):
-        pointers, is_empty = metadata["ptr"], metadata["size"] == 0
+    elif field.is_stored_as(FieldType.BytesField):
+        pointers = metadata["ptr"]
+        is_empty = metadata["size"] == 0
         sizes = _look_up_sizes(reader, pointers)
         faults = [(sizes == 0) & ~is_empty, False, sizes.astype(np.uint64) != metadata["size"]]
-    elif _is_stored_as(field, NDArrayField(np.dtype("u1"), (1,))):
+    elif field.is_stored_as(FieldType.NDArrayField):
         pointers = metadata
         sizes = _look_up_sizes(reader, pointers)
         faults = [
@@ -129,14 +161,6 @@ def find_extents(reader: Reader, field: Any, metadata: np.ndarray) -> Extents | 
     pointers = pointers.astype(np.int64)
     pointers[sizes == 0] = 0
     return Extents(pointers, sizes, damage)
-
-
-def _is_stored_as(field: Any, builtin: Any) -> bool:
-    """Whether `field` has the format of `builtin`. One that uses the same decoder must have it."""
-    return (
-        field.get_decoder_class() is builtin.get_decoder_class()
-        and field.metadata_type == builtin.metadata_type
-    )
 
 
 def _look_up_sizes(reader: Reader, pointers: np.ndarray) -> np.ndarray:

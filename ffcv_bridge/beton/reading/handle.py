@@ -5,11 +5,11 @@ import mmap
 import os
 import weakref
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.beton.reading.checks import open_reader
+from ffcv_bridge.beton.reading.checks import Reader
+from ffcv_bridge.beton.reading.format import CustomField
 from ffcv_bridge.utils.errors import DataError, explain_os_error
 
 _CHUNK_ROWS = 1 << 16
@@ -18,9 +18,10 @@ _CHUNK_ROWS = 1 << 16
 class FileHandle:
     """Reads a dataset file, and raises `DataError` if the file has changed since it was opened."""
 
-    def __init__(self, path: str, custom_fields: Mapping[str, Any]) -> None:
-        self.path, self._custom_fields = path, custom_fields
-        self.reader = open_reader(path, custom_fields)
+    def __init__(self, path: str, custom_fields: Mapping[str, type[CustomField]]) -> None:
+        self.path = path
+        self._custom_fields = custom_fields
+        self.reader = Reader(path, custom_fields)
         self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self._status = os.fstat(self.descriptor)
@@ -53,7 +54,7 @@ class FileHandle:
             if status.st_size != self.size:
                 raise self.make_changed_error()
             if status.st_mtime_ns != self._status.st_mtime_ns:  # It may only have been touched.
-                reader = open_reader(self.path, self._custom_fields)
+                reader = Reader(self.path, self._custom_fields)
                 if self._compute_fingerprint(reader) != self.fingerprint:
                     raise self.make_changed_error()
                 self._status = status
@@ -70,12 +71,12 @@ class FileHandle:
             remedy="Check its file system and the limit on open files, then iterate again.",
         )
 
-    def _compute_fingerprint(self, reader: Any) -> str:
+    def _compute_fingerprint(self, reader: Reader) -> str:
         """Return a digest of all metadata and of evenly spaced data, for use in saved states."""
         table = reader.alloc_table
         digest = hashlib.sha256(reader.field_descriptors.tobytes())
-        digest.update(table.view(np.uint8))
-        for field in reader.metadata.dtype.names:
+        digest.update(table.view(np.uint8).data)
+        for field in reader.metadata.dtype.names or ():
             metadata = reader.metadata[field]
             for name in metadata.dtype.names or [slice(None)]:  # Skips struct padding.
                 for start in range(0, len(metadata), _CHUNK_ROWS):

@@ -10,8 +10,8 @@ import os
 from pathlib import Path
 
 import numpy as np
-from ffcv.types import FieldDescType, HeaderType
 
+from ffcv_bridge.beton.reading import format
 from ffcv_bridge.compiler.kernels.jpeg.native import compute_checksum
 
 MAGIC, VERSION = b"FFCVBIDX", 1
@@ -49,8 +49,8 @@ def find_index_file(dataset: str | Path) -> Path:
 
 def checksum_metadata(descriptor: int, record_size: int) -> int:
     """Return the checksum of a valid dataset's header, metadata and allocation table."""
-    header = np.frombuffer(os.pread(descriptor, HeaderType.itemsize, 0), HeaderType)[0]
-    records = HeaderType.itemsize + int(header["num_fields"]) * FieldDescType.itemsize
+    header = np.frombuffer(os.pread(descriptor, format.HEADER.itemsize, 0), format.HEADER)[0]
+    records = format.HEADER.itemsize + int(header["num_fields"]) * format.DESCRIPTOR.itemsize
     metadata = 0, records + int(header["num_samples"]) * record_size
     allocations = int(header["alloc_table_ptr"]), os.fstat(descriptor).st_size
     checksum = 0

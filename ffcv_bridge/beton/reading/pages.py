@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ffcv_bridge.beton.reading.checks import Reader
 from ffcv_bridge.beton.reading.handle import FileHandle
 from ffcv_bridge.utils.caching import cached_property
 from ffcv_bridge.utils.futures import Future
@@ -22,9 +23,8 @@ _BATCHES_READ_AHEAD = 3  # For `CachedPages`. FFCV uses the same number.
 class Pages(Protocol):
     reuses_memory: bool  # Whether `start_batch` invalidates the addresses that `locate` returned.
 
-    @property
-    def state(self) -> tuple[np.ndarray, ...]:
-        """The tuple that FFCV's decoders receive as `storage_state`."""
+    def make_state(self, pointers: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The tuple that FFCV's decoders receive as `storage_state`, given all allocations."""
 
     def start_batch(self, number: int) -> list[Future[Any]]:
         """Call this for each batch in turn. The batch is readable once the futures are done."""
@@ -42,16 +42,14 @@ class MappedPages:
     """
 
     file: FileHandle
-    manager: Any
     memory: np.ndarray
     order: np.ndarray
     batch_size: int
     prefetchers: Sequence[Callable[[np.ndarray], None]]  # Each takes the indices of samples.
     reuses_memory = False
 
-    @property
-    def state(self) -> tuple[np.ndarray, ...]:
-        return self.memory, self.manager.ptrs, self.manager.sizes
+    def make_state(self, pointers: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
+        return self.memory, pointers, sizes
 
     def start_batch(self, number: int) -> list[Future[Any]]:
         self.file.check_unchanged()
@@ -72,7 +70,7 @@ class MappedPages:
 class Allocations:
     """Finds the rows of the allocation table that belong to given samples."""
 
-    def __init__(self, reader: Any) -> None:
+    def __init__(self, reader: Reader) -> None:
         samples = reader.alloc_table["sample_id"].astype(np.int64)
         self._rows = np.argsort(samples, kind="stable")
         self._starts = np.zeros(int(reader.num_samples) + 1, np.int64)
@@ -95,13 +93,13 @@ class CachedPages:
     def __init__(
         self,
         file: FileHandle,
-        manager: Any,
         allocations: Allocations,
         order: np.ndarray,
         batch_size: int,
         threads: Threads,
     ) -> None:
-        self._file, self._manager, self._threads = file, manager, threads
+        self._file = file
+        self._threads = threads
         self._page_size = int(file.reader.page_size)
         self._uses = _find_uses(file, allocations, order, batch_size)
         self._to_load: defaultdict[int, list[int]] = defaultdict(list)  # Pages, by batch.
@@ -110,9 +108,8 @@ class CachedPages:
         self._memory = np.empty((self._assign_slots(), self._page_size), np.uint8)
         self._is_closed = False
 
-    @property
-    def state(self) -> tuple[np.ndarray, ...]:
-        return self._memory, self._manager.ptrs, self._manager.sizes, self._slots
+    def make_state(self, pointers: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
+        return self._memory, pointers, sizes, self._slots
 
     def start_batch(self, number: int) -> list[Future[Any]]:
         self._file.check_unchanged()

@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from ffcv.fields import BytesField, NDArrayField, RGBImageField
-from ffcv.types import TYPE_ID_HANDLER
 
 from ffcv_bridge.beton.reading.checks import JPEG, find_extents
 from ffcv_bridge.beton.reading.classes import ClassesFile
+from ffcv_bridge.beton.reading.format import CustomField, FieldType
 from ffcv_bridge.beton.reading.handle import FileHandle
 from ffcv_bridge.beton.reading.index import Entries, Index, describe_indexing
 from ffcv_bridge.beton.reading.indexed_field import IndexedField, Locate
-from ffcv_bridge.beton.reading.managers import OSCacheManager, ProcessCacheManager
 from ffcv_bridge.beton.reading.pages import Allocations, CachedPages, MappedPages, Pages
 from ffcv_bridge.beton.reading.prefetching import Prefetcher
 from ffcv_bridge.utils.caching import cached_property
@@ -24,8 +22,9 @@ from ffcv_bridge.utils.threads import Threads
 
 # Small files of small samples are not prefetched: Linux's own large read-ahead is faster for them,
 # and a system call for each sample would slow down every later epoch.
-_SMALL_FILE_BYTES, _SMALL_SAMPLE_BYTES = 1 << 30, 1 << 13
-_INDEXED_CLASSES = RGBImageField, BytesField, NDArrayField
+_SMALL_FILE_BYTES = 1 << 30
+_SMALL_SAMPLE_BYTES = 1 << 13
+_UNINDEXED_TYPES = FieldType.IntField, FieldType.FloatField, FieldType.Custom
 
 
 class StoredField:
@@ -34,17 +33,17 @@ class StoredField:
     def __init__(self, storage: "Storage", name: str, number: int) -> None:
         self.name = name
         self.path = storage.path
-        self.handler = storage.reader.handlers[name]
+        self.format = storage.reader.formats[name]
         self.metadata: np.ndarray = storage.reader.metadata[f"f{number}"]
-        # FFCV's reader gives JSON and tensor fields the handler of their base class.
-        self.written_as = TYPE_ID_HANDLER.get(storage.reader.field_descriptors["type_id"][number])
+        self.written_as = self.format.type_id
         self.index: IndexedField | None = None  # Set by `Storage.open_index`.
-        self._file, self._prefetch = storage.file, Prefetcher(storage.file.descriptor)
+        self._file = storage.file
+        self._prefetch = Prefetcher(storage.file.descriptor)
 
     @cached_property
     def extents(self) -> Any:
         """Where each sample is in the file, or None. See `find_extents`."""
-        return find_extents(self._file.reader, self.handler, self.metadata)
+        return find_extents(self._file.reader, self.format, self.metadata)
 
     @property
     def holds_images(self) -> bool:
@@ -148,22 +147,22 @@ class StoredField:
 class Storage:
     """An open dataset."""
 
-    def __init__(self, path: str, custom_fields: Mapping[str, Any], os_cache: bool) -> None:
+    def __init__(
+        self, path: str, custom_fields: Mapping[str, type[CustomField]], os_cache: bool
+    ) -> None:
         self.path = os.path.abspath(path)
         self.file = FileHandle(self.path, custom_fields)
         self.reader = self.file.reader
         self.classes_file = ClassesFile(Path(self.path))
         self._mapping = self.file.map() if os_cache else None
-        self.manager = (OSCacheManager if os_cache else ProcessCacheManager)(self.reader)
+        self.os_cache = os_cache
         self.fields = {
-            name: StoredField(self, name, number)
-            for number, name in enumerate(self.reader.handlers)
+            name: StoredField(self, name, number) for number, name in enumerate(self.reader.formats)
         }
 
     def list_indexed_fields(self) -> list[StoredField]:
         """Return the fields that an index covers. Their types in the file decide that."""
-        fields = self.fields.values()
-        return [it for it in fields if issubclass(it.written_as or object, _INDEXED_CLASSES)]
+        return [field for field in self.fields.values() if field.written_as not in _UNINDEXED_TYPES]
 
     def open_index(self) -> Self:
         """Use the dataset's index from now on, if it has one that fits."""
@@ -175,24 +174,15 @@ class Storage:
                 field.index.check_freshness(field.read_bytes)
         return self
 
-    @cached_property
-    def memory_read(self) -> Any:
-        """FFCV's compiled reader, which only custom operations use. It takes a second to build."""
-        return self.manager.compile_reader()
-
     def open_pages(
         self, order: np.ndarray, batch_size: int, fields: Iterable[StoredField], threads: Threads
     ) -> AbstractContextManager[Pages]:
         """Make `fields` readable for the samples in `order`. File reads run on `threads`."""
         self.file.check_unchanged()
         if self._mapping is None:
-            return closing(
-                CachedPages(self.file, self.manager, self._allocations, order, batch_size, threads)
-            )
+            return closing(CachedPages(self.file, self._allocations, order, batch_size, threads))
         prefetchers = [field.prefetch for field in fields if field.is_worth_prefetching]
-        return nullcontext(
-            MappedPages(self.file, self.manager, self._mapping, order, batch_size, prefetchers)
-        )
+        return nullcontext(MappedPages(self.file, self._mapping, order, batch_size, prefetchers))
 
     @cached_property
     def _allocations(self) -> Allocations:

@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from ffcv.fields import BytesField, FloatField, IntField, JSONField, NDArrayField, TorchTensorField
 
 from ffcv_bridge.beton.reading.files import is_array_file, parse_array, parse_as_pillow, parse_json
+from ffcv_bridge.beton.reading.format import ARRAY_TYPES, FieldType
 from ffcv_bridge.beton.reading.images import open_image
 from ffcv_bridge.beton.reading.storage import StoredField
 
@@ -29,19 +29,19 @@ _INSPECTED_SAMPLES = 16  # So many decide whether a `BytesField` holds images, a
 
 def holds_numbers(field: StoredField) -> bool:
     """Whether the values are the field's `metadata`."""
-    return field.written_as in (IntField, FloatField)
+    return field.written_as in (FieldType.IntField, FieldType.FloatField)
 
 
 def choose_parser(field: StoredField) -> Parser | None:
     """Return the function from a sample's bytes to its value, if the field has one."""
-    if field.written_as is JSONField:
+    if field.written_as is FieldType.JSONField:
         return parse_json
-    if field.written_as is BytesField:
+    if field.written_as is FieldType.BytesField:
         return _choose_for_files(field)
-    if field.written_as not in (NDArrayField, TorchTensorField):
+    if field.written_as not in ARRAY_TYPES:
         return None
-    parse = partial(_parse_dense, field.handler.dtype, tuple(map(int, field.handler.shape)))
-    return parse if field.written_as is NDArrayField else partial(_parse_tensor, parse)
+    parse = partial(_parse_dense, field.format.dtype, field.format.shape)
+    return parse if field.written_as is FieldType.NDArrayField else partial(_parse_tensor, parse)
 
 
 def _choose_for_files(field: StoredField) -> Parser:

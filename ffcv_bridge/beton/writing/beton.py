@@ -10,14 +10,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
-from ffcv import types
 
+from ffcv_bridge.beton.reading.format import (
+    ALLOCATION,
+    DESCRIPTOR,
+    HEADER,
+    VERSION,
+    find_record_type,
+)
 from ffcv_bridge.beton.writing.columns import Cell, Column, Placed
 from ffcv_bridge.beton.writing.indexing import IndexWriter
 
 _PAGE_SIZE = 1 << 23  # FFCV's default.
 _CHUNK_ROWS = 256
-_TYPE_IDS = {cls: number for number, cls in types.TYPE_ID_HANDLER.items()}
 
 
 def _round_up(offset: int, step: int) -> int:
@@ -34,9 +39,11 @@ class Beton:
         self, file: IO[bytes], spool: IO[bytes], columns: Mapping[str, Column], expected: int
     ) -> None:
         self.count = 0
-        self._file, self._spool, self._columns = file, spool, columns
+        self._file = file
+        self._spool = spool
+        self._columns = columns
         self._page_size = _PAGE_SIZE
-        self._records = types.HeaderType.itemsize + len(columns) * types.FieldDescType.itemsize
+        self._records = HEADER.itemsize + len(columns) * DESCRIPTOR.itemsize
         self._start = self._end = _round_up(self._find_metadata_end(expected), _PAGE_SIZE)
 
     def add(self, cells: Sequence[Cell]) -> None:
@@ -76,18 +83,18 @@ class Beton:
             self._file.seek(self._records + first * record_type.itemsize)
             self._file.write(records.tobytes())
             self._file.seek(table_end)
-            table_end += self._file.write(np.array(allocations, types.ALLOC_TABLE_TYPE).tobytes())
+            table_end += self._file.write(np.array(allocations, ALLOCATION).tobytes())
         self._file.truncate(table_end)  # Extends the file, if there are only numbers.
-        header = types.CURRENT_VERSION, len(self._columns), self._page_size, self.count, table
+        header = VERSION, len(self._columns), self._page_size, self.count, table
         self._file.seek(0)
-        self._file.write(np.array([header], types.HeaderType).tobytes())
+        self._file.write(np.array([header], HEADER).tobytes())
         for name, column in zip(names, self._columns.values(), strict=True):
-            self._file.write(_describe(name, column.field))
+            self._file.write(column.field.to_descriptor(name))
         self._file.flush()
         index.finish(self._file.fileno(), record_type.itemsize)
 
     def _find_record_type(self) -> np.dtype:
-        return types.get_metadata_type([column.field for column in self._columns.values()])
+        return find_record_type(column.field for column in self._columns.values())
 
     def _find_metadata_end(self, count: int) -> int:
         return self._records + count * self._find_record_type().itemsize
@@ -112,10 +119,3 @@ class Beton:
         for first in range(0, self.count, _CHUNK_ROWS):
             size = min(_CHUNK_ROWS, self.count - first)
             yield first, [pickle.load(self._spool) for _ in range(size)]
-
-
-def _describe(name: str, field: Any) -> bytes:
-    descriptor = np.zeros(1, types.FieldDescType)
-    descriptor["type_id"], descriptor["arguments"] = _TYPE_IDS[type(field)], field.to_binary()[0]
-    descriptor["name"][0, : len(name)] = list(name.encode())
-    return descriptor.tobytes()

@@ -1,7 +1,7 @@
-"""How each field's values are stored. `dataset/values.py` reads them back.
+"""How each field's values are stored. `reading/values.py` reads them back.
 
 The first record chooses a column for each field. Class numbers, and whether arrays keep one shape,
-are known only after the last record, so a column gives its metadata and its FFCV field at the end.
+are known only after the last record, so a column gives its metadata and its format at the end.
 """
 
 import contextlib
@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from ffcv.fields import BytesField, FloatField, IntField, JSONField, NDArrayField, RGBImageField
 from PIL import Image
 
 from ffcv_bridge.beton.reading.files import parse_array, parse_as_pillow
+from ffcv_bridge.beton.reading.format import FieldFormat, FieldType
 from ffcv_bridge.beton.reading.images import has_deep_colour, open_image
 from ffcv_bridge.beton.writing.encoding import Encoded, Encoder, encode_losslessly
 from ffcv_bridge.beton.writing.indexing import find_jpeg_shape, make_entry
@@ -66,7 +66,7 @@ class Placed(NamedTuple):
 
 
 class Column(ABC):
-    field: Any  # FFCV's field for the cells admitted so far.
+    field: FieldFormat  # For the cells admitted so far.
 
     @abstractmethod
     def encode(self, value: Any) -> Cell:
@@ -82,7 +82,7 @@ class Column(ABC):
 
 
 class Photos(Column):
-    field = RGBImageField()
+    field = FieldFormat(FieldType.RGBImageField)
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
@@ -98,7 +98,7 @@ class Photos(Column):
 
 
 class LosslessImages(Column):
-    field = BytesField()
+    field = FieldFormat(FieldType.BytesField)
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
@@ -122,7 +122,7 @@ class LosslessImages(Column):
 
 
 class Bytes(Column):
-    field = BytesField()
+    field = FieldFormat(FieldType.BytesField)
 
     def encode(self, value: Any) -> Cell:
         if not isinstance(value, bytes):
@@ -131,7 +131,7 @@ class Bytes(Column):
 
 
 class Json(Column):
-    field = JSONField()
+    field = FieldFormat(FieldType.JSONField)
 
     def encode(self, value: Any) -> Cell:
         try:
@@ -159,7 +159,7 @@ class Numbers(Column):
     """Integers, until a float is admitted. None becomes NaN."""
 
     def __init__(self, name: str, has_floats: bool = False) -> None:
-        self.field = FloatField() if has_floats else IntField()
+        self.field = FieldFormat(FieldType.FloatField if has_floats else FieldType.IntField)
         self._name = name
         self._largest = 0
 
@@ -172,8 +172,8 @@ class Numbers(Column):
         if isinstance(cell.note, int):
             self._largest = max(self._largest, abs(cell.note))
         else:
-            self.field = FloatField()
-        if self._largest > MAX_EXACT_INTEGER and isinstance(self.field, FloatField):
+            self.field = FieldFormat(FieldType.FloatField)
+        if self._largest > MAX_EXACT_INTEGER and self.field.type_id is FieldType.FloatField:
             raise refuse(
                 f"The field {self._name!r} has floats or None, which would round {self._largest}.",
                 "Make its values all integers, or all strings.",
@@ -193,7 +193,7 @@ class IntegerLabels(Numbers):
 
 
 class ClassNames(Column):
-    field = IntField()
+    field = FieldFormat(FieldType.IntField)
 
     def __init__(self) -> None:
         self._names: set[str] = set()
@@ -229,7 +229,9 @@ class Arrays(Column):
         self._may_be_dense = (
             array.size and dtype.kind in "biuf" and dtype.isnative and dtype != np.uint16
         )
-        self.field = NDArrayField(*self._layout) if self._may_be_dense else BytesField()
+        self.field = FieldFormat(FieldType.BytesField)
+        if self._may_be_dense:
+            self.field = FieldFormat(FieldType.NDArrayField, *self._layout)
 
     def encode(self, value: Any) -> Cell:
         if not is_array(value) or (array := to_numpy(value)).dtype.hasobject:
@@ -242,13 +244,13 @@ class Arrays(Column):
 
     def admit(self, cell: Cell) -> Cell:
         if cell.note is None:
-            self.field = BytesField()
-        elif isinstance(self.field, BytesField):
+            self.field = FieldFormat(FieldType.BytesField)
+        elif self.field.type_id is FieldType.BytesField:
             return _hold(_pack(parse_array(cell.content)))
         return cell
 
     def resolve(self, placed: Placed) -> tuple[Any, Placed]:
-        if isinstance(self.field, BytesField):
+        if self.field.type_id is FieldType.BytesField:
             return super().resolve(placed)
         header_size, entry = placed.note
         pointer = placed.pointer + header_size

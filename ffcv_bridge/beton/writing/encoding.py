@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from ffcv.libffcv import imdecode
 from PIL import ExifTags, Image
 
 from ffcv_bridge.beton.reading.checks import JPEG, MAX_PIXELS, RAW
@@ -29,6 +28,7 @@ from ffcv_bridge.beton.reading.stray_bytes import remove_stray_bytes
 from ffcv_bridge.beton.writing.indexing import JpegShape, fit_seek_table, make_entry, pack_entry
 from ffcv_bridge.beton.writing.records import Mismatch, Size
 from ffcv_bridge.compiler.ir.samples import NATURAL_LAYOUT, find_kind, guess_layout, to_array
+from ffcv_bridge.compiler.kernels.jpeg.native import decode_rows
 
 _DEFAULT_QUALITY = 90
 _SCALING = "divides them by 257, so that 12-bit data is nearly black"
@@ -253,7 +253,7 @@ def _sum_steps_at(quality: int) -> int:
 def _copy_jpeg(file: _File) -> Encoded | None:
     """Return the JPEG with its pixel data as it is, or None if that is damaged or unsuitable."""
     content, shape = file.content, JpegShape(file.size[1], file.size[0], 3)
-    # Making the table and decoding with FFCV each check the whole file, so either one is enough.
+    # Making the table and decoding each check the whole file, so either one is enough.
     table = fit_seek_table(content, shape)
     if (copy := content if table else _copy_for_ffcv(content, file.opened)) is None:
         return None
@@ -270,8 +270,11 @@ def _copy_for_ffcv(content: bytes, opened: Any) -> bytes | None:
     if any(table not in opened.quantization for *_, table in opened.layer):
         return None  # FFCV would take the missing table from the last image.
     copy = content if frame.is_arithmetic else add_missing_huffman_tables(content)
-    source, size = np.frombuffer(copy, np.uint8), (opened.height, opened.width)
-    return copy if imdecode(source, np.empty((*size, 3), np.uint8), *size, *size) == 0 else None
+    try:
+        decode_rows(copy, opened.height, opened.width, opened.height, strict=True)
+    except ValueError:
+        return None
+    return copy
 
 
 def _clean_header(content: bytes) -> bytes:

@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ffcv.types import FieldDescType
 from PIL import Image
 
+from ffcv_bridge.beton.reading.format import DESCRIPTOR
 from ffcv_bridge.beton.writing.records import (
     RecordError,
     Sample,
@@ -16,7 +16,7 @@ from ffcv_bridge.beton.writing.records import (
     refuse,
 )
 
-_MAX_NAME_LENGTH = FieldDescType["name"].itemsize
+_MAX_NAME_LENGTH = DESCRIPTOR["name"].itemsize
 
 _Record = dict[str, object]
 

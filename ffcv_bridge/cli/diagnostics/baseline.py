@@ -9,10 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ffcv import transforms
-from ffcv.fields import decoders
-from ffcv.pipeline import PipelineSpec
-from ffcv.pipeline.operation import Operation
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, default_collate
 
@@ -21,25 +17,28 @@ from ffcv_bridge.beton.reading.checks import JPEG
 from ffcv_bridge.beton.reading.storage import StoredField
 from ffcv_bridge.cli.diagnostics.planning import open_context
 from ffcv_bridge.loading.plan.actions import CallEach
-from ffcv_bridge.loading.plan.entries import ParseValue, WrappedTransform
+from ffcv_bridge.loading.plan.entries import (
+    ParseValue,
+    WrappedTransform,
+    is_operation,
+    name_operation,
+)
 from ffcv_bridge.loading.plan.graph import Step
 from ffcv_bridge.loading.plan.infer.decoding import find_value_parser
 from ffcv_bridge.loading.plan.infer.traversal import infer
 from ffcv_bridge.loading.plan.parse.pipelines import parse
+from ffcv_bridge.loading.plan.parse.specs import PipelineSpec
 from ffcv_bridge.loading.runtime.schedule import Stage
 from ffcv_bridge.loading.runtime.tasks.arrange import GetItem
 from ffcv_bridge.loading.runtime.tasks.joint import MatchSizes, Pluck, standardise_masks
 from ffcv_bridge.loading.runtime.tasks.python import CallOnBatch
 from ffcv_bridge.loading.steps import Decode, Views
 from ffcv_bridge.utils.errors import PipelineError
+from ffcv_bridge.utils.ffcv_classes import extends_ffcv
 from ffcv_bridge.utils.trees import list_leaves, map_leaves
 
-_RESIZING = (
-    decoders.CenterCropRGBImageDecoder,
-    decoders.RandomResizedCropRGBImageDecoder,
-    transforms.RandomResizedCrop,
-)
-_KEPT = (WrappedTransform, transforms.ModuleWrapper, decoders.BytesDecoder)
+_RESIZING = "CenterCropRGBImageDecoder", "RandomResizedCropRGBImageDecoder", "RandomResizedCrop"
+_KEPT = "ModuleWrapper", "BytesDecoder"
 _ARRANGING = ("Decoder", "ToTensor", "ToTorchImage", "ToDevice", "Squeeze")
 
 
@@ -104,7 +103,7 @@ class Baseline(Dataset[Any]):
         parts = zip(self._outputs, zip(*samples, strict=True), strict=True)
         return [part if step.spec.output.is_ragged else _stack(part) for step, part in parts]
 
-    def _strip_spec(self, spec: Any) -> Any:
+    def _strip_spec(self, spec: PipelineSpec) -> PipelineSpec:
         if not isinstance(spec.source, str):
             raise PipelineError("it has a branch.")
         return PipelineSpec(spec.source, None, self._strip([spec.decoder, *spec.transforms]))
@@ -112,10 +111,11 @@ class Baseline(Dataset[Any]):
     def _strip(self, items: Any) -> list[Any]:
         kept = []
         for item in items if isinstance(items, list | tuple) else [items]:
-            name = type(item).__name__
-            if isinstance(item, _RESIZING):
+            name = name_operation(item) or type(item).__name__
+            is_kept = isinstance(item, WrappedTransform) or extends_ffcv(type(item), *_KEPT)
+            if extends_ffcv(type(item), *_RESIZING):
                 raise PipelineError(f"a DataLoader has no {name}.")
-            if isinstance(item, Operation) and not isinstance(item, _KEPT):
+            if is_operation(item) and not is_kept:
                 self.left_out += [] if name.endswith(_ARRANGING) else [name]
             elif item is not None:
                 kept.append(
@@ -154,7 +154,7 @@ def _read(field: StoredField, decoder: Any, index: int) -> Any:
         return image if mode in (None, image.mode) else image.convert(mode)
     if field.holds_bytes:
         return np.frombuffer(content.ljust(field.extents.sizes.max(), b"\0"), np.uint8).copy()
-    return np.frombuffer(content, field.handler.dtype).reshape(field.handler.shape).copy()
+    return np.frombuffer(content, field.format.dtype).reshape(field.format.shape).copy()
 
 
 def _stack(samples: tuple[Any, ...]) -> Any:

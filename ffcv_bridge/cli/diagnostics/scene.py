@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ffcv import transforms
-from ffcv.fields import BytesField
-from ffcv.pipeline import PipelineSpec
 
 from ffcv_bridge.adapters.base import copy_with
 from ffcv_bridge.adapters.calling.contents import walk
+from ffcv_bridge.beton.reading.format import FieldType
 from ffcv_bridge.beton.reading.storage import Storage
 from ffcv_bridge.beton.reading.values import holds_numbers
 from ffcv_bridge.cli.diagnostics.picture import (
@@ -26,8 +24,9 @@ from ffcv_bridge.compiler.ir.roles import LISTS, POINTS
 from ffcv_bridge.compiler.ir.samples import find_kind, name_dtype, to_array
 from ffcv_bridge.loading.plan.graph import Step
 from ffcv_bridge.loading.plan.parse.pipelines import parse
-from ffcv_bridge.loading.plan.parse.specs import list_specs
+from ffcv_bridge.loading.plan.parse.specs import PipelineSpec, list_specs
 from ffcv_bridge.loading.steps import Decode, Joint, Member
+from ffcv_bridge.utils.ffcv_classes import extends_ffcv
 from ffcv_bridge.utils.trees import list_leaves
 
 Sample = dict[str, list[Any]]  # Each field's views.
@@ -62,8 +61,8 @@ class Scene:
         field, labels = self._storage.fields.get("label"), []
         if field is not None and holds_numbers(field):
             labels = [field.metadata[index].item()]
-        elif field is not None and getattr(field.handler, "shape", ()) == (len(self._classes),):
-            flags = np.frombuffer(field.read_bytes(index), field.handler.dtype)
+        elif field is not None and field.format.shape == (len(self._classes),):
+            flags = np.frombuffer(field.read_bytes(index), field.format.dtype)
             labels = np.flatnonzero(flags > 0).tolist()
         return f"sample {index}: {', '.join(self._name_classes(labels))}".removesuffix(": ")
 
@@ -116,8 +115,8 @@ class Scene:
             return self._members[name].role
         spec, field = self._specs[name], self._storage.fields[self._find_source(name)]
         is_decoded = any(isinstance(item, Decode) for item in (spec.decoder, *spec.transforms))
-        is_array = len(getattr(field.handler, "shape", ())) == 3
-        is_file = is_decoded and field.written_as is BytesField
+        is_array = len(field.format.shape) == 3
+        is_file = is_decoded and field.written_as is FieldType.BytesField
         return "image" if field.holds_images or is_file or is_array else None
 
     def _make_identity_joint(self) -> Joint | None:
@@ -193,7 +192,7 @@ def _to_corners(boxes: np.ndarray, format: str, size: tuple[int, ...]) -> np.nda
 def _find_statistics(step: Step) -> Statistics | None:
     """Return the mean and standard deviation of the last normalisation up to `step`."""
     for each in walk(step.entry.transform):
-        if isinstance(each, transforms.NormalizeImage):
+        if extends_ffcv(type(each), "NormalizeImage"):
             table = np.asarray(each.lookup_table).view(each.original_dtype).astype(float)
             deviation = 255 / (table[255] - table[0])
             return -table[0] * deviation, deviation

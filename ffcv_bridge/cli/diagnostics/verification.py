@@ -6,9 +6,9 @@ from contextlib import closing
 from functools import partial
 
 import numpy as np
-from ffcv.fields import JSONField
 
 from ffcv_bridge.beton.reading.files import parse_image, parse_json
+from ffcv_bridge.beton.reading.format import FieldType
 from ffcv_bridge.beton.reading.storage import Storage, StoredField
 from ffcv_bridge.loading.plan.probing import DatasetProber
 from ffcv_bridge.loading.runtime.resources import Resources
@@ -33,7 +33,7 @@ def verify(storage: Storage) -> Iterator[list[DataError]]:
 
 def _find_reader(field: StoredField) -> ReadFiles | None:
     """Return the field's parser, if any. Bytes count as images if one of the first is an image."""
-    if field.written_as is JSONField:
+    if field.written_as is FieldType.JSONField:
         return ReadFiles(field, parse_json)
     for index in range(min(len(field.metadata), 16) if field.holds_bytes else 0):
         with contextlib.suppress(Exception):

@@ -1,6 +1,7 @@
 """Tracks what is known about the image at one point of a program, and which work is deferred."""
 
 import ctypes
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -115,8 +116,8 @@ class ImageState:
             return render.place_viewport(fill=fill, element=self.pixels.element)
         arithmetic = self.resampling.arithmetic
         if arithmetic == "ffcv":
-            from ffcv.libffcv import ctypes_resize  # Workers never need it, and FFCV loads slowly.
-
+            # Only FFCV's crop decoders resize this way, so FFCV has been imported.
+            ctypes_resize = sys.modules["ffcv.libffcv"].ctypes_resize
             resizer = np.uintp(ctypes.cast(ctypes_resize, ctypes.c_void_p).value or 0)
             return resample.resample_with_ffcv(resizer=resizer)
         if arithmetic == "float":

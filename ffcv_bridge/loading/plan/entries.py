@@ -4,14 +4,16 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from ffcv.pipeline.operation import Operation
+import torch
 
 from ffcv_bridge.adapters.base import name_transform
-from ffcv_bridge.adapters.calling.calls import DeclaredResult
+from ffcv_bridge.adapters.calling.calls import Converting, DeclaredResult
 from ffcv_bridge.beton.reading.storage import StoredField
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.roles import Role
-from ffcv_bridge.compiler.ir.samples import Kind
+from ffcv_bridge.compiler.ir.samples import Kind, materialize
+from ffcv_bridge.lazy.scope import run_unhooked
+from ffcv_bridge.utils.ffcv_classes import extends_ffcv, name_ffcv_class
 from ffcv_bridge.utils.hashing import hash_name
 
 
@@ -26,11 +28,43 @@ class Options:
     takes_list: bool = False  # `input="list"`.
 
 
-class WrappedTransform(Operation):
-    """A foreign transform with options: the base class of `wrap`'s result, as planning sees it."""
+class WrappedTransform:
+    """A foreign transform with options: the result of `wrap`."""
 
-    transform: Any
-    options: Options
+    def __init__(self, transform: Any, options: Options) -> None:
+        super().__init__()
+        self.transform = transform
+        self.options = options
+
+    def __repr__(self) -> str:
+        return f"wrap({self.transform!r})"
+
+    def __call__(self, sample: Any) -> Any:
+        """Apply the transform, as a child of a composition that is called whole."""
+        convert = Converting(self.transform, self.options.input)
+        if self.options.compile:
+            return convert(sample)
+        return run_unhooked(lambda: convert(materialize(sample)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.transform, self.options)
+
+
+@dataclass(frozen=True, eq=False)
+class Implied:
+    """An operation that the user did not list. It acts as FFCV's of that name, without FFCV."""
+
+    name: str
+    device: torch.device | str | int | None = None  # For "ToDevice".
+
+
+def name_operation(item: object) -> str | None:
+    """Return the name of a built-in operation. A subclass of one has none, as it may differ."""
+    return item.name if isinstance(item, Implied) else name_ffcv_class(type(item))
+
+
+def is_operation(item: object) -> bool:
+    return isinstance(item, Implied) or extends_ffcv(type(item), "Operation")
 
 
 class ParseJson:
@@ -60,7 +94,9 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return "Decode" if self.transform is None else name_transform(self.transform)
+        if self.transform is None:
+            return "Decode"
+        return name_operation(self.transform) or name_transform(self.transform)
 
     @property
     def site(self) -> str:
@@ -75,4 +111,4 @@ class Entry:
 
     @property
     def is_operation(self) -> bool:
-        return isinstance(self.transform, Operation)
+        return is_operation(self.transform)

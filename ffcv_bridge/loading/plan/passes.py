@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from ffcv_bridge.loading.plan.graph import Graph, Step
 from ffcv_bridge.loading.plan.infer.decoding import find_file_reader
 from ffcv_bridge.loading.plan.infer.traversal import infer
 from ffcv_bridge.loading.plan.parse.pipelines import parse
+from ffcv_bridge.loading.plan.parse.specs import PipelineSpec
 from ffcv_bridge.loading.plan.probing import DatasetProber
 from ffcv_bridge.loading.plan.select.selection import select
 from ffcv_bridge.loading.plan.synchronize import synchronize
@@ -23,7 +23,7 @@ from ffcv_bridge.loading.runtime.schedule import Schedule, Stage
 from ffcv_bridge.utils.trees import list_leaves
 from ffcv_bridge.utils.undoing import Undo
 
-Specs = Mapping[str, Any]  # A `PipelineSpec` for each output.
+Specs = Mapping[str, PipelineSpec]  # By output.
 
 
 def run_passes(specs: Specs, context: Context) -> dict[str, Graph]:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from ffcv.transforms import ToDevice
 
 from ffcv_bridge.adapters.calling.contents import stays_in_main_process
 from ffcv_bridge.adapters.registration import EQUIVALENTS
 from ffcv_bridge.adapters.registry import LIBRARIES
+from ffcv_bridge.loading.plan.entries import name_operation
 from ffcv_bridge.loading.runtime.streams import resolve_device
 
 # The behaviour of these packages' objects follows from their pickled state.
@@ -56,8 +56,8 @@ class _Pickler(pickle.Pickler):
         is_large = isinstance(value, torch.Tensor) and value.nbytes > _MAX_BYTES
         if is_large or type(value) in EQUIVALENTS or stays_in_main_process(value):
             raise pickle.PicklingError("The state may not decide the behaviour.")
-        if type(value) is ToDevice:  # "cuda" means the current GPU, which may have changed.
-            return ToDevice, (resolve_device(value.device),)
+        if name_operation(value) == "ToDevice":  # "cuda" is the current GPU, which may change.
+            return type(value), (resolve_device(value.device),)
         if isinstance(value, torch.Tensor) and value.is_shared():
             self.identities.append(value.data_ptr())
         elif isinstance(value, np.ndarray) and value.base is not None:

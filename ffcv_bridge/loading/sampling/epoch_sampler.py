@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from ffcv import traversal_order as stock
-from ffcv.loader import OrderOption
 from torch.utils.data import DistributedSampler
 
 from ffcv_bridge.adapters.calling.generators import Generators, preserving_rng_state
@@ -17,13 +15,13 @@ from ffcv_bridge.adapters.calling.torch_state import default_torch_state
 from ffcv_bridge.loading.sampling.accelerate import count_accelerate_ranks, move_padding_last
 from ffcv_bridge.loading.sampling.agreement import check_agreement
 from ffcv_bridge.loading.sampling.keys import count_repeats, derive_sample_keys
-from ffcv_bridge.loading.sampling.orders import BUILTIN_ORDERS, QuasiRandom, Sampled, make_order
+from ffcv_bridge.loading.sampling.orders import QuasiRandom, Sampled, is_builtin, make_order
 from ffcv_bridge.loading.sampling.ranks import find_rank
 from ffcv_bridge.utils.arguments import read_indices
+from ffcv_bridge.utils.ffcv_classes import extends_ffcv, name_ffcv_class
 from ffcv_bridge.utils.hashing import hash_name
 from ffcv_bridge.utils.undoing import Undo
 
-_FFCV_ORDERS = (*BUILTIN_ORDERS, stock.Random, stock.QuasiRandom)
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 
 
@@ -54,9 +52,9 @@ def _is_padded(sampler: DistributedSampler[int]) -> bool:
 
 def _refresh_stock_order(order: Any) -> None:
     """Rebuild the tables that FFCV's orders derive from `indices` only at construction."""
-    if type(order) is stock.QuasiRandom:
+    if name_ffcv_class(type(order)) == "QuasiRandom":
         order.prepare_data_structures()
-    elif isinstance(order, stock.Random | stock.Sequential) and order.distributed:
+    elif extends_ffcv(type(order), "Random", "Sequential") and order.distributed:
         old = order.sampler
         settings = old.num_replicas, old.rank, old.shuffle, old.seed
         order.sampler = DistributedSampler(order.indices, *settings)
@@ -77,7 +75,7 @@ class EpochSampler:
         order, ranks = self._loader.traversal_order, self.find_rank()[1] if self._splits else 1
         if isinstance(sampler := self._sampler, Sized):
             return self._count_per_rank(len(sampler), ranks)
-        if type(order) in BUILTIN_ORDERS and self._find_preset_shard() is None:
+        if is_builtin(order) and self._find_preset_shard() is None:
             return self._count_per_rank(len(order.indices), ranks)
         if self._length is None:
             self._length = len(self._indices)  # In case the order calls len(loader) while drawing.
@@ -91,7 +89,7 @@ class EpochSampler:
             order = loader.traversal_order = make_order(loader, loader.traversal_order, None)
             loader.sampler = order.sampler if isinstance(order, Sampled) else None
         elif loader.sampler is not self._sampler and isinstance(loader.sampler, Iterable | None):
-            loader.traversal_order = make_order(loader, OrderOption.SEQUENTIAL, loader.sampler)
+            loader.traversal_order = make_order(loader, "sequential", loader.sampler)
         order, has_new_indices = loader.traversal_order, loader.indices is not self._indices
         if has_new_indices:
             indices = read_indices(loader.indices, int(loader.reader.num_samples))
@@ -99,7 +97,7 @@ class EpochSampler:
             _refresh_stock_order(order)
         if has_new_indices or order is not self._order:
             self._length, self.has_changed = None, True
-            self._is_restricted = not (is_new_order or type(order) in (*BUILTIN_ORDERS, Sampled))
+            self._is_restricted = not (is_new_order or is_builtin(order) or type(order) is Sampled)
         if loader.seed != self._seed:
             order.seed = loader.seed
         self._record_settings()
@@ -193,7 +191,7 @@ class EpochSampler:
         return None if rank is None or ranks is None else (rank, ranks)
 
     def _find_sampler_rank(self) -> int:
-        if type(self._order) in BUILTIN_ORDERS and self._find_preset_shard() is None:
+        if is_builtin(self._order) and self._find_preset_shard() is None:
             return 0
         rank = getattr(getattr(self._order, "sampler", None), "rank", None)
         return rank if isinstance(rank, int) else (find_rank() or (0, 1))[0]
@@ -214,7 +212,8 @@ class EpochSampler:
         """Seed every generator that the order uses, so that all ranks and resumed runs agree."""
         loader, order, sampler = self._loader, self._order, self._sampler
         is_from_torch = type(sampler).__module__.startswith("torch.utils.data.")
-        is_known = is_from_torch or type(sampler) in _LISTS or type(order) in _FFCV_ORDERS
+        is_stock = is_builtin(order) or name_ffcv_class(type(order)) is not None
+        is_known = is_from_torch or type(sampler) in _LISTS or is_stock
         # Known samplers are not searched: `data_source` can be large, and only its length is used.
         generators = Generators(getattr(sampler, "generator", None) if is_known else sampler)
         own_seed = None if self._splits else read_sampler_seed(sampler)  # It may differ by rank.

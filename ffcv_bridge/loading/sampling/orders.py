@@ -1,5 +1,6 @@
-"""Traversal orders: resumable versions of FFCV's, and an adapter for torch samplers."""
+"""Traversal orders: resumable ones that equal FFCV's, and an adapter for torch samplers."""
 
+import random
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -7,16 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from ffcv import traversal_order as stock
-from ffcv.loader.loader import OrderOption
-from ffcv.traversal_order.base import TraversalOrder
-from ffcv.traversal_order.quasi_random import generate_order_inner
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from ffcv_bridge.beton.reading.checks import refuse_file
-from ffcv_bridge.beton.reading.managers import list_samples_by_page
+from ffcv_bridge.beton.reading.checks import Reader, refuse_file
 from ffcv_bridge.compiler.kernels.vm.jit import call_with_arrays
 from ffcv_bridge.utils.arguments import read_indices
+from ffcv_bridge.utils.ffcv_classes import extends_ffcv, name_ffcv_class
 from ffcv_bridge.utils.hashing import hash_name
 from ffcv_bridge.utils.locks import make_global_lock
 from ffcv_bridge.utils.threads import run_on_new_thread
@@ -26,7 +23,23 @@ _TABLES = ("_last", "_unshuffled", "page_sizes", "page_to_samples_array")
 _replay_lock = make_global_lock()  # After Ctrl-C, an earlier replay may still be running.
 
 
-class Random(stock.Random):
+class TraversalOrder:
+    """Lists an epoch's samples. Custom orders extend FFCV's class, which has these attributes."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        self.indices: np.ndarray = loader.indices
+        self.seed: int = loader.seed
+        self.distributed = False
+        self.sampler: Any = None
+
+
+class Sequential(TraversalOrder):
+    def sample_order(self, epoch: int) -> np.ndarray:
+        return self.indices
+
+
+class Random(TraversalOrder):
     """FFCV's random order, extended to negative seeds, for which FFCV's fails."""
 
     def sample_order(self, epoch: int) -> np.ndarray:
@@ -34,7 +47,7 @@ class Random(stock.Random):
         return np.random.default_rng(seed % 2**64 if seed < 0 else seed).permutation(self.indices)
 
 
-class QuasiRandom(stock.QuasiRandom):
+class QuasiRandom(TraversalOrder):
     """FFCV's quasi-random order, made a function of seed, epoch and batch size for resuming.
 
     FFCV reshuffles one table in place, so an epoch's order depends on all earlier epochs. We replay
@@ -42,7 +55,7 @@ class QuasiRandom(stock.QuasiRandom):
     """
 
     def __init__(self, loader: Any) -> None:
-        TraversalOrder.__init__(self, loader)  # FFCV's would build a set for each page and sample.
+        super().__init__(loader)
         if not len(loader.reader.alloc_table):
             raise ValueError("QUASI_RANDOM needs a dataset that has pages. Use RANDOM.")
         self.prepare_data_structures()
@@ -52,20 +65,19 @@ class QuasiRandom(stock.QuasiRandom):
         state = vars(self)
         return {name: state[name] for name in state if name not in _TABLES} | {"_listed": None}
 
-    @property
-    def page_to_samples(self) -> Any:
-        return self.loader.memory_manager.page_to_samples
-
     def prepare_data_structures(self) -> None:
         """List the samples of each page. This is called again when `indices` is replaced."""
-        reader, indices = self.loader.reader, np.asarray(self.indices)
+        reader = self.loader.reader
+        indices = np.asarray(self.indices)
         is_wanted = np.zeros(int(reader.num_samples), bool)
         is_wanted[indices] = True
         if np.count_nonzero(is_wanted) < len(indices):
             raise ValueError(
                 "QUASI_RANDOM cannot repeat a sample. Use RANDOM, or distinct indices."
             )
-        pages = {page: each[is_wanted[each]] for page, each in list_samples_by_page(reader)}
+        pages = {
+            page: samples[is_wanted[samples]] for page, samples in _list_samples_by_page(reader)
+        }
         self.page_sizes = np.zeros(max(pages) + 1, np.int64)
         self.page_sizes[list(pages)] = list(map(len, pages.values()))
         shape = len(self.page_sizes), self.page_sizes.max()
@@ -84,11 +96,12 @@ class QuasiRandom(stock.QuasiRandom):
     def sample_order(self, epoch: int) -> np.ndarray:
         if self.indices is not self._listed:
             self.prepare_data_structures()
-        # FFCV reseeds the calling thread's Numba generators.
+        # This reseeds the calling thread's Numba generators.
         return run_on_new_thread(partial(self._replay, epoch, self.loader.batch_size))
 
     def _replay(self, epoch: int, batch_size: int) -> np.ndarray:
-        first, settings = epoch - epoch % _MAX_REPLAY, (self.seed, batch_size)
+        first = epoch - epoch % _MAX_REPLAY
+        settings = self.seed, batch_size
         with _replay_lock:
             last = self._last
             if last is None or last[0] != settings or not first <= last[1] <= epoch:
@@ -105,10 +118,43 @@ class QuasiRandom(stock.QuasiRandom):
         seed = seed if -(2**63) <= seed < 2**63 else hash_name(seed)  # FFCV's would overflow.
         order = np.zeros(len(self.indices), np.int64)
         tables = self.page_to_samples_array, self.page_sizes
-        generate = getattr(generate_order_inner, "py_func", generate_order_inner)
         seed %= 2**32  # Numba keeps 32 bits.
-        call_with_arrays(generate, seed, *tables, order, 2 * int(batch_size))
+        call_with_arrays(_draw_from_pages, seed, *tables, order, 2 * int(batch_size))
         return order
+
+
+def _list_samples_by_page(reader: Reader) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each page's number and its samples, which are ordered as in FFCV's sets."""
+    pages = reader.alloc_table["ptr"] // np.uint64(reader.page_size)
+    rows = np.argsort(pages, kind="stable")
+    for part in np.split(rows, np.flatnonzero(np.diff(pages[rows])) + 1) if len(rows) else ():
+        samples = set(reader.alloc_table["sample_id"][part].tolist())
+        yield int(pages[part[0]]), np.fromiter(samples, np.int64, len(samples))
+
+
+def _draw_from_pages(
+    seed: int, table: np.ndarray, counts: np.ndarray, order: np.ndarray, window: int
+) -> None:
+    """Shuffle each page's row of `table`, then fill `order` from `window` open pages at a time.
+
+    Saved states depend on the sequence of these calls to Numba's two generators, which is FFCV's.
+    """
+    random.seed(seed)
+    np.random.seed(seed)
+    for page, count in enumerate(counts):
+        random.shuffle(table[page, :count])  # type: ignore[arg-type]
+    waiting = [page for page in np.random.permutation(len(counts))[::-1] if counts[page]]
+    opened = waiting[:0]
+    taken = np.zeros(len(counts), np.int64)
+    for position in range(len(order)):
+        while waiting and len(opened) < window:
+            opened.append(waiting.pop())
+        slot = np.random.randint(0, len(opened))
+        page = opened[slot]
+        order[position] = table[page, taken[page]]
+        taken[page] += 1
+        if taken[page] == counts[page]:
+            opened.pop(slot)
 
 
 class DistributedRandom(TraversalOrder):
@@ -119,10 +165,15 @@ class DistributedRandom(TraversalOrder):
         return self.indices[torch.randperm(len(self.indices), generator=generator).numpy()]
 
 
-# Each of these yields all of its `indices` once, in an order set by seed and epoch alone.
-BUILTIN_ORDERS = (stock.Sequential, Random, QuasiRandom, DistributedRandom)
-_SHUFFLING: tuple[type, ...] = (stock.Random, stock.QuasiRandom, DistributedRandom)
+_BY_NAME = {"sequential": Sequential, "random": Random, "quasi_random": QuasiRandom}
+_SHUFFLING: tuple[type, ...] = (Random, QuasiRandom, DistributedRandom)
 _SHUFFLING += (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+
+
+def is_builtin(order: object) -> bool:
+    """Whether it yields all of its `indices` once, in an order set by seed and epoch alone."""
+    is_ours = type(order) in (Sequential, Random, QuasiRandom, DistributedRandom)
+    return is_ours or name_ffcv_class(type(order)) == "Sequential"
 
 
 class Sampled(TraversalOrder):
@@ -155,7 +206,8 @@ class Sampled(TraversalOrder):
 def is_shuffled(order: object) -> bool:
     """Whether `order` is known to be random. Any other may be meant to cover every sample."""
     source = order.sampler if isinstance(order, Sampled) else order
-    return isinstance(source, _SHUFFLING) or getattr(source, "shuffle", None) is True
+    is_known = isinstance(source, _SHUFFLING) or extends_ffcv(type(source), "Random", "QuasiRandom")
+    return is_known or getattr(source, "shuffle", None) is True
 
 
 class UnshardedLoader:
@@ -180,21 +232,23 @@ class UnshardedLoader:
         return UnshardedLoader, ()  # A copy of the loader binds its order again.
 
 
-def make_order(loader: Any, order: Any, sampler: Any) -> Any:
-    """Return the `TraversalOrder` for the loader's arguments."""
+def make_order(loader: Any, order: Any, sampler: Any, shuffle: bool = False) -> Any:
+    """Return the traversal order for the loader's arguments."""
+    if name_ffcv_class(type(order)) == "OrderOption":
+        order = order.name
+    name = order.lower() if isinstance(order, str) else None
+    given = {"sampler": sampler is not None, "shuffle": shuffle, "order": name != "sequential"}
+    if len(chosen := [argument for argument in given if given[argument]]) > 1:
+        raise ValueError(f"{chosen[0]} and {chosen[1]} both set the order. Leave one of them out.")
     if sampler is not None:
-        if order is not OrderOption.SEQUENTIAL:
-            raise ValueError("sampler and order both set the order. Leave one of them out.")
         return Sampled(UnshardedLoader(loader), sampler)
-    if isinstance(order, OrderOption):
-        shuffled = DistributedRandom if loader.distributed else Random
-        own = {OrderOption.RANDOM: shuffled, OrderOption.QUASI_RANDOM: QuasiRandom}
-        order = own.get(order, stock.Sequential)
-    if not isinstance(order, type) and hasattr(order, "sample_order"):
-        return order
-    if not (isinstance(order, type) and issubclass(order, TraversalOrder)):
+    if shuffle or name == "random":
+        order = DistributedRandom if loader.distributed else Random
+    elif name in _BY_NAME:
+        order = _BY_NAME[name]
+    if not hasattr(order, "sample_order"):
         raise ValueError(
-            "order must be one of ffcv.loader.OrderOption or a subclass of TraversalOrder, "
-            f"not {order!r}. A torch Sampler goes in sampler=."
+            f"order must be one of {list(_BY_NAME)}, an ffcv.loader.OrderOption or a subclass of "
+            f"TraversalOrder, not {order!r}. A torch Sampler goes in sampler=."
         )
-    return order(UnshardedLoader(loader))
+    return order(UnshardedLoader(loader)) if isinstance(order, type) else order

@@ -47,12 +47,15 @@ static void fail(j_common_ptr jpeg) {
     longjmp(errors->escape, 1);
 }
 
-/* libjpeg only warns of corrupt pixel data, and invents the rest. Header warnings are harmless. */
+/* libjpeg only warns of corrupt pixel data, and invents the rest. Header warnings are harmless, and
+ * only leave a message.
+ */
 static void fail_on_damage(j_common_ptr jpeg, int level) {
     Errors *errors = (Errors *)jpeg->err;
     int code = errors->base.msg_code;
     int is_in_header = !errors->in_pixels || code == JWRN_NOT_SEQUENTIAL;
     if (level < 0 && (!is_in_header || code == JWRN_JPEG_EOF)) fail(jpeg);
+    if (level < 0) snprintf(errors->message, MESSAGE_SIZE, "the JPEG's header is irregular");
 }
 
 static void read_rows(j_decompress_ptr jpeg, uint8_t *out, int64_t stride, JDIMENSION stop) {

@@ -13,13 +13,22 @@ _checksum_each = ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS, _INT, _ADDRESS)(_jpe
 
 
 def decode_rows(
-    content: bytes, height: int, width: int, rows: int, seek_table: bytes = b""
+    content: bytes,
+    height: int,
+    width: int,
+    rows: int,
+    seek_table: bytes = b"",
+    strict: bool = False,
 ) -> np.ndarray:
-    """Return a JPEG's first `rows` as RGB. Raises `ValueError` if any part of it is damaged."""
+    """Return a JPEG's first `rows` as RGB. Raises `ValueError` if any part of it is damaged.
+
+    With `strict`, so does a harmless warning about its header.
+    """
     pixels = np.empty((rows, width, 3), np.uint8)
     message = ctypes.create_string_buffer(_jpeg.MESSAGE_SIZE)
     request = 0, rows, 0, width, _jpeg.VERIFY, pixels.ctypes.data, message
-    if _decode(content, len(content), height, width, *request, seek_table, len(seek_table)) < 0:
+    status = _decode(content, len(content), height, width, *request, seek_table, len(seek_table))
+    if status < 0 or (strict and message.value):
         raise ValueError(message.value.decode())
     return pixels
 

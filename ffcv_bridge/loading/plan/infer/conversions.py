@@ -1,5 +1,7 @@
 """Makes the conversion steps that inference inserts around transforms and operations."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Number
 from typing import Any
@@ -16,7 +18,20 @@ from ffcv_bridge.loading.plan.graph import Step, make_step
 from ffcv_bridge.loading.plan.probing import equalize_sizes
 from ffcv_bridge.loading.runtime.tasks.arrange import Arrange, Collating
 from ffcv_bridge.loading.runtime.tasks.base import Task
+from ffcv_bridge.utils.errors import PipelineError, describe_exception
 from ffcv_bridge.utils.trees import copy_sample
+
+
+@contextmanager
+def reporting_setup_errors(entry: Entry, state: SampleSpec) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        given = "" if state.shape is None else f" for {state.dtype} of shape {state.shape}"
+        raise PipelineError(
+            f"{entry.site} cannot be set up{given}: {describe_exception(error)}.",
+            remedy="Check its settings and its place in the list.",
+        ) from error
 
 
 def apply_task(

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from ffcv.fields import decoders
-from ffcv.pipeline.graph import INITIAL_STATE
 
 from ffcv_bridge.adapters.shapes import place_in_middle
 from ffcv_bridge.beton.reading.files import parse_image, parse_json
@@ -19,9 +17,8 @@ from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, minimum, trunc
 from ffcv_bridge.compiler.ir.spec import STORED_IMAGE, OutputFormat, SampleSpec
 from ffcv_bridge.loading.plan.actions import ReadImages
 from ffcv_bridge.loading.plan.context import Context
-from ffcv_bridge.loading.plan.entries import Entry, ParseJson, ParseValue
+from ffcv_bridge.loading.plan.entries import Entry, ParseJson, ParseValue, name_operation
 from ffcv_bridge.loading.plan.graph import Step, make_step
-from ffcv_bridge.loading.plan.infer.custom import declare_custom, prepare_custom
 from ffcv_bridge.loading.plan.infer.values import guess_stored_layout, observe_value
 from ffcv_bridge.loading.plan.parse.decoders import may_hold_image_files
 from ffcv_bridge.loading.plan.probing import SAMPLES, DatasetProber
@@ -38,10 +35,11 @@ from ffcv_bridge.loading.steps import Decode
 from ffcv_bridge.utils.errors import MixedSizesError, PipelineError
 
 _IMAGE_DECODERS = (
-    decoders.SimpleRGBImageDecoder,
-    decoders.CenterCropRGBImageDecoder,
-    decoders.RandomResizedCropRGBImageDecoder,
+    "SimpleRGBImageDecoder",
+    "CenterCropRGBImageDecoder",
+    "RandomResizedCropRGBImageDecoder",
 )
+_NUMBER_TYPES = {"IntDecoder": np.dtype(np.int64), "FloatDecoder": np.dtype(np.float64)}
 _GIVEN = "the file"
 _RGB_JPEG_CHANNELS = {None: (3,), "RGB": (1, 3)}  # By the mode of a `Decode`.
 
@@ -61,7 +59,7 @@ def infer_decoder(context: Context, entry: Entry) -> Step:
     elif decoder is None:
         make_probe = partial(prober.read_images, stored)
         action, spec = ReadImages(stored), replace(STORED_IMAGE, shape=make_probe()[0].shape)
-    elif type(decoder) in _IMAGE_DECODERS and stored.holds_images:
+    elif name_operation(decoder) in _IMAGE_DECODERS and stored.holds_images:
         (height, width), reading = _read_image_decoder(entry, stored, prober)
         action = ReadImages(stored, reading, uses_fast_dct=True)
         # `is_batch` stays False, as a damaged sample's metadata may give another size.
@@ -123,12 +121,12 @@ def _read_image_decoder(
 ) -> tuple[tuple[int, int], tuple[d.Description, ...]]:
     """Return the size and reading that replace FFCV's decoder, which ignores errors, exactly."""
     decoder = entry.transform
-    if type(decoder) is decoders.SimpleRGBImageDecoder:
+    if name_operation(decoder) == "SimpleRGBImageDecoder":
         return _find_only_size(entry, stored, prober), ()
     try:
         height, width = map(int, decoder.output_size[:2])
         window: d.Description
-        if type(decoder) is decoders.CenterCropRGBImageDecoder:
+        if name_operation(decoder) == "CenterCropRGBImageDecoder":
             side = trunc(float(decoder.ratio) * minimum(HEIGHT, WIDTH))
             window, is_valid = d.Crop(place_in_middle(side, side)), 0 < decoder.ratio <= 1
         else:
@@ -166,16 +164,17 @@ def _find_only_size(entry: Entry, stored: StoredField, prober: DatasetProber) ->
 
 def _replace_decoder(decoder: Any, stored: StoredField) -> tuple[Task, SampleSpec] | None:
     """Return the task and sample spec that replace one of FFCV's non-image decoders, or None."""
-    if type(decoder) in (decoders.IntDecoder, decoders.FloatDecoder):
+    if (name := name_operation(decoder)) in _NUMBER_TYPES:
         if stored.metadata.dtype.kind not in "iuf" or stored.metadata.ndim != 1:
             return None
-        return ReadNumbers(stored, decoder.dtype), _describe((1,), decoder.dtype)
-    if stored.extents is None or type(decoder) is not stored.handler.get_decoder_class():
+        dtype = getattr(decoder, "dtype", _NUMBER_TYPES[name])
+        return ReadNumbers(stored, dtype), _describe((1,), dtype)
+    if stored.extents is None or name != stored.format.decoder_name:
         return None
-    if type(decoder) is decoders.BytesDecoder:
+    if name == "BytesDecoder":
         spec = _describe((int(stored.extents.sizes.max()),), np.dtype(np.uint8))
     else:
-        spec = _describe(tuple(map(int, stored.handler.shape)), stored.handler.dtype)
+        spec = _describe(tuple(map(int, stored.format.shape)), stored.format.dtype)
     return ReadArrays(stored, spec.shape, spec.dtype), spec
 
 
@@ -188,12 +187,12 @@ def _describe(shape: tuple[int, ...], dtype: Any) -> SampleSpec:
 
 
 def _run_custom(context: Context, entry: Entry, stored: StoredField) -> tuple[Task, SampleSpec]:
-    state, query = declare_custom(context, entry, INITIAL_STATE)
-    task = prepare_custom(context, entry, INITIAL_STATE, query, compiles=True)
+    from ffcv_bridge.ffcv_compat.custom import prepare_decoder
+
+    task, state = prepare_decoder(context, entry)
     spec = replace(
         _describe(tuple(map(int, state.shape)), np.dtype(state.dtype)), jit_mode=state.jit_mode
     )
     if stored.holds_images and spec.shape[2:] == (3,):
         spec = replace(spec, layout="hwc", output=STORED_IMAGE.output)
-    task = replace(task, decodes=stored)
     return (VerifyFirst(StoredImages(stored), task) if stored.holds_images else task), spec

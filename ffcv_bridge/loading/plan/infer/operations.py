@@ -1,43 +1,33 @@
-"""Inference for FFCV operations, both built-in and custom."""
+"""Inference for operations. We implement FFCV's conversions ourselves, so they need no FFCV."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from ffcv import transforms
 
 from ffcv_bridge.compiler.ir.samples import name_dtype, to_numpy_dtype, to_torch_dtype
 from ffcv_bridge.compiler.ir.spec import CPU, OutputFormat
 from ffcv_bridge.loading.plan.context import Context
-from ffcv_bridge.loading.plan.entries import Entry
-from ffcv_bridge.loading.plan.graph import Step, make_step
-from ffcv_bridge.loading.plan.infer.array_operations import convert_to_array, infer_array_operation
+from ffcv_bridge.loading.plan.entries import Entry, Implied, name_operation
+from ffcv_bridge.loading.plan.graph import Step
 from ffcv_bridge.loading.plan.infer.conversions import (
     apply_task,
-    arrange,
     convert,
+    reporting_setup_errors,
     to_output_format,
 )
-from ffcv_bridge.loading.plan.infer.custom import (
-    declare_custom,
-    prepare_custom,
-    reporting_setup_errors,
-    to_state,
-)
-from ffcv_bridge.loading.plan.probing import equalize_sizes
 from ffcv_bridge.loading.runtime.streams import resolve_device
-from ffcv_bridge.loading.runtime.tasks import rowwise
 from ffcv_bridge.loading.runtime.tasks.arrange import SqueezeSamples
 from ffcv_bridge.loading.runtime.tasks.lookup import LookUp
 from ffcv_bridge.utils.errors import PipelineError
 
-_FOR_LISTS = (transforms.Convert, transforms.ToDevice, transforms.ToTensor)
+_FOR_LISTS = ("Convert", "ToDevice", "ToTensor")
 
 
 def infer_operation(context: Context, entry: Entry, source: Step) -> Step:
-    operation = entry.transform
-    if source.spec.output.is_ragged and type(operation) not in _FOR_LISTS:
+    name = name_operation(entry.transform)
+    if source.spec.output.is_ragged and name not in _FOR_LISTS:
         raise PipelineError(
             f"{entry.site} needs one array or tensor, but gets a list with one for each sample.",
             remedy="Only ToTensor, ToDevice, Convert and functions can follow this member of a "
@@ -45,6 +35,8 @@ def infer_operation(context: Context, entry: Entry, source: Step) -> Step:
         )
     if source.spec.kind is None:
         source = to_output_format(context, source)
+        if source.spec.kind is None and isinstance(entry.transform, Implied):
+            return source  # The loader's `device` leaves Python values, such as text, alone.
         if source.spec.kind is None:
             is_value = source.spec.output.keeps_objects
             raise PipelineError(
@@ -54,15 +46,15 @@ def infer_operation(context: Context, entry: Entry, source: Step) -> Step:
                 if is_value
                 else "Put it before that step.",
             )
-    if type(operation) in _CONVERSIONS:
-        with reporting_setup_errors(entry, to_state(source.spec)):
-            return _CONVERSIONS[type(operation)](context, entry, source)
-    if type(operation) is transforms.NormalizeImage and source.spec.output.device != CPU:
-        with reporting_setup_errors(entry, to_state(source.spec)):
+    if name in _CONVERSIONS:
+        with reporting_setup_errors(entry, source.spec):
+            return _CONVERSIONS[name](context, entry, source)
+    if name == "NormalizeImage" and source.spec.output.device != CPU:
+        with reporting_setup_errors(entry, source.spec):
             return _normalize_on_device(context, entry, source)
-    if type(operation) in rowwise.ROWWISE:
-        return infer_array_operation(context, entry, source)
-    return _infer_custom(context, entry, source)
+    from ffcv_bridge.ffcv_compat.custom import infer_with_ffcv
+
+    return infer_with_ffcv(context, entry, source)
 
 
 def _to_tensor(context: Context, entry: Entry, source: Step, **changes: Any) -> Step:
@@ -123,46 +115,10 @@ def _normalize_on_device(context: Context, entry: Entry, source: Step) -> Step:
 
 
 # We implement these ourselves, as each of FFCV's versions fails at some position in a pipeline.
-_CONVERSIONS: dict[type, Callable[[Context, Entry, Step], Step]] = {
-    transforms.Convert: _convert,
-    transforms.Squeeze: _squeeze,
-    transforms.ToDevice: _to_device,
-    transforms.ToTensor: _to_tensor,
-    transforms.ToTorchImage: _to_torch_image,
+_CONVERSIONS: dict[str, Callable[[Context, Entry, Step], Step]] = {
+    "Convert": _convert,
+    "Squeeze": _squeeze,
+    "ToDevice": _to_device,
+    "ToTensor": _to_tensor,
+    "ToTorchImage": _to_torch_image,
 }
-
-
-def _infer_custom(context: Context, entry: Entry, source: Step) -> Step:
-    """Infer a custom operation. Its declared state shows if it is compiled, and takes an array."""
-    if type(entry.transform) is transforms.MixupToOneHot:
-        source = arrange(context, source, replace(source.spec.output, kind="tensor"))
-        output = replace(source.spec.output, kind="tensor")
-        source = convert(context, source, replace(source.spec, output=output))
-    as_output = source.spec.as_output()
-    requires_jit = type(entry.transform) in (transforms.ImageMixup, transforms.LabelMixup)
-    try:
-        state, query = declare_custom(context, entry, to_state(as_output))
-    except PipelineError:
-        if as_output.kind != "tensor":
-            raise
-        requires_jit = True  # FFCV's `State` refuses JIT mode for tensors.
-    else:
-        requires_jit = requires_jit or state.jit_mode
-
-    # An operation that inherits its JIT mode would be compiled if no foreign step preceded it.
-    if requires_jit or (as_output.kind == "numpy" and as_output.jit_mode is None):
-        source, before = convert_to_array(context, source)
-        if to_state(before) != to_state(as_output):
-            state, query = declare_custom(context, entry, to_state(before))
-    else:
-        source = to_output_format(context, source)
-        before = source.spec
-    task = prepare_custom(context, entry, to_state(before), query, state.jit_mode, not requires_jit)
-    if not before.is_declared:
-        task = replace(task, expected=before)
-
-    def make_probe() -> Any:
-        return context.prober.run(task, equalize_sizes(source.probe), full_batch=True)
-
-    after = replace(before.take_state(state), is_declared=True)
-    return make_step(entry, [source], task, after, make_probe, str(before))

@@ -3,11 +3,9 @@
 import contextlib
 from dataclasses import replace
 
-from ffcv.fields.decoders import BytesDecoder
-
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.loading.plan.context import Context
-from ffcv_bridge.loading.plan.entries import Entry, ParseJson
+from ffcv_bridge.loading.plan.entries import Entry, Implied, ParseJson
 from ffcv_bridge.loading.plan.graph import Step
 from ffcv_bridge.loading.plan.infer.decoding import infer_decoder
 from ffcv_bridge.loading.plan.infer.foreign import infer_foreign
@@ -30,7 +28,7 @@ def infer_after_parser(context: Context, entry: Entry, source: Step) -> Step:
         if find_adapter(entry.transform).list_kinds(entry.transform) is not None:
             raise
         if isinstance(source.entry.transform, Decode):
-            raw = infer_decoder(context, replace(source.entry, transform=BytesDecoder()))
+            raw = infer_decoder(context, replace(source.entry, transform=Implied("BytesDecoder")))
             with contextlib.suppress(PipelineError):
                 return infer_foreign(context, entry, raw)
         remedy = f"{error.remedy} If it needs the stored bytes, start the list with BytesDecoder()."

@@ -7,28 +7,21 @@ from functools import partial
 from typing import Any
 
 import torch
-from ffcv.fields import decoders
-from ffcv.fields.basics import BasicDecoder
-from ffcv.transforms import ModuleWrapper
 
 from ffcv_bridge.adapters.base import CompiledTransform, name_transform
 from ffcv_bridge.adapters.calling.calls import DeclaredResult
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.beton.reading.storage import StoredField
-from ffcv_bridge.loading.plan.entries import Entry, Options, WrappedTransform
+from ffcv_bridge.loading.plan.entries import Entry, Options, WrappedTransform, name_operation
 from ffcv_bridge.loading.plan.graph import Graph, Step
 from ffcv_bridge.loading.plan.parse.decoders import choose_decoder
-from ffcv_bridge.loading.plan.parse.specs import check_step
+from ffcv_bridge.loading.plan.parse.specs import PipelineSpec, check_step
 from ffcv_bridge.loading.steps import Decode, Member, Views
 from ffcv_bridge.utils.errors import PipelineError
+from ffcv_bridge.utils.ffcv_classes import extends_ffcv
 from ffcv_bridge.utils.trees import map_leaves
 
-_DECODERS = (
-    decoders.SimpleRGBImageDecoder,
-    decoders.BytesDecoder,
-    decoders.NDArrayDecoder,
-    BasicDecoder,
-)
+_DECODERS = "SimpleRGBImageDecoder", "BytesDecoder", "NDArrayDecoder", "BasicDecoder"
 
 
 @dataclass(frozen=True)
@@ -39,7 +32,7 @@ class _End:
     view: tuple[int, ...] = ()
 
 
-def parse(specs: Mapping[str, Any], fields: Mapping[str, StoredField]) -> Graph:
+def parse(specs: Mapping[str, PipelineSpec], fields: Mapping[str, StoredField]) -> Graph:
     numbers = itertools.count()
     ends: dict[str, Any] = {}
     results: dict[int, list[Any]] = {}  # The ends after each listed item, by its id.
@@ -63,8 +56,10 @@ def parse(specs: Mapping[str, Any], fields: Mapping[str, StoredField]) -> Graph:
 
 
 def _pick_ready(
-    waiting: Mapping[str, Any], specs: Mapping[str, Any], results: Mapping[int, list[Any]]
-) -> tuple[str, Any]:
+    waiting: Mapping[str, PipelineSpec],
+    specs: Mapping[str, PipelineSpec],
+    results: Mapping[int, list[Any]],
+) -> tuple[str, PipelineSpec]:
     listed = [item for spec in specs.values() for item in (spec.decoder, *spec.transforms)]
     for name, spec in waiting.items():
         if isinstance(spec.source, str):
@@ -112,8 +107,10 @@ def _extend(
         name, position, transform, stored, next(numbers), options, follows, end.view, role
     )
     check_step(transform, entry.site)
-    if isinstance(transform, (*_DECODERS, Decode)) and stored is not None:
-        default = stored.handler.get_decoder_class().__name__
+    is_decoder = isinstance(transform, Decode) or extends_ffcv(type(transform), *_DECODERS)
+    if is_decoder and stored is not None:
+        custom = stored.format.custom
+        default = custom.get_decoder_class().__name__ if custom else stored.format.decoder_name
         raise PipelineError(
             f"{entry.site} is a decoder out of place.",
             remedy=f"A list has one at most, first, and for this field it is a {default} or "
@@ -134,7 +131,7 @@ def take_apart(item: Any, options: Options) -> Iterator[tuple[Any, Options, bool
     item, options = unwrap(item, options)
     if isinstance(item, CompiledTransform):  # The loader compiles it itself, and keys its draws.
         item = item.__wrapped__
-    if type(item) is ModuleWrapper:
+    if name_operation(item) == "ModuleWrapper":
         item = item.module
     children = None if options.per_sample is False else find_adapter(item).split(item)
     if not children:

@@ -3,18 +3,32 @@
 import difflib
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ffcv.pipeline import PipelineSpec
-from ffcv.pipeline.operation import Operation
-from ffcv.transforms import ToTensor
+import torch
 
 from ffcv_bridge.beton.reading.storage import StoredField
+from ffcv_bridge.loading.plan.entries import Implied, is_operation
 from ffcv_bridge.loading.steps import Decode, Joint, Member, Views
 from ffcv_bridge.utils.errors import PipelineError
+from ffcv_bridge.utils.ffcv_classes import extends_ffcv
 
 
-def list_specs(pipelines: Any, fields: Mapping[str, StoredField]) -> dict[str, Any]:
+@dataclass
+class PipelineSpec:
+    """The steps of one output, with the attributes of FFCV's class of this name."""
+
+    source: Any  # The name of a field, or the step to branch from.
+    decoder: Any
+    transforms: list[Any]
+
+
+def list_specs(
+    pipelines: object,
+    fields: Mapping[str, StoredField],
+    device: torch.device | str | int | None = None,
+) -> dict[str, PipelineSpec]:
     """Return a new `PipelineSpec` for each output, in FFCV's order."""
     if not isinstance(pipelines, Mapping):
         raise PipelineError(
@@ -24,7 +38,7 @@ def list_specs(pipelines: Any, fields: Mapping[str, StoredField]) -> dict[str, A
     specs = {}
     for name in [*fields, *(name for name in pipelines if name not in fields)]:
         given = pipelines.get(name, [])
-        if isinstance(given, PipelineSpec):
+        if isinstance(given, PipelineSpec) or extends_ffcv(type(given), "PipelineSpec"):
             specs[name] = PipelineSpec(given.source, given.decoder, list(given.transforms))
         elif given is not None:
             is_list = isinstance(given, Sequence) and not isinstance(given, str)
@@ -36,8 +50,10 @@ def list_specs(pipelines: Any, fields: Mapping[str, StoredField]) -> dict[str, A
                 f"Field {spec.source!r} is not in the dataset, whose fields are {list(fields)}.",
                 remedy=f"Did you mean {near[0]!r}?" if near else "Use one of those names.",
             )
-        if spec.default_pipeline:
-            spec.transforms.append(ToTensor())
+        if isinstance(spec.source, str) and spec.decoder is None and not spec.transforms:
+            spec.transforms.append(Implied("ToTensor"))
+        if device is not None:
+            spec.transforms.append(Implied("ToDevice", device))
         for position, item in enumerate(spec.transforms):
             check_step(item, f"Field {name!r}, entry {position} of its list")
     return specs
@@ -51,7 +67,7 @@ def check_step(item: Any, site: str) -> None:
         found, remedy = "a list", "Unpack it with *, or put it in a Compose."
     elif isinstance(item, Joint):
         found, remedy = "a Joint", "List one of its members there, such as .image."
-    elif not (callable(item) or isinstance(item, Operation | Views | Member | Decode)):
+    elif not (callable(item) or is_operation(item) or isinstance(item, Views | Member | Decode)):
         found = f"{item!r:.60}, which cannot be called"
         remedy = "Pass a transform, a function or an FFCV operation."
     else:

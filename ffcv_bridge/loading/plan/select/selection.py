@@ -3,8 +3,6 @@
 import contextlib
 from dataclasses import replace
 
-from ffcv import transforms
-
 from ffcv_bridge.adapters.calling.calls import Call, Chain, DeclaredResult, isolate
 from ffcv_bridge.adapters.calling.conversion import Conversion
 from ffcv_bridge.adapters.calling.describing import Described, describe, is_simple
@@ -23,18 +21,18 @@ from ffcv_bridge.loading.plan.actions import (
     start_program,
 )
 from ffcv_bridge.loading.plan.context import Context
+from ffcv_bridge.loading.plan.entries import name_operation
 from ffcv_bridge.loading.plan.graph import Graph, Row, Step
 from ffcv_bridge.loading.plan.infer.conversions import skip_conversion
 from ffcv_bridge.loading.plan.select.choices import expand_choice
 from ffcv_bridge.loading.plan.select.mixing import select_mixer
-from ffcv_bridge.loading.plan.select.operations import read_ffcv_operation
 from ffcv_bridge.loading.plan.select.own_code import trace
 from ffcv_bridge.loading.runtime.tasks.arrange import Arrange, GetItem
+from ffcv_bridge.loading.runtime.tasks.base import DescribedTask
 from ffcv_bridge.loading.runtime.tasks.joint import Pluck
 from ffcv_bridge.loading.runtime.tasks.mixing import CallMixer
 from ffcv_bridge.loading.runtime.tasks.program import StoredImages
 from ffcv_bridge.loading.runtime.tasks.python import CallOnBatch
-from ffcv_bridge.loading.runtime.tasks.rowwise import RunRowwise
 
 _FUSED = (d.Crop, d.Flip, d.LookUpTable, d.Paint, d.RandomWindow, d.Resize, d.Warp)
 
@@ -85,8 +83,8 @@ class _Selector:
                 return self._fields[step.source][number]
             case CallMixer():
                 return select_mixer(self._context, step)
-            case RunRowwise() if self._context.compile and not step.spec.is_batch:
-                own = read_ffcv_operation(step.action.operation)
+            case DescribedTask() if self._context.compile and not step.spec.is_batch:
+                own = step.action.read()
                 direct = step.with_inputs((skip_conversion(step.source),))
                 return (own and self._compile(direct, own)) or step
             case Arrange(before=before) if step.source.spec.is_batch and not before.is_batch:
@@ -188,7 +186,7 @@ class _Selector:
         """Compile `Convert` followed by `Normalize`, common in FFCV, to one look-up table."""
         cast = step.source
         if (
-            type(cast.entry.transform) is not transforms.Convert
+            name_operation(cast.entry.transform) != "Convert"
             or not cast.rows
             or cast in self.shared
         ):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
+from ffcv_bridge.compiler.ir.descriptions import Reading
 from ffcv_bridge.loading.runtime.batch import InFlightBatch
 from ffcv_bridge.utils.errors import TransformError, describe_exception
 
@@ -37,6 +38,13 @@ class Task:
 
     def __str__(self) -> str:
         return type(self).__name__
+
+
+class DescribedTask(Task):
+    """A task that kernels may replace."""
+
+    # Returns its effect on a uint8 RGB image, or None if kernels would give other pixels.
+    read: Callable[[], Reading | None]
 
 
 def describe_batch(batch: InFlightBatch) -> str:

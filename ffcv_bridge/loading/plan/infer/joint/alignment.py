@@ -4,9 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress, product, repeat
 from typing import Any
 
-from ffcv import transforms
-from ffcv.fields import decoders
-
 from ffcv_bridge.adapters.calling.describing import describe
 from ffcv_bridge.adapters.compositions import list_changed
 from ffcv_bridge.adapters.registry import find_adapter
@@ -16,6 +13,7 @@ from ffcv_bridge.compiler.ir.roles import IMAGE, PIXELS, POINTS, Role
 from ffcv_bridge.compiler.ir.samples import to_array
 from ffcv_bridge.loading.plan.actions import CallEach
 from ffcv_bridge.loading.plan.context import Context
+from ffcv_bridge.loading.plan.entries import name_operation
 from ffcv_bridge.loading.plan.graph import Graph, Step
 from ffcv_bridge.loading.plan.infer.joint.movement import Movement, Movements, follow_mark
 from ffcv_bridge.loading.steps import Member
@@ -24,11 +22,11 @@ from ffcv_bridge.utils.errors import PipelineError
 _FIXED = Movements(Movement(True), Movement(True))
 _RANDOM = Movements(Movement(True, True), Movement(True, True))
 _FFCV_GEOMETRY = {
-    decoders.CenterCropRGBImageDecoder: _FIXED,
-    decoders.RandomResizedCropRGBImageDecoder: _RANDOM,
-    transforms.RandomHorizontalFlip: _RANDOM,
-    transforms.RandomResizedCrop: _RANDOM,
-    transforms.RandomTranslate: _RANDOM,
+    "CenterCropRGBImageDecoder": _FIXED,
+    "RandomResizedCropRGBImageDecoder": _RANDOM,
+    "RandomHorizontalFlip": _RANDOM,
+    "RandomResizedCrop": _RANDOM,
+    "RandomTranslate": _RANDOM,
 }
 _DISPLACING = (d.Flip, d.RandomWindow, d.Remap, d.Warp)
 _MAX_FRACTION = 2  # Coordinates that all lie below this are fractions of the image's sides.
@@ -111,8 +109,8 @@ class Alignment:
         transform = step.entry.transform
         if isinstance(transform, Member):
             return _RANDOM if self._leaves_partner_behind(step) else Movements()
-        if not step.inputs or type(transform).__module__.startswith("ffcv.transforms."):
-            return _FFCV_GEOMETRY.get(type(transform), Movements())
+        if (name := name_operation(transform)) or not step.inputs:
+            return _FFCV_GEOMETRY.get(name or "", Movements())
         if (geometry := self._list_geometry(step)) == []:
             return Movements()
         is_random = geometry and d.draws(self._read(step) or ())

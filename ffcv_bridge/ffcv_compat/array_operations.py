@@ -8,12 +8,18 @@ from ffcv import transforms
 
 from ffcv_bridge.adapters.calling.conversion import Conversion
 from ffcv_bridge.compiler.ir.spec import CPU, OutputFormat, SampleSpec
+from ffcv_bridge.ffcv_compat import rowwise
+from ffcv_bridge.ffcv_compat.running import to_state
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Entry
 from ffcv_bridge.loading.plan.graph import Step, make_step
-from ffcv_bridge.loading.plan.infer.conversions import apply_task, arrange, convert, skip_conversion
-from ffcv_bridge.loading.plan.infer.custom import reporting_setup_errors, to_state
-from ffcv_bridge.loading.runtime.tasks import rowwise
+from ffcv_bridge.loading.plan.infer.conversions import (
+    apply_task,
+    arrange,
+    convert,
+    reporting_setup_errors,
+    skip_conversion,
+)
 
 # These accept images of any size, so later steps must not assume that the batch is one array. Their
 # probes are made with NumPy, as Numba takes a second to compile each operation.
@@ -48,7 +54,7 @@ def _is_rgb(spec: SampleSpec) -> bool:
 
 def infer_array_operation(context: Context, entry: Entry, source: Step) -> Step:
     array, before = convert_to_array(context, source)
-    with reporting_setup_errors(entry, to_state(before)):
+    with reporting_setup_errors(entry, before):
         frozen = rowwise.freeze(entry.transform)
         after = before.take_state(rowwise.declare(frozen, to_state(before))[0])
     if isinstance(frozen, transforms.NormalizeImage):

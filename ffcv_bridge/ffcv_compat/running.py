@@ -13,11 +13,13 @@ import numpy as np
 import torch
 from ffcv.pipeline.allocation_query import AllocationQuery
 from ffcv.pipeline.compiler import Compiler
+from ffcv.pipeline.state import State
 from numba.core.errors import NumbaError
 
 from ffcv_bridge.beton.reading.storage import StoredField
 from ffcv_bridge.compiler.ir.samples import name_dtype
 from ffcv_bridge.compiler.ir.spec import SampleSpec
+from ffcv_bridge.ffcv_compat.reading import Manager
 from ffcv_bridge.loading.runtime.batch import InFlightBatch
 from ffcv_bridge.loading.runtime.tasks.base import Task, describe_batch, make_step_error
 from ffcv_bridge.loading.sampling.keys import derive_step_keys
@@ -41,6 +43,11 @@ def generating_for(threads: int) -> Iterator[None]:
         undo.hold(_compiler_lock)
         undo.set(Compiler, "num_threads", threads)
         yield
+
+
+def to_state(spec: SampleSpec) -> State:
+    """Convert a sample spec to FFCV's `State`."""
+    return State(spec.kind == "numpy" and bool(spec.jit_mode), spec.device, spec.shape, spec.dtype)
 
 
 def allocate(batch: InFlightBatch, query: Any) -> Any:
@@ -109,6 +116,7 @@ class RunOperation(Task):
     query: Any
     shared: SharedState | None
     decodes: StoredField | None = None
+    manager: Manager | None = None  # Set with `decodes`.
     expected: SampleSpec | None = None  # The input declared to the operation, if only probed.
 
     def run(self, batch: InFlightBatch, value: Any = None) -> Any:
@@ -125,8 +133,9 @@ class RunOperation(Task):
         arguments = [value if self.decodes is None else batch.indices, allocate(batch, self.query)]
         if self.code.with_indices:
             arguments.append(batch.indices)
-        if self.decodes is not None and batch.pages is not None:
-            arguments += [self.decodes.metadata, batch.pages.state]
+        if self.decodes is not None and self.manager is not None and batch.pages is not None:
+            state = batch.pages.make_state(self.manager.ptrs, self.manager.sizes)
+            arguments += [self.decodes.metadata, state]
         if (shared := self.shared) is not None:
             if shared.owner not in batch.shared_states:
                 state = batch.shared_states[shared.owner] = allocate(batch, shared.query)

@@ -16,9 +16,18 @@ import torch
 from ffcv import transforms
 from ffcv.pipeline.state import State
 
+from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH
+from ffcv_bridge.compiler.ir.samples import to_tensor
+from ffcv_bridge.ffcv_compat.running import allocate, generating_for
 from ffcv_bridge.loading.runtime.batch import InFlightBatch, Pending
-from ffcv_bridge.loading.runtime.tasks.base import Placement, Task, describe_batch, make_step_error
-from ffcv_bridge.loading.runtime.tasks.operation import allocate, generating_for
+from ffcv_bridge.loading.runtime.tasks.base import (
+    DescribedTask,
+    Placement,
+    describe_batch,
+    make_step_error,
+)
 from ffcv_bridge.loading.sampling.keys import derive_step_keys
 from ffcv_bridge.utils.caching import cached_property
 
@@ -75,21 +84,38 @@ def _compile_loop(pickled_operation: bytes) -> Callable[..., None]:
     return numba.njit(loop, nogil=True)
 
 
-class RunRowwise(Task):
+class RunRowwise(DescribedTask):
     placement = Placement.POOL
 
     def __init__(self, site: str, salt: int, frozen: Any) -> None:
-        self._site, self._salt, self.operation = site, salt, frozen
+        self._site = site
+        self._salt = salt
+        self._operation = frozen
         self._traits = ROWWISE[type(frozen)]
 
     @cached_property
     def _loop(self) -> Callable[..., None]:
-        return _compile_loop(pickle.dumps(self.operation))
+        return _compile_loop(pickle.dumps(self._operation))
+
+    def read(self) -> d.Reading | None:
+        operation = self._operation
+        if isinstance(operation, transforms.RandomHorizontalFlip):
+            return d.sometimes(float(operation.flip_prob), d.Flip(False))
+        if isinstance(operation, transforms.RandomTranslate) and operation.padding in range(
+            1 << 16
+        ):
+            fill = np.broadcast_to(operation.fill, 3).astype(np.uint8).tolist()
+            top, left = (e.integer(-int(operation.padding), int(operation.padding)) for _ in "yx")
+            return (d.Crop(d.Box(HEIGHT, WIDTH, top, left), d.Border(fill=tuple(fill))),)
+        if isinstance(operation, transforms.NormalizeImage):
+            table = operation.lookup_table
+            return (d.LookUpTable(lambda image: to_tensor(table[image.numpy(), np.arange(3)])),)
+        return None
 
     def run(self, batch: InFlightBatch, value: np.ndarray) -> Pending:
         try:
             state = State(True, torch.device("cpu"), value.shape[1:], value.dtype)
-            query = declare(self.operation, state)[1]
+            query = declare(self._operation, state)[1]
         except Exception as error:
             raise make_step_error(self._site, error, describe_batch(batch)) from error
         memory = value if query is None else allocate(batch, query)
