@@ -103,7 +103,7 @@ def test_a_crop_too_large_for_one_sample_names_it(data, before):
         ({"indices": np.ones(100, bool)}, "flatnonzero"),
         ({"indices": [1, 1], "order": OrderOption.QUASI_RANDOM}, "cannot repeat"),
         ({"batch_size": 0}, "batch_size must be a whole number of at least 1"),
-        ({"order": "random"}, "OrderOption"),
+        ({"order": "shuffled"}, "OrderOption"),
         ({"on_error": "ignore"}, '"raise" or "skip"'),
     ],
 )
