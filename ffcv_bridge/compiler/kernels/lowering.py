@@ -12,7 +12,7 @@ import torch
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.vm.lanes import PIXEL_LANES
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+Rule = TypeVar("Rule", bound=Callable[..., object])
 
 
 class Lowering(NamedTuple):
@@ -61,7 +61,7 @@ class PixelFormat(NamedTuple):
     is_planar: bool = False  # The memory layout is CHW.
 
     @property
-    def element(self) -> Any:
+    def element(self) -> type[np.generic]:
         """The value for a kernel's `Element` setting."""
         return np.uint8 if self.dtype == torch.uint8 else np.float32
 

@@ -4,7 +4,6 @@ The blend factor is `frame.values[0]`. Rounding follows the library named by `ar
 """
 
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
 
@@ -19,11 +18,15 @@ from ffcv_bridge.compiler.kernels.colour.pixels import (
     round_if_uint8,
 )
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Colour, Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import constant, multiply_add, pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Constant, Element, Instruction, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, reserve, reserve_canvas
 from ffcv_bridge.compiler.kernels.vm.viewport import adopt
+
+_Luma = tuple[float, float, float, float, bool]
+_Blend = tuple[float, float, int | np.int64]
 
 
 class Arithmetic(IntEnum):
@@ -34,7 +37,7 @@ class Arithmetic(IntEnum):
 
 
 @inlined
-def _choose_luma(arithmetic: int) -> Any:
+def _choose_luma(arithmetic: int) -> _Luma:
     """Return the luma weights of red, green and blue, a bias, and whether to use FMA.
 
     Pillow's and OpenCV's fixed-point sums have at most 24 bits, and so are exact in float32.
@@ -49,7 +52,7 @@ def _choose_luma(arithmetic: int) -> Any:
 
 
 @inlined
-def _find_grey(red: float, green: float, blue: float, element: Any, luma: Any) -> float:
+def _find_grey(red: float, green: float, blue: float, element: object, luma: _Luma) -> float:
     if luma[4]:
         grey = multiply_add(blue, luma[2], multiply_add(green, luma[1], red * luma[0]))
     else:
@@ -58,12 +61,12 @@ def _find_grey(red: float, green: float, blue: float, element: Any, luma: Any) -
 
 
 @inlined
-def _prepare_blend(factor: float, arithmetic: int) -> Any:
+def _prepare_blend(factor: float, arithmetic: int) -> _Blend:
     return f32(factor), f32(1 - factor), arithmetic
 
 
 @inlined
-def _blend(value: float, degenerate: float, element: Any, blend: Any) -> float:
+def _blend(value: float, degenerate: float, element: object, blend: _Blend) -> float:
     factor, rest, arithmetic = blend
     if arithmetic == Arithmetic.PILLOW:
         blended = degenerate + factor * (value - degenerate)
@@ -77,7 +80,7 @@ def _blend(value: float, degenerate: float, element: Any, blend: Any) -> float:
 
 
 @inlined
-def find_mean(frame: Any, element: Any, arithmetic: int, of_grey: bool) -> float:
+def find_mean(frame: Frame, element: object, arithmetic: int, of_grey: bool) -> float:
     """The mean of all values, or of an RGB image's luma if `of_grey`. NaN if memory ran out."""
     length = frame.x.size * (1 if of_grey else frame.channels)
     memory, luma = reserve(frame, STRIPS, 4 * length), _choose_luma(arithmetic)
@@ -102,12 +105,12 @@ def find_mean(frame: Any, element: Any, arithmetic: int, of_grey: bool) -> float
 
 
 @inlined
-def _blend_with_mean(value: float, element: Any, parameters: Any) -> float:
+def _blend_with_mean(value: float, element: object, parameters: tuple[float, _Blend]) -> float:
     return _blend(value, parameters[0], element, parameters[1])
 
 
 @kernel(touches_pixels=True, arithmetic=Constant, element=Element)
-def adjust_contrast(frame: Any, settings: Any) -> int:
+def adjust_contrast(frame: Frame, settings: Settings) -> int:
     arithmetic, factor = constant(settings.arithmetic), frame.values[0]
     mean = find_mean(frame, settings.element, arithmetic, frame.channels == 3)
     if np.isnan(mean) and is_uint8(settings.element):
@@ -122,7 +125,9 @@ def adjust_contrast(frame: Any, settings: Any) -> int:
 
 
 @inlined
-def _blend_with_grey(red: float, green: float, blue: float, element: Any, parameters: Any) -> Any:
+def _blend_with_grey(
+    red: float, green: float, blue: float, element: object, parameters: tuple[_Luma, _Blend]
+) -> Colour:
     grey, blend = _find_grey(red, green, blue, element, parameters[0]), parameters[1]
     return (
         _blend(red, grey, element, blend),
@@ -132,7 +137,7 @@ def _blend_with_grey(red: float, green: float, blue: float, element: Any, parame
 
 
 @kernel(touches_pixels=True, arithmetic=Constant, element=Element)
-def adjust_saturation(frame: Any, settings: Any) -> int:
+def adjust_saturation(frame: Frame, settings: Settings) -> int:
     luma, blend = (
         _choose_luma(constant(settings.arithmetic)),
         _prepare_blend(frame.values[0], constant(settings.arithmetic)),
@@ -141,7 +146,7 @@ def adjust_saturation(frame: Any, settings: Any) -> int:
 
 
 @kernel(touches_pixels=True, channels=int, arithmetic=Constant, element=Element)
-def make_grey(frame: Any, settings: Any) -> int:
+def make_grey(frame: Frame, settings: Settings) -> int:
     """Convert an image of one or three channels to a grey image of one or three channels."""
     element, width, luma = (
         settings.element,
@@ -169,7 +174,7 @@ def make_grey(frame: Any, settings: Any) -> int:
 
 
 @kernel(touches_pixels=True, arithmetic=Constant, element=Element)
-def adjust_sharpness(frame: Any, settings: Any) -> int:
+def adjust_sharpness(frame: Frame, settings: Settings) -> int:
     """Blend with a 3 x 3 mean whose centre has weight 5. Border pixels are not blended."""
     if min(frame.y.size, frame.x.size) <= 2:
         return Status.OK

@@ -1,7 +1,6 @@
 """Separable blur kernels. Both passes sum whole rows; the horizontal pass sums shifted copies."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -9,7 +8,8 @@ from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import f32
 from ffcv_bridge.compiler.kernels.geometry.render import move_to_canvas
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers, Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import copy_bytes, pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Element, Instruction, helper, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.lanes import (
@@ -34,7 +34,7 @@ _MAX_SIGMAS = 5.8  # Beyond this many sigmas, a weight is below float32's precis
 
 
 @helper
-def _compute_gaussian_taps(frame: Any, slot: int, sigma: float, size: float) -> tuple[int, int]:
+def _compute_gaussian_taps(frame: Frame, slot: int, sigma: float, size: float) -> tuple[int, int]:
     """Compute Gaussian weights in a scratch `slot`. Returns their address, and the radius."""
     radius = int(min(size // 2, _MAX_SIGMAS * sigma)) if sigma > 0 and size > 0 else 0
     memory = reserve(frame, slot, 4 * (2 * radius + 1))
@@ -49,7 +49,7 @@ def _compute_gaussian_taps(frame: Any, slot: int, sigma: float, size: float) -> 
 
 
 @inlined
-def _extend(row: Any, width: int, channels: int, margin: int, edge: int) -> None:
+def _extend(row: Floats, width: int, channels: int, margin: int, edge: int) -> None:
     """Fill `margin` pixels before and after a row."""
     for i in range(margin):
         for x in (-1 - i, width + i):
@@ -59,7 +59,9 @@ def _extend(row: Any, width: int, channels: int, margin: int, edge: int) -> None
 
 
 @inlined
-def _weigh_rows(out: int, to: Any, rows: Any, element: Any, taps: Any, length: int) -> None:
+def _weigh_rows(
+    out: int, to: object, rows: Integers, element: object, taps: tuple[int, int], length: int
+) -> None:
     """Write the weighted sum of `rows` (addresses). `to`, `element`: output and input types."""
     weights, radius = pointer(taps[0], np.float32), taps[1]
     for i in range(0, length, ROW_LANES):
@@ -71,7 +73,7 @@ def _weigh_rows(out: int, to: Any, rows: Any, element: Any, taps: Any, length: i
 
 
 @kernel(touches_pixels=True, element=Element)
-def blur_gaussian(frame: Any, settings: Any) -> int:
+def blur_gaussian(frame: Frame, settings: Settings) -> int:
     """Parameters: sigma, the filter's height and width. Rounding: once, at the end."""
     element, height, channels = settings.element, frame.y.size, frame.channels
     length, stride = frame.x.size * channels, frame.x.size * frame.pixel_size
@@ -110,14 +112,14 @@ def _compute_box(sigma: float) -> tuple[int, int, int]:
 
 
 @inlined
-def _apply_box(out: int, rows: Any, length: int, box: tuple[int, int, int]) -> None:
+def _apply_box(out: int, rows: Integers, length: int, box: tuple[int, int, int]) -> None:
     """One box-filter pass. `rows` has the addresses of the box's rows, plus one at each end."""
     for i in range(0, length, ROW_LANES):
         average_rows(out + i, rows, i, 2 * box[0] + 1, box[1], box[2])
 
 
 @kernel(touches_pixels=True)
-def blur_with_boxes(frame: Any, settings: Any) -> int:
+def blur_with_boxes(frame: Frame, settings: Settings) -> int:
     """Pillow's Gaussian, for uint8. Parameters: sigma. Rounding: after each of its six passes."""
     box, height, channels = _compute_box(frame.values[0]), frame.y.size, frame.channels
     reach, length = box[0] + 1, frame.x.size * channels

@@ -1,25 +1,24 @@
 """A kernel that changes brightness and then contrast in one pass."""
 
-from typing import Any
-
 import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.blend import Arithmetic, find_mean
 from ffcv_bridge.compiler.kernels.colour.pixels import clip, f32, is_uint8, map_values
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.jit import Element, Instruction, inlined, kernel
 
 
 @inlined
-def _adjust(value: float, element: Any, parameters: Any) -> float:
+def _adjust(value: float, element: object, parameters: tuple[float, ...]) -> float:
     brightness, contrast, offset = parameters
     return clip(clip(value * brightness, element) * contrast + offset, element)
 
 
 @kernel(touches_pixels=True, element=Element)
-def adjust_brightness_then_contrast(frame: Any, settings: Any) -> int:
+def adjust_brightness_then_contrast(frame: Frame, settings: Settings) -> int:
     """Parameters: the two factors. Rounding: one truncation, at the end."""
     brightness, contrast = frame.values[0], frame.values[1]
     mean = find_mean(frame, settings.element, Arithmetic.OPENCV.value, frame.channels == 3)

@@ -1,18 +1,20 @@
 """Kernels that recombine the channels of an RGB image."""
 
-from typing import Any
-
 import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import clip, f32, map_colours
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
+from ffcv_bridge.compiler.kernels.vm.arguments import Colour, Floats, Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import multiply_add
 from ffcv_bridge.compiler.kernels.vm.jit import Element, Instruction, inlined, kernel
 
+_Row = tuple[float, float, float, float]
+
 
 @inlined
-def _read_row(values: Any, first: int) -> Any:
+def _read_row(values: Floats, first: int) -> _Row:
     return (
         f32(values[first]),
         f32(values[first + 1]),
@@ -22,13 +24,13 @@ def _read_row(values: Any, first: int) -> Any:
 
 
 @inlined
-def _weigh(red: float, green: float, blue: float, element: Any, row: Any) -> float:
+def _weigh(red: float, green: float, blue: float, element: object, row: _Row) -> float:
     total = multiply_add(green, row[1], multiply_add(red, row[0], row[3]))
     return clip(multiply_add(blue, row[2], total), element)
 
 
 @inlined
-def _mix(red: float, green: float, blue: float, element: Any, rows: Any) -> Any:
+def _mix(red: float, green: float, blue: float, element: object, rows: tuple[_Row, ...]) -> Colour:
     return (
         _weigh(red, green, blue, element, rows[0]),
         _weigh(red, green, blue, element, rows[1]),
@@ -37,7 +39,7 @@ def _mix(red: float, green: float, blue: float, element: Any, rows: Any) -> Any:
 
 
 @kernel(touches_pixels=True)
-def mix_channels(frame: Any, settings: Any) -> int:
+def mix_channels(frame: Frame, settings: Settings) -> int:
     """Parameters: a 3 x 4 matrix, row by row. The uint8 results are clipped and truncated."""
     rows = _read_row(frame.values, 0), _read_row(frame.values, 4), _read_row(frame.values, 8)
     return map_colours(frame, np.uint8(0), _mix, rows)
@@ -50,7 +52,9 @@ def _pick_one(red: float, green: float, blue: float, source: float, fill: float)
 
 
 @inlined
-def _pick(red: float, green: float, blue: float, element: Any, parameters: Any) -> Any:
+def _pick(
+    red: float, green: float, blue: float, element: object, parameters: _Row
+) -> Colour:
     return (
         _pick_one(red, green, blue, parameters[0], parameters[3]),
         _pick_one(red, green, blue, parameters[1], parameters[3]),
@@ -59,7 +63,7 @@ def _pick(red: float, green: float, blue: float, element: Any, parameters: Any) 
 
 
 @kernel(touches_pixels=True, element=Element)
-def pick_channels(frame: Any, settings: Any) -> int:
+def pick_channels(frame: Frame, settings: Settings) -> int:
     """Parameters: the source of each channel, and the fill. A matrix would spread NaNs."""
     return map_colours(frame, settings.element, _pick, _read_row(frame.values, 0))
 

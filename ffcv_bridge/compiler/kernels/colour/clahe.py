@@ -4,15 +4,14 @@ Each tile of a grid gets an equalisation table, and a pixel blends the tables of
 tiles. Only the first `width` bytes of a row change: the grey values, or a Lab image's lightness.
 """
 
-from typing import Any
-
 import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.lab import i32, in_lab
 from ffcv_bridge.compiler.kernels.colour.pixels import f32, find_row, fmin
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Integers, Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import copy_bytes, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import (
@@ -28,7 +27,9 @@ _MAX_TILES = 1 << 16
 
 
 @helper
-def _count_row_of_tiles(frame: Any, counts: Any, top: int, tile: Any, columns: int) -> None:
+def _count_row_of_tiles(
+    frame: Frame, counts: Integers, top: int, tile: tuple[int, int], columns: int
+) -> None:
     """Write a histogram for each tile. Where a tile reaches beyond the image, that is mirrored."""
     (tile_height, tile_width), width = tile, frame.x.size
     reflect, inside = int(Edge.REFLECT.value), min(width // tile_width, columns)
@@ -45,7 +46,7 @@ def _count_row_of_tiles(frame: Any, counts: Any, top: int, tile: Any, columns: i
 
 
 @helper
-def _tabulate(counts: Any, limit: int, area: int, table: Any) -> None:
+def _tabulate(counts: Integers, limit: int, area: int, table: Integers) -> None:
     """Clip a histogram at `limit`, spread the excess over all bins, and equalise the result."""
     excess = i32(0)
     for value in range(256):
@@ -68,7 +69,7 @@ def _locate(position: int, tile_size: int, tiles: int) -> tuple[int, float]:
 
 
 @helper
-def _pack_corners(packed: Any, above: Any, below: Any, columns: int) -> None:
+def _pack_corners(packed: Integers, above: Integers, below: Integers, columns: int) -> None:
     """Interleave the four tables around each cell between tile centres, for a single look-up."""
     for cell in range(columns + 1):
         left, right = 256 * max(cell - 1, 0), 256 * min(cell, columns - 1)
@@ -85,7 +86,7 @@ def _blend_pair(pair: int, weight: float) -> float:
 
 
 @kernel(touches_pixels=True, rows=int, columns=int)
-def equalize_tiles(frame: Any, settings: Any) -> int:
+def equalize_tiles(frame: Frame, settings: Settings) -> int:
     """Parameters: the clip limit, as a multiple of a histogram's mean. Zero means no limit."""
     height, width, rows, columns = frame.y.size, frame.x.size, settings.rows, settings.columns
     stride = width * frame.channels

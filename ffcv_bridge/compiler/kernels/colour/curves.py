@@ -4,14 +4,14 @@ The tables differ between samples: they depend on draws, or on the image's histo
 """
 
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import f32, find_row, fmax, fmin
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers, Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import constant, copy_bytes, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Constant, Instruction, helper, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, STRIPS, reserve, reserve_canvas
@@ -32,7 +32,7 @@ class Method(IntEnum):
 
 
 @helper
-def _apply_tables(frame: Any, tables: Any) -> int:
+def _apply_tables(frame: Frame, tables: Integers) -> int:
     """Replace each value of a grey or RGB image with `tables[256 * channel + value]`."""
     width, stride = frame.x.size, frame.x.size * frame.channels
     canvas = reserve_canvas(frame, frame.y.size * stride)
@@ -53,12 +53,12 @@ def _apply_tables(frame: Any, tables: Any) -> int:
 
 
 @inlined
-def _to_byte(value: float) -> Any:
+def _to_byte(value: float) -> np.uint8:
     return np.uint8(fmin(fmax(value, 0.0), 255.0))
 
 
 @inlined
-def _follow(shape: int, value: int, controls: Any, first: int) -> float:
+def _follow(shape: int, value: int, controls: Floats, first: int) -> float:
     """The height of a curve whose controls start at `controls[first]`."""
     t = value * (1 / 255)
     if shape == Shape.POWER:
@@ -70,7 +70,7 @@ def _follow(shape: int, value: int, controls: Any, first: int) -> float:
 
 
 @kernel(touches_pixels=True, shape=Constant, step=int)
-def apply_curve(frame: Any, settings: Any) -> int:
+def apply_curve(frame: Frame, settings: Settings) -> int:
     """Parameters: each channel's controls, `step` apart. With a step of 0, all share one curve."""
     tables = reserve(frame, STRIPS, 256 * frame.channels)
     if not tables:
@@ -86,7 +86,7 @@ def apply_curve(frame: Any, settings: Any) -> int:
 
 
 @helper
-def _count_ranks(frame: Any, ranks: Any) -> None:
+def _count_ranks(frame: Frame, ranks: Integers) -> None:
     """Set `ranks[256 * channel + value]` to the number of pixels that have at most that value."""
     width = frame.x.size
     for i in range(256 * frame.channels):
@@ -105,7 +105,7 @@ def _count_ranks(frame: Any, ranks: Any) -> None:
 
 
 @inlined
-def _find_ends(ranks: Any, cut: float) -> tuple[int, int]:
+def _find_ends(ranks: Integers, cut: float) -> tuple[int, int]:
     """The values at which `cut` pixels have been counted from black, and from white."""
     low, high = 0, 255
     while low < 255 and ranks[low] < cut:
@@ -116,7 +116,7 @@ def _find_ends(ranks: Any, cut: float) -> tuple[int, int]:
 
 
 @inlined
-def _tabulate(ranks: Any, method: int, cutoff: float, table: Any) -> None:
+def _tabulate(ranks: Integers, method: int, cutoff: float, table: Integers) -> None:
     """Write one channel's table. Rounding, in float32 where it matters, is albumentations'."""
     if method in (Method.STRETCH, Method.STRETCH_BY_RANK):
         ranks[255] = ranks[254]  # The range that albumentations gives `calcHist` excludes white.
@@ -141,7 +141,7 @@ def _tabulate(ranks: Any, method: int, cutoff: float, table: Any) -> None:
 
 
 @kernel(touches_pixels=True, method=int, cutoff=float)
-def apply_histogram_curve(frame: Any, settings: Any) -> int:
+def apply_histogram_curve(frame: Frame, settings: Settings) -> int:
     tables = reserve(frame, STRIPS, 256 * frame.channels)
     ranks = reserve(frame, BETWEEN_PASSES, 8 * 256 * frame.channels)
     if not (tables and ranks):

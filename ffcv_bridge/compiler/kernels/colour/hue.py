@@ -1,12 +1,12 @@
 """Kernels that shift the hue. There is one per library, as their HSV conversions differ widely."""
 
-from typing import Any
-
 import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import clip, f32, fmax, fmin, is_uint8, map_colours
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
+from ffcv_bridge.compiler.kernels.vm.arguments import Colour, Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.jit import Element, Instruction, inlined, kernel
 
 _ZERO, _ONE, _WHITE = f32(0), f32(1), f32(255)
@@ -52,7 +52,7 @@ def _to_byte(share: float) -> float:
 
 
 @inlined
-def _turn_as_pillow(red: float, green: float, blue: float, element: Any, turn: float) -> Any:
+def _turn_as_pillow(red: float, green: float, blue: float, element: object, turn: float) -> Colour:
     top, chroma = find_extremes(red, green, blue)
     # Hue is truncated to 8 bits, so near an integer every intermediate rounding affects the result.
     # These float32 steps round as Pillow's mix of float32 and float64 does, for every colour.
@@ -73,13 +73,13 @@ def _turn_as_pillow(red: float, green: float, blue: float, element: Any, turn: f
 
 
 @kernel(touches_pixels=True)
-def turn_hue_as_pillow(frame: Any, settings: Any) -> int:
+def turn_hue_as_pillow(frame: Frame, settings: Settings) -> int:
     """Parameters: the hue shift, as a fraction of a full turn."""
     return map_colours(frame, np.uint8(0), _turn_as_pillow, f32(int(frame.values[0] * 255) % 256))
 
 
 @inlined
-def _drop_as_torch(top: float, chroma: float, drop: float, element: Any) -> float:
+def _drop_as_torch(top: float, chroma: float, drop: float, element: object) -> float:
     """Compute one channel. For floats outside 0..1, torchvision clips all but the largest."""
     if is_uint8(element):
         return (top - chroma * drop) * f32(255.999 / 255)
@@ -87,7 +87,7 @@ def _drop_as_torch(top: float, chroma: float, drop: float, element: Any) -> floa
 
 
 @inlined
-def _turn_as_torch(red: float, green: float, blue: float, element: Any, turn: float) -> Any:
+def _turn_as_torch(red: float, green: float, blue: float, element: object, turn: float) -> Colour:
     top, chroma = find_extremes(red, green, blue)
     sixths = (
         find_hue_sixths(red, green, blue, top, chroma) / (chroma if chroma > 0 else _ONE) + turn
@@ -102,7 +102,7 @@ def _turn_as_torch(red: float, green: float, blue: float, element: Any, turn: fl
 
 
 @kernel(touches_pixels=True, element=Element)
-def turn_hue_as_torch(frame: Any, settings: Any) -> int:
+def turn_hue_as_torch(frame: Frame, settings: Settings) -> int:
     """Parameters: the hue shift, as a fraction of a full turn."""
     return map_colours(frame, settings.element, _turn_as_torch, f32(6 * frame.values[0]))
 
@@ -115,7 +115,9 @@ def _divide_as_opencv(number: float, peak: float, divisor: float) -> float:
 
 
 @inlined
-def _shift_as_opencv(red: float, green: float, blue: float, element: Any, shifts: Any) -> Any:
+def _shift_as_opencv(
+    red: float, green: float, blue: float, element: object, shifts: tuple[float, ...]
+) -> Colour:
     top, chroma = find_extremes(red, green, blue)
     hue = _divide_as_opencv(find_hue_sixths(red, green, blue, top, chroma), f32(30), chroma)
     hue = (hue + f32(180) if hue < 0 else hue) + shifts[0]
@@ -128,7 +130,7 @@ def _shift_as_opencv(red: float, green: float, blue: float, element: Any, shifts
 
 
 @kernel(touches_pixels=True)
-def shift_hsv_as_opencv(frame: Any, settings: Any) -> int:
+def shift_hsv_as_opencv(frame: Frame, settings: Settings) -> int:
     """Parameters: integers to add to the hue (whose period is 180), saturation and value."""
     values = frame.values
     shifts = f32(values[0] % 180), f32(values[1]), f32(values[2]), f32(1e-4)

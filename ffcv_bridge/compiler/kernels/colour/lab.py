@@ -6,15 +6,19 @@ OpenCV's conversions are fixed-point arithmetic around look-up tables. A loop wi
 not vectorise, so each row goes through one loop for the look-ups and another for the arithmetic.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.types import Type
 
 from ffcv_bridge.compiler.kernels.colour.pixels import f32, find_row, fmax, fmin
-from ffcv_bridge.compiler.kernels.vm.frame import Status
-from ffcv_bridge.compiler.kernels.vm.intrinsics import intrinsic, pointer
+from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.intrinsics import Operand, Overload, emit, intrinsic, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, reserve, reserve_canvas
 from ffcv_bridge.compiler.kernels.vm.viewport import adopt
@@ -76,7 +80,7 @@ def _scale_root(root: float, gain: float, offset: float) -> float:
 
 
 @kernel(touches_pixels=True, shares=int, roots=int)
-def rgb_to_lab(frame: Any, settings: Any) -> int:
+def rgb_to_lab(frame: Frame, settings: Settings) -> int:
     width, stride = frame.x.size, 3 * frame.x.size
     canvas, strip = reserve_canvas(frame, frame.y.size * stride), reserve(frame, STRIPS, 12 * width)
     if not (canvas and strip):
@@ -105,14 +109,16 @@ def rgb_to_lab(frame: Any, settings: Any) -> int:
 
 
 @intrinsic
-def _multiply(typing_context: Any, first: Any, second: Any, addend: Any, shift: Any) -> Any:
+def _multiply(
+    typing_context: object, first: Type, second: Type, addend: Type, shift: Type
+) -> Overload:
     """`(first * second + addend) >> shift`, with every step in int32."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> Operand:
         first, second, addend, shift = arguments
         return builder.ashr(builder.add(builder.mul(first, second), addend), shift)
 
-    return types.int32(*[types.int32] * 4), generate
+    return types.int32(*[types.int32] * 4), emit(generate)
 
 
 @inlined
@@ -140,7 +146,7 @@ def _weigh(weights: tuple[int, ...], x: int, y: int, z: int) -> int:
 
 
 @kernel(touches_pixels=True, encoder=int)
-def lab_to_rgb(frame: Any, settings: Any) -> int:
+def lab_to_rgb(frame: Frame, settings: Settings) -> int:
     width, stride = frame.x.size, 3 * frame.x.size
     canvas, strip = reserve_canvas(frame, frame.y.size * stride), reserve(frame, STRIPS, 12 * width)
     if not (canvas and strip):

@@ -10,15 +10,15 @@ in float32 and then rounded half to even.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numba
 import numpy as np
 import torch
 
 from ffcv_bridge.compiler.ir.batch_mixes import IMAGE_MIX
+from ffcv_bridge.compiler.kernels.vm.arguments import Settings
 from ffcv_bridge.compiler.kernels.vm.elements import list_elements, narrow, widen
-from ffcv_bridge.compiler.kernels.vm.frame import FRAME, Status
+from ffcv_bridge.compiler.kernels.vm.frame import FRAME, Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import copy_bytes, pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Element, helper, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.machine import Program
@@ -28,13 +28,13 @@ _STRIP_BYTES = 1 << 13  # Three strips stay in the L1 cache.
 
 
 @inlined
-def _weigh(value: Any, weight: float, element: Any) -> float:
+def _weigh(value: float, weight: float, element: object) -> float:
     product = widen(value) * weight
     return widen(narrow(product, element)) if size_of(element) == 2 else product
 
 
 @inlined
-def _blend(strip: int, partner: int, size: int, mix: Any, element: Any) -> None:
+def _blend(strip: int, partner: int, size: int, mix: Settings, element: object) -> None:
     own, other = pointer(strip, element), pointer(partner, element)
     weight, partners_weight = mix.weight, mix.partners_weight
     for i in range(size // size_of(element)):
@@ -43,7 +43,7 @@ def _blend(strip: int, partner: int, size: int, mix: Any, element: Any) -> None:
 
 
 @helper
-def _paste(frame: Any, strip: int, partner: int, first: int, count: int, mix: Any) -> None:
+def _paste(frame: Frame, strip: int, partner: int, first: int, count: int, mix: Settings) -> None:
     """Copy the part of the box that is in the `count` lines from `first` on."""
     size, y = (mix.right - mix.left) * frame.pixel_size, first % frame.y.source
     for line in range(count if size > 0 else 0):
@@ -54,7 +54,7 @@ def _paste(frame: Any, strip: int, partner: int, first: int, count: int, mix: An
 
 
 @kernel(touches_pixels=True, mixes=int, images=int, step=int, start=int, stop=int, element=Element)
-def mix_batch(frame: Any, settings: Any) -> int:
+def mix_batch(frame: Frame, settings: Settings) -> int:
     """Mix lines `start` to `stop`. The frame has the first image, and the next is `step` later."""
     mixes = numba.carray(pointer(settings.mixes, IMAGE_MIX), settings.images)
     lines_per_strip = max(_STRIP_BYTES // frame.stride, 1)
@@ -89,7 +89,7 @@ def mix_batch(frame: Any, settings: Any) -> int:
     return Status.OK
 
 
-def can_mix(images: Any) -> bool:
+def can_mix(images: object) -> bool:
     """Whether the kernel takes this batch: NCHW, in either of torch's memory formats."""
     if type(images) is not torch.Tensor or images.ndim != 4 or not images.numel():
         return False

@@ -5,13 +5,13 @@ Arithmetic is in float32 and in the libraries' order, and uint8 values are trunc
 """
 
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
 
 from ffcv_bridge.compiler.kernels.colour.pixels import clip, f32
+from ffcv_bridge.compiler.kernels.vm.arguments import Settings
 from ffcv_bridge.compiler.kernels.vm.dirichlet import draw_dirichlet
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import constant, copy_bytes, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Constant, Element, helper, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import MIXTURE, STRIPS, locate, reserve, reserve_canvas
@@ -30,7 +30,7 @@ class Rounding(IntEnum):
 
 
 @kernel(touches_pixels=True, number=int, count=int)
-def save_version(frame: Any, settings: Any) -> int:
+def save_version(frame: Frame, settings: Settings) -> int:
     """Save the image as version `number` of `count`, and continue from version 0."""
     stride = frame.x.size * frame.pixel_size
     size = frame.y.size * stride
@@ -45,7 +45,7 @@ def save_version(frame: Any, settings: Any) -> int:
 
 
 @helper
-def _draw_weights(frame: Any, alpha: float, address: int, chains: int, rounding: int) -> float:
+def _draw_weights(frame: Frame, alpha: float, address: int, chains: int, rounding: int) -> float:
     """Write each chain's weight as a float64, with room for two more. Returns the Beta draw."""
     weights, beta = pointer(address, np.float64), pointer(address + 8 * chains, np.float64)
     draw_dirichlet(frame, alpha, beta, 2)
@@ -62,7 +62,7 @@ def _draw_weights(frame: Any, alpha: float, address: int, chains: int, rounding:
 
 
 @kernel(touches_pixels=True, chains=int, alpha=float, rounding=Constant, element=Element)
-def blend_versions(frame: Any, settings: Any) -> int:
+def blend_versions(frame: Frame, settings: Settings) -> int:
     """Replace the image, which must be version 0, with a random blend of all versions."""
     rounding, element, chains = constant(settings.rounding), settings.element, settings.chains
     length, size = frame.x.size * frame.channels, frame.y.size * frame.stride

@@ -21,8 +21,9 @@ from ffcv_bridge.compiler.kernels.colour.pixels import (
     is_uint8,
 )
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
 from ffcv_bridge.compiler.kernels.vm.draws import GAMMA, mix
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Element, Instruction, helper, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import (
@@ -53,7 +54,7 @@ def list_quantiles(distribution: str) -> np.ndarray:
 
 
 @helper
-def draw_noise(frame: Any, quantiles: int, out: Any, count: int) -> None:
+def draw_noise(frame: Frame, quantiles: int, out: Floats, count: int) -> None:
     """Write `count` draws from a table of `quantiles` to `out`, and up to three more after them."""
     table, state = pointer(quantiles, np.float32), frame.random
     fixed = np.uint64(int(frame.quantile * _STEPS)) * np.uint64(0x0001_0001_0001_0001)
@@ -67,7 +68,7 @@ def draw_noise(frame: Any, quantiles: int, out: Any, count: int) -> None:
 
 
 @helper
-def _spread_noise(noise: Any, per: int, width: int, channels: int) -> None:
+def _spread_noise(noise: Floats, per: int, width: int, channels: int) -> None:
     """Turn a draw for each pixel of a row, or for each channel, into one for each value."""
     if per == _Per.CHANNEL:
         for x in range(1, width):
@@ -81,7 +82,7 @@ def _spread_noise(noise: Any, per: int, width: int, channels: int) -> None:
 
 
 @helper
-def _draw_row(frame: Any, quantiles: int, per: int, out: Any, width: int) -> None:
+def _draw_row(frame: Frame, quantiles: int, per: int, out: Floats, width: int) -> None:
     channels = frame.channels
     count = width * channels if per == _Per.VALUE else width if per == _Per.PIXEL else channels
     draw_noise(frame, quantiles, out, count)
@@ -96,7 +97,7 @@ def _locate(position: int, size: int, coarse_size: int) -> tuple[int, int, float
 
 
 @kernel(touches_pixels=True, quantiles=int, per=int, resolution=float)
-def draw_coarse_noise(frame: Any, settings: Any) -> int:
+def draw_coarse_noise(frame: Frame, settings: Settings) -> int:
     """Draw and enlarge noise, a float32 for each value. Puts its address in `frame.values`."""
     height, width, channels = frame.y.size, frame.x.size, frame.channels
     rows = max(int(height * settings.resolution), 1)
@@ -130,7 +131,7 @@ def draw_coarse_noise(frame: Any, settings: Any) -> int:
 
 
 @kernel(touches_pixels=True, quantiles=int, per=int, multiplies=int, clips=int, element=Element)
-def apply_noise(frame: Any, settings: Any) -> int:
+def apply_noise(frame: Frame, settings: Settings) -> int:
     """Parameters: the noise's offset and scale. Without `quantiles`, it has been drawn already.
 
     Rounding, for uint8: added noise is truncated towards zero, and so is a product.

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +10,10 @@ from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.noise import list_quantiles
 from ffcv_bridge.compiler.kernels.geometry.render import move_to_canvas
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
 from ffcv_bridge.compiler.kernels.vm.draws import GAMMA, draw_up_to, mix
 from ffcv_bridge.compiler.kernels.vm.expressions import evaluate_terms, flatten
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Element, Instruction, helper, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import TAPS_X, reserve
@@ -21,14 +21,16 @@ from ffcv_bridge.utils.hashing import hash_name
 
 
 @inlined
-def _draw_palette_index(state: Any, count: int, quantile: float) -> Any:
+def _draw_palette_index(state: np.uint64, count: int, quantile: float) -> int:
     if quantile:
         return int(quantile * count)
     return np.int64(mix(state) >> np.uint64(32)) * count >> 32
 
 
 @helper
-def _paint_box(frame: Any, out: Any, steps: Any, palette: Any, length: int, is_noise: bool) -> None:
+def _paint_box(
+    frame: Frame, out: Floats, steps: tuple[int, ...], palette: Floats, length: int, is_noise: bool
+) -> None:
     """`steps` has the row, column and channel strides of `out`, then `palette`'s channel stride."""
     # Fill values use a separate random stream, so that an image and its mask get the same boxes.
     values, state, quantile = frame.values, mix(frame.random), frame.quantile
@@ -63,7 +65,7 @@ def _paint_box(frame: Any, out: Any, steps: Any, palette: Any, length: int, is_n
     planar=int,
     element=Element,
 )
-def paint_boxes(frame: Any, settings: Any) -> int:
+def paint_boxes(frame: Frame, settings: Settings) -> int:
     """Parameters: the box count. For each try, `terms` compute height, width, top, left, fits.
 
     Each channel of a box, or each value if `is_noise`, gets one of the palette's `length` entries,
@@ -88,13 +90,15 @@ def paint_boxes(frame: Any, settings: Any) -> int:
 
 
 @helper
-def _draw_cell_size(frame: Any, remaining: int, cells: int) -> int:
+def _draw_cell_size(frame: Frame, remaining: int, cells: int) -> int:
     """Draw the size of the next of `cells` cells, which share `remaining` pixels almost equally."""
     return remaining // cells + (draw_up_to(frame, cells - 1) < remaining % cells)
 
 
 @inlined
-def _place_in_cell(frame: Any, axis: int, start: int, size: int, ratio: float, offset: int) -> None:
+def _place_in_cell(
+    frame: Frame, axis: int, start: int, size: int, ratio: float, offset: int
+) -> None:
     """Set the box's length and position on axis 0 (y) or 1 (x). A negative `offset` is random."""
     length = min(max(int(size * ratio), 1), size - 1)
     drawn = draw_up_to(frame, size - length)  # Even if unused: it also reseeds a random fill.
@@ -113,7 +117,7 @@ def _place_in_cell(frame: Any, axis: int, start: int, size: int, ratio: float, o
     is_noise=int,
     element=Element,
 )
-def paint_grid(frame: Any, settings: Any) -> int:
+def paint_grid(frame: Frame, settings: Settings) -> int:
     """Parameters: rows, columns, and a box's share of its cell's sides. Fills as `paint_boxes`."""
     rows, columns, ratio = int(frame.values[0]), int(frame.values[1]), frame.values[2]
     memory = reserve(frame, TAPS_X, 8 * (columns + 1))
@@ -161,7 +165,7 @@ def _lower_grid(grid: d.PaintGrid, pixels: PixelFormat, salt: int) -> list[Instr
     return [paint_grid(salt=hash_name(salt, "boxes"), offset_y=y, offset_x=x, **settings)]
 
 
-def _make_fill_settings(paint: d.Paint | d.PaintGrid, pixels: PixelFormat) -> dict[str, Any]:
+def _make_fill_settings(paint: d.Paint | d.PaintGrid, pixels: PixelFormat) -> dict[str, object]:
     if isinstance(paint.fill, str):
         palette = _make_palette(paint.fill, pixels.dtype)
     else:

@@ -5,26 +5,30 @@ float32 with 1 for white. Results go to the other canvas, so the source is never
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Colour, Floats
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import inlined
 from ffcv_bridge.compiler.kernels.vm.scratch import reserve_canvas
 from ffcv_bridge.compiler.kernels.vm.viewport import adopt
+from ffcv_bridge.compiler.kernels.vm.arguments import Pointer
+
+_Parameters = TypeVar("_Parameters")
 
 f32: Any = np.float32  # A bare constant would promote the arithmetic around it to float64.
 
 
 @inlined
-def is_uint8(element: Any) -> bool:
+def is_uint8(element: object) -> bool:
     return size_of(element) == 1
 
 
 @inlined
-def find_white(element: Any) -> float:
+def find_white(element: object) -> float:
     return f32(255) if is_uint8(element) else f32(1)
 
 
@@ -40,24 +44,26 @@ def fmax(a: float, b: float) -> float:
 
 
 @inlined
-def clip(value: float, element: Any) -> float:
+def clip(value: float, element: object) -> float:
     """Clip to the range from black to white. Storing the result as uint8 truncates it."""
     return fmin(fmax(value, f32(0)), find_white(element))
 
 
 @inlined
-def round_if_uint8(value: float, element: Any) -> float:
+def round_if_uint8(value: float, element: object) -> float:
     """For a uint8 image, round half to even. For a float image, return `value` unchanged."""
     return np.rint(value) if is_uint8(element) else value
 
 
 @inlined
-def find_row(frame: Any, y: int, element: Any) -> Any:
+def find_row(frame: Frame, y: int, element: object) -> Pointer[Any]:
     return pointer(frame.pixels + y * frame.stride, element)
 
 
 @inlined
-def map_values(frame: Any, element: Any, function: Callable[..., float], parameters: Any) -> int:
+def map_values(
+    frame: Frame, element: object, function: Callable[..., float], parameters: _Parameters
+) -> int:
     """Replace each value with `function(value, element, parameters)`."""
     length, stride = frame.x.size * frame.channels, frame.x.size * frame.pixel_size
     canvas = reserve_canvas(frame, frame.y.size * stride)
@@ -72,7 +78,12 @@ def map_values(frame: Any, element: Any, function: Callable[..., float], paramet
 
 
 @inlined
-def map_colours(frame: Any, element: Any, function: Callable[..., Any], parameters: Any) -> int:
+def map_colours(
+    frame: Frame,
+    element: object,
+    function: Callable[[float, float, float, object, _Parameters], Colour],
+    parameters: _Parameters,
+) -> int:
     """Replace each RGB pixel with `function(red, green, blue, element, parameters)`."""
     width, stride = frame.x.size, frame.x.size * frame.pixel_size
     canvas = reserve_canvas(frame, frame.y.size * stride)

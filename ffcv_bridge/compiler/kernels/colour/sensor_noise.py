@@ -10,7 +10,8 @@ from ffcv_bridge.compiler.kernels.colour.hue import find_extremes, find_hue_sixt
 from ffcv_bridge.compiler.kernels.colour.noise import draw_noise, list_quantiles
 from ffcv_bridge.compiler.kernels.colour.pixels import f32, find_row, fmax, fmin
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Colour, Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, TAPS_X, reserve, reserve_canvas
@@ -21,7 +22,7 @@ _ZERO, _ONE, _WHITE = f32(0), f32(1), f32(255)
 
 
 @helper
-def _measure_lightness_deviation(frame: Any) -> float:
+def _measure_lightness_deviation(frame: Frame) -> float:
     """The standard deviation of the pixels' lightness, on a scale from 0 to 1."""
     total = squares = 0
     for y in range(frame.y.size):
@@ -36,7 +37,7 @@ def _measure_lightness_deviation(frame: Any) -> float:
 
 
 @helper
-def _accumulate_poisson(mean: float) -> Any:
+def _accumulate_poisson(mean: float) -> tuple[float, ...]:
     """The probabilities of at most 0, 1, 2 and 3 events.
 
     More than four never matter. Four make a pixel white at an intensity of 1/4 or more. At a lower
@@ -49,7 +50,7 @@ def _accumulate_poisson(mean: float) -> Any:
 
 
 @inlined
-def _disturb(red: float, green: float, blue: float, turn_sixths: float, lift: float) -> Any:
+def _disturb(red: float, green: float, blue: float, turn_sixths: float, lift: float) -> Colour:
     """Turn the hue, and move the lightness `lift` of the way to white. Keeps the saturation."""
     top, chroma = find_extremes(red, green, blue)
     sixths = find_hue_sixths(red, green, blue, top, chroma) / fmax(chroma, _ONE)
@@ -64,7 +65,7 @@ def _disturb(red: float, green: float, blue: float, turn_sixths: float, lift: fl
 
 
 @kernel(touches_pixels=True, normal=int, uniform=int)
-def add_sensor_noise(frame: Any, settings: Any) -> int:
+def add_sensor_noise(frame: Frame, settings: Settings) -> int:
     """Parameters: the hue's deviation in degrees, and the intensity. Rounding: to nearest."""
     width, byte = frame.x.size, np.uint8(0)
     memory = reserve(frame, STRIPS, 4 * width), reserve(frame, TAPS_X, 4 * width)

@@ -7,7 +7,8 @@ import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.frame import RESULT, Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
+from ffcv_bridge.compiler.kernels.vm.frame import RESULT, Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import constant, copy_bytes, pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Constant, Element, Instruction, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import reserve_canvas
@@ -15,7 +16,7 @@ from ffcv_bridge.compiler.kernels.vm.viewport import adopt
 
 
 @kernel(number=int)
-def open_result(frame: Any, settings: Any) -> int:
+def open_result(frame: Frame, settings: Settings) -> int:
     """Record the viewport's size in result `number`, and make that result the destination."""
     result = numba.carray(pointer(frame.results, RESULT), settings.number + 1)[settings.number]
     result.height, result.width = frame.y.size, frame.x.size
@@ -24,7 +25,7 @@ def open_result(frame: Any, settings: Any) -> int:
 
 
 @kernel(touches_pixels=True)
-def store_pixels(frame: Any, settings: Any) -> int:
+def store_pixels(frame: Frame, settings: Settings) -> int:
     """Copy the image to the destination as HWC, unless it was decoded there."""
     length = frame.x.size * frame.pixel_size
     for y in range(0 if frame.pixels == frame.destination else frame.y.size):
@@ -33,7 +34,7 @@ def store_pixels(frame: Any, settings: Any) -> int:
 
 
 @kernel(touches_pixels=True, element=Element)
-def store_planes(frame: Any, settings: Any) -> int:
+def store_planes(frame: Frame, settings: Settings) -> int:
     """Copy the image to the destination as CHW."""
     height, width, channels = frame.y.size, frame.x.size, frame.channels
     out = pointer(frame.destination, settings.element)
@@ -51,7 +52,7 @@ def store_planes(frame: Any, settings: Any) -> int:
 
 
 @kernel(touches_pixels=True, means=int, deviations=int)
-def store_normalized_planes(frame: Any, settings: Any) -> int:
+def store_normalized_planes(frame: Frame, settings: Settings) -> int:
     """Normalise a float source that is still CHW, and store it as CHW. Settings are float64s."""
     count = frame.y.size * frame.x.size
     for channel in range(frame.channels):
@@ -65,7 +66,7 @@ def store_normalized_planes(frame: Any, settings: Any) -> int:
 
 
 @inlined
-def _look_up(frame: Any, out: Any, table: Any, planar: bool) -> None:
+def _look_up(frame: Frame, out: Floats, table: Floats, planar: bool) -> None:
     height, width, channels = frame.y.size, frame.x.size, frame.channels
     step, plane = (1, height * width) if planar else (channels, 1)
     for y in range(height):
@@ -85,7 +86,7 @@ def _look_up(frame: Any, out: Any, table: Any, planar: bool) -> None:
 
 
 @kernel(touches_pixels=True, table=int, planar=int, element=Element)
-def store_through_table(frame: Any, settings: Any) -> int:
+def store_through_table(frame: Frame, settings: Settings) -> int:
     """Store `table[channel, value]` for each value. It is copied bitwise, so any dtype works.
 
     Layout: CHW if `planar`, else HWC.
@@ -97,7 +98,7 @@ def store_through_table(frame: Any, settings: Any) -> int:
 
 
 @inlined
-def _normalize(value: int, constants: tuple[Any, Any, Any], divides: tuple[int, int]) -> Any:
+def _normalize(value: int, constants: tuple[float, float, float], divides: tuple[int, int]) -> float:
     scale, mean, factor = constants
     centred = (np.float32(value) / scale if divides[0] else np.float32(value) * scale) - mean
     return centred / factor if divides[1] else centred * factor
@@ -110,7 +111,7 @@ def _normalize(value: int, constants: tuple[Any, Any, Any], divides: tuple[int, 
     divides_last=Constant,
     planar=Constant,
 )
-def store_normalized(frame: Any, settings: Any) -> int:
+def store_normalized(frame: Frame, settings: Settings) -> int:
     """Store uint8 RGB as `(value * scale - mean) * factor`, in float32. Either `*` may be a `/`.
 
     `constants` has those three float32s for each channel. Layout: CHW if `planar`, else HWC.
@@ -131,7 +132,7 @@ def store_normalized(frame: Any, settings: Any) -> int:
 
 
 @kernel(touches_pixels=True, table=int, element=Element)
-def apply_table(frame: Any, settings: Any) -> int:
+def apply_table(frame: Frame, settings: Settings) -> int:
     """Replace each value of a uint8 image with `table[channel, value]`.
 
     Without a `table`, the run-time arguments are the table.

@@ -1,7 +1,5 @@
 """Kernels that apply a tone curve to each value. The curve may depend on image statistics."""
 
-from typing import Any
-
 import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
@@ -17,7 +15,8 @@ from ffcv_bridge.compiler.kernels.colour.pixels import (
     map_values,
 )
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers, Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Element, Instruction, helper, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, STRIPS, reserve, reserve_canvas
@@ -25,13 +24,13 @@ from ffcv_bridge.compiler.kernels.vm.viewport import adopt
 
 
 @inlined
-def _scale(value: float, element: Any, parameters: Any) -> float:
+def _scale(value: float, element: object, parameters: tuple[float, float, float]) -> float:
     gain, offset, limit = parameters
     return clip(value * gain + offset, element) if value < limit else value
 
 
 @kernel(touches_pixels=True, is_relative=int, element=Element)
-def scale_values(frame: Any, settings: Any) -> int:
+def scale_values(frame: Frame, settings: Settings) -> int:
     """Parameters: gain, offset (times the mean if `is_relative`), the lowest value left as is."""
     offset = frame.values[1]
     if settings.is_relative:
@@ -43,24 +42,24 @@ def scale_values(frame: Any, settings: Any) -> int:
 
 
 @inlined
-def _solarize(value: float, element: Any, threshold: float) -> float:
+def _solarize(value: float, element: object, threshold: float) -> float:
     return find_white(element) - value if value >= threshold else value
 
 
 @kernel(touches_pixels=True, element=Element)
-def solarize(frame: Any, settings: Any) -> int:
+def solarize(frame: Frame, settings: Settings) -> int:
     """Parameters: the threshold."""
     return map_values(frame, settings.element, _solarize, f32(frame.values[0]))
 
 
 @inlined
-def _posterize(value: float, element: Any, parameters: Any) -> float:
+def _posterize(value: float, element: object, parameters: tuple[float, float, float]) -> float:
     per_value, step, last = parameters
     return fmin(fmax(np.floor(value * per_value), f32(0)), last) * step
 
 
 @kernel(touches_pixels=True, element=Element)
-def posterize(frame: Any, settings: Any) -> int:
+def posterize(frame: Frame, settings: Settings) -> int:
     """Parameters: the number of bits to keep."""
     count = 1 << min(max(int(frame.values[0]), 0), 8)
     step = (256 if is_uint8(settings.element) else 1) / count
@@ -69,7 +68,7 @@ def posterize(frame: Any, settings: Any) -> int:
 
 
 @helper
-def _stretch(frame: Any, element: Any, gains: Any, offsets: Any, clips: bool) -> int:
+def _stretch(frame: Frame, element: object, gains: Floats, offsets: Floats, clips: bool) -> int:
     """Apply a gain and an offset per channel, in float64. Both buffers must be a whole row long."""
     length, stride = frame.x.size * frame.channels, frame.x.size * frame.pixel_size
     canvas = reserve_canvas(frame, frame.y.size * stride)
@@ -87,7 +86,7 @@ def _stretch(frame: Any, element: Any, gains: Any, offsets: Any, clips: bool) ->
 
 
 @kernel(touches_pixels=True, means=int, deviations=int)
-def normalize(frame: Any, settings: Any) -> int:
+def normalize(frame: Frame, settings: Settings) -> int:
     """Normalise a float image. `means` and `deviations` point to one float64 per channel."""
     length = frame.x.size * frame.channels
     memory = reserve(frame, STRIPS, 16 * length)
@@ -101,7 +100,7 @@ def normalize(frame: Any, settings: Any) -> int:
 
 
 @kernel(touches_pixels=True, element=Element)
-def autocontrast(frame: Any, settings: Any) -> int:
+def autocontrast(frame: Frame, settings: Settings) -> int:
     """Stretch each channel to the full range, unless it is constant. Rounding: Pillow's."""
     element, channels, length = settings.element, frame.channels, frame.x.size * frame.channels
     memory, ends = reserve(frame, STRIPS, 16 * length), reserve(frame, BETWEEN_PASSES, 8 * length)
@@ -126,7 +125,7 @@ def autocontrast(frame: Any, settings: Any) -> int:
 
 
 @inlined
-def _to_bin(value: Any, element: Any) -> Any:
+def _to_bin(value: float, element: object) -> np.int64:
     if is_uint8(element):
         return np.int64(value)
     # Floats outside 0..1 wrap around modulo 256, as they do in torchvision.
@@ -134,7 +133,7 @@ def _to_bin(value: Any, element: Any) -> Any:
 
 
 @helper
-def _equalize_counts(counts: Any, total: int) -> None:
+def _equalize_counts(counts: Integers, total: int) -> None:
     """Convert a channel's histogram to its equalisation table, in place."""
     top = 255
     while not counts[top]:
@@ -148,7 +147,7 @@ def _equalize_counts(counts: Any, total: int) -> None:
 
 
 @kernel(touches_pixels=True, element=Element)
-def equalize(frame: Any, settings: Any) -> int:
+def equalize(frame: Frame, settings: Settings) -> int:
     """Flatten each channel's 256-bin histogram, as Pillow does."""
     element, channels, width = settings.element, frame.channels, frame.x.size
     stride = width * frame.pixel_size

@@ -1,14 +1,13 @@
 """Convolution of uint8 images with a list of taps, so that a weight of zero costs nothing."""
 
-from typing import Any
-
 import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.filters.padding import find_padded_stride, pad_image
 from ffcv_bridge.compiler.kernels.filters.vectors import round_lanes
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers, Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.lanes import (
@@ -23,7 +22,9 @@ from ffcv_bridge.compiler.kernels.vm.viewport import Edge, adopt
 
 
 @inlined
-def sum_taps(source: int, element: Any, offsets: Any, weights: Any, count: int) -> Any:
+def sum_taps(
+    source: int, element: object, offsets: Integers, weights: Floats, count: int
+) -> object:
     """Return the weighted sum of `count` vectors of `ROW_LANES`, at byte offsets from `source`."""
     total = zero_lanes(ROW_LANES)
     for tap in range(count):
@@ -33,7 +34,7 @@ def sum_taps(source: int, element: Any, offsets: Any, weights: Any, count: int) 
 
 
 @helper
-def _list_matrix_taps(frame: Any, stride: int, offsets: Any, weights: Any) -> int:
+def _list_matrix_taps(frame: Frame, stride: int, offsets: Integers, weights: Floats) -> int:
     count = 0
     for i in range(9):
         offsets[count], weights[count] = i // 3 * stride + i % 3 * frame.channels, frame.values[i]
@@ -42,7 +43,7 @@ def _list_matrix_taps(frame: Any, stride: int, offsets: Any, weights: Any) -> in
 
 
 @helper
-def _list_line_taps(frame: Any, stride: int, offsets: Any, weights: Any) -> int:
+def _list_line_taps(frame: Frame, stride: int, offsets: Integers, weights: Floats) -> int:
     values, count = frame.values, 0
     last, start, stop = int(values[0]) - 1, values[1], values[2]
     for i in range(last + 1):
@@ -57,7 +58,7 @@ def _list_line_taps(frame: Any, stride: int, offsets: Any, weights: Any) -> int:
 
 
 @kernel(touches_pixels=True, is_line=int)
-def convolve(frame: Any, settings: Any) -> int:
+def convolve(frame: Frame, settings: Settings) -> int:
     """Parameters: those of a `LineBlur` if `is_line`, or else nine weights.
 
     Rounding: the sum is float32, and is rounded half to even, as in OpenCV.

@@ -1,7 +1,6 @@
 """The mean of a square, for uint8. Partial sums are shared, so a large square costs little more."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,8 @@ from ffcv_bridge.compiler.kernels.colour.pixels import f32
 from ffcv_bridge.compiler.kernels.filters.convolution import sum_taps
 from ffcv_bridge.compiler.kernels.filters.padding import find_padded_stride, pad_image
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, kernel
 from ffcv_bridge.compiler.kernels.vm.lanes import ROW_LANES, store_lanes
@@ -19,7 +19,7 @@ from ffcv_bridge.compiler.kernels.vm.viewport import Edge, adopt
 
 
 @kernel(touches_pixels=True)
-def blur_to_mean(frame: Any, settings: Any) -> int:
+def blur_to_mean(frame: Frame, settings: Settings) -> int:
     """Parameters: the square's side, which is odd. Rounding: once, at the end.
 
     Each column has a running sum. Runs of about sqrt(side) columns are summed next, and a square

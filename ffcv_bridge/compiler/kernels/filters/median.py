@@ -1,7 +1,5 @@
 """The median filter, for uint8. Every method here works on many bytes at once, without branches."""
 
-from typing import Any
-
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.filters.padding import find_padded_stride, pad_image
 from ffcv_bridge.compiler.kernels.filters.vectors import (
@@ -12,14 +10,15 @@ from ffcv_bridge.compiler.kernels.filters.vectors import (
     sort_columns,
 )
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, reserve, reserve_canvas
 from ffcv_bridge.compiler.kernels.vm.viewport import Edge, adopt
 
 
 @kernel(touches_pixels=True)
-def filter_median(frame: Any, settings: Any) -> int:
+def filter_median(frame: Frame, settings: Settings) -> int:
     """Parameters: the square's side, which is odd.
 
     Sides of 3 and 5 use sorting networks. Each column is sorted once, for all squares that hold it.

@@ -1,7 +1,6 @@
 """Copies an image into a larger one, so that a filter's inner loop needs no case for the edges."""
 
-from typing import Any
-
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import copy_bytes
 from ffcv_bridge.compiler.kernels.vm.jit import helper
 from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, reserve
@@ -9,12 +8,12 @@ from ffcv_bridge.compiler.kernels.vm.viewport import fold
 
 
 @helper
-def find_padded_stride(frame: Any, margin: int) -> int:
+def find_padded_stride(frame: Frame, margin: int) -> int:
     return (frame.x.size + 2 * margin) * frame.pixel_size
 
 
 @helper
-def pad_image(frame: Any, pixels: int, stride: int, margin: int, edge: int) -> int:
+def pad_image(frame: Frame, pixels: int, stride: int, margin: int, edge: int) -> int:
     """Copy `pixels`, which have the viewport's size, and add `margin` pixels on every side.
 
     Returns the address of the copy, which is in `BETWEEN_PASSES`, or 0 if memory ran out.

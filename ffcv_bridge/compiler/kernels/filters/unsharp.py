@@ -1,7 +1,6 @@
 """Unsharp masking for uint8: a Gaussian blur of the image, and for a soft threshold of a mask."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,8 @@ from ffcv_bridge.compiler.kernels.colour.pixels import clip, f32, find_row
 from ffcv_bridge.compiler.kernels.filters.convolution import sum_taps
 from ffcv_bridge.compiler.kernels.filters.padding import find_padded_stride, pad_image
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, kernel
 from ffcv_bridge.compiler.kernels.vm.lanes import ROW_LANES, store_lanes
@@ -31,7 +31,7 @@ def _weigh(distance: int, radius: int, sigma: float) -> float:
 
 
 @helper
-def _compute_weights(weights: Any, radius: int, sigma: float, is_fixed_point: bool) -> None:
+def _compute_weights(weights: Floats, radius: int, sigma: float, is_fixed_point: bool) -> None:
     """Fixed-point weights are in 256ths, and each passes its rounding error on to the next."""
     total, error, weights[radius] = 0.0, 0.0, 1
     for i in range(2 * radius + 1):
@@ -44,7 +44,7 @@ def _compute_weights(weights: Any, radius: int, sigma: float, is_fixed_point: bo
 
 
 @kernel(touches_pixels=True, is_hard=int, threshold_channels=int)
-def unsharp_mask(frame: Any, settings: Any) -> int:
+def unsharp_mask(frame: Frame, settings: Settings) -> int:
     """Parameters: the filter's side, sigma, amount, threshold.
 
     Rounding: at the end, and with a hard threshold after the blur too, whose sums are then exact.

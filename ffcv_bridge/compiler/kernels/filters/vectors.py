@@ -5,13 +5,21 @@ Loads and stores move all lanes, however few are needed. Scratch buffers are pad
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.types import Type
 
-from ffcv_bridge.compiler.kernels.vm.intrinsics import intrinsic, literal_intrinsic, point, splat
+from ffcv_bridge.compiler.kernels.vm.intrinsics import (
+    Operand,
+    Overload,
+    emit,
+    intrinsic,
+    literal_intrinsic,
+    point,
+    splat,
+)
 
 NETWORK_LANES, COUNTING_LANES = 32, 128
 
@@ -25,25 +33,25 @@ _BYTES = ir.VectorType(_I8, NETWORK_LANES)
 
 
 @intrinsic
-def round_lanes(typing_context: Any, lanes: Any) -> Any:
+def round_lanes(typing_context: object, lanes: Type) -> Overload:
     """Round float32 lanes, half to even."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> Operand:
         shape, name = ir.FunctionType(lanes.floats, [lanes.floats]), f"llvm.rint.v{lanes.count}f32"
         return builder.call(cgutils.get_or_insert_function(builder.module, shape, name), arguments)
 
-    return lanes(lanes), generate
+    return lanes(lanes), emit(generate)
 
 
-def _minimum(builder: Any, first: Any, second: Any) -> Any:
+def _minimum(builder: ir.IRBuilder, first: Operand, second: Operand) -> Operand:
     return builder.select(builder.icmp_unsigned("<", first, second), first, second)
 
 
-def _maximum(builder: Any, first: Any, second: Any) -> Any:
+def _maximum(builder: ir.IRBuilder, first: Operand, second: Operand) -> Operand:
     return builder.select(builder.icmp_unsigned(">", first, second), first, second)
 
 
-def _sort(builder: Any, vectors: Sequence[Any]) -> list[Any]:
+def _sort(builder: ir.IRBuilder, vectors: Sequence[Operand]) -> list[Operand]:
     """Sort each lane. LLVM drops the comparisons whose results are not used."""
     result = list(vectors)
     for low, high in _NETWORKS[len(result)]:
@@ -52,37 +60,42 @@ def _sort(builder: Any, vectors: Sequence[Any]) -> list[Any]:
     return result
 
 
-def _advance(builder: Any, address: Any, step: Any, count: int) -> Any:
+def _advance(builder: ir.IRBuilder, address: Operand, step: Operand, count: int) -> Operand:
     return builder.add(address, builder.mul(step, _I64(count)))
 
 
-def _load(builder: Any, address: Any, step: Any, count: int) -> list[Any]:
+def _load(builder: ir.IRBuilder, address: Operand, step: Operand, count: int) -> list[Operand]:
     addresses = (_advance(builder, address, step, number) for number in range(count))
     return [builder.load(point(builder, each, _BYTES), align=1) for each in addresses]
 
 
 @literal_intrinsic
 def sort_columns(
-    typing_context: Any, side: Any, out: Any, out_stride: Any, source: Any, source_stride: Any
-) -> Any:
+    typing_context: object,
+    side: Type,
+    out: Type,
+    out_stride: Type,
+    source: Type,
+    source_stride: Type,
+) -> Overload | None:
     """Sort `NETWORK_LANES` columns of `side` bytes, where `side` is 3 or 5."""
     if not isinstance(side, types.IntegerLiteral):
         return None
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> None:
         _, out, out_stride, source, source_stride = arguments
         rows = _load(builder, source, source_stride, side.literal_value)
         for rank, row in enumerate(_sort(builder, rows)):
             address = _advance(builder, out, out_stride, rank)
             builder.store(row, point(builder, address, _BYTES), align=1)
 
-    return types.void(side, *[types.int64] * 4), generate
+    return types.void(side, *[types.int64] * 4), emit(generate)
 
 
 @literal_intrinsic
 def merge_columns(
-    typing_context: Any, side: Any, out: Any, source: Any, stride: Any, step: Any
-) -> Any:
+    typing_context: object, side: Type, out: Type, source: Type, stride: Type, step: Type
+) -> Overload | None:
     """Write the medians of `NETWORK_LANES` squares whose columns, `step` bytes apart, are sorted.
 
     Once a square's rows are sorted too, its values rise towards one corner. The median is then on
@@ -92,12 +105,12 @@ def merge_columns(
         return None
     count = side.literal_value
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> None:
         _, out, source, stride, step = arguments
         starts = (_advance(builder, source, stride, rank) for rank in range(count))
         rows = [_sort(builder, _load(builder, start, step, count)) for start in starts]
 
-        def list_diagonal(total: int) -> list[Any]:
+        def list_diagonal(total: int) -> list[Operand]:
             return [row[total - y] for y, row in enumerate(rows) if 0 <= total - y < count]
 
         median = _sort(builder, list_diagonal(count - 1))[count // 2]
@@ -107,13 +120,13 @@ def merge_columns(
             median = _sort(builder, [below, median, above])[1]
         builder.store(median, point(builder, out, _BYTES), align=1)
 
-    return types.void(side, *[types.int64] * 4), generate
+    return types.void(side, *[types.int64] * 4), emit(generate)
 
 
 @intrinsic
 def count_to_medians(
-    typing_context: Any, side: Any, out: Any, source: Any, stride: Any, step: Any
-) -> Any:
+    typing_context: object, side: Type, out: Type, source: Type, stride: Type, step: Type
+) -> Overload:
     """Write the medians of `COUNTING_LANES` squares of bytes, whose columns are `step` apart.
 
     This is a binary search for the largest value that over half of a square's values reach. Counts
@@ -121,10 +134,10 @@ def count_to_medians(
     """
     vector = ir.VectorType(_I8, COUNTING_LANES)
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> None:
         side, out, source, stride, step = arguments
 
-        def spread(value: Any) -> Any:
+        def spread(value: Operand) -> Operand:
             return splat(builder, builder.trunc(value, _I8), COUNTING_LANES)
 
         majority = spread(builder.add(builder.lshr(builder.mul(side, side), _I64(1)), _I64(1)))
@@ -144,4 +157,4 @@ def count_to_medians(
             builder.store(builder.select(is_reached, guess, builder.load(median)), median)
         builder.store(builder.load(median), point(builder, out, vector), align=1)
 
-    return types.void(*[types.int64] * 5), generate
+    return types.void(*[types.int64] * 5), emit(generate)

@@ -3,13 +3,17 @@
 `weigh_square` gives each channel a lane instead, which leaves most of a vector idle.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.types import Type
 
 from ffcv_bridge.compiler.kernels.vm.intrinsics import (
+    Operand,
+    Overload,
+    emit,
     intrinsic,
     point,
     read_constant,
@@ -24,7 +28,7 @@ _FLOATS, _WORDS = ir.VectorType(ir.FloatType(), GROUP), ir.VectorType(_I32, GROU
 _LONGS = ir.VectorType(_I64, GROUP)
 
 
-def _gather(builder: Any, start: Any, offsets: list[Any]) -> list[Any]:
+def _gather(builder: ir.IRBuilder, start: Operand, offsets: list[Operand]) -> list[Operand]:
     """Load 8 bytes at each offset. Returns the first 4 of each, and the last 4 of each."""
     longs = _LONGS(None)
     for lane, offset in enumerate(offsets):
@@ -35,12 +39,12 @@ def _gather(builder: Any, start: Any, offsets: list[Any]) -> list[Any]:
     return [shuffle(builder, words, words, range(first, 2 * GROUP, 2)) for first in (0, 1)]
 
 
-def _extract(builder: Any, words: list[Any], byte: int) -> Any:
+def _extract(builder: ir.IRBuilder, words: list[Operand], byte: int) -> Operand:
     shifted = builder.lshr(words[byte // 4], _WORDS([8 * (byte % 4)] * GROUP))
     return builder.sitofp(builder.and_(shifted, _WORDS([255] * GROUP)), _FLOATS)
 
 
-def _interpolate(builder: Any, ends: list[Any], fraction: Any) -> Any:
+def _interpolate(builder: ir.IRBuilder, ends: list[Operand], fraction: Operand) -> Operand:
     weights = builder.fsub(_FLOATS([1.0] * GROUP), fraction), fraction
     products = [builder.fmul(*it, flags=["contract"]) for it in zip(ends, weights, strict=True)]
     return builder.fadd(*products, flags=["contract"])
@@ -48,8 +52,14 @@ def _interpolate(builder: Any, ends: list[Any], fraction: Any) -> Any:
 
 @intrinsic
 def blend_group(
-    typing_context: Any, out: Any, source: Any, corners: Any, fractions: Any, bias: Any, size: Any
-) -> Any:
+    typing_context: object,
+    out: Type,
+    source: Type,
+    corners: Type,
+    fractions: Type,
+    bias: Type,
+    size: Type,
+) -> Overload:
     """Write `GROUP` pixels of `size` bytes, a `Constant`, each blended from 2 x 2 source pixels.
 
     `source` is the image's address and stride, and `corners` the address of the top left pixels'
@@ -58,7 +68,7 @@ def blend_group(
     """
     channels = read_constant(size)
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> None:
         out, source, corners, fractions, bias, _ = arguments
         (pixels, stride), corners = (
             cgutils.unpack_tuple(builder, source),
@@ -90,17 +100,17 @@ def blend_group(
         builder.store(packed, point(builder, out, packed.type), align=1)
 
     pair = types.UniTuple(types.int64, 2)
-    return types.void(types.int64, pair, types.int64, pair, types.float32, size), generate
+    return types.void(types.int64, pair, types.int64, pair, types.float32, size), emit(generate)
 
 
 @intrinsic
-def count_in_group(typing_context: Any, address: Any, value: Any) -> Any:
+def count_in_group(typing_context: object, address: Type, value: Type) -> Overload:
     """How many of the `GROUP` uint32s at `address` equal `value`."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> Operand:
         values = builder.load(point(builder, arguments[0], _WORDS), align=1)
         wanted = splat(builder, builder.trunc(arguments[1], _I32), GROUP)
         matches = builder.bitcast(builder.icmp_unsigned("==", values, wanted), ir.IntType(GROUP))
         return builder.ctpop(builder.zext(matches, _I64))
 
-    return types.int64(types.int64, types.int64), generate
+    return types.int64(types.int64, types.int64), emit(generate)

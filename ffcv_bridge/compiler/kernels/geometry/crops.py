@@ -4,10 +4,10 @@
 """
 
 import math
-from typing import Any
 
+from ffcv_bridge.compiler.kernels.vm.arguments import Settings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform, draw_up_to
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.jit import helper, kernel
 from ffcv_bridge.compiler.kernels.vm.viewport import cut_axis, reset_axis
 
@@ -15,7 +15,7 @@ _MAX_LENGTH = float(1 << 24)  # Limit on a side's length, so that no product of 
 
 
 @kernel(min_scale=float, max_scale=float, min_ratio=float, max_ratio=float)
-def cut_random_window(frame: Any, settings: Any) -> int:
+def cut_random_window(frame: Frame, settings: Settings) -> int:
     """RandomResizedCrop's crop: ten tries at an area and aspect ratio, then a centre crop."""
     height, width = frame.y.size, frame.x.size
     low, high = math.log(settings.min_ratio), math.log(settings.max_ratio)
@@ -44,7 +44,7 @@ def _check_size(height: float, width: float) -> int:
 
 
 @kernel(may_pad=int)
-def cut(frame: Any, settings: Any) -> int:
+def cut(frame: Frame, settings: Settings) -> int:
     """Parameters: height, width, top, left, and whether the image is large enough."""
     height, width, top, left = frame.values[0], frame.values[1], frame.values[2], frame.values[3]
     is_inside = 0 <= top <= frame.y.size - height and 0 <= left <= frame.x.size - width
@@ -58,14 +58,14 @@ def cut(frame: Any, settings: Any) -> int:
 
 
 @kernel(vertical=int)
-def flip(frame: Any, settings: Any) -> int:
+def flip(frame: Frame, settings: Settings) -> int:
     axis = frame.y if settings.vertical else frame.x
     axis.flipped = 1 - axis.flipped
     return Status.OK
 
 
 @kernel()
-def scale(frame: Any, settings: Any) -> int:
+def scale(frame: Frame, settings: Settings) -> int:
     """Resize a viewport that has just been reset. Parameters: height, width."""
     status = _check_size(frame.values[0], frame.values[1])
     if status == Status.OK:
@@ -75,7 +75,7 @@ def scale(frame: Any, settings: Any) -> int:
 
 
 @kernel()
-def choose_region(frame: Any, settings: Any) -> int:
+def choose_region(frame: Frame, settings: Settings) -> int:
     """After `scale`, resample only a region. Parameters 2 to 5: top, left, height, width."""
     frame.y.offset, frame.x.offset = frame.values[2], frame.values[3]
     frame.y.extent, frame.x.extent = frame.values[4], frame.values[5]

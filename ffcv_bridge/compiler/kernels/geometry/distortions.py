@@ -1,21 +1,20 @@
 """Locators for lens distortion and for grid distortion. See `remap.py`."""
 
-from typing import Any
-
 import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import f32
 from ffcv_bridge.compiler.kernels.geometry.remap import remap
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, STRIPS, reserve
 
 
-def _locate_radially(frame: Any, y: int, xs: int, ys: int, variant: int) -> int:
+def _locate_radially(frame: Frame, y: int, xs: int, ys: int, variant: int) -> int:
     """Parameters: the units of y and of x, the coefficients of r^2 and r^4, and the shift."""
     values, across, down = frame.values, pointer(xs, np.float32), pointer(ys, np.float32)
     shift, row = f32(values[4]), f32(y + values[4])
@@ -37,7 +36,9 @@ def _lower_radial(lens: d.RadialDistortion, pixels: PixelFormat, salt: int) -> l
 
 
 @helper
-def _stretch_axis(positions: Any, length: int, factors: Any, cells: int, normalizes: int) -> None:
+def _stretch_axis(
+    positions: Floats, length: int, factors: Floats, cells: int, normalizes: int
+) -> None:
     """Write the source position of each pixel on an axis, as albumentations 2.0.8 computes it.
 
     There are `cells` whole cells and a partial one, which is never longer than the others. Any
@@ -62,7 +63,7 @@ def _stretch_axis(positions: Any, length: int, factors: Any, cells: int, normali
 
 
 @kernel(touches_pixels=True, cells=int, low=float, high=float, normalizes=int)
-def draw_grid(frame: Any, settings: Any) -> int:
+def draw_grid(frame: Frame, settings: Settings) -> int:
     """Tabulate each column's and then each row's position. The address goes to `frame.values`."""
     table = reserve(frame, BETWEEN_PASSES, 4 * (frame.x.size + frame.y.size))
     memory = reserve(frame, STRIPS, 8 * (settings.cells + 1))
@@ -78,7 +79,7 @@ def draw_grid(frame: Any, settings: Any) -> int:
     return Status.OK
 
 
-def _locate_on_grid(frame: Any, y: int, xs: int, ys: int, variant: int) -> int:
+def _locate_on_grid(frame: Frame, y: int, xs: int, ys: int, variant: int) -> int:
     positions, count = pointer(int(frame.values[0]), np.float32), frame.x.size
     across, down, row = pointer(xs, np.float32), pointer(ys, np.float32), positions[count + y]
     for x in range(count):

@@ -13,7 +13,6 @@ edge gives them up to half of its weight.
 import math
 from enum import IntEnum
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +21,9 @@ from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import f32
 from ffcv_bridge.compiler.kernels.geometry.remap import remap
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
 from ffcv_bridge.compiler.kernels.vm.draws import GAMMA, draw_uniform, mix, probit
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.lanes import (
@@ -112,7 +112,14 @@ def _find_variance(length: int, sigma: float) -> float:
 
 @helper
 def _draw_means(
-    frame: Any, out: Any, x: Axis, y: Axis, planes: int, is_normal: int, sigma: float, table: Any
+    frame: Frame,
+    out: Floats,
+    x: Axis,
+    y: Axis,
+    planes: int,
+    is_normal: int,
+    sigma: float,
+    table: Floats,
 ) -> float:
     """Draw the noise's mean on each block, column by column. Returns the divisor of the noise."""
     state, peak, deviation = mix(frame.random), 0.0, 1.0 if is_normal else math.sqrt(1 / 3)
@@ -150,7 +157,7 @@ def _draw_means(
     spacing=int,
     sigma=float,
 )
-def draw_field(frame: Any, settings: Any) -> int:
+def draw_field(frame: Frame, settings: Settings) -> int:
     """Tabulate both displacements on every `spacing`-th row.
 
     `frame.values` holds the amplitudes in x and y. They are divided by the noise's peak, and
@@ -199,7 +206,7 @@ def draw_field(frame: Any, settings: Any) -> int:
     return Status.OK
 
 
-def _locate_in_field(frame: Any, y: int, xs: int, ys: int, spacing: int) -> int:
+def _locate_in_field(frame: Frame, y: int, xs: int, ys: int, spacing: int) -> int:
     count, share = frame.x.size, y % spacing / spacing
     for axis in range(2):
         out = pointer(ys if axis else xs, np.float32)

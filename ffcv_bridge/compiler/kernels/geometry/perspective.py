@@ -3,8 +3,6 @@
 `frame.values` holds the new size, then the matrix without its last entry, which is 1.
 """
 
-from typing import Any
-
 import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
@@ -14,12 +12,12 @@ from ffcv_bridge.compiler.kernels.geometry.remap import remap
 from ffcv_bridge.compiler.kernels.geometry.sampling import FAR
 from ffcv_bridge.compiler.kernels.geometry.warp import torch_uses_fma
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import multiply_add, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, inlined
 
 
-def _locate_as_opencv(frame: Any, y: int, xs: int, ys: int, variant: int) -> int:
+def _locate_as_opencv(frame: Frame, y: int, xs: int, ys: int, variant: int) -> int:
     v, across, down = frame.values, pointer(xs, np.float32), pointer(ys, np.float32)
     a, d, g = f32(v[2]), f32(v[5]), f32(v[8])
     c, f, i = f32(v[3] * y + v[4]), f32(v[6] * y + v[7]), f32(v[9] * y + 1)
@@ -31,13 +29,13 @@ def _locate_as_opencv(frame: Any, y: int, xs: int, ys: int, variant: int) -> int
 
 
 @inlined
-def _read_matrix(frame: Any) -> Any:
+def _read_matrix(frame: Frame) -> tuple[float, ...]:
     """Return the matrix in float32, to which torchvision rounds it for PIL images too."""
     v = frame.values
     return f32(v[2]), f32(v[3]), f32(v[4]), f32(v[5]), f32(v[6]), f32(v[7]), f32(v[8]), f32(v[9])
 
 
-def _locate_as_pillow(frame: Any, y: int, xs: int, ys: int, is_nearest: int) -> int:
+def _locate_as_pillow(frame: Frame, y: int, xs: int, ys: int, is_nearest: int) -> int:
     """Decides in float64 which pixel is the nearest, and whether a position is in the image."""
     a, b, c, d, e, f, g, h = _read_matrix(frame)
     across, down = pointer(xs, np.float32), pointer(ys, np.float32)
@@ -53,11 +51,11 @@ def _locate_as_pillow(frame: Any, y: int, xs: int, ys: int, is_nearest: int) -> 
 
 
 @inlined
-def _multiply(u: float, v: float, row: Any, fma: int) -> float:
+def _multiply(u: float, v: float, row: tuple[float, ...], fma: int) -> float:
     return (multiply_add(v, row[1], u * row[0]) if fma else v * row[1] + u * row[0]) + row[2]
 
 
-def _locate_as_torch(frame: Any, y: int, xs: int, ys: int, fma: int) -> int:
+def _locate_as_torch(frame: Frame, y: int, xs: int, ys: int, fma: int) -> int:
     """Scales to -1..1 and back, as torchvision and `grid_sample` do."""
     a, b, c, d, e, f, g, h = _read_matrix(frame)
     across, down = pointer(xs, np.float32), pointer(ys, np.float32)

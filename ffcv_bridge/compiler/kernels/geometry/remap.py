@@ -22,7 +22,8 @@ from ffcv_bridge.compiler.kernels.geometry.sampling import (
     sample_smoothly,
 )
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat
-from ffcv_bridge.compiler.kernels.vm.frame import FRAME, Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.frame import FRAME, Frame, Status
 from ffcv_bridge.compiler.kernels.vm.functions import request_function
 from ffcv_bridge.compiler.kernels.vm.intrinsics import address_of, call, constant, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import (
@@ -34,7 +35,7 @@ from ffcv_bridge.compiler.kernels.vm.jit import (
 )
 from ffcv_bridge.compiler.kernels.vm.viewport import adopt
 
-Locator = Callable[[Any, int, int, int, int], int]
+Locator = Callable[[Frame, int, int, int, int], int]
 
 
 @inlined
@@ -44,7 +45,7 @@ def _clamp_position(position: float) -> float:
 
 
 @kernel(touches_pixels=True, locator=int, variant=int, edge=int, fill=int)
-def remap_nearest(frame: Any, settings: Any) -> int:
+def remap_nearest(frame: Frame, settings: Settings) -> int:
     """Rounding: half to even."""
     canvas, tables = reserve_buffers(frame, 1)
     if not canvas:
@@ -73,7 +74,7 @@ def remap_nearest(frame: Any, settings: Any) -> int:
     channels=Constant,
     element=Element,
 )
-def remap_smoothly(frame: Any, settings: Any) -> int:
+def remap_smoothly(frame: Frame, settings: Settings) -> int:
     """Bilinear with 2 `taps`, bicubic with 4. For at most `PIXEL_LANES` channels."""
     taps, form = constant(settings.taps), (settings.taps, settings.channels, settings.element)
     canvas, tables = reserve_buffers(frame, taps)

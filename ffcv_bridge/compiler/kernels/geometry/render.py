@@ -1,10 +1,9 @@
 """Kernels that render a viewport without resampling. Layout: HWC, with any number of channels."""
 
-from typing import Any
-
 import numpy as np
 
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Axis, Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import copy_bytes, pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Element, helper, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, find_entry, reserve, reserve_canvas
@@ -19,7 +18,7 @@ from ffcv_bridge.compiler.kernels.vm.viewport import (
 
 
 @helper
-def start_canvas(frame: Any, fill: int) -> tuple[int, int, int]:
+def start_canvas(frame: Frame, fill: int) -> tuple[int, int, int]:
     """Reserve a canvas for the viewport, and pad it with the pixel at address `fill`.
 
     Returns its address (0 if memory ran out), its stride, and the address of the visible part.
@@ -38,7 +37,7 @@ def start_canvas(frame: Any, fill: int) -> tuple[int, int, int]:
 
 
 @helper
-def move_to_canvas(frame: Any) -> bool:
+def move_to_canvas(frame: Frame) -> bool:
     """Ensure that the source is on a canvas, where it may be modified and read past its end."""
     entry = find_entry(frame, frame.canvas)
     if entry[0] <= frame.pixels < entry[0] + entry[1]:
@@ -52,7 +51,7 @@ def move_to_canvas(frame: Any) -> bool:
 
 
 @helper
-def _mirror_row(to: Any, values: Any, width: int, channels: int) -> None:
+def _mirror_row(to: Floats, values: Floats, width: int, channels: int) -> None:
     if channels == 3:  # With a constant count the loop vectorises.
         for x in range(width):
             for channel in range(3):
@@ -64,7 +63,7 @@ def _mirror_row(to: Any, values: Any, width: int, channels: int) -> None:
 
 
 @kernel(touches_pixels=True, fill=int, element=Element)
-def place_viewport(frame: Any, settings: Any) -> int:
+def place_viewport(frame: Frame, settings: Settings) -> int:
     """Render a viewport that is not resampled. A plain crop copies no pixels."""
     y, x, element = frame.y, frame.x, settings.element
     if not (y.flipped or x.flipped or is_padded(frame)):
@@ -86,13 +85,13 @@ def place_viewport(frame: Any, settings: Any) -> int:
 
 
 @helper
-def _fold_axis(axis: Any, position: int, edge: int) -> int:
+def _fold_axis(axis: Axis, position: int, edge: int) -> int:
     offset = axis.size - 1 - position if axis.flipped else position
     return fold(axis.origin + offset, axis.source, edge)
 
 
 @kernel(touches_pixels=True, edge=int, element=Element)
-def fold_viewport(frame: Any, settings: Any) -> int:
+def fold_viewport(frame: Frame, settings: Settings) -> int:
     """Render a viewport that is not resampled, and whose padding repeats the source's pixels."""
     channels, stride = frame.channels, frame.x.size * frame.pixel_size
     length = frame.x.size * channels
@@ -114,7 +113,7 @@ def fold_viewport(frame: Any, settings: Any) -> int:
 
 
 @kernel(touches_pixels=True, element=Element)
-def interleave_planes(frame: Any, settings: Any) -> int:
+def interleave_planes(frame: Frame, settings: Settings) -> int:
     """Convert a CHW source to HWC."""
     count, channels = frame.y.source * frame.x.source, frame.channels
     canvas = reserve_canvas(frame, count * channels * size_of(settings.element))

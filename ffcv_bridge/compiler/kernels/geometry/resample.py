@@ -4,8 +4,6 @@ A weighted sum of whole rows vectorises perfectly, but one of pixels within a ro
 horizontal pass transposes a strip of rows, filters it vertically, and transposes it back.
 """
 
-from typing import Any
-
 import numpy as np
 
 from ffcv_bridge.compiler.kernels.geometry.render import start_canvas
@@ -23,7 +21,8 @@ from ffcv_bridge.compiler.kernels.geometry.taps import (
     find_span,
     read_weight,
 )
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import call, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, find_function, helper, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import (
@@ -35,6 +34,7 @@ from ffcv_bridge.compiler.kernels.vm.scratch import (
     reserve_canvas,
 )
 from ffcv_bridge.compiler.kernels.vm.viewport import adopt, is_blank, locate_source
+from typing import Any
 
 Rows = tuple[int, int]  # The address of the first row, and the stride.
 Taps = tuple[int, int, int]  # As `build_taps` returns them.
@@ -101,8 +101,8 @@ def _filter_y(
 
 @helper
 def _filter_x(
-    frame: Any,
-    settings: Any,
+    frame: Frame,
+    settings: Settings,
     out: Rows,
     source: Rows,
     span: tuple[int, int],
@@ -128,7 +128,7 @@ def _filter_x(
 
 
 @helper
-def _filter(frame: Any, settings: Any, out: Rows) -> bool:
+def _filter(frame: Frame, settings: Settings, out: Rows) -> bool:
     y, x = frame.y, frame.x
     taps_y = build_taps(frame, TAPS_Y, y, settings.filter, settings.weights)
     taps_x = build_taps(frame, TAPS_X, x, settings.filter, settings.weights)
@@ -161,7 +161,7 @@ def _filter(frame: Any, settings: Any, out: Rows) -> bool:
     transpose=int,
     filter_y=int,
 )
-def resample_viewport(frame: Any, settings: Any) -> int:
+def resample_viewport(frame: Frame, settings: Settings) -> int:
     """Render a resized viewport, computing only the pixels inside its window.
 
     Rounding: each of the two passes rounds and clips to uint8, so their order matters. Horizontal
@@ -181,7 +181,7 @@ def resample(**settings: Any) -> Instruction:
 
 
 @kernel(touches_pixels=True, resizer=int)
-def resample_with_ffcv(frame: Any, settings: Any) -> int:
+def resample_with_ffcv(frame: Frame, settings: Settings) -> int:
     """Render a resized, uncropped RGB viewport with FFCV's binding of OpenCV's INTER_AREA."""
     y, x = frame.y, frame.x
     canvas = reserve_canvas(frame, y.size * x.size * 3)

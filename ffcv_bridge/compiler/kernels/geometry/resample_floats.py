@@ -1,12 +1,11 @@
 """The kernel that renders a resized viewport in float32, with no rounding between its passes."""
 
-from typing import Any
-
 import numpy as np
 
 from ffcv_bridge.compiler.kernels.geometry.render import start_canvas
 from ffcv_bridge.compiler.kernels.geometry.taps import Weights, build_taps, find_span
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import (
     copy_bytes,
     multiply_add,
@@ -32,7 +31,7 @@ from ffcv_bridge.compiler.kernels.vm.viewport import adopt, is_blank, locate_sou
 
 
 @helper
-def _sum_rows(frame: Any, line: int, entry: int, span: tuple[int, int], element: Any) -> None:
+def _sum_rows(frame: Frame, line: int, entry: int, span: tuple[int, int], element: object) -> None:
     """Vertical pass for one taps `entry`: write float32 sums of the columns in `span` to `line`."""
     sums, length = pointer(line, np.float32), (span[1] - span[0]) * frame.channels
     for i in range(length):
@@ -45,7 +44,7 @@ def _sum_rows(frame: Any, line: int, entry: int, span: tuple[int, int], element:
 
 
 @inlined
-def _sum_pixels(out: int, first: int, entry: int, channels: int, element: Any) -> None:
+def _sum_pixels(out: int, first: int, entry: int, channels: int, element: object) -> None:
     """Horizontal pass for one taps `entry`, over the float32 pixels from address `first` on."""
     for channel in range(0, channels, PIXEL_LANES):
         total = zero_lanes(PIXEL_LANES)
@@ -56,7 +55,7 @@ def _sum_pixels(out: int, first: int, entry: int, channels: int, element: Any) -
 
 
 @kernel(touches_pixels=True, filter=int, fill=int, element=Element)
-def resample_in_floats(frame: Any, settings: Any) -> int:
+def resample_in_floats(frame: Frame, settings: Settings) -> int:
     """Render a resized viewport. Rounding: only when a uint8 result is stored."""
     canvas, stride, out = start_canvas(frame, settings.fill)
     if not canvas:

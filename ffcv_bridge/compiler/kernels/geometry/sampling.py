@@ -8,20 +8,27 @@ all but the fetching of pixels is vectorised.
 `fill` is the address of a pixel, padded to a whole vector.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.types import Type
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import f32, is_uint8
 from ffcv_bridge.compiler.kernels.geometry.bilinear import GROUP, blend_group, count_in_group
 from ffcv_bridge.compiler.kernels.geometry.render import move_to_canvas
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import (
+    Operand,
+    Overload,
     constant,
     copy_bytes,
+    emit,
     intrinsic,
     pointer,
     size_of,
@@ -38,6 +45,7 @@ from ffcv_bridge.compiler.kernels.vm.lanes import (
 )
 from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, TAPS_X, TAPS_Y, reserve, reserve_canvas
 from ffcv_bridge.compiler.kernels.vm.viewport import Edge, fold
+from typing import Any
 
 FAR = 1e9  # A position outside any image. Positions are clamped to it, to fit an int32.
 _MAX_OFFSET = (1 << 32) - 1  # Offsets are uint32s, which take far less time than addresses.
@@ -55,7 +63,7 @@ class Rim(IntEnum):
 
 
 @helper
-def reserve_buffers(frame: Any, taps: int) -> tuple[int, Tables]:
+def reserve_buffers(frame: Frame, taps: int) -> tuple[int, Tables]:
     """Reserve the canvas (0 on failure) and the tables. The nearest filter has 0 `taps`."""
     size = 4 * (1 + taps) * frame.x.size
     across, down = reserve(frame, TAPS_X, size), reserve(frame, TAPS_Y, size)
@@ -88,17 +96,19 @@ def _fold(position: int, length: int, edge: int) -> int:
 
 
 @intrinsic
-def _compute_offset(typing_context: Any, row: Any, stride: Any, column: Any, size: Any) -> Any:
+def _compute_offset(
+    typing_context: object, row: Type, stride: Type, column: Type, size: Type
+) -> Overload:
     """`row * stride + column * size` in uint32. Numba would use 64 bits, and half the lanes."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> Operand:
         return builder.add(builder.mul(*arguments[:2]), builder.mul(*arguments[2:]))
 
-    return types.uint32(*[types.uint32] * 4), generate
+    return types.uint32(*[types.uint32] * 4), emit(generate)
 
 
 @helper
-def _find_offsets(frame: Any, tables: Tables, count: int, taps: int, otherwise: int) -> None:
+def _find_offsets(frame: Frame, tables: Tables, count: int, taps: int, otherwise: int) -> None:
     """Fill the spare row with each first tap's byte offset, or `otherwise` if a tap is outside."""
     columns, rows = pointer(tables[0], np.int32), pointer(tables[1], np.int32)
     offsets, stride, size = pointer(tables[2], np.uint32), frame.stride, frame.pixel_size
@@ -110,7 +120,7 @@ def _find_offsets(frame: Any, tables: Tables, count: int, taps: int, otherwise: 
 
 
 @helper
-def sample_nearest(frame: Any, out: int, tables: Tables, edge: int, fill: int) -> None:
+def sample_nearest(frame: Frame, out: int, tables: Tables, edge: int, fill: int) -> None:
     """Write one row to the address `out`. Up to 3 bytes after it are overwritten."""
     columns, rows = pointer(tables[0], np.int32), pointer(tables[1], np.int32)
     count, size, height, width = frame.x.size, frame.pixel_size, frame.y.source, frame.x.source
@@ -145,7 +155,7 @@ def _find_weights(table: int, count: int, taps: int, a: float) -> None:
 
 
 @inlined
-def _is_blank(source: Any, row: int, column: int, taps: int, border: Border) -> bool:
+def _is_blank(source: tuple[int, int], row: int, column: int, taps: int, border: Border) -> bool:
     """Whether the pixel whose first tap is at `row` and `column` shows only the fill.
 
     `source` is the height and the width of the image.
@@ -157,14 +167,16 @@ def _is_blank(source: Any, row: int, column: int, taps: int, border: Border) -> 
 
 
 @inlined
-def _locate_weights(tables: Tables, count: int, x: int) -> Any:
+def _locate_weights(tables: Tables, count: int, x: int) -> tuple[Floats, Floats, int]:
     """Return pointers to a pixel's first weight in y and in x, and the step to the next."""
     place = 4 * (count + x)
     return pointer(tables[1] + place, np.float32), pointer(tables[0] + place, np.float32), count
 
 
 @inlined
-def _sum_at_rim(frame: Any, tables: Tables, x: int, border: Border, form: Any) -> Any:
+def _sum_at_rim(
+    frame: Frame, tables: Tables, x: int, border: Border, form: tuple[int, int, object]
+) -> object:
     taps, size, element = constant(form[0]), constant(form[1]) * size_of(form[2]), form[2]
     left, top = pointer(tables[0], np.int32)[x], pointer(tables[1], np.int32)[x]
     down, across, count = _locate_weights(tables, frame.x.size, x)
@@ -187,7 +199,12 @@ def _sum_at_rim(frame: Any, tables: Tables, x: int, border: Border, form: Any) -
 
 @inlined
 def _sample_each(
-    frame: Any, out: int, tables: Tables, border: Border, form: Any, bias: float
+    frame: Frame,
+    out: int,
+    tables: Tables,
+    border: Border,
+    form: tuple[int, int, object],
+    bias: float,
 ) -> None:
     """Sample one pixel at a time, into the spare row, and then convert that row."""
     taps, channels, element = constant(form[0]), constant(form[1]), form[2]
@@ -211,7 +228,12 @@ def _sample_each(
 
 @inlined
 def _sample_groups(
-    frame: Any, out: int, tables: Tables, border: Border, form: Any, bias: float
+    frame: Frame,
+    out: int,
+    tables: Tables,
+    border: Border,
+    form: tuple[int, int, object],
+    bias: float,
 ) -> None:
     """Sample bilinearly in uint8, in groups. Pixels that lack a tap are then done one by one."""
     count, pixels, size = frame.x.size, frame.pixels, constant(form[1])
@@ -243,7 +265,9 @@ def _sample_groups(
 
 
 @inlined
-def sample_smoothly(frame: Any, out: int, tables: Tables, border: Border, form: Any) -> None:
+def sample_smoothly(
+    frame: Frame, out: int, tables: Tables, border: Border, form: tuple[int, int, object]
+) -> None:
     """Write one row to the address `out`. Up to a vector after it is overwritten.
 
     `form` has the number of taps (2 for bilinear, 4 for bicubic) and of channels (at most

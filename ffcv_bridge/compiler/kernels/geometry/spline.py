@@ -5,7 +5,6 @@ of the field is then a weighted sum of four such rows.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -13,8 +12,9 @@ from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import f32
 from ffcv_bridge.compiler.kernels.geometry.remap import remap
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
+from ffcv_bridge.compiler.kernels.vm.arguments import Settings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, STRIPS, reserve
@@ -33,7 +33,7 @@ def _weigh_points(pixel: int, length: int, points: int) -> tuple[int, float, flo
 
 
 @kernel(touches_pixels=True, rows=int, columns=int)
-def draw_spline(frame: Any, settings: Any) -> int:
+def draw_spline(frame: Frame, settings: Settings) -> int:
     """Parameters: the radius. It is replaced by the address of the expanded rows, x's then y's."""
     width, count = frame.x.size, settings.rows * settings.columns
     table = reserve(frame, BETWEEN_PASSES, 4 * 2 * settings.rows * width)
@@ -54,7 +54,7 @@ def draw_spline(frame: Any, settings: Any) -> int:
     return Status.OK
 
 
-def _locate_on_spline(frame: Any, y: int, xs: int, ys: int, rows: int) -> int:
+def _locate_on_spline(frame: Frame, y: int, xs: int, ys: int, rows: int) -> int:
     width = frame.x.size
     first, a, b, c, e = _weigh_points(y, frame.y.size, rows)
     for axis in range(2):

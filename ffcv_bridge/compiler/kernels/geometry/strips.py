@@ -4,14 +4,18 @@ x86 shuffles cheaply only within each 16-byte block of a vector. So every shuffl
 blocks, and a wider vector just does the work of more blocks at once.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
+from numba.types import Type
 
 from ffcv_bridge.compiler.kernels.vm.intrinsics import (
+    Operand,
+    Overload,
+    emit,
     intrinsic,
     literal_intrinsic,
     point,
@@ -32,20 +36,20 @@ _X86 = {
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 
 
-def _interleave(builder: Any, first: Any, second: Any) -> list[Any]:
+def _interleave(builder: ir.IRBuilder, first: Operand, second: Operand) -> list[Operand]:
     """Interleave two vectors of bytes: the lower half of each block, and then the upper half."""
     count = first.type.count
     order = [at + i // 2 + i % 2 * count for at in range(0, count, BLOCK) for i in range(BLOCK)]
     return [shuffle(builder, first, second, [it + half for it in order]) for half in (0, 8)]
 
 
-def _call_x86(builder: Any, name: str, result: Any, *vectors: Any) -> Any:
+def _call_x86(builder: ir.IRBuilder, name: str, result: ir.Type, *vectors: Operand) -> Operand:
     signature = ir.FunctionType(result, [each.type for each in vectors])
     function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.{name}")
     return builder.call(function, vectors)
 
 
-def _pack(builder: Any, first: Any, second: Any) -> Any:
+def _pack(builder: ir.IRBuilder, first: Operand, second: Operand) -> Operand:
     """Clip two vectors of int32 to int16, or of int16 to uint8. A block gets one block of each."""
     count, bits = first.type.count, first.type.element.width
     result, size = ir.VectorType(ir.IntType(bits // 2), 2 * count), 8 * BLOCK // bits
@@ -60,7 +64,7 @@ def _pack(builder: Any, first: Any, second: Any) -> Any:
     return builder.trunc(values, result)
 
 
-def _multiply_pairs(builder: Any, first: Any, second: Any) -> Any:
+def _multiply_pairs(builder: ir.IRBuilder, first: Operand, second: Operand) -> Operand:
     """Return the dot product of each pair of int16s, in the type of `second`."""
     count = 2 * second.type.count
     factors = [builder.bitcast(each, ir.VectorType(_I16, count)) for each in (first, second)]
@@ -70,7 +74,9 @@ def _multiply_pairs(builder: Any, first: Any, second: Any) -> Any:
     return builder.add(*(shuffle(builder, products, products, range(i, count, 2)) for i in (0, 1)))
 
 
-def _sum_rows(builder: Any, width: int, place: Any, taps: Any, halves: int) -> Any:
+def _sum_rows(
+    builder: ir.IRBuilder, width: int, place: Operand, taps: Operand, halves: int
+) -> list[Operand]:
     """Return four vectors of int32 sums, using the lower half of each weight, or both halves."""
     narrow, wide = ir.VectorType(_I8, width), ir.VectorType(_I32, width // 4)
     sums = [
@@ -100,8 +106,8 @@ def _sum_rows(builder: Any, width: int, place: Any, taps: Any, halves: int) -> A
 
 @literal_intrinsic
 def weigh_rows(
-    typing_context: Any, size: Any, out: Any, rows: Any, taps: Any, bits: Any, is_wide: Any
-) -> Any:
+    typing_context: object, size: Type, out: Type, rows: Type, taps: Type, bits: Type, is_wide: Type
+) -> Overload | None:
     """Write the weighted sum of rows of `size` bytes to `out`. `rows` is an address and a stride.
 
     `taps` is the address of the count in an entry from `build_taps`. Unless `is_wide`, each weight
@@ -111,7 +117,7 @@ def weigh_rows(
         return None
     width = size.literal_value
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> None:
         _, out, rows, taps, bits, is_wide = arguments
         taps, bits = point(builder, taps, _I32), builder.trunc(bits, _I32)
         half = builder.lshr(builder.shl(_I32(1), bits), _I32(1))
@@ -124,10 +130,12 @@ def weigh_rows(
                     result = _pack(builder, _pack(builder, *sums[:2]), _pack(builder, *sums[2:]))
                     builder.store(result, point(builder, out, result.type), align=1)
 
-    return types.void(size, types.int64, rows, types.int64, types.int64, types.boolean), generate
+    return types.void(size, types.int64, rows, types.int64, types.int64, types.boolean), emit(
+        generate
+    )
 
 
-def _transpose(builder: Any, vectors: list[Any]) -> list[Any]:
+def _transpose(builder: ir.IRBuilder, vectors: list[Operand]) -> list[Operand]:
     """Transpose each square of bytes that one block of all the `BLOCK` vectors forms."""
     half = BLOCK // 2
     for _ in range(BLOCK.bit_length() - 1):  # A round moves one bit of the row into the column.
@@ -136,7 +144,7 @@ def _transpose(builder: Any, vectors: list[Any]) -> list[Any]:
     return vectors
 
 
-def _locate_rows(builder: Any, rows: Any, height: Any) -> list[list[Any]]:
+def _locate_rows(builder: ir.IRBuilder, rows: Operand, height: Operand) -> list[list[Operand]]:
     """Return pointers to the rows of each square. Squares overlap so as not to exceed `height`."""
     address, stride = cgutils.unpack_tuple(builder, rows)
     last, squares = builder.sub(height, _I64(BLOCK)), []
@@ -148,16 +156,16 @@ def _locate_rows(builder: Any, rows: Any, height: Any) -> list[list[Any]]:
     return squares
 
 
-def _locate_vectors(builder: Any, strip: Any) -> list[Any]:
+def _locate_vectors(builder: ir.IRBuilder, strip: Operand) -> list[Operand]:
     first = point(builder, strip, ir.VectorType(_I8, VECTOR))
     return [builder.gep(first, [_I64(column)]) for column in range(BLOCK)]
 
 
 @intrinsic
-def gather_columns(typing_context: Any, strip: Any, rows: Any, height: Any) -> Any:
+def gather_columns(typing_context: object, strip: Type, rows: Type, height: Type) -> Overload:
     """Write `BLOCK` columns of bytes to `strip`, as a vector each. `BLOCK <= height <= VECTOR`."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> None:
         vectors = []
         for places in zip(*_locate_rows(builder, *arguments[1:]), strict=True):
             parts = [builder.load(place, align=1) for place in places]
@@ -169,14 +177,14 @@ def gather_columns(typing_context: Any, strip: Any, rows: Any, height: Any) -> A
         for vector, place in zip(_transpose(builder, vectors), columns, strict=True):
             builder.store(vector, place, align=1)
 
-    return types.void(types.int64, rows, types.int64), generate
+    return types.void(types.int64, rows, types.int64), emit(generate)
 
 
 @intrinsic
-def scatter_columns(typing_context: Any, strip: Any, rows: Any, height: Any) -> Any:
+def scatter_columns(typing_context: object, strip: Type, rows: Type, height: Type) -> Overload:
     """The inverse of `gather_columns`."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> None:
         vectors = [builder.load(it, align=1) for it in _locate_vectors(builder, arguments[0])]
         vectors = _transpose(builder, vectors)
         for number, places in enumerate(_locate_rows(builder, *arguments[1:])):
@@ -184,4 +192,4 @@ def scatter_columns(typing_context: Any, strip: Any, rows: Any, height: Any) -> 
             for vector, place in zip(vectors, places, strict=True):
                 builder.store(shuffle(builder, vector, vector, block), place, align=1)
 
-    return types.void(types.int64, rows, types.int64), generate
+    return types.void(types.int64, rows, types.int64), emit(generate)

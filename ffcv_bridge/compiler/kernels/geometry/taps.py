@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers
+from ffcv_bridge.compiler.kernels.vm.frame import Axis, Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import helper, inlined
 from ffcv_bridge.compiler.kernels.vm.scratch import reserve
@@ -69,14 +71,14 @@ def _sinc(x: float) -> float:
 
 
 @helper
-def _find_support(axis: Any, filter: int) -> float:
+def _find_support(axis: Axis, filter: int) -> float:
     """Half the filter's width, in source pixels."""
     widens = filter <= Filter.LANCZOS or filter == Filter.AREA
     return _RADII[filter] * (max(axis.extent / axis.scaled, 1.0) if widens else 1.0)
 
 
 @helper
-def _find_footprint(axis: Any, filter: int, position: int) -> tuple[int, int]:
+def _find_footprint(axis: Axis, filter: int, position: int) -> tuple[int, int]:
     """Return the range of pixels under an output pixel's filter. It may exceed the source."""
     scale = axis.extent / axis.scaled
     if filter == Filter.TORCH_NEAREST:
@@ -92,7 +94,7 @@ def _find_footprint(axis: Any, filter: int, position: int) -> tuple[int, int]:
 
 
 @helper
-def find_span(axis: Any, filter: int) -> tuple[int, int]:
+def find_span(axis: Axis, filter: int) -> tuple[int, int]:
     """Return the range of source pixels that the visible part of the viewport needs."""
     if filter == Filter.NONE:
         return axis.start, axis.stop
@@ -104,7 +106,7 @@ def find_span(axis: Any, filter: int) -> tuple[int, int]:
 
 
 @helper
-def _evaluate(axis: Any, filter: int, position: int, pixel: int, first: int) -> float:
+def _evaluate(axis: Axis, filter: int, position: int, pixel: int, first: int) -> float:
     """The weight of a source pixel in the output pixel at `position`, before normalising."""
     scale = axis.extent / axis.scaled
     distance = pixel - (axis.offset + (position + 0.5) * scale) + 0.5
@@ -133,7 +135,7 @@ def _evaluate(axis: Any, filter: int, position: int, pixel: int, first: int) -> 
 
 
 @helper
-def _weigh(axis: Any, filter: int, position: int, weights: Any) -> tuple[int, int]:
+def _weigh(axis: Axis, filter: int, position: int, weights: Floats) -> tuple[int, int]:
     """Write an output pixel's normalised weights; return its first source pixel and their count."""
     low, high = _find_footprint(axis, filter, position)
     first, end = max(low, 0), min(high, axis.source)
@@ -160,7 +162,7 @@ def _weigh(axis: Any, filter: int, position: int, weights: Any) -> tuple[int, in
 
 
 @helper
-def _fit_int16(axis: Any, filter: int, weights: Any) -> int:
+def _fit_int16(axis: Axis, filter: int, weights: Floats) -> int:
     """Return the most fractional bits with which all weights of the axis fit an int16."""
     largest = 0.0
     for position in range(axis.scaled):
@@ -173,7 +175,7 @@ def _fit_int16(axis: Any, filter: int, weights: Any) -> int:
 
 
 @helper
-def build_taps(frame: Any, slot: int, axis: Any, filter: int, kind: int) -> tuple[int, int, int]:
+def build_taps(frame: Frame, slot: int, axis: Axis, filter: int, kind: int) -> tuple[int, int, int]:
     """Build the taps for the visible pixels of `axis`, in output order so that a flip is free.
 
     Returns the table's address (0 if memory ran out), bytes per entry, and the fractional bits.
@@ -203,7 +205,7 @@ def build_taps(frame: Any, slot: int, axis: Any, filter: int, kind: int) -> tupl
 
 
 @inlined
-def _find_halves(entry: int, tap: int) -> Any:
+def _find_halves(entry: int, tap: int) -> Integers:
     return pointer(entry + 8 + 8 * (tap >> 1) + 2 * (tap & 1), np.int16)
 
 

@@ -6,7 +6,6 @@ centre is at its index plus 0.5.
 
 from enum import IntEnum
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +22,8 @@ from ffcv_bridge.compiler.kernels.geometry.sampling import (
     sample_smoothly,
 )
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.arguments import Integers, Settings
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import constant, multiply_add, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import (
     Constant,
@@ -56,7 +56,7 @@ def _quantise(value: float) -> float:
 
 
 @inlined
-def _read_matrix(frame: Any) -> Any:
+def _read_matrix(frame: Frame) -> tuple[float, ...]:
     """Return the matrix, offset so that it takes an output pixel's index, not its centre."""
     v = frame.values
     a, b, c, d, e, f = v[2], v[3], v[4], v[5], v[6], v[7]
@@ -64,14 +64,16 @@ def _read_matrix(frame: Any) -> Any:
 
 
 @helper
-def _find_nearest(indices: Any, count: int, step: float, start: float, floors: bool) -> None:
+def _find_nearest(indices: Integers, count: int, step: float, start: float, floors: bool) -> None:
     for x in range(count):
         position = _clamp_position(step * np.int32(x) + start)
         indices[x] = np.int32(np.floor(position) if floors else np.rint(position - 0.5))
 
 
 @helper
-def _find_on_grid(indices: Any, frame: Any, y: int, first: int, length: int, fma: bool) -> None:
+def _find_on_grid(
+    indices: Integers, frame: Frame, y: int, first: int, length: int, fma: bool
+) -> None:
     """Compute nearest indices as `grid_sample` does, for the matrix row at `values[first]`."""
     a, b, c = frame.values[first], frame.values[first + 1], frame.values[first + 2]
     count, height, half = frame.x.size, frame.y.size, f32(length / 2)
@@ -85,7 +87,7 @@ def _find_on_grid(indices: Any, frame: Any, y: int, first: int, length: int, fma
 
 
 @kernel(touches_pixels=True, rounding=int, fma=int, edge=int, fill=int)
-def warp_nearest(frame: Any, settings: Any) -> int:
+def warp_nearest(frame: Frame, settings: Settings) -> int:
     canvas, tables = reserve_buffers(frame, 0)
     if not canvas:
         return Status.OUT_OF_MEMORY
@@ -116,7 +118,7 @@ def warp_nearest(frame: Any, settings: Any) -> int:
 
 
 @inlined
-def _find_taps(table: int, count: int, line: Any, taps: int) -> None:
+def _find_taps(table: int, count: int, line: tuple[float, float], taps: int) -> None:
     """Fill an axis's table, for the positions on a `line`: a step, and a start."""
     firsts, fractions = pointer(table, np.int32), pointer(table + 8 * count, np.float32)
     for x in range(count):
@@ -154,7 +156,7 @@ def _harden_rim(table: int, count: int, line: tuple[float, float], length: int) 
     channels=Constant,
     element=Element,
 )
-def warp_smoothly(frame: Any, settings: Any) -> int:
+def warp_smoothly(frame: Frame, settings: Settings) -> int:
     """Bilinear with 2 `taps`, bicubic with 4. For at most `PIXEL_LANES` channels."""
     taps, form = constant(settings.taps), (settings.taps, settings.channels, settings.element)
     canvas, tables = reserve_buffers(frame, taps)

@@ -4,10 +4,9 @@ libjpeg does not report that position, and it accepts codes that no encoder writ
 used only for files that libjpeg has rejected or cannot check.
 """
 
-from typing import Any
-
 import numpy as np
 
+from ffcv_bridge.compiler.kernels.vm.arguments import Integers
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import helper
 
@@ -58,7 +57,9 @@ def walk_blocks(
 
 
 @helper
-def _walk_ac(data: Any, cursor: Any, table: Any, known: int, empty_blocks: int) -> tuple[int, int]:
+def _walk_ac(
+    data: Integers, cursor: Integers, table: Integers, known: int, empty_blocks: int
+) -> tuple[int, int]:
     """Skip one block's AC coefficients. `empty_blocks` is what remains of an end-of-band run."""
     index, last, is_refinement = max(cursor[FIRST], 1), cursor[LAST], cursor[IS_REFINEMENT]
     while index <= last and not empty_blocks:
@@ -90,7 +91,7 @@ def _walk_ac(data: Any, cursor: Any, table: Any, known: int, empty_blocks: int) 
 
 
 @helper
-def _read_symbol(data: Any, cursor: Any, table: Any) -> int:
+def _read_symbol(data: Integers, cursor: Integers, table: Integers) -> int:
     entry = int(table[_peek(data, cursor)])
     if entry == 0:
         cursor[FAULTS] += 1
@@ -101,7 +102,7 @@ def _read_symbol(data: Any, cursor: Any, table: Any) -> int:
 
 
 @helper
-def _peek(data: Any, cursor: Any) -> int:
+def _peek(data: Integers, cursor: Integers) -> int:
     """Return the next `TABLE_BITS` bits."""
     byte, bit = cursor[POSITION] >> 3, cursor[POSITION] & 7
     window = data[byte] * 65536 + data[byte + 1] * 256 + data[byte + 2]

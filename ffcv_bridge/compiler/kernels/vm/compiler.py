@@ -7,7 +7,7 @@ its LLVM IR.
 import gc
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numba
 from numba.core.ccallback import CFunc
@@ -38,7 +38,7 @@ class _HelperCompiler(Compiler):
 
     _results: ClassVar[dict[tuple[object, ...], CompileResult]] = {}
 
-    def compile_extra(self, function: Callable[..., Any]) -> CompileResult:
+    def compile_extra(self, function: Callable[..., object]) -> CompileResult:
         state, flags = self.state, self.state.flags
         key = function, tuple(state.args), flags.forceinline, flags.nrt, repr(flags.fastmath)
         if key not in self._results:
@@ -47,14 +47,14 @@ class _HelperCompiler(Compiler):
         return self._results[key]._replace(metadata={})  # Each caller adds its own timers.
 
 
-def register_helper(function: Callable[..., Any], options: dict[str, object]) -> None:
+def register_helper(function: Callable[..., object], options: dict[str, object]) -> None:
     """Let compiled functions call `function`."""
     options = {**options, "no_cfunc_wrapper": True, "pipeline_class": _HelperCompiler}
     numba.extending.register_jitable(**options)(function)
 
 
 def run_numba(
-    function: Callable[..., Any], arguments: tuple[numba.types.Type, ...], is_c_function: bool
+    function: Callable[..., object], arguments: tuple[numba.types.Type, ...], is_c_function: bool
 ) -> CompileResult:
     """Compile a C function with an int64 result, or else a function that Python can call."""
     with Undo() as undo:

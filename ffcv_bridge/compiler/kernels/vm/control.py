@@ -1,11 +1,10 @@
 """Control-flow kernels: random choices, jumps, and saving an image for several results."""
 
-from typing import Any
-
 import numpy as np
 
+from ffcv_bridge.compiler.kernels.vm.arguments import Settings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform
-from ffcv_bridge.compiler.kernels.vm.frame import Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import helper, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import KEPT, find_entry
@@ -13,7 +12,7 @@ from ffcv_bridge.compiler.kernels.vm.viewport import reset_axis
 
 
 @helper
-def _weigh_option(frame: Any, settings: Any, option: int, end: int) -> float:
+def _weigh_option(frame: Frame, settings: Settings, option: int, end: int) -> float:
     for index in range(settings.first_pick, settings.first_pick if settings.replace else end):
         if frame.picks[index] == option:
             return 0.0
@@ -21,7 +20,7 @@ def _weigh_option(frame: Any, settings: Any, option: int, end: int) -> float:
 
 
 @kernel(weights=int, options=int, count=int, replace=int, sort=int, first_pick=int)
-def draw_picks(frame: Any, settings: Any) -> int:
+def draw_picks(frame: Frame, settings: Settings) -> int:
     """Draw `count` options by their weights, into `frame.picks` from index `first_pick` on."""
     for index in range(settings.first_pick, settings.first_pick + settings.count):
         total = 0.0
@@ -41,19 +40,19 @@ def draw_picks(frame: Any, settings: Any) -> int:
 
 
 @kernel(pick_index=int, skips=int)
-def jump_by_pick(frame: Any, settings: Any) -> int:
+def jump_by_pick(frame: Frame, settings: Settings) -> int:
     frame.skip = pointer(settings.skips, np.int64)[frame.picks[settings.pick_index]]
     return Status.OK
 
 
 @kernel(if_true=int, if_false=int)
-def jump_by_value(frame: Any, settings: Any) -> int:
+def jump_by_value(frame: Frame, settings: Settings) -> int:
     frame.skip = settings.if_true if frame.values[0] else settings.if_false
     return Status.OK
 
 
 @kernel(skipped=int)
-def start_fragment(frame: Any, settings: Any) -> int:
+def start_fragment(frame: Frame, settings: Settings) -> int:
     """Move past `skipped` bytes of arguments, to the next fragment's key and then its arguments."""
     frame.key = pointer(frame.arguments + settings.skipped, np.uint64)[0]
     frame.arguments += settings.skipped + 8
@@ -61,7 +60,7 @@ def start_fragment(frame: Any, settings: Any) -> int:
 
 
 @kernel()
-def keep_image(frame: Any, settings: Any) -> int:
+def keep_image(frame: Frame, settings: Settings) -> int:
     """Save the rendered viewport. If it is on a canvas, that buffer moves to the `KEPT` slot."""
     canvas, kept = find_entry(frame, frame.canvas), find_entry(frame, KEPT)
     for i in range(2):
@@ -73,7 +72,7 @@ def keep_image(frame: Any, settings: Any) -> int:
 
 
 @kernel()
-def resume_image(frame: Any, settings: Any) -> int:
+def resume_image(frame: Frame, settings: Settings) -> int:
     """Restore the image that `keep_image` saved."""
     kept = frame.kept
     reset_axis(frame.y, kept[0], kept[0])

@@ -1,19 +1,20 @@
 """Draws from a symmetric Dirichlet distribution. With two weights, that is a Beta distribution."""
 
 import math
-from typing import Any
 
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.jit import helper
 
 
 @helper
-def _draw_log_uniform(frame: Any) -> float:
+def _draw_log_uniform(frame: Frame) -> float:
     return math.log(1 - draw_uniform(frame, 0.0, 1.0))
 
 
 @helper
-def _draw_log_gamma(frame: Any, shape: float) -> float:
+def _draw_log_gamma(frame: Frame, shape: float) -> float:
     """The logarithm of a Gamma variate, which itself may underflow if `shape` is small.
 
     Marsaglia and Tsang's method (2000) needs a shape of at least 1. So it draws for `shape + 1`,
@@ -32,7 +33,7 @@ def _draw_log_gamma(frame: Any, shape: float) -> float:
 
 
 @helper
-def draw_dirichlet(frame: Any, alpha: float, weights: Any, count: int) -> None:
+def draw_dirichlet(frame: Frame, alpha: float, weights: Floats, count: int) -> None:
     """Write `count` float64 weights, whose sum is 1. `alpha` must be positive.
 
     With a fixed quantile they are those of `FixedQuantileGenerator.dirichlet`.

@@ -4,31 +4,34 @@ Numba has no 16-bit floats, so a kernel holds float16 as uint16, and bfloat16 as
 """
 
 import platform
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
 from numba.core.registry import cpu_target
+from numba.types import Type
 
-from ffcv_bridge.compiler.kernels.vm.intrinsics import intrinsic
+from ffcv_bridge.compiler.kernels.vm.intrinsics import Operand, Overload, emit, intrinsic
 
 _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
 
 
 @cache
-def list_elements() -> dict[torch.dtype, Any]:
+def list_elements() -> dict[torch.dtype, type]:
     """Return the `Element` setting for each dtype that this processor can convert."""
-    elements = {torch.uint8: np.uint8, torch.float32: np.float32, torch.bfloat16: np.int16}
+    elements: dict[torch.dtype, type] = {torch.uint8: np.uint8, torch.float32: np.float32}
+    elements[torch.bfloat16] = np.int16
     # Without instructions for float16, LLVM would call a run-time library that Numba lacks.
     features = cpu_target.target_context.codegen().magic_tuple()[2]
-    has_float16 = "+f16c" in features or platform.machine() in ("aarch64", "arm64")
-    return elements | ({torch.float16: np.uint16} if has_float16 else {})
+    if "+f16c" in features or platform.machine() in ("aarch64", "arm64"):
+        elements[torch.float16] = np.uint16
+    return elements
 
 
-def _widen(builder: Any, value: Any, element: Any) -> Any:
+def _widen(builder: ir.IRBuilder, value: Operand, element: Type) -> Operand:
     if element == types.uint16:
         return builder.fpext(builder.bitcast(value, ir.HalfType()), _F32)
     if element == types.int16:
@@ -36,7 +39,7 @@ def _widen(builder: Any, value: Any, element: Any) -> Any:
     return builder.uitofp(value, _F32) if element == types.uint8 else value
 
 
-def _narrow(builder: Any, value: Any, element: Any) -> Any:
+def _narrow(builder: ir.IRBuilder, value: Operand, element: Type) -> Operand:
     if element == types.uint16:
         return builder.bitcast(builder.fptrunc(value, ir.HalfType()), _I16)
     if element == types.int16:
@@ -52,16 +55,16 @@ def _narrow(builder: Any, value: Any, element: Any) -> Any:
 
 
 @intrinsic
-def widen(typing_context: Any, value: Any) -> Any:
+def widen(typing_context: object, value: Type) -> Overload:
     """Convert an element to float32."""
     return types.float32(value), lambda _, builder, __, values: _widen(builder, values[0], value)
 
 
 @intrinsic
-def narrow(typing_context: Any, value: Any, element: Any) -> Any:
+def narrow(typing_context: object, value: Type, element: Type) -> Overload:
     """Round a float32 to the type of `element`, half to even. For uint8 it must be in range."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> Operand:
         return _narrow(builder, arguments[0], element)
 
-    return element(types.float32, element), generate
+    return element(types.float32, element), emit(generate)

@@ -11,8 +11,9 @@ import numpy as np
 
 from ffcv_bridge.compiler.ir.descriptions import Declined
 from ffcv_bridge.compiler.ir.expressions import Expression, Value
+from ffcv_bridge.compiler.kernels.vm.arguments import Settings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform, probit
-from ffcv_bridge.compiler.kernels.vm.frame import MAX_VALUES, Status
+from ffcv_bridge.compiler.kernels.vm.frame import MAX_VALUES, Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import REGISTERS, reserve
@@ -47,7 +48,7 @@ class Opcode(IntEnum):
 
 
 @helper
-def _apply(frame: Any, term: Any, a: float, b: float, c: float) -> float:
+def _apply(frame: Frame, term: Settings, a: float, b: float, c: float) -> float:
     match term.opcode:
         case Opcode.CONSTANT:
             return term.constant
@@ -96,7 +97,7 @@ def _apply(frame: Any, term: Any, a: float, b: float, c: float) -> float:
 
 
 @helper
-def evaluate_terms(frame: Any, terms: int, count: int) -> bool:
+def evaluate_terms(frame: Frame, terms: int, count: int) -> bool:
     """Set `frame.values`. Returns False if memory ran out."""
     memory = reserve(frame, REGISTERS, 8 * count)
     if not memory:
@@ -108,7 +109,7 @@ def evaluate_terms(frame: Any, terms: int, count: int) -> bool:
 
 
 @kernel(terms=int, count=int)
-def evaluate(frame: Any, settings: Any) -> int:
+def evaluate(frame: Frame, settings: Settings) -> int:
     is_done = evaluate_terms(frame, settings.terms, settings.count)
     return Status.OK if is_done else Status.OUT_OF_MEMORY
 
@@ -123,7 +124,7 @@ def flatten(values: Sequence[Value]) -> np.ndarray:
     """Return the terms that compute `values`. An expression that recurs is computed once."""
     if len(values) > MAX_VALUES:  # The rest would overwrite the frame's picks.
         raise Declined(f"it has {len(values)} parameters, and a kernel takes at most {MAX_VALUES}")
-    terms: list[tuple[Any, ...]] = []
+    terms: list[tuple[object, ...]] = []
     numbers: dict[Value, int] = {}
 
     def add(value: Value) -> int:

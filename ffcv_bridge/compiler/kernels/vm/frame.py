@@ -6,57 +6,68 @@ is rendered, and then only those that the window needs.
 """
 
 from enum import IntEnum
-from typing import Any
+from typing import Annotated, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ffcv_bridge.compiler.kernels.jpeg._jpeg import MESSAGE_SIZE
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers
 
-AXIS = np.dtype(
-    [
-        ("source", "i8"),  # Length of the source.
-        ("scaled", "i8"),  # Its length after resampling. The next four are in these coordinates.
-        ("origin", "i8"),  # The window starts here, and may reach outside the source.
-        ("size", "i8"),
-        ("start", "i8"),  # [start, stop) is the part of the window that shows the source;
-        ("stop", "i8"),  # the rest is padding.
-        ("flipped", "i8"),
-        ("offset", "f8"),  # The part of the source that is resampled: where it starts,
-        ("extent", "f8"),  # and its length.
+MAX_VALUES = 16
+MAX_PICKS = 32
+
+
+class Axis(Protocol):
+    source: int  # Length of the source.
+    scaled: int  # Its length after resampling. The next four are in these coordinates.
+    origin: int  # The window starts here, and may reach outside the source.
+    size: int
+    start: int  # [start, stop) is the part of the window that shows the source;
+    stop: int  # the rest is padding.
+    flipped: int
+    offset: float  # The part of the source that is resampled: where it starts,
+    extent: float  # and its length.
+
+
+class Frame(Protocol):
+    y: Axis
+    x: Axis
+    channels: int
+    pixel_size: int  # In bytes. Values are uint8 or float32.
+    pixels: int  # Address of the source's first pixel, HWC, or of a JPEG.
+    stride: int  # Bytes from one row of the source to the next.
+    jpeg_size: int  # Zero unless the source is a JPEG that is still to be decoded.
+    seek_table: int  # Address of the JPEG's seek table,
+    seek_table_size: int  # and its size, which is zero if it has none.
+    verify: int  # Whether to check the whole JPEG for damage. Cleared once that is done.
+    kept: Annotated[Integers, ("i8", 6)]  # The saved image that several results start from.
+    results: int  # Address of an array with one RESULT per result.
+    destination: int  # Address of the result that is being stored.
+    scratch: int  # Address of this thread's scratch table.
+    canvas: int  # The scratch slot that holds the source, if one does.
+    key: np.uint64  # Seeds the draws: the sample's key for this epoch, or a fragment's.
+    random: np.uint64  # State of the generator, reset for each instruction.
+    quantile: float  # If nonzero, every draw gives this quantile. For the parity check.
+    arguments: int  # Address of the program's run-time arguments, as float64s.
+    values: Annotated[Floats, ("f8", MAX_VALUES)]  # The parameters evaluated last.
+    picks: Annotated[Integers, ("u1", MAX_PICKS)]  # The enclosing choices' options.
+    skip: int  # How many instructions to jump over.
+    status: int
+    instruction: int  # Index of the instruction that failed.
+    message: Annotated[bytes, f"S{MESSAGE_SIZE}"]
+
+
+def _make_dtype(record: type) -> np.dtype:
+    """Return the NumPy record type that has the annotated fields of `record`."""
+    fields = [
+        (name, _make_dtype(Axis) if kind is Axis else getattr(kind, "__metadata__", [kind])[0])
+        for name, kind in record.__annotations__.items()
     ]
-)
+    return np.dtype(fields)
 
-MAX_VALUES, MAX_PICKS = 16, 32
 
-FRAME = np.dtype(
-    [
-        ("y", AXIS),
-        ("x", AXIS),
-        ("channels", "i8"),
-        ("pixel_size", "i8"),  # In bytes. Values are uint8 or float32.
-        ("pixels", "i8"),  # Address of the source's first pixel, HWC, or of a JPEG.
-        ("stride", "i8"),  # Bytes from one row of the source to the next.
-        ("jpeg_size", "i8"),  # Zero unless the source is a JPEG that is still to be decoded.
-        ("seek_table", "i8"),  # Address of the JPEG's seek table,
-        ("seek_table_size", "i8"),  # and its size, which is zero if it has none.
-        ("verify", "i8"),  # Whether to check the whole JPEG for damage. Cleared once that is done.
-        ("kept", "i8", 6),  # The saved image that several results start from.
-        ("results", "i8"),  # Address of an array with one RESULT per result.
-        ("destination", "i8"),  # Address of the result that is being stored.
-        ("scratch", "i8"),  # Address of this thread's scratch table.
-        ("canvas", "i8"),  # The scratch slot that holds the source, if one does.
-        ("key", "u8"),  # Seeds the draws: the sample's key for this epoch, or a fragment's.
-        ("random", "u8"),  # State of the generator, reset for each instruction.
-        ("quantile", "f8"),  # If nonzero, every draw gives this quantile. For the parity check.
-        ("arguments", "i8"),  # Address of the program's run-time arguments, as float64s.
-        ("values", "f8", MAX_VALUES),  # The most recently evaluated parameters.
-        ("picks", "u1", MAX_PICKS),  # The options drawn by the enclosing choices.
-        ("skip", "i8"),  # How many instructions to jump over.
-        ("status", "i8"),
-        ("instruction", "i8"),  # Index of the instruction that failed.
-        ("message", f"S{MESSAGE_SIZE}"),
-    ]
-)
+FRAME = _make_dtype(Frame)
 RESULT = np.dtype([("height", "i8"), ("width", "i8"), ("destination", "i8")])
 MESSAGE_OFFSET = FRAME.itemsize - MESSAGE_SIZE
 
@@ -70,7 +81,12 @@ class Status(IntEnum):
 
 
 def set_sources(
-    frames: np.ndarray, addresses: Any, height: Any, width: Any, channels: int, item_size: int
+    frames: np.ndarray,
+    addresses: ArrayLike,
+    height: ArrayLike,
+    width: ArrayLike,
+    channels: int,
+    item_size: int,
 ) -> None:
     """Point frames at contiguous HWC images."""
     frames["pixels"], frames["channels"] = addresses, channels

@@ -105,7 +105,7 @@ _missed: set[NativeFunction] = set()  # All that this process has found missing,
 
 
 def request_function(
-    function: Callable[..., Any], arguments: Types, variant: str = "", is_c_function: bool = True
+    function: Callable[..., object], arguments: Types, variant: str = "", is_c_function: bool = True
 ) -> NativeFunction:
     """Return the handle on a function. Nothing is compiled or loaded until one is needed."""
     key = function, arguments, variant, is_c_function

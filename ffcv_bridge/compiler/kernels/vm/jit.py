@@ -11,12 +11,13 @@ import numpy as np
 
 from ffcv_bridge.compiler.ir.expressions import Value
 from ffcv_bridge.compiler.ir.printing import format_values
+from ffcv_bridge.compiler.kernels.vm.arguments import Settings
 from ffcv_bridge.compiler.kernels.vm.compiler import OPTIONS, register_helper
-from ffcv_bridge.compiler.kernels.vm.frame import FRAME
+from ffcv_bridge.compiler.kernels.vm.frame import FRAME, Frame
 from ffcv_bridge.compiler.kernels.vm.functions import NativeFunction, request_function
 from ffcv_bridge.utils.caching import cached_property
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def helper(function: Function) -> Function:
@@ -74,7 +75,7 @@ _COMPILED_IN = Element, Constant
 class Kernel:
     """A function `(frame, settings) -> status`. Calling it with settings makes an instruction."""
 
-    function: Callable[[Any, Any], int]
+    function: Callable[[Frame, Settings], int]
     settings: tuple[tuple[str, type], ...]
     touches_pixels: bool
 
@@ -150,7 +151,7 @@ def _format_setting(value: Any, kind: type) -> str:
 
 def kernel(
     *, touches_pixels: bool = False, **settings: type
-) -> Callable[[Callable[[Any, Any], int]], Kernel]:
+) -> Callable[[Callable[[Frame, Settings], int]], Kernel]:
     """Declare a kernel and its settings, each `int`, `float`, `Element` or `Constant`.
 
     Kernels that touch pixels must not change the viewport's size, because they are skipped in the

@@ -5,11 +5,12 @@ import math
 import threading
 import time
 import weakref
-from typing import Any
 
 import numpy as np
 from numba import types
 
+from ffcv_bridge.compiler.kernels.vm.arguments import Integers
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import call, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import helper
 
@@ -72,18 +73,18 @@ def needs_trimming(table: int) -> bool:
 
 
 @helper
-def find_entry(frame: Any, slot: int) -> Any:
+def find_entry(frame: Frame, slot: int) -> Integers:
     return pointer(frame.scratch + 16 * slot, np.int64)
 
 
 @helper
-def locate(frame: Any, slot: int) -> int:
+def locate(frame: Frame, slot: int) -> int:
     """Return the address that `reserve` last returned for `slot`."""
     return (find_entry(frame, slot)[0] + _CACHE_LINE - 1) // _CACHE_LINE * _CACHE_LINE
 
 
 @helper
-def reserve(frame: Any, slot: int, size: int) -> int:
+def reserve(frame: Frame, slot: int, size: int) -> int:
     """Return the address of `size` uninitialised bytes in `slot`, or 0 if memory ran out.
 
     Vector accesses may overrun the end: two more cache lines can be read and written.
@@ -100,7 +101,7 @@ def reserve(frame: Any, slot: int, size: int) -> int:
 
 
 @helper
-def reserve_canvas(frame: Any, size: int) -> int:
+def reserve_canvas(frame: Frame, size: int) -> int:
     """Reserve the canvas that does not hold the current image."""
     frame.canvas = 1 - frame.canvas
     return reserve(frame, frame.canvas, size)

@@ -1,8 +1,8 @@
 """Coordinate arithmetic on a frame's viewport (see `frame.py`), one axis at a time."""
 
 from enum import IntEnum
-from typing import Any
 
+from ffcv_bridge.compiler.kernels.vm.frame import Axis, Frame
 from ffcv_bridge.compiler.kernels.vm.jit import helper
 
 
@@ -34,7 +34,7 @@ def fold(position: int, length: int, edge: int) -> int:
 
 
 @helper
-def reset_axis(axis: Any, source: int, scaled: int) -> None:
+def reset_axis(axis: Axis, source: int, scaled: int) -> None:
     """Reset `axis` to show a whole source of length `source`, resampled to `scaled`."""
     axis.source = axis.extent = source
     axis.scaled = axis.size = axis.stop = scaled
@@ -42,7 +42,7 @@ def reset_axis(axis: Any, source: int, scaled: int) -> None:
 
 
 @helper
-def cut_axis(axis: Any, offset: int, size: int) -> None:
+def cut_axis(axis: Axis, offset: int, size: int) -> None:
     """Crop the viewport to `size` pixels from `offset` on. Anything outside it becomes padding."""
     axis.origin += axis.size - offset - size if axis.flipped else offset
     axis.size = size
@@ -51,29 +51,29 @@ def cut_axis(axis: Any, offset: int, size: int) -> None:
 
 
 @helper
-def is_blank(frame: Any) -> bool:
+def is_blank(frame: Frame) -> bool:
     """Whether the viewport contains only padding."""
     return frame.y.stop <= frame.y.start or frame.x.stop <= frame.x.start
 
 
 @helper
-def is_padded(frame: Any) -> bool:
+def is_padded(frame: Frame) -> bool:
     y, x = frame.y, frame.x
     return y.stop - y.start < y.size or x.stop - x.start < x.size
 
 
 @helper
-def count_leading_padding(axis: Any) -> int:
+def count_leading_padding(axis: Axis) -> int:
     return axis.origin + axis.size - axis.stop if axis.flipped else axis.start - axis.origin
 
 
 @helper
-def locate_source(frame: Any, y: int, x: int) -> int:
+def locate_source(frame: Frame, y: int, x: int) -> int:
     return frame.pixels + y * frame.stride + x * frame.pixel_size
 
 
 @helper
-def adopt(frame: Any, pixels: int, stride: int) -> None:
+def adopt(frame: Frame, pixels: int, stride: int) -> None:
     """Make the rendered pixels at address `pixels` the source, and reset the viewport."""
     frame.pixels = pixels
     frame.stride = stride
