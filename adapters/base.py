@@ -164,7 +164,7 @@ def unwrap_compiled(transform: Any) -> Any:
 
 @cache_by_class
 def _descends_from(cls: type, package: str) -> bool:
-    return any(f"{each.__module__}.".startswith(f"{package}.") for each in cls.__mro__)
+    return any(f"{base.__module__}.".startswith(f"{package}.") for base in cls.__mro__)
 
 
 def copy_with(transform: Any, **settings: Any) -> Any:

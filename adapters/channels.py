@@ -10,7 +10,8 @@ def shuffle_channels(given: InputSpec) -> d.Reading:
     """Put the channels in a random order: each is drawn from those that are left."""
     if given.channels == 1:
         return ()
-    first, among_rest = e.integer(0, 2), e.integer(0, 1)
+    first = e.integer(0, 2)
+    among_rest = e.integer(0, 1)
     second = e.where(among_rest < first, among_rest, among_rest + 1)
     return (d.PickChannels(first, second, 3 - first - second),)
 

@@ -13,7 +13,8 @@ Matrix = tuple[Any, ...]
 def map_square_to(corners: Sequence[Point]) -> Matrix:
     """The matrix that takes the unit square to `corners`, listed clockwise from the top left."""
     (x0, y0), (x1, y1), (x2, y2), (x3, y3) = corners
-    right_x, right_y, bottom_x, bottom_y = x1 - x2, y1 - y2, x3 - x2, y3 - y2
+    right_x, right_y = x1 - x2, y1 - y2
+    bottom_x, bottom_y = x3 - x2, y3 - y2
     skew_x, skew_y = x0 - x1 - bottom_x, y0 - y1 - bottom_y  # Zero for a parallelogram.
     determinant = right_x * bottom_y - bottom_x * right_y
     g = (skew_x * bottom_y - bottom_x * skew_y) / determinant
@@ -44,9 +45,9 @@ def scale_input(matrix: Matrix, x: Value, y: Value) -> Matrix:
 
 
 def scale_output(matrix: Matrix, x: Value, y: Value) -> Matrix:
-    return *(it * x for it in matrix[:3]), *(it * y for it in matrix[3:6]), *matrix[6:]
+    return *(entry * x for entry in matrix[:3]), *(entry * y for entry in matrix[3:6]), *matrix[6:]
 
 
 def warp(matrix: Matrix, height: Value, width: Value, sampling: d.Sampling) -> d.Perspective:
     """`matrix` takes an output position to the source."""
-    return d.Perspective(sampling, height, width, tuple(it / matrix[8] for it in matrix[:8]))
+    return d.Perspective(sampling, height, width, tuple(entry / matrix[8] for entry in matrix[:8]))

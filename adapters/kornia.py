@@ -69,7 +69,7 @@ class KorniaAdapter(JointAdapter):
         keys, values = zip(*inputs, strict=True)
         result = transform(*values, data_keys=list(keys))
 
-        results = (each[0] for each in (result if len(inputs) > 1 else [result]))
+        results = (output[0] for output in (result if len(inputs) > 1 else [result]))
         images = [next(results) for _ in given.images]
         masks = [_restore_mask(next(results), before) for before in given.masks]
         moved = {role: _restore_points(next(results), rows) for role, rows in moving.items()}

@@ -29,7 +29,7 @@ Reader = Callable[..., BoundCall | None]
 
 _MAX_PIXELS = 1 << 26
 _MAX_RADIUS = 32
-_FILTERS = {each.value: each.name.lower() for each in Image.Resampling}
+_FILTERS = {resampling.value: resampling.name.lower() for resampling in Image.Resampling}
 _INTERPOLATING = ("box", "bilinear", "hamming", "bicubic", "lanczos")  # These keep a 1:1 axis.
 _WARP_NUMBERS = {Image.Transform.AFFINE: 6, Image.Transform.PERSPECTIVE: 8}
 _AMOUNT = ARGUMENTS[0]
@@ -96,7 +96,8 @@ def _read_resize(
     image: Image.Image, size: Any, resample: Any = None, box: Any = None, reducing_gap: Any = None
 ) -> BoundCall | None:
     filter = "bicubic" if resample is None else _FILTERS.get(resample)
-    whole, result = (0, 0, *image.size), read_size(size)
+    whole = 0, 0, *image.size
+    result = read_size(size)
     box = whole if box is None else box
     if result is None or filter is None or not (box is whole or are_numbers(box, 4)):
         return None
@@ -182,7 +183,11 @@ def read_point(image: Image.Image, lut: Any, mode: Any = None) -> BoundCall | No
         return BoundCall(_TABLE, bytes(lut))
     except (TypeError, ValueError):  # It has floats, or values that Pillow clips.
         is_valid = are_numbers(lut, len(lut))
-    return BoundCall(_TABLE, bytes(min(max(round(it), 0), 255) for it in lut)) if is_valid else None
+    return (
+        BoundCall(_TABLE, bytes(min(max(round(entry), 0), 255) for entry in lut))
+        if is_valid
+        else None
+    )
 
 
 _BLUR = Template((d.BoxBlur(_AMOUNT),))
@@ -223,7 +228,7 @@ def read_enhance(name: str, image: Image.Image, factor: Any) -> BoundCall | None
 
 def _read_exif_transpose(image: Image.Image) -> BoundCall | None:
     """Without metadata it only copies, but it would load the pixels first."""
-    has_metadata = any(it in str(key).lower() for key in image.info for it in ("exif", "xmp"))
+    has_metadata = any(word in str(key).lower() for key in image.info for word in ("exif", "xmp"))
     return None if has_metadata or vars(image).get("_exif") else COPY
 
 

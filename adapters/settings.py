@@ -20,9 +20,10 @@ def read_numbers(
     """Read a number or a list of numbers. With `lengths=None`, any length is allowed."""
     values = list(value) if isinstance(value, list | tuple) else [value]
     if len(values) in (lengths or range(1, _MAX_VALUE)) and all(
-        isinstance(each, numbers.Real) and minimum <= float(each) < _MAX_VALUE for each in values
+        isinstance(number, numbers.Real) and minimum <= float(number) < _MAX_VALUE
+        for number in values
     ):
-        return [float(each) for each in values]
+        return [float(number) for number in values]
     raise decline(name, value)
 
 
@@ -34,9 +35,9 @@ def read_integers(
     name: str, value: Any, lengths: tuple[int, ...] | None, minimum: int
 ) -> list[int]:
     values = read_numbers(name, value, lengths, minimum)
-    if not all(each.is_integer() for each in values):
+    if not all(number.is_integer() for number in values):
         raise decline(name, value)
-    return [int(each) for each in values]
+    return [int(number) for number in values]
 
 
 def read_integer(name: str, value: Any, minimum: int) -> int:

@@ -33,7 +33,8 @@ def crop_or_pad_center(height: int, width: int, border: d.Border) -> d.Crop:
 
 def draw_erased_box(scale: tuple[float, float], ratio: tuple[float, float]) -> d.Box:
     """The box that random erasing paints. `ratio` is height over width."""
-    area, aspect = e.uniform(*scale) * HEIGHT * WIDTH, e.log_uniform(*ratio)
+    area = e.uniform(*scale) * HEIGHT * WIDTH
+    aspect = e.log_uniform(*ratio)
     height, width = round(e.sqrt(area * aspect)), round(e.sqrt(area / aspect))
     return place_anywhere(height, width, (height < HEIGHT) * (width < WIDTH))
 
@@ -46,7 +47,8 @@ def warp(
     **style: Any,
 ) -> d.Warp:
     """Transform about `center`, then `shift`. `inverse` is the inverse of the 2 x 2 matrix."""
-    (xx, xy, yx, yy), x, y = inverse, center[0] + shift[0], center[1] + shift[1]
+    xx, xy, yx, yy = inverse
+    x, y = center[0] + shift[0], center[1] + shift[1]
     matrix = xx, xy, center[0] - xx * x - xy * y, yx, yy, center[1] - yx * x - yy * y
     return d.Warp(size[1], size[0], matrix, **style)
 

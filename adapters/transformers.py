@@ -24,7 +24,8 @@ from ffcv_bridge.compiler.ir.spec import InputSpec
 
 BACKENDS = "transformers.image_processing_backends"
 # These models replace methods of their backend. BEiT's differ only for segmentation maps.
-_BEIT, _CONVNEXT = "transformers.models.beit.", "transformers.models.convnext."
+_BEIT = "transformers.models.beit."
+_CONVNEXT = "transformers.models.convnext."
 # A class may replace these, as they run before the call that we intercept, or not at all.
 _HARMLESS = {"__call__", "__init__", "__repr__", "from_dict", "preprocess", "to_dict"}
 _HARMLESS |= {"valid_kwargs"}
@@ -115,18 +116,18 @@ def make_result(pixel_values: Any) -> Any:
 
 
 def _descends_from(processor: Any, model: str) -> bool:
-    return any(each.__module__.startswith(model) for each in type(processor).__mro__)
+    return any(base.__module__.startswith(model) for base in type(processor).__mro__)
 
 
 def _check_class(processor: Any) -> None:
     """Raise `Declined` unless its backend does all the work, as for most models' processors."""
     classes = type(processor).__mro__
-    backend = next((each for each in classes if each.__module__ == BACKENDS), None)
+    backend = next((cls for cls in classes if cls.__module__ == BACKENDS), None)
     if backend is None:
         raise Declined(NO_KERNEL)
-    own = [it for it in classes if not issubclass(backend, it)]
-    own = [it for it in own if not it.__module__.startswith((_BEIT, _CONVNEXT))]
-    names = {name for each in own for name in vars(each)} - _HARMLESS | vars(processor).keys()
+    own = [cls for cls in classes if not issubclass(backend, cls)]
+    own = [cls for cls in own if not cls.__module__.startswith((_BEIT, _CONVNEXT))]
+    names = {name for cls in own for name in vars(cls)} - _HARMLESS | vars(processor).keys()
     if replaced := [name for name in names if callable(getattr(backend, name, None))]:
         raise Declined(f"there is no kernel for its own `{min(replaced)}`")
 

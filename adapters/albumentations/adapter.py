@@ -95,11 +95,11 @@ class AlbumentationsAdapter(JointAdapter):
             count = read_integer("n", transform.n, 0)
             settings = {"count": count, "replace": transform.replace, "sort": name == "SomeOf"}
             if not _weights_children(transform):
-                return Choice.evenly([[each] for each in transform.transforms], **settings)
+                return Choice.evenly([[child] for child in transform.transforms], **settings)
         elif name != "OneOf":
             return None
         weights = read_numbers("p", transform.transforms_ps, None, minimum=0)
-        options = tuple((self._force(each),) for each in transform.transforms)
+        options = tuple((self._force(child),) for child in transform.transforms)
         return Choice(options, tuple(weights), **settings)
 
     def _owns_children(self, composition: Any) -> bool:
@@ -110,7 +110,8 @@ class AlbumentationsAdapter(JointAdapter):
 
     def _force(self, child: Any) -> Any:
         """Return a transform that behaves like `child` called with `force_apply=True`."""
-        name, library = self.name_class(child), sys.modules[self.package]
+        name = self.name_class(child)
+        library = sys.modules[self.package]
         if self._ignores_forcing(child):
             return child
         if name in self.containers or (name and isinstance(child, library.BasicTransform)):
@@ -139,7 +140,7 @@ class AlbumentationsAdapter(JointAdapter):
     def list_family(self, transform: Any) -> list[Any]:
         """The transform and all those inside it. `ColorJitter`'s `transforms` are functions."""
         children = transform.transforms if self.is_composition(transform) else ()
-        return [transform, *(each for child in children for each in self.list_family(child))]
+        return [transform, *(member for child in children for member in self.list_family(child))]
 
     def is_composition(self, transform: Any) -> bool:
         return isinstance(transform, sys.modules[self.package].BaseCompose)
@@ -169,7 +170,9 @@ class AlbumentationsAdapter(JointAdapter):
 
     def records_calls(self, transform: Any) -> bool:
         """Whether its result includes the parameters that it drew."""
-        return any(getattr(transform, it, False) for it in ("deterministic", "save_applied_params"))
+        return any(
+            getattr(transform, name, False) for name in ("deterministic", "save_applied_params")
+        )
 
     def call(self, transform: Any, sample: Any) -> Any:
         return self.invoke(transform, {"image": sample})["image"]

@@ -36,7 +36,8 @@ def _read_sampling(transform: Any, given: InputSpec) -> d.Sampling:
 
 
 def _read_elastic(transform: Any, given: InputSpec) -> d.Reading:
-    alpha, sigma = read_number("alpha", transform.alpha), read_number("sigma", transform.sigma, 1)
+    alpha = read_number("alpha", transform.alpha)
+    sigma = read_number("sigma", transform.sigma, 1)
     if transform.noise_distribution not in _NOISES:
         raise decline("noise_distribution", transform.noise_distribution)
     distortion = d.ElasticDistortion(
@@ -95,9 +96,11 @@ def _fit_output(matrix: homographies.Matrix) -> tuple[homographies.Matrix, Expre
     forward = homographies.invert(matrix)
     corners = (0, 0), (WIDTH, 0), (WIDTH, HEIGHT), (0, HEIGHT)
     axes: list[list[Any]] = []
-    for positions in zip(*(homographies.apply(forward, *it) for it in corners), strict=True):
+    for positions in zip(
+        *(homographies.apply(forward, *corner) for corner in corners), strict=True
+    ):
         least = reduce(e.minimum, positions)
-        axes.append([round(each - least) for each in positions])
+        axes.append([round(position - least) for position in positions])
     to_square = homographies.invert(homographies.map_square_to(list(zip(*axes, strict=True))))
     width, height = (reduce(e.maximum, axis) for axis in axes)
     return homographies.scale_output(to_square, WIDTH, HEIGHT), height, width

@@ -29,8 +29,10 @@ def _read_median_blur(transform: Any, given: InputSpec) -> d.Reading:
 
 
 def _read_motion_blur(transform: Any, given: InputSpec) -> d.Reading:
-    side, angle = _draw_side(transform), draw_within(transform, "angle_range")
-    radius, bias = side // 2, e.clamp(draw_within(transform, "direction_range"), -1, 1)
+    side = _draw_side(transform)
+    angle = draw_within(transform, "angle_range")
+    radius = side // 2
+    bias = e.clamp(draw_within(transform, "direction_range"), -1, 1)
     start, stop = -radius * (1 - e.maximum(bias, 0)), radius * (1 + e.minimum(bias, 0))
     shifts = [e.uniform(-1, 1) * radius / 2 for _ in "yx"] if transform.allow_shifted else []
     return (d.LineBlur(side, start, stop, e.sin(angle), e.cos(angle), *shifts),)
@@ -41,7 +43,8 @@ def _read_sharpen(transform: Any, given: InputSpec) -> d.Reading:
     if transform.method != "kernel":
         raise decline("method", transform.method)
     alpha = draw_within(transform, "alpha")
-    centre, others = 1 - alpha + alpha * (8 + draw_within(transform, "lightness")), [-alpha] * 4
+    centre = 1 - alpha + alpha * (8 + draw_within(transform, "lightness"))
+    others = [-alpha] * 4
     return (d.Convolve((*others, centre, *others)),)
 
 
@@ -53,7 +56,8 @@ def _read_emboss(transform: Any, given: InputSpec) -> d.Reading:
 
 
 def _read_unsharp_mask(transform: Any, given: InputSpec) -> d.Reading:
-    sigma, amount = draw_within(transform, "sigma_limit"), draw_within(transform, "alpha")
+    sigma = draw_within(transform, "sigma_limit")
+    amount = draw_within(transform, "alpha")
     threshold = read_number("threshold", transform.threshold)
     return (d.UnsharpMask(_draw_side(transform), sigma, amount, threshold),)
 

@@ -187,7 +187,8 @@ def read_warp_style(transform: Any, given: InputSpec) -> dict[str, Any]:
             raise decline(name, True)
     if transform.interpolation not in WARP_FILTERS:
         raise decline("interpolation", transform.interpolation)
-    filter, border = WARP_FILTERS[transform.interpolation], read_border(transform, given)
+    filter = WARP_FILTERS[transform.interpolation]
+    border = read_border(transform, given)
     return {"filter": filter, "rim": "soft", "border": border, "rounding": "opencv"}
 
 
@@ -221,7 +222,9 @@ def read_affine(transform: Any, given: InputSpec, keeps_to_range: bool = False) 
     scale_x = _draw_scale(transform, "x", keeps_to_range)
     scale_y = scale_x if transform.keep_ratio else _draw_scale(transform, "y", keeps_to_range)
     xx, xy, yx, yy = shapes.invert_rotation(draw_within(transform, "rotate"))
-    shear_x, shear_y = (e.tan(e.uniform(*read_range("shear", transform.shear[it]))) for it in "xy")
+    shear_x, shear_y = (
+        e.tan(e.uniform(*read_range("shear", transform.shear[axis]))) for axis in "xy"
+    )
     determinant = 1 - shear_x * shear_y
     inverse = (
         (xx + xy * shear_y) / (determinant * scale_x),

@@ -66,7 +66,8 @@ def _read_erasing(transform: Any, given: InputSpec) -> d.Reading:
     # The area is limited so that the box fits at every ratio.
     limit = e.minimum(narrowest * HEIGHT * HEIGHT, WIDTH * WIDTH / widest)
     smallest, largest = HEIGHT * WIDTH * low, e.minimum(HEIGHT * WIDTH * high, limit)
-    area, ratio = e.uniform(smallest, largest), e.uniform(narrowest, widest)
+    area = e.uniform(smallest, largest)
+    ratio = e.uniform(narrowest, widest)
     height, width = round(e.sqrt(area / ratio)), round(e.sqrt(area * ratio))
     box = shapes.place_anywhere(height, width, fits=1 - (largest < smallest))
     return (d.Paint(box, *read_hole_fill(transform, given)),)

@@ -39,7 +39,8 @@ def _read_downscale(transform: Any, given: InputSpec) -> d.Reading:
     resampling = d.Resampling("area", "opencv") if down.interpolation == AREA else shrink.resampling
     # OpenCV samples by the given scale, not by the ratio of the rounded sizes. That is the corner
     # of a far larger resize, of which only the corner is ever computed.
-    extent, size = _LONG_SIDE / scale, (round(height * scale), round(width * scale))
+    extent = _LONG_SIDE / scale
+    size = round(height * scale), round(width * scale)
     corner = d.Resize(_LONG_SIDE, _LONG_SIDE, resampling, (0, 0, extent, extent))
     there_and_back = corner, d.Crop(d.Box(*size, 0, 0)), *resize(up, height, width)
     reading = (d.When((size[0] < height) + (size[1] < width), there_and_back),)
@@ -59,7 +60,7 @@ def _draw_margins(transform: Any) -> list[Value]:
                 else read_number(name, setting)
             )
         if len(setting) != 2:
-            return e.pick([draw(each) for each in read_numbers(name, setting, None)])
+            return e.pick([draw(number) for number in read_numbers(name, setting, None)])
         if name == "percent":
             return e.uniform(*read_numbers(name, setting, (2,)))
         low, end = read_integers(name, setting, (2,), -_LONG_SIDE)
@@ -71,17 +72,19 @@ def _draw_margins(transform: Any) -> list[Value]:
     if isinstance(setting, tuple | list) and len(setting) != 2:
         if (
             len(setting) != 4
-            or len({len(it) == 2 for it in setting if isinstance(it, tuple | list)}) > 1
+            or len({len(entry) == 2 for entry in setting if isinstance(entry, tuple | list)}) > 1
         ):
             raise decline(name, setting)
-        margins = [draw(each) for each in setting]
+        margins = [draw(entry) for entry in setting]
     elif transform.sample_independently:
         margins = [draw(setting) for _ in range(4)]
     else:
         margins = [draw(setting)] * 4
     if name == "px":
         return margins
-    return [e.trunc(it * side) for it, side in zip(margins, (HEIGHT, WIDTH) * 2, strict=True)]
+    return [
+        e.trunc(margin * side) for margin, side in zip(margins, (HEIGHT, WIDTH) * 2, strict=True)
+    ]
 
 
 def _crop_axis(side: Expression, before: Expression, after: Expression) -> tuple[Value, Value]:
@@ -99,7 +102,7 @@ def _read_crop_and_pad(transform: Any, given: InputSpec) -> d.Reading:
         raise decline("fill", transform.fill)
     top, right, bottom, left, height, width = map(e.variable, range(6))
     rows, columns = _crop_axis(HEIGHT, top, bottom), _crop_axis(WIDTH, left, right)
-    padding = [e.maximum(each, 0) for each in (top, bottom, left, right)]
+    padding = [e.maximum(margin, 0) for margin in (top, bottom, left, right)]
     reading = (
         d.Crop(d.Box(rows[0], columns[0], rows[1], columns[1])),
         shapes.pad(padding[0], padding[1], padding[2], padding[3], read_border(transform, given)),

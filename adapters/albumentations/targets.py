@@ -38,7 +38,8 @@ def call(transform: Any, given: Targets, invoke: Callable[[Any, dict[str, Any]],
     masks = _name_targets("mask", list(map(_give_a_channel, given.masks)))
     if len(images) > 1 or len(masks) > 1:
         transform.add_targets({key: key.partition("_")[0] for key in images | masks if "_" in key})
-    data, owner = images | masks, "boxes" if "boxes" in given.points else "keypoints"
+    data = images | masks
+    owner = "boxes" if "boxes" in given.points else "keypoints"
     owners: dict[str, Any] = dict.fromkeys(given.labels, owner)
     for role, key in _KEYS.items():
         if (processor := getattr(transform, "processors", {}).get(key)) is None:
@@ -52,10 +53,12 @@ def call(transform: Any, given: Targets, invoke: Callable[[Any, dict[str, Any]],
 
     result = invoke(transform, data)
 
-    points, kept = {}, {}
+    points = {}
+    kept = {}
     for role, before in given.points.items():
         rows = np.asarray(result[_KEYS[role]], np.float32).reshape(-1, before.shape[-1] + 1)
-        points[role], kept[role] = _regroup(rows[:, :-1], before), rows[:, -1].astype(np.int64)
+        points[role] = _regroup(rows[:, :-1], before)
+        kept[role] = rows[:, -1].astype(np.int64)
     if given.has_groups:
         points["keypoints"] = points["keypoints"][kept["boxes"]]
     labels = {}
@@ -105,7 +108,8 @@ def _restore_int64(mask: Any, before: np.ndarray) -> Any:
 
 def make_mask_equivalent(transform: Any) -> Any:
     """Return a transform that does to an image what `transform` does to a mask."""
-    settings, changes = vars(transform), {}
+    settings = vars(transform)
+    changes = {}
     for name, for_masks in (("interpolation", "mask_interpolation"), ("fill", "fill_mask")):
         if name in settings:
             changes[name] = settings.get(for_masks)

@@ -104,7 +104,8 @@ def _read_rgb_shift(transform: Any, given: InputSpec) -> d.Reading:
 def _read_sepia(transform: Any, given: InputSpec) -> d.Reading:
     if given.channels == 1:
         return ()
-    name, matrix = "sepia_transformation_matrix", transform.sepia_transformation_matrix
+    name = "sepia_transformation_matrix"
+    matrix = transform.sepia_transformation_matrix
     if np.shape(matrix) != (3, 3):
         raise decline(name, matrix)
     # OpenCV rounds the weights to 10 fractional bits, and the result half up.
@@ -115,7 +116,8 @@ def _read_sepia(transform: Any, given: InputSpec) -> d.Reading:
 def _read_channel_dropout(transform: Any, given: InputSpec) -> d.Reading:
     count = _draw_integer("channel_drop_range", transform.channel_drop_range, 1, 2)
     fill = read_fill(read_number("fill", transform.fill), given)[0]
-    first, among_rest = e.integer(0, 2), e.integer(0, 1)
+    first = e.integer(0, 2)
+    among_rest = e.integer(0, 1)
     # `random.sample` moves the last channel into the place of the one that it has drawn.
     second = e.where(count - 1, e.where(among_rest - first, among_rest, 2), first)
 

@@ -25,7 +25,9 @@ class AlbumentationsXAdapter(AlbumentationsAdapter):
 
     def name_class(self, transform: Any) -> str | None:
         # These settings of a Compose tie targets together, which its children cannot do alone.
-        binds = any(getattr(transform, it, None) for it in ("_frame_binding", "_instance_binding"))
+        binds = any(
+            getattr(transform, name, None) for name in ("_frame_binding", "_instance_binding")
+        )
         return None if binds else super().name_class(transform)
 
     def _owns_children(self, composition: Any) -> bool:
@@ -60,10 +62,8 @@ class AlbumentationsXAdapter(AlbumentationsAdapter):
 
 def _relabels_masks(transform: Any) -> bool:
     """Whether it swaps labels, such as left and right. Mappings are keyed by the kind of flip."""
-    name, mappings = (
-        type(transform).__name__,
-        getattr(transform, "_semantic_mask_label_mappings", {}),
-    )
+    name = type(transform).__name__
+    mappings = getattr(transform, "_semantic_mask_label_mappings", {})
     return bool(mappings if name in ("D4", "SquareSymmetry") else mappings.get(name))
 
 

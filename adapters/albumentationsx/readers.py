@@ -46,7 +46,9 @@ def read_random_resized_crop(transform: Any, given: InputSpec) -> d.Reading:
 def read_rotate_90(transform: Any, given: InputSpec) -> d.Reading:
     if transform.group_element is not None:
         return ROTATIONS[transform.group_element]
-    return (d.Choice.evenly(ROTATIONS[it] for it in transform.group_elements or ROTATIONS),)
+    return (
+        d.Choice.evenly(ROTATIONS[element] for element in transform.group_elements or ROTATIONS),
+    )
 
 
 def read_color_jitter(transform: Any, given: InputSpec) -> d.Reading:
@@ -73,7 +75,7 @@ def _shuffle(steps: Mapping[str, d.Reading], merged: d.Description, last: str = 
     for name, step in steps.items():
         is_merged = (last, name) == ("brightness", "contrast")
         now = (merged,) if is_merged else waiting + (() if name == "brightness" else step)
-        rest = {other: it for other, it in steps.items() if other != name}
+        rest = {other: reading for other, reading in steps.items() if other != name}
         options.append(now + _shuffle(rest, merged, name))
     if len(options) > 1:
         return (d.Choice.evenly(options),)
@@ -107,7 +109,8 @@ def read_gaussian_blur(transform: Any, given: InputSpec) -> d.Reading:
 
 def read_unsharp_mask(transform: Any, given: InputSpec) -> d.Reading:
     """It gives OpenCV one threshold, which some releases take for the first channel's alone."""
-    (soft,), opencv = filters.READERS["UnsharpMask"](transform, given), sys.modules["cv2"]
+    (soft,) = filters.READERS["UnsharpMask"](transform, given)
+    opencv = sys.modules["cv2"]
     channels = given.channels
     if channels in (3, 4) and opencv.compare(np.ones((8, 8, 3), "u1"), 1, opencv.CMP_GT).any():
         channels = 1

@@ -172,4 +172,7 @@ UNDERSTOOD = {
 
 def translate_readers(older: Mapping[str, Reader]) -> dict[str, Reader]:
     """Return the readers for AlbumentationsX, given those for albumentations."""
-    return {name: partial(it.read, it.reader or older[name]) for name, it in UNDERSTOOD.items()}
+    return {
+        name: partial(settings.read, settings.reader or older[name])
+        for name, settings in UNDERSTOOD.items()
+    }

@@ -70,23 +70,25 @@ def share_generators(transforms: Sequence[Any]) -> None:
 
 def merge_generators(copies: Sequence[Call]) -> Sequence[Call]:
     """Do likewise for the compositions inside the user's code. This changes them in place."""
-    for each in walk(copies):
+    for content in walk(copies):
         with contextlib.suppress(*UNEXPECTED_RELEASE):
-            if hasattr(type(each), "set_random_state"):
-                find_adapter(each).merge_generators(each)
+            if hasattr(type(content), "set_random_state"):
+                find_adapter(content).merge_generators(content)
     return copies
 
 
 def copy_transform(transform: Any, substitutes: Mapping[int, Any] | None = None) -> Any:
     """Return a deep copy, with the objects whose ids are in `substitutes` replaced."""
     contents = list(walk(transform))
-    kept = {id(each): each for each in contents if _is_never_copied(each)}
+    kept = {id(content): content for content in contents if _is_never_copied(content)}
     return copy.deepcopy(transform, {**copy_twisters(contents), **kept, **(substitutes or {})})
 
 
 def copy_twisters(contents: Sequence[Any]) -> dict[int, Any]:
     """Return a memo for `deepcopy`, which would copy a `Random`'s 625 numbers one at a time."""
-    return {id(each): copy.copy(each) for each in contents if type(each) is random.Random}
+    return {
+        id(content): copy.copy(content) for content in contents if type(content) is random.Random
+    }
 
 
 def _is_never_copied(value: Any) -> bool:
@@ -102,7 +104,8 @@ class Converting:
     """Wraps a child that needs samples of `kind`, in a composition that passes another kind."""
 
     def __init__(self, transform: Any, kind: Kind | None) -> None:
-        self.__wrapped__, self._kind = transform, kind
+        self.__wrapped__ = transform
+        self._kind = kind
 
     def __call__(self, sample: Any) -> Any:
         outer_kind = find_kind(sample)
@@ -125,7 +128,9 @@ class Chain:
 
     def __init__(self, calls: Sequence[Call], device: torch.device | None = None) -> None:
         self._links = [(call, find_adapter(call.transform)) for call in calls]
-        self.generators = Generators(*(it.transform for it in calls if it.draws), device=device)
+        self.generators = Generators(
+            *(call.transform for call in calls if call.draws), device=device
+        )
 
     def __len__(self) -> int:
         return len(self._links)

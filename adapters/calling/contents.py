@@ -27,7 +27,10 @@ _PLAIN = (str, bytes, int, float, complex, type(None), np.generic, types.CodeTyp
 _CALL_STACK = (types.FrameType, types.TracebackType)
 _CONTAINERS = frozenset({dict, list, tuple})
 _OFTEN_EMPTY = _CONTAINERS | {OrderedDict, set}  # A torch module has a dozen empty ones, for hooks.
-_MIN_BULK_LENGTH, _MAX_BULK_DEPTH, _MAX_BULK_ITEMS = 256, 6, 1 << 26  # See `_is_bulk_data`.
+# See `_is_bulk_data`.
+_MIN_BULK_LENGTH = 256
+_MAX_BULK_DEPTH = 6
+_MAX_BULK_ITEMS = 1 << 26
 _LIBRARY_PACKAGES = LIBRARIES | {"ffcv", "ffcv_bridge", "numpy", "PIL"}
 # (package, class). These own threads and files, and refer to the whole training program.
 _MAIN_PROCESS_CLASSES = {
@@ -84,7 +87,7 @@ def stays_in_main_process(value: Any) -> bool:
 
 @cache_by_class
 def _is_main_process_class(cls: type) -> bool:
-    names = ((str(each.__module__).partition(".")[0], each.__name__) for each in cls.__mro__)
+    names = ((str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__)
     return not _MAIN_PROCESS_CLASSES.isdisjoint(names)
 
 
@@ -115,7 +118,7 @@ class Found(NamedTuple):
         else:
             named = children if has_type(children, dict) else _find_attributes(children)
             pairs = (pair for pair in dict.items(named) if isinstance(pair[0], str))
-        return *self.holder.path, next((key for key, it in pairs if it is self.value), None)
+        return *self.holder.path, next((key for key, member in pairs if member is self.value), None)
 
 
 def walk(root: Any) -> Iterator[Any]:
@@ -133,7 +136,8 @@ def search(root: Any, limit: float = float("inf")) -> Iterator[Found]:
     breadth first, and objects that only the garbage collector can list come last.
     """
     seen = {id(root): root}  # Keeps them alive, so that no id is used twice.
-    waiting, opaque = deque([Found(root, None)]), deque[Found]()
+    waiting = deque([Found(root, None)])
+    opaque = deque[Found]()
     plain_types = dict.fromkeys(_PLAIN, True)
     while (waiting or opaque) and len(seen) <= limit:
         if not waiting:
@@ -205,7 +209,9 @@ def _list_hidden_children(value: Any) -> Any:
     if has_type(value, (types.FunctionType, type, types.ModuleType)):
         own = list(vars(value).values()) if has_type(value, types.FunctionType) else []
         owners = value.__mro__ if has_type(value, type) else [value]
-        return own + [each for owner in owners for each in _list_installed_generators(owner)]
+        return own + [
+            generator for owner in owners for generator in _list_installed_generators(owner)
+        ]
     is_leaf = has_type(value, (torch.Tensor, types.BuiltinMethodType, *GENERATORS))
     return () if is_leaf else gc.get_referents(value)
 
@@ -240,8 +246,8 @@ def _list_function_children(function: Any) -> Iterator[Any]:
 
 def uses_any_name(contents: Iterable[Any], names: Set[str]) -> bool:
     """Whether a user function among `contents` uses any of `names` as a global or attribute."""
-    functions = (each for each in contents if has_type(each, types.FunctionType))
-    own = (each.__code__ for each in functions if is_users_module(each.__module__))
+    functions = (content for content in contents if has_type(content, types.FunctionType))
+    own = (function.__code__ for function in functions if is_users_module(function.__module__))
     return any(not names.isdisjoint(list_names(code)) for code in own)
 
 

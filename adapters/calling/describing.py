@@ -61,12 +61,14 @@ def describe(transform: Any, given: InputSpec, expanded: tuple[type, ...] = ()) 
     if (children := adapter.split(transform)) is not None:
         return _describe_sequence(transform, children, given, expanded)
     if (choice := find_choice(transform)) is not None:
-        options = [_describe_sequence(transform, it, given, expanded) for it in choice.options]
-        results = {each.result for each in options} | ({given} if choice.count != 1 else set())
+        options = [
+            _describe_sequence(transform, option, given, expanded) for option in choice.options
+        ]
+        results = {option.result for option in options} | ({given} if choice.count != 1 else set())
         if len(results) > 1:
             raise d.Declined("only some of its draws change the type or the number of channels")
-        choice = replace(choice, options=tuple(each.reading for each in options))
-        parts = tuple(child for each in options for child in each.children)
+        choice = replace(choice, options=tuple(option.reading for option in options))
+        parts = tuple(child for option in options for child in option.children)
         return Described(transform, given, (choice,), results.pop(), parts)
     if given.is_mask and "mask" not in adapter.list_changed(transform):
         return Described(transform, given, (), given)
@@ -82,7 +84,8 @@ def _describe_sequence(
     owner: Any, children: Iterable[Any], given: InputSpec, expanded: tuple[type, ...]
 ) -> Described:
     """Each child becomes one description, so that an image and its mask get the same salts."""
-    parts, result = [], given
+    parts = []
+    result = given
     for child in children:
         try:
             parts.append(describe(child, result, expanded))
@@ -92,7 +95,9 @@ def _describe_sequence(
             raise d.Declined(f"{where}{declined}") from None
         result = parts[-1].result
     readings = [part.reading for part in parts]
-    reading = tuple(it[0] if len(it) == 1 else d.Choice.evenly([it]) for it in readings)
+    reading = tuple(
+        reading[0] if len(reading) == 1 else d.Choice.evenly([reading]) for reading in readings
+    )
     return Described(owner, given, reading, result, tuple(parts))
 
 

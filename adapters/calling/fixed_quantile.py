@@ -57,10 +57,11 @@ class FixedQuantileRandom(random.Random):
         return mu + sigma * radius * math.cos(math.tau * self.quantile)
 
     def shuffle(self, x: Any) -> None:
-        x[:] = [x[each] for each in self.pick([1] * len(x), len(x), replace=False)]
+        x[:] = [x[index] for index in self.pick([1] * len(x), len(x), replace=False)]
 
     def pick(self, weights: Iterable[float], count: int, replace: bool) -> list[int]:
-        remaining, picks = list(weights), []
+        remaining = list(weights)
+        picks = []
         for _ in range(count):
             picks += self.choices(range(len(remaining)), remaining)
             remaining[picks[-1]] *= replace
@@ -71,7 +72,8 @@ class FixedQuantileGenerator:
     """Fixed-quantile replacement for a NumPy generator, and for `np.random`."""
 
     def __init__(self, quantile: float) -> None:
-        self._quantile, self.shuffle = quantile, FixedQuantileRandom(quantile).shuffle
+        self._quantile = quantile
+        self.shuffle = FixedQuantileRandom(quantile).shuffle
 
     def default_rng(self, seed: Any = None) -> "FixedQuantileGenerator":
         return self
@@ -91,7 +93,8 @@ class FixedQuantileGenerator:
             raise ValueError("low >= high")
         return np.floor(self.uniform(low, high, size)).astype(dtype)
 
-    randint, random_sample = integers, random
+    randint = integers
+    random_sample = random
 
     def standard_normal(self, size: Any = None, dtype: Any = np.float64) -> Any:
         return np.full(size or (), _find_normal_quantile(self._quantile), dtype)
@@ -100,7 +103,9 @@ class FixedQuantileGenerator:
         return loc + scale * self.standard_normal(size)
 
     def poisson(self, lam: Any = 1.0, size: Any = None) -> Any:
-        mean, count, below = np.asarray(lam).item(), 0, 0.0
+        mean = np.asarray(lam).item()
+        count = 0
+        below = 0.0
         while mean > 0:
             below += math.exp(count * math.log(mean) - mean - math.lgamma(count + 1))
             if not below < _snap(self._quantile):
@@ -137,9 +142,12 @@ class _FixedQuantileTorch(ScopedMode):
     def __torch_function__(
         self, function: Any, classes: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        fixed, result = self._random, function(*arguments, **keywords or {})
+        fixed = self._random
+        result = function(*arguments, **keywords or {})
         bounds = (
-            [float(each) for each in arguments[1:]] if function is torch.Tensor.uniform_ else []
+            [float(argument) for argument in arguments[1:]]
+            if function is torch.Tensor.uniform_
+            else []
         )
         match getattr(function, "__name__", None) if self.is_active else None:
             case "rand" | "uniform_":
@@ -197,23 +205,27 @@ def fixing_quantile(quantile: float, modules: Sequence[str]) -> Iterator[None]:
 
 def copy_with_fixed_quantile(transform: Any, quantile: float, has_users_code: bool) -> Any:
     """Return an equivalent transform whose own RNGs are replaced by fixed-quantile RNGs."""
-    python, numpy = FixedQuantileRandom(quantile), FixedQuantileGenerator(quantile)
+    python = FixedQuantileRandom(quantile)
+    numpy = FixedQuantileGenerator(quantile)
     if not has_users_code:
         find_adapter(transform).set_generators(transform := isolate(transform), python, numpy)
         return transform
     substitutes = {
-        id(each): python if has_type(each, random.Random) else numpy
-        for each in walk(transform)
-        if has_type(each, (random.Random, np.random.Generator, np.random.RandomState))
+        id(content): python if has_type(content, random.Random) else numpy
+        for content in walk(transform)
+        if has_type(content, (random.Random, np.random.Generator, np.random.RandomState))
     }
-    for each in list(walk(transform := copy_transform(transform, substitutes))):
-        find_adapter(each).set_generators(each, python, numpy)
+    for content in list(walk(transform := copy_transform(transform, substitutes))):
+        find_adapter(content).set_generators(content, python, numpy)
     return transform
 
 
 def list_code_modules(transform: Any) -> list[str]:
     """The modules that define the user's classes and functions inside a transform."""
-    code = [it if has_type(it, (type, types.FunctionType)) else type(it) for it in walk(transform)]
+    code = [
+        content if has_type(content, (type, types.FunctionType)) else type(content)
+        for content in walk(transform)
+    ]
     own = {cls.__module__ for cls in type(transform).__mro__[:-1]}  # Even if in site-packages.
-    names = own | {each.__module__ for each in code if is_users_module(each.__module__)}
+    names = own | {constant.__module__ for constant in code if is_users_module(constant.__module__)}
     return sorted(name for name in names if name in sys.modules and not name.startswith("torch."))

@@ -57,7 +57,8 @@ class _ThreadGenerators(threading.local):
 
     def __init__(self) -> None:
         self.are_in_use = False
-        self.python, self.numpy = random.Random(0), np.random.RandomState(0)
+        self.python = random.Random(0)
+        self.numpy = np.random.RandomState(0)
         self._by_device: dict[torch.device, torch.Generator] = {}
 
     def find_for(self, device: torch.device) -> torch.Generator | None:
@@ -83,31 +84,35 @@ class Generators:
     def __init__(self, *transforms: Any, device: torch.device | None = None) -> None:
         self._transforms = transforms
         self._cuda = _add_index(device) if device is not None and device.type == "cuda" else None
-        self._seeds_all = not all(find_adapter(it).draws_from_torch_alone(it) for it in transforms)
+        self._seeds_all = not all(
+            find_adapter(transform).draws_from_torch_alone(transform) for transform in transforms
+        )
         found = list(search(transforms)) if self._seeds_all else []
-        contents = [each.value for each in found]
-        modules = {f"{_name_module(each)}." for each in contents if _is_code(each)}
+        contents = [generator.value for generator in found]
+        modules = {f"{_name_module(content)}." for content in contents if _is_code(content)}
         self.is_library_code = all(module.startswith(_LIBRARY_CODE) for module in modules)
         self._held: list[Any] = []
         # Pairs of an AlbumentationsX transform and the composition whose generators it borrows if
         # the user's code calls it alone. Seeding a pair for each would be much slower.
         self._borrowers: list[tuple[Any, Any]] = []
-        for each in _select_seedable(found):
-            if id(each.value) in _created_in_calls:
+        for seedable in _select_seedable(found):
+            if id(seedable.value) in _created_in_calls:
                 continue
-            if (lender := _find_lender(each)) is None:
-                self._held.append(each.value)
+            if (lender := _find_lender(seedable)) is None:
+                self._held.append(seedable.value)
             elif not self.is_library_code:
-                self._borrowers.append((each.value, lender))
+                self._borrowers.append((seedable.value, lender))
         self._held += _wrap_bit_generators(contents, self._held)
         self._has_owners = any(map(is_owner, self._held))
         self._twins = {} if self._has_owners else _find_twins(self._held)
         self._new: dict[int, Any] = {}  # By a hash of each generator's path from the transform.
-        self.packages = {it for it in _PACKAGES if any(n.startswith(f"{it}.") for n in modules)}
+        self.packages = {
+            package for package in _PACKAGES if any(n.startswith(f"{package}.") for n in modules)
+        }
         self.mentions_rng = uses_any_name(contents, _DRAWING_NAMES)
         self.was_seeded = False
         self._numba = () if self.is_library_code else list_numba_generators()
-        if any(id(each) in _created_in_calls for each in contents):
+        if any(id(content) in _created_in_calls for content in contents):
             self.adopt_new()
 
     def seed(self, key: int) -> None:
@@ -139,7 +144,8 @@ class Generators:
             return False
         has_imported_numba = self._numba != (numba := list_numba_generators())
         self._numba = numba
-        known, new = {*map(id, self._held), *(id(it) for it, _ in self._borrowers)}, {}
+        known = {*map(id, self._held), *(id(borrower) for borrower, _ in self._borrowers)}
+        new = {}
         for found in _select_seedable(list(search(self._transforms, _MAX_SEARCHED_OBJECTS))):
             if id(found.value) not in known:
                 digest = hashlib.blake2b(repr(found.path).encode(), digest_size=8).digest()
@@ -154,11 +160,13 @@ class Generators:
 
     def read_states(self) -> list[tuple[Any, Any]]:
         generators = self._list_known() + _list_generators(self._new.values())
-        return [(each, _read_state(each)) for each in generators]
+        return [(generator, _read_state(generator)) for generator in generators]
 
     def have_advanced(self, states: list[tuple[Any, Any]]) -> bool:
         """Whether anything was drawn since `read_states` returned `states`."""
-        return any(_flatten(state) != _flatten(_read_state(each)) for each, state in states)
+        return any(
+            _flatten(state) != _flatten(_read_state(generator)) for generator, state in states
+        )
 
     def _list_known(self) -> list[Any]:
         if _local.are_in_use:
@@ -184,8 +192,12 @@ def preserving_rng_state(
     has to use them, which is safe only while no other thread draws from them.
     """
     if redirects is None:
-        redirects = all(each.is_library_code for each in sets)
-    packages = sorted(set[str]().union(*(each.packages for each in sets))) if redirects else []
+        redirects = all(generator_set.is_library_code for generator_set in sets)
+    packages = (
+        sorted(set[str]().union(*(generator_set.packages for generator_set in sets)))
+        if redirects
+        else []
+    )
     with Undo() as undo, redirecting(packages, _local.python, _local.numpy):
         if redirects:
             RedirectTorch(_local.find_for).activate(undo)
@@ -202,7 +214,9 @@ def _find_twins(generators: list[Any]) -> dict[int, int]:
     Code may rely on their equal draws, as with a `Compose(seed=7)` each for images and masks.
     """
     firsts: dict[bytes, int] = {}
-    pairs = ((id(each), pickle.dumps(_flatten(_read_state(each)))) for each in generators)
+    pairs = (
+        (id(generator), pickle.dumps(_flatten(_read_state(generator)))) for generator in generators
+    )
     return {own: first for own, state in pairs if (first := firsts.setdefault(state, own)) != own}
 
 
@@ -213,17 +227,20 @@ def _add_index(device: torch.device) -> torch.device:
 def _can_seed(value: Any) -> bool:
     """Whether `value` is a generator, other than a global one or `SystemRandom`."""
     is_generator = has_type(value, GENERATORS) and not has_type(value, random.SystemRandom)
-    return is_generator and not any(value is each for each in _GLOBALS)
+    return is_generator and not any(value is generator for generator in _GLOBALS)
 
 
 def _select_seedable(found: list[Found]) -> list[Found]:
     """Select the generators, with AlbumentationsX's transforms in place of those that they own."""
-    owners = {id(each.value): each.value for each in found if is_owner(each.value)}
+    owners = {
+        id(generator.value): generator.value for generator in found if is_owner(generator.value)
+    }
     owned = set(map(id, walk(list(map(list_state, owners.values())))))
     return [
-        each
-        for each in found
-        if id(each.value) in owners or (_can_seed(each.value) and id(each.value) not in owned)
+        generator
+        for generator in found
+        if id(generator.value) in owners
+        or (_can_seed(generator.value) and id(generator.value) not in owned)
     ]
 
 
@@ -232,7 +249,8 @@ def _find_lender(found: Found) -> Any:
 
     A user's subclass has none, as it may read its own generators in any call.
     """
-    lender, is_library = None, type(found.value).__module__.startswith("albumentations.")
+    lender = None
+    is_library = type(found.value).__module__.startswith("albumentations.")
     while is_library and found.holder is not None:
         found = found.holder
         lender = found.value if is_owner(found.value) else lender
@@ -241,8 +259,11 @@ def _find_lender(found: Found) -> Any:
 
 def _list_generators(held: Iterable[Any]) -> list[Any]:
     """Replace each AlbumentationsX transform with its generators, unless they are fixed ones."""
-    groups = (bind_to_thread(each, each) if is_owner(each) else (each,) for each in held)
-    return [each for group in groups for each in group if has_type(each, GENERATORS)]
+    groups = (
+        bind_to_thread(generator, generator) if is_owner(generator) else (generator,)
+        for generator in held
+    )
+    return [generator for group in groups for generator in group if has_type(generator, GENERATORS)]
 
 
 def _is_code(value: Any) -> bool:
@@ -261,8 +282,12 @@ def _name_module(code: Any) -> str | None:
 
 def _wrap_bit_generators(contents: list[Any], held: list[Any]) -> list[np.random.Generator]:
     """Return a generator around each bit generator that is not inside one of `held` already."""
-    inside = {id(getattr(each, "_bit_generator", None)) for each in (*held, *_GLOBALS)}
-    bare = [it for it in contents if has_type(it, np.random.BitGenerator) and id(it) not in inside]
+    inside = {id(getattr(generator, "_bit_generator", None)) for generator in (*held, *_GLOBALS)}
+    bare = [
+        content
+        for content in contents
+        if has_type(content, np.random.BitGenerator) and id(content) not in inside
+    ]
     return list(map(np.random.Generator, bare))
 
 

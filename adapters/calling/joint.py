@@ -76,7 +76,8 @@ class JointCall:
     """Calls a `Joint`'s transform. Takes and returns a tuple with one sample per binding."""
 
     def __init__(self, transform: Any, bindings: Sequence[Binding]) -> None:
-        self.__wrapped__, self._bindings = isolate(transform), bindings
+        self.__wrapped__ = isolate(transform)
+        self._bindings = bindings
         self._adapter = find_joint_adapter(transform)
         masks = (binding for binding in bindings if binding.role == "mask")
         self._stacks = frozenset(place for place, mask in enumerate(masks) if mask.is_stack)
@@ -124,7 +125,8 @@ class TargetCall(JointCall):
 
 def _check_stacks(targets: Targets) -> None:
     for place in targets.stacks:
-        mask, boxes = targets.masks[place], targets.points["boxes"]
+        mask = targets.masks[place]
+        boxes = targets.points["boxes"]
         if (count := mask.shape[0 if find_kind(mask) == "tensor" else 2]) != len(boxes):
             raise ValueError(
                 f"it has {count} masks for {len(boxes)} boxes, but the first samples had one for "
@@ -140,12 +142,12 @@ def _drop_padding(targets: Targets) -> Targets:
     if is_real.all():
         return targets
     labels = {
-        name: each[is_real] if len(each) == len(boxes) else each
-        for name, each in targets.labels.items()
+        name: labels[is_real] if len(labels) == len(boxes) else labels
+        for name, labels in targets.labels.items()
     }
     points = {
-        role: each[is_real] if role == "boxes" or targets.has_groups else each
-        for role, each in targets.points.items()
+        role: points[is_real] if role == "boxes" or targets.has_groups else points
+        for role, points in targets.points.items()
     }
     masks = list(targets.masks)
     for place in targets.stacks:
@@ -161,7 +163,8 @@ class OnMask:
         self.__wrapped__ = transform
 
     def __call__(self, mask: Any) -> Any:
-        adapter, kind = find_joint_adapter(self.__wrapped__), find_kind(mask)
+        adapter = find_joint_adapter(self.__wrapped__)
+        kind = find_kind(mask)
         *size, channels = (mask.movedim(0, 2) if kind == "tensor" else mask).shape
         binding = Binding("", "mask", Conversion(kind, flattens=channels == 1))
         convert = Conversion(adapter.mask_kind, "hwc", None, adapter.find_image_class())

@@ -24,8 +24,10 @@ class Mixing:
         self.__wrapped__ = transform
 
     def __call__(self, batches: tuple[torch.Tensor, Any]) -> tuple[Any, torch.Tensor]:
-        images, labels = batches[0], convert_labels(batches[1]).to(batches[0].device)
-        adapter, count = find_adapter(self.__wrapped__), len(images)
+        images = batches[0]
+        labels = convert_labels(batches[1]).to(batches[0].device)
+        adapter = find_adapter(self.__wrapped__)
+        count = len(images)
         adapter.check_mixing(self.__wrapped__, labels)
         if count % 2 == 0 or not adapter.mixes_in_pairs:
             return self._mix(images, labels, None)
@@ -67,4 +69,4 @@ def _repeat_row(batch: torch.Tensor, row: int) -> torch.Tensor:
 
 
 def _drop_row(batch: torch.Tensor, row: int) -> torch.Tensor:
-    return batch[[each for each in range(len(batch)) if each != row]]
+    return batch[[other for other in range(len(batch)) if other != row]]

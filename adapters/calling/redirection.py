@@ -76,7 +76,11 @@ class RedirectTorch(ScopedMode):
         keywords = dict(keywords or {})
         generator = keywords.pop("generator", None)
         if generator is None or generator is torch.default_generator:
-            tensors = [it for it in (*arguments, *keywords.values()) if torch.is_tensor(it)]
+            tensors = [
+                argument
+                for argument in (*arguments, *keywords.values())
+                if torch.is_tensor(argument)
+            ]
             own = (tensors[0] if tensors else torch.empty(0)).device
             generator = self._find_generator(torch.device(keywords.get("device") or own))
         if name in _FILLS:
@@ -89,7 +93,8 @@ class _Overlay:
     """Looks attributes up in `top` first, and then in `base`."""
 
     def __init__(self, top: Any, base: Any) -> None:
-        self._top, self._base = top, base
+        self._top = top
+        self._base = base
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._top if hasattr(self._top, name) else self._base, name)
@@ -99,7 +104,8 @@ class _Proxy:
     """Replaces the global `name` in `module`, and forwards to the current thread's target."""
 
     def __init__(self, module: str, name: str) -> None:
-        self._module, self._name = module, name
+        self._module = module
+        self._name = name
 
     def __getattr__(self, attribute: str) -> Any:
         targets = _targets.by_module.get(self._module, _REAL)
@@ -135,9 +141,11 @@ def _update_users(
 def _list_modules(packages: tuple[str, ...], imported: int) -> list[str]:
     """List the modules to patch. `imported` counts all modules, so an import renews the cache."""
     prefixes = tuple(f"{package}." for package in packages)
-    modules = [it for it in sys.modules.copy().items() if f"{it[0]}.".startswith(prefixes)]
+    modules = [entry for entry in sys.modules.copy().items() if f"{entry[0]}.".startswith(prefixes)]
     return [name for name, module in modules if _list_names(getattr(module, "__dict__", {}))]
 
 
 def _list_names(names: dict[str, Any]) -> list[str]:
-    return [it for it in _REAL if names.get(it) is _REAL[it] or type(names.get(it)) is _Proxy]
+    return [
+        real for real in _REAL if names.get(real) is _REAL[real] or type(names.get(real)) is _Proxy
+    ]

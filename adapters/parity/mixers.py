@@ -28,13 +28,15 @@ def check_mixer(
 
     `labels` is an example of a batch of labels. `known` caches the results of earlier checks.
     """
-    for each in (*find_adapter(mixer).read_mixer(mixer).cases, mixer):
-        settings = {name: it for name, it in vars(each).items() if not name.startswith("_")}
-        key = repr((type(each), settings, dtype, labels.dtype, labels.shape[1:]))
+    for case in (*find_adapter(mixer).read_mixer(mixer).cases, mixer):
+        settings = {
+            name: setting for name, setting in vars(case).items() if not name.startswith("_")
+        }
+        key = repr((type(case), settings, dtype, labels.dtype, labels.shape[1:]))
         if key not in known:
-            known[key] = _find_difference(each, dtype, labels)
+            known[key] = _find_difference(case, dtype, labels)
         if cause := known[key]:
-            raise Declined(f"the installed {name_transform(each)} differs from our kernel: {cause}")
+            raise Declined(f"the installed {name_transform(case)} differs from our kernel: {cause}")
 
 
 def _find_difference(mixer: Any, dtype: torch.dtype, example: torch.Tensor) -> str | None:

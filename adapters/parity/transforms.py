@@ -97,7 +97,8 @@ class ParityCheck:
 
     def run_library(self, image: np.ndarray, quantile: float) -> torch.Tensor:
         """Return the library's result. Raises `CallFailed`."""
-        transform, given = self.described.transform, self.described.given
+        transform = self.described.transform
+        given = self.described.given
         # A class may make a generator in its own module, whose name can change between releases.
         homes = {type(part.transform).__module__ for part in self.described.walk()}
         modules = sorted({*_DRAWING_MODULES, *homes})
@@ -139,7 +140,7 @@ def _pickle_reading(reading: d.Reading) -> bytes:
     """Return a cache key. A table's function is left out, as it just calls the library."""
     pickler = pickle.Pickler(file := io.BytesIO())
     pickler.dispatch_table = {
-        d.LookUpTable: lambda it: (d.LookUpTable, (None, it.mean, it.deviation))
+        d.LookUpTable: lambda table: (d.LookUpTable, (None, table.mean, table.deviation))
     }
     pickler.dump(reading)
     return file.getvalue()
@@ -155,7 +156,9 @@ def _find_difference(check: ParityCheck, size: tuple[int, ...]) -> str | None:
     resizes = any(isinstance(leaf, d.Resize) for leaf in leaves)
     pads = any(isinstance(leaf, d.Crop) and leaf.border for leaf in leaves)
     # The children of a composition have been checked already. Only its draws are left to check.
-    is_composition = any(each.children and not each.is_registered for each in part.walk())
+    is_composition = any(
+        description.children and not description.is_registered for description in part.walk()
+    )
     tolerance = _find_tolerance(part.reading, is_composition)
     probes: list[Any] = [make_smooth_probe if is_composition else make_varied_probe]
     # Autocontrast does nothing to an image that already has black and white.
@@ -177,7 +180,7 @@ def _find_difference(check: ParityCheck, size: tuple[int, ...]) -> str | None:
             if cause := _compare(actual, expected, tolerance):
                 return cause
             if (resizes or pads) and not is_composition and len(sizes) == 1:
-                sizes += [_scale_size(actual.shape[:2], each) for each in _SIZE_FACTORS]
+                sizes += [_scale_size(actual.shape[:2], factor) for factor in _SIZE_FACTORS]
     return None
 
 
@@ -209,7 +212,8 @@ def _scale_size(size: Sequence[int], factors: Sequence[float]) -> tuple[int, int
 
 def _list_quantiles(part: Described) -> Iterator[float]:
     """Yield a quantile that passes any likely gate, then one per option not checked separately."""
-    count, first = _USERS_QUANTILES if part.is_registered else 3, next(iter(part.reading), None)
+    count = _USERS_QUANTILES if part.is_registered else 3
+    first = next(iter(part.reading), None)
     if isinstance(first, d.Branching) and not part.children:
         count = max(count, len(first.branches))
     yield 0.00937
@@ -236,17 +240,17 @@ def _find_tolerance(reading: d.Reading, is_composition: bool) -> _Tolerance:
 def _count_value_steps(reading: d.Reading) -> int:
     """Return the largest number of descriptions that compute new values for any one sample."""
     total = 0
-    for each in reading:
-        match each:
+    for description in reading:
+        match description:
             case d.Choice(options, _, count, with_replacement):
                 counts = sorted(map(_count_value_steps, options), reverse=True)
                 total += sum(counts[:1] * count if with_replacement else counts[:count])
             case d.BlendChains(ops, _, (_, longest)):
                 total += 1 + longest * max(map(_count_value_steps, ops))
             case d.When() | d.Let():
-                total += max(map(_count_value_steps, each.branches))
+                total += max(map(_count_value_steps, description.branches))
             case _:
-                total += not each.copies_pixels
+                total += not description.copies_pixels
     return total
 
 

@@ -43,7 +43,8 @@ _PIXEL_OPS: dict[str, Callable[[Expression], d.Description]] = {
 
 
 def _draw_level(op: Any) -> Expression:
-    mean, spread = read_number("magnitude", op.magnitude), op.magnitude_std
+    mean = read_number("magnitude", op.magnitude)
+    spread = op.magnitude_std
     magnitude: e.Value = mean
     if spread == math.inf:
         magnitude = e.uniform(0, mean)
@@ -72,7 +73,9 @@ def _read_affine_arguments(name: str, level: Expression, hparams: Any) -> dict[s
 
 
 def _describe(op: Any, given: InputSpec) -> d.Description:
-    name, level, keywords = op.name, _draw_level(op), op.kwargs
+    name = op.name
+    level = _draw_level(op)
+    keywords = op.kwargs
     if name in _PIXEL_OPS:
         return _PIXEL_OPS[name](level)
     if quality := _QUALITIES.get(name.removesuffix("Increasing")):
@@ -93,9 +96,14 @@ def _describe(op: Any, given: InputSpec) -> d.Description:
 
 
 def read_op(op: Any, given: InputSpec) -> d.Reading:
-    library, name = sys.modules[MODULE], op.name
+    library = sys.modules[MODULE]
+    name = op.name
     functions = library.NAME_TO_OP.get(name), library.LEVEL_TO_ARG.get(name)
-    is_own = all(getattr(each, "func", each).__module__ == MODULE for each in functions if each)
+    is_own = all(
+        getattr(function, "func", function).__module__ == MODULE
+        for function in functions
+        if function
+    )
     # Copies of a `partial` do not compare equal, but their reprs do.
     if not is_own or repr(functions) != repr((op.aug_fn, op.level_fn)):
         raise Declined("its functions were replaced, so its behaviour is unknown")

@@ -48,7 +48,8 @@ def _read_random_resized_crop(transform: Any, given: InputSpec) -> d.Reading:
 
 
 def _read_resize_keep_ratio(transform: Any, given: InputSpec) -> d.Reading:
-    (height, width), longest = _read_size(transform), read_number("longest", transform.longest)
+    height, width = _read_size(transform)
+    longest = read_number("longest", transform.longest)
     ratios = HEIGHT / height, WIDTH / width
     ratio = e.maximum(*ratios) * longest + e.minimum(*ratios) * (1 - longest)
     scale = e.uniform(*read_positive_range("random_scale_range", transform.random_scale_range))

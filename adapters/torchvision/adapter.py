@@ -11,7 +11,6 @@ from ffcv_bridge.adapters.torchvision import (
     distortions,
     geometry,
     mixing,
-    noise,
     policies,
     targets,
     values,
@@ -38,7 +37,7 @@ _CONVERTING = ("Lambda", "PILToTensor", "ToImage", "ToTensor")
 class TorchvisionAdapter(JointAdapter):
     package = V1
     readers = geometry.READERS | distortions.READERS
-    readers |= values.READERS | noise.READERS | policies.READERS
+    readers |= values.READERS | policies.READERS
     containers = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
     drawing_modules = (f"{V1}.transforms",)
     mask_kind = "tensor"

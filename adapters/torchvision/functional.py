@@ -139,7 +139,8 @@ def _read_pillow_pad(
 
 def _warp(image: TensorImage, matrix: Any, size: Any, interpolation: Any, fill: Any) -> Any:
     """torchvision's `matrix` takes positions from the result's centre to the image's."""
-    (height, width), (xx, xy, x, yx, yy, y) = size, matrix
+    height, width = size
+    xx, xy, x, yx, yy, y = matrix
     x += (image.size[1] - xx * width - xy * height) / 2
     y += (image.size[0] - yx * width - yy * height) / 2
     sampling = _find_sampling(interpolation, _freeze(fill), image.given)

@@ -171,7 +171,8 @@ def _read_random_crop(transform: Any, given: InputSpec) -> d.Reading:
     height, width = read_integers("size", transform.size, (2,), minimum=1)
     if not transform.padding and not transform.pad_if_needed:
         return (d.Crop(shapes.place_anywhere(height, width)),)
-    border, reading = read_border(transform, given), []
+    border = read_border(transform, given)
+    reading = []
     left, top, right, bottom = _read_padding(transform.padding or 0)
     if is_v2(transform):
         top, right = right, top  # v2 stores all four, as left, right, top, bottom.
@@ -204,7 +205,7 @@ def _read_center(transform: Any) -> shapes.Pair:
 def _read_rotation(transform: Any, given: InputSpec) -> d.Reading:
     inverse = shapes.invert_rotation(e.uniform(*read_range("degrees", transform.degrees)))
     if given.kind == "pil":  # Pillow rounds to 15 decimals, which makes right angles exact.
-        cosine, sine = (round(each * 1e15) / 1e15 for each in inverse[::2])
+        cosine, sine = (round(entry * 1e15) / 1e15 for entry in inverse[::2])
         inverse = cosine, -sine, sine, cosine
     style = read_warp_style(transform, given)
     if not transform.expand:

@@ -60,7 +60,8 @@ class _Marking:
 
     def __call__(self, *inputs: Any) -> Any:
         """The user's own children at the start of a `Compose` get the targets as stored."""
-        rest, compose = self.__wrapped__, sys.modules[V2].Compose
+        rest = self.__wrapped__
+        compose = sys.modules[V2].Compose
         while rest.__class__ is compose and not is_v2(rest.transforms[0]):
             first, *others = rest.transforms
             results = first(*inputs)
@@ -75,10 +76,12 @@ class _Marking:
             (record,) = inputs
             if not isinstance(record, dict):
                 return [record]
-            names, values = list(record), list(record.values())
+            names = list(record)
+            values = list(record.values())
             first = next((name for name in ("image", *names) if _is_photo(record.get(name))), None)
         else:
-            names, values = list(self._names), list(inputs)
+            names = list(self._names)
+            values = list(inputs)
             first = names[0]
         for place, (name, value) in enumerate(zip(names, values, strict=False)):
             if name != first:

@@ -18,8 +18,8 @@ def read_mixer(transform: Any) -> MixerReading:
     if name in ("Compose", "RandomApply", "RandomChoice", "RandomOrder"):
         # A composition never looks at its inputs, so it can pass a log from child to child.
         readings = list(map(_read_child, transform.transforms))
-        recorder = copy_with(transform, transforms=[each.recorder for each in readings])
-        return MixerReading(recorder, tuple(case for each in readings for case in each.cases))
+        recorder = copy_with(transform, transforms=[reading.recorder for reading in readings])
+        return MixerReading(recorder, tuple(case for reading in readings for case in reading.cases))
     if name == "Identity":
         return MixerReading(lambda *inputs: inputs, ())
     if name not in ("CutMix", "MixUp"):
@@ -45,6 +45,7 @@ def _record(mixer: Any, log: MixLog, labels: torch.Tensor) -> tuple[MixLog, torc
     if type(mixer).__name__ == "MixUp":
         log.blend(slice(None), weight := drawn["lam"])
     else:
-        (left, top, right, bottom), weight = drawn["box"], drawn["lam_adjusted"]
+        left, top, right, bottom = drawn["box"]
+        weight = drawn["lam_adjusted"]
         log.paste(slice(None), top, bottom, left, right)
     return log, mixer._mixup_label(labels, lam=weight)

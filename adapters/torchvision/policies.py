@@ -33,7 +33,8 @@ class _AugmentationSpace:
     """A policy's augmentation space: its ops, and the magnitude bins of each."""
 
     def __init__(self, transform: Any, given: InputSpec, bins: Any) -> None:
-        self._transform, self._given = transform, given
+        self._transform = transform
+        self._given = given
         self.bins = read_integer("num_magnitude_bins", bins, minimum=1)
         self._table, self._doubled = self._tabulate(_SIDE), self._tabulate(2 * _SIDE)
         self.names = list(self._table)
@@ -55,17 +56,18 @@ class _AugmentationSpace:
         """Describe one op, with its magnitude drawn uniformly from `bins`."""
         if name in _WITHOUT_MAGNITUDE:
             return _WITHOUT_MAGNITUDE[name]
-        if name not in self._table or not all(each in range(self.bins) for each in bins):
+        if name not in self._table or not all(magnitude in range(self.bins) for magnitude in bins):
             raise decline(name, bins)
         magnitudes, is_signed = self._table[name]
-        magnitude = e.pick([float(magnitudes[int(each)]) for each in bins])
+        magnitude = e.pick([float(magnitudes[int(magnitude)]) for magnitude in bins])
         if not magnitudes.equal(self._doubled[name][0]):
             # The epsilon keeps a whole number of pixels from being truncated to one less.
             magnitude = magnitude / _SIDE * (HEIGHT if name.endswith("Y") else WIDTH) + 1e-4
         return (self._describe(name, e.signed(self._sign * magnitude) if is_signed else magnitude),)
 
     def _describe(self, name: str, magnitude: Value) -> d.Description:
-        transform, given = self._transform, self._given
+        transform = self._transform
+        given = self._given
         if name in _QUALITIES:
             return adjust(_QUALITIES[name], 1 + magnitude, find_arithmetic(transform, given))
         if name == "Posterize":
@@ -91,7 +93,9 @@ def _read_auto_augment(transform: Any, given: InputSpec) -> d.Reading:
 
     def describe(policy: Any) -> d.Reading:
         steps = [(read_number("p", p), space.describe(name, [bin])) for name, p, bin in policy]
-        return tuple(each for p, reading in steps for each in d.sometimes(p, *reading))
+        return tuple(
+            description for p, reading in steps for description in d.sometimes(p, *reading)
+        )
 
     policies = transform._policies if is_v2(transform) else transform.policies
     return (d.Choice.evenly(map(describe, policies)),)

@@ -30,8 +30,8 @@ def list_changed(transform: Any, name: str | None) -> frozenset[Role]:
         return IMAGE if name in _IMAGE_ONLY else EVERYTHING
     if not isinstance(types := transform.dtype, dict):
         return IMAGE
-    points = [getattr(find_classes(), each, None) for each in ("BoundingBoxes", "KeyPoints")]
-    return EVERYTHING if any(types.get(each, types.get("others")) for each in points) else PIXELS
+    points = [getattr(find_classes(), name, None) for name in ("BoundingBoxes", "KeyPoints")]
+    return EVERYTHING if any(types.get(kind, types.get("others")) for kind in points) else PIXELS
 
 
 def call(transform: Any, given: Targets) -> Targets:
@@ -68,7 +68,7 @@ def _call_with_target(transform: Any, given: Targets, masks: list[Any]) -> Targe
     labels = {name: to_array(after[key]) for name, key in keys.items()}
     if uses_indices:
         kept = to_array(after["labels"])
-        labels = {name: each[kept] for name, each in given.labels.items()}
+        labels = {name: labels[kept] for name, labels in given.labels.items()}
         if given.has_groups and len(points["keypoints"]) != len(points["boxes"]):
             points["keypoints"] = points["keypoints"][kept]
     result = Targets([image, *others], [_unwrap(after[key]) for key in mask_keys], points, labels)

@@ -1,4 +1,4 @@
-"""Readers of torchvision's pixel-level transforms: colour, blur, erasing and conversions."""
+"""Readers of torchvision's pixel-level transforms: colour, blur, noise, erasing and conversions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +24,8 @@ from ffcv_bridge.compiler.ir import expressions as e
 from ffcv_bridge.compiler.ir.descriptions import Declined
 from ffcv_bridge.compiler.ir.expressions import Value
 from ffcv_bridge.compiler.ir.spec import InputSpec
+
+_MAX_UINT8_NOISE = 16  # In multiples of white. Far larger noise overflows the library's int16.
 
 
 def adjust(quality: Any, amount: Value, arithmetic: d.Arithmetic) -> d.Description:
@@ -64,7 +66,8 @@ def _read_photometric_distort(transform: Any, given: InputSpec) -> d.Reading:
         adjustment = adjust(quality, e.uniform(low, high), find_arithmetic(transform, given))
         return d.sometimes(probability, adjustment)
 
-    contrast, colour = read("contrast"), read("saturation") + read("hue")
+    contrast = read("contrast")
+    colour = read("saturation") + read("hue")
     return (
         *read("brightness"),
         d.Choice.evenly([contrast + colour, colour + contrast]),
@@ -80,7 +83,9 @@ def _read_grayscale(transform: Any, given: InputSpec) -> d.Reading:
 
 def _gated(describe: Callable[[Any, InputSpec], d.Description]) -> Reader:
     """Make a reader for a transform that applies one description with probability `p`."""
-    return lambda each, given: d.sometimes(read_number("p", each.p), describe(each, given))
+    return lambda transform, given: d.sometimes(
+        read_number("p", transform.p), describe(transform, given)
+    )
 
 
 def _describe_sharpness(transform: Any, given: InputSpec) -> d.Description:
@@ -117,7 +122,7 @@ def _read_normalize(transform: Any, given: InputSpec) -> d.Reading:
     for statistic in (transform.mean, transform.std):
         entries = statistic if isinstance(statistic, list | tuple) else [statistic]
         depth = max(torch.as_tensor(entry).ndim for entry in entries) + (entries is statistic)
-        if any(torch.is_tensor(it) and it.is_cpu and it.is_shared() for it in entries):
+        if any(torch.is_tensor(entry) and entry.is_cpu and entry.is_shared() for entry in entries):
             raise Declined("its mean or std is in shared memory, and may change within an epoch")
         if depth > 1:
             raise Declined("its mean or std is not one number for each channel")
@@ -134,10 +139,23 @@ def _read_conversion(transform: Any, given: InputSpec) -> d.Reading:
     return (d.UNCHANGED if is_noop else d.LookUpTable(),)
 
 
+def _read_gaussian_noise(transform: Any, given: InputSpec) -> d.Reading:
+    if given.kind != "tensor":
+        raise d.Declined("it expects tensors")
+    mean = read_number("mean", transform.mean)
+    sigma = read_number("sigma", transform.sigma, 0)
+    for name, value in (("mean", mean), ("sigma", sigma)):
+        if abs(value) > _MAX_UINT8_NOISE and not given.is_float:
+            raise decline(name, value)
+    white = 1 if given.is_float else 255
+    return (d.Noise("normal", mean * white, sigma * white, clips=bool(transform.clip)),)
+
+
 READERS: dict[str, Reader] = {
     "ColorJitter": _read_color_jitter,
     "ConvertImageDtype": _read_conversion,
     "GaussianBlur": _read_blur,
+    "GaussianNoise": _read_gaussian_noise,
     "Grayscale": _read_grayscale,
     "Identity": lambda transform, given: (),
     "JPEG": _read_jpeg,
@@ -148,12 +166,16 @@ READERS: dict[str, Reader] = {
     "RandomChannelPermutation": lambda transform, given: shuffle_channels(given),
     "RandomEqualize": _gated(lambda transform, given: d.Equalize()),
     "RandomErasing": _gated(_describe_erasing),
-    "RandomGrayscale": _gated(lambda each, given: d.Grey(None, find_arithmetic(each, given))),
+    "RandomGrayscale": _gated(
+        lambda transform, given: d.Grey(None, find_arithmetic(transform, given))
+    ),
     "RandomInvert": _gated(lambda transform, given: d.Solarize()),
     "RandomPhotometricDistort": _read_photometric_distort,
-    "RandomPosterize": _gated(lambda each, _: d.Posterize(read_integer("bits", each.bits, 0))),
+    "RandomPosterize": _gated(
+        lambda transform, _: d.Posterize(read_integer("bits", transform.bits, 0))
+    ),
     "RandomSolarize": _gated(
-        lambda each, given: solarize(read_number("threshold", each.threshold), given)
+        lambda transform, given: solarize(read_number("threshold", transform.threshold), given)
     ),
     "ToDtype": _read_conversion,
     "ToImage": _read_conversion,
@@ -161,3 +183,5 @@ READERS: dict[str, Reader] = {
     "ToPureTensor": _read_conversion,
     "ToTensor": _read_conversion,
 }
+
+

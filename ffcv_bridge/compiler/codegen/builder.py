@@ -53,8 +53,11 @@ class ProgramBuilder:
         """Append a reading. Raises `Declined` if it has no kernel for this image."""
         builder = replace(self, site=site, parts=(*self.parts, Part(reading, site, salt)))
         for number, description in enumerate(reading):
-            scope, effects = Scope(salt).enter(number), d.list_effects((description,))
-            if builder.image.table is not None and all(type(it) is d.Paint for it in effects):
+            scope = Scope(salt).enter(number)
+            effects = d.list_effects((description,))
+            if builder.image.table is not None and all(
+                type(effect) is d.Paint for effect in effects
+            ):
                 builder = replace(builder, paints=(*builder.paints, (description, scope, site)))
             elif description != d.UNCHANGED:
                 builder = builder._materialize() if builder.paints else builder
@@ -80,7 +83,8 @@ class ProgramBuilder:
 
     def finish_branches(self, branches: Sequence[tuple[Self, ResultLayout]]) -> Executable:
         """Return one program that continues with each branch while the image is in the cache."""
-        builder, outputs = self._materialize()._append(control.keep_image()), []
+        builder = self._materialize()._append(control.keep_image())
+        outputs = []
         for number, (branch, layout) in enumerate(branches):
             branch, output = branch._store(layout, number)
             builder = builder._append(control.resume_image())
@@ -98,7 +102,8 @@ class ProgramBuilder:
         return replace(builder, site=self.site)
 
     def _store(self, layout: ResultLayout, number: int) -> tuple[Self, Output]:
-        image, is_planar = self.image, layout == "tensor"
+        image = self.image
+        is_planar = layout == "tensor"
         if image.table is not None:
             storing = image.table.store(is_planar)
         elif is_planar:
@@ -116,9 +121,14 @@ class ProgramBuilder:
 
     def _link(self, outputs: list[Output]) -> Executable:
         code = self.code
-        work = [it for it in code if it[0].kernel.touches_pixels]
-        is_normalize = [it.kernel for it, _ in work] == [tones.normalize, store.store_planes]
-        others = {it.kernel for it, _ in code if not it.kernel.touches_pixels}
+        work = [instruction for instruction in code if instruction[0].kernel.touches_pixels]
+        is_normalize = [instruction.kernel for instruction, _ in work] == [
+            tones.normalize,
+            store.store_planes,
+        ]
+        others = {
+            instruction.kernel for instruction, _ in code if not instruction.kernel.touches_pixels
+        }
         is_straight = others <= {control.start_fragment, store.open_result}
         if self.source.is_planar and is_normalize and is_straight:  # No need to go through HWC.
             normalize, site = work[0]

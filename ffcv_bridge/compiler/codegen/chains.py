@@ -40,16 +40,17 @@ def _lower_blend(blend: d.BlendChains, image: ImageState, scope: Scope) -> Code:
 def _keeps_size(reading: d.Reading) -> bool:
     """Whether a reading's result fits the mixture's memory, and leaves that memory alone."""
     return all(
-        not isinstance(each, d.BlendChains) and all(map(_keeps_size, each.branches))
-        if isinstance(each, d.Branching)
-        else each.find_size((2, 3)) == (2, 3) and each.find_size(None) is None
-        for each in reading
+        not isinstance(description, d.BlendChains) and all(map(_keeps_size, description.branches))
+        if isinstance(description, d.Branching)
+        else description.find_size((2, 3)) == (2, 3) and description.find_size(None) is None
+        for description in reading
     )
 
 
 def _lower_chain(blend: d.BlendChains, image: ImageState, scope: Scope) -> list[Instruction]:
     """Lower the longest chain. A shorter one jumps over its first ops."""
-    (shortest, longest), ops = blend.depths, []
+    shortest, longest = blend.depths
+    ops = []
     for turn in range(longest):
         instructions, after = lower(d.Choice.evenly(blend.ops), image, scope.enter(turn))
         rendering, after = after.materialize()

@@ -1,4 +1,4 @@
-"""Lowers choices and conditions to draws and forward jumps."""
+"""Lowers choices and conditions to draws and forward jumps, and `Let` to assignments."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.lowering import lowers
 from ffcv_bridge.compiler.kernels.vm import control
 from ffcv_bridge.compiler.kernels.vm.expressions import set_parameters
-from ffcv_bridge.compiler.kernels.vm.frame import MAX_PICKS
+from ffcv_bridge.compiler.kernels.vm.frame import MAX_PICKS, MAX_VALUES
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction
 
 _MAX_OPTIONS = 256
@@ -67,7 +67,8 @@ def _lower_turns(
     for turn, options in enumerate(turns):
         if options:
             more, starts, image = _lower_branches(options, image, inner.enter(turn))
-            index, skips = scope.first_pick + turn, np.array(starts, np.int64)
+            index = scope.first_pick + turn
+            skips = np.array(starts, np.int64)
             instructions += [control.jump_by_pick(pick_index=index, skips=skips), *more]
     return instructions, image
 
@@ -76,7 +77,9 @@ def _lower_branches(
     branches: Sequence[d.Reading], image: ImageState, scope: Scope
 ) -> tuple[list[Instruction], list[int], ImageState]:
     """Return the branches' code, where each of them starts, and the state after any of them."""
-    codes = _align([lower_reading(it, image, scope.enter(n)) for n, it in enumerate(branches)])
+    codes = _align(
+        [lower_reading(branch, image, scope.enter(n)) for n, branch in enumerate(branches)]
+    )
     # Each non-empty branch is followed by a jump to the end.
     edges = [0, *itertools.accumulate(len(code) + bool(code) for code, _ in codes)]
     instructions: list[Instruction] = []
@@ -105,3 +108,16 @@ def _align(codes: list[Code]) -> list[Code]:
     if not are_alike():
         raise d.Declined("only some of its draws change the type or the number of channels")
     return codes
+
+
+@lowers(d.Let, is_lazy=True)
+def _lower_let(let: d.Let, image: ImageState, scope: Scope) -> Code:
+    """Variables are stored from the end of `frame.values`, out of the parameters' way."""
+    instructions, after = lower_reading(let.reading, image, scope)
+    free = MAX_VALUES - len(let.values)
+    if any(
+        len(instruction.parameters) > free for instruction in instructions
+    ):  # As a nested `Let` has.
+        raise d.Declined(f"its variables and parameters are more than {MAX_VALUES} together")
+    assignment = set_parameters(scope.salt, (0,) * free + let.values[::-1])
+    return [assignment, *instructions], replace(after, size=let.find_size(image.size))

@@ -34,7 +34,8 @@ def lower_reading(reading: d.Reading, image: ImageState, scope: Scope) -> Code:
 
 
 def lower(description: d.Description, image: ImageState, scope: Scope) -> Code:
-    lowering, channels = _load_table().get(type(description)), image.pixels.channels
+    lowering = _load_table().get(type(description))
+    channels = image.pixels.channels
     if lowering is None:
         raise d.Declined(f"there is no kernel for {type(description).__name__}")
     if lowering.channels is not None and channels not in lowering.channels:

@@ -37,9 +37,11 @@ _FAILURES = {
 
 def _locate(*path: str) -> int:
     """Return the index of a field of the frame, in 64-bit words."""
-    dtype, offset = FRAME, 0
+    dtype = FRAME
+    offset = 0
     for name in path:
-        dtype, offset = dtype[name], offset + dtype.fields[name][1]  # type: ignore[index]
+        offset += dtype.fields[name][1]  # type: ignore[index]
+        dtype = dtype[name]
     return offset // 8
 
 
@@ -47,13 +49,14 @@ def _locate(*path: str) -> int:
 _RESULT = FRAME.itemsize // 8
 _BLANK = bytes(FRAME.itemsize + RESULT.itemsize)
 _HEIGHT, _WIDTH, _PIXELS, _STRIDE = (
-    _locate(*it) for it in [("y", "source"), ("x", "source"), ("pixels",), ("stride",)]
+    _locate(*path) for path in [("y", "source"), ("x", "source"), ("pixels",), ("stride",)]
 )
 _CHANNELS, _PIXEL_SIZE, _JPEG_SIZE, _VERIFY, _RESULTS, _KEY, _ARGUMENTS, _STATUS = map(
     _locate,
     ["channels", "pixel_size", "jpeg_size", "verify", "results", "key", "arguments", "status"],
 )
-_SEEK_TABLE, _SEEK_TABLE_SIZE = _locate("seek_table"), _locate("seek_table_size")
+_SEEK_TABLE = _locate("seek_table")
+_SEEK_TABLE_SIZE = _locate("seek_table_size")
 
 
 @lru_cache
@@ -80,10 +83,13 @@ class Source:
         channels = self.pixels.channels
         pixel_size = channels * self.memory.itemsize
         words[_HEIGHT], words[_WIDTH] = self.size
-        words[_CHANNELS], words[_PIXEL_SIZE] = channels, pixel_size
-        words[_PIXELS], words[_STRIDE] = find_address(self.memory), self.size[1] * pixel_size
+        words[_CHANNELS] = channels
+        words[_PIXEL_SIZE] = pixel_size
+        words[_PIXELS] = find_address(self.memory)
+        words[_STRIDE] = self.size[1] * pixel_size
         if self.jpeg_size:
-            words[_JPEG_SIZE], words[_SEEK_TABLE] = self.jpeg_size, words[_PIXELS] + self.jpeg_size
+            words[_JPEG_SIZE] = self.jpeg_size
+            words[_SEEK_TABLE] = words[_PIXELS] + self.jpeg_size
             words[_SEEK_TABLE_SIZE] = len(self.memory) - self.jpeg_size
         words[_VERIFY] = self.verifies
 
@@ -164,7 +170,8 @@ class Executable:
 
         Draws are seeded by `key`, unless `quantile` fixes them all. Raises `TransformError`.
         """
-        channels, element = self.source.channels, np.dtype(self.source.element)
+        channels = self.source.channels
+        element = np.dtype(self.source.element)
         if image.shape[2:] != (channels,) or image.dtype != element or not image.size:
             raise ValueError(
                 f"This program takes {element} HWC images with {channels} channels, "
@@ -188,7 +195,8 @@ class Executable:
         content = _BLANK + arguments
         words = _find_words_type(len(content)).from_buffer_copy(content)
         source.describe(words)
-        words[_ARGUMENTS], words[_RESULT + 2] = ctypes.addressof(words) + len(_BLANK), destination
+        words[_ARGUMENTS] = ctypes.addressof(words) + len(_BLANK)
+        words[_RESULT + 2] = destination
         self._run_words(words, is_dry=False)
 
     def measure(self, size: tuple[int, int], key: int) -> tuple[int, int]:
@@ -223,8 +231,9 @@ class Launch:
         arguments: Sequence[float] = (),
         quantile: float = 0,
     ) -> None:
-        self._executable, self._arguments = executable, np.array(arguments, np.float64)
-        is_valid = all(abs(each) < _LARGEST_ARGUMENT for each in arguments)
+        self._executable = executable
+        self._arguments = np.array(arguments, np.float64)
+        is_valid = all(abs(argument) < _LARGEST_ARGUMENT for argument in arguments)
         if len(arguments) != executable.argument_count or not is_valid:
             raise ValueError(
                 f"This program takes {executable.argument_count} arguments, each of a magnitude "
@@ -242,9 +251,9 @@ class Launch:
     def allocate(self, allocator: Allocator) -> list[Any]:
         """Return the batch that each output will be written to. Set the frames' sources first."""
         outputs = self._executable.outputs
-        if not all(each.size for each in outputs):
+        if not all(output.size for output in outputs):
             self._executable.program.dry_run(self.frames)
-        return [each.allocate(self._results[:, n], allocator) for n, each in enumerate(outputs)]
+        return [output.allocate(self._results[:, n], allocator) for n, output in enumerate(outputs)]
 
     def explain_failure(self, row: int, sample: str) -> TransformError:
         return self._executable.explain_failure(self.frames[row]).name_sample(sample)

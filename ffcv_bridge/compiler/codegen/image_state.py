@@ -92,7 +92,8 @@ class ImageState:
         """Decode the image and render the viewport. The table stays deferred."""
         if self.is_rendered and self.is_decoded:
             return [], self
-        border, element = self.border or d.Border(), self.pixels.element
+        border = self.border or d.Border()
+        element = self.pixels.element
         filter = Filter[self.resampling.filter.upper()] if self.resampling else Filter.NONE
         if border.mode != "constant":
             filter = Filter.ANY

@@ -17,7 +17,8 @@ def lay_out(
 
     Raises `SampleError` if it is not of `spec`, as the first results of the step at `site` were.
     """
-    dtype, batch_axes = name_dtype(spec.dtype), int(rows is not None)
+    dtype = name_dtype(spec.dtype)
+    batch_axes = int(rows is not None)
     found = getattr(value, "mode", None) if find_kind(value) == "pil" else None
     if find_kind(value) is not None and found in (None, "L", "RGB", spec.pil_mode):
         array = to_array(value)

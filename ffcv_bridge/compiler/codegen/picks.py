@@ -14,12 +14,15 @@ Picks = Sequence[tuple[Program, int, int]]
 
 
 def make_picks(picks: Sequence[Pick]) -> Picks:
-    return [(Program([draw_picks(it.choice, it.salt)]), it.turn, it.option) for it in picks]
+    return [
+        (Program([draw_picks(pick.choice, pick.salt)]), pick.turn, pick.option) for pick in picks
+    ]
 
 
 def find_picked(picks: Picks, keys: np.ndarray) -> np.ndarray:
     """Return, for each sample's key, whether that sample makes all the picks."""
-    frames, is_picked = np.zeros(len(keys), FRAME), np.ones(len(keys), bool)
+    frames = np.zeros(len(keys), FRAME)
+    is_picked = np.ones(len(keys), bool)
     frames["key"] = keys
     for program, turn, option in picks:
         program.run(frames)

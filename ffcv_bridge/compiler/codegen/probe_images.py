@@ -33,7 +33,8 @@ def _make_patches(channels: int) -> np.ndarray:
     noise = random.integers(0, 256, (*SMALL, channels), np.uint8)
     rows, columns = np.arange(SMALL[0])[:, None] // 5, np.arange(SMALL[1]) // 7
     colours = noise[rows, columns]  # One for each patch.
-    white, smooth = np.uint8(255), make_smooth_probe(*SMALL, channels)
+    white = np.uint8(255)
+    smooth = make_smooth_probe(*SMALL, channels)
     kinds = [
         noise,
         noise[..., :1],  # Greys.

@@ -15,12 +15,14 @@ def tabulate(parts: tuple[Part, ...], pixels: PixelFormat) -> Iterator[Part]:
     """Yield equivalent parts. A worker can then lower them without importing their library."""
     builder = ProgramBuilder.start(pixels)
     for is_table, group in groupby(parts, _is_table):
-        run, image = list(group), builder.image
+        run = list(group)
+        image = builder.image
         alone = None
         if is_table and image.dtype == torch.uint8 and not builder.paints:
             alone = ProgramBuilder.start(PixelFormat(image.pixels.channels))
         for part in run:
-            builder, alone = builder.add(*part), alone and alone.add(*part)
+            builder = builder.add(*part)
+            alone = alone and alone.add(*part)
         if alone and (table := alone.image.table):
             yield run[-1]._replace(reading=(d.LookUpTable(partial(_look_up, table.values)),))
         else:
@@ -28,7 +30,7 @@ def tabulate(parts: tuple[Part, ...], pixels: PixelFormat) -> Iterator[Part]:
 
 
 def _is_table(part: Part) -> bool:
-    return all(type(each) is d.LookUpTable for each in part.reading)
+    return all(type(description) is d.LookUpTable for description in part.reading)
 
 
 def _look_up(table: torch.Tensor, image: torch.Tensor) -> torch.Tensor:

@@ -48,11 +48,13 @@ class MixLog:
         """Keep `weight` of these rows. Its precision is also that of the partner's weight."""
         mix = self.mixes[-1]
         mix["blends"][rows] = True
-        mix["weight"][rows], mix["partners_weight"][rows] = weight, 1 - weight
+        mix["weight"][rows] = weight
+        mix["partners_weight"][rows] = 1 - weight
 
     def paste(self, rows: Any, top: int, bottom: int, left: int, right: int) -> None:
         """Paste a box into these rows. Its bounds mean what they do in a slice."""
-        mix, (height, width) = self.mixes[-1], self.shape[2:]
+        mix = self.mixes[-1]
+        height, width = self.shape[2:]
         mix["top"][rows], mix["bottom"][rows], _ = slice(top, bottom).indices(height)
         mix["left"][rows], mix["right"][rows], _ = slice(left, right).indices(width)
 

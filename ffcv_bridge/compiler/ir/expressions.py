@@ -152,7 +152,8 @@ def signed(value: Value) -> Expression:
 
 def pick(values: Sequence[Value]) -> Value:
     """One of `values`, chosen uniformly at random."""
-    number, picked = uniform(0, len(values)), values[-1]
+    number = uniform(0, len(values))
+    picked = values[-1]
     for position in reversed(range(len(values) - 1)):
         picked = where(number < position + 1, values[position], picked)
     return picked

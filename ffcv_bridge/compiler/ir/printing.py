@@ -32,7 +32,10 @@ class _Printer:
 
     def finish(self, format_root: Callable[[Self], str]) -> str:
         text = format_root(self)
-        names = [f"t{number} = {it}" for number, it in enumerate(self._definitions.values())]
+        names = [
+            f"t{number} = {definition}"
+            for number, definition in enumerate(self._definitions.values())
+        ]
         return f"{text} where {', '.join(names)}" if names else text
 
     def format(self, value: Any, precedence: int = 0) -> str:
@@ -47,12 +50,13 @@ class _Printer:
         if self._has_own_draws(value):
             return format_description(value)
         if dataclasses.is_dataclass(value):
-            fields = [f"{name}={self.format(it)}" for name, it in _list_fields(value)]
+            fields = [f"{name}={self.format(member)}" for name, member in _list_fields(value)]
             return f"{type(value).__name__}({', '.join(fields)})"
         return f"{value:.6g}" if isinstance(value, float) else str(value)
 
     def _format_expression(self, expression: Expression, precedence: int) -> str:
-        operator, operands = expression.operator, expression.operands
+        operator = expression.operator
+        operands = expression.operands
         if operator not in _INFIX:
             return f"{operator}({', '.join(map(self.format, operands))})" if operands else operator
         symbol, own = _INFIX[operator]
@@ -65,7 +69,7 @@ class _Printer:
             self._uses[value] += 1
             children = value.operands if self._uses[value] == 1 else ()
         elif dataclasses.is_dataclass(value) and not self._has_own_draws(value):
-            children = [each for _, each in _list_fields(value)]
+            children = [member for _, member in _list_fields(value)]
         for child in children:
             self._count_uses(child)
 
@@ -74,5 +78,7 @@ class _Printer:
 
 
 def _list_fields(value: Any) -> list[tuple[str, Any]]:
-    shown = [it for it in dataclasses.fields(value) if it.repr]
-    return [(it.name, own) for it in shown if (own := getattr(value, it.name)) != it.default]
+    shown = [field for field in dataclasses.fields(value) if field.repr]
+    return [
+        (field.name, own) for field in shown if (own := getattr(value, field.name)) != field.default
+    ]

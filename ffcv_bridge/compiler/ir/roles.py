@@ -32,7 +32,8 @@ class Targets:
     @property
     def has_groups(self) -> bool:
         """Whether each box has a group of keypoints, which is kept or dropped with the box."""
-        boxes, keypoints = self.points.get("boxes"), self.points.get("keypoints")
+        boxes = self.points.get("boxes")
+        keypoints = self.points.get("keypoints")
         if boxes is None or keypoints is None:
             return False
         return keypoints.ndim == 3 and len(keypoints) == len(boxes)

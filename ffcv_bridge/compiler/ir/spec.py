@@ -170,7 +170,8 @@ class SampleSpec:
 
         A conversion made by the transform itself is the user's, so it changes the output format.
         """
-        kind, output = find_kind(result), self.output
+        kind = find_kind(result)
+        output = self.output
         likely = given.layout if kind == given.kind else NATURAL_LAYOUT.get(kind)
         channels = given.channels if len(given.shape) == 3 else None
         after = replace(SampleSpec.observe(result, likely, output, channels), is_foreign=True)
@@ -189,7 +190,8 @@ class SampleSpec:
         device = output.device if after.device == given.device else after.device
         if not is_converted:
             return replace(after, output=replace(output, device=device))
-        is_tensor, is_chw = kind == "tensor", after.layout == "chw"
+        is_tensor = kind == "tensor"
+        is_chw = after.layout == "chw"
         output = OutputFormat(
             "tensor" if is_tensor else "numpy",
             after.layout,
@@ -217,7 +219,8 @@ class SampleSpec:
         """The spec of the same samples as one batch in the format `output`."""
         if self.kind is None:
             return replace(self, is_batch=True, is_foreign=False)
-        layout, shape = self.layout and (output.layout or self.layout), self.shape
+        layout = self.layout and (output.layout or self.layout)
+        shape = self.shape
         if layout is not None and (layout != self.layout or output.is_flat):
             height, width = self.size
             if layout == "chw":

@@ -15,4 +15,3 @@ from ffcv_bridge.compiler.ir.descriptions.geometry import *
 from ffcv_bridge.compiler.ir.descriptions.mixing import *
 from ffcv_bridge.compiler.ir.descriptions.noise import *
 from ffcv_bridge.compiler.ir.descriptions.tables import *
-from ffcv_bridge.compiler.ir.descriptions.variables import *

@@ -41,7 +41,7 @@ class Description(ABC):
         By default these are the fields that are annotated as `Value`, in order.
         """
         declared = fields(self)  # type: ignore[arg-type]
-        return tuple(getattr(self, each.name) for each in declared if each.type is Value)
+        return tuple(getattr(self, member.name) for member in declared if member.type is Value)
 
     @property
     def copies_pixels(self) -> bool:
@@ -196,12 +196,34 @@ def list_effects(reading: Reading) -> Iterator[Description]:
 
 def draws(reading: Reading) -> bool:
     """Whether the result depends on random numbers."""
-    expressions, seen = [it for each in reading for it in each.parameters], set()
+    expressions = [parameter for description in reading for parameter in description.parameters]
+    seen = set()
     while expressions:
         if isinstance(value := expressions.pop(), Expression) and value not in seen:
             seen.add(value)
             expressions += value.operands
-    return any(each.operator == "uniform" for each in seen) or any(
-        each.has_own_draws or (isinstance(each, Branching) and any(map(draws, each.branches)))
-        for each in reading
+    return any(expression.operator == "uniform" for expression in seen) or any(
+        description.has_own_draws
+        or (isinstance(description, Branching) and any(map(draws, description.branches)))
+        for description in reading
     )
+
+
+@dataclass(frozen=True)
+class Let(Branching):
+    """Evaluate `values` once, then apply `reading`, in which `variable(n)` is `values[n]`."""
+
+    values: tuple[Value, ...]
+    reading: Reading
+    keeps_size: bool = False  # The reading ends by restoring the size of its input.
+
+    @property
+    def branches(self) -> Sequence[Reading]:
+        return (self.reading,)
+
+    @property
+    def parameters(self) -> tuple[Value, ...]:
+        return self.values
+
+    def find_size(self, size: Size) -> Size:
+        return size if self.keeps_size else None

@@ -83,7 +83,8 @@ def _blend(value: float, degenerate: float, element: object, blend: _Blend) -> f
 def find_mean(frame: Frame, element: object, arithmetic: int, of_grey: bool) -> float:
     """The mean of all values, or of an RGB image's luma if `of_grey`. NaN if memory ran out."""
     length = frame.x.size * (1 if of_grey else frame.channels)
-    memory, luma = reserve(frame, STRIPS, 4 * length), _choose_luma(arithmetic)
+    memory = reserve(frame, STRIPS, 4 * length)
+    luma = _choose_luma(arithmetic)
     if not memory:
         return np.nan
     columns = pointer(memory, np.float32)  # Per-column sums, as one sum would not vectorise.
@@ -111,7 +112,8 @@ def _blend_with_mean(value: float, element: object, parameters: tuple[float, _Bl
 
 @kernel(touches_pixels=True, arithmetic=Constant, element=Element)
 def adjust_contrast(frame: Frame, settings: Settings) -> int:
-    arithmetic, factor = constant(settings.arithmetic), frame.values[0]
+    arithmetic = constant(settings.arithmetic)
+    factor = frame.values[0]
     mean = find_mean(frame, settings.element, arithmetic, frame.channels == 3)
     if np.isnan(mean) and is_uint8(settings.element):
         return Status.OUT_OF_MEMORY
@@ -128,7 +130,8 @@ def adjust_contrast(frame: Frame, settings: Settings) -> int:
 def _blend_with_grey(
     red: float, green: float, blue: float, element: object, parameters: tuple[_Luma, _Blend]
 ) -> Colour:
-    grey, blend = _find_grey(red, green, blue, element, parameters[0]), parameters[1]
+    grey = _find_grey(red, green, blue, element, parameters[0])
+    blend = parameters[1]
     return (
         _blend(red, grey, element, blend),
         _blend(green, grey, element, blend),
@@ -138,28 +141,25 @@ def _blend_with_grey(
 
 @kernel(touches_pixels=True, arithmetic=Constant, element=Element)
 def adjust_saturation(frame: Frame, settings: Settings) -> int:
-    luma, blend = (
-        _choose_luma(constant(settings.arithmetic)),
-        _prepare_blend(frame.values[0], constant(settings.arithmetic)),
-    )
+    luma = _choose_luma(constant(settings.arithmetic))
+    blend = _prepare_blend(frame.values[0], constant(settings.arithmetic))
     return map_colours(frame, settings.element, _blend_with_grey, (luma, blend))
 
 
 @kernel(touches_pixels=True, channels=int, arithmetic=Constant, element=Element)
 def make_grey(frame: Frame, settings: Settings) -> int:
     """Convert an image of one or three channels to a grey image of one or three channels."""
-    element, width, luma = (
-        settings.element,
-        frame.x.size,
-        _choose_luma(constant(settings.arithmetic)),
-    )
+    element = settings.element
+    width = frame.x.size
+    luma = _choose_luma(constant(settings.arithmetic))
     stride = width * settings.channels * size_of(element)
     canvas = reserve_canvas(frame, frame.y.size * stride)
     strip = reserve(frame, STRIPS, width * size_of(element))
     if not (canvas and strip):
         return Status.OUT_OF_MEMORY
     for y in range(frame.y.size):
-        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        row = find_row(frame, y, element)
+        out = pointer(canvas + y * stride, element)
         if frame.channels == 3:
             greys = out if settings.channels == 1 else pointer(strip, element)
             for x in range(width):
@@ -168,7 +168,8 @@ def make_grey(frame: Frame, settings: Settings) -> int:
             row = greys
         for x in range(width if settings.channels == 3 else 0):
             out[3 * x] = out[3 * x + 1] = out[3 * x + 2] = row[x]
-    frame.channels, frame.pixel_size = settings.channels, settings.channels * size_of(element)
+    frame.channels = settings.channels
+    frame.pixel_size = settings.channels * size_of(element)
     adopt(frame, canvas, stride)
     return Status.OK
 
@@ -178,17 +179,20 @@ def adjust_sharpness(frame: Frame, settings: Settings) -> int:
     """Blend with a 3 x 3 mean whose centre has weight 5. Border pixels are not blended."""
     if min(frame.y.size, frame.x.size) <= 2:
         return Status.OK
-    element, step, height = settings.element, frame.channels, frame.y.size
-    length, stride = frame.x.size * step, frame.x.size * frame.pixel_size
-    canvas, strip = reserve_canvas(frame, height * stride), reserve(frame, STRIPS, 4 * length)
+    element = settings.element
+    step = frame.channels
+    height = frame.y.size
+    length = frame.x.size * step
+    stride = frame.x.size * frame.pixel_size
+    canvas = reserve_canvas(frame, height * stride)
+    strip = reserve(frame, STRIPS, 4 * length)
     if not (canvas and strip):
         return Status.OUT_OF_MEMORY
-    columns, blend = (
-        pointer(strip, np.float32),
-        _prepare_blend(frame.values[0], constant(settings.arithmetic)),
-    )
+    columns = pointer(strip, np.float32)
+    blend = _prepare_blend(frame.values[0], constant(settings.arithmetic))
     for y in range(height):
-        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        row = find_row(frame, y, element)
+        out = pointer(canvas + y * stride, element)
         for i in range(length):
             out[i] = row[i] if is_uint8(element) else clip(f32(row[i]), element)
         if 0 < y < height - 1:
@@ -222,7 +226,8 @@ def _lower_enhance(enhance: d.Enhance, pixels: PixelFormat, salt: int) -> list[I
 
 @lowers(d.Grey, GREY_OR_RGB)
 def _lower_grey(grey: d.Grey, pixels: PixelFormat, salt: int) -> list[Instruction]:
-    channels, arithmetic = grey.count_channels(pixels.channels), Arithmetic[grey.arithmetic.upper()]
+    channels = grey.count_channels(pixels.channels)
+    arithmetic = Arithmetic[grey.arithmetic.upper()]
     if channels == pixels.channels == 1:
         return []
     return [make_grey(channels=channels, arithmetic=arithmetic, element=pixels.element)]

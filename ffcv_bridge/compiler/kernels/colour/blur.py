@@ -39,7 +39,8 @@ def _compute_gaussian_taps(frame: Frame, slot: int, sigma: float, size: float) -
     radius = int(min(size // 2, _MAX_SIGMAS * sigma)) if sigma > 0 and size > 0 else 0
     memory = reserve(frame, slot, 4 * (2 * radius + 1))
     if memory:
-        weights, total = pointer(memory, np.float32), 0.0
+        weights = pointer(memory, np.float32)
+        total = 0.0
         for i in range(2 * radius + 1):
             weights[i] = math.exp(-0.5 * ((i - radius) / sigma) ** 2) if radius else 1.0
             total += weights[i]
@@ -63,7 +64,8 @@ def _weigh_rows(
     out: int, to: object, rows: Integers, element: object, taps: tuple[int, int], length: int
 ) -> None:
     """Write the weighted sum of `rows` (addresses). `to`, `element`: output and input types."""
-    weights, radius = pointer(taps[0], np.float32), taps[1]
+    weights = pointer(taps[0], np.float32)
+    radius = taps[1]
     for i in range(0, length, ROW_LANES):
         total = zero_lanes(ROW_LANES)
         for tap in range(2 * radius + 1):
@@ -75,8 +77,11 @@ def _weigh_rows(
 @kernel(touches_pixels=True, element=Element)
 def blur_gaussian(frame: Frame, settings: Settings) -> int:
     """Parameters: sigma, the filter's height and width. Rounding: once, at the end."""
-    element, height, channels = settings.element, frame.y.size, frame.channels
-    length, stride = frame.x.size * channels, frame.x.size * frame.pixel_size
+    element = settings.element
+    height = frame.y.size
+    channels = frame.channels
+    length = frame.x.size * channels
+    stride = frame.x.size * frame.pixel_size
     taps_y = _compute_gaussian_taps(frame, TAPS_Y, frame.values[0], frame.values[1])
     taps_x = _compute_gaussian_taps(frame, TAPS_X, frame.values[0], frame.values[2])
     margin = taps_x[1] * channels
@@ -85,7 +90,8 @@ def blur_gaussian(frame: Frame, settings: Settings) -> int:
     canvas = reserve_canvas(frame, height * stride) if move_to_canvas(frame) else 0
     if not (canvas and addresses and between and taps_y[0] and taps_x[0]):
         return Status.OUT_OF_MEMORY
-    rows, line = pointer(addresses, np.int64), between + 4 * margin
+    rows = pointer(addresses, np.int64)
+    line = between + 4 * margin
     for y in range(height):
         for tap in range(2 * taps_y[1] + 1):
             row = fold(y + tap - taps_y[1], height, Edge.REFLECT.value)
@@ -121,8 +127,11 @@ def _apply_box(out: int, rows: Integers, length: int, box: tuple[int, int, int])
 @kernel(touches_pixels=True)
 def blur_with_boxes(frame: Frame, settings: Settings) -> int:
     """Pillow's Gaussian, for uint8. Parameters: sigma. Rounding: after each of its six passes."""
-    box, height, channels = _compute_box(frame.values[0]), frame.y.size, frame.channels
-    reach, length = box[0] + 1, frame.x.size * channels
+    box = _compute_box(frame.values[0])
+    height = frame.y.size
+    channels = frame.channels
+    reach = box[0] + 1
+    length = frame.x.size * channels
     margin = reach * channels
     lines = reserve(frame, STRIPS, length + 2 * margin), reserve(frame, TAPS_X, length + 2 * margin)
     addresses = reserve(frame, TAPS_Y, 8 * (2 * reach + 1))
@@ -135,7 +144,8 @@ def blur_with_boxes(frame: Frame, settings: Settings) -> int:
             if number == 0:
                 copy_bytes(lines[0] + margin, frame.pixels + y * frame.stride, length)
             for step in range(3 if number == 0 else 1):
-                line, out = lines[step % 2], canvas + y * length
+                line = lines[step % 2]
+                out = canvas + y * length
                 if number == 0:
                     row = pointer(line + margin, np.uint8)
                     _extend(row, frame.x.size, channels, reach, Edge.EDGE.value)

@@ -52,9 +52,7 @@ def _pick_one(red: float, green: float, blue: float, source: float, fill: float)
 
 
 @inlined
-def _pick(
-    red: float, green: float, blue: float, element: object, parameters: _Row
-) -> Colour:
+def _pick(red: float, green: float, blue: float, element: object, parameters: _Row) -> Colour:
     return (
         _pick_one(red, green, blue, parameters[0], parameters[3]),
         _pick_one(red, green, blue, parameters[1], parameters[3]),

@@ -31,8 +31,10 @@ def _count_row_of_tiles(
     frame: Frame, counts: Integers, top: int, tile: tuple[int, int], columns: int
 ) -> None:
     """Write a histogram for each tile. Where a tile reaches beyond the image, that is mirrored."""
-    (tile_height, tile_width), width = tile, frame.x.size
-    reflect, inside = int(Edge.REFLECT.value), min(width // tile_width, columns)
+    tile_height, tile_width = tile
+    width = frame.x.size
+    reflect = int(Edge.REFLECT.value)
+    inside = min(width // tile_width, columns)
     for i in range(256 * columns):
         counts[i] = 0
     for y in range(top, top + tile_height):
@@ -51,8 +53,11 @@ def _tabulate(counts: Integers, limit: int, area: int, table: Integers) -> None:
     excess = i32(0)
     for value in range(256):
         kept = fmin(counts[value], i32(limit))
-        excess, counts[value] = i32(excess + counts[value] - kept), kept
-    rest, total, scale = excess & 255, 0, f32(255) / f32(area)
+        excess = i32(excess + counts[value] - kept)
+        counts[value] = kept
+    rest = excess & 255
+    total = 0
+    scale = f32(255) / f32(area)
     step = 256 // max(rest, 1)
     for number in range(rest):
         counts[number * step] += 1
@@ -88,9 +93,11 @@ def _blend_pair(pair: int, weight: float) -> float:
 @kernel(touches_pixels=True, rows=int, columns=int)
 def equalize_tiles(frame: Frame, settings: Settings) -> int:
     """Parameters: the clip limit, as a multiple of a histogram's mean. Zero means no limit."""
-    height, width, rows, columns = frame.y.size, frame.x.size, settings.rows, settings.columns
+    height, width = frame.y.size, frame.x.size
+    rows, columns = settings.rows, settings.columns
     stride = width * frame.channels
-    canvas, strips = reserve_canvas(frame, height * stride), reserve(frame, STRIPS, 12 * width)
+    canvas = reserve_canvas(frame, height * stride)
+    strips = reserve(frame, STRIPS, 12 * width)
     tables = reserve(frame, BETWEEN_PASSES, 256 * rows * columns)
     bins = reserve(frame, TAPS_X, 1024 * (columns + 1))  # First histograms, then packed tables.
     if not (canvas and strips and tables and bins):
@@ -98,7 +105,8 @@ def equalize_tiles(frame: Frame, settings: Settings) -> int:
     # If either side is not a whole number of tiles, OpenCV enlarges the tiles along both.
     extra = 1 if height % rows or width % columns else 0
     tile = height // rows + extra, width // columns + extra
-    area, share = tile[0] * tile[1], fmin(frame.values[0], 256.0)
+    area = tile[0] * tile[1]
+    share = fmin(frame.values[0], 256.0)
     limit = max(int(share * area / 256), 1) if share > 0 else area
     for row in range(rows):
         _count_row_of_tiles(frame, pointer(bins, np.int32), row * tile[0], tile, columns)
@@ -106,8 +114,10 @@ def equalize_tiles(frame: Frame, settings: Settings) -> int:
             table = pointer(tables + 256 * (row * columns + column), np.uint8)
             _tabulate(pointer(bins + 1024 * column, np.int32), limit, area, table)
 
-    starts, weights = pointer(strips, np.int32), pointer(strips + 4 * width, np.float32)
-    packed, corners = pointer(bins, np.uint32), pointer(strips + 8 * width, np.uint32)
+    starts = pointer(strips, np.int32)
+    weights = pointer(strips + 4 * width, np.float32)
+    packed = pointer(bins, np.uint32)
+    corners = pointer(strips + 8 * width, np.uint32)
     for x in range(width):
         cell, weights[x] = _locate(x, tile[1], columns)
         starts[x] = 256 * cell
@@ -119,8 +129,10 @@ def equalize_tiles(frame: Frame, settings: Settings) -> int:
             below = pointer(tables + 256 * columns * min(band, rows - 1), np.uint8)
             _pack_corners(packed, above, below, columns)
             packed_band = band
-        source, destination = frame.pixels + y * frame.stride, canvas + y * stride
-        values, out = pointer(source, np.uint8), pointer(destination, np.uint8)
+        source = frame.pixels + y * frame.stride
+        destination = canvas + y * stride
+        values = pointer(source, np.uint8)
+        out = pointer(destination, np.uint8)
         for x in range(width):
             corners[x] = packed[starts[x] + values[x]]
         for x in range(width):

@@ -34,12 +34,14 @@ class Method(IntEnum):
 @helper
 def _apply_tables(frame: Frame, tables: Integers) -> int:
     """Replace each value of a grey or RGB image with `tables[256 * channel + value]`."""
-    width, stride = frame.x.size, frame.x.size * frame.channels
+    width = frame.x.size
+    stride = frame.x.size * frame.channels
     canvas = reserve_canvas(frame, frame.y.size * stride)
     if not canvas:
         return Status.OUT_OF_MEMORY
     for y in range(frame.y.size):
-        row, out = find_row(frame, y, np.uint8(0)), pointer(canvas + y * stride, np.uint8)
+        row = find_row(frame, y, np.uint8(0))
+        out = pointer(canvas + y * stride, np.uint8)
         if frame.channels == 3:
             for x in range(width):
                 red, green, blue = row[3 * x], row[3 * x + 1], row[3 * x + 2]
@@ -79,7 +81,8 @@ def apply_curve(frame: Frame, settings: Settings) -> int:
         if channel and not settings.step:
             copy_bytes(tables + 256 * channel, tables, 256)
             continue
-        table, first = pointer(tables + 256 * channel, np.uint8), channel * settings.step
+        table = pointer(tables + 256 * channel, np.uint8)
+        first = channel * settings.step
         for value in range(256):
             table[value] = _to_byte(_follow(constant(settings.shape), value, frame.values, first))
     return _apply_tables(frame, pointer(tables, np.uint8))

@@ -57,11 +57,14 @@ def _turn_as_pillow(red: float, green: float, blue: float, element: object, turn
     # Hue is truncated to 8 bits, so near an integer every intermediate rounding affects the result.
     # These float32 steps round as Pillow's mix of float32 and float64 does, for every colour.
     if red == top:
-        start, plus, minus = _ZERO, blue, green
+        start = _ZERO
+        plus, minus = blue, green
     elif green == top:
-        start, plus, minus = f32(2), red, blue
+        start = f32(2)
+        plus, minus = red, blue
     else:
-        start, plus, minus = f32(4), green, red
+        start = f32(4)
+        plus, minus = green, red
     ratio = (top - fmax(plus, minus)) / fmax(chroma, _ONE)
     sixths = (start + _ONE) - ratio if plus <= minus else (start - _ONE) + ratio
     turns = sixths / f32(6)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.types import Type
+from numba.core.types import Type
 
 from ffcv_bridge.compiler.kernels.colour.pixels import f32, find_row, fmax, fmin
 from ffcv_bridge.compiler.kernels.vm.arguments import Settings
@@ -37,8 +37,13 @@ _TO_RGB = np.array(
     ]
 )
 # The fixed-point values that stand for 1.
-_WEIGHT_ONE, _LINEAR_ONE, _ROOT_ONE = 1 << 12, 255 * 8, 1 << 15  # On the way to Lab.
-_ONE, _ENCODER_ONE = 1 << 14, 1 << 12  # On the way back.
+# On the way to Lab.
+_WEIGHT_ONE = 1 << 12
+_LINEAR_ONE = 255 * 8
+_ROOT_ONE = 1 << 15
+# On the way back.
+_ONE = 1 << 14
+_ENCODER_ONE = 1 << 12
 _RED, _GREEN, _BLUE = map(tuple, np.rint(_TO_RGB * _WHITE * _WEIGHT_ONE).astype(int).tolist())
 
 
@@ -81,15 +86,19 @@ def _scale_root(root: float, gain: float, offset: float) -> float:
 
 @kernel(touches_pixels=True, shares=int, roots=int)
 def rgb_to_lab(frame: Frame, settings: Settings) -> int:
-    width, stride = frame.x.size, 3 * frame.x.size
-    canvas, strip = reserve_canvas(frame, frame.y.size * stride), reserve(frame, STRIPS, 12 * width)
+    width = frame.x.size
+    stride = 3 * frame.x.size
+    canvas = reserve_canvas(frame, frame.y.size * stride)
+    strip = reserve(frame, STRIPS, 12 * width)
     if not (canvas and strip):
         return Status.OUT_OF_MEMORY
-    shares, roots = pointer(settings.shares, np.int64), pointer(settings.roots, np.float32)
+    shares = pointer(settings.shares, np.int64)
+    roots = pointer(settings.roots, np.float32)
     xs, ys = pointer(strip, np.float32), pointer(strip + 4 * width, np.float32)
     zs = pointer(strip + 8 * width, np.float32)
     for y in range(frame.y.size):
-        row, out = find_row(frame, y, np.uint8(0)), pointer(canvas + y * stride, np.uint8)
+        row = find_row(frame, y, np.uint8(0))
+        out = pointer(canvas + y * stride, np.uint8)
         for i in range(width):
             red, green, blue = row[3 * i], row[3 * i + 1], row[3 * i + 2]
             both = shares[red] + shares[256 + green] + shares[512 + blue]
@@ -147,13 +156,17 @@ def _weigh(weights: tuple[int, ...], x: int, y: int, z: int) -> int:
 
 @kernel(touches_pixels=True, encoder=int)
 def lab_to_rgb(frame: Frame, settings: Settings) -> int:
-    width, stride = frame.x.size, 3 * frame.x.size
-    canvas, strip = reserve_canvas(frame, frame.y.size * stride), reserve(frame, STRIPS, 12 * width)
+    width = frame.x.size
+    stride = 3 * frame.x.size
+    canvas = reserve_canvas(frame, frame.y.size * stride)
+    strip = reserve(frame, STRIPS, 12 * width)
     if not (canvas and strip):
         return Status.OUT_OF_MEMORY
-    encoder, linear = pointer(settings.encoder, np.uint8), pointer(strip, np.int32)
+    encoder = pointer(settings.encoder, np.uint8)
+    linear = pointer(strip, np.int32)
     for number in range(frame.y.size):
-        row, out = find_row(frame, number, np.uint8(0)), pointer(canvas + number * stride, np.uint8)
+        row = find_row(frame, number, np.uint8(0))
+        out = pointer(canvas + number * stride, np.uint8)
         for i in range(width):
             y, root = _expand_lightness(f32(row[i]))
             # (a - 128) / 500 and (b - 128) / 200, with OpenCV's rounding.

@@ -35,7 +35,8 @@ def _weigh(value: float, weight: float, element: object) -> float:
 
 @inlined
 def _blend(strip: int, partner: int, size: int, mix: Settings, element: object) -> None:
-    own, other = pointer(strip, element), pointer(partner, element)
+    own = pointer(strip, element)
+    other = pointer(partner, element)
     weight, partners_weight = mix.weight, mix.partners_weight
     for i in range(size // size_of(element)):
         total = _weigh(own[i], weight, element) + _weigh(other[i], partners_weight, element)
@@ -45,7 +46,8 @@ def _blend(strip: int, partner: int, size: int, mix: Settings, element: object) 
 @helper
 def _paste(frame: Frame, strip: int, partner: int, first: int, count: int, mix: Settings) -> None:
     """Copy the part of the box that is in the `count` lines from `first` on."""
-    size, y = (mix.right - mix.left) * frame.pixel_size, first % frame.y.source
+    size = (mix.right - mix.left) * frame.pixel_size
+    y = first % frame.y.source
     for line in range(count if size > 0 else 0):
         if mix.top <= y < mix.bottom:
             offset = line * frame.stride + mix.left * frame.pixel_size
@@ -69,7 +71,8 @@ def mix_batch(frame: Frame, settings: Settings) -> int:
             continue
         for first in range(settings.start, settings.stop, lines_per_strip):
             count = min(lines_per_strip, settings.stop - first)
-            strips, size = frame.pixels + first * frame.stride, count * frame.stride
+            strips = frame.pixels + first * frame.stride
+            size = count * frame.stride
             # The leader is overwritten first, so save what the last image needs from it.
             if mixes[last].blends:
                 copy_bytes(saved, strips + leader * settings.step, size)
@@ -77,7 +80,8 @@ def mix_batch(frame: Frame, settings: Settings) -> int:
                 _paste(frame, saved, strips + leader * settings.step, first, count, mixes[last])
             row = leader
             while True:
-                mix, strip = mixes[row], strips + row * settings.step
+                mix = mixes[row]
+                strip = strips + row * settings.step
                 partner = saved if row == last else strips + mix.partner * settings.step
                 if mix.blends:
                     _blend(strip, partner, size, mix, settings.element)
@@ -107,11 +111,13 @@ def mix_images(images: torch.Tensor, mixes: Sequence[np.ndarray], share: slice) 
     planes = channels if images.is_contiguous() else 1
     pixel_size = channels // planes * images.element_size()
     frames = np.zeros(1, FRAME)
-    frames["pixels"], frames["y"]["source"] = images.data_ptr(), height
-    frames["pixel_size"], frames["stride"] = pixel_size, width * pixel_size
+    frames["pixels"] = images.data_ptr()
+    frames["y"]["source"] = height
+    frames["pixel_size"] = pixel_size
+    frames["stride"] = width * pixel_size
     start, stop = (planes * height * row // count for row in share.indices(count)[:2])
     settings = {"images": count, "step": images.nbytes // count, "start": start, "stop": stop}
     element = list_elements()[images.dtype]
-    Program([mix_batch(mixes=each, element=element, **settings) for each in mixes]).run(frames)
+    Program([mix_batch(mixes=mix, element=element, **settings) for mix in mixes]).run(frames)
     if frames["status"][0]:
         raise MemoryError("There is no memory left to mix a batch.")

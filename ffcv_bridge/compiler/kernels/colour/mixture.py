@@ -47,7 +47,8 @@ def save_version(frame: Frame, settings: Settings) -> int:
 @helper
 def _draw_weights(frame: Frame, alpha: float, address: int, chains: int, rounding: int) -> float:
     """Write each chain's weight as a float64, with room for two more. Returns the Beta draw."""
-    weights, beta = pointer(address, np.float64), pointer(address + 8 * chains, np.float64)
+    weights = pointer(address, np.float64)
+    beta = pointer(address + 8 * chains, np.float64)
     draw_dirichlet(frame, alpha, beta, 2)
     draw_dirichlet(frame, alpha, weights, chains)
     remaining = f32(1)  # The share of the result that later chains leave to earlier ones.
@@ -64,17 +65,22 @@ def _draw_weights(frame: Frame, alpha: float, address: int, chains: int, roundin
 @kernel(touches_pixels=True, chains=int, alpha=float, rounding=Constant, element=Element)
 def blend_versions(frame: Frame, settings: Settings) -> int:
     """Replace the image, which must be version 0, with a random blend of all versions."""
-    rounding, element, chains = constant(settings.rounding), settings.element, settings.chains
-    length, size = frame.x.size * frame.channels, frame.y.size * frame.stride
+    rounding = constant(settings.rounding)
+    element = settings.element
+    chains = settings.chains
+    length = frame.x.size * frame.channels
+    size = frame.y.size * frame.stride
     canvas = reserve_canvas(frame, size)
     strip = reserve(frame, STRIPS, 8 * (length + chains + 2))
     if not (canvas and strip):
         return Status.OUT_OF_MEMORY
-    total, weights = pointer(strip, np.float32), strip + 8 * length
+    total = pointer(strip, np.float32)
+    weights = strip + 8 * length
     beta = _draw_weights(frame, settings.alpha, weights, chains, rounding)
     originals_weight = beta if rounding == Rounding.ONCE else f32(rounding != Rounding.TWICE)
     for offset in range(0, size, frame.stride):
-        original, out = pointer(frame.pixels + offset, element), pointer(canvas + offset, element)
+        original = pointer(frame.pixels + offset, element)
+        out = pointer(canvas + offset, element)
         for i in range(length):
             total[i] = originals_weight * f32(original[i])
         for chain in range(chains):

@@ -56,7 +56,8 @@ def list_quantiles(distribution: str) -> np.ndarray:
 @helper
 def draw_noise(frame: Frame, quantiles: int, out: Floats, count: int) -> None:
     """Write `count` draws from a table of `quantiles` to `out`, and up to three more after them."""
-    table, state = pointer(quantiles, np.float32), frame.random
+    table = pointer(quantiles, np.float32)
+    state = frame.random
     fixed = np.uint64(int(frame.quantile * _STEPS)) * np.uint64(0x0001_0001_0001_0001)
     is_fixed = frame.quantile != 0
     for i in range(0, count, 4):
@@ -101,13 +102,15 @@ def draw_coarse_noise(frame: Frame, settings: Settings) -> int:
     """Draw and enlarge noise, a float32 for each value. Puts its address in `frame.values`."""
     height, width, channels = frame.y.size, frame.x.size, frame.channels
     rows = max(int(height * settings.resolution), 1)
-    columns, length = max(int(width * settings.resolution), 1), width * channels
+    columns = max(int(width * settings.resolution), 1)
+    length = width * channels
     field = reserve(frame, BETWEEN_PASSES, 4 * height * length)
     widened = reserve(frame, STRIPS, 4 * (rows + 1) * length)  # The last row is for drawing in.
     taps = reserve(frame, TAPS_X, 12 * length)
     if not (field and widened and taps):
         return Status.OUT_OF_MEMORY
-    indices, weights = pointer(taps, np.int32), pointer(taps + 8 * length, np.float32)
+    indices = pointer(taps, np.int32)
+    weights = pointer(taps + 8 * length, np.float32)
     for i in range(length):
         left, right, weights[i] = _locate(i // channels, width, columns)
         indices[2 * i] = left * channels + i % channels
@@ -136,21 +139,28 @@ def apply_noise(frame: Frame, settings: Settings) -> int:
 
     Rounding, for uint8: added noise is truncated towards zero, and so is a product.
     """
-    element, width, is_drawn = settings.element, frame.x.size, settings.quantiles == 0
-    length, stride = width * frame.channels, width * frame.pixel_size
+    element = settings.element
+    width = frame.x.size
+    is_drawn = settings.quantiles == 0
+    length = width * frame.channels
+    stride = width * frame.pixel_size
     memory = int(frame.values[_FIELD]) if is_drawn else reserve(frame, STRIPS, 4 * length)
     canvas = reserve_canvas(frame, frame.y.size * stride)
     if not (memory and canvas):
         return Status.OUT_OF_MEMORY
-    offset, scale, multiplies = f32(frame.values[0]), f32(frame.values[1]), settings.multiplies != 0
+    offset = f32(frame.values[0])
+    scale = f32(frame.values[1])
+    multiplies = settings.multiplies != 0
     low, high = (f32(0), find_white(element)) if settings.clips else (f32(-np.inf), f32(np.inf))
     for y in range(frame.y.size):
         noise = pointer(memory + 4 * y * length * is_drawn, np.float32)
         if not is_drawn and (y == 0 or settings.per != _Per.CHANNEL):
             _draw_row(frame, settings.quantiles, settings.per, noise, width)
-        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        row = find_row(frame, y, element)
+        out = pointer(canvas + y * stride, element)
         for i in range(length):
-            value, drawn = f32(row[i]), offset + scale * noise[i]
+            value = f32(row[i])
+            drawn = offset + scale * noise[i]
             term = np.trunc(drawn) if is_uint8(element) else drawn
             value = fmin(fmax(value * drawn if multiplies else value + term, low), high)
             if is_uint8(element):

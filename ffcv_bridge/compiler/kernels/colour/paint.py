@@ -21,7 +21,7 @@ from ffcv_bridge.utils.hashing import hash_name
 
 
 @inlined
-def _draw_palette_index(state: np.uint64, count: int, quantile: float) -> int:
+def _draw_palette_index(state: np.uint64, count: int, quantile: float) -> int | np.int64:
     if quantile:
         return int(quantile * count)
     return np.int64(mix(state) >> np.uint64(32)) * count >> 32
@@ -33,7 +33,9 @@ def _paint_box(
 ) -> None:
     """`steps` has the row, column and channel strides of `out`, then `palette`'s channel stride."""
     # Fill values use a separate random stream, so that an image and its mask get the same boxes.
-    values, state, quantile = frame.values, mix(frame.random), frame.quantile
+    values = frame.values
+    state = mix(frame.random)
+    quantile = frame.quantile
     top, left = max(int(values[2]), 0), max(int(values[3]), 0)
     bottom = min(int(values[2] + values[0]), frame.y.size)
     width = min(int(values[3] + values[1]), frame.x.size) - left
@@ -71,7 +73,8 @@ def paint_boxes(frame: Frame, settings: Settings) -> int:
     Each channel of a box, or each value if `is_noise`, gets one of the palette's `length` entries,
     drawn uniformly. Entries are copied bitwise, so the result may have any dtype.
     """
-    channels, width = frame.channels, frame.x.size
+    channels = frame.channels
+    width = frame.x.size
     if not (settings.on_result or move_to_canvas(frame)):
         return Status.OUT_OF_MEMORY
     out = pointer(frame.destination if settings.on_result else frame.pixels, settings.element)
@@ -119,16 +122,16 @@ def _place_in_cell(
 )
 def paint_grid(frame: Frame, settings: Settings) -> int:
     """Parameters: rows, columns, and a box's share of its cell's sides. Fills as `paint_boxes`."""
-    rows, columns, ratio = int(frame.values[0]), int(frame.values[1]), frame.values[2]
+    rows, columns = int(frame.values[0]), int(frame.values[1])
+    ratio = frame.values[2]
     memory = reserve(frame, TAPS_X, 8 * (columns + 1))
     if not (memory and move_to_canvas(frame)):
         return Status.OUT_OF_MEMORY
-    out, palette = (
-        pointer(frame.pixels, settings.element),
-        pointer(settings.palette, settings.element),
-    )
+    out = pointer(frame.pixels, settings.element)
+    palette = pointer(settings.palette, settings.element)
     steps = frame.stride // size_of(settings.element), frame.channels, 1, settings.palette_step
-    lefts, top = pointer(memory, np.int64), 0
+    lefts = pointer(memory, np.int64)
+    top = 0
     lefts[0] = 0
     for x in range(columns):
         lefts[x + 1] = lefts[x] + _draw_cell_size(frame, frame.x.size - lefts[x], columns - x)

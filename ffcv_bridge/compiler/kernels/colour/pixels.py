@@ -9,13 +9,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ffcv_bridge.compiler.kernels.vm.arguments import Colour, Floats
+from ffcv_bridge.compiler.kernels.vm.arguments import Colour, Pointer
 from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import inlined
 from ffcv_bridge.compiler.kernels.vm.scratch import reserve_canvas
 from ffcv_bridge.compiler.kernels.vm.viewport import adopt
-from ffcv_bridge.compiler.kernels.vm.arguments import Pointer
 
 _Parameters = TypeVar("_Parameters")
 
@@ -65,12 +64,14 @@ def map_values(
     frame: Frame, element: object, function: Callable[..., float], parameters: _Parameters
 ) -> int:
     """Replace each value with `function(value, element, parameters)`."""
-    length, stride = frame.x.size * frame.channels, frame.x.size * frame.pixel_size
+    length = frame.x.size * frame.channels
+    stride = frame.x.size * frame.pixel_size
     canvas = reserve_canvas(frame, frame.y.size * stride)
     if not canvas:
         return Status.OUT_OF_MEMORY
     for y in range(frame.y.size):
-        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        row = find_row(frame, y, element)
+        out = pointer(canvas + y * stride, element)
         for i in range(length):
             out[i] = function(f32(row[i]), element, parameters)
     adopt(frame, canvas, stride)
@@ -85,12 +86,14 @@ def map_colours(
     parameters: _Parameters,
 ) -> int:
     """Replace each RGB pixel with `function(red, green, blue, element, parameters)`."""
-    width, stride = frame.x.size, frame.x.size * frame.pixel_size
+    width = frame.x.size
+    stride = frame.x.size * frame.pixel_size
     canvas = reserve_canvas(frame, frame.y.size * stride)
     if not canvas:
         return Status.OUT_OF_MEMORY
     for y in range(frame.y.size):
-        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        row = find_row(frame, y, element)
+        out = pointer(canvas + y * stride, element)
         for x in range(width):
             red, green, blue = f32(row[3 * x]), f32(row[3 * x + 1]), f32(row[3 * x + 2])
             red, green, blue = function(red, green, blue, element, parameters)

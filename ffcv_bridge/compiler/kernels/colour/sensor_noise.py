@@ -67,18 +67,22 @@ def _disturb(red: float, green: float, blue: float, turn_sixths: float, lift: fl
 @kernel(touches_pixels=True, normal=int, uniform=int)
 def add_sensor_noise(frame: Frame, settings: Settings) -> int:
     """Parameters: the hue's deviation in degrees, and the intensity. Rounding: to nearest."""
-    width, byte = frame.x.size, np.uint8(0)
+    width = frame.x.size
+    byte = np.uint8(0)
     memory = reserve(frame, STRIPS, 4 * width), reserve(frame, TAPS_X, 4 * width)
     canvas = reserve_canvas(frame, 3 * frame.y.size * width)
     if not (memory[0] and memory[1] and canvas):
         return Status.OUT_OF_MEMORY
-    normal, uniform = pointer(memory[0], np.float32), pointer(memory[1], np.float32)
-    deviation, intensity = f32(frame.values[0] / 60), f32(frame.values[1])
+    normal = pointer(memory[0], np.float32)
+    uniform = pointer(memory[1], np.float32)
+    deviation = f32(frame.values[0] / 60)
+    intensity = f32(frame.values[1])
     limits = _accumulate_poisson(_measure_lightness_deviation(frame) * frame.values[1])
     for y in range(frame.y.size):
         draw_noise(frame, settings.normal, normal, width)
         draw_noise(frame, settings.uniform, uniform, width)
-        row, out = find_row(frame, y, byte), pointer(canvas + 3 * y * width, byte)
+        row = find_row(frame, y, byte)
+        out = pointer(canvas + 3 * y * width, byte)
         for x in range(width):
             events = f32(uniform[x] > limits[0]) + f32(uniform[x] > limits[1])
             events += f32(uniform[x] > limits[2]) + f32(uniform[x] > limits[3])
@@ -91,5 +95,6 @@ def add_sensor_noise(frame: Frame, settings: Settings) -> int:
 
 @lowers(d.SensorNoise, channels=[3])
 def _lower_sensor_noise(_: d.SensorNoise, pixels: PixelFormat, salt: int) -> list[Instruction]:
-    normal, uniform = list_quantiles("normal"), list_quantiles("uniform")
+    normal = list_quantiles("normal")
+    uniform = list_quantiles("uniform")
     return [add_sensor_noise(salt=hash_name(salt, "noise"), normal=normal, uniform=uniform)]

@@ -1,7 +1,5 @@
 """Kernels that store a rendered viewport in the batch, and kernels that apply look-up tables."""
 
-from typing import Any
-
 import numba
 import numpy as np
 
@@ -70,7 +68,8 @@ def _look_up(frame: Frame, out: Floats, table: Floats, planar: bool) -> None:
     height, width, channels = frame.y.size, frame.x.size, frame.channels
     step, plane = (1, height * width) if planar else (channels, 1)
     for y in range(height):
-        row, first = pointer(frame.pixels + y * frame.stride, np.uint8), y * width * step
+        row = pointer(frame.pixels + y * frame.stride, np.uint8)
+        first = y * width * step
         if channels == 3:
             for x in range(width):
                 red, green, blue = row[3 * x], row[3 * x + 1], row[3 * x + 2]
@@ -98,7 +97,9 @@ def store_through_table(frame: Frame, settings: Settings) -> int:
 
 
 @inlined
-def _normalize(value: int, constants: tuple[float, float, float], divides: tuple[int, int]) -> float:
+def _normalize(
+    value: int, constants: tuple[float, float, float], divides: tuple[int, int]
+) -> float | np.float32:
     scale, mean, factor = constants
     centred = (np.float32(value) / scale if divides[0] else np.float32(value) * scale) - mean
     return centred / factor if divides[1] else centred * factor
@@ -116,7 +117,8 @@ def store_normalized(frame: Frame, settings: Settings) -> int:
 
     `constants` has those three float32s for each channel. Layout: CHW if `planar`, else HWC.
     """
-    height, width, at = frame.y.size, frame.x.size, pointer(settings.constants, np.float32)
+    height, width = frame.y.size, frame.x.size
+    at = pointer(settings.constants, np.float32)
     red, green, blue = (at[0], at[1], at[2]), (at[3], at[4], at[5]), (at[6], at[7], at[8])
     divides = constant(settings.divides_first), constant(settings.divides_last)
     step, plane = (1, height * width) if constant(settings.planar) else (3, 1)
@@ -137,7 +139,8 @@ def apply_table(frame: Frame, settings: Settings) -> int:
 
     Without a `table`, the run-time arguments are the table.
     """
-    element, table = settings.element, settings.table or frame.arguments
+    element = settings.element
+    table = settings.table or frame.arguments
     frame.pixel_size = frame.channels * size_of(element)
     stride = frame.x.size * frame.pixel_size
     canvas = reserve_canvas(frame, frame.y.size * stride)

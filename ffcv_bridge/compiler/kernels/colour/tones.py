@@ -3,7 +3,7 @@
 import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
-from ffcv_bridge.compiler.kernels.colour.blend import find_mean
+from ffcv_bridge.compiler.kernels.colour.blend import Arithmetic, find_mean
 from ffcv_bridge.compiler.kernels.colour.pixels import (
     clip,
     f32,
@@ -70,7 +70,8 @@ def posterize(frame: Frame, settings: Settings) -> int:
 @helper
 def _stretch(frame: Frame, element: object, gains: Floats, offsets: Floats, clips: bool) -> int:
     """Apply a gain and an offset per channel, in float64. Both buffers must be a whole row long."""
-    length, stride = frame.x.size * frame.channels, frame.x.size * frame.pixel_size
+    length = frame.x.size * frame.channels
+    stride = frame.x.size * frame.pixel_size
     canvas = reserve_canvas(frame, frame.y.size * stride)
     if not canvas:
         return Status.OUT_OF_MEMORY
@@ -78,7 +79,8 @@ def _stretch(frame: Frame, element: object, gains: Floats, offsets: Floats, clip
         gains[i], offsets[i] = gains[i - frame.channels], offsets[i - frame.channels]
     low, high = (0.0, np.float64(find_white(element))) if clips else (-np.inf, np.inf)
     for y in range(frame.y.size):
-        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        row = find_row(frame, y, element)
+        out = pointer(canvas + y * stride, element)
         for i in range(length):
             out[i] = fmin(fmax(row[i] * gains[i] + offsets[i], low), high)
     adopt(frame, canvas, stride)
@@ -92,7 +94,8 @@ def normalize(frame: Frame, settings: Settings) -> int:
     memory = reserve(frame, STRIPS, 16 * length)
     if not memory:
         return Status.OUT_OF_MEMORY
-    gains, offsets = pointer(memory, np.float64), pointer(memory + 8 * length, np.float64)
+    gains = pointer(memory, np.float64)
+    offsets = pointer(memory + 8 * length, np.float64)
     for channel in range(frame.channels):
         gains[channel] = 1 / pointer(settings.deviations, np.float64)[channel]
         offsets[channel] = -pointer(settings.means, np.float64)[channel] * gains[channel]
@@ -102,8 +105,11 @@ def normalize(frame: Frame, settings: Settings) -> int:
 @kernel(touches_pixels=True, element=Element)
 def autocontrast(frame: Frame, settings: Settings) -> int:
     """Stretch each channel to the full range, unless it is constant. Rounding: Pillow's."""
-    element, channels, length = settings.element, frame.channels, frame.x.size * frame.channels
-    memory, ends = reserve(frame, STRIPS, 16 * length), reserve(frame, BETWEEN_PASSES, 8 * length)
+    element = settings.element
+    channels = frame.channels
+    length = frame.x.size * frame.channels
+    memory = reserve(frame, STRIPS, 16 * length)
+    ends = reserve(frame, BETWEEN_PASSES, 8 * length)
     if not (memory and ends):
         return Status.OUT_OF_MEMORY
     lows, highs = pointer(ends, element), pointer(ends + 4 * length, element)
@@ -116,7 +122,8 @@ def autocontrast(frame: Frame, settings: Settings) -> int:
     for i in range(length - 1, channels - 1, -1):
         lows[i - channels] = fmin(lows[i - channels], lows[i])
         highs[i - channels] = fmax(highs[i - channels], highs[i])
-    gains, offsets = pointer(memory, np.float64), pointer(memory + 8 * length, np.float64)
+    gains = pointer(memory, np.float64)
+    offsets = pointer(memory + 8 * length, np.float64)
     for channel in range(channels):
         low, high = np.float64(lows[channel]), np.float64(highs[channel])
         gains[channel] = find_white(element) / (high - low) if high > low else 1.0
@@ -149,7 +156,9 @@ def _equalize_counts(counts: Integers, total: int) -> None:
 @kernel(touches_pixels=True, element=Element)
 def equalize(frame: Frame, settings: Settings) -> int:
     """Flatten each channel's 256-bin histogram, as Pillow does."""
-    element, channels, width = settings.element, frame.channels, frame.x.size
+    element = settings.element
+    channels = frame.channels
+    width = frame.x.size
     stride = width * frame.pixel_size
     canvas = reserve_canvas(frame, frame.y.size * stride)
     memory = reserve(frame, STRIPS, 8 * 256 * channels)
@@ -170,7 +179,8 @@ def equalize(frame: Frame, settings: Settings) -> int:
     for channel in range(channels):
         _equalize_counts(pointer(memory + 8 * 256 * channel, np.int64), frame.y.size * width)
     for y in range(frame.y.size):
-        row, out = find_row(frame, y, element), pointer(canvas + y * stride, element)
+        row = find_row(frame, y, element)
+        out = pointer(canvas + y * stride, element)
         for channel in range(channels):
             for x in range(width):
                 value = table[256 * channel + _to_bin(row[channels * x + channel], element)]
@@ -205,3 +215,29 @@ def _lower_autocontrast(_: d.AutoContrast, pixels: PixelFormat, salt: int) -> li
 @lowers(d.Equalize, GREY_OR_RGB)
 def _lower_equalize(_: d.Equalize, pixels: PixelFormat, salt: int) -> list[Instruction]:
     return [equalize(element=pixels.element)]
+
+
+@inlined
+def _brighten_and_stretch(value: float, element: object, parameters: tuple[float, ...]) -> float:
+    brightness, contrast, offset = parameters
+    return clip(clip(value * brightness, element) * contrast + offset, element)
+
+
+@kernel(touches_pixels=True, element=Element)
+def adjust_brightness_then_contrast(frame: Frame, settings: Settings) -> int:
+    """Parameters: the two factors. Rounding: one truncation, at the end."""
+    brightness = frame.values[0]
+    contrast = frame.values[1]
+    mean = find_mean(frame, settings.element, Arithmetic.OPENCV.value, frame.channels == 3)
+    if np.isnan(mean) and is_uint8(settings.element):
+        return Status.OUT_OF_MEMORY
+    offset = clip(f32(mean * brightness), settings.element) * (1 - contrast)
+    parameters = f32(brightness), f32(contrast), f32(offset)
+    return map_values(frame, settings.element, _brighten_and_stretch, parameters)
+
+
+@lowers(d.BrightnessThenContrast, GREY_OR_RGB)
+def _lower_brightness_then_contrast(
+    _: d.BrightnessThenContrast, pixels: PixelFormat, salt: int
+) -> list[Instruction]:
+    return [adjust_brightness_then_contrast(element=pixels.element)]

@@ -37,15 +37,18 @@ def sum_taps(
 def _list_matrix_taps(frame: Frame, stride: int, offsets: Integers, weights: Floats) -> int:
     count = 0
     for i in range(9):
-        offsets[count], weights[count] = i // 3 * stride + i % 3 * frame.channels, frame.values[i]
+        offsets[count] = i // 3 * stride + i % 3 * frame.channels
+        weights[count] = frame.values[i]
         count += frame.values[i] != 0
     return count
 
 
 @helper
 def _list_line_taps(frame: Frame, stride: int, offsets: Integers, weights: Floats) -> int:
-    values, count = frame.values, 0
-    last, start, stop = int(values[0]) - 1, values[1], values[2]
+    values = frame.values
+    count = 0
+    last = int(values[0]) - 1
+    start, stop = values[1], values[2]
     for i in range(last + 1):
         along = i * ((stop - start) / last) + start if i < last else stop
         y = min(max(int(np.rint(last // 2 + values[3] * along + values[5])), 0), last)
@@ -64,13 +67,16 @@ def convolve(frame: Frame, settings: Settings) -> int:
     Rounding: the sum is float32, and is rounded half to even, as in OpenCV.
     """
     side = int(frame.values[0]) if settings.is_line else 3
-    length, stride = frame.x.size * frame.channels, find_padded_stride(frame, side // 2)
+    length = frame.x.size * frame.channels
+    stride = find_padded_stride(frame, side // 2)
     padded = pad_image(frame, frame.pixels, frame.stride, side // 2, Edge.REFLECT.value)
     taps = reserve(frame, TAPS_Y, 8 * max(side, 9)), reserve(frame, TAPS_X, 4 * max(side, 9))
     canvas = reserve_canvas(frame, frame.y.size * length)
     if not (padded and taps[0] and taps[1] and canvas):
         return Status.OUT_OF_MEMORY
-    offsets, weights, byte = pointer(taps[0], np.int64), pointer(taps[1], np.float32), np.uint8(0)
+    offsets = pointer(taps[0], np.int64)
+    weights = pointer(taps[1], np.float32)
+    byte = np.uint8(0)
     if settings.is_line:
         count = _list_line_taps(frame, stride, offsets, weights)
     else:

@@ -25,8 +25,11 @@ def blur_to_mean(frame: Frame, settings: Settings) -> int:
     Each column has a running sum. Runs of about sqrt(side) columns are summed next, and a square
     is then a few runs and a few single columns.
     """
-    side, channels, byte = int(frame.values[0]), frame.channels, np.uint8(0)
-    length, stride = frame.x.size * channels, find_padded_stride(frame, side // 2)
+    side = int(frame.values[0])
+    channels = frame.channels
+    byte = np.uint8(0)
+    length = frame.x.size * channels
+    stride = find_padded_stride(frame, side // 2)
     padded = pad_image(frame, frame.pixels, frame.stride, side // 2, Edge.REFLECT.value)
     line_size = 4 * (stride + ROW_LANES)
     line = reserve(frame, STRIPS, 2 * line_size)  # The sums of columns, and then those of runs.
@@ -36,11 +39,15 @@ def blur_to_mean(frame: Frame, settings: Settings) -> int:
         return Status.OUT_OF_MEMORY
     run = int(math.sqrt(side))
     runs = side // run if side > 7 else 0  # In a small square, the extra pass would save nothing.
-    columns, parts = pointer(taps[0], np.int64), pointer(taps[0] + 8 * side, np.int64)
-    sums, weights = pointer(line, np.float32), pointer(taps[1], np.float32)
+    columns = pointer(taps[0], np.int64)
+    parts = pointer(taps[0] + 8 * side, np.int64)
+    sums = pointer(line, np.float32)
+    weights = pointer(taps[1], np.float32)
     ones = pointer(taps[1] + 4 * side, np.float32)
     for tap in range(side):
-        columns[tap], ones[tap], weights[tap] = 4 * tap * channels, 1, 1 / (side * side)
+        columns[tap] = 4 * tap * channels
+        ones[tap] = 1
+        weights[tap] = 1 / (side * side)
         column = tap * run if tap < runs else tap + runs * (run - 1)
         parts[tap] = 4 * column * channels + (line_size if tap < runs else 0)
     for i in range(line_size // 2):
@@ -48,7 +55,8 @@ def blur_to_mean(frame: Frame, settings: Settings) -> int:
     for y in range(1 - side, frame.y.size):
         # A float32 holds these sums exactly, so no error builds up.
         entering = pointer(padded + (y + side - 1) * stride, byte)
-        leaving, share = pointer(padded + max(y - 1, 0) * stride, byte), f32(y > 0)
+        leaving = pointer(padded + max(y - 1, 0) * stride, byte)
+        share = f32(y > 0)
         for i in range(stride):
             sums[i] += f32(entering[i]) - share * f32(leaving[i])
         if y < 0:

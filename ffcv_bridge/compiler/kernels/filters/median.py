@@ -23,8 +23,10 @@ def filter_median(frame: Frame, settings: Settings) -> int:
 
     Sides of 3 and 5 use sorting networks. Each column is sorted once, for all squares that hold it.
     """
-    side, channels = int(frame.values[0]), frame.channels
-    length, stride = frame.x.size * channels, find_padded_stride(frame, side // 2)
+    side = int(frame.values[0])
+    channels = frame.channels
+    length = frame.x.size * channels
+    stride = find_padded_stride(frame, side // 2)
     padded = pad_image(frame, frame.pixels, frame.stride, side // 2, Edge.EDGE.value)
     sorted_stride = (stride // NETWORK_LANES + 1) * NETWORK_LANES
     columns = reserve(frame, STRIPS, 5 * sorted_stride)
@@ -32,7 +34,8 @@ def filter_median(frame: Frame, settings: Settings) -> int:
     if not (padded and columns and canvas):
         return Status.OUT_OF_MEMORY
     for y in range(frame.y.size):
-        row, out = padded + y * stride, canvas + y * length
+        row = padded + y * stride
+        out = canvas + y * length
         if side == 3:
             for i in range(0, stride, NETWORK_LANES):
                 sort_columns(3, columns + i, sorted_stride, row + i, stride)

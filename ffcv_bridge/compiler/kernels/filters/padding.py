@@ -18,7 +18,8 @@ def pad_image(frame: Frame, pixels: int, stride: int, margin: int, edge: int) ->
 
     Returns the address of the copy, which is in `BETWEEN_PASSES`, or 0 if memory ran out.
     """
-    height, width, size = frame.y.size, frame.x.size, frame.pixel_size
+    height, width = frame.y.size, frame.x.size
+    size = frame.pixel_size
     padded_stride = find_padded_stride(frame, margin)
     padded = reserve(frame, BETWEEN_PASSES, (height + 2 * margin) * padded_stride)
     for y in range(height + 2 * margin if padded else 0):

@@ -33,13 +33,16 @@ def _weigh(distance: int, radius: int, sigma: float) -> float:
 @helper
 def _compute_weights(weights: Floats, radius: int, sigma: float, is_fixed_point: bool) -> None:
     """Fixed-point weights are in 256ths, and each passes its rounding error on to the next."""
-    total, error, weights[radius] = 0.0, 0.0, 1
+    total = 0.0
+    error = 0.0
+    weights[radius] = 1
     for i in range(2 * radius + 1):
         total += _weigh(abs(i - radius), radius, sigma)
     for i in range(radius):
         wanted = _weigh(radius - i, radius, sigma) / total + error
         weight = np.rint(256 * wanted) / 256 if is_fixed_point else wanted
-        weights[i], weights[2 * radius - i], error = weight, weight, wanted - weight
+        weights[i], weights[2 * radius - i] = weight, weight
+        error = wanted - weight
         weights[radius] -= 2 * weight
 
 
@@ -49,8 +52,12 @@ def unsharp_mask(frame: Frame, settings: Settings) -> int:
 
     Rounding: at the end, and with a hard threshold after the blur too, whose sums are then exact.
     """
-    side, amount, threshold = int(frame.values[0]), f32(frame.values[2]), f32(frame.values[3])
-    height, length, byte = frame.y.size, frame.x.size * frame.channels, np.uint8(0)
+    side = int(frame.values[0])
+    amount = f32(frame.values[2])
+    threshold = f32(frame.values[3])
+    height = frame.y.size
+    length = frame.x.size * frame.channels
+    byte = np.uint8(0)
     stride = find_padded_stride(frame, side // 2)
     # A row after the vertical pass, the same after both passes, and each value's full change.
     line_size = 4 * (stride + ROW_LANES)
@@ -80,7 +87,8 @@ def unsharp_mask(frame: Frame, settings: Settings) -> int:
             for i in range(0, length, ROW_LANES):
                 total = sum_taps(line + 4 * i, f32(0), across, weights, side)
                 store_lanes(line + line_size + 4 * i, total, f32(0), 0.0)
-            row, out = find_row(frame, y, byte), pointer(canvas + y * length, byte)
+            row = find_row(frame, y, byte)
+            out = pointer(canvas + y * length, byte)
             changes = pointer(line + 2 * line_size + 4 * y * length, np.float32)
             if settings.is_hard:
                 for i in range(length):

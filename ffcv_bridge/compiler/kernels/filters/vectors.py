@@ -9,7 +9,7 @@ from functools import partial, reduce
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.types import Type
+from numba.core.types import Type
 
 from ffcv_bridge.compiler.kernels.vm.intrinsics import (
     Operand,
@@ -21,7 +21,8 @@ from ffcv_bridge.compiler.kernels.vm.intrinsics import (
     splat,
 )
 
-NETWORK_LANES, COUNTING_LANES = 32, 128
+NETWORK_LANES = 32
+COUNTING_LANES = 128
 
 # The shortest sorting networks, as pairs of positions to put in order.
 _NETWORKS = {
@@ -37,7 +38,8 @@ def round_lanes(typing_context: object, lanes: Type) -> Overload:
     """Round float32 lanes, half to even."""
 
     def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> Operand:
-        shape, name = ir.FunctionType(lanes.floats, [lanes.floats]), f"llvm.rint.v{lanes.count}f32"
+        shape = ir.FunctionType(lanes.floats, [lanes.floats])
+        name = f"llvm.rint.v{lanes.count}f32"
         return builder.call(cgutils.get_or_insert_function(builder.module, shape, name), arguments)
 
     return lanes(lanes), emit(generate)
@@ -66,7 +68,7 @@ def _advance(builder: ir.IRBuilder, address: Operand, step: Operand, count: int)
 
 def _load(builder: ir.IRBuilder, address: Operand, step: Operand, count: int) -> list[Operand]:
     addresses = (_advance(builder, address, step, number) for number in range(count))
-    return [builder.load(point(builder, each, _BYTES), align=1) for each in addresses]
+    return [builder.load(point(builder, start, _BYTES), align=1) for start in addresses]
 
 
 @literal_intrinsic

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.types import Type
+from numba.core.types import Type
 
 from ffcv_bridge.compiler.kernels.vm.intrinsics import (
     Operand,
@@ -24,7 +24,8 @@ from ffcv_bridge.compiler.kernels.vm.intrinsics import (
 GROUP = 8  # The number of pixels that `blend_group` writes.
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
-_FLOATS, _WORDS = ir.VectorType(ir.FloatType(), GROUP), ir.VectorType(_I32, GROUP)
+_FLOATS = ir.VectorType(ir.FloatType(), GROUP)
+_WORDS = ir.VectorType(_I32, GROUP)
 _LONGS = ir.VectorType(_I64, GROUP)
 
 
@@ -46,7 +47,7 @@ def _extract(builder: ir.IRBuilder, words: list[Operand], byte: int) -> Operand:
 
 def _interpolate(builder: ir.IRBuilder, ends: list[Operand], fraction: Operand) -> Operand:
     weights = builder.fsub(_FLOATS([1.0] * GROUP), fraction), fraction
-    products = [builder.fmul(*it, flags=["contract"]) for it in zip(ends, weights, strict=True)]
+    products = [builder.fmul(*pair, flags=["contract"]) for pair in zip(ends, weights, strict=True)]
     return builder.fadd(*products, flags=["contract"])
 
 
@@ -70,10 +71,8 @@ def blend_group(
 
     def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> None:
         out, source, corners, fractions, bias, _ = arguments
-        (pixels, stride), corners = (
-            cgutils.unpack_tuple(builder, source),
-            point(builder, corners, _I32),
-        )
+        pixels, stride = cgutils.unpack_tuple(builder, source)
+        corners = point(builder, corners, _I32)
         # LLVM would replace plain loads by slower extractions from `count_in_group`'s vector.
         offsets = [
             builder.load_atomic(builder.gep(corners, [_I64(lane)]), "monotonic", 4)

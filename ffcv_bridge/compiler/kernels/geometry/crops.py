@@ -46,7 +46,8 @@ def _check_size(height: float, width: float) -> int:
 @kernel(may_pad=int)
 def cut(frame: Frame, settings: Settings) -> int:
     """Parameters: height, width, top, left, and whether the image is large enough."""
-    height, width, top, left = frame.values[0], frame.values[1], frame.values[2], frame.values[3]
+    height, width = frame.values[0], frame.values[1]
+    top, left = frame.values[2], frame.values[3]
     is_inside = 0 <= top <= frame.y.size - height and 0 <= left <= frame.x.size - width
     if not (frame.values[4] and (is_inside or settings.may_pad)):
         return Status.CROP_TOO_LARGE

@@ -16,10 +16,14 @@ from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, STRIPS, rese
 
 def _locate_radially(frame: Frame, y: int, xs: int, ys: int, variant: int) -> int:
     """Parameters: the units of y and of x, the coefficients of r^2 and r^4, and the shift."""
-    values, across, down = frame.values, pointer(xs, np.float32), pointer(ys, np.float32)
-    shift, row = f32(values[4]), f32(y + values[4])
-    middle, dy = f32(frame.x.size / 2), row - f32(frame.y.size / 2)
-    square_y, per_unit = f32(dy * dy / (values[0] * values[0])), f32(1 / (values[1] * values[1]))
+    values = frame.values
+    across, down = pointer(xs, np.float32), pointer(ys, np.float32)
+    shift = f32(values[4])
+    row = f32(y + values[4])
+    middle = f32(frame.x.size / 2)
+    dy = row - f32(frame.y.size / 2)
+    square_y = f32(dy * dy / (values[0] * values[0]))
+    per_unit = f32(1 / (values[1] * values[1]))
     quadratic, quartic = f32(values[2]), f32(values[3])
     for x in range(frame.x.size):
         column = f32(np.int32(x)) + shift
@@ -44,7 +48,8 @@ def _stretch_axis(
     There are `cells` whole cells and a partial one, which is never longer than the others. Any
     pixels beyond that sample position 0. Both end pixels of a cell lie on its boundaries.
     """
-    step, scale = length // cells, 1.0
+    step = length // cells
+    scale = 1.0
     for x in range(length):  # The library cannot normalize an axis with fewer pixels than cells.
         positions[x] = x if normalizes and not step else 0
     if normalizes and step:
@@ -55,7 +60,8 @@ def _stretch_axis(
         scale = length / step / total
     start = 0.0
     for cell in range(cells + 1):
-        count, end = min(step, length - cell * step), start + step * (factors[cell] * scale)
+        count = min(step, length - cell * step)
+        end = start + step * (factors[cell] * scale)
         slope = (end - start) / max(count - 1, 1)
         for x in range(count):
             positions[cell * step + x] = x * slope + start
@@ -69,7 +75,8 @@ def draw_grid(frame: Frame, settings: Settings) -> int:
     memory = reserve(frame, STRIPS, 8 * (settings.cells + 1))
     if not (table and memory):
         return Status.OUT_OF_MEMORY
-    frame.values[0], factors = table, pointer(memory, np.float64)
+    frame.values[0] = table
+    factors = pointer(memory, np.float64)
     for length in (frame.x.size, frame.y.size):
         for cell in range(settings.cells + 1):
             factors[cell] = 1 + draw_uniform(frame, settings.low, settings.high)
@@ -80,8 +87,10 @@ def draw_grid(frame: Frame, settings: Settings) -> int:
 
 
 def _locate_on_grid(frame: Frame, y: int, xs: int, ys: int, variant: int) -> int:
-    positions, count = pointer(int(frame.values[0]), np.float32), frame.x.size
-    across, down, row = pointer(xs, np.float32), pointer(ys, np.float32), positions[count + y]
+    positions = pointer(int(frame.values[0]), np.float32)
+    count = frame.x.size
+    across, down = pointer(xs, np.float32), pointer(ys, np.float32)
+    row = positions[count + y]
     for x in range(count):
         across[x], down[x] = positions[x], row
     return Status.OK

@@ -83,14 +83,16 @@ def _blur_rows(
 ) -> None:
     """Write the blur at pixel `at`, of `rows` of `count` float32s. There is a row per block."""
     first, last = _find_block(axis, at - blur[1]), _find_block(axis, at + blur[1])
-    weights, before = pointer(blur[3], np.float32), f32(0)
+    weights = pointer(blur[3], np.float32)
+    before = f32(0)
     for tap in range(last - first):
         end = min(1 + (first + tap) * axis[1], axis[0] - 1)
         total = _weigh_below(blur, end - at)
         if blur[2]:  # Add the taps that either edge reflects onto the pixels before `end`.
             total += f32(1) - _weigh_below(blur, 2 * axis[0] - 1 - end - at)
             total -= _weigh_below(blur, 1 - end - at)
-        weights[tap], before = total - before, total
+        weights[tap] = total - before
+        before = total
     weights[last - first] = f32(1) - before
     for i in range(0, count, ROW_LANES):
         sums = zero_lanes(ROW_LANES)
@@ -122,9 +124,12 @@ def _draw_means(
     table: Floats,
 ) -> float:
     """Draw the noise's mean on each block, column by column. Returns the divisor of the noise."""
-    state, peak, deviation = mix(frame.random), 0.0, 1.0 if is_normal else math.sqrt(1 / 3)
+    state = mix(frame.random)
+    peak = 0.0
+    deviation = 1.0 if is_normal else math.sqrt(1 / 3)
     for line in range(x[2] * planes):
-        width, height, spread = _count_pixels(x, line // planes), 0, 0.0
+        width, height = _count_pixels(x, line // planes), 0
+        spread = 0.0
         for row in range(y[2]):
             if _count_pixels(y, row) != height:
                 height = _count_pixels(y, row)
@@ -135,7 +140,8 @@ def _draw_means(
             if is_normal or width * height > 1:  # Any noise is normal after so wide a blur.
                 value = table[int(quantile * _NORMAL_STEPS)]
                 value = probit(quantile) if abs(value) > _TAIL else value
-                out[line * y[2] + row], peak = value * spread, max(peak, abs(value))
+                out[line * y[2] + row] = value * spread
+                peak = max(peak, abs(value))
             else:
                 out[line * y[2] + row] = 2 * quantile - 1
     others = planes * (x[0] * y[0] - x[2] * y[2])
@@ -163,23 +169,24 @@ def draw_field(frame: Frame, settings: Settings) -> int:
     `frame.values` holds the amplitudes in x and y. They are divided by the noise's peak, and
     followed by the addresses of the two tables.
     """
-    height, width, spacing = frame.y.size, frame.x.size, settings.spacing
+    height, width = frame.y.size, frame.x.size
+    spacing = settings.spacing
     is_stacked = settings.planes == Planes.STACKED
     x, y = _divide(width, settings.block), _divide(height * (1 + is_stacked), settings.block)
     planes = 2 if settings.planes == Planes.SEPARATE else 1
     fields = 1 if settings.planes == Planes.SHARED else 2
-    count, rows = planes * y[2], (height - 1) // spacing + 2
+    count = planes * y[2]
+    rows = (height - 1) // spacing + 2
     pitch = width + 16  # With a power of two, a column would fall into a few sets of the cache.
-    means, blurred = (
-        reserve(frame, TAPS_X, 4 * x[2] * count),
-        reserve(frame, TAPS_Y, 4 * count * pitch),
-    )
+    means = reserve(frame, TAPS_X, 4 * x[2] * count)
+    blurred = reserve(frame, TAPS_Y, 4 * count * pitch)
     weights = reserve(frame, STRIPS, 4 * (x[2] + y[2] + count))
     tables = reserve(frame, BETWEEN_PASSES, 4 * fields * rows * width)
     if not (means and blurred and weights and tables):
         return Status.OUT_OF_MEMORY
 
-    noise, divisor = pointer(means, np.float32), 1.0
+    noise = pointer(means, np.float32)
+    divisor = 1.0
     if frame.quantile:  # Constant normal noise is its own peak.
         level = 2 * frame.quantile - 1
         for i in range(x[2] * count):
@@ -199,7 +206,8 @@ def draw_field(frame: Frame, settings: Settings) -> int:
     for field in range(fields):
         source = blurred + 4 * field * (planes - 1) * y[2] * pitch
         for row in range(rows):
-            out, at = tables + 4 * (field * rows + row) * width, row * spacing
+            out = tables + 4 * (field * rows + row) * width
+            at = row * spacing
             _blur_rows(out, source, pitch, width, y, at + field * is_stacked * height, blur)
     frame.values[0], frame.values[1] = frame.values[0] / divisor, frame.values[1] / divisor
     frame.values[2], frame.values[3] = tables, tables + 4 * (fields - 1) * rows * width
@@ -207,7 +215,8 @@ def draw_field(frame: Frame, settings: Settings) -> int:
 
 
 def _locate_in_field(frame: Frame, y: int, xs: int, ys: int, spacing: int) -> int:
-    count, share = frame.x.size, y % spacing / spacing
+    count = frame.x.size
+    share = y % spacing / spacing
     for axis in range(2):
         out = pointer(ys if axis else xs, np.float32)
         rows = pointer(int(frame.values[2 + axis]) + 4 * (y // spacing) * count, np.float32)
@@ -226,7 +235,8 @@ def _tabulate_normals() -> np.ndarray:
 
 @lowers(d.ElasticDistortion)
 def _lower_elastic(field: d.ElasticDistortion, pixels: PixelFormat, salt: int) -> list[Instruction]:
-    sigma, radius = field.sigma, field.radius
+    sigma = field.sigma
+    radius = field.radius
     weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2) if radius else np.ones(1)
     # A filter that is cut off early has steps at its ends, which keep the noise's detail.
     smoothness = sigma if radius > 3 * sigma else 0

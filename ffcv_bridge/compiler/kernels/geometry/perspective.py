@@ -18,7 +18,8 @@ from ffcv_bridge.compiler.kernels.vm.jit import Instruction, inlined
 
 
 def _locate_as_opencv(frame: Frame, y: int, xs: int, ys: int, variant: int) -> int:
-    v, across, down = frame.values, pointer(xs, np.float32), pointer(ys, np.float32)
+    v = frame.values
+    across, down = pointer(xs, np.float32), pointer(ys, np.float32)
     a, d, g = f32(v[2]), f32(v[5]), f32(v[8])
     c, f, i = f32(v[3] * y + v[4]), f32(v[6] * y + v[7]), f32(v[9] * y + 1)
     for x in range(frame.x.size):
@@ -39,7 +40,8 @@ def _locate_as_pillow(frame: Frame, y: int, xs: int, ys: int, is_nearest: int) -
     """Decides in float64 which pixel is the nearest, and whether a position is in the image."""
     a, b, c, d, e, f, g, h = _read_matrix(frame)
     across, down = pointer(xs, np.float32), pointer(ys, np.float32)
-    v, height, width = y + 0.5, float(frame.y.source), float(frame.x.source)
+    v = y + 0.5
+    height, width = float(frame.y.source), float(frame.x.source)
     for x in range(frame.x.size):
         u = np.int32(x) + 0.5
         depth = g * u + h * v + 1
@@ -59,7 +61,9 @@ def _locate_as_torch(frame: Frame, y: int, xs: int, ys: int, fma: int) -> int:
     """Scales to -1..1 and back, as torchvision and `grid_sample` do."""
     a, b, c, d, e, f, g, h = _read_matrix(frame)
     across, down = pointer(xs, np.float32), pointer(ys, np.float32)
-    v, one, half_y, half_x = f32(y + 0.5), f32(1), f32(frame.y.source / 2), f32(frame.x.source / 2)
+    v = f32(y + 0.5)
+    one = f32(1)
+    half_y, half_x = f32(frame.y.source / 2), f32(frame.x.source / 2)
     for_x, for_y = (a / half_x, b / half_x, c / half_x), (d / half_y, e / half_y, f / half_y)
     for x in range(frame.x.size):
         u = f32(np.int32(x)) + f32(0.5)

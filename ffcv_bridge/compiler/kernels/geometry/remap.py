@@ -7,7 +7,6 @@ image is ever stored. They read `frame.values`, and may keep a table in the `BET
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numba
 import numpy as np
@@ -50,12 +49,14 @@ def remap_nearest(frame: Frame, settings: Settings) -> int:
     canvas, tables = reserve_buffers(frame, 1)
     if not canvas:
         return Status.OUT_OF_MEMORY
-    count, stride = frame.x.size, frame.x.size * frame.pixel_size
+    count = frame.x.size
+    stride = frame.x.size * frame.pixel_size
     xs, ys = tables[0] + 4 * count, tables[1] + 4 * count
     for y in range(frame.y.size):
         call(settings.locator, (address_of(frame), y, xs, ys, settings.variant))
         for table in (tables[0], tables[1]):
-            indices, positions = pointer(table, np.int32), pointer(table + 4 * count, np.float32)
+            indices = pointer(table, np.int32)
+            positions = pointer(table + 4 * count, np.float32)
             for x in range(count):
                 indices[x] = np.int32(np.rint(_clamp_position(positions[x])))
         sample_nearest(frame, canvas + y * stride, tables, settings.edge, settings.fill)
@@ -76,21 +77,25 @@ def remap_nearest(frame: Frame, settings: Settings) -> int:
 )
 def remap_smoothly(frame: Frame, settings: Settings) -> int:
     """Bilinear with 2 `taps`, bicubic with 4. For at most `PIXEL_LANES` channels."""
-    taps, form = constant(settings.taps), (settings.taps, settings.channels, settings.element)
+    taps = constant(settings.taps)
+    form = settings.taps, settings.channels, settings.element
     canvas, tables = reserve_buffers(frame, taps)
     if not canvas:
         return Status.OUT_OF_MEMORY
-    count, stride = frame.x.size, frame.x.size * frame.pixel_size
+    count = frame.x.size
+    stride = frame.x.size * frame.pixel_size
     xs, ys = tables[0] + 8 * count, tables[1] + 8 * count
     border = settings.rim, settings.edge, settings.fill
     for y in range(frame.y.size):
         call(settings.locator, (address_of(frame), y, xs, ys, settings.variant))
         for table in (tables[0], tables[1]):
-            firsts, fractions = pointer(table, np.int32), pointer(table + 8 * count, np.float32)
+            firsts = pointer(table, np.int32)
+            fractions = pointer(table + 8 * count, np.float32)
             for x in range(count):
                 position = _clamp_position(fractions[x])
                 before = np.floor(position)
-                firsts[x], fractions[x] = np.int32(before) - (taps // 2 - 1), position - before
+                firsts[x] = np.int32(before) - (taps // 2 - 1)
+                fractions[x] = position - before
         sample_smoothly(frame, canvas + y * stride, tables, border, form)
     adopt(frame, canvas, stride)
     return Status.OK

@@ -46,7 +46,8 @@ def move_to_canvas(frame: Frame) -> bool:
     canvas = reserve_canvas(frame, frame.y.source * length)
     for y in range(frame.y.source if canvas else 0):
         copy_bytes(canvas + y * length, frame.pixels + y * frame.stride, length)
-    frame.pixels, frame.stride = canvas, length
+    frame.pixels = canvas
+    frame.stride = length
     return canvas != 0
 
 
@@ -65,7 +66,8 @@ def _mirror_row(to: Floats, values: Floats, width: int, channels: int) -> None:
 @kernel(touches_pixels=True, fill=int, element=Element)
 def place_viewport(frame: Frame, settings: Settings) -> int:
     """Render a viewport that is not resampled. A plain crop copies no pixels."""
-    y, x, element = frame.y, frame.x, settings.element
+    y, x = frame.y, frame.x
+    element = settings.element
     if not (y.flipped or x.flipped or is_padded(frame)):
         adopt(frame, locate_source(frame, y.start, x.start), frame.stride)
         return Status.OK
@@ -93,9 +95,11 @@ def _fold_axis(axis: Axis, position: int, edge: int) -> int:
 @kernel(touches_pixels=True, edge=int, element=Element)
 def fold_viewport(frame: Frame, settings: Settings) -> int:
     """Render a viewport that is not resampled, and whose padding repeats the source's pixels."""
-    channels, stride = frame.channels, frame.x.size * frame.pixel_size
+    channels = frame.channels
+    stride = frame.x.size * frame.pixel_size
     length = frame.x.size * channels
-    canvas, table = reserve_canvas(frame, frame.y.size * stride), reserve(frame, STRIPS, 8 * length)
+    canvas = reserve_canvas(frame, frame.y.size * stride)
+    table = reserve(frame, STRIPS, 8 * length)
     if not (canvas and table):
         return Status.OUT_OF_MEMORY
     columns = pointer(table, np.int64)
@@ -105,7 +109,8 @@ def fold_viewport(frame: Frame, settings: Settings) -> int:
             columns[x * channels + channel] = first + channel
     for y in range(frame.y.size):
         source = locate_source(frame, _fold_axis(frame.y, y, settings.edge), 0)
-        row, to = pointer(source, settings.element), pointer(canvas + y * stride, settings.element)
+        row = pointer(source, settings.element)
+        to = pointer(canvas + y * stride, settings.element)
         for i in range(length):
             to[i] = row[columns[i]]
     adopt(frame, canvas, stride)
@@ -115,11 +120,13 @@ def fold_viewport(frame: Frame, settings: Settings) -> int:
 @kernel(touches_pixels=True, element=Element)
 def interleave_planes(frame: Frame, settings: Settings) -> int:
     """Convert a CHW source to HWC."""
-    count, channels = frame.y.source * frame.x.source, frame.channels
+    count = frame.y.source * frame.x.source
+    channels = frame.channels
     canvas = reserve_canvas(frame, count * channels * size_of(settings.element))
     if not canvas:
         return Status.OUT_OF_MEMORY
-    planes, to = pointer(frame.pixels, settings.element), pointer(canvas, settings.element)
+    planes = pointer(frame.pixels, settings.element)
+    to = pointer(canvas, settings.element)
     if channels == 3:
         for i in range(count):
             for channel in range(3):

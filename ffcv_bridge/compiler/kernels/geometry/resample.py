@@ -4,6 +4,8 @@ A weighted sum of whole rows vectorises perfectly, but one of pixels within a ro
 horizontal pass transposes a strip of rows, filters it vertically, and transposes it back.
 """
 
+from typing import Any
+
 import numpy as np
 
 from ffcv_bridge.compiler.kernels.geometry.render import start_canvas
@@ -34,7 +36,6 @@ from ffcv_bridge.compiler.kernels.vm.scratch import (
     reserve_canvas,
 )
 from ffcv_bridge.compiler.kernels.vm.viewport import adopt, is_blank, locate_source
-from typing import Any
 
 Rows = tuple[int, int]  # The address of the first row, and the stride.
 Taps = tuple[int, int, int]  # As `build_taps` returns them.
@@ -80,7 +81,8 @@ def _filter_y(
     """Vertical pass: write `height` rows of `length` bytes. `source` starts at image row `top`."""
     is_wide = bits == PILLOW_BITS
     for y in range(height):
-        entry, to = table + y * pitch, out + y * out_stride
+        entry = table + y * pitch
+        to = out + y * out_stride
         rows = source + (pointer(entry, np.int32)[0] - top) * stride
         if length >= VECTOR:
             for column in range(0, length, VECTOR):
@@ -110,12 +112,16 @@ def _filter_x(
     height: int,
 ) -> bool:
     """Horizontal pass over `height` rows. `source` holds the image's columns in `span`."""
-    width, channels = frame.x.stop - frame.x.start, frame.channels
-    source_length, length = (span[1] - span[0]) * channels, width * channels
+    width = frame.x.stop - frame.x.start
+    channels = frame.channels
+    source_length = (span[1] - span[0]) * channels
+    length = width * channels
     before = reserve(frame, STRIPS, (source_length + length) * VECTOR)
     if not before:
         return False
-    after, pixel, rows = before + source_length * VECTOR, channels * VECTOR, min(height, VECTOR)
+    after = before + source_length * VECTOR
+    pixel = channels * VECTOR
+    rows = min(height, VECTOR)
     for row in range(0, height, VECTOR):
         y = min(row, height - rows)
         call(
@@ -132,11 +138,13 @@ def _filter(frame: Frame, settings: Settings, out: Rows) -> bool:
     y, x = frame.y, frame.x
     taps_y = build_taps(frame, TAPS_Y, y, settings.filter, settings.weights)
     taps_x = build_taps(frame, TAPS_X, x, settings.filter, settings.weights)
-    (top, bottom), span = find_span(y, settings.filter), find_span(x, settings.filter)
-    source, height = (locate_source(frame, top, span[0]), frame.stride), y.stop - y.start
+    top, bottom = find_span(y, settings.filter)
+    span = find_span(x, settings.filter)
+    source = locate_source(frame, top, span[0]), frame.stride
+    height = y.stop - y.start
 
     lost_rows, lost_columns = y.source - y.scaled, x.source - x.scaled
-    vertical_first = settings.may_go_vertical_first and lost_rows > max(0, 2 * lost_columns)
+    vertical_first: int = settings.may_go_vertical_first and lost_rows > max(0, 2 * lost_columns)
     vertical_first |= settings.filter > Filter.LANCZOS and lost_rows > 0  # Purely for speed.
     rows = height if vertical_first else bottom - top
     length = (span[1] - span[0] if vertical_first else x.stop - x.start) * frame.channels

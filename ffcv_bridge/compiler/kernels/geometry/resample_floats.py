@@ -33,7 +33,8 @@ from ffcv_bridge.compiler.kernels.vm.viewport import adopt, is_blank, locate_sou
 @helper
 def _sum_rows(frame: Frame, line: int, entry: int, span: tuple[int, int], element: object) -> None:
     """Vertical pass for one taps `entry`: write float32 sums of the columns in `span` to `line`."""
-    sums, length = pointer(line, np.float32), (span[1] - span[0]) * frame.channels
+    sums = pointer(line, np.float32)
+    length = (span[1] - span[0]) * frame.channels
     for i in range(length):
         sums[i] = 0
     for tap in range(pointer(entry, np.int32)[1]):
@@ -61,7 +62,9 @@ def resample_in_floats(frame: Frame, settings: Settings) -> int:
     if not canvas:
         return Status.OUT_OF_MEMORY
     if not is_blank(frame):
-        channels, size, width = frame.channels, frame.pixel_size, frame.x.stop - frame.x.start
+        channels = frame.channels
+        size = frame.pixel_size
+        width = frame.x.stop - frame.x.start
         span = find_span(frame.x, settings.filter)
         table_y, pitch_y, _ = build_taps(frame, TAPS_Y, frame.y, settings.filter, Weights.FLOAT)
         table_x, pitch_x, _ = build_taps(frame, TAPS_X, frame.x, settings.filter, Weights.FLOAT)

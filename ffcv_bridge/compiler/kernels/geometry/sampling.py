@@ -10,11 +10,12 @@ all but the fetching of pixels is vectorised.
 
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.types import Type
+from numba.core.types import Type
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import f32, is_uint8
@@ -45,7 +46,6 @@ from ffcv_bridge.compiler.kernels.vm.lanes import (
 )
 from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, TAPS_X, TAPS_Y, reserve, reserve_canvas
 from ffcv_bridge.compiler.kernels.vm.viewport import Edge, fold
-from typing import Any
 
 FAR = 1e9  # A position outside any image. Positions are clamped to it, to fit an int32.
 _MAX_OFFSET = (1 << 32) - 1  # Offsets are uint32s, which take far less time than addresses.
@@ -111,7 +111,9 @@ def _compute_offset(
 def _find_offsets(frame: Frame, tables: Tables, count: int, taps: int, otherwise: int) -> None:
     """Fill the spare row with each first tap's byte offset, or `otherwise` if a tap is outside."""
     columns, rows = pointer(tables[0], np.int32), pointer(tables[1], np.int32)
-    offsets, stride, size = pointer(tables[2], np.uint32), frame.stride, frame.pixel_size
+    offsets = pointer(tables[2], np.uint32)
+    stride = frame.stride
+    size = frame.pixel_size
     height, width = max(frame.y.source - taps + 1, 0), max(frame.x.source - taps + 1, 0)
     for x in range(count):
         is_inside = _is_below(rows[x], height) & _is_below(columns[x], width)
@@ -123,10 +125,13 @@ def _find_offsets(frame: Frame, tables: Tables, count: int, taps: int, otherwise
 def sample_nearest(frame: Frame, out: int, tables: Tables, edge: int, fill: int) -> None:
     """Write one row to the address `out`. Up to 3 bytes after it are overwritten."""
     columns, rows = pointer(tables[0], np.int32), pointer(tables[1], np.int32)
-    count, size, height, width = frame.x.size, frame.pixel_size, frame.y.source, frame.x.source
+    count = frame.x.size
+    size = frame.pixel_size
+    height, width = frame.y.source, frame.x.source
     for x in range(count if edge != Edge.CONSTANT else 0):
         rows[x], columns[x] = _fold(rows[x], height, edge), _fold(columns[x], width, edge)
-    pixels, end = frame.pixels, (height - 1) * frame.stride + width * size
+    pixels = frame.pixels
+    end = (height - 1) * frame.stride + width * size
     _find_offsets(frame, tables, count, 1, end)
     offsets = pointer(tables[2], np.uint32)
     if size <= 4:
@@ -177,11 +182,14 @@ def _locate_weights(tables: Tables, count: int, x: int) -> tuple[Floats, Floats,
 def _sum_at_rim(
     frame: Frame, tables: Tables, x: int, border: Border, form: tuple[int, int, object]
 ) -> object:
-    taps, size, element = constant(form[0]), constant(form[1]) * size_of(form[2]), form[2]
+    taps = constant(form[0])
+    size = constant(form[1]) * size_of(form[2])
+    element = form[2]
     left, top = pointer(tables[0], np.int32)[x], pointer(tables[1], np.int32)[x]
     down, across, count = _locate_weights(tables, frame.x.size, x)
     edge = Edge.EDGE.value if border[0] == Rim.HARD else border[1]
-    total, cover = zero_lanes(PIXEL_LANES), f32(0)
+    total = zero_lanes(PIXEL_LANES)
+    cover = f32(0)
     for j in range(taps):
         row = _fold(top + j, frame.y.source, edge)
         for i in range(taps):
@@ -191,7 +199,8 @@ def _sum_at_rim(
                     PIXEL_LANES, frame.pixels + row * frame.stride + column * size, element
                 )
                 weight = down[j * count] * across[i * count]
-                total, cover = add_weighted(total, values, weight), cover + weight
+                total = add_weighted(total, values, weight)
+                cover = cover + weight
     if border[0] == Rim.MASKED:
         total = add_weighted(zero_lanes(PIXEL_LANES), total, cover)
     return add_weighted(total, load_lanes(PIXEL_LANES, border[2], element), f32(1) - cover)
@@ -207,9 +216,14 @@ def _sample_each(
     bias: float,
 ) -> None:
     """Sample one pixel at a time, into the spare row, and then convert that row."""
-    taps, channels, element = constant(form[0]), constant(form[1]), form[2]
-    columns, rows, sums = pointer(tables[0], np.int32), pointer(tables[1], np.int32), tables[2]
-    count, pixels, stride = frame.x.size, frame.pixels, frame.stride
+    taps = constant(form[0])
+    channels = constant(form[1])
+    element = form[2]
+    columns, rows = pointer(tables[0], np.int32), pointer(tables[1], np.int32)
+    sums = tables[2]
+    count = frame.x.size
+    pixels = frame.pixels
+    stride = frame.stride
     source = frame.y.source, frame.x.source
     height, width = max(source[0] - taps + 1, 0), max(source[1] - taps + 1, 0)
     for x in range(count):
@@ -236,12 +250,16 @@ def _sample_groups(
     bias: float,
 ) -> None:
     """Sample bilinearly in uint8, in groups. Pixels that lack a tap are then done one by one."""
-    count, pixels, size = frame.x.size, frame.pixels, constant(form[1])
+    count = frame.x.size
+    pixels = frame.pixels
+    size = constant(form[1])
     columns, rows = pointer(tables[0], np.int32), pointer(tables[1], np.int32)
-    offsets, padded = pointer(tables[2], np.uint32), (count + GROUP - 1) // GROUP * GROUP
+    offsets = pointer(tables[2], np.uint32)
+    padded = (count + GROUP - 1) // GROUP * GROUP
     source = frame.y.source, frame.x.source
     # No other pixel starts in the last column, and it is safe to blend from there.
-    outside, stride = (source[1] - 1) * size, frame.stride if source[0] > 1 else 0
+    outside = (source[1] - 1) * size
+    stride = frame.stride if source[0] > 1 else 0
     _find_offsets(frame, tables, padded, 2, outside)
     for first in range(0, count, GROUP):
         corners = tables[2] + 4 * first

@@ -35,12 +35,14 @@ def _weigh_points(pixel: int, length: int, points: int) -> tuple[int, float, flo
 @kernel(touches_pixels=True, rows=int, columns=int)
 def draw_spline(frame: Frame, settings: Settings) -> int:
     """Parameters: the radius. It is replaced by the address of the expanded rows, x's then y's."""
-    width, count = frame.x.size, settings.rows * settings.columns
+    width = frame.x.size
+    count = settings.rows * settings.columns
     table = reserve(frame, BETWEEN_PASSES, 4 * 2 * settings.rows * width)
     memory = reserve(frame, STRIPS, 4 * 2 * count)
     if not (table and memory):
         return Status.OUT_OF_MEMORY
-    points, expanded = pointer(memory, np.float32), pointer(table, np.float32)
+    points = pointer(memory, np.float32)
+    expanded = pointer(table, np.float32)
     for i in range(count):
         length = frame.values[0] * math.sqrt(draw_uniform(frame, 0.0, 1.0))
         angle = draw_uniform(frame, 0.0, math.tau)

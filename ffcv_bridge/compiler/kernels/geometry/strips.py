@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.types import Type
+from numba.core.types import Type
 
 from ffcv_bridge.compiler.kernels.vm.intrinsics import (
     Operand,
@@ -40,23 +40,27 @@ def _interleave(builder: ir.IRBuilder, first: Operand, second: Operand) -> list[
     """Interleave two vectors of bytes: the lower half of each block, and then the upper half."""
     count = first.type.count
     order = [at + i // 2 + i % 2 * count for at in range(0, count, BLOCK) for i in range(BLOCK)]
-    return [shuffle(builder, first, second, [it + half for it in order]) for half in (0, 8)]
+    return [shuffle(builder, first, second, [lane + half for lane in order]) for half in (0, 8)]
 
 
 def _call_x86(builder: ir.IRBuilder, name: str, result: ir.Type, *vectors: Operand) -> Operand:
-    signature = ir.FunctionType(result, [each.type for each in vectors])
+    signature = ir.FunctionType(result, [vector.type for vector in vectors])
     function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.{name}")
     return builder.call(function, vectors)
 
 
 def _pack(builder: ir.IRBuilder, first: Operand, second: Operand) -> Operand:
     """Clip two vectors of int32 to int16, or of int16 to uint8. A block gets one block of each."""
-    count, bits = first.type.count, first.type.element.width
-    result, size = ir.VectorType(ir.IntType(bits // 2), 2 * count), 8 * BLOCK // bits
+    count = first.type.count
+    bits = first.type.element.width
+    result = ir.VectorType(ir.IntType(bits // 2), 2 * count)
+    size = 8 * BLOCK // bits
     if "+sse2" in _FEATURES:
         name = _X86[count * bits // 8][1 if bits == 32 else 2]
         return _call_x86(builder, name, result, first, second)
-    order = [at + it + i for at in range(0, count, size) for it in (0, count) for i in range(size)]
+    order = [
+        at + base + i for at in range(0, count, size) for base in (0, count) for i in range(size)
+    ]
     values = shuffle(builder, first, second, order)
     for comparison, value in zip("<>", (-32768, 32767) if bits == 32 else (0, 255), strict=True):
         limit = values.type([value] * 2 * count)
@@ -67,10 +71,12 @@ def _pack(builder: ir.IRBuilder, first: Operand, second: Operand) -> Operand:
 def _multiply_pairs(builder: ir.IRBuilder, first: Operand, second: Operand) -> Operand:
     """Return the dot product of each pair of int16s, in the type of `second`."""
     count = 2 * second.type.count
-    factors = [builder.bitcast(each, ir.VectorType(_I16, count)) for each in (first, second)]
+    factors = [builder.bitcast(operand, ir.VectorType(_I16, count)) for operand in (first, second)]
     if "+sse2" in _FEATURES:
         return _call_x86(builder, _X86[2 * count][0], second.type, *factors)
-    products = builder.mul(*(builder.sext(each, ir.VectorType(_I32, count)) for each in factors))
+    products = builder.mul(
+        *(builder.sext(factor, ir.VectorType(_I32, count)) for factor in factors)
+    )
     return builder.add(*(shuffle(builder, products, products, range(i, count, 2)) for i in (0, 1)))
 
 
@@ -89,9 +95,11 @@ def _sum_rows(
         has_next = builder.icmp_signed("<", builder.add(tap, _I64(1)), count)
         first = builder.add(source, builder.mul(tap, stride))
         second = builder.add(first, builder.select(has_next, stride, _I64(0)))
-        rows = [builder.load(point(builder, it, narrow), align=1) for it in (first, second)]
+        rows = [
+            builder.load(point(builder, operand, narrow), align=1) for operand in (first, second)
+        ]
         pairs = _interleave(builder, *rows)
-        pairs = [each for it in pairs for each in _interleave(builder, it, narrow(None))]
+        pairs = [vector for pair in pairs for vector in _interleave(builder, pair, narrow(None))]
         for half, totals in enumerate(sums):
             weights = builder.load(builder.gep(taps, [builder.add(tap, _I64(1 + half))]))
             for total, values in zip(totals, pairs, strict=True):
@@ -99,7 +107,7 @@ def _sum_rows(
                 builder.store(builder.add(builder.load(total), products), total)
     lower, *upper = ([builder.load(total) for total in totals] for totals in sums)
     for totals in upper:
-        shifted = [builder.shl(it, wide([16] * wide.count)) for it in totals]
+        shifted = [builder.shl(total, wide([16] * wide.count)) for total in totals]
         lower = list(map(builder.add, lower, shifted))
     return lower
 
@@ -119,14 +127,15 @@ def weigh_rows(
 
     def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> None:
         _, out, rows, taps, bits, is_wide = arguments
-        taps, bits = point(builder, taps, _I32), builder.trunc(bits, _I32)
+        taps = point(builder, taps, _I32)
+        bits = builder.trunc(bits, _I32)
         half = builder.lshr(builder.shl(_I32(1), bits), _I32(1))
-        half, bits = (splat(builder, it, width // 4) for it in (half, bits))
+        half, bits = (splat(builder, scalar, width // 4) for scalar in (half, bits))
         with builder.if_else(is_wide) as branches:
             for branch, halves in zip(branches, (2, 1), strict=True):
                 with branch:
                     sums = _sum_rows(builder, width, rows, taps, halves)
-                    sums = [builder.ashr(builder.add(it, half), bits) for it in sums]
+                    sums = [builder.ashr(builder.add(total, half), bits) for total in sums]
                     result = _pack(builder, _pack(builder, *sums[:2]), _pack(builder, *sums[2:]))
                     builder.store(result, point(builder, out, result.type), align=1)
 
@@ -140,19 +149,20 @@ def _transpose(builder: ir.IRBuilder, vectors: list[Operand]) -> list[Operand]:
     half = BLOCK // 2
     for _ in range(BLOCK.bit_length() - 1):  # A round moves one bit of the row into the column.
         pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [each for pair in pairs for each in _interleave(builder, *pair)]
+        vectors = [vector for pair in pairs for vector in _interleave(builder, *pair)]
     return vectors
 
 
 def _locate_rows(builder: ir.IRBuilder, rows: Operand, height: Operand) -> list[list[Operand]]:
     """Return pointers to the rows of each square. Squares overlap so as not to exceed `height`."""
     address, stride = cgutils.unpack_tuple(builder, rows)
-    last, squares = builder.sub(height, _I64(BLOCK)), []
+    last = builder.sub(height, _I64(BLOCK))
+    squares = []
     for top in map(_I64, range(0, VECTOR, BLOCK)):
         top = builder.select(builder.icmp_signed("<", top, last), top, last)
         offsets = [builder.mul(builder.add(top, _I64(row)), stride) for row in range(BLOCK)]
         addresses = [builder.add(address, offset) for offset in offsets]
-        squares.append([point(builder, it, ir.VectorType(_I8, BLOCK)) for it in addresses])
+        squares.append([point(builder, start, ir.VectorType(_I8, BLOCK)) for start in addresses])
     return squares
 
 
@@ -171,7 +181,7 @@ def gather_columns(typing_context: object, strip: Type, rows: Type, height: Type
             parts = [builder.load(place, align=1) for place in places]
             while len(parts) > 1:
                 pairs = zip(parts[::2], parts[1::2], strict=True)
-                parts = [shuffle(builder, *it, range(2 * it[0].type.count)) for it in pairs]
+                parts = [shuffle(builder, *pair, range(2 * pair[0].type.count)) for pair in pairs]
             vectors += parts
         columns = _locate_vectors(builder, arguments[0])
         for vector, place in zip(_transpose(builder, vectors), columns, strict=True):
@@ -185,7 +195,7 @@ def scatter_columns(typing_context: object, strip: Type, rows: Type, height: Typ
     """The inverse of `gather_columns`."""
 
     def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> None:
-        vectors = [builder.load(it, align=1) for it in _locate_vectors(builder, arguments[0])]
+        vectors = [builder.load(place, align=1) for place in _locate_vectors(builder, arguments[0])]
         vectors = _transpose(builder, vectors)
         for number, places in enumerate(_locate_rows(builder, *arguments[1:])):
             block = range(number * BLOCK, (number + 1) * BLOCK)

@@ -89,7 +89,8 @@ def _find_footprint(axis: Axis, filter: int, position: int) -> tuple[int, int]:
         if filter == Filter.AREA:
             return first, min(math.ceil((position + 1) * scale), axis.source)
         return first, first + (1 if filter == Filter.NEAREST else 2)
-    centre, support = axis.offset + (position + 0.5) * scale, _find_support(axis, filter)
+    centre = axis.offset + (position + 0.5) * scale
+    support = _find_support(axis, filter)
     return math.floor(centre - support + 0.5), int(centre + support + 0.5)
 
 
@@ -142,7 +143,8 @@ def _weigh(axis: Axis, filter: int, position: int, weights: Floats) -> tuple[int
     total = 0.0
     if filter in (Filter.BILINEAR, Filter.BICUBIC):  # The usual filters, in a loop without calls.
         scale = axis.extent / axis.scaled
-        centre, narrowing = axis.offset + (position + 0.5) * scale, 1.0 / max(scale, 1.0)
+        centre = axis.offset + (position + 0.5) * scale
+        narrowing = 1.0 / max(scale, 1.0)
         for i in range(end - first):
             distance = (first + i - centre + 0.5) * narrowing
             is_cubic = filter == Filter.BICUBIC
@@ -152,7 +154,8 @@ def _weigh(axis: Axis, filter: int, position: int, weights: Floats) -> tuple[int
     elif filter <= Filter.LANCZOS:
         low, high = first, end
     for pixel in range(low, high):
-        weight, tap = _evaluate(axis, filter, position, pixel, low), min(pixel, end - 1) - first
+        weight = _evaluate(axis, filter, position, pixel, low)
+        tap = min(pixel, end - 1) - first
         is_repeat = pixel > low and (pixel <= first or pixel >= end)
         weights[max(tap, 0)] = weight + (weights[max(tap, 0)] if is_repeat else 0.0)
         total += weight
@@ -183,11 +186,13 @@ def build_taps(frame: Frame, slot: int, axis: Axis, filter: int, kind: int) -> t
     are float32s, or for each two taps four int16s: both lower halves, then both upper halves.
     """
     longest = 2 * math.ceil(_find_support(axis, filter)) + 2
-    pitch, count = 4 * (longest + 2), axis.stop - axis.start
+    pitch = 4 * (longest + 2)
+    count = axis.stop - axis.start
     memory = reserve(frame, slot, 8 * longest + pitch * count)
     if not memory:
         return 0, 0, 0
-    weights, table = pointer(memory, np.float64), memory + 8 * longest
+    weights = pointer(memory, np.float64)
+    table = memory + 8 * longest
     bits = _fit_int16(axis, filter, weights) if kind == Weights.INT16 else PILLOW_BITS
     for i in range(count):
         position = axis.stop - 1 - i if axis.flipped else axis.start + i

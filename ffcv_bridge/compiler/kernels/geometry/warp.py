@@ -76,9 +76,12 @@ def _find_on_grid(
 ) -> None:
     """Compute nearest indices as `grid_sample` does, for the matrix row at `values[first]`."""
     a, b, c = frame.values[first], frame.values[first + 1], frame.values[first + 2]
-    count, height, half = frame.x.size, frame.y.size, f32(length / 2)
+    count = frame.x.size
+    height = frame.y.size
+    half = f32(length / 2)
     c = f32(c + (a * count + b * height - length) / 2) / half
-    a, b, down = f32(a) / half, f32(b) / half, f32(y - (height - 1) / 2)
+    a, b = f32(a) / half, f32(b) / half
+    down = f32(y - (height - 1) / 2)
     for x in range(count):
         across = f32(np.int32(x)) - f32((count - 1) / 2)
         share = (multiply_add(down, b, across * a) if fma else down * b + across * a) + c
@@ -97,7 +100,8 @@ def warp_nearest(frame: Frame, settings: Settings) -> int:
         a, b, c = _quantise(a), _quantise(b), _quantise(c)
         d, e, f = _quantise(d), _quantise(e), _quantise(f)
     columns, rows = pointer(tables[0], np.int32), pointer(tables[1], np.int32)
-    count, height, width = frame.x.size, frame.y.source, frame.x.source
+    count = frame.x.size
+    height, width = frame.y.source, frame.x.source
     stride = count * frame.pixel_size
     for y in range(frame.y.size):
         if settings.rounding == Rounding.TORCH:
@@ -106,7 +110,8 @@ def warp_nearest(frame: Frame, settings: Settings) -> int:
         elif as_pillow and not (b or d):
             position = c
             for x in range(count if y == 0 else 0):
-                columns[x], position = np.int32(np.floor(_clamp_position(position))), position + a
+                columns[x] = np.int32(np.floor(_clamp_position(position)))
+                position = position + a
             _find_nearest(rows, count, 0.0, f, True)
             f += e
         else:
@@ -120,17 +125,20 @@ def warp_nearest(frame: Frame, settings: Settings) -> int:
 @inlined
 def _find_taps(table: int, count: int, line: tuple[float, float], taps: int) -> None:
     """Fill an axis's table, for the positions on a `line`: a step, and a start."""
-    firsts, fractions = pointer(table, np.int32), pointer(table + 8 * count, np.float32)
+    firsts = pointer(table, np.int32)
+    fractions = pointer(table + 8 * count, np.float32)
     for x in range(count):
         position = _clamp_position(line[0] * np.int32(x) + line[1]) - 0.5
         before = np.floor(position)
-        firsts[x], fractions[x] = np.int32(before - (taps // 2 - 1)), position - before
+        firsts[x] = np.int32(before - (taps // 2 - 1))
+        fractions[x] = position - before
 
 
 @helper
 def _harden_rim(table: int, count: int, line: tuple[float, float], length: int) -> None:
     """Move the positions that are outside the image far from it. Those inside are consecutive."""
-    (step, first), start, stop = line, 0, count
+    step, first = line
+    start, stop = 0, count
     if step:  # Skip to just short of each edge.
         low, high = _clamp_position(-first / step), _clamp_position((length - first) / step)
         start = min(max(int(fmin(low, high)) - 1, 0), count)
@@ -158,12 +166,14 @@ def _harden_rim(table: int, count: int, line: tuple[float, float], length: int) 
 )
 def warp_smoothly(frame: Frame, settings: Settings) -> int:
     """Bilinear with 2 `taps`, bicubic with 4. For at most `PIXEL_LANES` channels."""
-    taps, form = constant(settings.taps), (settings.taps, settings.channels, settings.element)
+    taps = constant(settings.taps)
+    form = settings.taps, settings.channels, settings.element
     canvas, tables = reserve_buffers(frame, taps)
     if not canvas:
         return Status.OUT_OF_MEMORY
     a, b, c, d, e, f = _read_matrix(frame)
-    count, stride = frame.x.size, frame.x.size * frame.pixel_size
+    count = frame.x.size
+    stride = frame.x.size * frame.pixel_size
     border = settings.rim, settings.edge, settings.fill
     for y in range(frame.y.size):
         across, down = (a, b * y + c), (d, e * y + f)

@@ -28,7 +28,8 @@ def _limit_stretch(area: float, stretch: float, longest: float) -> float:
 @helper
 def _integrate_stretch(area: float, stretch: float, longest: float) -> float:
     """An antiderivative of `_limit_stretch`, which rises, stays flat and falls with log(area)."""
-    position, peak = math.log(area), (longest + _SHORTEST) / 2
+    position = math.log(area)
+    peak = (longest + _SHORTEST) / 2
     total = area * (position - _SHORTEST - 1)
     for bend in (min(stretch + _SHORTEST, peak), max(longest - stretch, peak)):
         if position > bend:

@@ -34,8 +34,10 @@ def walk_blocks(
         nonzero_address: For each block, an int64 with a bit for each coefficient that is known not
             to be zero. Only the AC scans of a progressive JPEG use it; otherwise it is 0.
     """
-    data, cursor = pointer(data_address, np.uint8), pointer(cursor_address, np.int64)
-    layout, nonzero = pointer(layout_address, np.int64), pointer(nonzero_address, np.int64)
+    data = pointer(data_address, np.uint8)
+    cursor = pointer(cursor_address, np.int64)
+    layout = pointer(layout_address, np.int64)
+    nonzero = pointer(nonzero_address, np.int64)
     empty_blocks = 0
     while cursor[BLOCK] < stop and cursor[POSITION] <= cursor[BIT_COUNT]:
         entry = 2 * (cursor[BLOCK] % cursor[BLOCKS_PER_MCU])
@@ -61,10 +63,13 @@ def _walk_ac(
     data: Integers, cursor: Integers, table: Integers, known: int, empty_blocks: int
 ) -> tuple[int, int]:
     """Skip one block's AC coefficients. `empty_blocks` is what remains of an end-of-band run."""
-    index, last, is_refinement = max(cursor[FIRST], 1), cursor[LAST], cursor[IS_REFINEMENT]
+    index = max(cursor[FIRST], 1)
+    last = cursor[LAST]
+    is_refinement = cursor[IS_REFINEMENT]
     while index <= last and not empty_blocks:
         symbol = _read_symbol(data, cursor, table)
-        zeros, size = symbol >> 4, symbol & 15
+        zeros = symbol >> 4
+        size = symbol & 15
         if size == 0 and zeros < 15:
             empty_blocks = 1
             if cursor[FIRST] > 0:

@@ -6,7 +6,9 @@ import numpy as np
 
 from ffcv_bridge.compiler.kernels.jpeg import _jpeg
 
-_INT, _BYTES, _ADDRESS = ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p
+_INT = ctypes.c_int64
+_BYTES = ctypes.c_char_p
+_ADDRESS = ctypes.c_void_p
 _decode = ctypes.CFUNCTYPE(_INT, _BYTES, *[_INT] * 8, _ADDRESS, _BYTES, _BYTES, _INT)(_jpeg.DECODE)
 _find_points = ctypes.CFUNCTYPE(_INT, _BYTES, *[_INT] * 3, _ADDRESS, _INT)(_jpeg.FIND_SEEK_POINTS)
 _checksum_each = ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS, _INT, _ADDRESS)(_jpeg.CHECKSUM)
@@ -42,13 +44,15 @@ def make_seek_table(content: bytes, height: int, width: int, capacity: int) -> b
 
 def compute_checksums(addresses: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Return the XXH64 of each range of memory."""
-    addresses, sizes = (np.ascontiguousarray(each, np.int64) for each in (addresses, sizes))
+    addresses, sizes = (np.ascontiguousarray(array, np.int64) for array in (addresses, sizes))
     checksums = np.empty(len(sizes), np.uint64)
     _checksum_each(addresses.ctypes.data, sizes.ctypes.data, len(sizes), checksums.ctypes.data)
     return checksums
 
 
 def compute_checksum(content: bytes) -> int:
-    address, size, checksum = _BYTES(content), _INT(len(content)), ctypes.c_uint64()
+    address = _BYTES(content)
+    size = _INT(len(content))
+    checksum = ctypes.c_uint64()
     _checksum_each(ctypes.byref(address), ctypes.byref(size), 1, ctypes.byref(checksum))
     return checksum.value

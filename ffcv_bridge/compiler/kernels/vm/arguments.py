@@ -2,14 +2,16 @@
 
 from typing import Protocol, SupportsFloat, TypeVar
 
+import numpy as np
+
 Number_co = TypeVar("Number_co", covariant=True)
 
 
 class Pointer(Protocol[Number_co]):
     """The result of `pointer()`: indexed like a C pointer, without checks or wraparound."""
 
-    def __getitem__(self, index: int, /) -> Number_co: ...
-    def __setitem__(self, index: int, value: SupportsFloat, /) -> None: ...
+    def __getitem__(self, index: int | np.integer, /) -> Number_co: ...
+    def __setitem__(self, index: int | np.integer, value: SupportsFloat, /) -> None: ...
 
 
 class Settings(Protocol):

@@ -39,7 +39,8 @@ class _HelperCompiler(Compiler):
     _results: ClassVar[dict[tuple[object, ...], CompileResult]] = {}
 
     def compile_extra(self, function: Callable[..., object]) -> CompileResult:
-        state, flags = self.state, self.state.flags
+        state = self.state
+        flags = self.state.flags
         key = function, tuple(state.args), flags.forceinline, flags.nrt, repr(flags.fastmath)
         if key not in self._results:
             state.library = _HelperLibrary(state.targetctx.codegen(), function.__qualname__)

@@ -26,11 +26,13 @@ def draw_picks(frame: Frame, settings: Settings) -> int:
         total = 0.0
         for option in range(settings.options):
             total += _weigh_option(frame, settings, option, index)
-        rest, pick = draw_uniform(frame, 0.0, total), 0
+        rest = draw_uniform(frame, 0.0, total)
+        pick = 0
         for option in range(settings.options):
             weight = _weigh_option(frame, settings, option, index)
             if weight > 0 and rest >= 0:
-                rest, pick = rest - weight, option
+                rest = rest - weight
+                pick = option
         place = index
         while settings.sort and place > settings.first_pick and frame.picks[place - 1] > pick:
             frame.picks[place] = frame.picks[place - 1]
@@ -62,7 +64,8 @@ def start_fragment(frame: Frame, settings: Settings) -> int:
 @kernel()
 def keep_image(frame: Frame, settings: Settings) -> int:
     """Save the rendered viewport. If it is on a canvas, that buffer moves to the `KEPT` slot."""
-    canvas, kept = find_entry(frame, frame.canvas), find_entry(frame, KEPT)
+    canvas = find_entry(frame, frame.canvas)
+    kept = find_entry(frame, KEPT)
     for i in range(2):
         canvas[i], kept[i] = kept[i], canvas[i]
     image = frame.y.size, frame.x.size, frame.channels, frame.pixel_size, frame.pixels, frame.stride
@@ -77,6 +80,8 @@ def resume_image(frame: Frame, settings: Settings) -> int:
     kept = frame.kept
     reset_axis(frame.y, kept[0], kept[0])
     reset_axis(frame.x, kept[1], kept[1])
-    frame.channels, frame.pixel_size = kept[2], kept[3]
-    frame.pixels, frame.stride = kept[4], kept[5]
+    frame.channels = kept[2]
+    frame.pixel_size = kept[3]
+    frame.pixels = kept[4]
+    frame.stride = kept[5]
     return Status.OK

@@ -38,7 +38,8 @@ def draw_dirichlet(frame: Frame, alpha: float, weights: Floats, count: int) -> N
 
     With a fixed quantile they are those of `FixedQuantileGenerator.dirichlet`.
     """
-    largest, total = -math.inf, 0.0
+    largest = -math.inf
+    total = 0.0
     for i in range(count):
         fixed = math.log(alpha + i * frame.quantile)
         weights[i] = fixed if frame.quantile else _draw_log_gamma(frame, alpha)

@@ -12,7 +12,7 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core.registry import cpu_target
-from numba.types import Type
+from numba.core.types import Type
 
 from ffcv_bridge.compiler.kernels.vm.intrinsics import Operand, Overload, emit, intrinsic
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from enum import IntEnum, auto
-from typing import Any
 
 import numba
 import numpy as np
@@ -144,6 +143,8 @@ def flatten(values: Sequence[Value]) -> np.ndarray:
 
 def count_arguments(instructions: Iterable[Instruction]) -> int:
     """How many run-time arguments the instructions read."""
-    lists = [each.settings["terms"] for each in instructions if each.parameters]
+    lists = [
+        instruction.settings["terms"] for instruction in instructions if instruction.parameters
+    ]
     used = [terms["constant"][terms["a"][terms["opcode"] == Opcode.ARGUMENT]] for terms in lists]
     return int(np.concatenate([[-1], *used]).max()) + 1

@@ -89,7 +89,8 @@ def set_sources(
     item_size: int,
 ) -> None:
     """Point frames at contiguous HWC images."""
-    frames["pixels"], frames["channels"] = addresses, channels
+    frames["pixels"] = addresses
+    frames["channels"] = channels
     frames["y"]["source"], frames["x"]["source"] = height, width
     frames["pixel_size"] = channels * item_size
     frames["stride"] = frames["x"]["source"] * (channels * item_size)

@@ -146,7 +146,9 @@ class _Build:
         waited = 0.0
         while wanted := [function for function in wanted if not function.load()]:
             missing = [function for function in self._known if function.is_missing]
-            self._progress.update(sum(not each.is_missing for each in _missed), len(_missed))
+            self._progress.update(
+                sum(not function.is_missing for function in _missed), len(_missed)
+            )
             if any(function.compile(waited > _MAX_WAIT_SECONDS) for function in wanted):
                 continue
             if not any(function.compile() for function in missing if function in later):

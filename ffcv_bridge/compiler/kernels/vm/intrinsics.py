@@ -10,9 +10,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.base import BaseContext
+from numba.core.types import Type
 from numba.core.typing import Signature
 from numba.extending import intrinsic as _intrinsic
-from numba.types import Type
 
 intrinsic: Callable[..., Any] = _intrinsic
 literal_intrinsic: Callable[..., Any] = _intrinsic(prefer_literal=True)

@@ -93,7 +93,9 @@ class Kernel:
 def _specialise(kernel: Kernel, elements: tuple[np.dtype, ...]) -> tuple[NativeFunction, np.dtype]:
     """Request a kernel's code. Returns it, and the type of its settings."""
     given = iter(elements)
-    fields = [(name, next(given) if it in _COMPILED_IN else it) for name, it in kernel.settings]
+    fields = [
+        (name, next(given) if kind in _COMPILED_IN else kind) for name, kind in kernel.settings
+    ]
     settings_type = np.dtype(fields, align=True)
     arguments = numba.from_dtype(FRAME), numba.from_dtype(settings_type)
     variant = "".join(f"_{element.str[1:]}" for element in elements)

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.datamodel import default_manager, models
-from numba.types import Type
+from numba.core.types import Type
 
 from ffcv_bridge.compiler.kernels.vm.intrinsics import (
     Operand,
@@ -24,13 +24,15 @@ from ffcv_bridge.compiler.kernels.vm.intrinsics import (
     splat,
 )
 
-PIXEL_LANES, ROW_LANES = 4, 32
+PIXEL_LANES = 4
+ROW_LANES = 32
 
 
 class _Lanes(types.Type):
     def __init__(self, count: int) -> None:
         super().__init__(f"Lanes{count}")
-        self.count, self.floats = count, ir.VectorType(ir.FloatType(), count)
+        self.count = count
+        self.floats = ir.VectorType(ir.FloatType(), count)
 
     def of_integers(self, bits: int) -> ir.VectorType:
         return ir.VectorType(ir.IntType(bits), self.count)
@@ -113,7 +115,9 @@ def weigh_square(
     `weights` has pointers to the rows' and to the columns' first weight, and the step to the next.
     `form` has the square's side and the channel count, both `Constant`, and the element.
     """
-    side, channels, element = read_constant(form[0]), read_constant(form[1]), form[2]
+    side = read_constant(form[0])
+    channels = read_constant(form[1])
+    element = form[2]
     row = _Lanes(max(1 << (side * channels - 1).bit_length(), PIXEL_LANES))
 
     def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> Operand | None:
@@ -123,7 +127,8 @@ def weigh_square(
         for _ in range(side):
             values = _load(builder, row, element, address)
             columns = _add_weighted(builder, columns, values, builder.load(down))
-            address, down = builder.add(address, stride), builder.gep(down, [step])
+            address = builder.add(address, stride)
+            down = builder.gep(down, [step])
         assert columns is not None
         total = None
         for first in range(0, side * channels, channels):
@@ -150,19 +155,21 @@ def average_rows(
     The first and last rows have the weight `outer`, the others `inner`, with 24 fractional bits.
     """
     lanes = _Lanes(ROW_LANES)
-    narrow, wide, index = lanes.of_integers(8), lanes.of_integers(32), ir.IntType(64)
+    narrow, wide = lanes.of_integers(8), lanes.of_integers(32)
+    index = ir.IntType(64)
 
     def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> None:
         out, rows, offset, count, *weights = arguments
         inner, outer = (
-            splat(builder, builder.trunc(it, wide.element), ROW_LANES) for it in weights
+            splat(builder, builder.trunc(weight, wide.element), ROW_LANES) for weight in weights
         )
 
         def load(row: Operand) -> Operand:
             address = builder.add(builder.load(builder.gep(rows, [row])), offset)
             return builder.zext(builder.load(point(builder, address, narrow), align=1), wide)
 
-        last, middle = builder.add(count, index(1)), cgutils.alloca_once_value(builder, wide(None))
+        last = builder.add(count, index(1))
+        middle = cgutils.alloca_once_value(builder, wide(None))
         with cgutils.for_range(builder, last, start=index(1)) as loop:
             builder.store(builder.add(builder.load(middle), load(loop.index)), middle)
         ends = builder.mul(builder.add(load(index(0)), load(last)), outer)

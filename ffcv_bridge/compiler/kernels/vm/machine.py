@@ -25,7 +25,8 @@ def _execute(rows: int, row_count: int, frames: int, frame_count: int, scratch: 
         reset_axis(frame.x, frame.x.source, frame.x.source)
         position = 0
         while position < row_count:
-            row, frame.skip = table[position], 0
+            row = table[position]
+            frame.skip = 0
             if row.kernel:
                 frame.random = derive(frame.key, row.salt)
                 frame.status = call(row.kernel, (address_of(frame), row.settings))
@@ -44,16 +45,23 @@ class Program:
 
     def __init__(self, instructions: Sequence[Instruction]) -> None:
         self.instructions = tuple(instructions)
-        functions = [function for each in instructions for function in each.functions]
+        functions = [function for instruction in instructions for function in instruction.functions]
         load_functions([find_function(_execute), *functions])
-        rows = [(each.code.address, each.record.ctypes.data, each.salt) for each in instructions]
+        rows = [
+            (instruction.code.address, instruction.record.ctypes.data, instruction.salt)
+            for instruction in instructions
+        ]
         self._rows = np.array(rows, _ROW)
         self._dry_rows = self._rows.copy()
-        self._dry_rows["kernel"][[each.kernel.touches_pixels for each in self.instructions]] = 0
+        self._dry_rows["kernel"][
+            [instruction.kernel.touches_pixels for instruction in self.instructions]
+        ] = 0
         self._addresses = self._rows.ctypes.data, self._dry_rows.ctypes.data
 
     def __str__(self) -> str:
-        return "\n".join(f"{number:3}  {each}" for number, each in enumerate(self.instructions))
+        return "\n".join(
+            f"{number:3}  {instruction}" for number, instruction in enumerate(self.instructions)
+        )
 
     def dry_run(self, frames: np.ndarray) -> None:
         """Fill in the size of each result that is reached, without touching a pixel."""

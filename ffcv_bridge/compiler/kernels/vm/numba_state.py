@@ -3,15 +3,16 @@
 import atexit
 import ctypes
 import sys
+from typing import cast
 
 from llvmlite.binding import ffi
 from numba.core.compiler_lock import global_compiler_lock
 
 from ffcv_bridge.utils.locks import hold_across_forks
-from ffcv_bridge.utils.undoing import Undo
+from ffcv_bridge.utils.undoing import ReentrantLock, Undo
 
 # The compiler takes LLVM's lock inside its own. So does any thread that frees compiled code.
-_LOCKS = ffi.lib._lock._lock, global_compiler_lock._lock
+_LOCKS = cast(ReentrantLock, ffi.lib._lock._lock), global_compiler_lock._lock
 
 
 def release_compiler_locks(undo: Undo) -> None:

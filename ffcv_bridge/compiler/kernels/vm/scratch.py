@@ -35,7 +35,8 @@ def find_scratch() -> int:
     if not hasattr(_thread, "view"):
         table = np.zeros((_SLOTS, 2), np.int64)
         table[_ALLOCATOR, 0] = guarded_allocator
-        _thread.view, _thread.address = table.view(), table.ctypes.data
+        _thread.view = table.view()
+        _thread.address = table.ctypes.data
         _thread.trimmed_at = _thread.busy_until = -math.inf
         weakref.finalize(_thread.view, _release, table, 0).atexit = False
     return _thread.address
@@ -89,7 +90,8 @@ def reserve(frame: Frame, slot: int, size: int) -> int:
 
     Vector accesses may overrun the end: two more cache lines can be read and written.
     """
-    entry, allocator = find_entry(frame, slot), find_entry(frame, _ALLOCATOR)[0]
+    entry = find_entry(frame, slot)
+    allocator = find_entry(frame, _ALLOCATOR)[0]
     if allocator != 0:
         call(allocator, (frame.scratch + 16 * slot, size + 2 * _CACHE_LINE))
     elif entry[1] < size + 3 * _CACHE_LINE:
