@@ -38,7 +38,7 @@ class Adapter:
 
     # Recognising a transform.
 
-    def owns(self, transform: Any) -> bool:
+    def owns(self, transform: object) -> bool:
         """Whether `transform` is a function of `package`, or an instance of one of its classes."""
         while isinstance(transform, functools.partial):
             transform = transform.func
@@ -47,52 +47,52 @@ class Adapter:
         cls: Any = type(transform)
         return _descends_from(cls, self.package)
 
-    def is_own_class(self, transform: Any, name: str) -> bool:
+    def is_own_class(self, transform: object, name: str) -> bool:
         """Whether the transform's class is the package's class `name`, not a user's namesake."""
         cls = type(transform)
         return cls.__name__ == name and cls.__module__.startswith(f"{self.package}.")
 
-    def name_class(self, transform: Any) -> str | None:
+    def name_class(self, transform: object) -> str | None:
         """The transform's class name, or None if it may behave unlike the library's class."""
         return None
 
     # Calling a transform.
 
-    def list_kinds(self, transform: Any) -> tuple[Kind, ...] | None:
+    def list_kinds(self, transform: object) -> tuple[Kind, ...] | None:
         """The sample kinds that the transform accepts, best first, or None if unknown."""
         return None
 
-    def ignores(self, transform: Any, kind: Kind | None) -> bool:
+    def ignores(self, transform: object, kind: Kind | None) -> bool:
         """Whether the transform silently returns a sample of this kind unchanged."""
         return False
 
-    def mixes_samples(self, transform: Any) -> bool:
+    def mixes_samples(self, transform: object) -> bool:
         """Whether the transform needs a batch, and would silently do nothing to one sample."""
         return False
 
-    def mixes_labels(self, transform: Any) -> bool:
+    def mixes_labels(self, transform: object) -> bool:
         """Whether the transform must be called with a batch and its labels."""
         return False
 
-    def misreads(self, transform: Any, pil_mode: str | None) -> bool:
+    def misreads(self, transform: object, pil_mode: str | None) -> bool:
         """Whether the transform would silently corrupt a PIL image of this mode."""
         return False
 
-    def check_roles(self, transform: Any, roles: Set[Role]) -> None:
+    def check_roles(self, transform: object, roles: Set[Role]) -> None:
         """Raise `Declined` unless the transform takes these roles. User code is assumed to."""
         if self.list_kinds(transform) is not None:
             raise Declined("it takes only an image. Use albumentations or torchvision v2")
 
-    def check_mixing(self, transform: Any, labels: torch.Tensor) -> None:
+    def check_mixing(self, transform: object, labels: torch.Tensor) -> None:
         """Raise `TypeError` if this batch mixer cannot correctly mix such labels."""
 
-    def merge_generators(self, transform: Any) -> None:
+    def merge_generators(self, transform: object) -> None:
         """Let a composition's children draw from its generators, if no code could tell."""
 
-    def set_generators(self, transform: Any, python: Any, numpy: Any) -> None:
+    def set_generators(self, transform: object, python: object, numpy: object) -> None:
         """Replace the RNGs that the library stores on a transform. Pass only our own copy."""
 
-    def draws_from_torch_alone(self, transform: Any) -> bool:
+    def draws_from_torch_alone(self, transform: object) -> bool:
         """If True, seeding the other RNGs is skipped, which is measurable on small images."""
         return False
 
@@ -101,15 +101,15 @@ class Adapter:
 
     # Describing a transform.
 
-    def split(self, transform: Any) -> Sequence[Any] | None:
+    def split(self, transform: object) -> Sequence[Any] | None:
         """The transform's children, if all it does is call them in sequence."""
         return None
 
-    def choose(self, transform: Any) -> Choice | None:
+    def choose(self, transform: object) -> Choice | None:
         """The random choice among its children, if all the transform does is call those chosen."""
         return None
 
-    def read(self, transform: Any, given: InputSpec) -> Reading:
+    def read(self, transform: object, given: InputSpec) -> Reading:
         """Return the reading of a transform that has no children, or raise `Declined`."""
         name = self.name_class(transform)
         if (reader := self.readers.get(name or "")) is None:
@@ -122,15 +122,15 @@ class Adapter:
         except UNEXPECTED_RELEASE as error:
             raise Declined(f"its settings are not as expected ({error})") from None
 
-    def read_mixer(self, transform: Any) -> MixerReading:
+    def read_mixer(self, transform: object) -> MixerReading:
         """Return the reading of a batch mixer, or raise `Declined`."""
         raise Declined(NO_KERNEL)
 
-    def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
+    def read_statistics(self, transform: object) -> tuple[Any, Any] | None:
         """The mean and standard deviation that the transform uses, if it is a normalisation."""
         return None
 
-    def list_changed(self, transform: Any) -> frozenset[Role]:
+    def list_changed(self, transform: object) -> frozenset[Role]:
         """The roles that a transform without children may change or depend on."""
         return EVERYTHING
 
@@ -145,7 +145,7 @@ class JointAdapter(Adapter, ABC):
         return torch.Tensor
 
     @abstractmethod
-    def call_jointly(self, transform: Any, given: Targets) -> Targets: ...
+    def call_jointly(self, transform: object, given: Targets) -> Targets: ...
 
 
 class CompiledTransform:
@@ -158,7 +158,7 @@ class CompiledTransform:
         return self._transform
 
 
-def unwrap_compiled(transform: Any) -> Any:
+def unwrap_compiled(transform: object) -> Any:
     return transform.__wrapped__ if isinstance(transform, CompiledTransform) else transform
 
 
@@ -167,14 +167,14 @@ def _descends_from(cls: type, package: str) -> bool:
     return any(f"{base.__module__}.".startswith(f"{package}.") for base in cls.__mro__)
 
 
-def copy_with(transform: Any, **settings: Any) -> Any:
+def copy_with(transform: object, **settings: object) -> Any:
     """Return a shallow copy with other settings. `copy.copy` would reseed a Compose's children."""
     changed = object.__new__(type(transform))
     vars(changed).update(vars(transform), **settings)
     return changed
 
 
-def name_exact_class(transform: Any, module: str) -> str | None:
+def name_exact_class(transform: object, module: str) -> str | None:
     """Return the transform's class name if `module` exports exactly that class.
 
     Returns None for a subclass, a hook or a method replaced on the instance: any may alter it.
@@ -189,7 +189,7 @@ def name_exact_class(transform: Any, module: str) -> str | None:
     return cls.__name__
 
 
-def name_transform(transform: Any) -> str:
+def name_transform(transform: object) -> str:
     if not inspect.isroutine(transform):
         transform = getattr(transform, "__dict__", {}).get("__wrapped__", transform)
     while isinstance(transform, functools.partial):

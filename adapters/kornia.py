@@ -20,10 +20,10 @@ class KorniaAdapter(JointAdapter):
     wants_unit_range = True
     stores_parameters = True
 
-    def list_kinds(self, transform: Any) -> tuple[Kind, ...]:
+    def list_kinds(self, transform: object) -> tuple[Kind, ...]:
         return ("tensor",)
 
-    def mixes_samples(self, transform: Any) -> bool:
+    def mixes_samples(self, transform: object) -> bool:
         modules = transform.modules() if isinstance(transform, torch.nn.Module) else ()
         classes = (cls for module in modules for cls in type(module).__mro__)
         return any(cls.__name__.startswith("MixAugmentationBase") for cls in classes)
@@ -43,7 +43,7 @@ class KorniaAdapter(JointAdapter):
         settings = getattr(transform, "flags", None)  # Only in `augmentation`, not in `enhance`.
         return (settings["mean"], settings["std"]) if settings else (transform.mean, transform.std)
 
-    def check_roles(self, transform: Any, roles: Set[Role]) -> None:
+    def check_roles(self, transform: object, roles: Set[Role]) -> None:
         if not _takes_targets(transform):
             raise Declined("it takes only an image. Put it in kornia's AugmentationSequential")
         if "target" in roles:
@@ -76,7 +76,7 @@ class KorniaAdapter(JointAdapter):
         return Targets(images, masks, given.points | moved, given.labels)
 
 
-def _takes_targets(transform: Any) -> bool:
+def _takes_targets(transform: object) -> bool:
     return any(cls.__name__ == "AugmentationSequential" for cls in type(transform).__mro__)
 
 
@@ -84,7 +84,7 @@ def _list_keys(transform: Any) -> list[str]:
     return [key.name.lower() for key in transform.data_keys or ()]
 
 
-def _find_box_key(transform: Any) -> str:
+def _find_box_key(transform: object) -> str:
     """Return the data key that gives the boxes' format. The Joint's members imply all others."""
     keys = {key for key in _list_keys(transform) if key.startswith("bbox")}
     if keys not in ({"bbox_xyxy"}, {"bbox_xywh"}):

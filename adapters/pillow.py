@@ -62,7 +62,7 @@ def _read_crop(image: Image.Image, box: Any = None) -> BoundCall | None:
     return templates.crop(*size, top, left, None if is_inside else _BLACK)
 
 
-def _read_expand(image: Image.Image, border: Any = 0, fill: Any = 0) -> BoundCall | None:
+def _read_expand(image: Image.Image, border: object = 0, fill: object = 0) -> BoundCall | None:
     sides = border if isinstance(border, tuple) else (border, border)
     sides = sides * 2 if len(sides) == 2 else sides
     if fill is None or not are_numbers(sides, 4, INTEGERS):
@@ -93,7 +93,11 @@ def _make_resize(filter: Any, has_region: bool) -> Template:
 
 
 def _read_resize(
-    image: Image.Image, size: Any, resample: Any = None, box: Any = None, reducing_gap: Any = None
+    image: Image.Image,
+    size: object,
+    resample: Any = None,
+    box: Any = None,
+    reducing_gap: Any = None,
 ) -> BoundCall | None:
     filter = "bicubic" if resample is None else _FILTERS.get(resample)
     whole = 0, 0, *image.size
@@ -122,12 +126,12 @@ def _read_resize(
 
 def _read_transform(
     image: Image.Image,
-    size: Any,
+    size: object,
     method: Any,
     data: Any = None,
     resample: Any = Image.Resampling.NEAREST,
-    fill: Any = 1,
-    fillcolor: Any = None,
+    fill: object = 1,
+    fillcolor: object = None,
 ) -> BoundCall | None:
     filter: Any = _FILTERS.get(resample)
     result = read_size(size)
@@ -154,7 +158,7 @@ _TRANSPOSES = {
 }
 
 
-def _read_transpose(image: Image.Image, method: Any) -> BoundCall | None:
+def _read_transpose(image: Image.Image, method: object) -> BoundCall | None:
     if (
         not isinstance(method, int)
         or (template := _TRANSPOSES.get(Image.Transpose(method))) is None
@@ -217,11 +221,11 @@ def _read_solarize(image: Image.Image, threshold: Any = 128) -> BoundCall | None
     return bind(SOLARIZE, math.ceil(threshold)) if are_numbers([threshold], 1) else None
 
 
-def _read_posterize(image: Image.Image, bits: Any) -> BoundCall | None:
+def _read_posterize(image: Image.Image, bits: object) -> BoundCall | None:
     return bind(POSTERIZE, bits) if type(bits) is int and 1 <= bits <= 8 else None
 
 
-def read_enhance(name: str, image: Image.Image, factor: Any) -> BoundCall | None:
+def read_enhance(name: str, image: Image.Image, factor: object) -> BoundCall | None:
     """Read `enhance` of the `ImageEnhance` class of that name."""
     return bind(_ENHANCEMENTS[name], factor) if are_numbers([factor], 1) else None
 

@@ -1,7 +1,5 @@
 """Finds the adapter for a transform."""
 
-from typing import Any
-
 from ffcv_bridge.adapters.albumentations.adapter import AlbumentationsAdapter
 from ffcv_bridge.adapters.albumentationsx.adapter import AlbumentationsXAdapter
 from ffcv_bridge.adapters.base import Adapter, JointAdapter
@@ -26,11 +24,11 @@ LIBRARIES = frozenset(adapter.package.partition(".")[0] for adapter in ADAPTERS)
 _UNKNOWN = Adapter()
 
 
-def find_adapter(transform: Any) -> Adapter:
+def find_adapter(transform: object) -> Adapter:
     return next((adapter for adapter in ADAPTERS if adapter.owns(transform)), _UNKNOWN)
 
 
-def find_joint_adapter(transform: Any) -> JointAdapter:
+def find_joint_adapter(transform: object) -> JointAdapter:
     """The adapter that passes masks and boxes to `transform`. User code gets v2's convention."""
     adapter = find_adapter(transform)
     return adapter if isinstance(adapter, JointAdapter) else TorchvisionAdapter()

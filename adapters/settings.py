@@ -10,7 +10,7 @@ from ffcv_bridge.compiler.ir.spec import InputSpec
 _MAX_VALUE = 1 << 16
 
 
-def decline(name: str, value: Any) -> Declined:
+def decline(name: str, value: object) -> Declined:
     return Declined(f"there is no kernel for {name}={value!r:.60}")
 
 
@@ -27,12 +27,12 @@ def read_numbers(
     raise decline(name, value)
 
 
-def read_number(name: str, value: Any, minimum: float = -_MAX_VALUE) -> float:
+def read_number(name: str, value: object, minimum: float = -_MAX_VALUE) -> float:
     return read_numbers(name, value, (1,), minimum)[0]
 
 
 def read_integers(
-    name: str, value: Any, lengths: tuple[int, ...] | None, minimum: int
+    name: str, value: object, lengths: tuple[int, ...] | None, minimum: int
 ) -> list[int]:
     values = read_numbers(name, value, lengths, minimum)
     if not all(number.is_integer() for number in values):
@@ -40,33 +40,33 @@ def read_integers(
     return [int(number) for number in values]
 
 
-def read_integer(name: str, value: Any, minimum: int) -> int:
+def read_integer(name: str, value: object, minimum: int) -> int:
     return read_integers(name, value, (1,), minimum)[0]
 
 
-def read_range(name: str, value: Any, minimum: float = -_MAX_VALUE) -> tuple[float, float]:
+def read_range(name: str, value: object, minimum: float = -_MAX_VALUE) -> tuple[float, float]:
     low, high = read_numbers(name, value, (2,), minimum)
     if low > high:
         raise decline(name, value)
     return low, high
 
 
-def read_positive_range(name: str, value: Any) -> tuple[float, float]:
+def read_positive_range(name: str, value: object) -> tuple[float, float]:
     return read_range(name, value, minimum=1e-9)
 
 
-def draw_within(transform: Any, name: str, minimum: float = -_MAX_VALUE) -> Expression:
+def draw_within(transform: object, name: str, minimum: float = -_MAX_VALUE) -> Expression:
     """Draw uniformly from the range in the transform's attribute `name`."""
     return uniform(*read_range(name, getattr(transform, name), minimum))
 
 
-def read_depths(name: str, value: Any) -> tuple[int, int]:
+def read_depths(name: str, value: object) -> tuple[int, int]:
     """Read the range of an AugMix chain's length. Unless the setting is positive, it is 1 to 3."""
     depth = read_integer(name, value, minimum=-_MAX_VALUE)
     return (depth, depth) if depth > 0 else (1, 3)
 
 
-def read_fill(value: Any, given: InputSpec) -> tuple[float, ...]:
+def read_fill(value: object, given: InputSpec) -> tuple[float, ...]:
     """Read a fill. For uint8 it must be integers, as libraries round fractions differently."""
     if given.is_float:
         return tuple(read_numbers("fill", value, None))

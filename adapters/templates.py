@@ -40,7 +40,7 @@ MIRROR = BoundCall(Template((d.Flip(False),), "horizontal", is_cheap=True))
 FLIP = BoundCall(Template((d.Flip(True),), "vertical", is_cheap=True))
 
 
-def bind(template: Template, *numbers: Any, size: d.Size = None) -> BoundCall:
+def bind(template: Template, *numbers: object, size: d.Size = None) -> BoundCall:
     return BoundCall(template, _PACKERS[len(numbers)](*numbers), size)
 
 

@@ -13,10 +13,10 @@ class TorchAdapter(Adapter):
     readers: ClassVar[Mapping[str, Reader]] = {"Identity": lambda transform, given: ()}
     containers = ("Sequential",)
 
-    def owns(self, transform: Any) -> bool:
+    def owns(self, transform: object) -> bool:
         return isinstance(transform, torch.nn.Module)
 
-    def name_class(self, transform: Any) -> str | None:
+    def name_class(self, transform: object) -> str | None:
         return name_exact_class(transform, "torch.nn")
 
     def split(self, transform: Any) -> Sequence[Any] | None:

@@ -39,7 +39,7 @@ _CONVNEXT_UNCROPPED = 384  # From this size on, ConvNeXt stretches the whole ima
 class TransformersAdapter(Adapter):
     package = "transformers.image_processing_utils"  # Its models and tokenizers are not transforms.
 
-    def read(self, transform: Any, given: InputSpec) -> d.Reading:
+    def read(self, transform: object, given: InputSpec) -> d.Reading:
         PixelValues(transform).read(given)  # A reason for not compiling its pixels says more.
         raise Declined("it returns a BatchFeature, which is made in Python")
 
@@ -50,7 +50,7 @@ class PixelValues:
     def __init__(self, processor: Any) -> None:
         self.__wrapped__ = processor
 
-    def __call__(self, image: Any, **settings: Any) -> torch.Tensor:
+    def __call__(self, image: object, **settings: object) -> torch.Tensor:
         processor = self.__wrapped__
         # A subclass's own `preprocess` is left out. In traced code it has run already.
         library = sys.modules[TransformersAdapter.package].BaseImageProcessor.preprocess
@@ -88,7 +88,9 @@ def _look_up(table: torch.Tensor, image: torch.Tensor) -> torch.Tensor:
     return table[image.long(), torch.arange(table.shape[1], device=table.device)]
 
 
-def read_call(processor: Any, args: tuple[Any, ...], kw: dict[str, Any]) -> tuple[Any, Any] | None:
+def read_call(
+    processor: object, args: tuple[object, ...], kw: dict[str, Any]
+) -> tuple[Any, Any] | None:
     """Return the images and the `return_tensors` of a call of `preprocess` that has no more."""
     images = args[0] if args else kw.get("images")
     tensor_type = kw.get("return_tensors", getattr(processor, "return_tensors", None))
@@ -100,26 +102,26 @@ def read_call(processor: Any, args: tuple[Any, ...], kw: dict[str, Any]) -> tupl
     return images if type(images) in (list, tuple) else (images,), tensor_type
 
 
-def is_ambiguous(image: Any) -> bool:
+def is_ambiguous(image: object) -> bool:
     """Whether the library takes this HWC array for CHW, which it does if it has few rows."""
     return type(image) is np.ndarray and len(image) in (1, 3, 4)
 
 
-def is_result(value: Any) -> bool:
+def is_result(value: object) -> bool:
     """Whether it is a `BatchFeature`: a mapping whose `data` holds arrays, tensors or lists."""
     cls = type(value)
     return cls.__name__ == "BatchFeature" and cls.__module__.startswith("transformers.")
 
 
-def make_result(pixel_values: Any) -> Any:
+def make_result(pixel_values: object) -> Any:
     return sys.modules[BACKENDS].BatchFeature({"pixel_values": pixel_values})
 
 
-def _descends_from(processor: Any, model: str) -> bool:
+def _descends_from(processor: object, model: str) -> bool:
     return any(base.__module__.startswith(model) for base in type(processor).__mro__)
 
 
-def _check_class(processor: Any) -> None:
+def _check_class(processor: object) -> None:
     """Raise `Declined` unless its backend does all the work, as for most models' processors."""
     classes = type(processor).__mro__
     backend = next((cls for cls in classes if cls.__module__ == BACKENDS), None)
@@ -168,7 +170,7 @@ def _read_resize(processor: Any) -> d.Reading:
     raise decline("size", processor.size)
 
 
-def _resize_shorter_side(processor: Any, short: int) -> d.Description:
+def _resize_shorter_side(processor: object, short: int) -> d.Description:
     long = e.trunc(short * e.maximum(HEIGHT, WIDTH) / e.minimum(HEIGHT, WIDTH))
     is_wide = WIDTH > HEIGHT
     return _resize(processor, e.where(is_wide, short, long), e.where(is_wide, long, short))

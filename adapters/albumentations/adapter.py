@@ -39,7 +39,7 @@ def _has_own_generators() -> bool:
     return hasattr(sys.modules["albumentations"].BasicTransform, "set_random_state")
 
 
-def _weights_children(composition: Any) -> bool:
+def _weights_children(composition: object) -> bool:
     """Whether the composition picks children in proportion to their `p`, and then forces them.
 
     `OneOf` does. So do `SomeOf` and `RandomOrder` before 2.0.6, which can be forced themselves.
@@ -59,14 +59,14 @@ class AlbumentationsAdapter(JointAdapter):
     call_state = frozenset({"_key2func", "params", "processors", "py_random", "random_generator"})
     call_state |= {"_available_keys", "check_each_transform", "seed", "transforms"}
 
-    def owns(self, transform: Any) -> bool:
+    def owns(self, transform: object) -> bool:
         library = sys.modules.get(self.package)
         transform = transform.func if isinstance(transform, functools.partial) else transform
         return library is not None and isinstance(
             transform, (library.BasicTransform, library.BaseCompose)
         )
 
-    def list_kinds(self, transform: Any) -> tuple[Kind, ...]:
+    def list_kinds(self, transform: object) -> tuple[Kind, ...]:
         return ("numpy",)
 
     def name_class(self, transform: Any) -> str | None:
@@ -105,7 +105,7 @@ class AlbumentationsAdapter(JointAdapter):
     def _owns_children(self, composition: Any) -> bool:
         return all(map(self.owns, composition.transforms))
 
-    def _ignores_forcing(self, composition: Any) -> bool:
+    def _ignores_forcing(self, composition: object) -> bool:
         return self.name_class(composition) in _NEVER_FORCED and not _weights_children(composition)
 
     def _force(self, child: Any) -> Any:
@@ -118,7 +118,7 @@ class AlbumentationsAdapter(JointAdapter):
             return copy_with(child, p=1.0) if child.p > 0 or name in self.containers else child
         return functools.partial(child, force_apply=True)
 
-    def read(self, transform: Any, given: InputSpec) -> Reading:
+    def read(self, transform: object, given: InputSpec) -> Reading:
         if not _has_own_generators():
             raise Declined("albumentations is compiled from release 1.4.21 on")
         if given.kind != "numpy":
@@ -129,7 +129,7 @@ class AlbumentationsAdapter(JointAdapter):
             raise Declined("albumentations is compiled for uint8; put it before Normalize")
         return reading
 
-    def set_generators(self, transform: Any, python: Any, numpy: Any) -> None:
+    def set_generators(self, transform: Any, python: object, numpy: object) -> None:
         transform.set_random_seed(None)  # Its own seed no longer decides its draws.
         transform.set_random_state(numpy, python)
 
@@ -142,7 +142,7 @@ class AlbumentationsAdapter(JointAdapter):
         children = transform.transforms if self.is_composition(transform) else ()
         return [transform, *(member for child in children for member in self.list_family(child))]
 
-    def is_composition(self, transform: Any) -> bool:
+    def is_composition(self, transform: object) -> bool:
         return isinstance(transform, sys.modules[self.package].BaseCompose)
 
     def find_generators(self, transform: Any) -> tuple[Any, Any]:
@@ -154,12 +154,12 @@ class AlbumentationsAdapter(JointAdapter):
         entropy = getattr(self.find_generators(transform)[1].bit_generator._seed_seq, "entropy", 0)
         return transform.seed is not None or not isinstance(entropy, int) or entropy < 1 << 64
 
-    def list_settings(self, transform: Any) -> list[Any]:
+    def list_settings(self, transform: object) -> list[Any]:
         """Everything that decides what it does to an image and a mask, apart from its children."""
         settings = [item for item in vars(transform).items() if item[0] not in self.call_state]
         return [settings, len(getattr(transform, "transforms", ()))]
 
-    def acts_on(self, transform: Any, key: str) -> bool:
+    def acts_on(self, transform: object, key: str) -> bool:
         """Whether it may change the target of that name."""
         return key in getattr(transform, "_key2func", (key,))
 
@@ -168,13 +168,13 @@ class AlbumentationsAdapter(JointAdapter):
         """Whether compositions call their children, which first decide if they apply."""
         return hasattr(sys.modules[self.package].BasicTransform, "should_apply")
 
-    def records_calls(self, transform: Any) -> bool:
+    def records_calls(self, transform: object) -> bool:
         """Whether its result includes the parameters that it drew."""
         return any(
             getattr(transform, name, False) for name in ("deterministic", "save_applied_params")
         )
 
-    def call(self, transform: Any, sample: Any) -> Any:
+    def call(self, transform: object, sample: object) -> Any:
         return self.invoke(transform, {"image": sample})["image"]
 
     def invoke(self, transform: Any, data: dict[str, Any]) -> Any:
@@ -189,10 +189,10 @@ class AlbumentationsAdapter(JointAdapter):
         peak = transform.max_pixel_value
         return np.multiply(transform.mean, peak), np.multiply(transform.std, peak)
 
-    def check_roles(self, transform: Any, roles: Set[Role]) -> None:
+    def check_roles(self, transform: object, roles: Set[Role]) -> None:
         targets.check_roles(transform, roles)
 
-    def list_changed(self, transform: Any) -> frozenset[Role]:
+    def list_changed(self, transform: object) -> frozenset[Role]:
         name = self.name_class(transform)
         if name is None or getattr(transform, "targets_as_params", None):
             return EVERYTHING
@@ -203,5 +203,5 @@ class AlbumentationsAdapter(JointAdapter):
             return IMAGE
         return PIXELS if name == "ToTensorV2" else EVERYTHING
 
-    def call_jointly(self, transform: Any, given: Targets) -> Targets:
+    def call_jointly(self, transform: object, given: Targets) -> Targets:
         return targets.call(transform, given, self.invoke)

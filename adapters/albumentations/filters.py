@@ -20,11 +20,11 @@ def _draw_side(transform: Any, largest: int = _MAX_SIDE) -> Expression:
     return e.integer(low // 2, high // 2) * 2 + 1
 
 
-def _read_blur(transform: Any, given: InputSpec) -> d.Reading:
+def _read_blur(transform: object, given: InputSpec) -> d.Reading:
     return (d.MeanBlur(_draw_side(transform)),)
 
 
-def _read_median_blur(transform: Any, given: InputSpec) -> d.Reading:
+def _read_median_blur(transform: object, given: InputSpec) -> d.Reading:
     return (d.Median(_draw_side(transform, d.MAX_MEDIAN_SIDE)),)
 
 
@@ -48,7 +48,7 @@ def _read_sharpen(transform: Any, given: InputSpec) -> d.Reading:
     return (d.Convolve((*others, centre, *others)),)
 
 
-def _read_emboss(transform: Any, given: InputSpec) -> d.Reading:
+def _read_emboss(transform: object, given: InputSpec) -> d.Reading:
     alpha = draw_within(transform, "alpha")
     edge = alpha * draw_within(transform, "strength")
     corner = alpha + edge

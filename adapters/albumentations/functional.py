@@ -45,7 +45,7 @@ def _read_crop(
     return templates.crop(int(y_max - y_min), int(x_max - x_min), y_min, x_min)
 
 
-def _read_resize(given: InputSpec, size: Size, target_shape: Any, interpolation: Any) -> Any:
+def _read_resize(given: InputSpec, size: Size, target_shape: Any, interpolation: object) -> Any:
     if given.is_float or not templates.are_numbers(target_shape[:2], 2, INTEGERS):
         return None
     height, width = map(int, target_shape[:2])
@@ -64,12 +64,12 @@ def _make_resize(interpolation: int, grows: bool) -> Template:
 def _read_pad(
     given: InputSpec,
     size: Size,
-    h_pad_top: Any,
-    h_pad_bottom: Any,
-    w_pad_left: Any,
-    w_pad_right: Any,
-    border_mode: Any,
-    value: Any,
+    h_pad_top: object,
+    h_pad_bottom: object,
+    w_pad_left: object,
+    w_pad_right: object,
+    border_mode: object,
+    value: object,
 ) -> BoundCall | None:
     sides = w_pad_left, h_pad_top, w_pad_right, h_pad_bottom
     return templates.pad(size, sides, _find_border(border_mode, value, given))
@@ -80,8 +80,8 @@ def _read_warp(
     size: Size,
     matrix: Any,
     interpolation: Any,
-    fill: Any,
-    border_mode: Any,
+    fill: object,
+    border_mode: object,
     output_shape: Any,
 ) -> BoundCall | None:
     """The matrix takes the source to the result, with a pixel's centre at its index."""

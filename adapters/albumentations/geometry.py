@@ -48,7 +48,7 @@ REFLECTIONS: dict[str, d.Reading] = {
 }
 
 
-def choose_resampling(interpolation: Any, grows: bool) -> d.Resampling:
+def choose_resampling(interpolation: object, grows: bool) -> d.Resampling:
     if interpolation == AREA:
         return d.Resampling("plain_area" if grows else "area", "opencv")
     if interpolation not in _RESAMPLINGS:
@@ -57,7 +57,7 @@ def choose_resampling(interpolation: Any, grows: bool) -> d.Resampling:
 
 
 def resize(transform: Any, height: Value, width: Value, shrinks: Value | None = None) -> d.Reading:
-    def resample(interpolation: Any, grows: bool = False) -> d.Reading:
+    def resample(interpolation: object, grows: bool = False) -> d.Reading:
         return (d.Resize(height, width, choose_resampling(interpolation, grows)),)
 
     area = (d.When((height > HEIGHT) + (width > WIDTH), resample(AREA, True), resample(AREA)),)
@@ -76,12 +76,12 @@ def _read_size(transform: Any) -> list[int]:
     return read_integers("size", size, (2,), minimum=1)
 
 
-def _read_resize(transform: Any, given: InputSpec) -> d.Reading:
+def _read_resize(transform: object, given: InputSpec) -> d.Reading:
     return resize(transform, *_read_size(transform))
 
 
 def _read_max_size(transform: Any, given: InputSpec) -> d.Reading:
-    def scale_to(height: Any, width: Any) -> d.Reading:
+    def scale_to(height: object, width: object) -> d.Reading:
         sides = (height, HEIGHT), (width, WIDTH)
         scales = [read_integer("max_size", size, 1) / side for size, side in sides if size]
         choose = e.minimum if type(transform).__name__ == "LongestMaxSize" else e.maximum
@@ -108,7 +108,7 @@ def _read_random_sized_crop(transform: Any, given: InputSpec) -> d.Reading:
     return d.Crop(box), *_read_resize(transform, given)
 
 
-def choose_border(border_mode: Any, fill: Any, given: InputSpec) -> d.Border:
+def choose_border(border_mode: object, fill: object, given: InputSpec) -> d.Border:
     if border_mode not in BORDERS:
         raise decline("border_mode", border_mode)
     if isinstance(fill, int) and fill:  # An int would fill only one channel.
@@ -120,7 +120,7 @@ def read_border(transform: Any, given: InputSpec) -> d.Border:
     return choose_border(transform.border_mode, transform.fill, given)
 
 
-def _pad_to(height: Expression, width: Expression, position: Any, border: d.Border) -> d.Crop:
+def _pad_to(height: Expression, width: Expression, position: object, border: d.Border) -> d.Crop:
     if position not in _POSITIONS:
         raise decline("position", position)
 
@@ -138,7 +138,7 @@ def _read_pad(transform: Any, given: InputSpec) -> d.Reading:
 
 
 def _read_pad_if_needed(transform: Any, given: InputSpec) -> d.Reading:
-    def extend(side: Expression, min_size: Any, divisor: Any) -> Expression:
+    def extend(side: Expression, min_size: object, divisor: object) -> Expression:
         if min_size is not None:
             return e.maximum(side, read_integer("the minimum size", min_size, minimum=0))
         step = read_integer("the divisor", divisor, minimum=1)
@@ -167,17 +167,17 @@ def read_corners(transform: Any) -> list[int]:
     return read_integers("the corners", corners, (4,), minimum=0)
 
 
-def _read_crop(transform: Any, given: InputSpec) -> d.Reading:
+def _read_crop(transform: object, given: InputSpec) -> d.Reading:
     top, left, bottom, right = read_corners(transform)
     size = e.minimum(HEIGHT, bottom) - top, e.minimum(WIDTH, right) - left
     return (d.Crop(d.Box(*size, top, left)),)
 
 
-def _read_rotate_90(transform: Any, given: InputSpec) -> d.Reading:
+def _read_rotate_90(transform: object, given: InputSpec) -> d.Reading:
     return (d.Choice.evenly(ROTATIONS.values()),)
 
 
-def _read_symmetry(transform: Any, given: InputSpec) -> d.Reading:
+def _read_symmetry(transform: object, given: InputSpec) -> d.Reading:
     return (d.Choice.evenly((ROTATIONS | REFLECTIONS).values()),)
 
 
@@ -192,7 +192,7 @@ def read_warp_style(transform: Any, given: InputSpec) -> dict[str, Any]:
     return {"filter": filter, "rim": "soft", "border": border, "rounding": "opencv"}
 
 
-def _read_rotate(transform: Any, given: InputSpec) -> d.Reading:
+def _read_rotate(transform: object, given: InputSpec) -> d.Reading:
     inverse = shapes.invert_rotation(draw_within(transform, "limit"))
     return (shapes.warp(inverse, **read_warp_style(transform, given)),)
 

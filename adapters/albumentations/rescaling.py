@@ -23,7 +23,7 @@ from ffcv_bridge.compiler.ir.spec import InputSpec
 _LONG_SIDE = 1 << 23  # Longer than any image's. A power of two, so dividing by it is exact.
 
 
-def _read_random_scale(transform: Any, given: InputSpec) -> d.Reading:
+def _read_random_scale(transform: object, given: InputSpec) -> d.Reading:
     scale = e.variable(0)
     reading = resize(transform, e.trunc(HEIGHT * scale), e.trunc(WIDTH * scale), shrinks=scale < 1)
     return (d.Let((draw_within(transform, "scale_limit") + 1,), reading),)
@@ -52,7 +52,7 @@ def _draw_margins(transform: Any) -> list[Value]:
     """Return the pixels that CropAndPad adds at the top, right, bottom and left."""
     name = "percent" if transform.px is None else "px"
 
-    def draw(setting: Any) -> Value:
+    def draw(setting: object) -> Value:
         if not isinstance(setting, tuple | list):
             return (
                 read_integer(name, setting, -_LONG_SIDE)

@@ -18,7 +18,7 @@ _PARAMETERS = {
 }
 
 
-def check_roles(transform: Any, roles: Set[Role]) -> None:
+def check_roles(transform: object, roles: Set[Role]) -> None:
     if "target" in roles:
         raise Declined("it takes no whole target. Use .mask and .boxes, or call it in a function")
     for role, key in _KEYS.items():
@@ -106,7 +106,7 @@ def _restore_int64(mask: Any, before: np.ndarray) -> Any:
     return mask.astype(np.int64) if isinstance(mask, np.ndarray) else to_tensor(mask).long()
 
 
-def make_mask_equivalent(transform: Any) -> Any:
+def make_mask_equivalent(transform: object) -> Any:
     """Return a transform that does to an image what `transform` does to a mask."""
     settings = vars(transform)
     changes = {}

@@ -22,7 +22,7 @@ from ffcv_bridge.compiler.ir.expressions import Expression, Value
 from ffcv_bridge.compiler.ir.spec import InputSpec
 
 
-def _require(transform: Any, **usual: Any) -> None:
+def _require(transform: object, **usual: Any) -> None:
     """Decline unless each of these settings has its usual value."""
     for name, value in usual.items():
         own = getattr(transform, name)
@@ -30,7 +30,7 @@ def _require(transform: Any, **usual: Any) -> None:
             raise decline(name, own)
 
 
-def _draw_integer(name: str, limits: Any, lowest: int, highest: int) -> Expression:
+def _draw_integer(name: str, limits: object, lowest: int, highest: int) -> Expression:
     low, high = read_integers(name, limits, (2,), lowest)
     if not low <= high <= highest:
         raise decline(name, limits)
@@ -66,7 +66,7 @@ def _read_posterize(transform: Any, given: InputSpec) -> d.Reading:
     return (d.Curve("bits", tuple(controls)),)
 
 
-def _read_solarize(transform: Any, given: InputSpec) -> d.Reading:
+def _read_solarize(transform: object, given: InputSpec) -> d.Reading:
     share = draw_within(transform, "threshold_range")
     return (d.Solarize(e.ceil(share * 255)),)  # Rounded up, as kernels compare in float32.
 

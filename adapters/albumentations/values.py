@@ -43,7 +43,7 @@ def _read_brightness_contrast(transform: Any, given: InputSpec) -> d.Reading:
     return (d.Scale(gain, offset * 255),)
 
 
-def _read_hue_saturation_value(transform: Any, given: InputSpec) -> d.Reading:
+def _read_hue_saturation_value(transform: object, given: InputSpec) -> d.Reading:
     names = "hue_shift_limit", "sat_shift_limit", "val_shift_limit"
     if not any(any(read_range(name, getattr(transform, name))) for name in names):
         return ()
@@ -51,7 +51,7 @@ def _read_hue_saturation_value(transform: Any, given: InputSpec) -> d.Reading:
     return (d.ShiftHsv(e.floor(hue), e.trunc(saturation), e.trunc(value)),)
 
 
-def _read_to_gray(transform: Any, given: InputSpec) -> d.Reading:
+def _read_to_gray(transform: object, given: InputSpec) -> d.Reading:
     for name, usual in (("method", "weighted_average"), ("num_output_channels", 3)):
         if getattr(transform, name) != usual:
             raise decline(name, getattr(transform, name))

@@ -20,10 +20,10 @@ class AlbumentationsXAdapter(AlbumentationsAdapter):
     call_state = AlbumentationsAdapter.call_state | generators.ATTRIBUTES
     hooks_children = False
 
-    def owns(self, transform: Any) -> bool:
+    def owns(self, transform: object) -> bool:
         return generators.MODULE in sys.modules and super().owns(transform)
 
-    def name_class(self, transform: Any) -> str | None:
+    def name_class(self, transform: object) -> str | None:
         # These settings of a Compose tie targets together, which its children cannot do alone.
         binds = any(
             getattr(transform, name, None) for name in ("_frame_binding", "_instance_binding")
@@ -36,14 +36,14 @@ class AlbumentationsXAdapter(AlbumentationsAdapter):
         is_plain = all(str(name).startswith(f"{self.package}.") for name in modules)
         return is_plain and super()._owns_children(composition)
 
-    def _ignores_forcing(self, composition: Any) -> bool:
+    def _ignores_forcing(self, composition: object) -> bool:
         return False
 
-    def find_generators(self, transform: Any) -> tuple[Any, Any]:
+    def find_generators(self, transform: object) -> tuple[Any, Any]:
         numpy, python = generators.bind_to_thread(transform, transform)
         return python, numpy
 
-    def read(self, transform: Any, given: InputSpec) -> Reading:
+    def read(self, transform: object, given: InputSpec) -> Reading:
         if given.is_mask and _relabels_masks(transform):
             raise Declined("there is no kernel for semantic_mask_label_mappings")
         return super().read(transform, given)
@@ -60,7 +60,7 @@ class AlbumentationsXAdapter(AlbumentationsAdapter):
         return _call_with_channels(transform, data)
 
 
-def _relabels_masks(transform: Any) -> bool:
+def _relabels_masks(transform: object) -> bool:
     """Whether it swaps labels, such as left and right. Mappings are keyed by the kind of flip."""
     name = type(transform).__name__
     mappings = getattr(transform, "_semantic_mask_label_mappings", {})

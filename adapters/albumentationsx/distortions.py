@@ -28,11 +28,11 @@ def _spread_fill(transform: Any, given: InputSpec) -> Any:
     return copy_with(transform, fill=(transform.fill,) * given.channels) if is_single else transform
 
 
-def read_as_in_albumentations(transform: Any, given: InputSpec) -> d.Reading:
+def read_as_in_albumentations(transform: object, given: InputSpec) -> d.Reading:
     return distortions.READERS[type(transform).__name__](_spread_fill(transform, given), given)
 
 
-def read_grid(transform: Any, given: InputSpec) -> d.Reading:
+def read_grid(transform: object, given: InputSpec) -> d.Reading:
     """There are never more cells than the image's shorter side has pixels."""
     (grid,) = read_as_in_albumentations(transform, given)
     assert isinstance(grid, d.GridDistortion)

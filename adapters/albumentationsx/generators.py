@@ -20,13 +20,13 @@ ATTRIBUTES = frozenset(
 )
 
 
-def is_owner(value: Any) -> bool:
+def is_owner(value: object) -> bool:
     """Whether `value` is a transform or a composition that has such generators."""
     module = sys.modules.get(MODULE)
     return issubclass(type(value), getattr(module, "InvocationRngOwner", ()))
 
 
-def list_state(owner: Any) -> list[Any]:
+def list_state(owner: object) -> list[Any]:
     """The objects that lead to all of its generators, whichever thread they are for."""
     return [value for name, value in vars(owner).items() if name in ATTRIBUTES]
 

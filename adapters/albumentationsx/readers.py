@@ -26,7 +26,7 @@ def read_affine(transform: Any, given: InputSpec) -> d.Reading:
     return geometry.read_affine(copy_with(transform, fill=fill), given, keeps_to_range=True)
 
 
-def read_crop(transform: Any, given: InputSpec) -> d.Reading:
+def read_crop(transform: object, given: InputSpec) -> d.Reading:
     """A box that extends beyond the image is an error, and is not clipped."""
     top, left, bottom, right = geometry.read_corners(transform)
     return (d.Crop(d.Box(bottom - top, right - left, top, left)),)
@@ -107,7 +107,7 @@ def read_gaussian_blur(transform: Any, given: InputSpec) -> d.Reading:
     return (d.BoxBlur(draw_within(transform, "sigma_range", minimum=0)),)
 
 
-def read_unsharp_mask(transform: Any, given: InputSpec) -> d.Reading:
+def read_unsharp_mask(transform: object, given: InputSpec) -> d.Reading:
     """It gives OpenCV one threshold, which some releases take for the first channel's alone."""
     (soft,) = filters.READERS["UnsharpMask"](transform, given)
     opencv = sys.modules["cv2"]
@@ -118,7 +118,7 @@ def read_unsharp_mask(transform: Any, given: InputSpec) -> d.Reading:
     return (d.HardUnsharpMask(side, sigma, amount, threshold, channels),)
 
 
-def read_gauss_noise(transform: Any, given: InputSpec) -> d.Reading:
+def read_gauss_noise(transform: object, given: InputSpec) -> d.Reading:
     """The noise always has the image's resolution."""
     return noise.READERS["GaussNoise"](copy_with(transform, noise_scale_factor=1), given)
 

@@ -27,7 +27,7 @@ class DeclaredResult:
     dtype: str | None = None
     is_tensor: bool = False  # Whether the declared dtype was a torch dtype.
 
-    def check(self, result: Any) -> None:
+    def check(self, result: object) -> None:
         if self.shape is None and self.dtype is None:
             return
         result = result if isinstance(result, torch.Tensor) else to_array(result)
@@ -52,7 +52,7 @@ class Call:
 Keys = Sequence[int | None] | None  # A sample's key for each call. See `Chain.apply`.
 
 
-def isolate(transform: Any) -> Any:
+def isolate(transform: object) -> Any:
     """Return an equivalent transform that can be called and seeded without changing `transform`."""
     if find_adapter(transform).stores_parameters:
         transform = copy_transform(transform)
@@ -60,7 +60,7 @@ def isolate(transform: Any) -> Any:
     return transform
 
 
-def share_generators(transforms: Sequence[Any]) -> None:
+def share_generators(transforms: Sequence[object]) -> None:
     """Give isolated transforms one pair of generators, which is quicker to seed than many."""
     pair = random.Random(), np.random.default_rng()
     for transform in transforms:
@@ -77,14 +77,14 @@ def merge_generators(copies: Sequence[Call]) -> Sequence[Call]:
     return copies
 
 
-def copy_transform(transform: Any, substitutes: Mapping[int, Any] | None = None) -> Any:
+def copy_transform(transform: object, substitutes: Mapping[int, Any] | None = None) -> Any:
     """Return a deep copy, with the objects whose ids are in `substitutes` replaced."""
     contents = list(walk(transform))
     kept = {id(content): content for content in contents if _is_never_copied(content)}
     return copy.deepcopy(transform, {**copy_twisters(contents), **kept, **(substitutes or {})})
 
 
-def copy_twisters(contents: Sequence[Any]) -> dict[int, Any]:
+def copy_twisters(contents: Sequence[object]) -> dict[int, Any]:
     """Return a memo for `deepcopy`, which would copy a `Random`'s 625 numbers one at a time."""
     return {
         id(content): copy.copy(content) for content in contents if type(content) is random.Random
@@ -103,11 +103,11 @@ def _is_never_copied(value: Any) -> bool:
 class Converting:
     """Wraps a child that needs samples of `kind`, in a composition that passes another kind."""
 
-    def __init__(self, transform: Any, kind: Kind | None) -> None:
+    def __init__(self, transform: object, kind: Kind | None) -> None:
         self.__wrapped__ = transform
         self._kind = kind
 
-    def __call__(self, sample: Any) -> Any:
+    def __call__(self, sample: object) -> Any:
         outer_kind = find_kind(sample)
         given = Conversion(self._kind, NATURAL_LAYOUT[outer_kind])(sample) if outer_kind else sample
         result = find_adapter(self.__wrapped__).call(self.__wrapped__, given)
@@ -135,7 +135,7 @@ class Chain:
     def __len__(self) -> int:
         return len(self._links)
 
-    def apply(self, sample: Any, keys: Keys) -> Any:
+    def apply(self, sample: object, keys: Keys) -> Any:
         """Run each call. Raises `CallFailed`.
 
         If `keys` are given, the first call that may draw has all generators seeded with its key. A
@@ -158,7 +158,7 @@ class Chain:
                 raise CallFailed(position) from error
         return sample
 
-    def _call(self, position: int, sample: Any, key: int | None) -> Any:
+    def _call(self, position: int, sample: object, key: int | None) -> Any:
         call, adapter = self._links[position]
         return adapter.call(call.transform, call.conversion(sample))
 

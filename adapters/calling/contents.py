@@ -79,7 +79,7 @@ def _list_install_folders() -> tuple[str, ...]:
     return sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
 
 
-def stays_in_main_process(value: Any) -> bool:
+def stays_in_main_process(value: object) -> bool:
     """Whether `value` is a main-process object, like a loader: never searched, copied or sent."""
     cls: Any = type(value)
     return _is_main_process_class(cls)
@@ -91,12 +91,12 @@ def _is_main_process_class(cls: type) -> bool:
     return not _MAIN_PROCESS_CLASSES.isdisjoint(names)
 
 
-def has_trainer(value: Any) -> bool:
+def has_trainer(value: object) -> bool:
     """Whether a Lightning module has a trainer. A copy drops it, so `current_epoch` becomes 0."""
     return has_type(value, torch.nn.Module) and stays_in_main_process(vars(value).get("_trainer"))
 
 
-def has_type(value: Any, classes: type | tuple[type, ...]) -> bool:
+def has_type(value: object, classes: type | tuple[type, ...]) -> bool:
     """Like `isinstance`, but without reading `__class__`, which would trigger lazy proxies."""
     return issubclass(type(value), classes)
 
@@ -121,12 +121,12 @@ class Found(NamedTuple):
         return *self.holder.path, next((key for key, member in pairs if member is self.value), None)
 
 
-def walk(root: Any) -> Iterator[Any]:
+def walk(root: object) -> Iterator[Any]:
     """Yield `root` and every object it reaches, except numbers, strings and plain containers."""
     return (found.value for found in search(root))
 
 
-def search(root: Any, limit: float = float("inf")) -> Iterator[Found]:
+def search(root: object, limit: float = float("inf")) -> Iterator[Found]:
     """Yield the same objects as `walk`, with their paths, in the same order in every process.
 
     The user's functions and classes are followed into the globals that they name. The search skips
@@ -227,7 +227,7 @@ def _list_installed_generators(code: Any) -> list[Any]:
     return [value for value in values if has_type(value, GENERATORS)]
 
 
-def _find_attributes(value: Any) -> dict[str, Any]:
+def _find_attributes(value: object) -> dict[str, Any]:
     try:
         attributes = object.__getattribute__(value, "__dict__")
     except AttributeError:
@@ -251,7 +251,7 @@ def uses_any_name(contents: Iterable[Any], names: Set[str]) -> bool:
     return any(not names.isdisjoint(list_names(code)) for code in own)
 
 
-def resizes_arrays(contents: Iterable[Any]) -> bool:
+def resizes_arrays(contents: Iterable[object]) -> bool:
     """Whether user code resizes tensors in place, which fails for memory-mapped ones."""
     return uses_any_name(contents, {"resize_", "resize_as_"})
 

@@ -97,7 +97,7 @@ class Conversion:
         return guess_layout(shape, self.layout, self.channels) != self.layout
 
 
-def apply_header(image: Any, header: Header) -> Any:
+def apply_header(image: object, header: Header) -> Any:
     if isinstance(image, Image.Image):
         image.format = header.format
         image.info = header.info

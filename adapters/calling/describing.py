@@ -45,12 +45,12 @@ class Described:
         yield self
 
 
-def is_simple(transform: Any) -> bool:
+def is_simple(transform: object) -> bool:
     """Whether the transform has neither children nor a registered equivalent to describe."""
     return type(transform) not in EQUIVALENTS and not list_children(transform)
 
 
-def describe(transform: Any, given: InputSpec, expanded: tuple[type, ...] = ()) -> Described:
+def describe(transform: object, given: InputSpec, expanded: tuple[type, ...] = ()) -> Described:
     """Describe exactly what `transform` does to an image of spec `given`, or raise `Declined`.
 
     `expanded` lists the registered classes whose equivalents contain this transform.
@@ -81,7 +81,7 @@ def describe(transform: Any, given: InputSpec, expanded: tuple[type, ...] = ()) 
 
 
 def _describe_sequence(
-    owner: Any, children: Iterable[Any], given: InputSpec, expanded: tuple[type, ...]
+    owner: object, children: Iterable[object], given: InputSpec, expanded: tuple[type, ...]
 ) -> Described:
     """Each child becomes one description, so that an image and its mask get the same salts."""
     parts = []
@@ -101,7 +101,9 @@ def _describe_sequence(
     return Described(owner, given, reading, result, tuple(parts))
 
 
-def _describe_registered(transform: Any, given: InputSpec, expanded: tuple[type, ...]) -> Described:
+def _describe_registered(
+    transform: object, given: InputSpec, expanded: tuple[type, ...]
+) -> Described:
     cls = type(transform)
     if cls in expanded:
         raise d.Declined("its registered equivalent leads back to its own class")
@@ -130,7 +132,7 @@ def _describe_registered(transform: Any, given: InputSpec, expanded: tuple[type,
     return Described(transform, given, inner.reading, result, (inner,))
 
 
-def _describe_table(transform: Any, table: d.LookUpTable, given: InputSpec) -> Described:
+def _describe_table(transform: object, table: d.LookUpTable, given: InputSpec) -> Described:
     """Use the transform itself as the table's function, and probe it for its result's spec."""
     own = OnMask(isolate(transform)) if given.is_mask else isolate(transform)
     convert = Conversion(given.kind, "hwc", None, given.tensor_class)

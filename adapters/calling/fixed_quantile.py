@@ -75,19 +75,21 @@ class FixedQuantileGenerator:
         self._quantile = quantile
         self.shuffle = FixedQuantileRandom(quantile).shuffle
 
-    def default_rng(self, seed: Any = None) -> "FixedQuantileGenerator":
+    def default_rng(self, seed: object = None) -> "FixedQuantileGenerator":
         return self
 
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
         return low + np.full(size or (), self._quantile) * (high - low)
 
-    def random(self, size: Any = None, dtype: Any = np.float64) -> Any:
+    def random(self, size: object = None, dtype: object = np.float64) -> Any:
         return self.uniform(size=size).astype(dtype)
 
     def rand(self, *size: int) -> Any:
         return self.uniform(size=size)
 
-    def integers(self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64) -> Any:
+    def integers(
+        self, low: Any, high: Any = None, size: object = None, dtype: object = np.int64
+    ) -> Any:
         low, high = (0, low) if high is None else (low, high)
         if np.any(high <= low):
             raise ValueError("low >= high")
@@ -96,13 +98,13 @@ class FixedQuantileGenerator:
     randint = integers
     random_sample = random
 
-    def standard_normal(self, size: Any = None, dtype: Any = np.float64) -> Any:
+    def standard_normal(self, size: object = None, dtype: object = np.float64) -> Any:
         return np.full(size or (), _find_normal_quantile(self._quantile), dtype)
 
-    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
+    def normal(self, loc: object = 0.0, scale: object = 1.0, size: object = None) -> Any:
         return loc + scale * self.standard_normal(size)
 
-    def poisson(self, lam: Any = 1.0, size: Any = None) -> Any:
+    def poisson(self, lam: object = 1.0, size: object = None) -> Any:
         mean = np.asarray(lam).item()
         count = 0
         below = 0.0
@@ -140,7 +142,7 @@ class _FixedQuantileTorch(ScopedMode):
         self._random = FixedQuantileRandom(quantile)
 
     def __torch_function__(
-        self, function: Any, classes: Any, arguments: Any = (), keywords: Any = None
+        self, function: Any, classes: object, arguments: Any = (), keywords: Any = None
     ) -> Any:
         fixed = self._random
         result = function(*arguments, **keywords or {})
@@ -178,7 +180,7 @@ def _fix_opencv(undo: Undo, quantile: float) -> None:
         dst[...] = np.add(mean, np.multiply(stddev, _find_normal_quantile(quantile)))
         return dst
 
-    def dispatch(name: str, *arguments: Any, **keywords: Any) -> Any:
+    def dispatch(name: str, *arguments: object, **keywords: object) -> Any:
         functions = fixed if threading.get_ident() == thread else real
         return functions[name](*arguments, **keywords)
 
@@ -203,7 +205,7 @@ def fixing_quantile(quantile: float, modules: Sequence[str]) -> Iterator[None]:
         yield
 
 
-def copy_with_fixed_quantile(transform: Any, quantile: float, has_users_code: bool) -> Any:
+def copy_with_fixed_quantile(transform: object, quantile: float, has_users_code: bool) -> Any:
     """Return an equivalent transform whose own RNGs are replaced by fixed-quantile RNGs."""
     python = FixedQuantileRandom(quantile)
     numpy = FixedQuantileGenerator(quantile)
@@ -220,7 +222,7 @@ def copy_with_fixed_quantile(transform: Any, quantile: float, has_users_code: bo
     return transform
 
 
-def list_code_modules(transform: Any) -> list[str]:
+def list_code_modules(transform: object) -> list[str]:
     """The modules that define the user's classes and functions inside a transform."""
     code = [
         content if has_type(content, (type, types.FunctionType)) else type(content)

@@ -81,7 +81,7 @@ class Generators:
     of its generators, which depend on the thread and may not exist yet.
     """
 
-    def __init__(self, *transforms: Any, device: torch.device | None = None) -> None:
+    def __init__(self, *transforms: object, device: torch.device | None = None) -> None:
         self._transforms = transforms
         self._cuda = _add_index(device) if device is not None and device.type == "cuda" else None
         self._seeds_all = not all(
@@ -224,7 +224,7 @@ def _add_index(device: torch.device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def _can_seed(value: Any) -> bool:
+def _can_seed(value: object) -> bool:
     """Whether `value` is a generator, other than a global one or `SystemRandom`."""
     is_generator = has_type(value, GENERATORS) and not has_type(value, random.SystemRandom)
     return is_generator and not any(value is generator for generator in _GLOBALS)
@@ -257,7 +257,7 @@ def _find_lender(found: Found) -> Any:
     return lender
 
 
-def _list_generators(held: Iterable[Any]) -> list[Any]:
+def _list_generators(held: Iterable[object]) -> list[Any]:
     """Replace each AlbumentationsX transform with its generators, unless they are fixed ones."""
     groups = (
         bind_to_thread(generator, generator) if is_owner(generator) else (generator,)
@@ -275,7 +275,7 @@ def _is_code(value: Any) -> bool:
     return callable(value) and not has_type(value, types.MethodType)
 
 
-def _name_module(code: Any) -> str | None:
+def _name_module(code: object) -> str | None:
     is_named = has_type(code, (type, types.FunctionType, types.BuiltinFunctionType))
     return (code if is_named else type(code)).__module__
 

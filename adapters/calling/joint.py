@@ -30,7 +30,7 @@ class Binding:
     is_rescaled: bool = False  # The result holds uint8 values that we scaled to 0..1.
     is_stack: bool = False  # A mask with a channel for each box, which is dropped with the box.
 
-    def convert(self, sample: Any, apply: Convert = Conversion.__call__) -> Any:
+    def convert(self, sample: object, apply: Convert = Conversion.__call__) -> Any:
         if self.empty is not None:
             rows = read_rows(self.role, sample)
             return rows if rows.size else self.empty.copy()
@@ -46,7 +46,7 @@ class Binding:
         return result
 
 
-def read_rows(role: Role, sample: Any) -> np.ndarray:
+def read_rows(role: Role, sample: object) -> np.ndarray:
     """Return boxes, labels or keypoints as an array. Raises if the sample is malformed."""
     rows = np.atleast_1d(to_array(sample))
     if rows.dtype.kind not in "biuf":
@@ -61,7 +61,7 @@ def read_rows(role: Role, sample: Any) -> np.ndarray:
     return np.atleast_2d(rows).astype(np.float32)
 
 
-def make_empty(role: Role, samples: Sequence[Any]) -> np.ndarray:
+def make_empty(role: Role, samples: Sequence[object]) -> np.ndarray:
     """Return a zero-row array like those of `samples`. An empty JSON list has no dtype or width."""
     for sample in samples:
         try:
@@ -75,7 +75,7 @@ def make_empty(role: Role, samples: Sequence[Any]) -> np.ndarray:
 class JointCall:
     """Calls a `Joint`'s transform. Takes and returns a tuple with one sample per binding."""
 
-    def __init__(self, transform: Any, bindings: Sequence[Binding]) -> None:
+    def __init__(self, transform: object, bindings: Sequence[Binding]) -> None:
         self.__wrapped__ = isolate(transform)
         self._bindings = bindings
         self._adapter = find_joint_adapter(transform)
@@ -83,7 +83,7 @@ class JointCall:
         self._stacks = frozenset(place for place, mask in enumerate(masks) if mask.is_stack)
 
     def __call__(
-        self, samples: Sequence[Any], apply: Convert = Conversion.__call__
+        self, samples: Sequence[object], apply: Convert = Conversion.__call__
     ) -> tuple[Any, ...]:
         given = Targets([], [], stacks=self._stacks)
         for binding, sample in zip(self._bindings, samples, strict=True):
@@ -111,7 +111,7 @@ class TargetCall(JointCall):
     """Calls the transform with an image and whole targets, as a torch Dataset would."""
 
     def __call__(
-        self, samples: Sequence[Any], apply: Convert = Conversion.__call__
+        self, samples: Sequence[object], apply: Convert = Conversion.__call__
     ) -> tuple[Any, ...]:
         names = [binding.field for binding in self._bindings]
         transform = mark_for_v2(self.__wrapped__, names, "Put a function before .target that")
@@ -159,7 +159,7 @@ def _drop_padding(targets: Targets) -> Targets:
 class OnMask:
     """Applies an isolated transform to a mask, by passing the mask with a black dummy image."""
 
-    def __init__(self, transform: Any) -> None:
+    def __init__(self, transform: object) -> None:
         self.__wrapped__ = transform
 
     def __call__(self, mask: Any) -> Any:

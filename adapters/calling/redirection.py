@@ -68,7 +68,7 @@ class RedirectTorch(ScopedMode):
         self._find_generator = find_generator
 
     def __torch_function__(
-        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+        self, function: Any, types: object, arguments: Any = (), keywords: Any = None
     ) -> Any:
         name = getattr(function, "__name__", None)
         if (name not in TORCH_DRAWS and name not in _FILLS) or not self.is_active:
@@ -92,7 +92,7 @@ class RedirectTorch(ScopedMode):
 class _Overlay:
     """Looks attributes up in `top` first, and then in `base`."""
 
-    def __init__(self, top: Any, base: Any) -> None:
+    def __init__(self, top: object, base: object) -> None:
         self._top = top
         self._base = base
 
@@ -113,7 +113,7 @@ class _Proxy:
 
 
 @contextmanager
-def redirecting(packages: Sequence[str], python: Any, numpy: Any) -> Iterator[None]:
+def redirecting(packages: Sequence[str], python: object, numpy: object) -> Iterator[None]:
     """Make the modules in `packages` use `python` as `random`, and `numpy` as `np.random`."""
     modules = _list_modules(tuple(packages), len(sys.modules)) if packages else []
     overlay = SimpleNamespace(random=_Overlay(numpy, np.random))

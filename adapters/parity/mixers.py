@@ -22,7 +22,7 @@ _SEEDS = range(4)
 
 
 def check_mixer(
-    mixer: Any, dtype: torch.dtype, labels: torch.Tensor, known: dict[Any, Any]
+    mixer: object, dtype: torch.dtype, labels: torch.Tensor, known: dict[Any, Any]
 ) -> None:
     """Raise `Declined` unless the kernel matches the mixer, on images of `dtype`.
 
@@ -39,7 +39,7 @@ def check_mixer(
             raise Declined(f"the installed {name_transform(case)} differs from our kernel: {cause}")
 
 
-def _find_difference(mixer: Any, dtype: torch.dtype, example: torch.Tensor) -> str | None:
+def _find_difference(mixer: object, dtype: torch.dtype, example: torch.Tensor) -> str | None:
     noise = np.random.default_rng(0).integers(0, 256, _PROBE_SHAPE, np.uint8)
     images = torch.from_numpy(noise if dtype == torch.uint8 else noise / 255).to(dtype)
     labels = torch.zeros(len(images), *example.shape[1:], dtype=example.dtype)

@@ -19,28 +19,28 @@ class TimmAdapter(Adapter):
     drawing_modules = (policies.MODULE, "timm.data.random_erasing", "timm.data.transforms")
     mixes_in_pairs = True
 
-    def name_class(self, transform: Any) -> str | None:
+    def name_class(self, transform: object) -> str | None:
         module = type(transform).__module__
         return name_exact_class(transform, module) if module in self.drawing_modules else None
 
-    def list_kinds(self, transform: Any) -> tuple[Kind, ...]:
+    def list_kinds(self, transform: object) -> tuple[Kind, ...]:
         return ("tensor",) if self.name_class(transform) == "RandomErasing" else ("pil", "tensor")
 
-    def ignores(self, transform: Any, kind: Kind | None) -> bool:
+    def ignores(self, transform: object, kind: Kind | None) -> bool:
         # MaybeToTensor would return a uint8 tensor unscaled.
         return kind == "tensor" and type(transform).__name__ == "MaybeToTensor"
 
-    def mixes_labels(self, transform: Any) -> bool:
+    def mixes_labels(self, transform: object) -> bool:
         return any(cls.__name__ == "Mixup" for cls in type(transform).__mro__)
 
-    def check_mixing(self, transform: Any, labels: torch.Tensor) -> None:
+    def check_mixing(self, transform: object, labels: torch.Tensor) -> None:
         if self.is_own_class(transform, "FastCollateMixup"):
             raise TypeError("it is a collate_fn. Use timm's Mixup, with the same settings")
         is_classes = labels.ndim == 1 and not labels.is_floating_point()
         if not (is_classes or getattr(transform, "multi_label", False)):
             raise TypeError("it takes one integer class for each image. For vectors, use v2.MixUp")
 
-    def read_mixer(self, transform: Any) -> MixerReading:
+    def read_mixer(self, transform: object) -> MixerReading:
         return mixing.read_mixup(transform)
 
     def choose(self, transform: Any) -> Choice | None:

@@ -14,7 +14,7 @@ from ffcv_bridge.compiler.ir.descriptions import Declined
 _MODULE = "timm.data.mixup"
 
 
-def read_mixup(mixer: Any) -> MixerReading:
+def read_mixup(mixer: object) -> MixerReading:
     if name_exact_class(mixer, _MODULE) != "Mixup":
         raise Declined("it is subclassed, hooked or altered, so its behaviour is unknown")
     # These three methods do all the work on pixels, and return the weights for the labels.
@@ -54,7 +54,7 @@ def _record_each(mixer: Any, draws_per_pair: bool, log: MixLog) -> torch.Tensor:
     return torch.tensor(weights, dtype=log.dtype, device=log.device)[:, None]
 
 
-def _record_cut(mixer: Any, log: MixLog, rows: Any, weight: Any) -> Any:
+def _record_cut(mixer: Any, log: MixLog, rows: object, weight: object) -> Any:
     """Draw and paste a box. Returns the weight for the labels."""
     box, weight = sys.modules[_MODULE].cutmix_bbox_and_lam(
         log.shape, weight, ratio_minmax=mixer.cutmix_minmax, correct_lam=mixer.correct_lam

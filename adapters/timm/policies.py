@@ -88,7 +88,7 @@ def _describe(op: Any, given: InputSpec) -> d.Description:
     border = d.Border(fill=read_fill(fill or 0, given))
     settings = _read_affine_arguments(name, level, op.hparams)
 
-    def warp(mode: Any) -> d.Warp:
+    def warp(mode: object) -> d.Warp:
         filter = read_interpolation(mode, "nearest", "bilinear", "bicubic")
         return shapes.warp(**settings, filter=filter, border=border)
 

@@ -24,7 +24,9 @@ from ffcv_bridge.compiler.ir.spec import InputSpec
 _MAX_BOXES = 16
 
 
-def for_each_interpolation(modes: Any, describe: Callable[[Any], d.Description]) -> d.Description:
+def for_each_interpolation(
+    modes: object, describe: Callable[[Any], d.Description]
+) -> d.Description:
     """Describe each interpolation in `modes`. If there are several, timm picks one at random."""
     if isinstance(modes, list | tuple):
         return d.Choice.evenly([describe(mode)] for mode in modes)
@@ -64,12 +66,12 @@ def _read_resize_keep_ratio(transform: Any, given: InputSpec) -> d.Reading:
     return (_resize(transform, given, *size),)
 
 
-def _read_center_crop_or_pad(transform: Any, given: InputSpec) -> d.Reading:
+def _read_center_crop_or_pad(transform: object, given: InputSpec) -> d.Reading:
     height, width = _read_size(transform)
     return (shapes.crop_or_pad_center(height, width, read_border(transform, given)),)
 
 
-def _read_random_crop_or_pad(transform: Any, given: InputSpec) -> d.Reading:
+def _read_random_crop_or_pad(transform: object, given: InputSpec) -> d.Reading:
     def draw_offset(excess: Expression) -> Expression:
         return e.integer(0, abs(excess)) * e.where(excess < 0, -1, 1)
 
@@ -100,7 +102,7 @@ def _read_erasing(transform: Any, given: InputSpec) -> d.Reading:
     return d.sometimes(read_number("probability", transform.probability), choice)
 
 
-def _read_conversion(transform: Any, given: InputSpec) -> d.Reading:
+def _read_conversion(transform: object, given: InputSpec) -> d.Reading:
     return (d.UNCHANGED if given.kind == "tensor" else d.LookUpTable(),)
 
 

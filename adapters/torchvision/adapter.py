@@ -42,10 +42,10 @@ class TorchvisionAdapter(JointAdapter):
     drawing_modules = (f"{V1}.transforms",)
     mask_kind = "tensor"
 
-    def name_class(self, transform: Any) -> str | None:
+    def name_class(self, transform: object) -> str | None:
         return name_exact_class(transform, V2 if is_v2(transform) else V1)
 
-    def list_kinds(self, transform: Any) -> tuple[Kind, ...] | None:
+    def list_kinds(self, transform: object) -> tuple[Kind, ...] | None:
         name = type(transform).__name__
         if not self.is_own_class(transform, name):
             return ("pil", "tensor")
@@ -61,7 +61,7 @@ class TorchvisionAdapter(JointAdapter):
                 return ("tensor",)
         return None if name == "Lambda" else _KINDS.get(name, ("pil", "tensor"))
 
-    def ignores(self, transform: Any, kind: Kind | None) -> bool:
+    def ignores(self, transform: object, kind: Kind | None) -> bool:
         name = type(transform).__name__
         if not is_v2(transform) or name == "Lambda":
             return False
@@ -71,11 +71,11 @@ class TorchvisionAdapter(JointAdapter):
             return name not in ("ToImage", "ToPILImage")
         return kind == "pil" and name in ("ToDtype", "ConvertImageDtype")
 
-    def mixes_labels(self, transform: Any) -> bool:
+    def mixes_labels(self, transform: object) -> bool:
         is_mixer = any(cls.__name__ in ("MixUp", "CutMix") for cls in type(transform).__mro__)
         return is_mixer or any(map(self.mixes_labels, getattr(transform, "transforms", ())))
 
-    def misreads(self, transform: Any, pil_mode: str | None) -> bool:
+    def misreads(self, transform: object, pil_mode: str | None) -> bool:
         return pil_mode == "I;16" and type(transform).__name__ == "ToTensor"  # Reads it as int16.
 
     def split(self, transform: Any) -> Sequence[Any] | None:
@@ -94,28 +94,28 @@ class TorchvisionAdapter(JointAdapter):
             return Choice.evenly(options)
         return Choice(options, tuple(read_numbers("p", transform.p, None, minimum=0)))
 
-    def draws_from_torch_alone(self, transform: Any) -> bool:
+    def draws_from_torch_alone(self, transform: object) -> bool:
         if self.name_class(transform) is None or hasattr(transform, "transforms"):
             return False
         return not any(hasattr(transform, name) for name in ("lambd", "labels_getter"))
 
-    def read(self, transform: Any, given: InputSpec) -> Reading:
+    def read(self, transform: object, given: InputSpec) -> Reading:
         if given.is_mask and type(transform).__name__ in policies.READERS:
             raise Declined("it takes no masks")
         return super().read(transform, given)
 
-    def read_mixer(self, transform: Any) -> MixerReading:
+    def read_mixer(self, transform: object) -> MixerReading:
         return mixing.read_mixer(transform)
 
     def read_statistics(self, transform: Any) -> tuple[Any, Any] | None:
         is_normalize = self.is_own_class(transform, "Normalize")
         return (transform.mean, transform.std) if is_normalize else None
 
-    def check_roles(self, transform: Any, roles: Set[Role]) -> None:
+    def check_roles(self, transform: object, roles: Set[Role]) -> None:
         if not is_v2(transform):
             raise Declined("it takes only an image. Use torchvision.transforms.v2")
 
-    def list_changed(self, transform: Any) -> frozenset[Role]:
+    def list_changed(self, transform: object) -> frozenset[Role]:
         if not is_v2(transform):
             return EVERYTHING
         return targets.list_changed(transform, self.name_class(transform))
@@ -123,7 +123,7 @@ class TorchvisionAdapter(JointAdapter):
     def find_image_class(self) -> type[torch.Tensor]:
         return targets.find_classes().Image
 
-    def call_jointly(self, transform: Any, given: Targets) -> Targets:
+    def call_jointly(self, transform: object, given: Targets) -> Targets:
         if "keypoints" in given.points and not hasattr(targets.find_classes(), "KeyPoints"):
             raise TypeError("keypoints need torchvision 0.23. Upgrade it, or use albumentations")
         return targets.call(transform, given)

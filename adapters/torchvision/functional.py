@@ -59,11 +59,11 @@ def _make_spec(dtype: str, channels: int) -> InputSpec:
     return InputSpec("tensor", dtype, channels)
 
 
-def _freeze(fill: Any) -> Any:
+def _freeze(fill: object) -> Any:
     return tuple(fill) if isinstance(fill, list) else fill
 
 
-def _resize_to(image: TensorImage, size: Any, interpolation: Any, antialias: Any) -> Any:
+def _resize_to(image: TensorImage, size: Any, interpolation: object, antialias: object) -> Any:
     if not are_numbers(size, 2, int) or min(size) < 1 or tuple(size) == image.size:
         return None
     if image.size[1] == size[1] == 1:  # torch 2.14 repeats the first row.
@@ -73,24 +73,24 @@ def _resize_to(image: TensorImage, size: Any, interpolation: Any, antialias: Any
 
 
 @lru_cache
-def _make_resize(given: InputSpec, is_v2: bool, interpolation: Any, antialias: bool) -> Template:
+def _make_resize(given: InputSpec, is_v2: bool, interpolation: object, antialias: bool) -> Template:
     description: Any = resize(_FIRST, _SECOND, interpolation, given, is_v2, antialias)
     is_nearest = description.copies_pixels
     return Template((description,), str(description.resampling), is_cheap=is_nearest)
 
 
 def _read_v1_resize(
-    image: TensorImage, size: Any, interpolation: Any = "bilinear", antialias: Any = True
+    image: TensorImage, size: object, interpolation: object = "bilinear", antialias: object = True
 ) -> BoundCall | None:
     return _resize_to(image, size, interpolation, antialias)
 
 
 def _read_v2_resize(
     image: TensorImage,
-    size: Any,
-    interpolation: Any = "bilinear",
-    max_size: Any = None,
-    antialias: Any = True,
+    size: object,
+    interpolation: object = "bilinear",
+    max_size: object = None,
+    antialias: object = True,
 ) -> BoundCall | None:
     size = sys.modules[_GEOMETRY]._compute_resized_output_size(image.size, size, max_size)
     return _resize_to(image, size, interpolation, antialias)
@@ -107,7 +107,7 @@ def _list_sides(padding: Any) -> Any:
 
 
 def _read_v1_pad(
-    image: TensorImage, padding: Any, fill: Any = 0, padding_mode: Any = "constant"
+    image: TensorImage, padding: object, fill: object = 0, padding_mode: object = "constant"
 ) -> BoundCall | None:
     if isinstance(fill, list | tuple) or not any(_list_sides(padding)):  # It keeps the layout.
         return None
@@ -116,7 +116,7 @@ def _read_v1_pad(
 
 
 def _read_v2_pad(
-    image: TensorImage, torch_padding: Any, fill: Any, padding_mode: Any
+    image: TensorImage, torch_padding: Any, fill: object, padding_mode: object
 ) -> BoundCall | None:
     left, right, top, bottom = torch_padding
     if isinstance(fill, list | tuple) and (padding_mode, len(fill)) != ("constant", 3):
@@ -127,7 +127,7 @@ def _read_v2_pad(
 
 
 def _read_pillow_pad(
-    image: Image.Image, padding: Any, fill: Any = 0, padding_mode: Any = "constant"
+    image: Image.Image, padding: object, fill: Any = 0, padding_mode: object = "constant"
 ) -> BoundCall | None:
     if padding_mode == "constant":
         is_valid = fill is None or type(fill) is int or len(fill) == len(image.mode)
@@ -137,7 +137,7 @@ def _read_pillow_pad(
     return templates.pad(image.size[::-1], _list_sides(padding), border, False) if border else None
 
 
-def _warp(image: TensorImage, matrix: Any, size: Any, interpolation: Any, fill: Any) -> Any:
+def _warp(image: TensorImage, matrix: Any, size: Any, interpolation: object, fill: object) -> Any:
     """torchvision's `matrix` takes positions from the result's centre to the image's."""
     height, width = size
     xx, xy, x, yx, yy, y = matrix
@@ -148,17 +148,17 @@ def _warp(image: TensorImage, matrix: Any, size: Any, interpolation: Any, fill: 
 
 
 def _read_v1_affine(
-    image: TensorImage, matrix: Any, interpolation: Any = "nearest", fill: Any = None
+    image: TensorImage, matrix: object, interpolation: object = "nearest", fill: object = None
 ) -> BoundCall | None:
     return _warp(image, matrix, image.size, interpolation, fill)
 
 
 def _read_v1_rotate(
     image: TensorImage,
-    matrix: Any,
-    interpolation: Any = "nearest",
-    expand: Any = False,
-    fill: Any = None,
+    matrix: object,
+    interpolation: object = "nearest",
+    expand: object = False,
+    fill: object = None,
 ) -> BoundCall | None:
     """v2 ends here too, once it has its matrix."""
     library = sys.modules[_GEOMETRY if image.is_v2 else "torchvision.transforms._functional_tensor"]
@@ -166,7 +166,7 @@ def _read_v1_rotate(
     return _warp(image, matrix, size or image.size, interpolation, fill)
 
 
-def _find_v2_matrix(image: TensorImage, center: Any, *settings: Any) -> Any:
+def _find_v2_matrix(image: TensorImage, center: Any, *settings: object) -> Any:
     height, width = image.size
     offset = [0.0, 0.0] if center is None else [center[0] - width / 2, center[1] - height / 2]
     return sys.modules[_GEOMETRY]._get_inverse_affine_matrix(offset, *settings)
@@ -174,13 +174,13 @@ def _find_v2_matrix(image: TensorImage, center: Any, *settings: Any) -> Any:
 
 def _read_v2_affine(
     image: TensorImage,
-    angle: Any,
-    translate: Any,
-    scale: Any,
-    shear: Any,
-    interpolation: Any = "nearest",
-    fill: Any = None,
-    center: Any = None,
+    angle: object,
+    translate: object,
+    scale: object,
+    shear: object,
+    interpolation: object = "nearest",
+    fill: object = None,
+    center: object = None,
 ) -> BoundCall | None:
     parse = sys.modules[_GEOMETRY]._affine_parse_args
     angle, translate, shear, center = parse(angle, translate, scale, shear, center=center)
@@ -191,10 +191,10 @@ def _read_v2_affine(
 def _read_v2_rotate(
     image: TensorImage,
     angle: Any,
-    interpolation: Any = "nearest",
-    expand: Any = False,
+    interpolation: object = "nearest",
+    expand: object = False,
     center: Any = None,
-    fill: Any = None,
+    fill: object = None,
 ) -> BoundCall | None:
     if angle % 90 == 0:  # It may transpose instead.
         return None
@@ -203,7 +203,10 @@ def _read_v2_rotate(
 
 
 def _read_v1_perspective(
-    image: TensorImage, perspective_coeffs: Any, interpolation: Any = "bilinear", fill: Any = None
+    image: TensorImage,
+    perspective_coeffs: object,
+    interpolation: object = "bilinear",
+    fill: object = None,
 ) -> BoundCall | None:
     sampling = _find_sampling(interpolation, _freeze(fill), image.given)
     return templates.warp(image.size, perspective_coeffs, sampling)
@@ -211,11 +214,11 @@ def _read_v1_perspective(
 
 def _read_v2_perspective(
     image: TensorImage,
-    startpoints: Any,
-    endpoints: Any,
-    interpolation: Any = "bilinear",
-    fill: Any = None,
-    coefficients: Any = None,
+    startpoints: object,
+    endpoints: object,
+    interpolation: object = "bilinear",
+    fill: object = None,
+    coefficients: object = None,
 ) -> BoundCall | None:
     matrix = sys.modules[_GEOMETRY]._perspective_coefficients(startpoints, endpoints, coefficients)
     return _read_v1_perspective(image, matrix, interpolation, fill)
@@ -254,7 +257,7 @@ def _read_solarize(image: TensorImage, threshold: Any) -> BoundCall | None:
     return bind(pillow.SOLARIZE, threshold) if is_valid else None
 
 
-def _read_posterize(image: TensorImage, bits: Any) -> BoundCall | None:
+def _read_posterize(image: TensorImage, bits: object) -> BoundCall | None:
     is_valid = type(bits) is int and 1 <= bits < 8 and not image.given.is_float
     return bind(pillow.POSTERIZE, bits) if is_valid else None
 
@@ -282,7 +285,7 @@ def _read_permutation(image: TensorImage, permutation: Any) -> BoundCall | None:
     return bind(_PERMUTATION, *order) if is_valid else None
 
 
-def _read_jpeg(image: TensorImage, quality: Any) -> BoundCall | None:
+def _read_jpeg(image: TensorImage, quality: object) -> BoundCall | None:
     is_valid = type(quality) is int and 1 <= quality <= 100 and not image.given.is_float
     return bind(_make_jpeg(image.given), quality) if is_valid else None
 
@@ -325,16 +328,16 @@ _HUE = Template((adjust("hue", _FIRST, "pillow"),), keeps_info=False)
 _TO_GREY_RGB = BoundCall(Template((d.Grey(3, "pillow"),), keeps_info=False))
 
 
-def _read_pillow_hue(image: Image.Image, hue_factor: Any) -> BoundCall | None:
+def _read_pillow_hue(image: Image.Image, hue_factor: object) -> BoundCall | None:
     is_valid = isinstance(hue_factor, int | float) and -0.5 <= hue_factor <= 0.5
     return bind(_HUE, hue_factor) if is_valid and image.mode == "RGB" else None
 
 
-def _read_pillow_grayscale(image: Image.Image, num_output_channels: Any) -> BoundCall | None:
+def _read_pillow_grayscale(image: Image.Image, num_output_channels: object) -> BoundCall | None:
     return _TO_GREY_RGB if num_output_channels == 3 else None  # Otherwise it just calls `convert`.
 
 
-def _read_enhancer(name: str, image: Image.Image, *factor: Any, **named: Any) -> Any:
+def _read_enhancer(name: str, image: Image.Image, *factor: object, **named: Any) -> Any:
     keyword = "saturation_factor" if name == "Color" else f"{name.lower()}_factor"
     factor += (named.pop(keyword),) if keyword in named else ()
     return None if named else pillow.read_enhance(name, image, *factor)

@@ -35,10 +35,10 @@ from ffcv_bridge.compiler.ir.spec import InputSpec
 def resize(
     height: Value,
     width: Value,
-    mode: Any,
+    mode: object,
     given: InputSpec,
     v2: bool = False,
-    antialias: Any = True,
+    antialias: object = True,
 ) -> d.Description:
     if given.kind != "pil":
         return d.Resize(height, width, _resample_tensors(mode, given, v2, antialias))
@@ -48,7 +48,7 @@ def resize(
     return d.Resize(height, width, d.Resampling(filter, "pillow"))
 
 
-def _resample_tensors(mode: Any, given: InputSpec, v2: bool, antialias: Any) -> d.Resampling:
+def _resample_tensors(mode: object, given: InputSpec, v2: bool, antialias: object) -> d.Resampling:
     filter = read_interpolation(mode, "nearest", "bilinear", "bicubic")
     if filter == "nearest" or given.is_mask:
         return d.Resampling("torch_nearest", "float" if given.is_float else "opencv")
@@ -83,7 +83,7 @@ def _resize_to(height: Value, width: Value, transform: Any, given: InputSpec) ->
     return (resize(height, width, *style),)
 
 
-def _resize_sides(short: Value, long: Value, transform: Any, given: InputSpec) -> d.Reading:
+def _resize_sides(short: Value, long: Value, transform: object, given: InputSpec) -> d.Reading:
     is_wide = WIDTH > HEIGHT
     height, width = e.where(is_wide, short, long), e.where(is_wide, long, short)
     return _resize_to(height, width, transform, given)
@@ -124,7 +124,7 @@ def _read_shortest_size(transform: Any, given: InputSpec) -> d.Reading:
     return _resize_to(e.trunc(HEIGHT * scale), e.trunc(WIDTH * scale), transform, given)
 
 
-def _draw_factor(name: str, limits: Any) -> Expression:
+def _draw_factor(name: str, limits: object) -> Expression:
     """Draw a factor for the image's sides, whose products v2 computes in float32 and truncates."""
     low, high = read_positive_range(name, limits)
     if low == high:  # The product would often be an integer, and float32 may fall short of it.
@@ -157,7 +157,7 @@ def _read_center_crop(transform: Any, given: InputSpec) -> d.Reading:
     return (shapes.crop_or_pad_center(size[0], size[-1], d.Border()),)
 
 
-def _read_padding(padding: Any) -> list[int]:
+def _read_padding(padding: object) -> list[int]:
     """Return the padding as left, top, right, bottom."""
     return (read_integers("padding", padding, (1, 2, 4), minimum=0) * 4)[:4]
 

@@ -30,7 +30,7 @@ _POINT_CLASSES = ("BoundingBoxes", "KeyPoints")
 _INDEX_MODES = ("1", "P")
 
 
-def mark_for_v2(transform: Any, names: Sequence[str] | None, remedy: str) -> Any:
+def mark_for_v2(transform: object, names: Sequence[str] | None, remedy: str) -> Any:
     """Return a callable that marks the targets before v2's code gets them, or else `transform`.
 
     `names` are those of the arguments, the image's first, or None if the argument is a dict.
@@ -39,7 +39,7 @@ def mark_for_v2(transform: Any, names: Sequence[str] | None, remedy: str) -> Any
     return _Marking(inner, names, remedy) if is_v2(inner) else transform
 
 
-def find_role(name: str, target: Any) -> Role | None:
+def find_role(name: str, target: object) -> Role | None:
     """Return what a whole target holds that must stay aligned with its image, if anything."""
     role: Role | None = None
     for leaf in list_leaves(target):
@@ -71,7 +71,7 @@ class _Marking:
             rest = compose(others)
         return rest(*self._mark_all(inputs, rest))
 
-    def _mark_all(self, inputs: Sequence[Any], transform: Any) -> list[Any]:
+    def _mark_all(self, inputs: Sequence[object], transform: object) -> list[Any]:
         if self._names is None:
             (record,) = inputs
             if not isinstance(record, dict):
@@ -89,7 +89,7 @@ class _Marking:
                 self._check_moves(name, values[place], transform)
         return values if self._names else [dict(zip(names, values, strict=True))]
 
-    def _mark(self, name: Any, value: Any, is_stored: bool = True) -> Any:
+    def _mark(self, name: object, value: Any, is_stored: bool = True) -> Any:
         """Only a field's own value can be in doubt: the user's code has put images in a dict."""
         if type(value) is dict:
             return {key: self._mark(key, part, is_stored=False) for key, part in value.items()}
@@ -109,7 +109,7 @@ class _Marking:
             remedy=f"{self._remedy} makes a tv_tensors.Mask or a tv_tensors.Image of it.",
         )
 
-    def _check_moves(self, name: Any, value: Any, transform: Any) -> None:
+    def _check_moves(self, name: object, value: object, transform: object) -> None:
         if _holds_coordinates(name, value) and "boxes" in list_changed(transform):
             raise PipelineError(
                 f"torchvision v2 would move the image, but not the numbers in {name!r}.",
@@ -118,11 +118,11 @@ class _Marking:
             )
 
 
-def _is_marked(value: Any) -> bool:
+def _is_marked(value: object) -> bool:
     return isinstance(value, torch.Tensor) and type(value) is not torch.Tensor
 
 
-def _is_photo(value: Any) -> bool:
+def _is_photo(value: object) -> bool:
     return isinstance(value, Image.Image | find_classes().Image)
 
 
@@ -146,10 +146,10 @@ def _holds_coordinates(name: Any, value: Any) -> bool:
     return any(_holds_coordinates(name, part) or _is_row(part) for part in value)
 
 
-def _is_row(value: Any) -> bool:
+def _is_row(value: object) -> bool:
     return isinstance(value, list | tuple) and any(isinstance(part, Real) for part in value)
 
 
-def _are_coordinates(name: Any, numbers: Sequence[Any]) -> bool:
+def _are_coordinates(name: object, numbers: Sequence[object]) -> bool:
     is_label = isinstance(name, str) and "label" in name.lower()
     return len(numbers) > 1 and not (is_label or set(numbers) <= {0, 1})

@@ -31,7 +31,7 @@ def read_mixer(transform: Any) -> MixerReading:
     return MixerReading(partial(_record, transform), (transform,))
 
 
-def _read_child(child: Any) -> MixerReading:
+def _read_child(child: object) -> MixerReading:
     try:
         return read_mixer(child)
     except Declined as declined:

@@ -32,7 +32,7 @@ _SIDE = 1024  # A power of two, so that dividing by it is exact.
 class _AugmentationSpace:
     """A policy's augmentation space: its ops, and the magnitude bins of each."""
 
-    def __init__(self, transform: Any, given: InputSpec, bins: Any) -> None:
+    def __init__(self, transform: Any, given: InputSpec, bins: object) -> None:
         self._transform = transform
         self._given = given
         self.bins = read_integer("num_magnitude_bins", bins, minimum=1)

@@ -15,7 +15,7 @@ V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
 _PILLOW_MODES = {mode: mode.name.lower() for mode in Image.Resampling}
 
 
-def is_v2(transform: Any) -> bool:
+def is_v2(transform: object) -> bool:
     return V2 in sys.modules and isinstance(transform, sys.modules[V2].Transform)
 
 
@@ -25,7 +25,7 @@ def choose_arithmetic(given: InputSpec, in_v2: bool) -> d.Arithmetic:
     return "torch" if in_v2 else "torch_v1"
 
 
-def find_arithmetic(transform: Any, given: InputSpec) -> d.Arithmetic:
+def find_arithmetic(transform: object, given: InputSpec) -> d.Arithmetic:
     return choose_arithmetic(given, is_v2(transform))
 
 
@@ -46,7 +46,7 @@ def find_fill(transform: Any, given: InputSpec) -> Any:
     return table.get(find_classes().Mask if given.is_mask else cls, table.get("others"))
 
 
-def choose_border(mode: Any, fill: Any, given: InputSpec) -> d.Border:
+def choose_border(mode: object, fill: object, given: InputSpec) -> d.Border:
     if mode not in ("constant", "edge", "reflect", "symmetric"):
         raise decline("padding_mode", mode)
     values = read_fill(0 if fill is None or mode != "constant" else fill, given)
@@ -55,12 +55,12 @@ def choose_border(mode: Any, fill: Any, given: InputSpec) -> d.Border:
     return d.Border(mode, values)
 
 
-def read_border(transform: Any, given: InputSpec) -> d.Border:
+def read_border(transform: object, given: InputSpec) -> d.Border:
     mode = getattr(transform, "padding_mode", "constant")
     return choose_border(mode, find_fill(transform, given), given)
 
 
-def choose_sampling(interpolation: Any, fill: Any, given: InputSpec) -> d.Sampling:
+def choose_sampling(interpolation: object, fill: object, given: InputSpec) -> d.Sampling:
     border = choose_border("constant", fill, given)
     if given.kind == "pil":
         filter = read_interpolation(interpolation, "nearest", "bilinear", "bicubic")

@@ -81,7 +81,7 @@ def _call_with_target(transform: Any, given: Targets, masks: list[Any]) -> Targe
     return result
 
 
-def _contains_user_code(transform: Any) -> bool:
+def _contains_user_code(transform: object) -> bool:
     is_own = type(transform).__module__.startswith("torchvision.") and not hasattr(
         transform, "lambd"
     )

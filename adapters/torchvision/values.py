@@ -44,7 +44,7 @@ def solarize(threshold: Value, given: InputSpec) -> d.Solarize:
     return d.Solarize(e.ceil(threshold) if given.kind == "pil" else threshold)
 
 
-def _read_color_jitter(transform: Any, given: InputSpec) -> d.Reading:
+def _read_color_jitter(transform: object, given: InputSpec) -> d.Reading:
     def read(quality: str) -> d.Reading:
         if (limits := getattr(transform, quality)) is None:
             return ()
@@ -183,5 +183,3 @@ READERS: dict[str, Reader] = {
     "ToPureTensor": _read_conversion,
     "ToTensor": _read_conversion,
 }
-
-

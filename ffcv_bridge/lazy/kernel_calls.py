@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.compiler.codegen.builder import Part
-from ffcv_bridge.compiler.codegen.executable import Source
+from ffcv_bridge.compiler.codegen.builder import ProgramPart
+from ffcv_bridge.compiler.codegen.executable import SourceImage
 from ffcv_bridge.compiler.codegen.inputs import lay_out
 from ffcv_bridge.compiler.ir.samples import defer, materialize
 from ffcv_bridge.compiler.ir.spec import InputSpec, SampleSpec
@@ -24,7 +24,7 @@ class Kernels:
     site: str  # Of the step before.
     given: SampleSpec
     pixels: PixelFormat
-    parts: tuple[Part, ...]
+    parts: tuple[ProgramPart, ...]
     result: InputSpec
     fallback: bytes | None  # The steps of a `Fallback`, pickled.
 
@@ -58,10 +58,10 @@ class KernelCall:
         pixels = self._kernels.pixels
         return node if (node.spec.channels, node.dtype) == (pixels.channels, pixels.dtype) else None
 
-    def _make_source(self, sample: Any) -> Source:
+    def _make_source(self, sample: Any) -> SourceImage:
         kernels = self._kernels
         is_usual = type(sample) is np.ndarray and (sample.dtype, sample.shape[2:]) == self._usual
         if not (is_usual and sample.size and sample.flags.c_contiguous):
             sample = lay_out(materialize(sample), kernels.site, kernels.given, kernels.pixels)
         # Later calls may keep a lazy result, so it must not read memory that this code can change.
-        return Source(sample.copy("K"), sample.shape[:2], kernels.pixels)
+        return SourceImage(sample.copy("K"), sample.shape[:2], kernels.pixels)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ffcv_bridge.compiler.codegen.executable import ResultLayout, Source
+from ffcv_bridge.compiler.codegen.executable import ResultLayout, SourceImage
 from ffcv_bridge.compiler.ir.samples import (
     PLAIN_MODES,
     Deferred,
@@ -67,13 +67,13 @@ class Node(Deferred):
         self._parent = parent
         self._fragment = fragment
         self._block = block  # The fragment's key, then its arguments.
-        self._source: Source | None = None
+        self._source: SourceImage | None = None
         self._depth: int = 0 if parent is None else parent._depth + 1
         self._children = 0
         self._was_used = False
 
     @classmethod
-    def start(cls, source: Source, spec: InputSpec) -> Self:
+    def start(cls, source: SourceImage, spec: InputSpec) -> Self:
         node = cls(spec, source.pixels.dtype, source.size, _find_root(source))
         node._source = source
         if fetch := scope.fetch:
@@ -88,13 +88,13 @@ class Node(Deferred):
         else:
             height, width, channels = (*pixels.shape, 1)[:3]
         dtype = name_dtype(pixels.dtype)
-        source = Source(pixels, (height, width), find_pixel_format(channels, dtype, is_planar))
+        source = SourceImage(pixels, (height, width), find_pixel_format(channels, dtype, is_planar))
         return cls.start(source, make_spec(kind, dtype, channels))
 
     @classmethod
     def of_jpeg(cls, memory: np.ndarray, length: int, size: tuple[int, int]) -> Self:
         """Start from a sound RGB JPEG of `length` bytes, which its seek table may follow."""
-        source = Source(memory, size, find_pixel_format(3), length)
+        source = SourceImage(memory, size, find_pixel_format(3), length)
         return cls.start(source, make_spec("pil", "uint8", 3))
 
     def then(
@@ -174,7 +174,7 @@ class Node(Deferred):
         pixels = np.empty((*self.size, self.spec.channels), find_numpy_dtype(self.dtype))
         self._write(find_address(pixels), "array", start)
         pixel_format = find_pixel_format(self.spec.channels, self.spec.dtype)
-        self._source = Source(pixels, self.size, pixel_format)
+        self._source = SourceImage(pixels, self.size, pixel_format)
         self.prefix = find_root(pixel_format)
         self._depth = 0
         self._parent = None
@@ -216,7 +216,7 @@ class Node(Deferred):
         executable.run_one(source, address, b"".join(reversed(blocks)))
 
 
-def _find_root(source: Source) -> Prefix:
+def _find_root(source: SourceImage) -> Prefix:
     return find_root(None if source.jpeg_size else source.pixels)
 
 

@@ -8,7 +8,7 @@ from functools import cache, reduce
 import torch
 
 from ffcv_bridge.adapters.calling.torch_state import default_torch_state
-from ffcv_bridge.compiler.codegen.builder import Part, ProgramBuilder
+from ffcv_bridge.compiler.codegen.builder import ProgramBuilder, ProgramPart
 from ffcv_bridge.compiler.codegen.executable import Executable, ResultLayout
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.spec import InputSpec
@@ -25,7 +25,11 @@ class Fragment:
     """Readings that are recorded together, with one key and one block of run-time arguments."""
 
     def __init__(
-        self, parts: Sequence[Part], given: InputSpec, result: InputSpec, argument_bytes: int = 0
+        self,
+        parts: Sequence[ProgramPart],
+        given: InputSpec,
+        result: InputSpec,
+        argument_bytes: int = 0,
     ) -> None:
         self.parts = parts
         self.result = result
@@ -54,7 +58,7 @@ class Fragment:
         return builder.finish() if may_fail or builder.image.size is None else builder.image.size
 
 
-def _add(builder: ProgramBuilder, parts: Sequence[Part]) -> ProgramBuilder:
+def _add(builder: ProgramBuilder, parts: Sequence[ProgramPart]) -> ProgramBuilder:
     """Look-up tables are made here, by the libraries' own code."""
 
     def add_all() -> ProgramBuilder:

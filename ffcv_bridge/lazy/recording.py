@@ -10,7 +10,7 @@ import torch
 
 from ffcv_bridge.adapters.parity.transforms import compare_pixels
 from ffcv_bridge.adapters.templates import BoundCall, Template
-from ffcv_bridge.compiler.codegen.builder import Part
+from ffcv_bridge.compiler.codegen.builder import ProgramPart
 from ffcv_bridge.compiler.codegen.probe_images import make_varied_probe
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.samples import to_hwc_tensor
@@ -109,7 +109,7 @@ def _time(node: Node, result: Node) -> float:
 @lru_cache(maxsize=_MAX_STEPS)
 def _find_fragment(template: Template, given: InputSpec, argument_bytes: int) -> Fragment:
     result = make_spec(given.kind, given.dtype, d.count_channels(template.reading, given.channels))
-    return Fragment([Part(template.reading)], given, result, argument_bytes)
+    return Fragment([ProgramPart(template.reading)], given, result, argument_bytes)
 
 
 def _check(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ffcv_bridge.compiler.codegen.builder import Part
+from ffcv_bridge.compiler.codegen.builder import ProgramPart
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.samples import name_dtype
 from ffcv_bridge.lazy.nodes import MAX_CHANNELS, make_spec
@@ -113,7 +113,7 @@ def _make_table(
     if mean is not None:
         table = d.LookUpTable(apply, *(_list_floats(numbers) for numbers in (mean, deviation)))
     spec = make_spec("tensor", name_dtype(result.dtype), given.channels)
-    return Table(Fragment([Part((table,))], given, spec), returns_input=result is probe)
+    return Table(Fragment([ProgramPart((table,))], given, spec), returns_input=result is probe)
 
 
 def _list_floats(numbers: Any) -> tuple[float, ...]:

@@ -13,7 +13,7 @@ from ffcv_bridge.beton.reading.images import JPEG_FORMATS, open_image
 from ffcv_bridge.beton.reading.png import decode_png
 from ffcv_bridge.beton.reading.storage import StoredField
 from ffcv_bridge.beton.reading.values import Parser, choose_parser, holds_numbers
-from ffcv_bridge.compiler.codegen.executable import Source
+from ffcv_bridge.compiler.codegen.executable import SourceImage
 from ffcv_bridge.compiler.kernels.jpeg.files import scan
 from ffcv_bridge.lazy.image import make_lazy
 from ffcv_bridge.lazy.nodes import Node, find_pixel_format, make_spec
@@ -56,7 +56,9 @@ class SampleReader:
             return Node.of_pixels(memory[: height * width * 3].reshape(height, width, 3))
         if node := self._find_jpeg(index, content, (height, width)):
             return node
-        source = Source(memory, (height, width), find_pixel_format(3), len(content), verifies=True)
+        source = SourceImage(
+            memory, (height, width), find_pixel_format(3), len(content), verifies=True
+        )
         try:
             return Node.of_pixels(Node.start(source, make_spec("pil", "uint8", 3)).keep())
         except Damaged as damage:

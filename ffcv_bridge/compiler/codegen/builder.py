@@ -16,7 +16,7 @@ from ffcv_bridge.compiler.kernels.vm.jit import Instruction
 from ffcv_bridge.compiler.kernels.vm.machine import Program
 
 
-class Part(NamedTuple):
+class ProgramPart(NamedTuple):
     """The arguments of one call of `ProgramBuilder.add`."""
 
     reading: d.Reading
@@ -36,7 +36,7 @@ class ProgramBuilder:
     site: str = ""  # Names the last step in error messages.
     code: tuple[tuple[Instruction, str], ...] = ()  # Each instruction, with the site of its step.
     paints: tuple[tuple[d.Description, Scope, str], ...] = ()
-    parts: tuple[Part, ...] = ()  # All that has been added.
+    parts: tuple[ProgramPart, ...] = ()  # All that has been added.
 
     @classmethod
     def start(cls, source: PixelFormat, site: str = "") -> Self:
@@ -51,7 +51,7 @@ class ProgramBuilder:
 
     def add(self, reading: d.Reading, site: str = "", salt: int = 0) -> Self:
         """Append a reading. Raises `Declined` if it has no kernel for this image."""
-        builder = replace(self, site=site, parts=(*self.parts, Part(reading, site, salt)))
+        builder = replace(self, site=site, parts=(*self.parts, ProgramPart(reading, site, salt)))
         for number, description in enumerate(reading):
             scope = Scope(salt).enter(number)
             effects = d.list_effects((description,))

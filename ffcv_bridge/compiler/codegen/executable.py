@@ -65,7 +65,7 @@ def _find_words_type(size: int) -> Any:
 
 
 @dataclass(eq=False, slots=True)
-class Source:
+class SourceImage:
     """One image as a program's input: densely packed pixels, or a JPEG."""
 
     memory: np.ndarray
@@ -187,7 +187,7 @@ class Executable:
             raise launch.explain_failure(0, "the image")
         return results[0] if len(results) == 1 else results
 
-    def run_one(self, source: Source, destination: int, arguments: bytes) -> None:
+    def run_one(self, source: SourceImage, destination: int, arguments: bytes) -> None:
         """Write the one result to an address. The caller vouches for its size and the arguments.
 
         Raises `SampleError` or `Damaged`.

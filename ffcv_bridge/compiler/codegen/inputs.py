@@ -1,7 +1,5 @@
 """Checks a step's results against the format that the next program takes, and packs them."""
 
-from typing import Any
-
 import numpy as np
 
 from ffcv_bridge.compiler.ir.samples import find_kind, name_dtype, to_array
@@ -11,7 +9,7 @@ from ffcv_bridge.utils.errors import KEEPING_CLASS_IDS, SampleError
 
 
 def lay_out(
-    value: Any, site: str, spec: SampleSpec, pixels: PixelFormat, rows: int | None = None
+    value: object, site: str, spec: SampleSpec, pixels: PixelFormat, rows: int | None = None
 ) -> np.ndarray:
     """Return a sample, or a batch of `rows`, densely packed, and with channels as its last axis.
 

@@ -6,12 +6,12 @@ from itertools import groupby
 
 import torch
 
-from ffcv_bridge.compiler.codegen.builder import Part, ProgramBuilder
+from ffcv_bridge.compiler.codegen.builder import ProgramBuilder, ProgramPart
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat
 
 
-def tabulate(parts: tuple[Part, ...], pixels: PixelFormat) -> Iterator[Part]:
+def tabulate(parts: tuple[ProgramPart, ...], pixels: PixelFormat) -> Iterator[ProgramPart]:
     """Yield equivalent parts. A worker can then lower them without importing their library."""
     builder = ProgramBuilder.start(pixels)
     for is_table, group in groupby(parts, _is_table):
@@ -29,7 +29,7 @@ def tabulate(parts: tuple[Part, ...], pixels: PixelFormat) -> Iterator[Part]:
             yield from run
 
 
-def _is_table(part: Part) -> bool:
+def _is_table(part: ProgramPart) -> bool:
     return all(type(description) is d.LookUpTable for description in part.reading)
 
 

@@ -24,7 +24,7 @@ def format_values(values: Sequence[Value]) -> str:
 class _Printer:
     """Gives a name to each expression that is used twice, to show that it is a single draw."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: object) -> None:
         self._root = root
         self._uses: Counter[Expression] = Counter()
         self._definitions: dict[Expression, str] = {}
@@ -63,7 +63,7 @@ class _Printer:
         text = f"{self.format(operands[0], own or 1)} {symbol} {self.format(operands[1], own + 1)}"
         return f"({text})" if own < precedence else text
 
-    def _count_uses(self, value: Any) -> None:
+    def _count_uses(self, value: object) -> None:
         children: Any = value if isinstance(value, tuple) else ()
         if isinstance(value, Expression):
             self._uses[value] += 1
@@ -73,7 +73,7 @@ class _Printer:
         for child in children:
             self._count_uses(child)
 
-    def _has_own_draws(self, value: Any) -> bool:
+    def _has_own_draws(self, value: object) -> bool:
         return isinstance(value, d.Description) and value is not self._root
 
 

@@ -91,7 +91,7 @@ def allocate_private(shape: tuple[int, ...], dtype: Any) -> tuple[Any, int]:
     return array, find_address(array)
 
 
-def find_kind(sample: Any) -> Kind | None:
+def find_kind(sample: object) -> Kind | None:
     if isinstance(sample, Image.Image):
         return "pil"
     if isinstance(sample, np.ndarray):
@@ -111,14 +111,14 @@ def guess_layout(
     return likely or "hwc"
 
 
-def to_array(value: Any) -> np.ndarray:
+def to_array(value: object) -> np.ndarray:
     """View a tensor as an array, or copy a PIL image to an HWC array. Axes are not permuted."""
     if isinstance(value, torch.Tensor):
         return value.numpy(force=True)
     return np.atleast_3d(np.asarray(value)) if isinstance(value, Image.Image) else np.asarray(value)
 
 
-def to_tensor(value: Any) -> torch.Tensor:
+def to_tensor(value: object) -> torch.Tensor:
     """Share an array's memory where torch can, else copy it. Axes are not permuted."""
     if isinstance(value, torch.Tensor):
         return value
@@ -127,7 +127,7 @@ def to_tensor(value: Any) -> torch.Tensor:
     return torch.from_numpy(array if is_shareable else array.copy())
 
 
-def to_torch_dtype(dtype: Any) -> torch.dtype:
+def to_torch_dtype(dtype: object) -> torch.dtype:
     return dtype if isinstance(dtype, torch.dtype) else torch.from_numpy(np.empty(0, dtype)).dtype
 
 
@@ -144,12 +144,12 @@ def name_dtype(dtype: Any) -> str:
 
 
 @cache
-def _name_dtype(dtype: Any) -> str:
+def _name_dtype(dtype: object) -> str:
     """NumPy takes microseconds to print a dtype, and this runs several times for each sample."""
     return str(dtype).removeprefix("torch.")
 
 
-def to_hwc_tensor(image: Any) -> torch.Tensor:
+def to_hwc_tensor(image: object) -> torch.Tensor:
     """View a PIL image, an HWC array or a CHW tensor as a plain HWC tensor."""
     if isinstance(image, torch.Tensor):
         return image.as_subclass(torch.Tensor).movedim(0, -1)

@@ -165,7 +165,7 @@ class SampleSpec:
         channels = self.channels if len(self.shape) == 3 else None
         return replace(self, shape=shape, layout=guess_layout(shape, self.layout, channels))
 
-    def observe_result(self, given: "SampleSpec", result: Any) -> "SampleSpec":
+    def observe_result(self, given: "SampleSpec", result: object) -> "SampleSpec":
         """The spec of a foreign transform's `result`, after we converted its input to `given`.
 
         A conversion made by the transform itself is the user's, so it changes the output format.

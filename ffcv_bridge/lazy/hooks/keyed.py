@@ -17,7 +17,7 @@ from ffcv_bridge.adapters.base import copy_with
 from ffcv_bridge.adapters.calling.describing import Described, describe
 from ffcv_bridge.adapters.calling.generators import seed_generator
 from ffcv_bridge.adapters.parity.transforms import check_parity
-from ffcv_bridge.compiler.codegen.builder import Part
+from ffcv_bridge.compiler.codegen.builder import ProgramPart
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.spec import InputSpec
 from ffcv_bridge.lazy.array import LazyArray, wrap_array
@@ -134,7 +134,7 @@ def _compile(adapter: AlbumentationsAdapter, transform: Any, specs: list[InputSp
         if _checks[type(transform)] < _MAX_CHECKS:
             _check(adapter, described)
         result = make_spec(described.result.kind, described.result.dtype, described.result.channels)
-        fragments.append(Fragment([Part(described.reading)], given, result))
+        fragments.append(Fragment([ProgramPart(described.reading)], given, result))
     _checks[type(transform)] += 1
     family = adapter.list_family(transform)
     names = [type(each).__name__ for each in family if not adapter.is_composition(each)]

@@ -10,7 +10,7 @@ from typing import Any
 from ffcv_bridge.adapters import transformers
 from ffcv_bridge.adapters.calling.describing import Described
 from ffcv_bridge.adapters.parity.transforms import check_parity
-from ffcv_bridge.compiler.codegen.builder import Part
+from ffcv_bridge.compiler.codegen.builder import ProgramPart
 from ffcv_bridge.compiler.ir.descriptions import Declined
 from ffcv_bridge.compiler.ir.samples import materialize
 from ffcv_bridge.compiler.ir.spec import InputSpec
@@ -60,7 +60,7 @@ def _compile(processor: Any, given: InputSpec) -> Fragment:
     described = Described(pixel_values, given, *pixel_values.read(given))
     check_parity(described, CHECKED_SIZE, verdicts)
     result = make_spec("tensor", described.result.dtype, described.result.channels)
-    return Fragment([Part(described.reading, type(processor).__name__)], given, result)
+    return Fragment([ProgramPart(described.reading, type(processor).__name__)], given, result)
 
 
 def _make_values(processor: Any, nodes: list[Node], tensor_type: Any) -> Any:
