@@ -63,10 +63,10 @@ class Compiled(CompiledTransform):
         self._calls = 0
         install_hooks()
 
-    def __call__(self, /, *args: Any, **kw: Any) -> Any:
+    def __call__(self, /, *args: object, **kw: object) -> Any:
         return self._run(self._transform, *args, **kw)
 
-    def _run(self, function: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+    def _run(self, function: Callable[..., Any], /, *args: object, **kw: object) -> Any:
         if scope.is_active:  # The outer call makes the results real.
             return function(*args, **kw)
         self._calls += 1

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from ffcv_bridge.lazy.checks import read_report, report_for_spawning
+from ffcv_bridge.lazy.checks import Report, read_report, report_for_spawning
 from ffcv_bridge.lazy.entry import read_compiled
 from ffcv_bridge.lazy.hooks import install_hooks
 from ffcv_bridge.lazy.mimicry import Mimic
@@ -38,7 +38,7 @@ def find_original(dataset: Any) -> Any:
     return dataset.__wrapped__ if issubclass(type(dataset), CompiledDataset) else dataset
 
 
-def is_dataset(value: Any) -> bool:
+def is_dataset(value: object) -> bool:
     """A `DataLoader` takes any object with `__getitem__`, such as Hugging Face's Datasets."""
     cls = type(value)
     is_indexed = hasattr(cls, "__getitem__") and cls.__module__ != "builtins"
@@ -65,7 +65,7 @@ class CompiledDataset:
             return lambda *args: read_compiled(partial(value, *args))
         return _keep_compiled(self, value) if inspect.ismethod(value) else value
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self.__wrapped__, name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -77,25 +77,25 @@ class CompiledDataset:
     def __repr__(self) -> str:
         return f"compile({self.__wrapped__!r})"
 
-    def __copy__(self) -> Any:
+    def __copy__(self) -> object:
         return compile_dataset(copy.copy(self.__wrapped__))
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return _restore, (self.__wrapped__, *report_for_spawning())
 
 
-def _restore(dataset: Any, *reports: Any) -> Any:
+def _restore(dataset: object, *reports: Report) -> object:
     for report in reports:
         read_report(report)
     return compile_dataset(dataset)
 
 
-def _keep_compiled(proxy: CompiledDataset, method: Any) -> Any:
+def _keep_compiled(proxy: CompiledDataset, method: MethodType) -> object:
     """A method that derives a Dataset, such as `shuffle` or `shard`, gives a compiled one."""
     dataset = proxy.__wrapped__
 
     @wraps(method.__func__)
-    def call(_: CompiledDataset, /, *args: Any, **kw: Any) -> Any:
+    def call(_: CompiledDataset, /, *args: object, **kw: object) -> object:
         result = method(*args, **kw)
         if result is dataset:
             return proxy
@@ -104,36 +104,36 @@ def _keep_compiled(proxy: CompiledDataset, method: Any) -> Any:
     return MethodType(call, proxy) if method.__self__ is dataset else method
 
 
-def _get_item(proxy: CompiledDataset, index: Any) -> Any:
+def _get_item(proxy: CompiledDataset, index: object) -> object:
     return read_compiled(partial(operator.getitem, proxy.__wrapped__, index))
 
 
-def _iterate(proxy: CompiledDataset) -> Iterator[Any]:
+def _iterate(proxy: CompiledDataset) -> Iterator[object]:
     """The iterator's proxy keeps its other methods, such as `state_dict` and `close`."""
     return compile_dataset(read_compiled(partial(iter, proxy.__wrapped__), is_sample=False))
 
 
-def _advance(proxy: CompiledDataset) -> Any:
+def _advance(proxy: CompiledDataset) -> object:
     return read_compiled(partial(next, proxy.__wrapped__))
 
 
-def _forward(name: str) -> Callable[..., Any]:
+def _forward(name: str) -> Callable[..., object]:
     return lambda proxy, *args, **kw: proxy.__getattr__(name)(*args, **kw)
 
 
 class _ProxyClass(Mimic):
     """Lets `type(dataset)` give the class's constants, and make more Datasets."""
 
-    def __getattr__(cls, name: str) -> Any:
+    def __getattr__(cls, name: str) -> object:
         return getattr(cls.mimicked, name)
 
-    def __call__(cls, *args: Any, **kw: Any) -> Any:
+    def __call__(cls, *args: object, **kw: object) -> object:
         return compile_dataset(cls.mimicked(*args, **kw))
 
 
 @lru_cache
 def _find_proxy_class(cls: type) -> type:
-    methods: dict[str, Any] = {name: _forward(name) for name in _FORWARDED}
+    methods: dict[str, object] = {name: _forward(name) for name in _FORWARDED}
     methods |= {"__getitem__": _get_item, "__iter__": _iterate, "__next__": _advance}
     methods["__add__"] = getattr(cls, "__add__", None)  # torch's concatenates its operands.
     own = {name for base in cls.__mro__[:-1] for name in vars(base)}

@@ -41,12 +41,17 @@ _PROPERTIES = (
 _KEEPING_CLASS = ("clone", "to", "detach")  # torchvision's classes drop theirs in all others.
 _ALL = slice(None)
 
+TorchFunction = Callable[..., torch.Tensor]
+Recorded = torch.Tensor | LazyTensor | None  # None makes the pixels, and leaves the call to torch.
+
 
 def _recorder(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Register a function of torch's function, the lazy tensor, its pixels and the arguments."""
 
     def register(recorder: Callable[..., Any]) -> Callable[..., Any]:
-        def guarded(function: Any, tensor: Any = None, /, *args: Any, **kw: Any) -> Any:
+        def guarded(
+            function: TorchFunction, tensor: Any = None, /, *args: object, **kw: object
+        ) -> Any:
             if not isinstance(tensor, LazyTensor) or tensor._lazy_pixels is None or "out" in kw:
                 return None
             if tensor.mimicked is not torch.Tensor and _returns_subclasses():
@@ -68,61 +73,67 @@ def _returns_subclasses() -> bool:
     return sys.modules["torchvision.tv_tensors._torch_function_helpers"]._must_return_subclass()
 
 
-def _find_class(function: Any, tensor: LazyTensor) -> type[torch.Tensor]:
+def _find_class(function: TorchFunction, tensor: LazyTensor) -> type[torch.Tensor]:
     keeps_class = function.__name__ in _KEEPING_CLASS and function is not torch.clone
     return tensor.mimicked if keeps_class else torch.Tensor
 
 
-def _return_input(function: Any, tensor: LazyTensor, pixels: Pixels) -> Any:
+def _return_input(function: TorchFunction, tensor: LazyTensor, pixels: Pixels) -> Recorded:
     cls = _find_class(function, tensor)
     return tensor if cls is tensor.mimicked else make_view(tensor, pixels, None, cls)
 
 
-def _answer(function: Any, *args: Any, **kw: Any) -> Any:
+def _answer(function: TorchFunction, *args: object, **kw: object) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         return function(*args, **kw)
 
 
 @_recorder(*_ARITHMETIC, *_OPERATORS, *_CASTS)
-def _map(function: Any, tensor: LazyTensor, pixels: Pixels, *args: Any, **kw: Any) -> Any:
+def _map(
+    function: TorchFunction, tensor: LazyTensor, pixels: Pixels, *args: object, **kw: object
+) -> Recorded:
     if (mapped := _map_pixels(function, pixels, args, kw)) is None:
         return _return_input(function, tensor, pixels)
     return make_tensor(mapped, _find_class(function, tensor))
 
 
 @_recorder(*(f"{name}_" for name in _ARITHMETIC), "__itruediv__")
-def _map_in_place(function: Any, tensor: LazyTensor, pixels: Pixels, *args: Any, **kw: Any) -> Any:
+def _map_in_place(
+    function: TorchFunction, tensor: LazyTensor, pixels: Pixels, *args: object, **kw: object
+) -> Recorded:
     mapped = _map_pixels(function, pixels, args, kw)
     if mapped and tensor._replace_pixels(mapped._replace(is_cropped=pixels.is_cropped)):
         return _return_input(function, tensor, tensor._lazy_pixels)  # type: ignore[arg-type]
     return None
 
 
-def _map_pixels(function: Any, pixels: Pixels, args: Any, kw: Any) -> Pixels | None:
+def _map_pixels(
+    function: TorchFunction, pixels: Pixels, args: tuple[object, ...], kw: dict[str, object]
+) -> Pixels | None:
     if pixels.axes is not None and any(map(torch.is_tensor, (*args, *kw.values()))):
         raise d.Declined("its operand follows other axes than the table")
     return map_values(f"Tensor.{function.__name__}", function, pixels, args, kw)
 
 
 @_recorder("clone")
-def _clone(function: Any, tensor: LazyTensor, pixels: Pixels) -> Any:
+def _clone(function: TorchFunction, tensor: LazyTensor, pixels: Pixels) -> Recorded:
     return make_tensor(pixels._replace(is_cropped=False), _find_class(function, tensor))
 
 
 @_recorder("detach")
-def _detach(function: Any, tensor: LazyTensor, pixels: Pixels) -> Any:
+def _detach(function: TorchFunction, tensor: LazyTensor, pixels: Pixels) -> Recorded:
     return make_view(tensor, pixels, None, _find_class(function, tensor))
 
 
 @_recorder("requires_grad_")
 def _keep_without_gradient(
-    function: Any, tensor: LazyTensor, pixels: Pixels, requires_grad: bool = True
-) -> Any:
+    function: TorchFunction, tensor: LazyTensor, pixels: Pixels, requires_grad: bool = True
+) -> Recorded:
     return None if requires_grad else tensor
 
 
 @_recorder("contiguous")
-def _make_contiguous(function: Any, tensor: LazyTensor, pixels: Pixels) -> Any:
+def _make_contiguous(function: TorchFunction, tensor: LazyTensor, pixels: Pixels) -> Recorded:
     """Whether a crop, or a tensor with an axis of one, is contiguous already depends on sizes."""
     rank = 3 + pixels.is_batch
     planar, interleaved = tuple(range(rank)), (*range(rank - 3), rank - 2, rank - 1, rank - 3)
@@ -137,7 +148,9 @@ def _make_contiguous(function: Any, tensor: LazyTensor, pixels: Pixels) -> Any:
 
 
 @_recorder("permute")
-def _permute(function: Any, tensor: LazyTensor, pixels: Pixels, *order: Any, dims: Any = ()) -> Any:
+def _permute(
+    function: TorchFunction, tensor: LazyTensor, pixels: Pixels, *order: Any, dims: Any = ()
+) -> Recorded:
     order = tuple(dims or (order[0] if len(order) == 1 else order))
     plain = tuple(range(3 + pixels.is_batch))
     if tuple(sorted(order)) != plain or not all(type(axis) is int for axis in order):
@@ -148,17 +161,17 @@ def _permute(function: Any, tensor: LazyTensor, pixels: Pixels, *order: Any, dim
 
 
 @_recorder("unsqueeze")
-def _unsqueeze(function: Any, tensor: LazyTensor, pixels: Pixels, dim: Any) -> Any:
+def _unsqueeze(function: TorchFunction, tensor: LazyTensor, pixels: Pixels, dim: int) -> Recorded:
     return _index(function, tensor, pixels, None) if dim == 0 else None
 
 
 @_recorder("squeeze")
-def _squeeze(function: Any, tensor: LazyTensor, pixels: Pixels, dim: Any) -> Any:
+def _squeeze(function: TorchFunction, tensor: LazyTensor, pixels: Pixels, dim: int) -> Recorded:
     return _index(function, tensor, pixels, 0) if dim == 0 and len(pixels.nodes) == 1 else None
 
 
 @_recorder("__getitem__")
-def _index(function: Any, tensor: LazyTensor, pixels: Pixels, index: Any) -> Any:
+def _index(function: TorchFunction, tensor: LazyTensor, pixels: Pixels, index: Any) -> Recorded:
     if pixels.axes is not None:
         return None
     if index is None and not pixels.is_batch:
@@ -186,7 +199,9 @@ def _read_window(index: Any, pixels: Pixels) -> BoundCall | None:
 
 
 @_recorder("flip")
-def _flip(function: Any, tensor: LazyTensor, pixels: Pixels, *axes: Any, dims: Any = ()) -> Any:
+def _flip(
+    function: TorchFunction, tensor: LazyTensor, pixels: Pixels, *axes: Any, dims: Any = ()
+) -> Recorded:
     axes = tuple(dims or (axes[0] if len(axes) == 1 and type(axes[0]) is not int else axes))
     rank = 3 + pixels.is_batch
     call = {-1: templates.MIRROR, -2: templates.FLIP}.get(axes[0] % rank - rank if axes else 0)
@@ -195,7 +210,7 @@ def _flip(function: Any, tensor: LazyTensor, pixels: Pixels, *axes: Any, dims: A
     return make_tensor(record_pixels("Tensor.flip", call, pixels, lambda real: real.flip(axes)))
 
 
-def _stack(function: Any, tensors: Any = (), dim: Any = 0, **others: Any) -> Any:
+def _stack(function: TorchFunction, tensors: Any = (), dim: int = 0, **others: Any) -> Recorded:
     """Record `stack` of images, and `cat` of batches."""
     classes = {tensor.__class__ for tensor in tensors}
     if dim != 0 or others.keys() - {"out"} or not all(map(is_image_class, classes)):
@@ -236,7 +251,7 @@ def _write_rows(rows: Sequence[Any], out: Any) -> torch.Tensor | None:
     return out
 
 
-def _join(function: Any, tensors: Sequence[Any]) -> Pixels | None:
+def _join(function: TorchFunction, tensors: Sequence[Any]) -> Pixels | None:
     parts: list[Any] = [getattr(tensor, "_lazy_pixels", None) for tensor in tensors]
     if not all(parts) or any(part.axes for part in parts):
         return None

@@ -13,6 +13,7 @@ from PIL import ImageOps
 from support.loading import apply_to_pil, assert_same, collect, first_batch, make_loader
 
 from ffcv_bridge.cli.diagnostics.planning import format_passes
+from ffcv_bridge.lazy.hooks import install_hooks
 from ffcv_bridge.loading.plan import worker_parity
 
 
@@ -23,6 +24,7 @@ def list_reasons(loader):
 @pytest.mark.parametrize("compile", [True, False])
 @pytest.mark.parametrize("step", [T.ToTensor(), lambda image: TF.to_tensor(image)])
 def test_a_patched_library_function_is_used(data, monkeypatch, step, compile):
+    install_hooks()  # Otherwise the function would have no hook in later tests.
     original = TF.to_tensor
     monkeypatch.setattr(TF, "to_tensor", lambda image: original(image) * 2 - 1)
 

@@ -46,7 +46,7 @@ def _is_hooked_call(transform: Any) -> bool:
     return is_hooked(type(transform).__call__)
 
 
-def _enter(handle: Library, library: Library, transform: Any, *args: Any, **data: Any) -> Any:
+def _enter(handle: Library, library: Library, transform: Any, *args: Any, **data: Any) -> object:
     """Return lazy arrays only to a caller that has passed one."""
     image = data.get("image")
     is_inside = type(image) is LazyArray
@@ -65,7 +65,7 @@ def _enter(handle: Library, library: Library, transform: Any, *args: Any, **data
     return result
 
 
-def _call_composition(library: Library, composition: Any, data: dict[str, Any]) -> Any:
+def _call_composition(library: Library, composition: Any, data: dict[str, Any]) -> object:
     """A loader has tried the code, so knows that it reads no parameters that kernels draw."""
     if (scope.is_seeded or not _adapter.hooks_children) and "force_apply" not in data:
         with contextlib.suppress(d.Declined):
@@ -75,7 +75,7 @@ def _call_composition(library: Library, composition: Any, data: dict[str, Any]) 
     return _call_on_pixels(library, composition, data, "it runs whole in its library")
 
 
-def _call_transform(library: Library, transform: Any, data: dict[str, Any]) -> Any:
+def _call_transform(library: Library, transform: Any, data: dict[str, Any]) -> object:
     cls = type(transform)
     if cls in _geometric and _adapter.name_class(transform):
         return library(transform, **data)
@@ -91,7 +91,9 @@ def _call_transform(library: Library, transform: Any, data: dict[str, Any]) -> A
         return _call_on_pixels(library, transform, data | {"force_apply": True}, declined)
 
 
-def _call_on_pixels(library: Library, transform: Any, data: dict[str, Any], reason: object) -> Any:
+def _call_on_pixels(
+    library: Library, transform: Any, data: dict[str, Any], reason: object
+) -> object:
     image = data["image"]
     if scope.log:
         scope.log.note_transform(type(transform).__name__, image.node.spec, str(reason))
@@ -103,7 +105,7 @@ def _call_on_pixels(library: Library, transform: Any, data: dict[str, Any], reas
 
 def _call_function(
     name: str, reader: functional.Reader, library: Library, *args: Any, **kw: Any
-) -> Any:
+) -> object:
     """Return `library(*args, **kw)`, as a lazy array if it got one and `reader` understands it."""
     if not args or type(image := args[0]) is not LazyArray:
         return library(*args, **kw)
@@ -117,7 +119,7 @@ def _call_function(
     return LazyArray(node)
 
 
-def _filter_boxes(library: Library, processor: Any, rows: Any, shape: Any) -> Any:
+def _filter_boxes(library: Library, processor: Any, rows: Any, shape: Any) -> object:
     """A composition filters the boxes after each child, though most children leave them alone."""
     if not (scope.is_active and type(rows) is np.ndarray):
         return library(processor, rows, shape)
@@ -127,11 +129,11 @@ def _filter_boxes(library: Library, processor: Any, rows: Any, shape: Any) -> An
     return last[1].copy()
 
 
-def _make_contiguous(library: Library, value: Any) -> Any:
+def _make_contiguous(library: Library, value: Any) -> object:
     return value if type(value) is LazyArray else library(value)
 
 
-def _make_tensor(library: Library, transform: Any, img: Any, **params: Any) -> Any:
+def _make_tensor(library: Library, transform: Any, img: Any, **params: Any) -> object:
     if type(img) is not LazyArray:
         return library(transform, img, **params)
     if scope.log:
@@ -139,7 +141,7 @@ def _make_tensor(library: Library, transform: Any, img: Any, **params: Any) -> A
     return make_tensor(Pixels((img.node.as_kind("tensor"),), is_interleaved=img.shape[2] > 1))
 
 
-def _count_reset(library: Library, *args: Any, **kw: Any) -> Any:
+def _count_reset(library: Library, *args: Any, **kw: Any) -> object:
     TorchSeed.resets += 1
     return library(*args, **kw)
 

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.utils.data import get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 from ffcv_bridge.lazy.batches.blocks import forget_ended_workers
 from ffcv_bridge.lazy.batches.fetch import Fetch
@@ -18,7 +18,7 @@ from ffcv_bridge.lazy.results import materialize_result
 from ffcv_bridge.lazy.scope import run_in_scope, scope
 
 
-def _fetch(library: Library, fetcher: Any, indices: Any) -> Any:
+def _fetch(library: Library, fetcher: Any, indices: object) -> object:
     """Let the samples of a compiled Dataset stay lazy, until their batch is complete."""
     if scope.fetch is not None:  # This loader is part of another one's Dataset.
         return library(fetcher, indices)
@@ -40,7 +40,9 @@ def _fetch(library: Library, fetcher: Any, indices: Any) -> Any:
         fetch.finish_batch()
 
 
-def _new_shared(library: Library, storage: Any, size: int, *, device: Any = None) -> Any:
+def _new_shared(
+    library: Library, storage: torch.TypedStorage, size: int, *, device: torch.device | None = None
+) -> object:
     """`default_collate`, and the copies that programs have of it, stack into such a storage."""
     fetch = scope.fetch
     if not (fetch and fetch.is_compiled and torch.device(device or "cpu").type == "cpu"):
@@ -49,7 +51,9 @@ def _new_shared(library: Library, storage: Any, size: int, *, device: Any = None
     return storage._new_wrapped_storage(tensor.untyped_storage())
 
 
-def _submit(library: Library, pool: Any, function: Any, /, *args: Any, **kw: Any) -> Any:
+def _submit(
+    library: Library, pool: ThreadPoolExecutor, function: Library, /, *args: object, **kw: object
+) -> object:
     """Compile the tasks that a Dataset gives to a thread pool, as Hugging Face's streams do."""
     if not (scope.is_active and scope.fetch and scope.fetch.is_compiled):
         return library(pool, function, *args, **kw)
@@ -58,13 +62,13 @@ def _submit(library: Library, pool: Any, function: Any, /, *args: Any, **kw: Any
     return library(pool, lambda: materialize_result(run_in_scope(task, True, log)))
 
 
-def _start(library: Library, iterator: Any, loader: Any) -> None:
+def _start(library: Library, iterator: object, loader: DataLoader[object]) -> None:
     if loader.num_workers:
         prepare_for_fork()
     library(iterator, loader)
 
 
-def _shut_down(library: Library, iterator: Any) -> None:
+def _shut_down(library: Library, iterator: object) -> None:
     library(iterator)
     if forget_ended_workers is not None:  # Python clears globals when it exits.
         forget_ended_workers()

@@ -7,7 +7,7 @@ from ffcv_bridge.lazy.hooks.patching import Library, hook
 from ffcv_bridge.lazy.tensor import LazyTensor
 
 
-def _read_value(library: Library, builder: Any, value: Any) -> Any:
+def _read_value(library: Library, builder: object, value: Any) -> object:
     """Later tensors are real from the start, as each lazy one would cause a new compilation."""
     if issubclass(type(value), LazyTensor):
         LazyTensor.is_allowed = False

@@ -50,7 +50,7 @@ def decodes_alike(name: str, decode: Callable[[bytes], Any]) -> bool:
     return check_once(name, check)
 
 
-def _load(library: Library, image: Any) -> Any:
+def _load(library: Library, image: Any) -> object:
     if is_lazy_image(image):
         return PixelAccess(image)
     is_wanted = scope.is_active or (scope.keeps_files and type(image) is JpegImageFile)
@@ -111,7 +111,7 @@ def _take_png(image: Any, content: bytes) -> bool:
     return True
 
 
-def _decode_tensor(formats: tuple[str, ...], library: Library, *args: Any, **kw: Any) -> Any:
+def _decode_tensor(formats: tuple[str, ...], library: Library, *args: Any, **kw: Any) -> object:
     if scope.is_active and (content := _read_arguments(formats, *args, **kw)):
         limit_memory()
         format = "JPEG" if content.startswith(JPEG_SIGNATURE) else "PNG"

@@ -47,11 +47,11 @@ def call_with_our_decoders(function: Callable[[], Result]) -> Result:
         names.update({name: _originals[name] for name in replaced if names[name] is _HOOKS[name]})
 
 
-def imread(*args: Any, **kw: Any) -> Any:
+def imread(*args: object, **kw: object) -> Any:
     return _call("imread", _read_file, args, kw)
 
 
-def imdecode(*args: Any, **kw: Any) -> Any:
+def imdecode(*args: object, **kw: object) -> Any:
     return _call("imdecode", _read_buffer, args, kw)
 
 

@@ -98,7 +98,7 @@ def hook_all(owner: Any, prefix: str, readers: dict[str, pillow.Reader]) -> None
         hook(owner, name, partial(call_on_image, f"{prefix}{name}", reader))
 
 
-def _point(library: Library, image: Any, *args: Any, **kw: Any) -> Any:
+def _point(library: Library, image: Any, *args: Any, **kw: Any) -> object:
     """A function must be called only once for each value, as it may have side effects."""
     is_function = args and callable(args[0]) and not isinstance(args[0], Image.ImagePointHandler)
     if is_function and find_pending(image):
@@ -106,7 +106,7 @@ def _point(library: Library, image: Any, *args: Any, **kw: Any) -> Any:
     return call_on_image("Image.point", pillow.read_point, library, image, *args, **kw)
 
 
-def _from_array(library: Library, *args: Any, **kw: Any) -> Any:
+def _from_array(library: Library, *args: Any, **kw: Any) -> object:
     """Pillow copies an RGB array too. A grey image shares its array's memory, so it stays real."""
     array = args[0] if len(args) == 1 and not kw and scope.is_active else None
     if type(array) is np.ndarray and array.dtype == np.uint8 and array.shape[2:] == (3,):
@@ -115,7 +115,7 @@ def _from_array(library: Library, *args: Any, **kw: Any) -> Any:
     return library(*args, **kw)
 
 
-def _describe_array(library: Library, image: Any) -> Any:
+def _describe_array(library: Library, image: Any) -> object:
     """The image stays lazy, and its pixels are made only once, not once more by `tobytes`."""
     if (node := find_pending(image)) is None:
         return library(image)
@@ -125,7 +125,7 @@ def _describe_array(library: Library, image: Any) -> Any:
     return {"version": 3, "shape": shape, "typestr": "|u1", "data": pixels.data.toreadonly()}
 
 
-def _new(library: Library, mode: Any, size: Any, color: Any = 0) -> Any:
+def _new(library: Library, mode: Any, size: Any, color: Any = 0) -> object:
     if not (scope.is_active and mode in ("RGB", "L") and color is not None):
         return library(mode, size, color)
     sides = pillow.read_size(size)
@@ -171,7 +171,7 @@ def _make_degenerate(enhancer: Any) -> Image.Image:
     return image if other.degenerate is as_it_was else other.degenerate
 
 
-def _enhance(library: Library, enhancer: Any, factor: Any) -> Any:
+def _enhance(library: Library, enhancer: Any, factor: Any) -> object:
     *_, as_it_was = vars(enhancer).get("_lazy_start", [None])
     node = as_it_was and "degenerate" not in vars(enhancer) and find_pending(enhancer.image)
     if not node or node is not find_pending(as_it_was):

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -34,7 +34,7 @@ def _find_pixels(value: Any) -> Pixels | None:
 
 def _call_on_tensor(
     name: str, reader: functional.Reader, is_v2: bool, library: Library, *args: Any, **kw: Any
-) -> Any:
+) -> object:
     """Return `library(*args, **kw)`, as a lazy tensor if `reader` understands the call."""
     if not args or not (isinstance(args[0], LazyTensor) or scope.is_active):
         return library(*args, **kw)
@@ -58,7 +58,7 @@ def _call_on_tensor(
     return library(*args, **kw)
 
 
-def _map_values(name: str, library: Library, *args: Any, **kw: Any) -> Any:
+def _map_values(name: str, library: Library, *args: Any, **kw: Any) -> object:
     """Record a function that maps each value by itself."""
     if args and (pixels := _find_pixels(args[0])) and pixels.axes is None:
         tensor, *rest = args
@@ -77,11 +77,11 @@ def _map_values(name: str, library: Library, *args: Any, **kw: Any) -> Any:
     return library(*args, **kw)
 
 
-def _read_statistics(mean: Any, std: Any, inplace: Any = False) -> tuple[Any, Any]:
+def _read_statistics(mean: Any, std: Any, inplace: object = False) -> tuple[Any, Any]:
     return mean, std
 
 
-def _is_in_place(mean: Any, std: Any, inplace: Any = False) -> bool:
+def _is_in_place(mean: Any, std: Any, inplace: object = False) -> bool:
     return bool(inplace)
 
 
@@ -93,7 +93,7 @@ def read_image(image: Any) -> Pixels | None:
     return Pixels((node,), is_interleaved=node.spec.channels > 1)
 
 
-def _pil_to_tensor(library: Library, pic: Any) -> Any:
+def _pil_to_tensor(library: Library, pic: Any) -> object:
     if (pixels := read_image(pic)) is None:
         return library(pic)
     if scope.log:
@@ -101,7 +101,7 @@ def _pil_to_tensor(library: Library, pic: Any) -> Any:
     return make_tensor(pixels)
 
 
-def _to_tensor(library: Library, pic: Any) -> Any:
+def _to_tensor(library: Library, pic: Any) -> object:
     pixels = read_image(pic)
     is_array = type(pic) is np.ndarray and scope.is_active and pic.dtype == np.uint8
     if is_array and pic.ndim == 3 and pic.size and pic.shape[2] <= MAX_CHANNELS:
@@ -110,18 +110,19 @@ def _to_tensor(library: Library, pic: Any) -> Any:
     if pixels is None:
         return library(pic)
     try:
-        mapped = map_values("to_tensor", _convert_as_array, pixels, (), {})
+        mapped = map_values("to_tensor", _convert_as_array(library), pixels, (), {})
     except d.Declined:
         return library(pic)
     assert mapped is not None
     return make_tensor(mapped._replace(is_interleaved=False))
 
 
-def _convert_as_array(image: torch.Tensor) -> torch.Tensor:
-    return sys.modules[f"{_V1}.functional"].to_tensor.__wrapped__(image.movedim(0, 2).numpy())
+@cache
+def _convert_as_array(to_tensor: Library) -> Callable[[torch.Tensor], torch.Tensor]:
+    return lambda image: to_tensor(image.movedim(0, 2).numpy())
 
 
-def _to_pil_image(library: Library, pic: Any, mode: Any = None) -> Any:
+def _to_pil_image(library: Library, pic: Any, mode: object = None) -> object:
     pixels = pic._lazy_pixels if isinstance(pic, LazyTensor) else None
     if pixels and not pixels.is_batch and pixels.axes is None:
         node = pixels.nodes[0]

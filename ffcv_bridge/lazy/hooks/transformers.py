@@ -29,7 +29,7 @@ from ffcv_bridge.utils.errors import SampleError
 _fragments = SettingsCache[Fragment]()
 
 
-def _preprocess(library: Library, processor: Any, *args: Any, **kw: Any) -> Any:
+def _preprocess(library: Library, processor: Any, *args: Any, **kw: Any) -> object:
     if scope.is_active and (call := transformers.read_call(processor, args, kw)):
         images, tensor_type = call
         try:
@@ -74,7 +74,7 @@ def _make_values(processor: Any, nodes: list[Node], tensor_type: Any) -> Any:
     return materialize(batch).numpy() if tensor_type == "np" else batch
 
 
-def _process_image(library: Library, processor: Any, image: Any, *args: Any, **kw: Any) -> Any:
+def _process_image(library: Library, processor: Any, image: Any, *args: Any, **kw: Any) -> object:
     """The library makes a contiguous CHW tensor of a PIL image."""
     is_rgb = getattr(image, "mode", None) == "RGB" and not args and kw.get("device") is None
     if is_rgb and (pixels := read_image(image)):
