@@ -41,6 +41,7 @@ def test_the_code_runs(data, toy, page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module.__name__, module)
     names, names_before = vars(module), {*vars(module), "__builtins__"}
 
+    runs_python = False
     for language, code in list_code(page):
         if language == "sh":
             assert main(shlex.split(code, comments=True)) == 0
@@ -48,8 +49,8 @@ def test_the_code_runs(data, toy, page, tmp_path, monkeypatch):
             Path(file[1]).write_text(code)
         else:
             exec(code, names)
+            runs_python = True
 
-    runs_python = any(language == "python" for language, _ in list_code(page))
     assert bool(names.keys() - names_before) == runs_python
 
 
