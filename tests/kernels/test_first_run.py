@@ -180,8 +180,8 @@ def test_an_edit_recompiles_only_what_it_changes(install):
 
     edit(
         "geometry/crops.py",
-        "def flip(frame: Any, settings: Any) -> int:",
-        "def flip(frame: Any, settings: Any) -> int:\n    frame.skip = 0",
+        "def flip(frame: Frame, settings: Settings) -> int:",
+        "def flip(frame: Frame, settings: Settings) -> int:\n    frame.skip = 0",
     )
     assert run(install.parent) == ["7", "flip"]
 
