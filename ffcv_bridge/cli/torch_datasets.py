@@ -55,7 +55,7 @@ def bench_dataset(source: Any, batch_size: int, workers: int, seconds: float) ->
     if _find_difference(plain, again):
         print("The plain Dataset's batches differ under the same seed, so none can be compared.")
     elif difference := _find_difference(plain, compiled):
-        print(f"The same seed gave other batches: {difference}.")
+        print(f"With the same seed, {difference}.")
     else:
         print("The same seed gave the same batches.")
 
@@ -99,7 +99,7 @@ def _list_values(value: Any) -> Iterator[Any]:
 
 def _find_difference(expected: list[Any], actual: list[Any]) -> str | None:
     if len(expected) != len(actual):
-        return "they hold other numbers of values"
+        return "the batches hold other numbers of values"
     largest = 0.0
     for pair in zip(expected, actual, strict=True):
         one, other = (np.asarray(it.double() if torch.is_tensor(it) else it) for it in pair)
@@ -110,7 +110,8 @@ def _find_difference(expected: list[Any], actual: list[Any]) -> str | None:
         if one.dtype.kind in "biuf" and not np.array_equal(one, other, equal_nan=True):
             gaps = np.nan_to_num(one.astype(float) - other, nan=np.inf)
             largest = max(largest, np.abs(gaps).max())
-    return f"values differ by up to {largest:.3g}" if largest else None
+    rounding = "Some kernels round otherwise than their library, by about 1/255 of the range"
+    return f"values differ by up to {largest:.3g}. {rounding}" if largest else None
 
 
 def _measure_rates(loaders: list[DataLoader[Any]], count: int, seconds: float) -> list[float]:

@@ -58,7 +58,7 @@ def run(tmp_path, monkeypatch, capsys):
         ("loader", "the same batches"),
         ("stream", "the same batches"),
         ("unseeded", "none can be compared"),
-        ("telling", "other batches: values differ by up to 0.5"),
+        ("telling", "same seed, values differ by up to 0.5"),
     ],
 )
 def test_bench_gives_both_rates_and_compares_the_batches(run, name, verdict):
