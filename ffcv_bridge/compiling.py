@@ -51,10 +51,10 @@ def compile(transform: Any) -> Any:
             f"compile() takes a Dataset, a transform or a function, not {transform!r:.60}. For a "
             "list of transforms, pass a Compose of them. For a DataLoader, compile its Dataset."
         )
-    return transform if isinstance(transform, Compiled) else Compiled(transform)
+    return transform if isinstance(transform, CompiledCallable) else CompiledCallable(transform)
 
 
-class Compiled(CompiledTransform):
+class CompiledCallable(CompiledTransform):
     """Its public attributes, but for `explain`, are the transform's. Methods run compiled too."""
 
     def __init__(self, transform: Any) -> None:
