@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -16,6 +17,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Tests give local classes to workers, which Python 3.14's default method would have to pickle.
+    multiprocessing.set_start_method("fork", force=True)
     if config.getoption("--guard-pages"):
         guard_pages.install()
 
