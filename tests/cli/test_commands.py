@@ -285,18 +285,15 @@ def test_doctor_finds_this_installation_valid(run):
 
 
 @pytest.mark.slow
-def test_without_libgl_every_command_says_what_is_missing(tmp_path):
+def test_without_libgl_the_doctor_says_what_is_missing_and_the_loader_imports(tmp_path):
     (tmp_path / "cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object')")
-    commands = [
-        (COMMAND, "doctor"),
-        (COMMAND, "write", ".", "out.beton"),
-        (sys.executable, "-c", "from ffcv_bridge import Loader"),
-    ]
+    importing = sys.executable, "-c", "from ffcv_bridge import Loader, wrap"
 
-    for command in commands:
-        result = run_alone(*command, folder=tmp_path, PYTHONPATH=str(tmp_path))
-        assert result.returncode == 1
-        assert "pip install opencv-python-headless" in result.stdout + result.stderr
+    result = run_alone(COMMAND, "doctor", folder=tmp_path, PYTHONPATH=str(tmp_path))
+
+    assert result.returncode == 1
+    assert "pip install opencv-python-headless" in result.stdout
+    assert run_alone(*importing, folder=tmp_path, PYTHONPATH=str(tmp_path)).returncode == 0
 
 
 @pytest.mark.slow

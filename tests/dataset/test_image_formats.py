@@ -43,6 +43,10 @@ TRUE_VALUES = {
     "tiff_tiled": (make_tiff(RGB, tile=(16, 16), byteorder=">", compression="zlib"), RGB),
     "tiff_alpha": (make_tiff(DEEP, extrasamples=["unassalpha"]), DEEP),
     "tiff_unspecified_channel": (make_tiff(DEEP, extrasamples=["unspecified"]), RGB),
+    "png_rgb": (make_deep_png(RGB), RGB),
+    "tiff_strips": (make_tiff(RGB, rowsperstrip=2, byteorder=">"), RGB),
+    "tiff_predictor": (make_tiff(RGB, compression="zlib", predictor=True), RGB),
+    "ppm_as_text": (b"P3 14 9 65535 # Notes\n" + " ".join(map(str, RGB.flat)).encode(), RGB),
     "ppm": (make_deep_pnm(RGB), RGB),
     "ppm_10_bits": (make_deep_pnm(RGB >> 6, 1023), np.rint((RGB >> 6) / 1023 * 65535).astype("u2")),
 }
@@ -54,21 +58,21 @@ def test_sixteen_bit_colour_arrives_with_pillows_channels(content, values):
 
 
 PLANES = RGB.transpose(2, 0, 1)
-MISREAD_BY_OPENCV = {
+UNREADABLE = {
     "premultiplied": make_tiff(DEEP, extrasamples=["assocalpha"]),
     "planar": make_tiff(PLANES, planarconfig="separate", compression="zlib"),
     "cmyk": make_tiff(DEEP, "separated"),
 }
 
 
-@pytest.mark.parametrize("kind", MISREAD_BY_OPENCV)
+@pytest.mark.parametrize("kind", UNREADABLE)
 def test_sixteen_bit_colour_that_cannot_be_read_is_refused_with_a_remedy(kind):
     mode = {"premultiplied": "RGBA", "planar": "RGB", "cmyk": "CMYK"}[kind]
 
     with pytest.raises(ValueError, match=rf"cannot be read exactly.*Decode\('{mode}'\)"):
-        parse_image(None, MISREAD_BY_OPENCV[kind])
+        parse_image(None, UNREADABLE[kind])
 
-    last = np.asarray(parse_image(mode, MISREAD_BY_OPENCV[kind]))[..., -1]
+    last = np.asarray(parse_image(mode, UNREADABLE[kind]))[..., -1]
     assert_same(last, (DEEP[..., len(mode) - 1] >> 8).astype(np.uint8))
 
 

@@ -43,3 +43,10 @@ def test_the_doctor_finds_no_fault(bare, tmp_path):
 
     assert "FFCV: not installed" in output
     assert "Faults: 0" in output
+
+
+def test_the_demo_runs(bare, tmp_path):
+    hidden = "albumentations", "skimage"  # The first needs OpenCV.
+    code = f"import sys; sys.modules.update(dict.fromkeys({hidden})); import ffcv_bridge.__main__"
+
+    assert "DataLoader" in run_python(tmp_path, bare, "-c", code, "demo", "--seconds", "0")

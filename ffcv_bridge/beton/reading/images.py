@@ -1,6 +1,7 @@
 """Opens image files for `write` and `Decode`, respecting the program's Pillow settings."""
 
 import io
+import re
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from ffcv_bridge.beton.reading.jpeg_markers import read_frame_header
 
 JPEG_FORMATS = ("JPEG", "MPO")
+# By the byte order in a raw mode of Pillow's. The native one, N, is little-endian.
+_OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B"}
 
 
 def open_image(content: bytes) -> Image.Image:
@@ -77,31 +80,48 @@ def _get_ppm_maximum(opened: Image.Image) -> int:
 
 
 def decode_deep_colour(content: bytes, opened: Image.Image) -> np.ndarray:
-    """Decode to uint16 in Pillow's channel order, using OpenCV, which FFCV already requires.
+    """Decode an image that is not loaded yet to uint16, in Pillow's channel order.
 
-    OpenCV silently misreads some layouts, so the result is checked against Pillow's 8-bit one.
+    Pillow keeps the high bytes. Told that the byte order is the other one, it keeps the low bytes.
     """
-    import cv2
+    if opened.format == "PPM":
+        return _decode_deep_ppm(content, opened)
+    arguments = _get_tile(opened)[3]
+    raw_mode = arguments if isinstance(arguments, str) else arguments[0]
+    if raw_mode == "LA;16B":  # It has no counterpart, but its four bytes can pass as RGBA.
+        low = _load_in_raw_mode(content, "RGBA")[..., [1, 1, 1, 3]]
+    elif re.fullmatch("RGB[AX]?;16[BLN]", raw_mode) and not _is_planar(opened):
+        low = _load_in_raw_mode(content, raw_mode[:-1] + _OTHER_BYTE_ORDER[raw_mode[-1]])
+    else:
+        raise ValueError(
+            "its 16-bit colour cannot be read exactly, as with CMYK, separate planes or "
+            f"premultiplied alpha. Pass Decode({opened.mode!r}) for Pillow's 8 bits, or save it "
+            "as a 16-bit PNG"
+        )
+    values = np.asarray(opened).astype(np.uint16) << 8 | low
+    return np.ascontiguousarray(values[..., : 3 if opened.mode == "RGBX" else 4])
 
-    maximum = _get_ppm_maximum(opened) if opened.format == "PPM" else 65535
-    expected, values = np.asarray(opened)[..., : 3 if opened.mode == "RGBX" else 4], None
-    if opened.mode != "CMYK":
-        values = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
-    if values is not None and values.dtype == np.uint16 and values.ndim == 3:
-        values = values[..., [2, 1, 0, 3][: min(values.shape[2], expected.shape[2])]]
-        if maximum != 65535:  # Pillow stretches grey PGM files in the same way.
-            values = np.rint(values.clip(max=maximum) / maximum * 65535).astype(np.uint16)
-        # Pillow rounds for some formats, and truncates for others.
-        if (
-            values.shape == expected.shape
-            and np.abs((values >> 8).astype("i2") - expected).max() < 2
-        ):
-            return np.ascontiguousarray(values)
-    raise ValueError(
-        "its 16-bit colour cannot be read exactly, as with CMYK, separate planes, premultiplied "
-        f"alpha or a truncated file. Pass Decode({opened.mode!r}) for Pillow's 8 bits, or save it "
-        "as a 16-bit PNG"
-    )
+
+def _load_in_raw_mode(content: bytes, raw_mode: str) -> np.ndarray:
+    image: Any = open_image(content)
+    for number, tile in enumerate(image.tile):
+        arguments = raw_mode if isinstance(tile[3], str) else (raw_mode, *tile[3][1:])
+        make_tile = getattr(tile, "_make", tuple)  # Newer releases have named tuples.
+        image.tile[number] = make_tile([*tile[:3], arguments])
+    return np.asarray(image)
+
+
+def _decode_deep_ppm(content: bytes, opened: Image.Image) -> np.ndarray:
+    """Stretch the values to 16 bits, as Pillow does for grey PGM files."""
+    decoder, _, offset, _ = _get_tile(opened)
+    count = opened.height * opened.width * len(opened.mode)
+    if decoder == "ppm_plain":
+        values = np.array(re.sub(rb"#.*", b"", content[offset:]).split()[:count], np.uint16)
+    else:
+        values = np.frombuffer(content, ">u2", count, offset)
+    maximum = _get_ppm_maximum(opened)
+    stretched = np.rint(values.clip(max=maximum) / maximum * 65535).astype(np.uint16)
+    return stretched.reshape(opened.height, opened.width, len(opened.mode))
 
 
 def restore_sixteen_bits(image: Image.Image) -> Image.Image:
