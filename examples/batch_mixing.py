@@ -3,7 +3,6 @@
 import torch
 import torch.nn.functional as F
 import toy
-from ffcv.loader import OrderOption
 from timm.data import Mixup, create_transform
 
 from ffcv_bridge import Joint, Loader
@@ -11,7 +10,7 @@ from ffcv_bridge import Joint, Loader
 augment = create_transform(48, is_training=True, scale=(0.7, 1))
 mix = Joint(Mixup(mixup_alpha=0.2, cutmix_alpha=1.0, num_classes=3))
 pipelines = {"image": [augment, mix.image], "label": [mix.labels]}
-loader = Loader("classes.beton", 32, order=OrderOption.RANDOM, seed=0, pipelines=pipelines)
+loader = Loader("classes.beton", 32, shuffle=True, seed=0, pipelines=pipelines)
 
 torch.manual_seed(0)
 model = toy.make_classifier()

@@ -3,7 +3,6 @@
 import torch
 import torch.nn.functional as F
 import toy
-from ffcv.loader import OrderOption
 from torch import nn
 from torchvision.transforms import v2
 
@@ -13,7 +12,7 @@ geometry = [v2.RandomResizedCrop(48, (0.4, 1)), v2.RandomHorizontalFlip()]
 floats = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
 aug = Joint(v2.Compose([*geometry, v2.SanitizeBoundingBoxes(), *floats]))
 pipelines = {"image": [aug.image], "boxes": [aug.boxes], "labels": [aug.labels]}
-loader = Loader("boxes.beton", 32, order=OrderOption.RANDOM, seed=0, pipelines=pipelines)
+loader = Loader("boxes.beton", 32, shuffle=True, seed=0, pipelines=pipelines)
 
 
 def mark_centres(boxes, labels):

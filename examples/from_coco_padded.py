@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 import torchvision.transforms.functional as TF
 import toy
-from ffcv.loader import OrderOption
 from torch import nn
 
 from ffcv_bridge import Joint, Loader, wrap
@@ -39,7 +38,7 @@ def pad(images):
 
 aug = Joint(augment)
 pipelines = {"image": [aug.image, wrap(pad, input="list")], "target": [aug.target]}
-loader = Loader("padded.beton", 32, order=OrderOption.RANDOM, seed=0, pipelines=pipelines)
+loader = Loader("padded.beton", 32, shuffle=True, seed=0, pipelines=pipelines)
 
 torch.manual_seed(0)
 features, head = toy.make_features(), nn.Linear(16, 4 + 4)  # One query: a class and a box.

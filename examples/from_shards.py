@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 import torchvision.transforms as T
 import toy
-from ffcv.loader import OrderOption
 from torch import nn
 
 from ffcv_bridge import Decode, Loader, wrap
@@ -22,7 +21,7 @@ pipelines = {
     "image": [T.RandomResizedCrop(48, (0.6, 1)), T.ToTensor()],
     "caption": [Decode(), wrap(tokenize, input="list")],
 }
-loader = Loader("captions.beton", 32, order=OrderOption.RANDOM, seed=0, pipelines=pipelines)
+loader = Loader("captions.beton", 32, shuffle=True, seed=0, pipelines=pipelines)
 
 torch.manual_seed(0)
 see, read = toy.make_classifier(8), nn.EmbeddingBag(256, 8, mode="sum", padding_idx=0)

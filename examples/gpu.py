@@ -7,7 +7,6 @@ import torch.nn.functional as F
 import torchvision.transforms as T
 import toy
 from ffcv.fields.decoders import IntDecoder
-from ffcv.loader import OrderOption
 from ffcv.transforms import NormalizeImage, Squeeze, ToDevice, ToTensor, ToTorchImage
 
 from ffcv_bridge import Loader, wrap
@@ -24,7 +23,7 @@ pipelines = {
     ],
     "label": [IntDecoder(), ToTensor(), Squeeze(), ToDevice(device)],
 }
-loader = Loader("classes.beton", 32, order=OrderOption.RANDOM, seed=0, pipelines=pipelines)
+loader = Loader("classes.beton", 32, shuffle=True, seed=0, pipelines=pipelines)
 
 torch.manual_seed(0)
 model = toy.make_classifier().to(device)

@@ -4,20 +4,15 @@ import torch
 import torch.nn.functional as F
 import torchvision.transforms as T
 import toy
-from ffcv.fields.decoders import IntDecoder
-from ffcv.loader import OrderOption
-from ffcv.transforms import Squeeze, ToTensor
 
-from ffcv_bridge import Loader
+from ffcv_bridge import Decode, Loader
 
 torch.distributed.init_process_group("gloo")
 pipelines = {
     "image": [T.RandomResizedCrop(48, (0.7, 1)), T.ToTensor()],
-    "label": [IntDecoder(), ToTensor(), Squeeze()],
+    "label": [Decode()],
 }
-loader = Loader(
-    "classes.beton", 16, order=OrderOption.RANDOM, distributed=True, pipelines=pipelines
-)
+loader = Loader("classes.beton", 16, shuffle=True, distributed=True, pipelines=pipelines)
 
 torch.manual_seed(0)
 model = torch.nn.parallel.DistributedDataParallel(toy.make_classifier())

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 import torchvision.transforms as T
 import toy
-from ffcv.loader import OrderOption
 from PIL import ImageFilter
 
 from ffcv_bridge import Loader
@@ -35,7 +34,7 @@ class MultiCrop:
 
 
 pipelines = {"image": [MultiCrop(6)], "label": None}
-loader = Loader("classes.beton", 32, order=OrderOption.RANDOM, seed=0, pipelines=pipelines)
+loader = Loader("classes.beton", 32, shuffle=True, seed=0, pipelines=pipelines)
 print(loader.explain())  # The transforms inside MultiCrop run "compiled".
 
 torch.manual_seed(0)

@@ -5,18 +5,15 @@ import torch
 import torch.nn.functional as F
 import toy
 from albumentations.pytorch import ToTensorV2
-from ffcv.fields.decoders import IntDecoder
-from ffcv.loader import OrderOption
-from ffcv.transforms import Squeeze, ToTensor
 
 from ffcv_bridge import Decode, Loader
 
 augment = A.Compose([A.Resize(48, 48), A.VerticalFlip(), A.ToFloat(65535), ToTensorV2()])
 pipelines = {
     "scan": [Decode(), augment, lambda scan: scan.expand(3, -1, -1)],
-    "label": [IntDecoder(), ToTensor(), Squeeze()],
+    "label": [Decode()],
 }
-loader = Loader("scans.beton", 32, order=OrderOption.RANDOM, seed=0, pipelines=pipelines)
+loader = Loader("scans.beton", 32, shuffle=True, seed=0, pipelines=pipelines)
 
 torch.manual_seed(0)
 model = toy.make_classifier()

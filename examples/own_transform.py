@@ -6,11 +6,9 @@ import torch
 import torch.nn.functional as F
 import torchvision.transforms as T
 import toy
-from ffcv.loader import OrderOption
-from ffcv.transforms import Squeeze, ToTensor
 from PIL import ImageOps
 
-from ffcv_bridge import Loader, register
+from ffcv_bridge import Decode, Loader, register
 
 
 class RandomPosterize:
@@ -27,8 +25,8 @@ def as_torchvision(transform):
 
 
 steps = [T.RandomResizedCrop(48, (0.7, 1)), RandomPosterize(4, p=0.3), T.ToTensor()]
-pipelines = {"image": steps, "label": [ToTensor(), Squeeze()]}
-loader = Loader("classes.beton", 32, order=OrderOption.RANDOM, seed=0, pipelines=pipelines)
+pipelines = {"image": steps, "label": [Decode()]}
+loader = Loader("classes.beton", 32, shuffle=True, seed=0, pipelines=pipelines)
 print(loader.explain())  # RandomPosterize runs "compiled".
 
 torch.manual_seed(0)

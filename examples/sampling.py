@@ -4,19 +4,16 @@ import torch
 import torch.nn.functional as F
 import torchvision.transforms as T
 import toy
-from ffcv.fields.decoders import IntDecoder
-from ffcv.transforms import Squeeze, ToTensor
 from torch.utils.data import WeightedRandomSampler
 
-from ffcv_bridge import Loader
+from ffcv_bridge import Decode, Loader
 
-label_steps = [IntDecoder(), ToTensor(), Squeeze()]
-scan = Loader("classes.beton", 256, pipelines={"image": None, "label": label_steps})
+scan = Loader("classes.beton", 256, pipelines={"image": None, "label": [Decode()]})
 labels = torch.cat([batch for (batch,) in scan])
 sampler = WeightedRandomSampler(1 / labels.bincount()[labels], num_samples=len(labels))
 
 crop = T.RandomResizedCrop(24, (0.7, 1))
-pipelines = {"image": [crop, T.ToTensor()], "label": label_steps}
+pipelines = {"image": [crop, T.ToTensor()], "label": [Decode()]}
 loader = Loader("classes.beton", 32, seed=0, pipelines=pipelines, sampler=sampler)
 
 torch.manual_seed(0)

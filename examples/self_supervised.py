@@ -3,7 +3,6 @@
 import torch
 import torch.nn.functional as F
 import toy
-from ffcv.loader import OrderOption
 from torchvision.transforms import v2
 
 from ffcv_bridge import Loader, Views
@@ -16,7 +15,7 @@ def make_view(size, scale):
 
 views = Views(*[make_view(48, (0.6, 1))] * 2, *[make_view(24, (0.3, 0.6))] * 6)
 pipelines = {"image": [views], "label": None}
-loader = Loader("classes.beton", 32, order=OrderOption.RANDOM, seed=0, pipelines=pipelines)
+loader = Loader("classes.beton", 32, shuffle=True, seed=0, pipelines=pipelines)
 
 torch.manual_seed(0)
 model = toy.make_classifier(outputs=16)

@@ -4,12 +4,11 @@ Run this script first: it writes four datasets to the current folder. Each image
 rectangles, and a rectangle's colour gives its class.
 """
 
-import io
-
 import numpy as np
-from ffcv import DatasetWriter, fields
 from PIL import Image
 from torch import nn
+
+from ffcv_bridge import write
 
 COLOURS = np.array([(220, 40, 40), (40, 220, 40), (40, 40, 220)])
 SAMPLES = 512
@@ -51,23 +50,17 @@ def draw(random, labels):
     return image.astype(np.uint8), mask, boxes, labels
 
 
-def _to_png(array):
-    file = io.BytesIO()
-    Image.fromarray(array).save(file, "PNG")
-    return np.frombuffer(file.getvalue(), np.uint8)
-
-
-def _write(path, samples, **types):
-    DatasetWriter(path, types, num_workers=1).from_indexed_dataset(samples)
+def _write(path, names, samples):
+    records = [dict(zip(names, sample, strict=True)) for sample in samples]
+    write(records, path, quality=90 if "image" in names else None)
 
 
 if __name__ == "__main__":
-    random, photo, number = np.random.default_rng(0), fields.RGBImageField("jpg"), fields.IntField()
-    file, json = fields.BytesField(), fields.JSONField()
+    random = np.random.default_rng(0)
     singles = [draw(random, [label]) for label in random.choice(3, SAMPLES, p=[0.6, 0.3, 0.1])]
     scenes = [draw(random, random.integers(0, 3, n % 4).tolist()) for n in range(SAMPLES)]
-    _write("classes.beton", [(s[0], s[3][0]) for s in singles], image=photo, label=number)
-    _write("masks.beton", [(s[0], _to_png(s[1])) for s in scenes], image=photo, mask=file)
-    _write("boxes.beton", [(s[0], *s[2:]) for s in scenes], image=photo, boxes=json, labels=json)
-    scans = [(_to_png(s[1].astype(np.uint16) * 21845), s[3][0]) for s in singles]
-    _write("scans.beton", scans, scan=file, label=number)
+    _write("classes.beton", ["image", "label"], [(s[0], s[3][0]) for s in singles])
+    _write("masks.beton", ["image", "mask"], [(s[0], Image.fromarray(s[1])) for s in scenes])
+    _write("boxes.beton", ["image", "boxes", "labels"], [(s[0], *s[2:]) for s in scenes])
+    scans = [(Image.fromarray(s[1].astype(np.uint16) * 21845), s[3][0]) for s in singles]
+    _write("scans.beton", ["scan", "label"], scans)

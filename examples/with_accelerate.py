@@ -5,26 +5,22 @@ import torch.nn.functional as F
 import torchvision.transforms as T
 import toy
 from accelerate import Accelerator
-from ffcv.fields.decoders import IntDecoder
-from ffcv.loader import OrderOption
-from ffcv.transforms import Squeeze, ToDevice, ToTensor
 
-from ffcv_bridge import Loader
+from ffcv_bridge import Decode, Loader
 
 EPOCHS = 3
 
 accelerator = Accelerator(cpu=True)
-label = [IntDecoder(), ToTensor(), Squeeze(), ToDevice(accelerator.device)]
 
 
 def make_loader(crop, **options):
     """Accelerate handles shards and devices only for a DataLoader, so this loader does both."""
-    pipelines = {"image": [crop, T.ToTensor(), ToDevice(accelerator.device)], "label": label}
-    distributed = accelerator.num_processes > 1
-    return Loader("classes.beton", 16, distributed=distributed, pipelines=pipelines, **options)
+    pipelines = {"image": [crop, T.ToTensor()], "label": [Decode()]}
+    options |= {"distributed": accelerator.num_processes > 1, "device": accelerator.device}
+    return Loader("classes.beton", 16, pipelines=pipelines, **options)
 
 
-loader = make_loader(T.RandomResizedCrop(48, (0.7, 1)), order=OrderOption.RANDOM)
+loader = make_loader(T.RandomResizedCrop(48, (0.7, 1)), shuffle=True)
 validation = make_loader(T.Resize((48, 48)), indices=range(63))
 
 torch.manual_seed(0)

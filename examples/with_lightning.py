@@ -5,15 +5,12 @@ import torch
 import torch.nn.functional as F
 import torchvision.transforms as T
 import toy
-from ffcv.fields.decoders import IntDecoder
-from ffcv.loader import OrderOption
-from ffcv.transforms import Squeeze, ToTensor
 
-from ffcv_bridge import Loader
+from ffcv_bridge import Decode, Loader
 
 pipelines = {
     "image": [T.RandomResizedCrop(48, (0.7, 1)), T.ToTensor()],
-    "label": [IntDecoder(), ToTensor(), Squeeze()],
+    "label": [Decode()],
 }
 
 
@@ -24,7 +21,7 @@ class Classifier(lightning.LightningModule):
 
     def train_dataloader(self):
         # Lightning shards only a DataLoader, so this loader shards the samples itself.
-        options = {"order": OrderOption.RANDOM, "distributed": self.trainer.world_size > 1}
+        options = {"shuffle": True, "distributed": self.trainer.world_size > 1}
         return Loader("classes.beton", 16, pipelines=pipelines, **options)
 
     def training_step(self, batch, _):

@@ -1,4 +1,4 @@
-"""Suggests a fix when FFCV, OpenCV or our JPEG decoder cannot be imported."""
+"""Suggests a fix when FFCV, OpenCV or our decoders cannot be imported."""
 
 HEADLESS = (
     "pip uninstall -y opencv-python opencv-python-headless && pip install opencv-python-headless"
@@ -16,6 +16,7 @@ _REMEDIES = {
     "cv2": f"OpenCV's wheel is missing or broken. Run: {HEADLESS}",
     "distutils": "FFCV needs distutils, which setuptools has. Run: pip install setuptools",
     "_jpeg": f"Our JPEG decoder was not built here. In the checkout, run: {_REBUILD} .",
+    "_png": f"Our PNG decoder was not built here. In the checkout, run: {_REBUILD} .",
     "cannot open shared object": f"Run: {_LIBRARIES}. If that does not help: {_REBUILD} ffcv",
     "ffcv": f"FFCV was built against other libraries than it finds. Run: {_REBUILD} ffcv",
 }

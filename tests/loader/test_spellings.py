@@ -7,7 +7,6 @@ import torch
 import torchvision.transforms as T
 from ffcv import transforms as F
 from ffcv.loader import OrderOption
-from support.loading import assert_same
 
 from ffcv_bridge import Decode, Loader, Views, write
 
@@ -37,7 +36,7 @@ def test_an_order_has_the_batches_and_the_state_of_its_option(path, spelling, op
     loader = Loader(path, 4, 1, seed=3, **spelling)
     expected = Loader(path, 4, 1, seed=3, order=option)
 
-    assert_same(list(loader), list(expected))
+    torch.testing.assert_close(list(loader), list(expected), rtol=0, atol=0)
     assert loader.state_dict() == expected.state_dict()
 
 
@@ -60,7 +59,7 @@ def test_decoded_labels_are_squeezed_tensors(path):
     loader = Loader(path, 7, 1, pipelines={"label": [Decode()]})
     expected = Loader(path, 7, 1, pipelines={"label": [F.ToTensor(), F.Squeeze()]})
 
-    assert_same(list(loader), list(expected))
+    torch.testing.assert_close(list(loader), list(expected), rtol=0, atol=0)
 
 
 def test_the_device_gets_every_tensor_and_no_text(path):
