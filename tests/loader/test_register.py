@@ -10,7 +10,8 @@ import torchvision.transforms as T
 from PIL import ImageOps
 from support.loading import MEAN, STD, apply_to_pil, assert_same, first_batch, make_loader
 
-from ffcv_bridge import PipelineError, register, registration
+from ffcv_bridge import PipelineError, register
+from ffcv_bridge.adapters import registration
 
 pytestmark = pytest.mark.filterwarnings("error:.*registered")
 
