@@ -51,7 +51,7 @@ SHARED = {
 def test_a_change_to_shared_memory_shows_within_the_epoch(data, tmp_path, kind):
     strength = SHARED[kind](tmp_path)
     strength[0] = 1
-    loader = make_loader(data.small, [lambda _: np.array([float(strength[0]), os.getpid()])], 4)
+    loader = make_loader(data.small, [lambda _: np.array([int(strength[0]), os.getpid()])], 4)
 
     seen = []
     for values, _ in loader:
@@ -149,7 +149,8 @@ def test_shared_tensors_cost_a_worker_no_descriptors(data):
     tensors = [torch.zeros(1).share_memory_() for _ in range(100)]
 
     def count_descriptors(_):
-        return torch.tensor([len(os.listdir("/proc/self/fd")), os.getpid()]) + tensors[0]
+        # As floats, two workers' large ids would pass for one result, and the step would move here.
+        return torch.tensor([len(os.listdir("/proc/self/fd")), os.getpid()]) + tensors[0].long()
 
     loader = make_loader(data.small, [count_descriptors])
 
