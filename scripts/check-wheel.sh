@@ -1,25 +1,39 @@
 #!/bin/sh
-# Builds a wheel from the sdist, and runs the demo from it outside the checkout.
-# Its environment borrows only the dependencies from .venv, which saves installing torch again.
+# Installs the wheel that is given, and runs it outside the checkout: first with only its declared
+# dependencies and no compiler, and then beside FFCV. Both borrow packages from .venv, which saves
+# installing torch again.
 set -eu
 
-checkout=$(pwd)
+wheel=$(realpath "$1")
+checks=$(pwd)/scripts/wheel_checks.py
+developer_python=$(pwd)/.venv/bin/python
+packages='import sysconfig; print(sysconfig.get_path("purelib"))'
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-packages='import sysconfig; print(sysconfig.get_path("purelib"))'
-
-.venv/bin/python -m build --outdir "$work" . >"$work/build.log" 2>&1 || { cat "$work/build.log"; exit 1; }
 cd "$work"
-"$checkout/.venv/bin/python" -m venv env
-env/bin/pip install --quiet --no-deps ./*.whl
-installed=$(env/bin/python -c "$packages")
-"$checkout/.venv/bin/python" -c "$packages" >"$installed/borrowed.pth"
+unset PYTHONPATH
 
+"$developer_python" -m venv --without-pip env
+installed=$(env/bin/python -c "$packages")
+
+echo "With only the declared dependencies and torchvision, and no programs on PATH"
+"$developer_python" "$checks" borrow "$wheel" "$work/borrowed"
+echo "$work/borrowed" >"$installed/borrowed.pth"
+PATH=$work/env/bin "$developer_python" -m pip --python env/bin/python \
+    install --quiet --no-index --only-binary :all: "$wheel"
 test -f "$installed/ffcv_bridge/py.typed"
 test -f "$installed/ffcv_bridge/adapters/registry.py"
-test -f "$installed"/ffcv_bridge-*.dist-info/licenses/LICENSE
+for licence in LICENSE NOTICE licenses/libjpeg-turbo/LICENSE.md licenses/libjpeg-turbo/README.ijg; do
+    test -s "$installed"/ffcv_bridge-*.dist-info/licenses/$licence
+done
 test "$(cat "$installed"/ffcv_bridge-*.dist-info/top_level.txt)" = ffcv_bridge
 test ! -e "$installed/adapters"
-env/bin/python -c 'import ffcv_bridge, sys; assert ffcv_bridge.__file__.startswith(sys.prefix)'
+PATH=$work/env/bin python "$checks" run-alone
+PATH=$work/env/bin ffcv-bridge doctor
+
+echo "Beside the other copies of libjpeg"
+"$developer_python" -c "$packages" >"$installed/borrowed.pth"
+env/bin/python "$checks" decode-after decoder PIL.Image cv2 torchvision ffcv
+env/bin/python "$checks" decode-after ffcv torchvision cv2 PIL.Image decoder
 env/bin/ffcv-bridge demo --seconds 0
 test -s demo.png
