@@ -73,7 +73,8 @@ def _make_loader(
     elif not isinstance(dataset, IterableDataset):
         samples = count * (options["batch_size"] or 1)
         options["sampler"] = RandomSampler(dataset, num_samples=samples)
-    return DataLoader(dataset, num_workers=workers, persistent_workers=True, **options)
+    options |= {"persistent_workers": True, "multiprocessing_context": "fork"}
+    return DataLoader(dataset, num_workers=workers, **options)
 
 
 def _seed(seed: int) -> None:

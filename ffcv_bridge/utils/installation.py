@@ -3,11 +3,11 @@
 HEADLESS = (
     "pip uninstall -y opencv-python opencv-python-headless && pip install opencv-python-headless"
 )
-_LIBRARIES = (
-    "apt-get install --no-install-recommends libopencv-dev libturbojpeg0-dev libjpeg-dev, or "
-    "activate the conda environment that has them"
-)
 _REBUILD = "pip install --force-reinstall --no-cache-dir --no-deps"
+_FFCV_LIBRARIES = (
+    "Run: apt-get install --no-install-recommends libopencv-dev libturbojpeg0-dev, or activate "
+    f"the conda environment that has them. If that does not help: {_REBUILD} ffcv"
+)
 # Keyed by a substring of the import error. The first match wins.
 _REMEDIES = {
     "libGL": f"OpenCV's wheel needs a display library. Run: apt-get install libgl1, or: {HEADLESS}",
@@ -17,7 +17,9 @@ _REMEDIES = {
     "distutils": "FFCV needs distutils, which setuptools has. Run: pip install setuptools",
     "_jpeg": f"Our JPEG decoder was not built here. In the checkout, run: {_REBUILD} .",
     "_png": f"Our PNG decoder was not built here. In the checkout, run: {_REBUILD} .",
-    "cannot open shared object": f"Run: {_LIBRARIES}. If that does not help: {_REBUILD} ffcv",
+    "libopencv": _FFCV_LIBRARIES,
+    "libturbojpeg": _FFCV_LIBRARIES,
+    "cannot open shared object": "Install the system's package that has this library",
     "ffcv": f"FFCV was built against other libraries than it finds. Run: {_REBUILD} ffcv",
 }
 
