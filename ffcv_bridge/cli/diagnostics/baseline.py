@@ -30,6 +30,7 @@ from ffcv_bridge.loading.plan.parse.pipelines import parse
 from ffcv_bridge.loading.plan.parse.specs import PipelineSpec
 from ffcv_bridge.loading.runtime.schedule import Stage
 from ffcv_bridge.loading.runtime.tasks.arrange import GetItem
+from ffcv_bridge.loading.runtime.tasks.base import Task
 from ffcv_bridge.loading.runtime.tasks.joint import MatchSizes, Pluck, standardise_masks
 from ffcv_bridge.loading.runtime.tasks.python import CallOnBatch
 from ffcv_bridge.loading.steps import Decode, Views
@@ -49,7 +50,7 @@ def limit_opencv(_: int) -> None:
 
 
 @dataclass(frozen=True)
-class _OnSample:
+class _OnSample(Task):
     """Runs a step on one sample. A decoder gets the sample's index as its input."""
 
     work: Callable[..., Any]

@@ -55,7 +55,7 @@ def measure_costs(
         task = step.action.task if isinstance(step.action, RunIfPicked) else step.action
         if isinstance(task, CallHere) and isinstance(task.chain, Record):
             task.chain.logs[0] = logs[key]
-        return replace(step, inputs=inputs, action=_Timed(step.action, seconds[key]))
+        return replace(step, inputs=inputs, action=_Timed(step.task, seconds[key]))
 
     with open_context(path, pipelines, len(indices)) as (specs, context):
         storage, resources = context.storage, context.resources

@@ -12,6 +12,7 @@ from ffcv_bridge.compiler.ir.printing import format_description
 from ffcv_bridge.compiler.ir.spec import SampleSpec
 from ffcv_bridge.lazy.records import TracedCall
 from ffcv_bridge.loading.plan.graph import Step
+from ffcv_bridge.loading.runtime.tasks.base import Task
 from ffcv_bridge.loading.runtime.tasks.program import MemoryImages, StoredImages
 
 
@@ -98,6 +99,21 @@ class CompiledTogether:
 
     def __str__(self) -> str:
         return "\n".join(["CompiledTogether", *str(self.programs[0].action).splitlines()[1:]])
+
+
+Action = Task | ReadImages | CallEach | CallChain | Compiled | CompiledTogether
+
+
+def get_candidate(step: Step) -> Candidate:
+    """Return the input that infer chose for a step that calls a user's transform."""
+    candidate = step.get_action(CallEach).candidate
+    assert candidate is not None
+    return candidate
+
+
+def list_chained(step: Step) -> tuple[Step, ...]:
+    """Return the steps of a chain, or else the step itself."""
+    return step.action.steps if isinstance(step.action, CallChain) else (step,)
 
 
 def find_shared_picks(steps: Sequence[Step]) -> tuple[d.Pick, ...]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from ffcv_bridge.compiler.ir.spec import CPU
-from ffcv_bridge.loading.plan.actions import Compiled
+from ffcv_bridge.loading.plan.actions import Action, Compiled
 from ffcv_bridge.loading.plan.graph import Graph, Step
 from ffcv_bridge.loading.runtime.tasks.arrange import Arrange, GetItem
 from ffcv_bridge.loading.runtime.tasks.lookup import UploadAndLookUp, to_bytes
@@ -31,7 +31,7 @@ def move_tables(graph: Graph) -> Graph:
         if step in uploads:
             new = uploads[step].with_inputs((replaced[uploads[step].source],))
         elif step in results:
-            action = replace(step.action, byte_results=frozenset(results[step]))
+            action = replace(step.get_action(Compiled), byte_results=frozenset(results[step]))
             spec = step.spec if action.branches else to_bytes(step.spec)
             new = replace(new, action=action, spec=spec)
         return replaced.setdefault(step, new)
@@ -68,7 +68,7 @@ def _leaves_host(step: Step) -> bool:
     return step.spec.device != CPU
 
 
-def _keeps_images(task: object) -> bool:
+def _keeps_images(task: Action | None) -> bool:
     """Whether it only rearranges a batch of images, or casts it as torch does."""
     if not isinstance(task, Arrange) or task.collates != "always" or task.after.output.is_ragged:
         return False
@@ -79,7 +79,7 @@ def _keeps_images(task: object) -> bool:
 
 def _merge_upload(conversions: list[Step], table: torch.Tensor) -> Step | None:
     """Return one step for the conversions and the table, unless that would gain nothing."""
-    tasks = tuple(step.action for step in conversions)
+    tasks = tuple(step.get_action(Arrange) for step in conversions)
     spec = conversions[0].source.spec
     for task in tasks:
         if (task.before.layout, task.before.shape) != (spec.layout, spec.shape):

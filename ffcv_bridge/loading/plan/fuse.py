@@ -1,10 +1,9 @@
 """The fourth pass: merges consecutive steps that can be one task."""
 
 from dataclasses import replace
-from typing import Any
 
 from ffcv_bridge.compiler.ir.spec import UNKNOWN
-from ffcv_bridge.loading.plan.actions import CallChain, CallEach, Compiled, start_program
+from ffcv_bridge.loading.plan.actions import Action, CallChain, CallEach, Compiled, start_program
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.device_tables import move_tables
 from ffcv_bridge.loading.plan.graph import Graph, Step
@@ -18,7 +17,7 @@ def fuse(graph: Graph, context: Context) -> Graph:
     return graph if context.storage is None else move_tables(_fuse_traced(join_trips(graph)))
 
 
-def _merge(before: Step, step: Step, action: Any) -> Step:
+def _merge(before: Step, step: Step, action: Action) -> Step:
     return replace(step, inputs=before.inputs, action=action, rows=before.rows + step.rows)
 
 
@@ -28,7 +27,7 @@ def _fuse_programs(graph: Graph) -> Graph:
     def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
         action = step.action
         if isinstance(action, Compiled) and action.continues:
-            reading = inputs[0].action.reading + action.reading
+            reading = inputs[0].get_action(Compiled).reading + action.reading
             return _merge(inputs[0], step, replace(action, reading=reading, continues=False))
         return step.with_inputs(inputs)
 
@@ -61,7 +60,7 @@ def _fuse_branches(graph: Graph) -> Graph:
         branches = [each for each in users if each and isinstance(each.action, Compiled)]
         if not (isinstance(step.action, Compiled) and branches and len(users) > 1):
             return step.with_inputs(inputs)
-        ends = [(each.action, each.spec) for each in branches]
+        ends = [(branch.get_action(Compiled), branch.spec) for branch in branches]
         if len(branches) < len(users):  # An uncompiled step or an output needs the image too.
             ends.append((start_program(step), step.spec))
         action = replace(step.action, branches=tuple(ends))

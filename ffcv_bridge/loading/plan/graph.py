@@ -7,7 +7,7 @@ those that the new outputs do not reach are dropped, so a rejected alternative n
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -15,8 +15,14 @@ from ffcv_bridge.beton.reading.storage import StoredField
 from ffcv_bridge.compiler.ir.spec import CPU, UNKNOWN, SampleSpec
 from ffcv_bridge.lazy.log import InnerRow
 from ffcv_bridge.loading.plan.entries import Entry
+from ffcv_bridge.loading.runtime.tasks.base import Task
 from ffcv_bridge.utils.caching import cached_property
 from ffcv_bridge.utils.trees import list_leaves, map_leaves
+
+if TYPE_CHECKING:
+    from ffcv_bridge.loading.plan.actions import Action
+
+SomeAction = TypeVar("SomeAction", bound="Action")
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Step:
 
     entry: Entry
     inputs: tuple["Step", ...] = ()
-    action: Any = None  # Set by infer: a task or a class of `actions.py`. Finally a task.
+    action: "Action | None" = None  # Set by infer. After synchronize, it is a task.
     spec: SampleSpec = UNKNOWN  # Describes the step's value. Set by infer.
     rows: tuple[Row, ...] = ()
     make_probe: Callable[[], Any] = _refuse_probe
@@ -55,6 +61,15 @@ class Step:
         """The step's value for the probe samples. It is lazy, as it may compile or call code."""
         return self.make_probe()
 
+    @property
+    def task(self) -> Task:
+        return self.get_action(Task)
+
+    def get_action(self, expected: type[SomeAction]) -> SomeAction:
+        """Return the action, which the caller knows to be of this class."""
+        assert isinstance(self.action, expected), f"{self.action} is no {expected.__name__}"
+        return self.action
+
     def with_inputs(self, inputs: tuple["Step", ...]) -> "Step":
         return self if inputs == self.inputs else replace(self, inputs=inputs)
 
@@ -66,7 +81,7 @@ class Step:
 def make_step(
     entry: Entry,
     inputs: Sequence[Step],
-    action: Any,
+    action: "Action",
     spec: SampleSpec,
     make_probe: Callable[[], Any],
     given: str | None = None,

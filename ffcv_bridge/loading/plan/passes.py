@@ -19,7 +19,7 @@ from ffcv_bridge.loading.plan.select.selection import select
 from ffcv_bridge.loading.plan.synchronize import synchronize
 from ffcv_bridge.loading.plan.uploads import find_uploaded
 from ffcv_bridge.loading.runtime.resources import Resources
-from ffcv_bridge.loading.runtime.schedule import Schedule, Stage
+from ffcv_bridge.loading.runtime.schedule import Schedule, ScheduledStep, Stage
 from ffcv_bridge.utils.trees import list_leaves
 from ffcv_bridge.utils.undoing import Undo
 
@@ -47,7 +47,7 @@ def make_schedule(graph: Graph) -> Schedule:
     steps = sorted(graph.steps, key=lambda step: step.stage or 0)
     outputs = list_leaves(graph.outputs)
     last_readers = {source: step for step in steps for source in step.inputs}
-    frees: dict[Step, list[Step]] = defaultdict(list)
+    frees: dict[ScheduledStep, list[Step]] = defaultdict(list)
     for source, step in last_readers.items():
         frees[step] += [] if source in outputs else [source]
     uploaded = find_uploaded(graph)

@@ -13,12 +13,12 @@ from ffcv_bridge.adapters.calling.generators import Generators
 from ffcv_bridge.beton.reading.headers import HeaderReader
 from ffcv_bridge.compiler.codegen.picks import make_picks
 from ffcv_bridge.compiler.codegen.tables import tabulate
-from ffcv_bridge.compiler.ir.samples import find_kind, name_dtype, to_array
+from ffcv_bridge.compiler.ir.samples import Kind, find_kind, name_dtype, to_array
 from ffcv_bridge.compiler.ir.spec import CPU, InputSpec
 from ffcv_bridge.lazy.fallback import LibraryStep
 from ffcv_bridge.lazy.kernel_calls import Kernels
 from ffcv_bridge.lazy.records import Record, TracedCall
-from ffcv_bridge.loading.plan.actions import CallEach, Compiled
+from ffcv_bridge.loading.plan.actions import Action, CallEach, Compiled
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.graph import Step
 from ffcv_bridge.loading.plan.headers import find_header_reader
@@ -26,6 +26,7 @@ from ffcv_bridge.loading.plan.worker_parity import differs_in_workers
 from ffcv_bridge.loading.runtime.tasks.arrange import Arrange
 from ffcv_bridge.loading.runtime.tasks.base import Task
 from ffcv_bridge.loading.runtime.tasks.joint import Pluck, Zip
+from ffcv_bridge.loading.runtime.tasks.program import MemoryImages
 from ffcv_bridge.loading.runtime.tasks.python import CallHere, CallInWorkers
 from ffcv_bridge.loading.runtime.tasks.sample_work import SampleWork, SizeEstimate
 from ffcv_bridge.loading.workers.array_refs import Sealing, count_bytes, list_array_bytes, seal
@@ -38,7 +39,7 @@ _DIFFERS = (
 
 
 def place_calls(
-    steps: Sequence[Step], users: Sequence[Any], context: Context
+    steps: Sequence[Step], users: Sequence[Action | None], context: Context
 ) -> Iterator[tuple[Sequence[Step], Task]]:
     """Yield parts of a `CallChain`'s steps, each with its task.
 
@@ -80,22 +81,25 @@ def _list_calls(steps: Sequence[Step]) -> list[Call]:
     """Return the calls, without conversions where a result is passed on unchanged in the chain."""
     calls, picks = [], None
     for step in steps:
-        action = step.action
-        if isinstance(action, Compiled):
+        if isinstance(step.action, Compiled):
             calls.append(Call(_describe_kernels(step), Conversion(), draws=False))
         else:
+            action = step.get_action(CallEach)
             is_as_is = picks == step.entry.picks and action.candidate and action.candidate.is_as_is
             calls.append(replace(action.call, conversion=Conversion()) if is_as_is else action.call)
-        picks = step.entry.picks if isinstance(action, CallEach) else None
+        picks = step.entry.picks if isinstance(step.action, CallEach) else None
     return calls
 
 
 def _describe_kernels(step: Step) -> Kernels:
-    source, builder = step.action.source, step.action.builder
-    kind: Any = "tensor" if step.spec.kind == "tensor" else "numpy"
+    action = step.get_action(Compiled)
+    source = action.source
+    builder = action.builder
+    assert isinstance(source, MemoryImages)
+    kind: Kind = "tensor" if step.spec.kind == "tensor" else "numpy"
     result = InputSpec(kind, name_dtype(builder.image.dtype), builder.image.pixels.channels)
     parts = tuple(tabulate(builder.parts, source.pixels))
-    fallback = pickle_fallback(step.action.replaced)
+    fallback = pickle_fallback(action.replaced)
     return Kernels(source.site, source.spec, source.pixels, parts, result, fallback)
 
 
@@ -110,16 +114,13 @@ def pickle_fallback(steps: Sequence[Step] | None) -> bytes | None:
         return None
 
 
-def _describe_work(steps: Sequence[Step], users: Sequence[Any]) -> SampleWork:
+def _describe_work(steps: Sequence[Step], users: Sequence[Action | None]) -> SampleWork:
     spec = steps[-1].spec
     # Images in a tuple come out of shared memory as arrays, which is right only for collation.
     is_collated = any(isinstance(each, Arrange | Pluck) for each in users)
     estimate = _estimate_size(steps) if spec.kind or is_collated else SizeEstimate()
-    if (
-        spec.kind is None
-        and [type(each) for each in users] == [Arrange]
-        and not (spec.output.is_ragged or users[0].collates == "never")
-    ):
+    is_stacked = len(users) == 1 and isinstance(users[0], Arrange) and users[0].collates != "never"
+    if spec.kind is None and is_stacked and not spec.output.is_ragged:
         sizes = {tuple(list_array_bytes(result)) for result in _seal_probe(steps[-1])}
         is_fixed = len(sizes) == 1 and not (estimate.per_input_byte or steps[-1].entry.picks)
         estimate = replace(estimate, arrays=sizes.pop()) if is_fixed else estimate
@@ -142,14 +143,16 @@ def _find_headers(first: Step) -> dict[int | None, HeaderReader]:
     readers = {
         number: find_header_reader(step.source)
         for number, step in steps.items()
-        if step.action.candidate and step.action.candidate.spec.kind == "pil"
+        if (candidate := step.get_action(CallEach).candidate) and candidate.spec.kind == "pil"
     }
     return {number: reader for number, reader in readers.items() if reader}
 
 
 def _choose_sealing(step: Step) -> Sealing:
     """The sample of a `Joint` is a tuple, with an item for each field."""
-    fields = step.inputs if isinstance(step.action, Zip) else getattr(step.action, "fields", ())
+    fields = step.inputs if isinstance(step.action, Zip) else ()
+    if isinstance(step.action, CallEach):
+        fields = step.action.fields
     sealing = tuple(field.spec.is_kept_object for field in fields)
     return sealing if any(sealing) else step.spec.is_kept_object
 

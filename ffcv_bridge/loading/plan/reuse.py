@@ -89,7 +89,7 @@ def _resend_calls(graph: Graph, context: Context) -> Graph | None:
         if (calls := _find_calls(step)) is None:
             return step.with_inputs(inputs)
         task = replace(calls, chain=chains[calls.chain])
-        action = task if step.action is calls else replace(step.action, task=task)
+        action = replace(step.action, task=task) if isinstance(step.action, RunIfPicked) else task
         return replace(step, inputs=inputs, action=action)
 
     return graph.rewrite(rule) if chains else graph

@@ -20,6 +20,7 @@ from ffcv_bridge.loading.plan.actions import (
     Compiled,
     CompiledTogether,
     find_shared_picks,
+    list_chained,
 )
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.graph import Graph, Step
@@ -50,13 +51,13 @@ def _make_tasks(graph: Graph, context: Context) -> Graph:
             return _make_calls(graph, context, step, inputs[0])
         if isinstance(step.action, ReadFiles) and all(map(_takes_arrays, graph.users[step])):
             return _skip_pil_images(step)
-        if _feeds_traced_code(graph, step):
-            return replace(step, action=ReadJpegs(step.action.source.field, _make_program(step)))
+        if images := _find_traced_jpegs(graph, step):
+            return replace(step, action=ReadJpegs(images.field, _make_program(step)))
         if _can_decode_files(graph, step):
             return _decode_files_in_program(step, inputs[0])
         if isinstance(step.action, CompiledTogether):
             return replace(step, inputs=inputs, action=_make_programs(step.action))
-        task = _make_task(step) if isinstance(step.action, Compiled) else step.action
+        task = _make_task(step) if isinstance(step.action, Compiled) else step.task
         inputs = tuple(
             _duplicate(new) if task.may_overwrite and len(graph.users[old]) > 1 else new
             for old, new in zip(step.inputs, inputs, strict=True)
@@ -86,7 +87,7 @@ def _make_program(step: Step) -> RunProgram:
     def find_builder(number: int, result: Compiled) -> ProgramBuilder:
         return result.builder.drop_table() if number in action.byte_results else result.builder
 
-    action = step.action
+    action = step.get_action(Compiled)
     if action.branches:
         ends = enumerate(action.branches)
         branches = [(find_builder(n, end), choose_layout(spec)) for n, (end, spec) in ends]
@@ -97,12 +98,13 @@ def _make_program(step: Step) -> RunProgram:
 
 
 def _make_task(step: Step) -> RunProgram | RunOrFallBack:
+    action = step.get_action(Compiled)
     program = _make_program(step)
-    if not (fallbacks := _make_fallbacks(step.action)):
+    if not (fallbacks := _make_fallbacks(action)):
         return program
-    if not step.action.byte_results:
+    if not action.byte_results:
         return RunOrFallBack((program,), fallbacks)
-    complete = _make_program(replace(step, action=replace(step.action, byte_results=frozenset())))
+    complete = _make_program(replace(step, action=replace(action, byte_results=frozenset())))
     return RunOrFallBack((complete,), fallbacks, (program,))
 
 
@@ -130,8 +132,9 @@ def _takes_arrays(user: Step | None) -> bool:
 
 def _skip_pil_images(step: Step) -> Step:
     """Have a `Decode` give palette masks and the like as arrays. PIL images need the GIL."""
-    pngs = step.action.pngs and replace(step.action.pngs, array_mode=step.spec.pil_mode)
-    return replace(step, action=replace(step.action, pngs=pngs))
+    reader = step.get_action(ReadFiles)
+    pngs = reader.pngs and replace(reader.pngs, array_mode=step.spec.pil_mode)
+    return replace(step, action=replace(reader, pngs=pngs))
 
 
 def _can_decode_files(graph: Graph, step: Step) -> bool:
@@ -146,20 +149,21 @@ def _can_decode_files(graph: Graph, step: Step) -> bool:
     return step.action.builder.source == PixelFormat(3) and len(graph.users[step.source]) == 1
 
 
-def _decode_files_in_program(step: Step, reading: Step) -> Step:
+def _decode_files_in_program(step: Step, source: Step) -> Step:
     """Leave sound JPEGs to the program, which decodes only the part that it needs."""
+    action = step.get_action(Compiled)
     builder = ProgramBuilder.start_decoding()
-    for part in step.action.builder.parts:
+    for part in action.builder.parts:
         builder = builder.add(part.reading, part.site, part.salt)
-    task = _make_task(replace(step, action=replace(step.action, builder=builder)))
-    reading = replace(reading, action=replace(reading.action, defers_decoding=True))
-    return replace(step, inputs=(reading,), action=task)
+    task = _make_task(replace(step, action=replace(action, builder=builder)))
+    reader = replace(source.get_action(ReadFiles), defers_decoding=True)
+    return replace(step, inputs=(replace(source, action=reader),), action=task)
 
 
 def _make_calls(graph: Graph, context: Context, step: Step, last: Step) -> Step:
     """Append the steps that make the calls after `last`, and return the final one."""
-    steps = step.action.steps if isinstance(step.action, CallChain) else (step,)
-    users = [each and each.action for each in graph.users[step]]
+    steps = list_chained(step)
+    users = [user.action if user else None for user in graph.users[step]]
     picks = make_picks(find_shared_picks(steps))
     # Picked samples are written back in place, so copy a batch that the user's code may still own.
     source = step.source.source if isinstance(step.source.action, GetItem) else step.source
@@ -173,21 +177,22 @@ def _make_calls(graph: Graph, context: Context, step: Step, last: Step) -> Step:
     return last
 
 
-def _feeds_traced_code(graph: Graph, step: Step) -> bool:
-    """Whether `step` only decodes whole JPEGs, and only for a traced call that gets them all."""
+def _find_traced_jpegs(graph: Graph, step: Step) -> StoredImages | None:
+    """Return the JPEGs that `step` only decodes, whole, for a traced call that gets them all."""
     action = step.action
     if not (isinstance(action, Compiled) and isinstance(action.source, StoredImages)):
-        return False
+        return None
     if action.reading or action.branches or action.builder.image.uses_fast_dct:
-        return False
+        return None
     user, *others = graph.users[step]
     if user and isinstance(user.action, Zip):
         user, *others = *graph.users[user], *others
     if others or user is None or not isinstance(user.action, CallChain):
-        return False
+        return None
     first = user.action.steps[0]
     is_traced = isinstance(first.action, CallEach) and first.action.is_traced
-    return is_traced and not first.entry.picks and action.source.field.holds_jpegs
+    gets_all = is_traced and not first.entry.picks
+    return action.source if gets_all and action.source.field.holds_jpegs else None
 
 
 def _assign_stages(steps: Sequence[Step]) -> dict[Step, int]:
@@ -206,7 +211,7 @@ def _list_ready(waiting: Sequence[Step], done: Iterable[Step], is_on_caller: boo
     """Return the steps that one thread can run or start now, without waiting for another."""
     ready, known = [], set(done)
     for step in waiting:
-        placement = step.action.placement
+        placement = step.task.placement
         if (placement is Placement.CALLER) == is_on_caller and known.issuperset(step.inputs):
             ready.append(step)
             if placement is not Placement.POOL:

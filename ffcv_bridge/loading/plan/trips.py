@@ -9,7 +9,13 @@ from dataclasses import replace
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.spec import CPU
-from ffcv_bridge.loading.plan.actions import CallChain, CallEach, Compiled, find_shared_picks
+from ffcv_bridge.loading.plan.actions import (
+    CallChain,
+    CallEach,
+    Compiled,
+    find_shared_picks,
+    list_chained,
+)
 from ffcv_bridge.loading.plan.graph import Graph, Step
 from ffcv_bridge.loading.plan.select.selection import leave_to_library
 
@@ -40,7 +46,7 @@ def join_trips(graph: Graph) -> Graph:
         trips = sum(_estimate_share(chain.steps) for chain in chains)
         if trips > 1 + _PROGRAM_COST * (len(run) - len(chains)):
             run[1:-1] = map(_leave_to_library, run[1:-1])
-            steps = tuple(it for each in run for it in getattr(each.action, "steps", (each,)))
+            steps = tuple(inner for outer in run for inner in list_chained(outer))
             rows = tuple(row for each in run for row in each.rows)
             first = results[run[0]]
             results[step] = replace(step, inputs=first.inputs, action=CallChain(steps), rows=rows)
@@ -68,7 +74,7 @@ def _can_travel(step: Step) -> bool:
     is_program = isinstance(action, Compiled) and not action.branches and bool(step.inputs)
     if not (is_program or isinstance(action, CallEach | CallChain)):
         return False
-    return all(it.spec.device == CPU for it in (step.source, step, *getattr(action, "steps", ())))
+    return all(it.spec.device == CPU for it in (step.source, step, *list_chained(step)))
 
 
 def _trace_back(graph: Graph, last: Step) -> list[Step]:

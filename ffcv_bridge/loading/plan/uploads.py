@@ -5,6 +5,7 @@ its source, so the user's own `.to(device, non_blocking=True)` would race with t
 """
 
 from ffcv_bridge.compiler.ir.spec import CPU
+from ffcv_bridge.loading.plan.actions import Action
 from ffcv_bridge.loading.plan.graph import Graph, Step
 from ffcv_bridge.loading.runtime.tasks.arrange import Arrange
 from ffcv_bridge.loading.runtime.tasks.lookup import UploadAndLookUp
@@ -23,7 +24,7 @@ def find_uploaded(graph: Graph) -> frozenset[Step]:
     return frozenset(found)
 
 
-def _takes_host_arrays(task: object) -> bool:
+def _takes_host_arrays(task: Action | None) -> bool:
     if isinstance(task, UploadAndLookUp):
         return True
     return isinstance(task, Arrange) and task.before.kind is not None and task.before.device == CPU

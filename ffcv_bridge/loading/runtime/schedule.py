@@ -9,14 +9,14 @@ from typing import Any, Protocol
 import torch
 
 from ffcv_bridge.beton.reading.storage import StoredField
-from ffcv_bridge.loading.runtime.tasks.base import Placement
+from ffcv_bridge.loading.runtime.tasks.base import Placement, Task
 from ffcv_bridge.loading.workers.buffers import allocating_for_upload
 from ffcv_bridge.utils.caching import cached_property
 
 
 class ScheduledStep(Protocol):
     @property
-    def action(self) -> Any: ...
+    def task(self) -> Task: ...
 
     @property
     def inputs(self) -> Sequence["ScheduledStep"]: ...
@@ -28,18 +28,18 @@ class Stage:
 
     steps: Sequence[ScheduledStep]
     # For each step, the values that can be freed once it has run.
-    frees: Mapping[Any, Sequence[Any]] = dataclasses.field(default_factory=dict)
+    frees: Mapping[ScheduledStep, Sequence[ScheduledStep]] = dataclasses.field(default_factory=dict)
     uploaded: Container[ScheduledStep] = ()  # Steps whose results go only to a device.
 
     @cached_property
     def is_on_caller(self) -> bool:
-        return any(step.action.placement is Placement.CALLER for step in self.steps)
+        return any(step.task.placement is Placement.CALLER for step in self.steps)
 
     def run(self, batch: Any, values: Any) -> None:
         """Put each step's value in `values`. A task gets only the values that it reads."""
         for step in self.steps:
             with allocating_for_upload() if step in self.uploaded else nullcontext():
-                values[step] = step.action.run(batch, *[values[each] for each in step.inputs])
+                values[step] = step.task.run(batch, *[values[each] for each in step.inputs])
             for each in self.frees.get(step, ()):
                 del values[each]
 

@@ -52,7 +52,7 @@ def infer_decoder(context: Context, entry: Entry) -> Step:
     assert isinstance(prober, DatasetProber)
     if (reader := find_file_reader(entry)) is not None:
         return _infer_files(entry, reader, prober.read(reader))
-    action: Any
+    action: Task | ReadImages
     if isinstance(decoder, Decode | ParseValue) and holds_numbers(stored):
         action, spec = ReadPlainNumbers(stored), observe_value(0)
         make_probe = partial(prober.read, action)

@@ -13,6 +13,7 @@ from ffcv_bridge.adapters.compositions import find_choice
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.spec import SampleSpec
 from ffcv_bridge.compiler.kernels.vm.frame import MAX_PICKS
+from ffcv_bridge.loading.plan.actions import get_candidate
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Entry, Options
 from ffcv_bridge.loading.plan.graph import Step
@@ -28,7 +29,7 @@ _MAX_CHILDREN = 64
 def expand_choice(context: Context, step: Step, select_step: Callable[[Step], Step]) -> Step | None:
     """Return the last of the steps that replace `step`, or None if it must stay whole."""
     choice = find_choice(step.entry.transform)
-    held, given = step.source.spec, step.action.candidate.spec
+    held, given = step.source.spec, get_candidate(step).spec
     if choice is None or choice.count * len(choice.options) > _MAX_CHILDREN:
         return None
     is_same_format = (held.kind == "tensor", held.layout) == (given.kind == "tensor", given.layout)

@@ -7,7 +7,7 @@ from ffcv_bridge.adapters.calling.generators import Generators
 from ffcv_bridge.compiler.ir.spec import CPU
 from ffcv_bridge.lazy.log import Log
 from ffcv_bridge.lazy.records import Record, TracedCall
-from ffcv_bridge.loading.plan.actions import Compiled
+from ffcv_bridge.loading.plan.actions import CallEach, Compiled
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.graph import Step
 from ffcv_bridge.utils.errors import describe_exception
@@ -22,7 +22,8 @@ def trace(context: Context, step: Step, is_worth_it: bool) -> Step:
 
     The probe samples run through it, to find that out and what `explain()` should say.
     """
-    action, call = step.action, step.action.call
+    action = step.get_action(CallEach)
+    call = action.call
     is_on_cpu = step.spec.device == step.source.spec.device == CPU
     if not is_on_cpu or (not action.fields and Generators(call.transform).is_library_code):
         return step
@@ -53,4 +54,5 @@ def _follows_lazy_tensor(step: Step) -> bool:
     source = step.source
     while isinstance(source.action, Compiled) and source.inputs:
         source = source.source
-    return step.source.spec.kind == "tensor" and getattr(source.action, "is_traced", False)
+    is_traced = isinstance(source.action, CallEach) and source.action.is_traced
+    return step.source.spec.kind == "tensor" and is_traced

@@ -18,6 +18,7 @@ from ffcv_bridge.loading.plan.actions import (
     Compiled,
     CompiledTogether,
     ReadImages,
+    get_candidate,
     start_program,
 )
 from ffcv_bridge.loading.plan.context import Context
@@ -54,9 +55,12 @@ def select(graph: Graph, context: Context, joins_programs: bool = True) -> Graph
 
 def _request_kernels(graph: Graph) -> None:
     """Request all steps' kernels before the first is checked, so they compile side by side."""
-    calls = [step for step in graph.steps if isinstance(step.action, CallEach)]
-    for step in [field for call in calls for field in call.action.fields or (call,)]:
-        if step.action.candidate and step.entry.options.compile:
+    calls: list[Step] = []
+    for step in graph.steps:
+        if isinstance(step.action, CallEach):
+            calls += step.action.fields or (step,)
+    for step in calls:
+        if step.get_action(CallEach).candidate and step.entry.options.compile:
             with contextlib.suppress(d.Declined):
                 ParityCheck(_describe(step)).builder.request_kernels()
 
@@ -65,9 +69,7 @@ class _Selector:
     def __init__(self, context: Context, joins_programs: bool) -> None:
         self._context, self._joins_programs = context, joins_programs
         self.shared: set[Step] = set()  # Steps with several users, whose programs must end there.
-        self._fields: dict[
-            Step, list[Step]
-        ] = {}  # Replacements for compiled Joint parts, by field.
+        self._fields: dict[Step, list[Step]] = {}  # The steps that replace a compiled Joint part.
 
     def select(self, step: Step) -> Step:
         match step.action:
@@ -95,7 +97,10 @@ class _Selector:
         return step
 
     def _select_transform(self, step: Step) -> Step:
-        entry, before, action = step.entry, step.source.spec, step.action
+        entry = step.entry
+        before = step.source.spec
+        given = get_candidate(step).spec
+        action = step.get_action(CallEach)
         may_compile = self._context.compile and entry.options.compile
         is_separable = (
             may_compile and action.was_probed and entry.options.declared == DeclaredResult()
@@ -104,14 +109,14 @@ class _Selector:
         try:
             if may_compile or is_simple(entry.transform):
                 described = _describe(step)
-            if described and may_compile and action.candidate.spec.device == CPU:
+            if described and may_compile and given.device == CPU:
                 self._check(step, described)
         except d.Declined as declined:
             reason = reason or str(declined)
             is_separable &= not (isinstance(declined, ParityError) and declined.part is described)
         is_pointwise = described is not None and described.is_pointwise
         is_torch_batch = before.is_batch and (before.kind, before.layout) == ("tensor", "chw")
-        keeps_tensors = action.candidate.spec.kind == step.spec.kind == "tensor"
+        keeps_tensors = given.kind == step.spec.kind == "tensor"
         takes_batch = is_pointwise and is_torch_batch and keeps_tensors and not entry.picks
         if described and reason is None:
             if takes_batch and not (before.is_uint8_image and before.device == CPU):
@@ -129,18 +134,20 @@ class _Selector:
         step = leave_to_library(step, reason, not is_pointwise)
         if not may_compile or described is not None:
             return step
-        return trace(self._context, step, action.candidate.spec.pil_mode in ("L", "RGB"))
+        return trace(self._context, step, given.pil_mode in ("L", "RGB"))
 
     def _select_joint(self, step: Step) -> Step:
         """Compile all fields or none, as kernels and libraries draw from different streams.
 
         The fields' programs have the same salts and the same choices, and so make the same draws.
         """
-        sources, fields = step.source.inputs, step.action.fields
+        action = step.get_action(CallEach)
+        sources = step.source.inputs
+        fields = action.fields
         try:
             if not step.entry.options.compile:
                 raise d.Declined("compile=False")
-            if isinstance(step.action.call.transform, TargetCall):
+            if isinstance(action.call.transform, TargetCall):
                 raise d.Declined("it takes a whole target")
             if any(field.spec.output.is_ragged for field in fields):
                 raise d.Declined("boxes and keypoints are moved by their library")
@@ -158,7 +165,7 @@ class _Selector:
         Crops, flips and resizes would lose too much by that, as they narrow the decoding.
         """
         sources = step.source.inputs
-        effects = d.list_effects(_describe(step.action.fields[0]).reading)
+        effects = d.list_effects(_describe(step.get_action(CallEach).fields[0]).reading)
         if all(map(_has_one_format, sources)) or all(isinstance(it, _FUSED) for it in effects):
             return fields
         programs = [
@@ -174,7 +181,7 @@ class _Selector:
     def _select_field(self, step: Step) -> Step:
         described, name, before = _describe(step), step.entry.field, step.source.spec
         is_natural = step.spec.layout == NATURAL_LAYOUT.get(step.spec.kind)
-        if step.action.candidate.spec.device != CPU or not is_natural:
+        if get_candidate(step).spec.device != CPU or not is_natural:
             raise d.Declined(f"field {name!r} is a {step.spec}")
         compiled = self._compile(step, described.reading)
         if not (compiled or described.is_pointwise):
@@ -210,7 +217,7 @@ class _Selector:
         may_continue = may_join and isinstance(source.action, Compiled)
         for continues in (True, False):
             if may_continue if continues else source.spec.fits_kernels:
-                start = source.action if continues else start_program(source)
+                start = source.get_action(Compiled) if continues else start_program(source)
                 with contextlib.suppress(d.Declined):
                     builder = start.builder.add(reading, entry.site, entry.salt)
                     action = Compiled(reading, start.source, builder, continues)
@@ -221,7 +228,7 @@ class _Selector:
 
     def _check(self, step: Step, described: Described) -> None:
         try:
-            check_parity(described, step.action.candidate.spec.size, self._context.differences)
+            check_parity(described, get_candidate(step).spec.size, self._context.differences)
         except ParityError as error:
             if error.part.is_registered:  # The user expects it to be compiled.
                 self._context.warn_once(step.entry, f"{error}. It runs in Python")
@@ -235,7 +242,7 @@ def _has_one_format(step: Step) -> bool:
 
 def _describe(step: Step) -> Described:
     """Describe a transform for its chosen input candidate. Raises `Declined`."""
-    candidate = step.action.candidate
+    candidate = get_candidate(step)
     spec = candidate.spec
     if spec.kind is None:
         raise d.Declined("its input is not an image")
@@ -247,15 +254,16 @@ def _describe(step: Step) -> Described:
         raise d.Declined(f"its input is a {spec.tensor_class.__name__}")
     if candidate.conversion.rescale is not None:
         raise d.Declined("it follows kornia, whose floats must first be converted back to uint8")
-    if not step.action.was_probed:
+    if not step.get_action(CallEach).was_probed:
         raise d.Declined("wrap() was told its result, so it was not probed")
     return described
 
 
 def leave_to_library(step: Step, reason: str, draws: bool) -> Step:
     """Leave the step to its library. The transform is copied if calling it would change it."""
-    action, transform = step.action, isolate(step.entry.transform)
-    transform = OnMask(transform) if action.candidate.is_mask else transform
+    action = step.get_action(CallEach)
+    transform = isolate(step.entry.transform)
+    transform = OnMask(transform) if get_candidate(step).is_mask else transform
     call = replace(action.call, transform=transform, draws=draws)
     return replace(step, action=replace(action, call=call)).with_reason(reason)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress, product, repeat
-from typing import Any
 
 from ffcv_bridge.adapters.calling.describing import describe
 from ffcv_bridge.adapters.compositions import list_changed
@@ -144,7 +143,7 @@ class Alignment:
         return list(_list_possible_geometry(reading))
 
     def _read(self, step: Step) -> d.Reading | None:
-        action: Any = self._inferred[step].action
+        action = self._inferred[step].action
         if not (isinstance(action, CallEach) and action.candidate and action.candidate.spec.kind):
             return None
         try:

@@ -95,9 +95,9 @@ def _make_caller(context: Context, step: Step) -> tuple[Callable[[Any, int], Any
     def run_task(image: Any, draw: int) -> Any:
         generators.seed(hash_name(draw))  # The loader seeds only some whole-batch steps.
         is_list = isinstance(step.source.probe, list)
-        return context.prober.run_on(
-            2, step.action, [image] if is_list else image[None], draw=draw
-        )[0]
+        return context.prober.run_on(2, step.task, [image] if is_list else image[None], draw=draw)[
+            0
+        ]
 
     return run_task, generators
 
