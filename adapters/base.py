@@ -24,19 +24,11 @@ NO_KERNEL = "there is no kernel for it"
 Reader = Callable[[Any, InputSpec], Reading]
 
 
-class Adapter:
-    """Base adapter. Its defaults treat a transform as an opaque callable."""
+class Recogniser:
+    """Tells a library's transforms from all others."""
 
     package: ClassVar[str] = ""
     distribution: ClassVar[str] = ""  # Its name on PyPI, if another library has the same package.
-    wants_unit_range: ClassVar[bool] = False  # Whether uint8 images must be scaled to 0..1.
-    stores_parameters: ClassVar[bool] = False  # Whether each call mutates the transform.
-    readers: ClassVar[Mapping[str, Reader]] = {}  # Keyed by the transform's class name.
-    containers: ClassVar[tuple[str, ...]] = ()  # The classes that `split` and `choose` handle.
-    drawing_modules: ClassVar[tuple[str, ...]] = ()  # Modules that use `random` or `np.random`.
-    mixes_in_pairs: ClassVar[bool] = False  # Whether its batch mixers need an even batch size.
-
-    # Recognising a transform.
 
     def owns(self, transform: object) -> bool:
         """Whether `transform` is a function of `package`, or an instance of one of its classes."""
@@ -56,7 +48,14 @@ class Adapter:
         """The transform's class name, or None if it may behave unlike the library's class."""
         return None
 
-    # Calling a transform.
+
+class CallingConvention:
+    """What a library's transforms accept, and how to call and seed them. Infer relies on this."""
+
+    wants_unit_range: ClassVar[bool] = False  # Whether uint8 images must be scaled to 0..1.
+    stores_parameters: ClassVar[bool] = False  # Whether each call mutates the transform.
+    drawing_modules: ClassVar[tuple[str, ...]] = ()  # Modules that use `random` or `np.random`.
+    mixes_in_pairs: ClassVar[bool] = False  # Whether its batch mixers need an even batch size.
 
     def list_kinds(self, transform: object) -> tuple[Kind, ...] | None:
         """The sample kinds that the transform accepts, best first, or None if unknown."""
@@ -99,7 +98,12 @@ class Adapter:
     def call(self, transform: Any, sample: Any) -> Any:
         return transform(sample)
 
-    # Describing a transform.
+
+class Describer(Recogniser):
+    """Takes a library's compositions apart, and reads its transforms as descriptions."""
+
+    readers: ClassVar[Mapping[str, Reader]] = {}  # Keyed by the transform's class name.
+    containers: ClassVar[tuple[str, ...]] = ()  # The classes that `split` and `choose` handle.
 
     def split(self, transform: object) -> Sequence[Any] | None:
         """The transform's children, if all it does is call them in sequence."""
@@ -133,6 +137,10 @@ class Adapter:
     def list_changed(self, transform: object) -> frozenset[Role]:
         """The roles that a transform without children may change or depend on."""
         return EVERYTHING
+
+
+class Adapter(CallingConvention, Describer):
+    """Base adapter. Its defaults treat a transform as an opaque callable."""
 
 
 class JointAdapter(Adapter, ABC):
