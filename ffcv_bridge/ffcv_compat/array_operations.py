@@ -29,7 +29,7 @@ _ANY_SIZE = transforms.RandomHorizontalFlip, transforms.RandomTranslate, transfo
 def _find_array_format(spec: SampleSpec) -> OutputFormat:
     """Return the format in which FFCV's compiled operations take a batch."""
     output = spec.output
-    layout = "hwc" if output.is_torch_image else output.layout
+    layout = "hwc" if output.torch_image else output.layout
     return OutputFormat(layout=layout, is_guessed=output.is_guessed, is_flat=output.is_flat)
 
 
@@ -58,7 +58,8 @@ def infer_array_operation(context: Context, entry: Entry, source: Step) -> Step:
         frozen = rowwise.freeze(entry.transform)
         after = before.take_state(rowwise.declare(frozen, to_state(before))[0])
     if isinstance(frozen, transforms.NormalizeImage):
-        after = replace(after, float16_as_int16=frozen.original_dtype == np.float16)
+        holds_bits = frozen.original_dtype == np.float16
+        after = replace(after, encoding="float16_bits" if holds_bits else "plain")
     task = rowwise.RunRowwise(entry.site, entry.salt, frozen)
     if not (isinstance(frozen, _ANY_SIZE) and _is_rgb(source.spec) and before.layout == "hwc"):
         return apply_task(context, entry, array, task, after, str(before))

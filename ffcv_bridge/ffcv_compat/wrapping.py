@@ -87,7 +87,7 @@ class Wrapped(WrappedTransform, Operation):
                 f"{tuple(destination.shape)}.",
                 remedy="Make it return one size.",
             )
-        if declared.layout == "chw" and declared.output.channels_last:
+        if declared.layout == "chw" and declared.output.torch_image == "channels_last":
             destination = destination.view(result.movedim(1, 3).shape).movedim(3, 1)
         destination[...] = result
         return destination
@@ -104,9 +104,8 @@ def _read_state(state: State) -> SampleSpec:
     kind: Any = "tensor" if is_tensor else "numpy"
     layout = guess_layout(shape, "chw" if is_tensor else "hwc")
     is_image = is_tensor and layout == "chw"
-    output = OutputFormat(
-        kind, layout, device, is_image, is_torch_image=is_image, is_flat=len(shape) == 2
-    )
-    output = replace(output, is_guessed=len(shape) != 3 or 3 not in (shape[0], shape[2]))
+    is_guessed = len(shape) != 3 or 3 not in (shape[0], shape[2])
+    output = OutputFormat(kind, layout, device, "channels_last" if is_image else None)
+    output = replace(output, is_guessed=is_guessed, is_flat=len(shape) == 2)
     dtype = to_torch_dtype(state.dtype) if is_tensor else np.dtype(state.dtype)
     return SampleSpec(kind, layout, shape, dtype, output, device, is_batch=True)

@@ -21,6 +21,14 @@ from ffcv_bridge.compiler.ir.samples import (
 
 CPU = torch.device("cpu")
 
+# A batch is one array or tensor, or a list of tensors such as each sample's boxes. With "objects",
+# arrays and numbers are stacked, but dicts, lists and the like stay as they are.
+Collation = Literal["stacked", "ragged", "objects"]
+# How elements stand for the user's values: as they are, as uint8 that we scaled to 0..1 and must
+# scale back, or as float16 bits in an int16, because Numba has no float16.
+Encoding = Literal["plain", "rescaled", "float16_bits"]
+MemoryFormat = Literal["contiguous", "channels_last"]
+
 
 class InputSpec(NamedTuple):
     """The properties of a transform's input image that affect what the transform does."""
@@ -52,18 +60,20 @@ class OutputFormat:
     kind: Literal["numpy", "tensor"] = "numpy"
     layout: Layout | None = None
     device: torch.device = CPU
-    channels_last: bool = False  # The memory format of an NCHW tensor.
+    torch_image: MemoryFormat | None = None  # Set once it is CHW, so ToTorchImage is a no-op.
     is_foreign: bool = False  # Chosen by a foreign transform, not by one of FFCV's operations.
-    is_torch_image: bool = False  # Already converted to CHW, so ToTorchImage is a no-op.
     is_guessed: bool = False  # That this is an image of this layout is guessed from its shape.
     is_flat: bool = False  # Images are held without a channel axis.
-    is_ragged: bool = False  # The batch is a list of tensors, such as each sample's boxes.
-    keeps_objects: bool = False  # Dicts, lists and the like stay as they are, and are not collated.
+    collation: Collation = "stacked"
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.collation == "ragged"
 
     @property
     def wants_interleaved(self) -> bool:
         """Whether CHW tensors that will end in this format are best stored as HWC in memory."""
-        return self.channels_last or self.layout == "hwc"
+        return self.torch_image == "channels_last" or self.layout == "hwc"
 
 
 @dataclass(frozen=True)
@@ -82,8 +92,7 @@ class SampleSpec:
     jit_mode: bool | None = None  # As FFCV's operations set it; None after a foreign step.
     pil_mode: str | None = None
     tensor_class: type[torch.Tensor] = torch.Tensor
-    is_rescaled: bool = False  # We scaled it from uint8 to 0..1, and must scale it back.
-    float16_as_int16: bool = False  # The int16s hold float16 bits, as Numba has no float16.
+    encoding: Encoding = "plain"
 
     @classmethod
     def observe(
@@ -125,7 +134,7 @@ class SampleSpec:
     def is_kept_object(self) -> bool:
         """Whether samples must keep classes that shared memory would lose, as `tv_tensors` do."""
         is_plain = self.kind is not None and self.tensor_class is torch.Tensor
-        return self.output.keeps_objects and not is_plain
+        return self.output.collation == "objects" and not is_plain
 
     def as_input(self, is_mask: bool = False) -> InputSpec:
         assert self.kind is not None
@@ -155,8 +164,9 @@ class SampleSpec:
             dtype=dtype,
             device=device,
             jit_mode=state.jit_mode,
-            float16_as_int16=self.float16_as_int16 and name_dtype(dtype) == "int16",
         )
+        if self.encoding == "float16_bits" and name_dtype(dtype) != "int16":
+            after = replace(after, encoding="plain")
         return after.take_shape(shape).update_output(self)
 
     def take_shape(self, shape: tuple[int, ...]) -> "SampleSpec":
@@ -182,7 +192,7 @@ class SampleSpec:
         is_converted = kind != "pil" and len(after.shape) != len(given.shape)
         if kind == "tensor":
             # An array that we passed as a tensor stays a tensor if the transform changed its dtype.
-            dtype_before = "uint8" if self.is_rescaled else name_dtype(self.dtype)
+            dtype_before = "uint8" if self.encoding == "rescaled" else name_dtype(self.dtype)
             is_converted |= output.kind == "numpy" and name_dtype(after.dtype) != dtype_before
             is_converted |= given.kind != "tensor" or after.layout != given.layout
         else:
@@ -197,10 +207,10 @@ class SampleSpec:
             after.layout,
             device if is_tensor else CPU,
             is_foreign=is_tensor or is_chw,
-            is_torch_image=is_chw,
+            torch_image="contiguous" if is_chw else None,
             is_guessed=output.is_guessed or after.layout is None,
             is_flat=len(after.shape) == 2,
-            keeps_objects=output.keeps_objects,
+            collation=output.collation,
         )
         return replace(after, output=output)
 
@@ -208,7 +218,7 @@ class SampleSpec:
         """If a user's step changed the kind, layout or device, make that the output format."""
         if (self.kind, self.layout, self.device) == (before.kind, before.layout, before.device):
             return self
-        kind: Any = "tensor" if self.kind == "tensor" else "numpy"
+        kind: Literal["numpy", "tensor"] = "tensor" if self.kind == "tensor" else "numpy"
         if self.layout == before.layout:
             return replace(self, output=replace(self.output, kind=kind, device=self.device))
         is_flat = len(self.shape) == 2
@@ -235,22 +245,20 @@ class SampleSpec:
             is_batch=not self.output.is_ragged,
             is_declared=self.is_declared,
             jit_mode=self.jit_mode,
-            float16_as_int16=self.float16_as_int16,
+            encoding="plain" if self.encoding == "rescaled" else self.encoding,
         )
 
     def as_output(self) -> "SampleSpec":
         """The spec of the batch once it is converted back to its output format."""
-        spec = replace(self, dtype=torch.uint8) if self.is_rescaled else self
+        spec = replace(self, dtype=torch.uint8) if self.encoding == "rescaled" else self
         arranged = spec.arrange(self.output)
         return arranged.view_as_float16() if self.kind != arranged.kind == "tensor" else arranged
 
     def view_as_float16(self) -> "SampleSpec":
         """The spec of a tensor once its int16s are reinterpreted as the float16s they hold."""
-        return (
-            replace(self, dtype=torch.float16, float16_as_int16=False)
-            if self.float16_as_int16
-            else self
-        )
+        if self.encoding != "float16_bits":
+            return self
+        return replace(self, dtype=torch.float16, encoding="plain")
 
     def __str__(self) -> str:
         if self.kind is None:

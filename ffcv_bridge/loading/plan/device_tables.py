@@ -84,7 +84,7 @@ def _merge_upload(conversions: list[Step], table: torch.Tensor) -> Step | None:
     for task in tasks:
         if (task.before.layout, task.before.shape) != (spec.layout, spec.shape):
             return None  # `ToTorchImage` takes any axes for HWC, so the channels would be lost.
-        if task.before.float16_as_int16 and not task.after.float16_as_int16:
+        if task.before.encoding == "float16_bits" and task.after.encoding != "float16_bits":
             table = table.view(torch.float16)
         spec = task.after
         table = table.to(spec.dtype) if task.casts else table

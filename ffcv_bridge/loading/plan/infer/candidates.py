@@ -74,7 +74,7 @@ def _list_unmarked(entry: Entry, spec: SampleSpec) -> list[Candidate]:
         return sorted(candidates, key=lambda each: each.spec.kind != spec.kind)
     if spec.is_foreign and is_expected:
         return [as_is, *candidates]
-    return [*candidates, as_is] if spec.is_rescaled else candidates
+    return [*candidates, as_is] if spec.encoding == "rescaled" else candidates
 
 
 def _flatten(candidate: Candidate) -> Candidate:
@@ -87,7 +87,7 @@ def _rank_kinds(spec: SampleSpec, known: tuple[Kind, ...] | None) -> list[Kind]:
     first: tuple[Kind, ...] = ()
     if known is not None:
         first = ("tensor",) if output.kind == "tensor" and "tensor" in known else ()
-    elif output.is_guessed or output.is_torch_image:
+    elif output.is_guessed or output.torch_image:
         first = (output.kind,)
     return list(dict.fromkeys([*first, *(known or ()), *KINDS]))
 
@@ -98,7 +98,7 @@ def convert_spec(
     """Return the candidate that converts `spec` to `kind`, or None if that is impossible."""
     rescale: Any = None
     channels = spec.channels if len(spec.shape) == 3 else None
-    if spec.is_rescaled and not (wants_unit_range and kind == "tensor"):
+    if spec.encoding == "rescaled" and not (wants_unit_range and kind == "tensor"):
         spec, rescale = replace(spec, dtype=torch.uint8), "to_uint8"
     if kind == "pil":
         if not spec.fits_pil:

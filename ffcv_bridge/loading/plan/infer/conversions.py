@@ -70,7 +70,8 @@ def arrange(context: Context, source: Step, output: OutputFormat) -> Step:
     source = _undo_rescaling(source)
     before, after = source.spec, source.spec.arrange(output)
     if before.kind is None and not before.is_batch:
-        if before.output.keeps_objects and not all(isinstance(it, Number) for it in source.probe):
+        keeps_objects = before.output.collation == "objects"
+        if keeps_objects and not all(isinstance(sample, Number) for sample in source.probe):
             return to_list(context, source)
         step = convert(context, source, after)
         if not isinstance(batch := step.probe, torch.Tensor):  # Numbers collate into a tensor.
@@ -104,11 +105,11 @@ def allow_lists(step: Step) -> Step:
 
 
 def _undo_rescaling(source: Step) -> Step:
-    if not source.spec.is_rescaled:
+    if source.spec.encoding != "rescaled":
         return source
     call = Call(torch.nn.Identity(), Conversion("tensor", None, "to_uint8"), draws=False)
     results = [call.conversion(copy_sample(sample)) for sample in source.probe]
-    spec = replace(source.spec, dtype=torch.uint8, is_rescaled=False)
+    spec = replace(source.spec, dtype=torch.uint8, encoding="plain")
     return make_step(source.entry, [source], CallEach(call), spec, lambda: results)
 
 

@@ -61,7 +61,7 @@ def observe_source(context: Context, source: Step, is_for_tensors: bool) -> Step
         if seen.kind is not None:
             after = replace(spec, kind=seen.kind, dtype=seen.dtype, device=seen.device)
             spec = after.take_shape(seen.shape).update_output(spec)
-    if spec.float16_as_int16:
+    if spec.encoding == "float16_bits":
         tensor = spec.arrange(replace(spec.output, kind="tensor"))
         return convert(context, source, tensor.view_as_float16(), taken_as=spec)
     # If a tensor's shape is ambiguous, a library for tensors takes it as CHW.
@@ -89,15 +89,15 @@ def infer_each_sample(context: Context, entry: Entry, source: Step) -> Step:
     candidate = outcome.candidate
     results = [outcome.results[number % len(outcome.results)] for number in range(SAMPLES)]
     check_mask_classes(entry, source.probe, outcome.results)
-    is_value = before.output.keeps_objects and candidate.is_as_is
+    is_value = before.output.collation == "objects" and candidate.is_as_is
     if is_value and before.is_laid_out_as(before.as_output()):  # We have converted nothing.
         after = observe_value(results[0])
     else:
         after = before.observe_result(candidate.spec, results[0])
-    was_rescaled = before.is_rescaled or candidate.conversion.rescale == "to_unit"
+    was_rescaled = before.encoding == "rescaled" or candidate.conversion.rescale == "to_unit"
     is_scaled = adapter.wants_unit_range and was_rescaled
     if is_scaled and keeps_unit_range(context, entry, candidate.spec, after):
-        after = replace(after, output=before.output, is_rescaled=True)
+        after = replace(after, output=before.output, encoding="rescaled")
     call = Call(entry.transform, candidate.conversion, entry.options.declared)
     action = CallEach(call, candidate, outcome.was_called)
     return make_step(entry, [source], action, after, lambda: results, candidate.describe())

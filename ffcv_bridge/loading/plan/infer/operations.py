@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ffcv_bridge.compiler.ir.samples import name_dtype, to_numpy_dtype, to_torch_dtype
-from ffcv_bridge.compiler.ir.spec import CPU, OutputFormat
+from ffcv_bridge.compiler.ir.spec import CPU, Encoding, MemoryFormat, OutputFormat
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Entry, Implied, name_operation
 from ffcv_bridge.loading.plan.graph import Step
@@ -38,7 +38,7 @@ def infer_operation(context: Context, entry: Entry, source: Step) -> Step:
         if source.spec.kind is None and isinstance(entry.transform, Implied):
             return source  # The loader's `device` leaves Python values, such as text, alone.
         if source.spec.kind is None:
-            is_value = source.spec.output.keeps_objects
+            is_value = source.spec.output.collation == "objects"
             raise PipelineError(
                 f"{entry.site} needs one array or tensor, which step {source.entry.position} "
                 f"({source.entry.name}) does not return.",
@@ -71,15 +71,15 @@ def _to_device(context: Context, entry: Entry, source: Step) -> Step:
 def _to_torch_image(context: Context, entry: Entry, source: Step) -> Step:
     source = to_output_format(context, source)
     before = source.spec
-    if before.output.is_torch_image and before.layout == "chw":
+    if before.output.torch_image and before.layout == "chw":
         return _to_tensor(context, entry, source)
     if before.layout is None:
         raise ValueError("that is not an image")
-    float16_as_int16 = name_dtype(before.dtype) == "int16" and entry.transform.convert_int16
-    before = replace(before, layout="hwc", float16_as_int16=float16_as_int16)  # As FFCV assumes.
-    output = OutputFormat(
-        "tensor", "chw", before.device, entry.transform.channels_last, is_torch_image=True
-    )
+    holds_bits = name_dtype(before.dtype) == "int16" and entry.transform.convert_int16
+    encoding: Encoding = "float16_bits" if holds_bits else "plain"
+    before = replace(before, layout="hwc", encoding=encoding)  # As FFCV assumes.
+    memory: MemoryFormat = "channels_last" if entry.transform.channels_last else "contiguous"
+    output = OutputFormat("tensor", "chw", before.device, memory)
     after = replace(before.arrange(output), output=output, jit_mode=False).view_as_float16()
     return convert(context, source, after, entry, before)
 
@@ -92,7 +92,7 @@ def _convert(context: Context, entry: Entry, source: Step) -> Step:
     if dtype == torch.bfloat16:  # NumPy has no bfloat16.
         output = replace(output, kind="tensor")
     dtype = (to_torch_dtype if output.kind == "tensor" else to_numpy_dtype)(dtype)
-    after = replace(source.spec.arrange(output), output=output, dtype=dtype, float16_as_int16=False)
+    after = replace(source.spec.arrange(output), output=output, dtype=dtype, encoding="plain")
     return convert(context, source, after, entry, casts=True)
 
 

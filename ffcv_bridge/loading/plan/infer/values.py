@@ -22,9 +22,9 @@ def observe_value(value: Any) -> SampleSpec:
         spec.layout,
         spec.device,
         is_foreign=kind == "tensor",
-        is_torch_image=(kind, spec.layout) == ("tensor", "chw"),
+        torch_image="contiguous" if (kind, spec.layout) == ("tensor", "chw") else None,
         is_guessed=kind != "pil",
         is_flat=spec.channels == 1 if kind == "pil" else len(spec.shape) == 2,
-        keeps_objects=True,
+        collation="objects",
     )
     return replace(spec, output=output, is_foreign=True)

@@ -124,7 +124,8 @@ def _observe(entry: Entry, before: SampleSpec, result: Any) -> SampleSpec:
     except ValueError as error:
         remedy = "Correct that keyword, or drop it."
         raise PipelineError(f"{entry.site}: {error}.", remedy=remedy) from None
-    before = replace(before, output=replace(before.output, is_ragged=False))
+    if before.output.is_ragged:
+        before = replace(before, output=replace(before.output, collation="stacked"))
     after = replace(before.observe_result(before, result[0, ...]), is_batch=True)
     if before.output.kind == after.kind == "tensor":  # As in FFCV, even if the axes changed.
         return replace(after, output=before.output).update_output(before)

@@ -33,7 +33,7 @@ def expand_choice(context: Context, step: Step, select_step: Callable[[Step], St
     if choice is None or choice.count * len(choice.options) > _MAX_CHILDREN:
         return None
     is_same_format = (held.kind == "tensor", held.layout) == (given.kind == "tensor", given.layout)
-    fits = held.fits_kernels and not held.is_rescaled and choice.count <= MAX_PICKS
+    fits = held.fits_kernels and held.encoding != "rescaled" and choice.count <= MAX_PICKS
     if not (is_same_format and fits and _is_like(step.spec, given)):
         return None
     last = step.source
@@ -42,7 +42,7 @@ def expand_choice(context: Context, step: Step, select_step: Callable[[Step], St
             child = infer_each_sample(context, entry, last)
         except PipelineError:
             return None
-        if not _is_like(child.spec, given) or child.spec.is_rescaled:
+        if not _is_like(child.spec, given) or child.spec.encoding == "rescaled":
             return None
         last = select_step(child)
     return (

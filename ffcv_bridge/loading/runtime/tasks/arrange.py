@@ -55,9 +55,10 @@ class Arrange(Task):
             before.kind is not None
             and (after.kind, after.device) == ("tensor", CPU)
             and (before.layout, len(before.shape)) == (after.layout, len(after.shape))
-            and not (self.casts or self.collates == "never" or before.float16_as_int16)
+            and not (self.casts or self.collates == "never" or before.encoding == "float16_bits")
             and not (
-                after.output.is_ragged or (after.output.channels_last and after.layout == "chw")
+                after.output.is_ragged
+                or (after.output.torch_image == "channels_last" and after.layout == "chw")
             )
         )
 
@@ -123,7 +124,7 @@ class Arrange(Task):
             )
             if ranks[0] > ranks[1]:
                 fits = fits and shape[0 if before.layout == "chw" else 2] == 1
-            reinterprets = before.float16_as_int16 and not after.float16_as_int16
+            reinterprets = before.encoding == "float16_bits" and after.encoding != "float16_bits"
             has_bits = name_dtype(value.dtype) == "int16" or not reinterprets
             if (fits or not moves_axes) and has_bits:
                 return
@@ -158,13 +159,13 @@ class Arrange(Task):
 
     def _arrange_tensor(self, batch: InFlightBatch, tensor: torch.Tensor) -> torch.Tensor:
         before, after = self.before, self.after
-        if before.float16_as_int16 and not after.float16_as_int16:
+        if before.encoding == "float16_bits" and after.encoding != "float16_bits":
             tensor = tensor.view(torch.float16)
         dtype = self._find_dtype(tensor)
         if before.is_batch and (before.kind, before.layout) == (after.kind, after.layout):
             interleaved = tensor.ndim == 4 and not tensor.is_contiguous()  # Keep its memory format.
         else:
-            interleaved = after.output.channels_last and after.layout == "chw"
+            interleaved = after.output.torch_image == "channels_last" and after.layout == "chw"
         memory_format = torch.channels_last if interleaved else torch.contiguous_format
         tensor = self._send(batch, self._move_axes(tensor))
         if tensor.dtype == dtype and tensor.is_contiguous(memory_format=memory_format):

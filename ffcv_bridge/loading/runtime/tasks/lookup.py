@@ -76,4 +76,4 @@ class UploadAndLookUp(Task):
 def to_bytes(spec: SampleSpec) -> SampleSpec:
     """Return the spec of the same images before their table."""
     dtype = torch.uint8 if spec.kind == "tensor" else np.dtype(np.uint8)
-    return replace(spec, dtype=dtype, float16_as_int16=False)
+    return replace(spec, dtype=dtype, encoding="plain")

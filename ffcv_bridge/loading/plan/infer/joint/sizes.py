@@ -30,7 +30,7 @@ def match_sizes(context: Context, fields: list[JointField]) -> None:
     for field in pixels:
         field.step = observe_source(context, field.step, is_for_tensors=False)
         if field.step.spec.layout is None:
-            is_parsed = field.step.spec.output.keeps_objects
+            is_parsed = field.step.spec.output.collation == "objects"
             raise PipelineError(
                 f"{field.entry.site} needs an image or a mask, but gets a {field.step.spec}.",
                 remedy="Put a function before it that returns an image or an array."

@@ -22,7 +22,7 @@ from ffcv_bridge.loading.plan.probing import SAMPLES
 from ffcv_bridge.loading.runtime.tasks.joint import Pluck, Zip
 from ffcv_bridge.utils.errors import PipelineError, describe_exception
 
-_RAGGED = OutputFormat("tensor", is_foreign=True, is_guessed=True, is_ragged=True)
+_RAGGED = OutputFormat("tensor", is_foreign=True, is_guessed=True, collation="ragged")
 
 
 @dataclass
@@ -126,7 +126,7 @@ def _bind(context: Context, field: JointField, candidate: Candidate) -> Binding:
         return Binding(name, role, Conversion(), empty=make_empty(role, field.step.probe))
     is_flat = role == "mask" and field.step.spec.output.is_flat and candidate.spec.channels == 1
     conversion, given = replace(candidate.conversion, flattens=is_flat), candidate.spec
-    was_scaled = field.step.spec.is_rescaled or conversion.rescale == "to_unit"
+    was_scaled = field.step.spec.encoding == "rescaled" or conversion.rescale == "to_unit"
     is_scaled = was_scaled and find_adapter(field.entry.transform).wants_unit_range
     is_rescaled = (
         role == "image" and is_scaled and keeps_unit_range(context, field.entry, given, given)
