@@ -302,7 +302,8 @@ class Loader(LoaderBase):
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain data that says how far the newest iterator has been consumed."""
-        identity, progress = self._identify(), self._cursor.progress
+        identity = self._identify()
+        progress = self._cursor.progress
         if progress and progress.shards and self._epoch_sampler.has_changed:
             left = progress.shards.rows.shape[1] - progress.position
             if left < (

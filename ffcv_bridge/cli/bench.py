@@ -18,7 +18,8 @@ from ffcv_bridge.utils.explanation import PlannedStep, name_field, name_step
 from ffcv_bridge.utils.tables import format_table
 
 _BATCHES = 8  # Per epoch and worker. With fewer, start-up and shutdown would dominate the time.
-_OURS, _BASELINE = "ffcv_bridge", "DataLoader"
+_OURS = "ffcv_bridge"
+_BASELINE = "DataLoader"
 
 
 def run_bench(
@@ -47,20 +48,20 @@ def run_bench(
         is_compared = name == _OURS and _BASELINE in rates
         ratio = f"  ({rate / rates[_BASELINE]:.1f}x)" if is_compared else ""
         print(f"  {name:<12}{rate:9,.0f}{ratio}")
-    for each in filter(None, notes):
-        print(each)
+    for line in filter(None, notes):
+        print(line)
 
 
 def _print_costs(costs: list[tuple[PlannedStep, float]]) -> None:
     rows = [
-        (name_field(it), name_step(it), it.runs, f"{1e6 * cost:8,.0f}", it.reason or "")
-        for it, cost in costs
+        (name_field(step), name_step(step), step.runs, f"{1e6 * cost:8,.0f}", step.reason or "")
+        for step, cost in costs
     ]
     print(format_table(("field", "step", "runs", "µs/image", "reason"), rows))
     print("\nEach step ran alone, on one core. Compiled steps take less together, as they fuse.")
-    if uncompiled := [each for each in costs if each[0].runs == "python"]:
-        step, cost = max(uncompiled, key=lambda each: each[1])
-        share = cost / sum(each for _, each in costs)
+    if uncompiled := [(step, cost) for step, cost in costs if step.runs == "python"]:
+        step, cost = max(uncompiled, key=lambda timed: timed[1])
+        share = cost / sum(seconds for _, seconds in costs)
         print(
             f"The costliest step that is not compiled is {step.name} ({share:.0%}): {step.reason}."
         )

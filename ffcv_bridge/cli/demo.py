@@ -17,7 +17,8 @@ from ffcv_bridge.cli.preview import run_preview
 from ffcv_bridge.ffcv_compat import HAS_FFCV
 from ffcv_bridge.utils.cores import count_cores
 
-_MAX_PHOTOS, _LONGEST_SIDE = 512, 500
+_MAX_PHOTOS = 512
+_LONGEST_SIDE = 500
 _BUNDLED = (
     *("astronaut.png", "chelsea.png", "coffee.png", "hubble_deep_field.jpg"),
     *("ihc.png", "motorcycle_left.png", "retina.jpg", "rocket.jpg"),
@@ -41,12 +42,13 @@ def list_photos(folder: Path | None) -> list[Path | Image.Image]:
         return [Path(skimage.data.__file__).with_name(name) for name in _BUNDLED]
     regions = [(-2 + n / 5, -1 + n / 9, 0.6 - n / 9, 1 - n / 9) for n in range(8)]
     fractals = (Image.effect_mandelbrot((500, 375), region, 40) for region in regions)
-    return [ImageOps.colorize(each, "navy", "white", "orange") for each in fractals]
+    return [ImageOps.colorize(fractal, "navy", "white", "orange") for fractal in fractals]
 
 
 def run_demo(folder: Path | None, picture: Path, seconds: float) -> None:
     check_picture(picture)
-    photos, pipelines = list_photos(folder), {"image": _list_steps(), "label": None}
+    photos = list_photos(folder)
+    pipelines = {"image": _list_steps(), "label": None}
     if not (_has("torchvision") and _has("albumentations")):
         print("This shows little without torchvision and albumentations. Install the demo extra.")
     with tempfile.TemporaryDirectory() as scratch:

@@ -113,7 +113,8 @@ def _check_native() -> Iterator[Finding]:
 
 def _check_cache() -> Iterator[Finding]:
     finding = _run_check("Kernel cache", _TRY_CACHE)
-    text, fix = "no folder is writable, so each run compiles", "Set NUMBA_CACHE_DIR to one that is"
+    text = "no folder is writable, so each run compiles"
+    fix = "Set NUMBA_CACHE_DIR to one that is"
     yield finding if finding.text else Finding(finding.topic, text, fix, True)
 
 

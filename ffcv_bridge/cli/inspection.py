@@ -25,8 +25,10 @@ _SHOWN_CHARACTERS = 50
 def run_inspect(path: Path, reads_all: bool) -> bool:
     """Print a summary of the dataset, and return whether no damage was found."""
     storage = Storage(str(path), {}, os_cache=True).open_index()
-    reader, fields = storage.reader, list(storage.fields.values())
-    size, page = path.stat().st_size / 1e6, reader.page_size >> 20
+    reader = storage.reader
+    fields = list(storage.fields.values())
+    size = path.stat().st_size / 1e6
+    page = reader.page_size >> 20
     print(f"{path}: {reader.num_samples:,} samples, {size:,.1f} MB, pages of {page} MiB")
     if classes := read_class_names(path):
         print(describe_classes(classes))
@@ -43,7 +45,9 @@ def run_inspect(path: Path, reads_all: bool) -> bool:
     print(f"\n{format_table(('field', 'type', 'size', 'holds'), rows)}\n")
     if reads_all:
         return _verify(storage)
-    if is_damaged := any(each.extents is not None and each.extents.damage.any() for each in fields):
+    if is_damaged := any(
+        field.extents is not None and field.extents.damage.any() for field in fields
+    ):
         print("Some samples have damaged metadata. --verify names them.")
     return not is_damaged
 
@@ -71,7 +75,8 @@ def _describe_size(field: StoredField) -> str:
 
 def _describe_range(values: np.ndarray) -> str:
     low, high = (
-        f"{each:g}" if values.dtype.kind == "f" else each for each in (values.min(), values.max())
+        f"{extreme:g}" if values.dtype.kind == "f" else extreme
+        for extreme in (values.min(), values.max())
     )
     return f"{low}" if low == high else f"{low} to {high}"
 
@@ -104,7 +109,9 @@ def _describe_first(field: StoredField) -> str:
 
 
 def _verify(storage: Storage) -> bool:
-    count, damaged, is_quiet = int(storage.reader.num_samples), 0, not sys.stderr.isatty()
+    count = int(storage.reader.num_samples)
+    damaged = 0
+    is_quiet = not sys.stderr.isatty()
     for errors in tqdm(verify(storage), total=count, unit=" samples", disable=is_quiet):
         damaged += bool(errors)
         for error in errors:

@@ -64,7 +64,10 @@ def load_dataset(reference: str) -> Any:
 
 def load_custom_fields(options: list[str]) -> dict[str, Any]:
     """Return a `custom_fields` dict for options of the form `NAME=module:Class`."""
-    return {name: _find(it) for name, _, it in (option.rpartition("=") for option in options)}
+    return {
+        name: _find(reference)
+        for name, _, reference in (option.rpartition("=") for option in options)
+    }
 
 
 def _find(reference: str) -> Any:
@@ -76,7 +79,11 @@ def _find(reference: str) -> Any:
     with _running_user_code(f"{source} cannot be imported"):
         module = _import(source)
     if not hasattr(module, name):
-        names = [each for each, value in vars(module).items() if _is_own(each, value, module)]
+        names = [
+            attribute
+            for attribute, value in vars(module).items()
+            if _is_own(attribute, value, module)
+        ]
         listed = ", ".join(names[:20]) or "nothing"
         raise PipelineError(f"{source} has no {name}.", remedy=f"It has: {listed}.")
     found = getattr(module, name)
@@ -110,8 +117,12 @@ def _running_user_code(failure: str) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        lines = [it for it in frames if it.filename != __file__ and "importlib" not in it.filename]
-        lines = [it for it in lines if "contextlib" not in it.filename]
+        lines = [
+            frame
+            for frame in frames
+            if frame.filename != __file__ and "importlib" not in frame.filename
+        ]
+        lines = [line for line in lines if "contextlib" not in line.filename]
         where = f" (line {lines[0].lineno} of {lines[0].filename})" if lines else ""
         raise PipelineError(f"{failure}: {describe_exception(error)}{where}.") from error
     finally:

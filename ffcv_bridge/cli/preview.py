@@ -48,7 +48,7 @@ def run_preview(
 
 def _list_samples(loader: Loader) -> Iterator[Sample]:
     for batch in loader:
-        fields = [[it] if isinstance(it, list) else list_leaves(it) for it in batch]
+        fields = [[value] if isinstance(value, list) else list_leaves(value) for value in batch]
         for row in range(loader.batch_size):
-            views = ([view[row] for view in each] for each in fields)
+            views = ([view[row] for view in field] for field in fields)
             yield dict(zip(loader.pipeline_specs, views, strict=True))

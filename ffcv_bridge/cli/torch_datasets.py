@@ -95,7 +95,7 @@ def _list_values(value: Any) -> Iterator[Any]:
     elif find_kind(value) or isinstance(value, str | bytes | int | float | np.generic):
         yield value
     else:
-        yield from (it.value for it in search(value, _MAX_SEARCHED) if find_kind(it.value))
+        yield from (found.value for found in search(value, _MAX_SEARCHED) if find_kind(found.value))
 
 
 def _find_difference(expected: list[Any], actual: list[Any]) -> str | None:
@@ -103,7 +103,9 @@ def _find_difference(expected: list[Any], actual: list[Any]) -> str | None:
         return "the batches hold other numbers of values"
     largest = 0.0
     for pair in zip(expected, actual, strict=True):
-        one, other = (np.asarray(it.double() if torch.is_tensor(it) else it) for it in pair)
+        one, other = (
+            np.asarray(value.double() if torch.is_tensor(value) else value) for value in pair
+        )
         if one.shape != other.shape:
             return f"a value has the shape {other.shape}, not {one.shape}"
         if one.dtype.kind not in "biuf" and not np.array_equal(one, other):
@@ -158,7 +160,7 @@ def preview_dataset(source: Any, picture: Path, rows: int, draws: int, seed: int
     except Exception as error:
         raise _blame_dataset(error) from error
     normalisation = find_statistics(
-        it.value for it in search(find_original(dataset), _MAX_SEARCHED)
+        found.value for found in search(find_original(dataset), _MAX_SEARCHED)
     )
     sheet = [[list(_make_tiles(sample, normalisation)) for sample in row] for row in samples]
     if not (sheet and sheet[0][0]):

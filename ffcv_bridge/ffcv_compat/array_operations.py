@@ -70,5 +70,6 @@ def infer_array_operation(context: Context, entry: Entry, source: Step) -> Step:
             return [frozen.lookup_table[image, np.arange(3)] for image in images]
         return list(images)
 
-    given, after = skip_conversion(array), replace(after, is_batch=False, is_foreign=False)
+    given = skip_conversion(array)
+    after = replace(after, is_batch=False, is_foreign=False)
     return make_step(entry, [array], task, after, make_probe, str(before))

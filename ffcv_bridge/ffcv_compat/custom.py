@@ -121,7 +121,8 @@ def _prepare(
                 if not callable(functions[0]):
                     raise TypeError("generate_code() returned no function")
                 context.code[key] = [
-                    each and Code(each, compiles, may_fall_back, threads) for each in functions
+                    function and Code(function, compiles, may_fall_back, threads)
+                    for function in functions
                 ]
     code, fill = context.code[key]
     shared = SharedState(id(operation), shared_query, fill) if fill else None

@@ -69,7 +69,8 @@ def _compile_loop(pickled_operation: bytes) -> Callable[..., None]:
     operation = pickle.loads(pickled_operation)
     with generating_for(threads=1):
         function = operation.generate_code()
-    draws, with_indices = ROWWISE[type(operation)].draws, hasattr(function, "with_indices")
+    draws = ROWWISE[type(operation)].draws
+    with_indices = hasattr(function, "with_indices")
     apply = numba.njit(function, fastmath=True, nogil=True, error_model="numpy")
 
     def loop(samples: Any, memory: Any, indices: Any, keys: Any) -> None:
@@ -119,7 +120,8 @@ class RunRowwise(DescribedTask):
         except Exception as error:
             raise make_step_error(self._site, error, describe_batch(batch)) from error
         memory = value if query is None else allocate(batch, query)
-        indices, keys = batch.indices.astype(np.int64), derive_step_keys(batch.keys, self._salt)
+        indices = batch.indices.astype(np.int64)
+        keys = derive_step_keys(batch.keys, self._salt)
 
         loop = self._loop
 
@@ -134,7 +136,8 @@ class RunRowwise(DescribedTask):
 
 def declare(frozen: Any, state: Any) -> tuple[Any, Any]:
     """Call `declare_state_and_memory`, after the input checks that FFCV leaves out."""
-    traits, channels = ROWWISE[type(frozen)], state.shape[2] if len(state.shape) == 3 else 0
+    traits = ROWWISE[type(frozen)]
+    channels = state.shape[2] if len(state.shape) == 3 else 0
     if traits.needs_rgb and (state.dtype != np.uint8 or channels != 3):
         raise TypeError("it takes uint8 RGB images")
     if traits.needs_colour and channels < 3:
@@ -150,6 +153,7 @@ def _check_crop(crop: Any, height: int, width: int) -> None:
     """Reject an empty crop or result. FFCV would pass it to OpenCV, which aborts the process."""
     if crop.size < 1:
         raise ValueError("its size must be at least 1")
-    narrowest, widest = min(crop.ratio), max(crop.ratio)
+    narrowest = min(crop.ratio)
+    widest = max(crop.ratio)
     if not (narrowest > 0 and round(width / narrowest) > 0 and round(height * widest) > 0):
         raise ValueError(f"no crop of {height} x {width} pixels has a ratio within {crop.ratio}")

@@ -55,7 +55,7 @@ def allocate(batch: InFlightBatch, query: Any) -> Any:
     if query is None:
         return None
     if not isinstance(query, AllocationQuery):
-        return tuple(allocate(batch, each) for each in query)
+        return tuple(allocate(batch, part) for part in query)
     shape = (len(batch.indices), *map(int, query.shape))
     if isinstance(query.dtype, torch.dtype) and torch.device(query.device or "cpu").type != "cpu":
         return torch.empty(shape, dtype=query.dtype, device=query.device)

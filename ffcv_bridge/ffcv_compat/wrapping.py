@@ -99,7 +99,8 @@ def _summarise(state: State) -> tuple[Any, ...]:
 
 def _read_state(state: State) -> SampleSpec:
     """Convert FFCV's `State` to a sample spec. It has no layout, so guess that from the shape."""
-    shape, device = tuple(map(int, state.shape)), torch.device(state.device)
+    shape = tuple(map(int, state.shape))
+    device = torch.device(state.device)
     is_tensor = isinstance(state.dtype, torch.dtype) or device.type != "cpu"
     kind: Any = "tensor" if is_tensor else "numpy"
     layout = guess_layout(shape, "chw" if is_tensor else "hwc")

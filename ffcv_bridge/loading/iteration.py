@@ -101,7 +101,8 @@ class TrainerHook:
             return
         if count_group_ranks() > 1:
             loader._epoch_sampler.require_sharding("Lightning")
-        cursor, iterator = loader._cursor, loader._newest and loader._newest()
+        cursor = loader._cursor
+        iterator = loader._newest and loader._newest()
         pending = iterator if iterator and not iterator.is_started else None
         is_new = not cursor.was_moved and loader.next_epoch == cursor.epochs_begun
         cursor.was_moved = True

@@ -72,9 +72,12 @@ class Joint:
             problem = f"Joint takes one transform, not {transform!r:.60}."
             raise PipelineError(problem, remedy="Put several in a Compose.")
         self.transform = transform
-        self.image, self.mask = Member(self, "image"), Member(self, "mask")
-        self.boxes, self.labels = Member(self, "boxes"), Member(self, "labels")
-        self.keypoints, self.target = Member(self, "keypoints"), Member(self, "target")
+        self.image = Member(self, "image")
+        self.mask = Member(self, "mask")
+        self.boxes = Member(self, "boxes")
+        self.labels = Member(self, "labels")
+        self.keypoints = Member(self, "keypoints")
+        self.target = Member(self, "target")
 
     def __repr__(self) -> str:
         return f"Joint({self.transform!r})"
@@ -84,7 +87,8 @@ class Member:
     """The step that passes one field to a `Joint`, in a role such as image or mask."""
 
     def __init__(self, joint: Joint, role: "Role") -> None:
-        self.joint, self.role = joint, role
+        self.joint = joint
+        self.role = role
         self.__wrapped__ = joint.transform  # Messages show this step under the transform's name.
 
     def __repr__(self) -> str:

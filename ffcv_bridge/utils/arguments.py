@@ -10,7 +10,9 @@ import numpy as np
 
 # An epoch's order is listed in full before it starts, so endless samplers must be rejected.
 _MAX_ENTRIES = 1 << 28
-_MAX_UNSIZED_PASSES, _MIN_UNSIZED_LIMIT = 10, 1 << 20  # For an iterable without a length.
+# For an iterable without a length.
+_MAX_UNSIZED_PASSES = 10
+_MIN_UNSIZED_LIMIT = 1 << 20
 _CHUNK = 1 << 16
 
 
@@ -37,7 +39,8 @@ def read_indices(
     if hasattr(indices, "__getitem__") and isinstance(indices, Sized):
         return _check_indices(np.array(indices), count, name, pool)
     limit = max(length, _MAX_UNSIZED_PASSES * count, _MIN_UNSIZED_LIMIT)
-    entries, chunks = iter(indices), []
+    entries = iter(indices)
+    chunks = []
     while chunk := list(islice(entries, _CHUNK)):
         chunks.append(_check_indices(np.array(chunk), count, name, pool).astype(np.int64))
         if sum(map(len, chunks)) > limit:

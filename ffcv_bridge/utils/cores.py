@@ -38,4 +38,4 @@ def _list_folders(root: Path) -> Iterator[Path]:
         if not controllers or "cpu" in controllers.split(","):
             own = Path(path.lstrip("/"))
             mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
-            yield from (mount / each for each in (own, *own.parents))
+            yield from (mount / group for group in (own, *own.parents))

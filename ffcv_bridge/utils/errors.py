@@ -25,7 +25,8 @@ class Error(Exception):
 
     def __init__(self, *args: object, remedy: str = "", cli_remedy: str | None = None) -> None:
         self.problem = str(args[0]) if args else ""
-        self.remedy, self.cli_remedy = remedy, remedy if cli_remedy is None else cli_remedy
+        self.remedy = remedy
+        self.cli_remedy = remedy if cli_remedy is None else cli_remedy
         super().__init__(*((self._add_remedy(remedy),) if remedy else args))
 
     @property

@@ -26,7 +26,8 @@ class Plan:
 
     def __repr__(self) -> str:
         rows = [
-            (name_field(it), name_step(it), it.runs, it.input, it.reason or "") for it in self.steps
+            (name_field(step), name_step(step), step.runs, step.input, step.reason or "")
+            for step in self.steps
         ]
         table = format_table(("field", "step", "runs", "input", "reason"), rows)
         return "\n\n".join([table, *self.notes])

@@ -108,7 +108,8 @@ class Threads:
             return
         with self._lock:
             self._is_closed = True
-            threads, self._threads = self._threads, []
+            threads = self._threads
+            self._threads = []
             self._notice_change()
         self._wake_ups.put(None)
         join_threads(threads)

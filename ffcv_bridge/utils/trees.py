@@ -41,7 +41,9 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if cls is dict:
         return {name: map_leaves(function, branch) for name, branch in tree.items()}
     # Most items are leaves, such as the numbers of a box, which this spares a call each.
-    return cls([map_leaves(function, it) if type(it) in _BRANCHES else function(it) for it in tree])
+    return cls(
+        [map_leaves(function, item) if type(item) in _BRANCHES else function(item) for item in tree]
+    )
 
 
 def list_leaves(tree: Any) -> list[Any]:

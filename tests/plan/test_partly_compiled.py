@@ -12,6 +12,7 @@ from support.releases import UNFORCED_SOME_OF
 from torchvision.transforms import v2
 
 from ffcv_bridge import TransformError, wrap
+from ffcv_bridge.loading.workers.pool import Workers
 
 SAMPLES = 600
 
@@ -84,14 +85,14 @@ def test_children_are_drawn_as_in_the_library(data, transform, shares, runs):
 def test_only_the_samples_that_draw_a_function_reach_the_workers(data, monkeypatch):
     steps = [T.RandomCrop(32), T.RandomApply([mirror], 0.1), T.ToTensor()]
     loader = make_loader(data.copies, steps, 100, indices=[0] * SAMPLES)
-    workers, sent = loader._resources.workers, []
-    apply = workers.apply
+    sent = []
+    apply = Workers.apply
 
-    def record(chain, item, *stopped):
+    def record(workers, chain, item, *stopped):
         sent.extend(item.keys if item.slots and item.slots[0] else ())  # Probe calls have no slots.
-        return apply(chain, item, *stopped)
+        return apply(workers, chain, item, *stopped)
 
-    monkeypatch.setattr(workers, "apply", record)
+    monkeypatch.setattr(Workers, "apply", record)
 
     images = torch.cat([each for each, _ in loader])
 

@@ -84,12 +84,13 @@ def test_a_rank_takes_its_share(monkeypatch, environment, affinity, quota, expec
 
 def test_the_default_follows_ranks_that_start_after_the_loader(data, monkeypatch):
     monkeypatch.setattr(loader, "count_own_cores", lambda: 1 if ranks.find_rank() else 2)
-    early = make_loader(data.small, [], num_workers=-1)
+    early = make_loader(data.small, [lambda _: os.getpid()], num_workers=-1)
     for name, value in spawned(2).items():
         monkeypatch.setenv(name, value)
 
-    assert (early.num_workers, len(list(early)), early.num_workers) == (2, 13, 1)
-    assert early._resources.threads.count == 1
+    assert early.num_workers == 2
+    processes = {int(process) for batch, _ in early for process in batch}
+    assert early.num_workers == len(processes) == 1
 
 
 @pytest.mark.parametrize(

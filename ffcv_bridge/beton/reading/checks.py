@@ -19,7 +19,8 @@ from ffcv_bridge.beton.reading.format import (
 from ffcv_bridge.utils.errors import DataError, PipelineError, describe_exception
 
 MAX_PIXELS = 250_000_000  # The largest camera sensors have 200 million.
-JPEG, RAW = 0, 1
+JPEG = 0
+RAW = 1
 
 _CHUNK_ROWS = 1 << 16  # Keeps temporary arrays small.
 _CAUSES = (

@@ -45,7 +45,8 @@ class FileHandle:
                 raise self._refuse_unreadable(error) from error
             if not count:
                 raise self.make_changed_error()
-            memory, offset = memory[count:], offset + count
+            memory = memory[count:]
+            offset = offset + count
 
     def check_unchanged(self) -> None:
         """Raise if the file has changed, which could pair new pixels with old labels, or crash."""

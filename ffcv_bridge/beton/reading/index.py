@@ -71,7 +71,8 @@ class Index:
     """A memory-mapped index, which all loaders and ranks share through the page cache."""
 
     def __init__(self, dataset: FileHandle, entry_count: int) -> None:
-        self._dataset, self._path = dataset.path, find_index_file(dataset.path)
+        self._dataset = dataset.path
+        self._path = find_index_file(dataset.path)
         self.is_usable = False
         try:
             self._open(dataset, entry_count)
@@ -143,7 +144,8 @@ class Index:
             self.set_aside("it was changed while in use")
         if not self.is_usable:
             return numbers, numbers
-        starts, stops = self._offsets[numbers], self._offsets[numbers + 1]
+        starts = self._offsets[numbers]
+        stops = self._offsets[numbers + 1]
         is_inside = (starts >= HEADER.itemsize) & (starts < stops) & (stops <= self._end)
         if not (is_inside & ((sizes := stops - starts) >= ENTRY.itemsize)).all():
             self.set_aside(_DAMAGED)

@@ -14,7 +14,8 @@ import numpy as np
 from ffcv_bridge.beton.reading import format
 from ffcv_bridge.compiler.kernels.jpeg.native import compute_checksum
 
-MAGIC, VERSION = b"FFCVBIDX", 1
+MAGIC = b"FFCVBIDX"
+VERSION = 1
 
 HEADER = np.dtype(
     [
@@ -42,7 +43,8 @@ _CHUNK_BYTES = 1 << 20
 
 def find_index_file(dataset: str | Path) -> Path:
     """Return the index's path. A symbolic link shares its target's, if it has none of its own."""
-    own, shared = Path(f"{dataset}.index"), Path(f"{Path(dataset).resolve()}.index")
+    own = Path(f"{dataset}.index")
+    shared = Path(f"{Path(dataset).resolve()}.index")
     can_share = os.path.islink(dataset) and (shared.exists() or os.access(shared.parent, os.W_OK))
     return shared if can_share and not own.exists() else own
 

@@ -15,7 +15,10 @@ _FRESHNESS_SAMPLES = 16  # So many are compared at opening, to tell other data f
 
 class IndexedField:
     def __init__(self, index: Index, column: int, columns: int, extents: Extents) -> None:
-        self._index, self._column, self._columns, self._extents = index, column, columns, extents
+        self._index = index
+        self._column = column
+        self._columns = columns
+        self._extents = extents
         self._is_checked = np.zeros(len(extents.sizes), bool)
 
     @property
@@ -30,7 +33,7 @@ class IndexedField:
         count = len(self._is_checked)
         indices = np.linspace(0, count - 1, min(count, _FRESHNESS_SAMPLES)).astype(np.int64)
         if entries := self._read(indices, checks=True):
-            found = np.array([compute_checksum(read_bytes(each)) for each in indices], np.uint64)
+            found = np.array([compute_checksum(read_bytes(index)) for index in indices], np.uint64)
             if 2 * np.count_nonzero(found != entries.heads["checksum"]) >= len(indices):
                 self._index.set_aside(STALE)
 

@@ -36,7 +36,8 @@ class IndexedJpeg(NamedTuple):
     width: int
 
     def decode(self) -> np.ndarray:
-        file, table = self.content[: self.size], self.content[self.size :]
+        file = self.content[: self.size]
+        table = self.content[self.size :]
         return decode_rows(file, self.height, self.width, self.height, table)
 
 
@@ -90,7 +91,8 @@ def _decode_arithmetic_with_stray_end(
     """Damage is undetectable in arithmetic coding, so only a few trailing bytes count as stray."""
     if (count := re.search(r"(\d+) stray bytes", str(failure))) is None:
         raise failure
-    size, end = int(count[1]), find_end_marker(content)
+    size = int(count[1])
+    end = find_end_marker(content)
     if size <= _MAX_ARITHMETIC_STRAY_BYTES and end > size:
         with contextlib.suppress(ValueError):  # The bytes may have been before another marker.
             return _decode_strictly(content[: end - size] + content[end:], opened)

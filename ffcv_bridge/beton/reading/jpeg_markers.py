@@ -9,7 +9,11 @@ from functools import cache
 
 from PIL import Image
 
-DHT, SOS, DRI, EOI, RST0 = 0xC4, 0xDA, 0xDD, 0xD9, 0xD0
+DHT = 0xC4
+SOS = 0xDA
+DRI = 0xDD
+EOI = 0xD9
+RST0 = 0xD0
 FRAME_MARKERS = (0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA, 0xCB)
 _CANDIDATE = re.compile(rb"\xff[\xc0-\xc4\xc9-\xcc\xda\xdb\xdd\xe0-\xef\xfe]")
 _END_MARKER = re.compile(rb"\xff+\xd9")
@@ -52,7 +56,8 @@ def find_segment(content: bytes, position: int, is_header: bool) -> Segment | No
     if end := _END_MARKER.match(content, position):
         return Segment(EOI, end.end() - 2, end.end(), b"")
     for match in _CANDIDATE.finditer(content, position):
-        start, marker = match.start(), match[0][1]
+        start = match.start()
+        marker = match[0][1]
         stop = start + 2 + max(int.from_bytes(content[start + 2 : start + 4]), 2)
         body = content[start + 4 : stop]
         is_plausible = is_header or content[stop : stop + 1] == b"\xff"

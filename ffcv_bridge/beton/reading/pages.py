@@ -129,9 +129,12 @@ class CachedPages:
 
     def _assign_slots(self) -> int:
         """Give each used page a cache slot and a batch that loads it. Return the slot count."""
-        first, last = self._uses["first"].tolist(), self._uses["last"].tolist()
+        first = self._uses["first"].tolist()
+        last = self._uses["last"].tolist()
         used = np.flatnonzero(self._uses["stop"]).tolist()
-        expiring, free, count = sorted(used, key=last.__getitem__, reverse=True), [], 0
+        expiring = sorted(used, key=last.__getitem__, reverse=True)
+        free = []
+        count = 0
         for page in sorted(used, key=first.__getitem__):
             batch = max(first[page] - _BATCHES_READ_AHEAD, 0)
             while last[expiring[-1]] < batch:
@@ -152,7 +155,8 @@ def _find_uses(
     file: FileHandle, allocations: Allocations, order: np.ndarray, batch_size: int
 ) -> np.ndarray:
     """Return, for each page, the first and last batch that use it and the byte range they use."""
-    table, page_size = file.reader.alloc_table, int(file.reader.page_size)
+    table = file.reader.alloc_table
+    page_size = int(file.reader.page_size)
     uses = np.zeros(
         file.size // page_size + 1, [(name, "i8") for name in ("first", "last", "start", "stop")]
     )
@@ -161,7 +165,8 @@ def _find_uses(
     for offset in range(0, len(order), step):
         rows, positions = allocations.find(order[offset : offset + step])
         has_data = table["size"][rows] > 0
-        entries, batches = table[rows[has_data]], (positions[has_data] + offset) // batch_size
+        entries = table[rows[has_data]]
+        batches = (positions[has_data] + offset) // batch_size
         pages, starts = np.divmod(entries["ptr"].astype(np.int64), page_size)
         np.minimum.at(uses["first"], pages, batches)
         np.maximum.at(uses["last"], pages, batches)

@@ -11,7 +11,9 @@ from ffcv_bridge.compiler.kernels.vm.frame import Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import call_function
 
-_PROBES, _CALLS_AFTER_MISS, _MAX_UNPROBED_CALLS = 8, 64, 7
+_PROBES = 8
+_CALLS_AFTER_MISS = 64
+_MAX_UNPROBED_CALLS = 7
 _WILL_NEED = os.POSIX_FADV_WILLNEED
 _ADVICE_BYTES = 1 << 17  # Linux caps each posix_fadvise call at its read-ahead size.
 _advise = types.ExternalFunction(
@@ -27,7 +29,8 @@ class Prefetcher:
     """
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._advised_calls = descriptor, 0
+        self._descriptor = descriptor
+        self._advised_calls = 0
         self._hits = self._unprobed_calls = 0
 
     def __call__(self, find_ranges: Callable[[], tuple[np.ndarray, np.ndarray]]) -> None:
@@ -44,7 +47,8 @@ class Prefetcher:
                 self._hits += 1
                 self._unprobed_calls = min(self._hits // 2, _MAX_UNPROBED_CALLS)
                 return
-            self._advised_calls, self._hits = _CALLS_AFTER_MISS, 0
+            self._advised_calls = _CALLS_AFTER_MISS
+            self._hits = 0
         self._advised_calls -= 1
         ranges = offsets.ctypes.data, sizes.ctypes.data, len(sizes)
         call_function(advise_reads, self._descriptor, *ranges)
@@ -53,9 +57,12 @@ class Prefetcher:
         """A probe that misses starts a read, and succeeds too if that read ends at once."""
         if not hasattr(os, "RWF_NOWAIT"):  # Conda's Pythons are built against an old libc.
             return False
-        byte, before = [bytearray(1)], _count_blocks_read()
+        byte = [bytearray(1)]
+        before = _count_blocks_read()
         try:
-            found = all(os.preadv(self._descriptor, byte, each, os.RWF_NOWAIT) for each in offsets)
+            found = all(
+                os.preadv(self._descriptor, byte, offset, os.RWF_NOWAIT) for offset in offsets
+            )
         except OSError:  # The read would block, or the file system cannot tell.
             return False
         return found and _count_blocks_read() == before

@@ -47,8 +47,10 @@ class _Cleaner:
     """Copies a JPEG without its stray bytes, recording any signs of damage along the way."""
 
     def __init__(self, content: bytes, frame: FrameHeader) -> None:
-        self._content, self._frame = content, frame
-        self._parts, self._position = [content[:2]], 2
+        self._content = content
+        self._frame = frame
+        self._parts = [content[:2]]
+        self._position = 2
         self._progress = _Progress(frame)
         self._faults = 0
         # Whether each restart interval is padded with ones, split by whether it has leftover bytes.
@@ -78,7 +80,9 @@ class _Cleaner:
         self._position = stop
 
     def _copy_scans(self) -> None:
-        tables, interval, is_header = dict(markers.get_standard_huffman_tables()), 0, True
+        tables = dict(markers.get_standard_huffman_tables())
+        interval = 0
+        is_header = True
         while not self._progress.is_complete():
             segment = markers.find_segment(self._content, self._position, is_header)
             if segment is None:
@@ -154,18 +158,27 @@ class _Scan:
     def __init__(
         self, header: bytes, frame: FrameHeader, tables: dict[int, bytes], progress: _Progress
     ) -> None:
-        components, selectors = header[1:-3:2], header[2:-3:2]
-        first, last, (high_bit, low_bit) = header[-3], header[-2], divmod(header[-1], 16)
+        components = header[1:-3:2]
+        selectors = header[2:-3:2]
+        first = header[-3]
+        last = header[-2]
+        (high_bit, low_bit) = divmod(header[-1], 16)
         if not frame.is_progressive:
-            first, last, high_bit, low_bit = 0, 63, 0, 0
+            first = 0
+            last = 63
+            high_bit = 0
+            low_bit = 0
         if not set(components) <= set(frame.sampling) or (first and len(components) > 1):
             raise ValueError(_BAD_HEADER)
         for component in components:
             progress.add(component, first, last, high_bit, low_bit)
         self.mcus, blocks = _count_blocks(frame, components)
         self._tables = [
-            [_build_table(tables.get(key, bytes(16))) for key in (each >> 4, 16 + (each & 15))]
-            for each in selectors
+            [
+                _build_table(tables.get(key, bytes(16)))
+                for key in (selector >> 4, 16 + (selector & 15))
+            ]
+            for selector in selectors
         ]
         addresses = [[table.ctypes.data for table in pair] for pair in self._tables]
         self._layout = np.repeat(addresses, blocks, axis=0)
@@ -184,7 +197,8 @@ class _Scan:
 
     def continues_to_end(self, data: bytes, allow_faults: bool) -> bool:
         """Whether the bits left by the last `walk` decode as whole MCUs, padded with ones."""
-        guarded, cursor = _add_guard(data), self._cursor.copy()
+        guarded = _add_guard(data)
+        cursor = self._cursor.copy()
         while cursor[POSITION] < cursor[BIT_COUNT]:
             self._advance(guarded, cursor, int(cursor[BLOCK]) // len(self._layout) + 1, None)
             if cursor[FAULTS] and not allow_faults:
@@ -219,7 +233,8 @@ def _ends_in_ones(byte: int, count: int) -> bool:
 def _build_table(definition: bytes) -> np.ndarray:
     """See `huffman.TABLE_BITS`. JPEG's codes are canonical, so they fill the table in order."""
     values = np.frombuffer(definition, np.uint8).astype(np.int64)
-    lengths, symbols = np.repeat(np.arange(1, 17), values[:16]), values[16:]
+    lengths = np.repeat(np.arange(1, 17), values[:16])
+    symbols = values[16:]
     spans = 1 << (huffman.TABLE_BITS - lengths)
     table = np.zeros(1 << huffman.TABLE_BITS, np.uint16)
     if spans.sum() > len(table):

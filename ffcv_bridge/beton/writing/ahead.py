@@ -13,7 +13,8 @@ def map_ahead(
     function: Callable[[_Item], _Result], items: Iterable[_Item], workers: int
 ) -> Generator[tuple[_Item, Future[_Result]], None, None]:
     """Yield each item with its future result. Only the caller's thread reads `items`."""
-    pool, waiting = ThreadPoolExecutor(workers), deque[tuple[_Item, Future[_Result]]]()
+    pool = ThreadPoolExecutor(workers)
+    waiting = deque[tuple[_Item, Future[_Result]]]()
     try:
         for item in items:
             waiting.append((item, pool.submit(function, item)))

@@ -47,7 +47,9 @@ class Beton:
         self._start = self._end = _round_up(self._find_metadata_end(expected), _PAGE_SIZE)
 
     def add(self, cells: Sequence[Cell]) -> None:
-        cells = [it.admit(cell) for it, cell in zip(self._columns.values(), cells, strict=True)]
+        cells = [
+            column.admit(cell) for column, cell in zip(self._columns.values(), cells, strict=True)
+        ]
         # FFCV finds an allocation by its address, so an empty one must not share that.
         contents = [(cell.content or b"\0") if cell.entry else b"" for cell in cells]
         size = sum(map(len, contents))
@@ -69,7 +71,8 @@ class Beton:
         table = table_end = max(self._end, self._page_size)
         record_type = self._find_record_type()
         for first, rows in self._read_spool():
-            records, allocations = np.zeros(len(rows), record_type), []
+            records = np.zeros(len(rows), record_type)
+            allocations = []
             for number, row in enumerate(rows):
                 record = []
                 for column, (pointer, *rest) in zip(self._columns.values(), row, strict=True):

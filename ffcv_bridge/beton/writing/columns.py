@@ -224,7 +224,8 @@ class Arrays(Column):
 
     def __init__(self, first: Any) -> None:
         array = to_numpy(first)
-        dtype, self._layout = array.dtype, (array.dtype, array.shape)
+        dtype = array.dtype
+        self._layout = (array.dtype, array.shape)
         # FFCV cannot describe an empty axis, and warns whenever it opens a field of uint16.
         self._may_be_dense = (
             array.size and dtype.kind in "biuf" and dtype.isnative and dtype != np.uint16
@@ -298,7 +299,7 @@ def decide_after_none(
     undecided = [name for name, value in first.record.items() if value is None]
     for sample in samples:
         record = {} if isinstance(sample.record, Exception) else sample.record
-        for name in [it for it in undecided if record.get(it) is not None]:
+        for name in [key for key in undecided if record.get(key) is not None]:
             undecided.remove(name)
             with name_faults(sample, name):
                 column = _choose_column(name, record, encoder)

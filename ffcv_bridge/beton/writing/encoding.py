@@ -116,7 +116,8 @@ class Encoder:
             _check_size(file.size)
         if may_copy and (copied := _copy_jpeg(file)):
             return copied
-        content, opened = file.content, file.opened
+        content = file.content
+        opened = file.opened
         decoded = decode_jpeg(content, opened)
         clean = decoded.content
         if may_copy and clean == content:
@@ -171,7 +172,7 @@ class Encoder:
             or (self.quality is not None and _sum_steps(jpeg.opened) < _sum_steps_at(self.quality))
             or (
                 self.apply_exif
-                and any(it.marker == _APP1 for it in list_header(jpeg.content))
+                and any(segment.marker == _APP1 for segment in list_header(jpeg.content))
                 and self.find_transpose(jpeg.opened) is not None
             )
         )
@@ -252,7 +253,8 @@ def _sum_steps_at(quality: int) -> int:
 
 def _copy_jpeg(file: _File) -> Encoded | None:
     """Return the JPEG with its pixel data as it is, or None if that is damaged or unsuitable."""
-    content, shape = file.content, JpegShape(file.size[1], file.size[0], 3)
+    content = file.content
+    shape = JpegShape(file.size[1], file.size[0], 3)
     # Making the table and decoding each check the whole file, so either one is enough.
     table = fit_seek_table(content, shape)
     if (copy := content if table else _copy_for_ffcv(content, file.opened)) is None:

@@ -31,7 +31,9 @@ from ffcv_bridge.utils.cores import count_cores
 
 _SHARE = 0.039  # Of a JPEG's size, its entry may take this much.
 _CHUNK_BYTES = 1 << 20  # How much of the dataset a thread takes at a time.
-_SEAL, _BODY = struct.Struct("<Q"), struct.Struct("<QHHB")  # The parts of an `ENTRY`.
+# The parts of an `ENTRY`.
+_SEAL = struct.Struct("<Q")
+_BODY = struct.Struct("<QHHB")
 
 
 class JpegShape(NamedTuple):
@@ -84,7 +86,9 @@ class IndexWriter:
     """Writes entries to `file` in turn, and buffers their offsets in `spool`."""
 
     def __init__(self, file: IO[bytes], spool: IO[bytes]) -> None:
-        self._file, self._spool, self._count = file, spool, 0
+        self._file = file
+        self._spool = spool
+        self._count = 0
         self._end = file.write(bytes(HEADER.itemsize))
         self.jpegs = self.seekable = 0
 
@@ -112,12 +116,11 @@ def write_index(
     custom_fields: Mapping[str, Any] | None = None,
 ) -> Indexed:
     """Index an existing dataset. An earlier index stays in place until this one is complete."""
-    storage, path = (
-        Storage(str(dataset), custom_fields or {}, os_cache=False),
-        find_index_file(dataset),
-    )
+    storage = Storage(str(dataset), custom_fields or {}, os_cache=False)
+    path = find_index_file(dataset)
     _check_destination(path)
-    fields, count = storage.list_indexed_fields(), int(storage.reader.num_samples)
+    fields = storage.list_indexed_fields()
+    count = int(storage.reader.num_samples)
 
     def index_chunk(samples: range) -> list[bytes]:
         return [_index_sample(field, sample) for sample in samples for field in fields]
@@ -129,7 +132,8 @@ def write_index(
         closing(chunks),
         tqdm(total=count, unit=" samples", disable=not progress) as bar,
     ):
-        writer, damaged = IndexWriter(staged.file, spool), 0
+        writer = IndexWriter(staged.file, spool)
+        damaged = 0
         for samples, entries in chunks:
             for (sample, field), entry in zip(
                 product(samples, fields), entries.result(), strict=True
@@ -169,7 +173,8 @@ def _list_chunks(fields: list[StoredField], count: int) -> Iterator[range]:
 
 
 def _index_sample(field: StoredField, sample: int) -> bytes:
-    content, shape = field.read_bytes(sample), None
+    content = field.read_bytes(sample)
+    shape = None
     if content and _is_stored_jpeg(field, sample):
         record = field.metadata[sample]
         shape = JpegShape(int(record["height"]), int(record["width"]), 3)

@@ -28,7 +28,8 @@ def check_classes(classes: Any) -> list[str]:
 
 def renumber(samples: Iterable[Sample], source: Source, classes: list[str]) -> Iterator[Sample]:
     """Yield the samples, with each class number being its name's position in `classes`."""
-    field, numbering = source.class_field, _Numbering(source.classes, classes)
+    field = source.class_field
+    numbering = _Numbering(source.classes, classes)
     for sample in samples:
         if isinstance(sample.record, Exception):
             yield sample
@@ -46,7 +47,8 @@ def renumber(samples: Iterable[Sample], source: Source, classes: list[str]) -> I
 class _Numbering:
     def __init__(self, old: list[str] | None, new: list[str]) -> None:
         """If the source has no `old` names, its numbers are taken to follow the `new` ones."""
-        self._old, self._new = new if old is None else old, new
+        self._old = new if old is None else old
+        self._new = new
         self._numbers = defaultdict[str, list[int]](list)
         for number, name in enumerate(new):
             self._numbers[normalize_class(name)].append(number)
@@ -58,10 +60,12 @@ class _Numbering:
             return self._convert_number(number)
         if is_array(label) and (old := to_numpy(label)).shape == (len(self._old),):
             vector = np.zeros(len(self._new), old.dtype)
-            vector[[self._convert_number(int(it)) for it in np.flatnonzero(old)]] = old[old != 0]
+            vector[[self._convert_number(int(number)) for number in np.flatnonzero(old)]] = old[
+                old != 0
+            ]
             return vector
         if isinstance(label, list) and all(map(_is_annotation, label)):
-            return [it | {"category_id": self.convert(it["category_id"])} for it in label]
+            return [item | {"category_id": self.convert(item["category_id"])} for item in label]
         raise Mismatch("Make it a class's name or number, or a vector with a value for each class.")
 
     def _convert_number(self, number: int) -> int:
@@ -75,7 +79,7 @@ class _Numbering:
     def _look_up(self, name: str) -> int:
         alike = self._numbers.get(normalize_class(name), [])
         # Class folders may differ only in how their accents are encoded.
-        numbers = [it for it in alike if self._new[it] == name] or alike
+        numbers = [item for item in alike if self._new[item] == name] or alike
         if len(numbers) != 1:
             fault = "is repeated" if numbers else "is not"
             raise Mismatch(f"{name!r} {fault} among the given classes. Correct them or the label.")

@@ -26,7 +26,9 @@ def match_splits(own: list[str], path: Path, train: Split | None, is_ordered: bo
     that it numbers its classes itself, a training split keeps those numbers.
     """
     written = [Split(other, read_classes(other) or []) for other in _list_siblings(path)]
-    splits = sorted([*written, train] if train else written, key=lambda it: not _is_train(it.path))
+    splits = sorted(
+        [*written, train] if train else written, key=lambda split: not _is_train(split.path)
+    )
     numbers = {normalize_class(name): number for number, name in enumerate(own)}
     for split in splits:
         theirs = {normalize_class(name): number for number, name in enumerate(split.classes)}
@@ -70,7 +72,9 @@ def _list_siblings(path: Path) -> list[Path]:
     if (part := _find_split_part(path)) is None:
         return []
     pattern = SPLIT_NAME.sub("*", part.name)
-    others = [it for it in part.parent.glob("*") if SPLIT_NAME.sub("*", it.name) == pattern]
+    others = [
+        sibling for sibling in part.parent.glob("*") if SPLIT_NAME.sub("*", sibling.name) == pattern
+    ]
     others = [*sorted(others), part.with_stem("train")]
     siblings = dict.fromkeys(other / path.relative_to(part) for other in others if other != part)
     return [sibling for sibling in siblings if sibling.exists()]

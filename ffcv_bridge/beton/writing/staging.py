@@ -30,7 +30,8 @@ class Staged:
         except OSError:
             descriptor = os.open(self._temporary, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o666)
         self.file = os.fdopen(descriptor, "wb")
-        self._syncer, self._synced = ThreadPoolExecutor(1), 0
+        self._syncer = ThreadPoolExecutor(1)
+        self._synced = 0
         self._syncing: Future[None] | None = None
 
     def sync_ahead(self) -> None:

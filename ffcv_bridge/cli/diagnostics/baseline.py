@@ -73,7 +73,8 @@ class Baseline(Dataset[Any]):
                 step.entry, inputs, _OnSample(self._find_work(step)), step.spec
             )
         )
-        self._stage, self._outputs = Stage(graph.steps), list_leaves(graph.outputs)
+        self._stage = Stage(graph.steps)
+        self._outputs = list_leaves(graph.outputs)
         self._indices = indices
 
     def __len__(self) -> int:
@@ -127,7 +128,8 @@ class Baseline(Dataset[Any]):
     def _find_work(self, step: Step) -> Callable[..., Any]:
         task = step.action
         if not step.inputs:
-            stored, decoder = step.entry.stored, step.entry.transform
+            stored = step.entry.stored
+            decoder = step.entry.transform
             assert stored is not None
             if (parse_value := find_value_parser(stored, decoder)) is not None:
                 return lambda index: parse_value(stored.read_bytes(index))
@@ -147,11 +149,13 @@ def _read(field: StoredField, decoder: Any, index: int) -> Any:
     if field.extents is None:
         number = field.metadata[index : index + 1].copy()
         return number.item() if isinstance(decoder, Decode | ParseValue) else number
-    content, metadata = field.read_bytes(index), field.metadata[index]
+    content = field.read_bytes(index)
+    metadata = field.metadata[index]
     if field.holds_images and metadata["mode"] != JPEG:
         return Image.frombytes("RGB", (int(metadata["width"]), int(metadata["height"])), content)
     if field.holds_images or isinstance(decoder, Decode):
-        image, mode = Image.open(io.BytesIO(content)), getattr(decoder, "mode", "RGB")
+        image = Image.open(io.BytesIO(content))
+        mode = getattr(decoder, "mode", "RGB")
         return image if mode in (None, image.mode) else image.convert(mode)
     if field.holds_bytes:
         return np.frombuffer(content.ljust(field.extents.sizes.max(), b"\0"), np.uint8).copy()

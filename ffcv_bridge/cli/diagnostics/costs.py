@@ -58,7 +58,8 @@ def measure_costs(
         return replace(step, inputs=inputs, action=_Timed(step.task, seconds[key]))
 
     with open_context(path, pipelines, len(indices)) as (specs, context):
-        storage, resources = context.storage, context.resources
+        storage = context.storage
+        resources = context.resources
         assert storage is not None
         inferred = infer(parse(specs, storage.fields), context)
         # With no storage in the context, no step is sent to a worker.

@@ -13,7 +13,9 @@ from PIL import Image, ImageDraw
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.compiler.ir.samples import Layout, guess_layout, to_tensor
 
-SIDE, GAP, HEADER = 192, 4, 18  # HEADER is the height of a line of text.
+SIDE = 192
+GAP = 4
+HEADER = 18  # The height of a line of text.
 
 Statistics = tuple[np.ndarray, np.ndarray]  # The mean and standard deviation of a normalisation.
 
@@ -34,9 +36,9 @@ def check_picture(picture: Path) -> None:
 
 def find_statistics(objects: Iterable[Any]) -> Statistics | None:
     """Return those of the first normalisation among `objects`."""
-    for each in filter(callable, objects):
-        if (found := find_adapter(each).read_statistics(each)) is not None:
-            mean, deviation = (np.ravel(np.asarray(it, float)) for it in found)
+    for transform in filter(callable, objects):
+        if (found := find_adapter(transform).read_statistics(transform)) is not None:
+            mean, deviation = (np.ravel(np.asarray(values, float)) for values in found)
             return mean, deviation
     return None
 
@@ -53,7 +55,8 @@ def to_hwc(sample: Any) -> np.ndarray:
 
 def to_uint8_rgb(sample: Any, statistics: Statistics | None) -> np.ndarray:
     """Return uint8 RGB, undoing any normalisation. Unknown scales are stretched to 0..255."""
-    values, tensor = np.nan_to_num(to_hwc(sample)), to_tensor(sample)
+    values = np.nan_to_num(to_hwc(sample))
+    tensor = to_tensor(sample)
     if statistics is not None and tensor.is_floating_point():
         mean, deviation = statistics
         values = (values * deviation + mean) * (1 if max(*mean, *deviation) > 8 else 255)
@@ -66,12 +69,18 @@ def to_uint8_rgb(sample: Any, statistics: Statistics | None) -> np.ndarray:
 
 
 def find_colour(number: int) -> tuple[int, ...]:
-    return tuple(round(255 * each) for each in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.9, 1))
+    return tuple(
+        round(255 * channel) for channel in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.9, 1)
+    )
 
 
 def to_ascii(text: str) -> str:
     """Drop accents, and put ? for other characters that Pillow's built-in font lacks."""
-    letters = (it for it in unicodedata.normalize("NFKD", text) if not unicodedata.combining(it))
+    letters = (
+        character
+        for character in unicodedata.normalize("NFKD", text)
+        if not unicodedata.combining(character)
+    )
     return "".join(letters).encode("ascii", "replace").decode()
 
 
@@ -79,7 +88,8 @@ def draw_sheet(
     titles: Sequence[str], captions: Sequence[str], rows: Sequence[Sequence[Tile]]
 ) -> Image.Image:
     """Draw a title above each column, and a caption below each row."""
-    width, height = SIDE + GAP, SIDE + HEADER
+    width = SIDE + GAP
+    height = SIDE + HEADER
     sheet = Image.new("RGB", (len(titles) * width + GAP, len(rows) * height + HEADER), "white")
     pen = ImageDraw.Draw(sheet)
     for column, title in enumerate(titles):
@@ -104,7 +114,7 @@ def _draw_tile(tile: Tile) -> Image.Image:
     image = Image.fromarray(pixels).resize(size, Image.Resampling.NEAREST if scale > 1 else None)
     pen = ImageDraw.Draw(image)
     for number, box in enumerate(tile.boxes):
-        left, top, right, bottom = (scale * each for each in box[:4])
+        left, top, right, bottom = (scale * coordinate for coordinate in box[:4])
         label = tile.labels[number] if number < len(tile.labels) else None
         corners = min(left, right), min(top, bottom), max(left, right), max(top, bottom)
         pen.rectangle(corners, outline="yellow", width=2)

@@ -21,7 +21,8 @@ def open_context(
     path: str | Path, pipelines: Mapping[str, Any], batch_size: int = 1
 ) -> Iterator[tuple[Specs, Context]]:
     """Yield the specs and the context that the passes need. Tasks run on one core."""
-    storage, resources = Storage(str(path), {}, os_cache=True).open_index(), Resources(1, 0)
+    storage = Storage(str(path), {}, os_cache=True).open_index()
+    resources = Resources(1, 0)
     specs = list_specs(pipelines, storage.fields)
     indices = np.arange(int(storage.reader.num_samples))
     with closing(resources):

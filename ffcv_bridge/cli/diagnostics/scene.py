@@ -41,7 +41,9 @@ class Scene:
         storage = Storage(str(path), {}, os_cache=True)
         specs = list_specs(pipelines, storage.fields)
         self.sample_count = int(storage.reader.num_samples)
-        self._storage, self._specs, self._classes = storage, specs, dict(enumerate(classes))
+        self._storage = storage
+        self._specs = specs
+        self._classes = dict(enumerate(classes))
         outputs = map(list_leaves, parse(specs, storage.fields).outputs)
         self._ends = dict(zip(specs, outputs, strict=True))  # The last step of each view.
         self._members = {
@@ -51,14 +53,17 @@ class Scene:
             if isinstance(item, Member)
         }
         if not any(member.role in POINTS for member in self._members.values()):
-            self._members = {n: it for n, it in self._members.items() if it.role != "labels"}
+            self._members = {
+                n: member for n, member in self._members.items() if member.role != "labels"
+            }
         self.images = [name for name in specs if self._find_role(name) == "image"]
         if not self.images:
             raise ValueError("The pipeline yields no image. Give it a field that holds images.")
 
     def describe_sample(self, index: int) -> str:
         """Return the sample's index, with its label or its class names."""
-        field, labels = self._storage.fields.get("label"), []
+        field = self._storage.fields.get("label")
+        labels = []
         if field is not None and holds_numbers(field):
             labels = [field.metadata[index].item()]
         elif field is not None and field.format.shape == (len(self._classes),):
@@ -71,7 +76,8 @@ class Scene:
         pipelines: dict[str, Any] = dict.fromkeys(self._storage.fields)
         identity = self._make_identity_joint()
         for name, spec in self._specs.items():
-            role, items = self._find_role(name), [spec.decoder, *spec.transforms]
+            role = self._find_role(name)
+            items = [spec.decoder, *spec.transforms]
             if role == "image":
                 items = [item for item in items if isinstance(item, Decode)]
             elif role is not None:
@@ -107,13 +113,16 @@ class Scene:
         source = self._specs[name].source
         if isinstance(source, str):
             return source
-        holders = (n for n, it in self._specs.items() if source in (it.decoder, *it.transforms))
+        holders = (
+            n for n, spec in self._specs.items() if source in (spec.decoder, *spec.transforms)
+        )
         return self._find_source(next(holders))
 
     def _find_role(self, name: str) -> str | None:
         if name in self._members:
             return self._members[name].role
-        spec, field = self._specs[name], self._storage.fields[self._find_source(name)]
+        spec = self._specs[name]
+        field = self._storage.fields[self._find_source(name)]
         is_decoded = any(isinstance(item, Decode) for item in (spec.decoder, *spec.transforms))
         is_array = len(field.format.shape) == 3
         is_file = is_decoded and field.written_as is FieldType.BytesField
@@ -152,10 +161,10 @@ def _add_target(tile: Tile, target: Any) -> None:
     """Add a mask, COCO's annotations or torchvision's dict. Other targets are not drawn."""
     size = tile.pixels.shape[:2]
     if isinstance(target, list):
-        notes = [it for it in target if isinstance(it, Mapping) and "bbox" in it]
-        boxes = np.reshape([it["bbox"][:4] for it in notes], (-1, 4))
+        notes = [item for item in target if isinstance(item, Mapping) and "bbox" in item]
+        boxes = np.reshape([note["bbox"][:4] for note in notes], (-1, 4))
         tile.boxes = _to_corners(boxes, "coco", size).tolist()
-        tile.labels = [it.get("category_id", "") for it in notes]
+        tile.labels = [note.get("category_id", "") for note in notes]
     elif isinstance(target, Mapping):
         boxes = to_array(stored := target.get("boxes", ())).reshape(-1, 4)
         # Plain boxes within 0..1 are DETR's. Those of torchvision v2 know their format.
@@ -171,7 +180,8 @@ def _add_target(tile: Tile, target: Any) -> None:
 
 def _add_mask(tile: Tile, value: Any) -> None:
     """Add a mask, or a stack of instance masks."""
-    size, array = tile.pixels.shape[:2], to_array(value)
+    size = tile.pixels.shape[:2]
+    array = to_array(value)
     if array.ndim == 3 and array.shape[1:] == size:
         tile.masks += [array.transpose(1, 2, 0).astype(float)] if len(array) else []
     elif (mask := to_hwc(value)).shape[:2] == size:
@@ -182,7 +192,8 @@ def _add_mask(tile: Tile, value: Any) -> None:
 
 def _to_corners(boxes: np.ndarray, format: str, size: tuple[int, ...]) -> np.ndarray:
     """Convert boxes from an albumentations format to x1, y1, x2, y2 in pixels."""
-    first, second = boxes[:, :2], boxes[:, 2:]
+    first = boxes[:, :2]
+    second = boxes[:, 2:]
     centred = first - second / 2, first + second / 2
     corners = {"coco": (first, first + second), "yolo": centred, "cxcywh": centred}
     boxes = np.hstack(corners.get(format, (first, second)))
@@ -191,11 +202,11 @@ def _to_corners(boxes: np.ndarray, format: str, size: tuple[int, ...]) -> np.nda
 
 def _find_statistics(step: Step) -> Statistics | None:
     """Return the mean and standard deviation of the last normalisation up to `step`."""
-    for each in walk(step.entry.transform):
-        if extends_ffcv(type(each), "NormalizeImage"):
-            table = np.asarray(each.lookup_table).view(each.original_dtype).astype(float)
+    for part in walk(step.entry.transform):
+        if extends_ffcv(type(part), "NormalizeImage"):
+            table = np.asarray(part.lookup_table).view(part.original_dtype).astype(float)
             deviation = 255 / (table[255] - table[0])
             return -table[0] * deviation, deviation
-        if found := find_statistics([each]):
+        if found := find_statistics([part]):
             return found
     return _find_statistics(step.source) if step.inputs else None

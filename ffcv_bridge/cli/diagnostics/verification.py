@@ -21,14 +21,17 @@ _CHUNK_SIZE = 32  # Samples to check at a time. Each is fully decoded.
 
 def verify(storage: Storage) -> Iterator[list[DataError]]:
     """Yield the errors of each sample in turn."""
-    indices, fields = np.arange(int(storage.reader.num_samples)), list(storage.fields.values())
+    indices = np.arange(int(storage.reader.num_samples))
+    fields = list(storage.fields.values())
     readers = list(filter(None, map(_find_reader, fields)))
     with closing(Resources(count_cores(), 0)) as resources:
         prober = DatasetProber(resources, 1, storage, fields, readers, indices)
         for start in range(0, len(indices), _CHUNK_SIZE):
             part = indices[start : start + _CHUNK_SIZE]
             damage = [prober.find_damage(field, part) for field in fields]
-            yield from ([each[row] for each in damage if row in each] for row in range(len(part)))
+            yield from (
+                [error[row] for error in damage if row in error] for row in range(len(part))
+            )
 
 
 def _find_reader(field: StoredField) -> ReadFiles | None:

@@ -119,7 +119,9 @@ def list_chained(step: Step) -> tuple[Step, ...]:
 def find_shared_picks(steps: Sequence[Step]) -> tuple[d.Pick, ...]:
     """What a sample must pick to reach any step of a chain. A program tests its picks itself."""
     picks = steps[0].entry.picks
-    is_shared = all(isinstance(it.action, CallEach) and it.entry.picks == picks for it in steps)
+    is_shared = all(
+        isinstance(step.action, CallEach) and step.entry.picks == picks for step in steps
+    )
     return picks if is_shared else ()
 
 

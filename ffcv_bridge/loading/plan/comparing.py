@@ -20,7 +20,8 @@ def are_close(first: Any, second: Any) -> bool:
         return False
     if isinstance(first, str | bytes):
         return first == second
-    one, other = _to_numbers(first), _to_numbers(second)
+    one = _to_numbers(first)
+    other = _to_numbers(second)
     if one is None or other is None:
         return True
     if (one.shape, one.dtype) != (other.shape, other.dtype):

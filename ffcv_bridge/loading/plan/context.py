@@ -11,7 +11,7 @@ from ffcv_bridge.loading.runtime.resources import Resources
 from ffcv_bridge.loading.workers.pool import PickledChain
 
 if TYPE_CHECKING:
-    from ffcv_bridge.loading.plan.worker_parity import Baseline
+    from ffcv_bridge.loading.plan.worker_parity import WorkerBaseline
 
 
 @dataclass
@@ -27,7 +27,8 @@ class Context:
     repeated: set[int] = field(default_factory=set)  # Salts of steps whose draws were checked.
     # For each chain that has been tried in a worker, the rounds that later epochs repeat.
     compared: dict[tuple[str, ...], set[int]] = field(default_factory=dict)
-    baselines: dict[PickledChain, "Baseline"] = field(default_factory=dict)  # Of the last plan.
+    # Of the last plan.
+    baselines: dict[PickledChain, "WorkerBaseline"] = field(default_factory=dict)
     movements: dict[tuple[int, str], Any] = field(default_factory=dict)  # Of `follow_mark`.
     whole_joints: set[Any] = field(default_factory=set)  # Keys of Joints that are called whole.
     warned: set[tuple[str, str]] = field(default_factory=set)

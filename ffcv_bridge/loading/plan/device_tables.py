@@ -41,9 +41,11 @@ def move_tables(graph: Graph) -> Graph:
 
 def _find_table(step: Step) -> tuple[Step, int, torch.Tensor] | None:
     """If a table makes the step's value, return its program, the result's number, and the table."""
-    program, number = step, 0
+    program = step
+    number = 0
     if isinstance(step.action, GetItem):
-        program, number = step.source, step.action.number
+        program = step.source
+        number = step.action.number
     action = program.action
     if not isinstance(action, Compiled) or bool(action.branches) == (program is step):
         return None
@@ -72,7 +74,8 @@ def _keeps_images(task: Action | None) -> bool:
     """Whether it only rearranges a batch of images, or casts it as torch does."""
     if not isinstance(task, Arrange) or task.collates != "always" or task.after.output.is_ragged:
         return False
-    before, after = task.before, task.after
+    before = task.before
+    after = task.after
     are_images = all(spec.layout and len(spec.shape) == 3 for spec in (before, after))
     return are_images and (after.kind == "tensor" or not task.casts)
 

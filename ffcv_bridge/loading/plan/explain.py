@@ -44,7 +44,8 @@ def list_rows(graph: Graph) -> list[Row]:
 
 
 def explain_row(row: Row) -> PlannedStep:
-    entry, reason = row.entry, None
+    entry = row.entry
+    reason = None
     if inner := row.inner:
         details = inner.name, inner.runs, inner.given, inner.reason
         return PlannedStep(entry.field, *details, entry.view, entry.name)

@@ -7,14 +7,14 @@ from ffcv_bridge.loading.plan.actions import Action, CallChain, CallEach, Compil
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.device_tables import move_tables
 from ffcv_bridge.loading.plan.graph import Graph, Step
-from ffcv_bridge.loading.plan.trips import join_trips
+from ffcv_bridge.loading.plan.worker_calls import join_worker_calls
 from ffcv_bridge.loading.runtime.tasks.arrange import GetItem
 
 
 def fuse(graph: Graph, context: Context) -> Graph:
     graph = _fuse_calls(_fuse_branches(_fuse_programs(graph)))
     # Inside a stock FFCV loader, chains get no keys, which programs would need.
-    return graph if context.storage is None else move_tables(_fuse_traced(join_trips(graph)))
+    return graph if context.storage is None else move_tables(_fuse_traced(join_worker_calls(graph)))
 
 
 def _merge(before: Step, step: Step, action: Action) -> Step:
@@ -57,7 +57,7 @@ def _fuse_branches(graph: Graph) -> Graph:
         if step in absorbed:
             return absorbed[step]
         users = graph.users[step]
-        branches = [each for each in users if each and isinstance(each.action, Compiled)]
+        branches = [user for user in users if user and isinstance(user.action, Compiled)]
         if not (isinstance(step.action, Compiled) and branches and len(users) > 1):
             return step.with_inputs(inputs)
         ends = [(branch.get_action(Compiled), branch.spec) for branch in branches]
@@ -79,9 +79,11 @@ def _fuse_traced(graph: Graph) -> Graph:
     """
 
     def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
-        action, before = step.action, inputs[0] if len(inputs) == 1 else None
+        action = step.action
+        before = inputs[0] if len(inputs) == 1 else None
         if before and isinstance(before.action, CallChain) and len(graph.users[step.source]) == 1:
-            steps, last = before.action.steps, before.action.steps[-1].action
+            steps = before.action.steps
+            last = before.action.steps[-1].action
             is_traced = isinstance(last, CallEach) and last.is_traced and not before.entry.picks
             is_program = isinstance(action, Compiled) and not action.branches
             if is_traced and is_program and not step.entry.picks:

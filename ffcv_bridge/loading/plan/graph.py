@@ -102,7 +102,7 @@ class Graph:
         ordered: dict[Step, None] = {}
         stack = list_leaves(self.outputs)[::-1]
         while stack:
-            if waiting := [each for each in stack[-1].inputs if each not in ordered]:
+            if waiting := [source for source in stack[-1].inputs if source not in ordered]:
                 stack += reversed(waiting)
             else:
                 ordered[stack.pop()] = None
@@ -128,7 +128,7 @@ class Graph:
         """Replace each step with `rule(step, the replacements of its inputs)`."""
         new: dict[Step, Step] = {}
         for step in self.steps:
-            new[step] = rule(step, tuple(new[each] for each in step.inputs))
+            new[step] = rule(step, tuple(new[source] for source in step.inputs))
         return Graph(map_leaves(new.__getitem__, self.outputs))
 
     def __repr__(self) -> str:
@@ -140,11 +140,11 @@ class Graph:
 
 
 def _format_step(step: Step, names: Mapping[Step, str]) -> str:
-    inputs = "".join(f" {names[each]}" for each in step.inputs)
+    inputs = "".join(f" {names[source]}" for source in step.inputs)
     if step.action is None:
         return f"{names[step]} = {step.entry.name}{inputs or f' {step.entry.field!r}'}"
     action, *details = str(step.action).splitlines()
     stage = "" if step.stage is None else f", stage {step.stage}"
     entries = ", ".join(dict.fromkeys(row.entry.name for row in step.rows))
     line = f"{names[step]} = {action}{inputs} -> {step.spec}{stage}{entries and f'  # {entries}'}"
-    return "\n".join([line, *(f"       {each}" for each in details)])
+    return "\n".join([line, *(f"       {detail}" for detail in details)])

@@ -29,7 +29,12 @@ from ffcv_bridge.loading.runtime.tasks.joint import Pluck, Zip
 from ffcv_bridge.loading.runtime.tasks.program import MemoryImages
 from ffcv_bridge.loading.runtime.tasks.python import CallHere, CallInWorkers
 from ffcv_bridge.loading.runtime.tasks.sample_work import SampleWork, SizeEstimate
-from ffcv_bridge.loading.workers.array_refs import Sealing, count_bytes, list_array_bytes, seal
+from ffcv_bridge.loading.workers.array_refs import (
+    Pickling,
+    count_bytes,
+    list_array_bytes,
+    mark_pickled,
+)
 from ffcv_bridge.loading.workers.pool import Unsendable
 from ffcv_bridge.utils.trees import list_leaves
 
@@ -46,20 +51,23 @@ def place_calls(
     Calls are sent to workers. Those that cannot be sent run on the caller's thread. `users` are the
     actions that take the last result.
     """
-    calls, work = _list_calls(steps), _describe_work(steps, users)
+    calls = _list_calls(steps)
+    work = _describe_work(steps, users)
     share_generators([call.transform for call in calls])
-    is_traced = any(isinstance(it, TracedCall) or isinstance(it.transform, Kernels) for it in calls)
+    is_traced = any(
+        isinstance(call, TracedCall) or isinstance(call.transform, Kernels) for call in calls
+    )
     make_chain = Record if is_traced else Chain
     if context.storage is None:
         yield steps, CallHere(make_chain(calls), replace(work, salts=None))
         return
     devices = [step.spec.device for step in (steps[0].source, *steps)]
-    device = next((each for each in devices if each != CPU), CPU)
+    device = next((place for place in devices if place != CPU), CPU)
     if device == CPU:
         workers = context.resources.workers
         try:
             chain = workers.send(calls, context.resources.owner, make_chain)
-            if all(it.action.was_probed for it in steps if isinstance(it.action, CallEach)):
+            if all(step.action.was_probed for step in steps if isinstance(step.action, CallEach)):
                 samples = work.prepare_inputs(list(steps[0].source.probe), context.prober.indices)
                 if differs_in_workers(context, chain, make_chain, calls, work, samples):
                     raise Unsendable(_DIFFERS)
@@ -70,7 +78,7 @@ def place_calls(
                 return
             where = f"it runs in the main process, as {unsendable}"
             reasons = [row.reason for row in steps[0].rows[:1] if row.reason]
-            steps = [steps[0].with_reason(f"{each}; {where}") for each in reasons] or steps
+            steps = [steps[0].with_reason(f"{reason}; {where}") for reason in reasons] or steps
         else:
             yield steps, CallInWorkers(workers, chain, work)
             return
@@ -79,7 +87,8 @@ def place_calls(
 
 def _list_calls(steps: Sequence[Step]) -> list[Call]:
     """Return the calls, without conversions where a result is passed on unchanged in the chain."""
-    calls, picks = [], None
+    calls = []
+    picks = None
     for step in steps:
         if isinstance(step.action, Compiled):
             calls.append(Call(_describe_kernels(step), Conversion(), draws=False))
@@ -109,7 +118,9 @@ def pickle_fallback(steps: Sequence[Step] | None) -> bytes | None:
         return None
     pairs = zip(_list_calls(steps), (step.entry for step in steps), strict=True)
     try:
-        return pickle.dumps([LibraryStep(call, it.site, it.salt, it.picks) for call, it in pairs])
+        return pickle.dumps(
+            [LibraryStep(call, entry.site, entry.salt, entry.picks) for call, entry in pairs]
+        )
     except Exception:  # An object's `__reduce__` may raise anything.
         return None
 
@@ -117,22 +128,24 @@ def pickle_fallback(steps: Sequence[Step] | None) -> bytes | None:
 def _describe_work(steps: Sequence[Step], users: Sequence[Action | None]) -> SampleWork:
     spec = steps[-1].spec
     # Images in a tuple come out of shared memory as arrays, which is right only for collation.
-    is_collated = any(isinstance(each, Arrange | Pluck) for each in users)
+    is_collated = any(isinstance(user, Arrange | Pluck) for user in users)
     estimate = _estimate_size(steps) if spec.kind or is_collated else SizeEstimate()
     is_stacked = len(users) == 1 and isinstance(users[0], Arrange) and users[0].collates != "never"
     if spec.kind is None and is_stacked and not spec.output.is_ragged:
-        sizes = {tuple(list_array_bytes(result)) for result in _seal_probe(steps[-1])}
+        sizes = {tuple(list_array_bytes(result)) for result in _mark_probe(steps[-1])}
         is_fixed = len(sizes) == 1 and not (estimate.per_input_byte or steps[-1].entry.picks)
         estimate = replace(estimate, arrays=sizes.pop()) if is_fixed else estimate
     sites = [step.entry.site for step in steps]
     salts = [None if isinstance(step.action, Compiled) else step.entry.salt for step in steps]
-    picks = [make_picks(it.entry.picks) if isinstance(it.action, CallEach) else () for it in steps]
+    picks = [
+        make_picks(step.entry.picks) if isinstance(step.action, CallEach) else () for step in steps
+    ]
     givens = [(step.rows[0].given if step.rows else str(step.source.spec)) for step in steps]
     interleave = spec.layout == "chw" and spec.output.wants_interleaved
-    sealings = _choose_sealing(steps[0].source), _choose_sealing(steps[-1])
+    picklings = _choose_pickling(steps[0].source), _choose_pickling(steps[-1])
     is_library_code = all(Generators(step.entry.transform).is_library_code for step in steps)
     headers = {} if is_library_code else _find_headers(steps[0])
-    return SampleWork(sites, givens, salts, picks, estimate, interleave, *sealings, headers)
+    return SampleWork(sites, givens, salts, picks, estimate, interleave, *picklings, headers)
 
 
 def _find_headers(first: Step) -> dict[int | None, HeaderReader]:
@@ -148,28 +161,33 @@ def _find_headers(first: Step) -> dict[int | None, HeaderReader]:
     return {number: reader for number, reader in readers.items() if reader}
 
 
-def _choose_sealing(step: Step) -> Sealing:
+def _choose_pickling(step: Step) -> Pickling:
     """The sample of a `Joint` is a tuple, with an item for each field."""
     fields = step.inputs if isinstance(step.action, Zip) else ()
     if isinstance(step.action, CallEach):
         fields = step.action.fields
-    sealing = tuple(field.spec.is_kept_object for field in fields)
-    return sealing if any(sealing) else step.spec.is_kept_object
+    pickling = tuple(field.spec.is_kept_object for field in fields)
+    return pickling if any(pickling) else step.spec.is_kept_object
 
 
-def _seal_probe(step: Step) -> list[Any]:
-    return [seal(sample, _choose_sealing(step)) for sample in step.probe]
+def _mark_probe(step: Step) -> list[Any]:
+    return [mark_pickled(sample, _choose_pickling(step)) for sample in step.probe]
 
 
 def _estimate_size(steps: Sequence[Step]) -> SizeEstimate:
     """Estimate the size of a result, either as a constant or in proportion to the input."""
-    inputs, results, spec = _seal_probe(steps[0].source), _seal_probe(steps[-1]), steps[-1].spec
+    inputs = _mark_probe(steps[0].source)
+    results = _mark_probe(steps[-1])
+    spec = steps[-1].spec
     sizes = [count_bytes(result) for result in results]
     slack, alignment = (4096, 64) if spec.kind is None else (0, spec.dtype.itemsize)
-    before, after = list(map(_find_size, inputs)), list(map(_find_size, results))
-    if before != after and all(each == after[0] for each in after):
+    before = list(map(_find_size, inputs))
+    after = list(map(_find_size, results))
+    if before != after and all(size == after[0] for size in after):
         return SizeEstimate(max(sizes) + slack, 0, alignment)
-    growth = max(size / max(count_bytes(each), 1) for each, size in zip(inputs, sizes, strict=True))
+    growth = max(
+        size / max(count_bytes(sample), 1) for sample, size in zip(inputs, sizes, strict=True)
+    )
     return SizeEstimate(slack, growth, alignment)
 
 

@@ -24,7 +24,8 @@ from ffcv_bridge.utils.trees import copy_sample, map_leaves
 SAMPLES = 4
 _MAX_SEARCHED = 256  # How many samples to search for undamaged ones, unless damage is skipped.
 # Probes skip larger images if smaller ones are near, as they would take much time and memory.
-_HUGE_PIXELS, _HUGE_FILE_BYTES = 1 << 22, 1 << 22
+_HUGE_PIXELS = 1 << 22
+_HUGE_FILE_BYTES = 1 << 22
 
 
 class Prober:
@@ -34,7 +35,8 @@ class Prober:
     """
 
     def __init__(self, resources: Resources, batch_size: int) -> None:
-        self.resources, self.batch_size = resources, batch_size
+        self.resources = resources
+        self.batch_size = batch_size
 
     @property
     def indices(self) -> np.ndarray:
@@ -84,8 +86,11 @@ class DatasetProber(Prober):
         skips_damage: bool = False,
     ) -> None:
         super().__init__(resources, batch_size)
-        self._readers, self._skips_damage = readers, skips_damage
-        self._storage, self._fields, self._eligible = storage, fields, eligible
+        self._readers = readers
+        self._skips_damage = skips_damage
+        self._storage = storage
+        self._fields = fields
+        self._eligible = eligible
         self._images: dict[str, Any] = {}
 
     @cached_property
@@ -134,7 +139,7 @@ class DatasetProber(Prober):
         with self._load(batch):
             damaged = dict(field.find_damage(indices, batch.pages))
         rows = np.delete(np.arange(len(indices)), list(damaged))
-        readers: list[Task] = [each for each in self._readers if each.field is field]
+        readers: list[Task] = [reader for reader in self._readers if reader.field is field]
         readers += [make_image_reader(field, f"Field {field.name!r}")] if field.holds_images else []
         for reader in readers if len(rows) else ():
             batch = self._make_unkeyed_batch(indices[rows])
@@ -154,7 +159,9 @@ class DatasetProber(Prober):
     def forget_large_images(self) -> None:
         """Drop large cached images. Small ones are kept, to save decoding them at each epoch."""
         limit = 3 * _HUGE_PIXELS
-        self._images = {name: it for name, it in self._images.items() if count_bytes(it) < limit}
+        self._images = {
+            name: images for name, images in self._images.items() if count_bytes(images) < limit
+        }
 
     def _make_unkeyed_batch(self, indices: np.ndarray) -> InFlightBatch:
         return InFlightBatch(indices, np.zeros(len(indices), np.uint64), self.resources)
@@ -165,7 +172,8 @@ class DatasetProber(Prober):
 
     @contextmanager
     def _load(self, batch: InFlightBatch) -> Iterator[None]:
-        order, readers = (batch.indices, len(batch.indices)), self.resources.readers
+        order = (batch.indices, len(batch.indices))
+        readers = self.resources.readers
         with self._storage.open_pages(*order, self._fields, readers) as batch.pages:
             batch.load_pages()
             yield
@@ -182,7 +190,9 @@ def _bring_other_shape_forward(indices: np.ndarray, field: StoredField) -> None:
 
 def are_alike(samples: Any) -> bool:
     """Whether the probe samples can be stacked."""
-    return not isinstance(samples, list) or all(_are_alike(it, samples[0]) for it in samples)
+    return not isinstance(samples, list) or all(
+        _are_alike(sample, samples[0]) for sample in samples
+    )
 
 
 def equalize_sizes(samples: Any) -> Any:

@@ -41,7 +41,9 @@ def synchronize(graph: Graph, context: Context) -> Graph:
     stages = _assign_stages(graph.steps)
     # Probes are dropped here, as they would keep images alive for the whole epoch.
     return graph.rewrite(
-        lambda it, inputs: Step(it.entry, inputs, it.action, it.spec, it.rows, stage=stages[it])
+        lambda step, inputs: Step(
+            step.entry, inputs, step.action, step.spec, step.rows, stage=stages[step]
+        )
     )
 
 
@@ -117,7 +119,7 @@ def _make_programs(action: CompiledTogether) -> RunOrFallBack:
 def _make_fallbacks(action: Compiled) -> list[Fallback]:
     """Return one for each result of the program, or none."""
     fallbacks = []
-    for ending in [each.replaced for each, _ in action.branches] or [()]:
+    for ending in [branch.replaced for branch, _ in action.branches] or [()]:
         steps = None if action.replaced is None or ending is None else action.replaced + ending
         if (pickled := pickle_fallback(steps)) is None:
             return []
@@ -171,7 +173,7 @@ def _make_calls(graph: Graph, context: Context, step: Step, last: Step) -> Step:
     if picks and (len(graph.users[step.source]) > 1 or not is_ours):
         last = _duplicate(last)
     for part, task in place_calls(steps, users, context):
-        rows = tuple(row for each in part for row in each.rows)
+        rows = tuple(row for member in part for row in member.rows)
         action = RunIfPicked(task, picks) if picks else task
         last = replace(part[-1], inputs=(last,), action=action, rows=rows)
     return last
@@ -209,7 +211,8 @@ def _assign_stages(steps: Sequence[Step]) -> dict[Step, int]:
 
 def _list_ready(waiting: Sequence[Step], done: Iterable[Step], is_on_caller: bool) -> list[Step]:
     """Return the steps that one thread can run or start now, without waiting for another."""
-    ready, known = [], set(done)
+    ready = []
+    known = set(done)
     for step in waiting:
         placement = step.task.placement
         if (placement is Placement.CALLER) == is_on_caller and known.issuperset(step.inputs):

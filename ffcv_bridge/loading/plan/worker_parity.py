@@ -35,7 +35,7 @@ MakeChain = Callable[[Sequence[Call]], Chain]
 
 
 @dataclass(frozen=True)
-class Baseline:
+class WorkerBaseline:
     """A chain, and what it gave for the probe samples both here and in a worker."""
 
     pickled: PickledChain
@@ -89,7 +89,7 @@ def differs_in_workers(
             is_repeatable = are_close(here, _run_here(copy_chain(), item))
             return is_repeatable and _repeats_in_new_worker(context, remote, item, there)
         if round_number == 0 and len(there) == len(samples):
-            baseline = Baseline(pickled, make_chain, calls, item, there)
+            baseline = WorkerBaseline(pickled, make_chain, calls, item, there)
         deadline = deadline or time.monotonic() + _MAX_SECONDS
         if time.monotonic() > deadline:
             break
@@ -101,7 +101,7 @@ def differs_in_workers(
 
 def _copy_chain(context: Context, make_chain: MakeChain, calls: Sequence[Call]) -> Chain:
     copies = [replace(call, transform=context.prober.copy(call.transform)) for call in calls]
-    share_generators([each.transform for each in copies])  # As the originals do.
+    share_generators([call.transform for call in copies])  # As the originals do.
     return make_chain(merge_generators(copies))
 
 
@@ -115,7 +115,7 @@ def _make_item(work: SampleWork, samples: list[Any], round_number: int) -> WorkI
         [hash_name(round_number, row, position) for position in range(len(work.sites))]
         for row in range(len(samples))
     ]
-    return WorkItem(samples, keys, [[]] * len(samples), False, work.result_sealing)
+    return WorkItem(samples, keys, [[]] * len(samples), False, work.result_pickling)
 
 
 def _run_in_worker(workers: Workers, chain: PickledChain, item: WorkItem) -> Any:

@@ -52,9 +52,14 @@ class Epoch(Iterator[tuple[Any, ...]]):
         batches_ahead: int,
         on_damage: Callable[[int, DataError], None] | None,
     ) -> None:
-        self._order, self._keys, self._batch_size = order, keys, batch_size
-        self._schedule, self._resources = schedule, resources
-        self._progress, self._on_damage, self._reload = progress, on_damage, reload
+        self._order = order
+        self._keys = keys
+        self._batch_size = batch_size
+        self._schedule = schedule
+        self._resources = resources
+        self._progress = progress
+        self._on_damage = on_damage
+        self._reload = reload
         self._waiting = iter(range(0, len(order), batch_size))
         self.indices = np.zeros(0, np.int64)  # The sample indices of the last batch returned.
         self.is_empty = not len(order)
@@ -128,7 +133,8 @@ class Epoch(Iterator[tuple[Any, ...]]):
 
     def _admit(self) -> None:
         if (start := next(self._waiting, None)) is not None:
-            rows, number = slice(start, start + self._batch_size), start // self._batch_size
+            rows = slice(start, start + self._batch_size)
+            number = start // self._batch_size
             samples = self._order[rows], self._keys[rows]
             batch = InFlightBatch(*samples, self._resources, self._pages, self._stopped, number)
             self._queues[0].put(batch)

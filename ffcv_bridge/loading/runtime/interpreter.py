@@ -74,12 +74,14 @@ class Interpreter:
         batch.values = {step: batch.resolve(value) for step, value in batch.values.items()}
         if not batch.damaged:
             return
-        damaged, batch.damaged = batch.damaged, {}
+        damaged = batch.damaged
+        batch.damaged = {}
         if not self.skips_damage:
             raise damaged[min(damaged)]
         batch.skipped += [(int(batch.indices[row]), error) for row, error in damaged.items()]
         keep = np.isin(np.arange(len(batch.indices)), list(damaged), invert=True)
-        batch.indices, batch.keys = batch.indices[keep], batch.keys[keep]
+        batch.indices = batch.indices[keep]
+        batch.keys = batch.keys[keep]
         batch.values = {step: _select_rows(value, keep) for step, value in batch.values.items()}
 
 

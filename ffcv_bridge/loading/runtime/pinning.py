@@ -39,7 +39,7 @@ class Uploads:
         result = tensor.to(device, non_blocking=True)
         event = torch.cuda.current_stream(device).record_event()
         with self._lock:
-            self._running = [each for each in self._running if not each[0].query()]
+            self._running = [upload for upload in self._running if not upload[0].query()]
             self._running.append((event, tensor))
         return result
 

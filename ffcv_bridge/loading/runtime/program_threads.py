@@ -19,7 +19,8 @@ from ffcv_bridge.utils.stopping import Stop
 from ffcv_bridge.utils.threads import Threads
 
 # For fewer bytes, waking a thread or claiming a part takes too long for the work that it brings.
-_BYTES_PER_THREAD, _BYTES_PER_PART = 1 << 20, 1 << 18
+_BYTES_PER_THREAD = 1 << 20
+_BYTES_PER_PART = 1 << 18
 _PARTS_PER_THREAD = 2  # A thread that ends early goes on to the next batch, so few are needed.
 
 
@@ -35,7 +36,8 @@ class ProgramThreads(Threads):
         self, priority: int, program: Program, frames: np.ndarray, size: int, stop: Stop, kept: Any
     ) -> Future[None]:
         """Queue a run that reads and writes `size` bytes. `kept` stays alive until it has ended."""
-        rows, kept = self._rows or RowQueue(), (program, frames, stop, kept)
+        rows = self._rows or RowQueue()
+        kept = (program, frames, stop, kept)
         parts = min(2 + size // _BYTES_PER_PART, _PARTS_PER_THREAD * self.count, len(frames))
         call = *program.locate(), find_address(frames), len(frames)
         future: Future[None] = Future()
@@ -45,7 +47,7 @@ class ProgramThreads(Threads):
             self._notice_change()
             if not parts or (job := rows.find_free_job()) == NO_JOB:
                 shares = np.array_split(frames, max(min(parts, self.count), 1))
-                runs = [partial(_run, program, each, stop, kept) for each in shares]
+                runs = [partial(_run, program, share, stop, kept) for share in shares]
                 return self.submit_all(priority, runs)
             self._jobs[job] = future, kept
             rows.post(job, priority, parts, stop.address, *call)

@@ -17,12 +17,15 @@ from ffcv_bridge.compiler.kernels.vm.intrinsics import call, intrinsic, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import find_function, helper
 
 CAPACITY = 16
-NO_JOB, OUTRANKED, NEEDS_TRIMMING = -1, -2, -3
+NO_JOB = -1
+OUTRANKED = -2
+NEEDS_TRIMMING = -3
 
 # The words of a job. One more word after the jobs holds the limit: see `RowQueue.set_limit`.
 _UNCLAIMED, _UNFINISHED, _IS_TAKEN, _PRIORITY, _PARTS, _STOP_FLAG = range(6)
 _INTERPRETER, _INSTRUCTIONS, _LENGTH, _FRAMES, _COUNT = range(6, 11)
-_WORDS, _FRAME_BYTES = 16, FRAME.itemsize
+_WORDS = 16
+_FRAME_BYTES = FRAME.itemsize
 _LIMIT = CAPACITY * _WORDS
 
 
@@ -31,13 +34,14 @@ class RowQueue:
 
     def __init__(self) -> None:
         self._words = np.zeros(_LIMIT + 1, np.int64)
-        self._address, self._view = self._words.ctypes.data, self._words.data
+        self._address = self._words.ctypes.data
+        self._view = self._words.data
         self._post = _POST.ctypes
         self._serve = _SERVE.ctypes
 
     def find_free_job(self) -> int:
         return next(
-            (it for it in range(CAPACITY) if not self._view[it * _WORDS + _IS_TAKEN]), NO_JOB
+            (slot for slot in range(CAPACITY) if not self._view[slot * _WORDS + _IS_TAKEN]), NO_JOB
         )
 
     def post(self, job: int, priority: int, parts: int, stop_flag: int, *call: int) -> None:
@@ -84,19 +88,22 @@ def _exchange(typing_context: Any, address: Any, value: Any) -> Any:
 
 def _post(job: int, parts: int) -> int:
     words = pointer(job, np.int64)
-    words[_IS_TAKEN], words[_UNFINISHED] = 1, parts
+    words[_IS_TAKEN] = 1
+    words[_UNFINISHED] = parts
     return _exchange(job + 8 * _UNCLAIMED, parts)
 
 
 def _serve(table: int, scratch: int) -> int:
-    last, needs_trimming = NO_JOB, False
+    last = NO_JOB
+    needs_trimming = False
     while True:
         job = _choose_job(table)
         if job < 0:
             return job
         if needs_trimming and job != last:
             return NEEDS_TRIMMING
-        last, address = job, table + 8 * _WORDS * job
+        last = job
+        address = table + 8 * _WORDS * job
         unclaimed = fetch_add(address + 8 * _UNCLAIMED, -1)
         if unclaimed > 0:
             needs_trimming = _run_part(address, unclaimed, scratch)
@@ -106,11 +113,14 @@ def _serve(table: int, scratch: int) -> int:
 
 @helper
 def _choose_job(table: int) -> int:
-    words, best, priority = pointer(table, np.int64), NO_JOB, sys.maxsize
+    words = pointer(table, np.int64)
+    best = NO_JOB
+    priority = sys.maxsize
     for job in range(CAPACITY):
         start = job * _WORDS
         if words[start + _UNCLAIMED] > 0 and words[start + _PRIORITY] < priority:
-            best, priority = job, words[start + _PRIORITY]
+            best = job
+            priority = words[start + _PRIORITY]
     return OUTRANKED if best != NO_JOB and priority >= words[_LIMIT] else best
 
 
@@ -120,8 +130,11 @@ def _run_part(address: int, unclaimed: int, scratch: int) -> bool:
     job = pointer(address, np.int64)
     if pointer(job[_STOP_FLAG], np.int64)[0]:
         return False
-    part, parts, count = job[_PARTS] - unclaimed, job[_PARTS], job[_COUNT]
-    start, stop = count * part // parts, count * (part + 1) // parts
+    part = job[_PARTS] - unclaimed
+    parts = job[_PARTS]
+    count = job[_COUNT]
+    start = count * part // parts
+    stop = count * (part + 1) // parts
     frames = job[_FRAMES] + start * _FRAME_BYTES
     arguments = job[_INSTRUCTIONS], job[_LENGTH], frames, stop - start, scratch
     return call(job[_INTERPRETER], arguments) != 0

@@ -39,9 +39,9 @@ class Stage:
         """Put each step's value in `values`. A task gets only the values that it reads."""
         for step in self.steps:
             with allocating_for_upload() if step in self.uploaded else nullcontext():
-                values[step] = step.task.run(batch, *[values[each] for each in step.inputs])
-            for each in self.frees.get(step, ()):
-                del values[each]
+                values[step] = step.task.run(batch, *[values[source] for source in step.inputs])
+            for finished in self.frees.get(step, ()):
+                del values[finished]
 
 
 @dataclass(frozen=True)

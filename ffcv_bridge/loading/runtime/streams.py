@@ -66,7 +66,7 @@ class _TrackedValues:
     def __setitem__(self, step: Any, value: Any) -> None:
         self.batch.values[step] = value
         if not (isinstance(value, Pending) or all(map(_is_on_host, list_leaves(value)))):
-            current = [torch.cuda.current_stream(each.device) for each in self.streams]
+            current = [torch.cuda.current_stream(own.device) for own in self.streams]
             self.batch.events[step] = [stream.record_event() for stream in current]
 
     def __getitem__(self, step: Any) -> Any:

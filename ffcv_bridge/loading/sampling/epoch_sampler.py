@@ -72,7 +72,8 @@ class EpochSampler:
 
     def __len__(self) -> int:
         self.follow_changes()
-        order, ranks = self._loader.traversal_order, self.find_rank()[1] if self._splits else 1
+        order = self._loader.traversal_order
+        ranks = self.find_rank()[1] if self._splits else 1
         if isinstance(sampler := self._sampler, Sized):
             return self._count_per_rank(len(sampler), ranks)
         if is_builtin(order) and self._find_preset_shard() is None:
@@ -84,19 +85,22 @@ class EpochSampler:
 
     def follow_changes(self) -> None:
         """Update the order for any loader attributes that were assigned since the last call."""
-        loader, is_new_order = self._loader, self._loader.traversal_order is not self._order
+        loader = self._loader
+        is_new_order = self._loader.traversal_order is not self._order
         if is_new_order:
             order = loader.traversal_order = make_order(loader, loader.traversal_order, None)
             loader.sampler = order.sampler if isinstance(order, Sampled) else None
         elif loader.sampler is not self._sampler and isinstance(loader.sampler, Iterable | None):
             loader.traversal_order = make_order(loader, "sequential", loader.sampler)
-        order, has_new_indices = loader.traversal_order, loader.indices is not self._indices
+        order = loader.traversal_order
+        has_new_indices = loader.indices is not self._indices
         if has_new_indices:
             indices = read_indices(loader.indices, int(loader.reader.num_samples))
             loader.indices = order.indices = indices
             _refresh_stock_order(order)
         if has_new_indices or order is not self._order:
-            self._length, self.has_changed = None, True
+            self._length = None
+            self.has_changed = True
             self._is_restricted = not (is_new_order or is_builtin(order) or type(order) is Sampled)
         if loader.seed != self._seed:
             order.seed = loader.seed
@@ -104,7 +108,9 @@ class EpochSampler:
 
     def _record_settings(self) -> None:
         loader = self._loader
-        self._order, self._indices, self._seed = loader.traversal_order, loader.indices, loader.seed
+        self._order = loader.traversal_order
+        self._indices = loader.indices
+        self._seed = loader.seed
         self._sampler = self._order.sampler if isinstance(self._order, Sampled) else None
 
     def find_rank(self) -> tuple[int, int]:
@@ -210,7 +216,9 @@ class EpochSampler:
 
     def _sample_order(self, epoch: int) -> np.ndarray:
         """Seed every generator that the order uses, so that all ranks and resumed runs agree."""
-        loader, order, sampler = self._loader, self._order, self._sampler
+        loader = self._loader
+        order = self._order
+        sampler = self._sampler
         is_from_torch = type(sampler).__module__.startswith("torch.utils.data.")
         is_stock = is_builtin(order) or name_ffcv_class(type(order)) is not None
         is_known = is_from_torch or type(sampler) in _LISTS or is_stock

@@ -41,7 +41,8 @@ class Progress:
 
     def check_order(self, shards: Shards) -> None:
         """Raise ValueError unless `shards` begins with exactly the samples that were consumed."""
-        length, checksum = shards.rows.shape[1], self.checksum
+        length = shards.rows.shape[1]
+        checksum = self.checksum
         if checksum and checksum[1] != shards.sampler_rank:  # Other ranks' samples are unknown.
             return
         if self.position > length:
@@ -72,10 +73,13 @@ class Cursor:
         """Move to the start of `epoch`, unless a state loaded for that epoch is pending."""
         self.was_moved = True
         if self._find_loaded(epoch) is None:
-            self.progress, self.is_resuming = None, False
+            self.progress = None
+            self.is_resuming = False
 
     def load(self, progress: Progress) -> None:
-        self.progress, self.is_resuming, self.was_moved = progress, True, True
+        self.progress = progress
+        self.is_resuming = True
+        self.was_moved = True
 
     def find_position(self, epoch: int) -> int:
         """Return the position from which `epoch` would run."""
@@ -93,7 +97,8 @@ class Cursor:
         return progress
 
     def begin(self, progress: Progress) -> None:
-        self.progress, self.is_resuming = progress, False
+        self.progress = progress
+        self.is_resuming = False
         self.epochs_begun += 1
 
     def _find_loaded(self, epoch: int) -> Progress | None:
@@ -107,9 +112,11 @@ def digest_indices(indices: np.ndarray) -> str:
 
 def write_state(identity: Mapping[str, Any], seed: int, progress: Progress) -> dict[str, Any]:
     """Return a state dict. `identity` holds the settings that a loader must match to load it."""
-    epoch, position = int(progress.epoch), progress.position
+    epoch = int(progress.epoch)
+    position = progress.position
     if progress.is_finished:
-        epoch, position = epoch + 1, 0
+        epoch = epoch + 1
+        position = 0
     place = {"seed": int(seed), "epoch": epoch, "position": position}
     checksum = dict(zip(_CHECKSUM, progress.checksum or (), strict=False))
     return {"version": VERSION, **identity, **place, **checksum}

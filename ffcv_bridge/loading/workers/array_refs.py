@@ -26,20 +26,20 @@ from ffcv_bridge.compiler.ir.samples import (
 from ffcv_bridge.utils.trees import Jpeg, copy_sample, map_leaves
 
 Slot = tuple[int, int]  # The offsets at which some free memory starts and stops.
-Sealing = bool | tuple[bool, ...]  # Whether to seal a sample, or else each item of its tuple.
+Pickling = bool | tuple[bool, ...]  # Whether to pickle a sample, or else each item of its tuple.
 
 
 @dataclass(frozen=True)
-class Sealed:
+class PickledSample:
     """A value that is pickled whole. In a buffer, its images and tensors would lose their class."""
 
     value: Any
 
 
-def seal(sample: Any, sealing: Sealing) -> Any:
-    if isinstance(sealing, tuple):
-        return tuple(map(seal, sample, sealing))
-    return Sealed(sample) if sealing else sample
+def mark_pickled(sample: Any, pickling: Pickling) -> Any:
+    if isinstance(pickling, tuple):
+        return tuple(map(mark_pickled, sample, pickling))
+    return PickledSample(sample) if pickling else sample
 
 
 class ArrayRef(NamedTuple):
@@ -116,7 +116,9 @@ def count_bytes(tree: Any) -> int:
         return sum(map(count_bytes, tree))
     if type(tree) is np.ndarray and not tree.dtype.hasobject:  # A shortcut for the usual leaf.
         return tree.nbytes
-    leaves = (to_array(it) if isinstance(it, Image.Image) else it for it in _list_leaves(tree))
+    leaves = (
+        to_array(leaf) if isinstance(leaf, Image.Image) else leaf for leaf in _list_leaves(tree)
+    )
     return sum(getattr(_as_array_or_tensor(leaf), "nbytes", 0) for leaf in leaves)
 
 
@@ -138,7 +140,9 @@ def put(
         if 0 < tree.nbytes <= stop - start and not start % tree.itemsize:
             np.ndarray(tree.shape, tree.dtype, memory, start)[...] = tree
             return ArrayRef(start, tree.shape, tree.dtype)
-    number, start, stop = -1, 0, 0
+    number = -1
+    start = 0
+    stop = 0
 
     def reserve(shape: tuple[int, ...], dtype: Any) -> ArrayRef | None:
         nonlocal number, start, stop
@@ -152,8 +156,8 @@ def put(
         return ref
 
     def put_leaf(leaf: Any) -> Any:
-        if type(leaf) is Sealed:
-            return Sealed(map_leaves(_copy_pixels, leaf.value))
+        if type(leaf) is PickledSample:
+            return PickledSample(map_leaves(_copy_pixels, leaf.value))
         if isinstance(pending := defer(leaf) or leaf, Deferred):
             if (ref := reserve(*pending.describe_memory())) is None:
                 return pending.evaluate()
@@ -184,17 +188,17 @@ def _copy_pixels(leaf: Any) -> Any:
 def list_array_bytes(tree: Any) -> list[int]:
     """Return the size of each leaf that `put` would write."""
     arrays = map(_as_array_or_tensor, _list_leaves(tree))
-    return [each.nbytes for each in arrays if each is not None]
+    return [array.nbytes for array in arrays if array is not None]
 
 
 def take(tree: Any, memory: np.ndarray, base: int = 0) -> Any:
     """Replace each `ArrayRef` in `tree` by a view of `memory`, which starts at offset `base`.
 
-    This undoes `put` and `seal`.
+    This undoes `put` and `mark_pickled`.
     """
 
     def take_leaf(leaf: Any) -> Any:
-        if type(leaf) is Sealed:
+        if type(leaf) is PickledSample:
             return leaf.value
         return leaf.shift(-base).view(memory) if isinstance(leaf, ArrayRef) else leaf
 
@@ -202,7 +206,9 @@ def take(tree: Any, memory: np.ndarray, base: int = 0) -> Any:
 
 
 def shift(tree: Any, distance: int) -> Any:
-    return _map_leaves(lambda it: it.shift(distance) if isinstance(it, ArrayRef) else it, tree)
+    return _map_leaves(
+        lambda leaf: leaf.shift(distance) if isinstance(leaf, ArrayRef) else leaf, tree
+    )
 
 
 def _as_array_or_tensor(leaf: Any) -> Any:

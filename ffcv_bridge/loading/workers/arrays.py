@@ -81,7 +81,10 @@ def map_regions(regions: Sequence[Region]) -> list[np.ndarray]:
     for file, offset, size, shares_writes in regions:
         ends[file, shares_writes] = max(ends.get((file, shares_writes), 0), offset + size)
     maps = {key: map_file(*key, end) for key, end in ends.items()}
-    return [maps[it.file, it.shares_writes][it.offset :][: it.size] for it in regions]
+    return [
+        maps[region.file, region.shares_writes][region.offset :][: region.size]
+        for region in regions
+    ]
 
 
 class ArrayStore:
@@ -109,7 +112,9 @@ class ArrayStore:
     def finish_plan(self) -> None:
         """Free the snapshots that this plan did not use. Arrays may change after this call."""
         self._snapshots = {key: region for key, (region, _) in self._found.items()}
-        self._found, self._file, self._mappings = {}, None, None
+        self._found = {}
+        self._file = None
+        self._mappings = None
 
     def close(self) -> None:
         self._found = {}
@@ -124,7 +129,8 @@ class ArrayStore:
                 return earlier
         self._file = self._file or _SnapshotFile(create_memory_file())
         offset = -(-os.fstat(self._file.descriptor).st_size // 64) * 64
-        content, done = memoryview((ctypes.c_char * span.size).from_address(span.address)), 0
+        content = memoryview((ctypes.c_char * span.size).from_address(span.address))
+        done = 0
         while done < span.size:
             done += os.pwrite(self._file.descriptor, content[done:], offset + done)
         return Region(self._file, offset, span.size, shares_writes=False)
@@ -150,7 +156,8 @@ class _Mapping:
     def __init__(self, line: str) -> None:
         addresses, permissions, offset, _, inode, self._path = [*line.split(None, 5), ""][:6]
         self.addresses = range(*(int(end, 16) for end in addresses.split("-")))
-        self.offset, self._inode = int(offset, 16), int(inode)
+        self.offset = int(offset, 16)
+        self._inode = int(inode)
         self.is_writable = "w" in permissions
 
     def open(self) -> OpenFile:

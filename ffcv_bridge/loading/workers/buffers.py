@@ -22,7 +22,8 @@ from ffcv_bridge.utils.undoing import Undo
 _MIN_BYTES = 1 << 16
 # A block this large is pooled only if it is at most twice a size that is requested a few times in
 # an epoch. Otherwise one huge image would hold on to its memory for ever.
-_LARGE_BYTES, _MIN_REQUESTS = 1 << 26, 3
+_LARGE_BYTES = 1 << 26
+_MIN_REQUESTS = 3
 _SEGMENT_BYTES = 1 << 28
 _MADV_REMOVE = 9
 _MADV_HUGEPAGE = 14
@@ -100,7 +101,8 @@ class Buffers:
 
     def start_epoch(self) -> None:
         """Free the large blocks that the last epoch seldom used, and reset the request counts."""
-        requests, self._requests = dict(self._requests), Counter()
+        requests = dict(self._requests)
+        self._requests = Counter()
         common = (capacity for capacity, count in requests.items() if count >= _MIN_REQUESTS)
         self._common_bytes = max(common, default=0)
         for (capacity, _), spare in list(self._spare.items()):
@@ -209,7 +211,7 @@ class SharedBuffers(Buffers):
             super()._release(block)
 
     def _find_segment(self, address: int) -> _Segment | None:
-        return next((each for each in self._segments if address in each.addresses), None)
+        return next((segment for segment in self._segments if address in segment.addresses), None)
 
     def _make_block(self, capacity: int, is_for_upload: bool) -> Block:
         """A fork neither copies nor detaches shared pages, so any of them can be pinned."""
@@ -218,7 +220,8 @@ class SharedBuffers(Buffers):
                 return Block(self._freed[capacity].pop().memory, is_for_upload)
             if len(self._unused) < capacity:
                 self._grow(capacity)
-            memory, self._unused = self._unused[:capacity], self._unused[capacity:]
+            memory = self._unused[:capacity]
+            self._unused = self._unused[capacity:]
             return Block(memory, is_for_upload)
 
     def _grow(self, capacity: int) -> None:

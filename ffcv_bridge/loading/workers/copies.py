@@ -23,18 +23,18 @@ def copy_for_probing(transform: Any, store: arrays.ArrayStore) -> Any:
     if inspect.isfunction(transform):  # `deepcopy` returns functions unchanged.
         return transform
     contents = list(walk(transform))
-    memo = {id(each): each for each in contents if stays_in_main_process(each)}
+    memo = {id(value): value for value in contents if stays_in_main_process(value)}
     memo |= copy_twisters(contents)
     located = []
-    for each in () if resizes_arrays(contents) else contents:
-        if (span := _find_large_span(each)) is not None:
+    for array in () if resizes_arrays(contents) else contents:
+        if (span := _find_large_span(array)) is not None:
             with contextlib.suppress(OSError, TypeError):  # It is then copied in full.
-                if region := store.locate(span, each.nbytes):
-                    located.append((each, span, region._replace(shares_writes=False)))
+                if region := store.locate(span, array.nbytes):
+                    located.append((array, span, region._replace(shares_writes=False)))
     with contextlib.suppress(Exception):
         memories = arrays.map_regions([region for _, _, region in located])
-        for (each, span, _), memory in zip(located, memories, strict=True):
-            memo[id(each)] = _view_like(each, span, memory)
+        for (array, span, _), memory in zip(located, memories, strict=True):
+            memo[id(array)] = _view_like(array, span, memory)
         result = copy.deepcopy(transform, memo)
         for module in filter(has_trainer, contents):
             vars(memo.get(id(module), module))["_trainer"] = module._trainer

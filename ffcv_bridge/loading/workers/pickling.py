@@ -30,10 +30,10 @@ _registry_lock = make_global_lock()
 def list_modules(contents: Sequence[Any]) -> set[str]:
     """Return the names of the modules in `contents`, and of its classes' and functions' modules."""
     names = set()
-    for each in contents:
-        is_module = issubclass(type(each), type(sys))
-        is_code = issubclass(type(each), type | FunctionType)
-        name = each.__name__ if is_module else each.__module__ if is_code else None
+    for value in contents:
+        is_module = issubclass(type(value), type(sys))
+        is_code = issubclass(type(value), type | FunctionType)
+        name = value.__name__ if is_module else value.__module__ if is_code else None
         if isinstance(name, str) and name in sys.modules:
             names.add(name)
     return names
@@ -99,7 +99,8 @@ class _MainObjectNumber(int):
 class _TransformPickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, store: arrays.ArrayStore, maps_large: bool) -> None:
         super().__init__(file)
-        self._store, self._maps_large = store, maps_large
+        self._store = store
+        self._maps_large = maps_large
         self.regions: list[arrays.Region] = []
         self.main_objects: list[Any] = []
         self.shared: list[Any] = []
@@ -201,7 +202,8 @@ class PackedException:
                 if isinstance(error, tuple):
                     cls, arguments, attributes = error
                     error = cls.__new__(cls)
-                    error.args, error.__dict__ = arguments, attributes
+                    error.args = arguments
+                    error.__dict__ = attributes
                 if f"{type(error).__name__}: {error}" == self._summary:
                     return error
             except Exception:

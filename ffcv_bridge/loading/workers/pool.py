@@ -75,10 +75,13 @@ class _Worker:
     tokens: set[int] = field(default_factory=set)
 
     def send(self, chain: PickledChain, forget: set[int], item: WorkItem) -> None:
-        load, files = None, {}
+        load = None
+        files = {}
         if chain.token not in self.tokens:
             regions = chain.pickled.regions
-            files = {file: n for n, file in enumerate(dict.fromkeys(it.file for it in regions))}
+            files = {
+                file: n for n, file in enumerate(dict.fromkeys(region.file for region in regions))
+            }
             regions = [region._replace(file=files[region.file]) for region in regions]
             load = Load(chain.pickled.data, chain.process_state, regions, len(files))
         request = Request(chain.token, load, forget, item)
@@ -138,7 +141,8 @@ class Workers:
         contents = list(walk(calls))
         if obstacle := find_obstacle(contents, owner):
             raise Unsendable(obstacle)
-        modules, keeps_sizes = list_modules(contents), not resizes_arrays(contents)
+        modules = list_modules(contents)
+        keeps_sizes = not resizes_arrays(contents)
         environment = {name: value for name, value in os.environ.items() if name not in ONE_THREAD}
         process_state = ProcessState(
             sys.path[:], os.getcwd(), environment, torch.get_default_dtype()
@@ -196,7 +200,8 @@ class Workers:
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            workers, self._all = self._all, []
+            workers = self._all
+            self._all = []
         for worker in workers:
             worker.process.kill()
         while not self._idle.empty():
@@ -228,7 +233,8 @@ class Workers:
         for worker in reversed(waiting):
             self._idle.put(None if worker in dead else worker)
         codes = [self._reap(worker) for worker in dead]
-        is_unreported, self._has_reported_death = not self._has_reported_death, False
+        is_unreported = not self._has_reported_death
+        self._has_reported_death = False
         if codes and is_unreported:
             raise TransformError(
                 f"A worker process died {_describe_exit(codes[0])}, between two epochs.",

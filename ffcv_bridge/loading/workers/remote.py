@@ -38,13 +38,13 @@ def find_obstacle(contents: Sequence[Any], owner: int) -> str | None:
     transform that holds only other loaders, or an iterator over one, as it takes batches from them.
     """
     main_objects = list(filter(stays_in_main_process, contents))
-    iterators = [each for each in main_objects if isinstance(each, Iterator)]
-    loaders = [each for each in main_objects if isinstance(each, Iterable)]
-    own = [each for each in loaders if id(getattr(each, "_loader", each)) == owner]
+    iterators = [value for value in main_objects if isinstance(value, Iterator)]
+    loaders = [value for value in main_objects if isinstance(value, Iterable)]
+    own = [loader for loader in loaders if id(getattr(loader, "_loader", loader)) == owner]
     holds_only_others = main_objects == loaders and loaders and not own
-    if any(each not in own for each in iterators) or holds_only_others:
+    if any(iterator not in own for iterator in iterators) or holds_only_others:
         return "it holds another loader"
-    if main_objects and any(has_type(each, torch.Tensor) and each.is_cuda for each in contents):
+    if main_objects and any(has_type(value, torch.Tensor) and value.is_cuda for value in contents):
         return "it belongs to an object with tensors on a GPU, which every worker would load"
     return None
 

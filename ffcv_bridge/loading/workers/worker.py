@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ffcv_bridge.adapters.calling.calls import CallFailed, Chain, Keys, merge_generators
-from ffcv_bridge.loading.workers.array_refs import Sealing, Slot, put, seal, take
+from ffcv_bridge.loading.workers.array_refs import Pickling, Slot, mark_pickled, put, take
 from ffcv_bridge.loading.workers.arrays import Region, map_regions
 from ffcv_bridge.loading.workers.pickling import PackedException, pack_reply, unpack
 from ffcv_bridge.loading.workers.remote import Query, Remote
@@ -36,7 +36,7 @@ class WorkItem:
     keys: Sequence[Keys]
     slots: Sequence[Sequence[Slot]]
     interleave: bool
-    sealing: Sealing = False  # For the results.
+    pickling: Pickling = False  # For the results.
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def _apply_to_each(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
             result = chain.apply(copy_sample(sample), keys)  # A transform may keep its input.
             writes.append([])
             results.append(
-                put(seal(result, item.sealing), memory, slots, item.interleave, writes[-1])
+                put(mark_pickled(result, item.pickling), memory, slots, item.interleave, writes[-1])
             )
         except CallFailed as failed:
             failure = Failure(failed.position, failed.__cause__)
@@ -173,7 +173,7 @@ def _load(load: Load, connection: Connection) -> Chain:
         files = [OpenFile(recv_handle(connection)) for _ in range(load.file_count)]
     except Exception:  # The unread descriptors would be mistaken for the next request.
         os._exit(1)
-    memories = map_regions([each._replace(file=files[each.file]) for each in load.regions])
+    memories = map_regions([region._replace(file=files[region.file]) for region in load.regions])
     process_state = load.process_state
     sys.path[:] = process_state.path
     os.chdir(process_state.folder)

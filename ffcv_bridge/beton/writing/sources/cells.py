@@ -17,7 +17,7 @@ from ffcv_bridge.beton.writing.records import (
     normalize_class,
     sort_classes,
 )
-from ffcv_bridge.beton.writing.sources.rows import Row, Table
+from ffcv_bridge.beton.writing.sources.rows import Row, TableFile
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,17})")  # With a leading zero, as in 007, it is a name.
 _DECIMAL = re.compile(
@@ -62,7 +62,7 @@ def _parse_float(cell: str) -> float:
 
 
 def choose_labels(
-    table: Table, columns: list[str], separator: str | None, known: Collection[str]
+    table: TableFile, columns: list[str], separator: str | None, known: Collection[str]
 ) -> Labels:
     """`known` has other splits' class names, as all of this split's may look like numbers."""
     for name, row in () if table.has_quoting else table:
@@ -78,7 +78,7 @@ def choose_labels(
     return _choose_vector(table, columns)
 
 
-def _choose_single(table: Table, column: str, known: Collection[str]) -> Labels:
+def _choose_single(table: TableFile, column: str, known: Collection[str]) -> Labels:
     rows: dict[str, str] = {}  # The first that has each cell.
     for name, row in table:
         rows.setdefault(row[column], name)
@@ -112,7 +112,7 @@ def _check_names(rows: dict[str, str], column: str) -> None:
     )
 
 
-def _check_spelling(names: set[str], table: Table) -> None:
+def _check_spelling(names: set[str], table: TableFile) -> None:
     """Refuse two spellings of one name. A letter's case may well be what tells classes apart."""
     spellings: dict[str, str] = {}
     for name in sorted(names):
@@ -124,7 +124,7 @@ def _check_spelling(names: set[str], table: Table) -> None:
             )
 
 
-def _choose_vector(table: Table, columns: list[str]) -> Labels:
+def _choose_vector(table: TableFile, columns: list[str]) -> Labels:
     def list_cells(row: Row) -> list[str]:
         return [_FLAGS.get(row[column].lower(), row[column]) for column in columns]
 
@@ -141,7 +141,7 @@ def _choose_vector(table: Table, columns: list[str]) -> Labels:
 
 
 def _choose_tags(
-    table: Table, columns: list[str], separator: str, known: Collection[str]
+    table: TableFile, columns: list[str], separator: str, known: Collection[str]
 ) -> Labels:
     def split(row: Row) -> set[str]:
         tags = (tag for column in columns for tag in row[column].split(separator))

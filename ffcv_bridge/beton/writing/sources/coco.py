@@ -26,7 +26,9 @@ def open_coco(path: Path, images: ImageFinder, masks: Path | None) -> Source:
         if not all(isinstance(file, str) for file in files):
             raise KeyError("file_name")
         targets, notes = _group_annotations(coco, entries, path)
-        names = {it["id"]: str(it["name"]) for it in _get_list(coco, "categories", [])}
+        names = {
+            category["id"]: str(category["name"]) for category in _get_list(coco, "categories", [])
+        }
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path} is not in COCO's format: {describe_exception(error)}. It needs a list of "

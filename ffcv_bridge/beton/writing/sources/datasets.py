@@ -91,7 +91,7 @@ def _find_classes(dataset: Any) -> list[str] | None:
     method = getattr(type(dataset), "__getitem__", None)
     if method is ConcatDataset.__getitem__:
         first, *others = map(_find_classes, dataset.datasets)
-        return first if all(it == first for it in others) else None
+        return first if all(other == first for other in others) else None
     return _find_classes(dataset.dataset) if method is Subset.__getitem__ else None
 
 

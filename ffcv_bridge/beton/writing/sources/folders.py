@@ -119,7 +119,7 @@ def _refuse_stray(path: Path) -> Sample:
 def _check_not_empty(root: Path, images: list[str]) -> None:
     if images:
         return
-    if shard := next((it for it in SHARD_SUFFIXES if any(root.glob(f"*{it}"))), None):
+    if shard := next((suffix for suffix in SHARD_SUFFIXES if any(root.glob(f"*{suffix}"))), None):
         raise ValueError(
             f"There is no image in {root}, but there are tar files. Name them all, as in "
             f"`ffcv-bridge write {root}/*{shard} OUT.beton`."

@@ -18,8 +18,14 @@ def open_hugging_face(dataset: Any, fields: Sequence[str] | None) -> Source:
     library = sys.modules["datasets"]
     if isinstance(dataset, dict):
         raise ValueError(f"The dataset has the splits {list(dataset)}. Pass one of them.")
-    features = {name: it for name, it in (dataset.features or {}).items() if _is_in(name, fields)}
-    labels = {name: it.names for name, it in features.items() if type(it) is library.ClassLabel}
+    features = {
+        name: feature for name, feature in (dataset.features or {}).items() if _is_in(name, fields)
+    }
+    labels = {
+        name: feature.names
+        for name, feature in features.items()
+        if type(feature) is library.ClassLabel
+    }
     has_transform = getattr(dataset, "format", {}).get("type") == "custom"
     files = [
         name

@@ -91,7 +91,9 @@ def _find_shared_suffix(files: list[Path], folder: Path) -> str:
     stems = list(map(_get_stem, files))
     endings = _count_endings(stems, set(stems), is_added=True)
     jpegs = {path.with_suffix("") for path in files if path.suffix.lower() in JPEG_SUFFIXES}
-    endings.update(it.suffix for it in files if it.suffix == ".png" and it.with_suffix("") in jpegs)
+    endings.update(
+        file.suffix for file in files if file.suffix == ".png" and file.with_suffix("") in jpegs
+    )
     most = max(endings.values(), default=0)
     return _choose([ending for ending, count in endings.items() if count == most], folder)
 

@@ -18,7 +18,9 @@ _FILE_NAME = "file_name"
 def find_metadata(root: Path, fields: Sequence[str] | None) -> list[Path]:
     """Return such files in `root`, or else in its subfolders. They must have a wanted field."""
     for folders in ([root], sorted(root.glob("*/"))):
-        files = [it / f"metadata.{kind}" for it in folders for kind in ("jsonl", "csv", "parquet")]
+        files = [
+            place / f"metadata.{kind}" for place in folders for kind in ("jsonl", "csv", "parquet")
+        ]
         if files := [file for file in files if file.is_file() and _is_wanted(file, fields)]:
             return files
     return []
@@ -46,7 +48,7 @@ def open_metadata(root: Path, files: list[Path]) -> Source:
     classes = scan(root)[0]
     numbers = {root / name: number for number, name in enumerate(classes)}
     parents = (record["image"].parents if "image" in record else () for record in records)
-    labels = [next((numbers[it] for it in each if it in numbers), None) for each in parents]
+    labels = [next((numbers[up] for up in chain if up in numbers), None) for chain in parents]
     if None in labels or len(set(labels)) < 2:
         return source
     source = replace(source, class_error=doubt_classes(classes))

@@ -26,7 +26,7 @@ def normalize_title(title: str) -> str:
     return "_".join(compose_accents(title).lower().split())
 
 
-class Table:
+class TableFile:
     """The rows below the first row that names the `needed` columns, of which the first has paths.
 
     A list that starts with an image has no header. Its columns are `unnamed`, or `needed`.
@@ -42,7 +42,9 @@ class Table:
         self._delimiter, self._header_row, self.titles = self._find_header(needed, unnamed)
         self.has_header = self._header_row > 0
         self.columns = list(map(normalize_title, self.titles))
-        if repeated := [it for it in self.columns if it and self.columns.count(it) > 1]:
+        if repeated := [
+            column for column in self.columns if column and self.columns.count(column) > 1
+        ]:
             raise ValueError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
         self._paths = self.columns.index(needed[0])
         try:
@@ -131,14 +133,20 @@ class Table:
             for delimiter in f"{_DELIMITERS} "
             for number, cells in islice(self._read(delimiter), _MAX_TITLE_ROWS)
         ]
-        delimited = [it for it in candidates if it[0] != " " or rank(it[2])[0] == len(needed)]
-        header = max(delimited, key=lambda it: rank(it[2]), default=(",", 0, []))
+        delimited = [
+            candidate
+            for candidate in candidates
+            if candidate[0] != " " or rank(candidate[2])[0] == len(needed)
+        ]
+        header = max(delimited, key=lambda candidate: rank(candidate[2]), default=(",", 0, []))
         titles = list(map(normalize_title, header[2]))
-        if not (missing := [it for it in needed if it not in titles]):
+        if not (missing := [title for title in needed if title not in titles]):
             return header
         first = min((number for _, number, cells in candidates if any(cells)), default=0)
-        starts = [it for it in candidates if it[1] == first and any(it[2])]
-        for delimiter, _, cells in sorted(starts, key=lambda it: len(it[2]) < 2):
+        starts = [
+            candidate for candidate in candidates if candidate[1] == first and any(candidate[2])
+        ]
+        for delimiter, _, cells in sorted(starts, key=lambda candidate: len(candidate[2]) < 2):
             if needed[0] == "image" and self._finder.has(cells[0]):
                 has_mask = len(cells) > 1 and has_image_suffix(cells[1])
                 usual = ["image", "mask" if has_mask else "label"][: len(cells)]
@@ -146,7 +154,9 @@ class Table:
         remedy = "Add a header row, or name the columns with --image-column and --label-column."
         if any(has_image_suffix(cells[0]) for _, _, cells in starts):
             remedy = "Its first line names no image that is here, so check --images."
-        elif needed[0] in titles and (others := [it for it in titles if it and it not in needed]):
+        elif needed[0] in titles and (
+            others := [title for title in titles if title and title not in needed]
+        ):
             remedy += f" To store a column as it is, pass --field image --field {others[0]}."
         raise ValueError(
             f"{self.path} has no column {missing[0]!r}, only {header[2]!r:.200}. {remedy}"

@@ -54,7 +54,9 @@ class _Reader:
             elif any(map(_is_image, group.members)) or not _is_document(group):
                 name = f"Sample {group.key} of {path}"
                 sample = fetch(name, self._parse_record, name, group.members)
-                yield _Found(path, group.key, sample, any("." in it for it in group.members))
+                yield _Found(
+                    path, group.key, sample, any("." in member for member in group.members)
+                )
 
     def _is_wanted(self, extension: str) -> bool:
         return not self._fields or _is_image(extension) or _name_field(extension) in self._fields
@@ -82,9 +84,9 @@ class _Reader:
         if len(kinds) < 2:
             return next(iter(kinds), None)
         if kinds not in self._choices:
-            colour = [it for it in kinds if open_image(contents[it]).mode in ("RGB", "RGBA")]
-            lossy = [it for it in colour or kinds if _is_lossy(it, contents[it])]
-            has_grey_jpeg = any(f".{it}" in JPEG_SUFFIXES for it in set(kinds) - set(colour))
+            colour = [kind for kind in kinds if open_image(contents[kind]).mode in ("RGB", "RGBA")]
+            lossy = [kind for kind in colour or kinds if _is_lossy(kind, contents[kind])]
+            has_grey_jpeg = any(f".{kind}" in JPEG_SUFFIXES for kind in set(kinds) - set(colour))
             likely = lossy or ([] if has_grey_jpeg else colour)
             if len(likely) != 1:
                 raise refuse(
@@ -117,11 +119,11 @@ def _name_field(extension: str) -> str:
 def _check_samples(found: Iterator[_Found], fields: Sequence[str] | None) -> Iterator[Sample]:
     """Yield the samples. One that lacks a usual member, or one of `fields`, is unreadable."""
     head = list(islice(found, _SURVEYED_SAMPLES))
-    readable = [it for it in head if isinstance(it.sample.record, dict)]
+    readable = [found for found in head if isinstance(found.sample.record, dict)]
     unlabelled = None  # The first sample, if all are images alone.
     if readable and not fields:
-        layouts = [sorted(it.sample.record) for it in readable]
-        fields = max(layouts, key=lambda it: (layouts.count(it), len(it)))
+        layouts = [sorted(found.sample.record) for found in readable]
+        fields = max(layouts, key=lambda layout: (layouts.count(layout), len(layout)))
         usual = readable[layouts.index(fields)]
         if "image" not in fields or len(fields) == 1:
             _check_convention(usual, fields, is_repeated=layouts.count(fields) > 1)
@@ -130,7 +132,9 @@ def _check_samples(found: Iterator[_Found], fields: Sequence[str] | None) -> Ite
     for current in chain(head, found):
         path, key, sample, has_dots = current
         record = sample.record
-        if isinstance(record, dict) and (absent := [it for it in fields or () if it not in record]):
+        if isinstance(record, dict) and (
+            absent := [field for field in fields or () if field not in record]
+        ):
             if path != searched:
                 _check_adjacent(searched := path, key)
             problem = f"it has no {absent[0]!r}, only {reprlib.repr(list(record))}"

@@ -16,7 +16,7 @@ from ffcv_bridge.beton.writing.sources.cells import (
     looks_numeric,
 )
 from ffcv_bridge.beton.writing.sources.files import ImageFinder
-from ffcv_bridge.beton.writing.sources.rows import Row, Table, normalize_title
+from ffcv_bridge.beton.writing.sources.rows import Row, TableFile, normalize_title
 from ffcv_bridge.beton.writing.splits import find_train_sibling
 
 _SURVEYED_ROWS = 16
@@ -40,8 +40,16 @@ def open_table(path: Path, options: TableOptions) -> Source:
     labels = _choose_labels(table, used[1:], options, train.classes if train else options.classes)
     notes = _check_filled(table, used, options.separator)
     taken = ("image", "label") if labels else ("image",)
-    columns = {f"{it}_column" if it in taken else it: it for it in table.columns if it not in used}
-    wanted = {name: it for name, it in columns.items() if it and name in (options.fields or [name])}
+    columns = {
+        f"{column}_column" if column in taken else column: column
+        for column in table.columns
+        if column not in used
+    }
+    wanted = {
+        name: column
+        for name, column in columns.items()
+        if column and name in (options.fields or [name])
+    }
     if missing := [name for name in options.fields or () if name not in (*taken, *wanted)]:
         raise ValueError(f"{path} has no column {missing[0]!r}, only {table.columns!r:.200}.")
     parsers = _choose_parsers(table, wanted.values(), used[0], options, notes)
@@ -68,20 +76,20 @@ def names_files(column: str, values: Iterable[object], finder: ImageFinder) -> b
     return False
 
 
-def _open(path: Path, options: TableOptions) -> tuple[Table, list[str]]:
+def _open(path: Path, options: TableOptions) -> tuple[TableFile, list[str]]:
     """Return the table, with its column of images and those of labels."""
     used = list(map(normalize_title, (options.image_column, *options.label_columns)))
-    table = Table(path, used, options.images, options.fields or ())
+    table = TableFile(path, used, options.images, options.fields or ())
     return table, [column for column in used if table.has_header or column in table.columns]
 
 
 def _choose_labels(
-    table: Table, columns: list[str], options: TableOptions, known: Sequence[str]
+    table: TableFile, columns: list[str], options: TableOptions, known: Sequence[str]
 ) -> Labels | None:
     return choose_labels(table, columns, options.separator, known) if columns else None
 
 
-def _check_filled(table: Table, used: list[str], separator: str | None) -> list[str]:
+def _check_filled(table: TableFile, used: list[str], separator: str | None) -> list[str]:
     """Refuse a row without an image, and return a warning for the first without a label."""
     notes: list[str] = []
     for name, row in table:
@@ -93,7 +101,7 @@ def _check_filled(table: Table, used: list[str], separator: str | None) -> list[
 
 
 def _choose_parsers(
-    table: Table, columns: Collection[str], paths: str, options: TableOptions, notes: list[str]
+    table: TableFile, columns: Collection[str], paths: str, options: TableOptions, notes: list[str]
 ) -> dict[str, Callable[[str], object]]:
     firsts: dict[str, dict[Kind, Row]] = {column: {} for column in columns}  # Of each kind.
     for _, row in table if columns else ():

@@ -33,10 +33,12 @@ def _mark(entry: Entry, candidate: Candidate) -> Candidate:
 
 
 def _list_unmarked(entry: Entry, spec: SampleSpec) -> list[Candidate]:
-    transform, adapter = entry.transform, find_adapter(entry.transform)
+    transform = entry.transform
+    adapter = find_adapter(entry.transform)
     if spec.kind is None:
         return [Candidate(Conversion(), spec, is_as_is=True)]
-    known, wanted = adapter.list_kinds(transform), entry.options.input
+    known = adapter.list_kinds(transform)
+    wanted = entry.options.input
     # We hold masks and grey images with a channel axis, which the user's code does not expect.
     flattens = known is None and spec.output.is_flat and (len(spec.shape), spec.channels) == (3, 1)
 
@@ -54,12 +56,14 @@ def _list_unmarked(entry: Entry, spec: SampleSpec) -> list[Candidate]:
     if wanted or adapter.wants_unit_range:
         return candidates
     if adapter.misreads(transform, spec.pil_mode):
-        return [each for each in candidates if each.spec.kind != "pil"]
+        return [candidate for candidate in candidates if candidate.spec.kind != "pil"]
 
     # Drop input types that the transform ignores. Keep tensors last, as ToTensor may ignore one.
-    ignored = [each for each in candidates if adapter.ignores(transform, each.spec.kind)]
-    candidates = [each for each in candidates if each not in ignored]
-    candidates += [each for each in ignored if each.spec.kind == "tensor"]
+    ignored = [
+        candidate for candidate in candidates if adapter.ignores(transform, candidate.spec.kind)
+    ]
+    candidates = [candidate for candidate in candidates if candidate not in ignored]
+    candidates += [candidate for candidate in ignored if candidate.spec.kind == "tensor"]
     if known is None and spec.shape in ((), (1,)):  # A label, as a `target_transform` takes it.
         candidates.append(
             Candidate(Conversion(to_number=True), SampleSpec(None, None, (), None, spec.output))
@@ -71,7 +75,7 @@ def _list_unmarked(entry: Entry, spec: SampleSpec) -> list[Candidate]:
         (entry.follows_sibling or is_marked) and spec.kind in (*known, "pil")
     )
     if spec.is_foreign and flattens:
-        return sorted(candidates, key=lambda each: each.spec.kind != spec.kind)
+        return sorted(candidates, key=lambda candidate: candidate.spec.kind != spec.kind)
     if spec.is_foreign and is_expected:
         return [as_is, *candidates]
     return [*candidates, as_is] if spec.encoding == "rescaled" else candidates
@@ -99,7 +103,8 @@ def convert_spec(
     rescale: Any = None
     channels = spec.channels if len(spec.shape) == 3 else None
     if spec.encoding == "rescaled" and not (wants_unit_range and kind == "tensor"):
-        spec, rescale = replace(spec, dtype=torch.uint8), "to_uint8"
+        spec = replace(spec, dtype=torch.uint8)
+        rescale = "to_uint8"
     if kind == "pil":
         if not spec.fits_pil:
             return None
@@ -116,7 +121,8 @@ def convert_spec(
     if kind == "tensor":
         converted = replace(converted, tensor_class=spec.tensor_class)
         if wants_unit_range and spec.is_uint8_image:
-            converted, rescale = replace(converted, dtype=torch.float32), "to_unit"
+            converted = replace(converted, dtype=torch.float32)
+            rescale = "to_unit"
     layout = None if keeps_axes else spec.layout
     return Candidate(
         Conversion(kind, layout, rescale, spec.tensor_class, channels=channels), converted

@@ -39,7 +39,8 @@ def choose_candidate(
     context: Context, entry: Entry, before: SampleSpec, samples: list[Any]
 ) -> Outcome:
     """Return the first candidate that works on all probe samples, or else on the most."""
-    candidates, declared = list_candidates(entry, before), entry.options.declared
+    candidates = list_candidates(entry, before)
+    declared = entry.options.declared
     if (
         candidates
         and entry.options.input
@@ -56,13 +57,13 @@ def choose_candidate(
         outcomes.append(outcome := probe_candidate(context, entry, candidate, samples))
         if outcome.error is None and not _formats_array(outcome, candidates):
             return outcome
-    best = max(outcomes, key=lambda each: len(each.results), default=None)
+    best = max(outcomes, key=lambda outcome: len(outcome.results), default=None)
     if best is not None and best.results:
         return best
     tried = "".join(
-        f"\n  {each.candidate.describe()}: {describe_exception(each.error)}"
-        for each in outcomes
-        if each.error
+        f"\n  {outcome.candidate.describe()}: {describe_exception(outcome.error)}"
+        for outcome in outcomes
+        if outcome.error
     )
     raise PipelineError(
         f"{entry.site} failed on every input type tried. Its input is a {before}."
@@ -86,7 +87,9 @@ def probe_candidate(
     chain = Chain([Call(transform, Conversion(), entry.options.declared)], candidate.spec.device)
     convert = Conversion() if candidate.is_as_is else candidate.conversion
     may_hide_work = len(find_adapter(transform).list_kinds(transform) or ()) != 1
-    results, error, is_no_op = [], None, True
+    results = []
+    error = None
+    is_no_op = True
     with chain.preserving_rng_state(), ScaleCheck(transform) as scales:
         for number in range(_MAX_DRAWS):
             needs_more = is_no_op and may_hide_work and not entry.options.input
@@ -97,12 +100,13 @@ def probe_candidate(
                 scales.note(transform, given)
                 result = chain.apply(given, [hash_name(entry.salt, number)])
             except (CallFailed, TypeError) as failure:
-                error, is_no_op = error or failure.__cause__ or failure, False
+                error = error or failure.__cause__ or failure
+                is_no_op = False
             else:
                 is_no_op = is_no_op and result is given
                 results += [result] * (number < len(samples))
     is_suspect = is_no_op and candidate.spec.kind == "numpy" and not entry.options.input
-    if is_suspect and any(find_adapter(each).ignores(each, "numpy") for each in walk(transform)):
+    if is_suspect and any(find_adapter(part).ignores(part, "numpy") for part in walk(transform)):
         return Outcome(candidate, [], TypeError("torchvision v2 passes over arrays"))
     if results:
         scales.warn(context, entry)

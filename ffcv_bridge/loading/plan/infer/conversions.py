@@ -68,7 +68,8 @@ def convert(
 def arrange(context: Context, source: Step, output: OutputFormat) -> Step:
     """Return a step whose value is one batch in that format."""
     source = _undo_rescaling(source)
-    before, after = source.spec, source.spec.arrange(output)
+    before = source.spec
+    after = source.spec.arrange(output)
     if before.kind is None and not before.is_batch:
         keeps_objects = before.output.collation == "objects"
         if keeps_objects and not all(isinstance(sample, Number) for sample in source.probe):

@@ -45,7 +45,9 @@ _RGB_JPEG_CHANNELS = {None: (3,), "RGB": (1, 3)}  # By the mode of a `Decode`.
 
 
 def infer_decoder(context: Context, entry: Entry) -> Step:
-    stored, decoder, prober = entry.stored, entry.transform, context.prober
+    stored = entry.stored
+    decoder = entry.transform
+    prober = context.prober
     if isinstance(decoder, TakeInput):
         return make_step(entry, (), decoder, decoder.spec, partial(_make_noise, decoder.spec))
     assert stored is not None
@@ -54,11 +56,13 @@ def infer_decoder(context: Context, entry: Entry) -> Step:
         return _infer_files(entry, reader, prober.read(reader))
     action: Task | ReadImages
     if isinstance(decoder, Decode | ParseValue) and holds_numbers(stored):
-        action, spec = ReadPlainNumbers(stored), observe_value(0)
+        action = ReadPlainNumbers(stored)
+        spec = observe_value(0)
         make_probe = partial(prober.read, action)
     elif decoder is None:
         make_probe = partial(prober.read_images, stored)
-        action, spec = ReadImages(stored), replace(STORED_IMAGE, shape=make_probe()[0].shape)
+        action = ReadImages(stored)
+        spec = replace(STORED_IMAGE, shape=make_probe()[0].shape)
     elif name_operation(decoder) in _IMAGE_DECODERS and stored.holds_images:
         (height, width), reading = _read_image_decoder(entry, stored, prober)
         action = ReadImages(stored, reading, uses_fast_dct=True)
@@ -86,13 +90,15 @@ def _make_noise(spec: SampleSpec) -> Any:
 
 def find_file_reader(entry: Entry) -> ReadFiles | None:
     """Return the task of a decoder that parses files, and so detects damage only by running."""
-    stored, decoder = entry.stored, entry.transform
+    stored = entry.stored
+    decoder = entry.transform
     if stored is None:
         return None
     if (parse := find_value_parser(stored, decoder)) is not None:
         return ReadFiles(stored, parse)
     if isinstance(decoder, Decode) and stored.holds_bytes:
-        mode, channels = decoder.mode, _RGB_JPEG_CHANNELS.get(decoder.mode, ())
+        mode = decoder.mode
+        channels = _RGB_JPEG_CHANNELS.get(decoder.mode, ())
         return ReadFiles(stored, partial(parse_image, mode), channels, pngs=PngDecoder(mode))
     return None
 
@@ -128,10 +134,11 @@ def _read_image_decoder(
         window: d.Description
         if name_operation(decoder) == "CenterCropRGBImageDecoder":
             side = trunc(float(decoder.ratio) * minimum(HEIGHT, WIDTH))
-            window, is_valid = d.Crop(place_in_middle(side, side)), 0 < decoder.ratio <= 1
+            window = d.Crop(place_in_middle(side, side))
+            is_valid = 0 < decoder.ratio <= 1
         else:
             (low, high), (narrow, wide) = (
-                sorted(map(float, each)) for each in (decoder.scale, decoder.ratio)
+                sorted(map(float, bounds)) for bounds in (decoder.scale, decoder.ratio)
             )
             window = d.RandomWindow((low, high), (narrow, wide))
             is_valid = low >= 0 and narrow > 0 and max(high, wide) < 1e6
@@ -147,10 +154,11 @@ def _read_image_decoder(
 
 
 def _find_only_size(entry: Entry, stored: StoredField, prober: DatasetProber) -> tuple[int, int]:
-    heights, widths = stored.metadata["height"], stored.metadata["width"]
+    heights = stored.metadata["height"]
+    widths = stored.metadata["width"]
     if not stored.sizes_differ:
         return int(heights[0]), int(widths[0])
-    height, width = (int(each[prober.indices[0]]) for each in (heights, widths))
+    height, width = (int(sides[prober.indices[0]]) for sides in (heights, widths))
     for index in np.flatnonzero((heights != height) | (widths != width)):
         if not prober.find_damage(stored, np.array([index])):
             raise MixedSizesError(

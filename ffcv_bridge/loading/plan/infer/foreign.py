@@ -24,7 +24,8 @@ from ffcv_bridge.utils.errors import PipelineError
 
 
 def infer_foreign(context: Context, entry: Entry, source: Step) -> Step:
-    transform, per_sample = entry.transform, entry.options.per_sample
+    transform = entry.transform
+    per_sample = entry.options.per_sample
     adapter = find_adapter(transform)
     known = adapter.list_kinds(transform)
     source = observe_source(context, source, is_for_tensors="tensor" in (known or ()))
@@ -84,7 +85,8 @@ def list_probe_inputs(context: Context, source: Step) -> list[Any]:
 
 
 def infer_each_sample(context: Context, entry: Entry, source: Step) -> Step:
-    before, adapter = source.spec, find_adapter(entry.transform)
+    before = source.spec
+    adapter = find_adapter(entry.transform)
     outcome = choose_candidate(context, entry, before, list_probe_inputs(context, source))
     candidate = outcome.candidate
     results = [outcome.results[number % len(outcome.results)] for number in range(SAMPLES)]

@@ -17,7 +17,8 @@ def check_mask_classes(entry: Entry, samples: Iterable[Any], results: list[Any])
         return
     if not find_kind(results[0]) or getattr(results[0], "is_cpu", True) is False:
         return
-    before, after = _list_values(samples), _list_values(results)
+    before = _list_values(samples)
+    after = _list_values(results)
     are_classes = before.dtype.kind != "f"
     if are_classes and len(after) > len(before) + 1:  # One new value may be a fill.
         raise PipelineError(

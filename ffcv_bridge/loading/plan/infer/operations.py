@@ -85,7 +85,8 @@ def _to_torch_image(context: Context, entry: Entry, source: Step) -> Step:
 
 
 def _convert(context: Context, entry: Entry, source: Step) -> Step:
-    source, dtype = to_output_format(context, source), entry.transform.target_dtype
+    source = to_output_format(context, source)
+    dtype = entry.transform.target_dtype
     if isinstance(dtype, type) and hasattr(dtype, "is_sparse"):  # As in `torch.FloatTensor`.
         dtype = dtype.dtype  # type: ignore[attr-defined]
     output = source.spec.output
@@ -98,15 +99,18 @@ def _convert(context: Context, entry: Entry, source: Step) -> Step:
 
 def _squeeze(context: Context, entry: Entry, source: Step) -> Step:
     source = to_output_format(context, source)
-    task, before = SqueezeSamples(entry.transform.dims), source.spec
+    task = SqueezeSamples(entry.transform.dims)
+    before = source.spec
     shape = task.squeeze(torch.empty(2, *before.shape, device="meta")).shape[1:]
     after = before.take_shape(tuple(shape)).update_output(before)
     return apply_task(context, entry, source, task, after, str(before))
 
 
 def _normalize_on_device(context: Context, entry: Entry, source: Step) -> Step:
-    source, operation = to_output_format(context, source), entry.transform
-    before, dtype = source.spec, to_torch_dtype(operation.original_dtype)
+    source = to_output_format(context, source)
+    operation = entry.transform
+    before = source.spec
+    dtype = to_torch_dtype(operation.original_dtype)
     if not (before.is_uint8_image and before.channels == 3):
         raise TypeError("it takes uint8 RGB images")
     table = torch.as_tensor(operation.lookup_table).view(dtype).to(before.device)

@@ -33,9 +33,9 @@ class ScaleCheck(ExitStack):
         super().__init__()
         self._peaks: dict[int, tuple[Any, float]] = {}
         self._thread = threading.get_ident()
-        for each in walk(transform):
-            if issubclass(type(each), torch.nn.Module) and find_adapter(each).read_statistics(each):
-                self.callback(each.register_forward_pre_hook(self._note_inputs).remove)
+        for part in walk(transform):
+            if issubclass(type(part), torch.nn.Module) and find_adapter(part).read_statistics(part):
+                self.callback(part.register_forward_pre_hook(self._note_inputs).remove)
 
     def note(self, receiver: Any, sample: Any) -> None:
         is_ours = find_kind(sample) in ("numpy", "tensor") and threading.get_ident() == self._thread
@@ -71,7 +71,7 @@ def _find_mismatch(receiver: Any, peak: float) -> str | None:
     if statistics is None:
         return "unit" if peak > 4 * _SURELY_UINT8 else None
     try:
-        mean, std = (torch.as_tensor(each).abs().max().item() for each in statistics)
+        mean, std = (torch.as_tensor(statistic).abs().max().item() for statistic in statistics)
     except (TypeError, ValueError, RuntimeError):
         return None
     if max(mean, std) > _SURELY_UINT8 and 0 < peak < 1.01:

@@ -24,14 +24,17 @@ def infer(graph: Graph, context: Context) -> Graph:
     waiting = _group(sorted(graph.steps, key=lambda step: step.entry.number))
     while waiting:
         waiting.remove(group := _pick_ready(waiting, results))
-        step, entry = group[0], group[0].entry
+        step = group[0]
+        entry = group[0].entry
         if not step.inputs:
             results[step] = infer_decoder(context, entry)
         elif isinstance(entry.transform, Member):
             alignments.append(Alignment(context, graph, results, group))
             alignments[-1].check_before()
-            inferred = infer_joint(context, {each.entry: results[each.source] for each in group})
-            results |= {each: inferred[each.entry] for each in group}
+            inferred = infer_joint(
+                context, {member.entry: results[member.source] for member in group}
+            )
+            results |= {member: inferred[member.entry] for member in group}
         elif entry.is_operation:
             results[step] = infer_operation(context, entry, results[step.source])
         elif follows_implied_parser(step.source):

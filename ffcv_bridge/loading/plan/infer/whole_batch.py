@@ -63,13 +63,15 @@ def _skip_conversions(step: Step) -> Step:
 
 
 def _infer_call(context: Context, entry: Entry, source: Step, reason: str) -> Step:
-    adapter, before = find_adapter(entry.transform), source.spec
+    adapter = find_adapter(entry.transform)
+    before = source.spec
     rescales = adapter.wants_unit_range and before.is_uint8_image
     conversion = Conversion("tensor", None, "to_unit") if rescales else Conversion()
 
     transform = context.prober.copy(entry.transform)
     chain = Chain([Call(transform, conversion)], before.device)
-    probe_task, generators = CallOnBatch(entry.site, chain, None), chain.generators
+    probe_task = CallOnBatch(entry.site, chain, None)
+    generators = chain.generators
     with chain.preserving_rng_state(), ScaleCheck(transform) as scales:
         states = generators.read_states()
         result = context.prober.run(probe_task, equalize_sizes(source.probe), full_batch=True)
@@ -79,7 +81,8 @@ def _infer_call(context: Context, entry: Entry, source: Step, reason: str) -> St
         )
     scales.warn(context, entry)
     if generators.mentions_rng:
-        keyed, batch = replace(probe_task, salt=entry.salt), equalize_sizes(source.probe)
+        keyed = replace(probe_task, salt=entry.salt)
+        batch = equalize_sizes(source.probe)
         check_draws(
             context, entry, chain, lambda: context.prober.run(keyed, batch, full_batch=True)
         )
@@ -99,8 +102,10 @@ def _infer_call(context: Context, entry: Entry, source: Step, reason: str) -> St
 
 def _convert_batch(context: Context, entry: Entry, source: Step) -> Step:
     """Pass the batch in its output format, unless the transform is known to need another."""
-    source, transform = to_output_format(context, source), entry.transform
-    spec, wanted = source.spec, entry.options.input
+    source = to_output_format(context, source)
+    transform = entry.transform
+    spec = source.spec
+    wanted = entry.options.input
     is_for_tensors = "tensor" in (find_adapter(transform).list_kinds(transform) or ())
     if is_for_tensors or (isinstance(transform, torch.nn.Module) and spec.kind == "numpy"):
         wanted = wanted or "tensor"

@@ -43,7 +43,7 @@ def parse(specs: Mapping[str, PipelineSpec], fields: Mapping[str, StoredField]) 
         if isinstance(spec.source, str):
             stored = fields.get(spec.source)
             decoder = spec.decoder if stored is None else choose_decoder(name, spec, items, stored)
-            is_implied = not any(decoder is each for each in (spec.decoder, *spec.transforms))
+            is_implied = not any(decoder is item for item in (spec.decoder, *spec.transforms))
             last = _End(Step(Entry(name, 0, decoder, stored, next(numbers), is_implied=is_implied)))
             results.setdefault(id(decoder), []).append(last)
         else:
@@ -102,7 +102,8 @@ def _extend(
         return tuple(branches)
     before = end.step.entry
     role = before.transform.role if isinstance(before.transform, Member) else before.after_role
-    position, stored = before.position + 1, before.stored
+    position = before.position + 1
+    stored = before.stored
     entry = Entry(
         name, position, transform, stored, next(numbers), options, follows, end.view, role
     )

@@ -62,11 +62,14 @@ def list_specs(
 def check_step(item: Any, site: str) -> None:
     if inspect.isclass(item) and item.__module__ != "builtins":  # `list` and `int` convert.
         name = item.__name__
-        found, remedy = f"the class {name}", f"Pass an instance of it: {name}(...)."
+        found = f"the class {name}"
+        remedy = f"Pass an instance of it: {name}(...)."
     elif isinstance(item, list | tuple):
-        found, remedy = "a list", "Unpack it with *, or put it in a Compose."
+        found = "a list"
+        remedy = "Unpack it with *, or put it in a Compose."
     elif isinstance(item, Joint):
-        found, remedy = "a Joint", "List one of its members there, such as .image."
+        found = "a Joint"
+        remedy = "List one of its members there, such as .image."
     elif not (callable(item) or is_operation(item) or isinstance(item, Views | Member | Decode)):
         found = f"{item!r:.60}, which cannot be called"
         remedy = "Pass a transform, a function or an FFCV operation."

@@ -22,14 +22,15 @@ from ffcv_bridge.loading.plan.parse.pipelines import take_apart
 from ffcv_bridge.utils.errors import PipelineError
 
 # Limit on the number of options multiplied by the number of draws. Each of those is a step, and
-# each one that is not compiled costs a round trip to the workers.
+# each one that is not compiled costs a worker call.
 _MAX_CHILDREN = 64
 
 
 def expand_choice(context: Context, step: Step, select_step: Callable[[Step], Step]) -> Step | None:
     """Return the last of the steps that replace `step`, or None if it must stay whole."""
     choice = find_choice(step.entry.transform)
-    held, given = step.source.spec, get_candidate(step).spec
+    held = step.source.spec
+    given = get_candidate(step).spec
     if choice is None or choice.count * len(choice.options) > _MAX_CHILDREN:
         return None
     is_same_format = (held.kind == "tensor", held.layout) == (given.kind == "tensor", given.layout)
@@ -54,7 +55,7 @@ def _list_entries(entry: Entry, choice: d.Choice, given: SampleSpec) -> Iterator
     bare = replace(choice, options=())
     for turn, (number, option) in itertools.product(range(choice.count), enumerate(choice.options)):
         picks = *entry.picks, d.Pick(entry.name, bare, entry.salt, turn, number)
-        children = [each for child in option for each in take_apart(child, Options())]
+        children = [part for child in option for part in take_apart(child, Options())]
         for place, (transform, options, _) in enumerate(children):
             if options.input not in (None, given.kind):
                 transform = Converting(transform, options.input)

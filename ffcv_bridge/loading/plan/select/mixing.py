@@ -33,7 +33,8 @@ def select_mixer(context: Context, step: Step) -> Step:
 
 
 def _compile(context: Context, step: Step) -> MixInPlace:
-    entry, spec = step.entry, step.source.spec
+    entry = step.entry
+    spec = step.source.spec
     if not entry.options.compile:
         raise Declined("compile=False")
     is_image = spec.kind == "tensor" and len(spec.shape) == 3

@@ -67,7 +67,8 @@ def _request_kernels(graph: Graph) -> None:
 
 class _Selector:
     def __init__(self, context: Context, joins_programs: bool) -> None:
-        self._context, self._joins_programs = context, joins_programs
+        self._context = context
+        self._joins_programs = joins_programs
         self.shared: set[Step] = set()  # Steps with several users, whose programs must end there.
         self._fields: dict[Step, list[Step]] = {}  # The steps that replace a compiled Joint part.
 
@@ -105,7 +106,8 @@ class _Selector:
         is_separable = (
             may_compile and action.was_probed and entry.options.declared == DeclaredResult()
         )
-        described, reason = None, None if may_compile else "compile=False"
+        described = None
+        reason = None if may_compile else "compile=False"
         try:
             if may_compile or is_simple(entry.transform):
                 described = _describe(step)
@@ -151,7 +153,7 @@ class _Selector:
                 raise d.Declined("it takes a whole target")
             if any(field.spec.output.is_ragged for field in fields):
                 raise d.Declined("boxes and keypoints are moved by their library")
-            alone = [it.with_inputs((own,)) for it, own in zip(fields, sources, strict=True)]
+            alone = [field.with_inputs((own,)) for field, own in zip(fields, sources, strict=True)]
             self._fields[step] = self._add_fallback(step, list(map(self._select_field, alone)))
         except d.Declined as declined:
             step = step.with_reason(str(declined))
@@ -166,20 +168,24 @@ class _Selector:
         """
         sources = step.source.inputs
         effects = d.list_effects(_describe(step.get_action(CallEach).fields[0]).reading)
-        if all(map(_has_one_format, sources)) or all(isinstance(it, _FUSED) for it in effects):
+        if all(map(_has_one_format, sources)) or all(
+            isinstance(effect, _FUSED) for effect in effects
+        ):
             return fields
         programs = [
-            self._compile(each, each.action.reading, may_join=False)
-            for each in fields
-            if isinstance(each.action, Compiled)
+            self._compile(field, field.action.reading, may_join=False)
+            for field in fields
+            if isinstance(field.action, Compiled)
         ]
         if len(compiled := tuple(filter(None, programs))) < len(fields):
             return fields
         both = (replace(step, inputs=sources, action=CompiledTogether(compiled, step), rows=()),)
-        return [replace(it, inputs=both, action=GetItem(n)) for n, it in enumerate(fields)]
+        return [replace(field, inputs=both, action=GetItem(n)) for n, field in enumerate(fields)]
 
     def _select_field(self, step: Step) -> Step:
-        described, name, before = _describe(step), step.entry.field, step.source.spec
+        described = _describe(step)
+        name = step.entry.field
+        before = step.source.spec
         is_natural = step.spec.layout == NATURAL_LAYOUT.get(step.spec.kind)
         if get_candidate(step).spec.device != CPU or not is_natural:
             raise d.Declined(f"field {name!r} is a {step.spec}")
@@ -199,7 +205,8 @@ class _Selector:
         ):
             return None
         source = skip_conversion(cast.source)
-        spec, table = source.spec, d.LookUpTable(lambda image: image.to(cast.spec.dtype))
+        spec = source.spec
+        table = d.LookUpTable(lambda image: image.to(cast.spec.dtype))
         is_on_cpu = spec.device == cast.spec.device == CPU
         if not (spec.is_uint8_image and spec.kind == "tensor" and is_on_cpu):
             return None
@@ -210,7 +217,8 @@ class _Selector:
         self, step: Step, reading: d.Reading, falls_back: bool = False, may_join: bool = True
     ) -> Step | None:
         """Append the reading to the previous step's program, or else start a new program."""
-        entry, source = step.entry, step.source
+        entry = step.entry
+        source = step.source
         for pick in reversed(entry.picks):
             reading = (d.IfPicked(pick, reading),)
         may_join &= self._joins_programs and source not in self.shared
@@ -270,7 +278,8 @@ def leave_to_library(step: Step, reason: str, draws: bool) -> Step:
 
 def _call_on_batch(step: Step, reason: str) -> Step:
     """Call a pointwise transform on the whole batch, which gives the same values much faster."""
-    entry, before = step.entry, step.source.spec
+    entry = step.entry
+    before = step.source.spec
     task = CallOnBatch(
         entry.site, Chain([Call(isolate(entry.transform), Conversion())], before.device), None
     )

@@ -50,7 +50,8 @@ class Arrange(Task):
     @cached_property
     def _keeps_memory(self) -> bool:
         """Whether the result for a contiguous batch on the CPU is a tensor of the same memory."""
-        before, after = self.before, self.after
+        before = self.before
+        after = self.after
         return (
             before.kind is not None
             and (after.kind, after.device) == ("tensor", CPU)
@@ -68,7 +69,7 @@ class Arrange(Task):
             return (
                 list(value)
                 if self.before.kind is None
-                else [self._detach(batch, it) for it in value]
+                else [self._detach(batch, sample) for sample in value]
             )
         if self.before.kind is None and self.before.is_batch:
             return value
@@ -111,11 +112,13 @@ class Arrange(Task):
 
     def _check(self, batch: InFlightBatch, value: Any) -> None:
         """Raise if this batch differs from the probe samples in a way that the conversion needs."""
-        before, after = self.before, self.after
+        before = self.before
+        after = self.after
         if find_kind(value) is None:
             found = f"a {type(value).__name__}"
         else:
-            shape, ranks = tuple(value.shape[1:]), (len(before.shape), len(after.shape))
+            shape = tuple(value.shape[1:])
+            ranks = (len(before.shape), len(after.shape))
             moves_axes = ranks[0] != ranks[1] or {before.layout, after.layout} == {"hwc", "chw"}
             fits = len(shape) == ranks[0] and (
                 ranks[0] != 3
@@ -158,7 +161,8 @@ class Arrange(Task):
         return value
 
     def _arrange_tensor(self, batch: InFlightBatch, tensor: torch.Tensor) -> torch.Tensor:
-        before, after = self.before, self.after
+        before = self.before
+        after = self.after
         if before.encoding == "float16_bits" and after.encoding != "float16_bits":
             tensor = tensor.view(torch.float16)
         dtype = self._find_dtype(tensor)
@@ -181,14 +185,20 @@ class Arrange(Task):
         first = samples[0]
         if type(first) in (list, tuple, dict):
             names = first if isinstance(first, dict) else range(len(first))
-            outlines = [list(each) if type(each) is dict else _outline(each) for each in samples]
+            outlines = [
+                list(sample) if type(sample) is dict else _outline(sample) for sample in samples
+            ]
             self._check_alike(batch, outlines, samples)
-            parts = {name: self._collate(batch, [each[name] for each in samples]) for name in names}
+            parts = {
+                name: self._collate(batch, [sample[name] for sample in samples]) for name in names
+            }
             return parts if isinstance(first, dict) else tuple(parts.values())
-        samples = [to_array(each) if isinstance(each, Image.Image) else each for each in samples]
+        samples = [
+            to_array(sample) if isinstance(sample, Image.Image) else sample for sample in samples
+        ]
         first = samples[0]
         if not _are_like_arrays(samples):
-            self._check_alike(batch, [_outline(each) for each in samples], samples)
+            self._check_alike(batch, [_outline(sample) for sample in samples], samples)
         if isinstance(first, np.ndarray) or (isinstance(first, torch.Tensor) and first.is_cpu):
             out = batch.resources.buffers.take((len(samples), *first.shape), first.dtype)
             return _fill(batch, out, samples)
@@ -213,7 +223,7 @@ class Arrange(Task):
                 )
 
     def _find_remedy(self, first: Any, other: Any) -> str:
-        shapes = [tuple(getattr(each, "shape", ())) for each in (first, other)]
+        shapes = [tuple(getattr(sample, "shape", ())) for sample in (first, other)]
         is_image = self.before.layout is not None or len(shapes[0]) == 3
         if not is_image or self.before.output.is_guessed:
             return "Give them one type and size."
@@ -226,7 +236,7 @@ class Arrange(Task):
 def _are_like_arrays(samples: list[Any]) -> bool:
     """Recognises the usual batch far faster than a comparison of outlines would."""
     are_arrays = set(map(type, samples)) in ({np.ndarray}, {torch.Tensor})
-    return are_arrays and len({(each.dtype, each.shape) for each in samples}) == 1
+    return are_arrays and len({(sample.dtype, sample.shape) for sample in samples}) == 1
 
 
 def _outline(sample: Any) -> str:
@@ -249,7 +259,9 @@ def _fill(batch: InFlightBatch, out: Any, source: Any) -> Any:
             out[rows] = source[rows]
 
     # Threads must not add to one autograd graph at the same time.
-    has_graph = isinstance(source, list) and any(getattr(it, "requires_grad", 0) for it in source)
+    has_graph = isinstance(source, list) and any(
+        getattr(sample, "requires_grad", 0) for sample in source
+    )
     if out.nbytes < _WORTH_SPREADING or len(out) != len(batch.indices) or has_graph:
         copy_rows(slice(None) if out.ndim else ...)
     else:

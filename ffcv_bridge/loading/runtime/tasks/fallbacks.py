@@ -31,7 +31,9 @@ class RunOrFallBack(Task):
         try:
             runs = _start(self.byte_programs or self.programs, batch, values)
         except TransformError:
-            if not (self.fallbacks and all(_has_rows(each, len(batch.indices)) for each in values)):
+            if not (
+                self.fallbacks and all(_has_rows(column, len(batch.indices)) for column in values)
+            ):
                 raise
         else:
             futures = [future for run in runs for future in run.futures]
@@ -61,7 +63,9 @@ class RunOrFallBack(Task):
 
     def _find_misfit(self, sample: tuple[Any, ...]) -> SampleError | None:
         pairs = zip(self.programs, sample, strict=True)
-        return next(filter(None, (each.source.find_misfit(value) for each, value in pairs)), None)
+        return next(
+            filter(None, (program.source.find_misfit(value) for program, value in pairs)), None
+        )
 
     def _fall_back(self, batch: InFlightBatch, row: int, sample: Any, misfit: SampleError) -> Any:
         key = int(batch.keys[row])
@@ -76,12 +80,14 @@ class RunOrFallBack(Task):
 def _start(
     programs: Sequence[RunProgram], batch: InFlightBatch, values: Sequence[Any]
 ) -> list[Pending]:
-    return [each.run(batch, value) for each, value in zip(programs, values, strict=True)]
+    return [program.run(batch, value) for program, value in zip(programs, values, strict=True)]
 
 
 def _resolve(batch: InFlightBatch, runs: Sequence[Pending]) -> list[Any]:
     results = map(batch.resolve, runs)
-    return [it for result in results for it in (result if type(result) is tuple else [result])]
+    return [
+        output for result in results for output in (result if type(result) is tuple else [result])
+    ]
 
 
 def _pack(values: Sequence[Any]) -> Any:

@@ -42,7 +42,12 @@ def measure(value: Any, layout: Layout | None) -> np.ndarray:
     axes = slice(-2, None) if layout == "chw" else slice(2)
     if not isinstance(value, list):
         return np.tile(value.shape[1:][axes], (len(value), 1))
-    return np.array([e.size[::-1] if isinstance(e, Image.Image) else e.shape[axes] for e in value])
+    return np.array(
+        [
+            image.size[::-1] if isinstance(image, Image.Image) else image.shape[axes]
+            for image in value
+        ]
+    )
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class ReadSizes(Task):
 def standardise_masks(value: Any, batch_axes: int = 1) -> Any:
     """Return masks as arrays or tensors of numbers, each with three axes."""
     if isinstance(value, list):
-        return [standardise_masks(each, 0) for each in value]
+        return [standardise_masks(mask, 0) for mask in value]
     value = to_array(value) if find_kind(value) == "pil" else value
     if name_dtype(value.dtype) == "bool":
         value = value.astype(np.uint8) if isinstance(value, np.ndarray) else value.byte()
@@ -89,7 +94,7 @@ class MatchSizes(Task):
         value = standardise_masks(value) if self.holds_masks else value
         found = measure(value, self.layout)
         for row in np.flatnonzero((found != sizes).any(axis=1)):
-            own, wanted = (" x ".join(map(str, each[row])) for each in (found, sizes))
+            own, wanted = (" x ".join(map(str, table[row])) for table in (found, sizes))
             raise TransformError(
                 f"{self.site}: sample {batch.indices[row]} is {own} pixels here, but {wanted} "
                 f"{self.origin}, so the fields would not stay aligned.",

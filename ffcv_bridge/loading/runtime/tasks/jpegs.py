@@ -27,7 +27,8 @@ class ReadJpegs(Task):
     placement = Placement.POOL
 
     def run(self, batch: InFlightBatch) -> Any:
-        field, indices = self.field, batch.indices
+        field = self.field
+        indices = batch.indices
         scans = self._scan_unverified(batch)
         is_sound = (field.jpeg_sizes[indices] > 0) & ~field.unverified[indices]
         samples: list[Any] = [None] * len(indices)
@@ -52,7 +53,8 @@ class ReadJpegs(Task):
     def _scan_unverified(self, batch: InFlightBatch) -> dict[int, Scanned]:
         """Return those that pass by index, and mark them verified. Decoding would be slower."""
         assert batch.pages is not None
-        field, indices = self.field, batch.indices
+        field = self.field
+        indices = batch.indices
         lengths = field.jpeg_sizes[indices] * field.unverified[indices]
         scans: dict[int, Scanned] = {}
         if not lengths.any():
@@ -75,7 +77,8 @@ class ReadJpegs(Task):
     ) -> list[Jpeg]:
         """The file's pages may be reused once the first stage has ended."""
         assert batch.pages is not None
-        field, entries = self.field, self.field.look_up(indices)
+        field = self.field
+        entries = self.field.look_up(indices)
         addresses = batch.pages.locate(field.extents.pointers[indices]).tolist()
         lengths = field.extents.sizes[indices]
         tables = entries.table_addresses.tolist() if entries else [0] * len(indices)
@@ -86,7 +89,8 @@ class ReadJpegs(Task):
                 table_sizes[row] = len(scanned.memory) - scanned.length
         edges = [0, *(lengths + table_sizes).cumsum().tolist()]
         memory = batch.resources.buffers.take_bytes(edges[-1])
-        base, sizes = find_address(memory), field.metadata[["height", "width"]][indices].tolist()
+        base = find_address(memory)
+        sizes = field.metadata[["height", "width"]][indices].tolist()
         jpegs = []
         for row, length in enumerate(lengths.tolist()):
             start, stop = edges[row : row + 2]

@@ -36,5 +36,6 @@ class MixInPlace(Task):
             log, labels = self.record.run(batch, images, labels)
         if not log.mixes:
             return images, labels
-        work, max_parts = partial(mix_images, images, log.mixes), images.nbytes // _BYTES_PER_PART
+        work = partial(mix_images, images, log.mixes)
+        max_parts = images.nbytes // _BYTES_PER_PART
         return batch.spread_kernels(work, lambda: (images, labels), max_parts + 2)

@@ -35,9 +35,11 @@ class StoredImages:
     def set_sources(self, batch: InFlightBatch, frames: np.ndarray) -> tuple[int, Any]:
         """Set the frames' sources. Returns about their bytes, and what must outlive their use."""
         assert batch.pages is not None
-        field, indices = self.field, batch.indices.astype(np.intp)
+        field = self.field
+        indices = batch.indices.astype(np.intp)
         addresses = batch.pages.locate(field.extents.pointers[indices])
-        heights, widths = field.metadata["height"][indices], field.metadata["width"][indices]
+        heights = field.metadata["height"][indices]
+        widths = field.metadata["width"][indices]
         set_sources(frames, addresses, heights, widths, 3, 1)
         if field.holds_jpegs:
             frames["jpeg_size"] = field.jpeg_sizes[indices]
@@ -111,8 +113,8 @@ class MemoryImages:
         pixel = self.spec.channels, self.spec.dtype.itemsize
         if isinstance(value, list):
             images = [
-                each if type(each) is IndexedJpeg else self._lay_out(batch, row, each, None)
-                for row, each in enumerate(value)
+                sample if type(sample) is IndexedJpeg else self._lay_out(batch, row, sample, None)
+                for row, sample in enumerate(value)
             ]
             addresses, heights, widths, jpeg_sizes, table_sizes = np.array(
                 list(map(_describe_source, images))

@@ -48,7 +48,7 @@ class CallHere(Task):
 
 
 def _count_input_bytes(value: Any) -> Any:
-    return [count_bytes(each) for each in value] if isinstance(value, list) else value[0].nbytes
+    return [count_bytes(sample) for sample in value] if isinstance(value, list) else value[0].nbytes
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ class CallInWorkers(Task):
     may_overwrite = False
 
     def run(self, batch: InFlightBatch, value: Any) -> Pending:
-        buffers, value = self.workers.buffers, self.work.prepare_inputs(value, batch.indices)
+        buffers = self.workers.buffers
+        value = self.work.prepare_inputs(value, batch.indices)
         memory, keys, slots = self.work.prepare(batch, partial(_count_input_bytes, value))
         base = buffers.find_offset(memory.ctypes.data)
         assert base is not None
@@ -112,7 +113,8 @@ def _find_ref(sample: Any, buffers: SharedBuffers) -> ArrayRef | None:
     elif isinstance(sample, torch.Tensor) and sample.is_contiguous():
         address = sample.data_ptr()
     elif isinstance(sample, torch.Tensor) and sample.ndim >= 3:
-        address, interleaved = sample.data_ptr() * sample.movedim(-3, -1).is_contiguous(), True
+        address = sample.data_ptr() * sample.movedim(-3, -1).is_contiguous()
+        interleaved = True
     else:
         return None
     offset = buffers.find_offset(address)

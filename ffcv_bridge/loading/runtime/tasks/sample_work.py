@@ -16,7 +16,7 @@ from ffcv_bridge.compiler.ir.samples import to_torch_dtype
 from ffcv_bridge.loading.runtime.batch import InFlightBatch
 from ffcv_bridge.loading.runtime.tasks.base import make_step_error
 from ffcv_bridge.loading.sampling.keys import derive_step_keys
-from ffcv_bridge.loading.workers.array_refs import ArrayRef, Sealing, seal, take
+from ffcv_bridge.loading.workers.array_refs import ArrayRef, Pickling, mark_pickled, take
 from ffcv_bridge.loading.workers.worker import Reply, WorkItem
 from ffcv_bridge.utils.errors import SampleError
 
@@ -42,8 +42,8 @@ class SampleWork:
     picks: Sequence[Picks]  # What a sample must pick to get each call.
     estimate: SizeEstimate
     interleave: bool
-    input_sealing: Sealing = False
-    result_sealing: Sealing = False
+    input_pickling: Pickling = False
+    result_pickling: Pickling = False
     # For images that get their file's header: by their place in a Joint's tuple, or else by None.
     headers: Mapping[int | None, HeaderReader] = field(default_factory=dict)
 
@@ -55,16 +55,19 @@ class SampleWork:
             for number, reader in self.headers.items():
                 columns[number or 0] = reader.attach(columns[number or 0], indices)
             value = list(zip(*columns, strict=True))
-        return [seal(each, self.input_sealing) for each in value] if self.input_sealing else value
+        if not self.input_pickling:
+            return value
+        return [mark_pickled(sample, self.input_pickling) for sample in value]
 
     def make_item(self, samples: Any, keys: list[Any], slots: np.ndarray) -> WorkItem:
-        return WorkItem(samples, keys, slots.tolist(), self.interleave, self.result_sealing)
+        return WorkItem(samples, keys, slots.tolist(), self.interleave, self.result_pickling)
 
     def prepare(
         self, batch: InFlightBatch, count_input_bytes: Callable[[], Any]
     ) -> tuple[np.ndarray, list[Any], np.ndarray]:
         """Return the memory for the results, and each sample's keys and slots in that memory."""
-        estimate, count = self.estimate, len(batch.indices)
+        estimate = self.estimate
+        count = len(batch.indices)
         if estimate.arrays:
             sizes = np.array(estimate.arrays)
             regions = -(-count * sizes // 64) * 64
@@ -80,7 +83,8 @@ class SampleWork:
         keys: Any = [None] * count
         if self.salts is not None:
             own = [
-                batch.keys if it is None else derive_step_keys(batch.keys, it) for it in self.salts
+                batch.keys if salt is None else derive_step_keys(batch.keys, salt)
+                for salt in self.salts
             ]
             keys = np.stack(own, 1).tolist()
             for position, picks in enumerate(self.picks):
@@ -122,15 +126,15 @@ class _Scattered(Exception):
 def _collate_in_place(results: list[Any]) -> Any:
     """Collate as `Arrange` does, if that moves no array. Otherwise raise `_Scattered`."""
     first = results[0]
-    if any(type(each) is not type(first) for each in results):
+    if any(type(result) is not type(first) for result in results):
         raise _Scattered
     if type(first) is ArrayRef:
         size = first.size
         if results == [first.shift(row * size) for row in range(len(results))]:
             return first._replace(shape=(len(results), *first.shape))
-    elif type(first) is dict and all(list(each) == list(first) for each in results):
-        return {name: _collate_in_place([each[name] for each in results]) for name in first}
-    elif type(first) in (list, tuple) and all(len(each) == len(first) for each in results):
+    elif type(first) is dict and all(list(result) == list(first) for result in results):
+        return {name: _collate_in_place([result[name] for result in results]) for name in first}
+    elif type(first) in (list, tuple) and all(len(result) == len(first) for result in results):
         return tuple(_collate_in_place(list(column)) for column in zip(*results, strict=True))
     elif type(first) in (bool, int, float):
         return default_collate(results)

@@ -41,7 +41,9 @@ class Alignment:
         self._graph = graph
         self._inferred = inferred
         self._roles = {member: self._find_role(member) for member in members}
-        self._partners = [it for it, role in self._roles.items() if role in ("mask", *POINTS)]
+        self._partners = [
+            member for member, role in self._roles.items() if role in ("mask", *POINTS)
+        ]
         self._images = [member for member, role in self._roles.items() if role == "image"]
         self._masks = [member for member, role in self._roles.items() if role == "mask"]
 
@@ -68,7 +70,9 @@ class Alignment:
         if (role := member.entry.transform.role) != "target":
             return role
         samples = self._inferred[member.source].probe
-        return next(filter(None, (find_role(member.entry.field, it) for it in samples)), None)
+        return next(
+            filter(None, (find_role(member.entry.field, sample) for sample in samples)), None
+        )
 
     def _find_later_move(self, step: Step, partner: Step) -> Step | None:
         """Return a step that misaligns the field, unless another view or branch stays aligned."""
@@ -130,7 +134,9 @@ class Alignment:
         ]
         is_library = find_adapter(joint.transform).list_kinds(joint.transform) is not None
         mixes = any(entry.transform.role == "labels" for entry in others) and len(others) == 2
-        has_all = {it.entry.field for it in self._partners} <= {entry.field for entry in others}
+        has_all = {partner.entry.field for partner in self._partners} <= {
+            entry.field for entry in others
+        }
         return is_library and not (has_all or mixes) and list_changed(joint.transform) > PIXELS
 
     def _list_geometry(self, step: Step) -> list[d.Description] | None:

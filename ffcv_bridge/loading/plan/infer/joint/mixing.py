@@ -38,7 +38,8 @@ def infer_mixer(context: Context, fields: list[JointField]) -> None:
             f"{entry.site} mixes a batch.",
             remedy="It needs .image in one list and .labels in another, and takes no other member.",
         )
-    images, labels = to_output_format(context, fields[0].step), fields[1].step
+    images = to_output_format(context, fields[0].step)
+    labels = fields[1].step
     images = arrange(context, images, OutputFormat("tensor", "chw", images.spec.device))
     labels = labels if labels.spec.kind is None else to_output_format(context, labels)
     before = images.spec
@@ -50,7 +51,8 @@ def infer_mixer(context: Context, fields: list[JointField]) -> None:
     probe = make_task(context.prober.copy(entry.transform))
     results = context.prober.run(probe, equalize_sizes(images.probe), labels.probe, full_batch=True)
     task = make_task(isolate(entry.transform))
-    reason, spec = "it mixes the samples of a batch", replace(UNKNOWN, device=before.device)
+    reason = "it mixes the samples of a batch"
+    spec = replace(UNKNOWN, device=before.device)
     rows = tuple(
         Row(field.entry, f"a batch: {step.spec}", reason, before.device)
         for field, step in zip(fields, (images, labels), strict=True)
@@ -62,5 +64,6 @@ def infer_mixer(context: Context, fields: list[JointField]) -> None:
         SampleSpec.observe(results[1][0], None, output),
     )
     for number, (field, after) in enumerate(zip(fields, specs, strict=True)):
-        after, make_probe = replace(after, is_batch=True), partial(getitem, results, number)
+        after = replace(after, is_batch=True)
+        make_probe = partial(getitem, results, number)
         field.step = make_step(field.entry, [both], GetItem(number), after, make_probe)

@@ -57,7 +57,8 @@ class _Sighting:
 
 def follow_mark(context: Context, step: Step) -> Movements:
     """Return what an inferred step does. If it fails on the marked image, that shows nothing."""
-    before, after = step.source.spec, step.spec
+    before = step.source.spec
+    after = step.spec
     if not (before.layout and after.layout and before.device == after.device == CPU):
         return Movements()
     sample = step.source.probe[0]
@@ -110,7 +111,8 @@ def _mark(sample: Any, layout: Layout, corner: np.ndarray, side: int, is_swapped
     """Return a copy of the sample with the square painted in its darkest and brightest value."""
     values = to_array(sample).copy()
     pixels = values.transpose(1, 2, 0) if layout == "chw" else values
-    dark, bright = values.min(), values.max()
+    dark = values.min()
+    bright = values.max()
     colours = [dark, bright if bright != dark else not dark]
     top, left = corner
     pixels[top : top + side, left : left + side] = colours[is_swapped]

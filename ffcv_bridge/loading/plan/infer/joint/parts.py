@@ -20,7 +20,8 @@ from ffcv_bridge.utils.errors import PipelineError
 
 # After these, a torchvision v2 composition that is called whole transforms only the first field
 # (_UNMARK_ALL) or only the first of the images (_UNMARK_IMAGES).
-_UNMARK_ALL, _UNMARK_IMAGES = {"ToPureTensor"}, {"PILToTensor", "ToTensor"}
+_UNMARK_ALL = {"ToPureTensor"}
+_UNMARK_IMAGES = {"PILToTensor", "ToTensor"}
 
 
 def infer_joint(context: Context, sources: dict[Entry, Step]) -> dict[Entry, Step]:
@@ -45,8 +46,9 @@ def _choose_split(context: Context, fields: list[JointField]) -> list[JointField
     between children, but the first may get another input type. Unless kernels can do
     the parts, the composition is called whole wherever that gives the same types.
     """
-    leader, roles = fields[0].entry, {field.role for field in fields}
-    may_compile = context.compile and all(each.entry.options.compile for each in fields)
+    leader = fields[0].entry
+    roles = {field.role for field in fields}
+    may_compile = context.compile and all(field.entry.options.compile for field in fields)
     transform, options = unwrap(leader.transform.joint.transform, Options(compile=may_compile))
     options = replace(options, per_sample=True)
     parts = list_parts(transform, fields, options)
@@ -80,7 +82,8 @@ def _choose_split(context: Context, fields: list[JointField]) -> list[JointField
 def _infer_parts(context: Context, fields: list[JointField], parts: list[Part]) -> list[JointField]:
     """Infer each part in turn, and return updated copies of the fields."""
     fields = [replace(field) for field in fields]
-    salt, roles = fields[0].entry.salt, {field.role for field in fields}
+    salt = fields[0].entry.salt
+    roles = {field.role for field in fields}
     images = sum(field.role == "image" for field in fields) * (len(fields) > 1)
     for number, (transform, options, handed) in enumerate(parts):
         for field in fields:
@@ -100,7 +103,8 @@ def _infer_parts(context: Context, fields: list[JointField], parts: list[Part]) 
 
 
 def _check_roles(fields: list[JointField]) -> None:
-    first, counts = fields[0], Counter(field.role for field in fields)
+    first = fields[0]
+    counts = Counter(field.role for field in fields)
     if first.role != "image":
         raise PipelineError(
             f"{first.entry.site} is the .{first.role} of a Joint whose .image is in no list.",

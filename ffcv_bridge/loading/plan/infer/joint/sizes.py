@@ -43,7 +43,8 @@ def match_sizes(context: Context, fields: list[JointField]) -> None:
         return
     sizes = _measure(leader.step)
     for field in others:
-        spec, probe = field.step.spec, field.step.probe
+        spec = field.step.spec
+        probe = field.step.probe
         if holds_masks := field.role == "mask":
             probe = standardise_masks(probe)
             spec = _describe_mask(spec, probe[0], leader.step.spec.size)
@@ -73,7 +74,8 @@ def _keep_size(field: JointField) -> None:
 
 
 def _measure(image: Step) -> Step:
-    spec, action = SampleSpec("numpy", None, (2,), np.dtype(np.int64), OutputFormat()), image.action
+    spec = SampleSpec("numpy", None, (2,), np.dtype(np.int64), OutputFormat())
+    action = image.action
     make_probe = partial(measure, image.probe, image.spec.layout)
     if isinstance(action, ReadImages) and not action.reading:
         return make_step(image.entry, (), ReadSizes(action.stored), spec, make_probe)
@@ -82,7 +84,9 @@ def _measure(image: Step) -> Step:
 
 def _describe_mask(before: SampleSpec, mask: Any, size: tuple[int, ...]) -> SampleSpec:
     """Return a mask's sample spec. The image's `size` shows which axis holds the channels."""
-    shape, layout, output = tuple(mask.shape), before.layout, before.output
+    shape = tuple(mask.shape)
+    layout = before.layout
+    output = before.output
     if output.is_guessed and len(before.shape) == 3 and (shape[:2] == size) != (shape[1:] == size):
         layout = "hwc" if shape[:2] == size else "chw"
         output = replace(output, layout=layout)

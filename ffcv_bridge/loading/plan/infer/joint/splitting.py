@@ -24,7 +24,9 @@ def list_parts(transform: Any, fields: Sequence[JointField], options: Options) -
     """Boxes, keypoints and whole targets are moved by the library, which then needs all steps."""
     if any(field.role in (*POINTS, "target") for field in fields):
         return [Part(transform, options)]
-    return [Part(it, own, list_changed(it)) for it, own, _ in take_apart(transform, options)]
+    return [
+        Part(child, own, list_changed(child)) for child, own, _ in take_apart(transform, options)
+    ]
 
 
 def have_kernels(parts: Sequence[Part], fields: Sequence[JointField]) -> bool:
@@ -32,7 +34,8 @@ def have_kernels(parts: Sequence[Part], fields: Sequence[JointField]) -> bool:
     for part in parts:
         _, *others = [field for field in fields if field.role in part.roles & PIXELS]
         for field in others:
-            kind, spec = find_joint_adapter(part.transform).mask_kind, field.step.spec
+            kind = find_joint_adapter(part.transform).mask_kind
+            spec = field.step.spec
             given = InputSpec(kind, channels=spec.channels, is_mask=field.role == "mask")
             try:
                 if not (spec.is_uint8_image and describe(part.transform, given)):

@@ -38,14 +38,16 @@ def infer_together(context: Context, fields: list[JointField]) -> None:
     """Advance each field by one part of the transform. The first field is an image."""
     entry = fields[0].entry
     try:
-        find_adapter(entry.transform).check_roles(entry.transform, {each.role for each in fields})
+        find_adapter(entry.transform).check_roles(entry.transform, {field.role for field in fields})
     except Declined as declined:
         raise PipelineError(f"{entry.site} cannot be in this Joint: {declined}.") from None
     call, candidates, results = _probe_joint(context, fields)
     columns = map(list, zip(*results, strict=True))
     steps = tuple(map(_infer_field, fields, candidates, columns))
     spec = _describe_tuple(fields)
-    zipped = make_step(entry, [it.step for it in fields], Zip(), spec, _zip_probes(fields).copy)
+    zipped = make_step(
+        entry, [field.step for field in fields], Zip(), spec, _zip_probes(fields).copy
+    )
     as_is = Candidate(Conversion(), spec, is_as_is=True)
     action = CallEach(Call(call, Conversion()), as_is, fields=steps)
     rows = tuple(replace(step.rows[0], device=spec.device) for step in steps)
@@ -65,7 +67,8 @@ def _probe_joint(
     context: Context, fields: list[JointField]
 ) -> tuple[JointCall, tuple[Candidate, ...], list[Any]]:
     """Return the first call that works on any probe sample, its candidates and its results."""
-    entry, errors = fields[0].entry, []
+    entry = fields[0].entry
+    errors = []
     samples = list(zip(*(_list_inputs(context, field) for field in fields), strict=True))
     as_is = Candidate(Conversion(), _describe_tuple(fields), is_as_is=True)
     make_call = TargetCall if fields[-1].role == "target" else JointCall
@@ -99,7 +102,8 @@ def _zip_probes(fields: list[JointField]) -> list[tuple[Any, ...]]:
 
 def _list_candidates(field: JointField) -> list[Candidate]:
     """Only images have several candidates. Other fields repeat their single one."""
-    spec, adapter = field.step.spec, find_joint_adapter(field.entry.transform)
+    spec = field.step.spec
+    adapter = find_joint_adapter(field.entry.transform)
     if field.role in LISTS:
         return [Candidate(Conversion(), spec)] * SAMPLES
     if field.role == "target":
@@ -121,11 +125,13 @@ def _convert_target(spec: SampleSpec) -> Candidate:
 
 
 def _bind(context: Context, field: JointField, candidate: Candidate) -> Binding:
-    name, role = field.entry.field, field.role
+    name = field.entry.field
+    role = field.role
     if role in LISTS:
         return Binding(name, role, Conversion(), empty=make_empty(role, field.step.probe))
     is_flat = role == "mask" and field.step.spec.output.is_flat and candidate.spec.channels == 1
-    conversion, given = replace(candidate.conversion, flattens=is_flat), candidate.spec
+    conversion = replace(candidate.conversion, flattens=is_flat)
+    given = candidate.spec
     was_scaled = field.step.spec.encoding == "rescaled" or conversion.rescale == "to_unit"
     is_scaled = was_scaled and find_adapter(field.entry.transform).wants_unit_range
     is_rescaled = (
@@ -149,7 +155,7 @@ def _holds_instances(field: JointField, fields: list[JointField]) -> bool:
 
 def _describe_tuple(fields: list[JointField]) -> SampleSpec:
     devices = [field.step.spec.device for field in fields]
-    device = next((it for it in devices if it != CPU), CPU)
+    device = next((place for place in devices if place != CPU), CPU)
     return SampleSpec(None, None, (), None, OutputFormat(), device)
 
 

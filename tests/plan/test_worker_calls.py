@@ -13,6 +13,7 @@ from torchvision.transforms import v2
 from ffcv_bridge import Decode, Joint, TransformError, wrap
 from ffcv_bridge.cli.diagnostics.planning import format_passes
 from ffcv_bridge.loading.plan import fuse, placing
+from ffcv_bridge.loading.workers.pool import Workers
 
 pytestmark = pytest.mark.slow
 
@@ -64,26 +65,32 @@ def make_pipelines(name):
 
 
 @pytest.mark.parametrize("name", [*JOINT, *ALONE])
-def test_a_sample_makes_one_trip(data, monkeypatch, name):
-    loader, trips = load_only(data.scenes, make_pipelines(name), num_workers=1), []
-    workers = loader._resources.workers
-    apply = workers.apply
-    monkeypatch.setattr(placing, "differs_in_workers", lambda *_: False)  # It makes trips too.
-    monkeypatch.setattr(workers, "apply", lambda *it: trips.extend(it[1].keys) or apply(*it))
+def test_a_sample_makes_one_worker_call(data, monkeypatch, name):
+    loader, sent = load_only(data.scenes, make_pipelines(name), num_workers=1), []
+    apply = Workers.apply
+    monkeypatch.setattr(
+        placing, "differs_in_workers", lambda *_: False
+    )  # It makes worker calls too.
+
+    def record(workers, chain, item, *stopped):
+        sent.extend(item.keys)
+        return apply(workers, chain, item, *stopped)
+
+    monkeypatch.setattr(Workers, "apply", record)
 
     (batch,) = loader
 
-    assert len(trips) == len(batch[0])
+    assert len(sent) == len(batch[0])
 
 
-def test_one_trip_gives_the_results_of_many(data, monkeypatch):
-    """A trip is seeded once, so only kernels and choices draw here."""
+def test_one_worker_call_gives_the_results_of_many(data, monkeypatch):
+    """A worker call is seeded once, so only kernels and choices draw here."""
     steps = [T.RandomApply([ImageOps.flip], 0.9), T.RandomCrop(40)]
     steps += [T.RandomChoice([ImageOps.mirror, T.RandomInvert(), wrap(roll, input="numpy")])]
     steps += [T.ToTensor(), T.RandomApply([torch.fliplr], 0.9), T.Normalize(0.5, 0.2)]
 
     ((joined,),) = load_only(data.scenes, {"image": steps})
-    monkeypatch.setattr(fuse, "join_trips", lambda graph: graph)
+    monkeypatch.setattr(fuse, "join_worker_calls", lambda graph: graph)
     ((apart,),) = load_only(data.scenes, {"image": steps})
 
     assert_same(joined, apart)
