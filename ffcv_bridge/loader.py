@@ -101,7 +101,7 @@ class Loader(LoaderBase):
         seed: int | None = None,
         indices: Sequence[int] | np.ndarray | None = None,
         pipelines: Mapping[str, Any] = _NOTHING,
-        custom_fields: Mapping[str, Any] = _NOTHING,
+        custom_fields: Mapping[str, type] = _NOTHING,
         drop_last: bool | None = None,
         batches_ahead: int = 3,
         recompile: bool = False,

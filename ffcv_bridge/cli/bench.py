@@ -69,7 +69,9 @@ def _print_costs(costs: list[tuple[PlannedStep, float]]) -> None:
         print("No step runs in Python.")
 
 
-def _measure_rates(loaders: Mapping[str, Any], samples: int, seconds: float) -> dict[str, float]:
+def _measure_rates(
+    loaders: Mapping[str, Iterable[object]], samples: int, seconds: float
+) -> dict[str, float]:
     """Return each loader's median rate. After a warm-up, the loaders alternate epoch by epoch."""
 
     def time_epoch(loader: Iterable[Any]) -> float:

@@ -6,9 +6,10 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -62,7 +63,7 @@ def load_dataset(reference: str) -> Any:
     return found
 
 
-def load_custom_fields(options: list[str]) -> dict[str, Any]:
+def load_custom_fields(options: list[str]) -> dict[str, type]:
     """Return a `custom_fields` dict for options of the form `NAME=module:Class`."""
     return {
         name: _find(reference)
@@ -95,7 +96,7 @@ def _find(reference: str) -> Any:
     return found
 
 
-def _import(source: str) -> Any:
+def _import(source: str) -> ModuleType:
     if not source.endswith(".py"):
         sys.path.insert(0, os.getcwd())
         return importlib.import_module(source)
@@ -129,13 +130,13 @@ def _running_user_code(failure: str) -> Iterator[None]:
         sys.argv = arguments
 
 
-def _is_own(name: str, value: Any, module: Any) -> bool:
+def _is_own(name: str, value: Any, module: ModuleType) -> bool:
     is_code = inspect.isfunction(value) or inspect.isclass(value)
     is_imported = inspect.ismodule(value) or (is_code and value.__module__ != module.__name__)
     return not (name.startswith("_") or is_imported)
 
 
-def _needs_arguments(function: Any) -> bool:
+def _needs_arguments(function: Callable[..., object]) -> bool:
     try:
         inspect.signature(function).bind()
     except TypeError:

@@ -4,7 +4,7 @@ import itertools
 import random
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -150,7 +150,7 @@ def preview_dataset(source: Any, picture: Path, rows: int, draws: int, seed: int
     check_picture(picture)
     dataset = compile_dataset(source.dataset if isinstance(source, DataLoader) else source)
     _seed(seed)
-    indices: Any = range(rows)
+    indices: Sequence[int] = range(rows)
     try:
         if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
             samples = [[sample] for sample in itertools.islice(dataset, rows)]

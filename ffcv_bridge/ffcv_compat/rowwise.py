@@ -14,6 +14,8 @@ import numba
 import numpy as np
 import torch
 from ffcv import transforms
+from ffcv.pipeline.allocation_query import AllocationQuery
+from ffcv.pipeline.operation import Operation
 from ffcv.pipeline.state import State
 
 from ffcv_bridge.compiler.ir import descriptions as d
@@ -54,7 +56,7 @@ ROWWISE = {
 }
 
 
-def freeze(operation: Any) -> Any:
+def freeze(operation: Operation) -> Operation:
     """Return a copy with the current settings and no references to a dataset."""
     frozen = copy.copy(operation)
     frozen.field = frozen.metadata = frozen.memory_read = None
@@ -73,7 +75,7 @@ def _compile_loop(pickled_operation: bytes) -> Callable[..., None]:
     with_indices = hasattr(function, "with_indices")
     apply = numba.njit(function, fastmath=True, nogil=True, error_model="numpy")
 
-    def loop(samples: Any, memory: Any, indices: Any, keys: Any) -> None:
+    def loop(samples: np.ndarray, memory: Any, indices: np.ndarray, keys: np.ndarray) -> None:
         for i in range(len(samples)):
             if draws:
                 np.random.seed(keys[i] >> np.uint64(32))
@@ -88,7 +90,7 @@ def _compile_loop(pickled_operation: bytes) -> Callable[..., None]:
 class RunRowwise(DescribedTask):
     placement = Placement.POOL
 
-    def __init__(self, site: str, salt: int, frozen: Any) -> None:
+    def __init__(self, site: str, salt: int, frozen: Operation) -> None:
         self._site = site
         self._salt = salt
         self._operation = frozen
@@ -134,7 +136,7 @@ class RunRowwise(DescribedTask):
         return batch.spread(run_rows, lambda _: value if self._traits.in_place else memory)
 
 
-def declare(frozen: Any, state: Any) -> tuple[Any, Any]:
+def declare(frozen: Operation, state: State) -> tuple[State, AllocationQuery | None]:
     """Call `declare_state_and_memory`, after the input checks that FFCV leaves out."""
     traits = ROWWISE[type(frozen)]
     channels = state.shape[2] if len(state.shape) == 3 else 0
@@ -149,7 +151,7 @@ def declare(frozen: Any, state: Any) -> tuple[Any, Any]:
     return frozen.declare_state_and_memory(state)
 
 
-def _check_crop(crop: Any, height: int, width: int) -> None:
+def _check_crop(crop: Operation, height: int, width: int) -> None:
     """Reject an empty crop or result. FFCV would pass it to OpenCV, which aborts the process."""
     if crop.size < 1:
         raise ValueError("its size must be at least 1")

@@ -3,7 +3,7 @@
 import inspect
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
@@ -65,7 +65,9 @@ def allocate(batch: InFlightBatch, query: Any) -> Any:
 class Code:
     """A function that an operation generated. Any compilation happens at its first call."""
 
-    def __init__(self, function: Any, compiles: bool, may_fall_back: bool, threads: int) -> None:
+    def __init__(
+        self, function: Callable[..., object], compiles: bool, may_fall_back: bool, threads: int
+    ) -> None:
         self.with_indices = getattr(function, "with_indices", False)
         self._plain = self._function = function
         self._may_fall_back = may_fall_back

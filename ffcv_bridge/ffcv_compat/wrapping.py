@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -102,7 +102,7 @@ def _read_state(state: State) -> SampleSpec:
     shape = tuple(map(int, state.shape))
     device = torch.device(state.device)
     is_tensor = isinstance(state.dtype, torch.dtype) or device.type != "cpu"
-    kind: Any = "tensor" if is_tensor else "numpy"
+    kind: Literal["numpy", "tensor"] = "tensor" if is_tensor else "numpy"
     layout = guess_layout(shape, "chw" if is_tensor else "hwc")
     is_image = is_tensor and layout == "chw"
     is_guessed = len(shape) != 3 or 3 not in (shape[0], shape[2])

@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -113,7 +113,7 @@ def write_index(
     dataset: Path,
     workers: int = 0,
     progress: bool = False,
-    custom_fields: Mapping[str, Any] | None = None,
+    custom_fields: Mapping[str, type] | None = None,
 ) -> Indexed:
     """Index an existing dataset. An earlier index stays in place until this one is complete."""
     storage = Storage(str(dataset), custom_fields or {}, os_cache=False)

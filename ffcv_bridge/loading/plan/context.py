@@ -1,6 +1,7 @@
 """The context of planning: everything that the passes need besides the graph."""
 
 import warnings
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -22,15 +23,19 @@ class Context:
     compile: bool
     # None inside a stock FFCV loader, where we run no workers and seed no generators.
     storage: Storage | None = None
-    code: dict[Any, Any] = field(default_factory=dict)  # Functions that operations generated.
-    differences: dict[Any, str | None] = field(default_factory=dict)  # The parity check's results.
+    code: dict[Hashable, Any] = field(default_factory=dict)  # Functions that operations generated.
+    differences: dict[Hashable, str | None] = field(
+        default_factory=dict
+    )  # The parity check's results.
     repeated: set[int] = field(default_factory=set)  # Salts of steps whose draws were checked.
     # For each chain that has been tried in a worker, the rounds that later epochs repeat.
     compared: dict[tuple[str, ...], set[int]] = field(default_factory=dict)
     # Of the last plan.
     baselines: dict[PickledChain, "WorkerBaseline"] = field(default_factory=dict)
     movements: dict[tuple[int, str], Any] = field(default_factory=dict)  # Of `follow_mark`.
-    whole_joints: set[Any] = field(default_factory=set)  # Keys of Joints that are called whole.
+    whole_joints: set[Hashable] = field(
+        default_factory=set
+    )  # Keys of Joints that are called whole.
     warned: set[tuple[str, str]] = field(default_factory=set)
 
     @property

@@ -1,7 +1,7 @@
 """Builds the table that `Loader.explain()` shows to users."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Literal
 
 from ffcv_bridge.beton.reading.index import describe_indexing
 from ffcv_bridge.compiler.ir.samples import name_dtype
@@ -49,7 +49,9 @@ def explain_row(row: Row) -> PlannedStep:
     if inner := row.inner:
         details = inner.name, inner.runs, inner.given, inner.reason
         return PlannedStep(entry.field, *details, entry.view, entry.name)
-    runs: Any = "ffcv" if entry.is_operation else "compiled"
+    runs: Literal["compiled", "ffcv", "python", "device"] = (
+        "ffcv" if entry.is_operation else "compiled"
+    )
     if row.reason is not None:
         runs, reason = ("python", row.reason) if row.device == CPU else ("device", None)
     if reason and entry.picks:

@@ -40,7 +40,7 @@ def take_snapshot(value: object) -> Snapshot | None:
 
 
 class _SmallFile(bytearray):
-    def write(self, content: Any) -> None:
+    def write(self, content: bytes) -> None:
         if len(self) + memoryview(content).nbytes > _MAX_BYTES:
             raise pickle.PicklingError("The state is too large.")
         self.extend(memoryview(content).tobytes())

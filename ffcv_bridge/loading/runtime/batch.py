@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from ffcv_bridge.beton.reading.pages import Pages
 from ffcv_bridge.compiler.kernels.vm.machine import Program
@@ -42,7 +43,9 @@ class InFlightBatch:
     shared_states: dict[int, Any] = field(default_factory=dict)  # By the id of the operation.
 
     values: dict[Any, Any] = field(default_factory=dict)  # By step.
-    events: dict[Any, list[Any]] = field(default_factory=dict)  # CUDA events, by step.
+    events: dict[object, list[torch.cuda.Event]] = field(
+        default_factory=dict
+    )  # CUDA events, by step.
     skipped: list[tuple[int, DataError]] = field(default_factory=list)  # With the sample's index.
     error: BaseException | None = None  # It is raised when the caller takes the batch.
 

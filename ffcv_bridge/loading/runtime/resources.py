@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Protocol
 
 from ffcv_bridge.adapters.calling.torch_state import default_torch_state
 from ffcv_bridge.compiler.kernels.vm.functions import keep_compiling
@@ -18,6 +18,10 @@ from ffcv_bridge.utils.threads import Threads
 from ffcv_bridge.utils.undoing import Undo
 
 _READERS = 12  # Threads that wait for the disk with `os_cache=False`, as in FFCV.
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
 
 
 class Resources:
@@ -36,7 +40,7 @@ class Resources:
         self.uploads = Uploads()
         self.arrays = ArrayStore()
         self._workers: Workers | None = None
-        self._parts: list[Any] = [self.buffers, self.arrays, self.uploads, self.readers]
+        self._parts: list[_Closable] = [self.buffers, self.arrays, self.uploads, self.readers]
         self._parts.append(self.threads)
         self.process = os.getpid()  # A forked child inherits no threads or workers.
         self.finalizer = weakref.finalize(self, _close_parts, self._parts, self.process)
@@ -72,7 +76,7 @@ class Resources:
         return self._workers
 
 
-def _close_parts(parts: list[Any], process: int) -> None:
+def _close_parts(parts: list[_Closable], process: int) -> None:
     if os.getpid() == process:
         for part in parts[::-1]:
             part.close()

@@ -6,11 +6,13 @@ at any row at any time, and may trust a row once it has claimed one of its parts
 """
 
 import sys
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 
 from ffcv_bridge.compiler.kernels.vm.frame import FRAME
 from ffcv_bridge.compiler.kernels.vm.intrinsics import call, intrinsic, pointer
@@ -70,7 +72,9 @@ class RowQueue:
         return self._serve(self._address, scratch)
 
 
-def _generate_atomic(operation: str, context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+def _generate_atomic(
+    operation: str, context: Any, builder: ir.IRBuilder, _: Any, arguments: Sequence[ir.NamedValue]
+) -> ir.Value:
     word = builder.inttoptr(arguments[0], arguments[1].type.as_pointer())
     return builder.atomic_rmw(operation, word, arguments[1], "seq_cst")
 

@@ -61,7 +61,7 @@ class Streams:
 @dataclass(frozen=True)
 class _TrackedValues:
     batch: InFlightBatch
-    streams: list[Any]
+    streams: list[torch.cuda.Stream]
 
     def __setitem__(self, step: Any, value: Any) -> None:
         self.batch.values[step] = value
@@ -85,7 +85,7 @@ class _TrackedValues:
 
 
 @cache
-def _find_stream(device: torch.device) -> Any:
+def _find_stream(device: torch.device) -> torch.cuda.Stream:
     """Return a device's stream. It is reused, as torch caches freed memory for each stream."""
     return torch.cuda.Stream(device)
 

@@ -144,7 +144,7 @@ def put(
     start = 0
     stop = 0
 
-    def reserve(shape: tuple[int, ...], dtype: Any) -> ArrayRef | None:
+    def reserve(shape: tuple[int, ...], dtype: np.dtype | torch.dtype) -> ArrayRef | None:
         nonlocal number, start, stop
         number += 1
         start, stop = slots[number] if number < len(slots) else (start, stop)

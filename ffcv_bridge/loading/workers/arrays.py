@@ -61,7 +61,7 @@ def has_flat_memory(value: Any) -> bool:
     return type(value) in (np.ndarray, np.memmap) and value.size > 0 and not value.dtype.hasobject
 
 
-def view_as_array(memory: np.ndarray, cls: Any, offset: int, *layout: Any) -> Any:
+def view_as_array(memory: np.ndarray, cls: type[np.ndarray], offset: int, *layout: Any) -> Any:
     shape, dtype, strides = layout
     return np.ndarray(shape, dtype, memory.data, offset, strides).view(cls)
 

@@ -83,7 +83,7 @@ class Remote:
     def __str__(self) -> str:
         return self._apply(str)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[object]:
         raise TypeError(
             "a transform in a worker cannot iterate over a loader of the main process. Make the "
             "iterator beforehand and let the transform hold it, which keeps it in that process"

@@ -46,7 +46,7 @@ class ProcessState:
     path: list[str]
     folder: str
     environment: dict[str, str]
-    default_dtype: Any
+    default_dtype: torch.dtype
 
 
 @dataclass(frozen=True)

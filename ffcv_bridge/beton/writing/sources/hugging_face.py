@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 from ffcv_bridge.beton.writing.records import Sample, Source, Text, fetch
@@ -66,6 +67,6 @@ def _is_as_stored(name: str, feature: Any) -> bool:
     return feature.mode is None or (name, feature.mode) == ("image", "RGB")
 
 
-def _read_file(library: Any, path: str) -> bytes:
+def _read_file(library: ModuleType, path: str) -> bytes:
     with library.utils.file_utils.xopen(path, "rb") as file:  # The path may lead into an archive.
         return file.read()

@@ -1,7 +1,7 @@
 """Lists the input candidates for a foreign transform (PIL image, array, tensor), best first."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Literal
 
 import torch
 
@@ -100,7 +100,7 @@ def convert_spec(
     spec: SampleSpec, kind: Kind, wants_unit_range: bool, keeps_axes: bool
 ) -> Candidate | None:
     """Return the candidate that converts `spec` to `kind`, or None if that is impossible."""
-    rescale: Any = None
+    rescale: Literal["to_unit", "to_uint8"] | None = None
     channels = spec.channels if len(spec.shape) == 3 else None
     if spec.encoding == "rescaled" and not (wants_unit_range and kind == "tensor"):
         spec = replace(spec, dtype=torch.uint8)

@@ -186,7 +186,7 @@ def _replace_decoder(decoder: Any, stored: StoredField) -> tuple[Task, SampleSpe
     return ReadArrays(stored, spec.shape, spec.dtype), spec
 
 
-def _describe(shape: tuple[int, ...], dtype: Any) -> SampleSpec:
+def _describe(shape: tuple[int, ...], dtype: np.dtype) -> SampleSpec:
     layout = guess_stored_layout(shape)
     output = OutputFormat(layout=layout, is_guessed=True, is_flat=len(shape) == 2)
     return SampleSpec(

@@ -273,7 +273,7 @@ def _fill(batch: InFlightBatch, out: Any, source: Any) -> Any:
 class SqueezeSamples(Task):
     """FFCV's `Squeeze`, except that a batch of one keeps its batch axis."""
 
-    axes: tuple[Any, ...]
+    axes: tuple[int, ...]
 
     def run(self, batch: InFlightBatch, value: Any) -> Any:
         return self.squeeze(value)

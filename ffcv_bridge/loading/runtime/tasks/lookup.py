@@ -65,7 +65,7 @@ class UploadAndLookUp(Task):
             for task in self.conversions
         )
 
-    def run(self, batch: InFlightBatch, value: Any) -> Any:
+    def run(self, batch: InFlightBatch, value: Any) -> torch.Tensor:
         is_bytes = find_kind(value) is not None and name_dtype(value.dtype) == "uint8"
         for task in self.byte_conversions if is_bytes else self.conversions:
             value = task.run(batch, value)

@@ -10,6 +10,7 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from ffcv_bridge.adapters import transformers
+from ffcv_bridge.adapters.calling.calls import Keys
 from ffcv_bridge.beton.reading.headers import HeaderReader
 from ffcv_bridge.compiler.codegen.picks import Picks, find_picked
 from ffcv_bridge.compiler.ir.samples import to_torch_dtype
@@ -59,12 +60,12 @@ class SampleWork:
             return value
         return [mark_pickled(sample, self.input_pickling) for sample in value]
 
-    def make_item(self, samples: Any, keys: list[Any], slots: np.ndarray) -> WorkItem:
+    def make_item(self, samples: Any, keys: list[Keys], slots: np.ndarray) -> WorkItem:
         return WorkItem(samples, keys, slots.tolist(), self.interleave, self.result_pickling)
 
     def prepare(
         self, batch: InFlightBatch, count_input_bytes: Callable[[], Any]
-    ) -> tuple[np.ndarray, list[Any], np.ndarray]:
+    ) -> tuple[np.ndarray, list[Keys], np.ndarray]:
         """Return the memory for the results, and each sample's keys and slots in that memory."""
         estimate = self.estimate
         count = len(batch.indices)

@@ -3,7 +3,6 @@
 import contextlib
 from collections import Counter
 from dataclasses import replace
-from typing import Any
 
 from ffcv_bridge.adapters.base import name_transform
 from ffcv_bridge.compiler.ir.roles import LISTS, POINTS
@@ -34,7 +33,7 @@ def infer_joint(context: Context, sources: dict[Entry, Step]) -> dict[Entry, Ste
     return {entry: field.step for entry, field in zip(entries, results, strict=True)}
 
 
-def _list_types(fields: list[JointField]) -> list[Any]:
+def _list_types(fields: list[JointField]) -> list[tuple[object, ...]]:
     specs = [field.step.spec.as_output() for field in fields]
     return [(spec.kind, spec.dtype, spec.layout, len(spec.shape)) for spec in specs]
 
