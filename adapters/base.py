@@ -36,8 +36,7 @@ class Recogniser:
             transform = transform.func
         if inspect.isfunction(transform):
             return f"{transform.__module__}.".startswith(f"{self.package}.")
-        cls: Any = type(transform)
-        return _descends_from(cls, self.package)
+        return _descends_from(type(transform), self.package)
 
     def is_own_class(self, transform: object, name: str) -> bool:
         """Whether the transform's class is the package's class `name`, not a user's namesake."""
@@ -95,7 +94,7 @@ class CallingConvention:
         """If True, seeding the other RNGs is skipped, which is measurable on small images."""
         return False
 
-    def call(self, transform: Any, sample: Any) -> Any:
+    def call(self, transform: Any, sample: object) -> Any:
         return transform(sample)
 
 
@@ -130,7 +129,7 @@ class Describer(Recogniser):
         """Return the reading of a batch mixer, or raise `Declined`."""
         raise Declined(NO_KERNEL)
 
-    def read_statistics(self, transform: object) -> tuple[Any, Any] | None:
+    def read_statistics(self, transform: object) -> tuple[object, object] | None:
         """The mean and standard deviation that the transform uses, if it is a normalisation."""
         return None
 
@@ -166,7 +165,7 @@ class CompiledTransform:
         return self._transform
 
 
-def unwrap_compiled(transform: object) -> Any:
+def unwrap_compiled(transform: object) -> object:
     return transform.__wrapped__ if isinstance(transform, CompiledTransform) else transform
 
 

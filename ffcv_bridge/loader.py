@@ -100,7 +100,7 @@ class Loader(LoaderBase):
         distributed: bool | None = None,
         seed: int | None = None,
         indices: Sequence[int] | np.ndarray | None = None,
-        pipelines: Mapping[str, Any] = _NOTHING,
+        pipelines: Mapping[str, object] = _NOTHING,
         custom_fields: Mapping[str, type] = _NOTHING,
         drop_last: bool | None = None,
         batches_ahead: int = 3,

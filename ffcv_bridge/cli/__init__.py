@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from tqdm import tqdm
@@ -285,7 +285,7 @@ def _describe_user_error(error: Exception) -> str | None:
     return str(error) if isinstance(error, ValueError) else None
 
 
-def _show_warning(shown: set[str], message: Any, *_: Any, **__: Any) -> None:
+def _show_warning(shown: set[str], message: object, *_: object, **__: object) -> None:
     """Print each warning once, although a command may open its dataset several times."""
     if (text := str(message)) not in shown:
         shown.add(text)

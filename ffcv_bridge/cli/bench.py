@@ -4,7 +4,6 @@ import statistics
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ _BASELINE = "DataLoader"
 
 
 def run_bench(
-    path: Path, pipelines: Mapping[str, Any], batch_size: int, workers: int, seconds: float
+    path: Path, pipelines: Mapping[str, object], batch_size: int, workers: int, seconds: float
 ) -> None:
     workers = min(workers or count_cores(), count_cores())
     order = np.random.default_rng(0).permutation(
@@ -32,7 +31,7 @@ def run_bench(
     indices = np.resize(order, _BATCHES * workers * batch_size)
     print("Timing each step. The first time, this compiles the kernels...\n", flush=True)
     _print_costs(measure_costs(path, pipelines, indices[:batch_size]))
-    loaders: dict[str, Iterable[Any]] = {}
+    loaders: dict[str, Iterable[object]] = {}
     try:
         baseline = Baseline(path, pipelines, indices)
         loaders[_BASELINE] = baseline.make_loader(batch_size, workers)
@@ -74,7 +73,7 @@ def _measure_rates(
 ) -> dict[str, float]:
     """Return each loader's median rate. After a warm-up, the loaders alternate epoch by epoch."""
 
-    def time_epoch(loader: Iterable[Any]) -> float:
+    def time_epoch(loader: Iterable[object]) -> float:
         start = time.perf_counter()
         for _ in loader:
             pass

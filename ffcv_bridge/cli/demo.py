@@ -5,7 +5,6 @@ import random
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from PIL import Image, ImageOps
 
@@ -59,7 +58,7 @@ def run_demo(folder: Path | None, picture: Path, seconds: float) -> None:
         run_preview(path, pipelines, picture, rows=4, draws=6, seed=0)
 
 
-def _list_steps() -> list[Any]:
+def _list_steps() -> list[object]:
     def posterize(image: Image.Image) -> Image.Image:
         return ImageOps.posterize(image, 2) if random.random() < 0.2 else image
 

@@ -46,7 +46,7 @@ def load_pipelines(dataset: Path, reference: str) -> dict[str, Any]:
     return dict.fromkeys(fields) | steps
 
 
-def load_dataset(reference: str) -> Any:
+def load_dataset(reference: str) -> object:
     """Return the torch Dataset or `DataLoader` for `file.py:name` or `module:name`."""
     if ":" not in reference or os.path.exists(reference):
         raise PipelineError(
@@ -130,7 +130,7 @@ def _running_user_code(failure: str) -> Iterator[None]:
         sys.argv = arguments
 
 
-def _is_own(name: str, value: Any, module: ModuleType) -> bool:
+def _is_own(name: str, value: object, module: ModuleType) -> bool:
     is_code = inspect.isfunction(value) or inspect.isclass(value)
     is_imported = inspect.ismodule(value) or (is_code and value.__module__ != module.__name__)
     return not (name.startswith("_") or is_imported)

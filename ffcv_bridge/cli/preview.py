@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,13 +15,13 @@ from ffcv_bridge.utils.trees import list_leaves
 
 
 def run_preview(
-    path: Path, pipelines: Mapping[str, Any], picture: Path, rows: int, draws: int, seed: int
+    path: Path, pipelines: Mapping[str, object], picture: Path, rows: int, draws: int, seed: int
 ) -> None:
     check_picture(picture)
     scene = Scene(path, pipelines, read_class_names(path))
     indices = np.sort(np.random.default_rng(seed).permutation(scene.sample_count)[:rows])
 
-    def load(pipelines: Mapping[str, Any], batch_size: int, epochs: int) -> list[list[Sample]]:
+    def load(pipelines: Mapping[str, object], batch_size: int, epochs: int) -> list[list[Sample]]:
         with Loader(path, batch_size, indices=indices, seed=seed, pipelines=pipelines) as loader:
             return [list(_list_samples(loader)) for _ in range(epochs)]
 

@@ -33,7 +33,7 @@ _MAX_SEARCHED = 100_000
 _MIN_IMAGE_SIDE = 8
 
 
-def bench_dataset(source: Any, batch_size: int, workers: int, seconds: float) -> None:
+def bench_dataset(source: object, batch_size: int, workers: int, seconds: float) -> None:
     workers = min(workers or count_cores(), count_cores())
     original = find_original(source.dataset if isinstance(source, DataLoader) else source)
     compiled_dataset = compile_dataset(original)
@@ -61,8 +61,8 @@ def bench_dataset(source: Any, batch_size: int, workers: int, seconds: float) ->
 
 
 def _make_loader(
-    source: Any, batch_size: int, workers: int, count: int, dataset: Any
-) -> DataLoader[Any]:
+    source: object, batch_size: int, workers: int, count: int, dataset: Any
+) -> DataLoader[object]:
     """A map-style Dataset's epoch has `count` batches, unless the loader has a batch sampler."""
     options: dict[str, Any] = {"batch_size": batch_size}
     if isinstance(source, DataLoader):
@@ -82,13 +82,13 @@ def _seed(seed: int) -> None:
         set_seed(seed)
 
 
-def _read_start(loader: DataLoader[Any]) -> list[Any]:
+def _read_start(loader: DataLoader[object]) -> list[object]:
     """Return the values in the first batch of each worker."""
     _seed(0)
     return list(_list_values(list(itertools.islice(loader, loader.num_workers))))
 
 
-def _list_values(value: Any) -> Iterator[Any]:
+def _list_values(value: object) -> Iterator[Any]:
     if isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from _list_values(part)
@@ -98,7 +98,7 @@ def _list_values(value: Any) -> Iterator[Any]:
         yield from (found.value for found in search(value, _MAX_SEARCHED) if find_kind(found.value))
 
 
-def _find_difference(expected: list[Any], actual: list[Any]) -> str | None:
+def _find_difference(expected: list[object], actual: list[object]) -> str | None:
     if len(expected) != len(actual):
         return "the batches hold other numbers of values"
     largest = 0.0
@@ -117,10 +117,10 @@ def _find_difference(expected: list[Any], actual: list[Any]) -> str | None:
     return f"values differ by up to {largest:.3g}. {rounding}" if largest else None
 
 
-def _measure_rates(loaders: list[DataLoader[Any]], count: int, seconds: float) -> list[float]:
+def _measure_rates(loaders: list[DataLoader[object]], count: int, seconds: float) -> list[float]:
     """Return the median batches per second. After a warm-up, the loaders alternate."""
 
-    def time_round(loader: DataLoader[Any]) -> float:
+    def time_round(loader: DataLoader[object]) -> float:
         start = time.perf_counter()
         batches = sum(1 for _ in itertools.islice(loader, count))
         rate = batches / (time.perf_counter() - start)
@@ -145,7 +145,7 @@ def _blame_dataset(error: Exception) -> TransformError:
     )
 
 
-def preview_dataset(source: Any, picture: Path, rows: int, draws: int, seed: int) -> None:
+def preview_dataset(source: object, picture: Path, rows: int, draws: int, seed: int) -> None:
     """Draw the images in some samples of the compiled Dataset. A stream's are read once each."""
     check_picture(picture)
     dataset = compile_dataset(source.dataset if isinstance(source, DataLoader) else source)
@@ -172,7 +172,7 @@ def preview_dataset(source: Any, picture: Path, rows: int, draws: int, seed: int
     print(f"Saved samples {', '.join(map(str, shown))} to {picture}")
 
 
-def _make_tiles(sample: Any, normalisation: Statistics | None) -> Iterator[Tile]:
+def _make_tiles(sample: object, normalisation: Statistics | None) -> Iterator[Tile]:
     """Of a stack of images, such as a batch that the Dataset has made, the first is shown."""
     for value in filter(find_kind, _list_values(sample)):
         if find_kind(value) == "pil":

@@ -82,7 +82,7 @@ def _infer_custom(context: Context, entry: Entry, source: Step) -> Step:
     return make_step(entry, [source], task, after, make_probe, str(before))
 
 
-def _declare(context: Context, entry: Entry, state: State) -> tuple[State, Any]:
+def _declare(context: Context, entry: Entry, state: State) -> tuple[State, object]:
     """Return the operation's next state and its request for memory."""
     with reporting_setup_errors(entry, state):
         if entry.stored is not None and context.storage is not None:
@@ -98,7 +98,7 @@ def _prepare(
     context: Context,
     entry: Entry,
     state: State,
-    query: Any,
+    query: object,
     compiles: bool,
     may_fall_back: bool = False,
 ) -> RunOperation:

@@ -75,7 +75,7 @@ class Code:
         if compiles and inspect.isfunction(function):
             self._function = Compiler.compile(function)
 
-    def __call__(self, key: int, *arguments: Any) -> Any:
+    def __call__(self, key: int, *arguments: object) -> object:
         options = getattr(self._function, "targetoptions", None)
         if options is None:
             return self._function(*arguments)
@@ -121,7 +121,7 @@ class RunOperation(Task):
     manager: Manager | None = None  # Set with `decodes`.
     expected: SampleSpec | None = None  # The input declared to the operation, if only probed.
 
-    def run(self, batch: InFlightBatch, value: Any = None) -> Any:
+    def run(self, batch: InFlightBatch, value: object = None) -> Any:
         if self.expected is not None:
             self._check(batch, value, self.expected)
         try:
@@ -131,7 +131,7 @@ class RunOperation(Task):
         except (Exception, SystemExit) as error:
             raise make_step_error(self.site, error, describe_batch(batch)) from error
 
-    def _list_arguments(self, batch: InFlightBatch, value: Any) -> list[Any]:
+    def _list_arguments(self, batch: InFlightBatch, value: object) -> list[Any]:
         arguments = [value if self.decodes is None else batch.indices, allocate(batch, self.query)]
         if self.code.with_indices:
             arguments.append(batch.indices)

@@ -33,9 +33,9 @@ from ffcv_bridge.utils.errors import PipelineError, TransformError
 class Wrapped(WrappedTransform, Operation):
     """Our `Loader` reads `transform` and `options`. The methods are for the stock loader."""
 
-    def __init__(self, transform: Any, options: Options) -> None:
+    def __init__(self, transform: object, options: Options) -> None:
         super().__init__(transform, options)
-        self._interpreters: dict[Any, Interpreter] = {}
+        self._interpreters: dict[object, Interpreter] = {}
         self._context: Context | None = None
 
     def declare_state_and_memory(
@@ -48,8 +48,8 @@ class Wrapped(WrappedTransform, Operation):
         state = State(False, result.device, result.shape, result.dtype)
         return state, AllocationQuery(result.shape, result.dtype, result.device)
 
-    def generate_code(self) -> Callable[[Any, Any], Any]:
-        def apply_wrapped(batch: Any, destination: Any) -> Any:
+    def generate_code(self) -> Callable[[Any, Any], object]:
+        def apply_wrapped(batch: Any, destination: object) -> object:
             device = batch.device if isinstance(batch, torch.Tensor) else torch.device("cpu")
             state = State(False, device, batch.shape[1:], batch.dtype)
             interpreter = self._interpreters.get(_summarise(state)) or self._plan(state)
@@ -78,7 +78,7 @@ class Wrapped(WrappedTransform, Operation):
         batch.values[TakeInput] = value
         return interpreter.run(batch)[0]
 
-    def _store(self, result: Any, destination: Any, declared: SampleSpec) -> Any:
+    def _store(self, result: Any, destination: Any, declared: SampleSpec) -> object:
         if destination is None:
             return result
         if result.shape != destination.shape:
@@ -93,7 +93,7 @@ class Wrapped(WrappedTransform, Operation):
         return destination
 
 
-def _summarise(state: State) -> tuple[Any, ...]:
+def _summarise(state: State) -> tuple[object, ...]:
     return tuple(map(int, state.shape)), str(state.dtype), str(state.device)
 
 

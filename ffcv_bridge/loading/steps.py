@@ -1,7 +1,7 @@
 """The steps that a Loader's pipelines can hold besides transforms."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ffcv_bridge.utils.errors import PipelineError
 
@@ -36,7 +36,7 @@ class Views:
     `Views` in the field's list are applied to each view.
     """
 
-    def __init__(self, *views: Any) -> None:
+    def __init__(self, *views: object) -> None:
         if not views:
             remedy = "Pass a transform or a list of steps for each view."
             raise PipelineError("Views() is empty.", remedy=remedy)
@@ -67,7 +67,7 @@ class Joint:
             returns both. Several fields may use it, beside one `image` and no other member.
     """
 
-    def __init__(self, transform: Any) -> None:
+    def __init__(self, transform: object) -> None:
         if not callable(transform) or isinstance(transform, type):
             problem = f"Joint takes one transform, not {transform!r:.60}."
             raise PipelineError(problem, remedy="Put several in a Compose.")

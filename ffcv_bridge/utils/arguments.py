@@ -16,14 +16,14 @@ _MIN_UNSIZED_LIMIT = 1 << 20
 _CHUNK = 1 << 16
 
 
-def check_integer(name: str, value: Any, minimum: int | None = None) -> int:
+def check_integer(name: str, value: object, minimum: int | None = None) -> int:
     if not isinstance(value, numbers.Integral) or (minimum is not None and int(value) < minimum):
         wanted = "a whole number" + ("" if minimum is None else f" of at least {minimum}")
         raise ValueError(f"{name} must be {wanted}, not {value!r}.")
     return int(value)
 
 
-def check_on_error(value: Any) -> str:
+def check_on_error(value: object) -> str:
     if value not in ("raise", "skip"):
         raise ValueError(f'on_error must be "raise" or "skip", not {value!r}.')
     return value

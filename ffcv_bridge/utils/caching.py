@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 Result = TypeVar("Result")
 
@@ -28,10 +28,10 @@ def cache_by_class(function: Callable[..., Result]) -> Callable[..., Result]:
 
     Results must not refer to the class.
     """
-    results = weakref.WeakKeyDictionary[type, dict[Any, Result]]()
+    results = weakref.WeakKeyDictionary[type, dict[object, Result]]()
 
     @functools.wraps(function)
-    def look_up(cls: type, *arguments: Any) -> Result:
+    def look_up(cls: type, *arguments: object) -> Result:
         try:
             return results[cls][arguments]
         except KeyError:

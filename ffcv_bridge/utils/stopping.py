@@ -2,7 +2,6 @@
 
 import ctypes
 from queue import SimpleQueue
-from typing import Any
 
 from ffcv_bridge.utils.futures import Future
 
@@ -13,7 +12,7 @@ class Stop:
     def __init__(self) -> None:
         self._flag = ctypes.c_int64()
         self.address = ctypes.addressof(self._flag)
-        self._waiters: set[SimpleQueue[Any]] = set()
+        self._waiters: set[SimpleQueue[object]] = set()
 
     def set(self) -> None:
         self._flag.value = 1
@@ -23,11 +22,11 @@ class Stop:
     def done(self) -> bool:
         return bool(self._flag.value)
 
-    def wait_for(self, future: Future[Any]) -> None:
+    def wait_for(self, future: Future[object]) -> None:
         """Return once the future is done, or this is set."""
         if future.done():
             return
-        waiter: SimpleQueue[Any] = SimpleQueue()
+        waiter: SimpleQueue[object] = SimpleQueue()
         self._waiters.add(waiter)
         future.add_done_callback(lambda _: waiter.put(None))
         if not self.done():

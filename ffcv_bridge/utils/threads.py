@@ -53,13 +53,13 @@ class Threads:
         self._is_closed = False
         self._process = os.getpid()
 
-    def submit(self, priority: int, function: Callable[[], Any]) -> Future[Any]:
+    def submit(self, priority: int, function: Callable[[], object]) -> Future[Any]:
         """Queue a call. A lower `priority` goes first."""
         future: Future[Any] = Future()
         self._push(priority, [partial(_settle, future, function)])
         return future
 
-    def submit_all(self, priority: int, functions: Sequence[Callable[[], Any]]) -> Future[Any]:
+    def submit_all(self, priority: int, functions: Sequence[Callable[[], object]]) -> Future[Any]:
         """Queue calls whose results are not needed. This costs far less than a future for each.
 
         The future is done when all have ended, so none of them may block.
@@ -68,7 +68,7 @@ class Threads:
         errors: list[BaseException] = []
         ended = itertools.count(1)
 
-        def run(function: Callable[[], Any]) -> None:
+        def run(function: Callable[[], object]) -> None:
             try:
                 function()
             except BaseException as error:
@@ -135,7 +135,7 @@ class Threads:
         return work is not None
 
 
-def _settle(future: Future[Any], function: Callable[[], Any]) -> None:
+def _settle(future: Future[object], function: Callable[[], object]) -> None:
     try:
         future.set_result(function())
     except BaseException as error:

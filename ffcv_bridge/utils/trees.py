@@ -13,7 +13,7 @@ class Header(NamedTuple):
     """The attributes of a PIL image that come from its file."""
 
     format: str | None
-    info: dict[Any, Any]
+    info: dict[Any, object]
 
 
 class WithHeader(tuple[Any, ...]):
@@ -33,7 +33,7 @@ class Jpeg(tuple[Any, ...]):
 _BRANCHES = frozenset([dict, list, tuple, WithHeader, Jpeg])
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[Any], object], tree: Any) -> Any:
     """Apply `function` to each leaf of nested lists, tuples and dicts. Subclasses are leaves."""
     cls = type(tree)
     if cls not in _BRANCHES:
@@ -46,23 +46,23 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     )
 
 
-def list_leaves(tree: Any) -> list[Any]:
+def list_leaves(tree: object) -> list[Any]:
     leaves: list[Any] = []
     map_leaves(leaves.append, tree)
     return leaves
 
 
-def copy_sample(sample: Any) -> Any:
+def copy_sample(sample: object) -> Any:
     return map_leaves(_copy_leaf, sample)
 
 
-def copy_pixels(tree: Any) -> Any:
+def copy_pixels(tree: object) -> object:
     """Copy the images, arrays and tensors. Other leaves may be impossible to copy."""
     kinds = Image.Image, np.ndarray, torch.Tensor
     return map_leaves(lambda leaf: _copy_leaf(leaf) if isinstance(leaf, kinds) else leaf, tree)
 
 
-def _copy_leaf(leaf: Any) -> Any:
+def _copy_leaf(leaf: object) -> object:
     if type(leaf) in (int, float, str, JpegSizes):
         return leaf
     if type(leaf) is np.ndarray and not leaf.dtype.hasobject:  # Several times as fast when small.

@@ -2,7 +2,6 @@
 
 import io
 import json
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -21,7 +20,7 @@ from ffcv_bridge.compiler.kernels.jpeg.files import decode_image
 _ZIP_NAME_OFFSET = 30
 
 
-def parse_json(content: bytes) -> Any:
+def parse_json(content: bytes) -> object:
     return json.loads(content.partition(b"\0")[0])
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from ffcv_bridge.beton.reading.images import open_image
 from ffcv_bridge.beton.reading.storage import StoredField
@@ -15,7 +14,7 @@ class HeaderReader:
     mode: str | None  # The mode that `Decode` converts to.
     keeps_format: bool  # Pillow's operations pass on `info`, but not `format`.
 
-    def attach(self, samples: Iterable[Any], indices: Iterable[int]) -> list[WithHeader]:
+    def attach(self, samples: Iterable[object], indices: Iterable[int]) -> list[WithHeader]:
         pairs = zip(samples, indices, strict=True)
         return [WithHeader((sample, self._read(index))) for sample, index in pairs]
 

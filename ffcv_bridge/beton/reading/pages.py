@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class Pages(Protocol):
     def make_state(self, pointers: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
         """The tuple that FFCV's decoders receive as `storage_state`, given all allocations."""
 
-    def start_batch(self, number: int) -> list[Future[Any]]:
+    def start_batch(self, number: int) -> list[Future[object]]:
         """Call this for each batch in turn. The batch is readable once the futures are done."""
 
     def locate(self, pointers: np.ndarray) -> np.ndarray:
@@ -51,7 +51,7 @@ class MappedPages:
     def make_state(self, pointers: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
         return self.memory, pointers, sizes
 
-    def start_batch(self, number: int) -> list[Future[Any]]:
+    def start_batch(self, number: int) -> list[Future[object]]:
         self.file.check_unchanged()
         start = (number + 1) * self.batch_size if number else 0
         upcoming = self.order[start : (number + 2) * self.batch_size]
@@ -103,7 +103,7 @@ class CachedPages:
         self._page_size = int(file.reader.page_size)
         self._uses = _find_uses(file, allocations, order, batch_size)
         self._to_load: defaultdict[int, list[int]] = defaultdict(list)  # Pages, by batch.
-        self._loads: defaultdict[int, list[Future[Any]]] = defaultdict(list)  # By waiting batch.
+        self._loads: defaultdict[int, list[Future[object]]] = defaultdict(list)  # By waiting batch.
         self._slots = np.zeros(len(self._uses), np.uint32)  # By page.
         self._memory = np.empty((self._assign_slots(), self._page_size), np.uint8)
         self._is_closed = False
@@ -111,7 +111,7 @@ class CachedPages:
     def make_state(self, pointers: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, ...]:
         return self._memory, pointers, sizes, self._slots
 
-    def start_batch(self, number: int) -> list[Future[Any]]:
+    def start_batch(self, number: int) -> list[Future[object]]:
         self._file.check_unchanged()
         for page in self._to_load.pop(number, ()):
             batch = int(self._uses["first"][page])

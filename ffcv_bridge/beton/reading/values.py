@@ -12,7 +12,6 @@ An `RGBImageField` has no parser here: its samples go to the kernels.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ from ffcv_bridge.beton.reading.format import ARRAY_TYPES, FieldType
 from ffcv_bridge.beton.reading.images import open_image
 from ffcv_bridge.beton.reading.storage import StoredField
 
-Parser = Callable[[bytes], Any]  # Any exception means an unreadable sample.
+Parser = Callable[[bytes], object]  # Any exception means an unreadable sample.
 
 _INSPECTED_SAMPLES = 16  # So many decide whether a `BytesField` holds images, arrays or bytes.
 

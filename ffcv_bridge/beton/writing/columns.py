@@ -69,7 +69,7 @@ class Column(ABC):
     field: FieldFormat  # For the cells admitted so far.
 
     @abstractmethod
-    def encode(self, value: Any) -> Cell:
+    def encode(self, value: object) -> Cell:
         """Runs on any thread. An exception other than `Mismatch` means an unreadable sample."""
 
     def admit(self, cell: Cell) -> Cell:
@@ -87,7 +87,7 @@ class Photos(Column):
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
 
-    def encode(self, value: Any) -> Cell:
+    def encode(self, value: object) -> Cell:
         image = self._encoder(_read_file(value))
         size = image.width, image.height
         note = image.mode, *size
@@ -103,7 +103,7 @@ class LosslessImages(Column):
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
 
-    def encode(self, value: Any) -> Cell:
+    def encode(self, value: object) -> Cell:
         content = None
         if isinstance(value, Image.Image):
             image = value
@@ -124,7 +124,7 @@ class LosslessImages(Column):
 class Bytes(Column):
     field = FieldFormat(FieldType.BytesField)
 
-    def encode(self, value: Any) -> Cell:
+    def encode(self, value: object) -> Cell:
         if not isinstance(value, bytes):
             raise Mismatch("Make it bytes, as in the first record.")
         return _hold(value)
@@ -133,7 +133,7 @@ class Bytes(Column):
 class Json(Column):
     field = FieldFormat(FieldType.JSONField)
 
-    def encode(self, value: Any) -> Cell:
+    def encode(self, value: object) -> Cell:
         try:
             return _hold(json.dumps(value, default=_to_json).encode() + b"\0")
         except (TypeError, ValueError) as error:
@@ -163,7 +163,7 @@ class Numbers(Column):
         self._name = name
         self._largest = 0
 
-    def encode(self, value: Any) -> Cell:
+    def encode(self, value: object) -> Cell:
         if (number := to_number(value)) is None and value is not None:
             raise Mismatch("Make it a number of at most 64 bits, as in the first record.")
         return Cell(note=number)
@@ -186,7 +186,7 @@ class Numbers(Column):
 
 
 class IntegerLabels(Numbers):
-    def encode(self, value: Any) -> Cell:
+    def encode(self, value: object) -> Cell:
         if not isinstance(number := to_number(value), int):
             raise Mismatch("Labels must be all integers, all floats or all strings.")
         return Cell(note=number)
@@ -206,7 +206,7 @@ class ClassNames(Column):
         """Call this after the last cell, with a list that has all its names."""
         self._numbers = {normalize_class(name): number for number, name in enumerate(classes)}
 
-    def encode(self, value: Any) -> Cell:
+    def encode(self, value: object) -> Cell:
         if not isinstance(value, str):
             raise Mismatch("Make it a class name, as in the first record.")
         return Cell(note=normalize_class(value))
@@ -222,7 +222,7 @@ class ClassNames(Column):
 class Arrays(Column):
     """Stores .npy files. If shape and dtype never vary, the field is their data without headers."""
 
-    def __init__(self, first: Any) -> None:
+    def __init__(self, first: object) -> None:
         array = to_numpy(first)
         dtype = array.dtype
         self._layout = (array.dtype, array.shape)
@@ -234,7 +234,7 @@ class Arrays(Column):
         if self._may_be_dense:
             self.field = FieldFormat(FieldType.NDArrayField, *self._layout)
 
-    def encode(self, value: Any) -> Cell:
+    def encode(self, value: object) -> Cell:
         if not is_array(value) or (array := to_numpy(value)).dtype.hasobject:
             raise Mismatch("The field holds arrays. Make it an array that has no Python objects.")
         if not self._may_be_dense or (array.dtype, array.shape) != self._layout:
@@ -348,11 +348,11 @@ def _is_image(name: str, value: object) -> bool:
     return isinstance(value, Image.Image | os.PathLike)
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | torch.Tensor)
 
 
-def to_numpy(value: Any) -> np.ndarray:
+def to_numpy(value: object) -> np.ndarray:
     try:
         return to_array(value)
     except TypeError as error:  # As for bfloat16, or a sparse tensor.
@@ -361,7 +361,7 @@ def to_numpy(value: Any) -> np.ndarray:
         ) from error
 
 
-def _is_path(value: Any) -> bool:
+def _is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike) and not isinstance(value, Text)
 
 
@@ -381,7 +381,7 @@ def to_number(value: Any) -> float | None:
     return value if isinstance(value, float) else None
 
 
-def _to_json(value: Any) -> Any:
+def _to_json(value: Any) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, np.number | np.bool_) or is_array(value):

@@ -95,12 +95,12 @@ class Encoder:
     to_rgb: bool
     drops_alpha: bool
 
-    def __call__(self, source: Any) -> Encoded:
+    def __call__(self, source: object) -> Encoded:
         image = self._encode_source(source)
         shape = JpegShape(image.height, image.width, 3) if image.mode == JPEG else None
         return replace(image, entry=image.entry or make_entry(image.content, shape))
 
-    def _encode_source(self, source: Any) -> Encoded:
+    def _encode_source(self, source: object) -> Encoded:
         if not isinstance(source, bytes):
             return self._encode_pixels(source)
         file = _File(source)
@@ -131,7 +131,7 @@ class Encoder:
         encoded = self._encode(decoded.to_image(), self.find_transpose(opened), quality)
         return replace(encoded, is_cleaned=decoded.content != content)
 
-    def _encode_pixels(self, source: Any) -> Encoded:
+    def _encode_pixels(self, source: object) -> Encoded:
         transpose = None
         if isinstance(source, Image.Image):
             source.load()  # Loading finds the EXIF data of some formats, and applies a TIFF's.
@@ -288,7 +288,7 @@ def _clean_header(content: bytes) -> bytes:
     return content
 
 
-def _to_hwc(image: Any) -> np.ndarray:
+def _to_hwc(image: object) -> np.ndarray:
     if not isinstance(image, np.ndarray | torch.Tensor):
         raise TypeError(f"it is a {type(image).__name__}, not a PIL image, an array or a file")
     array = np.atleast_3d(to_array(image))

@@ -53,7 +53,7 @@ class _Numbering:
         for number, name in enumerate(new):
             self._numbers[normalize_class(name)].append(number)
 
-    def convert(self, label: Any) -> Any:
+    def convert(self, label: object) -> Any:
         if isinstance(label, str):
             return self._look_up(label) if normalize_class(label) else UNLABELLED
         if isinstance(number := to_number(label), int):
@@ -86,5 +86,5 @@ class _Numbering:
         return numbers[0]
 
 
-def _is_annotation(value: Any) -> bool:
+def _is_annotation(value: object) -> bool:
     return isinstance(value, dict) and "category_id" in value

@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from tqdm.auto import tqdm
 
@@ -57,7 +57,7 @@ class Written:
 
 
 def write(
-    source: Any,
+    source: object,
     path: str | os.PathLike[str],
     *,
     fields: Sequence[str] | None = None,

@@ -55,14 +55,14 @@ class _OnSample(Task):
 
     work: Callable[..., Any]
 
-    def run(self, index: int, *inputs: Any) -> Any:
+    def run(self, index: int, *inputs: object) -> Any:
         return self.work(*inputs or [index])
 
 
 class Baseline(Dataset[Any]):
     """A pipeline without FFCV's operations. Raises `PipelineError` if the rest cannot work."""
 
-    def __init__(self, path: Path, pipelines: Mapping[str, Any], indices: np.ndarray) -> None:
+    def __init__(self, path: Path, pipelines: Mapping[str, object], indices: np.ndarray) -> None:
         self.left_out: list[str] = []  # FFCV's operations, and whole-batch transforms.
         with open_context(path, pipelines) as (specs, context):
             assert context.storage is not None
@@ -90,7 +90,7 @@ class Baseline(Dataset[Any]):
             for step in self._outputs
         ]
 
-    def make_loader(self, batch_size: int, workers: int) -> DataLoader[Any]:
+    def make_loader(self, batch_size: int, workers: int) -> DataLoader[object]:
         return DataLoader(
             self,
             batch_size,
@@ -101,7 +101,7 @@ class Baseline(Dataset[Any]):
             multiprocessing_context="fork",
         )
 
-    def _collate(self, samples: list[list[Any]]) -> list[Any]:
+    def _collate(self, samples: list[list[object]]) -> list[Any]:
         parts = zip(self._outputs, zip(*samples, strict=True), strict=True)
         return [part if step.spec.output.is_ragged else _stack(part) for step, part in parts]
 
@@ -110,7 +110,7 @@ class Baseline(Dataset[Any]):
             raise PipelineError("it has a branch.")
         return PipelineSpec(spec.source, None, self._strip([spec.decoder, *spec.transforms]))
 
-    def _strip(self, items: Any) -> list[Any]:
+    def _strip(self, items: object) -> list[object]:
         kept = []
         for item in items if isinstance(items, list | tuple) else [items]:
             name = name_operation(item) or type(item).__name__
@@ -125,7 +125,7 @@ class Baseline(Dataset[Any]):
                 )
         return kept
 
-    def _find_work(self, step: Step) -> Callable[..., Any]:
+    def _find_work(self, step: Step) -> Callable[..., object]:
         task = step.action
         if not step.inputs:
             stored = step.entry.stored
@@ -144,7 +144,7 @@ class Baseline(Dataset[Any]):
         return lambda *parts: parts if len(parts) > 1 else parts[0]
 
 
-def _read(field: StoredField, decoder: Any, index: int) -> Any:
+def _read(field: StoredField, decoder: object, index: int) -> Any:
     """Read one sample as a typical Dataset would."""
     if field.extents is None:
         number = field.metadata[index : index + 1].copy()
@@ -162,7 +162,7 @@ def _read(field: StoredField, decoder: Any, index: int) -> Any:
     return np.frombuffer(content, field.format.dtype).reshape(field.format.shape).copy()
 
 
-def _stack(samples: tuple[Any, ...]) -> Any:
+def _stack(samples: tuple[object, ...]) -> object:
     """Samples that cannot be collated stay a list, as with a detector's `collate_fn`."""
     try:
         return default_collate(list(samples))
@@ -170,5 +170,5 @@ def _stack(samples: tuple[Any, ...]) -> Any:
         return list(samples)
 
 
-def _to_array(leaf: Any) -> Any:
+def _to_array(leaf: object) -> object:
     return np.array(leaf) if isinstance(leaf, Image.Image) else leaf

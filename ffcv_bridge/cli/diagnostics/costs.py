@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ class _Timed(Task):
     task: Task
     seconds: list[float]
 
-    def run(self, batch: InFlightBatch, *inputs: Any) -> Any:
+    def run(self, batch: InFlightBatch, *inputs: object) -> Any:
         start = time.perf_counter()
         result = batch.resolve(self.task.run(batch, *inputs))
         self.seconds.append(time.perf_counter() - start)
@@ -44,11 +44,11 @@ class _Timed(Task):
 
 
 def measure_costs(
-    path: Path, pipelines: Mapping[str, Any], indices: np.ndarray
+    path: Path, pipelines: Mapping[str, object], indices: np.ndarray
 ) -> list[tuple[PlannedStep, float]]:
     """Return each step with its seconds per sample. Steps run unfused, on their real inputs."""
-    seconds: dict[Any, list[float]] = defaultdict(list)
-    logs: dict[Any, Log] = defaultdict(lambda: Log(is_timing=True))
+    seconds: dict[Hashable, list[float]] = defaultdict(list)
+    logs: dict[Hashable, Log] = defaultdict(lambda: Log(is_timing=True))
 
     def add_timer(step: Step, inputs: tuple[Step, ...]) -> Step:
         key = step.rows and _identify(step.rows[0].entry)
@@ -86,6 +86,6 @@ def measure_costs(
     return [(explain_row(row), total(row) / (_ROUNDS * len(indices))) for row in timed]
 
 
-def _identify(entry: Entry) -> Any:
+def _identify(entry: Entry) -> Hashable:
     """Return a key that all turns of a choice's child share, as the child is listed only once."""
     return entry.site, entry.origin, tuple(n for place, n in enumerate(entry.path) if place % 3)

@@ -34,7 +34,7 @@ def check_picture(picture: Path) -> None:
         raise ValueError(f"Cannot save to {picture}. Name a .png or .jpg in a folder that exists.")
 
 
-def find_statistics(objects: Iterable[Any]) -> Statistics | None:
+def find_statistics(objects: Iterable[object]) -> Statistics | None:
     """Return those of the first normalisation among `objects`."""
     for transform in filter(callable, objects):
         if (found := find_adapter(transform).read_statistics(transform)) is not None:
@@ -43,7 +43,7 @@ def find_statistics(objects: Iterable[Any]) -> Statistics | None:
     return None
 
 
-def to_hwc(sample: Any) -> np.ndarray:
+def to_hwc(sample: object) -> np.ndarray:
     """Return an image or a mask as an array of floats."""
     likely: Layout = "hwc" if isinstance(sample, np.ndarray) else "chw"
     array = to_tensor(sample).detach().cpu().double().numpy()
@@ -53,7 +53,7 @@ def to_hwc(sample: Any) -> np.ndarray:
     return array.transpose(1, 2, 0) if is_chw else np.atleast_3d(array)
 
 
-def to_uint8_rgb(sample: Any, statistics: Statistics | None) -> np.ndarray:
+def to_uint8_rgb(sample: object, statistics: Statistics | None) -> np.ndarray:
     """Return uint8 RGB, undoing any normalisation. Unknown scales are stretched to 0..255."""
     values = np.nan_to_num(to_hwc(sample))
     tensor = to_tensor(sample)

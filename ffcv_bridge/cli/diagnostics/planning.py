@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from ffcv_bridge.loading.runtime.tasks.program import RunProgram
 
 @contextmanager
 def open_context(
-    path: str | Path, pipelines: Mapping[str, Any], batch_size: int = 1
+    path: str | Path, pipelines: Mapping[str, object], batch_size: int = 1
 ) -> Iterator[tuple[Specs, Context]]:
     """Yield the specs and the context that the passes need. Tasks run on one core."""
     storage = Storage(str(path), {}, os_cache=True).open_index()
@@ -29,7 +28,7 @@ def open_context(
         yield specs, make_context(specs, storage, resources, batch_size, indices, compile=True)
 
 
-def format_passes(path: str | Path, pipelines: Mapping[str, Any]) -> dict[str, str]:
+def format_passes(path: str | Path, pipelines: Mapping[str, object]) -> dict[str, str]:
     """Return the graph after each pass as text, and the kernel instructions under "programs"."""
     with open_context(path, pipelines) as (specs, context):
         graphs = run_passes(specs, context)

@@ -37,7 +37,7 @@ _V2_FORMATS = {"XYWH": "coco", "CXCYWH": "cxcywh"}
 class Scene:
     """Classifies each output as an image, or as an annotation to draw on the images."""
 
-    def __init__(self, path: Path, pipelines: Mapping[str, Any], classes: Sequence[str]) -> None:
+    def __init__(self, path: Path, pipelines: Mapping[str, object], classes: Sequence[str]) -> None:
         storage = Storage(str(path), {}, os_cache=True)
         specs = list_specs(pipelines, storage.fields)
         self.sample_count = int(storage.reader.num_samples)
@@ -71,7 +71,7 @@ class Scene:
             labels = np.flatnonzero(flags > 0).tolist()
         return f"sample {index}: {', '.join(self._name_classes(labels))}".removesuffix(": ")
 
-    def list_original_pipelines(self) -> dict[str, Any]:
+    def list_original_pipelines(self) -> dict[str, object]:
         """Return pipelines that only decode images, and stop other fields at their Joint."""
         pipelines: dict[str, Any] = dict.fromkeys(self._storage.fields)
         identity = self._make_identity_joint()
@@ -101,7 +101,7 @@ class Scene:
                 tile.labels = self._name_classes(tile.labels)
                 yield tile
 
-    def _name_classes(self, labels: Sequence[Any]) -> list[str]:
+    def _name_classes(self, labels: Sequence[object]) -> list[str]:
         names = []
         for label in labels:
             name = self._classes.get(label) if isinstance(label, int) else None
@@ -157,7 +157,7 @@ def _annotate(tile: Tile, member: Member, value: Any) -> None:
             tile.keypoints = (rows[:, 1::-1] if format == "yx" else rows).tolist()
 
 
-def _add_target(tile: Tile, target: Any) -> None:
+def _add_target(tile: Tile, target: object) -> None:
     """Add a mask, COCO's annotations or torchvision's dict. Other targets are not drawn."""
     size = tile.pixels.shape[:2]
     if isinstance(target, list):
@@ -178,7 +178,7 @@ def _add_target(tile: Tile, target: Any) -> None:
         _add_mask(tile, target)
 
 
-def _add_mask(tile: Tile, value: Any) -> None:
+def _add_mask(tile: Tile, value: object) -> None:
     """Add a mask, or a stack of instance masks."""
     size = tile.pixels.shape[:2]
     array = to_array(value)

@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ import torch
 from ffcv_bridge.compiler.ir.samples import find_kind, to_array
 
 
-def are_close(first: Any, second: Any) -> bool:
+def are_close(first: object, second: object) -> bool:
     """Whether they are equal but for rounding. Objects that we cannot look into count as equal."""
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         return are_close(list(first.items()), list(second.items()))
@@ -31,7 +30,7 @@ def are_close(first: Any, second: Any) -> bool:
     return one.dtype.kind in "fc" and np.allclose(one, other, 1e-4, 1e-5, equal_nan=True)
 
 
-def _to_numbers(leaf: Any) -> np.ndarray | None:
+def _to_numbers(leaf: object) -> np.ndarray | None:
     if isinstance(leaf, torch.Tensor):
         if not (leaf.is_cpu and leaf.layout == torch.strided):
             return None

@@ -31,7 +31,7 @@ class Options:
 class WrappedTransform:
     """A foreign transform with options: the result of `wrap`."""
 
-    def __init__(self, transform: Any, options: Options) -> None:
+    def __init__(self, transform: object, options: Options) -> None:
         super().__init__()
         self.transform = transform
         self.options = options
@@ -39,14 +39,14 @@ class WrappedTransform:
     def __repr__(self) -> str:
         return f"wrap({self.transform!r})"
 
-    def __call__(self, sample: Any) -> Any:
+    def __call__(self, sample: object) -> object:
         """Apply the transform, as a child of a composition that is called whole."""
         convert = Converting(self.transform, self.options.input)
         if self.options.compile:
             return convert(sample)
         return run_unhooked(lambda: convert(materialize(sample)))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.transform, self.options)
 
 
@@ -88,7 +88,7 @@ class Entry:
     after_role: Role | None = None  # The role of the last `Joint` member before it.
     picks: tuple[d.Pick, ...] = ()  # What a sample must pick to reach this child of a choice.
     path: tuple[int, ...] = ()  # The child's turn, option and position in each enclosing choice.
-    origin: tuple[Any, ...] = ()  # Replaces field and position in the salt, to share draws.
+    origin: tuple[object, ...] = ()  # Replaces field and position in the salt, to share draws.
     joint_images: int = 0  # The number of images in its Joint, or 0 if that has one field.
     is_implied: bool = False  # A decoder that the user did not list.
 

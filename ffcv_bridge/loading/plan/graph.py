@@ -7,7 +7,7 @@ those that the new outputs do not reach are dropped, so a rejected alternative n
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 
@@ -36,7 +36,7 @@ class Row:
     inner: InnerRow | None = None  # Set if it is about a transform inside the entry's own code.
 
 
-def _refuse_probe() -> Any:
+def _refuse_probe() -> NoReturn:
     raise AssertionError("steps have probes only from infer to synchronize")
 
 
@@ -49,7 +49,7 @@ class Step:
     action: "Action | None" = None  # Set by infer. After synchronize, it is a task.
     spec: SampleSpec = UNKNOWN  # Describes the step's value. Set by infer.
     rows: tuple[Row, ...] = ()
-    make_probe: Callable[[], Any] = _refuse_probe
+    make_probe: Callable[[], object] = _refuse_probe
     stage: int | None = None  # Set by synchronize.
 
     @property
@@ -83,7 +83,7 @@ def make_step(
     inputs: Sequence[Step],
     action: "Action",
     spec: SampleSpec,
-    make_probe: Callable[[], Any],
+    make_probe: Callable[[], object],
     given: str | None = None,
     reason: str | None = None,
 ) -> Step:

@@ -191,7 +191,7 @@ def _estimate_size(steps: Sequence[Step]) -> SizeEstimate:
     return SizeEstimate(slack, growth, alignment)
 
 
-def _find_size(sample: Any) -> list[int]:
+def _find_size(sample: object) -> list[int]:
     """The lengths of the two longest axes, which are an image's height and width."""
     first = next(filter(find_kind, list_leaves(sample)), np.zeros(()))
     return sorted((to_array(first) if find_kind(first) == "pil" else first).shape)[-2:]

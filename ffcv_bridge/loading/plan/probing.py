@@ -42,16 +42,16 @@ class Prober:
     def indices(self) -> np.ndarray:
         return np.arange(SAMPLES)
 
-    def run(self, task: Task, *values: Any, full_batch: bool = False) -> Any:
+    def run(self, task: Task, *values: object, full_batch: bool = False) -> Any:
         """Run `task` on copies of `values`. Use `full_batch` if it may assume the batch size."""
         return _cut(self.run_on(self.batch_size if full_batch else SAMPLES, task, *values))
 
-    def run_on(self, count: int, task: Task, *values: Any, draw: int = 0) -> Any:
+    def run_on(self, count: int, task: Task, *values: object, draw: int = 0) -> Any:
         """Run `task` on `values`, repeated to `count` samples, and return its result as it is."""
         inputs = (_resize(value, count) for value in values)
         return self._resolve(self._make_batch(count, draw), task, *inputs)
 
-    def copy(self, transform: Any) -> Any:
+    def copy(self, transform: object) -> Any:
         """Copy a transform, so that probing does not change its counters or statistics."""
         return copy_for_probing(transform, self.resources.arrays)
 
@@ -64,7 +64,7 @@ class Prober:
             indices, derive_sample_keys(0, draw, indices, np.arange(count)), self.resources
         )
 
-    def _resolve(self, batch: InFlightBatch, task: Task, *inputs: Any) -> Any:
+    def _resolve(self, batch: InFlightBatch, task: Task, *inputs: object) -> object:
         try:
             return batch.resolve(task.run(batch, *inputs))
         except TransformError as error:
@@ -91,7 +91,7 @@ class DatasetProber(Prober):
         self._storage = storage
         self._fields = fields
         self._eligible = eligible
-        self._images: dict[str, Any] = {}
+        self._images: dict[str, object] = {}
 
     @cached_property
     def indices(self) -> np.ndarray:
@@ -166,7 +166,7 @@ class DatasetProber(Prober):
     def _make_unkeyed_batch(self, indices: np.ndarray) -> InFlightBatch:
         return InFlightBatch(indices, np.zeros(len(indices), np.uint64), self.resources)
 
-    def _read(self, batch: InFlightBatch, task: Task) -> Any:
+    def _read(self, batch: InFlightBatch, task: Task) -> object:
         with self._load(batch):
             return _cut(self._resolve(batch, task))
 
@@ -188,37 +188,37 @@ def _bring_other_shape_forward(indices: np.ndarray, field: StoredField) -> None:
         indices[[SAMPLES - 1, first]] = indices[[first, SAMPLES - 1]]
 
 
-def are_alike(samples: Any) -> bool:
+def are_alike(samples: object) -> bool:
     """Whether the probe samples can be stacked."""
     return not isinstance(samples, list) or all(
         _are_alike(sample, samples[0]) for sample in samples
     )
 
 
-def equalize_sizes(samples: Any) -> Any:
+def equalize_sizes(samples: object) -> object:
     """Replace samples of another size with the first, so that the probes can form a batch."""
     if not isinstance(samples, list):
         return samples
     return [sample if _are_alike(sample, samples[0]) else samples[0] for sample in samples]
 
 
-def _are_alike(one: Any, other: Any) -> bool:
+def _are_alike(one: object, other: object) -> bool:
     return map_leaves(_find_shape, one) == map_leaves(_find_shape, other)
 
 
-def _find_shape(leaf: Any) -> Any:
+def _find_shape(leaf: Any) -> object:
     if (kind := find_kind(leaf)) is None:
         return None
     return to_array(leaf).shape if kind == "pil" else (tuple(leaf.shape), leaf.dtype)
 
 
-def _cut(result: Any) -> Any:
+def _cut(result: object) -> object:
     if isinstance(result, tuple | dict):
         return map_leaves(lambda leaf: _repeat(leaf, SAMPLES), result)
     return _repeat(result, SAMPLES)
 
 
-def _resize(value: Any, count: int) -> Any:
+def _resize(value: object, count: int) -> object:
     """Like `_repeat`, but also for the tuple or dict of batches that nested samples make."""
     if type(value) is dict:
         return {name: _resize(part, count) for name, part in value.items()}
@@ -227,7 +227,7 @@ def _resize(value: Any, count: int) -> Any:
     return _repeat(value, count)
 
 
-def _repeat(value: Any, count: int) -> Any:
+def _repeat(value: object, count: int) -> object:
     """Return a copy of a batch or a list, cut or repeated to `count` samples."""
     if isinstance(value, list):
         return [copy_sample(value[row % len(value)]) for row in range(count)]

@@ -42,7 +42,7 @@ class WorkerBaseline:
     make_chain: MakeChain
     calls: Sequence[Call]
     item: WorkItem
-    results: list[Any]
+    results: list[object]
 
     def resend(self, context: Context) -> PickledChain | None:
         """Send the calls as they are now. Returns None unless they still give the same results.
@@ -66,7 +66,7 @@ def differs_in_workers(
     make_chain: MakeChain,
     calls: Sequence[Call],
     work: SampleWork,
-    samples: list[Any],
+    samples: list[object],
 ) -> bool:
     """Whether workers repeatably give other results for the probe `samples` than this process.
 
@@ -109,7 +109,7 @@ def _list_contents(chain: PickledChain) -> tuple[object, ...]:
     return chain.pickled.data, chain.pickled.regions, chain.process_state
 
 
-def _make_item(work: SampleWork, samples: list[Any], round_number: int) -> WorkItem:
+def _make_item(work: SampleWork, samples: list[object], round_number: int) -> WorkItem:
     """Every sample gets every call, even one that it would have to pick in a choice."""
     keys = [
         [hash_name(round_number, row, position) for position in range(len(work.sites))]
@@ -126,7 +126,7 @@ def _run_in_worker(workers: Workers, chain: PickledChain, item: WorkItem) -> Any
 
 
 def _repeats_in_new_worker(
-    context: Context, chain: PickledChain, item: WorkItem, expected: Any
+    context: Context, chain: PickledChain, item: WorkItem, expected: object
 ) -> bool:
     """A result that differs even between workers, such as a process id, shows nothing."""
     resources = context.resources

@@ -25,7 +25,7 @@ class Pending:
     """Work running on other threads. `finish` builds the task's result from the futures'."""
 
     futures: list[Future[Any]]
-    finish: Callable[[list[Any]], Any]
+    finish: Callable[[list[Any]], object]
 
 
 @dataclass
@@ -42,7 +42,7 @@ class InFlightBatch:
     damaged: dict[int, DataError] = field(default_factory=dict)  # By row.
     shared_states: dict[int, Any] = field(default_factory=dict)  # By the id of the operation.
 
-    values: dict[Any, Any] = field(default_factory=dict)  # By step.
+    values: dict[object, object] = field(default_factory=dict)  # By step.
     events: dict[object, list[torch.cuda.Event]] = field(
         default_factory=dict
     )  # CUDA events, by step.
@@ -61,27 +61,36 @@ class InFlightBatch:
         assert self.pages is not None
         self.resolve(Pending(self.pages.start_batch(self.number), lambda _: None))
 
-    def spread(self, work: Callable[[slice], Any], finish: Callable[[list[Any]], Any]) -> Pending:
+    def spread(
+        self, work: Callable[[slice], object], finish: Callable[[list[Any]], object]
+    ) -> Pending:
         """Start `work` on an equal share of the rows in each thread."""
         submit = partial(self.resources.threads.submit, self.serial)
         return Pending(list(map(submit, self._divide(work, len(self.indices)))), finish)
 
     def spread_kernels(
-        self, work: Callable[[slice], Any], finish: Callable[[], Any], max_parts: int
+        self, work: Callable[[slice], object], finish: Callable[[], object], max_parts: int
     ) -> Pending:
         """A cheaper `spread`, for work that always ends and whose results are not needed."""
         future = self.resources.threads.submit_all(self.serial, self._divide(work, max_parts))
         return Pending([future], lambda _: finish())
 
     def spread_program(
-        self, program: Program, frames: np.ndarray, size: int, finish: Callable[[], Any], kept: Any
+        self,
+        program: Program,
+        frames: np.ndarray,
+        size: int,
+        finish: Callable[[], object],
+        kept: object,
     ) -> Pending:
         """Start a program that reads and writes `size` bytes. `kept` stays alive until it ends."""
         threads = self.resources.threads
         future = threads.submit_program(self.serial, program, frames, size, self.stopped, kept)
         return Pending([future], lambda _: finish())
 
-    def _divide(self, work: Callable[[slice], Any], max_parts: int) -> list[Callable[[], Any]]:
+    def _divide(
+        self, work: Callable[[slice], object], max_parts: int
+    ) -> list[Callable[[], object]]:
         def run(rows: slice) -> Any:
             return None if self.stopped.done() else work(rows)
 
@@ -90,7 +99,7 @@ class InFlightBatch:
         edges = [count * part // parts for part in range(parts + 1)]
         return [partial(run, slice(*pair)) for pair in itertools.pairwise(edges)]
 
-    def resolve(self, result: Any) -> Any:
+    def resolve(self, result: object) -> Any:
         """Wait for a task's result. Raises `CancelledError` as soon as the batch is stopped."""
         if not isinstance(result, Pending):
             return result

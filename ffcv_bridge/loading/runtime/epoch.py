@@ -31,7 +31,7 @@ from ffcv_bridge.utils.undoing import Undo
 Queue = SimpleQueue[InFlightBatch | None]
 
 
-class Epoch(Iterator[tuple[Any, ...]]):
+class Epoch(Iterator[tuple[object, ...]]):
     """Yields a tuple for each `batch_size` of the samples in `order`, whose keys are `keys`.
 
     `on_damage` is called, on the caller's thread, for each sample that was left out. Without it a
@@ -99,7 +99,7 @@ class Epoch(Iterator[tuple[Any, ...]]):
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> tuple[Any, ...]:
+    def __next__(self) -> tuple[object, ...]:
         if os.getpid() != self._resources.process:
             raise RuntimeError(
                 "This iterator was made before the process forked, and its threads stayed in the "
@@ -140,7 +140,7 @@ class Epoch(Iterator[tuple[Any, ...]]):
             self._queues[0].put(batch)
             self._in_flight += 1
 
-    def _take(self) -> tuple[Any, ...] | None:
+    def _take(self) -> tuple[object, ...] | None:
         """Return the next batch, or None if all of its samples were skipped."""
         for number, stage in enumerate(self._schedule.stages):
             if stage.is_on_caller and (batch := self._queues[number].get()):

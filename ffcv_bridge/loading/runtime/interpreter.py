@@ -85,7 +85,7 @@ class Interpreter:
         batch.values = {step: _select_rows(value, keep) for step, value in batch.values.items()}
 
 
-def _select_rows(value: Any, keep: np.ndarray) -> Any:
+def _select_rows(value: Any, keep: np.ndarray) -> object:
     if isinstance(value, dict):
         return {name: _select_rows(part, keep) for name, part in value.items()}
     if isinstance(value, tuple):  # Views, or the arrays of a custom decoder.

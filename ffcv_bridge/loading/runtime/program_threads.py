@@ -6,7 +6,6 @@ with the number of threads, and limit how many of them can be kept busy.
 
 import sys
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -30,10 +29,16 @@ class ProgramThreads(Threads):
     def __init__(self, count: int) -> None:
         super().__init__(count)
         self._rows: RowQueue | None = None
-        self._jobs: dict[int, tuple[Future[None], Any]] = {}  # With what each must keep alive.
+        self._jobs: dict[int, tuple[Future[None], object]] = {}  # With what each must keep alive.
 
     def submit_program(
-        self, priority: int, program: Program, frames: np.ndarray, size: int, stop: Stop, kept: Any
+        self,
+        priority: int,
+        program: Program,
+        frames: np.ndarray,
+        size: int,
+        stop: Stop,
+        kept: object,
     ) -> Future[None]:
         """Queue a run that reads and writes `size` bytes. `kept` stays alive until it has ended."""
         rows = self._rows or RowQueue()
@@ -76,6 +81,6 @@ class ProgramThreads(Threads):
         return not self._is_closed
 
 
-def _run(program: Program, frames: np.ndarray, stop: Stop, kept: Any) -> None:
+def _run(program: Program, frames: np.ndarray, stop: Stop, kept: object) -> None:
     if not stop.done():
         program.run(frames)

@@ -8,7 +8,6 @@ at any row at any time, and may trust a row once it has claimed one of its parts
 import sys
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numba
 import numpy as np
@@ -73,20 +72,24 @@ class RowQueue:
 
 
 def _generate_atomic(
-    operation: str, context: Any, builder: ir.IRBuilder, _: Any, arguments: Sequence[ir.NamedValue]
+    operation: str,
+    context: object,
+    builder: ir.IRBuilder,
+    _: object,
+    arguments: Sequence[ir.NamedValue],
 ) -> ir.Value:
     word = builder.inttoptr(arguments[0], arguments[1].type.as_pointer())
     return builder.atomic_rmw(operation, word, arguments[1], "seq_cst")
 
 
 @intrinsic
-def fetch_add(typing_context: Any, address: Any, value: Any) -> Any:
+def fetch_add(typing_context: object, address: object, value: object) -> object:
     """Add to an int64 atomically, and return its earlier value."""
     return numba.int64(numba.int64, numba.int64), partial(_generate_atomic, "add")
 
 
 @intrinsic
-def _exchange(typing_context: Any, address: Any, value: Any) -> Any:
+def _exchange(typing_context: object, address: object, value: object) -> object:
     return numba.int64(numba.int64, numba.int64), partial(_generate_atomic, "xchg")
 
 

@@ -35,7 +35,7 @@ class Stage:
     def is_on_caller(self) -> bool:
         return any(step.task.placement is Placement.CALLER for step in self.steps)
 
-    def run(self, batch: Any, values: Any) -> None:
+    def run(self, batch: object, values: Any) -> None:
         """Put each step's value in `values`. A task gets only the values that it reads."""
         for step in self.steps:
             with allocating_for_upload() if step in self.uploaded else nullcontext():

@@ -63,13 +63,13 @@ class _TrackedValues:
     batch: InFlightBatch
     streams: list[torch.cuda.Stream]
 
-    def __setitem__(self, step: Any, value: Any) -> None:
+    def __setitem__(self, step: object, value: object) -> None:
         self.batch.values[step] = value
         if not (isinstance(value, Pending) or all(map(_is_on_host, list_leaves(value)))):
             current = [torch.cuda.current_stream(own.device) for own in self.streams]
             self.batch.events[step] = [stream.record_event() for stream in current]
 
-    def __getitem__(self, step: Any) -> Any:
+    def __getitem__(self, step: object) -> Any:
         """Wait for the value's events, and keep its memory until the current streams are done."""
         value = self.batch.values[step]
         if events := self.batch.events.get(step):
@@ -80,7 +80,7 @@ class _TrackedValues:
                     leaf.record_stream(torch.cuda.current_stream(leaf.device))
         return value
 
-    def __delitem__(self, step: Any) -> None:
+    def __delitem__(self, step: object) -> None:
         del self.batch.values[step]
 
 
@@ -90,6 +90,6 @@ def _find_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _is_on_host(leaf: Any) -> bool:
+def _is_on_host(leaf: object) -> bool:
     """Whether a value is surely in host memory. A user's object may hold device tensors."""
     return leaf.is_cpu if isinstance(leaf, torch.Tensor) else isinstance(leaf, np.ndarray)

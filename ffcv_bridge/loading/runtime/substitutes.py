@@ -3,7 +3,6 @@
 from collections.abc import Callable, Set
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -35,7 +34,7 @@ class Substitutes:
             indices = np.where(is_damaged, self.shard[keys % np.uint64(len(self.shard))], indices)
         return indices, keys
 
-    def reload(self, indices: np.ndarray, keys: np.ndarray) -> tuple[Any, np.ndarray]:
+    def reload(self, indices: np.ndarray, keys: np.ndarray) -> tuple[object, np.ndarray]:
         """Reload a batch that lost samples. Returns the full batch and its sample indices."""
         while True:
             with closing(self.start_epoch(*self.replace(indices, keys), Progress(0))) as epoch:

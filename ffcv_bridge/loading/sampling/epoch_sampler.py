@@ -25,7 +25,7 @@ from ffcv_bridge.utils.undoing import Undo
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 
 
-def read_sampler_seed(sampler: Any) -> int | None:
+def read_sampler_seed(sampler: object) -> int | None:
     """Return the seed that the user gave the sampler's `generator`, if it has one."""
     generator = getattr(sampler, "generator", None)
     return generator.initial_seed() if isinstance(generator, torch.Generator) else None
@@ -63,7 +63,7 @@ def _refresh_stock_order(order: Any) -> None:
 class EpochSampler:
     """Splits a loader's order into shards of equal length, unless a sampler has done so."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: object) -> None:
         self._loader: Any = weakref.proxy(loader)
         self._length: int | None = None  # The length of the last order that was drawn.
         self._is_restricted = False  # Whether a custom order must be checked against new `indices`.

@@ -60,7 +60,7 @@ class QuasiRandom(TraversalOrder):
             raise ValueError("QUASI_RANDOM needs a dataset that has pages. Use RANDOM.")
         self.prepare_data_structures()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Leave out the tables, which a copy rebuilds."""
         state = vars(self)
         return {name: state[name] for name in state if name not in _TABLES} | {"_listed": None}
@@ -91,7 +91,7 @@ class QuasiRandom(TraversalOrder):
             )
         self.page_to_samples_array = self._unshuffled.astype(np.int64)
         self._listed = self.indices
-        self._last: tuple[Any, int, np.ndarray] | None = None
+        self._last: tuple[object, int, np.ndarray] | None = None
 
     def sample_order(self, epoch: int) -> np.ndarray:
         if self.indices is not self._listed:
@@ -179,7 +179,7 @@ def is_builtin(order: object) -> bool:
 class Sampled(TraversalOrder):
     """Adapts a torch `Sampler`, whose values are taken as positions in `indices`."""
 
-    def __init__(self, loader: Any, sampler: Any) -> None:
+    def __init__(self, loader: object, sampler: object) -> None:
         if not isinstance(sampler, Iterable) or isinstance(sampler, Iterator):
             raise ValueError(
                 f"sampler must be iterable again at each epoch, which {sampler!r:.60} is not. "
@@ -215,12 +215,12 @@ class UnshardedLoader:
 
     distributed = False
 
-    def __init__(self, loader: Any = None) -> None:
+    def __init__(self, loader: object = None) -> None:
         # A weak reference, so that dropping a loader stops its workers at once.
         is_weak = loader is None or isinstance(loader, weakref.ProxyTypes)
         self._loader: Any = loader if is_weak else weakref.proxy(loader)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
             raise AttributeError(name)
         return getattr(self._loader, name)
@@ -228,11 +228,11 @@ class UnshardedLoader:
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return UnshardedLoader, ()  # A copy of the loader binds its order again.
 
 
-def make_order(loader: Any, order: Any, sampler: Any, shuffle: bool = False) -> Any:
+def make_order(loader: Any, order: Any, sampler: object, shuffle: bool = False) -> object:
     """Return the traversal order for the loader's arguments."""
     if name_ffcv_class(type(order)) == "OrderOption":
         order = order.name

@@ -56,7 +56,7 @@ class Progress:
             return
         raise _refuse(cause, self.epoch)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Progress, (self.epoch, self.position, self.is_finished, None, self.checksum)
 
 
@@ -110,7 +110,7 @@ def digest_indices(indices: np.ndarray) -> str:
     return hashlib.sha256(indices.astype("<i8").data).hexdigest()[:32]
 
 
-def write_state(identity: Mapping[str, Any], seed: int, progress: Progress) -> dict[str, Any]:
+def write_state(identity: Mapping[str, object], seed: int, progress: Progress) -> dict[str, object]:
     """Return a state dict. `identity` holds the settings that a loader must match to load it."""
     epoch = int(progress.epoch)
     position = progress.position
@@ -122,7 +122,7 @@ def write_state(identity: Mapping[str, Any], seed: int, progress: Progress) -> d
     return {"version": VERSION, **identity, **place, **checksum}
 
 
-def read_state(state: Any, identity: Mapping[str, Any]) -> tuple[int, Progress]:
+def read_state(state: Any, identity: Mapping[str, object]) -> tuple[int, Progress]:
     """Return the seed and the progress in `state`, or raise ValueError."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > VERSION:

@@ -36,7 +36,7 @@ class PickledSample:
     value: Any
 
 
-def mark_pickled(sample: Any, pickling: Pickling) -> Any:
+def mark_pickled(sample: Any, pickling: Pickling) -> object:
     if isinstance(pickling, tuple):
         return tuple(map(mark_pickled, sample, pickling))
     return PickledSample(sample) if pickling else sample
@@ -86,13 +86,13 @@ def _view_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor if tensor.dtype is dtype else tensor.view(dtype)  # A call into torch is slow.
 
 
-def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def _map_leaves(function: Callable[[Any], object], tree: Any) -> Any:
     """Like `map_leaves`, but it also reaches the plain arrays in an image processor's result."""
 
-    def map_array(leaf: Any) -> Any:
+    def map_array(leaf: object) -> object:
         return function(leaf) if type(leaf) in (ArrayRef, np.ndarray, torch.Tensor) else leaf
 
-    def map_leaf(leaf: Any) -> Any:
+    def map_leaf(leaf: Any) -> object:
         if not transformers.is_result(leaf):
             return function(leaf)
         mapped = copy.copy(leaf)
@@ -102,13 +102,13 @@ def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return map_leaves(map_leaf, tree)
 
 
-def _list_leaves(tree: Any) -> list[Any]:
+def _list_leaves(tree: object) -> list[Any]:
     leaves: list[Any] = []
     _map_leaves(leaves.append, tree)
     return leaves
 
 
-def count_bytes(tree: Any) -> int:
+def count_bytes(tree: object) -> int:
     """Return the number of bytes that `put` needs for `tree`, not counting alignment."""
     if type(tree) is Jpeg:  # It counts as the image that it holds.
         return 3 * tree[1].height * tree[1].width
@@ -123,7 +123,7 @@ def count_bytes(tree: Any) -> int:
 
 
 def put(
-    tree: Any,
+    tree: object,
     memory: np.ndarray,
     slots: Sequence[Slot],
     interleave: bool = False,
@@ -155,7 +155,7 @@ def put(
         start = end
         return ref
 
-    def put_leaf(leaf: Any) -> Any:
+    def put_leaf(leaf: object) -> Any:
         if type(leaf) is PickledSample:
             return PickledSample(map_leaves(_copy_pixels, leaf.value))
         if isinstance(pending := defer(leaf) or leaf, Deferred):
@@ -178,26 +178,26 @@ def put(
     return _map_leaves(put_leaf, tree)
 
 
-def _copy_pixels(leaf: Any) -> Any:
+def _copy_pixels(leaf: object) -> Any:
     """A transform may keep its result, and change it for the next sample."""
     if isinstance(leaf, Deferred):
         return leaf.evaluate()
     return copy_sample(materialize(leaf)) if find_kind(leaf) else leaf
 
 
-def list_array_bytes(tree: Any) -> list[int]:
+def list_array_bytes(tree: object) -> list[int]:
     """Return the size of each leaf that `put` would write."""
     arrays = map(_as_array_or_tensor, _list_leaves(tree))
     return [array.nbytes for array in arrays if array is not None]
 
 
-def take(tree: Any, memory: np.ndarray, base: int = 0) -> Any:
+def take(tree: object, memory: np.ndarray, base: int = 0) -> Any:
     """Replace each `ArrayRef` in `tree` by a view of `memory`, which starts at offset `base`.
 
     This undoes `put` and `mark_pickled`.
     """
 
-    def take_leaf(leaf: Any) -> Any:
+    def take_leaf(leaf: object) -> object:
         if type(leaf) is PickledSample:
             return leaf.value
         return leaf.shift(-base).view(memory) if isinstance(leaf, ArrayRef) else leaf
@@ -205,13 +205,13 @@ def take(tree: Any, memory: np.ndarray, base: int = 0) -> Any:
     return _map_leaves(take_leaf, tree)
 
 
-def shift(tree: Any, distance: int) -> Any:
+def shift(tree: object, distance: int) -> Any:
     return _map_leaves(
         lambda leaf: leaf.shift(distance) if isinstance(leaf, ArrayRef) else leaf, tree
     )
 
 
-def _as_array_or_tensor(leaf: Any) -> Any:
+def _as_array_or_tensor(leaf: object) -> Any:
     """Return the leaf as a non-empty array or CPU tensor, or None if it cannot be one."""
     if isinstance(leaf, Image.Image) and leaf.mode in PLAIN_MODES.values():
         leaf = to_array(leaf)

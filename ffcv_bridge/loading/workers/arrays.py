@@ -20,7 +20,7 @@ import torch
 from ffcv_bridge.adapters.calling.contents import LARGE_BYTES
 from ffcv_bridge.utils.memory_files import OpenFile, create_memory_file, map_file
 
-_shared_files = weakref.WeakValueDictionary[Any, OpenFile]()  # Lets epochs reuse descriptors.
+_shared_files = weakref.WeakValueDictionary[object, OpenFile]()  # Lets epochs reuse descriptors.
 
 
 class Region(NamedTuple):
@@ -36,7 +36,7 @@ class Region(NamedTuple):
 class Span:
     """The address range of an array or of a tensor's storage."""
 
-    owner: Any
+    owner: object
     address: int
     size: int
     may_be_shared: bool
@@ -45,7 +45,7 @@ class Span:
     def of_array(cls, array: np.ndarray) -> "Span":
         extents = [step * (n - 1) for step, n in zip(array.strides, array.shape, strict=True)]
         start = array.ctypes.data + sum(min(extent, 0) for extent in extents)
-        root: Any = array
+        root: object = array
         while isinstance(root, np.ndarray):
             root = root.base
         return cls(array, start, sum(map(abs, extents)) + array.itemsize, root is not None)

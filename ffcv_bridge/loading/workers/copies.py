@@ -18,7 +18,7 @@ from ffcv_bridge.adapters.calling.contents import (
 from ffcv_bridge.loading.workers import arrays
 
 
-def copy_for_probing(transform: Any, store: arrays.ArrayStore) -> Any:
+def copy_for_probing(transform: object, store: arrays.ArrayStore) -> object:
     """Return a deep copy with copy-on-write arrays, or `transform` if it cannot be copied."""
     if inspect.isfunction(transform):  # `deepcopy` returns functions unchanged.
         return transform

@@ -50,11 +50,11 @@ class Pickled:
 
     data: bytes
     regions: list[arrays.Region]
-    main_objects: list[Any]
-    shared: list[Any]  # Arrays in shared memory, kept alive while workers may map them.
+    main_objects: list[object]
+    shared: list[object]  # Arrays in shared memory, kept alive while workers may map them.
 
 
-def pack(value: Any, modules: set[str], store: arrays.ArrayStore, maps_large: bool) -> Pickled:
+def pack(value: object, modules: set[str], store: arrays.ArrayStore, maps_large: bool) -> Pickled:
     """Pickle `value`. The user's modules among `modules` go by value, with their current globals.
 
     Importing them again in the worker would lose whatever the program has set in them since.
@@ -74,11 +74,11 @@ def _unregister(name: str) -> None:
         cloudpickle.unregister_pickle_by_value(sys.modules[name])
 
 
-def unpack(data: bytes, memories: Sequence[np.ndarray], make_proxy: Callable[[int], Any]) -> Any:
+def unpack(data: bytes, memories: Sequence[np.ndarray], make_proxy: Callable[[int], object]) -> Any:
     """Undo `pack`, given the mapped regions and a factory of proxies for main-process objects."""
 
     class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
+        def find_class(self, module: str, name: str) -> object:
             found = super().find_class(module, name)
             if found is _RegionNumber:
                 return memories.__getitem__
@@ -88,7 +88,7 @@ def unpack(data: bytes, memories: Sequence[np.ndarray], make_proxy: Callable[[in
 
 
 class _RegionNumber(int):
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _RegionNumber, (int(self),)
 
 
@@ -102,10 +102,10 @@ class _TransformPickler(cloudpickle.Pickler):
         self._store = store
         self._maps_large = maps_large
         self.regions: list[arrays.Region] = []
-        self.main_objects: list[Any] = []
-        self.shared: list[Any] = []
+        self.main_objects: list[object] = []
+        self.shared: list[object] = []
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: Any) -> object:
         if arrays.has_flat_memory(value):
             span = arrays.Span.of_array(value)
             if (number := self._number(span, value.nbytes)) is not None:
@@ -119,7 +119,7 @@ class _TransformPickler(cloudpickle.Pickler):
             return object.__new__, (type(value),), vars(value)
         return super().reducer_override(value)
 
-    def _reduce_storage(self, value: Any) -> Any:
+    def _reduce_storage(self, value: Any) -> object:
         is_typed = type(value) is torch.TypedStorage
         storage = value._untyped_storage if is_typed else value
         if storage.device.type == "cpu" and storage.nbytes():
@@ -136,7 +136,7 @@ class _TransformPickler(cloudpickle.Pickler):
         return _RegionNumber(len(self.regions) - 1)
 
 
-def _rebuild_storage(memory: np.ndarray, dtype: torch.dtype | None) -> Any:
+def _rebuild_storage(memory: np.ndarray, dtype: torch.dtype | None) -> object:
     storage = arrays.view_as_storage(memory)
     if dtype is None:
         return storage
@@ -146,7 +146,7 @@ def _rebuild_storage(memory: np.ndarray, dtype: torch.dtype | None) -> Any:
 class _ReplyPickler(pickle.Pickler):
     """Pickles user classes by name. cloudpickle would overwrite them with the worker's copies."""
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, type) and is_users_module(value.__module__):
             return _find_class, (value.__module__, value.__name__)
         if type(value) is torch.Tensor and value.is_cpu and value.dtype in _UNPICKLABLE:
@@ -166,7 +166,7 @@ def _find_class(module: str, name: str) -> type:
     raise pickle.UnpicklingError(f"class {module}.{name} exists only in the worker process")
 
 
-def pack_reply(value: Any) -> bytes:
+def pack_reply(value: object) -> bytes:
     file = io.BytesIO()
     _ReplyPickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()

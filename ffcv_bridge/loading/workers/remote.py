@@ -49,7 +49,7 @@ def find_obstacle(contents: Sequence[Any], owner: int) -> str | None:
     return None
 
 
-def answer(query: Query, main_objects: Sequence[Any]) -> Any:
+def answer(query: Query, main_objects: Sequence[object]) -> object:
     value = reduce(getattr, query.path, main_objects[query.number])
     if query.function is not None:
         return query.function(value)
@@ -57,7 +57,7 @@ def answer(query: Query, main_objects: Sequence[Any]) -> Any:
 
 
 class Remote:
-    def __init__(self, ask: Callable[[Query], Any], number: int, path: tuple[str, ...] = ()):
+    def __init__(self, ask: Callable[[Query], object], number: int, path: tuple[str, ...] = ()):
         vars(self).update(_ask=ask, _query=Query(number, path))
 
     def __getattr__(self, name: str) -> Any:
@@ -65,13 +65,13 @@ class Remote:
         value = self._ask(Query(number, (*path, name)))
         return Remote(self._ask, number, (*path, name)) if type(value) is StaysRemote else value
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         self._apply(operator.methodcaller("__setattr__", name, value))
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, *arguments: object, **keywords: object) -> object:
         return self._apply(operator.methodcaller("__call__", *arguments, **keywords))
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return self._apply(operator.itemgetter(key))
 
     def __len__(self) -> int:
@@ -89,5 +89,5 @@ class Remote:
             "iterator beforehand and let the transform hold it, which keeps it in that process"
         )
 
-    def _apply(self, function: Callable[[Any], Any]) -> Any:
+    def _apply(self, function: Callable[[Any], object]) -> Any:
         return self._ask(self._query._replace(function=function))

@@ -75,7 +75,7 @@ class Failure:
     error: Any
 
 
-Reply = tuple[list[Any], Failure | None]
+Reply = tuple[list[object], Failure | None]
 
 
 def process_item(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
@@ -88,7 +88,7 @@ def process_item(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
 
 def _apply_to_each(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
     """Kernels run last: Python is several times as fast while none evicts it from the caches."""
-    results: list[Any] = []
+    results: list[object] = []
     writes: list[list[Callable[[], None]]] = []
     failure = None
     for sample, keys, slots in zip(take(item.samples, memory), item.keys, item.slots, strict=True):
@@ -138,7 +138,7 @@ def serve(connection: Connection, descriptor: int) -> None:
         connection.send_bytes(reply)
 
 
-def _pack(results: list[Any], failure: Failure | None) -> bytes:
+def _pack(results: list[object], failure: Failure | None) -> bytes:
     packed = failure and Failure(failure.position, PackedException(failure.error))
     try:
         return pack_reply((results, packed))

@@ -22,7 +22,7 @@ from ffcv_bridge.lazy.nodes import Node
 from ffcv_bridge.utils.trees import copy_sample, map_leaves
 
 
-def open_dataset(dataset: Any) -> Source:
+def open_dataset(dataset: object) -> Source:
     count = len(dataset) if isinstance(dataset, Sized) else None
     if count is None or not hasattr(dataset, "__getitem__") or isinstance(dataset, IterableDataset):
         samples = _iterate(dataset)
@@ -64,7 +64,7 @@ def _fetch_sample(source: Any, index: int) -> Sample:
     return fetch(f"Sample {index}", read)
 
 
-def _iterate(source: Any) -> Iterator[Sample]:
+def _iterate(source: object) -> Iterator[Sample]:
     if not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
         raise ValueError(
             f"Cannot write a {type(source).__name__}. Pass a folder, a Dataset or an iterable."
@@ -72,7 +72,7 @@ def _iterate(source: Any) -> Iterator[Sample]:
     return _read_in_order(iter(source))
 
 
-def _read_in_order(records: Iterator[Any]) -> Iterator[Sample]:
+def _read_in_order(records: Iterator[object]) -> Iterator[Sample]:
     for index in itertools.count():
         try:
             record = read_keeping_files(records.__next__)
@@ -95,7 +95,7 @@ def _find_classes(dataset: Any) -> list[str] | None:
     return _find_classes(dataset.dataset) if method is Subset.__getitem__ else None
 
 
-def _list_parts(dataset: Any) -> Iterator[Any]:
+def _list_parts(dataset: object) -> Iterator[object]:
     """Yield the datasets that `Subset` and `ConcatDataset` lead to."""
     if isinstance(dataset, Subset | ConcatDataset):
         for part in [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets:
@@ -116,7 +116,7 @@ def _locate(dataset: Any, index: int) -> tuple[Any, int]:
     return dataset, index
 
 
-def _find_path(dataset: Any, index: int) -> str | None:
+def _find_path(dataset: object, index: int) -> str | None:
     """Return the path that `dataset[index]` would open, or None if that is unknown."""
     if isinstance(dataset, _get_torchvision_class("DatasetFolder") or ()):
         files = getattr(dataset, "samples", None)  # A subclass may store them differently.
@@ -131,13 +131,13 @@ def _has_default_loading(folder: Any) -> bool:
     return is_plain and folder.transform is None and folder.target_transform is None
 
 
-def _copy(record: Any) -> Any:
+def _copy(record: object) -> object:
     """Copy a record: its source may reuse a buffer or an open file for the next one."""
     record = dict(record) if isinstance(record, Mapping) else record
     return map_leaves(_copy_leaf, list(record) if isinstance(record, tuple) else record)
 
 
-def _copy_leaf(value: Any) -> Any:
+def _copy_leaf(value: object) -> object:
     if isinstance(value, str | bytes | int | float | Path):  # These are immutable.
         return value
     if isinstance(value, bytearray | memoryview):

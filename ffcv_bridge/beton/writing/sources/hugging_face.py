@@ -10,7 +10,7 @@ from ffcv_bridge.beton.writing.records import Sample, Source, Text, fetch
 from ffcv_bridge.beton.writing.sources.datasets import open_dataset
 
 
-def is_hugging_face(source: Any) -> bool:
+def is_hugging_face(source: object) -> bool:
     library = sys.modules.get("datasets")  # Users have their own modules of this name, too.
     return hasattr(library, "ClassLabel") and hasattr(source, "cast_column")
 
@@ -36,7 +36,7 @@ def open_hugging_face(dataset: Any, fields: Sequence[str] | None) -> Source:
     for name in files:
         dataset = dataset.cast_column(name, library.Image(decode=False))
 
-    def convert(name: str, value: Any) -> Any:
+    def convert(name: str, value: object) -> Any:
         if name in files and isinstance(value, dict):  # A stream's `filter` or `map` decodes them.
             return value["bytes"] or _read_file(library, value["path"])
         return Text(value) if isinstance(value, str) and name not in ("image", "mask") else value

@@ -30,13 +30,13 @@ _MAX_DRAWS = 48  # Limit on probe calls while a transform returns its input, as 
 @dataclass(frozen=True)
 class Outcome:
     candidate: Candidate
-    results: list[Any]  # For the samples on which the call succeeded.
+    results: list[object]  # For the samples on which the call succeeded.
     error: BaseException | None
     was_called: bool = True
 
 
 def choose_candidate(
-    context: Context, entry: Entry, before: SampleSpec, samples: list[Any]
+    context: Context, entry: Entry, before: SampleSpec, samples: list[object]
 ) -> Outcome:
     """Return the first candidate that works on all probe samples, or else on the most."""
     candidates = list_candidates(entry, before)
@@ -115,7 +115,9 @@ def probe_candidate(
     return Outcome(candidate, results, error)
 
 
-def _call_each(entry: Entry, chain: Chain, convert: Conversion, samples: list[Any]) -> list[Any]:
+def _call_each(
+    entry: Entry, chain: Chain, convert: Conversion, samples: list[object]
+) -> list[object]:
     results = []
     for number, sample in enumerate(samples):
         with contextlib.suppress(CallFailed, TypeError):

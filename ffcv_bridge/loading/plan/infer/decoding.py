@@ -75,7 +75,7 @@ def infer_decoder(context: Context, entry: Entry) -> Step:
     return make_step(entry, (), action, spec, make_probe, _GIVEN)
 
 
-def _read_with_ffcv_pixels(prober: DatasetProber, entry: Entry, action: ReadImages) -> Any:
+def _read_with_ffcv_pixels(prober: DatasetProber, entry: Entry, action: ReadImages) -> object:
     return prober.read(make_image_reader(action.stored, entry.site, action.reading, True))
 
 
@@ -103,7 +103,7 @@ def find_file_reader(entry: Entry) -> ReadFiles | None:
     return None
 
 
-def find_value_parser(stored: StoredField, decoder: Any) -> Parser | None:
+def find_value_parser(stored: StoredField, decoder: object) -> Parser | None:
     """Return the parser of a decoder that gives Python values. `Decode` gives images as arrays."""
     if isinstance(decoder, ParseJson):
         return parse_json
@@ -111,7 +111,7 @@ def find_value_parser(stored: StoredField, decoder: Any) -> Parser | None:
     return choose_parser(stored) if is_decode or isinstance(decoder, ParseValue) else None
 
 
-def _infer_files(entry: Entry, reader: ReadFiles, probe: list[Any]) -> Step:
+def _infer_files(entry: Entry, reader: ReadFiles, probe: list[object]) -> Step:
     spec = observe_value(probe[0])
     parser = {None: "the json module", "pil": "Pillow"}.get(spec.kind, "NumPy")
     if find_value_parser(reader.field, entry.transform) is None:
@@ -170,7 +170,7 @@ def _find_only_size(entry: Entry, stored: StoredField, prober: DatasetProber) ->
     return height, width
 
 
-def _replace_decoder(decoder: Any, stored: StoredField) -> tuple[Task, SampleSpec] | None:
+def _replace_decoder(decoder: object, stored: StoredField) -> tuple[Task, SampleSpec] | None:
     """Return the task and sample spec that replace one of FFCV's non-image decoders, or None."""
     if (name := name_operation(decoder)) in _NUMBER_TYPES:
         if stored.metadata.dtype.kind not in "iuf" or stored.metadata.ndim != 1:

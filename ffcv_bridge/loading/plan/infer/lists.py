@@ -33,7 +33,7 @@ def wants_list(context: Context, entry: Entry, source: Step, stacked: Step, list
     return are_nested or not are_alike(source.probe) or are_close(of_list, of_stack)
 
 
-def _try(context: Context, entry: Entry, step: Step) -> Any:
+def _try(context: Context, entry: Entry, step: Step) -> object:
     chain = Chain([Call(context.prober.copy(entry.transform), Conversion())], step.spec.device)
     try:
         with chain.preserving_rng_state():

@@ -1,7 +1,6 @@
 """Refuses steps that blend a mask's classes. After its `Joint`, a mask is treated as an image."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from ffcv_bridge.loading.plan.entries import Entry
 from ffcv_bridge.utils.errors import PipelineError
 
 
-def check_mask_classes(entry: Entry, samples: Iterable[Any], results: list[Any]) -> None:
+def check_mask_classes(entry: Entry, samples: Iterable[object], results: list[object]) -> None:
     transform = entry.transform
     if entry.after_role != "mask" or not find_adapter(transform).list_kinds(transform):
         return
@@ -28,5 +27,5 @@ def check_mask_classes(entry: Entry, samples: Iterable[Any], results: list[Any])
         )
 
 
-def _list_values(masks: Iterable[Any]) -> np.ndarray:
+def _list_values(masks: Iterable[object]) -> np.ndarray:
     return np.unique(np.concatenate([to_array(mask).ravel() for mask in masks]))

@@ -1,7 +1,6 @@
 """Warns about transforms whose random draws we cannot seed."""
 
 from collections.abc import Callable
-from typing import Any
 
 from ffcv_bridge.adapters.calling.calls import Chain
 from ffcv_bridge.loading.plan.comparing import are_close
@@ -16,7 +15,7 @@ _WARNING = (
 )
 
 
-def check_draws(context: Context, entry: Entry, chain: Chain, call: Callable[[], Any]) -> None:
+def check_draws(context: Context, entry: Entry, chain: Chain, call: Callable[[], object]) -> None:
     """Run a seeded `call` of the user's code twice, and warn if results differ. Once per loader."""
     is_seeded = context.storage is not None
     if not is_seeded or entry.salt in context.repeated or chain.generators.is_library_code:

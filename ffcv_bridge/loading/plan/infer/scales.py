@@ -2,7 +2,6 @@
 
 import threading
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 
@@ -29,15 +28,15 @@ _MISMATCHES = {
 class ScaleCheck(ExitStack):
     """Records the peak input of a transform's normalising modules, even inside the user's code."""
 
-    def __init__(self, transform: Any) -> None:
+    def __init__(self, transform: object) -> None:
         super().__init__()
-        self._peaks: dict[int, tuple[Any, float]] = {}
+        self._peaks: dict[int, tuple[object, float]] = {}
         self._thread = threading.get_ident()
         for part in walk(transform):
             if issubclass(type(part), torch.nn.Module) and find_adapter(part).read_statistics(part):
                 self.callback(part.register_forward_pre_hook(self._note_inputs).remove)
 
-    def note(self, receiver: Any, sample: Any) -> None:
+    def note(self, receiver: object, sample: object) -> None:
         is_ours = find_kind(sample) in ("numpy", "tensor") and threading.get_ident() == self._thread
         if is_ours and (peak := _find_peak(sample, receiver)) is not None:
             earlier = self._peaks.get(id(receiver), (None, 0))[1]
@@ -49,12 +48,12 @@ class ScaleCheck(ExitStack):
             if mismatch is not None:
                 context.warn_once(entry, f"the scales do not match: {_MISMATCHES[mismatch]}")
 
-    def _note_inputs(self, module: Any, inputs: tuple[Any, ...]) -> None:
+    def _note_inputs(self, module: object, inputs: tuple[object, ...]) -> None:
         if inputs:
             self.note(module, inputs[0])
 
 
-def _find_peak(sample: Any, receiver: Any) -> float | None:
+def _find_peak(sample: object, receiver: object) -> float | None:
     """Return the largest magnitude, or None if the receiver rejects the sample or has no scale."""
     adapter = find_adapter(receiver)
     if not (adapter.wants_unit_range or adapter.read_statistics(receiver)):
@@ -66,7 +65,7 @@ def _find_peak(sample: Any, receiver: Any) -> float | None:
     return tensor.detach().float().abs().max().item()
 
 
-def _find_mismatch(receiver: Any, peak: float) -> str | None:
+def _find_mismatch(receiver: object, peak: float) -> str | None:
     statistics = find_adapter(receiver).read_statistics(receiver)
     if statistics is None:
         return "unit" if peak > 4 * _SURELY_UINT8 else None

@@ -1,7 +1,5 @@
 """Chooses a field's decoder, which is its first step."""
 
-from typing import Any
-
 import torch
 
 from ffcv_bridge.beton.reading.files import parse_array, parse_as_pillow, parse_json
@@ -23,7 +21,9 @@ from ffcv_bridge.utils.errors import PipelineError, describe_exception
 from ffcv_bridge.utils.ffcv_classes import extends_ffcv
 
 
-def choose_decoder(name: str, spec: PipelineSpec, items: list[Any], stored: StoredField) -> Any:
+def choose_decoder(
+    name: str, spec: PipelineSpec, items: list[object], stored: StoredField
+) -> object:
     """Return the field's decoder, or None for our own. A listed one is removed from `items`."""
     decoder = items.pop(0) if items and _is_decoder_of(stored, items[0]) else spec.decoder
     if items and isinstance(items[0], Decode) and _only_copies(decoder):
@@ -91,7 +91,7 @@ def _check_decode(name: str, decoder: Decode, stored: StoredField) -> Decode | N
     )
 
 
-def _choose_implied_parser(stored: StoredField, decoder: Any, items: list[Any]) -> Any:
+def _choose_implied_parser(stored: StoredField, decoder: object, items: list[object]) -> object:
     """Return the parser that a transform or a member implies. FFCV's operations get bytes.
 
     So does everything after a `BytesDecoder`, except a member that directly follows it.
@@ -110,7 +110,7 @@ def _choose_implied_parser(stored: StoredField, decoder: Any, items: list[Any]) 
     return ParseJson() if stored.written_as is FieldType.JSONField or roles & LISTS else None
 
 
-def _wants_our_decoder(stored: StoredField, items: list[Any]) -> bool:
+def _wants_our_decoder(stored: StoredField, items: list[object]) -> bool:
     """Our decoder matches Pillow, but a list that works in FFCV must keep FFCV's pixels."""
     if not stored.holds_images:
         return False

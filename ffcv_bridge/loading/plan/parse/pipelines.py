@@ -58,7 +58,7 @@ def parse(specs: Mapping[str, PipelineSpec], fields: Mapping[str, StoredField]) 
 def _pick_ready(
     waiting: Mapping[str, PipelineSpec],
     specs: Mapping[str, PipelineSpec],
-    results: Mapping[int, list[Any]],
+    results: Mapping[int, list[object]],
 ) -> tuple[str, PipelineSpec]:
     listed = [item for spec in specs.values() for item in (spec.decoder, *spec.transforms)]
     for name, spec in waiting.items():
@@ -79,7 +79,9 @@ def _pick_ready(
     )
 
 
-def _expand(item: Any, name: str, ends: Any, numbers: Iterator[int], compile: bool = True) -> Any:
+def _expand(
+    item: object, name: str, ends: object, numbers: Iterator[int], compile: bool = True
+) -> Any:
     """Add a step for `item`, or for each child of a plain composition, after each of `ends`.
 
     `ends` is an `_End` or, after `Views`, a tuple of ends. Returns the new ones.
@@ -90,7 +92,7 @@ def _expand(item: Any, name: str, ends: Any, numbers: Iterator[int], compile: bo
 
 
 def _extend(
-    transform: Any, options: Options, follows: bool, name: str, numbers: Iterator[int], end: _End
+    transform: object, options: Options, follows: bool, name: str, numbers: Iterator[int], end: _End
 ) -> Any:
     if isinstance(transform, Views):
         branches = []
@@ -120,14 +122,14 @@ def _extend(
     return _End(Step(entry, (end.step,)), end.view)
 
 
-def unwrap(item: Any, options: Options) -> tuple[Any, Options]:
+def unwrap(item: object, options: Options) -> tuple[Any, Options]:
     """Return the transform that `wrap` got, and its options. An outer `compile=False` wins."""
     if not isinstance(item, WrappedTransform):
         return item, options
     return item.transform, replace(item.options, compile=item.options.compile & options.compile)
 
 
-def take_apart(item: Any, options: Options) -> Iterator[tuple[Any, Options, bool]]:
+def take_apart(item: object, options: Options) -> Iterator[tuple[Any, Options, bool]]:
     """Yield each transform in a plain composition, its options, and whether it follows another."""
     item, options = unwrap(item, options)
     if isinstance(item, CompiledTransform):  # The loader compiles it itself, and keys its draws.

@@ -20,8 +20,8 @@ class PipelineSpec:
     """The steps of one output, with the attributes of FFCV's class of this name."""
 
     source: Any  # The name of a field, or the step to branch from.
-    decoder: Any
-    transforms: list[Any]
+    decoder: object
+    transforms: list[object]
 
 
 def list_specs(
@@ -59,7 +59,7 @@ def list_specs(
     return specs
 
 
-def check_step(item: Any, site: str) -> None:
+def check_step(item: object, site: str) -> None:
     if inspect.isclass(item) and item.__module__ != "builtins":  # `list` and `int` convert.
         name = item.__name__
         found = f"the class {name}"

@@ -1,7 +1,6 @@
 """Leaves a batch mixer's work on pixels to a kernel where possible."""
 
 from dataclasses import replace
-from typing import Any
 
 from ffcv_bridge.adapters.base import UNEXPECTED_RELEASE
 from ffcv_bridge.adapters.calling.calls import Call, Chain, copy_transform
@@ -41,7 +40,7 @@ def _compile(context: Context, step: Step) -> MixInPlace:
     if not (is_image and spec.device == CPU and to_torch_dtype(spec.dtype) in list_elements()):
         raise Declined(f"its input is a {spec}")
 
-    def make_task(call: Any) -> CallOnBatch:
+    def make_task(call: object) -> CallOnBatch:
         return CallOnBatch(entry.site, Chain([Call(call, Conversion())]), entry.salt)
 
     try:

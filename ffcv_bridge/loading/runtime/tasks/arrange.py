@@ -1,5 +1,6 @@
 """Tasks that change a batch's format: array or list, NumPy or torch, HWC or CHW, and device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -39,7 +40,7 @@ class Arrange(Task):
     casts: bool = False  # If False, values keep their dtype, even if it differs from `before`.
     collates: Collating = "always"
 
-    def run(self, batch: InFlightBatch, value: Any) -> Any:
+    def run(self, batch: InFlightBatch, value: object) -> Any:
         if self._keeps_memory:
             if type(value) is torch.Tensor and value.is_cpu and value.is_contiguous():
                 return value
@@ -64,7 +65,7 @@ class Arrange(Task):
         )
 
     @one_torch_thread()
-    def _arrange(self, batch: InFlightBatch, value: Any) -> Any:
+    def _arrange(self, batch: InFlightBatch, value: Any) -> object:
         if self.after.output.is_ragged:
             return (
                 list(value)
@@ -100,7 +101,7 @@ class Arrange(Task):
             results.append(self._convert(own, sample[None])[0])
         return results
 
-    def _convert(self, batch: InFlightBatch, value: Any) -> Any:
+    def _convert(self, batch: InFlightBatch, value: object) -> Any:
         self._check(batch, value)
         if self.after.kind == "numpy":
             array = self._move_axes(to_array(value))
@@ -138,7 +139,7 @@ class Arrange(Task):
             remedy=_ONE_KIND_REMEDY,
         )
 
-    def _detach(self, batch: InFlightBatch, sample: Any) -> torch.Tensor:
+    def _detach(self, batch: InFlightBatch, sample: object) -> torch.Tensor:
         """Copy a few boxes or labels, which would otherwise keep their batch's pixels alive."""
         tensor = to_tensor(sample)
         return self._send(batch, tensor.to(self._find_dtype(tensor), copy=True))
@@ -180,7 +181,7 @@ class Arrange(Task):
         out = batch.resources.buffers.take(tuple(shape), dtype)
         return _fill(batch, out.movedim(3, 1) if interleaved else out, tensor)
 
-    def _collate(self, batch: InFlightBatch, samples: list[Any]) -> Any:
+    def _collate(self, batch: InFlightBatch, samples: list[Any]) -> object:
         """Collate as a DataLoader does, except that images and arrays make a NumPy array."""
         first = samples[0]
         if type(first) in (list, tuple, dict):
@@ -212,7 +213,9 @@ class Arrange(Task):
                 'wrap(list, input="list").',
             ) from error
 
-    def _check_alike(self, batch: InFlightBatch, outlines: list[Any], samples: list[Any]) -> None:
+    def _check_alike(
+        self, batch: InFlightBatch, outlines: Sequence[object], samples: list[object]
+    ) -> None:
         for row, outline in enumerate(outlines):
             if outline != outlines[0]:
                 raise _Unlike(
@@ -222,7 +225,7 @@ class Arrange(Task):
                     'with wrap(f, input="list"), where f is `list` or a function that pads a list.',
                 )
 
-    def _find_remedy(self, first: Any, other: Any) -> str:
+    def _find_remedy(self, first: object, other: object) -> str:
         shapes = [tuple(getattr(sample, "shape", ())) for sample in (first, other)]
         is_image = self.before.layout is not None or len(shapes[0]) == 3
         if not is_image or self.before.output.is_guessed:
@@ -275,7 +278,7 @@ class SqueezeSamples(Task):
 
     axes: tuple[int, ...]
 
-    def run(self, batch: InFlightBatch, value: Any) -> Any:
+    def run(self, batch: InFlightBatch, value: object) -> Any:
         return self.squeeze(value)
 
     def squeeze(self, value: Any) -> Any:
@@ -297,7 +300,7 @@ class TakeInput(Task):
 class Duplicate(Task):
     """Copies a batch for one branch, as any step may work in place."""
 
-    def run(self, batch: InFlightBatch, value: Any) -> Any:
+    def run(self, batch: InFlightBatch, value: object) -> Any:
         if isinstance(value, np.ndarray):
             return _fill(batch, batch.resources.buffers.take(value.shape, value.dtype), value)
         with threads_for(value):
@@ -312,7 +315,7 @@ class GetItem(Task):
 
     may_overwrite = False
 
-    def run(self, batch: InFlightBatch, values: tuple[Any, ...]) -> Any:
+    def run(self, batch: InFlightBatch, values: tuple[object, ...]) -> Any:
         return values[self.number]
 
     def __str__(self) -> str:

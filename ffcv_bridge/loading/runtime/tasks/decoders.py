@@ -82,7 +82,7 @@ class ReadFiles(Task):
     def run(self, batch: InFlightBatch) -> Any:
         assert batch.pages is not None
         indices = batch.indices
-        samples: list[Any] = [None] * len(indices)
+        samples: list[object] = [None] * len(indices)
         addresses = batch.pages.locate(self.field.extents.pointers[indices]).tolist()
         sizes = self.field.extents.sizes[indices].tolist()
         damaged: dict[int, DataError] = {}
@@ -111,7 +111,7 @@ class ReadFiles(Task):
                 except Exception as error:
                     damaged[row] = self.field.refuse(indices[row], describe_exception(error))
 
-        def finish(_: Any) -> list[Any]:
+        def finish(_: object) -> list[Any]:
             batch.damaged.update(damaged)
             return samples
 

@@ -27,7 +27,7 @@ class RunOrFallBack(Task):
     placement = Placement.POOL
     may_overwrite = False
 
-    def run(self, batch: InFlightBatch, *values: Any) -> Pending:
+    def run(self, batch: InFlightBatch, *values: object) -> Pending:
         try:
             runs = _start(self.byte_programs or self.programs, batch, values)
         except TransformError:
@@ -43,7 +43,7 @@ class RunOrFallBack(Task):
     def _run_by_rows(self, batch: InFlightBatch, values: Sequence[Any]) -> Pending:
         samples = list(zip(*values, strict=True))
         misfits = list(map(self._find_misfit, samples))
-        results: dict[int, Sequence[Any]] = {}
+        results: dict[int, Sequence[object]] = {}
         if fitting := [row for row, misfit in enumerate(misfits) if misfit is None]:
             part = replace(batch, indices=batch.indices[fitting], keys=batch.keys[fitting])
             inputs = [[value[row] for row in fitting] for value in values]
@@ -61,13 +61,15 @@ class RunOrFallBack(Task):
 
         return batch.spread(fall_back, finish)
 
-    def _find_misfit(self, sample: tuple[Any, ...]) -> SampleError | None:
+    def _find_misfit(self, sample: tuple[object, ...]) -> SampleError | None:
         pairs = zip(self.programs, sample, strict=True)
         return next(
             filter(None, (program.source.find_misfit(value) for program, value in pairs)), None
         )
 
-    def _fall_back(self, batch: InFlightBatch, row: int, sample: Any, misfit: SampleError) -> Any:
+    def _fall_back(
+        self, batch: InFlightBatch, row: int, sample: object, misfit: SampleError
+    ) -> Any:
         key = int(batch.keys[row])
         try:
             with one_torch_thread():
@@ -78,21 +80,21 @@ class RunOrFallBack(Task):
 
 
 def _start(
-    programs: Sequence[RunProgram], batch: InFlightBatch, values: Sequence[Any]
+    programs: Sequence[RunProgram], batch: InFlightBatch, values: Sequence[object]
 ) -> list[Pending]:
     return [program.run(batch, value) for program, value in zip(programs, values, strict=True)]
 
 
-def _resolve(batch: InFlightBatch, runs: Sequence[Pending]) -> list[Any]:
+def _resolve(batch: InFlightBatch, runs: Sequence[Pending]) -> list[object]:
     results = map(batch.resolve, runs)
     return [
         output for result in results for output in (result if type(result) is tuple else [result])
     ]
 
 
-def _pack(values: Sequence[Any]) -> Any:
+def _pack(values: Sequence[object]) -> Any:
     return tuple(values) if values[1:] else values[0]
 
 
-def _has_rows(value: Any, count: int) -> bool:
+def _has_rows(value: object, count: int) -> bool:
     return isinstance(value, list) or getattr(value, "shape", ())[:1] == (count,)

@@ -18,7 +18,7 @@ class Zip(Task):
 
     may_overwrite = False
 
-    def run(self, batch: InFlightBatch, *values: Any) -> list[tuple[Any, ...]]:
+    def run(self, batch: InFlightBatch, *values: object) -> list[tuple[Any, ...]]:
         return list(zip(*values, strict=True))
 
 
@@ -30,7 +30,7 @@ class Pluck(Task):
 
     may_overwrite = False
 
-    def run(self, batch: InFlightBatch, samples: list[tuple[Any, ...]]) -> list[Any]:
+    def run(self, batch: InFlightBatch, samples: list[tuple[object, ...]]) -> list[Any]:
         return [sample[self.number] for sample in samples]
 
     def __str__(self) -> str:
@@ -56,7 +56,7 @@ class Measure(Task):
 
     may_overwrite = False
 
-    def run(self, batch: InFlightBatch, value: Any) -> np.ndarray:
+    def run(self, batch: InFlightBatch, value: object) -> np.ndarray:
         return measure(value, self.layout)
 
 
@@ -90,7 +90,7 @@ class MatchSizes(Task):
     layout: Layout | None
     holds_masks: bool
 
-    def run(self, batch: InFlightBatch, value: Any, sizes: np.ndarray) -> Any:
+    def run(self, batch: InFlightBatch, value: object, sizes: np.ndarray) -> Any:
         value = standardise_masks(value) if self.holds_masks else value
         found = measure(value, self.layout)
         for row in np.flatnonzero((found != sizes).any(axis=1)):

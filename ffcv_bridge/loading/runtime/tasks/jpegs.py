@@ -42,7 +42,7 @@ class ReadJpegs(Task):
         part = replace(batch, indices=indices[others], keys=batch.keys[others], damaged={})
         decoding = self.decoder.run(part)
 
-        def finish(parts: list[Any]) -> list[Any]:
+        def finish(parts: list[object]) -> list[Any]:
             for row, pixels in zip(others, decoding.finish(parts), strict=True):
                 samples[row] = pixels
             batch.damaged.update({others[row]: error for row, error in part.damaged.items()})

@@ -31,7 +31,7 @@ class RunIfPicked(Task):
         return _merge(value, rows, results)
 
 
-def _merge(value: Any, rows: list[int], results: Any) -> Any:
+def _merge(value: Any, rows: list[int], results: Any) -> object:
     fits = not isinstance(value, list) and type(results) is type(value)
     if fits and (results.shape[1:], results.dtype) == (value.shape[1:], value.dtype):
         value[rows] = results

@@ -109,7 +109,9 @@ class MemoryImages:
         is_planar = spec.layout == "chw" and spec.channels > 1 and not spec.output.wants_interleaved
         return PixelFormat(spec.channels, to_torch_dtype(spec.dtype), is_planar=is_planar)
 
-    def set_sources(self, batch: InFlightBatch, frames: np.ndarray, value: Any) -> tuple[int, Any]:
+    def set_sources(
+        self, batch: InFlightBatch, frames: np.ndarray, value: object
+    ) -> tuple[int, object]:
         pixel = self.spec.channels, self.spec.dtype.itemsize
         if isinstance(value, list):
             images = [
@@ -132,7 +134,7 @@ class MemoryImages:
         """Return the rows that failed."""
         return _list_failed(frames)
 
-    def find_misfit(self, sample: Any) -> SampleError | None:
+    def find_misfit(self, sample: object) -> SampleError | None:
         """Return the reason why the program cannot take the sample, if there is one."""
         try:
             if type(sample) is not IndexedJpeg:
@@ -141,7 +143,9 @@ class MemoryImages:
             return misfit.with_traceback(None)  # Its frames would keep the batch alive.
         return None
 
-    def _lay_out(self, batch: InFlightBatch, row: int, value: Any, rows: int | None) -> np.ndarray:
+    def _lay_out(
+        self, batch: InFlightBatch, row: int, value: object, rows: int | None
+    ) -> np.ndarray:
         try:
             return lay_out(value, self.site, self.spec, self.pixels, rows)
         except SampleError as error:
@@ -164,7 +168,7 @@ class RunProgram(Task):
     placement = Placement.POOL
     may_overwrite = False
 
-    def run(self, batch: InFlightBatch, *inputs: Any) -> Pending:
+    def run(self, batch: InFlightBatch, *inputs: object) -> Pending:
         launch = Launch(self.executable, batch.keys)
         frames = launch.frames
         size, sources = self.source.set_sources(batch, frames, *inputs)

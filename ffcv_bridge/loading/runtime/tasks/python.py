@@ -38,7 +38,7 @@ class CallHere(Task):
     def placement(self) -> Placement:
         return Placement.STAGE if self.work.salts is None else Placement.CALLER
 
-    def run(self, batch: InFlightBatch, value: Any) -> Any:
+    def run(self, batch: InFlightBatch, value: object) -> Any:
         value = self.work.prepare_inputs(value, batch.indices)
         memory, keys, slots = self.work.prepare(batch, partial(_count_input_bytes, value))
         item = self.work.make_item(value, keys, slots)
@@ -47,7 +47,7 @@ class CallHere(Task):
         return self.work.gather(self.work.check(batch, [reply]), memory, 0)
 
 
-def _count_input_bytes(value: Any) -> Any:
+def _count_input_bytes(value: Any) -> int | list[int]:
     return [count_bytes(sample) for sample in value] if isinstance(value, list) else value[0].nbytes
 
 
@@ -62,7 +62,7 @@ class CallInWorkers(Task):
     placement = Placement.POOL
     may_overwrite = False
 
-    def run(self, batch: InFlightBatch, value: Any) -> Pending:
+    def run(self, batch: InFlightBatch, value: object) -> Pending:
         buffers = self.workers.buffers
         value = self.work.prepare_inputs(value, batch.indices)
         memory, keys, slots = self.work.prepare(batch, partial(_count_input_bytes, value))
@@ -92,7 +92,7 @@ class CallInWorkers(Task):
         return list(dict.fromkeys([self.work.sites[0], self.work.sites[-1]]))
 
 
-def _share(sample: Any, buffers: SharedBuffers, kept: list[np.ndarray]) -> Any:
+def _share(sample: object, buffers: SharedBuffers, kept: list[np.ndarray]) -> Any:
     """Return a reference to a sample or batch in shared memory, copying it there if needed."""
     if (ref := _find_ref(sample, buffers)) is not None:
         return ref
@@ -106,7 +106,7 @@ def _share(sample: Any, buffers: SharedBuffers, kept: list[np.ndarray]) -> Any:
     )
 
 
-def _find_ref(sample: Any, buffers: SharedBuffers) -> ArrayRef | None:
+def _find_ref(sample: object, buffers: SharedBuffers) -> ArrayRef | None:
     interleaved = False
     if isinstance(sample, np.ndarray) and sample.flags.c_contiguous:
         address = sample.ctypes.data
@@ -136,7 +136,7 @@ class CallOnBatch(Task):
         """Only the caller's thread can seed the global generators without disturbing the user."""
         return Placement.STAGE if self.salt is None else Placement.CALLER
 
-    def run(self, batch: InFlightBatch, value: Any, *others: Any) -> Any:
+    def run(self, batch: InFlightBatch, value: object, *others: object) -> Any:
         value = (value, *others) if others else value
         try:
             return self._call(batch, value)
@@ -144,7 +144,7 @@ class CallOnBatch(Task):
             error = failed.__cause__ or failed
         raise make_step_error(self.site, error, describe_batch(batch))
 
-    def _call(self, batch: InFlightBatch, value: Any) -> Any:
+    def _call(self, batch: InFlightBatch, value: object) -> object:
         if self.salt is None:
             with threads_for(value):
                 return self.chain.apply(value, None)
@@ -152,7 +152,7 @@ class CallOnBatch(Task):
             keys = derive_step_keys(batch.keys[:1], self.salt).tolist()
             return self._apply(value, keys * len(self.chain))
 
-    def _apply(self, value: Any, keys: list[int]) -> Any:
+    def _apply(self, value: object, keys: list[int]) -> Any:
         """Call the transform. Repeat the first call, seeded, if it created a new generator."""
         generators = self.chain.generators
         is_first = not (generators.is_library_code or generators.was_seeded)

@@ -60,11 +60,11 @@ class SampleWork:
             return value
         return [mark_pickled(sample, self.input_pickling) for sample in value]
 
-    def make_item(self, samples: Any, keys: list[Keys], slots: np.ndarray) -> WorkItem:
+    def make_item(self, samples: object, keys: list[Keys], slots: np.ndarray) -> WorkItem:
         return WorkItem(samples, keys, slots.tolist(), self.interleave, self.result_pickling)
 
     def prepare(
-        self, batch: InFlightBatch, count_input_bytes: Callable[[], Any]
+        self, batch: InFlightBatch, count_input_bytes: Callable[[], int | list[int]]
     ) -> tuple[np.ndarray, list[Keys], np.ndarray]:
         """Return the memory for the results, and each sample's keys and slots in that memory."""
         estimate = self.estimate
@@ -93,7 +93,7 @@ class SampleWork:
                     keys[row][position] = None
         return batch.resources.buffers.take_bytes(max(int(slots[-1, -1, 1]), 1)), keys, slots
 
-    def check(self, batch: InFlightBatch, replies: Sequence[Reply]) -> list[Any]:
+    def check(self, batch: InFlightBatch, replies: Sequence[Reply]) -> list[object]:
         """Return the results of all samples, or raise the first failure."""
         results: list[Any] = []
         for part, failure in replies:
@@ -110,7 +110,7 @@ class SampleWork:
             raise make_step_error(self.sites[failure.position], failure.error, sample, remedy)
         return results
 
-    def gather(self, results: list[Any], memory: np.ndarray, base: int) -> Any:
+    def gather(self, results: list[object], memory: np.ndarray, base: int) -> object:
         """Return a batch if the results form one in place, else a list. `memory` is at `base`."""
         if self.estimate.arrays or isinstance(results[0], ArrayRef):
             try:
@@ -145,6 +145,6 @@ def _collate_in_place(results: list[Any]) -> Any:
     raise _Scattered
 
 
-def _to_tensor(refs: Sequence[Any], **_: Any) -> ArrayRef:
+def _to_tensor(refs: Sequence[object], **_: object) -> ArrayRef:
     batch = _collate_in_place(list(refs))
     return batch._replace(dtype=to_torch_dtype(batch.dtype))

@@ -4,7 +4,6 @@ from collections.abc import Set
 from dataclasses import replace
 from functools import partial
 from operator import getitem
-from typing import Any
 
 from ffcv_bridge.adapters.base import JointAdapter
 from ffcv_bridge.adapters.calling.calls import Call, Chain, isolate
@@ -23,7 +22,7 @@ from ffcv_bridge.loading.runtime.tasks.mixing import CallMixer
 from ffcv_bridge.utils.errors import PipelineError
 
 
-def is_mixer(transform: Any, roles: Set[Role]) -> bool:
+def is_mixer(transform: object, roles: Set[Role]) -> bool:
     """Whether it mixes samples. Unknown callables do if they get only images and labels."""
     adapter = find_adapter(transform)
     is_unknown = not isinstance(adapter, JointAdapter) and adapter.list_kinds(transform) is None
@@ -44,7 +43,7 @@ def infer_mixer(context: Context, fields: list[JointField]) -> None:
     labels = labels if labels.spec.kind is None else to_output_format(context, labels)
     before = images.spec
 
-    def make_task(transform: Any) -> CallMixer:
+    def make_task(transform: object) -> CallMixer:
         chain = Chain([Call(Mixing(transform), Conversion())], before.device)
         return CallMixer(entry.site, chain, entry.salt)
 

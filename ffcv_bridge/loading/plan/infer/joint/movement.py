@@ -103,11 +103,11 @@ def _make_caller(context: Context, step: Step) -> tuple[Callable[[Any, int], Any
     return run_task, generators
 
 
-def _copy(image: Any) -> Any:
+def _copy(image: Any) -> object:
     return image.clone() if isinstance(image, torch.Tensor) else image.copy()
 
 
-def _mark(sample: Any, layout: Layout, corner: np.ndarray, side: int, is_swapped: int) -> Any:
+def _mark(sample: object, layout: Layout, corner: np.ndarray, side: int, is_swapped: int) -> object:
     """Return a copy of the sample with the square painted in its darkest and brightest value."""
     values = to_array(sample).copy()
     pixels = values.transpose(1, 2, 0) if layout == "chw" else values
@@ -122,7 +122,7 @@ def _mark(sample: Any, layout: Layout, corner: np.ndarray, side: int, is_swapped
     return torch.from_numpy(values) if isinstance(sample, torch.Tensor) else values
 
 
-def _to_hwc(image: Any, layout: Layout | None) -> np.ndarray:
+def _to_hwc(image: object, layout: Layout | None) -> np.ndarray:
     if find_kind(image) is None:
         raise TypeError("it is no image")
     values = np.atleast_3d(to_array(image.float() if torch.is_tensor(image) else image))

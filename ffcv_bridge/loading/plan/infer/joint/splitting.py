@@ -20,7 +20,7 @@ class Part(NamedTuple):
     roles: frozenset[Role] = EVERYTHING  # Of the fields that it gets.
 
 
-def list_parts(transform: Any, fields: Sequence[JointField], options: Options) -> list[Part]:
+def list_parts(transform: object, fields: Sequence[JointField], options: Options) -> list[Part]:
     """Boxes, keypoints and whole targets are moved by the library, which then needs all steps."""
     if any(field.role in (*POINTS, "target") for field in fields):
         return [Part(transform, options)]

@@ -1,7 +1,6 @@
 """Inference for one transform that takes several fields at once, as a tuple for each sample."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ffcv_bridge.adapters.calling.calls import Call
 from ffcv_bridge.adapters.calling.conversion import Conversion
@@ -56,7 +55,7 @@ def infer_together(context: Context, fields: list[JointField]) -> None:
         field.step = replace(step, inputs=(tuples,), action=Pluck(number), rows=())
 
 
-def _infer_field(field: JointField, candidate: Candidate, results: list[Any]) -> Step:
+def _infer_field(field: JointField, candidate: Candidate, results: list[object]) -> Step:
     """Return the step that would transform this field on its own."""
     action = CallEach(Call(field.entry.transform, candidate.conversion), candidate)
     spec = _observe(field, candidate, results[0])
@@ -65,7 +64,7 @@ def _infer_field(field: JointField, candidate: Candidate, results: list[Any]) ->
 
 def _probe_joint(
     context: Context, fields: list[JointField]
-) -> tuple[JointCall, tuple[Candidate, ...], list[Any]]:
+) -> tuple[JointCall, tuple[Candidate, ...], list[object]]:
     """Return the first call that works on any probe sample, its candidates and its results."""
     entry = fields[0].entry
     errors = []
@@ -92,11 +91,11 @@ def _probe_joint(
     ) from next(iter(errors), None)
 
 
-def _list_inputs(context: Context, field: JointField) -> Any:
+def _list_inputs(context: Context, field: JointField) -> object:
     return list_probe_inputs(context, field.step) if field.role in FILES else field.step.probe
 
 
-def _zip_probes(fields: list[JointField]) -> list[tuple[Any, ...]]:
+def _zip_probes(fields: list[JointField]) -> list[tuple[object, ...]]:
     return list(zip(*(field.step.probe for field in fields), strict=True))
 
 
@@ -159,7 +158,7 @@ def _describe_tuple(fields: list[JointField]) -> SampleSpec:
     return SampleSpec(None, None, (), None, OutputFormat(), device)
 
 
-def _observe(field: JointField, candidate: Candidate, result: Any) -> SampleSpec:
+def _observe(field: JointField, candidate: Candidate, result: object) -> SampleSpec:
     if field.role in LISTS:
         return replace(SampleSpec.observe(result, None, _RAGGED), layout=None, is_foreign=True)
     if field.role == "target":
