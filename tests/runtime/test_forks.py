@@ -13,7 +13,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from support.loading import collect, finish_script, make_loader, start_script
 
 from ffcv_bridge import wrap
-from ffcv_bridge.loading.runtime.tasks import operation
+from ffcv_bridge.ffcv_compat import running
 from ffcv_bridge.loading.workers.buffers import SharedBuffers
 from ffcv_bridge.utils.caching import cached_property
 
@@ -30,7 +30,7 @@ def succeeds_in_child(function):
 
 @pytest.mark.parametrize(
     "lock",
-    [global_compiler_lock, ffi.lib._lock, operation._parallel_lock, operation._compiler_lock],
+    [global_compiler_lock, ffi.lib._lock, running._parallel_lock, running._compiler_lock],
     ids=["numba", "llvm", "parallel", "generating"],
 )
 def test_a_child_can_take_a_lock_that_another_thread_held(lock):

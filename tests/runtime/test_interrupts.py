@@ -25,7 +25,7 @@ from ffcv_bridge import wrap
 from ffcv_bridge.adapters.calling import redirection
 from ffcv_bridge.beton.reading.native import gather_rows
 from ffcv_bridge.compiler.kernels.vm.functions import NativeFunction
-from ffcv_bridge.loading.runtime.tasks import operation
+from ffcv_bridge.ffcv_compat import running
 from ffcv_bridge.utils.undoing import Undo
 
 # Python ignores an exception in a finalizer, as it would a real interrupt.
@@ -67,7 +67,7 @@ def interrupt_everywhere(function, names):
 def read_global_state():
     modules = [vars(sys.modules[name]) for name in redirection._users if name in sys.modules]
     modes = torch.overrides._get_current_function_mode_stack()
-    locks = global_compiler_lock._lock, operation._compiler_lock
+    locks = global_compiler_lock._lock, running._compiler_lock
     return {
         "generators": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]),
         "modes": [mode for mode in modes if mode.is_active],  # torch may push an ended one again.
