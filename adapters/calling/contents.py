@@ -199,7 +199,13 @@ def _list_children(value: Any) -> Any:
     if has_type(value, type):
         is_users = is_users_module(value.__module__)
         return [*vars(value).values(), *value.__bases__] if is_users else ()
+    if _is_numbas(type(value)):  # Its other attributes lead to all of the compiler's objects.
+        return [_find_attributes(value).get(name) for name in ("py_func", "_dispatcher")]
     return type(value), *_find_attributes(value).values()
+
+
+def _is_numbas(cls: type) -> bool:
+    return str(cls.__module__).startswith("numba.")
 
 
 def _list_hidden_children(value: Any) -> Any:
@@ -213,7 +219,7 @@ def _list_hidden_children(value: Any) -> Any:
             generator for owner in owners for generator in _list_installed_generators(owner)
         ]
     is_leaf = has_type(value, (torch.Tensor, types.BuiltinMethodType, *GENERATORS))
-    return () if is_leaf else gc.get_referents(value)
+    return () if is_leaf or _is_numbas(type(value)) else gc.get_referents(value)
 
 
 def _list_installed_generators(code: Any) -> list[Any]:

@@ -24,6 +24,7 @@ from torchvision.transforms import v2
 from ffcv_bridge import Joint, wrap
 from ffcv_bridge.adapters.calling import generators
 from ffcv_bridge.adapters.calling.calls import Call, CallFailed, Chain
+from ffcv_bridge.adapters.calling.contents import walk
 from ffcv_bridge.adapters.calling.conversion import Conversion
 
 
@@ -165,6 +166,13 @@ def test_a_generator_on_an_installed_base_class_is_keyed(tmp_path, monkeypatch, 
 @numba.njit
 def draw_compiled():
     return np.array([np.random.standard_normal(), random.random()])
+
+
+def test_the_search_for_generators_stays_out_of_numbas_compiler():
+    found = list(walk(draw_compiled))
+
+    assert draw_compiled.py_func in [value for value in found if callable(value)]
+    assert len(found) < 20
 
 
 @pytest.mark.slow

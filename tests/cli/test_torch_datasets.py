@@ -83,7 +83,10 @@ def test_preview_shows_the_images(run, name, rows, columns):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["bench", "own_data.py:ragged"], "equal size.*collate_fn"),
+        (
+            ["bench", "own_data.py:ragged"],
+            "(equal size|resize storage).*collate_fn",
+        ),
         (["bench", "own_data.py:steps"], "is a Compose, not a Dataset"),
         (["bench", "train.beton"], "no pipeline follows it"),
         (["bench", "train.beton", "own_data.py:steps"], "train.beton"),
