@@ -68,7 +68,7 @@ def time_epoch(loader):
 
 
 def measure_megabytes(loader):
-    """Return the PSS of all processes, in the middle of an epoch."""
+    """Return the memory of all processes, in the middle of an epoch."""
     batches = iter(loader)
     for _ in range(5):
         batch = next(batches)
@@ -76,7 +76,13 @@ def measure_megabytes(loader):
             leaf.max()  # Pages count only where they have been touched.
     time.sleep(2)  # The workers fill their queues.
     processes = psutil.Process(), *psutil.Process().children(recursive=True)
-    return sum(process.memory_full_info().pss for process in processes) / 1e6
+    maps = [each for process in processes for each in process.memory_maps()]
+    # A batch in torch's queue is in no process's PSS, as only a descriptor holds it.
+    links = [link for process in processes for link in Path(f"/proc/{process.pid}/fd").iterdir()]
+    queued = {str(link.resolve()): link for link in links if "/torch_" in str(link.resolve())}
+    mapped = {each.path + suffix for each in maps for suffix in ("", " (deleted)")}
+    unmapped = (queued[path] for path in queued.keys() - mapped)
+    return (sum(each.pss for each in maps) + sum(link.stat().st_size for link in unmapped)) / 1e6
 
 
 def break_epochs(loader):

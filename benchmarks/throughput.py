@@ -9,7 +9,6 @@ from benchmarks.contenders import (
     DATA_LOADER,
     DECODING,
     NAMES,
-    NO_INDEX,
     NO_LOADER,
     OURS,
     PEERS,
@@ -69,7 +68,7 @@ def main():
         for recipe in options.recipes:
             path = write_for(recipe, options.photos, options.samples, folder, options.as_published)
             names = [name for name in options.contenders if can_run(name, recipe, options.train)]
-            repeated = [name for name in names if OURS in name and name not in (NO_INDEX, UNMIXED)]
+            repeated = [name for name in names if OURS in name and name != UNMIXED]
             names += [name + BEFORE for name in repeated if options.before]
             entries = [(name, workers) for workers in counts for name in names]
             rates = measure_rates(entries, recipe, path, options.rounds, **settings)

@@ -225,7 +225,8 @@ def stored(folder):
 
 def no_images(folder):
     count = 50 * len(_list_jpegs(folder))
-    return TensorDataset(torch.rand(count, 100), torch.arange(count)), {"batch_size": 256}
+    rows = torch.rand(count, 100, generator=torch.Generator().manual_seed(0))
+    return TensorDataset(rows, torch.arange(count)), {"batch_size": 256}
 
 
 def cifar(folder):

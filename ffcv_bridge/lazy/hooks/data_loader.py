@@ -1,7 +1,9 @@
 """Hooks on the inside of torch's `DataLoader`, which its subclasses and copies share."""
 
+import gc
+import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -33,11 +35,19 @@ def _fetch(library: Library, fetcher: Any, indices: object) -> object:
         batch = run(partial(library, fetcher, indices)) if run else library(fetcher, indices)
         if not fetch.is_compiled:
             return batch
+        if fetch.is_in_worker:
+            _freeze_heap(os.getpid())
         fetch.is_collated = True
         return make_parcel(batch) if fetch.is_in_worker else materialize_result(batch)
     finally:
         scope.fetch = None
         fetch.finish_batch()
+
+
+@cache
+def _freeze_heap(process: int) -> None:
+    """Lazy values set off full collections, which would copy all the pages that it inherited."""
+    gc.freeze()
 
 
 def _new_shared(
