@@ -23,7 +23,7 @@ from ffcv_bridge.utils.memory_files import OpenFile, create_memory_file, map_fil
 _HEADER_BYTES = 64  # Also the alignment of torch's own tensors.
 # A worker forgets a block that it has not used for this many batches: a free one is surplus, and
 # the training loop seems to keep a lent one for good.
-_MAX_IDLE_FREE = 4
+_MAX_IDLE_FREE = 8
 _MAX_IDLE_LENT = 64
 
 
