@@ -46,7 +46,7 @@ def test_a_few_blocks_serve_all_epochs(new_blocks):
             assert is_in_block(batch)
             seen |= new_blocks()
 
-    assert len(seen) < 60  # Of 300 batches. A pause of either process can add some.
+    assert len(seen) < 20  # Of 300 batches.
 
 
 @pytest.mark.parametrize(
