@@ -32,12 +32,12 @@ class Fallback:
     def __init__(self, pickled_steps: bytes) -> None:
         self._pickled_steps, self._local = pickled_steps, threading.local()
 
-    def apply(self, sample: Any, key: int, misfit: SampleError) -> Any:
-        """Return the result for a borrowed sample. Raises `misfit` if there is none."""
+    def apply(self, sample: Any, key: int, refusal: SampleError) -> Any:
+        """Return the result for a borrowed sample. Raises `refusal` if there is none."""
         if not hasattr(self._local, "loaded"):
             self._local.loaded = self._load()
         if self._local.loaded is None:
-            raise misfit
+            raise refusal
         steps, picks, chain = self._local.loaded
         own = np.array([key], np.uint64)
         keys = [
@@ -48,7 +48,7 @@ class Fallback:
             with Undo(), chain.preserving_rng_state():
                 return chain.apply(copy_sample(sample), keys)
         except CallFailed as failed:
-            (before, after, remedy), cause = misfit.args, failed.__cause__ or failed
+            (before, after, remedy), cause = refusal.args, failed.__cause__ or failed
             after += f" {steps[failed.position].site} also failed on it in its library"
             raise SampleError(before, f"{after}: {describe_exception(cause)}.", remedy) from cause
 

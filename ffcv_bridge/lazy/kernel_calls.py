@@ -45,10 +45,10 @@ class KernelCall:
         """Return a node, which may read the sample's memory, or else the library's result."""
         try:
             node = self._find_node(sample) or Node.start(self._make_source(sample), self._given)
-        except SampleError as misfit:
+        except SampleError as refusal:
             if self._fallback is None:
                 raise
-            return self._fallback.apply(materialize(sample), key, misfit)
+            return self._fallback.apply(materialize(sample), key, refusal)
         return node.then(self._fragment, key)
 
     def _find_node(self, sample: Any) -> Node | None:

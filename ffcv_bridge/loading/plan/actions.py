@@ -92,7 +92,7 @@ class Compiled:
 
 @dataclass(frozen=True)
 class CompiledTogether:
-    """Run a program on each field of a Joint. A sample that misfits any goes to the library."""
+    """Run a program on each field of a Joint. A sample that fails one goes to the library."""
 
     programs: tuple[Step, ...]  # A `Compiled` step for each input.
     replaced: Step  # The call that takes all fields as a tuple.

@@ -16,7 +16,7 @@ from ffcv_bridge.utils.errors import SampleError, TransformError
 class RunOrFallBack(Task):
     """Runs a program on each input. Returns their one output, or else a tuple of all.
 
-    A sample that misfits one program falls back in all, so a Joint's fields get the same draws.
+    A sample that one program refuses falls back in all, so a Joint's fields get the same draws.
     """
 
     programs: tuple[RunProgram, ...]
@@ -42,9 +42,9 @@ class RunOrFallBack(Task):
 
     def _run_by_rows(self, batch: InFlightBatch, values: Sequence[Any]) -> Pending:
         samples = list(zip(*values, strict=True))
-        misfits = list(map(self._find_misfit, samples))
+        refusals = list(map(self._find_refusal, samples))
         results: dict[int, Sequence[object]] = {}
-        if fitting := [row for row, misfit in enumerate(misfits) if misfit is None]:
+        if fitting := [row for row, refusal in enumerate(refusals) if refusal is None]:
             part = replace(batch, indices=batch.indices[fitting], keys=batch.keys[fitting])
             inputs = [[value[row] for row in fitting] for value in values]
             runs = _start(self.programs, part, inputs)
@@ -52,8 +52,8 @@ class RunOrFallBack(Task):
 
         def fall_back(rows: slice) -> None:
             for row in range(rows.start, rows.stop):
-                if misfit := misfits[row]:
-                    results[row] = self._fall_back(batch, row, _pack(samples[row]), misfit)
+                if refusal := refusals[row]:
+                    results[row] = self._fall_back(batch, row, _pack(samples[row]), refusal)
 
         def finish(_: object) -> Any:
             rows = (results[row] for row in range(len(samples)))
@@ -61,19 +61,19 @@ class RunOrFallBack(Task):
 
         return batch.spread(fall_back, finish)
 
-    def _find_misfit(self, sample: tuple[object, ...]) -> SampleError | None:
+    def _find_refusal(self, sample: tuple[object, ...]) -> SampleError | None:
         pairs = zip(self.programs, sample, strict=True)
         return next(
-            filter(None, (program.source.find_misfit(value) for program, value in pairs)), None
+            filter(None, (program.source.find_refusal(value) for program, value in pairs)), None
         )
 
     def _fall_back(
-        self, batch: InFlightBatch, row: int, sample: object, misfit: SampleError
+        self, batch: InFlightBatch, row: int, sample: object, refusal: SampleError
     ) -> Any:
         key = int(batch.keys[row])
         try:
             with one_torch_thread():
-                results = [fallback.apply(sample, key, misfit) for fallback in self.fallbacks]
+                results = [fallback.apply(sample, key, refusal) for fallback in self.fallbacks]
         except SampleError as error:
             raise error.name_sample(f"sample {batch.indices[row]}") from error.__cause__
         return results[0] if self.programs[1:] else results

@@ -134,13 +134,13 @@ class MemoryImages:
         """Return the rows that failed."""
         return _list_failed(frames)
 
-    def find_misfit(self, sample: object) -> SampleError | None:
+    def find_refusal(self, sample: object) -> SampleError | None:
         """Return the reason why the program cannot take the sample, if there is one."""
         try:
             if type(sample) is not IndexedJpeg:
                 lay_out(sample, self.site, self.spec, self.pixels)
-        except SampleError as misfit:
-            return misfit.with_traceback(None)  # Its frames would keep the batch alive.
+        except SampleError as refusal:
+            return refusal.with_traceback(None)  # Its frames would keep the batch alive.
         return None
 
     def _lay_out(
