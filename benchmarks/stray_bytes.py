@@ -11,7 +11,7 @@ from PIL import Image
 
 from ffcv_bridge.beton.reading.files import parse_image
 from ffcv_bridge.beton.reading.jpeg import _decode_strictly
-from ffcv_bridge.beton.reading.jpeg_markers import list_header
+from ffcv_bridge.compiler.kernels.jpeg.markers import list_header
 
 MARKER = re.compile(rb"\xff[^\0]")
 ENCODINGS = {"quality": 75}, {"restart_marker_rows": 1}, {"progressive": True}

@@ -15,8 +15,8 @@ from support.tracing import assert_equal
 
 from ffcv_bridge import Dataset, Decode, Joint, write
 from ffcv_bridge.beton.reading import files as parsers
-from ffcv_bridge.beton.reading import png
 from ffcv_bridge.compiler.ir.samples import to_array
+from ffcv_bridge.compiler.kernels.png import images as png
 from ffcv_bridge.loading.plan.infer import decoding
 
 FORMATS = [(0, 1), (0, 2), (0, 4), (0, 8), (0, 16), (3, 1), (3, 2), (3, 4), (3, 8)]

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageCms, ImageFile, ImageOps, PngImagePlugin
 from support.torch_loading import Mapped, encode
 from support.tracing import assert_equal, is_lazy, make_photo, read_summary
 from torchvision import io as tv_io
@@ -17,12 +17,18 @@ from ffcv_bridge import compile
 
 JPEG = encode(quality=90)
 PNG = encode(format="PNG")
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
 
 def orient(orientation, format="JPEG"):
     exif = Image.Exif()
     exif[274] = orientation
     return encode(format=format, exif=exif)
+
+
+def make_text(keyword):
+    (text := PngImagePlugin.PngInfo()).add_text(keyword, "1")
+    return text
 
 
 def damage(file, seed):
@@ -44,9 +50,21 @@ FILES = {
     "trailing bytes": JPEG + b"more",
     "padded markers": JPEG[:2] + b"\xff\xff" + orient(6)[2:],
     **{f"orientation {number}": orient(number) for number in range(10)},
+    "restart in the header": JPEG[:2] + b"\xff\xd0" + orient(6)[2:],
+    "TEM in the header": JPEG[:2] + b"\xff\x01" + orient(6)[2:],
     "png": PNG,
     "turned png": orient(6, "PNG"),
-    **{f"png {mode}": encode(make_photo(mode=mode), "PNG") for mode in ("L", "P", "RGBA", "1")},
+    **{
+        f"png {mode}": encode(make_photo(mode=mode), "PNG")
+        for mode in ("L", "P", "RGBA", "1", "LA")
+    },
+    "16-bit png": encode(Image.fromarray(np.array(make_photo(mode="L")) * np.uint16(199)), "PNG"),
+    "png with a profile": encode(format="PNG", icc_profile=SRGB),
+    "png with a transparent colour": encode(
+        format="PNG", transparency=make_photo().getpixel((0, 0))
+    ),
+    "animated png": encode(format="PNG", save_all=True, append_images=[make_photo().rotate(9)]),
+    "png that says interlace": encode(format="PNG", pnginfo=make_text("interlace")),
     "transparent png": encode(make_photo(mode="P"), "PNG", transparency=3),
     "truncated png": PNG[:-100],
     "bmp": encode(format="BMP"),
@@ -185,6 +203,13 @@ def test_explain_tells_whose_decoder_ran(name, file):
     compiled, _ = read_summary(compile(Mapped([FILES[file]], DECODERS[name])).explain())
 
     assert compiled == (set() if file == "progressive" else {f"decoding in {name}"})
+
+
+@pytest.mark.parametrize("file", ["16-bit png", "png 1", "png with a profile", "transparent png"])
+def test_pillow_gets_our_decoder_for_pngs_that_libpng_treats_specially(file):
+    compiled, _ = read_summary(compile(Mapped([FILES[file]], DECODERS["Pillow"])).explain())
+
+    assert compiled == {"decoding in Pillow"}
 
 
 def test_replaced_functions_stay_replaced(monkeypatch):

@@ -16,9 +16,9 @@ from ffcv_bridge.beton.reading.format import (
     FieldType,
     find_record_type,
 )
+from ffcv_bridge.compiler.ir.samples import MAX_PIXELS
 from ffcv_bridge.utils.errors import DataError, PipelineError, describe_exception
 
-MAX_PIXELS = 250_000_000  # The largest camera sensors have 200 million.
 JPEG = 0
 RAW = 1
 

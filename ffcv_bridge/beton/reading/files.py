@@ -13,9 +13,9 @@ from ffcv_bridge.beton.reading.images import (
     open_image,
 )
 from ffcv_bridge.beton.reading.jpeg import decode_jpeg
-from ffcv_bridge.beton.reading.png import decode_png
 from ffcv_bridge.compiler.ir.samples import PLAIN_MODES
 from ffcv_bridge.compiler.kernels.jpeg.files import decode_image
+from ffcv_bridge.compiler.kernels.png.images import decode_png
 
 _ZIP_NAME_OFFSET = 30
 

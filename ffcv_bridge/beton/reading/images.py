@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from ffcv_bridge.beton.reading.jpeg_markers import read_frame_header
+from ffcv_bridge.compiler.kernels.jpeg.markers import read_frame_header
 
 JPEG_FORMATS = ("JPEG", "MPO")
 # By the byte order in a raw mode of Pillow's. The native one, N, is little-endian.

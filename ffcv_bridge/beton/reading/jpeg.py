@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageFile
 
-from ffcv_bridge.beton.reading.checks import MAX_PIXELS
-from ffcv_bridge.beton.reading.jpeg_markers import find_end_marker, read_frame_header
 from ffcv_bridge.beton.reading.stray_bytes import remove_stray_bytes
+from ffcv_bridge.compiler.ir.samples import MAX_PIXELS
 from ffcv_bridge.compiler.kernels.jpeg.files import scan
+from ffcv_bridge.compiler.kernels.jpeg.markers import find_end_marker, read_frame_header
 from ffcv_bridge.compiler.kernels.jpeg.native import decode_rows
 
 _MAX_ARITHMETIC_STRAY_BYTES = 64

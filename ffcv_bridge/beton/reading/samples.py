@@ -10,11 +10,11 @@ from ffcv_bridge.adapters.calling.conversion import apply_header
 from ffcv_bridge.beton.reading.checks import JPEG
 from ffcv_bridge.beton.reading.files import load_image, parse_as_pillow
 from ffcv_bridge.beton.reading.images import JPEG_FORMATS, open_image
-from ffcv_bridge.beton.reading.png import decode_png
 from ffcv_bridge.beton.reading.storage import StoredField
 from ffcv_bridge.beton.reading.values import Parser, choose_parser, holds_numbers
 from ffcv_bridge.compiler.codegen.executable import SourceImage
 from ffcv_bridge.compiler.kernels.jpeg.files import scan
+from ffcv_bridge.compiler.kernels.png.images import decode_png
 from ffcv_bridge.lazy.image import make_lazy
 from ffcv_bridge.lazy.nodes import Node, find_pixel_format, make_spec
 from ffcv_bridge.utils.caching import cached_property

@@ -17,10 +17,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from ffcv_bridge.beton.reading import jpeg_markers as markers
-from ffcv_bridge.beton.reading.jpeg_markers import FrameHeader
-from ffcv_bridge.compiler.kernels.jpeg import huffman
+from ffcv_bridge.compiler.kernels.jpeg import huffman, markers
 from ffcv_bridge.compiler.kernels.jpeg.huffman import BIT_COUNT, BLOCK, FAULTS, POSITION
+from ffcv_bridge.compiler.kernels.jpeg.markers import FrameHeader
 from ffcv_bridge.compiler.kernels.vm.jit import call_function
 
 _END_OF_DATA = re.compile(rb"\xff(?!\x00)|\Z")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image
 
-from ffcv_bridge.beton.reading.checks import JPEG, MAX_PIXELS, RAW
+from ffcv_bridge.beton.reading.checks import JPEG, RAW
 from ffcv_bridge.beton.reading.images import (
     JPEG_FORMATS,
     has_deep_colour,
@@ -19,15 +19,21 @@ from ffcv_bridge.beton.reading.images import (
     restore_sixteen_bits,
 )
 from ffcv_bridge.beton.reading.jpeg import decode_jpeg
-from ffcv_bridge.beton.reading.jpeg_markers import (
+from ffcv_bridge.beton.reading.stray_bytes import remove_stray_bytes
+from ffcv_bridge.beton.writing.indexing import JpegShape, fit_seek_table, make_entry, pack_entry
+from ffcv_bridge.beton.writing.records import Mismatch, Size
+from ffcv_bridge.compiler.ir.samples import (
+    MAX_PIXELS,
+    NATURAL_LAYOUT,
+    find_kind,
+    guess_layout,
+    to_array,
+)
+from ffcv_bridge.compiler.kernels.jpeg.markers import (
     add_missing_huffman_tables,
     list_header,
     read_frame_header,
 )
-from ffcv_bridge.beton.reading.stray_bytes import remove_stray_bytes
-from ffcv_bridge.beton.writing.indexing import JpegShape, fit_seek_table, make_entry, pack_entry
-from ffcv_bridge.beton.writing.records import Mismatch, Size
-from ffcv_bridge.compiler.ir.samples import NATURAL_LAYOUT, find_kind, guess_layout, to_array
 from ffcv_bridge.compiler.kernels.jpeg.native import decode_rows
 
 _DEFAULT_QUALITY = 90

@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from ffcv_bridge.beton.reading.checks import JPEG, MAX_PIXELS
+from ffcv_bridge.beton.reading.checks import JPEG
 from ffcv_bridge.beton.reading.index_format import (
     ENTRY,
     HEADER,
@@ -22,10 +22,11 @@ from ffcv_bridge.beton.reading.index_format import (
     checksum_metadata,
     find_index_file,
 )
-from ffcv_bridge.beton.reading.jpeg_markers import read_frame_header
 from ffcv_bridge.beton.reading.storage import Storage, StoredField
 from ffcv_bridge.beton.writing.ahead import map_ahead
 from ffcv_bridge.beton.writing.staging import Staged, open_spool
+from ffcv_bridge.compiler.ir.samples import MAX_PIXELS
+from ffcv_bridge.compiler.kernels.jpeg.markers import read_frame_header
 from ffcv_bridge.compiler.kernels.jpeg.native import compute_checksum, decode_rows, make_seek_table
 from ffcv_bridge.utils.cores import count_cores
 

@@ -16,6 +16,7 @@ KINDS: tuple[Kind, ...] = ("pil", "numpy", "tensor")
 NATURAL_LAYOUT: dict[Kind | None, Layout] = {"pil": "hwc", "numpy": "hwc", "tensor": "chw"}
 # The PIL modes that convert to an array without loss, keyed by their number of channels.
 PLAIN_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+MAX_PIXELS = 250_000_000  # The largest camera sensors have 200 million.
 
 
 class Deferred(ABC):

@@ -21,6 +21,7 @@ from ffcv_bridge.compiler.codegen.probe_images import make_varied_probe
 from ffcv_bridge.compiler.ir.samples import is_lazy_image
 from ffcv_bridge.compiler.kernels.jpeg import files as jpeg
 from ffcv_bridge.compiler.kernels.png import files as png
+from ffcv_bridge.compiler.kernels.png.images import decode_png
 from ffcv_bridge.lazy.checks import check_once
 from ffcv_bridge.lazy.hooks.patching import Library, hook
 from ffcv_bridge.lazy.image import PixelAccess, defer_pixels
@@ -95,15 +96,14 @@ def _take_jpeg(image: Any, content: bytes) -> bool:
 
 
 def _take_png(image: Any, content: bytes) -> bool:
-    channels = {"L": (), "P": (), "RGB": (3,), "RGBA": (4,)}.get(image.mode)
-    if channels is None or image.tile[0][1] != (0, 0, *image.size):
+    if image.tile[0][1] != (0, 0, *image.size) or (decoded := decode_png(content, image)) is None:
         return False
-    if (pixels := png.decode(content)) is None or pixels.shape != (*image.size[::-1], *channels):
+    if (decoded.mode, decoded.pixels.shape[1::-1]) != (image.mode, image.size):
         return False
     if image.mode == "RGB":
-        defer_pixels(image, Node.of_pixels(pixels))
+        defer_pixels(image, Node.of_pixels(decoded.pixels))
     else:
-        image.im = Image.frombytes(image.mode, image.size, pixels.data).im
+        image.im = decoded.to_image().im
         image.readonly = 0
     image._text = image.png.im_text
     image.png.close()

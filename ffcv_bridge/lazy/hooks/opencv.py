@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ffcv_bridge.compiler.kernels.jpeg import files as jpeg
+from ffcv_bridge.compiler.kernels.jpeg.markers import list_header
 from ffcv_bridge.compiler.kernels.png import files as png
 from ffcv_bridge.lazy.hooks.files import JPEG_SIGNATURE, decodes_alike, note_decoding
 from ffcv_bridge.lazy.scope import limit_memory, scope
@@ -30,7 +31,6 @@ _PNG_COLOUR_TYPE = 25  # The byte's position in the file.
 # The flags for which OpenCV gives the stored values, by a PNG's colour type.
 _PNG_FLAGS = {0: (_UNCHANGED, _GREY), 2: (_UNCHANGED, _BGR, _RGB), 6: (_UNCHANGED,)}
 _APP1 = 0xE1
-_START_OF_SCAN = 0xDA
 
 _originals: dict[str, Any] = {}
 
@@ -108,14 +108,8 @@ def _decode_with_opencv(content: bytes, flags: int) -> Any:
 
 def _find_app1(content: bytes) -> bytes:
     """Return the segments of a sound JPEG that may hold Exif data."""
-    segments = b""
-    start = 2
-    while (marker := content[start + 1]) != _START_OF_SCAN:
-        length = 1 if marker == 0xFF else 2 + int.from_bytes(content[start + 2 : start + 4])
-        if marker == _APP1:
-            segments += content[start : start + length]
-        start += length
-    return segments
+    segments = (segment for segment in list_header(content) if segment.marker == _APP1)
+    return b"".join(content[segment.start : segment.stop] for segment in segments)
 
 
 def _orient(pixels: np.ndarray, metadata: bytes, flags: int) -> np.ndarray | None:

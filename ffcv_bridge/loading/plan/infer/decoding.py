@@ -9,12 +9,12 @@ import torch
 
 from ffcv_bridge.adapters.shapes import place_in_middle
 from ffcv_bridge.beton.reading.files import parse_image, parse_json
-from ffcv_bridge.beton.reading.png import PngDecoder
 from ffcv_bridge.beton.reading.storage import StoredField
 from ffcv_bridge.beton.reading.values import Parser, choose_parser, holds_numbers
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, minimum, trunc
 from ffcv_bridge.compiler.ir.spec import STORED_IMAGE, OutputFormat, SampleSpec
+from ffcv_bridge.compiler.kernels.png.images import PngDecoder
 from ffcv_bridge.loading.plan.actions import ReadImages
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Entry, ParseJson, ParseValue, name_operation

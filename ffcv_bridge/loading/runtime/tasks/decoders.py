@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ffcv_bridge.beton.reading.checks import MAX_PIXELS
 from ffcv_bridge.beton.reading.index import Entries
 from ffcv_bridge.beton.reading.jpeg import IndexedJpeg, scan_jpeg
 from ffcv_bridge.beton.reading.native import gather_rows
-from ffcv_bridge.beton.reading.png import PngDecoder
 from ffcv_bridge.beton.reading.storage import StoredField
+from ffcv_bridge.compiler.ir.samples import MAX_PIXELS
+from ffcv_bridge.compiler.kernels.png.images import PngDecoder
 from ffcv_bridge.compiler.kernels.vm.jit import call_function
 from ffcv_bridge.loading.runtime.batch import InFlightBatch
 from ffcv_bridge.loading.runtime.tasks.base import Placement, Task

@@ -8,8 +8,7 @@ from itertools import accumulate
 import numpy as np
 from PIL import Image
 
-from ffcv_bridge.beton.reading.checks import MAX_PIXELS
-from ffcv_bridge.compiler.ir.samples import PLAIN_MODES, find_address
+from ffcv_bridge.compiler.ir.samples import MAX_PIXELS, PLAIN_MODES, find_address
 from ffcv_bridge.compiler.kernels.png import _png, native
 from ffcv_bridge.compiler.kernels.png.native import PngFile
 
@@ -50,7 +49,7 @@ def decode_png(content: bytes, opened: Image.Image) -> DecodedPng | None:
 
 @dataclass(frozen=True)
 class PngDecoder:
-    """Decodes many files in one call, to the values that `parse_image` would give."""
+    """Decodes many files in one call, each to an HWC array or a PIL image."""
 
     mode: str | None = None  # That of the `Decode`. Pillow converts the files of other modes.
     array_mode: str | None = None  # Images of this mode become arrays, as the next step wants that.
@@ -58,7 +57,7 @@ class PngDecoder:
     def decode(
         self, addresses: Sequence[int], sizes: Sequence[int], allocate: Callable[[int], np.ndarray]
     ) -> dict[int, np.ndarray | Image.Image]:
-        """Return the values by position. Any other file, damaged or not, is for `parse_image`."""
+        """Return the values by position. Any other file, damaged or not, is left out."""
         positions = [
             position
             for position, size in enumerate(sizes)
