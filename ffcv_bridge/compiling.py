@@ -81,7 +81,7 @@ class CompiledCallable(CompiledTransform):
         name = name_transform(transform)
         others = _list_own_steps(transform) if is_library else [transform]
         listed = () if log.compiled or log.forcing or log.declined else log.rows
-        label = ", ".join(it for it in map(name_transform, others) if it not in listed)
+        label = ", ".join(step for step in map(name_transform, others) if step not in listed)
         own = PlannedStep("image", label, "python", "its arguments", log.summarise())
         rows = log.list_steps("image", name if label and not is_library else None)
         return Plan((own, *rows) if label else tuple(rows))
@@ -113,7 +113,8 @@ def _list_own_steps(transform: Any) -> list[Any]:
 
 def _try_copy(transform: Any) -> Log:
     """Guess that it takes one RGB image. The workers of a DataLoader keep their own logs."""
-    log, pixels = Log(), make_smooth_probe(*_TRIAL_SIZE, 3)
+    log = Log()
+    pixels = make_smooth_probe(*_TRIAL_SIZE, 3)
     adapter = find_adapter(transform)
     with contextlib.suppress(Exception):
         transform = copy_transform(transform)

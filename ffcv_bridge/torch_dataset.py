@@ -55,7 +55,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
         transforms: Transform = None,
     ) -> None:
         self._start(_open(os.fspath(path)))
-        self.transform, self.target_transform = transform, target_transform
+        self.transform = transform
+        self.target_transform = target_transform
         self.transforms = transforms
         self._adapt_transforms()
 
@@ -70,7 +71,9 @@ class Dataset(torch.utils.data.Dataset[Any]):
         names = list(storage.fields)
         self._image = _choose_image(storage.fields)
         self._is_pair = len(names) == 2
-        targets = (it for it in (names if self._is_pair else _TARGET_NAMES) if it != self._image)
+        targets = (
+            name for name in (names if self._is_pair else _TARGET_NAMES) if name != self._image
+        )
         self._target = next((name for name in targets if name in names), None)
 
     @cached_property
@@ -105,12 +108,14 @@ class Dataset(torch.utils.data.Dataset[Any]):
         return explain_dataset(self)
 
     def __repr__(self) -> str:
-        given = (f", {it}={getattr(self, it)!r}" for it in _TRANSFORMS if getattr(self, it))
+        given = (f", {name}={getattr(self, name)!r}" for name in _TRANSFORMS if getattr(self, name))
         return f"{type(self).__name__}({self._path!r}{''.join(given)})"
 
     def __getstate__(self) -> dict[str, Any]:
         state = {
-            name: it for name, it in vars(self).items() if name not in ("_storage", "_readers")
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_storage", "_readers")
         }
         return state | {"_adapted": {}}
 
@@ -167,12 +172,12 @@ class Dataset(torch.utils.data.Dataset[Any]):
         if given[1] is not None and self._target is None:
             remedy = "Pass transforms=, which takes the whole dict."
             raise PipelineError(self._describe_missing_target(), remedy=remedy)
-        for name, each in zip(_TRANSFORMS, given, strict=True):
-            if name not in self._adapted or self._adapted[name][0] is not each:
-                marked = self._mark(each) if name == "transforms" else each
+        for name, transform in zip(_TRANSFORMS, given, strict=True):
+            if name not in self._adapted or self._adapted[name][0] is not transform:
+                marked = self._mark(transform) if name == "transforms" else transform
                 if name != "target_transform":
                     marked = call_by_keyword(marked, self._image, str(self._target))
-                self._adapted[name] = each, marked
+                self._adapted[name] = transform, marked
         return [self._adapted[name][1] for name in _TRANSFORMS]
 
     def _mark(self, transforms: Transform) -> Any:

@@ -30,7 +30,8 @@ class Fallback:
     """Any thread may use it, as each loads transforms of its own when it first needs them."""
 
     def __init__(self, pickled_steps: bytes) -> None:
-        self._pickled_steps, self._local = pickled_steps, threading.local()
+        self._pickled_steps = pickled_steps
+        self._local = threading.local()
 
     def apply(self, sample: Any, key: int, refusal: SampleError) -> Any:
         """Return the result for a borrowed sample. Raises `refusal` if there is none."""
@@ -48,11 +49,12 @@ class Fallback:
             with Undo(), chain.preserving_rng_state():
                 return chain.apply(copy_sample(sample), keys)
         except CallFailed as failed:
-            (before, after, remedy), cause = refusal.args, failed.__cause__ or failed
+            before, after, remedy = refusal.args
+            cause = failed.__cause__ or failed
             after += f" {steps[failed.position].site} also failed on it in its library"
             raise SampleError(before, f"{after}: {describe_exception(cause)}.", remedy) from cause
 
-    def _load(self) -> tuple[Any, ...] | None:
+    def _load(self) -> tuple[list[LibraryStep], list[Any], Chain] | None:
         """None for the user's own code, whose draws would disturb the global generators."""
         try:
             steps = pickle.loads(self._pickled_steps)
@@ -60,5 +62,6 @@ class Fallback:
             return None
         share_generators([step.call.transform for step in steps])
         chain = Chain([step.call for step in steps])
-        is_library_code = chain.generators.is_library_code
-        return (steps, [make_picks(it.picks) for it in steps], chain) if is_library_code else None
+        if not chain.generators.is_library_code:
+            return None
+        return steps, [make_picks(step.picks) for step in steps], chain

@@ -116,7 +116,8 @@ def _read_pixels(image: Any) -> np.ndarray:
     if image.mode != "RGB":
         return np.asarray(image)
     image.load()
-    (width, height), memory = image.size, np.empty(4 * image.width * image.height, np.uint8)
+    width, height = image.size
+    memory = np.empty(4 * width * height, np.uint8)
     view = Image.frombuffer("RGBX", image.size, memory, "raw", "RGBX", 0, 1)
     view.im.paste(image.im, (0, 0, width, height))  # `view.paste` would first copy the view.
     call_function(pack_rgbx, find_address(memory), height, width)
@@ -125,5 +126,5 @@ def _read_pixels(image: Any) -> np.ndarray:
 
 def copy_info(image: Image.Image) -> dict[Any, Any]:
     """Return the `info` that Pillow gives to the result of an operation."""
-    info = image.info
-    return info and {key: it.copy() if type(it) is list else it for key, it in info.items()}
+    items = image.info.items()
+    return {key: value.copy() if type(value) is list else value for key, value in items}

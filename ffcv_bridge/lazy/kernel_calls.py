@@ -38,8 +38,8 @@ class KernelCall:
         self._fragment = Fragment(kernels.parts, self._given, kernels.result)
         self._fallback = Fallback(kernels.fallback) if kernels.fallback else None
         # The dtype and last axis of an array that needs no `lay_out`, which is slower than a flip.
-        pixels, is_interleaved = kernels.pixels, kernels.given.layout == "hwc"
-        self._usual = (np.dtype(pixels.element), (pixels.channels,)) if is_interleaved else None
+        usual = np.dtype(kernels.pixels.element), (kernels.pixels.channels,)
+        self._usual = usual if kernels.given.layout == "hwc" else None
 
     def __call__(self, sample: Any, key: int) -> Any:
         """Return a node, which may read the sample's memory, or else the library's result."""

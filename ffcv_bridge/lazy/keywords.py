@@ -43,7 +43,8 @@ class _ByKeyword:
         return image, others[name]
 
     def _call(self, image: Any, targets: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-        transform, given = self.__wrapped__, {}
+        transform = self.__wrapped__
+        given = {}
         for name, value in targets.items():
             if name == "mask" or self._takes(name):
                 given[name] = _make_array(value)

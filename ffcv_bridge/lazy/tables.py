@@ -27,12 +27,12 @@ _MAX_VARIANTS = 32
 _SCALARS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
-class Table(NamedTuple):
+class _Tabulated(NamedTuple):
     fragment: Fragment
     returns_input: bool  # The function does nothing to this dtype, and makes no copy.
 
 
-_tables: dict[Hashable, Table] = {}
+_tables: dict[Hashable, _Tabulated] = {}
 
 
 def map_values(
@@ -101,7 +101,7 @@ def _make_table(
     pixels: Pixels,
     mean: Any = None,
     deviation: Any = 1,
-) -> Table:
+) -> _Tabulated:
     given = pixels.nodes[0].spec
     with torch.inference_mode(False):  # `_apply` reads the tensor's version.
         probe = torch.zeros(1, 256, given.channels, dtype=pixels.nodes[0].dtype, device="cpu")
@@ -113,7 +113,7 @@ def _make_table(
     if mean is not None:
         table = d.LookUpTable(apply, *(_list_floats(numbers) for numbers in (mean, deviation)))
     spec = make_spec("tensor", name_dtype(result.dtype), given.channels)
-    return Table(Fragment([ProgramPart((table,))], given, spec), returns_input=result is probe)
+    return _Tabulated(Fragment([ProgramPart((table,))], given, spec), returns_input=result is probe)
 
 
 def _list_floats(numbers: Any) -> tuple[float, ...]:

@@ -45,8 +45,8 @@ class Pixels(NamedTuple):
 
     def evaluate(self) -> torch.Tensor:
         first = self.nodes[0]
-        channels, size = first.spec.channels, first.size
-        shape = (*size, channels) if self.is_interleaved else (channels, *size)
+        channels = first.spec.channels
+        shape = (*first.size, channels) if self.is_interleaved else (channels, *first.size)
         fetch = scope.fetch
         is_in_batch = fetch and (fetch.is_collated or len(self.nodes) > 1)
         allocate = fetch.allocate if fetch and is_in_batch else allocate_private

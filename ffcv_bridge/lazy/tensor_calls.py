@@ -136,7 +136,8 @@ def _keep_without_gradient(
 def _make_contiguous(function: TorchFunction, tensor: LazyTensor, pixels: Pixels) -> Recorded:
     """Whether a crop, or a tensor with an axis of one, is contiguous already depends on sizes."""
     rank = 3 + pixels.is_batch
-    planar, interleaved = tuple(range(rank)), (*range(rank - 3), rank - 2, rank - 1, rank - 3)
+    planar = tuple(range(rank))
+    interleaved = (*range(rank - 3), rank - 2, rank - 1, rank - 3)
     axes = pixels.axes or planar
     if pixels.is_cropped or axes not in (planar, interleaved):
         return None
@@ -188,7 +189,7 @@ def _index(function: TorchFunction, tensor: LazyTensor, pixels: Pixels, index: A
 
 def _read_window(index: Any, pixels: Pixels) -> BoundCall | None:
     """Read `[..., rows, columns]`."""
-    if type(index) is not tuple or not all(it is ... or type(it) is slice for it in index):
+    if type(index) is not tuple or not all(part is ... or type(part) is slice for part in index):
         return None
     if index[:-2] not in ((...,), (_ALL,) * (2 if pixels.is_batch else 1)) or ... in index[-2:]:
         return None
@@ -283,7 +284,8 @@ def record_pixels(
         result = library(given)
         return result[0] if pixels.is_batch else result
 
-    layout, variant = pixels.is_interleaved, (is_v2, pixels.is_batch, pixels.is_cropped)
+    layout = pixels.is_interleaved
+    variant = is_v2, pixels.is_batch, pixels.is_cropped
     results = [record(name, call, node, call_library, layout, variant) for node in pixels.nodes]
     return Pixels(tuple([node for node, _ in results]), pixels.is_batch, results[0][1])
 

@@ -154,8 +154,9 @@ def test_other_settings_end_in_compiled_functions(make, changes):
 def test_preprocess_of_a_compiled_processor_is_compiled(make):
     compiled = compile(processor := make("CLIP"))
 
-    assert_same_feature(compiled.preprocess(make_photo()), processor.preprocess(make_photo()))
-    assert compiled._calls == 1
+    pixels = np.array(make_photo())
+    assert_same_feature(compiled.preprocess(pixels), processor.preprocess(pixels))
+    assert "array" in read_row(compiled).input  # An unused transform is tried on a PIL image.
     assert read_row(compiled).runs == "compiled"
 
 

@@ -11,7 +11,14 @@ from albumentations.pytorch import ToTensorV2
 from PIL import Image
 from support.loading import first_batch, load_only
 from support.releases import COMPILED_WARPS, LAZY_TENSORS
-from support.tracing import assert_equal, assert_invisible, assert_same_draws, is_lazy, make_photo
+from support.tracing import (
+    assert_equal,
+    assert_invisible,
+    assert_same_draws,
+    is_lazy,
+    make_photo,
+    read_summary,
+)
 from torch.utils.data import DataLoader
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -163,8 +170,9 @@ def test_pasting_on_a_new_image_is_compiled(mode):
 
     compiled = assert_same_draws(code, lambda: make_photo(mode=mode))
 
-    assert "Image.paste" in compiled._log.compiled
-    assert not compiled._log.forcing
+    calls, forcing = read_summary(compiled.explain())
+    assert "Image.paste" in calls
+    assert not forcing
 
 
 def test_a_jpeg_round_trip_is_read_back_by_kernels():
@@ -174,7 +182,7 @@ def test_a_jpeg_round_trip_is_read_back_by_kernels():
         file.close()
         return crop, again.getpixel((0, 0))
 
-    assert "Image.crop" in assert_invisible(code)._log.compiled
+    assert "Image.crop" in read_summary(assert_invisible(code).explain())[0]
 
 
 def test_two_compositions_with_one_seed_stay_aligned_in_a_loader(data):

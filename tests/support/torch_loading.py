@@ -1,7 +1,10 @@
 """Small Datasets, and shorthands for comparing a compiled one with the plain one."""
 
 import io
+import multiprocessing
 import random
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -10,6 +13,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 from ffcv_bridge import compile
+from ffcv_bridge.compiler.codegen.executable import Executable
 from support.tracing import assert_equal, make_photo
 
 
@@ -47,12 +51,29 @@ def read_epochs(dataset, epochs=1, loader_class=DataLoader, **arguments):
     return [batch for _ in range(epochs) for batch in loader]
 
 
-def assert_same_batches(dataset, **arguments):
-    """Return the batches of the compiled Dataset."""
+@contextmanager
+def count_programs():
+    """Count the programs that run in this process and in its forks."""
+    count = multiprocessing.Value("q", 0)
+    run_one = Executable.run_one
+
+    def run_counted(*arguments):
+        with count.get_lock():
+            count.value += 1
+        return run_one(*arguments)
+
+    with mock.patch.object(Executable, "run_one", run_counted):
+        yield count
+
+
+def assert_same_batches(dataset, has_images=True, **arguments):
+    """Return the batches of the compiled Dataset. Kernels must have made its images."""
     expected = read_epochs(dataset, **arguments)
-    actual = read_epochs(compile(dataset), **arguments)
+    with count_programs() as programs:
+        actual = read_epochs(compile(dataset), **arguments)
     assert expected
     assert_equal(actual, expected)
+    assert programs.value >= len(actual) * has_images
     return actual
 
 

@@ -59,7 +59,8 @@ def assert_same_draws(code, make_input=make_photo, tolerance=0, seeds=range(8)):
         (actual, after), (expected, expected_after) = run(compiled, seed), run(code, seed)
         assert after == expected_after, f"seed {seed}"
         assert_equal(actual, expected, tolerance)
-    assert compiled._log.has_kernels
+    plan = compiled.explain()
+    assert any(step.runs == "compiled" or "compiled calls" in step.reason for step in plan.steps)
     return compiled
 
 

@@ -149,7 +149,9 @@ def make_oddities(number):
 def test_tensors_keep_their_class_strides_and_aliases():
     dataset = Mapped(range(3), make_oddities)
 
-    batch, *_ = assert_same_batches(dataset, batch_size=None, collate_fn=dict, num_workers=1)
+    batch, *_ = assert_same_batches(
+        dataset, has_images=False, batch_size=None, collate_fn=dict, num_workers=1
+    )
 
     assert all(is_in_block(batch[name]) for name in ("whole", "view", "mask"))
     assert not is_in_block(batch["array"])  # Otherwise it would be shared with forks.
@@ -171,7 +173,9 @@ def test_sparse_tensors_and_gradients_arrive():
 def test_rows_of_a_large_tensor_do_not_copy_it():
     table = torch.rand(100, SIZE)
 
-    batches = assert_same_batches(Mapped(table, torch.detach), collate_fn=list, num_workers=1)
+    batches = assert_same_batches(
+        Mapped(table, torch.detach), has_images=False, collate_fn=list, num_workers=1
+    )
 
     assert len({row.untyped_storage().data_ptr() for rows in batches for row in rows}) == 1
 
@@ -213,3 +217,16 @@ def test_a_loader_with_workers_inside_a_dataset_uses_blocks():
             yield from make_loader(8)
 
     assert all(map(is_in_block, DataLoader(Outer(), None)))
+
+
+def test_a_workers_collections_leave_its_inherited_objects_alone():
+    """A collection writes to each object that it visits, so the worker would copy their pages."""
+    inherited = [[number] for number in range(10)]
+
+    def is_visited(_):
+        return any(value is inherited for value in gc.get_objects())
+
+    first, *_, last = make_loader(6, is_visited)
+
+    assert (first.tolist(), last.tolist()) == ([True, True], [False, False])
+    assert is_visited(None)

@@ -26,23 +26,24 @@ _HEADER_BYTES = 64  # Also the alignment of torch's own tensors.
 _MAX_IDLE_FREE = 8
 _MAX_IDLE_LENT = 64
 
-
 # The states of a block, in its first byte.
 _RETURNED = 0
 _LENT = 1
 _RETIRED = 2  # A fork of the training process may still read it.
 
 
-class Loan(NamedTuple):
-    lender: uuid.UUID
+class BlockRef(NamedTuple):
+    """What a pickled batch holds in place of a block's bytes."""
+
+    pool: uuid.UUID
     block: int
     size: int
 
 
 class Notice(NamedTuple):
-    """What the training process must know before it opens the loans of a batch."""
+    """What the training process must know before it opens the blocks of a batch."""
 
-    lender: uuid.UUID
+    pool: uuid.UUID
     socket: Any  # A `DupFd`, in the first notice only.
     forgotten: list[int]
 
@@ -64,7 +65,7 @@ def _lease(memory: memoryview, size: int) -> np.ndarray:
     return np.frombuffer(memory, np.uint8, size, _HEADER_BYTES)
 
 
-class Lender:
+class BlockPool:
     """A worker's blocks. Sizes are rounded up to powers of two: untouched pages cost nothing."""
 
     def __init__(self) -> None:
@@ -90,14 +91,14 @@ class Lender:
         block.last_batch = self._batch
         return lease
 
-    def lend(self, address: int, size: int) -> Loan | None:
+    def lend(self, address: int, size: int) -> BlockRef | None:
         """Lend the block that `take` gave at this address. None if there is none, or it is lent."""
         block = self._blocks.get(address)
         if block is None or block.memory[0] != _RETURNED:
             return None
         block.memory[0] = _LENT
         block.last_batch = self._batch
-        return Loan(self._name, block.number, size)
+        return BlockRef(self._name, block.number, size)
 
     def finish_batch(self) -> Notice | None:
         """Return what must go along with the batch, if anything."""
@@ -136,10 +137,10 @@ class Lender:
         return block
 
 
-find_lender = cache(Lender)
+find_pool = cache(BlockPool)
 
 
-class _Borrower:
+class _Mappings:
     """The training process's mappings of one worker's blocks."""
 
     def __init__(self, descriptor: int) -> None:
@@ -169,37 +170,37 @@ class _Borrower:
         del self._blocks[number]
 
 
-_borrowers: dict[uuid.UUID, _Borrower] = {}
+_mappings: dict[uuid.UUID, _Mappings] = {}
 _forks = 0
 
 
 def read_notice(notice: Notice) -> None:
     if notice.socket is not None:
         forget_ended_workers()
-        _borrowers[notice.lender] = _Borrower(notice.socket.detach())
+        _mappings[notice.pool] = _Mappings(notice.socket.detach())
     for number in notice.forgotten:
-        _find_borrower(notice.lender).forget(number)
+        _find_mappings(notice.pool).forget(number)
 
 
-def open_loan(loan: Loan) -> np.ndarray:
+def open_block(ref: BlockRef) -> np.ndarray:
     """Return the block's bytes. It goes back to its worker when nothing refers to them."""
-    memory = _find_borrower(loan.lender).find(loan.block)
-    lease = _lease(memory, loan.size)
+    memory = _find_mappings(ref.pool).find(ref.block)
+    lease = _lease(memory, ref.size)
     weakref.finalize(lease, _give_back, memory, _forks).atexit = False
     return lease
 
 
 def forget_ended_workers() -> None:
     """Unmap their blocks, apart from those of the batches that the program still has."""
-    for lender, borrower in _borrowers.copy().items():
-        if borrower.has_ended:
-            _borrowers.pop(lender, None)
+    for pool, mappings in _mappings.copy().items():
+        if mappings.has_ended:
+            _mappings.pop(pool, None)
 
 
-def _find_borrower(lender: uuid.UUID) -> _Borrower:
-    if (borrower := _borrowers.get(lender)) is None:
+def _find_mappings(pool: uuid.UUID) -> _Mappings:
+    if (mappings := _mappings.get(pool)) is None:
         raise ConnectionError("The DataLoader worker that made this batch has ended.")
-    return borrower
+    return mappings
 
 
 def _give_back(memory: memoryview, forks: int) -> None:
@@ -211,5 +212,5 @@ def _count_fork() -> None:
     _forks += 1
 
 
-os.register_at_fork(before=_count_fork, after_in_child=_borrowers.clear)
-os.register_at_fork(after_in_child=find_lender.cache_clear)
+os.register_at_fork(before=_count_fork, after_in_child=_mappings.clear)
+os.register_at_fork(after_in_child=find_pool.cache_clear)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ffcv_bridge.compiler.ir.samples import allocate_private, materialize
-from ffcv_bridge.lazy.batches.blocks import find_lender
+from ffcv_bridge.lazy.batches.blocks import find_pool
 from ffcv_bridge.lazy.batches.parcels import MIN_BLOCK_BYTES
 
 # A lazy value holds its source, which may be far larger than itself. Past this many bytes of
@@ -43,7 +43,7 @@ class Fetch:
         """Like `allocate_private`, for a tensor that is likely to be part of the batch."""
         size = math.prod(shape) * dtype.itemsize
         is_sent = self.is_in_worker and self.is_compiled and size >= MIN_BLOCK_BYTES
-        if not is_sent or (memory := find_lender().take(size)) is None:
+        if not is_sent or (memory := find_pool().take(size)) is None:
             return allocate_private(shape, dtype)
         tensor = torch.frombuffer(memory, dtype=dtype).view(shape)
         return tensor, tensor.data_ptr()

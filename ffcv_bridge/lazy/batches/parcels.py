@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ffcv_bridge.compiler.ir.samples import find_address, materialize
-from ffcv_bridge.lazy.batches.blocks import Loan, Notice, find_lender, open_loan, read_notice
+from ffcv_bridge.lazy.batches.blocks import BlockRef, Notice, find_pool, open_block, read_notice
 from ffcv_bridge.lazy.checks import Report, make_report, read_report
 
 MIN_BLOCK_BYTES = 1 << 15  # Less than this is quicker to send through the pipe.
@@ -38,7 +38,7 @@ class Parcel:
 
 def make_parcel(batch: Any) -> Parcel:
     _BatchPickler(file := io.BytesIO()).dump(batch)
-    return Parcel(find_lender().finish_batch(), make_report(), file.getvalue())
+    return Parcel(find_pool().finish_batch(), make_report(), file.getvalue())
 
 
 def _open_parcel(notice: Notice | None, report: Report | None, content: bytes) -> Any:
@@ -67,8 +67,8 @@ class _BatchPickler(ForkingPickler):
             is_flat = (
                 value.flags.c_contiguous and value.dtype.isnative and value.dtype.kind in "biuf"
             )
-            if is_flat and (loan := _lend_copy(find_address(value), value.nbytes)):
-                return _open_array, (loan, value.shape, value.dtype)
+            if is_flat and (ref := _lend_copy(find_address(value), value.nbytes)):
+                return _open_array, (ref, value.shape, value.dtype)
         return NotImplemented
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
@@ -76,26 +76,26 @@ class _BatchPickler(ForkingPickler):
         size = storage.nbytes()
         if 0 < size < MIN_BLOCK_BYTES:
             return _load_storage, (ctypes.string_at(address, size),)
-        loan = find_lender().lend(address, size)
-        if loan is None and 0 < size * _MIN_COVERAGE <= self._used_bytes:
-            loan = _lend_copy(address, size)
-        return (_open_storage, (loan,)) if loan else NotImplemented
+        ref = find_pool().lend(address, size)
+        if ref is None and 0 < size * _MIN_COVERAGE <= self._used_bytes:
+            ref = _lend_copy(address, size)
+        return (_open_storage, (ref,)) if ref else NotImplemented
 
 
-def _lend_copy(address: int, size: int) -> Loan | None:
-    lender = find_lender()
-    if (memory := lender.take(size)) is None:
+def _lend_copy(address: int, size: int) -> BlockRef | None:
+    pool = find_pool()
+    if (memory := pool.take(size)) is None:
         return None
     ctypes.memmove(find_address(memory), address, size)
-    return lender.lend(find_address(memory), size)
+    return pool.lend(find_address(memory), size)
 
 
 def _load_storage(content: bytes) -> torch.UntypedStorage:
     return _make_storage(np.frombuffer(bytearray(content), np.uint8))
 
 
-def _open_storage(loan: Loan) -> torch.UntypedStorage:
-    return _make_storage(open_loan(loan))
+def _open_storage(ref: BlockRef) -> torch.UntypedStorage:
+    return _make_storage(open_block(ref))
 
 
 def _make_storage(memory: np.ndarray) -> torch.UntypedStorage:
@@ -104,6 +104,6 @@ def _make_storage(memory: np.ndarray) -> torch.UntypedStorage:
     return storage
 
 
-def _open_array(loan: Loan, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _open_array(ref: BlockRef, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """torch's arrays arrive in private memory, which a fork's changes do not reach."""
-    return open_loan(loan).view(dtype).reshape(shape).copy()
+    return open_block(ref).view(dtype).reshape(shape).copy()

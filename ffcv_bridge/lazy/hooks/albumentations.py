@@ -112,7 +112,7 @@ def _call_function(
     node = image.node
     try:
         call = read_call(reader, node.spec, node.size, *args[1:], **kw)
-        node, _ = record(name, call, node, lambda it: library(it.evaluate(), *args[1:], **kw))
+        node, _ = record(name, call, node, lambda probe: library(probe.evaluate(), *args[1:], **kw))
     except (d.Declined, *UNEXPECTED_RELEASE):  # The library has its own errors.
         note_forcing(name, node)
         return wrap_array(library(materialize(image), *args[1:], **kw))
@@ -166,13 +166,14 @@ def _install(package: ModuleType) -> None:
 
 def _install_functions(package: ModuleType) -> None:
     """Geometric transforms get lazy arrays only if every function that they may call is hooked."""
-    hooks: list[tuple[Any, str, Library]] = [
-        (sys.modules.get(module), name, partial(_call_function, name, reader))
-        for module, readers in functional.READERS.items()
-        for name, reader in readers.items()
-    ]
-    hooks.append((package.core.utils, "ensure_contiguous_output", _make_contiguous))
-    if all([owner is not None and hook(owner, name, it) for owner, name, it in hooks]):  # noqa: C419
+    is_complete = hook(package.core.utils, "ensure_contiguous_output", _make_contiguous)
+    for module_name, readers in functional.READERS.items():
+        module = sys.modules.get(module_name)
+        for name, reader in readers.items():
+            is_complete &= bool(
+                module and hook(module, name, partial(_call_function, name, reader))
+            )
+    if is_complete:
         classes = (getattr(package, name, None) for name in functional.TRANSFORMS)
         _geometric.update(filter(None, classes))
 

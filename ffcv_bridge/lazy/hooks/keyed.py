@@ -87,9 +87,11 @@ def apply_keyed(adapter: AlbumentationsAdapter, transform: Any, data: dict[str, 
     keys = [key for key in data if adapter.acts_on(transform, key) and data[key] is not None]
     if not {"image"} <= set(keys) <= {"image", "mask"}:
         raise d.Declined("kernels draw only for an image and its mask")
-    image, mask = data["image"], data["mask"] if "mask" in keys else None
-    nodes, specs = [image.node], [image.node.spec]
-    if mask is not None:
+    image = data["image"]
+    nodes = [image.node]
+    specs = [image.node.spec]
+    if "mask" in keys:
+        mask = data["mask"]
         is_flat = getattr(mask, "shape", None) == image.shape[:2]
         if not is_flat or type(wrapped := wrap_array(mask[..., None])) is not LazyArray:
             raise d.Declined("kernels take uint8 masks of two axes")
@@ -98,7 +100,7 @@ def apply_keyed(adapter: AlbumentationsAdapter, transform: Any, data: dict[str, 
     family = adapter.list_family(transform)
     if "applied_transforms" in data or any(map(adapter.records_calls, family)):
         raise d.Declined("it records its parameters")
-    settings = [(type(each).__name__, adapter.list_settings(each)) for each in family]
+    settings = [(type(member).__name__, adapter.list_settings(member)) for member in family]
     inputs = *map(type, family), *specs
     compiled = _compiled.find(settings, inputs, lambda: _compile(adapter, transform, specs))
     is_table = len(family) == 1 and not compiled.draws and adapter.read_statistics(transform)
@@ -112,12 +114,14 @@ def apply_keyed(adapter: AlbumentationsAdapter, transform: Any, data: dict[str, 
         ]
     except SampleError:
         raise d.Declined("the library has an error for this image") from None
-    for each in family if compiled.draws else ():
-        if "params" in vars(each):
-            each.params = _UNDRAWN
-    for name in compiled.names if scope.log else ():
-        scope.log.note_transform(name, specs[0])  # type: ignore[union-attr]
-    data = data | {"mask": results[1].evaluate().reshape(results[1].size)} if results[1:] else data
+    for member in family if compiled.draws else ():
+        if "params" in vars(member):
+            member.params = _UNDRAWN
+    if scope.log:
+        for name in compiled.names:
+            scope.log.note_transform(name, specs[0])
+    if "mask" in keys:
+        data = data | {"mask": results[1].evaluate().reshape(results[1].size)}
     if results[0].spec.kind == "numpy":
         return data | {"image": LazyArray(results[0])}
     return data | {"image": make_tensor(Pixels((results[0],), is_interleaved=True))}
@@ -137,7 +141,7 @@ def _compile(adapter: AlbumentationsAdapter, transform: Any, specs: list[InputSp
         fragments.append(Fragment([ProgramPart(described.reading)], given, result))
     _checks[type(transform)] += 1
     family = adapter.list_family(transform)
-    names = [type(each).__name__ for each in family if not adapter.is_composition(each)]
+    names = [type(member).__name__ for member in family if not adapter.is_composition(member)]
     draws = d.draws(fragments[0].parts[0].reading)
     return _Compiled(tuple(fragments), draws, tuple(names) or ("Compose",))
 

@@ -137,10 +137,9 @@ def _make_probe() -> bytes:
 def _install(cv2: ModuleType) -> None:
     """A program that has replaced one of the functions keeps its replacement."""
     if type(cv2.imdecode) is BuiltinFunctionType:
-        found = {name: getattr(cv2, name) for name in _HOOKS}
-        _originals.update(
-            {name: it for name, it in found.items() if type(it) is BuiltinFunctionType}
-        )
+        for name in _HOOKS:
+            if type(function := getattr(cv2, name)) is BuiltinFunctionType:
+                _originals[name] = function
 
 
 INSTALLERS = {"cv2": _install}

@@ -67,7 +67,10 @@ def call_on_image(name: str, reader: pillow.Reader, library: Library, *args: Any
         if node is None and (call.template.is_cheap or _reads_little(call, image)):
             raise d.Declined(CHEAP)
         node, _ = record(
-            name, call, node or find_node(image), lambda it: library(it.evaluate(), *args[1:], **kw)
+            name,
+            call,
+            node or find_node(image),
+            lambda probe: library(probe.evaluate(), *args[1:], **kw),
         )
     except (d.Declined, *UNEXPECTED_RELEASE) as reason:  # The library has its own errors.
         if scope.log and node is None:

@@ -23,7 +23,8 @@ from ffcv_bridge.lazy.tables import map_values
 from ffcv_bridge.lazy.tensor import LazyTensor, Pixels, make_tensor, snapshot
 from ffcv_bridge.lazy.tensor_calls import record_pixels
 
-_V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2.functional"
+_V1 = "torchvision.transforms"
+_V2 = "torchvision.transforms.v2.functional"
 
 
 def _find_pixels(value: Any) -> Pixels | None:
@@ -50,7 +51,7 @@ def _call_on_tensor(
             raise d.Declined("kernels take plain tensors on the CPU")
         if torch._C._is_any_autocast_enabled():
             raise d.Declined("autocast is on")
-        result = record_pixels(name, call, given, lambda it: library(it, *rest, **kw), is_v2)
+        result = record_pixels(name, call, given, lambda probe: library(probe, *rest, **kw), is_v2)
         return make_tensor(result)
     except (d.Declined, *UNEXPECTED_RELEASE) as reason:  # The library has its own errors.
         if pixels is None and getattr(tensor, "is_floating_point", None):
@@ -143,13 +144,9 @@ def _hook_tensor_functions(
 
 
 def _install_v1(module: ModuleType) -> None:
-    conversions: dict[str, Callable[..., Any]] = {
-        "pil_to_tensor": _pil_to_tensor,
-        "to_pil_image": _to_pil_image,
-        "to_tensor": _to_tensor,
-    }
-    for name, replacement in conversions.items():
-        hook(module, name, replacement)
+    hook(module, "pil_to_tensor", _pil_to_tensor)
+    hook(module, "to_pil_image", _to_pil_image)
+    hook(module, "to_tensor", _to_tensor)
     hook_all(sys.modules[f"{_V1}._functional_pil"], "", functional.ON_IMAGES)
     tensors = sys.modules[f"{_V1}._functional_tensor"]
     _hook_tensor_functions(tensors, functional.V1, ("convert_image_dtype", "normalize"), False)

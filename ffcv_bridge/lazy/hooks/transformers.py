@@ -33,7 +33,9 @@ def _preprocess(library: Library, processor: Any, *args: Any, **kw: Any) -> obje
     if scope.is_active and (call := transformers.read_call(processor, args, kw)):
         images, tensor_type = call
         try:
-            values = _make_values(processor, [_record(processor, it) for it in images], tensor_type)
+            values = _make_values(
+                processor, [_record(processor, image) for image in images], tensor_type
+            )
         except (Declined, SampleError):  # The library may still end in hooked functions.
             pass
         else:
@@ -67,7 +69,7 @@ def _make_values(processor: Any, nodes: list[Node], tensor_type: Any) -> Any:
     if tensor_type is None:
         is_numpy = processor.backend == "pil"
         tensors = [make_tensor(Pixels((node,))) for node in nodes]
-        return [materialize(it).numpy() for it in tensors] if is_numpy else tensors
+        return [materialize(tensor).numpy() for tensor in tensors] if is_numpy else tensors
     if len({(node.spec, node.size) for node in nodes}) != 1:
         raise Declined("the library has an error for results of differing sizes")
     batch = make_tensor(Pixels(tuple(nodes), is_batch=True))

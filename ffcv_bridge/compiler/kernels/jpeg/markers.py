@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -19,8 +20,7 @@ _CANDIDATE = re.compile(rb"\xff[\xc0-\xc4\xc9-\xcc\xda\xdb\xdd\xe0-\xef\xfe]")
 _END_MARKER = re.compile(rb"\xff+\xd9")
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(NamedTuple):
     marker: int
     start: int
     stop: int
