@@ -24,7 +24,12 @@ def load(data, field, steps):
 @pytest.mark.parametrize("field", ARRAYS)
 @pytest.mark.parametrize(
     "function",
-    [lambda it: it[:2], lambda it: it.cumsum(0), lambda it: it[..., None], lambda it: it == 1],
+    [
+        lambda array: array[:2],
+        lambda array: array.cumsum(0),
+        lambda array: array[..., None],
+        lambda array: array == 1,
+    ],
 )
 def test_a_function_gets_the_stored_axes(data, field, function):
     arrays, tensors = ARRAYS[field], torch.from_numpy(ARRAYS[field])
@@ -49,15 +54,17 @@ def test_a_library_finds_the_width_of_an_array(data, field, axis, mirror):
     assert_same(load(data, field, [mirror]), np.flip(ARRAYS[field], axis))
 
 
-@pytest.mark.parametrize("mirror", [ImageOps.mirror, wrap(lambda it: it.flip(2), input="tensor")])
+@pytest.mark.parametrize(
+    "mirror", [ImageOps.mirror, wrap(lambda array: array.flip(2), input="tensor")]
+)
 def test_an_array_that_is_clearly_an_image_is_converted(data, mirror):
     assert_same(load(data, "hwc", [mirror]), ARRAYS["hwc"][:, :, ::-1])
 
 
-@pytest.mark.parametrize("mark", [tv_tensors.Mask, lambda it: tv_tensors.Mask(it[None] * 80)])
+@pytest.mark.parametrize("mark", [tv_tensors.Mask, lambda array: tv_tensors.Mask(array[None] * 80)])
 def test_a_mask_gains_no_new_class(data, mark):
     resize = v2.Resize((16, 20))
 
-    masks = load(data, "mask", [lambda it: mark(it), resize])
+    masks = load(data, "mask", [lambda array: mark(array), resize])
 
-    assert_same(masks, torch.stack([resize(mark(each)) for each in ARRAYS["mask"]]))
+    assert_same(masks, torch.stack([resize(mark(mask)) for mask in ARRAYS["mask"]]))

@@ -174,7 +174,7 @@ def test_any_damage_gives_a_result_or_a_data_error(data, tmp_path, seed):
         pipelines = {"image": [T.RandomResizedCrop(8), T.ToTensor()]}
     else:
         dataset, pipelines = open_copy(data.everything, tmp_path), {"pair": None}
-    parts = [each.view(np.uint8) for each in (dataset.header, dataset.metadata, dataset.table)]
+    parts = [part.view(np.uint8) for part in (dataset.header, dataset.metadata, dataset.table)]
     parts += [find_bytes(dataset, 0)[:700], find_bytes(dataset, 3), find_bytes(dataset, 6)]
     parts += [dataset.file[24:70], dataset.file[3147:3460]]  # Descriptors of an image and an array.
     outcomes = set()
@@ -228,6 +228,26 @@ def test_a_rewritten_file_is_refused_but_a_touched_one_is_not(data, tmp_path):
 
     with pytest.raises(DataError, match="changed or removed"):
         collect(loader)
+
+
+@pytest.mark.parametrize("is_replaced", [True, False])
+def test_a_touched_file_may_be_replaced_or_deleted(data, tmp_path, is_replaced):
+    dataset = open_copy(data.small.path, tmp_path)
+    loader = make_loader(dataset, [])
+    os.utime(dataset.path, (1, 1))
+    os.remove(dataset.path)
+    if is_replaced:
+        shutil.copy(data.paged.path, dataset.path)
+
+    assert_same(np.stack(list(collect(loader).values())), np.stack(data.small.images))
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_a_dataset_that_is_no_file_is_refused(tmp_path, make):
+    make(tmp_path / "a.beton")
+
+    with pytest.raises(DataError, match="is a folder or a special file"):
+        Loader(tmp_path / "a.beton", 4)
 
 
 def test_file_bytes_are_never_taken_for_python_objects(data, tmp_path):

@@ -89,4 +89,4 @@ def test_format_and_info_reach_functions_joints_and_datasets(path):
     ((_, both),) = load_only(path, {"image": [joint.image, AS_LIST], "other": [joint.target]})
 
     assert list(alone) == [image for image, _ in Dataset(path, describe)] == expected
-    assert both == [2 * each for each in expected]
+    assert both == [2 * value for value in expected]

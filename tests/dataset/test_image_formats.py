@@ -33,7 +33,7 @@ def write_raw(source, tmp_path, **options):
     written = write(source, path := tmp_path / "out.beton", raw=True, **options)
     field = Storage(str(path), {}, True).fields["image"]
     contents = map(field.read_bytes, range(written.samples))
-    return [np.frombuffer(each, np.uint8).reshape(RGB.shape) for each in contents]
+    return [np.frombuffer(content, np.uint8).reshape(RGB.shape) for content in contents]
 
 
 TRUE_VALUES = {

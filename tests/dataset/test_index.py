@@ -114,7 +114,11 @@ def test_only_the_crops_blocks_are_decoded(tmp_path, kind):
         datasets.write(path, samples, image=fields.BytesField(), label=fields.IntField())
     else:
         write_images(path, [jpeg] * 24)
-    steps = {"compiled": [crop], "traced": [lambda it: crop(it)], "file": [Decode("RGB"), crop]}
+    steps = {
+        "compiled": [crop],
+        "traced": [lambda image: crop(image)],
+        "file": [Decode("RGB"), crop],
+    }
     write_index(path)
     dataset, content = Dataset(str(path), []), Path(f"{path}.index").read_bytes()
     expected, (start, stop) = load(dataset, steps[kind]), np.frombuffer(content[-16:], OFFSET)
@@ -191,7 +195,7 @@ def test_a_changed_byte_that_still_decodes_is_found(indexed, sample, os_cache):
     with pytest.warns(UserWarning, match=f"Sample {sample} "):
         epochs = load(indexed, os_cache=os_cache, on_error="skip")
 
-    assert [set(range(21)) - set(each) for each in epochs] == [{sample}] * 2
+    assert [set(range(21)) - set(epoch) for epoch in epochs] == [{sample}] * 2
 
 
 @pytest.mark.parametrize("name", ["array", "blob", "json", "tensor"])
@@ -290,7 +294,7 @@ def test_an_index_may_change_while_it_is_in_use(original, indexed, is_in_place):
 
         assert_equal([first, collect(loader)], load(original))
 
-    assert sum("changed while in use" in str(each.message) for each in caught) == is_in_place
+    assert sum("changed while in use" in str(warning.message) for warning in caught) == is_in_place
 
 
 def test_a_copy_or_a_link_keeps_its_index(indexed, tmp_path):
@@ -335,7 +339,7 @@ def test_explain_and_the_commands_say_how_to_make_a_missing_index(data, indexed,
 
 @pytest.mark.parametrize("quality", [90, None])
 def test_write_makes_the_same_index_as_the_command(tmp_path, quality):
-    images = [Image.open(io.BytesIO(each)) for each in make_jpegs()]
+    images = [Image.open(io.BytesIO(jpeg)) for jpeg in make_jpegs()]
     for count in (20, 7):  # The second dataset replaces the first.
         write(
             [(image, 0) for image in images[:count]], path := tmp_path / "a.beton", quality=quality
@@ -358,7 +362,7 @@ def test_files_in_a_bytes_field_give_the_same_pixels(tmp_path, steps, os_cache, 
     if has_other_formats:
         Image.fromarray(make_noise(30, 40)).save(png := io.BytesIO(), "PNG")
         files[3:5] = png.getvalue(), encode(make_noise(40, 30), mode="CMYK")
-    samples = [(np.frombuffer(each, np.uint8), number) for number, each in enumerate(files)]
+    samples = [(np.frombuffer(file, np.uint8), number) for number, file in enumerate(files)]
     path = tmp_path / "files.beton"
     datasets.write(path, samples, image=fields.BytesField(), label=fields.IntField())
     expected = load(Dataset(path, []), steps)

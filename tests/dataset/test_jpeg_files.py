@@ -51,7 +51,7 @@ def insert(content, position, junk):
 def list_markers(content):
     """Return the position of each marker after the first scan's header."""
     start = content.index(b"\xff\xda") + 2
-    return [it.start() for it in re.compile(rb"\xff[\xc4\xd0-\xda]").finditer(content, start)]
+    return [match.start() for match in re.compile(rb"\xff[\xc4\xd0-\xda]").finditer(content, start)]
 
 
 def save_all(tmp_path, contents):
@@ -277,7 +277,7 @@ def test_the_first_image_of_a_camera_file_with_several_is_checked():
 @pytest.mark.parametrize("kind", JPEGS)
 def test_any_header_gives_a_result_or_an_error(kind):
     random, original, outcomes = np.random.default_rng(0), JPEGS[kind], set()
-    headers = [it.start() for it in re.finditer(rb"\xff[\xc0-\xc4\xda\xdd]", original)]
+    headers = [match.start() for match in re.finditer(rb"\xff[\xc0-\xc4\xda\xdd]", original)]
     for _ in range(100):
         content = bytearray(insert(original, -2, bytes(99)))
         content[random.choice(headers) + random.integers(1, 20)] = random.choice([0, 1, 17, 63])

@@ -39,10 +39,10 @@ def forbid_pillows_decoder():
 
 def decode(files, **settings):
     """Each file and each buffer ends at a guard page, so that an overrun crashes."""
-    copies = [guard_pages.allocate(len(each)) for each in files]
+    copies = [guard_pages.allocate(len(file)) for file in files]
     for copy, content in zip(copies, files, strict=True):
         copy[:] = np.frombuffer(content, np.uint8)
-    addresses, sizes = [each.ctypes.data for each in copies], list(map(len, files))
+    addresses, sizes = [copy.ctypes.data for copy in copies], list(map(len, files))
     return png.PngDecoder(**settings).decode(addresses, sizes, guard_pages.allocate)
 
 
@@ -68,7 +68,7 @@ METADATA = [b"gAMA" + bytes(4), b"pHYs" + bytes(9), b"sRGB\0", b"cHRM" + bytes(3
 METADATA += [b"tEXtSoftware\0a painter", b"tIME" + bytes(7), b"tEXtdate:create\0now"]
 
 
-@pytest.mark.parametrize("chunk", METADATA, ids=lambda it: it[:4].decode())
+@pytest.mark.parametrize("chunk", METADATA, ids=lambda chunk: chunk[:4].decode())
 def test_metadata_matters_only_to_a_pil_image(chunk):
     header, palette, *rest = list_chunks()
     content = join([header, palette, chunk, *rest])
@@ -192,9 +192,9 @@ def test_a_dataset_gives_pillows_image_without_its_decoder(tmp_path, case):
 @pytest.mark.parametrize(("colour_type", "depth"), [(3, 4), (0, 1)])
 def test_a_loader_decodes_masks_without_pillow(tmp_path, monkeypatch, colour_type, depth):
     files = [join(list_chunks(colour_type, depth, seed=seed)) for seed in range(4)]
-    records = [{"image": np.zeros((9, 70, 3), np.uint8), "mask": each} for each in files]
+    records = [{"image": np.zeros((9, 70, 3), np.uint8), "mask": file} for file in files]
     write(records, tmp_path / "masks.beton", fields=["image", "mask"])
-    expected = np.stack([np.array(Image.open(io.BytesIO(each)))[:, ::-1] for each in files])
+    expected = np.stack([np.array(Image.open(io.BytesIO(file)))[:, ::-1] for file in files])
     joint = Joint(A.HorizontalFlip(p=1))
     monkeypatch.setattr(decoding, "parse_image", lambda *_: pytest.fail("Pillow decodes it"))
     pipelines = {"image": [joint.image], "mask": [Decode(), joint.mask]}

@@ -1,1 +1,1 @@
-"""Reads .beton files: opens them with FFCV's reader, validates them and locates each sample."""
+"""Reads .beton files: validates them, locates each sample and parses its values."""

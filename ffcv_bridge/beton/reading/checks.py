@@ -1,7 +1,6 @@
 """Reads a dataset's tables and validates them, to prevent out-of-bounds reads."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,32 +38,50 @@ def refuse_file(path: str, cause: str) -> DataError:
 
 
 class Reader:
-    """A dataset's validated, read-only tables, under the names that FFCV's `Reader` gives them."""
+    """A dataset's validated, read-only tables, under the names that FFCV's `Reader` gives them.
 
-    def __init__(self, path: str, custom_fields: Mapping[str, type[CustomField]]) -> None:
-        self.header = header = _check_header(path)
-        self.num_samples = header["num_samples"]
-        self.num_fields = header["num_fields"]
-        self.page_size = header["page_size"]
+    `read_table(dtype, offset, count)` reads from the file, which has `size` bytes.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        size: int,
+        read_table: Callable[[np.dtype, int, int], np.ndarray],
+        custom_fields: Mapping[str, type[CustomField]],
+    ) -> None:
+        if size < HEADER.itemsize:
+            raise refuse_file(path, f"it has only {size} bytes" if size else "it is empty")
         self.file_name = path
-        self.field_descriptors = _read_table(path, DESCRIPTOR, HEADER.itemsize, self.num_fields)
+        self.header = read_table(HEADER, 0, 1)[0]
+        self.num_samples = self.header["num_samples"]
+        self.num_fields = self.header["num_fields"]
+        self.page_size = self.header["page_size"]
+        version, fields, page_size, samples, table = self.header.tolist()
+        records = HEADER.itemsize + fields * DESCRIPTOR.itemsize
+        if version != VERSION or not fields or page_size.bit_count() != 1:
+            raise refuse_file(path, f"it does not start with a header of version {VERSION}")
+        if table > size or (size - table) % ALLOCATION.itemsize:
+            raise refuse_file(path, f"it is truncated or padded, at {size:,} bytes")
+        if records + samples > table:
+            raise refuse_file(path, "its metadata does not fit, so writing may not have finished")
+        if not samples:
+            raise refuse_file(path, "it holds no samples")
+
+        self.field_descriptors = read_table(DESCRIPTOR, HEADER.itemsize, fields)
         self.formats = dict(_read_field(path, row, custom_fields) for row in self.field_descriptors)
-        if len(self.formats) != self.num_fields:
-            raise refuse_file(path, "two of its fields have the same name")
         self.field_names = list(self.formats)
+        if len(self.formats) != fields:
+            raise refuse_file(path, "two of its fields have the same name")
+
         self.metadata_type = find_record_type(self.formats.values())
-        start = HEADER.itemsize + self.field_descriptors.nbytes
-        if start + int(self.num_samples) * self.metadata_type.itemsize > os.path.getsize(path):
+        if records + samples * self.metadata_type.itemsize > size:
             raise refuse_file(path, "its metadata is truncated")
-        self.metadata = _read_table(path, self.metadata_type, start, self.num_samples)
-        self.alloc_table = _read_table(path, ALLOCATION, header["alloc_table_ptr"])
-        _check_allocations(path, self)
+        self.metadata = read_table(self.metadata_type, records, samples)
 
-
-def _read_table(path: str, dtype: np.dtype, offset: int, count: int = -1) -> np.ndarray:
-    table = np.fromfile(path, dtype, int(count), offset=int(offset))
-    table.flags.writeable = False
-    return table
+        self.alloc_table = read_table(ALLOCATION, table, (size - table) // ALLOCATION.itemsize)
+        if not _are_valid(self.alloc_table, samples, page_size, end=table):
+            raise refuse_file(path, "its allocation table points outside the file or its pages")
 
 
 def _read_field(
@@ -88,38 +105,15 @@ def _read_field(
     return name, format
 
 
-def _check_header(path: str) -> np.void:
-    size = os.path.getsize(path)
-    if size < HEADER.itemsize:
-        raise refuse_file(path, f"it has only {size} bytes" if size else "it is empty")
-    header = np.fromfile(path, HEADER, count=1)[0]
-    version, fields, page_size, samples, table = (int(header[name]) for name in HEADER.names or ())
-    if version != VERSION or not fields or page_size.bit_count() != 1:
-        raise refuse_file(path, f"it does not start with a header of version {VERSION}")
-    if table > size or (size - table) % ALLOCATION.itemsize:
-        raise refuse_file(path, f"it is truncated or padded, at {size:,} bytes")
-    if HEADER.itemsize + fields * DESCRIPTOR.itemsize + samples > table:
-        raise refuse_file(path, "its metadata does not fit, so writing may not have finished")
-    if not samples:
-        raise refuse_file(path, "it holds no samples")
-    return header
-
-
-def _check_allocations(path: str, reader: Reader) -> None:
-    table = reader.alloc_table
-    end = reader.header["alloc_table_ptr"]
-    page_size = reader.page_size
-    pointers = table["ptr"]
-    sizes = table["size"]
-    is_valid = (
-        (table["sample_id"] < reader.num_samples)
-        & (sizes <= page_size)
-        & (pointers <= end)
-        & (pointers + sizes <= end)
-        & (pointers % page_size + sizes <= page_size)
-    ) | (sizes == 0) & (table["sample_id"] < reader.num_samples) & (pointers < 2 * end)
-    if not is_valid.all() or (len(table) and page_size > end):
-        raise refuse_file(path, "its allocation table points outside the file or its pages")
+def _are_valid(allocations: np.ndarray, samples: int, page_size: int, end: int) -> bool:
+    """Whether each allocation belongs to a sample, and lies within one page and before `end`."""
+    pointers = allocations["ptr"]
+    sizes = allocations["size"]
+    is_inside = (sizes <= page_size) & (pointers <= end)  # So the sums below do not overflow.
+    is_inside &= (pointers + sizes <= end) & (pointers % page_size + sizes <= page_size)
+    is_empty = (sizes == 0) & (pointers < 2 * end)
+    is_valid = (is_inside | is_empty) & (allocations["sample_id"] < samples)
+    return not len(allocations) or (page_size <= end and bool(is_valid.all()))
 
 
 @dataclass(frozen=True)
@@ -150,13 +144,11 @@ def find_extents(reader: Reader, field: FieldFormat, metadata: np.ndarray) -> Ex
     elif field.is_stored_as(FieldType.NDArrayField):
         pointers = metadata
         sizes = _look_up_sizes(reader, pointers)
-        faults = [
-            sizes == 0,
-            False,
-            sizes != np.prod(field.shape, dtype=float) * field.dtype.itemsize,
-        ]
+        expected = np.prod(field.shape, dtype=float) * field.dtype.itemsize
+        faults = [sizes == 0, False, sizes != expected]
     else:
         return None
+    # `faults` follows the order of `_CAUSES`, and a sample's first fault counts.
     damage = np.select(faults, list(np.arange(1, len(faults) + 1, dtype=np.uint8)), np.uint8(0))
     sizes[damage > 0] = 0
     pointers = pointers.astype(np.int64)

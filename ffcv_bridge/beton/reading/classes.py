@@ -28,10 +28,13 @@ class ClassesFile:
         if isinstance(self._content, OSError):
             raise self._content
         try:
-            return json.loads(self._content)
-        except ValueError as error:
-            problem = f"{self._path} is not valid JSON ({describe_exception(error)})."
+            names = json.loads(self._content)
+            if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+                raise ValueError(f"it holds {names!r:.60}")
+        except (ValueError, RecursionError) as error:
+            problem = f"{self._path} is not a JSON list of names ({describe_exception(error)})."
             raise DataError(problem, remedy="Correct or delete it.") from error
+        return names
 
 
 def read_classes(dataset: Path) -> list[str] | None:

@@ -3,12 +3,13 @@
 import hashlib
 import mmap
 import os
+import stat
 import weakref
 from collections.abc import Mapping
 
 import numpy as np
 
-from ffcv_bridge.beton.reading.checks import Reader
+from ffcv_bridge.beton.reading.checks import Reader, refuse_file
 from ffcv_bridge.beton.reading.format import CustomField
 from ffcv_bridge.utils.errors import DataError, explain_os_error
 
@@ -16,16 +17,22 @@ _CHUNK_ROWS = 1 << 16
 
 
 class FileHandle:
-    """Reads a dataset file, and raises `DataError` if the file has changed since it was opened."""
+    """Reads a dataset file, and raises `DataError` if the file has changed since it was opened.
+
+    Its path is used only once, so the file may be deleted or replaced at any time.
+    """
 
     def __init__(self, path: str, custom_fields: Mapping[str, type[CustomField]]) -> None:
         self.path = path
         self._custom_fields = custom_fields
-        self.reader = Reader(path, custom_fields)
-        self.descriptor = os.open(path, os.O_RDONLY)
+        # Without O_NONBLOCK, a named pipe would block for ever.
+        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self._status = os.fstat(self.descriptor)
+        if not stat.S_ISREG(self._status.st_mode):
+            raise refuse_file(path, "it is a folder or a special file")
         self.size = self._status.st_size
+        self.reader = Reader(path, self.size, self._read_table, custom_fields)
         self.fingerprint = self._compute_fingerprint(self.reader)
 
     def map(self) -> np.ndarray:
@@ -46,7 +53,7 @@ class FileHandle:
             if not count:
                 raise self.make_changed_error()
             memory = memory[count:]
-            offset = offset + count
+            offset += count
 
     def check_unchanged(self) -> None:
         """Raise if the file has changed, which could pair new pixels with old labels, or crash."""
@@ -55,7 +62,7 @@ class FileHandle:
             if status.st_size != self.size:
                 raise self.make_changed_error()
             if status.st_mtime_ns != self._status.st_mtime_ns:  # It may only have been touched.
-                reader = Reader(self.path, self._custom_fields)
+                reader = Reader(self.path, self.size, self._read_table, self._custom_fields)
                 if self._compute_fingerprint(reader) != self.fingerprint:
                     raise self.make_changed_error()
                 self._status = status
@@ -65,6 +72,12 @@ class FileHandle:
     def make_changed_error(self) -> DataError:
         problem = f"{self.path} was changed or removed after it was opened."
         return DataError(problem, remedy="Make a new loader or Dataset.")
+
+    def _read_table(self, dtype: np.dtype, offset: int, count: int) -> np.ndarray:
+        table = np.empty(count, dtype)
+        self.read_into(table.view(np.uint8), offset)
+        table.flags.writeable = False
+        return table
 
     def _refuse_unreadable(self, error: OSError) -> DataError:
         return DataError(

@@ -32,6 +32,14 @@ def open_image(content: bytes) -> Image.Image:
     return image
 
 
+def is_image_file(content: bytes) -> bool:
+    try:
+        open_image(content)
+    except Exception:  # Pillow's plugins raise many kinds.
+        return False
+    return True
+
+
 def _identify(content: bytes) -> Image.Image:
     # Import plugins in Pillow's order: importing all at once could replace the program's own.
     for import_plugins in (Image.preinit, Image.init):

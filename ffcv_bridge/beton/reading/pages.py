@@ -18,6 +18,7 @@ from ffcv_bridge.utils.futures import Future
 from ffcv_bridge.utils.threads import Threads
 
 _BATCHES_READ_AHEAD = 3  # For `CachedPages`. FFCV uses the same number.
+_USE = np.dtype([("first", "i8"), ("last", "i8"), ("start", "i8"), ("stop", "i8")])
 
 
 class Pages(Protocol):
@@ -139,7 +140,10 @@ class CachedPages:
             batch = max(first[page] - _BATCHES_READ_AHEAD, 0)
             while last[expiring[-1]] < batch:
                 free.append(self._slots[expiring.pop()])
-            self._slots[page], count = (free.pop(), count) if free else (count, count + 1)
+            if not free:
+                free.append(count)
+                count += 1
+            self._slots[page] = free.pop()
             self._to_load[batch].append(page)
         return count
 
@@ -157,10 +161,9 @@ def _find_uses(
     """Return, for each page, the first and last batch that use it and the byte range they use."""
     table = file.reader.alloc_table
     page_size = int(file.reader.page_size)
-    uses = np.zeros(
-        file.size // page_size + 1, [(name, "i8") for name in ("first", "last", "start", "stop")]
-    )
-    uses["first"], uses["start"] = len(order), page_size
+    uses = np.zeros(file.size // page_size + 1, _USE)
+    uses["first"] = len(order)
+    uses["start"] = page_size
     step = 1 << 16  # Keeps the temporary arrays small.
     for offset in range(0, len(order), step):
         rows, positions = allocations.find(order[offset : offset + step])

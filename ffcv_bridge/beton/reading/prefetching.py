@@ -31,7 +31,8 @@ class Prefetcher:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._advised_calls = 0
-        self._hits = self._unprobed_calls = 0
+        self._unprobed_calls = 0
+        self._hits = 0
 
     def __call__(self, find_ranges: Callable[[], tuple[np.ndarray, np.ndarray]]) -> None:
         """`find_ranges` returns offsets and sizes, as contiguous int64 arrays."""

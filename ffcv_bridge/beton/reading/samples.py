@@ -1,7 +1,8 @@
 """Reads one sample at a time, outside any epoch. RGB JPEG, PNG and raw images are lazy."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -20,6 +21,8 @@ from ffcv_bridge.lazy.nodes import Node, find_pixel_format, make_spec
 from ffcv_bridge.utils.caching import cached_property
 from ffcv_bridge.utils.errors import Damaged, PipelineError, describe_exception
 from ffcv_bridge.utils.trees import Header
+
+_Value = TypeVar("_Value")
 
 
 class SampleReader:
@@ -78,7 +81,7 @@ class SampleReader:
             return parser
         raise refuse_custom_fields(self.field.path)
 
-    def _parse(self, parse: Parser, index: int, content: bytes) -> Any:
+    def _parse(self, parse: Callable[[bytes], _Value], index: int, content: bytes) -> _Value:
         try:
             return parse(content)
         except MemoryError:

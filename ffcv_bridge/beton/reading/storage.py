@@ -12,8 +12,7 @@ from ffcv_bridge.beton.reading.checks import JPEG, find_extents
 from ffcv_bridge.beton.reading.classes import ClassesFile
 from ffcv_bridge.beton.reading.format import CustomField, FieldType
 from ffcv_bridge.beton.reading.handle import FileHandle
-from ffcv_bridge.beton.reading.index import Entries, Index, describe_indexing
-from ffcv_bridge.beton.reading.indexed_field import IndexedField, Locate
+from ffcv_bridge.beton.reading.index import Entries, Index, IndexedField, Locate, describe_indexing
 from ffcv_bridge.beton.reading.pages import Allocations, CachedPages, MappedPages, Pages
 from ffcv_bridge.beton.reading.prefetching import Prefetcher
 from ffcv_bridge.utils.caching import cached_property
@@ -45,13 +44,13 @@ class StoredField:
         """Where each sample is in the file, or None. See `find_extents`."""
         return find_extents(self._file.reader, self.format, self.metadata)
 
-    @property
+    @cached_property
     def holds_images(self) -> bool:
-        return self.extents is not None and "height" in (self.metadata.dtype.names or ())
+        return self.format.is_stored_as(FieldType.RGBImageField)
 
-    @property
+    @cached_property
     def holds_bytes(self) -> bool:
-        return self.extents is not None and "size" in (self.metadata.dtype.names or ())
+        return self.format.is_stored_as(FieldType.BytesField)
 
     @cached_property
     def sizes_differ(self) -> bool:
@@ -153,6 +152,7 @@ class Storage:
         self.path = os.path.abspath(path)
         self.file = FileHandle(self.path, custom_fields)
         self.reader = self.file.reader
+        self.sample_count = int(self.reader.num_samples)
         self.classes_file = ClassesFile(Path(self.path))
         self._mapping = self.file.map() if os_cache else None
         self.os_cache = os_cache
@@ -167,7 +167,7 @@ class Storage:
     def open_index(self) -> Self:
         """Use the dataset's index from now on, if it has one that fits."""
         fields = self.list_indexed_fields()
-        index = Index(self.file, len(fields) * int(self.reader.num_samples))
+        index = Index(self.file, len(fields) * self.sample_count)
         for column, field in enumerate(fields):
             if index.is_usable and field.extents is not None:
                 field.index = IndexedField(index, column, len(fields), field.extents)

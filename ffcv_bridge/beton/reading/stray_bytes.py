@@ -159,25 +159,17 @@ class _Scan:
     ) -> None:
         components = header[1:-3:2]
         selectors = header[2:-3:2]
-        first = header[-3]
-        last = header[-2]
-        (high_bit, low_bit) = divmod(header[-1], 16)
-        if not frame.is_progressive:
-            first = 0
-            last = 63
-            high_bit = 0
-            low_bit = 0
+        # The band of coefficients and the range of their bits that the scan holds.
+        first, last, bits = header[-3:] if frame.is_progressive else (0, 63, 0)
+        high_bit, low_bit = divmod(bits, 16)
         if not set(components) <= set(frame.sampling) or (first and len(components) > 1):
             raise ValueError(_BAD_HEADER)
         for component in components:
             progress.add(component, first, last, high_bit, low_bit)
         self.mcus, blocks = _count_blocks(frame, components)
-        self._tables = [
-            [
-                _build_table(tables.get(key, bytes(16)))
-                for key in (selector >> 4, 16 + (selector & 15))
-            ]
-            for selector in selectors
+        self._tables = [  # For each component, those of the DC and of the AC codes.
+            (_build_table(tables.get(dc)), _build_table(tables.get(16 + ac)))
+            for dc, ac in (divmod(selector, 16) for selector in selectors)
         ]
         addresses = [[table.ctypes.data for table in pair] for pair in self._tables]
         self._layout = np.repeat(addresses, blocks, axis=0)
@@ -229,9 +221,9 @@ def _ends_in_ones(byte: int, count: int) -> bool:
 
 
 @lru_cache(16)
-def _build_table(definition: bytes) -> np.ndarray:
+def _build_table(definition: bytes | None) -> np.ndarray:
     """See `huffman.TABLE_BITS`. JPEG's codes are canonical, so they fill the table in order."""
-    values = np.frombuffer(definition, np.uint8).astype(np.int64)
+    values = np.frombuffer(definition or bytes(16), np.uint8).astype(np.int64)
     lengths = np.repeat(np.arange(1, 17), values[:16])
     symbols = values[16:]
     spans = 1 << (huffman.TABLE_BITS - lengths)

@@ -18,7 +18,7 @@ import torch
 
 from ffcv_bridge.beton.reading.files import is_array_file, parse_array, parse_as_pillow, parse_json
 from ffcv_bridge.beton.reading.format import ARRAY_TYPES, FieldType
-from ffcv_bridge.beton.reading.images import open_image
+from ffcv_bridge.beton.reading.images import is_image_file
 from ffcv_bridge.beton.reading.storage import StoredField
 
 Parser = Callable[[bytes], object]  # Any exception means an unreadable sample.
@@ -48,17 +48,9 @@ def _choose_for_files(field: StoredField) -> Parser:
     for index in range(min(len(field.metadata), _INSPECTED_SAMPLES)):
         if is_array_file(content := field.read_bytes(index)):
             return parse_array
-        if _is_image_file(content):
+        if is_image_file(content):
             return parse_as_pillow
     return partial(_parse_dense, np.dtype(np.uint8), (-1,))
-
-
-def _is_image_file(content: bytes) -> bool:
-    try:
-        open_image(content)
-    except Exception:  # Pillow's plugins raise many kinds.
-        return False
-    return True
 
 
 def _parse_dense(dtype: np.dtype, shape: tuple[int, ...], content: bytes) -> np.ndarray:
