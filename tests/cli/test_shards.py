@@ -39,7 +39,9 @@ def save_members(members):
 
 
 def save_tar(names):
-    return save_members({it: JPEGS[0] if it[-3:] == "jpg" else it.encode() for it in names.split()})
+    return save_members(
+        {name: JPEGS[0] if name[-3:] == "jpg" else name.encode() for name in names.split()}
+    )
 
 
 @pytest.mark.parametrize("option", ["", "--field image --field caption"])

@@ -17,7 +17,7 @@ def test_masks_are_matched_by_name(write):
     write("photos --masks masks")
 
     assert read_bytes(OUT) == JPEGS
-    masks = [(it.mode, it.getpixel((0, 0))) for it in read_values(OUT, "mask")]
+    masks = [(mask.mode, mask.getpixel((0, 0))) for mask in read_values(OUT, "mask")]
     assert masks == [("L", 0), ("L", 1), ("L", 2)]
 
     OUT.unlink()
@@ -145,7 +145,7 @@ def test_a_folders_metadata_is_stored(write, name, text):
 
 def test_metadata_may_name_more_images_and_lie_beside_classes(write):
     *_, depth = save_files("in/cat/0.jpg in/dog/0.jpg in/dog/d.png")
-    rows = [{"file_name": f"{it}/0.jpg", "depth_file_name": "dog/d.png"} for it in ("dog", "cat")]
+    rows = [{"file_name": f"{pet}/0.jpg", "depth_file_name": "dog/d.png"} for pet in ("dog", "cat")]
     Path("in/metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
     write("in")

@@ -307,3 +307,10 @@ def test_a_tables_masks_may_have_a_folder_of_their_own(write):
     write(save_table("image,mask\né,é") + " --masks masks --field image --field mask")
 
     assert read_bytes(OUT, "mask") == [Path("masks/sub/é.png").read_bytes()]
+
+
+def test_an_empty_cell_does_not_take_the_image_that_is_named_like_the_folder(write):
+    shutil.copy("masks/001.png", "masks.png")
+    table = save_table("image,label,mask\n001,a,001\n001,b,")
+
+    assert "Row 3 of photos/t.csv cannot be read" in write(f"{table} --masks masks", fails=True)

@@ -48,7 +48,9 @@ def test_only_an_unchanged_jpeg_keeps_its_bytes(name, tmp_path):
 
 
 @pytest.mark.parametrize("wrap", [iter, compile])
-@pytest.mark.parametrize("shape", [lambda it: it, lambda it: {"photo": it, "number": 1}])
+@pytest.mark.parametrize(
+    "shape", [lambda image: image, lambda image: {"photo": image, "number": 1}]
+)
 def test_so_does_any_source_and_record(wrap, shape, tmp_path):
     dataset = open_photos(lambda image: shape(image.convert("RGB")), count=3)
 

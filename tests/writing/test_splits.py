@@ -8,7 +8,7 @@ from support.datasets import encode, make_noise
 from support.stored import read_values
 from torchvision.datasets import ImageFolder
 
-from ffcv_bridge import write
+from ffcv_bridge import DataError, Dataset, write
 from ffcv_bridge.cli import main
 
 JPEG = encode(make_noise(8, 8))
@@ -80,6 +80,17 @@ def test_a_training_folder_is_refused_beside_a_split_that_disagrees():
     with pytest.warns(UserWarning, match="numbered as in"):
         write("x", "val.beton")
     assert read_values("val.beton", "label") == [0, 2]
+
+
+@pytest.mark.parametrize("text", ['{"a": 0}', "[0, 1]", "["])
+def test_a_file_of_classes_must_hold_a_list_of_names(text):
+    write(make_records("ab"), "train.beton")
+    Path("train.classes.json").write_text(text)
+
+    with pytest.raises(DataError, match=r"train\.classes\.json is not a JSON list of names"):
+        write(make_records("a"), "val.beton")
+    with pytest.raises(DataError, match="is not a JSON list of names"):
+        _ = Dataset("train.beton").classes
 
 
 @pytest.mark.filterwarnings("error")

@@ -161,7 +161,7 @@ def test_a_dataset_may_use_one_buffer_for_all_samples(tmp_path):
 
     write(Reusing(), path := tmp_path / "out.beton", raw=True)
 
-    assert [set(each) for each in read_bytes(path)] == [{index} for index in range(40)]
+    assert [set(pixels) for pixels in read_bytes(path)] == [{index} for index in range(40)]
 
 
 def test_eight_bits_within_sixteen_are_scaled_and_stray_bytes_do_no_harm(tmp_path):
@@ -273,26 +273,26 @@ def test_a_killed_write_harms_nothing(tmp_path):
     script.send_signal(signal.SIGKILL)
     script.communicate()
 
-    assert [it for it in os.listdir(path.parent) if not it.startswith(".")] == ["out.beton"]
+    assert [name for name in os.listdir(path.parent) if not name.startswith(".")] == ["out.beton"]
     assert path.read_bytes() == b"older"
 
 
 @pytest.mark.parametrize(
     "convert",
     [
-        lambda it: it,
+        lambda image: image,
         np.array,
         T.PILToTensor(),
         T.ToTensor(),
-        lambda it: np.array(it).transpose(2, 0, 1),
+        lambda image: np.array(image).transpose(2, 0, 1),
     ],
 )
 def test_a_dataset_may_hold_any_kind_of_image(tmp_path, convert):
     labels = [torch.tensor(4), np.int64(-1), 1 << 40]
 
-    write([(convert(CAT), each) for each in labels], path := tmp_path / "out.beton", raw=True)
+    write([(convert(CAT), label) for label in labels], path := tmp_path / "out.beton", raw=True)
 
-    np.testing.assert_equal(read(path), [(np.array(CAT), int(each)) for each in labels])
+    np.testing.assert_equal(read(path), [(np.array(CAT), int(label)) for label in labels])
 
 
 def test_an_image_folder_keeps_its_bytes_and_its_classes(folder, tmp_path):

@@ -64,9 +64,9 @@ def test_every_kind_of_value_comes_back(everything):
     assert read_values(everything, "mask")[1].tobytes() == MASK.tobytes()
     assert read_values(everything, "label") == [1, 2, 0] * 2
     assert json.loads(Path("out.classes.json").read_bytes()) == ["007", "zebra", "Émeu"]
-    assert read_bytes(everything, "blob") == [it["blob"] for it in records]
+    assert read_bytes(everything, "blob") == [record["blob"] for record in records]
     for name in ("count", "score", "caption", "target"):
-        assert read_values(everything, name) == [it[name] for it in records]
+        assert read_values(everything, name) == [record[name] for record in records]
     for name in ("sixteen_letters_", "instances"):
         for value, record in zip(read_values(everything, name), records, strict=True):
             np.testing.assert_array_equal(value, np.asarray(record[name]), strict=True)
@@ -103,6 +103,16 @@ def test_other_images_keep_their_mode_and_values(path, mode):
 
     (stored,) = read_values(path, "mask")
     assert (stored.mode, stored.tobytes()) == (mode, image.tobytes())
+
+
+def test_a_palette_keeps_its_alpha(path):
+    image = Image.fromarray(np.dstack([PIXELS, PIXELS[..., 0]])).quantize(16)
+
+    write([(JPEG, image)], path)
+
+    (stored,) = read_values(path, "mask")
+    assert stored.tobytes() == image.tobytes()
+    np.testing.assert_array_equal(stored.convert("RGBA"), image.convert("RGBA"))
 
 
 @pytest.mark.parametrize(
@@ -218,7 +228,7 @@ def test_masks_of_mixed_modes_get_a_remedy_that_keeps_their_ids(path):
 
 
 def test_none_may_come_first_in_a_field_of_json(path):
-    write([{"a": it} for it in (None, None, "text", 1)], path)
+    write([{"a": value} for value in (None, None, "text", 1)], path)
 
     assert read_values(path, "a") == [None, None, "text", 1]
 
@@ -262,7 +272,7 @@ def test_unreadable_records_decide_nothing(path):
 
 
 def test_a_stream_may_have_more_metadata_than_the_room_left_for_it(path):
-    numbers = {f"n{it}": it for it in range(7700)}  # Their descriptors nearly fill the first page.
+    numbers = {f"n{n}": n for n in range(7700)}  # Their descriptors nearly fill the first page.
     rows = np.arange(8 << 19, dtype=np.int32).reshape(8, -1)  # These fill more than the next.
 
     write(({"row": row, **numbers} for row in rows), path)
@@ -274,7 +284,7 @@ def test_a_stream_may_have_more_metadata_than_the_room_left_for_it(path):
 
 def test_the_seed_decides_the_shuffled_order(path):
     def shuffle(seed):
-        write(({"a": it, "b": str(it)} for it in range(50)), path, shuffle=True, seed=seed)
+        write(({"a": n, "b": str(n)} for n in range(50)), path, shuffle=True, seed=seed)
         order = read_values(path, "a")
         assert read_values(path, "b") == list(map(str, order))
         return order
@@ -345,4 +355,4 @@ def test_every_image_column_is_what_hugging_face_gives(path, step):
 )
 def test_a_label_must_be_among_the_given_classes(path, labels, classes, message):
     with pytest.raises(ValueError, match=message):
-        write([(JPEG, it) for it in labels], path, classes=classes, on_error="skip")
+        write([(JPEG, label) for label in labels], path, classes=classes, on_error="skip")

@@ -1,18 +1,18 @@
 """Refuses a sample whose masks, other images or coordinates may not fit its image as stored.
 
-Nothing says which fields hold positions. So every value is taken to, unless it is plainly
-something else or the caller vouches for it.
+Nothing says which fields hold positions. So every value counts as one that may, unless it is
+plainly something else or the caller vouches for it.
 """
 
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 from PIL import Image
 
-from ffcv_bridge.beton.writing.columns import Cell, is_array, to_number
+from ffcv_bridge.beton.writing.columns import is_array, to_number
+from ffcv_bridge.beton.writing.encoding import Encoded
 from ffcv_bridge.beton.writing.records import Sample, Size, SkippableError, refuse
 from ffcv_bridge.utils.trees import list_leaves
 
@@ -35,25 +35,27 @@ class AlignmentCheck:
     scale_invariant: Collection[str]
     class_field: str
 
-    def __call__(self, sample: Sample, cells: Mapping[str, Cell]) -> None:
-        is_annotated = sample.stated_size or "mask" in cells
-        if not (is_annotated or any(map(_is_changed, cells.values()))):
+    def __call__(self, sample: Sample, images: Mapping[str, Encoded]) -> None:
+        """`images` are those of the sample's values that are images, as they are stored."""
+        is_changed = any(
+            image.transpose is not None or image.shrunk_from for image in images.values()
+        )
+        if not (images and (is_changed or sample.stated_size or "mask" in sample.record)):
             return
-        sizes = {name: cell.size for name, cell in cells.items() if cell.size}
-        if not sizes:
-            return
-        image = min(sizes, key=lambda name: (name != "image", name == "mask"))
-        shrunk_from = photo.shrunk_from if (photo := cells[image].image) else None
-        upright = shrunk_from or sizes[image]
-        if size := _measure_mask(sample.record.get("mask"), (sizes[image], upright, upright[::-1])):
+        sizes = {name: image.size for name, image in images.items()}
+        main = min(images, key=lambda name: (name != "image", name == "mask"))
+        photo = images[main]
+        upright = photo.shrunk_from or photo.size
+        if size := _measure_mask(sample.record.get("mask"), (photo.size, upright, upright[::-1])):
             sizes["mask"] = size
         if sample.stated_size and sample.record.get("target"):
             sizes["target"] = sample.stated_size
         if not self.is_upright:
-            self._check_turns(sample, cells, sizes | {image: upright})
-        exempt = {name for name, size in sizes.items() if size == sizes[image]}
+            self._check_turns(sample, images, sizes | {main: upright})
+        exempt = {name for name, size in sizes.items() if size == photo.size}
         exempt.update(self.scale_invariant)
-        if shrunk_from and (names := self._find_positions(sample, sizes, exempt, is_turned=False)):
+        is_shrunk = photo.shrunk_from is not None
+        if is_shrunk and (names := self._find_positions(sample, sizes, exempt, is_turned=False)):
             raise refuse(
                 f"{sample.name} would be shrunk, but not the positions that {names} may hold.",
                 "Leave {max_side} out. If these fields fit an image of any size, name them "
@@ -62,21 +64,21 @@ class AlignmentCheck:
         for name in sizes.keys() & {"mask", "target"} - exempt:
             raise refuse(
                 f"{sample.name} has a {name} for {_format(sizes[name])} pixels, but its image is "
-                f"{_format(sizes[image])}.",
-                _advise(sizes[name], sizes[image], cells[image]),
+                f"{_format(photo.size)}.",
+                _advise(sizes[name], photo),
                 SkippableError,
             )
 
     def _check_turns(
-        self, sample: Sample, cells: Mapping[str, Cell], sizes: Mapping[str, Size]
+        self, sample: Sample, images: Mapping[str, Encoded], sizes: Mapping[str, Size]
     ) -> None:
-        turned = [name for name, cell in cells.items() if cell.transpose is not None]
+        turned = [name for name, image in images.items() if image.transpose is not None]
         if not turned:
             return
         upright = sizes[turned[0]]
         others = {size for name, size in sizes.items() if name not in turned}
         # Sizes show that the other fields are upright only if the turn swapped two unequal sides.
-        swaps_sides = cells[turned[0]].transpose not in _KEEPING_SIDES
+        swaps_sides = images[turned[0]].transpose not in _KEEPING_SIDES
         if swaps_sides and upright in others and upright[::-1] not in others:
             return
         if names := self._find_positions(sample, sizes, turned, is_turned=True):
@@ -102,10 +104,6 @@ class AlignmentCheck:
         return names if sum(counts.values()) > 1 or any(map(_COORDINATE.fullmatch, names)) else []
 
 
-def _is_changed(cell: Cell) -> bool:
-    return cell.transpose is not None or bool(cell.image and cell.image.shrunk_from)
-
-
 def _list_coordinates(value: object, is_turned: bool) -> Iterator[float]:
     """Yield the numbers that may be coordinates. Fractions of a side survive only shrinking."""
     for leaf in list_leaves(value):
@@ -114,7 +112,7 @@ def _list_coordinates(value: object, is_turned: bool) -> Iterator[float]:
                 yield number
 
 
-def _list_numbers(leaf: Any) -> list[float]:
+def _list_numbers(leaf: object) -> list[float]:
     if isinstance(leaf, str):
         found = list(map(float, _NUMBER.findall(leaf)))
         is_prose = len(found) <= len(_WORD.findall(leaf)) and not _STRUCTURED.search(leaf)
@@ -127,7 +125,7 @@ def _list_numbers(leaf: Any) -> list[float]:
     return [float("inf")] * 2 if number is None else [number]  # Anything else may hold positions.
 
 
-def _measure_mask(mask: Any, likely: Collection[Size]) -> Size | None:
+def _measure_mask(mask: object, likely: Collection[Size]) -> Size | None:
     """Return an array's size as a mask, unless it looks like rows of coordinates."""
     if not is_array(mask) or mask.ndim not in (2, 3):
         return None
@@ -140,8 +138,8 @@ def _measure_mask(mask: Any, likely: Collection[Size]) -> Size | None:
     return shape[-2:] if mask.ndim == 3 and "float" not in str(mask.dtype) else None
 
 
-def _advise(found: Size, expected: Size, image: Cell) -> str:
-    if found[::-1] == expected and image.transpose is not None:
+def _advise(found: Size, photo: Encoded) -> str:
+    if found[::-1] == photo.size and photo.transpose is not None:
         return "The image was turned by its EXIF orientation, so pass {no_exif}."
     return (
         "Check that they belong together, and that no EXIF orientation was ignored. If the sizes "

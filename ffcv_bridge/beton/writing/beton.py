@@ -6,23 +6,17 @@ fails, and crashes with a bus error on a full disk.
 
 import os
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, Any
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import IO
 
 import numpy as np
 
-from ffcv_bridge.beton.reading.format import (
-    ALLOCATION,
-    DESCRIPTOR,
-    HEADER,
-    VERSION,
-    find_record_type,
-)
+from ffcv_bridge.beton.reading.format import DESCRIPTOR, HEADER, VERSION, find_record_type
 from ffcv_bridge.beton.writing.columns import Cell, Column, Placed
 from ffcv_bridge.beton.writing.indexing import IndexWriter
 
 _PAGE_SIZE = 1 << 23  # FFCV's default.
-_CHUNK_ROWS = 256
 
 
 def _round_up(offset: int, step: int) -> int:
@@ -43,13 +37,11 @@ class Beton:
         self._spool = spool
         self._columns = columns
         self._page_size = _PAGE_SIZE
-        self._records = HEADER.itemsize + len(columns) * DESCRIPTOR.itemsize
-        self._start = self._end = _round_up(self._find_metadata_end(expected), _PAGE_SIZE)
+        self._start = _round_up(self._find_metadata_end(expected), _PAGE_SIZE)  # Of the contents.
+        self._end = self._start
 
-    def add(self, cells: Sequence[Cell]) -> None:
-        cells = [
-            column.admit(cell) for column, cell in zip(self._columns.values(), cells, strict=True)
-        ]
+    def add(self, encoded: Mapping[str, Cell]) -> None:
+        cells = [column.admit(encoded[name]) for name, column in self._columns.items()]
         # FFCV finds an allocation by its address, so an empty one must not share that.
         contents = [(cell.content or b"\0") if cell.entry else b"" for cell in cells]
         size = sum(map(len, contents))
@@ -68,39 +60,39 @@ class Beton:
     def finish(self, names: Sequence[str], index: IndexWriter) -> None:
         """Write the metadata, in which the columns get these names."""
         moved_end, shift = self._make_room()
-        table = table_end = max(self._end, self._page_size)
-        record_type = self._find_record_type()
-        for first, rows in self._read_spool():
-            records = np.zeros(len(rows), record_type)
-            allocations = []
-            for number, row in enumerate(rows):
-                record = []
-                for column, (pointer, *rest) in zip(self._columns.values(), row, strict=True):
-                    pointer += shift if pointer < moved_end else 0
-                    metadata, placed = column.resolve(Placed(pointer, *rest))
-                    record.append(metadata)
-                    if placed.entry:
-                        allocations.append((first + number, placed.pointer, placed.size))
-                        index.add(placed.entry)
-                records[number] = tuple(record)
-            self._file.seek(self._records + first * record_type.itemsize)
-            self._file.write(records.tobytes())
-            self._file.seek(table_end)
-            table_end += self._file.write(np.array(allocations, ALLOCATION).tobytes())
-        self._file.truncate(table_end)  # Extends the file, if there are only numbers.
+        records = np.zeros(self.count, self._find_record_type())
+        allocations = array("Q")  # The numbers of each `ALLOCATION` in turn.
+        self._spool.seek(0)
+        for number in range(self.count):
+            record = []
+            row = pickle.load(self._spool)
+            for column, (pointer, *rest) in zip(self._columns.values(), row, strict=True):
+                pointer += shift if pointer < moved_end else 0
+                metadata, placed = column.resolve(Placed(pointer, *rest))
+                record.append(metadata)
+                if placed.entry:
+                    allocations.extend((number, placed.pointer, placed.size))
+                    index.add(placed.entry)
+            records[number] = tuple(record)
+        table = max(self._end, self._page_size)
         header = VERSION, len(self._columns), self._page_size, self.count, table
         self._file.seek(0)
         self._file.write(np.array([header], HEADER).tobytes())
         for name, column in zip(names, self._columns.values(), strict=True):
             self._file.write(column.field.to_descriptor(name))
+        self._file.write(records.view(np.uint8).data)
+        self._file.seek(table)
+        self._file.write(np.asarray(allocations, "<u8").data)
+        self._file.truncate()  # Extends the file, if there are only numbers.
         self._file.flush()
-        index.finish(self._file.fileno(), record_type.itemsize)
+        index.finish(self._file.fileno(), records.itemsize)
 
     def _find_record_type(self) -> np.dtype:
         return find_record_type(column.field for column in self._columns.values())
 
     def _find_metadata_end(self, count: int) -> int:
-        return self._records + count * self._find_record_type().itemsize
+        descriptors = len(self._columns) * DESCRIPTOR.itemsize
+        return HEADER.itemsize + descriptors + count * self._find_record_type().itemsize
 
     def _make_room(self) -> tuple[int, int]:
         """Move the pages that the metadata needs to the end. Return their old end and the shift."""
@@ -115,10 +107,3 @@ class Beton:
             self._file.write(os.pread(self._file.fileno(), _PAGE_SIZE, offset))
         self._end = min(self._end, pages_end) + shift
         return pages_end, shift
-
-    def _read_spool(self) -> Iterator[tuple[int, list[Any]]]:
-        """Yield the rows in chunks, each with the number of its first sample."""
-        self._spool.seek(0)
-        for first in range(0, self.count, _CHUNK_ROWS):
-            size = min(_CHUNK_ROWS, self.count - first)
-            yield first, [pickle.load(self._spool) for _ in range(size)]

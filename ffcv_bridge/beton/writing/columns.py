@@ -15,24 +15,25 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
 from PIL import Image
 
-from ffcv_bridge.beton.reading.files import parse_array, parse_as_pillow
+from ffcv_bridge.beton.reading.checks import JPEG, RAW
+from ffcv_bridge.beton.reading.files import parse_array
 from ffcv_bridge.beton.reading.format import FieldFormat, FieldType
-from ffcv_bridge.beton.reading.images import has_deep_colour, open_image
-from ffcv_bridge.beton.writing.encoding import Encoded, Encoder, encode_losslessly
-from ffcv_bridge.beton.writing.indexing import find_jpeg_shape, make_entry
+from ffcv_bridge.beton.reading.images import is_image_file
+from ffcv_bridge.beton.writing.encoding import Encoded, Encoder
+from ffcv_bridge.beton.writing.indexing import JpegShape, find_jpeg_shape, make_entry
 from ffcv_bridge.beton.writing.naming import check_field_names
 from ffcv_bridge.beton.writing.records import (
     MAX_EXACT_INTEGER,
     UNLABELLED,
     Mismatch,
+    Record,
     Sample,
-    Size,
     Text,
     check_regular_file,
     looks_like_image_path,
@@ -50,10 +51,7 @@ class Cell(NamedTuple):
     content: bytes = b""
     entry: bytes = b""  # For the index. A number has none, as it is stored in the metadata.
     note: Any = None  # What the column needs to make the metadata.
-    image: Encoded | None = None  # In the field `image`.
-    mode: str | None = None  # Of an image in another field.
-    size: Size | None = None  # Of an image in any field, as it is stored.
-    transpose: Image.Transpose | None = None  # What that image's EXIF orientation did to it.
+    image: Encoded | None = None
 
 
 class Placed(NamedTuple):
@@ -76,7 +74,7 @@ class Column(ABC):
         """Take note of the next cell in the file, and return what to store for it."""
         return cell
 
-    def resolve(self, placed: Placed) -> tuple[Any, Placed]:
+    def resolve(self, placed: Placed) -> tuple[object, Placed]:
         """Return a cell's metadata and its allocation, once all cells have been admitted."""
         return (placed.pointer, placed.size), placed
 
@@ -88,12 +86,13 @@ class Photos(Column):
         self._encoder = encoder
 
     def encode(self, value: object) -> Cell:
-        image = self._encoder(_read_file(value))
-        size = image.width, image.height
-        note = image.mode, *size
-        return Cell(image.content, image.entry, note, image, size=size, transpose=image.transpose)
+        image = self._encoder.encode_photo(_read_file(value))
+        width, height = image.size
+        shape = None if image.is_raw else JpegShape(height, width, 3)
+        entry = image.entry or make_entry(image.content, shape)
+        return Cell(image.content, entry, (RAW if image.is_raw else JPEG, width, height), image)
 
-    def resolve(self, placed: Placed) -> tuple[Any, Placed]:
+    def resolve(self, placed: Placed) -> tuple[object, Placed]:
         return (*placed.note, placed.pointer), placed
 
 
@@ -104,21 +103,10 @@ class LosslessImages(Column):
         self._encoder = encoder
 
     def encode(self, value: object) -> Cell:
-        content = None
-        if isinstance(value, Image.Image):
-            image = value
-        elif isinstance(content := _read_file(value), bytes):
-            image = parse_as_pillow(content)  # Finds damage.
-        else:
+        if not isinstance(source := _read_file(value), Image.Image | bytes):
             raise Mismatch("Make it a PIL image or an image file, as in the first record.")
-        if (transpose := self._encoder.find_transpose(image)) is not None:
-            if content and has_deep_colour(open_image(content)):
-                raise Mismatch("Its 16-bit colour cannot be turned upright. Pass {no_exif}.")
-            image = image.transpose(transpose)
-            image.info = {key: image.info[key] for key in image.info.keys() & {"transparency"}}
-            content = None
-        cell = _hold(content or encode_losslessly(image))
-        return cell._replace(mode=image.mode, size=image.size, transpose=transpose)
+        image = self._encoder.encode_losslessly(source)
+        return _hold(image.content)._replace(image=image)
 
 
 class Bytes(Column):
@@ -146,8 +134,8 @@ class Json(Column):
 class FileNames(Json):
     """Text, as the first record named an image file that is not there."""
 
-    def encode(self, value: Any) -> Cell:
-        if looks_like_image_path(value) and os.path.exists(value):
+    def encode(self, value: object) -> Cell:
+        if looks_like_image_path(value) and os.path.exists(str(value)):
             raise Mismatch(
                 "The first record's file is missing, which made this a field of text. Fix that "
                 "path, or pass each as a pathlib.Path."
@@ -180,7 +168,7 @@ class Numbers(Column):
             )
         return cell
 
-    def resolve(self, placed: Placed) -> tuple[Any, Placed]:
+    def resolve(self, placed: Placed) -> tuple[object, Placed]:
         # A None before the first number was admitted as JSON, and its content is not needed.
         return math.nan if placed.note is None else placed.note, placed._replace(entry=b"")
 
@@ -215,7 +203,7 @@ class ClassNames(Column):
         self._names.add(cell.note)
         return cell
 
-    def resolve(self, placed: Placed) -> tuple[Any, Placed]:
+    def resolve(self, placed: Placed) -> tuple[object, Placed]:
         return self._numbers[placed.note] if placed.note else UNLABELLED, placed
 
 
@@ -250,7 +238,7 @@ class Arrays(Column):
             return _hold(_pack(parse_array(cell.content)))
         return cell
 
-    def resolve(self, placed: Placed) -> tuple[Any, Placed]:
+    def resolve(self, placed: Placed) -> tuple[object, Placed]:
         if self.field.type_id is FieldType.BytesField:
             return super().resolve(placed)
         header_size, entry = placed.note
@@ -281,14 +269,11 @@ def _describe(name: str, value: object) -> str:
     return f"the {name} {value!r:.60}"
 
 
-def choose_columns(first: Sample, encoder: Encoder, keep_original: bool) -> dict[str, Column]:
-    columns: dict[str, Column] = {}
+def choose_columns(first: Sample, encoder: Encoder) -> dict[str, Column]:
+    columns = {}
     for name in check_field_names(first.record.keys()):
         with name_faults(first, name):
-            if name == "image" and not keep_original:
-                columns[name] = Photos(encoder)
-            else:
-                columns[name] = _choose_column(name, first.record, encoder)
+            columns[name] = _choose_column(name, first.record, encoder)
     return columns
 
 
@@ -298,11 +283,10 @@ def decide_after_none(
     """Yield the samples. A None in `first` made its field JSON, which a number may yet change."""
     undecided = [name for name, value in first.record.items() if value is None]
     for sample in samples:
-        record = {} if isinstance(sample.record, Exception) else sample.record
-        for name in [key for key in undecided if record.get(key) is not None]:
+        for name in [key for key in undecided if sample.record.get(key) is not None]:
             undecided.remove(name)
             with name_faults(sample, name):
-                column = _choose_column(name, record, encoder)
+                column = _choose_column(name, sample.record, encoder)
                 if type(column) is Numbers:
                     columns[name] = Numbers(name, has_floats=True)
                 elif not isinstance(column, Json):
@@ -313,8 +297,10 @@ def decide_after_none(
         yield sample
 
 
-def _choose_column(name: str, record: Mapping[str, Any], encoder: Encoder) -> Column:
+def _choose_column(name: str, record: Record, encoder: Encoder) -> Column:
     value = record[name]
+    if name == "image" and not encoder.keep_original:
+        return Photos(encoder)
     if name == "label" and isinstance(value, str):
         return ClassNames()
     if name == "label" and (label := to_number(value)) is not None:
@@ -326,9 +312,10 @@ def _choose_column(name: str, record: Mapping[str, Any], encoder: Encoder) -> Co
     if _is_image(name, value):
         return LosslessImages(encoder)
     # A repeat of the image's own path says where the sample came from.
-    image = record.get("image", "")
-    if looks_like_image_path(value) and not (_is_path(image) and Path(value) == Path(image)):
-        if os.path.exists(value):
+    image = record.get("image")
+    own_path = Path(image) if _is_path(image) else None
+    if looks_like_image_path(value) and Path(str(value)) != own_path:
+        if os.path.exists(str(value)):
             return LosslessImages(encoder)
         warnings.warn(
             f"Field {name!r} is stored as text, as there is no file {value}. "
@@ -343,12 +330,11 @@ def _is_image(name: str, value: object) -> bool:
     if name in ("image", "mask") and isinstance(value, str | bytes):
         return not isinstance(value, Text)
     if isinstance(value, bytes):
-        with contextlib.suppress(Exception):  # Pillow's plugins raise many kinds.
-            return bool(open_image(value))
+        return is_image_file(value)
     return isinstance(value, Image.Image | os.PathLike)
 
 
-def is_array(value: object) -> bool:
+def is_array(value: object) -> TypeGuard[np.ndarray | torch.Tensor]:
     return isinstance(value, np.ndarray | torch.Tensor)
 
 
@@ -361,11 +347,11 @@ def to_numpy(value: object) -> np.ndarray:
         ) from error
 
 
-def _is_path(value: object) -> bool:
+def _is_path(value: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(value, str | os.PathLike) and not isinstance(value, Text)
 
 
-def _read_file(value: Any) -> Any:
+def _read_file(value: object) -> object:
     """Return the bytes of a path's file, or any other value as it is."""
     if not _is_path(value):
         return value
@@ -381,7 +367,7 @@ def to_number(value: Any) -> float | None:
     return value if isinstance(value, float) else None
 
 
-def _to_json(value: Any) -> object:
+def _to_json(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, np.number | np.bool_) or is_array(value):

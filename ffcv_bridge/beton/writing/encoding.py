@@ -3,15 +3,15 @@
 import contextlib
 import io
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image
 
-from ffcv_bridge.beton.reading.checks import JPEG, RAW
+from ffcv_bridge.beton.reading.files import parse_as_pillow
 from ffcv_bridge.beton.reading.images import (
     JPEG_FORMATS,
     has_deep_colour,
@@ -20,7 +20,7 @@ from ffcv_bridge.beton.reading.images import (
 )
 from ffcv_bridge.beton.reading.jpeg import decode_jpeg
 from ffcv_bridge.beton.reading.stray_bytes import remove_stray_bytes
-from ffcv_bridge.beton.writing.indexing import JpegShape, fit_seek_table, make_entry, pack_entry
+from ffcv_bridge.beton.writing.indexing import JpegShape, fit_seek_table, pack_entry
 from ffcv_bridge.beton.writing.records import Mismatch, Size
 from ffcv_bridge.compiler.ir.samples import (
     MAX_PIXELS,
@@ -35,6 +35,7 @@ from ffcv_bridge.compiler.kernels.jpeg.markers import (
     read_frame_header,
 )
 from ffcv_bridge.compiler.kernels.jpeg.native import decode_rows
+from ffcv_bridge.utils.caching import cached_property
 
 _DEFAULT_QUALITY = 90
 _SCALING = "divides them by 257, so that 12-bit data is nearly black"
@@ -54,17 +55,18 @@ _TRANSPOSES = {
 }
 
 
-@dataclass(frozen=True)
-class Encoded:
-    mode: int
-    width: int
-    height: int
+class Encoded(NamedTuple):
+    """An image as it is stored, and what was done to it."""
+
     content: bytes
-    is_kept: bool = False  # Whether `content` is the source file, byte for byte.
+    size: Size
+    mode: str = "RGB"
+    is_raw: bool = False  # Whether `content` is pixels, and not a file.
+    is_kept: bool = False  # Whether `content` is the source's JPEG photo, byte for byte.
     is_cleaned: bool = False  # Whether the file was a JPEG with stray bytes.
     transpose: Image.Transpose | None = None  # What its EXIF orientation did to it.
     shrunk_from: Size | None = None  # Its upright size before it was shrunk, if it was.
-    entry: bytes = b""  # For the index.
+    entry: bytes = b""  # For the index, if checking the file has already made it.
 
 
 class _File:
@@ -73,18 +75,15 @@ class _File:
     def __init__(self, content: bytes) -> None:
         self.content = content
         frame = read_frame_header(content)
-        self._opened: Image.Image | None = None
         size = (frame.width, frame.height) if frame and frame.bits == 8 else (0, 0)
         # Pillow warns of a large image, or refuses it, when it opens the file.
         is_usual = 0 < math.prod(size) <= (Image.MAX_IMAGE_PIXELS or MAX_PIXELS)
         self.size = size if is_usual else self.opened.size
         self.is_jpeg = is_usual or self.opened.format in JPEG_FORMATS
 
-    @property
+    @cached_property
     def opened(self) -> Image.Image:
-        if self._opened is None:
-            self._opened = open_image(self.content)
-        return self._opened
+        return open_image(self.content)
 
 
 @dataclass(frozen=True)
@@ -100,13 +99,10 @@ class Encoder:
     apply_exif: bool
     to_rgb: bool
     drops_alpha: bool
+    keep_original: bool
 
-    def __call__(self, source: object) -> Encoded:
-        image = self._encode_source(source)
-        shape = JpegShape(image.height, image.width, 3) if image.mode == JPEG else None
-        return replace(image, entry=image.entry or make_entry(image.content, shape))
-
-    def _encode_source(self, source: object) -> Encoded:
+    def encode_photo(self, source: object) -> Encoded:
+        """Return 8-bit RGB, as a JPEG or as pixels, for an image or an image file's bytes."""
         if not isinstance(source, bytes):
             return self._encode_pixels(source)
         file = _File(source)
@@ -116,32 +112,44 @@ class Encoder:
             raise _refuse_loss("has 16-bit colour", _SCALING)
         return self._encode_pixels(file.opened)
 
+    def encode_losslessly(self, source: Image.Image | bytes) -> Encoded:
+        """Return an image file with the source's mode and values, which is upright if wanted."""
+        image = parse_as_pillow(source) if isinstance(source, bytes) else source  # Finds damage.
+        transpose = self._find_transpose(image)
+        if isinstance(source, bytes):
+            if transpose is None:
+                return Encoded(source, image.size, image.mode)
+            if has_deep_colour(open_image(source)):
+                raise Mismatch("Its 16-bit colour cannot be turned upright. Pass {no_exif}.")
+        if transpose is not None:
+            image = image.transpose(transpose)
+            image.info = {key: image.info[key] for key in image.info.keys() & {"transparency"}}
+        return Encoded(_save_losslessly(image), image.size, image.mode, transpose=transpose)
+
     def _encode_jpeg(self, file: _File) -> Encoded:
         may_copy = not self._must_change(file)
-        if may_copy:
-            _check_size(file.size)
         if may_copy and (copied := _copy_jpeg(file)):
             return copied
         content = file.content
         opened = file.opened
         decoded = decode_jpeg(content, opened)
-        clean = decoded.content
-        if may_copy and clean == content:
-            clean = _clean_header(content)
-        if may_copy and clean != content and (copy := _copy_for_ffcv(clean, opened)):
-            return Encoded(JPEG, *opened.size, copy, is_cleaned=True)
+        is_cleaned = decoded.content != content
+        if may_copy:
+            clean = decoded.content if is_cleaned else _clean_header(content)
+            if clean != content and (copy := _copy_for_ffcv(clean, opened)):
+                return Encoded(copy, opened.size, is_cleaned=True)
         is_lossy = _sum_steps(opened) > 0
         quality = self.quality
         if is_lossy and self.max_side and not self.raw:
             quality = quality or _DEFAULT_QUALITY
-        encoded = self._encode(decoded.to_image(), self.find_transpose(opened), quality)
-        return replace(encoded, is_cleaned=decoded.content != content)
+        encoded = self._encode(decoded.to_image(), self._find_transpose(opened), quality)
+        return encoded._replace(is_cleaned=is_cleaned)
 
     def _encode_pixels(self, source: object) -> Encoded:
         transpose = None
         if isinstance(source, Image.Image):
             source.load()  # Loading finds the EXIF data of some formats, and applies a TIFF's.
-            transpose = self.find_transpose(source)
+            transpose = self._find_transpose(source)
             source = restore_sixteen_bits(source)
             if not source.mode.startswith(("I", "F")):  # Pillow would clip those modes' values.
                 return self._encode(source, transpose, self.quality)
@@ -179,12 +187,12 @@ class Encoder:
             or (
                 self.apply_exif
                 and any(segment.marker == _APP1 for segment in list_header(jpeg.content))
-                and self.find_transpose(jpeg.opened) is not None
+                and self._find_transpose(jpeg.opened) is not None
             )
         )
 
-    def find_transpose(self, image: Image.Image) -> Image.Transpose | None:
-        """Return what makes the image upright, if anything is to."""
+    def _find_transpose(self, image: Image.Image) -> Image.Transpose | None:
+        """Return what turns the image upright, or None if it is to stay as it is."""
         try:
             return _TRANSPOSES.get(image.getexif()[_ORIENTATION]) if self.apply_exif else None
         except Exception:  # The EXIF data is missing or, as is common, corrupt.
@@ -208,8 +216,9 @@ class Encoder:
         image.info = {}
         content = _compress(image, quality) if quality else image.tobytes()
         shrunk_from = None if image.size == upright else upright
-        mode = JPEG if quality else RAW
-        return Encoded(mode, *image.size, content, transpose=transpose, shrunk_from=shrunk_from)
+        return Encoded(
+            content, image.size, is_raw=not quality, transpose=transpose, shrunk_from=shrunk_from
+        )
 
 
 def _refuse_loss(fact: str, conversion: str) -> Mismatch:
@@ -227,12 +236,13 @@ def _check_size(size: Size) -> None:
         )
 
 
-def encode_losslessly(image: Image.Image) -> bytes:
-    """Return an image file with the same mode and values."""
+def _save_losslessly(image: Image.Image) -> bytes:
     file = io.BytesIO()
     if image.mode == "P":  # A PNG loses the indices that lie beyond its palette, such as 255.
-        image, colours = image.copy(), image.getpalette() or []
-        image.putpalette(colours + [0] * (3 * 256 - len(colours)))
+        mode = image.palette.mode if image.palette else "RGB"  # RGBA after `quantize`.
+        colours = bytes(image.getpalette(mode) or [])
+        image = image.copy()
+        image.putpalette(colours.ljust(256 * len(mode), b"\0"), mode)
     if image.mode in _PNG_MODES:
         image.save(file, "PNG")
     elif image.mode in _TIFF_MODES:
@@ -259,6 +269,7 @@ def _sum_steps_at(quality: int) -> int:
 
 def _copy_jpeg(file: _File) -> Encoded | None:
     """Return the JPEG with its pixel data as it is, or None if that is damaged or unsuitable."""
+    _check_size(file.size)
     content = file.content
     shape = JpegShape(file.size[1], file.size[0], 3)
     # Making the table and decoding each check the whole file, so either one is enough.
@@ -266,7 +277,7 @@ def _copy_jpeg(file: _File) -> Encoded | None:
     if (copy := content if table else _copy_for_ffcv(content, file.opened)) is None:
         return None
     entry = pack_entry(content, shape, table) if copy == content else b""
-    return Encoded(JPEG, *file.size, copy, is_kept=copy == content, entry=entry)
+    return Encoded(copy, file.size, is_kept=copy == content, entry=entry)
 
 
 def _copy_for_ffcv(content: bytes, opened: Any) -> bytes | None:

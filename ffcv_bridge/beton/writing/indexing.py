@@ -1,10 +1,11 @@
-"""Writes a dataset's index, whose layout is in `dataset/index_format.py`."""
+"""Writes a dataset's index, whose layout is in `reading/index_format.py`."""
 
 import os
 import struct
+from array import array
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -23,8 +24,8 @@ from ffcv_bridge.beton.reading.index_format import (
     find_index_file,
 )
 from ffcv_bridge.beton.reading.storage import Storage, StoredField
-from ffcv_bridge.beton.writing.ahead import map_ahead
-from ffcv_bridge.beton.writing.staging import Staged, open_spool
+from ffcv_bridge.beton.writing.staging import Staged
+from ffcv_bridge.beton.writing.streams import map_ahead
 from ffcv_bridge.compiler.ir.samples import MAX_PIXELS
 from ffcv_bridge.compiler.kernels.jpeg.markers import read_frame_header
 from ffcv_bridge.compiler.kernels.jpeg.native import compute_checksum, decode_rows, make_seek_table
@@ -38,9 +39,9 @@ _BODY = struct.Struct("<QHHB")
 
 
 class JpegShape(NamedTuple):
-    height: int = 0
-    width: int = 0
-    channels: int = 0
+    height: int
+    width: int
+    channels: int
 
 
 class Indexed(NamedTuple):
@@ -50,15 +51,6 @@ class Indexed(NamedTuple):
     jpegs: int  # The undamaged ones.
     seekable: int
     damaged: int  # The JPEGs in image fields that cannot be decoded.
-
-
-def find_jpeg_shape(content: bytes) -> JpegShape | None:
-    """Return the shape of a `BytesField`'s sample, if it is a grey or colour JPEG."""
-    if (frame := read_frame_header(content)) is not None:
-        is_plain = len(frame.sampling) in (1, 3) and not frame.is_lossless
-        if is_plain and 0 < frame.height * frame.width <= MAX_PIXELS:
-            return JpegShape(frame.height, frame.width, len(frame.sampling))
-    return None
 
 
 def make_entry(content: bytes, shape: JpegShape | None) -> bytes:
@@ -72,6 +64,15 @@ def make_entry(content: bytes, shape: JpegShape | None) -> bytes:
     return pack_entry(content, shape, table)
 
 
+def find_jpeg_shape(content: bytes) -> JpegShape | None:
+    """Return the shape of a `BytesField`'s sample, if it is a grey or colour JPEG."""
+    if (frame := read_frame_header(content)) is not None:
+        is_plain = len(frame.sampling) in (1, 3) and not frame.is_lossless
+        if is_plain and 0 < frame.height * frame.width <= MAX_PIXELS:
+            return JpegShape(frame.height, frame.width, len(frame.sampling))
+    return None
+
+
 def fit_seek_table(content: bytes, shape: JpegShape) -> bytes:
     """Return the table for a JPEG's entry. Unless it is empty, libjpeg-turbo has no warning."""
     capacity = int(len(content) * _SHARE) - ENTRY.itemsize - OFFSET.itemsize
@@ -80,31 +81,24 @@ def fit_seek_table(content: bytes, shape: JpegShape) -> bytes:
 
 def pack_entry(content: bytes, shape: JpegShape | None, table: bytes) -> bytes:
     """Like `make_entry`, but a `shape` vouches that the content is an undamaged JPEG."""
-    return _BODY.pack(compute_checksum(content), *(shape or JpegShape())) + table
+    return _BODY.pack(compute_checksum(content), *(shape or (0, 0, 0))) + table
 
 
 class IndexWriter:
-    """Writes entries to `file` in turn, and buffers their offsets in `spool`."""
+    """Writes entries to `file` in turn."""
 
-    def __init__(self, file: IO[bytes], spool: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._spool = spool
-        self._count = 0
-        self._end = file.write(bytes(HEADER.itemsize))
-        self.jpegs = self.seekable = 0
+        self._offsets = array("q", [file.write(bytes(HEADER.itemsize))])
 
     def add(self, entry: bytes) -> None:
-        self._spool.write(self._end.to_bytes(OFFSET.itemsize, "little"))
-        self._end += self._file.write(_SEAL.pack(compute_checksum(entry) ^ self._count) + entry)
-        self._count += 1
-        self.jpegs += _holds_intact_jpeg(entry)
-        self.seekable += len(entry) > _BODY.size
+        number = len(self._offsets) - 1
+        size = self._file.write(_SEAL.pack(compute_checksum(entry) ^ number) + entry)
+        self._offsets.append(self._offsets[-1] + size)
 
     def finish(self, dataset: int, record_size: int) -> None:
         """`dataset` is a file descriptor, and `record_size` the bytes of a sample's metadata."""
-        self._spool.write(self._end.to_bytes(OFFSET.itemsize, "little"))
-        self._spool.seek(0)
-        self._file.writelines(iter(partial(self._spool.read, _CHUNK_BYTES), b""))
+        self._file.write(np.asarray(self._offsets, OFFSET).data)
         self._file.seek(0)
         header = MAGIC, VERSION, checksum_metadata(dataset, record_size)
         self._file.write(np.array([header], HEADER).tobytes())
@@ -121,32 +115,30 @@ def write_index(
     path = find_index_file(dataset)
     _check_destination(path)
     fields = storage.list_indexed_fields()
-    count = int(storage.reader.num_samples)
+    count = storage.sample_count
 
     def index_chunk(samples: range) -> list[bytes]:
         return [_index_sample(field, sample) for sample in samples for field in fields]
 
     chunks = map_ahead(index_chunk, _list_chunks(fields, count), workers or count_cores())
-    with (
-        Staged(path) as staged,
-        open_spool(path) as spool,
-        closing(chunks),
-        tqdm(total=count, unit=" samples", disable=not progress) as bar,
-    ):
-        writer = IndexWriter(staged.file, spool)
-        damaged = 0
+    found = Counter[str]()
+    bar = tqdm(total=count, unit=" samples", disable=not progress)
+    with bar, closing(chunks), Staged(path) as staged:
+        writer = IndexWriter(staged.file)
         for samples, entries in chunks:
-            for (sample, field), entry in zip(
-                product(samples, fields), entries.result(), strict=True
-            ):
+            places = product(samples, fields)
+            for (sample, field), entry in zip(places, entries.result(), strict=True):
                 writer.add(entry)
-                damaged += _is_stored_jpeg(field, sample) and not _holds_intact_jpeg(entry)
+                *_, channels = _BODY.unpack_from(entry)
+                found["jpegs"] += channels > 0
+                found["seekable"] += len(entry) > _BODY.size
+                found["damaged"] += not channels and _is_stored_jpeg(field, sample)
             bar.update(len(samples))
         storage.file.check_unchanged()
         writer.finish(storage.file.descriptor, storage.reader.metadata.itemsize)
         staged.sync()
         staged.publish()
-    return Indexed(path, writer.jpegs, writer.seekable, damaged)
+    return Indexed(path, found["jpegs"], found["seekable"], found["damaged"])
 
 
 def _check_destination(path: Path) -> None:
@@ -161,10 +153,6 @@ def _check_destination(path: Path) -> None:
 
 def _is_stored_jpeg(field: StoredField, sample: int) -> bool:
     return field.holds_images and bool(field.metadata[sample]["mode"] == JPEG)
-
-
-def _holds_intact_jpeg(entry: bytes) -> bool:
-    return _BODY.unpack_from(entry)[-1] > 0
 
 
 def _list_chunks(fields: list[StoredField], count: int) -> Iterator[range]:

@@ -2,23 +2,21 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from PIL import Image
 
 from ffcv_bridge.beton.reading.format import DESCRIPTOR
 from ffcv_bridge.beton.writing.records import (
+    Record,
     RecordError,
     Sample,
-    Source,
     looks_like_image_path,
     refuse,
 )
 
 _MAX_NAME_LENGTH = DESCRIPTOR["name"].itemsize
-
-_Record = dict[str, object]
 
 
 def check_field_names(names: Iterable[object]) -> list[str]:
@@ -50,41 +48,33 @@ def shorten_field_names(names: Iterable[str]) -> list[str]:
     return list(shortened)
 
 
-def name_fields(source: Source, fields: Sequence[str] | None) -> Iterator[Sample]:
-    """Yield the samples with their records as dicts from field name to value."""
-    fields = fields or source.default_fields
-    for sample in source.samples:
-        if isinstance(sample.record, Exception):
-            yield sample
-        else:
-            yield replace(sample, record=_lift_arrays(_name_values(sample, fields, source)))
+def name_values(sample: str, values: object, fields: Sequence[str] | None) -> Record:
+    """Return the record for what a Dataset gave: a dict, a tuple of values or an image alone."""
+    if isinstance(values, Mapping):
+        return dict(values)
+    parts = values if isinstance(values, list | tuple) else [values]
+    if fields is None and len(parts) in (1, 2):
+        second = parts[1] if len(parts) == 2 else 0
+        return {"image": parts[0], _name_second(second): second}
+    if fields is None or len(fields) != len(parts):
+        raise RecordError(
+            f"{sample} has {len(parts)} parts.", remedy="Give each part one name in fields=."
+        )
+    return dict(zip(fields, parts, strict=True))
 
 
-def _name_values(sample: Sample, fields: Sequence[str] | None, source: Source) -> _Record:
+def choose_fields(sample: Sample, fields: Sequence[str] | None, is_unlabelled: bool) -> Sample:
+    """Return the sample with the values to store, in the order of their fields."""
     record = sample.record
-    if not isinstance(record, Mapping):
-        parts = record if isinstance(record, list | tuple) else [record]
-        return _name_parts(sample.name, parts, fields)
-    if not (fields or source.is_unlabelled) and record.keys() == {"image"}:
-        return {**record, "label": 0}
+    if not (fields or is_unlabelled) and record.keys() == {"image"}:
+        record = record | {"label": 0}
     keys = fields or sorted(record, key=lambda key: key != "image")
     if missing := [key for key in keys if key not in record]:
         raise RecordError(
             f"{sample.name} has no {missing[0]!r}, only {list(record)}.",
             remedy="Choose fields that every record has.",
         )
-    return {key: record[key] for key in keys}
-
-
-def _name_parts(name: str, parts: Sequence[object], fields: Sequence[str] | None) -> _Record:
-    if fields is None and len(parts) in (1, 2):
-        second = parts[1] if len(parts) == 2 else 0
-        return {"image": parts[0], _name_second(second): second}
-    if fields is None or len(fields) != len(parts):
-        raise RecordError(
-            f"{name} has {len(parts)} parts.", remedy="Give each part one name in fields=."
-        )
-    return dict(zip(fields, parts, strict=True))
+    return replace(sample, record=_lift_arrays({key: record[key] for key in keys}))
 
 
 def _name_second(value: object) -> str:
@@ -95,9 +85,9 @@ def _name_second(value: object) -> str:
     return "target" if isinstance(value, Mapping | list | tuple) else "label"
 
 
-def _lift_arrays(record: _Record) -> _Record:
+def _lift_arrays(record: Record) -> Record:
     """Make each key of a dict with arrays or images a field. JSON would lose dtypes and shapes."""
-    lifted: _Record = {}
+    lifted: Record = {}
     for name, value in record.items():
         if not (isinstance(value, Mapping) and any(map(_needs_field, value.values()))):
             lifted[name] = value

@@ -1,71 +1,58 @@
 """Numbers labels by a given list of classes, so that the splits of a dataset agree."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ffcv_bridge.beton.writing.columns import is_array, name_faults, to_number, to_numpy
-from ffcv_bridge.beton.writing.records import (
-    UNLABELLED,
-    Mismatch,
-    Sample,
-    Source,
-    normalize_class,
-    refuse,
-)
+from ffcv_bridge.beton.writing.records import UNLABELLED, Mismatch, Sample, normalize_class, refuse
 
 
-def check_classes(classes: Any) -> list[str]:
-    is_ordered = isinstance(classes, Iterable) and not isinstance(classes, str | set | dict)
-    names = list(classes) if is_ordered else []
+def check_classes(classes: object) -> list[str]:
+    names = []
+    if isinstance(classes, Iterable) and not isinstance(classes, str | set | dict):
+        names = list(classes)
     if not names or not all(isinstance(name, str) for name in names):
         raise ValueError(f"The classes must be a list of names, not {classes!r:.60}.")
     return list(map(str.__str__, names))  # `str` would give an enum member's name.
 
 
-def renumber(samples: Iterable[Sample], source: Source, classes: list[str]) -> Iterator[Sample]:
-    """Yield the samples, with each class number being its name's position in `classes`."""
-    field = source.class_field
-    numbering = _Numbering(source.classes, classes)
-    for sample in samples:
-        if isinstance(sample.record, Exception):
-            yield sample
-        elif field not in sample.record:
-            raise refuse(
-                f"{sample.name} has no {field!r} to number, only {list(sample.record)}.",
-                "Store that field, or leave {classes} out.",
-            )
-        else:
-            with name_faults(sample, field):
-                label = numbering.convert(sample.record[field])
-            yield replace(sample, record=sample.record | {field: label})
+class Numbering:
+    """Makes each class number in a field the position of its name among the `new` classes."""
 
-
-class _Numbering:
-    def __init__(self, old: list[str] | None, new: list[str]) -> None:
+    def __init__(self, field: str, old: list[str] | None, new: list[str]) -> None:
         """If the source has no `old` names, its numbers are taken to follow the `new` ones."""
+        self._field = field
         self._old = new if old is None else old
         self._new = new
         self._numbers = defaultdict[str, list[int]](list)
         for number, name in enumerate(new):
             self._numbers[normalize_class(name)].append(number)
 
-    def convert(self, label: object) -> Any:
+    def renumber(self, sample: Sample) -> Sample:
+        if self._field not in sample.record:
+            raise refuse(
+                f"{sample.name} has no {self._field!r} to number, only {list(sample.record)}.",
+                "Store that field, or leave {classes} out.",
+            )
+        with name_faults(sample, self._field):
+            label = self._convert(sample.record[self._field])
+        return replace(sample, record=sample.record | {self._field: label})
+
+    def _convert(self, label: object) -> object:
         if isinstance(label, str):
             return self._look_up(label) if normalize_class(label) else UNLABELLED
         if isinstance(number := to_number(label), int):
             return self._convert_number(number)
         if is_array(label) and (old := to_numpy(label)).shape == (len(self._old),):
             vector = np.zeros(len(self._new), old.dtype)
-            vector[[self._convert_number(int(number)) for number in np.flatnonzero(old)]] = old[
-                old != 0
-            ]
+            for position in np.flatnonzero(old).tolist():
+                vector[self._convert_number(position)] = old[position]
             return vector
         if isinstance(label, list) and all(map(_is_annotation, label)):
-            return [item | {"category_id": self.convert(item["category_id"])} for item in label]
+            return [item | {"category_id": self._convert(item["category_id"])} for item in label]
         raise Mismatch("Make it a class's name or number, or a vector with a value for each class.")
 
     def _convert_number(self, number: int) -> int:

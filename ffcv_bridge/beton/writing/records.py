@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVarTuple
+from typing import NamedTuple, TypeVarTuple
 
 from ffcv_bridge.utils.errors import Error
 
@@ -34,6 +34,7 @@ _SPELLINGS = {
 _INVISIBLE = re.compile("[\0\u200b\ufeff]")
 _OPTION = re.compile(rf"\{{({'|'.join(_SPELLINGS)})\}}")
 
+Record = dict[str, object]  # A sample's values, by the names of their fields.
 Size = tuple[int, ...]  # Width and height.
 _Arguments = TypeVarTuple("_Arguments")
 
@@ -66,8 +67,16 @@ class Text(str):
 @dataclass(frozen=True)
 class Sample:
     name: str  # For messages: a path, a table's row or an index.
-    record: Any  # Or the exception that fetching it raised.
+    record: Record
     stated_size: Size | None = None  # Of the image, according to the field `target`.
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A sample that could not be read. `on_error` decides whether that stops the run."""
+
+    name: str
+    error: Exception
 
 
 class Split(NamedTuple):
@@ -79,7 +88,7 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    samples: Iterator[Sample]
+    samples: Iterator[Sample | Unreadable]
     count: int | None = None
     classes: list[str] | None = None
     warnings: Sequence[str] = ()
@@ -93,12 +102,17 @@ class Source:
     applies_exif: bool = False  # Whether that library turns the images upright.
 
 
-def fetch(name: str, read: Callable[[*_Arguments], object], *arguments: *_Arguments) -> Sample:
-    """Return the sample that `read` gives. Its exception is kept, for `on_error` to decide on."""
+def fetch(
+    name: str, read: Callable[[*_Arguments], Record], *arguments: *_Arguments
+) -> Sample | Unreadable:
     try:
         return Sample(name, read(*arguments))
     except Exception as error:
-        return Sample(name, error)
+        return Unreadable(name, error)
+
+
+def mark_skippable(path: Path, problem: str, remedy: str) -> Unreadable:
+    return Unreadable(str(path), refuse(problem, remedy, SkippableError))
 
 
 def compose_accents(name: str) -> str:

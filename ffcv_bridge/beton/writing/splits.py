@@ -26,11 +26,9 @@ def match_splits(own: list[str], path: Path, train: Split | None, is_ordered: bo
     that it numbers its classes itself, a training split keeps those numbers.
     """
     written = [Split(other, read_classes(other) or []) for other in _list_siblings(path)]
-    splits = sorted(
-        [*written, train] if train else written, key=lambda split: not _is_train(split.path)
-    )
+    splits = [*written, train] if train else written
     numbers = {normalize_class(name): number for number, name in enumerate(own)}
-    for split in splits:
+    for split in sorted(splits, key=lambda split: not _is_train(split.path)):
         theirs = {normalize_class(name): number for number, name in enumerate(split.classes)}
         shared = numbers.keys() & theirs.keys()
         if not shared:
@@ -49,7 +47,7 @@ def match_splits(own: list[str], path: Path, train: Split | None, is_ordered: bo
                 f"The classes are numbered as in {split.path}. Of its {len(theirs):,} classes, "
                 f"{len(shared):,} are in this split, and {len(numbers) - len(shared):,} others "
                 "follow them.",
-                stacklevel=3,
+                stacklevel=1,
             )
         return classes
     return own
@@ -72,9 +70,7 @@ def _list_siblings(path: Path) -> list[Path]:
     if (part := _find_split_part(path)) is None:
         return []
     pattern = SPLIT_NAME.sub("*", part.name)
-    others = [
-        sibling for sibling in part.parent.glob("*") if SPLIT_NAME.sub("*", sibling.name) == pattern
-    ]
-    others = [*sorted(others), part.with_stem("train")]
+    alike = (other for other in part.parent.glob("*") if SPLIT_NAME.sub("*", other.name) == pattern)
+    others = [*sorted(alike), part.with_stem("train")]
     siblings = dict.fromkeys(other / path.relative_to(part) for other in others if other != part)
     return [sibling for sibling in siblings if sibling.exists()]

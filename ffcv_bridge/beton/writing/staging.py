@@ -36,9 +36,8 @@ class Staged:
 
     def sync_ahead(self) -> None:
         """Have the disk catch up in the background, so that `sync` has little left to wait for."""
-        if self.file.tell() - self._synced >= _SYNC_BYTES and (
-            not self._syncing or self._syncing.done()
-        ):
+        is_idle = not self._syncing or self._syncing.done()
+        if is_idle and self.file.tell() - self._synced >= _SYNC_BYTES:
             self._finish_syncing()
             self._synced = self.file.tell()
             self._syncing = self._syncer.submit(os.fdatasync, self.file.fileno())

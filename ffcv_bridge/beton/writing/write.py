@@ -3,10 +3,10 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -15,7 +15,6 @@ from tqdm.auto import tqdm
 
 from ffcv_bridge.beton.reading.classes import find_classes_file
 from ffcv_bridge.beton.reading.index_format import find_index_file
-from ffcv_bridge.beton.writing.ahead import map_ahead
 from ffcv_bridge.beton.writing.alignment import AlignmentCheck
 from ffcv_bridge.beton.writing.beton import Beton
 from ffcv_bridge.beton.writing.columns import (
@@ -28,20 +27,20 @@ from ffcv_bridge.beton.writing.columns import (
 )
 from ffcv_bridge.beton.writing.encoding import Encoder
 from ffcv_bridge.beton.writing.indexing import IndexWriter
-from ffcv_bridge.beton.writing.naming import check_field_names, name_fields, shorten_field_names
-from ffcv_bridge.beton.writing.numbering import check_classes, renumber
-from ffcv_bridge.beton.writing.records import RecordError, Sample, SkippableError, Source, refuse
+from ffcv_bridge.beton.writing.naming import check_field_names, choose_fields, shorten_field_names
+from ffcv_bridge.beton.writing.numbering import Numbering, check_classes
+from ffcv_bridge.beton.writing.records import Sample, Source, refuse
 from ffcv_bridge.beton.writing.review import Reviewer
-from ffcv_bridge.beton.writing.shuffling import shuffle_on_disk
 from ffcv_bridge.beton.writing.sources import open_source
 from ffcv_bridge.beton.writing.splits import match_splits
 from ffcv_bridge.beton.writing.staging import Staged, open_spool
+from ffcv_bridge.beton.writing.streams import map_ahead, shuffle_on_disk
 from ffcv_bridge.utils.arguments import check_integer, check_on_error
 from ffcv_bridge.utils.cores import count_cores
-from ffcv_bridge.utils.errors import DataError, describe_exception
+from ffcv_bridge.utils.errors import DataError
 
 _Cells = dict[str, Cell]
-_Result = tuple[Sample, Future[_Cells]]
+_Columns = dict[str, Column]
 
 
 @dataclass(frozen=True)
@@ -126,47 +125,45 @@ def write(
         raise opened.class_error
     for message in opened.warnings:
         warnings.warn(message, stacklevel=2)
-    samples = name_fields(opened, fields)
-    if not names and _may_renumber(opened, fields):
-        matched = match_splits(opened.classes or [], path, opened.train_split, is_ordered=True)
-        names = None if matched == opened.classes else matched
-    samples = renumber(samples, opened, names) if names else samples
+    names = names or _follow_other_splits(opened, fields, path)
     drops_alpha = to_rgb or quality is not None or opened.drops_alpha
-    encoder = Encoder(max_side, quality, raw, apply_exif in (None, True), to_rgb, drops_alpha)
+    turns = apply_exif in (None, True)
+    encoder = Encoder(max_side, quality, raw, turns, to_rgb, drops_alpha, keep_original)
     check = AlignmentCheck(bool(apply_exif) or opened.applies_exif, invariant, opened.class_field)
-    reviewer = Reviewer(opened.count, raw)
+    reviewer = Reviewer(opened.count, raw, skips)
     index_path = find_index_file(path)
-    columns: dict[str, Column] = {}
     with (
-        closing(_encode_ahead(samples, columns, encoder, keep_original, check, workers)) as results,
-        tqdm(results, total=opened.count, unit=" samples", disable=not progress) as bar,
+        tqdm(opened.samples, total=opened.count, unit=" samples", disable=not progress) as bar,
         Staged(path) as data,
-        open_spool(path) as spool,
         Staged(index_path) as index,
-        open_spool(path) as index_spool,
+        open_spool(path) as spool,
     ):
-        rows = _drop_unreadable(bar, skips, reviewer)
-        if (first := next(rows, None)) is None:
-            raise DataError("There is no readable image to write.", remedy="Check the source.")
+        samples: Iterator[Sample] = (
+            choose_fields(sample, fields or opened.default_fields, opened.is_unlabelled)
+            for sample in reviewer.drop_unreadable(bar)
+        )
+        if names:
+            samples = map(Numbering(opened.class_field, opened.classes, names).renumber, samples)
+        first, columns = _find_first_readable(samples, encoder, check, reviewer)
+        samples = chain([first], decide_after_none(first, samples, columns, encoder))
         stored_names = shorten_field_names(columns)
         beton = Beton(data.file, spool, columns, opened.count or 0)
-        rows = chain([first], rows)
-        for cells in shuffle_on_disk(rows, seed, path, progress) if shuffle else rows:
-            beton.add([cells[name] for name in columns])
-            data.sync_ahead()
+        with closing(_encode_all(samples, columns, check, reviewer, workers)) as rows:
+            for cells in shuffle_on_disk(rows, seed, path, progress) if shuffle else rows:
+                beton.add(cells)
+                data.sync_ahead()
         if isinstance(label := columns.get("label"), ClassNames):
             names = match_splits(label.list_names(), path, None, is_ordered=False)
             label.number_by(names)
         names = names or opened.classes
-        beton.finish(stored_names, IndexWriter(index.file, index_spool))
+        beton.finish(stored_names, IndexWriter(index.file))
         data.sync()
         index.sync()
         _save_classes(names, find_classes_file(path))
         index_path.unlink(missing_ok=True)  # The new dataset must never meet the old index.
         data.publish()
         index.publish()
-    counts = reviewer.kept, reviewer.skipped, reviewer.cleaned, reviewer.uncompressed
-    return Written(beton.count, names, *counts)
+    return Written(classes=names, **reviewer.counts)
 
 
 def check_destination(path: Path) -> None:
@@ -176,50 +173,54 @@ def check_destination(path: Path) -> None:
         raise ValueError(f"{path} is not a dataset file name. Use a name that ends in .beton.")
 
 
-def _may_renumber(source: Source, fields: Sequence[str] | None) -> bool:
+def _follow_other_splits(source: Source, fields: list[str] | None, path: Path) -> list[str] | None:
+    """Return the classes to number the labels by, or None if they keep the source's numbers."""
     is_stored = fields is None or source.class_field in fields
-    return bool(source.classes) and is_stored and not source.has_fixed_numbers
+    if not (source.classes and is_stored) or source.has_fixed_numbers:
+        return None
+    matched = match_splits(source.classes, path, source.train_split, is_ordered=True)
+    return None if matched == source.classes else matched
 
 
-def _encode_ahead(
+def _find_first_readable(
+    samples: Iterator[Sample], encoder: Encoder, check: AlignmentCheck, reviewer: Reviewer
+) -> tuple[Sample, _Columns]:
+    """Return that sample, and the columns that its values call for."""
+    for sample in samples:
+        columns = choose_columns(sample, encoder)
+        try:
+            _encode(columns, check, sample)
+        except Exception as error:
+            reviewer.reject(sample.name, error)
+            continue
+        if "image" not in columns and (encoder.max_side or encoder.quality or encoder.raw):
+            raise refuse(
+                f"{sample.name} has no field named `image` to shrink, compress or decompress, "
+                f"only {list(columns)}.",
+                "Give the photos that name, or leave those options out.",
+            )
+        return sample, columns
+    raise DataError("There is no readable image to write.", remedy="Check the source.")
+
+
+def _encode_all(
     samples: Iterator[Sample],
-    columns: dict[str, Column],
-    encoder: Encoder,
-    keep_original: bool,
-    check: Callable[[Sample, _Cells], None],
+    columns: _Columns,
+    check: AlignmentCheck,
+    reviewer: Reviewer,
     workers: int,
-) -> Generator[_Result, None, None]:
-    """Encode on a thread pool. The first readable sample fills `columns`.
-
-    Only this thread reads the source, which may share a file.
-    """
-
-    def encode(sample: Sample) -> _Cells:
-        if isinstance(sample.record, Exception):
-            raise sample.record
-        cells = _encode(sample, columns)
-        check(sample, cells)
-        return cells
-
-    for first in samples:
-        columns.clear()
-        if not isinstance(first.record, Exception):
-            columns.update(choose_columns(first, encoder, keep_original))
-        with closing(map_ahead(encode, [first], 1)) as results:
-            yield (result := next(results))
-        if result[1].exception() is None:
-            if "image" not in columns and (encoder.max_side or encoder.quality or encoder.raw):
-                raise refuse(
-                    f"{first.name} has no field named `image` to shrink, compress or "
-                    f"decompress, only {list(columns)}.",
-                    "Give the photos that name, or leave those options out.",
-                )
-            later = decide_after_none(first, samples, columns, encoder)
-            yield from map_ahead(encode, later, workers)
-            return
+) -> Generator[_Cells, None, None]:
+    """Encode on a thread pool. Only this thread reads the source, which may share a file."""
+    with closing(map_ahead(partial(_encode, columns, check), samples, workers)) as results:
+        for sample, future in results:
+            if (error := future.exception()) is not None:
+                reviewer.reject(sample.name, error)
+            else:
+                reviewer.accept(sample, future.result())
+                yield future.result()
 
 
-def _encode(sample: Sample, columns: dict[str, Column]) -> _Cells:
+def _encode(columns: _Columns, check: AlignmentCheck, sample: Sample) -> _Cells:
     cells = {}
     for name, column in columns.items():
         if name in sample.record:
@@ -231,34 +232,8 @@ def _encode(sample: Sample, columns: dict[str, Column]) -> _Cells:
             f"{list(columns)}.",
             "Give every record the same fields, or choose some with {fields}.",
         )
+    check(sample, {name: cell.image for name, cell in cells.items() if cell.image})
     return cells
-
-
-def _drop_unreadable(
-    results: Iterable[_Result], skips: bool, reviewer: Reviewer
-) -> Iterator[_Cells]:
-    for sample, future in results:
-        if (error := future.exception()) is None:
-            reviewer.review(sample, cells := future.result())
-            yield cells
-            continue
-        if isinstance(error, RecordError):
-            if not (skips and isinstance(error, SkippableError)):
-                raise error
-            problem = error.problem
-        else:
-            problem = f"{sample.name} cannot be read: {describe_exception(error)}."
-            problem = " ".join([problem, *getattr(error, "__notes__", ())])
-        if isinstance(error, MemoryError):  # The image may be valid, so it is never skipped.
-            raise DataError(problem, remedy="Free some memory, or use fewer workers.") from error
-        if not skips:
-            raise DataError(
-                problem,
-                remedy='Fix it, or pass on_error="skip" to leave it out.',
-                cli_remedy="Fix it, or pass --skip-unreadable to leave it out.",
-            ) from error
-        reviewer.skipped += 1
-        warnings.warn(f"{problem} It is left out.", stacklevel=3)
 
 
 def _save_classes(classes: list[str] | None, path: Path) -> None:

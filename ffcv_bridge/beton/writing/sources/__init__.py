@@ -20,4 +20,6 @@ def open_source(source: object, fields: Sequence[str] | None = None) -> Source:
         if files := find_metadata(root := Path(source), fields):
             return open_metadata(root, files)
         return open_class_folders(root, fields)
-    return open_hugging_face(source, fields) if is_hugging_face(source) else open_dataset(source)
+    if is_hugging_face(source):
+        return open_hugging_face(source, fields)
+    return open_dataset(source, fields)

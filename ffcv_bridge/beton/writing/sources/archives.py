@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
-from ffcv_bridge.beton.writing.records import RecordError, SkippableError, refuse
+from ffcv_bridge.beton.writing.records import RecordError, Unreadable, mark_skippable, refuse
 from ffcv_bridge.utils.errors import describe_exception
 
 CONVENTION = (
@@ -29,7 +29,7 @@ class Group(NamedTuple):
     members: Members
 
 
-def read_groups(path: Path, is_wanted: Callable[[str], bool]) -> Iterator[Group | RecordError]:
+def read_groups(path: Path, is_wanted: Callable[[str], bool]) -> Iterator[Group | Unreadable]:
     """Yield each run of members that share a key, with the contents of the wanted extensions.
 
     If the file is cut or damaged, yield an error before the last run, which may be incomplete.
@@ -39,10 +39,9 @@ def read_groups(path: Path, is_wanted: Callable[[str], bool]) -> Iterator[Group 
     try:
         with tarfile.open(path) as archive:
             for member, key, extension in _list_members(archive):
-                if group and group.key != key:
-                    yield group
-                    group = None
-                if not group:
+                if not group or group.key != key:
+                    if group:
+                        yield group
                     group = Group(key, {})
                     room = _MAX_SAMPLE_BYTES
                 name = extension.removesuffix(".gz")
@@ -50,16 +49,17 @@ def read_groups(path: Path, is_wanted: Callable[[str], bool]) -> Iterator[Group 
                 if len(group.members) == _MAX_MEMBERS or (is_read and member.size > room):
                     raise _refuse_large(path, member.name, group)
                 content = _read(archive, member, room) if is_read else b""
-                if (room := room - (len(content) if isinstance(content, bytes) else 0)) < 0:
+                room -= len(content) if isinstance(content, bytes) else 0
+                if room < 0:
                     raise _refuse_large(path, member.name, group)
                 is_repeated = name in group.members
                 group.members[name] = ValueError(f"it has two .{name}") if is_repeated else content
     except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-        yield refuse(
+        yield mark_skippable(
+            path,
             f"{path} is not a complete tar file: {describe_exception(error)}. The rest of it "
             "cannot be read.",
             "Copy it again, or pass {skip} to keep the samples before the damage.",
-            SkippableError,
         )
     if group:
         yield group

@@ -62,7 +62,7 @@ def _parse_float(cell: str) -> float:
 
 
 def choose_labels(
-    table: TableFile, columns: list[str], separator: str | None, known: Collection[str]
+    table: TableFile, columns: list[str], separator: str | None, known: Collection[str] = ()
 ) -> Labels:
     """`known` has other splits' class names, as all of this split's may look like numbers."""
     for name, row in () if table.has_quoting else table:

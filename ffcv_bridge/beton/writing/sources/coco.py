@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ffcv_bridge.beton.writing.records import Sample, Source, fetch
+from ffcv_bridge.beton.writing.records import Record, Sample, Source, Unreadable, fetch
 from ffcv_bridge.beton.writing.sources.files import ImageFinder, check_folder
 from ffcv_bridge.beton.writing.sources.members import parse_json
 from ffcv_bridge.utils.errors import describe_exception
@@ -22,13 +22,12 @@ def open_coco(path: Path, images: ImageFinder, masks: Path | None) -> Source:
         if not isinstance(coco, dict):
             raise TypeError(f"it holds a {type(coco).__name__}")
         entries = sorted(_get_list(coco, "images"), key=lambda entry: entry["id"])
-        files = [entry.get("file_name") or entry.get("coco_url") for entry in entries]
-        if not all(isinstance(file, str) for file in files):
+        files = [entry.get("file_name") or entry.get("coco_url", "") for entry in entries]
+        if not all(file and isinstance(file, str) for file in files):
             raise KeyError("file_name")
         targets, notes = _group_annotations(coco, entries, path)
-        names = {
-            category["id"]: str(category["name"]) for category in _get_list(coco, "categories", [])
-        }
+        categories = _get_list(coco, "categories", [])
+        names = {category["id"]: str(category["name"]) for category in categories}
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path} is not in COCO's format: {describe_exception(error)}. It needs a list of "
@@ -43,7 +42,7 @@ def open_coco(path: Path, images: ImageFinder, masks: Path | None) -> Source:
         raise ValueError(f"--masks is for panoptic annotations, unlike {path}. Leave it out.")
     mask_finder = ImageFinder(masks) if masks else None
 
-    def read(entry: _Entry, file: Any) -> dict[str, object]:
+    def read(entry: _Entry, file: str) -> Record:
         target = targets[_to_key(entry["id"])]
         record = entry | {"image": images.find(file), "target": target, "image_id": entry["id"]}
         if not mask_finder:
@@ -53,11 +52,13 @@ def open_coco(path: Path, images: ImageFinder, masks: Path | None) -> Source:
         mask = mask_finder.find(target[0]["file_name"])
         return record | {"mask": mask, "target": target[0]["segments_info"]}
 
-    def make_sample(entry: _Entry, file: object) -> Sample:
+    def make_sample(entry: _Entry, file: str) -> Sample | Unreadable:
         sample = fetch(f"Image {entry['id']!r} of {path}", read, entry, file)
         sides = str(entry.get("width")), str(entry.get("height"))
         size = tuple(int(float(side)) for side in sides if side.replace(".", "", 1).isdecimal())
-        return replace(sample, stated_size=size) if len(size) == 2 and all(size) else sample
+        if isinstance(sample, Sample) and len(size) == 2 and all(size):
+            return replace(sample, stated_size=size)
+        return sample
 
     classes = None
     if not all(isinstance(key, int) and 0 <= key <= _MAX_CATEGORY_ID for key in names):

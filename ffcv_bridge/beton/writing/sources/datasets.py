@@ -4,9 +4,8 @@ import bisect
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +13,35 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from ffcv_bridge.beton.reading.images import open_image, restore_sixteen_bits
-from ffcv_bridge.beton.writing.records import Sample, Source, check_regular_file, fetch
+from ffcv_bridge.beton.writing.naming import name_values
+from ffcv_bridge.beton.writing.records import (
+    Record,
+    Sample,
+    Source,
+    Unreadable,
+    check_regular_file,
+    fetch,
+)
 from ffcv_bridge.beton.writing.sources.folders import doubt_classes, find_train_folder
 from ffcv_bridge.compiler.ir.samples import defer, materialize
 from ffcv_bridge.lazy.entry import read_keeping_files
 from ffcv_bridge.lazy.nodes import Node
 from ffcv_bridge.utils.trees import copy_sample, map_leaves
 
+_Fields = Sequence[str] | None
 
-def open_dataset(dataset: object) -> Source:
+
+def open_dataset(dataset: object, fields: _Fields) -> Source:
+    is_indexed = hasattr(dataset, "__getitem__")
+    if not (is_indexed or isinstance(dataset, Iterable)):
+        raise ValueError(
+            f"Cannot write a {type(dataset).__name__}. Pass a folder, a Dataset or an iterable."
+        )
     count = len(dataset) if isinstance(dataset, Sized) else None
-    if count is None or not hasattr(dataset, "__getitem__") or isinstance(dataset, IterableDataset):
-        samples = _iterate(dataset)
+    if count is None or not is_indexed or isinstance(dataset, IterableDataset):
+        samples = _iterate(dataset, fields)
     else:
-        samples = (_fetch_sample(dataset, index) for index in range(count))
+        samples = (_fetch_sample(dataset, index, fields) for index in range(count))
     parts = list(_list_parts(dataset))
     source = Source(
         samples,
@@ -47,38 +61,40 @@ def open_dataset(dataset: object) -> Source:
     )
 
 
-def _fetch_sample(source: Any, index: int) -> Sample:
+def _fetch_sample(dataset: Any, index: int, fields: _Fields) -> Sample | Unreadable:
     """Give the path of an `ImageFolder`'s file where possible, so that a JPEG keeps its bytes."""
-    folder, row = _locate(source, index)
+    folder, row = _locate(dataset, index)
     is_folder = type(folder) is _get_torchvision_class("ImageFolder")
     if is_folder and _has_default_loading(folder) and 0 <= row < len(folder):
         path, label = folder.samples[row]
-        return Sample(str(path), (Path(path), label))
+        return Sample(str(path), name_values(str(path), (Path(path), label), fields))
 
-    def read() -> object:
+    def read(name: str) -> Record:
         # A subclass may list names that are not paths.
         if (path := _find_path(folder, row)) and os.path.exists(path):
             check_regular_file(path)
-        return read_keeping_files(lambda: _copy(source[index]))
+        return _copy(name, read_keeping_files(lambda: dataset[index]), fields)
 
-    return fetch(f"Sample {index}", read)
-
-
-def _iterate(source: object) -> Iterator[Sample]:
-    if not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
-        raise ValueError(
-            f"Cannot write a {type(source).__name__}. Pass a folder, a Dataset or an iterable."
-        )
-    return _read_in_order(iter(source))
+    return fetch(f"Sample {index}", read, f"Sample {index}")
 
 
-def _read_in_order(records: Iterator[object]) -> Iterator[Sample]:
+def _iterate(source: Any, fields: _Fields) -> Iterator[Sample | Unreadable]:
+    """An iterator cannot go on after an exception, so `on_error` does not apply to its own."""
+    records = iter(source)
     for index in itertools.count():
         try:
-            record = read_keeping_files(records.__next__)
+            values = read_keeping_files(records.__next__)
         except StopIteration:
             return
-        yield fetch(f"Sample {index}", read_keeping_files, partial(_copy, record))
+        yield fetch(f"Sample {index}", _copy, f"Sample {index}", values, fields)
+
+
+def _copy(sample: str, values: object, fields: _Fields) -> Record:
+    """Return a record of copies, as their source may reuse a buffer or an open file."""
+    values = dict(values) if isinstance(values, Mapping) else values
+    values = list(values) if isinstance(values, tuple) else values
+    copies = read_keeping_files(lambda: map_leaves(_copy_leaf, values))
+    return name_values(sample, copies, fields)
 
 
 def _get_torchvision_class(name: str) -> Any:
@@ -129,12 +145,6 @@ def _has_default_loading(folder: Any) -> bool:
     default = sys.modules["torchvision.datasets.folder"].default_loader
     is_plain = getattr(folder, "loader", None) is default
     return is_plain and folder.transform is None and folder.target_transform is None
-
-
-def _copy(record: object) -> object:
-    """Copy a record: its source may reuse a buffer or an open file for the next one."""
-    record = dict(record) if isinstance(record, Mapping) else record
-    return map_leaves(_copy_leaf, list(record) if isinstance(record, tuple) else record)
 
 
 def _copy_leaf(value: object) -> object:

@@ -39,9 +39,9 @@ def scan(folder: Path) -> tuple[list[str], list[str]]:
     return sorted(folders), sorted(images)
 
 
-def walk(top: Path, *ancestors: Path) -> Iterator[Path]:
+def walk(top: Path, avoiding: Path | None = None) -> Iterator[Path]:
     """Yield image paths in `ImageFolder`'s order, which sorts folders by their full path."""
-    for folder in sorted(_list_folders(top, {path.resolve() for path in ancestors}), key=str):
+    for folder in sorted(_list_folders(top, {avoiding.resolve()} if avoiding else set()), key=str):
         yield from (folder / name for name in scan(folder)[1])
 
 
@@ -65,6 +65,8 @@ class ImageFinder:
         self._claims: dict[Path, str] = {}  # The listed name that each search found a file for.
 
     def find(self, listed: str) -> Path:
+        if not listed:
+            raise FileNotFoundError("the name of its image is empty")
         listed = listed.replace("\\", "/")
         if os.path.isfile(path := self._root / listed):
             return path

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from ffcv_bridge.beton.writing.records import (
     SHARD_SUFFIXES,
-    Sample,
-    SkippableError,
+    Record,
     Source,
     Split,
     check_regular_file,
     compose_accents,
     fetch,
+    mark_skippable,
     refuse,
 )
 from ffcv_bridge.beton.writing.sources.files import check_folder, scan, walk
@@ -34,23 +34,28 @@ def open_class_folders(root: Path, fields: Sequence[str] | None) -> Source:
 
     def list_images() -> Iterator[tuple[Path, int]]:
         for label, name in enumerate(classes):
-            yield from ((path, label) for path in walk(root / name, root))
+            yield from ((path, label) for path in walk(root / name, avoiding=root))
 
-    images = list_images()
-    strays = [_refuse_stray(root / name) for name in loose]
-    has_classes = bool(count := sum(1 for _ in list_images()))
-    if not has_classes:
-        _check_not_empty(root, loose)
+    count = sum(1 for _ in list_images())
+    has_classes = count > 0
+    if has_classes:
+        images = list_images()
+        remedy = "Move it into one, or pass {skip} to leave such images out."
+        paths = (root / name for name in loose)
+        strays = [mark_skippable(path, f"{path} is in no class folder.", remedy) for path in paths]
+    elif loose:
         images = ((root / name, 0) for name in loose)
         count = len(loose)
         classes = [root.resolve().name]
         strays = []
+    else:
+        raise _refuse_empty(root)
     head = list(islice(images, _SURVEYED_IMAGES))
     sidecars = _find_sidecars([path for path, _ in head], fields)
     is_labelled = has_classes or not sidecars or "label" in (fields or ())
 
-    def read(path: Path, label: int) -> dict[str, object]:
-        record: dict[str, object] = {"image": path}
+    def read(path: Path, label: int) -> Record:
+        record: Record = {"image": path}
         if is_labelled:
             record["label"] = label
         for name, kind in sidecars.items():
@@ -111,20 +116,14 @@ def _doubt_images(images: list[tuple[Path, int]]) -> Error | None:
     return None
 
 
-def _refuse_stray(path: Path) -> Sample:
-    remedy = "Move it into one, or pass {skip} to leave such images out."
-    return Sample(str(path), refuse(f"{path} is in no class folder.", remedy, SkippableError))
-
-
-def _check_not_empty(root: Path, images: list[str]) -> None:
-    if images:
-        return
-    if shard := next((suffix for suffix in SHARD_SUFFIXES if any(root.glob(f"*{suffix}"))), None):
-        raise ValueError(
-            f"There is no image in {root}, but there are tar files. Name them all, as in "
-            f"`ffcv-bridge write {root}/*{shard} OUT.beton`."
-        )
-    raise ValueError(f"There is no image in {root}. Pass a folder with a subfolder per class.")
+def _refuse_empty(root: Path) -> ValueError:
+    for suffix in SHARD_SUFFIXES:
+        if any(root.glob(f"*{suffix}")):
+            return ValueError(
+                f"There is no image in {root}, but there are tar files. Name them all, as in "
+                f"`ffcv-bridge write {root}/*{suffix} OUT.beton`."
+            )
+    return ValueError(f"There is no image in {root}. Pass a folder with a subfolder per class.")
 
 
 def _find_sidecars(images: list[Path], fields: Sequence[str] | None) -> dict[str, str]:

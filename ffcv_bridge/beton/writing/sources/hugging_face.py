@@ -3,10 +3,9 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
-from ffcv_bridge.beton.writing.records import Sample, Source, Text, fetch
+from ffcv_bridge.beton.writing.records import Record, Sample, Source, Text, fetch
 from ffcv_bridge.beton.writing.sources.datasets import open_dataset
 
 
@@ -19,9 +18,8 @@ def open_hugging_face(dataset: Any, fields: Sequence[str] | None) -> Source:
     library = sys.modules["datasets"]
     if isinstance(dataset, dict):
         raise ValueError(f"The dataset has the splits {list(dataset)}. Pass one of them.")
-    features = {
-        name: feature for name, feature in (dataset.features or {}).items() if _is_in(name, fields)
-    }
+    features = dataset.features or {}
+    features = {name: features[name] for name in features if fields is None or name in fields}
     labels = {
         name: feature.names
         for name, feature in features.items()
@@ -36,21 +34,28 @@ def open_hugging_face(dataset: Any, fields: Sequence[str] | None) -> Source:
     for name in files:
         dataset = dataset.cast_column(name, library.Image(decode=False))
 
-    def convert(name: str, value: object) -> Any:
-        if name in files and isinstance(value, dict):  # A stream's `filter` or `map` decodes them.
-            return value["bytes"] or _read_file(library, value["path"])
-        return Text(value) if isinstance(value, str) and name not in ("image", "mask") else value
+    def convert(name: str, value: object) -> object:
+        if name not in files or not isinstance(value, dict):  # A stream's `map` decodes its files.
+            is_text = isinstance(value, str) and name not in ("image", "mask")
+            return Text(value) if is_text else value
+        if value["bytes"]:
+            return value["bytes"]
+        # The path may lead into an archive.
+        with library.utils.file_utils.xopen(value["path"], "rb") as file:
+            return file.read()
 
-    def read(sample: Sample) -> dict[str, Any]:
-        if isinstance(sample.record, Exception):
-            raise sample.record
-        return {name: convert(name, value) for name, value in sample.record.items()}
+    def read(record: Record) -> Record:
+        return {name: convert(name, value) for name, value in record.items()}
 
-    source = open_dataset(dataset)
+    source = open_dataset(dataset, fields)
+    samples = (
+        fetch(sample.name, read, sample.record) if isinstance(sample, Sample) else sample
+        for sample in source.samples
+    )
     class_field = "label" if "label" in labels else next(iter(labels), "label")
     return replace(
         source,
-        samples=(fetch(sample.name, read, sample) for sample in source.samples),
+        samples=samples,
         classes=labels.get(class_field, source.classes),
         class_field=class_field,
         drops_alpha="image" in files and features["image"].mode == "RGB",
@@ -58,15 +63,6 @@ def open_hugging_face(dataset: Any, fields: Sequence[str] | None) -> Source:
     )
 
 
-def _is_in(name: str, fields: Sequence[str] | None) -> bool:
-    return fields is None or name in fields
-
-
 def _is_as_stored(name: str, feature: Any) -> bool:
     """Whether storing the column's files gives the mode that the column would convert them to."""
     return feature.mode is None or (name, feature.mode) == ("image", "RGB")
-
-
-def _read_file(library: ModuleType, path: str) -> bytes:
-    with library.utils.file_utils.xopen(path, "rb") as file:  # The path may lead into an archive.
-        return file.read()

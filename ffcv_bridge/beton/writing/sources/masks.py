@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ffcv_bridge.beton.writing.records import (
     JPEG_SUFFIXES,
+    Record,
     Source,
     compose_accents,
     fetch,
@@ -22,9 +23,9 @@ def open_mask_folders(images: Path, masks: Path, suffix: str | None) -> Source:
     """`suffix` ends the name of each mask, with or without the extension."""
     check_folder(images, "Pass the folder of the images.")
     check_folder(masks, "Pass the folder of the masks.")
-    photos = list(walk(images, *_list_if_other(masks, images)))
-    files = list(walk(masks, *_list_if_other(images, masks)))
     is_shared = images.samefile(masks)
+    photos = list(walk(images, avoiding=None if is_shared else masks))
+    files = list(walk(masks, avoiding=None if is_shared else images))
     if is_shared and not suffix:
         suffix = _find_shared_suffix(files, masks)
     stems = {path: stem for path in files if (stem := _remove_suffix(path, suffix)) is not None}
@@ -36,7 +37,7 @@ def open_mask_folders(images: Path, masks: Path, suffix: str | None) -> Source:
         by_stem[stem].setdefault(path.parent.relative_to(masks), []).append(path)
     stem_counts = Counter(map(_get_stem, photos))
 
-    def read(photo: Path) -> dict[str, Path]:
+    def read(photo: Path) -> Record:
         stem = _get_stem(photo).removesuffix(image_ending) + mask_ending
         folder = photo.parent.relative_to(images)
         places = by_stem.get(stem, {})
@@ -55,11 +56,6 @@ def open_mask_folders(images: Path, masks: Path, suffix: str | None) -> Source:
     if len(stems) > len(photos):
         notes.append(f"There are {len(stems):,} masks for {len(photos):,} images in {images}.")
     return Source((fetch(str(path), read, path) for path in photos), len(photos), warnings=notes)
-
-
-def _list_if_other(folder: Path, top: Path) -> list[Path]:
-    """Return the folders that a walk of `top` must not enter."""
-    return [] if folder.samefile(top) else [folder]
 
 
 def _get_stem(path: Path) -> str:

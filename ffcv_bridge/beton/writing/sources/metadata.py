@@ -5,7 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ffcv_bridge.beton.writing.records import Sample, SkippableError, Source, Text, fetch, refuse
+from ffcv_bridge.beton.writing.records import (
+    Record,
+    Sample,
+    Source,
+    Text,
+    Unreadable,
+    fetch,
+    mark_skippable,
+    refuse,
+)
 from ffcv_bridge.beton.writing.sources.files import ImageFinder, scan, walk
 from ffcv_bridge.beton.writing.sources.folders import doubt_classes, find_train_folder
 from ffcv_bridge.beton.writing.sources.members import parse_json
@@ -39,16 +48,17 @@ def _is_wanted(path: Path, fields: Sequence[str] | None) -> bool:
 def open_metadata(root: Path, files: list[Path]) -> Source:
     """If the images are in several subfolders and have no `label`, those are their classes."""
     samples = [sample for file in files for sample in read_list(file, ImageFinder(file.parent))]
-    records = [sample.record for sample in samples if isinstance(sample.record, dict)]
+    records = [sample.record for sample in samples if isinstance(sample, Sample)]
     listed = {value for record in records for value in record.values() if isinstance(value, Path)}
-    strays = [_refuse_stray(path, files[0]) for path in walk(root) if path not in listed]
+    remedy = "List it, or pass {skip} to leave such images out."
+    others = (path for path in walk(root) if path not in listed)
+    strays = [mark_skippable(path, f"{files[0]} does not list {path}.", remedy) for path in others]
     # A faulty line comes first, as it may be the reason for a stray.
-    ordered = sorted(samples + strays, key=lambda sample: isinstance(sample.record, dict))
+    ordered = sorted([*samples, *strays], key=lambda sample: isinstance(sample, Sample))
     source = Source(iter(ordered), len(ordered))
     classes = scan(root)[0]
-    numbers = {root / name: number for number, name in enumerate(classes)}
-    parents = (record["image"].parents if "image" in record else () for record in records)
-    labels = [next((numbers[up] for up in chain if up in numbers), None) for chain in parents]
+    numbers = {name: number for number, name in enumerate(classes)}
+    labels = [numbers.get(_find_top_folder(record.get("image"), root)) for record in records]
     if None in labels or len(set(labels)) < 2:
         return source
     source = replace(source, class_error=doubt_classes(classes))
@@ -59,12 +69,13 @@ def open_metadata(root: Path, files: list[Path]) -> Source:
     return replace(source, classes=classes, train_split=find_train_folder(root))
 
 
-def _refuse_stray(image: Path, file: Path) -> Sample:
-    remedy = "List it, or pass {skip} to leave such images out."
-    return Sample(str(image), refuse(f"{file} does not list {image}.", remedy, SkippableError))
+def _find_top_folder(image: object, root: Path) -> str:
+    if isinstance(image, Path) and image.is_relative_to(root):
+        return image.relative_to(root).parts[0]
+    return ""
 
 
-def read_list(path: Path, finder: ImageFinder) -> Iterator[Sample]:
+def read_list(path: Path, finder: ImageFinder) -> Iterator[Sample | Unreadable]:
     """Yield a sample for each line or row. A key `depth_file_name` gives the image `depth`."""
     if path.suffix == ".parquet":
         raise ValueError(
@@ -76,13 +87,14 @@ def read_list(path: Path, finder: ImageFinder) -> Iterator[Sample]:
     else:
         samples = _read_json_lines(path, finder)
     for sample in samples:
-        if isinstance(record := sample.record, dict):
-            record = {key.removesuffix(f"_{_FILE_NAME}"): value for key, value in record.items()}
-        yield replace(sample, record=record)
+        if isinstance(sample, Sample):
+            names = (key.removesuffix(f"_{_FILE_NAME}") for key in sample.record)
+            sample = Sample(sample.name, dict(zip(names, sample.record.values(), strict=True)))
+        yield sample
 
 
-def _read_json_lines(path: Path, finder: ImageFinder) -> Iterator[Sample]:
-    rows: dict[str, dict[str, object]] = {}
+def _read_json_lines(path: Path, finder: ImageFinder) -> Iterator[Sample | Unreadable]:
+    rows: dict[str, Record] = {}
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if line.strip():
@@ -107,14 +119,13 @@ def _read_json_lines(path: Path, finder: ImageFinder) -> Iterator[Sample]:
             return finder.find(str(value))
         return Text(value) if isinstance(value, str) else value
 
-    def read(row: dict[str, object]) -> dict[str, object]:
-        record = {key: convert(key, row.get(key)) for key in keys}
-        return {"image" if key == image else key: value for key, value in record.items()}
+    def read(row: Record) -> Record:
+        return {"image" if key == image else key: convert(key, row.get(key)) for key in keys}
 
     return (fetch(name, read, row) for name, row in rows.items())
 
 
-def _parse_line(name: str, line: bytes) -> dict[str, object]:
+def _parse_line(name: str, line: bytes) -> Record:
     try:
         if not isinstance(row := parse_json(line), dict):
             raise ValueError(f"it is a {type(row).__name__}")

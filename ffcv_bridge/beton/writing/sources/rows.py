@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from ffcv_bridge.beton.writing.records import IMAGE_SUFFIXES, compose_accents, has_image_suffix
 from ffcv_bridge.beton.writing.sources.files import ImageFinder
@@ -16,6 +17,14 @@ _MAX_TITLE_ROWS = 20
 _SPACED = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})|\S+)(?:\s+(.*))?", re.I)
 
 Row = dict[str, str]  # From a column's name to its cell.
+
+
+class _Candidate(NamedTuple):
+    """A row near the top of a table, as one delimiter splits it."""
+
+    delimiter: str
+    number: int
+    cells: list[str]
 
 
 class _QuotingError(ValueError):
@@ -42,10 +51,9 @@ class TableFile:
         self._delimiter, self._header_row, self.titles = self._find_header(needed, unnamed)
         self.has_header = self._header_row > 0
         self.columns = list(map(normalize_title, self.titles))
-        if repeated := [
-            column for column in self.columns if column and self.columns.count(column) > 1
-        ]:
-            raise ValueError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
+        for column in filter(None, self.columns):
+            if self.columns.count(column) > 1:
+                raise ValueError(f"{path} has two columns named {column!r}. Rename one.")
         self._paths = self.columns.index(needed[0])
         try:
             self.count = sum(1 for _ in self)
@@ -120,44 +128,40 @@ class TableFile:
         lines = islice(self._read_lines([]), max(self._header_row - 1, 0), self._header_row)
         return any('"' in line for line in lines)
 
-    def _find_header(
-        self, needed: Sequence[str], unnamed: Sequence[str]
-    ) -> tuple[str, int, list[str]]:
-        """Return the delimiter, the header's row and its cells."""
+    def _find_header(self, needed: Sequence[str], unnamed: Sequence[str]) -> _Candidate:
+        """Return the header. Its number is 0 if the list has none."""
 
-        def rank(cells: list[str]) -> tuple[int, int]:
-            return len(set(needed) & set(map(normalize_title, cells))), sum(map(bool, cells))
+        def list_missing(row: _Candidate) -> list[str]:
+            titles = set(map(normalize_title, row.cells))
+            return [title for title in needed if title not in titles]
 
-        candidates = [
-            (delimiter, number, cells)
+        def rank(row: _Candidate) -> tuple[int, int]:
+            return -len(list_missing(row)), sum(map(bool, row.cells))
+
+        rows = [
+            _Candidate(delimiter, number, cells)
             for delimiter in f"{_DELIMITERS} "
             for number, cells in islice(self._read(delimiter), _MAX_TITLE_ROWS)
+            if any(cells)
         ]
-        delimited = [
-            candidate
-            for candidate in candidates
-            if candidate[0] != " " or rank(candidate[2])[0] == len(needed)
-        ]
-        header = max(delimited, key=lambda candidate: rank(candidate[2]), default=(",", 0, []))
-        titles = list(map(normalize_title, header[2]))
-        if not (missing := [title for title in needed if title not in titles]):
+        delimited = [row for row in rows if row.delimiter != " " or not list_missing(row)]
+        header = max(delimited, key=rank, default=_Candidate(",", 0, []))
+        if not (missing := list_missing(header)):
             return header
-        first = min((number for _, number, cells in candidates if any(cells)), default=0)
-        starts = [
-            candidate for candidate in candidates if candidate[1] == first and any(candidate[2])
-        ]
-        for delimiter, _, cells in sorted(starts, key=lambda candidate: len(candidate[2]) < 2):
+        first = min((row.number for row in rows), default=0)
+        starts = [row for row in rows if row.number == first]
+        for delimiter, _, cells in sorted(starts, key=lambda row: len(row.cells) < 2):
             if needed[0] == "image" and self._finder.has(cells[0]):
                 has_mask = len(cells) > 1 and has_image_suffix(cells[1])
                 usual = ["image", "mask" if has_mask else "label"][: len(cells)]
-                return delimiter, 0, list(unnamed or usual)
+                return _Candidate(delimiter, 0, list(unnamed or usual))
         remedy = "Add a header row, or name the columns with --image-column and --label-column."
-        if any(has_image_suffix(cells[0]) for _, _, cells in starts):
+        titles = map(normalize_title, header.cells)
+        others = [title for title in titles if title and title not in needed]
+        if any(has_image_suffix(row.cells[0]) for row in starts):
             remedy = "Its first line names no image that is here, so check --images."
-        elif needed[0] in titles and (
-            others := [title for title in titles if title and title not in needed]
-        ):
+        elif others and needed[0] not in missing:
             remedy += f" To store a column as it is, pass --field image --field {others[0]}."
         raise ValueError(
-            f"{self.path} has no column {missing[0]!r}, only {header[2]!r:.200}. {remedy}"
+            f"{self.path} has no column {missing[0]!r}, only {header.cells!r:.200}. {remedy}"
         )

@@ -3,7 +3,6 @@
 import os
 import reprlib
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -12,9 +11,11 @@ from ffcv_bridge.beton.reading.images import open_image
 from ffcv_bridge.beton.writing.records import (
     IMAGE_SUFFIXES,
     JPEG_SUFFIXES,
+    Record,
     RecordError,
     Sample,
     Source,
+    Unreadable,
     fetch,
     refuse,
 )
@@ -28,9 +29,11 @@ _UNPACKING = "Unpack it and write the folder. If these fields are meant, name ea
 
 
 class _Found(NamedTuple):
+    """A sample, with its place in the shards."""
+
     path: Path
     key: str
-    sample: Sample
+    sample: Sample | Unreadable
     has_dots: bool = False  # Whether a member's name has more than one.
 
 
@@ -49,26 +52,26 @@ class _Reader:
 
     def read(self, path: Path) -> Iterator[_Found]:
         for group in read_groups(path, self._is_wanted):
-            if isinstance(group, RecordError):
-                yield _Found(path, "", Sample(str(path), group))
+            if isinstance(group, Unreadable):
+                yield _Found(path, "", group)
             elif any(map(_is_image, group.members)) or not _is_document(group):
                 name = f"Sample {group.key} of {path}"
                 sample = fetch(name, self._parse_record, name, group.members)
-                yield _Found(
-                    path, group.key, sample, any("." in member for member in group.members)
-                )
+                has_dots = any("." in extension for extension in group.members)
+                yield _Found(path, group.key, sample, has_dots)
 
     def _is_wanted(self, extension: str) -> bool:
         return not self._fields or _is_image(extension) or _name_field(extension) in self._fields
 
-    def _parse_record(self, sample: str, members: Members) -> dict[str, object]:
+    def _parse_record(self, sample: str, members: Members) -> Record:
         contents = {}
         for extension in sorted(filter(self._is_wanted, members)):
             if isinstance(content := members[extension], Exception):
                 raise content
             contents[extension] = content
         photo = self._choose_photo(sample, contents)
-        record = dict.fromkeys(map(_name_field, members.keys() - contents.keys()), object())
+        # Unread members are listed too, so that an error can say which fields there are.
+        record: Record = dict.fromkeys(map(_name_field, members.keys() - contents.keys()))
         for extension, content in contents.items():
             name = "image" if extension == photo else _name_field(extension)
             if name in record:
@@ -116,13 +119,15 @@ def _name_field(extension: str) -> str:
     return name or _FIELD_NAMES.get(kind, kind)
 
 
-def _check_samples(found: Iterator[_Found], fields: Sequence[str] | None) -> Iterator[Sample]:
+def _check_samples(
+    found: Iterator[_Found], fields: Sequence[str] | None
+) -> Iterator[Sample | Unreadable]:
     """Yield the samples. One that lacks a usual member, or one of `fields`, is unreadable."""
     head = list(islice(found, _SURVEYED_SAMPLES))
-    readable = [found for found in head if isinstance(found.sample.record, dict)]
+    readable = [current for current in head if isinstance(current.sample, Sample)]
+    layouts = [sorted(sample.record) for _, _, sample, _ in head if isinstance(sample, Sample)]
     unlabelled = None  # The first sample, if all are images alone.
     if readable and not fields:
-        layouts = [sorted(found.sample.record) for found in readable]
         fields = max(layouts, key=lambda layout: (layouts.count(layout), len(layout)))
         usual = readable[layouts.index(fields)]
         if "image" not in fields or len(fields) == 1:
@@ -131,16 +136,16 @@ def _check_samples(found: Iterator[_Found], fields: Sequence[str] | None) -> Ite
     searched = None  # Each search reads a shard again, so there is one for each at most.
     for current in chain(head, found):
         path, key, sample, has_dots = current
-        record = sample.record
-        if isinstance(record, dict) and (
-            absent := [field for field in fields or () if field not in record]
-        ):
+        if isinstance(sample, Unreadable):
+            yield sample
+            continue
+        if absent := [field for field in fields or () if field not in sample.record]:
             if path != searched:
                 _check_adjacent(searched := path, key)
-            problem = f"it has no {absent[0]!r}, only {reprlib.repr(list(record))}"
+            problem = f"it has no {absent[0]!r}, only {reprlib.repr(list(sample.record))}"
             error = ValueError(f"{problem}. {CONVENTION}" if has_dots else problem)
-            sample = replace(sample, record=error)
-        elif unlabelled and key:
+            sample = Unreadable(sample.name, error)
+        elif unlabelled:
             unlabelled = unlabelled if path == unlabelled.path else current
             if os.path.dirname(key) != os.path.dirname(unlabelled.key):
                 raise refuse(

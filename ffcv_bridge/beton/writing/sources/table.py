@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from ffcv_bridge.beton.writing.records import Source, Split, fetch, has_image_suffix
+from ffcv_bridge.beton.writing.records import Record, Source, Split, fetch, has_image_suffix
 from ffcv_bridge.beton.writing.sources.cells import (
     Kind,
-    Labels,
     choose_labels,
     choose_parser,
     find_kind,
@@ -37,25 +36,21 @@ def open_table(path: Path, options: TableOptions) -> Source:
     """Records have `image`, `label` if there are label columns, and all the other columns."""
     train = None if options.classes else _find_train_table(path, options)
     table, used = _open(path, options)
-    labels = _choose_labels(table, used[1:], options, train.classes if train else options.classes)
+    known = train.classes if train else options.classes
+    labels = choose_labels(table, used[1:], options.separator, known) if used[1:] else None
     notes = _check_filled(table, used, options.separator)
     taken = ("image", "label") if labels else ("image",)
-    columns = {
-        f"{column}_column" if column in taken else column: column
-        for column in table.columns
-        if column not in used
-    }
-    wanted = {
-        name: column
-        for name, column in columns.items()
-        if column and name in (options.fields or [name])
-    }
+    wanted = {}  # From a field's name to its column.
+    for column in table.columns:
+        name = f"{column}_column" if column in taken else column
+        if column and column not in used and name in (options.fields or [name]):
+            wanted[name] = column
     if missing := [name for name in options.fields or () if name not in (*taken, *wanted)]:
         raise ValueError(f"{path} has no column {missing[0]!r}, only {table.columns!r:.200}.")
     parsers = _choose_parsers(table, wanted.values(), used[0], options, notes)
 
-    def read(row: Row) -> dict[str, object]:
-        record: dict[str, object] = {"image": options.images.find(row[used[0]])}
+    def read(row: Row) -> Record:
+        record: Record = {"image": options.images.find(row[used[0]])}
         if labels:
             record["label"] = labels.read(row)
         return record | {name: parsers[column](row[column]) for name, column in wanted.items()}
@@ -81,12 +76,6 @@ def _open(path: Path, options: TableOptions) -> tuple[TableFile, list[str]]:
     used = list(map(normalize_title, (options.image_column, *options.label_columns)))
     table = TableFile(path, used, options.images, options.fields or ())
     return table, [column for column in used if table.has_header or column in table.columns]
-
-
-def _choose_labels(
-    table: TableFile, columns: list[str], options: TableOptions, known: Sequence[str]
-) -> Labels | None:
-    return choose_labels(table, columns, options.separator, known) if columns else None
 
 
 def _check_filled(table: TableFile, used: list[str], separator: str | None) -> list[str]:
@@ -128,6 +117,6 @@ def _find_train_table(path: Path, options: TableOptions) -> Split | None:
     if options.label_columns and (train := find_train_sibling(path)) and train.is_file():
         with contextlib.suppress(ValueError):  # It may have other columns.
             table, used = _open(train, options)
-            labels = _choose_labels(table, used[1:], options, ())
-            return Split(train, labels.classes) if labels and labels.classes else None
+            if used[1:] and (classes := choose_labels(table, used[1:], options.separator).classes):
+                return Split(train, classes)
     return None
