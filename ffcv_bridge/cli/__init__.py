@@ -34,6 +34,7 @@ Pipeline = Annotated[
     ),
 ]
 Workers = Annotated[int, Option(help="By default, one for each core.", min=0, show_default=False)]
+Picture = Annotated[Path, Option("--picture", "-o", help="Where to save the preview.")]
 Seconds = Annotated[float, Option(help="How long to time each loader.", min=0)]
 
 
@@ -190,9 +191,7 @@ def inspect(
 def preview(
     data: Data,
     pipeline: Pipeline = None,
-    picture: Annotated[Path, Option("--picture", "-o", help="Where to save it.")] = Path(
-        "preview.png"
-    ),
+    picture: Picture = Path("preview.png"),
     samples: Annotated[int, Option(help="Samples to show, one per row.", min=1, max=64)] = 6,
     draws: Annotated[int, Option(help="Random draws for each sample.", min=1, max=32)] = 5,
     seed: Annotated[int, Option(help="Chooses the samples and the draws.", min=0)] = 0,
@@ -244,7 +243,7 @@ def demo(
     folder: Annotated[
         Path | None, Argument(help="A folder of photos. By default, scikit-image's.")
     ] = None,
-    picture: Annotated[Path, Option(help="Where to save the preview.")] = Path("demo.png"),
+    picture: Picture = Path("demo.png"),
     seconds: Seconds = 4.0,
 ) -> None:
     """Run write, bench and preview on some photos and a mixed pipeline."""

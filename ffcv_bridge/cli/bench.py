@@ -1,7 +1,5 @@
 """`ffcv-bridge bench`: compares a pipeline's speed with a DataLoader's, and times each step."""
 
-import statistics
-import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -10,25 +8,26 @@ import numpy as np
 from ffcv_bridge.beton.reading.storage import Storage
 from ffcv_bridge.cli.diagnostics.baseline import Baseline
 from ffcv_bridge.cli.diagnostics.costs import measure_costs
+from ffcv_bridge.cli.diagnostics.rates import (
+    BATCHES_PER_WORKER,
+    limit_workers,
+    measure_rates,
+    print_rates,
+)
 from ffcv_bridge.loader import Loader
-from ffcv_bridge.utils.cores import count_cores
 from ffcv_bridge.utils.errors import PipelineError
 from ffcv_bridge.utils.explanation import PlannedStep, name_field, name_step
 from ffcv_bridge.utils.tables import format_table
 
-_BATCHES = 8  # Per epoch and worker. With fewer, start-up and shutdown would dominate the time.
-_OURS = "ffcv_bridge"
 _BASELINE = "DataLoader"
 
 
 def run_bench(
     path: Path, pipelines: Mapping[str, object], batch_size: int, workers: int, seconds: float
 ) -> None:
-    workers = min(workers or count_cores(), count_cores())
-    order = np.random.default_rng(0).permutation(
-        int(Storage(str(path), {}, os_cache=True).reader.num_samples)
-    )
-    indices = np.resize(order, _BATCHES * workers * batch_size)
+    workers = limit_workers(workers)
+    order = np.random.default_rng(0).permutation(Storage(str(path), {}, os_cache=True).sample_count)
+    indices = np.resize(order, BATCHES_PER_WORKER * workers * batch_size)
     print("Timing each step. The first time, this compiles the kernels...\n", flush=True)
     _print_costs(measure_costs(path, pipelines, indices[:batch_size]))
     loaders: dict[str, Iterable[object]] = {}
@@ -40,13 +39,10 @@ def run_bench(
     except PipelineError as error:
         note = f"A DataLoader cannot run this pipeline: {error.problem}"
     with Loader(path, batch_size, workers, indices=indices, seed=0, pipelines=pipelines) as ours:
-        rates = _measure_rates({_OURS: ours, **loaders}, len(indices), seconds)
+        rates = measure_rates({"ffcv_bridge": ours, **loaders}, workers, seconds)
         notes = [note, *ours.explain().notes]
     print(f"\nImages per second, with {workers} workers and batches of {batch_size}:")
-    for name, rate in rates.items():
-        is_compared = name == _OURS and _BASELINE in rates
-        ratio = f"  ({rate / rates[_BASELINE]:.1f}x)" if is_compared else ""
-        print(f"  {name:<12}{rate:9,.0f}{ratio}")
+    print_rates(rates, batch_size, _BASELINE)
     for line in filter(None, notes):
         print(line)
 
@@ -66,23 +62,3 @@ def _print_costs(costs: list[tuple[PlannedStep, float]]) -> None:
         )
     else:
         print("No step runs in Python.")
-
-
-def _measure_rates(
-    loaders: Mapping[str, Iterable[object]], samples: int, seconds: float
-) -> dict[str, float]:
-    """Return each loader's median rate. After a warm-up, the loaders alternate epoch by epoch."""
-
-    def time_epoch(loader: Iterable[object]) -> float:
-        start = time.perf_counter()
-        for _ in loader:
-            pass
-        return samples / (time.perf_counter() - start)
-
-    for loader in loaders.values():
-        time_epoch(loader)
-    rounds: list[list[float]] = []
-    deadline = time.monotonic() + seconds * len(loaders)
-    while not rounds or time.monotonic() < deadline:
-        rounds.append([time_epoch(loader) for loader in loaders.values()])
-    return dict(zip(loaders, map(statistics.median, zip(*rounds, strict=True)), strict=True))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,21 +16,24 @@ from ffcv_bridge.beton.reading.index import describe_indexing
 from ffcv_bridge.beton.reading.index_format import find_index_file
 from ffcv_bridge.beton.reading.storage import Storage, StoredField
 from ffcv_bridge.beton.reading.values import choose_parser
-from ffcv_bridge.cli.diagnostics.verification import verify
+from ffcv_bridge.loading.plan.probing import DatasetProber
+from ffcv_bridge.loading.runtime.resources import Resources
+from ffcv_bridge.loading.runtime.tasks.decoders import ReadFiles
+from ffcv_bridge.utils.cores import count_cores
 from ffcv_bridge.utils.errors import DataError
 from ffcv_bridge.utils.tables import format_table
 
 _SHOWN_CHARACTERS = 50
+_CHUNK_SIZE = 32  # Samples to verify at a time. Each is fully decoded.
 
 
 def run_inspect(path: Path, reads_all: bool) -> bool:
     """Print a summary of the dataset, and return whether no damage was found."""
     storage = Storage(str(path), {}, os_cache=True).open_index()
-    reader = storage.reader
     fields = list(storage.fields.values())
     size = path.stat().st_size / 1e6
-    page = reader.page_size >> 20
-    print(f"{path}: {reader.num_samples:,} samples, {size:,.1f} MB, pages of {page} MiB")
+    page = storage.reader.page_size >> 20
+    print(f"{path}: {storage.sample_count:,} samples, {size:,.1f} MB, pages of {page} MiB")
     if classes := read_class_names(path):
         print(describe_classes(classes))
     index = find_index_file(path)
@@ -45,17 +49,16 @@ def run_inspect(path: Path, reads_all: bool) -> bool:
     print(f"\n{format_table(('field', 'type', 'size', 'holds'), rows)}\n")
     if reads_all:
         return _verify(storage)
-    if is_damaged := any(
-        field.extents is not None and field.extents.damage.any() for field in fields
-    ):
+    is_damaged = any(field.extents and field.extents.damage.any() for field in fields)
+    if is_damaged:
         print("Some samples have damaged metadata. --verify names them.")
     return not is_damaged
 
 
 def read_class_names(path: Path) -> list[str]:
     """Return the dataset's class names in printable form, or none if they cannot be read."""
-    with contextlib.suppress(OSError, DataError, TypeError):
-        return [_escape(str(name)) for name in read_classes(path) or ()]
+    with contextlib.suppress(OSError, DataError):
+        return [_escape(name) for name in read_classes(path) or ()]
     return []
 
 
@@ -74,10 +77,9 @@ def _describe_size(field: StoredField) -> str:
 
 
 def _describe_range(values: np.ndarray) -> str:
-    low, high = (
-        f"{extreme:g}" if values.dtype.kind == "f" else extreme
-        for extreme in (values.min(), values.max())
-    )
+    """NaN is left out, unless there is nothing else."""
+    extremes = np.fmin.reduce(values), np.fmax.reduce(values)
+    low, high = (f"{extreme:g}" if values.dtype.kind == "f" else extreme for extreme in extremes)
     return f"{low}" if low == high else f"{low} to {high}"
 
 
@@ -108,11 +110,26 @@ def _describe_first(field: StoredField) -> str:
     return f"; first: {text[:_SHOWN_CHARACTERS]}{'...' * (len(text) > _SHOWN_CHARACTERS)}"
 
 
+def _find_damage(storage: Storage) -> Iterator[list[DataError]]:
+    """Read every sample, and yield its errors."""
+    indices = np.arange(storage.sample_count)
+    fields = list(storage.fields.values())
+    parsers = ((field, choose_parser(field)) for field in fields if field.holds_bytes)
+    readers = [ReadFiles(field, parse) for field, parse in parsers if parse]
+    with contextlib.closing(Resources(count_cores(), 0)) as resources:
+        prober = DatasetProber(resources, 1, storage, fields, readers, indices)
+        for start in range(0, len(indices), _CHUNK_SIZE):
+            chunk = indices[start : start + _CHUNK_SIZE]
+            damage = [prober.find_damage(field, chunk) for field in fields]
+            for row in range(len(chunk)):
+                yield [errors[row] for errors in damage if row in errors]
+
+
 def _verify(storage: Storage) -> bool:
-    count = int(storage.reader.num_samples)
+    count = storage.sample_count
     damaged = 0
     is_quiet = not sys.stderr.isatty()
-    for errors in tqdm(verify(storage), total=count, unit=" samples", disable=is_quiet):
+    for errors in tqdm(_find_damage(storage), total=count, unit=" samples", disable=is_quiet):
         damaged += bool(errors)
         for error in errors:
             tqdm.write(error.problem)

@@ -19,10 +19,11 @@ from ffcv_bridge.lazy.datasets import is_dataset
 from ffcv_bridge.loading.steps import Decode, Joint
 from ffcv_bridge.utils.errors import PipelineError, describe_exception
 
+_ROLES = ["mask", "boxes", "labels", "keypoints"]  # A field of such a name joins a `Joint`.
 _SYNTAX_REMEDY = "Write file.py:name or module:name."
 
 
-def load_pipelines(dataset: Path, reference: str) -> dict[str, Any]:
+def load_pipelines(dataset: Path, reference: str) -> dict[str, object]:
     """Return a `pipelines` dict for `file.py:name` or `module:name`."""
     fields = Storage(str(dataset), {}, os_cache=True).fields
     found = _find(reference)
@@ -33,9 +34,7 @@ def load_pipelines(dataset: Path, reference: str) -> dict[str, Any]:
     image = "image" if "image" in fields else next(iter(images or fields))
     steps = {image: [found.image] if isinstance(found, Joint) else found}
     if isinstance(found, Joint):
-        roles: list[str] = [
-            role for role in ("mask", "boxes", "labels", "keypoints") if role in fields
-        ]
+        roles = [role for role in _ROLES if role in fields]
         roles = roles or ["target"] * ("target" in fields)  # It cannot go with other members.
         steps |= {role: [getattr(found, role)] for role in roles}
         steps |= {"label": [found.labels]} if not roles and "label" in fields else {}
@@ -65,10 +64,8 @@ def load_dataset(reference: str) -> object:
 
 def load_custom_fields(options: list[str]) -> dict[str, type]:
     """Return a `custom_fields` dict for options of the form `NAME=module:Class`."""
-    return {
-        name: _find(reference)
-        for name, _, reference in (option.rpartition("=") for option in options)
-    }
+    pairs = (option.rpartition("=") for option in options)
+    return {name: _find(reference) for name, _, reference in pairs}
 
 
 def _find(reference: str) -> Any:
@@ -80,11 +77,7 @@ def _find(reference: str) -> Any:
     with _running_user_code(f"{source} cannot be imported"):
         module = _import(source)
     if not hasattr(module, name):
-        names = [
-            attribute
-            for attribute, value in vars(module).items()
-            if _is_own(attribute, value, module)
-        ]
+        names = [key for key, value in vars(module).items() if _is_own(key, value, module)]
         listed = ", ".join(names[:20]) or "nothing"
         raise PipelineError(f"{source} has no {name}.", remedy=f"It has: {listed}.")
     found = getattr(module, name)
@@ -117,17 +110,15 @@ def _running_user_code(failure: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [
-            frame
-            for frame in frames
-            if frame.filename != __file__ and "importlib" not in frame.filename
-        ]
-        lines = [line for line in lines if "contextlib" not in line.filename]
-        where = f" (line {lines[0].lineno} of {lines[0].filename})" if lines else ""
+        frames = filter(_is_users, traceback.extract_tb(error.__traceback__))
+        where = next((f" (line {frame.lineno} of {frame.filename})" for frame in frames), "")
         raise PipelineError(f"{failure}: {describe_exception(error)}{where}.") from error
     finally:
         sys.argv = arguments
+
+
+def _is_users(frame: traceback.FrameSummary) -> bool:
+    return not any(part in frame.filename for part in (__file__, "importlib", "contextlib"))
 
 
 def _is_own(name: str, value: object, module: ModuleType) -> bool:

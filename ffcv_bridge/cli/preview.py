@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ffcv_bridge.cli.diagnostics.picture import check_picture, draw_sheet
+from ffcv_bridge.cli.diagnostics.picture import check_picture, save_sheet
 from ffcv_bridge.cli.diagnostics.scene import Sample, Scene
 from ffcv_bridge.cli.inspection import read_class_names
 from ffcv_bridge.loader import Loader
@@ -41,8 +41,7 @@ def run_preview(
     titles = ["original"] * len(scene.images)
     views = (len(sheet[0]) - len(titles)) // draws
     titles += [f"draw {number + 1}" for number in range(draws) for _ in range(views)]
-    draw_sheet(titles, [scene.describe_sample(index) for index in indices], sheet).save(picture)
-    print(f"Saved samples {', '.join(map(str, indices))} to {picture}")
+    save_sheet(picture, titles, {index: scene.name_label(index) for index in indices}, sheet)
 
 
 def _list_samples(loader: Loader) -> Iterator[Sample]:

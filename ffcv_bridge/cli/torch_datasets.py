@@ -2,8 +2,6 @@
 
 import itertools
 import random
-import statistics
-import time
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from functools import partial
 from pathlib import Path
@@ -18,40 +16,42 @@ from ffcv_bridge.cli.diagnostics.picture import (
     Statistics,
     Tile,
     check_picture,
-    draw_sheet,
     find_statistics,
+    save_sheet,
     to_uint8_rgb,
+)
+from ffcv_bridge.cli.diagnostics.rates import (
+    BATCHES_PER_WORKER,
+    limit_workers,
+    measure_rates,
+    print_rates,
 )
 from ffcv_bridge.compiler.ir.samples import PLAIN_MODES, find_kind
 from ffcv_bridge.lazy.datasets import compile_dataset, find_original
-from ffcv_bridge.utils.cores import count_cores
 from ffcv_bridge.utils.errors import PipelineError, TransformError, describe_exception
 
-_BATCHES = 8  # For each round and worker. With fewer, those that are made ahead would dominate.
-_AHEAD = 2  # The batches that each worker makes in advance.
 _MAX_SEARCHED = 100_000
 _MIN_IMAGE_SIDE = 8
 
 
 def bench_dataset(source: object, batch_size: int, workers: int, seconds: float) -> None:
-    workers = min(workers or count_cores(), count_cores())
+    workers = limit_workers(workers)
     original = find_original(source.dataset if isinstance(source, DataLoader) else source)
     compiled_dataset = compile_dataset(original)
-    count = _BATCHES * workers
-    make_loader = partial(_make_loader, source, batch_size, workers, count)
+    make_loader = partial(_make_loader, source, batch_size, workers)
     try:
-        plain, again, compiled = map(
-            _read_start, map(make_loader, (original, original, compiled_dataset))
-        )
+        plain = _read_start(make_loader(original))
+        again = _read_start(make_loader(original))
+        compiled = _read_start(make_loader(compiled_dataset))
         print(compiled_dataset.explain(), end="\n\n", flush=True)
-        loaders = [make_loader(original), make_loader(compiled_dataset)]
-        rates = _measure_rates(loaders, count, seconds)
+        loaders = {"plain": make_loader(original), "compiled": make_loader(compiled_dataset)}
+        rates = measure_rates(loaders, workers, seconds)
     except Exception as error:
         raise _blame_dataset(error) from error
-    size = loaders[0].batch_size or getattr(loaders[0].batch_sampler, "batch_size", None)
+    loader = loaders["plain"]
+    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
     print(f"{'Samples' if size else 'Batches'} per second, with {workers} workers:")
-    print(f"  plain     {rates[0] * (size or 1):9,.0f}")
-    print(f"  compiled  {rates[1] * (size or 1):9,.0f}  ({rates[1] / rates[0]:.1f}x)")
+    print_rates(rates, size or 1, "plain")
     if _find_difference(plain, again):
         print("The plain Dataset's batches differ under the same seed, so none can be compared.")
     elif difference := _find_difference(plain, compiled):
@@ -60,10 +60,8 @@ def bench_dataset(source: object, batch_size: int, workers: int, seconds: float)
         print("The same seed gave the same batches.")
 
 
-def _make_loader(
-    source: object, batch_size: int, workers: int, count: int, dataset: Any
-) -> DataLoader[object]:
-    """A map-style Dataset's epoch has `count` batches, unless the loader has a batch sampler."""
+def _make_loader(source: object, batch_size: int, workers: int, dataset: Any) -> DataLoader[object]:
+    """A map-style Dataset's epoch is one round, unless the loader has a batch sampler."""
     options: dict[str, Any] = {"batch_size": batch_size}
     if isinstance(source, DataLoader):
         names = "batch_size", "collate_fn", "worker_init_fn"
@@ -71,7 +69,7 @@ def _make_loader(
     if isinstance(source, DataLoader) and source.batch_size is None and source.batch_sampler:
         options |= {"batch_size": 1, "batch_sampler": source.batch_sampler}
     elif not isinstance(dataset, IterableDataset):
-        samples = count * (options["batch_size"] or 1)
+        samples = BATCHES_PER_WORKER * workers * (options["batch_size"] or 1)
         options["sampler"] = RandomSampler(dataset, num_samples=samples)
     options |= {"persistent_workers": True, "multiprocessing_context": "fork"}
     return DataLoader(dataset, num_workers=workers, **options)
@@ -98,14 +96,15 @@ def _list_values(value: object) -> Iterator[Any]:
         yield from (found.value for found in search(value, _MAX_SEARCHED) if find_kind(found.value))
 
 
+def _to_array(value: object) -> np.ndarray:
+    return np.asarray(value.double() if isinstance(value, torch.Tensor) else value)
+
+
 def _find_difference(expected: list[object], actual: list[object]) -> str | None:
     if len(expected) != len(actual):
         return "the batches hold other numbers of values"
     largest = 0.0
-    for pair in zip(expected, actual, strict=True):
-        one, other = (
-            np.asarray(value.double() if torch.is_tensor(value) else value) for value in pair
-        )
+    for one, other in zip(map(_to_array, expected), map(_to_array, actual), strict=True):
         if one.shape != other.shape:
             return f"a value has the shape {other.shape}, not {one.shape}"
         if one.dtype.kind not in "biuf" and not np.array_equal(one, other):
@@ -115,23 +114,6 @@ def _find_difference(expected: list[object], actual: list[object]) -> str | None
             largest = max(largest, np.abs(gaps).max())
     rounding = "Some kernels round otherwise than their library, by about 1/255 of the range"
     return f"values differ by up to {largest:.3g}. {rounding}" if largest else None
-
-
-def _measure_rates(loaders: list[DataLoader[object]], count: int, seconds: float) -> list[float]:
-    """Return the median batches per second. After a warm-up, the loaders alternate."""
-
-    def time_round(loader: DataLoader[object]) -> float:
-        start = time.perf_counter()
-        batches = sum(1 for _ in itertools.islice(loader, count))
-        rate = batches / (time.perf_counter() - start)
-        time.sleep(_AHEAD * loader.num_workers / rate)  # Until its workers are idle again.
-        return rate
-
-    rounds = [list(map(time_round, loaders))]
-    deadline = time.monotonic() + seconds * len(loaders)
-    while not rounds[1:] or time.monotonic() < deadline:
-        rounds.append(list(map(time_round, loaders)))
-    return list(map(statistics.median, zip(*rounds[1:], strict=True)))
 
 
 def _blame_dataset(error: Exception) -> TransformError:
@@ -159,17 +141,14 @@ def preview_dataset(source: object, picture: Path, rows: int, draws: int, seed: 
             samples = [[dataset[index] for _ in range(draws)] for index in indices]  # type: ignore[index]
     except Exception as error:
         raise _blame_dataset(error) from error
-    normalisation = find_statistics(
-        found.value for found in search(find_original(dataset), _MAX_SEARCHED)
-    )
+    contents = search(find_original(dataset), _MAX_SEARCHED)
+    normalisation = find_statistics(found.value for found in contents)
     sheet = [[list(_make_tiles(sample, normalisation)) for sample in row] for row in samples]
     if not (sheet and sheet[0][0]):
         raise PipelineError("The Dataset's first sample holds no image, array or tensor to show.")
     titles = [f"draw {number}" for number, tiles in enumerate(sheet[0], 1) for _ in tiles]
-    shown = indices[: len(sheet)]
     rows_of_tiles = [list(itertools.chain(*row)) for row in sheet]
-    draw_sheet(titles, [f"sample {index}" for index in shown], rows_of_tiles).save(picture)
-    print(f"Saved samples {', '.join(map(str, shown))} to {picture}")
+    save_sheet(picture, titles, dict.fromkeys(indices[: len(sheet)], ""), rows_of_tiles)
 
 
 def _make_tiles(sample: object, normalisation: Statistics | None) -> Iterator[Tile]:
@@ -179,6 +158,7 @@ def _make_tiles(sample: object, normalisation: Statistics | None) -> Iterator[Ti
             yield Tile(np.array(value.convert("RGB")))
             continue
         value = value[0] if value.ndim == 4 and len(value) else value
-        *channels, short, _ = (1, *sorted(value.shape)) if value.ndim in (2, 3) else (0, 0, 0)
-        if channels[-1] in PLAIN_MODES and short >= _MIN_IMAGE_SIDE:
-            yield Tile(to_uint8_rgb(value, normalisation if channels[-1] > 1 else None))
+        if value.ndim in (2, 3):
+            channels, short_side, _ = sorted((1, *value.shape)[-3:])
+            if channels in PLAIN_MODES and short_side >= _MIN_IMAGE_SIDE:
+                yield Tile(to_uint8_rgb(value, normalisation if channels > 1 else None))

@@ -118,6 +118,21 @@ def test_inspect_shows_what_each_field_holds(run):
         assert expected in shown
 
 
+def test_inspect_gives_the_range_of_the_numbers_that_are_not_missing(run):
+    write([{"age": age} for age in (1, None, 3)], "out.beton")
+
+    assert "1 to 3" in run("inspect", "out.beton")
+
+
+def test_inspect_finds_a_damaged_array_file_without_an_index(run):
+    write([{"boxes": np.ones((count, 4))} for count in (0, 1, 2)], "out.beton")
+    Path("out.beton.index").unlink()
+    before, _, after = Path("out.beton").read_bytes().rpartition(b"NUMPY")
+    Path("out.beton").write_bytes(before + b"?????" + after)
+
+    assert "Sample 2 of" in run("inspect", "out.beton", "--verify", status=1)
+
+
 @pytest.mark.parametrize(
     ("labels", "caption"),
     [
@@ -220,7 +235,7 @@ def test_bench_times_the_transforms_inside_your_own_code(data, run):
     rows = re.findall(r"(\w+) +(compiled|python) +([\d,.]+)", output)
     times = {(name, runs): float(time.replace(",", "")) for name, runs, time in rows}
     inner = ("RandomResizedCrop", "compiled"), ("ToTensor", "compiled"), ("own", "python")
-    assert all(times[each] > 0 for each in inner)
+    assert all(times[row] > 0 for row in inner)
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ ragged = open_photos(T.ToTensor())
 loader = torch.utils.data.DataLoader(ragged, 2, collate_fn=list)
 unseeded = Mapped(range(9), lambda _: os.urandom(8))
 telling = open_photos(lambda image: 0.5 * is_lazy(image.copy()))
-orange = Mapped([(200, 100, 0)], lambda it: (steps(Image.new("RGB", (40, 40), it)), torch.eye(4)))
+orange = Mapped([(200, 100, 0)], lambda rgb: (steps(Image.new("RGB", (40, 40), rgb)), torch.eye(4)))
 numbers = Mapped([1], int)
 
 

@@ -3,7 +3,7 @@
 import io
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,9 +28,7 @@ from ffcv_bridge.loading.plan.infer.decoding import find_value_parser
 from ffcv_bridge.loading.plan.infer.traversal import infer
 from ffcv_bridge.loading.plan.parse.pipelines import parse
 from ffcv_bridge.loading.plan.parse.specs import PipelineSpec
-from ffcv_bridge.loading.runtime.schedule import Stage
 from ffcv_bridge.loading.runtime.tasks.arrange import GetItem
-from ffcv_bridge.loading.runtime.tasks.base import Task
 from ffcv_bridge.loading.runtime.tasks.joint import MatchSizes, Pluck, standardise_masks
 from ffcv_bridge.loading.runtime.tasks.python import CallOnBatch
 from ffcv_bridge.loading.steps import Decode, Views
@@ -43,23 +41,13 @@ _KEPT = "ModuleWrapper", "BytesDecoder"
 _ARRANGING = ("Decoder", "ToTensor", "ToTorchImage", "ToDevice", "Squeeze")
 
 
-def limit_opencv(_: int) -> None:
+def _limit_opencv(_: int) -> None:
     """Disable OpenCV's threads, which would compete with the other DataLoader workers."""
     if opencv := sys.modules.get("cv2"):
         opencv.setNumThreads(0)
 
 
-@dataclass(frozen=True)
-class _OnSample(Task):
-    """Runs a step on one sample. A decoder gets the sample's index as its input."""
-
-    work: Callable[..., Any]
-
-    def run(self, index: int, *inputs: object) -> Any:
-        return self.work(*inputs or [index])
-
-
-class Baseline(Dataset[Any]):
+class Baseline(Dataset[list[object]]):
     """A pipeline without FFCV's operations. Raises `PipelineError` if the rest cannot work."""
 
     def __init__(self, path: Path, pipelines: Mapping[str, object], indices: np.ndarray) -> None:
@@ -68,40 +56,32 @@ class Baseline(Dataset[Any]):
             assert context.storage is not None
             stripped = {name: self._strip_spec(spec) for name, spec in specs.items()}
             graph = infer(parse(stripped, context.storage.fields), replace(context, compile=False))
-        graph = graph.rewrite(
-            lambda step, inputs: Step(
-                step.entry, inputs, _OnSample(self._find_work(step)), step.spec
-            )
-        )
-        self._stage = Stage(graph.steps)
+        self._work = {step: self._find_work(step) for step in graph.steps}
         self._outputs = list_leaves(graph.outputs)
         self._indices = indices
 
     def __len__(self) -> int:
         return len(self._indices)
 
-    def __getitem__(self, position: int) -> list[Any]:
-        values: dict[Step, Any] = {}
-        self._stage.run(self._indices[position], values)
-        return [
-            values[step].tolist()
-            if step.spec.output.is_ragged
-            else map_leaves(_to_array, values[step])
-            for step in self._outputs
-        ]
+    def __getitem__(self, position: int) -> list[object]:
+        values: dict[Step, object] = {}
+        for step, work in self._work.items():
+            inputs = [values[source] for source in step.inputs]
+            values[step] = work(*inputs) if inputs else work(self._indices[position])
+        return [_prepare_for_collation(step, values[step]) for step in self._outputs]
 
-    def make_loader(self, batch_size: int, workers: int) -> DataLoader[object]:
+    def make_loader(self, batch_size: int, workers: int) -> DataLoader[list[object]]:
         return DataLoader(
             self,
             batch_size,
             num_workers=workers,
             collate_fn=self._collate,
             persistent_workers=True,
-            worker_init_fn=limit_opencv,
+            worker_init_fn=_limit_opencv,
             multiprocessing_context="fork",
         )
 
-    def _collate(self, samples: list[list[object]]) -> list[Any]:
+    def _collate(self, samples: list[list[object]]) -> list[object]:
         parts = zip(self._outputs, zip(*samples, strict=True), strict=True)
         return [part if step.spec.output.is_ragged else _stack(part) for step, part in parts]
 
@@ -111,7 +91,7 @@ class Baseline(Dataset[Any]):
         return PipelineSpec(spec.source, None, self._strip([spec.decoder, *spec.transforms]))
 
     def _strip(self, items: object) -> list[object]:
-        kept = []
+        kept: list[object] = []
         for item in items if isinstance(items, list | tuple) else [items]:
             name = name_operation(item) or type(item).__name__
             is_kept = isinstance(item, WrappedTransform) or extends_ffcv(type(item), *_KEPT)
@@ -119,13 +99,14 @@ class Baseline(Dataset[Any]):
                 raise PipelineError(f"a DataLoader has no {name}.")
             if is_operation(item) and not is_kept:
                 self.left_out += [] if name.endswith(_ARRANGING) else [name]
+            elif isinstance(item, Views):
+                kept.append(Views(*map(self._strip, item.views)))
             elif item is not None:
-                kept.append(
-                    Views(*map(self._strip, item.views)) if isinstance(item, Views) else item
-                )
+                kept.append(item)
         return kept
 
     def _find_work(self, step: Step) -> Callable[..., object]:
+        """Return what the step does to one sample. A decoder takes the sample's index."""
         task = step.action
         if not step.inputs:
             stored = step.entry.stored
@@ -144,7 +125,7 @@ class Baseline(Dataset[Any]):
         return lambda *parts: parts if len(parts) > 1 else parts[0]
 
 
-def _read(field: StoredField, decoder: object, index: int) -> Any:
+def _read(field: StoredField, decoder: object, index: int) -> object:
     """Read one sample as a typical Dataset would."""
     if field.extents is None:
         number = field.metadata[index : index + 1].copy()
@@ -170,5 +151,7 @@ def _stack(samples: tuple[object, ...]) -> object:
         return list(samples)
 
 
-def _to_array(leaf: object) -> object:
-    return np.array(leaf) if isinstance(leaf, Image.Image) else leaf
+def _prepare_for_collation(step: Step, value: Any) -> object:
+    if step.spec.output.is_ragged:
+        return value.tolist()
+    return map_leaves(lambda leaf: np.array(leaf) if isinstance(leaf, Image.Image) else leaf, value)

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -36,7 +35,7 @@ class _Timed(Task):
     task: Task
     seconds: list[float]
 
-    def run(self, batch: InFlightBatch, *inputs: object) -> Any:
+    def run(self, batch: InFlightBatch, *inputs: object) -> object:
         start = time.perf_counter()
         result = batch.resolve(self.task.run(batch, *inputs))
         self.seconds.append(time.perf_counter() - start)

@@ -1,11 +1,11 @@
 """Draws samples, with their masks, boxes and keypoints, in a grid for `preview`."""
 
 import colorsys
+import itertools
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -25,7 +25,7 @@ class Tile:
     pixels: np.ndarray  # uint8 RGB, HWC.
     masks: list[np.ndarray] = field(default_factory=list)
     boxes: Sequence[Sequence[float]] = ()  # x1, y1, x2, y2 in pixels.
-    labels: Sequence[Any] = ()
+    labels: Sequence[object] = ()
     keypoints: Sequence[Sequence[float]] = ()
 
 
@@ -68,38 +68,34 @@ def to_uint8_rgb(sample: object, statistics: Statistics | None) -> np.ndarray:
     return np.rint(values).clip(0, 255).astype(np.uint8)
 
 
-def find_colour(number: int) -> tuple[int, ...]:
-    return tuple(
-        round(255 * channel) for channel in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.9, 1)
-    )
+def _find_colour(number: int) -> np.ndarray:
+    return np.rint(255 * np.array(colorsys.hsv_to_rgb(number * 0.618 % 1, 0.9, 1)))
 
 
 def to_ascii(text: str) -> str:
     """Drop accents, and put ? for other characters that Pillow's built-in font lacks."""
-    letters = (
-        character
-        for character in unicodedata.normalize("NFKD", text)
-        if not unicodedata.combining(character)
-    )
+    decomposed = unicodedata.normalize("NFKD", text)
+    letters = itertools.filterfalse(unicodedata.combining, decomposed)
     return "".join(letters).encode("ascii", "replace").decode()
 
 
-def draw_sheet(
-    titles: Sequence[str], captions: Sequence[str], rows: Sequence[Sequence[Tile]]
-) -> Image.Image:
-    """Draw a title above each column, and a caption below each row."""
+def save_sheet(
+    picture: Path, titles: Sequence[str], labels: Mapping[int, str], rows: Sequence[Sequence[Tile]]
+) -> None:
+    """Draw a title above each column, and below each row its sample's index and label."""
     width = SIDE + GAP
     height = SIDE + HEADER
     sheet = Image.new("RGB", (len(titles) * width + GAP, len(rows) * height + HEADER), "white")
     pen = ImageDraw.Draw(sheet)
     for column, title in enumerate(titles):
         pen.text((GAP + column * width, 3), title, "black")
-    for row, (caption, tiles) in enumerate(zip(captions, rows, strict=True)):
+    for row, ((index, label), tiles) in enumerate(zip(labels.items(), rows, strict=True)):
         top = HEADER + row * height
-        pen.text((GAP, top + SIDE + 1), caption, "black")
+        pen.text((GAP, top + SIDE + 1), f"sample {index}: {label}".removesuffix(": "), "black")
         for column, tile in enumerate(tiles):
             sheet.paste(_draw_tile(tile), (GAP + column * width, top))
-    return sheet
+    sheet.save(picture)
+    print(f"Saved samples {', '.join(map(str, labels))} to {picture}")
 
 
 def _draw_tile(tile: Tile) -> Image.Image:
@@ -108,7 +104,7 @@ def _draw_tile(tile: Tile) -> Image.Image:
         classes = mask[..., 0] if mask.shape[2] == 1 else (mask.argmax(2) + 1) * mask.any(2)
         for value in np.unique(classes[classes != 0]):
             area = classes == value
-            pixels[area] = (pixels[area] + np.array(find_colour(value))) // 2
+            pixels[area] = (pixels[area] + _find_colour(value)) // 2
     scale = SIDE / max(pixels.shape[:2])
     size = max(round(pixels.shape[1] * scale), 1), max(round(pixels.shape[0] * scale), 1)
     image = Image.fromarray(pixels).resize(size, Image.Resampling.NEAREST if scale > 1 else None)

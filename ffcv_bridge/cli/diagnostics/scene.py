@@ -40,7 +40,7 @@ class Scene:
     def __init__(self, path: Path, pipelines: Mapping[str, object], classes: Sequence[str]) -> None:
         storage = Storage(str(path), {}, os_cache=True)
         specs = list_specs(pipelines, storage.fields)
-        self.sample_count = int(storage.reader.num_samples)
+        self.sample_count = storage.sample_count
         self._storage = storage
         self._specs = specs
         self._classes = dict(enumerate(classes))
@@ -53,15 +53,14 @@ class Scene:
             if isinstance(item, Member)
         }
         if not any(member.role in POINTS for member in self._members.values()):
-            self._members = {
-                n: member for n, member in self._members.items() if member.role != "labels"
-            }
+            members = self._members.items()  # Labels are drawn only beside boxes or keypoints.
+            self._members = {name: member for name, member in members if member.role != "labels"}
         self.images = [name for name in specs if self._find_role(name) == "image"]
         if not self.images:
             raise ValueError("The pipeline yields no image. Give it a field that holds images.")
 
-    def describe_sample(self, index: int) -> str:
-        """Return the sample's index, with its label or its class names."""
+    def name_label(self, index: int) -> str:
+        """Return a sample's label or its class names, if it has any."""
         field = self._storage.fields.get("label")
         labels = []
         if field is not None and holds_numbers(field):
@@ -69,11 +68,11 @@ class Scene:
         elif field is not None and field.format.shape == (len(self._classes),):
             flags = np.frombuffer(field.read_bytes(index), field.format.dtype)
             labels = np.flatnonzero(flags > 0).tolist()
-        return f"sample {index}: {', '.join(self._name_classes(labels))}".removesuffix(": ")
+        return ", ".join(self._name_classes(labels))
 
     def list_original_pipelines(self) -> dict[str, object]:
         """Return pipelines that only decode images, and stop other fields at their Joint."""
-        pipelines: dict[str, Any] = dict.fromkeys(self._storage.fields)
+        pipelines: dict[str, object] = dict.fromkeys(self._storage.fields)
         identity = self._make_identity_joint()
         for name, spec in self._specs.items():
             role = self._find_role(name)
@@ -113,10 +112,9 @@ class Scene:
         source = self._specs[name].source
         if isinstance(source, str):
             return source
-        holders = (
-            n for n, spec in self._specs.items() if source in (spec.decoder, *spec.transforms)
-        )
-        return self._find_source(next(holders))
+        specs = self._specs.items()
+        holder = next(key for key, spec in specs if source in (spec.decoder, *spec.transforms))
+        return self._find_source(holder)
 
     def _find_role(self, name: str) -> str | None:
         if name in self._members:
