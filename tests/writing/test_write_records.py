@@ -160,6 +160,14 @@ def test_none_among_numbers_is_nan(path, values):
     assert write_index(path).path.read_bytes() == index
 
 
+def test_the_file_does_not_depend_on_the_number_of_threads(path):
+    def write_with(workers):
+        write([{"a": value, "b": "text"} for value in [None] * 40 + [1]], path, num_workers=workers)
+        return path.read_bytes()
+
+    assert write_with(1) == write_with(16)
+
+
 @pytest.mark.parametrize(
     ("labels", "numbers", "classes"),
     [

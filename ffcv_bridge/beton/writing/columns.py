@@ -146,8 +146,9 @@ class FileNames(Json):
 class Numbers(Column):
     """Integers, until a float is admitted. None becomes NaN."""
 
-    def __init__(self, name: str, has_floats: bool = False) -> None:
-        self.field = FieldFormat(FieldType.FloatField if has_floats else FieldType.IntField)
+    field = FieldFormat(FieldType.IntField)
+
+    def __init__(self, name: str) -> None:
         self._name = name
         self._largest = 0
 
@@ -169,8 +170,17 @@ class Numbers(Column):
         return cell
 
     def resolve(self, placed: Placed) -> tuple[object, Placed]:
-        # A None before the first number was admitted as JSON, and its content is not needed.
         return math.nan if placed.note is None else placed.note, placed._replace(entry=b"")
+
+
+class NumbersAfterNone(Numbers):
+    """Replaces a `Json` column that has had only None, whose contents stay in the file unused."""
+
+    field = FieldFormat(FieldType.FloatField)
+
+    def encode(self, value: object) -> Cell:
+        # Other threads may still use the old column, and the file must not depend on their timing.
+        return Json().encode(None) if value is None else super().encode(value)
 
 
 class IntegerLabels(Numbers):
@@ -288,7 +298,7 @@ def decide_after_none(
             with name_faults(sample, name):
                 column = _choose_column(name, sample.record, encoder)
                 if type(column) is Numbers:
-                    columns[name] = Numbers(name, has_floats=True)
+                    columns[name] = NumbersAfterNone(name)
                 elif not isinstance(column, Json):
                     raise Mismatch(
                         f"{first.name} has None there, which such a field cannot hold. Give that "
