@@ -91,6 +91,18 @@ def test_stock_ffcv_reads_every_field(everything):
     assert values["blob"][5].tolist() == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.slow
+def test_stock_ffcv_reads_arrays_of_types_that_numba_or_torch_lacks(path):
+    halves = np.float16([0.1, 65504, -6e-8])
+    write([{"half": halves, "long": halves.astype(np.longdouble)}] * 2, path)
+    assert list_types(path) == {"half": "NDArray", "long": "Bytes"}
+    assert read_values(path, "half")[0].dtype == np.float32  # Or else FFCV would hang below.
+
+    ((loaded, _),) = ffcv.Loader(str(path), 2, 1)
+
+    assert loaded.tolist() == [halves.tolist()] * 2
+
+
 @pytest.mark.parametrize(
     "mode", ["1", "L", "LA", "P", "PA", "RGB", "RGBA", "CMYK", "LAB", "I", "I;16", "I;16B", "F"]
 )

@@ -44,6 +44,9 @@ from ffcv_bridge.beton.writing.records import (
 from ffcv_bridge.compiler.ir.samples import to_array
 from ffcv_bridge.utils.errors import describe_exception
 
+# Those that stock FFCV loads from an `NDArrayField`. It warns whenever it opens one of uint16.
+_DENSE_DTYPES = list(map(np.dtype, ("?", "u1", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8")))
+
 
 class Cell(NamedTuple):
     """One encoded value."""
@@ -221,19 +224,16 @@ class Arrays(Column):
     """Stores .npy files. If shape and dtype never vary, the field is their data without headers."""
 
     def __init__(self, first: object) -> None:
-        array = to_numpy(first)
-        dtype = array.dtype
+        array = _widen_half(to_numpy(first))
         self._layout = (array.dtype, array.shape)
-        # FFCV cannot describe an empty axis, and warns whenever it opens a field of uint16.
-        self._may_be_dense = (
-            array.size and dtype.kind in "biuf" and dtype.isnative and dtype != np.uint16
-        )
+        # FFCV cannot describe an empty axis.
+        self._may_be_dense = array.size > 0 and array.dtype in _DENSE_DTYPES
         self.field = FieldFormat(FieldType.BytesField)
         if self._may_be_dense:
             self.field = FieldFormat(FieldType.NDArrayField, *self._layout)
 
     def encode(self, value: object) -> Cell:
-        if not is_array(value) or (array := to_numpy(value)).dtype.hasobject:
+        if not is_array(value) or (array := _widen_half(to_numpy(value))).dtype.hasobject:
             raise Mismatch("The field holds arrays. Make it an array that has no Python objects.")
         if not self._may_be_dense or (array.dtype, array.shape) != self._layout:
             return _hold(_pack(array))
@@ -355,6 +355,11 @@ def to_numpy(value: object) -> np.ndarray:
         raise Mismatch(
             f"NumPy cannot hold it ({describe_exception(error)}). Convert it, as with float()."
         ) from error
+
+
+def _widen_half(array: np.ndarray) -> np.ndarray:
+    """Stock FFCV hangs on a field of float16, which Numba lacks. float32 holds the same values."""
+    return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
 def _is_path(value: object) -> TypeGuard[str | os.PathLike[str]]:
