@@ -20,7 +20,7 @@ from support.stored import read_bytes, read_values
 from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 
-from ffcv_bridge import DataError, Loader, write
+from ffcv_bridge import DataError, Dataset, Loader, write
 
 CAT = Image.fromarray(skimage.data.chelsea()[::6, ::6])
 JPEG = encode(np.array(CAT), quality=95)
@@ -339,3 +339,15 @@ def test_misuse_gets_a_clear_error_and_leaves_nothing(tmp_path, source, options,
 def test_only_a_dataset_is_replaced(tmp_path):
     with pytest.raises(ValueError, match="not a dataset file name"):
         write([CAT], save(tmp_path / "photo.jpg", JPEG))
+
+
+def test_a_link_shares_the_class_names_of_its_target(tmp_path):
+    target = tmp_path / "target.beton"
+    link = tmp_path / "link.beton"
+    write([(JPEG, "cat")], target)
+    link.symlink_to(target)
+    assert Dataset(link).classes == ["cat"]
+
+    write([(JPEG, "dog")], link)
+
+    assert Dataset(target).classes == Dataset(link).classes == ["dog"]

@@ -1,13 +1,19 @@
 """The list of class names that lies beside a dataset."""
 
 import json
+import os
 from pathlib import Path
 
 from ffcv_bridge.utils.errors import DataError, describe_exception
 
 
 def find_classes_file(dataset: Path) -> Path:
-    return dataset.with_suffix(".classes.json")
+    """Return the list's path. A symbolic link shares its target's, if it has none of its own."""
+    own = dataset.with_suffix(".classes.json")
+    if not dataset.is_symlink() or os.path.exists(own):
+        return own
+    shared = dataset.resolve().with_suffix(".classes.json")
+    return shared if os.path.exists(shared) else own
 
 
 class ClassesFile:
