@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image, ImageOps
 
-from ffcv_bridge.beton.writing.sources.files import check_folder, walk
+from ffcv_bridge.beton.writing.sources.files import check_folder, walk_images
 from ffcv_bridge.beton.writing.write import write
 from ffcv_bridge.cli.bench import run_bench
 from ffcv_bridge.cli.diagnostics.picture import check_picture
@@ -32,7 +32,7 @@ def list_photos(folder: Path | None) -> list[Path | Image.Image]:
     """Return some files from `folder`, or else scikit-image's photos, or else fractals."""
     if folder is not None:
         check_folder(folder, "Pass one with photos.")
-        if not (photos := list(walk(folder))):
+        if not (photos := list(walk_images(folder))):
             raise ValueError(f"There is no image in {folder}. Pass a folder with photos.")
         return [*photos[:: -(-len(photos) // _MAX_PHOTOS)]]
     if _has("skimage"):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ffcv_bridge.cli.diagnostics.picture import check_picture, save_sheet
-from ffcv_bridge.cli.diagnostics.scene import Sample, Scene
+from ffcv_bridge.cli.diagnostics.scene import Outputs, Scene
 from ffcv_bridge.cli.inspection import read_class_names
 from ffcv_bridge.loader import Loader
 from ffcv_bridge.utils.errors import TransformError
@@ -21,7 +21,7 @@ def run_preview(
     scene = Scene(path, pipelines, read_class_names(path))
     indices = np.sort(np.random.default_rng(seed).permutation(scene.sample_count)[:rows])
 
-    def load(pipelines: Mapping[str, object], batch_size: int, epochs: int) -> list[list[Sample]]:
+    def load(pipelines: Mapping[str, object], batch_size: int, epochs: int) -> list[list[Outputs]]:
         with Loader(path, batch_size, indices=indices, seed=seed, pipelines=pipelines) as loader:
             return [list(_list_samples(loader)) for _ in range(epochs)]
 
@@ -44,7 +44,7 @@ def run_preview(
     save_sheet(picture, titles, {index: scene.name_label(index) for index in indices}, sheet)
 
 
-def _list_samples(loader: Loader) -> Iterator[Sample]:
+def _list_samples(loader: Loader) -> Iterator[Outputs]:
     for batch in loader:
         fields = [[value] if isinstance(value, list) else list_leaves(value) for value in batch]
         for row in range(loader.batch_size):

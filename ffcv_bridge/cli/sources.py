@@ -11,7 +11,7 @@ from ffcv_bridge.beton.writing.sources import open_source
 from ffcv_bridge.beton.writing.sources.coco import open_coco
 from ffcv_bridge.beton.writing.sources.files import ImageFinder, check_folder
 from ffcv_bridge.beton.writing.sources.masks import open_mask_folders
-from ffcv_bridge.beton.writing.sources.members import parse_json
+from ffcv_bridge.beton.writing.sources.members import load_json
 from ffcv_bridge.beton.writing.sources.metadata import read_list
 from ffcv_bridge.beton.writing.sources.shards import open_shards
 from ffcv_bridge.beton.writing.sources.table import TableOptions, open_table
@@ -37,7 +37,7 @@ def load_classes(path: Path) -> list[str]:
     """Return the names in a JSON file, or those of a dataset."""
     file = find_classes_file(path) if path.suffix in (".beton", ".ffcv") else path
     try:
-        return check_classes(parse_json(file.read_bytes()))
+        return check_classes(load_json(file.read_bytes()))
     except (FileNotFoundError, ValueError) as error:
         raise ValueError(
             f"There is no JSON list of class names in {file}. Pass --classes a .beton file that "

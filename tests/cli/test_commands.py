@@ -82,8 +82,10 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 def read_tiles(path="preview.png"):
-    sheet, pitch = np.array(Image.open(path)).astype(int), SIDE + GAP
-    tops, lefts = range(HEADER, len(sheet), SIDE + HEADER), range(GAP, sheet.shape[1], pitch)
+    sheet = np.array(Image.open(path)).astype(int)
+    pitch = SIDE + GAP
+    tops = range(HEADER, len(sheet), SIDE + HEADER)
+    lefts = range(GAP, sheet.shape[1], pitch)
     return np.array([[sheet[y : y + SIDE, x : x + SIDE] for x in lefts] for y in tops])
 
 
@@ -108,7 +110,8 @@ def test_write_and_inspect(data, run):
 
 
 def test_inspect_shows_what_each_field_holds(run):
-    image, mask = Image.new("RGB", (5, 4)), Image.new("I;16", (5, 4))
+    image = Image.new("RGB", (5, 4))
+    mask = Image.new("I;16", (5, 4))
     records = [(image, mask, np.ones((n, 4, 5), bool), "Zoë", np.ones(2)) for n in (3, 0)]
     write(records, "out.beton", fields=["image", "mask", "stack", "caption", "pair"])
 

@@ -32,7 +32,8 @@ def load(data, field, steps):
     ],
 )
 def test_a_function_gets_the_stored_axes(data, field, function):
-    arrays, tensors = ARRAYS[field], torch.from_numpy(ARRAYS[field])
+    arrays = ARRAYS[field]
+    tensors = torch.from_numpy(ARRAYS[field])
 
     assert_same(load(data, field, [function]), np.stack([*map(function, arrays)]))
     assert_same(load(data, field, [F.ToTensor(), function]), torch.stack([*map(function, tensors)]))

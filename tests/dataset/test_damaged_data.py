@@ -29,7 +29,8 @@ CUSTOM = {"pair": PairField}
 def open_copy(path, folder):
     """Return a copy of a dataset, with writable views of its parts."""
     copy = str(shutil.copy(path, folder))
-    reader, file = Reader(copy, CUSTOM), np.memmap(copy)
+    reader = Reader(copy, CUSTOM)
+    file = np.memmap(copy)
     start = HeaderType.itemsize + reader.field_descriptors.nbytes
     return SimpleNamespace(
         path=copy,
@@ -173,7 +174,8 @@ def test_any_damage_gives_a_result_or_a_data_error(data, tmp_path, seed):
         dataset = open_copy(data.mixed.path, tmp_path)
         pipelines = {"image": [T.RandomResizedCrop(8), T.ToTensor()]}
     else:
-        dataset, pipelines = open_copy(data.everything, tmp_path), {"pair": None}
+        dataset = open_copy(data.everything, tmp_path)
+        pipelines = {"pair": None}
     parts = [part.view(np.uint8) for part in (dataset.header, dataset.metadata, dataset.table)]
     parts += [find_bytes(dataset, 0)[:700], find_bytes(dataset, 3), find_bytes(dataset, 6)]
     parts += [dataset.file[24:70], dataset.file[3147:3460]]  # Descriptors of an image and an array.
@@ -264,7 +266,8 @@ def test_file_bytes_are_never_taken_for_python_objects(data, tmp_path):
 def test_a_file_that_changes_within_an_epoch_never_gives_other_pixels(
     data, tmp_path, change, on_error
 ):
-    dataset, seen = open_copy(data.paged.path, tmp_path), {}
+    dataset = open_copy(data.paged.path, tmp_path)
+    seen = {}
     batches = iter(make_loader(dataset, [], 2, os_cache=False, on_error=on_error))
     next(batches)
 

@@ -38,7 +38,8 @@ def test_values_arrive_intact(data, kind, os_cache):
 @pytest.mark.parametrize("compile", [True, False])
 @pytest.mark.parametrize("kind", ["grey", "palette", "rgba", DEEP, "floats", "jpeg"])
 def test_transforms_get_what_they_would_in_a_dataset(data, kind, compile):
-    resize, image = T.Resize((13, 40)), open_with_pillow(kind)
+    resize = T.Resize((13, 40))
+    image = open_with_pillow(kind)
 
     resized = load(data, kind, Decode(), resize, compile=compile)
     flipped = load(data, kind, Decode(), A.HorizontalFlip(p=1), compile=compile)

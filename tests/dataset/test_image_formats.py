@@ -17,7 +17,8 @@ from ffcv_bridge.beton.reading.files import parse_image
 from ffcv_bridge.beton.reading.storage import Storage
 
 DEEP = np.random.default_rng(0).integers(1 << 16, size=(9, 14, 4), dtype=np.uint16)
-RGB, GREY = DEEP[..., :3], DEEP[..., 0]
+RGB = DEEP[..., :3]
+GREY = DEEP[..., 0]
 PHOTO = Image.fromarray((RGB >> 8).astype(np.uint8))
 
 
@@ -117,7 +118,8 @@ class PlainFile(ImageFile.ImageFile):
     format = "PLAIN"
 
     def _open(self):
-        self._mode, self._size = "RGB", PHOTO.size
+        self._mode = "RGB"
+        self._size = PHOTO.size
         self.tile = [("raw", (0, 0, *self.size), 5, ("RGB", 0, 1))]
 
 

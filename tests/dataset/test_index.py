@@ -107,7 +107,8 @@ def test_an_index_is_small_and_leaves_the_dataset_alone(original, indexed):
 @pytest.mark.parametrize("kind", ["compiled", "traced", "file"])
 def test_only_the_crops_blocks_are_decoded(tmp_path, kind):
     """The last image's first blocks are overwritten, and the index is forged to hide that."""
-    jpeg, path = encode(make_noise(96, 160), quality=100), tmp_path / "copies.beton"
+    jpeg = encode(make_noise(96, 160), quality=100)
+    path = tmp_path / "copies.beton"
     crop = T.CenterCrop(16)
     if kind == "file":
         samples = [(np.frombuffer(jpeg, np.uint8), 0)] * 24  # More than planning decodes.
@@ -120,8 +121,10 @@ def test_only_the_crops_blocks_are_decoded(tmp_path, kind):
         "file": [Decode("RGB"), crop],
     }
     write_index(path)
-    dataset, content = Dataset(str(path), []), Path(f"{path}.index").read_bytes()
-    expected, (start, stop) = load(dataset, steps[kind]), np.frombuffer(content[-16:], OFFSET)
+    dataset = Dataset(str(path), [])
+    content = Path(f"{path}.index").read_bytes()
+    expected = load(dataset, steps[kind])
+    (start, stop) = np.frombuffer(content[-16:], OFFSET)
 
     first_block = jpeg.index(b"\xff\xda") + 20
     changed = jpeg[:first_block] + bytes(999) + jpeg[first_block + 999 :]
@@ -177,7 +180,8 @@ def test_with_no_index_a_dataset_keeps_its_files_lazy(jpeg_files, monkeypatch):
 
 def test_no_jpeg_is_read_to_its_end_with_an_index(indexed):
     field = Storage(indexed.path, {}, os_cache=True).open_index().fields["image"]
-    storage, indices = Storage(indexed.path, {}, os_cache=True), np.arange(21)
+    storage = Storage(indexed.path, {}, os_cache=True)
+    indices = np.arange(21)
 
     with storage.open_pages(indices, 21, [], None) as pages:
         assert not list(field.find_damage(indices, pages))
@@ -200,7 +204,8 @@ def test_a_changed_byte_that_still_decodes_is_found(indexed, sample, os_cache):
 
 @pytest.mark.parametrize("name", ["array", "blob", "json", "tensor"])
 def test_every_stored_field_has_checksums(tmp_path, name, capsys):
-    path, kinds = tmp_path / "all.beton", {"blob": fields.BytesField(), "json": fields.JSONField()}
+    path = tmp_path / "all.beton"
+    kinds = {"blob": fields.BytesField(), "json": fields.JSONField()}
     kinds["array"] = fields.NDArrayField(np.dtype("f4"), (3,))
     kinds["tensor"] = fields.TorchTensorField(torch.int64, (2,))
     rows = [
@@ -264,7 +269,8 @@ def test_an_index_that_is_no_file_is_set_aside(indexed, make):
 
 
 def test_no_change_to_an_index_gives_a_wrong_pixel_or_an_error(original, indexed):
-    random, content = np.random.default_rng(0), find_index(indexed).read_bytes()
+    random = np.random.default_rng(0)
+    content = find_index(indexed).read_bytes()
     expected = load(original)
     for _ in range(40):
         changed = np.frombuffer(content, np.uint8).copy()

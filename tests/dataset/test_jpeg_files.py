@@ -77,7 +77,8 @@ def is_refused(content):
 
 
 def is_silent_in_ffcv(content, shape=CAT.shape):
-    source, size = np.frombuffer(content, np.uint8), shape[:2]
+    source = np.frombuffer(content, np.uint8)
+    size = shape[:2]
     return imdecode(source, np.empty(shape, np.uint8), *size, *size) == 0
 
 
@@ -141,7 +142,8 @@ def test_an_image_field_refuses_stray_bytes_and_names_the_remedy(tmp_path):
 
 
 def damage_at_random(content, random):
-    data, size = bytearray(content), random.choice([1, 4, 32])
+    data = bytearray(content)
+    size = random.choice([1, 4, 32])
     start = random.integers(content.index(b"\xff\xda") + 14, len(content) - 300)
     junk = random.integers(255, size=size, dtype=np.uint8).tobytes()
     old, new = [(size, junk), (size, bytes(size)), (0, junk), (size, b"")][random.integers(4)]
@@ -276,7 +278,9 @@ def test_the_first_image_of_a_camera_file_with_several_is_checked():
 
 @pytest.mark.parametrize("kind", JPEGS)
 def test_any_header_gives_a_result_or_an_error(kind):
-    random, original, outcomes = np.random.default_rng(0), JPEGS[kind], set()
+    random = np.random.default_rng(0)
+    original = JPEGS[kind]
+    outcomes = set()
     headers = [match.start() for match in re.finditer(rb"\xff[\xc0-\xc4\xda\xdd]", original)]
     for _ in range(100):
         content = bytearray(insert(original, -2, bytes(99)))
@@ -288,7 +292,8 @@ def test_any_header_gives_a_result_or_an_error(kind):
 
 def test_harmless_oddities_are_not_damage(tmp_path):
     """libjpeg warns of both oddities, with codes that differ between libjpeg.so.62 and .so.8."""
-    version, band_end = BASELINE.index(b"JFIF") + 5, BASELINE.index(b"\xff\xda") + 12
+    version = BASELINE.index(b"JFIF") + 5
+    band_end = BASELINE.index(b"\xff\xda") + 12
     files = [BASELINE[:at] + b"\x09" + BASELINE[at + 1 :] for at in (version, band_end)]
 
     _, stored = write_all(tmp_path, files, raw=True)

@@ -42,7 +42,8 @@ def decode(files, **settings):
     copies = [guard_pages.allocate(len(file)) for file in files]
     for copy, content in zip(copies, files, strict=True):
         copy[:] = np.frombuffer(content, np.uint8)
-    addresses, sizes = [copy.ctypes.data for copy in copies], list(map(len, files))
+    addresses = [copy.ctypes.data for copy in copies]
+    sizes = list(map(len, files))
     return png.PngDecoder(**settings).decode(addresses, sizes, guard_pages.allocate)
 
 

@@ -7,7 +7,8 @@ import pytest
 
 from ffcv_bridge.beton.reading.prefetching import Prefetcher
 
-OFFSETS, SIZES = np.arange(64) << 19, np.full(64, 1 << 13)
+OFFSETS = np.arange(64) << 19
+SIZES = np.full(64, 1 << 13)
 
 
 def count_bytes_read():

@@ -150,7 +150,8 @@ def test_wide_values_become_uint8(tmp_path, values):
 
 def test_a_dataset_may_use_one_buffer_for_all_samples(tmp_path):
     class Reusing:
-        classes, buffer = 10, np.zeros((200, 200, 3), np.uint8)
+        classes = 10
+        buffer = np.zeros((200, 200, 3), np.uint8)
 
         def __len__(self):
             return 40
@@ -181,7 +182,8 @@ def test_eight_bits_within_sixteen_are_scaled_and_stray_bytes_do_no_harm(tmp_pat
     ids=range(4),
 )
 def test_an_unreadable_image_stops_the_run_or_is_counted(folder, tmp_path, content):
-    bad, path = folder / "cats/bad.jpg", save(tmp_path / "out/out.beton", b"older")
+    bad = folder / "cats/bad.jpg"
+    path = save(tmp_path / "out/out.beton", b"older")
     save(bad, content)
 
     with pytest.raises(DataError, match=r"cats/bad\.jpg cannot be read"):
@@ -194,10 +196,8 @@ def test_an_unreadable_image_stops_the_run_or_is_counted(folder, tmp_path, conte
 
 
 def test_a_write_that_runs_out_of_space_harms_nothing(folder, tmp_path):
-    path, limits = (
-        save(tmp_path / "out/out.beton", b"older"),
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-    )
+    path = save(tmp_path / "out/out.beton", b"older")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, ((1 << 23) + 5000, limits[1]))
     try:
         with pytest.raises(OSError, match=os.strerror(errno.EFBIG)):
@@ -211,7 +211,8 @@ def test_a_write_that_runs_out_of_space_harms_nothing(folder, tmp_path):
 @pytest.mark.parametrize("count", [1, 5])
 def test_a_failure_of_the_background_sync_is_raised_and_harms_nothing(tmp_path, monkeypatch, count):
     """Linux reports a failed write only once, so all later syncs succeed."""
-    path, failures = save(tmp_path / "out/out.beton", b"older"), [errno.EIO]
+    path = save(tmp_path / "out/out.beton", b"older")
+    failures = [errno.EIO]
 
     def fail_once(descriptor):
         if failures:
@@ -235,7 +236,8 @@ def test_a_jpeg_does_not_borrow_the_quantisation_tables_of_the_one_before(tmp_pa
 
 
 def test_class_folders_keep_their_accents_as_they_are_encoded(tmp_path):
-    names, path = ["e\u0301", "f", "\xe9"], tmp_path / "out.beton"
+    names = ["e\u0301", "f", "\xe9"]
+    path = tmp_path / "out.beton"
     for name in names:
         save(tmp_path / "in" / name / "a.jpg", JPEG)
 
@@ -306,7 +308,8 @@ def test_an_image_folder_keeps_its_bytes_and_its_classes(folder, tmp_path):
 
 
 def test_parts_of_an_image_folder_keep_its_bytes_and_classes(folder, tmp_path):
-    whole, path = ImageFolder(folder), tmp_path / "out.beton"
+    whole = ImageFolder(folder)
+    path = tmp_path / "out.beton"
 
     written = write(Subset(Subset(whole, [9, 0]), torch.tensor([1, 0])) + Subset(whole, [0]), path)
 

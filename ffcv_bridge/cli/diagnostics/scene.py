@@ -29,7 +29,7 @@ from ffcv_bridge.loading.steps import Decode, Joint, Member
 from ffcv_bridge.utils.ffcv_classes import extends_ffcv
 from ffcv_bridge.utils.trees import list_leaves
 
-Sample = dict[str, list[Any]]  # Each field's views.
+Outputs = dict[str, list[Any]]  # What the pipelines give for one sample: each field's views.
 
 _V2_FORMATS = {"XYWH": "coco", "CXCYWH": "cxcywh"}
 
@@ -87,7 +87,7 @@ class Scene:
                 pipelines[name] = PipelineSpec(self._find_source(name), None, items)
         return pipelines
 
-    def make_tiles(self, sample: Sample, is_drawn: bool) -> Iterator[Tile]:
+    def make_tiles(self, sample: Outputs, is_drawn: bool) -> Iterator[Tile]:
         for name in self.images:
             for number, view in enumerate(sample[name]):
                 end = self._ends[name][min(number, len(self._ends[name]) - 1)]

@@ -45,7 +45,7 @@ def find_kind(cell: str) -> Kind:
     return "missing" if cell.lower() in _MISSING else "text"
 
 
-def choose_parser(kinds: set[Kind]) -> Callable[[str], object]:
+def choose_cell_parser(kinds: set[Kind]) -> Callable[[str], object]:
     """A column holds numbers if every cell is one or is missing."""
     if kinds <= {"integer", "long"}:
         return int
@@ -84,7 +84,7 @@ def _choose_single(table: TableFile, column: str, known: Collection[str]) -> Lab
         rows.setdefault(row[column], name)
     names = set(map(normalize_class, rows)) - {""}
     if names.isdisjoint(map(normalize_class, known)):
-        if (parse := choose_parser(set(map(find_kind, rows)))) is not Text:
+        if (parse := choose_cell_parser(set(map(find_kind, rows)))) is not Text:
             return Labels(lambda row: parse(row[column]))
         _check_names(rows, column)
         _check_spelling(names, table)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ffcv_bridge.beton.writing.records import Record, Sample, Source, Unreadable, fetch
 from ffcv_bridge.beton.writing.sources.files import ImageFinder, check_folder
-from ffcv_bridge.beton.writing.sources.members import parse_json
+from ffcv_bridge.beton.writing.sources.members import load_json
 from ffcv_bridge.utils.errors import describe_exception
 
 _MAX_CATEGORY_ID = 1_000_000
@@ -18,7 +18,7 @@ _Entry = dict[str, Any]  # A JSON object.
 def open_coco(path: Path, images: ImageFinder, masks: Path | None) -> Source:
     """`masks` is the folder of panoptic masks, if that is not named like the file."""
     try:
-        coco = parse_json(path.read_bytes())
+        coco = load_json(path.read_bytes())
         if not isinstance(coco, dict):
             raise TypeError(f"it holds a {type(coco).__name__}")
         entries = sorted(_get_list(coco, "images"), key=lambda entry: entry["id"])

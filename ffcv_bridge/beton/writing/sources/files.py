@@ -24,7 +24,7 @@ def check_folder(path: Path, remedy: str) -> None:
         raise ValueError(f"{path} is not a folder. {remedy}")
 
 
-def scan(folder: Path) -> tuple[list[str], list[str]]:
+def list_folder(folder: Path) -> tuple[list[str], list[str]]:
     """Return the sorted names of the subfolders and of the images, leaving out hidden ones."""
     folders = []
     images = []
@@ -39,16 +39,16 @@ def scan(folder: Path) -> tuple[list[str], list[str]]:
     return sorted(folders), sorted(images)
 
 
-def walk(top: Path, avoiding: Path | None = None) -> Iterator[Path]:
+def walk_images(top: Path, avoiding: Path | None = None) -> Iterator[Path]:
     """Yield image paths in `ImageFolder`'s order, which sorts folders by their full path."""
     for folder in sorted(_list_folders(top, {avoiding.resolve()} if avoiding else set()), key=str):
-        yield from (folder / name for name in scan(folder)[1])
+        yield from (folder / name for name in list_folder(folder)[1])
 
 
 def _list_folders(folder: Path, ancestors: set[Path]) -> Iterator[Path]:
     if (real := folder.resolve()) not in ancestors:  # Otherwise it is a symlink cycle.
         yield folder
-        for name in scan(folder)[0]:
+        for name in list_folder(folder)[0]:
             yield from _list_folders(folder / name, ancestors | {real})
 
 
@@ -115,7 +115,7 @@ class ImageFinder:
         """Return a folder's images by their names, with and without the extension."""
         if folder not in self._listings:
             listing = self._listings[folder] = {}
-            for name in scan(folder)[1] if os.path.isdir(folder) else ():
+            for name in list_folder(folder)[1] if os.path.isdir(folder) else ():
                 for key in (_to_key(name), compose_accents(os.path.splitext(name)[0])):
                     listing.setdefault(key, []).append(name)
         return self._listings[folder]

@@ -17,7 +17,7 @@ from ffcv_bridge.beton.writing.records import (
     mark_skippable,
     refuse,
 )
-from ffcv_bridge.beton.writing.sources.files import check_folder, scan, walk
+from ffcv_bridge.beton.writing.sources.files import check_folder, list_folder, walk_images
 from ffcv_bridge.beton.writing.sources.members import parse_member
 from ffcv_bridge.beton.writing.splits import SPLIT_NAME, find_train_sibling
 from ffcv_bridge.utils.errors import Error
@@ -30,11 +30,11 @@ _CONFIRMING = "If these are classes after all, list them with {classes}."
 
 def open_class_folders(root: Path, fields: Sequence[str] | None) -> Source:
     check_folder(root, "Pass one that has a subfolder for each class.")
-    classes, loose = scan(root)
+    classes, loose = list_folder(root)
 
     def list_images() -> Iterator[tuple[Path, int]]:
         for label, name in enumerate(classes):
-            yield from ((path, label) for path in walk(root / name, avoiding=root))
+            yield from ((path, label) for path in walk_images(root / name, avoiding=root))
 
     count = sum(1 for _ in list_images())
     has_classes = count > 0
@@ -76,7 +76,7 @@ def open_class_folders(root: Path, fields: Sequence[str] | None) -> Source:
 
 def find_train_folder(root: Path) -> Split | None:
     train = find_train_sibling(root)
-    return Split(train, scan(train)[0]) if train and train.is_dir() else None
+    return Split(train, list_folder(train)[0]) if train and train.is_dir() else None
 
 
 def doubt_classes(classes: list[str]) -> Error | None:

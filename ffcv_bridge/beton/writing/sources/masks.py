@@ -13,7 +13,7 @@ from ffcv_bridge.beton.writing.records import (
     fetch,
     has_image_suffix,
 )
-from ffcv_bridge.beton.writing.sources.files import check_folder, walk
+from ffcv_bridge.beton.writing.sources.files import check_folder, walk_images
 
 _SEPARATOR = re.compile(r"[-_. ]|$")
 _LAST_WORD = re.compile(r"[-_. ][a-z][a-z0-9]*$", re.IGNORECASE)
@@ -24,8 +24,8 @@ def open_mask_folders(images: Path, masks: Path, suffix: str | None) -> Source:
     check_folder(images, "Pass the folder of the images.")
     check_folder(masks, "Pass the folder of the masks.")
     is_shared = images.samefile(masks)
-    photos = list(walk(images, avoiding=None if is_shared else masks))
-    files = list(walk(masks, avoiding=None if is_shared else images))
+    photos = list(walk_images(images, avoiding=None if is_shared else masks))
+    files = list(walk_images(masks, avoiding=None if is_shared else images))
     if is_shared and not suffix:
         suffix = _find_shared_suffix(files, masks)
     stems = {path: stem for path in files if (stem := _remove_suffix(path, suffix)) is not None}

@@ -12,7 +12,7 @@ from ffcv_bridge.beton.writing.records import Text
 _INTEGER = re.compile(r"[-+]?\d+")
 
 
-def parse_json(content: bytes | str) -> object:
+def load_json(content: bytes | str) -> object:
     try:
         return json.loads(content)
     except RecursionError:
@@ -29,7 +29,7 @@ def parse_member(kind: str, content: bytes) -> object:
         case "txt" | "text" | "transcript" | "caption":
             return Text(content.decode("utf-8-sig"))
         case "json" | "jsn":
-            value = parse_json(content)
+            value = load_json(content)
             return Text(value) if isinstance(value, str) else value
         case "npy":
             return np.load(io.BytesIO(content))

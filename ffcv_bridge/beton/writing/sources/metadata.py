@@ -15,9 +15,9 @@ from ffcv_bridge.beton.writing.records import (
     mark_skippable,
     refuse,
 )
-from ffcv_bridge.beton.writing.sources.files import ImageFinder, scan, walk
+from ffcv_bridge.beton.writing.sources.files import ImageFinder, list_folder, walk_images
 from ffcv_bridge.beton.writing.sources.folders import doubt_classes, find_train_folder
-from ffcv_bridge.beton.writing.sources.members import parse_json
+from ffcv_bridge.beton.writing.sources.members import load_json
 from ffcv_bridge.beton.writing.sources.table import TableOptions, names_files, open_table
 from ffcv_bridge.utils.errors import describe_exception
 
@@ -51,12 +51,12 @@ def open_metadata(root: Path, files: list[Path]) -> Source:
     records = [sample.record for sample in samples if isinstance(sample, Sample)]
     listed = {value for record in records for value in record.values() if isinstance(value, Path)}
     remedy = "List it, or pass {skip} to leave such images out."
-    others = (path for path in walk(root) if path not in listed)
+    others = (path for path in walk_images(root) if path not in listed)
     strays = [mark_skippable(path, f"{files[0]} does not list {path}.", remedy) for path in others]
     # A faulty line comes first, as it may be the reason for a stray.
     ordered = sorted([*samples, *strays], key=lambda sample: isinstance(sample, Sample))
     source = Source(iter(ordered), len(ordered))
-    classes = scan(root)[0]
+    classes = list_folder(root)[0]
     numbers = {name: number for number, name in enumerate(classes)}
     labels = [numbers.get(_find_top_folder(record.get("image"), root)) for record in records]
     if None in labels or len(set(labels)) < 2:
@@ -127,7 +127,7 @@ def _read_json_lines(path: Path, finder: ImageFinder) -> Iterator[Sample | Unrea
 
 def _parse_line(name: str, line: bytes) -> Record:
     try:
-        if not isinstance(row := parse_json(line), dict):
+        if not isinstance(row := load_json(line), dict):
             raise ValueError(f"it is a {type(row).__name__}")
     except ValueError as error:
         problem = f"{name} is not a JSON object: {describe_exception(error)}."

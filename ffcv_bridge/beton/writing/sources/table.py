@@ -9,8 +9,8 @@ from pathlib import Path
 from ffcv_bridge.beton.writing.records import Record, Source, Split, fetch, has_image_suffix
 from ffcv_bridge.beton.writing.sources.cells import (
     Kind,
+    choose_cell_parser,
     choose_labels,
-    choose_parser,
     find_kind,
     looks_numeric,
 )
@@ -107,7 +107,7 @@ def _choose_parsers(
         is_file = finder is not options.images or (
             may_be_paths and names_files(column, cells, finder)
         )
-        parsers[column] = finder.find if is_file else choose_parser(set(rows))
+        parsers[column] = finder.find if is_file else choose_cell_parser(set(rows))
         if text and looks_numeric(set(rows), text):
             notes.append(f"{table.path} has {text!r} in {column!r}, so that column is text.")
     return parsers
