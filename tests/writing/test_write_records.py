@@ -269,6 +269,8 @@ def test_none_may_come_first_in_a_field_of_json(path):
         ([{"a": torch.ones(2).bfloat16()}], "Sample 0 has the a .*NumPy cannot hold it"),
         ([{"a": torch.ones(2)}, {"a": torch.ones(2).bfloat16()}], "Sample 1 has the a .*NumPy"),
         ([{"a": "gone.png"}, {"a": "a.png"}], "Sample 1 has the a 'a.png'. The first record's"),
+        ([{"a": np.ma.masked_equal([1, 2], 2)}], "(?s)Sample 0 has the a .*with filled"),
+        ([{"a": np.ones(2)}, {"a": np.ma.masked_equal([1, 2], 2)}], "(?s)Sample 1 .*with filled"),
         ([{}], "distinct names"),
     ],
 )
@@ -278,6 +280,11 @@ def test_a_record_that_does_not_fit_is_named_and_never_skipped(path, records, me
         write(iter(records), path, on_error="skip")
 
     assert sorted(os.listdir()) == ["a.jpg", "a.png"]
+
+
+def test_a_dict_of_columns_is_refused(path):
+    with pytest.raises(ValueError, match=r"keys \['image', 'label'\].*a dict for each sample"):
+        write({"image": [JPEG], "label": [0]}, path)
 
 
 def test_unreadable_records_decide_nothing(path):

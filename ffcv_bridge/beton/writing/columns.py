@@ -349,6 +349,8 @@ def is_array(value: object) -> TypeGuard[np.ndarray | torch.Tensor]:
 
 
 def to_numpy(value: object) -> np.ndarray:
+    if np.ma.is_masked(value):
+        raise Mismatch("An array field holds no mask. Replace the masked values, with filled().")
     try:
         return to_array(value)
     except TypeError as error:  # As for bfloat16, or a sparse tensor.

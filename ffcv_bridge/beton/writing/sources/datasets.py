@@ -37,6 +37,11 @@ def open_dataset(dataset: object, fields: _Fields) -> Source:
         raise ValueError(
             f"Cannot write a {type(dataset).__name__}. Pass a folder, a Dataset or an iterable."
         )
+    if isinstance(dataset, Mapping) and 0 not in dataset:
+        raise ValueError(
+            f"Cannot write a {type(dataset).__name__} with the keys {list(dataset)!r:.60}. Pass "
+            "one of its splits, or an iterable with a tuple or a dict for each sample."
+        )
     count = len(dataset) if isinstance(dataset, Sized) else None
     if count is None or not is_indexed or isinstance(dataset, IterableDataset):
         samples = _iterate(dataset, fields)
