@@ -75,7 +75,7 @@ def assert_alike(ours, theirs, noise=NOISE):
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(it, id=it.name, marks=it.marks) for it in DRAW_CASES]
+    "case", [pytest.param(case, id=case.name, marks=case.marks) for case in DRAW_CASES]
 )
 def test_draws_follow_the_library(data, case):
     name, probe_size = case.probe
@@ -147,7 +147,7 @@ def list_compiled_classes():
 
 def list_examples(cls):
     """Return transforms of this class with their forms: the catalogue's, or else a default one."""
-    if examples := [(it.make(), it.form) for it in CATALOGUE if it.build.func is cls]:
+    if examples := [(case.make(), case.form) for case in CATALOGUE if case.build.func is cls]:
         return examples
     if cls.__module__.startswith("albumentations"):
         return [(cls(), "array")]

@@ -71,7 +71,9 @@ def test_draws_differ_between_samples_and_epochs_and_follow_the_seed(data, build
             loader = make_loader(data.copies, [build()], indices=range(8))
         with loader:
             assert all(list_reasons(loader))
-            return [[np.asarray(it).tobytes() for it in next(iter(loader))[0]] for _ in range(2)]
+            return [
+                [np.asarray(image).tobytes() for image in next(iter(loader))[0]] for _ in range(2)
+            ]
 
     first, second = load_two_epochs()
 
@@ -122,7 +124,9 @@ def test_choices_have_the_librarys_probabilities(data, build, other):
     outcomes = image, image[::-1], image[:, ::-1], invert(image)
 
     def find_odds(images):
-        return [np.mean([np.array_equal(it, outcome) for it in images]) for outcome in outcomes]
+        return [
+            np.mean([np.array_equal(result, outcome) for result in images]) for outcome in outcomes
+        ]
 
     loader = make_loader(data.copies, [build(other)], count, indices=[0] * count)
 

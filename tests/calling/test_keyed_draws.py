@@ -27,7 +27,7 @@ class OwnGenerators:
         self.python, self.torch = random.Random(0), torch.Generator().manual_seed(0)
 
     def __call__(self, _):
-        own = [each.random() for each in (self.modern, self.legacy, self.philox, self.python)]
+        own = [rng.random() for rng in (self.modern, self.legacy, self.philox, self.python)]
         return np.array([*own, torch.rand((), generator=self.torch, dtype=torch.double)])
 
 

@@ -56,7 +56,9 @@ def explain_step(loader, number=1):
 
 
 def measure_share(loader, original):
-    return np.mean([not np.array_equal(it, original) for images, _ in loader for it in images])
+    return np.mean(
+        [not np.array_equal(image, original) for images, _ in loader for image in images]
+    )
 
 
 @pytest.mark.parametrize("draw", ["python", "numpy", "torch", "held"])
@@ -138,7 +140,7 @@ def test_a_wrong_equivalent_warns_and_is_not_used(data, wrong):
     ("function", "reason"),
     [
         (lambda _: None, "its registered function returned None"),
-        (lambda it: T.Compose([it]), "leads back to its own class"),
+        (lambda transform: T.Compose([transform]), "leads back to its own class"),
         (lambda _: A.FancyPCA(p=1), "it is registered as FancyPCA, and there is no kernel for it"),
     ],
 )

@@ -34,7 +34,9 @@ def extract_features(images):
         shares = is_filled.mean(4 - axis)
         extents = [(shares > 0).sum(1), (shares < 1).sum(1), shares.argmax(1)]
         features[f"filled {name}"] = torch.stack(extents, 1) * 4
-    return {name: it.reshape(len(images), -1).double().numpy() for name, it in features.items()}
+    return {
+        name: values.reshape(len(images), -1).double().numpy() for name, values in features.items()
+    }
 
 
 def score_columns(table, is_ours):

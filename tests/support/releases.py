@@ -2,6 +2,7 @@
 
 import importlib
 
+import albumentations as A
 import pytest
 from packaging.version import Version
 from torchvision.transforms import v2
@@ -20,7 +21,7 @@ def needs(module, release, feature):
 
 def list_parameters(cases, marks):
     """Return a parameter for each named case, with the marks that `marks` has under its name."""
-    return [pytest.param(it, id=name, marks=marks.get(name, ())) for name, it in cases.items()]
+    return [pytest.param(case, id=name, marks=marks.get(name, ())) for name, case in cases.items()]
 
 
 IS_ALBUMENTATIONSX = not is_older("albumentations", "2.0.9")  # The original ended at 2.0.8.
@@ -32,4 +33,8 @@ COMPILED_BLUR_AND_HSV = needs("albumentations", "2.0.5", "the blur and HSV shift
 COMPILED_HISTOGRAMS = needs("albumentations", "2.0.8", "the histogram curves that are compiled")
 UNFORCED_SOME_OF = needs("albumentations", "2.0.6", "a SomeOf that does not force its children")
 # Classes that have readers, but that the installed release lacks.
-MISSING_CLASSES = set() if hasattr(v2, "GaussianNoise") else {"GaussianNoise"}
+MISSING_CLASSES = {
+    name
+    for module, name in ((v2, "GaussianNoise"), (A, "SquareSymmetry"))
+    if not hasattr(module, name)
+}

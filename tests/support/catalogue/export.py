@@ -16,7 +16,9 @@ from support.catalogue import CATALOGUE, DRAW_CASES
 def describe(transform):
     """Return its class's name and its settings, which include those of its children."""
     if isinstance(transform, A.BaseCompose):
-        settings = {name: it for name, it in vars(transform).items() if name in ("n", "replace")}
+        settings = {
+            name: value for name, value in vars(transform).items() if name in ("n", "replace")
+        }
         settings["transforms"] = list(map(describe, transform.transforms))
     else:
         settings = transform.get_transform_init_args()
@@ -25,11 +27,13 @@ def describe(transform):
 
 if __name__ == "__main__":
     cases = [
-        replace(it, build=describe(it.make())) for it in CATALOGUE if it.library == "albumentations"
+        replace(case, build=describe(case.make()))
+        for case in CATALOGUE
+        if case.library == "albumentations"
     ]
     draws = [
-        replace(it, transform=describe(it.transform), marks=())
-        for it in DRAW_CASES
-        if it.name.startswith("albumentations")
+        replace(case, transform=describe(case.transform), marks=())
+        for case in DRAW_CASES
+        if case.name.startswith("albumentations")
     ]
     Path(sys.argv[1]).write_bytes(pickle.dumps((cases, draws)))

@@ -24,6 +24,7 @@ from support.catalogue.cases import (
     in_timm,
     torchvision,
 )
+from support.releases import MISSING_CLASSES
 
 
 def in_v2(group, cls, *arguments, levels=(0, 0, 0), **keywords):
@@ -57,8 +58,9 @@ for mode, position in enumerate(("center", "top_left", "top_right", "bottom_left
     albumentations(GROUP, A.PadIfNeeded, 50, 71, position=position, border_mode=mode, fill=7)
 albumentations(GROUP, A.Pad, (1, 2, 3, 4), fill=ORANGE)
 albumentations(GROUP, A.PadIfNeeded, None, None, 16, 7)
-for cls in (A.D4, A.SquareSymmetry):
-    albumentations(GROUP, cls)
+albumentations(GROUP, A.D4)
+if "SquareSymmetry" not in MISSING_CLASSES:
+    albumentations(GROUP, A.SquareSymmetry)
 for mode, px in ((cv2.BORDER_REFLECT_101, (-4, 9, 30, -2)), (cv2.BORDER_CONSTANT, (-9, 12))):
     albumentations(GROUP, A.CropAndPad, px, keep_size=False, border_mode=mode, fill=7, fill_mask=9)
 albumentations(GROUP, A.CropAndPad, None, (-0.9, -0.2, -0.3, -0.95), keep_size=False)  # Too much.
@@ -141,7 +143,8 @@ albumentations(GROUP, A.Rotate, fill=200, levels=1)
 EXACT = {"interpolation": cv2.INTER_NEAREST}  # See draws.py.
 moves = partial(add_draws, "albumentations", COORDINATES)
 moves(A.D4(), size=(32, 32))
-moves(A.SquareSymmetry(p=0.8), size=(32, 32))
+if "SquareSymmetry" not in MISSING_CLASSES:
+    moves(A.SquareSymmetry(p=0.8), size=(32, 32))
 moves(A.RandomScale((-0.4, 0.1), p=1, **EXACT), size=(32, 46))
 moves(A.CropAndPad((-2, 3), **EXACT))
 moves(A.CropAndPad(None, (-0.1, 0.2), sample_independently=False, **EXACT), "all-sides-alike")

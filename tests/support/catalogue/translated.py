@@ -37,7 +37,7 @@ def translate(name, settings):
     """Return a function that builds the transform with as many of the settings as it still has."""
     cls, keywords = getattr(A, name), {}
     for new, parameter in inspect.signature(cls).parameters.items():
-        old = next((it for it in list_old_names(new) if it in settings), None)
+        old = next((former for former in list_old_names(new) if former in settings), None)
         if new == "transforms":
             keywords[new] = [translate(*child)() for child in settings[new]]
         elif old and settings[old] != parameter.default:
@@ -47,7 +47,7 @@ def translate(name, settings):
 
 def is_compiled(name, settings):
     children = settings.get("transforms")
-    return all(is_compiled(*it) for it in children) if children else name in UNDERSTOOD
+    return all(is_compiled(*child) for child in children) if children else name in UNDERSTOOD
 
 
 def is_declined(build):
