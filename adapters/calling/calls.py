@@ -69,7 +69,7 @@ def share_generators(transforms: Sequence[object]) -> None:
 
 
 def merge_generators(copies: Sequence[Call]) -> Sequence[Call]:
-    """Do likewise for the compositions inside the user's code. This changes them in place."""
+    """Give each composition inside these calls one pair of generators, in place."""
     for content in walk(copies):
         with contextlib.suppress(*UNEXPECTED_RELEASE):
             if hasattr(type(content), "set_random_state"):

@@ -46,9 +46,7 @@ def is_users_module(name: str | None) -> bool:
     """Whether the module is part of the training program rather than an installed package."""
     if name is None or name not in sys.modules or name == "__main__":
         return True
-    path = (
-        vars(sys.modules[name]).get("__file__") if hasattr(sys.modules[name], "__dict__") else None
-    )
+    path = _find_attributes(sys.modules[name]).get("__file__")
     if not isinstance(path, str) or name.partition(".")[0] in _LIBRARY_PACKAGES:
         return False
     return path.endswith(".py") and not _is_installed(name, path)
@@ -215,9 +213,7 @@ def _list_hidden_children(value: Any) -> Any:
     if has_type(value, (types.FunctionType, type, types.ModuleType)):
         own = list(vars(value).values()) if has_type(value, types.FunctionType) else []
         owners = value.__mro__ if has_type(value, type) else [value]
-        return own + [
-            generator for owner in owners for generator in _list_installed_generators(owner)
-        ]
+        return own + [found for owner in owners for found in _list_installed_generators(owner)]
     is_leaf = has_type(value, (torch.Tensor, types.BuiltinMethodType, *GENERATORS))
     return () if is_leaf or _is_numbas(type(value)) else gc.get_referents(value)
 
@@ -247,14 +243,14 @@ def _list_function_children(function: Any) -> Iterator[Any]:
             yield cell.cell_contents
     yield from (function.__defaults__, function.__kwdefaults__)
     if is_users_module(function.__module__):
-        yield from map(function.__globals__.get, list_names(function.__code__))
+        yield from map(function.__globals__.get, _list_names(function.__code__))
 
 
 def uses_any_name(contents: Iterable[Any], names: Set[str]) -> bool:
     """Whether a user function among `contents` uses any of `names` as a global or attribute."""
     functions = (content for content in contents if has_type(content, types.FunctionType))
     own = (function.__code__ for function in functions if is_users_module(function.__module__))
-    return any(not names.isdisjoint(list_names(code)) for code in own)
+    return any(not names.isdisjoint(_list_names(code)) for code in own)
 
 
 def resizes_arrays(contents: Iterable[object]) -> bool:
@@ -262,9 +258,9 @@ def resizes_arrays(contents: Iterable[object]) -> bool:
     return uses_any_name(contents, {"resize_", "resize_as_"})
 
 
-def list_names(code: types.CodeType) -> Iterator[str]:
+def _list_names(code: types.CodeType) -> Iterator[str]:
     """Yield the names of the globals and attributes that `code` and its nested code use."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from list_names(constant)
+            yield from _list_names(constant)

@@ -94,10 +94,8 @@ def _describe_sequence(
             where = "" if name == name_transform(owner) else f"it contains {name}, and "
             raise d.Declined(f"{where}{declined}") from None
         result = parts[-1].result
-    readings = [part.reading for part in parts]
-    reading = tuple(
-        reading[0] if len(reading) == 1 else d.Choice.evenly([reading]) for reading in readings
-    )
+    readings = (part.reading for part in parts)
+    reading = tuple(own[0] if len(own) == 1 else d.Choice.evenly([own]) for own in readings)
     return Described(owner, given, reading, result, tuple(parts))
 
 

@@ -73,7 +73,8 @@ class FixedQuantileGenerator:
 
     def __init__(self, quantile: float) -> None:
         self._quantile = quantile
-        self.shuffle = FixedQuantileRandom(quantile).shuffle
+        self._python = FixedQuantileRandom(quantile)
+        self.shuffle = self._python.shuffle
 
     def default_rng(self, seed: object = None) -> "FixedQuantileGenerator":
         return self
@@ -130,9 +131,7 @@ class FixedQuantileGenerator:
     def choice(self, a: Any, size: int | None = None, replace: bool = True, p: Any = None) -> Any:
         options = np.arange(a) if isinstance(a, int) else np.asarray(a)
         weights = np.ones(len(options)) if p is None else p
-        picks = FixedQuantileRandom(self._quantile).pick(
-            weights, 1 if size is None else size, replace
-        )
+        picks = self._python.pick(weights, 1 if size is None else size, replace)
         return options[picks[0] if size is None else picks]
 
 
@@ -146,18 +145,14 @@ class _FixedQuantileTorch(ScopedMode):
     ) -> Any:
         fixed = self._random
         result = function(*arguments, **keywords or {})
-        bounds = (
-            [float(argument) for argument in arguments[1:]]
-            if function is torch.Tensor.uniform_
-            else []
-        )
         match getattr(function, "__name__", None) if self.is_active else None:
             case "rand" | "uniform_":
-                value = fixed.uniform(*bounds or (0, 1))  # Kernels draw in float64.
+                bounds = arguments[1:] if function is torch.Tensor.uniform_ else ()
+                value = fixed.uniform(*map(float, bounds or (0, 1)))  # Kernels draw in float64.
                 return result.fill_(value).double().fill_(value)
             case "randint":
                 ends = [*arguments, *map((keywords or {}).get, ("low", "high"))]
-                return result.fill_(fixed.randrange(*(n for n in ends if isinstance(n, int))))
+                return result.fill_(fixed.randrange(*(end for end in ends if isinstance(end, int))))
             case "_sample_dirichlet":
                 weights = FixedQuantileGenerator(fixed.quantile).dirichlet(arguments[0].tolist())
                 return result.copy_(torch.from_numpy(weights)).clamp_(max=1 - 2.0**-24)  # As torch.
@@ -229,5 +224,5 @@ def list_code_modules(transform: object) -> list[str]:
         for content in walk(transform)
     ]
     own = {cls.__module__ for cls in type(transform).__mro__[:-1]}  # Even if in site-packages.
-    names = own | {constant.__module__ for constant in code if is_users_module(constant.__module__)}
+    names = own | {part.__module__ for part in code if is_users_module(part.__module__)}
     return sorted(name for name in names if name in sys.modules and not name.startswith("torch."))

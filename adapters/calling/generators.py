@@ -30,6 +30,7 @@ from ffcv_bridge.compiler.ir.spec import CPU
 from ffcv_bridge.utils.undoing import Undo
 
 _MASK = (1 << 64) - 1
+_MULTIPLIER = 0xD1342543DE82EF95  # Of a 64-bit linear congruential generator.
 _SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # 2**128 over the golden ratio.
 _PACKAGES = tuple(adapter.package for adapter in ADAPTERS if adapter.package != "torch")
 # Modules whose draws `redirection` intercepts. Other torch modules, such as Dropout, draw in C++.
@@ -79,6 +80,9 @@ class Generators:
     The latter belong to albumentations or the user. Without reseeding, their copies would repeat
     the same stream in every worker and every epoch. An AlbumentationsX transform is held in place
     of its generators, which depend on the thread and may not exist yet.
+
+    Samplers are seeded by this class too. A saved loader state expects the same order of samples,
+    so the seed that each known generator gets for a key must not change between releases.
     """
 
     def __init__(self, *transforms: object, device: torch.device | None = None) -> None:
@@ -88,7 +92,7 @@ class Generators:
             find_adapter(transform).draws_from_torch_alone(transform) for transform in transforms
         )
         found = list(search(transforms)) if self._seeds_all else []
-        contents = [generator.value for generator in found]
+        contents = [content.value for content in found]
         modules = {f"{_name_module(content)}." for content in contents if _is_code(content)}
         self.is_library_code = all(module.startswith(_LIBRARY_CODE) for module in modules)
         self._held: list[Any] = []
@@ -121,13 +125,11 @@ class Generators:
             bind_to_thread(borrower, lender)
         for path, new in self._new.items():
             for number, generator in enumerate(_list_generators([new])):
-                seed_generator(
-                    generator, (key ^ (path + number)) * 0xD1342543DE82EF95 >> 32 & _MASK
-                )
+                seed_generator(generator, (key ^ (path + number)) * _MULTIPLIER >> 32 & _MASK)
         seeds: dict[int, int] = {}
         for generator in self._list_known():
             # Several are Mersenne Twisters, which would give equal streams for equal seeds.
-            key = (key * 0xD1342543DE82EF95 + 1) & _MASK
+            key = (key * _MULTIPLIER + 1) & _MASK
             seed = key ^ key >> 32
             if self._twins:
                 seed = seeds.setdefault(self._twins.get(id(generator), id(generator)), seed)
@@ -151,7 +153,7 @@ class Generators:
                 digest = hashlib.blake2b(repr(found.path).encode(), digest_size=8).digest()
                 path = int.from_bytes(digest, "little")
                 while path in new:  # Paths omit non-string keys, such as pids, so can collide.
-                    path = (path * 0xD1342543DE82EF95 + 1) & _MASK
+                    path = (path * _MULTIPLIER + 1) & _MASK
                 new[path] = found.value
         fresh = {id(new[path]): new[path] for path in new.keys() - self._new.keys()}
         _created_in_calls.update(fresh)
@@ -192,12 +194,8 @@ def preserving_rng_state(
     has to use them, which is safe only while no other thread draws from them.
     """
     if redirects is None:
-        redirects = all(generator_set.is_library_code for generator_set in sets)
-    packages = (
-        sorted(set[str]().union(*(generator_set.packages for generator_set in sets)))
-        if redirects
-        else []
-    )
+        redirects = all(generators.is_library_code for generators in sets)
+    packages = sorted({name for generators in sets for name in generators.packages if redirects})
     with Undo() as undo, redirecting(packages, _local.python, _local.numpy):
         if redirects:
             RedirectTorch(_local.find_for).activate(undo)
@@ -214,10 +212,12 @@ def _find_twins(generators: list[Any]) -> dict[int, int]:
     Code may rely on their equal draws, as with a `Compose(seed=7)` each for images and masks.
     """
     firsts: dict[bytes, int] = {}
-    pairs = (
-        (id(generator), pickle.dumps(_flatten(_read_state(generator)))) for generator in generators
-    )
-    return {own: first for own, state in pairs if (first := firsts.setdefault(state, own)) != own}
+    twins = {}
+    for generator in generators:
+        first = firsts.setdefault(pickle.dumps(_flatten(_read_state(generator))), id(generator))
+        if first != id(generator):
+            twins[id(generator)] = first
+    return twins
 
 
 def _add_index(device: torch.device) -> torch.device:
@@ -232,15 +232,13 @@ def _can_seed(value: object) -> bool:
 
 def _select_seedable(found: list[Found]) -> list[Found]:
     """Select the generators, with AlbumentationsX's transforms in place of those that they own."""
-    owners = {
-        id(generator.value): generator.value for generator in found if is_owner(generator.value)
-    }
+    owners = {id(content.value): content.value for content in found if is_owner(content.value)}
     owned = set(map(id, walk(list(map(list_state, owners.values())))))
     return [
-        generator
-        for generator in found
-        if id(generator.value) in owners
-        or (_can_seed(generator.value) and id(generator.value) not in owned)
+        content
+        for content in found
+        if id(content.value) in owners
+        or (_can_seed(content.value) and id(content.value) not in owned)
     ]
 
 
@@ -259,10 +257,7 @@ def _find_lender(found: Found) -> Any:
 
 def _list_generators(held: Iterable[object]) -> list[Any]:
     """Replace each AlbumentationsX transform with its generators, unless they are fixed ones."""
-    groups = (
-        bind_to_thread(generator, generator) if is_owner(generator) else (generator,)
-        for generator in held
-    )
+    groups = (bind_to_thread(holder, holder) if is_owner(holder) else [holder] for holder in held)
     return [generator for group in groups for generator in group if has_type(generator, GENERATORS)]
 
 
@@ -283,12 +278,8 @@ def _name_module(code: object) -> str | None:
 def _wrap_bit_generators(contents: list[Any], held: list[Any]) -> list[np.random.Generator]:
     """Return a generator around each bit generator that is not inside one of `held` already."""
     inside = {id(getattr(generator, "_bit_generator", None)) for generator in (*held, *_GLOBALS)}
-    bare = [
-        content
-        for content in contents
-        if has_type(content, np.random.BitGenerator) and id(content) not in inside
-    ]
-    return list(map(np.random.Generator, bare))
+    bits = (content for content in contents if has_type(content, np.random.BitGenerator))
+    return [np.random.Generator(source) for source in bits if id(source) not in inside]
 
 
 def seed_generator(generator: Any, key: int) -> None:
@@ -296,7 +287,10 @@ def seed_generator(generator: Any, key: int) -> None:
         _seed_twister(generator, key)
         generator.gauss_next = None
     elif issubclass(cls, np.random.RandomState):
-        generator.seed(key & 0xFFFFFFFF)
+        if isinstance(generator._bit_generator, np.random.MT19937):
+            generator.seed(key & 0xFFFFFFFF)
+        else:  # Its `seed` takes no other bit generator.
+            generator.set_state(type(generator._bit_generator)(key).state)
     elif issubclass(cls, random.Random):
         generator.seed(key)
     elif not issubclass(cls, np.random.Generator):  # A check for torch's class is slow.
@@ -317,6 +311,8 @@ def _read_state(generator: Any) -> Any:
         return generator.getstate()
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
     return generator.get_state()
 
 

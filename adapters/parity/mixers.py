@@ -22,16 +22,14 @@ _SEEDS = range(4)
 
 
 def check_mixer(
-    mixer: object, dtype: torch.dtype, labels: torch.Tensor, known: dict[Any, Any]
+    mixer: object, dtype: torch.dtype, labels: torch.Tensor, known: dict[Any, str | None]
 ) -> None:
     """Raise `Declined` unless the kernel matches the mixer, on images of `dtype`.
 
     `labels` is an example of a batch of labels. `known` caches the results of earlier checks.
     """
     for case in (*find_adapter(mixer).read_mixer(mixer).cases, mixer):
-        settings = {
-            name: setting for name, setting in vars(case).items() if not name.startswith("_")
-        }
+        settings = {name: value for name, value in vars(case).items() if not name.startswith("_")}
         key = repr((type(case), settings, dtype, labels.dtype, labels.shape[1:]))
         if key not in known:
             known[key] = _find_difference(case, dtype, labels)

@@ -49,6 +49,8 @@ _FLOAT_TOLERANCE = 0.1 / 255
 _OUTLIER_SHARE = 0.03  # Of the values. So many may exceed the tolerance after ties or chains.
 _USERS_QUANTILES = 20  # User code may branch at any value. This finds a `p` that is off by 0.05.
 
+_MakeProbe = Callable[..., np.ndarray]  # Takes a height, a width and a number of channels.
+
 
 class ParityError(d.Declined):
     def __init__(self, part: Described, cause: str) -> None:
@@ -150,17 +152,15 @@ def _find_difference(check: ParityCheck, size: tuple[int, ...]) -> str | None:
     part = check.described
     leaves = list(d.list_effects(part.reading))
     if part.is_pointwise and part.given.is_float:
-        table: Any = leaves[0]
-        if part.given.dtype != "float32" or table.mean is None:
+        is_affine = isinstance(leaves[0], d.LookUpTable) and leaves[0].mean is not None
+        if part.given.dtype != "float32" or not is_affine:
             return None  # It can only extend a look-up table, which the library itself computes.
     resizes = any(isinstance(leaf, d.Resize) for leaf in leaves)
     pads = any(isinstance(leaf, d.Crop) and leaf.border for leaf in leaves)
     # The children of a composition have been checked already. Only its draws are left to check.
-    is_composition = any(
-        description.children and not description.is_registered for description in part.walk()
-    )
+    is_composition = any(node.children and not node.is_registered for node in part.walk())
     tolerance = _find_tolerance(part.reading, is_composition)
-    probes: list[Any] = [make_smooth_probe if is_composition else make_varied_probe]
+    probes: list[_MakeProbe] = [make_smooth_probe if is_composition else make_varied_probe]
     # Autocontrast does nothing to an image that already has black and white.
     stretches = any(isinstance(leaf, d.AutoContrast | d.HistogramCurve) for leaf in leaves)
     if stretches and not is_composition:
@@ -185,7 +185,7 @@ def _find_difference(check: ParityCheck, size: tuple[int, ...]) -> str | None:
 
 
 def _run_library(
-    check: ParityCheck, make_probe: Callable[..., np.ndarray], sizes: list[Any], quantile: float
+    check: ParityCheck, make_probe: _MakeProbe, sizes: list[tuple[int, ...]], quantile: float
 ) -> tuple[np.ndarray, torch.Tensor | str]:
     """Return the probe, and the library's result or a description of its error.
 

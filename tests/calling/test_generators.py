@@ -55,6 +55,14 @@ class BitGenerators:
         return np.random.Generator(self.bits).random(2)
 
 
+class LegacyInterface:
+    def __init__(self):
+        self.rng = np.random.RandomState(np.random.PCG64(0))
+
+    def __call__(self, _):
+        return self.rng.randn(3)  # An odd count leaves a normal value cached in the generator.
+
+
 class Lazy:
     def __call__(self, _):
         if not hasattr(self, "rng"):
@@ -85,7 +93,16 @@ def read_epoch(loader):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
-    "make", [DeeplyNested, Slotted, BitGenerators, Lazy, LazyInBranches, LazyInTheMainProcess]
+    "make",
+    [
+        DeeplyNested,
+        Slotted,
+        BitGenerators,
+        LegacyInterface,
+        Lazy,
+        LazyInBranches,
+        LazyInTheMainProcess,
+    ],
 )
 def test_draws_are_keyed_wherever_the_generator_lives(data, make):
     loader = make_loader(data.copies, [make()], indices=range(24))
@@ -181,7 +198,7 @@ def test_the_search_for_generators_stays_out_of_numbas_compiler():
     "step",
     [
         lambda _: draw_compiled(),
-        wrap(lambda it: draw_compiled() + it[:, 0, 0, :2], per_sample=False),
+        wrap(lambda batch: draw_compiled() + batch[:, 0, 0, :2], per_sample=False),
     ],
 )
 def test_draws_in_the_users_numba_function_are_keyed(data, step):
@@ -251,7 +268,7 @@ def test_iterating_never_touches_a_global_generator(data, make, monkeypatch):
     arguments, touched = make(), []
     for name in ("seed_generator", "_write_state"):
         original = getattr(generators, name)
-        spy = lambda each, value, call=original: (touched.append(each), call(each, value))  # noqa: E731
+        spy = lambda rng, value, call=original: (touched.append(rng), call(rng, value))  # noqa: E731
         monkeypatch.setattr(generators, name, spy)
     before = read_global_states()
 
