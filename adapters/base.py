@@ -4,11 +4,12 @@ import functools
 import inspect
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, ClassVar
 
 import torch
 
+from ffcv_bridge.adapters.settings import Reader, Settings
 from ffcv_bridge.compiler.ir.batch_mixes import MixerReading
 from ffcv_bridge.compiler.ir.descriptions import Choice, Declined, Reading
 from ffcv_bridge.compiler.ir.roles import EVERYTHING, Role, Targets
@@ -19,9 +20,7 @@ from ffcv_bridge.utils.caching import cache_by_class
 # The exceptions that our use of a library's internals may raise if a release has changed them.
 UNEXPECTED_RELEASE = (AttributeError, LookupError, TypeError, ValueError)
 NO_KERNEL = "there is no kernel for it"
-
-
-Reader = Callable[[Any, InputSpec], Reading]
+ALTERED = "it is subclassed, hooked or altered, so its behaviour is unknown"
 
 
 class Recogniser:
@@ -38,10 +37,10 @@ class Recogniser:
             return f"{transform.__module__}.".startswith(f"{self.package}.")
         return _descends_from(type(transform), self.package)
 
-    def is_own_class(self, transform: object, name: str) -> bool:
-        """Whether the transform's class is the package's class `name`, not a user's namesake."""
+    def is_own_class(self, transform: object, name: str | None = None) -> bool:
+        """Whether the package defines the transform's class, and calls it `name` if given one."""
         cls = type(transform)
-        return cls.__name__ == name and cls.__module__.startswith(f"{self.package}.")
+        return name in (None, cls.__name__) and cls.__module__.startswith(f"{self.package}.")
 
     def name_class(self, transform: object) -> str | None:
         """The transform's class name, or None if it may behave unlike the library's class."""
@@ -116,12 +115,10 @@ class Describer(Recogniser):
         """Return the reading of a transform that has no children, or raise `Declined`."""
         name = self.name_class(transform)
         if (reader := self.readers.get(name or "")) is None:
-            known = {*self.readers, *self.containers}
-            if name is None and any(cls.__name__ in known for cls in type(transform).__mro__):
-                raise Declined("it is subclassed, hooked or altered, so its behaviour is unknown")
-            raise Declined(NO_KERNEL)
+            is_altered = name is None and inherits(transform, *self.readers, *self.containers)
+            raise Declined(ALTERED if is_altered else NO_KERNEL)
         try:
-            return reader(transform, given)
+            return reader(Settings(transform), given)
         except UNEXPECTED_RELEASE as error:
             raise Declined(f"its settings are not as expected ({error})") from None
 
@@ -151,6 +148,10 @@ class JointAdapter(Adapter, ABC):
         """The tensor subclass that marks a tensor as an image."""
         return torch.Tensor
 
+    def find_owner(self, transform: object, field: str, given: Targets) -> Role:
+        """Whether the labels in `field` belong to the boxes or to the keypoints."""
+        return "boxes" if "boxes" in given.points else "keypoints"
+
     @abstractmethod
     def call_jointly(self, transform: object, given: Targets) -> Targets: ...
 
@@ -172,6 +173,11 @@ def unwrap_compiled(transform: object) -> object:
 @cache_by_class
 def _descends_from(cls: type, package: str) -> bool:
     return any(f"{base.__module__}.".startswith(f"{package}.") for base in cls.__mro__)
+
+
+def inherits(transform: object, *names: str) -> bool:
+    """Whether the transform's class, or one of its bases, has one of these names."""
+    return any(cls.__name__ in names for cls in type(transform).__mro__)
 
 
 def copy_with(transform: object, **settings: object) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.adapters.base import JointAdapter
+from ffcv_bridge.adapters.base import JointAdapter, inherits
 from ffcv_bridge.compiler.ir.descriptions import Declined
 from ffcv_bridge.compiler.ir.roles import Role, Targets
 from ffcv_bridge.compiler.ir.samples import Kind, to_array, to_tensor
@@ -55,9 +55,6 @@ class KorniaAdapter(JointAdapter):
 
     def call_jointly(self, transform: Any, given: Targets) -> Targets:
         """Call with a batch of one. kornia drops no box and no keypoint, so all labels stay."""
-        owner: Role = "boxes" if "boxes" in given.points else "keypoints"
-        for name in given.labels:
-            given.check_labels(name, owner, "Store one for each")
         first = given.images[0]
         inputs = [("input", image[None]) for image in given.images]
         inputs += [("mask", _convert_mask(mask)) for mask in given.masks]
@@ -77,7 +74,7 @@ class KorniaAdapter(JointAdapter):
 
 
 def _takes_targets(transform: object) -> bool:
-    return any(cls.__name__ == "AugmentationSequential" for cls in type(transform).__mro__)
+    return inherits(transform, "AugmentationSequential")
 
 
 def _list_keys(transform: Any) -> list[str]:

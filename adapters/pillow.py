@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFilter
 
-from ffcv_bridge.adapters import templates
+from ffcv_bridge.adapters import colours, shapes, templates
 from ffcv_bridge.adapters.templates import (
     ARGUMENTS,
     COPY,
@@ -23,7 +23,6 @@ from ffcv_bridge.adapters.templates import (
     bind,
 )
 from ffcv_bridge.compiler.ir import descriptions as d
-from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH
 
 Reader = Callable[..., BoundCall | None]
 
@@ -144,25 +143,15 @@ def _read_transform(
     return templates.warp(result, list(map(float, data)), sampling)
 
 
+# In the order of `Image.Transpose`'s values.
 _TRANSPOSES = {
-    Image.Transpose[name]: Template(reading, name, is_cheap=True)
-    for name, reading in {
-        "FLIP_LEFT_RIGHT": (d.Flip(False),),
-        "FLIP_TOP_BOTTOM": (d.Flip(True),),
-        "ROTATE_180": (d.Flip(False), d.Flip(True)),
-        "ROTATE_90": (d.Warp(WIDTH, HEIGHT, (0, -1, WIDTH, 1, 0, 0)),),
-        "ROTATE_270": (d.Warp(WIDTH, HEIGHT, (0, 1, 0, -1, 0, HEIGHT)),),
-        "TRANSPOSE": (d.Warp(WIDTH, HEIGHT, (0, 1, 0, 1, 0, 0)),),
-        "TRANSVERSE": (d.Warp(WIDTH, HEIGHT, (0, -1, WIDTH, -1, 0, HEIGHT)),),
-    }.items()
+    method: Template(shapes.SYMMETRIES[name], name, is_cheap=True)
+    for method, name in enumerate(("h", "v", "r90", "r180", "r270", "t", "hvt"))
 }
 
 
 def _read_transpose(image: Image.Image, method: object) -> BoundCall | None:
-    if (
-        not isinstance(method, int)
-        or (template := _TRANSPOSES.get(Image.Transpose(method))) is None
-    ):
+    if not isinstance(method, int) or (template := _TRANSPOSES.get(method)) is None:
         return None
     return BoundCall(template, size=image.size if type(template.reading[0]) is d.Warp else None)
 
@@ -186,12 +175,9 @@ def read_point(image: Image.Image, lut: Any, mode: Any = None) -> BoundCall | No
     try:
         return BoundCall(_TABLE, bytes(lut))
     except (TypeError, ValueError):  # It has floats, or values that Pillow clips.
-        is_valid = are_numbers(lut, len(lut))
-    return (
-        BoundCall(_TABLE, bytes(min(max(round(entry), 0), 255) for entry in lut))
-        if is_valid
-        else None
-    )
+        if not are_numbers(lut, len(lut)):
+            return None
+    return BoundCall(_TABLE, bytes(min(max(round(entry), 0), 255) for entry in lut))
 
 
 _BLUR = Template((d.BoxBlur(_AMOUNT),))
@@ -205,15 +191,14 @@ def _read_filter(image: Image.Image, filter: Any) -> BoundCall | None:
     return bind(_BLUR, radius) if radius else COPY
 
 
+_KEEP_INFO = ("Color", "Sharpness")
 SOLARIZE = Template((d.Solarize(_AMOUNT),))
 POSTERIZE = Template((d.Posterize(_AMOUNT),))
 AUTOCONTRAST = BoundCall(Template((d.AutoContrast(),)))
 EQUALIZE = BoundCall(Template((d.Equalize(),)))
-_ENHANCEMENTS = {
-    "Brightness": Template((d.Scale(_AMOUNT),), keeps_info=False),
-    "Color": Template((d.Enhance("saturation", _AMOUNT, "pillow"),)),
-    "Contrast": Template((d.Enhance("contrast", _AMOUNT, "pillow"),), keeps_info=False),
-    "Sharpness": Template((d.Enhance("sharpness", _AMOUNT, "pillow"),)),
+ENHANCERS = {
+    name: Template((colours.adjust(quality, _AMOUNT, "pillow"),), keeps_info=name in _KEEP_INFO)
+    for name, quality in colours.ENHANCERS.items()
 }
 
 
@@ -227,7 +212,7 @@ def _read_posterize(image: Image.Image, bits: object) -> BoundCall | None:
 
 def read_enhance(name: str, image: Image.Image, factor: object) -> BoundCall | None:
     """Read `enhance` of the `ImageEnhance` class of that name."""
-    return bind(_ENHANCEMENTS[name], factor) if are_numbers([factor], 1) else None
+    return bind(ENHANCERS[name], factor) if are_numbers([factor], 1) else None
 
 
 def _read_exif_transpose(image: Image.Image) -> BoundCall | None:
@@ -256,4 +241,3 @@ FUNCTIONS: dict[str, Reader] = {  # Of `ImageOps`.
     "posterize": _read_posterize,
     "solarize": _read_solarize,
 }
-ENHANCERS = tuple(_ENHANCEMENTS)

@@ -1,76 +1,123 @@
-"""Validates a transform's settings for the readers, and declines values that no kernel supports."""
+"""A transform's settings as its reader sees them: validated, or declined with their own name."""
 
-import numbers
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, TypeVar
 
-from ffcv_bridge.compiler.ir.descriptions import Declined
-from ffcv_bridge.compiler.ir.expressions import Expression, uniform
+from ffcv_bridge.compiler.ir import expressions as e
+from ffcv_bridge.compiler.ir.descriptions import Declined, Reading
 from ffcv_bridge.compiler.ir.spec import InputSpec
 
-_MAX_VALUE = 1 << 16
+Option = TypeVar("Option")
+
+POSITIVE = 1e-9  # A minimum that excludes zero.
+LIMIT = (1 << 16) - 1  # Of any number's size, unless the reader gives another.
 
 
-def decline(name: str, value: object) -> Declined:
-    return Declined(f"there is no kernel for {name}={value!r:.60}")
+@dataclass(frozen=True)
+class Setting:
+    """One named value. Each method raises `Declined` unless the value is of the form it returns."""
+
+    name: str
+    value: Any
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __getitem__(self, key: str) -> "Setting":
+        return Setting(self.name, self.value[key])
+
+    def __iter__(self) -> Iterator["Setting"]:
+        return (Setting(self.name, entry) for entry in self.value)
+
+    @property
+    def is_sequence(self) -> bool:
+        return isinstance(self.value, list | tuple)
+
+    def decline(self) -> Declined:
+        return Declined(f"there is no kernel for {self.name}={self.value!r:.60}")
+
+    def require(self, *options: Option) -> Option:
+        """Return the option that the value equals."""
+        if not (isinstance(self.value, Hashable) and self.value in options):
+            raise self.decline()
+        return options[options.index(self.value)]
+
+    def numbers(self, *lengths: int, low: float = -LIMIT, high: float = LIMIT) -> list[float]:
+        """A single number counts as a list of one. Without `lengths`, any but 0 is allowed."""
+        values = self.value if self.is_sequence else [self.value]
+        are_valid = all(isinstance(value, Real) and low <= float(value) <= high for value in values)
+        if not (are_valid and len(values) in (lengths or range(1, LIMIT))):
+            raise self.decline()
+        return list(map(float, values))
+
+    def number(self, low: float = -LIMIT, high: float = LIMIT) -> float:
+        return self.numbers(1, low=low, high=high)[0]
+
+    def integers(self, *lengths: int, low: int = -LIMIT, high: int = LIMIT) -> list[int]:
+        values = self.numbers(*lengths, low=low, high=high)
+        if not all(value.is_integer() for value in values):
+            raise self.decline()
+        return list(map(int, values))
+
+    def integer(self, low: int = -LIMIT, high: int = LIMIT) -> int:
+        return self.integers(1, low=low, high=high)[0]
+
+    def range(self, low: float = -LIMIT, high: float = LIMIT) -> tuple[float, float]:
+        first, last = self.numbers(2, low=low, high=high)
+        if first > last:
+            raise self.decline()
+        return first, last
+
+    def integer_range(self, low: int = -LIMIT, high: int = LIMIT) -> tuple[int, int]:
+        first, last = self.integers(2, low=low, high=high)
+        if first > last:
+            raise self.decline()
+        return first, last
+
+    def draw(self, low: float = -LIMIT, high: float = LIMIT) -> e.Expression:
+        """A uniform draw from the range."""
+        return e.uniform(*self.range(low, high))
+
+    def draw_integer(
+        self, low: int = -LIMIT, high: int = LIMIT, includes_end: bool = True
+    ) -> e.Expression:
+        first, last = self.integer_range(low, high)
+        if first == last and not includes_end:
+            raise self.decline()
+        return e.integer(first, last if includes_end else last - 1)
+
+    def colour(self, given: InputSpec) -> tuple[float, ...]:
+        """One number, or one for each channel.
+
+        For uint8 it must be integers, as libraries round fractions differently.
+        """
+        return tuple(self.numbers() if given.is_float else self.integers(low=0, high=255))
+
+    def sides(self) -> list[int]:
+        """Left, top, right and bottom, from one, two or four numbers."""
+        return (self.integers(1, 2, 4, low=0) * 4)[:4]
 
 
-def read_numbers(
-    name: str, value: Any, lengths: tuple[int, ...] | None, minimum: float = -_MAX_VALUE
-) -> list[float]:
-    """Read a number or a list of numbers. With `lengths=None`, any length is allowed."""
-    values = list(value) if isinstance(value, list | tuple) else [value]
-    if len(values) in (lengths or range(1, _MAX_VALUE)) and all(
-        isinstance(number, numbers.Real) and minimum <= float(number) < _MAX_VALUE
-        for number in values
-    ):
-        return [float(number) for number in values]
-    raise decline(name, value)
+class Settings:
+    """Gives each attribute of a transform as a `Setting`, as in `settings.scale.range(low=0)`."""
+
+    def __init__(self, transform: Any) -> None:
+        self.transform = transform
+        self.class_name = type(transform).__name__
+
+    def __getattr__(self, name: str) -> Setting:
+        return Setting(name, getattr(self.transform, name))
+
+    def get(self, name: str, default: object = None) -> Setting:
+        """Return a setting that some classes or releases lack."""
+        return getattr(self, name, Setting(name, default))
+
+    def override(self, **changes: Setting) -> "Settings":
+        changed = Settings(self.transform)
+        vars(changed).update(vars(self), **changes)
+        return changed
 
 
-def read_number(name: str, value: object, minimum: float = -_MAX_VALUE) -> float:
-    return read_numbers(name, value, (1,), minimum)[0]
-
-
-def read_integers(
-    name: str, value: object, lengths: tuple[int, ...] | None, minimum: int
-) -> list[int]:
-    values = read_numbers(name, value, lengths, minimum)
-    if not all(number.is_integer() for number in values):
-        raise decline(name, value)
-    return [int(number) for number in values]
-
-
-def read_integer(name: str, value: object, minimum: int) -> int:
-    return read_integers(name, value, (1,), minimum)[0]
-
-
-def read_range(name: str, value: object, minimum: float = -_MAX_VALUE) -> tuple[float, float]:
-    low, high = read_numbers(name, value, (2,), minimum)
-    if low > high:
-        raise decline(name, value)
-    return low, high
-
-
-def read_positive_range(name: str, value: object) -> tuple[float, float]:
-    return read_range(name, value, minimum=1e-9)
-
-
-def draw_within(transform: object, name: str, minimum: float = -_MAX_VALUE) -> Expression:
-    """Draw uniformly from the range in the transform's attribute `name`."""
-    return uniform(*read_range(name, getattr(transform, name), minimum))
-
-
-def read_depths(name: str, value: object) -> tuple[int, int]:
-    """Read the range of an AugMix chain's length. Unless the setting is positive, it is 1 to 3."""
-    depth = read_integer(name, value, minimum=-_MAX_VALUE)
-    return (depth, depth) if depth > 0 else (1, 3)
-
-
-def read_fill(value: object, given: InputSpec) -> tuple[float, ...]:
-    """Read a fill. For uint8 it must be integers, as libraries round fractions differently."""
-    if given.is_float:
-        return tuple(read_numbers("fill", value, None))
-    values = read_integers("fill", value, None, minimum=0)
-    if max(values) > 255:
-        raise decline("fill", value)
-    return tuple(values)
+Reader = Callable[[Settings, InputSpec], Reading]

@@ -105,10 +105,8 @@ def _make_warp(sampling: d.Sampling, count: int) -> Template:
     height, width, *matrix = ARGUMENTS[: 2 + count]
     kind = f"{count} {sampling.filter} {sampling.rim} {sampling.border.mode}"
     if count == 8:
-        return Template(
-            (d.Perspective(sampling, height, width, tuple(matrix)),), kind, reads_part=True
-        )
+        perspective = d.Perspective(sampling, height, width, tuple(matrix))
+        return Template((perspective,), kind, reads_part=True)
+    affine = d.Warp(height, width, tuple(matrix), **vars(sampling))
     is_cheap = (sampling.filter, sampling.rounding) == ("nearest", "pillow")
-    return Template(
-        (d.Warp(height, width, tuple(matrix), **vars(sampling)),), kind, is_cheap, reads_part=True
-    )
+    return Template((affine,), kind, is_cheap, reads_part=True)

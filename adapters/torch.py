@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 
 import torch
 
-from ffcv_bridge.adapters.base import Adapter, Reader, name_exact_class
+from ffcv_bridge.adapters.base import Adapter, name_exact_class
+from ffcv_bridge.adapters.settings import Reader
 
 
 class TorchAdapter(Adapter):
     package = "torch"
-    readers: ClassVar[Mapping[str, Reader]] = {"Identity": lambda transform, given: ()}
+    readers: ClassVar[Mapping[str, Reader]] = {"Identity": lambda settings, given: ()}
     containers = ("Sequential",)
 
     def owns(self, transform: object) -> bool:

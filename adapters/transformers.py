@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ffcv_bridge.adapters import shapes
 from ffcv_bridge.adapters.base import NO_KERNEL, UNEXPECTED_RELEASE, Adapter
-from ffcv_bridge.adapters.settings import decline, read_integer, read_number
+from ffcv_bridge.adapters.settings import Setting, Settings
 from ffcv_bridge.adapters.torchvision.geometry import resize
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir import expressions as e
@@ -33,6 +34,7 @@ _FILTERS = {
     "pil": ("nearest", "bilinear", "bicubic", "lanczos"),
     "torchvision": ("bilinear", "bicubic"),
 }
+_SIZES = {"height", "width"}, {"shortest_edge"}
 _CONVNEXT_UNCROPPED = 384  # From this size on, ConvNeXt stretches the whole image.
 
 
@@ -64,7 +66,7 @@ class PixelValues:
         if given.is_float or (given.channels != 3 and given.kind != "pil"):
             raise Declined(f"its input is a {given} with {given.channels} channels")
         try:
-            reading = _read_geometry(processor)
+            reading = _read_geometry(Settings(processor))
             if processor.do_convert_rgb and given.channels == 1:
                 reading = (*reading, d.Grey(3, "pillow"))
             channels = d.count_channels(reading, given.channels)
@@ -134,59 +136,58 @@ def _check_class(processor: object) -> None:
         raise Declined(f"there is no kernel for its own `{min(replaced)}`")
 
 
-def _read_geometry(processor: Any) -> d.Reading:
-    for name in ("do_pad", "input_data_format", "device"):
-        if value := getattr(processor, name):
-            raise decline(name, value)
-    reading = _read_resize(processor) if processor.do_resize else ()
-    if not processor.do_center_crop:
+def _read_geometry(settings: Settings) -> d.Reading:
+    for setting in (settings.do_pad, settings.input_data_format, settings.device):
+        if setting:
+            raise setting.decline()
+    reading = _read_resize(settings) if settings.do_resize else ()
+    if not settings.do_center_crop:
         return reading
-    match _read_size("crop_size", processor.crop_size):
+    match _read_size(settings.crop_size):
         case {"height": height, "width": width}:
-            return (*reading, _crop_center(processor, height, width))
-    raise decline("crop_size", processor.crop_size)
+            return (*reading, _crop_center(settings, height, width))
+    raise settings.crop_size.decline()
 
 
-def _read_size(name: str, size: Any) -> dict[str, int]:
-    is_named = type(size) is dict or type(size).__name__ == "SizeDict"
-    sides = dict(size) if is_named else {}
-    if sides.keys() not in ({"height", "width"}, {"shortest_edge"}):
-        raise decline(name, sides or size)
-    return {side: read_integer(name, value, minimum=1) for side, value in sides.items()}
+def _read_size(size: Setting) -> dict[str, int]:
+    if type(size.value).__name__ == "SizeDict":
+        size = Setting(size.name, dict(size.value))
+    if type(size.value) is not dict or size.value.keys() not in _SIZES:
+        raise size.decline()
+    return {side: size[side].integer(low=1) for side in size.value}
 
 
-def _read_resize(processor: Any) -> d.Reading:
-    is_convnext = _descends_from(processor, _CONVNEXT)
-    match _read_size("size", processor.size):
+def _read_resize(settings: Settings) -> d.Reading:
+    is_convnext = _descends_from(settings.transform, _CONVNEXT)
+    match _read_size(settings.size):
         case {"height": height, "width": width} if not is_convnext:
-            return (_resize(processor, height, width),)
+            return (_resize(settings, height, width),)
         case {"shortest_edge": side} if not is_convnext:
-            return (_resize_shorter_side(processor, side),)
+            return (_resize_shorter_side(settings, side),)
         case {"shortest_edge": side} if side >= _CONVNEXT_UNCROPPED:
-            return (_resize(processor, side, side),)
+            return (_resize(settings, side, side),)
         case {"shortest_edge": side}:
-            resized = int(side / read_number("crop_pct", processor.crop_pct, minimum=0.01))
-            return _resize_shorter_side(processor, resized), _crop_center(processor, side, side)
-    raise decline("size", processor.size)
+            resized = int(side / settings.crop_pct.number(low=0.01))
+            return _resize_shorter_side(settings, resized), _crop_center(settings, side, side)
+    raise settings.size.decline()
 
 
-def _resize_shorter_side(processor: object, short: int) -> d.Description:
-    long = e.trunc(short * e.maximum(HEIGHT, WIDTH) / e.minimum(HEIGHT, WIDTH))
-    is_wide = WIDTH > HEIGHT
-    return _resize(processor, e.where(is_wide, short, long), e.where(is_wide, long, short))
+def _resize_shorter_side(settings: Settings, short: int) -> d.Description:
+    return _resize(settings, *shapes.orient(short, shapes.find_longer_side(short)))
 
 
-def _resize(processor: Any, height: Value, width: Value) -> d.Description:
-    resample = Image.Resampling.BILINEAR if processor.resample is None else processor.resample
+def _resize(settings: Settings, height: Value, width: Value) -> d.Description:
+    resample = settings.resample.value
+    resample = Image.Resampling.BILINEAR if resample is None else resample
     filter = Image.Resampling(resample).name.lower() if isinstance(resample, int) else resample
-    if filter not in _FILTERS[processor.backend]:
-        raise decline("resample", filter)
-    resized = InputSpec("pil" if processor.backend == "pil" else "tensor")
+    backend = settings.backend.value
+    Setting("resample", filter).require(*_FILTERS[backend])
+    resized = InputSpec("pil" if backend == "pil" else "tensor")
     return resize(height, width, filter, resized, v2=True)
 
 
-def _crop_center(processor: Any, height: int, width: int) -> d.Crop:
+def _crop_center(settings: Settings, height: int, width: int) -> d.Crop:
     """A small image is padded. The backends put an odd pixel of padding on opposite sides."""
-    whole = e.floor if processor.backend == "pil" else e.trunc
+    whole = e.floor if settings.backend.value == "pil" else e.trunc
     box = d.Box(height, width, whole((HEIGHT - height) / 2), whole((WIDTH - width) / 2))
     return d.Crop(box, d.Border())

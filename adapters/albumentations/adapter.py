@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.adapters.albumentations import (
+    colours,
     distortions,
     filters,
     geometry,
     noise,
-    rescaling,
+    resizes,
     targets,
-    tones,
-    values,
 )
 from ffcv_bridge.adapters.base import JointAdapter, copy_with, name_exact_class
-from ffcv_bridge.adapters.settings import read_integer, read_number, read_numbers
+from ffcv_bridge.adapters.settings import Setting
 from ffcv_bridge.compiler.ir.descriptions import Choice, Declined, Reading
 from ffcv_bridge.compiler.ir.roles import EVERYTHING, IMAGE, PIXELS, Role, Targets
 from ffcv_bridge.compiler.ir.samples import Kind
@@ -27,7 +26,7 @@ from ffcv_bridge.compiler.ir.spec import InputSpec
 # Each of these is applied with probability `p`, unless its parent passes `force_apply`.
 _COMPOSITIONS = ("Compose", "Sequential", "OneOf")
 _NEVER_FORCED = ("SomeOf", "RandomOrder")  # From 2.0.6 on. See `_weights_children`.
-_TAKES_FLOATS = {name for module in (geometry, noise, values) for name in module.ANY_DTYPE_READERS}
+_TAKES_FLOATS = {name for module in (colours, geometry, noise) for name in module.ANY_DTYPE_READERS}
 
 
 def _has_own_generators() -> bool:
@@ -49,8 +48,8 @@ def _weights_children(composition: object) -> bool:
 
 class AlbumentationsAdapter(JointAdapter):
     package = "albumentations"
-    readers = geometry.READERS | distortions.READERS | rescaling.READERS | values.READERS
-    readers |= tones.READERS | filters.READERS | noise.READERS
+    readers = geometry.READERS | distortions.READERS | resizes.READERS
+    readers |= colours.READERS | filters.READERS | noise.READERS
     containers = (*_COMPOSITIONS, *_NEVER_FORCED)
     drawing_modules = ("albumentations.augmentations.dropout.transforms",)
     mask_kind = "numpy"
@@ -88,17 +87,17 @@ class AlbumentationsAdapter(JointAdapter):
                 return None
         elif name is None:
             return None
-        if (probability := read_number("p", transform.p)) < 1:
+        if (probability := Setting("p", transform.p).number()) < 1:
             return Choice.gate(probability, [copy_with(transform, p=1.0)])
         settings: dict[str, Any] = {}
         if name in _NEVER_FORCED:
-            count = read_integer("n", transform.n, 0)
+            count = Setting("n", transform.n).integer(low=0)
             settings = {"count": count, "replace": transform.replace, "sort": name == "SomeOf"}
             if not _weights_children(transform):
                 return Choice.evenly([[child] for child in transform.transforms], **settings)
         elif name != "OneOf":
             return None
-        weights = read_numbers("p", transform.transforms_ps, None, minimum=0)
+        weights = Setting("p", transform.transforms_ps).numbers(low=0)
         options = tuple((self._force(child),) for child in transform.transforms)
         return Choice(options, tuple(weights), **settings)
 
@@ -202,6 +201,9 @@ class AlbumentationsAdapter(JointAdapter):
         if isinstance(transform, sys.modules[self.package].ImageOnlyTransform):
             return IMAGE
         return PIXELS if name == "ToTensorV2" else EVERYTHING
+
+    def find_owner(self, transform: object, field: str, given: Targets) -> Role:
+        return targets.find_owner(transform, field, given)
 
     def call_jointly(self, transform: object, given: Targets) -> Targets:
         return targets.call(transform, given, self.invoke)

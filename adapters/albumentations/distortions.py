@@ -2,19 +2,11 @@
 
 from dataclasses import replace
 from functools import reduce
-from typing import Any
 
 from ffcv_bridge.adapters import homographies
-from ffcv_bridge.adapters.albumentations.geometry import read_warp_style
-from ffcv_bridge.adapters.base import Reader, copy_with
+from ffcv_bridge.adapters.albumentations.geometry import read_sampling
 from ffcv_bridge.adapters.homographies import Point
-from ffcv_bridge.adapters.settings import (
-    decline,
-    draw_within,
-    read_integer,
-    read_number,
-    read_range,
-)
+from ffcv_bridge.adapters.settings import Reader, Settings
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir import expressions as e
 from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Expression
@@ -22,54 +14,50 @@ from ffcv_bridge.compiler.ir.spec import InputSpec
 
 _MAX_INSET = 0.32  # Perspective moves a corner inwards by less than this share of a side.
 _MIN_SIDE = 2
-_NOISES: dict[str, Any] = {"gaussian": "normal", "uniform": "uniform"}
 
 
-def _read_sampling(transform: Any, given: InputSpec) -> d.Sampling:
-    sampling = d.Sampling(**read_warp_style(copy_with(transform, fit_output=False), given))
+def _read_sampling(settings: Settings, given: InputSpec) -> d.Sampling:
+    sampling = read_sampling(settings, given)
     fill = sampling.border.fill
     if any(fill) and given.channels > 4:  # The library would fill each four channels alike.
-        raise decline("fill", transform.fill)
+        raise settings.fill.decline()
     # These transforms pass the fill to OpenCV as it is, so a single number fills only one channel.
     fill = (fill + (0,) * given.channels)[: given.channels]
     return replace(sampling, border=replace(sampling.border, fill=fill))
 
 
-def _read_elastic(transform: Any, given: InputSpec) -> d.Reading:
-    alpha = read_number("alpha", transform.alpha)
-    sigma = read_number("sigma", transform.sigma, 1)
-    if transform.noise_distribution not in _NOISES:
-        raise decline("noise_distribution", transform.noise_distribution)
+def _read_elastic(settings: Settings, given: InputSpec) -> d.Reading:
+    alpha = settings.alpha.number()
+    sigma = settings.sigma.number(low=1)
+    is_uniform = settings.noise_distribution.require("gaussian", "uniform") == "uniform"
     distortion = d.ElasticDistortion(
-        _read_sampling(transform, given),
+        _read_sampling(settings, given),
         amplitude_x=alpha,
         amplitude_y=alpha,
         sigma=sigma,
-        radius=8 if transform.approximate else round(8 * sigma + 1) // 2,
+        radius=8 if settings.approximate else round(8 * sigma + 1) // 2,
         edge="edge",
-        noise=_NOISES[transform.noise_distribution],
-        planes="shared" if transform.same_dxdy else "stacked",
+        noise="uniform" if is_uniform else "normal",
+        planes="shared" if settings.same_dxdy else "stacked",
     )
     return (distortion,)
 
 
-def _read_optical(transform: Any, given: InputSpec) -> d.Reading:
-    sampling = _read_sampling(transform, given)
-    strength = draw_within(transform, "distort_limit")
-    if transform.mode == "camera":
+def _read_optical(settings: Settings, given: InputSpec) -> d.Reading:
+    sampling = _read_sampling(settings, given)
+    strength = settings.distort_limit.draw()
+    if settings.mode.require("camera", "fisheye") == "camera":
         # OpenCV puts the output's middle half a pixel before the source's.
         return (d.RadialDistortion(sampling, HEIGHT, WIDTH, strength, strength, shift=0.5),)
-    if transform.mode != "fisheye":
-        raise decline("mode", transform.mode)
     radius = e.sqrt(HEIGHT * HEIGHT + WIDTH * WIDTH) / 2
     return (d.RadialDistortion(sampling, radius, radius, strength, 0),)
 
 
-def _read_grid(transform: Any, given: InputSpec) -> d.Reading:
-    cells = read_integer("num_steps", transform.num_steps, minimum=1)
-    stretch = read_range("distort_limit", transform.distort_limit, minimum=-1)
-    sampling = _read_sampling(transform, given)
-    return (d.GridDistortion(sampling, cells, stretch, bool(transform.normalized)),)
+def _read_grid(settings: Settings, given: InputSpec) -> d.Reading:
+    cells = settings.num_steps.integer(low=1)
+    stretch = settings.distort_limit.range(low=-1)
+    sampling = _read_sampling(settings, given)
+    return (d.GridDistortion(sampling, cells, stretch, bool(settings.normalized)),)
 
 
 def _draw_corners(scale: Expression) -> list[Point]:
@@ -95,10 +83,9 @@ def _fit_output(matrix: homographies.Matrix) -> tuple[homographies.Matrix, Expre
     """Return the matrix, height and width of an output that shows all of the source."""
     forward = homographies.invert(matrix)
     corners = (0, 0), (WIDTH, 0), (WIDTH, HEIGHT), (0, HEIGHT)
-    axes: list[list[Any]] = []
-    for positions in zip(
-        *(homographies.apply(forward, *corner) for corner in corners), strict=True
-    ):
+    moved = [homographies.apply(forward, *corner) for corner in corners]
+    axes: list[list[Expression]] = []
+    for positions in zip(*moved, strict=True):
         least = reduce(e.minimum, positions)
         axes.append([round(position - least) for position in positions])
     to_square = homographies.invert(homographies.map_square_to(list(zip(*axes, strict=True))))
@@ -106,21 +93,21 @@ def _fit_output(matrix: homographies.Matrix) -> tuple[homographies.Matrix, Expre
     return homographies.scale_output(to_square, WIDTH, HEIGHT), height, width
 
 
-def _read_perspective(transform: Any, given: InputSpec) -> d.Reading:
-    corners = _draw_corners(draw_within(transform, "scale", minimum=0))
+def _read_perspective(settings: Settings, given: InputSpec) -> d.Reading:
+    corners = _draw_corners(settings.scale.draw(low=0))
     width = e.trunc(e.maximum(_measure_side(corners, 1, 0), _measure_side(corners, 2, 3)))
     height = e.trunc(e.maximum(_measure_side(corners, 2, 1), _measure_side(corners, 3, 0)))
     # The corners go to those of the input's size, although the output's size is that of the sides.
     matrix = homographies.scale_input(homographies.map_square_to(corners), 1 / WIDTH, 1 / HEIGHT)
-    if transform.fit_output:
+    if settings.fit_output:
         matrix, height, width = _fit_output(matrix)
-    if transform.keep_size:
+    if settings.keep_size:
         matrix = homographies.scale_input(matrix, width / WIDTH, height / HEIGHT)
         height, width = HEIGHT, WIDTH
-    elif transform.fit_output:  # A tiny image can round to nothing. OpenCV then keeps its size.
+    elif settings.fit_output:  # A tiny image can round to nothing. OpenCV then keeps its size.
         is_empty = e.minimum(height, width) < 1
         height, width = e.where(is_empty, HEIGHT, height), e.where(is_empty, WIDTH, width)
-    return (homographies.warp(matrix, height, width, _read_sampling(transform, given)),)
+    return (homographies.warp(matrix, height, width, _read_sampling(settings, given)),)
 
 
 READERS: dict[str, Reader] = {

@@ -4,14 +4,14 @@ Each takes the image's spec and size, and then the function's other arguments. I
 raises, for anything unusual.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.adapters import templates
-from ffcv_bridge.adapters.albumentations import geometry
+from ffcv_bridge.adapters import shapes, templates
+from ffcv_bridge.adapters.albumentations import geometry, resizes
+from ffcv_bridge.adapters.settings import Setting
 from ffcv_bridge.adapters.templates import ARGUMENTS, COPY, INTEGERS, BoundCall, Template
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.spec import InputSpec
@@ -30,14 +30,17 @@ TRANSFORMS = frozenset(
         *("SmallestMaxSize", "SquareSymmetry", "Transpose", "VerticalFlip"),
     }
 )
-_TURNS = [Template(reading, name) for name, reading in geometry.ROTATIONS.items()]
-_TRANSPOSE = Template(geometry.REFLECTIONS["t"])
+_TURNS = [Template(reading, name) for name, reading in shapes.ROTATIONS.items()]
+_TRANSPOSE = Template(shapes.SYMMETRIES["t"])
 
-_find_border = lru_cache(maxsize=64, typed=True)(geometry.choose_border)
+
+@lru_cache(maxsize=64, typed=True)
+def _find_border(mode: object, fill: object, given: InputSpec) -> d.Border:
+    return geometry.choose_border(Setting("border_mode", mode), Setting("fill", fill), given)
 
 
 def _read_crop(
-    given: InputSpec, size: Size, x_min: Any, y_min: Any, x_max: Any, y_max: Any
+    given: InputSpec, size: Size, x_min: int, y_min: int, x_max: int, y_max: int
 ) -> BoundCall | None:
     is_valid = templates.are_numbers((x_min, y_min, x_max, y_max), 4, INTEGERS)
     if not (is_valid and 0 <= x_min < x_max <= size[1] and 0 <= y_min < y_max <= size[0]):
@@ -45,19 +48,23 @@ def _read_crop(
     return templates.crop(int(y_max - y_min), int(x_max - x_min), y_min, x_min)
 
 
-def _read_resize(given: InputSpec, size: Size, target_shape: Any, interpolation: object) -> Any:
+def _read_resize(
+    given: InputSpec, size: Size, target_shape: Size, interpolation: int
+) -> BoundCall | None:
     if given.is_float or not templates.are_numbers(target_shape[:2], 2, INTEGERS):
         return None
     height, width = map(int, target_shape[:2])
-    if (height, width) == size or min(height, width) < 1:
-        return COPY if (height, width) == size else None
+    if min(height, width) < 1:
+        return None
+    if (height, width) == size:
+        return COPY
     template = _make_resize(interpolation, height > size[0] or width > size[1])
     return templates.bind(template, height, width, size=(height, width))
 
 
 @lru_cache
 def _make_resize(interpolation: int, grows: bool) -> Template:
-    resampling = geometry.choose_resampling(interpolation, grows)
+    resampling = resizes.choose_resampling(Setting("interpolation", interpolation), grows)
     return Template((d.Resize(ARGUMENTS[0], ARGUMENTS[1], resampling),), resampling.filter)
 
 
@@ -78,15 +85,17 @@ def _read_pad(
 def _read_warp(
     given: InputSpec,
     size: Size,
-    matrix: Any,
-    interpolation: Any,
+    matrix: np.ndarray,
+    interpolation: int,
     fill: object,
     border_mode: object,
-    output_shape: Any,
+    output_shape: Size,
 ) -> BoundCall | None:
     """The matrix takes the source to the result, with a pixel's centre at its index."""
-    if given.is_float or np.allclose(matrix, np.eye(3)):
-        return None if given.is_float else COPY
+    if given.is_float:
+        return None
+    if np.allclose(matrix, np.eye(3)):
+        return COPY
     (xx, xy, x), (yx, yy, y) = matrix[:2].tolist()
     if not (determinant := xx * yy - xy * yx):
         return None
@@ -94,16 +103,16 @@ def _read_warp(
     x, y = x + 0.5, y + 0.5
     inverse = xx, xy, 0.5 - xx * x - xy * y, yx, yy, 0.5 - yx * x - yy * y
     border = _find_border(border_mode, fill, given)
-    sampling = d.Sampling(geometry.WARP_FILTERS[interpolation], "soft", border, "opencv")
+    sampling = geometry.choose_sampling(Setting("interpolation", interpolation), border)
     height, width = (round(side) for side in output_shape[:2])
     return templates.warp((height, width), inverse, sampling) if min(height, width) > 0 else None
 
 
-def _read_turn(given: InputSpec, size: Size, factor: Any) -> BoundCall:
+def _read_turn(given: InputSpec, size: Size, factor: int) -> BoundCall:
     return BoundCall(_TURNS[factor % 4], size=size[::-1] if factor % 2 else size)
 
 
-READERS: dict[str, dict[str, Any]] = {
+READERS: dict[str, Mapping[str, Reader]] = {
     "albucore.functions": {
         "hflip": lambda given, size: templates.MIRROR,
         "vflip": lambda given, size: templates.FLIP,

@@ -1,68 +1,70 @@
-"""Readers of albumentations' noise and erasing."""
+"""Readers of albumentations' noise and dropout."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.base import Reader
-from ffcv_bridge.adapters.settings import (
-    decline,
-    draw_within,
-    read_fill,
-    read_integers,
-    read_number,
-    read_positive_range,
-    read_range,
-)
+from ffcv_bridge.adapters.settings import Reader, Settings
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir import expressions as e
-from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Value
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Expression, Value
 from ffcv_bridge.compiler.ir.spec import InputSpec
 
 _MAX_HUE_DEVIATION = 10  # In degrees. The kernel follows OpenCV only for hues above -60.
 
 
-def _read_gauss_noise(transform: Any, given: InputSpec) -> d.Reading:
-    resolution = read_number("noise_scale_factor", transform.noise_scale_factor, minimum=0)
-    if resolution > 1:
-        raise decline("noise_scale_factor", resolution)
-    mean = draw_within(transform, "mean_range")
-    deviation = draw_within(transform, "std_range", minimum=0)
-    per: Literal["value", "pixel"] = "value" if transform.per_channel else "pixel"
-    return (d.Noise("normal", mean * 255, deviation * 255, per, resolution),)
+def _choose_unit(settings: Settings) -> Literal["value", "pixel"]:
+    return "value" if settings.per_channel else "pixel"
 
 
-def _read_multiplicative_noise(transform: Any, given: InputSpec) -> d.Reading:
-    low, high = read_range("multiplier", transform.multiplier, minimum=0)
-    per: Literal["value", "pixel", "channel"]
-    if transform.elementwise:
-        per = "value" if transform.per_channel else "pixel"
-    elif transform.per_channel:
-        per = "channel"
-    else:
-        return (d.Scale(e.uniform(low, high)),)
-    return (d.Noise("uniform", low, high - low, per, multiplies=True),)
+def _read_gauss_noise(settings: Settings, given: InputSpec) -> d.Reading:
+    resolution = settings.get("noise_scale_factor", 1).number(0, 1)  # AlbumentationsX has none.
+    mean = settings.mean_range.draw()
+    deviation = settings.std_range.draw(low=0)
+    return (d.Noise("normal", mean * 255, deviation * 255, _choose_unit(settings), resolution),)
 
 
-def _read_iso_noise(transform: Any, given: InputSpec) -> d.Reading:
-    intensities = read_range("intensity", transform.intensity, minimum=0)
-    shifts = read_range("color_shift", transform.color_shift, minimum=0)
-    if shifts[1] * intensities[1] > _MAX_HUE_DEVIATION:
-        raise decline("intensity", transform.intensity)
-    intensity = e.uniform(*intensities)
-    return (d.SensorNoise(e.uniform(*shifts) * intensity, intensity),)
+def _read_multiplicative_noise(settings: Settings, given: InputSpec) -> d.Reading:
+    low, high = settings.multiplier.range(low=0)
+    if settings.elementwise:
+        return (d.Noise("uniform", low, high - low, _choose_unit(settings), multiplies=True),)
+    if settings.per_channel:
+        return (d.Noise("uniform", low, high - low, "channel", multiplies=True),)
+    return (d.Scale(e.uniform(low, high)),)
 
 
-def read_hole_fill(transform: Any, given: InputSpec) -> tuple[d.Fill, bool]:
+def _read_iso_noise(settings: Settings, given: InputSpec) -> d.Reading:
+    if settings.color_shift.range()[1] * settings.intensity.range()[1] > _MAX_HUE_DEVIATION:
+        raise settings.intensity.decline()
+    intensity = settings.intensity.draw(low=0)
+    return (d.SensorNoise(settings.color_shift.draw(low=0) * intensity, intensity),)
+
+
+def _read_fill(settings: Settings, given: InputSpec) -> tuple[d.Fill, bool]:
     """Return the fill, and whether it is drawn for each value."""
-    if transform.fill in ("random", "random_uniform") and not given.is_float:
-        return "uint8", transform.fill == "random"
-    return read_fill(transform.fill, given), False
+    if settings.fill.value in ("random", "random_uniform") and not given.is_float:
+        return "uint8", settings.fill.value == "random"
+    return settings.fill.colour(given), False
 
 
-def _read_erasing(transform: Any, given: InputSpec) -> d.Reading:
-    low, high = read_range("scale", transform.scale, minimum=0)
-    narrowest, widest = read_positive_range("ratio", transform.ratio)
+def _read_coarse_dropout(settings: Settings, given: InputSpec) -> d.Reading:
+    heights = settings.hole_height_range.range(low=0)
+    widths = settings.hole_width_range.range(low=0)
+    if heights[1] < 1 < widths[1]:
+        raise settings.hole_width_range.decline()
+
+    def draw_side(limits: tuple[float, float], side: Expression) -> Expression:
+        if heights[1] < 1:
+            return e.trunc(side * e.uniform(*limits))
+        return e.integer(e.minimum(int(limits[0]), side), e.minimum(int(limits[1]), side))
+
+    box = shapes.place_anywhere(draw_side(heights, HEIGHT), draw_side(widths, WIDTH))
+    count = settings.num_holes_range.draw_integer(low=0)
+    return (d.Paint(box, *_read_fill(settings, given), count),)
+
+
+def _read_erasing(settings: Settings, given: InputSpec) -> d.Reading:
+    (low, high), (narrowest, widest) = shapes.read_window(settings)
     # The area is limited so that the box fits at every ratio.
     limit = e.minimum(narrowest * HEIGHT * HEIGHT, WIDTH * WIDTH / widest)
     smallest, largest = HEIGHT * WIDTH * low, e.minimum(HEIGHT * WIDTH * high, limit)
@@ -70,32 +72,35 @@ def _read_erasing(transform: Any, given: InputSpec) -> d.Reading:
     ratio = e.uniform(narrowest, widest)
     height, width = round(e.sqrt(area / ratio)), round(e.sqrt(area * ratio))
     box = shapes.place_anywhere(height, width, fits=1 - (largest < smallest))
-    return (d.Paint(box, *read_hole_fill(transform, given)),)
+    return (d.Paint(box, *_read_fill(settings, given)),)
 
 
-def _count_cells(transform: Any) -> Sequence[Value]:
+def _count_cells(settings: Settings, includes_end: bool) -> Sequence[Value]:
     """The numbers of rows and columns."""
-    if transform.holes_number_xy:  # Despite its name, the library takes the first for the rows.
-        return read_integers("holes_number_xy", transform.holes_number_xy, (2,), minimum=1)
-    if transform.unit_size_range is None:
+    if settings.holes_number_xy:  # Despite its name, the library takes the first for the rows.
+        return settings.holes_number_xy.integers(2, low=1)
+    if settings.unit_size_range.value is None:
         return [side // e.maximum(side // 10, 2) for side in (HEIGHT, WIDTH)]
-    low, high = read_integers("unit_size_range", transform.unit_size_range, (2,), minimum=1)
-    if low >= high:
-        raise decline("unit_size_range", transform.unit_size_range)
-    unit = e.integer(low, high - 1)
+    unit = settings.unit_size_range.draw_integer(low=1, includes_end=includes_end)
     return HEIGHT // unit, WIDTH // unit
 
 
-def _read_grid_dropout(transform: Any, given: InputSpec) -> d.Reading:
-    rows, columns = _count_cells(transform)
-    ratio = read_number("ratio", transform.ratio, minimum=0)
-    x, y = read_integers("shift_xy", transform.shift_xy, (2,), minimum=0)
-    offset = None if transform.random_offset else (y, x)
-    return (d.PaintGrid(rows, columns, ratio, offset, *read_hole_fill(transform, given)),)
+def read_grid_dropout(
+    settings: Settings, given: InputSpec, includes_end: bool = False
+) -> d.Reading:
+    """`includes_end` says whether the end of `unit_size_range` can be drawn."""
+    rows, columns = _count_cells(settings, includes_end)
+    ratio = settings.ratio.number(low=0)
+    x, y = settings.shift_xy.integers(2, low=0)
+    offset = None if settings.random_offset else (y, x)
+    return (d.PaintGrid(rows, columns, ratio, offset, *_read_fill(settings, given)),)
 
 
-# These readers are valid for any dtype.
-ANY_DTYPE_READERS: dict[str, Reader] = {"Erasing": _read_erasing, "GridDropout": _read_grid_dropout}
+ANY_DTYPE_READERS: dict[str, Reader] = {
+    "CoarseDropout": _read_coarse_dropout,
+    "Erasing": _read_erasing,
+    "GridDropout": read_grid_dropout,
+}
 READERS: dict[str, Reader] = ANY_DTYPE_READERS | {
     "GaussNoise": _read_gauss_noise,
     "ISONoise": _read_iso_noise,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ffcv_bridge.adapters.albumentations.geometry import AREA
+from ffcv_bridge.adapters.albumentations.resizes import AREA
 from ffcv_bridge.adapters.base import copy_with
 from ffcv_bridge.compiler.ir.descriptions import Declined
 from ffcv_bridge.compiler.ir.roles import Role, Targets
@@ -29,6 +29,14 @@ def check_roles(transform: object, roles: Set[Role]) -> None:
             )
 
 
+def find_owner(transform: Any, field: str, given: Targets) -> Role:
+    """Labels belong to the boxes, if there are any, unless `keypoint_params` names their field."""
+    if "keypoints" not in given.points:
+        return "boxes"
+    is_named = field in (transform.processors["keypoints"].params.label_fields or ())
+    return "keypoints" if is_named or "boxes" not in given.points else "boxes"
+
+
 def call(transform: Any, given: Targets, invoke: Callable[[Any, dict[str, Any]], Any]) -> Targets:
     """Call `transform` on all targets, with a row index appended to each box and keypoint.
 
@@ -39,8 +47,6 @@ def call(transform: Any, given: Targets, invoke: Callable[[Any, dict[str, Any]],
     if len(images) > 1 or len(masks) > 1:
         transform.add_targets({key: key.partition("_")[0] for key in images | masks if "_" in key})
     data = images | masks
-    owner = "boxes" if "boxes" in given.points else "keypoints"
-    owners: dict[str, Any] = dict.fromkeys(given.labels, owner)
     for role, key in _KEYS.items():
         if (processor := getattr(transform, "processors", {}).get(key)) is None:
             continue
@@ -49,22 +55,22 @@ def call(transform: Any, given: Targets, invoke: Callable[[Any, dict[str, Any]],
         data[key] = np.column_stack([rows, np.arange(len(rows), dtype=np.float32)])
         for name in processor.params.label_fields or ():
             data[name] = np.zeros(len(rows))
-            owners |= {name: role} if name in owners and role in given.points else {}
 
     result = invoke(transform, data)
 
     points = {}
-    kept = {}
+    kept = {}  # The indices of the rows, or of the groups of keypoints, that remain.
     for role, before in given.points.items():
         rows = np.asarray(result[_KEYS[role]], np.float32).reshape(-1, before.shape[-1] + 1)
         points[role] = _regroup(rows[:, :-1], before)
-        kept[role] = rows[:, -1].astype(np.int64)
+        kept[role] = rows[:, -1].astype(np.int64) if before.ndim == 2 else np.arange(len(before))
     if given.has_groups:
+        kept["keypoints"] = kept["boxes"]
         points["keypoints"] = points["keypoints"][kept["boxes"]]
-    labels = {}
-    for name, owner in owners.items():
-        given.check_labels(name, owner, "Store one for each")
-        labels[name] = given.labels[name][kept[owner] if points[owner].ndim == 2 else slice(None)]
+    labels = {
+        name: values[kept[find_owner(transform, name, given)]]
+        for name, values in given.labels.items()
+    }
     restored = [_restore_int64(result[key], before) for key, before in masks.items()]
     for place, before in enumerate(given.masks):
         if place in given.stacks or not before.size:

@@ -1,7 +1,7 @@
 """Recognises and calls AlbumentationsX's transforms, where that differs from albumentations."""
 
 import sys
-from collections.abc import Callable, Set
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,18 @@ class AlbumentationsXAdapter(AlbumentationsAdapter):
             )
 
     def invoke(self, transform: Any, data: dict[str, Any]) -> Any:
-        return _call_with_channels(transform, data)
+        """Give 2-D images and masks a channel axis during the call.
+
+        Transforms rely on the outermost Compose for that, and we call them without it.
+        """
+        pixels = [key for key in data if key.startswith(("image", "mask"))]
+        flat = [key for key in pixels if isinstance(data[key], np.ndarray) and data[key].ndim == 2]
+        result = transform(**data | {key: data[key][..., None] for key in flat})
+        for key in flat:
+            is_image_tensor = key.startswith("image") and not isinstance(result[key], np.ndarray)
+            if result[key].shape[2:] == (1,) and not is_image_tensor:
+                result[key] = result[key][..., 0]
+        return result
 
 
 def _relabels_masks(transform: object) -> bool:
@@ -65,21 +76,3 @@ def _relabels_masks(transform: object) -> bool:
     name = type(transform).__name__
     mappings = getattr(transform, "_semantic_mask_label_mappings", {})
     return bool(mappings if name in ("D4", "SquareSymmetry") else mappings.get(name))
-
-
-def _call_with_channels(function: Callable[..., Any], data: dict[str, Any]) -> Any:
-    """Give 2-D images and masks a channel axis during the call.
-
-    Transforms rely on the outermost Compose for that, and we call them without it.
-    """
-    flat = {
-        key: value[..., None]
-        for key, value in data.items()
-        if key.startswith(("image", "mask")) and isinstance(value, np.ndarray) and value.ndim == 2
-    }
-    result = function(**data | flat)
-    for key in flat:
-        is_image_tensor = key.startswith("image") and not isinstance(result[key], np.ndarray)
-        if result[key].shape[2:] == (1,) and not is_image_tensor:
-            result[key] = result[key][..., 0]
-    return result

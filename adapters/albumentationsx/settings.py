@@ -7,11 +7,10 @@ albumentations. Add a class only once `make test-albumentationsx` has checked it
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-from ffcv_bridge.adapters.albumentationsx import distortions, readers
-from ffcv_bridge.adapters.base import Reader, copy_with
-from ffcv_bridge.adapters.settings import decline
+from ffcv_bridge.adapters.albumentations import noise
+from ffcv_bridge.adapters.albumentationsx import readers
+from ffcv_bridge.adapters.settings import Reader, Settings
 from ffcv_bridge.compiler.ir.descriptions import Reading
 from ffcv_bridge.compiler.ir.spec import InputSpec
 
@@ -22,17 +21,17 @@ class Understood:
 
     kept: str = ""  # Names that the reader takes as they are, separated by spaces.
     renamed: Mapping[str, str] = field(default_factory=dict)  # To the name that the reader uses.
-    required: Mapping[str, Any] = field(default_factory=dict)  # The only value that is compiled.
+    required: Mapping[str, object] = field(default_factory=dict)  # The only value that is compiled.
     reader: Reader | None = None  # If the class behaves unlike its namesake in albumentations.
 
-    def read(self, reader: Reader, transform: Any, given: InputSpec) -> Reading:
+    def read(self, reader: Reader, settings: Settings, given: InputSpec) -> Reading:
         known = {"p", *self.kept.split(), *self.renamed}
-        for name in sorted(set(transform.get_transform_init_args_names()) - known):
-            value = getattr(transform, name, None)
-            if name not in self.required or value != self.required[name]:
-                raise decline(name, value)
-        older = {old: getattr(transform, new) for new, old in self.renamed.items()}
-        return reader(copy_with(transform, **older), given)
+        for name in sorted(set(settings.transform.get_transform_init_args_names()) - known):
+            if name not in self.required:
+                raise settings.get(name).decline()
+            settings.get(name).require(self.required[name])
+        older = {old: getattr(settings, new) for new, old in self.renamed.items()}
+        return reader(settings.override(**older), given)
 
 
 def _limits(*names: str) -> dict[str, str]:
@@ -75,7 +74,7 @@ UNDERSTOOD = {
         f"size scale ratio sampling_method {_RESIZE}", reader=readers.read_random_resized_crop
     ),
     "RandomRotate90": Understood("group_element group_elements", reader=readers.read_rotate_90),
-    "RandomScale": Understood(f"scale_range {_RESIZE}", reader=distortions.read_random_scale),
+    "RandomScale": Understood(_RESIZE, _limits("scale")),
     "RandomSizedCrop": Understood(f"min_max_height size w2h_ratio {_RESIZE}"),
     "Resize": Understood(f"height width {_RESIZE}"),
     "Rotate": Understood(f"crop_border rotate_method {_WARP}", {"angle_range": "limit"}),
@@ -88,24 +87,24 @@ UNDERSTOOD = {
     "Transpose": Understood(),
     "VerticalFlip": Understood(),
     # Distortions.
-    "Downscale": Understood("scale_range interpolation_pair", reader=distortions.read_downscale),
+    "Downscale": Understood("scale_range interpolation_pair", reader=readers.read_downscale),
     "ElasticTransform": Understood(
-        f"displacement_range control_grid_shape {_WARP}", reader=distortions.read_elastic
+        f"displacement_range control_grid_shape {_WARP}", reader=readers.read_elastic
     ),
     "GridDistortion": Understood(
         f"num_steps normalized keypoint_remapping_method {_WARP}",
         _limits("distort"),
         _FULL_RESOLUTION,
-        distortions.read_grid,
+        readers.read_grid,
     ),
     "OpticalDistortion": Understood(
         f"mode keypoint_remapping_method {_WARP}",
         _limits("distort"),
         _FULL_RESOLUTION,
-        distortions.read_as_in_albumentations,
+        readers.read_distortion,
     ),
     "Perspective": Understood(
-        f"scale keep_size fit_output {_WARP}", reader=distortions.read_as_in_albumentations
+        f"scale keep_size fit_output {_WARP}", reader=readers.read_distortion
     ),
     # Colour.
     "AutoContrast": Understood("cutoff ignore", required={"method": "cdf"}),
@@ -113,7 +112,7 @@ UNDERSTOOD = {
     "ChannelDropout": Understood("channel_drop_range fill"),
     "ChannelShuffle": Understood(required={"channel_order": None}),
     "ColorJitter": Understood(
-        "brightness_range contrast_range saturation_range hue_range",
+        renamed=_without_suffix("brightness", "contrast", "saturation", "hue"),
         reader=readers.read_color_jitter,
     ),
     "Equalize": Understood("mode by_channels mask mask_params", reader=readers.read_equalize),
@@ -139,7 +138,7 @@ UNDERSTOOD = {
     ),
     "Emboss": Understood(renamed=_without_suffix("alpha", "strength")),
     "Erasing": Understood("scale ratio fill fill_mask"),
-    "GaussNoise": Understood("std_range mean_range per_channel", reader=readers.read_gauss_noise),
+    "GaussNoise": Understood("std_range mean_range per_channel"),
     "GaussianBlur": Understood(
         "sigma_z_range blur_z_range",  # These have no effect in the required mode.
         _limits("blur", "sigma"),
@@ -148,7 +147,7 @@ UNDERSTOOD = {
     ),
     "GridDropout": Understood(
         "ratio random_offset unit_size_range holes_number_xy shift_xy fill fill_mask",
-        reader=readers.read_grid_dropout,
+        reader=partial(noise.read_grid_dropout, includes_end=True),
     ),
     "ISONoise": Understood(renamed=_without_suffix("color_shift", "intensity")),
     "MedianBlur": Understood(renamed=_limits("blur")),

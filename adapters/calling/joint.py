@@ -95,7 +95,13 @@ class JointCall:
             else:
                 (given.images if binding.role == "image" else given.masks).append(value)
         _check_stacks(given)
-        result = self._adapter.call_jointly(self.__wrapped__, _drop_padding(given))
+        owners = {
+            name: self._adapter.find_owner(self.__wrapped__, name, given) for name in given.labels
+        }
+        given = _drop_padding(given, owners)
+        for name, owner in owners.items():
+            given.check_labels(name, owner, "Store one for each")
+        result = self._adapter.call_jointly(self.__wrapped__, given)
 
         def pick(binding: Binding) -> Any:
             if binding.role in POINTS:
@@ -134,20 +140,18 @@ def _check_stacks(targets: Targets) -> None:
             )
 
 
-def _drop_padding(targets: Targets) -> Targets:
+def _drop_padding(targets: Targets, owners: dict[str, Role]) -> Targets:
     """Drop boxes of 0, -1 or NaN, with which users pad to an `NDArrayField`'s fixed shape."""
     if (boxes := targets.points.get("boxes")) is None:
         return targets
     is_real = (boxes[:, :4] > 0).any(axis=1) | (np.ptp(boxes[:, :4], axis=1) > 0)
     if is_real.all():
         return targets
+    padded: tuple[Role, ...] = ("boxes", "keypoints") if targets.has_groups else ("boxes",)
+    points = targets.points | {role: targets.points[role][is_real] for role in padded}
     labels = {
-        name: labels[is_real] if len(labels) == len(boxes) else labels
-        for name, labels in targets.labels.items()
-    }
-    points = {
-        role: points[is_real] if role == "boxes" or targets.has_groups else points
-        for role, points in targets.points.items()
+        name: values[is_real] if owners[name] in padded and len(values) == len(boxes) else values
+        for name, values in targets.labels.items()
     }
     masks = list(targets.masks)
     for place in targets.stacks:

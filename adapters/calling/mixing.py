@@ -8,6 +8,8 @@ from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.compiler.ir.batch_mixes import MixLog
 from ffcv_bridge.compiler.ir.samples import to_tensor
 
+_Mixed = tuple[Any, torch.Tensor]  # The images or their `MixLog`, and the labels.
+
 
 def convert_labels(labels: Any) -> torch.Tensor:
     """Return a batch of labels as a mixer takes it."""
@@ -23,9 +25,9 @@ class Mixing:
     def __init__(self, transform: Any) -> None:
         self.__wrapped__ = transform
 
-    def __call__(self, batches: tuple[torch.Tensor, Any]) -> tuple[Any, torch.Tensor]:
+    def __call__(self, batches: tuple[torch.Tensor, Any]) -> _Mixed:
         images = batches[0]
-        labels = convert_labels(batches[1]).to(batches[0].device)
+        labels = convert_labels(batches[1]).to(images.device)
         adapter = find_adapter(self.__wrapped__)
         count = len(images)
         adapter.check_mixing(self.__wrapped__, labels)
@@ -35,7 +37,7 @@ class Mixing:
         images, labels = self._mix(images, _repeat_row(labels, count // 2), count // 2)
         return images, _drop_row(labels, count // 2)
 
-    def _mix(self, images: torch.Tensor, labels: torch.Tensor, repeated: int | None) -> Any:
+    def _mix(self, images: torch.Tensor, labels: torch.Tensor, repeated: int | None) -> _Mixed:
         """Call the mixer. It gets the image in row `repeated` twice, like that image's label."""
         dtype = images.dtype
         images = images if dtype.is_floating_point else images.float()
@@ -45,7 +47,10 @@ class Mixing:
             raise TypeError("a batch mixer must return the images and the labels")
         images, labels = result
         images = images if repeated is None else _drop_row(images, repeated)
-        return images if dtype.is_floating_point else images.round_().to(dtype), labels
+        if not dtype.is_floating_point:
+            limits = torch.iinfo(dtype)  # A value beyond them would wrap around.
+            images = images.round_().clamp_(limits.min, limits.max).to(dtype)
+        return images, labels
 
 
 class RecordMixing(Mixing):
@@ -55,7 +60,7 @@ class RecordMixing(Mixing):
         super().__init__(transform)
         self._recorder = find_adapter(transform).read_mixer(transform).recorder
 
-    def _mix(self, images: torch.Tensor, labels: torch.Tensor, repeated: int | None) -> Any:
+    def _mix(self, images: torch.Tensor, labels: torch.Tensor, repeated: int | None) -> _Mixed:
         shape = len(images) + (repeated is not None), *images.shape[1:]
         dtype = images.dtype if images.dtype.is_floating_point else torch.float32
         log, labels = self._recorder(MixLog(shape, dtype, images.device), labels)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ffcv_bridge.adapters.base import Adapter, name_exact_class
-from ffcv_bridge.adapters.settings import read_integer, read_numbers
+from ffcv_bridge.adapters.base import Adapter, inherits, name_exact_class
+from ffcv_bridge.adapters.settings import Setting
 from ffcv_bridge.adapters.timm import mixing, policies, transforms
 from ffcv_bridge.compiler.ir.batch_mixes import MixerReading
 from ffcv_bridge.compiler.ir.descriptions import Choice
@@ -31,7 +31,7 @@ class TimmAdapter(Adapter):
         return kind == "tensor" and type(transform).__name__ == "MaybeToTensor"
 
     def mixes_labels(self, transform: object) -> bool:
-        return any(cls.__name__ == "Mixup" for cls in type(transform).__mro__)
+        return inherits(transform, "Mixup")
 
     def check_mixing(self, transform: object, labels: torch.Tensor) -> None:
         if self.is_own_class(transform, "FastCollateMixup"):
@@ -50,8 +50,8 @@ class TimmAdapter(Adapter):
         if name != "RandAugment":
             return None
         options = tuple((op,) for op in transform.ops)
-        count = read_integer("num_layers", transform.num_layers, minimum=0)
+        count = Setting("num_layers", transform.num_layers).integer(low=0)
         if transform.choice_weights is None:
             return Choice.evenly(options, count=count)
-        weights = read_numbers("choice_weights", list(transform.choice_weights), None, minimum=0)
+        weights = Setting("choice_weights", list(transform.choice_weights)).numbers(low=0)
         return Choice(options, tuple(weights), count, replace=False)

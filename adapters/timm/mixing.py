@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.adapters.base import copy_with, name_exact_class
+from ffcv_bridge.adapters.base import ALTERED, copy_with, name_exact_class
 from ffcv_bridge.compiler.ir.batch_mixes import MixerReading, MixLog
 from ffcv_bridge.compiler.ir.descriptions import Declined
 
@@ -16,7 +16,7 @@ _MODULE = "timm.data.mixup"
 
 def read_mixup(mixer: object) -> MixerReading:
     if name_exact_class(mixer, _MODULE) != "Mixup":
-        raise Declined("it is subclassed, hooked or altered, so its behaviour is unknown")
+        raise Declined(ALTERED)
     # These three methods do all the work on pixels, and return the weights for the labels.
     recorder = copy_with(
         mixer,
@@ -28,7 +28,7 @@ def read_mixup(mixer: object) -> MixerReading:
     return MixerReading(recorder, tuple(cases))
 
 
-def _record_batch(mixer: Any, log: MixLog) -> Any:
+def _record_batch(mixer: Any, log: MixLog) -> float:
     weight, cuts = mixer._params_per_batch()
     if weight == 1:
         return weight
@@ -54,7 +54,7 @@ def _record_each(mixer: Any, draws_per_pair: bool, log: MixLog) -> torch.Tensor:
     return torch.tensor(weights, dtype=log.dtype, device=log.device)[:, None]
 
 
-def _record_cut(mixer: Any, log: MixLog, rows: object, weight: object) -> Any:
+def _record_cut(mixer: Any, log: MixLog, rows: object, weight: float) -> float:
     """Draw and paste a box. Returns the weight for the labels."""
     box, weight = sys.modules[_MODULE].cutmix_bbox_and_lam(
         log.shape, weight, ratio_minmax=mixer.cutmix_minmax, correct_lam=mixer.correct_lam

@@ -3,28 +3,22 @@
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 from ffcv_bridge.adapters import shapes
-from ffcv_bridge.adapters.base import Reader, name_exact_class
-from ffcv_bridge.adapters.settings import decline, read_depths, read_fill, read_integer, read_number
+from ffcv_bridge.adapters.base import name_exact_class
+from ffcv_bridge.adapters.colours import ENHANCERS, adjust
+from ffcv_bridge.adapters.settings import Reader, Setting, Settings
 from ffcv_bridge.adapters.timm.transforms import for_each_interpolation
+from ffcv_bridge.adapters.torchvision.policies import read_depths
 from ffcv_bridge.adapters.torchvision.settings import read_interpolation
-from ffcv_bridge.adapters.torchvision.values import adjust
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir import expressions as e
-from ffcv_bridge.compiler.ir.descriptions import Declined
 from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Expression
 from ffcv_bridge.compiler.ir.spec import InputSpec
 
 MODULE = "timm.data.auto_augment"
 
-_QUALITIES = {
-    "Brightness": "brightness",
-    "Color": "saturation",
-    "Contrast": "contrast",
-    "Sharpness": "sharpness",
-}
 # Ops on pixel values. Each function takes timm's level, which is the magnitude divided by 10.
 _PIXEL_OPS: dict[str, Callable[[Expression], d.Description]] = {
     "AutoContrast": lambda _: d.AutoContrast(),
@@ -42,62 +36,54 @@ _PIXEL_OPS: dict[str, Callable[[Expression], d.Description]] = {
 }
 
 
-def _draw_level(op: Any) -> Expression:
-    mean = read_number("magnitude", op.magnitude)
-    spread = op.magnitude_std
+def _draw_level(settings: Settings) -> Expression:
+    mean = settings.magnitude.number()
     magnitude: e.Value = mean
-    if spread == math.inf:
+    if settings.magnitude_std.value == math.inf:
         magnitude = e.uniform(0, mean)
-    elif read_number("magnitude_std", spread) > 0:
+    elif (spread := settings.magnitude_std.number()) > 0:
         magnitude = e.normal(mean, spread)
-    return e.clamp(magnitude, 0, read_number("magnitude_max", op.magnitude_max or 10)) / 10
+    largest = settings.magnitude_max.number() if settings.magnitude_max else 10
+    return e.clamp(magnitude, 0, largest) / 10
 
 
-def _read_affine_arguments(name: str, level: Expression, hparams: Any) -> dict[str, Any]:
-    amount = e.signed(level)
-    if name == "Rotate":
-        return {"inverse": shapes.invert_rotation(amount * 30)}
-    if name in ("ShearX", "ShearY"):
-        slope = amount * 0.3
-        inverse = (1, slope, 0, 1) if name == "ShearX" else (1, 0, slope, 1)
-        return {"inverse": inverse, "center": (0, 0)}
-    is_horizontal = name.startswith("TranslateX")
-    if name in ("TranslateXRel", "TranslateYRel"):
-        share = read_number("translate_pct", hparams.get("translate_pct", 0.45))
-        pixels = amount * share * (WIDTH if is_horizontal else HEIGHT)
-    elif name in ("TranslateX", "TranslateY"):
-        pixels = amount * read_number("translate_const", hparams.get("translate_const"))
-    else:
-        raise decline("op", name)
-    return {"center": (0, 0), "shift": (-pixels, 0) if is_horizontal else (0, -pixels)}
+def _scale_level(name: str, level: Expression, hparams: dict[str, object]) -> Expression:
+    """Return a geometric op's amount. A positive level translates left or up."""
+    if name.endswith("Rel"):
+        share = Setting("translate_pct", hparams.get("translate_pct", 0.45)).number()
+        return -level * share * (WIDTH if name == "TranslateXRel" else HEIGHT)
+    if name.startswith("Translate"):
+        return -level * Setting("translate_const", hparams.get("translate_const")).number()
+    return level * (30 if name == "Rotate" else 0.3)
 
 
-def _describe(op: Any, given: InputSpec) -> d.Description:
-    name = op.name
-    level = _draw_level(op)
-    keywords = op.kwargs
+def _describe(settings: Settings, given: InputSpec) -> d.Description:
+    name = settings.name.value
+    level = _draw_level(settings)
+    keywords = settings.kwargs.value
     if name in _PIXEL_OPS:
         return _PIXEL_OPS[name](level)
-    if quality := _QUALITIES.get(name.removesuffix("Increasing")):
+    if quality := ENHANCERS.get(name.removesuffix("Increasing")):
         increasing = e.maximum(1 + e.signed(level * 0.9), 0.1)
-        return adjust(quality, level * 1.8 + 0.1 if name in _QUALITIES else increasing, "pillow")
+        return adjust(quality, level * 1.8 + 0.1 if name in ENHANCERS else increasing, "pillow")
     fill = keywords.get("fillcolor")
     # Pillow interprets a single number as packed RGB.
     if set(keywords) != {"fillcolor", "resample"} or (fill and not isinstance(fill, tuple)):
-        raise decline("kwargs", keywords)
-    border = d.Border(fill=read_fill(fill or 0, given))
-    settings = _read_affine_arguments(name, level, op.hparams)
+        raise settings.kwargs.decline()
+    border = d.Border(fill=Setting("fill", fill or 0).colour(given))
+    amount = _scale_level(name, e.signed(level), settings.hparams.value)
 
     def warp(mode: object) -> d.Warp:
         filter = read_interpolation(mode, "nearest", "bilinear", "bicubic")
-        return shapes.warp(**settings, filter=filter, border=border)
+        sampling = d.Sampling(filter, "hard", border, "pillow")
+        return shapes.warp_as_op(name.removesuffix("Rel"), amount, sampling)
 
     return for_each_interpolation(keywords["resample"], warp)
 
 
-def read_op(op: Any, given: InputSpec) -> d.Reading:
+def _read_op(settings: Settings, given: InputSpec) -> d.Reading:
     library = sys.modules[MODULE]
-    name = op.name
+    name = settings.name.value
     functions = library.NAME_TO_OP.get(name), library.LEVEL_TO_ARG.get(name)
     is_own = all(
         getattr(function, "func", function).__module__ == MODULE
@@ -105,22 +91,22 @@ def read_op(op: Any, given: InputSpec) -> d.Reading:
         if function
     )
     # Copies of a `partial` do not compare equal, but their reprs do.
-    if not is_own or repr(functions) != repr((op.aug_fn, op.level_fn)):
-        raise Declined("its functions were replaced, so its behaviour is unknown")
+    if not is_own or repr(functions) != repr((settings.aug_fn.value, settings.level_fn.value)):
+        raise d.Declined("its functions were replaced, so its behaviour is unknown")
     if given.kind != "pil":
-        raise Declined("it expects PIL images")
-    return d.sometimes(read_number("prob", op.prob), _describe(op, given))
+        raise d.Declined("it expects PIL images")
+    return d.sometimes(settings.prob.number(), _describe(settings, given))
 
 
-def read_aug_mix(transform: Any, given: InputSpec) -> d.Reading:
-    if {name_exact_class(op, MODULE) for op in transform.ops} != {"AugmentOp"}:
-        raise Declined("its ops are not all timm's AugmentOp")
-    ops = tuple(read_op(op, given) for op in transform.ops)
-    width = read_integer("width", transform.width, minimum=1)
-    depths = read_depths("depth", transform.depth)
-    alpha = read_number("alpha", transform.alpha, minimum=1e-3)
-    rounding: Any = "each_chain" if transform.blended else "twice"
+def _read_aug_mix(settings: Settings, given: InputSpec) -> d.Reading:
+    if {name_exact_class(op, MODULE) for op in settings.ops.value} != {"AugmentOp"}:
+        raise d.Declined("its ops are not all timm's AugmentOp")
+    ops = tuple(_read_op(Settings(op), given) for op in settings.ops.value)
+    width = settings.width.integer(low=1)
+    depths = read_depths(settings.depth)
+    alpha = settings.alpha.number(low=1e-3)
+    rounding: Literal["each_chain", "twice"] = "each_chain" if settings.blended else "twice"
     return (d.BlendChains(ops, width, depths, alpha, rounding),)
 
 
-READERS: dict[str, Reader] = {"AugMixAugment": read_aug_mix, "AugmentOp": read_op}
+READERS: dict[str, Reader] = {"AugMixAugment": _read_aug_mix, "AugmentOp": _read_op}

@@ -5,16 +5,9 @@ from typing import Any
 
 import torch
 
-from ffcv_bridge.adapters.base import JointAdapter, name_exact_class
-from ffcv_bridge.adapters.settings import read_number, read_numbers
-from ffcv_bridge.adapters.torchvision import (
-    distortions,
-    geometry,
-    mixing,
-    policies,
-    targets,
-    values,
-)
+from ffcv_bridge.adapters.base import JointAdapter, inherits, name_exact_class
+from ffcv_bridge.adapters.settings import Setting
+from ffcv_bridge.adapters.torchvision import geometry, mixing, policies, targets, values
 from ffcv_bridge.adapters.torchvision.settings import V1, V2, is_v2
 from ffcv_bridge.compiler.ir.batch_mixes import MixerReading
 from ffcv_bridge.compiler.ir.descriptions import Choice, Declined, Reading
@@ -36,8 +29,7 @@ _CONVERTING = ("Lambda", "PILToTensor", "ToImage", "ToTensor")
 
 class TorchvisionAdapter(JointAdapter):
     package = V1
-    readers = geometry.READERS | distortions.READERS
-    readers |= values.READERS | policies.READERS
+    readers = geometry.READERS | values.READERS | policies.READERS
     containers = ("Compose", "RandomApply", "RandomChoice", "RandomOrder")
     drawing_modules = (f"{V1}.transforms",)
     mask_kind = "tensor"
@@ -47,15 +39,12 @@ class TorchvisionAdapter(JointAdapter):
 
     def list_kinds(self, transform: object) -> tuple[Kind, ...] | None:
         name = type(transform).__name__
-        if not self.is_own_class(transform, name):
+        if not self.is_own_class(transform):
             return ("pil", "tensor")
         children = getattr(transform, "transforms", ())
         # The children up to the first conversion or function get the composition's own input.
         for child in children:
-            if (
-                not type(child).__module__.startswith(f"{V1}.")
-                or type(child).__name__ in _CONVERTING
-            ):
+            if not self.is_own_class(child) or type(child).__name__ in _CONVERTING:
                 break
             if _KINDS.get(type(child).__name__) == ("tensor",):
                 return ("tensor",)
@@ -72,8 +61,8 @@ class TorchvisionAdapter(JointAdapter):
         return kind == "pil" and name in ("ToDtype", "ConvertImageDtype")
 
     def mixes_labels(self, transform: object) -> bool:
-        is_mixer = any(cls.__name__ in ("MixUp", "CutMix") for cls in type(transform).__mro__)
-        return is_mixer or any(map(self.mixes_labels, getattr(transform, "transforms", ())))
+        children = getattr(transform, "transforms", ())
+        return inherits(transform, "MixUp", "CutMix") or any(map(self.mixes_labels, children))
 
     def misreads(self, transform: object, pil_mode: str | None) -> bool:
         return pil_mode == "I;16" and type(transform).__name__ == "ToTensor"  # Reads it as int16.
@@ -84,7 +73,7 @@ class TorchvisionAdapter(JointAdapter):
     def choose(self, transform: Any) -> Choice | None:
         name = self.name_class(transform)
         if name == "RandomApply":
-            return Choice.gate(read_number("p", transform.p), transform.transforms)
+            return Choice.gate(Setting("p", transform.p).number(), transform.transforms)
         if name not in ("RandomChoice", "RandomOrder"):
             return None
         options = tuple((child,) for child in transform.transforms)
@@ -92,7 +81,7 @@ class TorchvisionAdapter(JointAdapter):
             return Choice.evenly(options, count=len(options), replace=False)
         if transform.p is None:
             return Choice.evenly(options)
-        return Choice(options, tuple(read_numbers("p", transform.p, None, minimum=0)))
+        return Choice(options, tuple(Setting("p", transform.p).numbers(low=0)))
 
     def draws_from_torch_alone(self, transform: object) -> bool:
         if self.name_class(transform) is None or hasattr(transform, "transforms"):

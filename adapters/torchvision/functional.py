@@ -5,16 +5,15 @@ its own error. Crops and flips need no readers, as they only slice and flip the 
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 from PIL import Image
 
 from ffcv_bridge.adapters import pillow, templates
-from ffcv_bridge.adapters.channels import compress_as_jpeg
-from ffcv_bridge.adapters.settings import read_fill
+from ffcv_bridge.adapters.colours import ENHANCERS, Quality, adjust, compress_as_jpeg
 from ffcv_bridge.adapters.templates import ARGUMENTS, BoundCall, Template, are_numbers, bind
 from ffcv_bridge.adapters.torchvision.geometry import resize
 from ffcv_bridge.adapters.torchvision.settings import (
@@ -22,7 +21,6 @@ from ffcv_bridge.adapters.torchvision.settings import (
     choose_border,
     choose_sampling,
 )
-from ffcv_bridge.adapters.torchvision.values import adjust
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.spec import InputSpec
 
@@ -59,11 +57,13 @@ def _make_spec(dtype: str, channels: int) -> InputSpec:
     return InputSpec("tensor", dtype, channels)
 
 
-def _freeze(fill: object) -> Any:
+def _freeze(fill: object) -> Hashable:
     return tuple(fill) if isinstance(fill, list) else fill
 
 
-def _resize_to(image: TensorImage, size: Any, interpolation: object, antialias: object) -> Any:
+def _read_v1_resize(
+    image: TensorImage, size: Any, interpolation: object = "bilinear", antialias: object = True
+) -> BoundCall | None:
     if not are_numbers(size, 2, int) or min(size) < 1 or tuple(size) == image.size:
         return None
     if image.size[1] == size[1] == 1:  # torch 2.14 repeats the first row.
@@ -74,15 +74,9 @@ def _resize_to(image: TensorImage, size: Any, interpolation: object, antialias: 
 
 @lru_cache
 def _make_resize(given: InputSpec, is_v2: bool, interpolation: object, antialias: bool) -> Template:
-    description: Any = resize(_FIRST, _SECOND, interpolation, given, is_v2, antialias)
-    is_nearest = description.copies_pixels
-    return Template((description,), str(description.resampling), is_cheap=is_nearest)
-
-
-def _read_v1_resize(
-    image: TensorImage, size: object, interpolation: object = "bilinear", antialias: object = True
-) -> BoundCall | None:
-    return _resize_to(image, size, interpolation, antialias)
+    description = resize(_FIRST, _SECOND, interpolation, given, is_v2, antialias)
+    assert isinstance(description, d.Resize)
+    return Template((description,), str(description.resampling), is_cheap=description.copies_pixels)
 
 
 def _read_v2_resize(
@@ -93,7 +87,7 @@ def _read_v2_resize(
     antialias: object = True,
 ) -> BoundCall | None:
     size = sys.modules[_GEOMETRY]._compute_resized_output_size(image.size, size, max_size)
-    return _resize_to(image, size, interpolation, antialias)
+    return _read_v1_resize(image, size, interpolation, antialias)
 
 
 _find_border = lru_cache(maxsize=64)(choose_border)
@@ -129,15 +123,16 @@ def _read_v2_pad(
 def _read_pillow_pad(
     image: Image.Image, padding: object, fill: Any = 0, padding_mode: object = "constant"
 ) -> BoundCall | None:
-    if padding_mode == "constant":
-        is_valid = fill is None or type(fill) is int or len(fill) == len(image.mode)
-        border = d.Border(fill=read_fill(fill or 0, InputSpec("pil"))) if is_valid else None
-    else:
-        border = _find_border(padding_mode, None, InputSpec("pil"))
-    return templates.pad(image.size[::-1], _list_sides(padding), border, False) if border else None
+    is_usual = fill is None or type(fill) is int
+    if padding_mode == "constant" and not (is_usual or len(fill) == len(image.mode)):
+        return None
+    border = _find_border(padding_mode, _freeze(fill), _make_spec("uint8", len(image.mode)))
+    return templates.pad(image.size[::-1], _list_sides(padding), border, keeps_info=False)
 
 
-def _warp(image: TensorImage, matrix: Any, size: Any, interpolation: object, fill: object) -> Any:
+def _warp(
+    image: TensorImage, matrix: Any, size: Any, interpolation: object, fill: object
+) -> BoundCall | None:
     """torchvision's `matrix` takes positions from the result's centre to the image's."""
     height, width = size
     xx, xy, x, yx, yy, y = matrix
@@ -166,7 +161,7 @@ def _read_v1_rotate(
     return _warp(image, matrix, size or image.size, interpolation, fill)
 
 
-def _find_v2_matrix(image: TensorImage, center: Any, *settings: object) -> Any:
+def _find_v2_matrix(image: TensorImage, center: Any, *settings: object) -> list[float]:
     height, width = image.size
     offset = [0.0, 0.0] if center is None else [center[0] - width / 2, center[1] - height / 2]
     return sys.modules[_GEOMETRY]._get_inverse_affine_matrix(offset, *settings)
@@ -224,7 +219,9 @@ def _read_v2_perspective(
     return _read_v1_perspective(image, matrix, interpolation, fill)
 
 
-def _read_adjustment(quality: str, image: TensorImage, *factor: Any, **named: Any) -> Any:
+def _read_adjustment(
+    quality: Quality, image: TensorImage, *factor: Any, **named: Any
+) -> BoundCall | None:
     (amount,) = (*factor, named.pop(f"{quality}_factor")) if named else factor
     low, high = (-0.5, 0.5) if quality == "hue" else (0, float("inf"))
     if named or not (are_numbers([amount], 1, (int, float)) and low <= amount <= high):
@@ -236,7 +233,7 @@ def _read_adjustment(quality: str, image: TensorImage, *factor: Any, **named: An
 
 
 @lru_cache
-def _make_adjustment(quality: str, arithmetic: d.Arithmetic) -> Template:
+def _make_adjustment(quality: Quality, arithmetic: d.Arithmetic) -> Template:
     return Template((adjust(quality, _FIRST, arithmetic),), arithmetic)
 
 
@@ -251,9 +248,8 @@ def _read_grayscale(image: TensorImage, num_output_channels: Any = 1) -> BoundCa
 
 
 def _read_solarize(image: TensorImage, threshold: Any) -> BoundCall | None:
-    is_valid = are_numbers([threshold], 1) and 0 <= threshold <= (
-        1 if image.given.is_float else 255
-    )
+    white = 1 if image.given.is_float else 255
+    is_valid = are_numbers([threshold], 1) and 0 <= threshold <= white
     return bind(pillow.SOLARIZE, threshold) if is_valid else None
 
 
@@ -295,9 +291,8 @@ def _make_jpeg(given: InputSpec) -> Template:
     return Template(compress_as_jpeg(_FIRST, given))
 
 
-_QUALITIES = ("brightness", "contrast", "hue", "saturation", "sharpness")
 _ON_VALUES: dict[str, Reader] = {
-    **{f"adjust_{quality}": partial(_read_adjustment, quality) for quality in _QUALITIES},
+    **{f"adjust_{quality}": partial(_read_adjustment, quality) for quality in get_args(Quality)},
     "autocontrast": lambda image: pillow.AUTOCONTRAST,
     "equalize": lambda image: None if image.given.is_float else pillow.EQUALIZE,
     "gaussian_blur": _read_blur,
@@ -337,19 +332,18 @@ def _read_pillow_grayscale(image: Image.Image, num_output_channels: object) -> B
     return _TO_GREY_RGB if num_output_channels == 3 else None  # Otherwise it just calls `convert`.
 
 
-def _read_enhancer(name: str, image: Image.Image, *factor: object, **named: Any) -> Any:
-    keyword = "saturation_factor" if name == "Color" else f"{name.lower()}_factor"
+def _read_enhancer(
+    name: str, image: Image.Image, *factor: object, **named: Any
+) -> BoundCall | None:
+    keyword = f"{ENHANCERS[name]}_factor"
     factor += (named.pop(keyword),) if keyword in named else ()
     return None if named else pillow.read_enhance(name, image, *factor)
 
 
 # v1's functions for PIL images, which v2 calls too. The others only call Pillow's.
 ON_IMAGES: dict[str, pillow.Reader] = {
-    "adjust_brightness": partial(_read_enhancer, "Brightness"),
-    "adjust_contrast": partial(_read_enhancer, "Contrast"),
+    **{f"adjust_{quality}": partial(_read_enhancer, name) for name, quality in ENHANCERS.items()},
     "adjust_hue": _read_pillow_hue,
-    "adjust_saturation": partial(_read_enhancer, "Color"),
-    "adjust_sharpness": partial(_read_enhancer, "Sharpness"),
     "pad": _read_pillow_pad,
     "to_grayscale": _read_pillow_grayscale,
 }

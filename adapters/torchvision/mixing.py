@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.adapters.base import NO_KERNEL, copy_with, name_exact_class, name_transform
+from ffcv_bridge.adapters.base import (
+    ALTERED,
+    NO_KERNEL,
+    copy_with,
+    inherits,
+    name_exact_class,
+    name_transform,
+)
 from ffcv_bridge.adapters.torchvision.settings import V2
 from ffcv_bridge.compiler.ir.batch_mixes import MixerReading, MixLog
 from ffcv_bridge.compiler.ir.descriptions import Declined
@@ -23,9 +30,8 @@ def read_mixer(transform: Any) -> MixerReading:
     if name == "Identity":
         return MixerReading(lambda *inputs: inputs, ())
     if name not in ("CutMix", "MixUp"):
-        if {"CutMix", "MixUp"} & {cls.__name__ for cls in type(transform).__mro__}:
-            raise Declined("it is subclassed, hooked or altered, so its behaviour is unknown")
-        raise Declined(f"{NO_KERNEL} on a whole batch")
+        is_altered = inherits(transform, "CutMix", "MixUp")
+        raise Declined(ALTERED if is_altered else f"{NO_KERNEL} on a whole batch")
     if transform._labels_getter is not sys.modules[V2]._utils._parse_labels_getter("default"):
         raise Declined("it has a labels_getter, which a Joint does not need")
     return MixerReading(partial(_record, transform), (transform,))

@@ -5,7 +5,7 @@ from typing import Any
 
 from PIL import Image
 
-from ffcv_bridge.adapters.settings import decline, read_fill
+from ffcv_bridge.adapters.settings import Setting, Settings
 from ffcv_bridge.adapters.torchvision.targets import find_classes
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.spec import InputSpec
@@ -25,39 +25,36 @@ def choose_arithmetic(given: InputSpec, in_v2: bool) -> d.Arithmetic:
     return "torch" if in_v2 else "torch_v1"
 
 
-def find_arithmetic(transform: object, given: InputSpec) -> d.Arithmetic:
-    return choose_arithmetic(given, is_v2(transform))
+def read_arithmetic(settings: Settings, given: InputSpec) -> d.Arithmetic:
+    return choose_arithmetic(given, is_v2(settings.transform))
 
 
 def read_interpolation(value: Any, *known: str) -> Any:
-    mode: Any = _PILLOW_MODES.get(value, value)
-    mode = getattr(mode, "value", mode)
-    if mode not in known:
-        raise decline("interpolation", mode)
-    return mode
+    """Return the name of a filter, given by name or by torchvision's or Pillow's constant."""
+    mode = _PILLOW_MODES.get(value, value)
+    return Setting("interpolation", getattr(mode, "value", mode)).require(*known)
 
 
-def find_fill(transform: Any, given: InputSpec) -> Any:
+def find_fill(settings: Settings, given: InputSpec) -> object:
     """Return the fill for this input. v2 looks it up in `_fill`, a dict keyed by input type."""
-    if not is_v2(transform):
-        return transform.fill
+    if not is_v2(settings.transform):
+        return settings.fill.value
     cls = Image.Image if given.kind == "pil" else given.tensor_class
-    table = transform._fill
+    table = settings._fill.value
     return table.get(find_classes().Mask if given.is_mask else cls, table.get("others"))
 
 
-def choose_border(mode: object, fill: object, given: InputSpec) -> d.Border:
-    if mode not in ("constant", "edge", "reflect", "symmetric"):
-        raise decline("padding_mode", mode)
-    values = read_fill(0 if fill is None or mode != "constant" else fill, given)
-    if len(values) not in (1, given.channels):
-        raise decline("fill", fill)
-    return d.Border(mode, values)
+def choose_border(mode: Any, fill: object, given: InputSpec) -> d.Border:
+    Setting("padding_mode", mode).require("constant", "edge", "reflect", "symmetric")
+    setting = Setting("fill", 0 if fill is None or mode != "constant" else fill)
+    if len(colour := setting.colour(given)) not in (1, given.channels):
+        raise setting.decline()
+    return d.Border(mode, colour)
 
 
-def read_border(transform: object, given: InputSpec) -> d.Border:
-    mode = getattr(transform, "padding_mode", "constant")
-    return choose_border(mode, find_fill(transform, given), given)
+def read_border(settings: Settings, given: InputSpec) -> d.Border:
+    mode = settings.get("padding_mode", "constant").value
+    return choose_border(mode, find_fill(settings, given), given)
 
 
 def choose_sampling(interpolation: object, fill: object, given: InputSpec) -> d.Sampling:
@@ -70,6 +67,5 @@ def choose_sampling(interpolation: object, fill: object, given: InputSpec) -> d.
     return d.Sampling(filter, "soft" if fill is None else "masked", border, "torch")
 
 
-def read_warp_style(transform: Any, given: InputSpec) -> dict[str, Any]:
-    """The keyword arguments of a `Warp` that do not depend on its matrix."""
-    return dict(vars(choose_sampling(transform.interpolation, find_fill(transform, given), given)))
+def read_sampling(settings: Settings, given: InputSpec) -> d.Sampling:
+    return choose_sampling(settings.interpolation.value, find_fill(settings, given), given)

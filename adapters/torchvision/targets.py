@@ -52,8 +52,6 @@ def _call_with_target(transform: Any, given: Targets, masks: list[Any]) -> Targe
     image, *others = given.images
     size = tuple(image.shape[-2:]) if isinstance(image, torch.Tensor) else image.size[::-1]
     owner: Role = "boxes" if "boxes" in given.points else "keypoints"
-    for name in given.labels:
-        given.check_labels(name, owner, "Store one for each")
     uses_indices = not (given.labels and _contains_user_code(transform))
     keys = {name: name if number else "labels" for number, name in enumerate(given.labels)}
     mask_keys = [f"masks_{number}" if number else "masks" for number in range(len(masks))]
@@ -68,7 +66,7 @@ def _call_with_target(transform: Any, given: Targets, masks: list[Any]) -> Targe
     labels = {name: to_array(after[key]) for name, key in keys.items()}
     if uses_indices:
         kept = to_array(after["labels"])
-        labels = {name: labels[kept] for name, labels in given.labels.items()}
+        labels = {name: values[kept] for name, values in given.labels.items()}
         if given.has_groups and len(points["keypoints"]) != len(points["boxes"]):
             points["keypoints"] = points["keypoints"][kept]
     result = Targets([image, *others], [_unwrap(after[key]) for key in mask_keys], points, labels)
@@ -82,10 +80,9 @@ def _call_with_target(transform: Any, given: Targets, masks: list[Any]) -> Targe
 
 
 def _contains_user_code(transform: object) -> bool:
-    is_own = type(transform).__module__.startswith("torchvision.") and not hasattr(
-        transform, "lambd"
-    )
-    return not is_own or any(map(_contains_user_code, getattr(transform, "transforms", ())))
+    if not type(transform).__module__.startswith("torchvision.") or hasattr(transform, "lambd"):
+        return True
+    return any(map(_contains_user_code, getattr(transform, "transforms", ())))
 
 
 def wrap_mask(mask: torch.Tensor) -> Any:

@@ -103,7 +103,9 @@ def test_a_joint_depends_on_the_seed_alone(data):
         pipelines = {"image": [joint.image], "mask": [fb.Decode(), joint.mask]}
         pipelines |= {"boxes": [joint.boxes], "keypoints": [joint.keypoints]}
         with load_only(data.scenes, pipelines, **arguments) as loader:
-            return [[np.asarray(it).tobytes() for it in field] for field in next(iter(loader))]
+            return [
+                [np.asarray(sample).tobytes() for sample in field] for field in next(iter(loader))
+            ]
 
     first = load()
 
@@ -113,7 +115,9 @@ def test_a_joint_depends_on_the_seed_alone(data):
 
 def test_compile_gives_the_values_of_a_seeded_compose():
     def run(transform):
-        return [transform(image=it.image, mask=it.mask)["image"].tobytes() for it in SCENES]
+        return [
+            transform(image=scene.image, mask=scene.mask)["image"].tobytes() for scene in SCENES
+        ]
 
     assert run(fb.compile(make_mixed(seed=1))) == run(make_mixed(seed=1)) != run(make_mixed(seed=2))
 
@@ -124,7 +128,7 @@ def test_uncompiled_children_draw_independently_in_a_dataloaders_workers(data):
         dataset = fb.Dataset(data.copies.path, in_function(twice))
         generator = torch.Generator().manual_seed(0)
         return torch.cat(
-            [it for it, _ in DataLoader(dataset, 32, num_workers=2, generator=generator)]
+            [images for images, _ in DataLoader(dataset, 32, num_workers=2, generator=generator)]
         )
 
     images = load()
@@ -151,7 +155,7 @@ def test_the_callers_own_draws_are_left_alone(data):
     with make_loader(data.copies, [in_main_process(transform)]) as loader:
         collect(loader)
 
-    assert_same(*(each(image=SCENES[2].image)["image"] for each in (transform, twin)))
+    assert_same(*(compose(image=SCENES[2].image)["image"] for compose in (transform, twin)))
 
 
 def keep_first_channel(mask, **_):
@@ -176,7 +180,7 @@ def test_masks_are_those_of_the_whole_compose(data, build):
         return next(iter(load_only(data.scenes, pipelines, **arguments)))[1]
 
     def call(transform):
-        return np.stack([transform(image=it.image, mask=it.mask)["mask"] for it in SCENES])
+        return np.stack([transform(image=scene.image, mask=scene.mask)["mask"] for scene in SCENES])
 
     expected = call(build())
 
@@ -198,6 +202,7 @@ def test_keypoints_that_swap_by_label_are_refused(data):
     ("build", "reason"),
     [
         (lambda: A.GaussianBlur(volume_mode="3d", p=1), "volume_mode='3d'"),
+        (lambda: A.MedianBlur((3, 31), p=1), "blur_range="),  # Not its former name, blur_limit.
         (lambda: A.RandomBrightnessContrast(ensure_safe_output=True, p=1), "ensure_safe_output"),
     ],
 )
@@ -277,11 +282,13 @@ def test_an_elastic_field_is_one_of_the_librarys_splines(grid):
     program = ProgramBuilder.start(PixelFormat(2, torch.float32)).add(reading).finish()
     positions = np.dstack(np.indices(size, np.float32))
     units = np.eye(np.prod(grid), dtype=np.float32).reshape(-1, *grid, 1).repeat(2, axis=3)
-    basis = np.stack([geometric.expand_control_grid(it, size)[0] for it in units], axis=2)
+    basis = np.stack([geometric.expand_control_grid(unit, size)[0] for unit in units], axis=2)
 
     field = np.asarray(program.apply(positions, 1)) - positions
 
-    inner = [it[3:-3, 3:-3].reshape(-1, it.shape[2]).astype(float) for it in (basis, field)]
+    inner = [
+        array[3:-3, 3:-3].reshape(-1, array.shape[2]).astype(float) for array in (basis, field)
+    ]
     points = np.linalg.lstsq(*inner)[0]
     assert np.abs(inner[0] @ points - inner[1]).max() < 1e-4
     assert np.hypot(*points.T).max() < radius * 1.05

@@ -1,9 +1,29 @@
-"""Readings that several libraries share, and that depend on an image's channels."""
+"""Builds the descriptions of colour effects that several libraries' readers share."""
+
+from typing import Literal
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir import expressions as e
 from ffcv_bridge.compiler.ir.expressions import Value
 from ffcv_bridge.compiler.ir.spec import InputSpec
+
+Quality = Literal["brightness", "contrast", "saturation", "sharpness", "hue"]
+
+# The names of Pillow's `ImageEnhance` classes, which the policies use for their ops.
+ENHANCERS: dict[str, Quality] = {
+    "Brightness": "brightness",
+    "Color": "saturation",
+    "Contrast": "contrast",
+    "Sharpness": "sharpness",
+}
+
+
+def adjust(quality: Quality, amount: Value, arithmetic: d.Arithmetic) -> d.Description:
+    if quality == "brightness":
+        return d.Scale(amount)
+    if quality == "hue":
+        return d.TurnHue(amount, arithmetic)
+    return d.Enhance(quality, amount, arithmetic)
 
 
 def shuffle_channels(given: InputSpec) -> d.Reading:
