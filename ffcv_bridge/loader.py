@@ -32,6 +32,7 @@ from ffcv_bridge.loading.runtime.schedule import Schedule
 from ffcv_bridge.loading.runtime.substitutes import Substitutes
 from ffcv_bridge.loading.sampling.epoch_sampler import EpochSampler, read_sampler_seed
 from ffcv_bridge.loading.sampling.orders import (
+    Sampled,
     UnshardedLoader,
     is_builtin,
     is_shuffled,
@@ -134,7 +135,6 @@ class Loader(LoaderBase):
         self._drop_last = drop_last
         self._distributed = distributed
         self.recompile = recompile
-        self.sampler = sampler
         self.next_epoch = 0
         self.pipelines: dict[str, Any] = {}  # Empty in FFCV too.
 
@@ -148,12 +148,11 @@ class Loader(LoaderBase):
         is_whole = indices is None
         self.indices = np.arange(count, dtype="u8") if is_whole else read_indices(indices, count)
         self.traversal_order: Any = None  # A custom order's constructor may read `drop_last`.
-        self.traversal_order = make_order(self, order, sampler, shuffle)
-        self._arguments = {
+        self.sampler = sampler
+        self._set_order(order, sampler, shuffle)
+        self._arguments: dict[str, Any] = {
             "num_workers": num_workers,
             "os_cache": os_cache,
-            "order": order,
-            "shuffle": shuffle,
             "device": device,
             "pipelines": dict(pipelines),
             "custom_fields": dict(custom_fields),
@@ -247,8 +246,9 @@ class Loader(LoaderBase):
             return vars(self)["dataset"]
         if self._subset is None or self._subset[0] is not self.indices:
             whole = self._whole_dataset
-            is_whole = len(self.indices) == len(whole) and (np.diff(self.indices) == 1).all()
-            chosen = whole if is_whole else SubsetView(whole, self.indices.tolist())
+            indices = np.asarray(self.indices)  # A list may just have been assigned.
+            is_whole = np.array_equal(indices, np.arange(len(whole)))
+            chosen = whole if is_whole else SubsetView(whole, indices.tolist())
             self._subset = self.indices, chosen
         return self._subset[1]
 
@@ -276,7 +276,7 @@ class Loader(LoaderBase):
                 remedy=f"Use one of {list(self._storage.fields)}.",
             )
         self._epoch_sampler.follow_changes()
-        if self.sampler is not None or self._arguments["order"] is self.traversal_order:
+        if self.sampler is not None or self._order_argument is self.traversal_order:
             raise ValueError(
                 "A sampler, or an order that is an instance, would know nothing of filter(). "
                 "Filter a loader without one, and make it for that loader's `indices`."
@@ -286,7 +286,7 @@ class Loader(LoaderBase):
             listed = [items] if isinstance(items, Member) else items
             items = list(takewhile(lambda item: not isinstance(item, Member), listed))
         pipelines = dict.fromkeys(self._storage.fields) | {field_name: items}
-        plain = {"order": "sequential", "shuffle": False, "distributed": False, "drop_last": False}
+        plain = {"order": "sequential", "distributed": False, "drop_last": False}
         chosen: list[int] = []
         with self._make_variant(pipelines=pipelines, **plain) as scanner:
             epoch = iter(scanner)
@@ -306,10 +306,8 @@ class Loader(LoaderBase):
         progress = self._cursor.progress
         if progress and progress.shards and self._epoch_sampler.has_changed:
             left = progress.shards.rows.shape[1] - progress.position
-            if left < (
-                self.batch_size if self.drop_last else 1
-            ):  # The change is for the next epoch.
-                progress = None
+            if left < (self.batch_size if self.drop_last else 1):
+                progress = None  # No batch is left, so the change is for the next epoch.
         return write_state(identity, self.seed, progress or Progress(self.next_epoch))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -357,15 +355,20 @@ class Loader(LoaderBase):
         self._epochs = weakref.WeakSet[Epoch]()
         self._plans = PlanCache()
 
+    def _set_order(self, order: object, sampler: object = None, shuffle: bool = False) -> None:
+        made = self.traversal_order = make_order(self, order, sampler, shuffle)
+        self.sampler = made.sampler if isinstance(made, Sampled) else None
+        self._order_argument = "random" if shuffle else order  # `filter` passes it on.
+
     def _owns_order(self) -> bool:
         return isinstance(getattr(self.traversal_order, "loader", None), UnshardedLoader)
 
     def _start_epoch(self) -> Epoch:
         schedule, _ = self._plan(recompile=self.recompile)
-        position = self._cursor.find_position(self.next_epoch)
-        order, keys, shards = self._epoch_sampler.draw(self.next_epoch, position)
+        progress = self._cursor.find_start(self.next_epoch)
+        order, keys, shards = self._epoch_sampler.draw(self.next_epoch, progress.position)
         self._epoch_sampler.check_shards(self.next_epoch, shards)
-        progress = self._cursor.plan(self.next_epoch, shards)
+        self._cursor.set_shards(progress, shards)
         left = len(order) - progress.position
         rest = slice(progress.position, len(order) - left % self.batch_size * bool(self.drop_last))
         skips = self._arguments["on_error"] == "skip"
@@ -442,7 +445,7 @@ class Loader(LoaderBase):
         names = "batch_size", "seed", "indices", "batches_ahead", "recompile"
         arguments = {name: getattr(self, name) for name in names}
         arguments |= {"distributed": self._distributed, "drop_last": self._drop_last}
-        arguments |= self._arguments | changes
+        arguments |= {"order": self._order_argument, **self._arguments, **changes}
         variant = type(self).__new__(type(self))
         Loader.__init__(variant, self._path, **arguments)
         return variant

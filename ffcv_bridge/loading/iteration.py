@@ -2,23 +2,26 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
 from ffcv_bridge.loading.runtime.epoch import Epoch
-from ffcv_bridge.loading.sampling.accelerate import AccelerateEpoch
+from ffcv_bridge.loading.sampling.accelerate import ActiveLoader
 from ffcv_bridge.loading.sampling.orders import Sampled
 from ffcv_bridge.loading.sampling.ranks import count_group_ranks
+
+if TYPE_CHECKING:
+    from ffcv_bridge.loader import Loader
 
 
 class LoaderIterator(Iterator[tuple[Any, ...]]):
     """Iterates over one epoch of a loader. Loading stops when it is garbage-collected."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: "Loader") -> None:
         self._loader = loader  # Keeps the loader alive, and with it the threads and workers.
-        self._accelerate: AccelerateEpoch | None = None
-        self._epoch: Epoch | None = self._start_epoch()
+        self._accelerate: ActiveLoader | None = None
+        self._epoch: Epoch | None = loader._start_epoch()
         self.is_started = False
 
     @property
@@ -30,22 +33,19 @@ class LoaderIterator(Iterator[tuple[Any, ...]]):
     def is_empty(self) -> bool:
         return self._epoch is not None and self._epoch.is_empty
 
-    def __iter__(self) -> Self:
-        return self
-
     def __next__(self) -> tuple[Any, ...]:
         if self._epoch is None:
-            self._epoch = self._start_epoch()
-        if not self.is_started and self._remainder is not None:
-            self._accelerate = AccelerateEpoch(self._remainder)
+            self._epoch = self._loader._start_epoch()
+        if not self.is_started:
+            self._enter_accelerate(self._epoch)
         self.is_started = True
         try:
             batch = next(self._epoch)
         except BaseException:
-            self._leave_accelerate()
+            self.close()
             raise
-        if self._accelerate is not None and self._epoch.is_exhausted:
-            self._accelerate.mark_last_batch()
+        if self._accelerate is not None:
+            self._accelerate.end_of_dataloader = self._epoch.is_exhausted
         return batch
 
     def postpone(self) -> None:
@@ -57,16 +57,15 @@ class LoaderIterator(Iterator[tuple[Any, ...]]):
         """Stop loading and release all batches."""
         if self._epoch is not None:
             self._epoch.close()
-        self._leave_accelerate()
-
-    def _start_epoch(self) -> Epoch:
-        epoch = self._loader._start_epoch()
-        self._remainder: int | None = self._loader._cursor.progress.shards.remainder
-        return epoch
-
-    def _leave_accelerate(self) -> None:
         if self._accelerate is not None:
-            self._accelerate.close()
+            self._accelerate.remove()
+
+    def _enter_accelerate(self, epoch: Epoch) -> None:
+        shards = epoch.progress.shards
+        if shards is not None and shards.remainder is not None:
+            self._accelerate = ActiveLoader(shards.remainder)
+            weakref.finalize(self, self._accelerate.remove).atexit = False
+            self._accelerate.add()
 
 
 class TrainerHook:
@@ -75,7 +74,7 @@ class TrainerHook:
     Lightning calls it after creating the iterator, and may create a new loader for each epoch.
     """
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: "Loader") -> None:
         self._loader = weakref.ref(loader)
 
     @property

@@ -1,61 +1,73 @@
-"""A future that takes no lock.
+"""A future and a stop signal that take no lock.
 
 `concurrent.futures.Future` locks in Python code. Ctrl-C there leaves the lock held, and the thread
-that has the result then waits for ever.
+that has the result then waits for ever. Here Ctrl-C or the garbage collector may come at any line.
 """
 
+import ctypes
+import itertools
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
-Result = TypeVar("Result")
+Result = TypeVar("Result", covariant=True)
+
+
+class Stop:
+    """The signal that an epoch was abandoned. Native code can read it as an int64 at `address`."""
+
+    def __init__(self) -> None:
+        self._flag = ctypes.c_int64()
+        self.address = ctypes.addressof(self._flag)
+        self._waiters: set[SimpleQueue[None]] = set()
+
+    def set(self) -> None:
+        self._flag.value = 1
+        for waiter in self._waiters.copy():
+            waiter.put(None)
+
+    def is_set(self) -> bool:
+        return bool(self._flag.value)
+
+    def wait_for(self, wake_ups: SimpleQueue[None]) -> None:
+        """Return once `wake_ups` has an item, or this signal is set."""
+        self._waiters.add(wake_ups)
+        if not self.is_set():
+            wake_ups.get()
+        self._waiters.discard(wake_ups)
 
 
 class Future(Generic[Result]):
-    """The outcome of work on another thread, which sets it once."""
+    """The outcomes of `count` calls on other threads, which one thread collects once."""
 
-    _result: Result
-
-    def __init__(self) -> None:
-        self._error: BaseException | None = None
+    def __init__(self, count: int = 1) -> None:
+        self._count = count
+        self._results: dict[int, Result] = {}
+        self._errors: dict[int, BaseException] = {}
+        self._ended = itertools.count(1)
         self._is_done = False
-        self._callbacks: list[Callable[[Future[Result]], object]] = []
+        self._wake_ups: SimpleQueue[None] = SimpleQueue()
 
-    def done(self) -> bool:
-        return self._is_done
-
-    def result(self, timeout: float | None = None) -> Result:
-        """Wait, and return or raise the outcome. Raises `queue.Empty` after `timeout` seconds."""
-        if not self._is_done:
-            waiter: SimpleQueue[None] = SimpleQueue()
-            self.add_done_callback(lambda _: waiter.put(None))
-            waiter.get(timeout=timeout)
-        if self._error is None:
-            return self._result
+    def run(self, number: int, function: Callable[[], Result]) -> None:
+        """Make the call with this number, and record its outcome."""
         try:
-            raise self._error
-        finally:
-            del self  # The error's traceback holds this frame, which would make a cycle.
+            self._results[number] = function()
+        except BaseException as error:
+            self._errors[number] = error
+        if next(self._ended) == self._count:
+            self._is_done = True
+            self._wake_ups.put(None)
 
-    def add_done_callback(self, callback: Callable[["Future[Result]"], object]) -> None:
-        self._callbacks.append(callback)
-        if self._is_done:
-            self._run_callbacks()
+    def results(self, stop: Stop) -> list[Result]:
+        """Wait for all calls. Returns their results, or raises the error of the first that failed.
 
-    def set_result(self, result: Result) -> None:
-        self._result = result
-        self._is_done = True
-        self._run_callbacks()
-
-    def set_exception(self, error: BaseException) -> None:
-        self._error = error
-        self._is_done = True
-        self._run_callbacks()
-
-    def _run_callbacks(self) -> None:
-        while self._callbacks:
-            try:
-                callback = self._callbacks.pop(0)
-            except IndexError:  # The other thread took the last one.
-                return
-            callback(self)
+        Raises `CancelledError` as soon as `stop` is set.
+        """
+        if not self._is_done:
+            stop.wait_for(self._wake_ups)
+        if stop.is_set():
+            raise CancelledError
+        if self._errors:
+            raise self._errors.pop(min(self._errors))  # Kept, it would form a cycle with `self`.
+        return [self._results[number] for number in range(self._count)]

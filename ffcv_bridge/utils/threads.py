@@ -1,42 +1,73 @@
-"""A thread pool with priorities, so that work for the oldest batch runs first."""
+"""A thread pool with priorities, so that work for the oldest batch runs first.
 
+Our threads are daemons, so that one that is stuck in the user's code cannot keep Python from
+exiting. Whoever starts one must pass it to `join_threads`, before Python exits.
+"""
+
+import ctypes
 import heapq
 import itertools
 import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from ffcv_bridge.utils.futures import Future
+from ffcv_bridge.utils.futures import Future, Stop
 
 Result = TypeVar("Result")
 
-_JOIN_TIMEOUT_SECONDS = 2.0
+_JOIN_SECONDS = 2.0
+_EXIT_SECONDS = 10.0
 
 
-def run_on_new_thread(function: Callable[[], Result]) -> Result:
-    """Call `function` on a thread of its own. After Ctrl-C, that thread finishes by itself."""
+def run_on_new_thread(function: Callable[[Stop], Result]) -> Result:
+    """Call `function` on a thread of its own. Ctrl-C sets its argument, and leaves it to finish."""
     future: Future[Result] = Future()
-    thread = threading.Thread(target=_settle, args=(future, function), daemon=True)
-    thread.start()
-    thread.join()
-    return future.result()
+    stop = Stop()
+    thread = threading.Thread(target=future.run, args=(0, partial(function, stop)), daemon=True)
+    try:
+        thread.start()
+        return future.results(stop)[0]
+    finally:
+        stop.set()
+        join_threads([thread])
 
 
-def join_threads(threads: Iterable[threading.Thread]) -> None:
-    """Join threads that were told to stop, and abandon any that is stuck in the user's code."""
-    deadline = time.monotonic() + _JOIN_TIMEOUT_SECONDS
+def join_threads(threads: Sequence[threading.Thread]) -> None:
+    """Join threads that were told to stop. One that takes long is left until Python exits."""
+    if busy := _join(threads, _JOIN_SECONDS):
+        # Unlike `atexit.register`, this works even if Python's exit handlers are already running.
+        weakref.finalize(threading.main_thread(), _interrupt, busy)
+
+
+def _interrupt(threads: Sequence[threading.Thread]) -> None:
+    """Raise `SystemExit` in threads, and wait for them to come back from native code.
+
+    Python kills a daemon thread that wants the GIL after the exit handlers have run. If the thread
+    is inside C++ code such as torch's, that aborts the process.
+    """
+    for thread in filter(threading.Thread.is_alive, threads):
+        identity = ctypes.c_ulong(thread.ident or 0)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(SystemExit))
+    _join(threads, _EXIT_SECONDS)
+
+
+def _join(threads: Sequence[threading.Thread], seconds: float) -> list[threading.Thread]:
+    """Return the threads that are still running after `seconds`."""
+    deadline = time.monotonic() + seconds
     for thread in threads:
         # The garbage collector may call this on any thread, and Ctrl-C can leave one unstarted.
         if thread is not threading.current_thread() and thread.is_alive():
             thread.join(max(deadline - time.monotonic(), 0))
+    return [thread for thread in threads if thread.is_alive()]
 
 
 class Threads:
-    """A priority pool of daemon threads, which are started on first use.
+    """A priority pool of threads, which are started on first use.
 
     `ThreadPoolExecutor` has no priorities, and finishes all queued work before Python may exit.
     """
@@ -45,7 +76,7 @@ class Threads:
         self.count = count
         # `close` may be called by the garbage collector at any point, even inside a method of a
         # `PriorityQueue`, whose lock would then deadlock. `SimpleQueue` is reentrant.
-        self._work: list[Any] = []
+        self._work: list[tuple[int, int, partial[None]]] = []  # A heap.
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._sequence = itertools.count()
         self._threads: list[threading.Thread] = []
@@ -53,39 +84,26 @@ class Threads:
         self._is_closed = False
         self._process = os.getpid()
 
-    def submit(self, priority: int, function: Callable[[], object]) -> Future[Any]:
-        """Queue a call. A lower `priority` goes first."""
-        future: Future[Any] = Future()
-        self._push(priority, [partial(_settle, future, function)])
-        return future
-
-    def submit_all(self, priority: int, functions: Sequence[Callable[[], object]]) -> Future[Any]:
-        """Queue calls whose results are not needed. This costs far less than a future for each.
-
-        The future is done when all have ended, so none of them may block.
-        """
-        future: Future[Any] = Future()
-        errors: list[BaseException] = []
-        ended = itertools.count(1)
-
-        def run(function: Callable[[], object]) -> None:
-            try:
-                function()
-            except BaseException as error:
-                errors.append(error)
-            if next(ended) == len(functions):
-                future.set_exception(errors.pop()) if errors else future.set_result(None)
-
-        self._push(priority, [partial(run, function) for function in functions])
-        return future
-
-    def _push(self, priority: int, calls: list[Callable[[], None]]) -> None:
+    def submit(self, priority: int, *functions: Callable[[], Result]) -> Future[Result]:
+        """Queue one or more calls. A lower `priority` goes first."""
+        future: Future[Result] = Future(len(functions))
         with self._lock:
             self._start()
-            for call in calls:
+            for number, function in enumerate(functions):
+                call = partial(future.run, number, function)
                 heapq.heappush(self._work, (priority, next(self._sequence), call))
             self._notice_change()
-        self._wake(len(calls))
+        self._wake(len(functions))
+        return future
+
+    def close(self) -> None:
+        if os.getpid() != self._process:  # A forked child has no threads, but may find a lock held.
+            return
+        with self._lock:
+            self._is_closed = True
+            self._notice_change()
+        self._wake_ups.put(None)
+        join_threads(self._threads)
 
     def _start(self) -> None:
         if self._is_closed:
@@ -101,42 +119,24 @@ class Threads:
             self._wake_ups.put(None)
 
     def _notice_change(self) -> None:
-        """Called with the lock held, when the first call in the queue may be another one."""
-
-    def close(self) -> None:
-        if os.getpid() != self._process:  # A forked child has no threads, but may find a lock held.
-            return
-        with self._lock:
-            self._is_closed = True
-            threads = self._threads
-            self._threads = []
-            self._notice_change()
-        self._wake_ups.put(None)
-        join_threads(threads)
+        """Tells `ProgramThreads`, under the lock, that the queue has changed or was closed."""
 
     def _serve(self) -> None:
-        while self._serve_one():  # A separate call, so that an idle thread keeps no batch alive.
-            pass
+        while not self._is_closed:
+            self._serve_one()  # A separate call, so that an idle thread keeps no batch alive.
         self._wake_ups.put(None)  # Wake the next thread, so that it exits too.
 
-    def _serve_one(self) -> bool:
+    def _serve_one(self) -> None:
         """Run one call, or wait. Wake-ups are only hints, so Ctrl-C in `submit` loses no work."""
         if not self._run_first_call():
             self._wake_ups.get()
-        return not self._is_closed
 
     def _run_first_call(self) -> bool:
         """Returns whether there was one."""
         with self._lock:
-            work = heapq.heappop(self._work) if self._work and not self._is_closed else None
+            if self._is_closed or not self._work:
+                return False
+            _, _, call = heapq.heappop(self._work)
             self._notice_change()
-        if work is not None:
-            work[-1]()
-        return work is not None
-
-
-def _settle(future: Future[object], function: Callable[[], object]) -> None:
-    try:
-        future.set_result(function())
-    except BaseException as error:
-        future.set_exception(error)
+        call()
+        return True

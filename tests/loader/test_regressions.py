@@ -140,8 +140,8 @@ def make_timm_recipe(as_modules, scale=1):
         re_prob=0.25,
         re_mode="pixel",
         re_count=False,
-        mean=[scale * each for each in MEAN],
-        std=[scale * each for each in STD],
+        mean=[scale * value for value in MEAN],
+        std=[scale * value for value in STD],
     )
     return torch.nn.Sequential(*map(Holder, recipe.transforms)) if as_modules else recipe
 
@@ -191,7 +191,7 @@ def test_resize_after_to_torch_image_gives_tensor_values(data, library):
     images = first_batch(data.small, steps)
 
     originals = to_nchw(data.small.images[:8])
-    assert_same(images, torch.stack([convert(resize(each.contiguous())) for each in originals]))
+    assert_same(images, torch.stack([convert(resize(image.contiguous())) for image in originals]))
 
 
 def test_ffcv_crops_take_lists(data):

@@ -50,7 +50,9 @@ def test_nothing_outlives_an_interrupted_program(data, tmp_path, how):
         assert script.stdout.readline() == "ready\n", script.stderr.read()
         family = psutil.Process(script.pid).children(recursive=True)
         mapped = [
-            each.path for it in (psutil.Process(script.pid), *family) for each in it.memory_maps()
+            row.path
+            for member in (psutil.Process(script.pid), *family)
+            for row in member.memory_maps()
         ]
 
         os.killpg(script.pid, how)
@@ -62,7 +64,7 @@ def test_nothing_outlives_an_interrupted_program(data, tmp_path, how):
     assert wait_until_gone(family) == []
     assert script.returncode == -how
     assert errors.count("Traceback") == (how == signal.SIGINT)
-    assert [it for it in mapped if it.startswith("/dev/shm") and os.path.exists(it)] == []
+    assert [path for path in mapped if path.startswith("/dev/shm") and os.path.exists(path)] == []
 
 
 UNGUARDED = """
@@ -81,7 +83,7 @@ UNGUARDED = """
             return image.rotate(random.uniform(0, LIMIT))
 
     LIMIT = 40
-    steps = [T.RandomResizedCrop(16), Turn(), lambda it: it, A.GaussNoise(), Cutout(3)]
+    steps = [T.RandomResizedCrop(16), Turn(), lambda image: image, A.GaussNoise(), Cutout(3)]
     loader = Loader(sys.argv[1], int(sys.argv[2]) * 10, seed=4, pipelines={"image": steps})
     assert not any("main process" in (step.reason or "") for step in loader.explain().steps)
     assert loader.num_workers == len(os.sched_getaffinity(0))
@@ -101,6 +103,33 @@ def test_a_script_without_a_main_guard_gives_the_same_bytes_on_any_cores(data, t
 
     assert one == two
     assert one.count("started") == 1
+
+
+BUSY_AT_EXIT = """
+    import sys, threading, torch
+    from ffcv.transforms import ToTensor
+    from ffcv_bridge import Loader
+
+    is_busy = threading.Event()
+
+    class Endless(torch.nn.Module):
+        def forward(self, labels):
+            while threading.current_thread() is not threading.main_thread():
+                is_busy.set()
+                torch.ones(300, 300).exp()
+            return labels
+
+    loader = Loader(sys.argv[1], 4, pipelines={"image": None, "label": [ToTensor(), Endless()]})
+    batches = iter(loader)
+    assert is_busy.wait(100)
+    if sys.argv[2] == "close":
+        loader.close()
+"""
+
+
+@pytest.mark.parametrize("ending", ["close", "exit"])
+def test_a_program_exits_cleanly_while_a_step_is_inside_torch(data, tmp_path, ending):
+    assert finish_script(start_script(tmp_path, BUSY_AT_EXIT, data.small.path, ending)) == ""
 
 
 def test_importing_the_package_imports_nothing_heavy(tmp_path):

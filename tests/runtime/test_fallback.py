@@ -28,7 +28,7 @@ def write_mixed(folder, usual, odd):
     files = [to_file(Image.fromarray(odd if row in ODD else usual)) for row in range(12)]
     columns = {"file": fields.BytesField(), "mask": fields.BytesField()}
     mask = to_file(Image.fromarray(GREY))
-    return write(folder / "mixed.beton", [(each, mask) for each in files], **columns)
+    return write(folder / "mixed.beton", [(file, mask) for file in files], **columns)
 
 
 def to_rgb(image, **_):
@@ -53,7 +53,11 @@ def concatenate(batches):
     ("usual", "odd", "make_steps"),
     [
         (COLOUR, GREY, lambda: [A.Blur((3, 9), p=1), A.CenterCrop(8, 8), A.Lambda(to_rgb)]),
-        (GREY, COLOUR, lambda: [T.RandomCrop(8), T.GaussianBlur(3), lambda it: it.convert("RGB")]),
+        (
+            GREY,
+            COLOUR,
+            lambda: [T.RandomCrop(8), T.GaussianBlur(3), lambda image: image.convert("RGB")],
+        ),
     ],
     ids=["on the pool", "torchvision"],
 )
@@ -70,7 +74,7 @@ def test_a_sample_of_another_kind_gets_the_draws_and_pixels_of_its_library(
     expected = concatenate(load(path, make_steps(), seed=1, compile=False))
     assert_same(images[ODD], expected[ODD])
     assert not np.array_equal(images[:4], expected[:4])  # Kernels draw from another stream.
-    assert len({each.tobytes() for each in expected[ODD]}) > 1
+    assert len({image.tobytes() for image in expected[ODD]}) > 1
 
 
 @pytest.mark.slow
@@ -85,7 +89,7 @@ def test_other_samples_and_picks_do_not_depend_on_a_sample_of_another_kind(tmp_p
 
     assert_same(mixed[..., 0], alike[..., 0])
     assert_same(np.delete(mixed, ODD, 0), np.delete(alike, ODD, 0))
-    assert len({each.tobytes() for each in mixed[ODD]}) > 1
+    assert len({image.tobytes() for image in mixed[ODD]}) > 1
 
 
 def test_views_share_the_draws_of_the_steps_before_them(tmp_path):
@@ -125,14 +129,14 @@ WARPS = {
     ("usual", "odd", "steps"),
     [
         (GREY, DEEP, [A.Lambda(unchanged), A.Blur((5, 5), p=1), A.Lambda(to_rgb)]),
-        (COLOUR, GREY, [lambda it: it, T.CenterCrop(8), T.Grayscale(3), T.ToTensor()]),
+        (COLOUR, GREY, [lambda image: image, T.CenterCrop(8), T.Grayscale(3), T.ToTensor()]),
     ],
     ids=["between calls", "after traced code"],
 )
 def test_a_sample_of_another_kind_may_come_from_a_call(tmp_path, usual, odd, steps):
     path = write_mixed(tmp_path, usual, odd)
 
-    images, expected = (concatenate(load(path, steps, compile=it)) for it in (True, False))
+    images, expected = (concatenate(load(path, steps, compile=flag)) for flag in (True, False))
 
     assert_same(images[ODD], expected[ODD])
 
@@ -151,15 +155,15 @@ def test_a_sample_of_another_kind_is_warped_in_its_library_with_its_mask(
     tmp_path, warp, images, masks
 ):
     def load_warped(name, odd_rows, **options):
-        rows = [[each[row in odd_rows] for each in (images, masks)] for row in range(12)]
-        files = [tuple(to_file(Image.fromarray(each)) for each in row) for row in rows]
+        rows = [[pair[row in odd_rows] for pair in (images, masks)] for row in range(12)]
+        files = [tuple(to_file(Image.fromarray(pixels)) for pixels in row) for row in rows]
         path = write(tmp_path / name, files, file=fields.BytesField(), mask=fields.BytesField())
         joint, as_list = Joint(WARPS[warp]()), wrap(list, per_sample=False)
         members = {"file": joint.image, "mask": joint.mask}
         pipelines = {field: [Decode(), member, as_list] for field, member in members.items()}
         loader = load_only(path, pipelines, 4, **options)
         return np.array(
-            [list(map(to_plane, pair)) for it in loader for pair in zip(*it, strict=True)]
+            [list(map(to_plane, pair)) for batch in loader for pair in zip(*batch, strict=True)]
         )
 
     mixed, alike = load_warped("mixed.beton", ODD), load_warped("alike.beton", [])
@@ -170,7 +174,7 @@ def test_a_sample_of_another_kind_is_warped_in_its_library_with_its_mask(
     assert_same(mixed[ODD], in_library[ODD])
     assert_same(np.delete(mixed, ODD, 0), np.delete(alike, ODD, 0))
     assert not np.array_equal(mixed[:4], in_library[:4])  # Kernels draw from another stream.
-    assert len({each.tobytes() for each in mixed[ODD]}) > 1
+    assert len({image.tobytes() for image in mixed[ODD]}) > 1
 
 
 def to_plane(image):

@@ -24,7 +24,7 @@ DEEP = np.full((6, 7), 39941, np.uint16)
 
 
 def load_fifth(folder, usual, odd, *steps):
-    samples = [(to_file(Image.fromarray(each)),) for each in [usual] * 4 + [odd]]
+    samples = [(to_file(Image.fromarray(pixels)),) for pixels in [usual] * 4 + [odd]]
     path = write(folder / "files.beton", samples, file=fields.BytesField())
     return list(load_only(path, {"file": [Decode(), *steps]}, 1))[4][0]
 
@@ -53,7 +53,9 @@ def change_sample_40(data, change, otherwise=lambda image: image):
 
 
 def test_a_function_that_returns_floats_once_keeps_them(data):
-    images = collect(make_loader(data.small, [change_sample_40(data, lambda it: it / 255)], 1))
+    images = collect(
+        make_loader(data.small, [change_sample_40(data, lambda image: image / 255)], 1)
+    )
 
     assert_same(images[40], data.small.images[40] / 255)
     assert_same(images[41], data.small.images[41])
@@ -61,7 +63,7 @@ def test_a_function_that_returns_floats_once_keeps_them(data):
 
 @pytest.mark.parametrize("to_tensor", [[], [F.ToTensor()]])
 def test_convert_also_applies_where_the_first_samples_did_not_need_it(data, to_tensor):
-    odd = change_sample_40(data, lambda it: it, otherwise=np.float32)
+    odd = change_sample_40(data, lambda image: image, otherwise=np.float32)
 
     images = collect(make_loader(data.small, [odd, *to_tensor, F.Convert(torch.float32)], 1))
 
@@ -127,7 +129,7 @@ def test_skipping_is_not_the_remedy_when_all_samples_are_damaged(tmp_path):
 
 
 def test_new_indices_are_probed_anew(tmp_path):
-    samples = [(to_file(Image.fromarray(each)),) for each in [GREY] * 4 + [COLOUR] * 4]
+    samples = [(to_file(Image.fromarray(pixels)),) for pixels in [GREY] * 4 + [COLOUR] * 4]
     path = write(tmp_path / "files.beton", samples, file=fields.BytesField())
     loader = load_only(path, {"file": [Decode()]}, indices=range(4))
 
@@ -171,7 +173,7 @@ def describe_batch(data, make_pipelines, compile):
         batch = next(iter(load_only(data.scenes, make_pipelines(), 4, compile=compile)))
     except PipelineError:
         return "refused"
-    return [(type(each), each.dtype, tuple(each.shape)) for each in batch]
+    return [(type(image), image.dtype, tuple(image.shape)) for image in batch]
 
 
 def test_a_dtype_per_class_uses_the_class_that_the_library_would_see(data):
@@ -211,3 +213,14 @@ def test_compiling_changes_no_type_class_or_shape(data, seed):
     compiled = describe_batch(data, make_pipelines, True)
 
     assert compiled == describe_batch(data, make_pipelines, False), make_pipelines()
+
+
+def test_dicts_are_collated_whatever_the_order_of_their_keys(data):
+    def describe(label):
+        parts = [("once", np.array([label])), ("twice", np.array([2 * label]))]
+        return dict(parts[:: -1 if label % 2 else 1])
+
+    ((batch,),) = load_only(data.small.path, {"label": [Decode(), describe]}, indices=range(4))
+
+    assert batch["once"].ravel().tolist() == [0, 1, 2, 3]
+    assert batch["twice"].ravel().tolist() == [0, 2, 4, 6]

@@ -33,7 +33,7 @@ PIPELINES = {
 
 
 def count_batches():
-    return sum(type(each) is InFlightBatch for each in gc.get_objects())
+    return sum(type(value) is InFlightBatch for value in gc.get_objects())
 
 
 def count_resources():
@@ -127,7 +127,12 @@ def test_all_resources_are_released_with_the_loader(data, how):
 
 def test_close_does_not_wait_for_a_stuck_worker(data):
     stuck = data.small.images[9]
-    loader = make_loader(data.small, [lambda it: time.sleep(999 * np.array_equal(it, stuck)) or it])
+
+    def hang(image):
+        time.sleep(999 * np.array_equal(image, stuck))
+        return image
+
+    loader = make_loader(data.small, [hang])
     batches = iter(loader)
     next(batches)
     workers = psutil.Process().children(recursive=True)
@@ -141,7 +146,7 @@ def test_pixels_from_workers_arrive_in_shared_memory_outside_dev_shm(data):
     images, _ = next(iter(make_loader(data.small, [in_python(T.ColorJitter())])))
 
     maps = psutil.Process().memory_maps(grouped=False)
-    spans = {range(*(int(end, 16) for end in each.addr.split("-"))): each.path for each in maps}
+    spans = {range(*(int(end, 16) for end in row.addr.split("-"))): row.path for row in maps}
     (path,) = (path for span, path in spans.items() if images.ctypes.data in span)
     assert path.startswith("/memfd:ffcv-bridge")
 
@@ -185,7 +190,8 @@ def test_loaders_in_turn_share_one_fork_server(data):
             parents.add(psutil.Process(read_processes(loader)[0][0]).ppid())
         gc.collect()
 
-    assert parents == {ForkServer.find()._process.pid}
+    assert len(parents) == 1
+    assert os.getpid() not in parents
 
 
 def test_workers_run_on_the_cores_that_the_program_has_now(data):
@@ -208,6 +214,19 @@ def test_workers_see_globals_as_they_are_at_each_epoch(data, monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "STRENGTH", 9)
 
     assert set(read_processes(loader)[3]) == {9}
+
+
+def test_workers_lose_an_environment_variable_that_the_program_has_deleted(data, monkeypatch):
+    monkeypatch.setenv("FB_STRENGTH", "9")
+    steps = [lambda _: np.array([os.getpid(), "FB_STRENGTH" in os.environ])]
+    loader = make_loader(data.small, steps)
+    assert set(read_processes(loader)[1]) == {1}
+
+    monkeypatch.delenv("FB_STRENGTH")
+
+    processes, has_variable = read_processes(loader)
+    assert set(has_variable) == {0}
+    assert os.getpid() not in processes
 
 
 def test_a_worker_killed_between_epochs_is_reported_once(data):
@@ -237,7 +256,7 @@ class Unloadable:
     ("step", "reason"),
     [
         (
-            types.MethodType(lambda _, it: np.append(it, os.getpid()), threading.Lock()),
+            types.MethodType(lambda _, row: np.append(row, os.getpid()), threading.Lock()),
             "main process, as it cannot be pickled",
         ),
         (Unloadable(), "main process, as a worker cannot load it"),

@@ -1,6 +1,7 @@
 """Programs and calls share the pool: each row runs once, by priority, and no thread is lost."""
 
 import threading
+from concurrent.futures import CancelledError
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from ffcv_bridge.compiler.kernels.lowering import PixelFormat
 from ffcv_bridge.compiler.kernels.vm.frame import set_sources
 from ffcv_bridge.loading.runtime.program_threads import ProgramThreads
 from ffcv_bridge.loading.runtime.row_queue import CAPACITY
-from ffcv_bridge.utils.stopping import Stop
+from ffcv_bridge.utils.futures import Stop
 
 TIMEOUT = 60
 
@@ -29,9 +30,10 @@ def copying():
     return ProgramBuilder.start(PixelFormat(3), "copy").finish()
 
 
-def start_copy(pool, copying, priority, rows=5, stop=None):
-    """Return the future, and the batch of zeros to which images of ones are copied."""
-    images, launch = np.ones((rows, 2, 2, 3), np.uint8), Launch(copying, np.zeros(rows, np.uint64))
+def start_copy(pool, copying, priority, rows=5, stop=None, source=None):
+    """Return the future, and the batch of zeros to which `source` or images of ones are copied."""
+    images = np.ones((rows, 2, 2, 3), np.uint8) if source is None else source
+    launch = Launch(copying, np.zeros(rows, np.uint64))
     set_sources(launch.frames, images.ctypes.data + 12 * np.arange(rows), 2, 2, 3, 1)
     (out,) = launch.allocate(allocate_bytes)
     out[:], kept = 0, (images, launch, out)
@@ -60,22 +62,36 @@ def test_every_row_is_done_when_more_programs_wait_than_the_queue_holds(
         release.set()
 
         for future, out in runs:
-            future.result(TIMEOUT)
+            future.results(Stop())
             assert out.all()
 
 
 def test_programs_and_calls_run_in_one_order_of_priority(make_pool, copying):
-    pool, order = make_pool(1), []
+    def list_finished():
+        return [priority for priority in sorted(runs) if runs[priority].all()]
+
+    pool = make_pool(1)
     release = occupy(pool)
-    futures = {each: start_copy(pool, copying, each)[0] for each in (5, 1, 3, 2)}
-    futures |= {each: pool.submit(each, list) for each in (6, 4)}
-    for priority, future in futures.items():
-        future.add_done_callback(lambda _, priority=priority: order.append(priority))
+    runs = {priority: start_copy(pool, copying, priority)[1] for priority in (7, 1, 5, 3)}
+    calls = {priority: pool.submit(priority, list_finished) for priority in (8, 2, 6, 4)}
 
     release.set()
 
-    pool.submit(7, list).result(TIMEOUT)
-    assert order == [1, 2, 3, 4, 5, 6]
+    seen = [calls[priority].results(Stop())[0] for priority in sorted(calls)]
+    assert seen == [[1], [1, 3], [1, 3, 5], [1, 3, 5, 7]]
+
+
+def test_an_older_program_runs_first_even_if_it_is_submitted_later(make_pool, copying):
+    pool = make_pool(1)
+    release = occupy(pool)
+    future, newer = start_copy(pool, copying, 2)
+    _, older = start_copy(pool, copying, 1, source=newer)
+
+    release.set()
+
+    future.results(Stop())
+    assert newer.all()
+    assert not older.any()
 
 
 def test_a_stopped_program_is_skipped_and_its_waiter_released(make_pool, copying):
@@ -84,9 +100,9 @@ def test_a_stopped_program_is_skipped_and_its_waiter_released(make_pool, copying
     future, out = start_copy(pool, copying, 1, stop=stop)
     threading.Timer(0.01, stop.set).start()
 
-    stop.wait_for(future)
+    with pytest.raises(CancelledError):
+        future.results(stop)
 
-    assert not future.done()
     release.set()
-    future.result(TIMEOUT)
+    future.results(Stop())
     assert not out.any()

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import signal
 import sys
 import threading
@@ -26,15 +27,15 @@ from torchvision.transforms import v2
 
 from ffcv_bridge import Joint, wrap
 from ffcv_bridge.loading.workers import buffers
-from ffcv_bridge.loading.workers.fork_server import ForkServer
 
 
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM])
 def test_workers_survive_a_signal_that_goes_to_the_whole_job(data, number):
-    batches = iter(make_loader(data.small, [in_python(T.ColorJitter())], 2))
-    next(batches)
+    batches = iter(make_loader(data.small, [lambda _: os.getpid()], 2))
+    workers, _ = next(batches)
 
-    server = psutil.Process(ForkServer._current._process.pid)
+    server = psutil.Process(int(workers[0])).parent()
+    assert server.ppid() == os.getpid()
     for process in (server, *server.children()):
         process.send_signal(number)
 
@@ -123,7 +124,8 @@ LIMITED = """
         except OSError as error:
             print(error)
 
-    keeps_workers = Loader(sys.argv[1], 10, pipelines={"image": [T.Resize(9), lambda it: it]})
+    in_workers = {"image": [T.Resize(9), lambda image: image]}
+    keeps_workers = Loader(sys.argv[1], 10, pipelines=in_workers)
     addresses = psutil.Process().memory_info().vms + (700 << 20)
     for limit, size in ((resource.RLIMIT_FSIZE, 20 << 20), (resource.RLIMIT_AS, addresses)):
         resource.setrlimit(limit, (size, -1))

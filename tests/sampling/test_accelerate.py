@@ -26,7 +26,8 @@ TRAINING = """
         return Loader(sys.argv[1], 8, indices=range(63), pipelines={"image": None}, **options)
 
     def gather(batches):
-        return [it for (labels,) in batches for it in accelerator.gather_for_metrics(labels[:, 0])]
+        gathered = (accelerator.gather_for_metrics(labels[:, 0]) for (labels,) in batches)
+        return [label for labels in gathered for label in labels]
 
     report = {"gathered": torch.stack(gather(make(distributed=True))).tolist(), "steps": []}
     for _ in make(distributed=True):

@@ -114,15 +114,18 @@ def list_labels(loader):
 
 
 @pytest.mark.parametrize(
-    "arguments", [*({"order": it} for it in OrderOption), {"sampler": RandomSampler(range(100))}]
+    "arguments",
+    [*({"order": order} for order in OrderOption), {"sampler": RandomSampler(range(100))}],
 )
-@pytest.mark.parametrize(("drop_last", "each", "distinct"), [(True, 33, 99), (False, 34, 100)])
-def test_uneven_shards_have_equal_length(data, on_each_rank, arguments, drop_last, each, distinct):
+@pytest.mark.parametrize(("drop_last", "length", "distinct"), [(True, 33, 99), (False, 34, 100)])
+def test_uneven_shards_have_equal_length(
+    data, on_each_rank, arguments, drop_last, length, distinct
+):
     options = {"distributed": True, "drop_last": drop_last, "seed": None, **arguments}
 
     shards = on_each_rank(lambda _: list_labels(make_loader(data.small, [], 1, **options)))
 
-    assert [len(shard) for shard in shards] == [each] * 3
+    assert [len(shard) for shard in shards] == [length] * 3
     assert len(set().union(*shards)) == distinct
 
 
@@ -171,8 +174,8 @@ def test_quasi_random_ranks_read_pages_of_their_own(data, on_each_rank):
         loader = make_loader(data.paged, [], 1, **options)
         return {
             page
-            for each in list_labels(loader)
-            for page in loader.memory_manager.sample_to_pages[each]
+            for index in list_labels(loader)
+            for page in loader.memory_manager.sample_to_pages[index]
         }
 
     first, second = on_each_rank(find_pages, 2)
@@ -189,7 +192,7 @@ def test_substitutes_are_the_same_whether_or_not_the_damage_was_known(data, on_e
         loader = load_only(data.files.damaged, pipelines, 3, **options)
         first = list(loader)
         loader.set_epoch(0)
-        return [np.concatenate([images for images, _ in each]) for each in (first, loader)]
+        return [np.concatenate([images for images, _ in epoch]) for epoch in (first, loader)]
 
     for first, second in on_each_rank(load_twice, 2):
         np.testing.assert_array_equal(first, second)

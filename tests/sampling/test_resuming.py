@@ -188,12 +188,13 @@ def test_any_integer_is_a_seed(data, monkeypatch, order, distributed):
     seeds = [1, -3, 2**44, 2**45 + 7, 2**64 - 1, 10**30]
 
     loaders = [
-        make_loader(data.small, [], order=order, seed=it, distributed=distributed) for it in seeds
+        make_loader(data.small, [], order=order, seed=seed, distributed=distributed)
+        for seed in seeds
     ]
 
     orders = {tuple(collect(loader)) for loader in loaders}
     assert len(orders) == len(seeds)
-    assert all(sorted(each) == list(range(100)) for each in orders)
+    assert all(sorted(labels) == list(range(100)) for labels in orders)
 
 
 def test_a_state_after_the_last_batch_goes_with_the_next_epochs_indices(data):

@@ -204,6 +204,32 @@ def test_new_indices_that_cannot_be_followed_are_refused(data, order, indices, m
         iter(loader)
 
 
+def test_the_dataset_follows_a_list_of_new_indices(data):
+    loader = make_loader(data.small, [])
+
+    loader.indices = [7, 3]
+
+    assert [label for _, label in loader.dataset] == [7, 3]
+
+
+def test_a_filtered_loader_has_the_order_that_was_assigned(data):
+    loader = make_loader(data.small, [], shuffle=True)
+
+    loader.traversal_order = "sequential"
+
+    assert list_labels(loader.filter("label", lambda label: label < 20)) == list(range(20))
+
+
+@pytest.mark.parametrize(("name", "value"), [("batch_size", 0), ("batch_size", 4.0), ("seed", 0.5)])
+def test_an_assigned_number_is_checked_as_the_argument_is(data, name, value):
+    loader = make_loader(data.small, [])
+
+    setattr(loader, name, value)
+
+    with pytest.raises(ValueError, match=f"{name} must be a whole number"):
+        iter(loader)
+
+
 class Endless(samplers.Sampler):
     def __iter__(self):
         return itertools.cycle(range(100))

@@ -10,7 +10,9 @@ VALUES = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 
 @pytest.mark.parametrize("array", [VALUES, VALUES.T, VALUES[:, ::-1], np.array(7, np.int16)])
 @pytest.mark.parametrize("start", [8, 9])
-@pytest.mark.parametrize("nest", [lambda it: it, lambda it: {"image": it}], ids=["bare", "nested"])
+@pytest.mark.parametrize(
+    "nest", [lambda array: array, lambda array: {"image": array}], ids=["bare", "nested"]
+)
 def test_an_array_is_written_inside_its_slot_and_aligned(array, start, nest):
     memory = np.full(128, 255, np.uint8)
 

@@ -127,7 +127,10 @@ def test_a_failure_in_compiled_code_reaches_the_caller(data, step):
 
 def test_a_result_that_a_batch_cannot_hold_is_named(data):
     odd = data.small.images[37]
-    steps = [lambda it: it.convert("RGBA" if np.array_equal(it, odd) else "RGB"), T.ToTensor()]
+    steps = [
+        lambda image: image.convert("RGBA" if np.array_equal(image, odd) else "RGB"),
+        T.ToTensor(),
+    ]
 
     with pytest.raises(TransformError, match=r"sample 37 is float32 of shape \(4, "):
         collect(make_loader(data.small, steps))
@@ -151,7 +154,7 @@ def test_a_failed_iterator_does_not_pretend_to_be_finished(data):
 
 def test_a_result_that_cannot_leave_its_worker_names_its_sample(data):
     odd = data.small.images[37]
-    steps = [lambda it: threading.Lock() if np.array_equal(it, odd) else it]
+    steps = [lambda image: threading.Lock() if np.array_equal(image, odd) else image]
 
     with pytest.raises(TransformError, match="sample 37: TypeError: cannot pickle"):
         collect(make_loader(data.small, steps))

@@ -5,6 +5,7 @@ import mmap
 import multiprocessing
 import os
 import pickle
+import threading
 from multiprocessing.shared_memory import SharedMemory
 
 import albumentations as A
@@ -167,6 +168,36 @@ def test_a_transform_can_take_batches_from_another_loader(data, holds_iterator):
 
     assert np.array_equal(collect(loader)[3], data.small.images[7])
     assert "holds another loader" in loader.explain().steps[1].reason
+
+
+class Box:
+    """It pickles, but only the program can unpickle it."""
+
+    def __init__(self, value, process=None):
+        assert process in (None, os.getpid())
+        self.value = value
+
+    def __reduce__(self):
+        return type(self), (self.value, os.getpid())
+
+
+class UnpicklableBox(Box):
+    def __reduce__(self):
+        raise TypeError("cannot pickle")
+
+    def __deepcopy__(self, _):
+        return self
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cls", [Box, UnpicklableBox])
+def test_a_step_whose_samples_cannot_reach_a_worker_runs_in_the_main_process(data, cls):
+    lock, large = threading.Lock(), np.ones(1 << 20, np.uint8)
+    steps = [lambda image: lock and cls(np.array(image)), lambda box: box.value * large[0]]
+
+    images = collect(make_loader(data.small, steps, indices=range(16)))
+
+    np.testing.assert_array_equal(list(images.values()), data.small.images[:16])
 
 
 class DataModule:

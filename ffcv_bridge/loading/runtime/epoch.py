@@ -4,13 +4,14 @@ Each stage has a thread, and queues pass batches between stages. A batch is admi
 caller takes another, so no thread ever blocks on a full queue, and an abandoned epoch just stops.
 """
 
+import math
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from ffcv_bridge.loading.runtime.schedule import Schedule, Stage
 from ffcv_bridge.loading.runtime.streams import Streams
 from ffcv_bridge.loading.sampling.resuming import Progress
 from ffcv_bridge.utils.errors import DataError
-from ffcv_bridge.utils.stopping import Stop
+from ffcv_bridge.utils.futures import Stop
 from ffcv_bridge.utils.threads import join_threads
 from ffcv_bridge.utils.undoing import Undo
 
@@ -57,10 +58,10 @@ class Epoch(Iterator[tuple[object, ...]]):
         self._batch_size = batch_size
         self._schedule = schedule
         self._resources = resources
-        self._progress = progress
+        self.progress = progress
         self._on_damage = on_damage
         self._reload = reload
-        self._waiting = iter(range(0, len(order), batch_size))
+        self._waiting = iter(range(math.ceil(len(order) / batch_size)))  # Numbers of batches.
         self.indices = np.zeros(0, np.int64)  # The sample indices of the last batch returned.
         self.is_empty = not len(order)
         self._in_flight = 0
@@ -96,9 +97,6 @@ class Epoch(Iterator[tuple[object, ...]]):
             self.close()
             raise
 
-    def __iter__(self) -> Self:
-        return self
-
     def __next__(self) -> tuple[object, ...]:
         if os.getpid() != self._resources.process:
             raise RuntimeError(
@@ -107,15 +105,15 @@ class Epoch(Iterator[tuple[object, ...]]):
             )
         try:
             with Undo():
-                while self._in_flight and not self._stopped.done():
+                while self._in_flight and not self._stopped.is_set():
                     if (batch := self._take()) is not None:
                         return batch
         except BaseException:
             self.close()
             raise
-        if self._stopped.done() and not self._is_over:
+        if self._stopped.is_set() and not self._is_over:
             raise RuntimeError("This epoch was cut short by close() or an error. Start a new one.")
-        self._is_over = self._progress.is_finished = True
+        self._is_over = self.progress.is_finished = True
         self.close()
         raise StopIteration
 
@@ -131,11 +129,14 @@ class Epoch(Iterator[tuple[object, ...]]):
             self._finalizer.detach()
         self._pages = None
 
+    def _find_samples(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the indices and keys of a batch, before any sample is skipped."""
+        rows = slice(number * self._batch_size, (number + 1) * self._batch_size)
+        return self._order[rows], self._keys[rows]
+
     def _admit(self) -> None:
-        if (start := next(self._waiting, None)) is not None:
-            rows = slice(start, start + self._batch_size)
-            number = start // self._batch_size
-            samples = self._order[rows], self._keys[rows]
+        if (number := next(self._waiting, None)) is not None:
+            samples = self._find_samples(number)
             batch = InFlightBatch(*samples, self._resources, self._pages, self._stopped, number)
             self._queues[0].put(batch)
             self._in_flight += 1
@@ -156,9 +157,10 @@ class Epoch(Iterator[tuple[object, ...]]):
             for index, error in batch.skipped:
                 self._on_damage(index, error)
         self.indices = batch.indices
+        indices, keys = self._find_samples(batch.number)
         if batch.skipped and self._reload is not None:
-            outputs, self.indices = self._reload(*batch.requested)
-        self._progress.position += len(batch.requested[0])
+            outputs, self.indices = self._reload(indices, keys)
+        self.progress.position += len(indices)
         return outputs
 
 

@@ -31,7 +31,7 @@ class Interpreter:
 
     def run_stage(self, stage: Stage, batch: InFlightBatch) -> None:
         """Run a stage's tasks, or start those that run on other threads. Never raises."""
-        if batch.error is not None or batch.stopped.done():
+        if batch.error is not None or batch.stopped.is_set():
             batch.discard()
             return
         pages = batch.pages if stage is self.schedule.stages[0] else None
@@ -46,7 +46,7 @@ class Interpreter:
                 self._wait(batch)
         except BaseException as error:
             # The traceback refers to the batch, a cycle that would keep an abandoned batch alive.
-            batch.error = None if batch.stopped.done() else error
+            batch.error = None if batch.stopped.is_set() else error
             batch.discard()
 
     def finish(self, batch: InFlightBatch) -> tuple[Any, ...] | None:
@@ -55,7 +55,7 @@ class Interpreter:
             if batch.error is not None:
                 raise batch.error
             self._wait(batch)
-            if batch.stopped.done() or not len(batch.indices):
+            if batch.stopped.is_set() or not len(batch.indices):
                 return None
             return map_leaves(self.streams.track(batch).__getitem__, self.schedule.outputs)
         except CancelledError:

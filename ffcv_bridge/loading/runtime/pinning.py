@@ -22,9 +22,7 @@ class Uploads:
     """Starts copies to devices, and keeps each source alive until its copy has finished."""
 
     def __init__(self) -> None:
-        self._running: list[
-            tuple[torch.cuda.Event, torch.Tensor]
-        ] = []  # Each copy's event and source.
+        self._running: list[tuple[torch.cuda.Event, torch.Tensor]] = []  # With each source.
         self._can_pin = True
         self._lock = threading.Lock()
 

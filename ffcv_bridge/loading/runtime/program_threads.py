@@ -13,8 +13,7 @@ from ffcv_bridge.compiler.ir.samples import find_address
 from ffcv_bridge.compiler.kernels.vm.machine import Program
 from ffcv_bridge.compiler.kernels.vm.scratch import find_scratch, trim_scratch
 from ffcv_bridge.loading.runtime.row_queue import NEEDS_TRIMMING, NO_JOB, OUTRANKED, RowQueue
-from ffcv_bridge.utils.futures import Future
-from ffcv_bridge.utils.stopping import Stop
+from ffcv_bridge.utils.futures import Future, Stop
 from ffcv_bridge.utils.threads import Threads
 
 # For fewer bytes, waking a thread or claiming a part takes too long for the work that it brings.
@@ -53,7 +52,7 @@ class ProgramThreads(Threads):
             if not parts or (job := rows.find_free_job()) == NO_JOB:
                 shares = np.array_split(frames, max(min(parts, self.count), 1))
                 runs = [partial(_run, program, share, stop, kept) for share in shares]
-                return self.submit_all(priority, runs)
+                return self.submit(priority, *runs)
             self._jobs[job] = future, kept
             rows.post(job, priority, parts, stop.address, *call)
         self._wake(min(2 + size // _BYTES_PER_THREAD, parts))
@@ -64,23 +63,23 @@ class ProgramThreads(Threads):
             first = self._work[0][0] if self._work else sys.maxsize
             self._rows.set_limit(-sys.maxsize if self._is_closed else first)
 
-    def _serve_one(self) -> bool:
+    def _serve_one(self) -> None:
         if self._rows is None or not self._jobs:
-            return super()._serve_one()
+            super()._serve_one()
+            return
         job = self._rows.serve(find_scratch())
         trim_scratch()
         if job == NO_JOB:
-            return super()._serve_one()
-        if job == OUTRANKED:
+            super()._serve_one()
+        elif job == OUTRANKED:
             self._run_first_call()
         elif job != NEEDS_TRIMMING:
             with self._lock:
-                future = self._jobs.pop(job)[0]
+                future, _ = self._jobs.pop(job)
                 self._rows.release(job)
-            future.set_result(None)
-        return not self._is_closed
+            future.run(0, lambda: None)
 
 
 def _run(program: Program, frames: np.ndarray, stop: Stop, kept: object) -> None:
-    if not stop.done():
+    if not stop.is_set():
         program.run(frames)

@@ -5,7 +5,6 @@ optimizer at the last batch. Accelerate is never imported here.
 """
 
 import sys
-import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,32 +19,20 @@ def count_accelerate_ranks() -> int:
 
 
 @dataclass(eq=False)
-class _ActiveLoader:
-    """What Accelerate reads from the `DataLoader` that is being iterated."""
+class ActiveLoader:
+    """An entry in Accelerate's stack of the `DataLoader`s that are being iterated."""
 
     remainder: int  # How many of the gathered last batch to keep. With 0, it keeps all.
     end_of_dataloader: bool = False
 
+    def add(self) -> None:
+        sys.modules["accelerate.state"].GradientState()._add_dataloader(self)
 
-class AccelerateEpoch:
-    """Stands in Accelerate's stack of active loaders until it is closed or collected."""
-
-    def __init__(self, remainder: int) -> None:
-        state = sys.modules["accelerate.state"].GradientState()
-        self._entry = _ActiveLoader(remainder)
-        self.close = weakref.finalize(self, _remove, self._entry)
-        self.close.atexit = False
-        state._add_dataloader(self._entry)
-
-    def mark_last_batch(self) -> None:
-        self._entry.end_of_dataloader = True
-
-
-def _remove(entry: _ActiveLoader) -> None:
-    if count_accelerate_ranks():  # The program may have reset Accelerate's state.
-        state = sys.modules["accelerate.state"].GradientState()
-        if entry in state.dataloader_references:
-            state._remove_dataloader(entry)
+    def remove(self) -> None:
+        if count_accelerate_ranks():  # The program may have reset Accelerate's state.
+            state = sys.modules["accelerate.state"].GradientState()
+            if self in state.dataloader_references:
+                state._remove_dataloader(self)
 
 
 def move_padding_last(places: np.ndarray, padding: int, last_batch_size: int) -> np.ndarray:

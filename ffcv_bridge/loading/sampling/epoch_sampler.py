@@ -4,7 +4,7 @@ import hashlib
 import weakref
 from collections.abc import Iterable, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -15,12 +15,15 @@ from ffcv_bridge.adapters.calling.torch_state import default_torch_state
 from ffcv_bridge.loading.sampling.accelerate import count_accelerate_ranks, move_padding_last
 from ffcv_bridge.loading.sampling.agreement import check_agreement
 from ffcv_bridge.loading.sampling.keys import count_repeats, derive_sample_keys
-from ffcv_bridge.loading.sampling.orders import QuasiRandom, Sampled, is_builtin, make_order
+from ffcv_bridge.loading.sampling.orders import QuasiRandom, Sampled, is_builtin
 from ffcv_bridge.loading.sampling.ranks import find_rank
-from ffcv_bridge.utils.arguments import read_indices
+from ffcv_bridge.utils.arguments import check_integer, read_indices
 from ffcv_bridge.utils.ffcv_classes import extends_ffcv, name_ffcv_class
 from ffcv_bridge.utils.hashing import hash_name
 from ffcv_bridge.utils.undoing import Undo
+
+if TYPE_CHECKING:
+    from ffcv_bridge.loader import Loader
 
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 
@@ -63,8 +66,8 @@ def _refresh_stock_order(order: Any) -> None:
 class EpochSampler:
     """Splits a loader's order into shards of equal length, unless a sampler has done so."""
 
-    def __init__(self, loader: object) -> None:
-        self._loader: Any = weakref.proxy(loader)
+    def __init__(self, loader: "Loader") -> None:
+        self._loader = cast("Loader", weakref.proxy(loader))
         self._length: int | None = None  # The length of the last order that was drawn.
         self._is_restricted = False  # Whether a custom order must be checked against new `indices`.
         self.has_changed = False  # Whether the order or `indices` changed since the epoch began.
@@ -86,12 +89,13 @@ class EpochSampler:
     def follow_changes(self) -> None:
         """Update the order for any loader attributes that were assigned since the last call."""
         loader = self._loader
-        is_new_order = self._loader.traversal_order is not self._order
+        loader.batch_size = check_integer("batch_size", loader.batch_size, minimum=1)
+        loader.seed = check_integer("seed", loader.seed)
+        is_new_order = loader.traversal_order is not self._order
         if is_new_order:
-            order = loader.traversal_order = make_order(loader, loader.traversal_order, None)
-            loader.sampler = order.sampler if isinstance(order, Sampled) else None
+            loader._set_order(loader.traversal_order)
         elif loader.sampler is not self._sampler and isinstance(loader.sampler, Iterable | None):
-            loader.traversal_order = make_order(loader, "sequential", loader.sampler)
+            loader._set_order("sequential", loader.sampler)
         order = loader.traversal_order
         has_new_indices = loader.indices is not self._indices
         if has_new_indices:
@@ -226,7 +230,7 @@ class EpochSampler:
         generators = Generators(getattr(sampler, "generator", None) if is_known else sampler)
         own_seed = None if self._splits else read_sampler_seed(sampler)  # It may differ by rank.
         with preserving_rng_state([generators], redirects=is_known):
-            generators.seed(hash_name(int(loader.seed), epoch, own_seed))
+            generators.seed(hash_name(loader.seed, epoch, own_seed))
             count = int(loader.reader.num_samples)
             return read_indices(order.sample_order(epoch), count, "The traversal order")
 
@@ -240,6 +244,6 @@ class EpochSampler:
 
     def _split(self, entries: np.ndarray, ranks: int) -> np.ndarray:
         """Split `entries` into one row for each rank."""
-        if isinstance(self._loader.traversal_order, QuasiRandom):  # Ranks read separate pages.
+        if isinstance(self._order, QuasiRandom):  # Ranks read separate pages.
             return entries.reshape(ranks, len(entries) // ranks)
         return entries.reshape(len(entries) // ranks, ranks).T

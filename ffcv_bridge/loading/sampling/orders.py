@@ -3,8 +3,7 @@
 import random
 import weakref
 from collections.abc import Iterable, Iterator
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,6 +16,9 @@ from ffcv_bridge.utils.ffcv_classes import extends_ffcv, name_ffcv_class
 from ffcv_bridge.utils.hashing import hash_name
 from ffcv_bridge.utils.locks import make_global_lock
 from ffcv_bridge.utils.threads import run_on_new_thread
+
+if TYPE_CHECKING:
+    from ffcv_bridge.loader import Loader
 
 _MAX_REPLAY = 100  # In epochs. See `QuasiRandom`.
 _TABLES = ("_last", "_unshuffled", "page_sizes", "page_to_samples_array")
@@ -97,7 +99,7 @@ class QuasiRandom(TraversalOrder):
         if self.indices is not self._listed:
             self.prepare_data_structures()
         # This reseeds the calling thread's Numba generators.
-        return run_on_new_thread(partial(self._replay, epoch, self.loader.batch_size))
+        return run_on_new_thread(lambda _: self._replay(epoch, self.loader.batch_size))
 
     def _replay(self, epoch: int, batch_size: int) -> np.ndarray:
         first = epoch - epoch % _MAX_REPLAY
@@ -232,7 +234,7 @@ class UnshardedLoader:
         return UnshardedLoader, ()  # A copy of the loader binds its order again.
 
 
-def make_order(loader: Any, order: Any, sampler: object, shuffle: bool = False) -> object:
+def make_order(loader: "Loader", order: Any, sampler: object, shuffle: bool) -> object:
     """Return the traversal order for the loader's arguments."""
     if name_ffcv_class(type(order)) == "OrderOption":
         order = order.name

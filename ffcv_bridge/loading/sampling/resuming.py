@@ -11,13 +11,13 @@ from ffcv_bridge.loading.sampling.epoch_sampler import Shards
 
 VERSION = 1
 
+_NUMBERS = "seed", "epoch", "position"
 _MISMATCHES = {
     "dataset": "another dataset",
     "indices": "other `indices`",
     "order": "another `order` or `sampler`",
     "world_size": "another number of processes",
 }
-_CHECKSUM = "consumed", "consumed_on_rank"  # State keys. States of the first release lack them.
 
 
 @dataclass
@@ -65,45 +65,40 @@ class Cursor:
     """A loader's position: in its latest epoch, or at a loaded state that it will resume from."""
 
     progress: Progress | None = None
-    is_resuming: bool = False
+    is_resuming: bool = False  # Whether `progress`, if there is one, is a loaded state.
     was_moved: bool = False  # By `set_epoch`, a loaded state or a trainer.
     epochs_begun: int = 0
+
+    def find_start(self, epoch: int) -> Progress:
+        """Return where `epoch` would start: at a state loaded for it, or at its first sample."""
+        if self.is_resuming and self.progress and self.progress.epoch == epoch:
+            return self.progress
+        return Progress(epoch)
 
     def move_to(self, epoch: int) -> None:
         """Move to the start of `epoch`, unless a state loaded for that epoch is pending."""
         self.was_moved = True
-        if self._find_loaded(epoch) is None:
+        if self.find_start(epoch) is not self.progress:
             self.progress = None
-            self.is_resuming = False
 
     def load(self, progress: Progress) -> None:
         self.progress = progress
         self.is_resuming = True
         self.was_moved = True
 
-    def find_position(self, epoch: int) -> int:
-        """Return the position from which `epoch` would run."""
-        return (self._find_loaded(epoch) or Progress(epoch)).position
-
-    def plan(self, epoch: int, shards: Shards) -> Progress:
-        """Return where `epoch` starts. If a loaded state does not match, drop it and raise."""
-        progress = self._find_loaded(epoch) or Progress(epoch)
+    def set_shards(self, start: Progress, shards: Shards) -> None:
+        """Give `start` its epoch's order. If a loaded state does not match, drop it and raise."""
         try:
-            progress.check_order(shards)
+            start.check_order(shards)
         except ValueError:
-            self.progress, self.is_resuming = None, False  # Else `set_epoch` would keep it.
+            self.progress = None  # Otherwise `set_epoch` would keep it.
             raise
-        progress.shards = shards
-        return progress
+        start.shards = shards
 
     def begin(self, progress: Progress) -> None:
         self.progress = progress
         self.is_resuming = False
         self.epochs_begun += 1
-
-    def _find_loaded(self, epoch: int) -> Progress | None:
-        is_loaded = self.is_resuming and self.progress and self.progress.epoch == epoch
-        return self.progress if is_loaded else None
 
 
 def digest_indices(indices: np.ndarray) -> str:
@@ -112,34 +107,32 @@ def digest_indices(indices: np.ndarray) -> str:
 
 def write_state(identity: Mapping[str, object], seed: int, progress: Progress) -> dict[str, object]:
     """Return a state dict. `identity` holds the settings that a loader must match to load it."""
-    epoch = int(progress.epoch)
-    position = progress.position
     if progress.is_finished:
-        epoch = epoch + 1
-        position = 0
-    place = {"seed": int(seed), "epoch": epoch, "position": position}
-    checksum = dict(zip(_CHECKSUM, progress.checksum or (), strict=False))
-    return {"version": VERSION, **identity, **place, **checksum}
+        progress = Progress(progress.epoch + 1)
+    place = {"seed": int(seed), "epoch": int(progress.epoch), "position": progress.position}
+    state = {"version": VERSION, **identity, **place}
+    if checksum := progress.checksum:
+        state["consumed"], state["consumed_on_rank"] = checksum
+    return state
 
 
-def read_state(state: Any, identity: Mapping[str, object]) -> tuple[int, Progress]:
+def read_state(state: Mapping[str, Any], identity: Mapping[str, object]) -> tuple[int, Progress]:
     """Return the seed and the progress in `state`, or raise ValueError."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise ValueError(
             f"This state has version {version}, and only {VERSION} is known. Upgrade ffcv-bridge."
         )
-    numbers: list[Any] = (
-        [state.get(name) for name in ("seed", "epoch", "position")] if version else [None]
-    )
-    if not all(isinstance(number, int) for number in numbers) or min(numbers[1:]) < 0:
+    is_complete = version and all(isinstance(state.get(name), int) for name in _NUMBERS)
+    if not is_complete or min(state["epoch"], state["position"]) < 0:
         raise ValueError("This is not a loader's state. Pass what Loader.state_dict() returned.")
     for name, mismatch in _MISMATCHES.items():
         if state.get(name) != identity[name]:
             raise _refuse(f"is from a loader with {mismatch}", state["epoch"])
-    digest_key, rank_key = _CHECKSUM
-    checksum = (state[digest_key], state.get(rank_key, 0)) if digest_key in state else None
-    return state["seed"], Progress(state["epoch"], state["position"], loaded_checksum=checksum)
+    progress = Progress(state["epoch"], state["position"])
+    if "consumed" in state:  # States of the first release lack it.
+        progress.loaded_checksum = state["consumed"], state.get("consumed_on_rank", 0)
+    return state["seed"], progress
 
 
 def _refuse(cause: str, epoch: int) -> ValueError:

@@ -33,7 +33,7 @@ Pickling = bool | tuple[bool, ...]  # Whether to pickle a sample, or else each i
 class PickledSample:
     """A value that is pickled whole. In a buffer, its images and tensors would lose their class."""
 
-    value: Any
+    value: object
 
 
 def mark_pickled(sample: Any, pickling: Pickling) -> object:
@@ -47,7 +47,7 @@ class ArrayRef(NamedTuple):
 
     offset: int
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype | torch.dtype
     interleaved: bool = False  # Whether the last three axes, CHW, are stored as HWC.
 
     @property
@@ -59,12 +59,13 @@ class ArrayRef(NamedTuple):
 
     def view(self, memory: np.ndarray) -> Any:
         array = self.view_bits(memory)
-        is_tensor = isinstance(self.dtype, torch.dtype)
-        return _view_as(torch.from_numpy(array), self.dtype) if is_tensor else array
+        if isinstance(self.dtype, torch.dtype):
+            return _view_as(torch.from_numpy(array), self.dtype)
+        return array
 
     def view_bits(self, memory: np.ndarray) -> np.ndarray:
         """Like `view`, but always an array: far faster to create and to fill than a tensor."""
-        dtype = to_raw_dtype(self.dtype)[0] if isinstance(self.dtype, torch.dtype) else self.dtype
+        dtype = _to_raw_dtype(self.dtype)[0] if isinstance(self.dtype, torch.dtype) else self.dtype
         flat = memory[self.offset : self.offset + self.size].view(dtype)
         if not self.interleaved:
             return flat.reshape(self.shape)
@@ -73,7 +74,7 @@ class ArrayRef(NamedTuple):
 
 
 @cache
-def to_raw_dtype(dtype: torch.dtype) -> tuple[np.dtype, torch.dtype]:
+def _to_raw_dtype(dtype: torch.dtype) -> tuple[np.dtype, torch.dtype]:
     """Return NumPy's and torch's names for `dtype`, or for one of its size if NumPy lacks it."""
     try:
         raw = to_numpy_dtype(dtype)
@@ -162,7 +163,10 @@ def put(
             if (ref := reserve(*pending.describe_memory())) is None:
                 return pending.evaluate()
             write = partial(pending.write, find_address(memory) + ref.offset, ref.interleaved)
-            later.append(write) if later is not None and pending.is_light else write()
+            if later is not None and pending.is_light:
+                later.append(write)
+            else:
+                write()
             return ref
         value = _as_array_or_tensor(leaf := materialize(leaf))
         if value is None:
@@ -171,7 +175,7 @@ def put(
         if (ref := reserve(tuple(value.shape), value.dtype)) is None:
             return value.detach().clone().as_subclass(torch.Tensor) if is_tensor else leaf.copy()
         if is_tensor:
-            value = _view_as(value, to_raw_dtype(value.dtype)[1]).numpy(force=True)
+            value = _view_as(value, _to_raw_dtype(value.dtype)[1]).numpy(force=True)
         ref.view_bits(memory)[...] = value
         return ref
 
@@ -203,12 +207,6 @@ def take(tree: object, memory: np.ndarray, base: int = 0) -> Any:
         return leaf.shift(-base).view(memory) if isinstance(leaf, ArrayRef) else leaf
 
     return _map_leaves(take_leaf, tree)
-
-
-def shift(tree: object, distance: int) -> Any:
-    return _map_leaves(
-        lambda leaf: leaf.shift(distance) if isinstance(leaf, ArrayRef) else leaf, tree
-    )
 
 
 def _as_array_or_tensor(leaf: object) -> Any:

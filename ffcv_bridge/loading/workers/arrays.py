@@ -24,9 +24,9 @@ _shared_files = weakref.WeakValueDictionary[object, OpenFile]()  # Lets epochs r
 
 
 class Region(NamedTuple):
-    """A byte range of a file. `file` is an `OpenFile`, or its index while sent to a worker."""
+    """A byte range of a file."""
 
-    file: Any
+    file: OpenFile
     offset: int
     size: int
     shares_writes: bool
@@ -147,7 +147,7 @@ class ArrayStore:
 
 
 class _SnapshotFile(OpenFile):
-    pass
+    """A file whose bytes never change, unlike those of a file that the program has mapped."""
 
 
 class _Mapping:

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +53,7 @@ class Block:
     memory: np.ndarray
     is_for_upload: bool = False
     unpin: Callable[[], None] | None = None  # Set while the block is pinned for a GPU.
+    readers: list[Child] = field(default_factory=list)  # Forks that may refer to it.
 
     def __post_init__(self) -> None:
         self.addresses = range(self.memory.ctypes.data, self.memory.ctypes.data + len(self.memory))
@@ -182,7 +183,6 @@ class SharedBuffers(Buffers):
         self._unused = np.empty(0, np.uint8)  # The rest of the last segment.
         self._freed: defaultdict[int, list[Block]] = defaultdict(list)  # Their pages were freed.
         self._lock = threading.Lock()
-        self._readers: dict[Block, list[Child]] = {}
         self._parked: list[Block] = []  # Only children can still refer to these.
         announce_forks(self._lend_blocks)
 
@@ -200,14 +200,13 @@ class SharedBuffers(Buffers):
         idle = set(self._parked).union(*map(list, list(self._spare.values())))
         for block in self._blocks - idle:
             if not block.is_for_upload:  # The program never sees those.
-                readers = filter(Child.is_running, self._readers.get(block, ()))
-                self._readers[block] = [*readers, child]
+                block.readers = [*filter(Child.is_running, block.readers), child]
 
     def _release(self, block: Block) -> None:
-        if any(map(Child.is_running, self._readers.get(block, ()))):
+        if any(map(Child.is_running, block.readers)):
             self._parked.append(block)
         else:
-            self._readers.pop(block, None)
+            block.readers.clear()
             super()._release(block)
 
     def _find_segment(self, address: int) -> _Segment | None:

@@ -32,7 +32,7 @@ from ffcv_bridge.loading.workers.worker import serve
 from ffcv_bridge.utils.locks import make_global_lock
 from ffcv_bridge.utils.undoing import Undo
 
-ONE_THREAD = {
+_ONE_THREAD = {
     "MKL_NUM_THREADS": "1",
     "NUMBA_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
@@ -76,6 +76,11 @@ class _Request(NamedTuple):
     cores: set[int]  # The program may have bound itself to others since the fork server started.
 
 
+def make_environment() -> dict[str, str]:
+    """Return the environment variables for workers: the program's, with a few settings of ours."""
+    return {**_KEEP_FREED_MEMORY, **os.environ, **_ONE_THREAD, "NO_ALBUMENTATIONS_UPDATE": "1"}
+
+
 def _make_socket_pair(kind: socket.SocketKind) -> tuple[socket.socket, socket.socket]:
     pair = socket.socketpair(type=kind)
     for end in pair:
@@ -111,12 +116,7 @@ class ForkServer:
                 [sys.executable, "-c", _BOOTSTRAP, *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env={
-                    **_KEEP_FREED_MEMORY,
-                    **os.environ,
-                    **ONE_THREAD,
-                    "NO_ALBUMENTATIONS_UPDATE": "1",
-                },
+                env=make_environment(),
                 start_new_session=True,  # Ctrl-C is for the training program to handle.
             )
         weakref.finalize(self, _end, self._process, self._requests, self._owner)

@@ -1,5 +1,6 @@
 """Pickles transforms to send to workers, and the results and exceptions that they return."""
 
+import contextlib
 import io
 import pickle
 import sys
@@ -177,35 +178,42 @@ class WorkerTraceback(Exception):
 
 
 class PackedException:
-    """Carries an exception out of a worker. Its text survives even if it cannot be pickled."""
+    """Unpickles as `error`, with its traceback as the cause, or at worst as its text."""
 
     def __init__(self, error: BaseException) -> None:
-        self._summary = f"{type(error).__name__}: {error}"
-        self._traceback = "".join(traceback.format_exception(error))
-        self._pickles = []
+        self._error = error
+
+    def __reduce__(self) -> tuple[object, ...]:
+        error = self._error
+        pickles = []
         # Many exceptions cannot be rebuilt from their `args`, so the second variant skips __init__.
         for variant in (error, (type(error), error.args, vars(error))):
-            try:
-                self._pickles.append(pack_reply(variant))
-            except Exception:
-                continue
+            with contextlib.suppress(Exception):
+                pickles.append(pack_reply(variant))
+        trace = "".join(traceback.format_exception(error))
+        return _unpack_exception, (pickles, _summarise(error), trace)
 
-    def unpack(self) -> BaseException:
-        error = self._rebuild()
-        error.__cause__ = WorkerTraceback(f"\n{self._traceback}")
-        return error
 
-    def _rebuild(self) -> BaseException:
-        for data in self._pickles:
-            try:
-                error = pickle.loads(data)
-                if isinstance(error, tuple):
-                    cls, arguments, attributes = error
-                    error = cls.__new__(cls)
-                    error.args = arguments
-                    error.__dict__ = attributes
-                if f"{type(error).__name__}: {error}" == self._summary:
-                    return error
-            except Exception:
-                continue
-        return RuntimeError(self._summary)
+def _summarise(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _unpack_exception(pickles: list[bytes], summary: str, trace: str) -> BaseException:
+    error: BaseException = RuntimeError(summary)
+    for data in pickles:
+        with contextlib.suppress(Exception):
+            if _summarise(candidate := _load_exception(data)) == summary:
+                error = candidate
+                break
+    error.__cause__ = WorkerTraceback(f"\n{trace}")
+    return error
+
+
+def _load_exception(data: bytes) -> BaseException:
+    if not isinstance(loaded := pickle.loads(data), tuple):
+        return loaded
+    cls, arguments, attributes = loaded
+    error = cls.__new__(cls)
+    error.args = arguments
+    error.__dict__ = attributes
+    return error

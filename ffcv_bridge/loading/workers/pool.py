@@ -4,17 +4,15 @@ import contextlib
 import itertools
 import os
 import pickle
-import queue
 import signal
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from multiprocessing.reduction import send_handle
-from typing import TypeVar
+from queue import SimpleQueue
 
 import torch
 
@@ -22,9 +20,8 @@ from ffcv_bridge.adapters.calling.calls import Call, Chain
 from ffcv_bridge.adapters.calling.contents import resizes_arrays, walk
 from ffcv_bridge.loading.workers.arrays import ArrayStore
 from ffcv_bridge.loading.workers.buffers import SharedBuffers
-from ffcv_bridge.loading.workers.fork_server import ONE_THREAD, ForkServer, WorkerProcess
+from ffcv_bridge.loading.workers.fork_server import ForkServer, WorkerProcess, make_environment
 from ffcv_bridge.loading.workers.pickling import (
-    PackedException,
     Pickled,
     list_libraries,
     list_modules,
@@ -34,18 +31,16 @@ from ffcv_bridge.loading.workers.pickling import (
 from ffcv_bridge.loading.workers.remote import answer, find_obstacle
 from ffcv_bridge.loading.workers.worker import (
     QUERY,
+    Apply,
     Failure,
     Load,
     ProcessState,
     Reply,
-    Request,
     WorkItem,
 )
 from ffcv_bridge.utils.errors import TransformError, describe_exception
-from ffcv_bridge.utils.stopping import Stop
-from ffcv_bridge.utils.threads import Threads
-
-Result = TypeVar("Result")
+from ffcv_bridge.utils.futures import Stop
+from ffcv_bridge.utils.threads import run_on_new_thread
 
 _GRACE_SECONDS = 1.0  # How long a worker may go on with an abandoned epoch, at least.
 _tokens = itertools.count()
@@ -66,69 +61,82 @@ class PickledChain:
     pickled: Pickled
     process_state: ProcessState
     libraries: list[str]
-    token: int = field(default_factory=_tokens.__next__)
+    token: int = field(default_factory=_tokens.__next__, init=False)
 
 
-@dataclass(eq=False)
 class _Worker:
-    process: WorkerProcess
-    tokens: set[int] = field(default_factory=set)
+    """The loader's side of the conversation with one worker."""
 
-    def send(self, chain: PickledChain, forget: set[int], item: WorkItem) -> None:
-        load = None
-        files = {}
-        if chain.token not in self.tokens:
-            regions = chain.pickled.regions
-            files = {
-                file: n for n, file in enumerate(dict.fromkeys(region.file for region in regions))
-            }
-            regions = [region._replace(file=files[region.file]) for region in regions]
-            load = Load(chain.pickled.data, chain.process_state, regions, len(files))
-        request = Request(chain.token, load, forget, item)
-        self.process.connection.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
-        for file in files:
-            send_handle(self.process.connection, file.descriptor, self.process.pid)
+    def __init__(self, process: WorkerProcess) -> None:
+        self.process = process
+        self._connection = process.connection
+        self._loaded: dict[int, weakref.ref[PickledChain]] = {}  # By token.
 
-    def receive(self, chain: PickledChain, stopped: Stop) -> bytes:
+    def apply(self, chain: PickledChain, item: WorkItem, stopped: Stop) -> Reply:
+        if chain.token not in self._loaded and (failure := self._load(chain, stopped)):
+            return [], failure
+        forget = [token for token, loaded in self._loaded.items() if loaded() is None]
+        try:
+            request = pickle.dumps(Apply(chain.token, item, forget), pickle.HIGHEST_PROTOCOL)
+        except Exception as error:  # The samples are objects that cannot be pickled.
+            return [], Failure(error)
+        for token in forget:
+            del self._loaded[token]
+        self._connection.send_bytes(request)
+        return self._receive(chain, stopped)
+
+    def _load(self, chain: PickledChain, stopped: Stop) -> Failure | None:
+        files = {region.file.descriptor for region in chain.pickled.regions}
+        regions = [(file.descriptor, *rest) for file, *rest in chain.pickled.regions]
+        request = Load(chain.token, chain.pickled.data, chain.process_state, list(files), regions)
+        self._connection.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+        for descriptor in request.descriptors:
+            send_handle(self._connection, descriptor, self.process.pid)
+        _, failure = self._receive(chain, stopped)
+        if failure is None:
+            self._loaded[chain.token] = weakref.ref(chain)
+        return failure
+
+    def _receive(self, chain: PickledChain, stopped: Stop) -> Reply:
         """Wait for the worker's reply, answering its queries in the meantime."""
         while (message := self._receive_message(stopped)).startswith(QUERY):
             try:
                 value = pack_reply(answer(pickle.loads(message[1:]), chain.pickled.main_objects))
             except Exception as error:
-                value = pack_reply(PackedException(error))
-            self.process.connection.send_bytes(value)
-        return message
+                value = pack_reply(Failure(error))
+            self._connection.send_bytes(value)
+        return pickle.loads(message)
 
     def _receive_message(self, stopped: Stop) -> bytes:
-        """Wait for a message. Once `stopped` is done, give up soon: the worker may be stuck."""
+        """Wait for a message. Once `stopped` is set, give up soon: the worker may be stuck."""
         is_unwanted = False
-        while not self.process.connection.poll(_GRACE_SECONDS):
+        while not self._connection.poll(_GRACE_SECONDS):
             if is_unwanted:
                 raise CancelledError
-            is_unwanted = stopped.done()
+            is_unwanted = stopped.is_set()
             if self.process.has_died():  # A child of the dead worker can hold its connection open.
                 raise EOFError
-        return self.process.connection.recv_bytes()
+        return self._connection.recv_bytes()
 
 
 class Workers:
     """Up to `count` processes, each started when there is work for it and replaced if it dies.
 
     The program's own threads never talk to a worker, as Ctrl-C could leave a message half read.
+    There is no lock, as the garbage collector may call `close` at any point. A worker belongs to
+    the thread that takes it from `_idle`, and is killed by the one that takes it from `_alive`.
     """
 
     def __init__(self, count: int, buffers: SharedBuffers, arrays: ArrayStore) -> None:
         self.buffers = buffers
         self._arrays = arrays
-        self._messenger = Threads(1)  # It acts for the program's threads.
-        weakref.finalize(self, self._messenger.close).atexit = False  # If `close` is interrupted.
-        self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
+        self._permits: SimpleQueue[None] = SimpleQueue()  # A thread needs one to use a worker.
         for _ in range(count):
-            self._idle.put(None)
-        self._all: list[_Worker] = []
-        self._chains: weakref.WeakValueDictionary[int, PickledChain] = weakref.WeakValueDictionary()
-        self._lock = threading.RLock()
-        self._is_closed = self._has_reported_death = False
+            self._permits.put(None)
+        self._idle: list[_Worker] = []
+        self._alive: list[_Worker] = []
+        self._is_closed = False
+        self._has_reported_death = False
 
     def send(
         self, calls: Sequence[Call], owner: int, make_chain: Callable[..., Chain] = Chain
@@ -137,16 +145,15 @@ class Workers:
 
         `owner` is the `id()` of the loader that the calls belong to.
         """
-        self._delegate(lambda _: self._check_health())
+        self._check_health()
         contents = list(walk(calls))
         if obstacle := find_obstacle(contents, owner):
             raise Unsendable(obstacle)
         modules = list_modules(contents)
+        libraries = [*list_libraries(modules), make_chain.__module__]
         keeps_sizes = not resizes_arrays(contents)
-        environment = {name: value for name, value in os.environ.items() if name not in ONE_THREAD}
-        process_state = ProcessState(
-            sys.path[:], os.getcwd(), environment, torch.get_default_dtype()
-        )
+        dtype = torch.get_default_dtype()
+        process_state = ProcessState(sys.path[:], os.getcwd(), make_environment(), dtype)
         # A module's globals may be unpicklable. If so, fall back to importing it in the worker.
         for by_value in (modules, set()):
             try:
@@ -154,9 +161,7 @@ class Workers:
             except Exception as error:
                 cause = f"it cannot be pickled ({describe_exception(error)})"
                 continue
-            libraries = [*list_libraries(modules), make_chain.__module__]
             chain = PickledChain(pickled, process_state, libraries)
-            self._chains[chain.token] = chain
             if (failure := self._try_loading(chain)) is None:
                 return chain
             cause = f"a worker cannot load it ({describe_exception(failure.error)})"
@@ -164,9 +169,7 @@ class Workers:
 
     def copy(self, chain: PickledChain) -> PickledChain:
         """Return a chain that a worker loads separately, so that the two share no state."""
-        other = PickledChain(chain.pickled, chain.process_state, chain.libraries)
-        self._chains[other.token] = other
-        return other
+        return replace(chain)  # It gets a new token.
 
     def apply(self, chain: PickledChain, item: WorkItem, stopped: Stop | None = None) -> Reply:
         """Run `process_item` on the next free worker. Raises `WorkerDied`.
@@ -174,65 +177,42 @@ class Workers:
         Only a loader's own threads pass `stopped`, the signal of their epoch.
         """
         if stopped is None:
-            return self._delegate(partial(self.apply, chain, item))
-        worker = self._idle.get()
+            return run_on_new_thread(partial(self.apply, chain, item))
+        worker = None
+        self._permits.get()
         try:
-            worker = worker or self._start(chain.libraries)
-            forget = {token for token in worker.tokens if token not in self._chains}
-            worker.send(chain, forget, item)
-            reply = worker.receive(chain, stopped)
+            worker = self._take(chain.libraries)
+            reply = worker.apply(chain, item, stopped)
+            self._idle.append(worker)
+            return reply
         except BaseException as error:  # The pending reply must never be read.
-            code = self._reap(worker) if worker else None
-            self._idle.put(None)
+            code = self._kill(worker) if worker else None
             if isinstance(error, EOFError | ConnectionError):
                 self._has_reported_death = True
                 raise WorkerDied(_describe_exit(code)) from None
             raise
-        try:
-            results, failure = pickle.loads(reply)
-            worker.tokens -= forget
-            if failure is None or failure.position >= 0:
-                worker.tokens.add(chain.token)
         finally:
-            self._idle.put(worker)
-        return results, failure and Failure(failure.position, failure.error.unpack())
+            self._permits.put(None)
 
     def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            workers = self._all
-            self._all = []
-        for worker in workers:
-            worker.process.kill()
-        while not self._idle.empty():
-            if idle := self._idle.get():
-                idle.process.connection.close()
-        self._messenger.close()
-
-    def _delegate(self, work: Callable[[Stop], Result]) -> Result:
-        stopped = Stop()
-        try:
-            return self._messenger.submit(0, partial(work, stopped)).result()
-        finally:
-            stopped.set()
+        self._is_closed = True
+        for worker in self._alive.copy():
+            self._kill(worker)
+        self._idle.clear()
 
     def _try_loading(self, chain: PickledChain) -> Failure | None:
         try:
             return self.apply(chain, WorkItem([], [], [], False))[1]
         except WorkerDied as error:
-            return Failure(-1, error)
+            return Failure(error)
 
     def _check_health(self) -> None:
-        """Reap the workers that died while idle. Several deaths raise only one error."""
-        waiting: list[_Worker | None] = []
-        with contextlib.suppress(queue.Empty):
-            while True:
-                waiting.append(self._idle.get_nowait())
-        # An idle worker sends nothing, so its connection is readable only if it has closed.
-        dead = [worker for worker in waiting if worker and worker.process.connection.poll()]
-        for worker in reversed(waiting):
-            self._idle.put(None if worker in dead else worker)
-        codes = [self._reap(worker) for worker in dead]
+        """Remove the workers that died while idle. Several deaths raise only one error."""
+        codes = [
+            self._kill(worker)
+            for worker in self._idle.copy()
+            if worker.process.has_died() and _remove(self._idle, worker)
+        ]
         is_unreported = not self._has_reported_death
         self._has_reported_death = False
         if codes and is_unreported:
@@ -241,21 +221,27 @@ class Workers:
                 remedy="Iterating again starts a new one.",
             )
 
-    def _start(self, libraries: list[str]) -> _Worker:
+    def _take(self, libraries: list[str]) -> _Worker:
+        """Return the idle worker that was used last, or else a new one."""
+        with contextlib.suppress(IndexError):
+            return self._idle.pop()
         worker = _Worker(ForkServer.find().fork(libraries, self.buffers.descriptor))
-        with self._lock:
-            self._all.append(worker)
-            if self._is_closed:
-                self._reap(worker)
+        self._alive.append(worker)
+        if self._is_closed:
+            self._kill(worker)
         return worker
 
-    def _reap(self, worker: _Worker) -> int | None:
-        worker.process.connection.close()
-        with self._lock:
-            if worker not in self._all:
-                return None
-            self._all.remove(worker)
-        return worker.process.kill()
+    def _kill(self, worker: _Worker) -> int | None:
+        return worker.process.kill() if _remove(self._alive, worker) else None
+
+
+def _remove(workers: list[_Worker], worker: _Worker) -> bool:
+    """Returns False if another thread has removed the worker first."""
+    try:
+        workers.remove(worker)
+    except ValueError:
+        return False
+    return True
 
 
 def _describe_exit(code: int | None) -> str:

@@ -15,8 +15,8 @@ import torch
 
 from ffcv_bridge.adapters.calling.contents import has_type, stays_in_main_process
 
-_DATA = (type(None), bool, int, float, str, bytes, list, tuple, dict, set, range)
-_DATA += (np.ndarray, np.generic, torch.Tensor)  # type: ignore[assignment]
+_BUILTIN_DATA = type(None), int, float, str, bytes, list, tuple, dict, set, range
+_DATA = *_BUILTIN_DATA, np.ndarray, np.generic, torch.Tensor
 
 
 class Query(NamedTuple):
@@ -57,6 +57,8 @@ def answer(query: Query, main_objects: Sequence[object]) -> object:
 
 
 class Remote:
+    """The proxy for the attribute at `path` of the main-process object with this number."""
+
     def __init__(self, ask: Callable[[Query], object], number: int, path: tuple[str, ...] = ()):
         vars(self).update(_ask=ask, _query=Query(number, path))
 

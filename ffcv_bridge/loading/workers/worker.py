@@ -48,31 +48,44 @@ class ProcessState:
     environment: dict[str, str]
     default_dtype: torch.dtype
 
+    def restore(self) -> None:
+        sys.path[:] = self.path
+        os.chdir(self.folder)
+        for name in os.environ.keys() - self.environment:
+            del os.environ[name]
+        os.environ.update(self.environment)
+        torch.set_default_dtype(self.default_dtype)
+
 
 @dataclass(frozen=True)
 class Load:
-    """A pickled chain. The file descriptors of its regions are sent after the request."""
+    """A request to unpickle a chain. The descriptors of its regions' files are sent after it."""
 
+    token: int  # Identifies the chain.
     data: bytes
     process_state: ProcessState
-    regions: list[Region]
-    file_count: int
+    descriptors: list[int]  # Their numbers in the loader's process.
+    regions: list[tuple[Any, ...]]  # Each is a `Region`, with one of those numbers as its file.
 
 
 @dataclass(frozen=True)
-class Request:
-    token: int  # Identifies the chain.
-    load: Load | None  # The chain, if this worker has not got it yet.
-    forget: set[int]  # The tokens of chains that the worker can drop.
+class Apply:
+    """A request to run a chain that has been loaded."""
+
+    token: int
     item: WorkItem
+    forget: list[int]  # The tokens of chains that the worker can drop.
 
 
 @dataclass(frozen=True)
 class Failure:
     """The call at `position` failed on the sample after the last result."""
 
-    position: int
-    error: Any
+    error: BaseException
+    position: int = -1  # A failure outside the calls is blamed on the last.
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Failure, (PackedException(self.error), self.position)
 
 
 Reply = tuple[list[object], Failure | None]
@@ -95,26 +108,25 @@ def _apply_to_each(chain: Chain, item: WorkItem, memory: np.ndarray) -> Reply:
         try:
             result = chain.apply(copy_sample(sample), keys)  # A transform may keep its input.
             writes.append([])
-            results.append(
-                put(mark_pickled(result, item.pickling), memory, slots, item.interleave, writes[-1])
-            )
+            result = mark_pickled(result, item.pickling)
+            results.append(put(result, memory, slots, item.interleave, writes[-1]))
         except CallFailed as failed:
-            failure = Failure(failed.position, failed.__cause__)
+            failure = Failure(failed.__cause__ or failed, failed.position)
             break
         except (Damaged, SampleError) as error:
-            failure = Failure(len(chain) - 1, error)
+            failure = Failure(error)
             break
     for row, pending in enumerate(writes):
         try:
             for write in pending:
                 write()
         except (Damaged, SampleError) as error:
-            return results[:row], Failure(len(chain) - 1, error)
+            return results[:row], Failure(error)
     return results, failure
 
 
 def serve(connection: Connection, descriptor: int) -> None:
-    """Answer requests until the connection closes."""
+    """Answer each request with a `Reply`, until the connection closes."""
     chains: dict[int, Chain] = {}
     memory = np.empty(0, np.uint8)
     while True:
@@ -123,31 +135,32 @@ def serve(connection: Connection, descriptor: int) -> None:
         except (EOFError, OSError):
             return
         try:
-            request: Request = pickle.loads(message)
-            for token in request.forget:
-                chains.pop(token, None)
-            if request.load is not None:
-                chains[request.token] = _load(request.load, connection)
-            if (size := os.fstat(descriptor).st_size) > len(memory):
-                memory = _map(descriptor, size)
-            results, failure = process_item(chains[request.token], request.item, memory)
-            reply = _pack(results, failure)
+            request: Load | Apply = pickle.loads(message)
+            if isinstance(request, Load):
+                chains[request.token] = _load(request, connection)
+                reply = _pack([], None)
+            else:
+                for token in request.forget:
+                    del chains[token]
+                if (size := os.fstat(descriptor).st_size) > len(memory):
+                    memory = _map(descriptor, size)
+                reply = _pack(*process_item(chains[request.token], request.item, memory))
         except BaseException as error:
-            reply = pack_reply(([], Failure(-1, PackedException(error))))
+            reply = _pack([], Failure(error))
         sys.stdout.flush()
         connection.send_bytes(reply)
 
 
 def _pack(results: list[object], failure: Failure | None) -> bytes:
-    packed = failure and Failure(failure.position, PackedException(failure.error))
+    """Pickle a reply. It fails at the first result that cannot be pickled."""
     try:
-        return pack_reply((results, packed))
+        return pack_reply((results, failure))
     except Exception:
         for row, result in enumerate(results):
             try:
                 pack_reply(result)
             except Exception as error:
-                return _pack(results[:row], Failure(-1, error))
+                return _pack(results[:row], Failure(error))
         raise
 
 
@@ -158,27 +171,23 @@ def _map(descriptor: int, size: int) -> np.ndarray:
         raise explain_os_error(error, "map the batches in a worker") from error
 
 
-def _ask(connection: Connection, query: Query) -> Any:
+def _ask(connection: Connection, query: Query) -> object:
     """Send a query to the main process, which answers while it waits for this worker's reply."""
     with _query_lock:
         connection.send_bytes(QUERY + pack_reply(query))
         value = pickle.loads(connection.recv_bytes())
-    if isinstance(value, PackedException):
-        raise value.unpack()
+    if isinstance(value, Failure):
+        raise value.error
     return value
 
 
 def _load(load: Load, connection: Connection) -> Chain:
     try:
-        files = [OpenFile(recv_handle(connection)) for _ in range(load.file_count)]
+        files = {number: OpenFile(recv_handle(connection)) for number in load.descriptors}
     except Exception:  # The unread descriptors would be mistaken for the next request.
         os._exit(1)
-    memories = map_regions([region._replace(file=files[region.file]) for region in load.regions])
-    process_state = load.process_state
-    sys.path[:] = process_state.path
-    os.chdir(process_state.folder)
-    os.environ.update(process_state.environment)
-    torch.set_default_dtype(process_state.default_dtype)
+    memories = map_regions([Region(files[number], *rest) for number, *rest in load.regions])
+    load.process_state.restore()
     make_chain, calls = unpack(load.data, memories, partial(Remote, partial(_ask, connection)))
     torch.set_num_threads(1)
     if opencv := sys.modules.get("cv2"):

@@ -1,7 +1,6 @@
 """Tasks that change a batch's format: array or list, NumPy or torch, HWC or CHW, and device."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -66,29 +65,24 @@ class Arrange(Task):
 
     @one_torch_thread()
     def _arrange(self, batch: InFlightBatch, value: Any) -> object:
+        if self.after.output.is_ragged and self.before.kind is None:
+            return list(value)
         if self.after.output.is_ragged:
-            return (
-                list(value)
-                if self.before.kind is None
-                else [self._detach(batch, sample) for sample in value]
-            )
+            return [self._detach(batch, sample) for sample in value]
         if self.before.kind is None and self.before.is_batch:
             return value
         is_list = isinstance(value, list)
-        if self.collates == "never" or (is_list and self.before.is_batch and self._allows_lists):
+        allows_lists = self.collates != "always"
+        if self.collates == "never" or (is_list and self.before.is_batch and allows_lists):
             return self._convert_each(batch, value)
         if is_list and not self.before.is_batch:
             try:
                 value = self._collate(batch, value)
             except _Unlike as error:
-                if self._allows_lists:
+                if allows_lists:
                     return self._convert_each(batch, value)
                 raise TransformError(error.problem, remedy=error.remedy) from None
         return value if self.before.kind is None else self._convert(batch, value)
-
-    @property
-    def _allows_lists(self) -> bool:
-        return self.collates != "always"
 
     def _convert_each(self, batch: InFlightBatch, samples: Any) -> list[Any]:
         """Return a list of the samples, each as it would be in a batch of its own."""
@@ -96,9 +90,8 @@ class Arrange(Task):
             return list(samples)
         results = []
         for row, sample in enumerate(samples):
-            own = replace(batch, indices=batch.indices[row : row + 1])
             sample = sample if isinstance(sample, torch.Tensor) else to_array(sample)
-            results.append(self._convert(own, sample[None])[0])
+            results.append(self._convert(batch.select([row]), sample[None])[0])
         return results
 
     def _convert(self, batch: InFlightBatch, value: object) -> Any:
@@ -183,23 +176,15 @@ class Arrange(Task):
 
     def _collate(self, batch: InFlightBatch, samples: list[Any]) -> object:
         """Collate as a DataLoader does, except that images and arrays make a NumPy array."""
-        first = samples[0]
-        if type(first) in (list, tuple, dict):
-            names = first if isinstance(first, dict) else range(len(first))
-            outlines = [
-                list(sample) if type(sample) is dict else _outline(sample) for sample in samples
-            ]
-            self._check_alike(batch, outlines, samples)
-            parts = {
-                name: self._collate(batch, [sample[name] for sample in samples]) for name in names
-            }
-            return parts if isinstance(first, dict) else tuple(parts.values())
         samples = [
             to_array(sample) if isinstance(sample, Image.Image) else sample for sample in samples
         ]
+        self._check_alike(batch, samples)
         first = samples[0]
-        if not _are_like_arrays(samples):
-            self._check_alike(batch, [_outline(sample) for sample in samples], samples)
+        if type(first) is dict:
+            return {key: self._collate(batch, [sample[key] for sample in samples]) for key in first}
+        if type(first) in (list, tuple):
+            return tuple(self._collate(batch, list(part)) for part in zip(*samples, strict=True))
         if isinstance(first, np.ndarray) or (isinstance(first, torch.Tensor) and first.is_cpu):
             out = batch.resources.buffers.take((len(samples), *first.shape), first.dtype)
             return _fill(batch, out, samples)
@@ -213,9 +198,10 @@ class Arrange(Task):
                 'wrap(list, input="list").',
             ) from error
 
-    def _check_alike(
-        self, batch: InFlightBatch, outlines: Sequence[object], samples: list[object]
-    ) -> None:
+    def _check_alike(self, batch: InFlightBatch, samples: list[object]) -> None:
+        if _are_like_arrays(samples):
+            return
+        outlines = list(map(_outline, samples))
         for row, outline in enumerate(outlines):
             if outline != outlines[0]:
                 raise _Unlike(
@@ -243,6 +229,9 @@ def _are_like_arrays(samples: list[Any]) -> bool:
 
 
 def _outline(sample: Any) -> str:
+    """Describe a sample. Those with the same outline can be collated."""
+    if type(sample) is dict:
+        return f"a dict of {', '.join(sorted(map(repr, sample)))}"
     if find_kind(sample) is not None:
         return f"{name_dtype(sample.dtype)} of shape {tuple(sample.shape)}"
     if isinstance(sample, list | tuple):
@@ -262,13 +251,12 @@ def _fill(batch: InFlightBatch, out: Any, source: Any) -> Any:
             out[rows] = source[rows]
 
     # Threads must not add to one autograd graph at the same time.
-    has_graph = isinstance(source, list) and any(
-        getattr(sample, "requires_grad", 0) for sample in source
-    )
+    samples = source if isinstance(source, list) else []
+    has_graph = any(getattr(sample, "requires_grad", False) for sample in samples)
     if out.nbytes < _WORTH_SPREADING or len(out) != len(batch.indices) or has_graph:
         copy_rows(slice(None) if out.ndim else ...)
     else:
-        batch.resolve(batch.spread(copy_rows, lambda _: None))
+        batch.spread(copy_rows).wait()
     return out
 
 

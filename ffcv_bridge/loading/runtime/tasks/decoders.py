@@ -54,8 +54,7 @@ class ReadArrays(Task):
     placement = Placement.POOL
 
     def run(self, batch: InFlightBatch) -> Any:
-        assert batch.pages is not None
-        addresses = batch.pages.locate(self.field.extents.pointers[batch.indices])
+        addresses = batch.locate(self.field.extents.pointers)
         sizes = self.field.extents.sizes[batch.indices]
         out = batch.resources.buffers.take((len(batch.indices), *self.shape), self.dtype)
 
@@ -80,10 +79,9 @@ class ReadFiles(Task):
     placement = Placement.POOL
 
     def run(self, batch: InFlightBatch) -> Any:
-        assert batch.pages is not None
         indices = batch.indices
         samples: list[object] = [None] * len(indices)
-        addresses = batch.pages.locate(self.field.extents.pointers[indices]).tolist()
+        addresses = batch.locate(self.field.extents.pointers).tolist()
         sizes = self.field.extents.sizes[indices].tolist()
         damaged: dict[int, DataError] = {}
         entries: Any = self.field.look_up(indices) if self.jpeg_channels else None
@@ -96,7 +94,7 @@ class ReadFiles(Task):
                 if position in decoded:
                     samples[row] = decoded[position]
                     continue
-                if batch.stopped.done():
+                if batch.stopped.is_set():
                     return
                 try:
                     content = ctypes.string_at(addresses[row], sizes[row])

@@ -1,14 +1,14 @@
 """The task that runs programs on the samples that fit them, and their libraries on the others."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ffcv_bridge.adapters.calling.torch_state import one_torch_thread
 from ffcv_bridge.lazy.fallback import Fallback
 from ffcv_bridge.loading.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.loading.runtime.tasks.base import Placement, Task
-from ffcv_bridge.loading.runtime.tasks.program import RunProgram
+from ffcv_bridge.loading.runtime.tasks.program import MemoryImages, RunProgram
 from ffcv_bridge.utils.errors import SampleError, TransformError
 
 
@@ -27,45 +27,42 @@ class RunOrFallBack(Task):
     placement = Placement.POOL
     may_overwrite = False
 
-    def run(self, batch: InFlightBatch, *values: object) -> Pending:
+    def run(self, batch: InFlightBatch, *values: Any) -> Pending:
         try:
             runs = _start(self.byte_programs or self.programs, batch, values)
+            return Pending(lambda: _pack(_wait(runs)))
         except TransformError:
-            if not (
-                self.fallbacks and all(_has_rows(column, len(batch.indices)) for column in values)
-            ):
+            can_split = all(_has_rows(value, len(batch.indices)) for value in values)
+            if not (self.fallbacks and can_split):
                 raise
-        else:
-            futures = [future for run in runs for future in run.futures]
-            return Pending(futures, lambda _: _pack(_resolve(batch, runs)))
         return self._run_by_rows(batch, values)
 
     def _run_by_rows(self, batch: InFlightBatch, values: Sequence[Any]) -> Pending:
         samples = list(zip(*values, strict=True))
         refusals = list(map(self._find_refusal, samples))
-        results: dict[int, Sequence[object]] = {}
+        results: list[Sequence[object]] = [()] * len(samples)
         if fitting := [row for row, refusal in enumerate(refusals) if refusal is None]:
-            part = replace(batch, indices=batch.indices[fitting], keys=batch.keys[fitting])
             inputs = [[value[row] for row in fitting] for value in values]
-            runs = _start(self.programs, part, inputs)
-            results.update(zip(fitting, zip(*_resolve(part, runs), strict=True), strict=True))
+            outputs = _wait(_start(self.programs, batch.select(fitting), inputs))
+            for row, *result in zip(fitting, *outputs, strict=True):
+                results[row] = result
 
         def fall_back(rows: slice) -> None:
             for row in range(rows.start, rows.stop):
                 if refusal := refusals[row]:
                     results[row] = self._fall_back(batch, row, _pack(samples[row]), refusal)
 
-        def finish(_: object) -> Any:
-            rows = (results[row] for row in range(len(samples)))
-            return _pack(list(map(list, zip(*rows, strict=True))))
+        def finish(_: object) -> object:
+            return _pack([list(column) for column in zip(*results, strict=True)])
 
         return batch.spread(fall_back, finish)
 
     def _find_refusal(self, sample: tuple[object, ...]) -> SampleError | None:
-        pairs = zip(self.programs, sample, strict=True)
-        return next(
-            filter(None, (program.source.find_refusal(value) for program, value in pairs)), None
-        )
+        for program, value in zip(self.programs, sample, strict=True):
+            assert isinstance(program.source, MemoryImages)
+            if refusal := program.source.find_refusal(value):
+                return refusal
+        return None
 
     def _fall_back(
         self, batch: InFlightBatch, row: int, sample: object, refusal: SampleError
@@ -85,14 +82,16 @@ def _start(
     return [program.run(batch, value) for program, value in zip(programs, values, strict=True)]
 
 
-def _resolve(batch: InFlightBatch, runs: Sequence[Pending]) -> list[object]:
-    results = map(batch.resolve, runs)
-    return [
-        output for result in results for output in (result if type(result) is tuple else [result])
-    ]
+def _wait(runs: Sequence[Pending]) -> list[Any]:
+    """Return the outputs of all programs, in one flat list."""
+    outputs: list[Any] = []
+    for run in runs:
+        result = run.wait()
+        outputs += result if type(result) is tuple else [result]
+    return outputs
 
 
-def _pack(values: Sequence[object]) -> Any:
+def _pack(values: Sequence[object]) -> object:
     return tuple(values) if values[1:] else values[0]
 
 

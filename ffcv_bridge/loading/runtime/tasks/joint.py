@@ -42,12 +42,10 @@ def measure(value: Any, layout: Layout | None) -> np.ndarray:
     axes = slice(-2, None) if layout == "chw" else slice(2)
     if not isinstance(value, list):
         return np.tile(value.shape[1:][axes], (len(value), 1))
-    return np.array(
-        [
-            image.size[::-1] if isinstance(image, Image.Image) else image.shape[axes]
-            for image in value
-        ]
-    )
+    sizes = [
+        image.size[::-1] if isinstance(image, Image.Image) else image.shape[axes] for image in value
+    ]
+    return np.array(sizes)
 
 
 @dataclass(frozen=True)

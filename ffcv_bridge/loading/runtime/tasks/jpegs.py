@@ -1,8 +1,7 @@
 """Reads stored images for traced code, which decodes them only as far as it needs."""
 
 import ctypes
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -26,40 +25,33 @@ class ReadJpegs(Task):
 
     placement = Placement.POOL
 
-    def run(self, batch: InFlightBatch) -> Any:
-        field = self.field
-        indices = batch.indices
+    def run(self, batch: InFlightBatch) -> list[Jpeg] | Pending:
         scans = self._scan_unverified(batch)
-        is_sound = (field.jpeg_sizes[indices] > 0) & ~field.unverified[indices]
-        samples: list[Any] = [None] * len(indices)
-        if (rows := np.flatnonzero(is_sound)).size:
-            jpegs = self._copy(batch, indices[rows], scans)
-            for row, jpeg in zip(rows.tolist(), jpegs, strict=True):
-                samples[row] = jpeg
+        indices = batch.indices
+        is_sound = (self.field.jpeg_sizes[indices] > 0) & ~self.field.unverified[indices]
         if is_sound.all():
-            return samples
-        others = np.flatnonzero(~is_sound).tolist()
-        part = replace(batch, indices=indices[others], keys=batch.keys[others], damaged={})
-        decoding = self.decoder.run(part)
+            return self._copy(batch, scans)
+        jpegs = iter(self._copy(batch.select(is_sound), scans) if is_sound.any() else ())
+        rows = np.flatnonzero(~is_sound).tolist()
+        others = batch.select(rows)
+        decoding = self.decoder.run(others)
 
-        def finish(parts: list[object]) -> list[Any]:
-            for row, pixels in zip(others, decoding.finish(parts), strict=True):
-                samples[row] = pixels
-            batch.damaged.update({others[row]: error for row, error in part.damaged.items()})
-            return samples
+        def finish() -> list[object]:
+            pixels = iter(decoding.wait())
+            batch.damaged.update({rows[row]: error for row, error in others.damaged.items()})
+            return [next(jpegs if is_jpeg else pixels) for is_jpeg in is_sound]
 
-        return Pending(decoding.futures, finish)
+        return Pending(finish)
 
     def _scan_unverified(self, batch: InFlightBatch) -> dict[int, Scanned]:
         """Return those that pass by index, and mark them verified. Decoding would be slower."""
-        assert batch.pages is not None
         field = self.field
         indices = batch.indices
         lengths = field.jpeg_sizes[indices] * field.unverified[indices]
         scans: dict[int, Scanned] = {}
         if not lengths.any():
             return scans
-        addresses = batch.pages.locate(field.extents.pointers[indices]).tolist()
+        addresses = batch.locate(field.extents.pointers).tolist()
         sizes = field.metadata[["height", "width"]][indices].tolist()
 
         def scan_rows(rows: slice) -> None:
@@ -68,18 +60,16 @@ class ReadJpegs(Task):
                 if scanned and scanned.size == sizes[row]:
                     scans[int(indices[row])] = scanned
 
-        batch.resolve(batch.spread(scan_rows, lambda _: None))
+        batch.spread(scan_rows).wait()
         field.unverified[list(scans)] = False
         return scans
 
-    def _copy(
-        self, batch: InFlightBatch, indices: np.ndarray, scans: dict[int, Scanned]
-    ) -> list[Jpeg]:
+    def _copy(self, batch: InFlightBatch, scans: dict[int, Scanned]) -> list[Jpeg]:
         """The file's pages may be reused once the first stage has ended."""
-        assert batch.pages is not None
         field = self.field
+        indices = batch.indices
         entries = self.field.look_up(indices)
-        addresses = batch.pages.locate(field.extents.pointers[indices]).tolist()
+        addresses = batch.locate(field.extents.pointers).tolist()
         lengths = field.extents.sizes[indices]
         tables = entries.table_addresses.tolist() if entries else [0] * len(indices)
         table_sizes = entries.table_sizes if entries else np.zeros(len(indices), np.int64)

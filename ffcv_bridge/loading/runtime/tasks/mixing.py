@@ -37,5 +37,5 @@ class MixInPlace(Task):
         if not log.mixes:
             return images, labels
         work = partial(mix_images, images, log.mixes)
-        max_parts = images.nbytes // _BYTES_PER_PART
-        return batch.spread_kernels(work, lambda: (images, labels), max_parts + 2)
+        max_parts = 2 + images.nbytes // _BYTES_PER_PART
+        return batch.spread(work, lambda _: (images, labels), max_parts)

@@ -1,6 +1,6 @@
 """Runs a task on only the samples that pick an option of a choice."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,9 @@ class RunIfPicked(Task):
     def run(self, batch: InFlightBatch, value: Any) -> Any:
         if not (rows := np.flatnonzero(find_picked(self.picks, batch.keys)).tolist()):
             return value
-        part = replace(batch, indices=batch.indices[rows], keys=batch.keys[rows])
-        results = self.task.run(part, [value[row] for row in rows])
+        results = self.task.run(batch.select(rows), [value[row] for row in rows])
         if isinstance(results, Pending):
-            return Pending(
-                results.futures, lambda parts: _merge(value, rows, results.finish(parts))
-            )
+            return Pending(lambda: _merge(value, rows, results.wait()))
         return _merge(value, rows, results)
 
 

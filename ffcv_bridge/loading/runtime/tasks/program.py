@@ -32,12 +32,11 @@ class StoredImages:
 
     field: StoredField
 
-    def set_sources(self, batch: InFlightBatch, frames: np.ndarray) -> tuple[int, Any]:
+    def set_sources(self, batch: InFlightBatch, frames: np.ndarray) -> tuple[int, object]:
         """Set the frames' sources. Returns about their bytes, and what must outlive their use."""
-        assert batch.pages is not None
         field = self.field
         indices = batch.indices.astype(np.intp)
-        addresses = batch.pages.locate(field.extents.pointers[indices])
+        addresses = batch.locate(field.extents.pointers)
         heights = field.metadata["height"][indices]
         widths = field.metadata["width"][indices]
         set_sources(frames, addresses, heights, widths, 3, 1)
@@ -51,7 +50,7 @@ class StoredImages:
 
     def report(self, batch: InFlightBatch, frames: np.ndarray) -> list[int]:
         """Return the rows that failed, and add the damaged ones among them to `batch.damaged`."""
-        if b"\1" in self.field.unverified[batch.indices].tobytes():
+        if b"\1" in self.field.unverified[batch.indices].tobytes():  # A faster `any`.
             self.field.unverified[batch.indices[frames["verify"] == 0]] = False
         if not (failed := _list_failed(frames)):
             return []
@@ -90,7 +89,7 @@ class VerifyFirst(Task):
             frames["verify"] *= frames["jpeg_size"] > 0
             frames["jpeg_size"] *= frames["verify"]
             program = _make_decoding_program()
-            batch.resolve(batch.spread(lambda rows: program.run(frames[rows]), lambda _: None))
+            batch.spread(lambda rows: program.run(frames[rows])).wait()
             self.images.report(batch, frames)
         return self.decoder.run(batch)
 
@@ -118,11 +117,11 @@ class MemoryImages:
                 sample if type(sample) is IndexedJpeg else self._lay_out(batch, row, sample, None)
                 for row, sample in enumerate(value)
             ]
-            addresses, heights, widths, jpeg_sizes, table_sizes = np.array(
-                list(map(_describe_source, images))
-            ).T
+            table = np.array(list(map(_describe_source, images)))
+            addresses, heights, widths, jpeg_sizes, table_sizes = table.T
             set_sources(frames, addresses, heights, widths, *pixel)
-            frames["jpeg_size"], frames["seek_table_size"] = jpeg_sizes, table_sizes
+            frames["jpeg_size"] = jpeg_sizes
+            frames["seek_table_size"] = table_sizes
             frames["seek_table"] = addresses + jpeg_sizes
             return int(frames["stride"] @ heights), images
         array = self._lay_out(batch, 0, value, len(frames))
@@ -163,7 +162,7 @@ def _describe_source(image: np.ndarray | IndexedJpeg) -> tuple[int, ...]:
 class RunProgram(Task):
     """Returns a batch or, if the program has several outputs, a tuple of them."""
 
-    source: Any  # StoredImages or MemoryImages.
+    source: StoredImages | MemoryImages
     executable: Executable
     placement = Placement.POOL
     may_overwrite = False
@@ -173,16 +172,20 @@ class RunProgram(Task):
         frames = launch.frames
         size, sources = self.source.set_sources(batch, frames, *inputs)
         results = launch.allocate(batch.resources.buffers.take_bytes)
+        size += sum(getattr(result, "nbytes", 0) for result in results)
+        kept = launch, sources, results
+        future = batch.resources.threads.submit_program(
+            batch.serial, self.executable.program, frames, size, batch.stopped, kept
+        )
 
-        def finish() -> Any:
+        def finish() -> object:
+            future.results(batch.stopped)
             for row in self.source.report(batch, frames):
                 if row not in batch.damaged:
                     raise launch.explain_failure(row, f"sample {batch.indices[row]}")
             return results[0] if len(results) == 1 else tuple(results)
 
-        size += sum(getattr(result, "nbytes", 0) for result in results)
-        kept = launch, sources, results
-        return batch.spread_program(self.executable.program, frames, size, finish, kept)
+        return Pending(finish)
 
 
 def make_image_reader(

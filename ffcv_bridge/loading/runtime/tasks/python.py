@@ -1,9 +1,7 @@
 """Tasks that call foreign transforms in their own libraries."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,7 @@ from ffcv_bridge.loading.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.loading.runtime.tasks.base import Placement, Task, describe_batch, make_step_error
 from ffcv_bridge.loading.runtime.tasks.sample_work import SampleWork
 from ffcv_bridge.loading.sampling.keys import derive_step_keys
-from ffcv_bridge.loading.workers.array_refs import ArrayRef, count_bytes, put, shift
+from ffcv_bridge.loading.workers.array_refs import ArrayRef, put
 from ffcv_bridge.loading.workers.buffers import SharedBuffers
 from ffcv_bridge.loading.workers.pool import PickledChain, WorkerDied, Workers
 from ffcv_bridge.loading.workers.worker import Reply, process_item
@@ -38,17 +36,13 @@ class CallHere(Task):
     def placement(self) -> Placement:
         return Placement.STAGE if self.work.salts is None else Placement.CALLER
 
-    def run(self, batch: InFlightBatch, value: object) -> Any:
+    def run(self, batch: InFlightBatch, value: object) -> object:
         value = self.work.prepare_inputs(value, batch.indices)
-        memory, keys, slots = self.work.prepare(batch, partial(_count_input_bytes, value))
-        item = self.work.make_item(value, keys, slots)
+        memory, slots = self.work.allocate(batch, value)
+        item = self.work.make_item(value, self.work.derive_keys(batch.keys), slots)
         with nullcontext() if self.work.salts is None else self.chain.preserving_rng_state():
             reply = process_item(self.chain, item, memory)
-        return self.work.gather(self.work.check(batch, [reply]), memory, 0)
-
-
-def _count_input_bytes(value: Any) -> int | list[int]:
-    return [count_bytes(sample) for sample in value] if isinstance(value, list) else value[0].nbytes
+        return self.work.gather(batch, [reply], memory)
 
 
 @dataclass(frozen=True)
@@ -64,63 +58,60 @@ class CallInWorkers(Task):
 
     def run(self, batch: InFlightBatch, value: object) -> Pending:
         buffers = self.workers.buffers
-        value = self.work.prepare_inputs(value, batch.indices)
-        memory, keys, slots = self.work.prepare(batch, partial(_count_input_bytes, value))
+        inputs = self.work.prepare_inputs(value, batch.indices)
+        memory, slots = self.work.allocate(batch, inputs)
+        keys = self.work.derive_keys(batch.keys)
         base = buffers.find_offset(memory.ctypes.data)
         assert base is not None
 
         def send(rows: slice) -> Reply:
             kept = [memory]  # Alive until the worker is done, even if the epoch is abandoned.
-            samples = map_leaves(lambda leaf: _share(leaf, buffers, kept), value[rows])
+            samples = map_leaves(lambda leaf: _share(leaf, buffers, kept), inputs[rows])
             part = self.work.make_item(samples, keys[rows], base + slots[rows])
             try:
                 return self.workers.apply(self.chain, part, batch.stopped)
             except WorkerDied as death:
+                ends = dict.fromkeys([self.work.sites[0], self.work.sites[-1]])
                 raise TransformError(
-                    f"A worker process died {death}, while it ran {' to '.join(self._ends)} on "
+                    f"A worker process died {death}, while it ran {' to '.join(ends)} on "
                     f"samples {batch.indices[rows].tolist()}.",
                     remedy="Iterating again starts a new one.",
                 ) from None
 
-        def finish(replies: Sequence[Reply]) -> Any:
-            return self.work.gather(self.work.check(batch, replies), memory, base)
-
-        return batch.spread(send, finish)
-
-    @property
-    def _ends(self) -> list[str]:
-        return list(dict.fromkeys([self.work.sites[0], self.work.sites[-1]]))
+        return batch.spread(send, lambda replies: self.work.gather(batch, replies, memory, base))
 
 
-def _share(sample: object, buffers: SharedBuffers, kept: list[np.ndarray]) -> Any:
+def _share(sample: object, buffers: SharedBuffers, kept: list[np.ndarray]) -> object:
     """Return a reference to a sample or batch in shared memory, copying it there if needed."""
-    if (ref := _find_ref(sample, buffers)) is not None:
-        return ref
     if not isinstance(sample, np.ndarray | torch.Tensor):
         return sample
+    if ref := _find_ref(sample, buffers):
+        return ref
     if isinstance(sample, np.ndarray) and sample.nbytes < _WORTH_SHARING:
         return sample
-    kept.append(memory := buffers.take_bytes(max(sample.nbytes, 1)))
-    return shift(
-        put(sample, memory, [(0, len(memory))]), buffers.find_offset(memory.ctypes.data) or 0
-    )
+    memory = buffers.take_bytes(max(sample.nbytes, 1))
+    kept.append(memory)
+    copy = put(sample, memory, [(0, len(memory))])
+    offset = buffers.find_offset(memory.ctypes.data)
+    assert offset is not None
+    return copy.shift(offset) if isinstance(copy, ArrayRef) else copy
 
 
-def _find_ref(sample: object, buffers: SharedBuffers) -> ArrayRef | None:
-    interleaved = False
-    if isinstance(sample, np.ndarray) and sample.flags.c_contiguous:
-        address = sample.ctypes.data
-    elif isinstance(sample, torch.Tensor) and sample.is_contiguous():
-        address = sample.data_ptr()
-    elif isinstance(sample, torch.Tensor) and sample.ndim >= 3:
-        address = sample.data_ptr() * sample.movedim(-3, -1).is_contiguous()
-        interleaved = True
+def _find_ref(sample: np.ndarray | torch.Tensor, buffers: SharedBuffers) -> ArrayRef | None:
+    """Return None unless the sample lies in shared memory, in a layout that `ArrayRef` has."""
+    if isinstance(sample, np.ndarray):
+        if not sample.flags.c_contiguous:
+            return None
+        interleaved = False
+        offset = buffers.find_offset(sample.ctypes.data)
     else:
+        interleaved = not sample.is_contiguous()
+        if interleaved and not (sample.ndim >= 3 and sample.movedim(-3, -1).is_contiguous()):
+            return None
+        offset = buffers.find_offset(sample.data_ptr())
+    if offset is None:
         return None
-    offset = buffers.find_offset(address)
-    return (
-        None if offset is None else ArrayRef(offset, tuple(sample.shape), sample.dtype, interleaved)
-    )
+    return ArrayRef(offset, tuple(sample.shape), sample.dtype, interleaved)
 
 
 @dataclass(frozen=True)
@@ -139,21 +130,18 @@ class CallOnBatch(Task):
     def run(self, batch: InFlightBatch, value: object, *others: object) -> Any:
         value = (value, *others) if others else value
         try:
-            return self._call(batch, value)
+            if self.salt is None:
+                with threads_for(value):
+                    return self.chain.apply(value, None)
+            with self.chain.preserving_rng_state():
+                return self._call_seeded(value, derive_step_keys(batch.keys[:1], self.salt).item())
         except CallFailed as failed:
             error = failed.__cause__ or failed
         raise make_step_error(self.site, error, describe_batch(batch))
 
-    def _call(self, batch: InFlightBatch, value: object) -> object:
-        if self.salt is None:
-            with threads_for(value):
-                return self.chain.apply(value, None)
-        with self.chain.preserving_rng_state():
-            keys = derive_step_keys(batch.keys[:1], self.salt).tolist()
-            return self._apply(value, keys * len(self.chain))
-
-    def _apply(self, value: object, keys: list[int]) -> Any:
+    def _call_seeded(self, value: object, key: int) -> object:
         """Call the transform. Repeat the first call, seeded, if it created a new generator."""
+        keys = [key] * len(self.chain)
         generators = self.chain.generators
         is_first = not (generators.is_library_code or generators.was_seeded)
         backup = copy_sample(value) if is_first else None

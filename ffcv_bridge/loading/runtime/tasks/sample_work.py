@@ -1,7 +1,7 @@
 """Prepares a batch's samples for a chain of calls, and gathers the results into a batch."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,13 @@ from ffcv_bridge.compiler.ir.samples import to_torch_dtype
 from ffcv_bridge.loading.runtime.batch import InFlightBatch
 from ffcv_bridge.loading.runtime.tasks.base import make_step_error
 from ffcv_bridge.loading.sampling.keys import derive_step_keys
-from ffcv_bridge.loading.workers.array_refs import ArrayRef, Pickling, mark_pickled, take
+from ffcv_bridge.loading.workers.array_refs import (
+    ArrayRef,
+    Pickling,
+    count_bytes,
+    mark_pickled,
+    take,
+)
 from ffcv_bridge.loading.workers.worker import Reply, WorkItem
 from ffcv_bridge.utils.errors import SampleError
 
@@ -36,6 +42,8 @@ class SizeEstimate:
 
 @dataclass(frozen=True)
 class SampleWork:
+    """What a chain's task knows about its calls. The sequences have an item for each call."""
+
     sites: Sequence[str]
     givens: Sequence[str]  # The input type of each call.
     # None leaves the random generators unseeded. A call whose salt is None gets the sample's key.
@@ -63,10 +71,8 @@ class SampleWork:
     def make_item(self, samples: object, keys: list[Keys], slots: np.ndarray) -> WorkItem:
         return WorkItem(samples, keys, slots.tolist(), self.interleave, self.result_pickling)
 
-    def prepare(
-        self, batch: InFlightBatch, count_input_bytes: Callable[[], int | list[int]]
-    ) -> tuple[np.ndarray, list[Keys], np.ndarray]:
-        """Return the memory for the results, and each sample's keys and slots in that memory."""
+    def allocate(self, batch: InFlightBatch, value: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return the memory for the results of `value`, and each sample's slots in that memory."""
         estimate = self.estimate
         count = len(batch.indices)
         if estimate.arrays:
@@ -76,24 +82,39 @@ class SampleWork:
         else:
             sizes = np.full(count, estimate.fixed)
             if estimate.per_input_byte:
-                growth = np.multiply(count_input_bytes(), estimate.per_input_byte)
-                sizes = sizes + np.rint(growth).astype(np.int64)
+                is_list = isinstance(value, list)
+                inputs = list(map(count_bytes, value)) if is_list else value[0].nbytes
+                sizes += np.rint(np.multiply(inputs, estimate.per_input_byte)).astype(np.int64)
             sizes = (-(-sizes // estimate.alignment) * estimate.alignment)[:, None]
             starts = sizes.cumsum(0) - sizes
         slots = np.stack([starts, starts + sizes], axis=2)
-        keys: Any = [None] * count
-        if self.salts is not None:
-            own = [
-                batch.keys if salt is None else derive_step_keys(batch.keys, salt)
-                for salt in self.salts
-            ]
-            keys = np.stack(own, 1).tolist()
-            for position, picks in enumerate(self.picks):
-                for row in np.flatnonzero(~find_picked(picks, batch.keys)) if picks else ():
-                    keys[row][position] = None
-        return batch.resources.buffers.take_bytes(max(int(slots[-1, -1, 1]), 1)), keys, slots
+        return batch.resources.buffers.take_bytes(max(int(slots[-1, -1, 1]), 1)), slots
 
-    def check(self, batch: InFlightBatch, replies: Sequence[Reply]) -> list[object]:
+    def derive_keys(self, sample_keys: np.ndarray) -> list[Keys]:
+        """Return each sample's key for each call, or None for a call that it did not pick."""
+        if self.salts is None:
+            return [None] * len(sample_keys)
+        columns = [
+            sample_keys if salt is None else derive_step_keys(sample_keys, salt)
+            for salt in self.salts
+        ]
+        keys = np.stack(columns, 1).tolist()
+        for position, picks in enumerate(self.picks):
+            for row in np.flatnonzero(~find_picked(picks, sample_keys)) if picks else ():
+                keys[row][position] = None
+        return keys
+
+    def gather(
+        self, batch: InFlightBatch, replies: Sequence[Reply], memory: np.ndarray, base: int = 0
+    ) -> object:
+        """Return a batch if the results form one in place, else a list. `memory` is at `base`."""
+        results = self._list_results(batch, replies)
+        if self.estimate.arrays or isinstance(results[0], ArrayRef):
+            with contextlib.suppress(_Scattered):
+                results = _collate_in_place(results)
+        return take(results, memory, base)
+
+    def _list_results(self, batch: InFlightBatch, replies: Sequence[Reply]) -> list[object]:
         """Return the results of all samples, or raise the first failure."""
         results: list[Any] = []
         for part, failure in replies:
@@ -110,18 +131,9 @@ class SampleWork:
             raise make_step_error(self.sites[failure.position], failure.error, sample, remedy)
         return results
 
-    def gather(self, results: list[object], memory: np.ndarray, base: int) -> object:
-        """Return a batch if the results form one in place, else a list. `memory` is at `base`."""
-        if self.estimate.arrays or isinstance(results[0], ArrayRef):
-            try:
-                return take(_collate_in_place(results), memory, base)
-            except _Scattered:
-                pass
-        return take(results, memory, base)
-
 
 class _Scattered(Exception):
-    pass
+    """The results do not form a batch where they lie."""
 
 
 def _collate_in_place(results: list[Any]) -> Any:
