@@ -88,8 +88,8 @@ class Loader(LoaderBase):
     _newest: weakref.ref[LoaderIterator] | None = None
     _resources: Resources | None = None
     _context: Context | None = None
-    _probed: tuple[np.ndarray, int] | None = None  # The context's indices and batch size.
-    _subset: tuple[np.ndarray, Any] | None = None  # `dataset`, and the indices that it is for.
+    _probed: tuple[np.ndarray | None, int] = None, 0  # The context's indices and batch size.
+    _subset: tuple[np.ndarray, object] | None = None  # `indices`, and the `dataset` for them.
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class Loader(LoaderBase):
         batch_size: int,
         num_workers: int = -1,
         os_cache: bool = _DEFAULT_OS_CACHE,
-        order: Any = "sequential",
+        order: object = "sequential",
         distributed: bool | None = None,
         seed: int | None = None,
         indices: Sequence[int] | np.ndarray | None = None,
@@ -253,7 +253,7 @@ class Loader(LoaderBase):
         return self._subset[1]
 
     @dataset.setter
-    def dataset(self, value: Any) -> None:
+    def dataset(self, value: object) -> None:
         """Programs give FFCV's loader this attribute, for code that expects a `DataLoader`."""
         self.__dict__["dataset"] = value
 
@@ -369,8 +369,8 @@ class Loader(LoaderBase):
         order, keys, shards = self._epoch_sampler.draw(self.next_epoch, progress.position)
         self._epoch_sampler.check_shards(self.next_epoch, shards)
         self._cursor.set_shards(progress, shards)
-        left = len(order) - progress.position
-        rest = slice(progress.position, len(order) - left % self.batch_size * bool(self.drop_last))
+        dropped = (len(order) - progress.position) % self.batch_size if self.drop_last else 0
+        rest = slice(progress.position, len(order) - dropped)
         skips = self._arguments["on_error"] == "skip"
         assert self._resources is not None
         start_epoch = partial(
@@ -396,17 +396,19 @@ class Loader(LoaderBase):
 
     def _plan(self, recompile: bool) -> tuple[Schedule, Plan]:
         self._epoch_sampler.follow_changes()
+        if self._resources is not None and self._resources.process != os.getpid():
+            self._resources = None  # They stayed in the parent process.
         if self.num_workers == self._default_workers:
             self._recount_workers()
-        if self._resources is None or self._resources.process != os.getpid():
-            self._context = self._probed = None
+        if self._resources is None:
+            self._context = None
             cores = min(self.num_workers, count_cores())
             self._resources = Resources(cores, self.batches_ahead, owner=id(self))
             weakref.finalize(self, self._resources.finalizer).atexit = False
-        indices, batch_size = self._probed or (None, None)
-        if indices is not self.indices or batch_size != self.batch_size:
-            self._choose_probes(self._resources)
-        assert self._context is not None
+        indices, batch_size = self._probed
+        if self._context is None or indices is not self.indices or batch_size != self.batch_size:
+            self._context = self._choose_probes(self._resources)
+            self._probed = self.indices, self.batch_size
         graph = self._plans.plan(self.pipeline_specs, self._context, recompile)
         self.code = make_schedule(graph)
         self.graph = explain(graph)
@@ -414,15 +416,15 @@ class Loader(LoaderBase):
 
     def _recount_workers(self) -> None:
         """Follow this rank's share of the cores, as a trainer may start the other ranks later."""
-        is_idle = self._resources is None or self._resources.process != os.getpid()
         is_new_job = (rank := find_rank()) != self._counted_rank and not self._epochs
-        if is_idle or is_new_job:
+        if self._resources is None or is_new_job:
             self._counted_rank = rank
             if (share := count_own_cores()) != self.num_workers:
                 self.close()
                 self.num_workers = self._default_workers = share
 
-    def _choose_probes(self, resources: Resources) -> None:
+    def _choose_probes(self, resources: Resources) -> Context:
+        """Return the context, with probe samples for the current indices and batch size."""
         skips = self._arguments["on_error"] == "skip"
         if not skips:  # Report damaged metadata now, not hours into the epoch.
             for field in parse(self.pipeline_specs, self._storage.fields).fields:
@@ -438,10 +440,9 @@ class Loader(LoaderBase):
             self._arguments["compile"],
             skips,
         )
-        self._context = replace(self._context or context, prober=context.prober)
-        self._probed = self.indices, self.batch_size
+        return replace(self._context or context, prober=context.prober)
 
-    def _make_variant(self, **changes: Any) -> Self:
+    def _make_variant(self, **changes: object) -> Self:
         names = "batch_size", "seed", "indices", "batches_ahead", "recompile"
         arguments = {name: getattr(self, name) for name in names}
         arguments |= {"distributed": self._distributed, "drop_last": self._drop_last}
@@ -450,7 +451,7 @@ class Loader(LoaderBase):
         Loader.__init__(variant, self._path, **arguments)
         return variant
 
-    def _identify(self) -> dict[str, Any]:
+    def _identify(self) -> dict[str, object]:
         self._epoch_sampler.follow_changes()
         return {
             "dataset": self._fingerprint,

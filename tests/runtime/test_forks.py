@@ -135,6 +135,23 @@ def test_memory_that_a_child_shared_is_reused_once_it_has_exited():
     assert buffers.take_bytes(100).ctypes.data == address
 
 
+def test_forks_within_one_epoch_do_not_pile_up_memory():
+    buffers = SharedBuffers(max_spare=2)
+    context = multiprocessing.get_context("fork")
+    addresses = set()
+    for _ in range(6):
+        batch = buffers.take_bytes(100)
+        addresses.add(batch.ctypes.data)
+        may_exit = context.Event()
+        child = context.Process(target=may_exit.wait, args=[60])
+        child.start()
+        del batch
+        may_exit.set()
+        child.join()
+
+    assert len(addresses) == 2
+
+
 ON_ONE_CORE = """
     import os
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})

@@ -217,10 +217,10 @@ def test_compiling_changes_no_type_class_or_shape(data, seed):
 
 def test_dicts_are_collated_whatever_the_order_of_their_keys(data):
     def describe(label):
-        parts = [("once", np.array([label])), ("twice", np.array([2 * label]))]
-        return dict(parts[:: -1 if label % 2 else 1])
+        parts = [("once", label), ("twice", 2 * label)]
+        return dict(parts[:: -1 if label[0] % 2 else 1])
 
-    ((batch,),) = load_only(data.small.path, {"label": [Decode(), describe]}, indices=range(4))
+    ((batch,),) = load_only(data.small.path, {"label": [describe]}, indices=range(4))
 
     assert batch["once"].ravel().tolist() == [0, 1, 2, 3]
     assert batch["twice"].ravel().tolist() == [0, 2, 4, 6]

@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from queue import SimpleQueue
-from typing import Any
 
 import numpy as np
 
@@ -29,10 +28,11 @@ from ffcv_bridge.utils.futures import Stop
 from ffcv_bridge.utils.threads import join_threads
 from ffcv_bridge.utils.undoing import Undo
 
+Batch = tuple[object, ...]  # As the caller gets it, with an item for each output.
 Queue = SimpleQueue[InFlightBatch | None]
 
 
-class Epoch(Iterator[tuple[object, ...]]):
+class Epoch(Iterator[Batch]):
     """Yields a tuple for each `batch_size` of the samples in `order`, whose keys are `keys`.
 
     `on_damage` is called, on the caller's thread, for each sample that was left out. Without it a
@@ -44,7 +44,7 @@ class Epoch(Iterator[tuple[object, ...]]):
         order: np.ndarray,
         keys: np.ndarray,
         progress: Progress,
-        reload: Callable[[np.ndarray, np.ndarray], tuple[Any, np.ndarray]] | None = None,
+        reload: Callable[[np.ndarray, np.ndarray], tuple[Batch, np.ndarray]] | None = None,
         *,
         batch_size: int,
         schedule: Schedule,
@@ -65,7 +65,6 @@ class Epoch(Iterator[tuple[object, ...]]):
         self.indices = np.zeros(0, np.int64)  # The sample indices of the last batch returned.
         self.is_empty = not len(order)
         self._in_flight = 0
-        self._is_over = False
         self._stopped = Stop()
         self._interpreter = Interpreter(schedule, Streams(schedule.devices), on_damage is not None)
         # Queue i leads into stage i; the last leads to the caller.
@@ -97,7 +96,7 @@ class Epoch(Iterator[tuple[object, ...]]):
             self.close()
             raise
 
-    def __next__(self) -> tuple[object, ...]:
+    def __next__(self) -> Batch:
         if os.getpid() != self._resources.process:
             raise RuntimeError(
                 "This iterator was made before the process forked, and its threads stayed in the "
@@ -111,9 +110,9 @@ class Epoch(Iterator[tuple[object, ...]]):
         except BaseException:
             self.close()
             raise
-        if self._stopped.is_set() and not self._is_over:
+        if self._stopped.is_set() and not self.progress.is_finished:
             raise RuntimeError("This epoch was cut short by close() or an error. Start a new one.")
-        self._is_over = self.progress.is_finished = True
+        self.progress.is_finished = True
         self.close()
         raise StopIteration
 
@@ -141,7 +140,7 @@ class Epoch(Iterator[tuple[object, ...]]):
             self._queues[0].put(batch)
             self._in_flight += 1
 
-    def _take(self) -> tuple[object, ...] | None:
+    def _take(self) -> Batch | None:
         """Return the next batch, or None if all of its samples were skipped."""
         for number, stage in enumerate(self._schedule.stages):
             if stage.is_on_caller and (batch := self._queues[number].get()):

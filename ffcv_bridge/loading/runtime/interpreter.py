@@ -49,7 +49,7 @@ class Interpreter:
             batch.error = None if batch.stopped.is_set() else error
             batch.discard()
 
-    def finish(self, batch: InFlightBatch) -> tuple[Any, ...] | None:
+    def finish(self, batch: InFlightBatch) -> tuple[object, ...] | None:
         """Return the outputs, or None if no sample is left. Raises what any stage raised."""
         try:
             if batch.error is not None:

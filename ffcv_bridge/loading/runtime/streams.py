@@ -69,7 +69,7 @@ class _TrackedValues:
             current = [torch.cuda.current_stream(own.device) for own in self.streams]
             self.batch.events[step] = [stream.record_event() for stream in current]
 
-    def __getitem__(self, step: object) -> Any:
+    def __getitem__(self, step: object) -> object:
         """Wait for the value's events, and keep its memory until the current streams are done."""
         value = self.batch.values[step]
         if events := self.batch.events.get(step):

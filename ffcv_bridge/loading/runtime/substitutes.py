@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ffcv_bridge.loading.runtime.epoch import Epoch
+from ffcv_bridge.loading.runtime.epoch import Batch, Epoch
 from ffcv_bridge.loading.sampling.keys import derive_step_keys
 from ffcv_bridge.loading.sampling.resuming import Progress
 from ffcv_bridge.utils.errors import DataError
@@ -34,10 +34,10 @@ class Substitutes:
             indices = np.where(is_damaged, self.shard[keys % np.uint64(len(self.shard))], indices)
         return indices, keys
 
-    def reload(self, indices: np.ndarray, keys: np.ndarray) -> tuple[object, np.ndarray]:
+    def reload(self, indices: np.ndarray, keys: np.ndarray) -> tuple[Batch, np.ndarray]:
         """Reload a batch that lost samples. Returns the full batch and its sample indices."""
         while True:
             with closing(self.start_epoch(*self.replace(indices, keys), Progress(0))) as epoch:
-                batch = next(epoch, None)
+                batch = next(epoch, ())
             if len(epoch.indices) == len(indices):
                 return batch, epoch.indices

@@ -28,7 +28,7 @@ _replay_lock = make_global_lock()  # After Ctrl-C, an earlier replay may still b
 class TraversalOrder:
     """Lists an epoch's samples. Custom orders extend FFCV's class, which has these attributes."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: "UnshardedLoader") -> None:
         self.loader = loader
         self.indices: np.ndarray = loader.indices
         self.seed: int = loader.seed
@@ -56,7 +56,7 @@ class QuasiRandom(TraversalOrder):
     those shuffles, and restart from the unshuffled table periodically to keep the replay short.
     """
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: "UnshardedLoader") -> None:
         super().__init__(loader)
         if not len(loader.reader.alloc_table):
             raise ValueError("QUASI_RANDOM needs a dataset that has pages. Use RANDOM.")
@@ -181,7 +181,7 @@ def is_builtin(order: object) -> bool:
 class Sampled(TraversalOrder):
     """Adapts a torch `Sampler`, whose values are taken as positions in `indices`."""
 
-    def __init__(self, loader: object, sampler: object) -> None:
+    def __init__(self, loader: "UnshardedLoader", sampler: object) -> None:
         if not isinstance(sampler, Iterable) or isinstance(sampler, Iterator):
             raise ValueError(
                 f"sampler must be iterable again at each epoch, which {sampler!r:.60} is not. "
@@ -222,7 +222,7 @@ class UnshardedLoader:
         is_weak = loader is None or isinstance(loader, weakref.ProxyTypes)
         self._loader: Any = loader if is_weak else weakref.proxy(loader)
 
-    def __getattr__(self, name: str) -> object:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
         return getattr(self._loader, name)

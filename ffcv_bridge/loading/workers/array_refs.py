@@ -57,7 +57,7 @@ class ArrayRef(NamedTuple):
     def shift(self, distance: int) -> "ArrayRef":
         return ArrayRef(self.offset + distance, self.shape, self.dtype, self.interleaved)
 
-    def view(self, memory: np.ndarray) -> Any:
+    def view(self, memory: np.ndarray) -> np.ndarray | torch.Tensor:
         array = self.view_bits(memory)
         if isinstance(self.dtype, torch.dtype):
             return _view_as(torch.from_numpy(array), self.dtype)
@@ -87,7 +87,7 @@ def _view_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor if tensor.dtype is dtype else tensor.view(dtype)  # A call into torch is slow.
 
 
-def _map_leaves(function: Callable[[Any], object], tree: Any) -> Any:
+def _map_leaves(function: Callable[[Any], object], tree: object) -> Any:
     """Like `map_leaves`, but it also reaches the plain arrays in an image processor's result."""
 
     def map_array(leaf: object) -> object:
@@ -103,8 +103,8 @@ def _map_leaves(function: Callable[[Any], object], tree: Any) -> Any:
     return map_leaves(map_leaf, tree)
 
 
-def _list_leaves(tree: object) -> list[Any]:
-    leaves: list[Any] = []
+def _list_leaves(tree: object) -> list[object]:
+    leaves: list[object] = []
     _map_leaves(leaves.append, tree)
     return leaves
 
@@ -156,7 +156,7 @@ def put(
         start = end
         return ref
 
-    def put_leaf(leaf: object) -> Any:
+    def put_leaf(leaf: object) -> object:
         if type(leaf) is PickledSample:
             return PickledSample(map_leaves(_copy_pixels, leaf.value))
         if isinstance(pending := defer(leaf) or leaf, Deferred):
@@ -182,7 +182,7 @@ def put(
     return _map_leaves(put_leaf, tree)
 
 
-def _copy_pixels(leaf: object) -> Any:
+def _copy_pixels(leaf: object) -> object:
     """A transform may keep its result, and change it for the next sample."""
     if isinstance(leaf, Deferred):
         return leaf.evaluate()

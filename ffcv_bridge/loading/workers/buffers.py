@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from ffcv_bridge.loading.workers.forks import Child, announce_forks
 from ffcv_bridge.utils.errors import explain_os_error
@@ -56,7 +57,11 @@ class Block:
     readers: list[Child] = field(default_factory=list)  # Forks that may refer to it.
 
     def __post_init__(self) -> None:
-        self.addresses = range(self.memory.ctypes.data, self.memory.ctypes.data + len(self.memory))
+        self.addresses = _find_addresses(self.memory)
+
+
+def _find_addresses(memory: np.ndarray) -> range:
+    return range(memory.ctypes.data, memory.ctypes.data + len(memory))
 
 
 class Buffers:
@@ -70,15 +75,13 @@ class Buffers:
         # By capacity, and by whether they are for uploads.
         self._spare: defaultdict[tuple[int, bool], list[Block]] = defaultdict(list)
         self._blocks: set[Block] = set()  # All blocks, spare or in use.
-        self._requests: Counter[int] = Counter()
-        self._common_bytes = 0  # The largest size that this epoch or the last requested often.
+        self._requests: Counter[int] = Counter()  # In this epoch, by capacity.
+        self._earlier_requests: Counter[int] = Counter()  # In the last epoch.
         self._process = os.getpid()
 
     def take_bytes(self, size: int) -> np.ndarray:
         capacity = max(1 << (size - 1).bit_length(), _MIN_BYTES)
         self._requests[capacity] += 1
-        if self._requests[capacity] >= _MIN_REQUESTS:
-            self._common_bytes = max(self._common_bytes, capacity)
         try:
             block = self._spare[capacity, _purpose.is_upload].pop()
         except IndexError:
@@ -88,24 +91,24 @@ class Buffers:
         weakref.finalize(lease, self._release, block).atexit = False
         return lease
 
-    def take(self, shape: tuple[int, ...], dtype: Any) -> Any:
+    def take(self, shape: tuple[int, ...], dtype: DTypeLike | torch.dtype) -> Any:
         """Return an uninitialised array, or a tensor if `dtype` is a torch dtype."""
-        is_torch = isinstance(dtype, torch.dtype)
-        size = math.prod(shape) * (dtype if is_torch else np.dtype(dtype)).itemsize
-        if size == 0 or (not is_torch and np.dtype(dtype).hasobject):
-            return torch.empty(shape, dtype=dtype) if is_torch else np.empty(shape, dtype)
-        lease = self.take_bytes(size)
-        return (torch.from_numpy(lease) if is_torch else lease).view(dtype).reshape(shape)
+        if isinstance(dtype, torch.dtype):
+            if not (size := math.prod(shape) * dtype.itemsize):
+                return torch.empty(shape, dtype=dtype)
+            return torch.from_numpy(self.take_bytes(size)).view(dtype).reshape(shape)
+        dtype = np.dtype(dtype)
+        if dtype.hasobject or not (size := math.prod(shape) * dtype.itemsize):
+            return np.empty(shape, dtype)
+        return self.take_bytes(size).view(dtype).reshape(shape)
 
     def find_block(self, address: int) -> Block | None:
         return next((block for block in self._blocks.copy() if address in block.addresses), None)
 
     def start_epoch(self) -> None:
         """Free the large blocks that the last epoch seldom used, and reset the request counts."""
-        requests = dict(self._requests)
+        self._earlier_requests = self._requests
         self._requests = Counter()
-        common = (capacity for capacity, count in requests.items() if count >= _MIN_REQUESTS)
-        self._common_bytes = max(common, default=0)
         for (capacity, _), spare in list(self._spare.items()):
             if self._is_rare(capacity):
                 self._discard_all(spare)
@@ -117,7 +120,10 @@ class Buffers:
             self._discard_all(spare)
 
     def _is_rare(self, capacity: int) -> bool:
-        return capacity >= _LARGE_BYTES and capacity > 2 * self._common_bytes
+        if capacity < _LARGE_BYTES:
+            return False
+        counts = [*dict(self._requests).items(), *dict(self._earlier_requests).items()]
+        return not any(2 * size >= capacity and count >= _MIN_REQUESTS for size, count in counts)
 
     def _release(self, block: Block) -> None:
         # The garbage collector may call this on any thread at any time, so it takes no lock.
@@ -187,8 +193,7 @@ class SharedBuffers(Buffers):
         announce_forks(self._lend_blocks)
 
     def start_epoch(self) -> None:
-        for _ in range(len(self._parked)):
-            self._release(self._parked.pop(0))
+        self._release_parked()
         super().start_epoch()
 
     def find_offset(self, address: int) -> int | None:
@@ -196,7 +201,13 @@ class SharedBuffers(Buffers):
         segment = self._find_segment(address)
         return segment and segment.offset + address - segment.addresses.start
 
+    def _release_parked(self) -> None:
+        with contextlib.suppress(IndexError):  # Another thread may be doing the same.
+            for _ in range(len(self._parked)):
+                self._release(self._parked.pop(0))
+
     def _lend_blocks(self, child: Child) -> None:
+        self._release_parked()  # Otherwise each fork within an epoch would cost more memory.
         idle = set(self._parked).union(*map(list, list(self._spare.values())))
         for block in self._blocks - idle:
             if not block.is_for_upload:  # The program never sees those.
@@ -238,7 +249,7 @@ class SharedBuffers(Buffers):
                     raise explain_os_error(error, action, _MEMORY_REMEDY) from error
                 size = max(size // 4 // capacity, 1) * capacity
         self._unused = np.frombuffer(mapping, np.uint8)
-        self._segments.append(_Segment(mapping, offset, Block(self._unused).addresses))
+        self._segments.append(_Segment(mapping, offset, _find_addresses(self._unused)))
 
     def _discard(self, block: Block) -> None:
         super()._discard(block)

@@ -5,6 +5,7 @@ import copy
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 
 from ffcv_bridge.adapters.calling.calls import copy_twisters
@@ -52,7 +53,7 @@ def _find_large_span(value: Any) -> arrays.Span | None:
     return None
 
 
-def _view_like(value: Any, span: arrays.Span, memory: Any) -> Any:
+def _view_like(value: np.ndarray | torch.Tensor, span: arrays.Span, memory: np.ndarray) -> object:
     if not isinstance(value, torch.Tensor):
         return arrays.view_as_array(memory, *arrays.describe_array(value, span))
     layout = value.storage_offset(), value.shape, value.stride()

@@ -24,7 +24,7 @@ class Query(NamedTuple):
 
     number: int
     path: tuple[str, ...]
-    function: Callable[[Any], Any] | None = None
+    function: Callable[[Any], object] | None = None
 
 
 class StaysRemote:
@@ -73,7 +73,7 @@ class Remote:
     def __call__(self, *arguments: object, **keywords: object) -> object:
         return self._apply(operator.methodcaller("__call__", *arguments, **keywords))
 
-    def __getitem__(self, key: object) -> Any:
+    def __getitem__(self, key: object) -> object:
         return self._apply(operator.itemgetter(key))
 
     def __len__(self) -> int:

@@ -32,7 +32,7 @@ _query_lock = threading.Lock()
 class WorkItem:
     """Samples to process. Array j of result i is written to `slots[i][j]`, if it fits."""
 
-    samples: Any  # A batch or a list, of `ArrayRef`s or of the samples themselves.
+    samples: object  # A batch or a list, of `ArrayRef`s or of the samples themselves.
     keys: Sequence[Keys]
     slots: Sequence[Sequence[Slot]]
     interleave: bool

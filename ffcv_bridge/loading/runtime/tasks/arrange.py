@@ -1,5 +1,6 @@
 """Tasks that change a batch's format: array or list, NumPy or torch, HWC or CHW, and device."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -39,7 +40,7 @@ class Arrange(Task):
     casts: bool = False  # If False, values keep their dtype, even if it differs from `before`.
     collates: Collating = "always"
 
-    def run(self, batch: InFlightBatch, value: object) -> Any:
+    def run(self, batch: InFlightBatch, value: object) -> object:
         if self._keeps_memory:
             if type(value) is torch.Tensor and value.is_cpu and value.is_contiguous():
                 return value
@@ -57,11 +58,12 @@ class Arrange(Task):
             and (after.kind, after.device) == ("tensor", CPU)
             and (before.layout, len(before.shape)) == (after.layout, len(after.shape))
             and not (self.casts or self.collates == "never" or before.encoding == "float16_bits")
-            and not (
-                after.output.is_ragged
-                or (after.output.torch_image == "channels_last" and after.layout == "chw")
-            )
+            and not (after.output.is_ragged or self._wants_channels_last)
         )
+
+    @property
+    def _wants_channels_last(self) -> bool:
+        return self.after.output.torch_image == "channels_last" and self.after.layout == "chw"
 
     @one_torch_thread()
     def _arrange(self, batch: InFlightBatch, value: Any) -> object:
@@ -84,17 +86,17 @@ class Arrange(Task):
                 raise TransformError(error.problem, remedy=error.remedy) from None
         return value if self.before.kind is None else self._convert(batch, value)
 
-    def _convert_each(self, batch: InFlightBatch, samples: Any) -> list[Any]:
+    def _convert_each(self, batch: InFlightBatch, samples: Iterable[object]) -> list[object]:
         """Return a list of the samples, each as it would be in a batch of its own."""
         if self.before.kind is None:
             return list(samples)
-        results = []
+        results: list[object] = []
         for row, sample in enumerate(samples):
             sample = sample if isinstance(sample, torch.Tensor) else to_array(sample)
             results.append(self._convert(batch.select([row]), sample[None])[0])
         return results
 
-    def _convert(self, batch: InFlightBatch, value: object) -> Any:
+    def _convert(self, batch: InFlightBatch, value: object) -> np.ndarray | torch.Tensor:
         self._check(batch, value)
         if self.after.kind == "numpy":
             array = self._move_axes(to_array(value))
@@ -163,7 +165,7 @@ class Arrange(Task):
         if before.is_batch and (before.kind, before.layout) == (after.kind, after.layout):
             interleaved = tensor.ndim == 4 and not tensor.is_contiguous()  # Keep its memory format.
         else:
-            interleaved = after.output.torch_image == "channels_last" and after.layout == "chw"
+            interleaved = self._wants_channels_last
         memory_format = torch.channels_last if interleaved else torch.contiguous_format
         tensor = self._send(batch, self._move_axes(tensor))
         if tensor.dtype == dtype and tensor.is_contiguous(memory_format=memory_format):
@@ -266,7 +268,7 @@ class SqueezeSamples(Task):
 
     axes: tuple[int, ...]
 
-    def run(self, batch: InFlightBatch, value: object) -> Any:
+    def run(self, batch: InFlightBatch, value: object) -> object:
         return self.squeeze(value)
 
     def squeeze(self, value: Any) -> Any:
@@ -281,14 +283,14 @@ class TakeInput(Task):
 
     spec: SampleSpec
 
-    def run(self, batch: InFlightBatch) -> Any:
+    def run(self, batch: InFlightBatch) -> object:
         return batch.values.pop(TakeInput)
 
 
 class Duplicate(Task):
     """Copies a batch for one branch, as any step may work in place."""
 
-    def run(self, batch: InFlightBatch, value: object) -> Any:
+    def run(self, batch: InFlightBatch, value: object) -> object:
         if isinstance(value, np.ndarray):
             return _fill(batch, batch.resources.buffers.take(value.shape, value.dtype), value)
         with threads_for(value):
@@ -303,7 +305,7 @@ class GetItem(Task):
 
     may_overwrite = False
 
-    def run(self, batch: InFlightBatch, values: tuple[object, ...]) -> Any:
+    def run(self, batch: InFlightBatch, values: tuple[object, ...]) -> object:
         return values[self.number]
 
     def __str__(self) -> str:

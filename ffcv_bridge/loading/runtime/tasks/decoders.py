@@ -19,7 +19,7 @@ from ffcv_bridge.beton.reading.storage import StoredField
 from ffcv_bridge.compiler.ir.samples import MAX_PIXELS
 from ffcv_bridge.compiler.kernels.png.images import PngDecoder
 from ffcv_bridge.compiler.kernels.vm.jit import call_function
-from ffcv_bridge.loading.runtime.batch import InFlightBatch
+from ffcv_bridge.loading.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.loading.runtime.tasks.base import Placement, Task
 from ffcv_bridge.utils.errors import DataError, describe_exception
 
@@ -39,7 +39,7 @@ class ReadPlainNumbers(Task):
 
     field: StoredField
 
-    def run(self, batch: InFlightBatch) -> list[Any]:
+    def run(self, batch: InFlightBatch) -> list[int] | list[float]:
         return self.field.metadata[batch.indices].tolist()
 
 
@@ -53,7 +53,7 @@ class ReadArrays(Task):
 
     placement = Placement.POOL
 
-    def run(self, batch: InFlightBatch) -> Any:
+    def run(self, batch: InFlightBatch) -> Pending:
         addresses = batch.locate(self.field.extents.pointers)
         sizes = self.field.extents.sizes[batch.indices]
         out = batch.resources.buffers.take((len(batch.indices), *self.shape), self.dtype)
@@ -78,13 +78,13 @@ class ReadFiles(Task):
 
     placement = Placement.POOL
 
-    def run(self, batch: InFlightBatch) -> Any:
+    def run(self, batch: InFlightBatch) -> list[object] | Pending:
         indices = batch.indices
         samples: list[object] = [None] * len(indices)
         addresses = batch.locate(self.field.extents.pointers).tolist()
         sizes = self.field.extents.sizes[indices].tolist()
         damaged: dict[int, DataError] = {}
-        entries: Any = self.field.look_up(indices) if self.jpeg_channels else None
+        entries = self.field.look_up(indices) if self.jpeg_channels else None
         jpegs = self._find_indexed_jpegs(entries) if entries else {}
 
         def parse_rows(rows: slice) -> None:
@@ -98,7 +98,7 @@ class ReadFiles(Task):
                     return
                 try:
                     content = ctypes.string_at(addresses[row], sizes[row])
-                    if row not in jpegs:
+                    if entries is None or row not in jpegs:
                         scanned = scan_jpeg(content) if self.defers_decoding else None
                         samples[row] = scanned or self.parse(content)
                         continue
@@ -109,7 +109,7 @@ class ReadFiles(Task):
                 except Exception as error:
                     damaged[row] = self.field.refuse(indices[row], describe_exception(error))
 
-        def finish(_: object) -> list[Any]:
+        def finish(_: object) -> list[object]:
             batch.damaged.update(damaged)
             return samples
 

@@ -18,7 +18,7 @@ class Zip(Task):
 
     may_overwrite = False
 
-    def run(self, batch: InFlightBatch, *values: object) -> list[tuple[Any, ...]]:
+    def run(self, batch: InFlightBatch, *values: object) -> list[tuple[object, ...]]:
         return list(zip(*values, strict=True))
 
 
@@ -30,7 +30,7 @@ class Pluck(Task):
 
     may_overwrite = False
 
-    def run(self, batch: InFlightBatch, samples: list[tuple[object, ...]]) -> list[Any]:
+    def run(self, batch: InFlightBatch, samples: list[tuple[object, ...]]) -> list[object]:
         return [sample[self.number] for sample in samples]
 
     def __str__(self) -> str:
@@ -88,7 +88,7 @@ class MatchSizes(Task):
     layout: Layout | None
     holds_masks: bool
 
-    def run(self, batch: InFlightBatch, value: object, sizes: np.ndarray) -> Any:
+    def run(self, batch: InFlightBatch, value: object, sizes: np.ndarray) -> object:
         value = standardise_masks(value) if self.holds_masks else value
         found = measure(value, self.layout)
         for row in np.flatnonzero((found != sizes).any(axis=1)):

@@ -29,7 +29,7 @@ class MixInPlace(Task):
 
     placement = Placement.POOL
 
-    def run(self, batch: InFlightBatch, images: Any, labels: object) -> Any:
+    def run(self, batch: InFlightBatch, images: Any, labels: object) -> object:
         if not can_mix(images) or len(images) != len(batch.indices):
             return self.call.run(batch, images, labels)
         with one_torch_thread():

@@ -19,7 +19,7 @@ class RunIfPicked(Task):
     def placement(self) -> Placement:
         return self.task.placement
 
-    def run(self, batch: InFlightBatch, value: Any) -> Any:
+    def run(self, batch: InFlightBatch, value: Any) -> object:
         if not (rows := np.flatnonzero(find_picked(self.picks, batch.keys)).tolist()):
             return value
         results = self.task.run(batch.select(rows), [value[row] for row in rows])

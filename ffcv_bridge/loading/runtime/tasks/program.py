@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -82,7 +81,7 @@ class VerifyFirst(Task):
     images: StoredImages
     decoder: Task
 
-    def run(self, batch: InFlightBatch) -> Any:
+    def run(self, batch: InFlightBatch) -> object:
         if self.images.field.unverified[batch.indices].any():
             frames = np.zeros(len(batch.indices), FRAME)
             self.images.set_sources(batch, frames)

@@ -116,7 +116,7 @@ class SampleWork:
 
     def _list_results(self, batch: InFlightBatch, replies: Sequence[Reply]) -> list[object]:
         """Return the results of all samples, or raise the first failure."""
-        results: list[Any] = []
+        results: list[object] = []
         for part, failure in replies:
             results += part
             if failure is None:
