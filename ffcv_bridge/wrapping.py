@@ -4,14 +4,11 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
+from numpy.typing import DTypeLike
 
 from ffcv_bridge.adapters.base import name_transform
 from ffcv_bridge.adapters.calling.calls import DeclaredResult
-from ffcv_bridge.compiler.ir.samples import (
-    KINDS,
-    Kind,
-    name_dtype,
-)
+from ffcv_bridge.compiler.ir.samples import KINDS, Kind, name_dtype
 from ffcv_bridge.ffcv_compat import HAS_FFCV
 from ffcv_bridge.loading.plan.entries import Options, WrappedTransform, is_operation
 from ffcv_bridge.loading.plan.parse.specs import check_step
@@ -25,12 +22,12 @@ _CONTRADICTIONS = (("pil", False), ("list", True))  # Of `input` and `per_sample
 
 
 def wrap(
-    transform: Any,
+    transform: object,
     *,
     input: Kind | Literal["list"] | None = None,
     per_sample: bool | None = None,
     shape: Sequence[int] | None = None,
-    dtype: Any = None,
+    dtype: torch.dtype | DTypeLike | None = None,
     compile: bool = True,
 ) -> Any:
     """Return a step that applies `transform`: an FFCV `Operation`, if FFCV is installed.
@@ -65,9 +62,11 @@ def wrap(
             f"wrap() takes a tuple for shape and a NumPy or torch type for dtype: {error}."
         ) from None
     if input == "list":
-        options = Options(None, False, declared, compile, takes_list=True)
+        options = Options(None, "list", declared, compile)
+    elif per_sample is None:
+        options = Options(input, None, declared, compile)
     else:
-        options = Options(input, per_sample, declared, compile)
+        options = Options(input, "sample" if per_sample else "batch", declared, compile)
     if not (is_operation(transform) or isinstance(transform, WrappedTransform)):
         return Wrapped(transform, options)
     if options == Options():

@@ -7,13 +7,13 @@ from ffcv.pipeline.graph import INITIAL_STATE
 from ffcv.pipeline.state import State
 from ffcv.transforms import ImageMixup, LabelMixup, MixupToOneHot
 
-from ffcv_bridge.ffcv_compat.array_operations import convert_to_array, infer_array_operation
 from ffcv_bridge.ffcv_compat.reading import find_manager
-from ffcv_bridge.ffcv_compat.rowwise import ROWWISE
+from ffcv_bridge.ffcv_compat.rowwise import ROWWISE, infer_rowwise
 from ffcv_bridge.ffcv_compat.running import (
     Code,
     RunOperation,
     SharedState,
+    apply_state,
     generating_for,
     to_state,
 )
@@ -24,6 +24,7 @@ from ffcv_bridge.loading.plan.infer.conversions import (
     arrange,
     convert,
     reporting_setup_errors,
+    to_jit_array,
     to_output_format,
 )
 from ffcv_bridge.loading.plan.probing import equalize_sizes
@@ -34,7 +35,7 @@ from ffcv_bridge.utils.trees import list_leaves
 def infer_with_ffcv(context: Context, entry: Entry, source: Step) -> Step:
     """Infer an operation that runs its own code."""
     if type(entry.transform) in ROWWISE:
-        return infer_array_operation(context, entry, source)
+        return infer_rowwise(context, entry, source)
     return _infer_custom(context, entry, source)
 
 
@@ -49,8 +50,8 @@ def prepare_decoder(context: Context, entry: Entry) -> tuple[RunOperation, State
 def _infer_custom(context: Context, entry: Entry, source: Step) -> Step:
     """Infer a custom operation. Its declared state shows if it is compiled, and takes an array."""
     if type(entry.transform) is MixupToOneHot:
-        source = arrange(context, source, replace(source.spec.output, kind="tensor"))
-        output = replace(source.spec.output, kind="tensor")
+        source = arrange(context, source, source.spec.output.as_tensor())
+        output = source.spec.output.as_tensor()
         source = convert(context, source, replace(source.spec, output=output))
     as_output = source.spec.as_output()
     requires_jit = type(entry.transform) in (ImageMixup, LabelMixup)
@@ -64,8 +65,8 @@ def _infer_custom(context: Context, entry: Entry, source: Step) -> Step:
         requires_jit = requires_jit or state.jit_mode
 
     # An operation that inherits its JIT mode would be compiled if no foreign step preceded it.
-    if requires_jit or (as_output.kind == "numpy" and as_output.jit_mode is None):
-        source, before = convert_to_array(context, source)
+    if requires_jit or (as_output.kind == "numpy" and as_output.maker == "loader"):
+        source, before = to_jit_array(context, source)
         if to_state(before) != to_state(as_output):
             state, query = _declare(context, entry, to_state(before))
     else:
@@ -78,7 +79,7 @@ def _infer_custom(context: Context, entry: Entry, source: Step) -> Step:
     def make_probe() -> Any:
         return context.prober.run(task, equalize_sizes(source.probe), full_batch=True)
 
-    after = replace(before.take_state(state), is_declared=True)
+    after = replace(apply_state(before, state), is_declared=True)
     return make_step(entry, [source], task, after, make_probe, str(before))
 
 
@@ -108,7 +109,9 @@ def _prepare(
     for other sizes would write out of bounds, so a change of those renews it too.
     """
     operation = entry.transform
-    key = entry.field, entry.position, id(operation), compiles, _list_sizes(state, query)
+    # Each plan makes a new instance of a default decoder.
+    owner = id(type(operation) if entry.is_implied else operation)
+    key = entry.field, entry.position, owner, compiles, _list_sizes(state, query)
     # In parallel, Numba would draw a mixup's weights on unseeded threads, and the labels would no
     # longer match the pixels.
     draws_weights = isinstance(operation, ImageMixup | LabelMixup) and not operation.same_lambda
@@ -117,14 +120,15 @@ def _prepare(
         shared_query = operation.declare_shared_memory(state)
         if key not in context.code:
             with generating_for(threads):
-                functions = operation.generate_code(), operation.generate_code_for_shared_state()
-                if not callable(functions[0]):
+                function = operation.generate_code()
+                fill = operation.generate_code_for_shared_state()
+                if not callable(function):
                     raise TypeError("generate_code() returned no function")
-                context.code[key] = [
-                    function and Code(function, compiles, may_fall_back, threads)
-                    for function in functions
-                ]
-    code, fill = context.code[key]
+                code = Code(function, compiles, may_fall_back, threads)
+                fill = fill and Code(fill, compiles, may_fall_back, threads)
+            # Holding the operation keeps another from getting its id, and with that its code.
+            context.code[key] = operation, code, fill
+    _, code, fill = context.code[key]
     shared = SharedState(id(operation), shared_query, fill) if fill else None
     return RunOperation(entry.site, entry.salt, code, query, shared)
 

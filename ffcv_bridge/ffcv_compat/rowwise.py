@@ -6,7 +6,7 @@ Each sample's draws are then seeded by its own key, and the work runs on our thr
 import copy
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -18,11 +18,22 @@ from ffcv.pipeline.allocation_query import AllocationQuery
 from ffcv.pipeline.operation import Operation
 from ffcv.pipeline.state import State
 
+from ffcv_bridge.adapters.calling.conversion import Conversion
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir import expressions as e
 from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH
 from ffcv_bridge.compiler.ir.samples import to_tensor
-from ffcv_bridge.ffcv_compat.running import allocate, generating_for
+from ffcv_bridge.compiler.ir.spec import CPU, SampleSpec
+from ffcv_bridge.ffcv_compat.running import allocate, apply_state, generating_for, to_state
+from ffcv_bridge.loading.plan.context import Context
+from ffcv_bridge.loading.plan.entries import Entry
+from ffcv_bridge.loading.plan.graph import Step, make_step
+from ffcv_bridge.loading.plan.infer.conversions import (
+    apply_task,
+    reporting_setup_errors,
+    skip_conversion,
+    to_jit_array,
+)
 from ffcv_bridge.loading.runtime.batch import InFlightBatch, Pending
 from ffcv_bridge.loading.runtime.tasks.base import (
     DescribedTask,
@@ -32,6 +43,10 @@ from ffcv_bridge.loading.runtime.tasks.base import (
 )
 from ffcv_bridge.loading.sampling.keys import derive_step_keys
 from ffcv_bridge.utils.caching import cached_property
+
+# These accept images of any size, so later steps must not assume that the batch is one array. Their
+# probes are made with NumPy, as Numba takes a second to compile each operation.
+_ANY_SIZE = transforms.RandomHorizontalFlip, transforms.RandomTranslate, transforms.NormalizeImage
 
 
 @dataclass(frozen=True)
@@ -56,7 +71,7 @@ ROWWISE = {
 }
 
 
-def freeze(operation: Operation) -> Operation:
+def _freeze(operation: Operation) -> Operation:
     """Return a copy with the current settings and no references to a dataset."""
     frozen = copy.copy(operation)
     frozen.field = frozen.metadata = frozen.memory_read = None
@@ -118,7 +133,7 @@ class RunRowwise(DescribedTask):
     def run(self, batch: InFlightBatch, value: np.ndarray) -> Pending:
         try:
             state = State(True, torch.device("cpu"), value.shape[1:], value.dtype)
-            query = declare(self._operation, state)[1]
+            query = _declare(self._operation, state)[1]
         except Exception as error:
             raise make_step_error(self._site, error, describe_batch(batch)) from error
         memory = value if query is None else allocate(batch, query)
@@ -136,7 +151,7 @@ class RunRowwise(DescribedTask):
         return batch.spread(run_rows, lambda _: value if self._traits.in_place else memory)
 
 
-def declare(frozen: Operation, state: State) -> tuple[State, AllocationQuery | None]:
+def _declare(frozen: Operation, state: State) -> tuple[State, AllocationQuery | None]:
     """Call `declare_state_and_memory`, after the input checks that FFCV leaves out."""
     traits = ROWWISE[type(frozen)]
     channels = state.shape[2] if len(state.shape) == 3 else 0
@@ -159,3 +174,31 @@ def _check_crop(crop: Operation, height: int, width: int) -> None:
     widest = max(crop.ratio)
     if not (narrowest > 0 and round(width / narrowest) > 0 and round(height * widest) > 0):
         raise ValueError(f"no crop of {height} x {width} pixels has a ratio within {crop.ratio}")
+
+
+def _is_rgb(spec: SampleSpec) -> bool:
+    is_plain = spec.device == CPU and spec.pil_mode in (None, "RGB")
+    return is_plain and spec.is_uint8_image and spec.channels == 3
+
+
+def infer_rowwise(context: Context, entry: Entry, source: Step) -> Step:
+    array, before = to_jit_array(context, source)
+    with reporting_setup_errors(entry, before):
+        frozen = _freeze(entry.transform)
+        after = apply_state(before, _declare(frozen, to_state(before))[0])
+    if isinstance(frozen, transforms.NormalizeImage):
+        holds_bits = frozen.original_dtype == np.float16
+        after = replace(after, encoding="float16_bits" if holds_bits else "plain")
+    task = RunRowwise(entry.site, entry.salt, frozen)
+    if not (isinstance(frozen, _ANY_SIZE) and _is_rgb(source.spec) and before.layout == "hwc"):
+        return apply_task(context, entry, array, task, after, str(before))
+
+    def make_probe() -> Any:
+        images = map(Conversion("numpy", given.spec.layout), given.probe)
+        if isinstance(frozen, transforms.NormalizeImage):
+            return [frozen.lookup_table[image, np.arange(3)] for image in images]
+        return list(images)
+
+    given = skip_conversion(array)
+    after = replace(after, is_batch=False)
+    return make_step(entry, [array], task, after, make_probe, str(before))

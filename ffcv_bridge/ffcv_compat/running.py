@@ -5,7 +5,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numba
@@ -18,7 +18,7 @@ from numba.core.errors import NumbaError
 
 from ffcv_bridge.beton.reading.storage import StoredField
 from ffcv_bridge.compiler.ir.samples import name_dtype
-from ffcv_bridge.compiler.ir.spec import SampleSpec
+from ffcv_bridge.compiler.ir.spec import CPU, Array, SampleSpec, Tensor
 from ffcv_bridge.ffcv_compat.reading import Manager
 from ffcv_bridge.loading.runtime.batch import InFlightBatch
 from ffcv_bridge.loading.runtime.tasks.base import Task, describe_batch, make_step_error
@@ -47,7 +47,20 @@ def generating_for(threads: int) -> Iterator[None]:
 
 def to_state(spec: SampleSpec) -> State:
     """Convert a sample spec to FFCV's `State`."""
-    return State(spec.kind == "numpy" and bool(spec.jit_mode), spec.device, spec.shape, spec.dtype)
+    jit_mode = spec.kind == "numpy" and spec.maker == "jit_operation"
+    return State(jit_mode, spec.device, spec.shape, spec.dtype)
+
+
+def apply_state(before: SampleSpec, state: State) -> SampleSpec:
+    """Return the sample spec after an operation that has declared `state`."""
+    device = torch.device(state.device)
+    stays_tensor = before.kind == "tensor" and not state.jit_mode
+    is_tensor = isinstance(state.dtype, torch.dtype) or device != CPU or stays_tensor
+    after = before.take_type(Tensor(device) if is_tensor else Array(), state.dtype)
+    after = replace(after, maker="jit_operation" if state.jit_mode else "python_operation")
+    if name_dtype(after.dtype) != "int16":
+        after = replace(after, encoding="plain")
+    return after.take_shape(tuple(map(int, state.shape))).update_output(before)
 
 
 def allocate(batch: InFlightBatch, query: Any) -> Any:

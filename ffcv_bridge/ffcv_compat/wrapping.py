@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,11 +12,8 @@ from ffcv.pipeline.compiler import Compiler
 from ffcv.pipeline.operation import Operation
 from ffcv.pipeline.state import State
 
-from ffcv_bridge.compiler.ir.samples import (
-    guess_layout,
-    to_torch_dtype,
-)
-from ffcv_bridge.compiler.ir.spec import OutputFormat, SampleSpec
+from ffcv_bridge.compiler.ir.samples import guess_layout
+from ffcv_bridge.compiler.ir.spec import Array, OutputFormat, SampleSpec, Tensor
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Options, WrappedTransform
 from ffcv_bridge.loading.plan.parse.specs import PipelineSpec
@@ -102,11 +99,9 @@ def _read_state(state: State) -> SampleSpec:
     shape = tuple(map(int, state.shape))
     device = torch.device(state.device)
     is_tensor = isinstance(state.dtype, torch.dtype) or device.type != "cpu"
-    kind: Literal["numpy", "tensor"] = "tensor" if is_tensor else "numpy"
+    container = Tensor(device) if is_tensor else Array()
     layout = guess_layout(shape, "chw" if is_tensor else "hwc")
-    is_image = is_tensor and layout == "chw"
+    spec = SampleSpec(layout=layout, shape=shape, is_batch=True).take_type(container, state.dtype)
+    axes = "channels_last" if is_tensor and layout == "chw" else spec.axes
     is_guessed = len(shape) != 3 or 3 not in (shape[0], shape[2])
-    output = OutputFormat(kind, layout, device, "channels_last" if is_image else None)
-    output = replace(output, is_guessed=is_guessed, is_flat=len(shape) == 2)
-    dtype = to_torch_dtype(state.dtype) if is_tensor else np.dtype(state.dtype)
-    return SampleSpec(kind, layout, shape, dtype, output, device, is_batch=True)
+    return replace(spec, output=OutputFormat(container, axes, is_guessed=is_guessed))

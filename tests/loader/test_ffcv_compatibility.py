@@ -1,5 +1,7 @@
 """A pipeline that works in FFCV gives the same types, shapes and values here."""
 
+import gc
+
 import ffcv
 import numpy as np
 import pytest
@@ -11,9 +13,9 @@ from ffcv.fields.decoders import CenterCropRGBImageDecoder, IntDecoder, SimpleRG
 from ffcv.loader import OrderOption
 from ffcv.pipeline import PipelineSpec
 from support.loading import assert_same, collect, first_batch, label_steps, make_loader, to_nchw
-from support.operations import Add, AddSharedDraw, InPython, PairField, StampIndex
+from support.operations import Add, AddSharedDraw, InPython, PairDecoder, PairField, StampIndex
 
-from ffcv_bridge import Loader
+from ffcv_bridge import Loader, Views
 from ffcv_bridge.ffcv_compat.rowwise import RunRowwise
 
 MEAN, STD = np.array([120.0, 110, 100]), np.array([60.0, 61, 62])
@@ -194,6 +196,31 @@ def test_recompile_regenerates_custom_code(data, recompile, added):
     add.amount = 2
 
     assert_same(collect(loader)[0], data.small.images[0] + np.uint8(added))
+
+
+def test_a_new_operation_never_gets_the_code_of_one_that_it_replaces(data):
+    views = Views(steps := [Add(0, jit_mode=False)])
+    loader = make_loader(data.small, [views])
+
+    for amount in range(1, 20):
+        gc.collect()
+        steps[0] = Add(amount, jit_mode=False)
+        ((images,), _) = next(iter(loader))
+        assert_same(images[0], data.small.images[0] + np.uint8(amount))
+
+
+def test_a_custom_fields_default_decoder_is_generated_once(data, monkeypatch):
+    decoders, generate = [], PairDecoder.generate_code
+    monkeypatch.setattr(
+        PairDecoder, "generate_code", lambda decoder: decoders.append(decoder) or generate(decoder)
+    )
+    pipelines = {"pair": [InPython(np.negative)]}  # A custom operation is planned at each epoch.
+    loader = Loader(data.everything, 6, pipelines=pipelines, **CUSTOM)
+
+    for _ in range(2):
+        next(iter(loader))
+
+    assert len(decoders) == 1
 
 
 def test_an_operation_that_numba_refuses_runs_in_python_if_it_did_not_ask_for_numba(data):

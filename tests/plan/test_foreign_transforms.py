@@ -359,3 +359,24 @@ def test_a_transform_may_keep_what_it_is_given(data):
     loader = make_loader(data.small, [wrap(RepeatFirst(), input="numpy")], 1, num_workers=1)
 
     assert len({images.tobytes() for images, _ in loader}) == 1
+
+
+def test_steps_that_the_user_did_not_list_are_not_explained_as_ffcvs(data):
+    pipelines = {"image": [F.RandomHorizontalFlip()]}
+
+    plan = Loader(data.small.path, 8, pipelines=pipelines, device="cpu").explain()
+
+    assert [(step.name, step.runs) for step in plan.steps] == [
+        ("SimpleRGBImageDecoder", "compiled"),
+        ("RandomHorizontalFlip", "ffcv"),
+        ("ToDevice", "compiled"),
+        ("IntDecoder", "compiled"),
+        ("ToTensor", "compiled"),
+        ("ToDevice", "compiled"),
+    ]
+
+
+def test_a_tensor_that_a_transform_moves_stays_on_its_device(data):
+    images = first_batch(data.small, [wrap(lambda image: image.to("meta"), input="tensor")])
+
+    assert (images.device.type, images.dtype, images.shape[1]) == ("meta", torch.uint8, 3)

@@ -1,7 +1,7 @@
 """Sample specs and output formats: what is known about the samples at one point of a pipeline."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -28,6 +28,12 @@ Collation = Literal["stacked", "ragged", "objects"]
 # scale back, or as float16 bits in an int16, because Numba has no float16.
 Encoding = Literal["plain", "rescaled", "float16_bits"]
 MemoryFormat = Literal["contiguous", "channels_last"]
+# The axes of a sample in a batch. "hw" is an image without a channel axis. A memory format stands
+# for CHW that a conversion has made, after which `ToTorchImage` does nothing.
+Axes = Literal["hw"] | Layout | MemoryFormat
+# What made a value. A conversion of ours takes a transform's place, but not an FFCV operation's,
+# whose JIT mode the next operation may inherit.
+Maker = Literal["loader", "transform", "jit_operation", "python_operation"]
 
 
 class InputSpec(NamedTuple):
@@ -50,6 +56,37 @@ class InputSpec(NamedTuple):
 
 
 @dataclass(frozen=True)
+class PilImage:
+    kind: ClassVar[Kind] = "pil"
+    device: ClassVar[torch.device] = CPU
+
+    mode: str
+
+
+@dataclass(frozen=True)
+class Array:
+    kind: ClassVar[Kind] = "numpy"
+    device: ClassVar[torch.device] = CPU
+
+
+@dataclass(frozen=True)
+class Tensor:
+    kind: ClassVar[Kind] = "tensor"
+
+    device: torch.device = CPU
+    cls: type[torch.Tensor] = torch.Tensor
+
+
+@dataclass(frozen=True)
+class PythonObject:
+    """Anything else, such as a number or a tuple."""
+
+    kind: ClassVar[None] = None
+
+    device: torch.device = CPU  # Of the tensors that it holds.
+
+
+@dataclass(frozen=True)
 class OutputFormat:
     """The format of the batch that results from the user's own conversions.
 
@@ -57,14 +94,23 @@ class OutputFormat:
     convert them back to this format, so that our conversions are never visible.
     """
 
-    kind: Literal["numpy", "tensor"] = "numpy"
-    layout: Layout | None = None
-    device: torch.device = CPU
-    torch_image: MemoryFormat | None = None  # Set once it is CHW, so ToTorchImage is a no-op.
+    container: Array | Tensor = Array()
+    axes: Axes | None = None  # None leaves them as they are.
     is_foreign: bool = False  # Chosen by a foreign transform, not by one of FFCV's operations.
-    is_guessed: bool = False  # That this is an image of this layout is guessed from its shape.
-    is_flat: bool = False  # Images are held without a channel axis.
+    is_guessed: bool = False  # That this is an image with these axes is guessed from its shape.
     collation: Collation = "stacked"
+
+    @property
+    def kind(self) -> Kind:
+        return self.container.kind
+
+    @property
+    def layout(self) -> Layout | None:
+        return self.axes and ("hwc" if self.axes in ("hw", "hwc") else "chw")
+
+    @property
+    def torch_image(self) -> MemoryFormat | None:
+        return self.axes if self.axes in ("contiguous", "channels_last") else None
 
     @property
     def is_ragged(self) -> bool:
@@ -73,26 +119,25 @@ class OutputFormat:
     @property
     def wants_interleaved(self) -> bool:
         """Whether CHW tensors that will end in this format are best stored as HWC in memory."""
-        return self.torch_image == "channels_last" or self.layout == "hwc"
+        return self.axes in ("hw", "hwc", "channels_last")
+
+    def as_tensor(self, device: torch.device | None = None) -> Self:
+        return replace(self, container=Tensor(device or self.container.device))
 
 
 @dataclass(frozen=True)
 class SampleSpec:
     """The type of the samples. `shape` is that of one sample: the first, if sizes vary."""
 
-    kind: Kind | None  # None for anything else, such as a number or a tuple.
-    layout: Layout | None
-    shape: tuple[int, ...]
-    dtype: Any  # A torch dtype for tensors, otherwise a NumPy dtype.
-    output: OutputFormat
-    device: torch.device = CPU
-    is_batch: bool = False  # Known to be one array or tensor, not a list of samples.
-    is_foreign: bool = False  # Unconverted since a foreign transform returned it.
-    is_declared: bool = False  # Declared by FFCV's operations alone, so the shape is certain.
-    jit_mode: bool | None = None  # As FFCV's operations set it; None after a foreign step.
-    pil_mode: str | None = None
-    tensor_class: type[torch.Tensor] = torch.Tensor
+    container: PilImage | Array | Tensor | PythonObject = PythonObject()
+    layout: Layout | None = None
+    shape: tuple[int, ...] = ()
+    dtype: Any = None  # A torch dtype for tensors, otherwise a NumPy dtype.
+    output: OutputFormat = OutputFormat()
+    maker: Maker = "loader"
     encoding: Encoding = "plain"
+    is_batch: bool = False  # Known to be one array or tensor, not a list of samples.
+    is_declared: bool = False  # Declared by FFCV's operations alone, so the shape is certain.
 
     @classmethod
     def observe(
@@ -101,15 +146,33 @@ class SampleSpec:
         """Return the spec of `sample`. `likely` is its layout if its shape is ambiguous."""
         kind = find_kind(sample)
         if kind is None:
-            return cls(None, None, (), None, output)
+            return cls(output=output)
         if kind == "pil":
             array = to_array(sample)
-            return cls(kind, "hwc", array.shape, array.dtype, output, pil_mode=sample.mode)
+            return cls(PilImage(sample.mode), "hwc", array.shape, array.dtype, output)
+        container = Tensor(sample.device, type(sample)) if kind == "tensor" else Array()
         shape = tuple(sample.shape)
-        spec = cls(kind, guess_layout(shape, likely, channels), shape, sample.dtype, output)
-        if kind == "tensor":
-            return replace(spec, device=sample.device, tensor_class=type(sample))
-        return spec
+        return cls(container, guess_layout(shape, likely, channels), shape, sample.dtype, output)
+
+    @property
+    def kind(self) -> Kind | None:
+        return self.container.kind
+
+    @property
+    def device(self) -> torch.device:
+        return self.container.device
+
+    @property
+    def pil_mode(self) -> str | None:
+        return self.container.mode if isinstance(self.container, PilImage) else None
+
+    @property
+    def tensor_class(self) -> type[torch.Tensor]:
+        return self.container.cls if isinstance(self.container, Tensor) else torch.Tensor
+
+    @property
+    def axes(self) -> Axes | None:
+        return "hw" if len(self.shape) == 2 else self.layout
 
     @property
     def channels(self) -> int:
@@ -151,23 +214,16 @@ class SampleSpec:
         names = "kind", "layout", "shape", "device"
         return all(getattr(self, name) == getattr(other, name) for name in names)
 
-    def take_state(self, state: Any) -> "SampleSpec":
-        """The spec after an FFCV operation that declared `state`."""
-        device = torch.device(state.device)
-        stays_tensor = self.kind == "tensor" and not state.jit_mode
-        is_tensor = isinstance(state.dtype, torch.dtype) or device != CPU or stays_tensor
-        dtype = (to_torch_dtype if is_tensor else to_numpy_dtype)(state.dtype)
-        shape = tuple(map(int, state.shape))
-        after = replace(
-            self,
-            kind="tensor" if is_tensor else "numpy",
-            dtype=dtype,
-            device=device,
-            jit_mode=state.jit_mode,
-        )
-        if self.encoding == "float16_bits" and name_dtype(dtype) != "int16":
-            after = replace(after, encoding="plain")
-        return after.take_shape(shape).update_output(self)
+    def is_like(self, other: "SampleSpec") -> bool:
+        """Whether the samples differ in nothing but their size."""
+        names = "container", "layout", "dtype", "channels"
+        is_like = all(getattr(self, name) == getattr(other, name) for name in names)
+        return is_like and len(self.shape) == len(other.shape)
+
+    def take_type(self, container: Array | Tensor, dtype: object) -> "SampleSpec":
+        """`dtype` may be NumPy's or torch's. Raises `TypeError` if the container has none such."""
+        convert = to_torch_dtype if isinstance(container, Tensor) else to_numpy_dtype
+        return replace(self, container=container, dtype=convert(dtype))
 
     def take_shape(self, shape: tuple[int, ...]) -> "SampleSpec":
         if shape == self.shape:
@@ -184,11 +240,11 @@ class SampleSpec:
         output = self.output
         likely = given.layout if kind == given.kind else NATURAL_LAYOUT.get(kind)
         channels = given.channels if len(given.shape) == 3 else None
-        after = replace(SampleSpec.observe(result, likely, output, channels), is_foreign=True)
+        after = replace(SampleSpec.observe(result, likely, output, channels), maker="transform")
         if kind is None:
             return after
         if output.is_ragged:
-            return replace(after, layout=None, output=replace(output, device=after.device))
+            return replace(after, layout=None, output=output.as_tensor(after.device))
         is_converted = kind != "pil" and len(after.shape) != len(given.shape)
         if kind == "tensor":
             # An array that we passed as a tensor stays a tensor if the transform changed its dtype.
@@ -197,19 +253,18 @@ class SampleSpec:
             is_converted |= given.kind != "tensor" or after.layout != given.layout
         else:
             is_converted |= output.is_foreign or after.layout not in (given.layout, "hwc")
-        device = output.device if after.device == given.device else after.device
-        if not is_converted:
-            return replace(after, output=replace(output, device=device))
-        is_tensor = kind == "tensor"
+        has_moved = after.device != given.device
+        device = after.device if has_moved else output.container.device
+        if not is_converted and output.kind == "tensor":
+            return replace(after, output=output.as_tensor(device))
+        if not is_converted and device == CPU:
+            return after
         is_chw = after.layout == "chw"
         output = OutputFormat(
-            "tensor" if is_tensor else "numpy",
-            after.layout,
-            device if is_tensor else CPU,
-            is_foreign=is_tensor or is_chw,
-            torch_image="contiguous" if is_chw else None,
+            Tensor(device) if kind == "tensor" else Array(),
+            "contiguous" if is_chw else after.axes,
+            is_foreign=kind == "tensor" or is_chw,
             is_guessed=output.is_guessed or after.layout is None,
-            is_flat=len(after.shape) == 2,
             collation=output.collation,
         )
         return replace(after, output=output)
@@ -218,34 +273,29 @@ class SampleSpec:
         """If a user's step changed the kind, layout or device, make that the output format."""
         if (self.kind, self.layout, self.device) == (before.kind, before.layout, before.device):
             return self
-        kind: Literal["numpy", "tensor"] = "tensor" if self.kind == "tensor" else "numpy"
+        container = Tensor(self.device) if self.kind == "tensor" else Array()
         if self.layout == before.layout:
-            return replace(self, output=replace(self.output, kind=kind, device=self.device))
-        is_flat = len(self.shape) == 2
-        output = OutputFormat(kind, self.layout, self.device, is_guessed=True, is_flat=is_flat)
-        return replace(self, output=output)
+            return replace(self, output=replace(self.output, container=container))
+        return replace(self, output=OutputFormat(container, self.axes, is_guessed=True))
 
     def arrange(self, output: OutputFormat) -> "SampleSpec":
         """The spec of the same samples as one batch in the format `output`."""
+        maker = "loader" if self.maker == "transform" else self.maker
         if self.kind is None:
-            return replace(self, is_batch=True, is_foreign=False)
+            return replace(self, maker=maker, is_batch=True)
         layout = self.layout and (output.layout or self.layout)
         shape = self.shape
-        if layout is not None and (layout != self.layout or output.is_flat):
-            height, width = self.size
-            if layout == "chw":
-                shape = (self.channels, height, width)
-            else:
-                is_flat = output.is_flat and self.channels == 1
-                shape = (height, width) if is_flat else (height, width, self.channels)
-        dtype = (to_torch_dtype if output.kind == "tensor" else to_numpy_dtype)(self.dtype)
-        arranged = SampleSpec(output.kind, layout, shape, dtype, self.output, output.device)
+        if layout and output.axes == "hw" and self.channels == 1:
+            shape = self.size
+        elif layout != self.layout:
+            shape = (self.channels, *self.size) if layout == "chw" else (*self.size, self.channels)
         return replace(
-            arranged,
-            is_batch=not self.output.is_ragged,
-            is_declared=self.is_declared,
-            jit_mode=self.jit_mode,
+            self.take_type(output.container, self.dtype),
+            layout=layout,
+            shape=shape,
+            maker=maker,
             encoding="plain" if self.encoding == "rescaled" else self.encoding,
+            is_batch=not self.output.is_ragged,
         )
 
     def as_output(self) -> "SampleSpec":
@@ -271,5 +321,4 @@ class SampleSpec:
         return f"{name_dtype(self.dtype)} {axes} {noun}{place}"
 
 
-UNKNOWN = SampleSpec(None, None, (), None, OutputFormat())
-STORED_IMAGE = SampleSpec("numpy", "hwc", (0, 0, 3), np.dtype(np.uint8), OutputFormat(layout="hwc"))
+STORED_IMAGE = SampleSpec(Array(), "hwc", (0, 0, 3), np.dtype(np.uint8), OutputFormat(axes="hwc"))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -22,10 +22,9 @@ class Options:
     """The keywords of `wrap`."""
 
     input: Kind | None = None
-    per_sample: bool | None = None
+    unit: Literal["sample", "batch", "list"] | None = None  # What one call gets, if it is fixed.
     declared: DeclaredResult = dataclasses.field(default_factory=DeclaredResult)
     compile: bool = True
-    takes_list: bool = False  # `input="list"`.
 
 
 class WrappedTransform:

@@ -1,11 +1,12 @@
 """Builds the table that `Loader.explain()` shows to users."""
 
 from collections.abc import Iterable, Iterator
-from typing import Literal
+from dataclasses import replace
 
 from ffcv_bridge.beton.reading.index import describe_indexing
 from ffcv_bridge.compiler.ir.samples import name_dtype
 from ffcv_bridge.compiler.ir.spec import CPU
+from ffcv_bridge.loading.plan.entries import Implied
 from ffcv_bridge.loading.plan.graph import Graph, Row
 from ffcv_bridge.loading.runtime.tasks.lookup import UploadAndLookUp
 from ffcv_bridge.utils.explanation import Plan, PlannedStep
@@ -45,17 +46,18 @@ def list_rows(graph: Graph) -> list[Row]:
 
 def explain_row(row: Row) -> PlannedStep:
     entry = row.entry
-    reason = None
     if inner := row.inner:
         details = inner.name, inner.runs, inner.given, inner.reason
         return PlannedStep(entry.field, *details, entry.view, entry.name)
-    runs: Literal["compiled", "ffcv", "python", "device"] = (
-        "ffcv" if entry.is_operation else "compiled"
-    )
-    if row.reason is not None:
-        runs, reason = ("python", row.reason) if row.device == CPU else ("device", None)
-    if reason and entry.picks:
+    step = PlannedStep(entry.field, entry.name, "compiled", row.given, None, entry.view)
+    if row.reason is None:
+        is_ffcv = entry.is_operation and not isinstance(entry.transform, Implied)
+        return replace(step, runs="ffcv") if is_ffcv else step
+    if row.device != CPU:
+        return replace(step, runs="device")
+    reason = row.reason
+    if entry.picks:
         chooser = entry.picks[0].chooser
         where = "" if chooser == entry.name else f" in {chooser}"
         reason += f"; it gets only the samples that draw it{where}"
-    return PlannedStep(entry.field, entry.name, runs, row.given, reason, entry.view)
+    return replace(step, runs="python", reason=reason)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ffcv_bridge.compiler.ir.spec import UNKNOWN
+from ffcv_bridge.compiler.ir.spec import SampleSpec
 from ffcv_bridge.loading.plan.actions import Action, CallChain, CallEach, Compiled, start_program
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.device_tables import move_tables
@@ -64,7 +64,7 @@ def _fuse_branches(graph: Graph) -> Graph:
         if len(branches) < len(users):  # An uncompiled step or an output needs the image too.
             ends.append((start_program(step), step.spec))
         action = replace(step.action, branches=tuple(ends))
-        both = (replace(step, inputs=inputs, action=action, spec=UNKNOWN),)
+        both = (replace(step, inputs=inputs, action=action, spec=SampleSpec()),)
         for number, branch in enumerate(branches):
             absorbed[branch] = replace(branch, inputs=both, action=GetItem(number))
         return replace(step, inputs=both, action=GetItem(len(branches)), rows=())

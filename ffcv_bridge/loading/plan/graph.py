@@ -5,14 +5,14 @@ those that the new outputs do not reach are dropped, so a rejected alternative n
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 
 from ffcv_bridge.beton.reading.storage import StoredField
-from ffcv_bridge.compiler.ir.spec import CPU, UNKNOWN, SampleSpec
+from ffcv_bridge.compiler.ir.spec import CPU, SampleSpec
 from ffcv_bridge.lazy.log import InnerRow
 from ffcv_bridge.loading.plan.entries import Entry
 from ffcv_bridge.loading.runtime.tasks.base import Task
@@ -47,7 +47,9 @@ class Step:
     entry: Entry
     inputs: tuple["Step", ...] = ()
     action: "Action | None" = None  # Set by infer. After synchronize, it is a task.
-    spec: SampleSpec = UNKNOWN  # Describes the step's value. Set by infer.
+    spec: SampleSpec = field(
+        default_factory=SampleSpec
+    )  # Describes the step's value. Set by infer.
     rows: tuple[Row, ...] = ()
     make_probe: Callable[[], object] = _refuse_probe
     stage: int | None = None  # Set by synchronize.

@@ -8,7 +8,7 @@ import torch
 from ffcv_bridge.adapters.calling.conversion import Conversion
 from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
 from ffcv_bridge.compiler.ir.samples import KINDS, NATURAL_LAYOUT, PLAIN_MODES, Kind, guess_layout
-from ffcv_bridge.compiler.ir.spec import CPU, OutputFormat, SampleSpec
+from ffcv_bridge.compiler.ir.spec import Array, OutputFormat, PilImage, SampleSpec, Tensor
 from ffcv_bridge.loading.plan.actions import Candidate
 from ffcv_bridge.loading.plan.entries import Entry
 
@@ -27,9 +27,8 @@ def _mark(entry: Entry, candidate: Candidate) -> Candidate:
     if not entry.joint_images or candidate.spec.kind != "tensor" or is_from_sibling:
         return candidate
     cls = find_joint_adapter(entry.transform).find_image_class()
-    return Candidate(
-        replace(candidate.conversion, tensor_class=cls), replace(candidate.spec, tensor_class=cls)
-    )
+    spec = replace(candidate.spec, container=Tensor(candidate.spec.device, cls))
+    return Candidate(replace(candidate.conversion, tensor_class=cls), spec)
 
 
 def _list_unmarked(entry: Entry, spec: SampleSpec) -> list[Candidate]:
@@ -40,7 +39,9 @@ def _list_unmarked(entry: Entry, spec: SampleSpec) -> list[Candidate]:
     known = adapter.list_kinds(transform)
     wanted = entry.options.input
     # We hold masks and grey images with a channel axis, which the user's code does not expect.
-    flattens = known is None and spec.output.is_flat and (len(spec.shape), spec.channels) == (3, 1)
+    flattens = (
+        known is None and spec.output.axes == "hw" and len(spec.shape) == 3 and spec.channels == 1
+    )
 
     def candidate(kind: Kind) -> Candidate | None:
         # An array that may not be an image reaches the user's code with its axes unchanged.
@@ -65,18 +66,16 @@ def _list_unmarked(entry: Entry, spec: SampleSpec) -> list[Candidate]:
     candidates = [candidate for candidate in candidates if candidate not in ignored]
     candidates += [candidate for candidate in ignored if candidate.spec.kind == "tensor"]
     if known is None and spec.shape in ((), (1,)):  # A label, as a `target_transform` takes it.
-        candidates.append(
-            Candidate(Conversion(to_number=True), SampleSpec(None, None, (), None, spec.output))
-        )
+        candidates.append(Candidate(Conversion(to_number=True), SampleSpec(output=spec.output)))
 
     as_is = Candidate(Conversion(spec.kind, tensor_class=spec.tensor_class), spec, is_as_is=True)
     is_marked = spec.tensor_class is not torch.Tensor  # A subclass such as Mask must be kept.
     is_expected = known is None or (
         (entry.follows_sibling or is_marked) and spec.kind in (*known, "pil")
     )
-    if spec.is_foreign and flattens:
+    if spec.maker == "transform" and flattens:
         return sorted(candidates, key=lambda candidate: candidate.spec.kind != spec.kind)
-    if spec.is_foreign and is_expected:
+    if spec.maker == "transform" and is_expected:
         return [as_is, *candidates]
     return [*candidates, as_is] if spec.encoding == "rescaled" else candidates
 
@@ -109,20 +108,18 @@ def convert_spec(
         if not spec.fits_pil:
             return None
         mode = spec.pil_mode or PLAIN_MODES[spec.channels]
-        converted = replace(spec.arrange(OutputFormat(layout="hwc")), kind="pil", pil_mode=mode)
+        converted = replace(spec.arrange(OutputFormat(axes="hwc")), container=PilImage(mode))
         return Candidate(Conversion(kind, spec.layout, rescale, channels=channels), converted)
+    container = Tensor(spec.device, spec.tensor_class) if kind == "tensor" else Array()
     try:
-        device = spec.device if kind == "tensor" else CPU
         converted = spec.arrange(
-            OutputFormat(kind, None if keeps_axes else NATURAL_LAYOUT[kind], device)
+            OutputFormat(container, None if keeps_axes else NATURAL_LAYOUT[kind])
         )
     except TypeError:  # NumPy and torch each have dtypes that the other lacks.
         return None
-    if kind == "tensor":
-        converted = replace(converted, tensor_class=spec.tensor_class)
-        if wants_unit_range and spec.is_uint8_image:
-            converted = replace(converted, dtype=torch.float32)
-            rescale = "to_unit"
+    if kind == "tensor" and wants_unit_range and spec.is_uint8_image:
+        converted = replace(converted, dtype=torch.float32)
+        rescale = "to_unit"
     layout = None if keeps_axes else spec.layout
     return Candidate(
         Conversion(kind, layout, rescale, spec.tensor_class, channels=channels), converted

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ffcv_bridge.adapters.calling.calls import Call, CallFailed, Chain
+from ffcv_bridge.adapters.calling.calls import Call, CallFailed, Chain, DeclaredResult
 from ffcv_bridge.adapters.calling.contents import walk
 from ffcv_bridge.adapters.calling.conversion import Conversion
 from ffcv_bridge.adapters.registry import find_adapter
@@ -41,17 +41,9 @@ def choose_candidate(
     """Return the first candidate that works on all probe samples, or else on the most."""
     candidates = list_candidates(entry, before)
     declared = entry.options.declared
-    if (
-        candidates
-        and entry.options.input
-        and declared.shape is not None
-        and declared.dtype is not None
-    ):
-        zeros: Any = torch.zeros if declared.is_tensor else np.zeros
-        result = zeros(
-            declared.shape, dtype=getattr(torch if declared.is_tensor else np, declared.dtype)
-        )
-        return Outcome(candidates[0], [result], None, was_called=False)
+    is_declared = declared.shape is not None and declared.dtype is not None
+    if candidates and entry.options.input and is_declared:
+        return Outcome(candidates[0], [_make_zeros(declared)], None, was_called=False)
     outcomes = []
     for candidate in candidates:
         outcomes.append(outcome := probe_candidate(context, entry, candidate, samples))
@@ -70,6 +62,12 @@ def choose_candidate(
         f"{tried or ' Only uint8 images with 1, 3 or 4 channels can be PIL images.'}",
         remedy="Check its settings, or put the conversion it needs, such as ToTensor, before it.",
     ) from (outcomes[0].error if outcomes else None)
+
+
+def _make_zeros(declared: DeclaredResult) -> object:
+    if declared.is_tensor:
+        return torch.zeros(declared.shape or (), dtype=getattr(torch, str(declared.dtype)))
+    return np.zeros(declared.shape or (), declared.dtype)
 
 
 def _formats_array(outcome: Outcome, candidates: list[Candidate]) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from ffcv_bridge.adapters.calling.calls import Call
 from ffcv_bridge.adapters.calling.conversion import Conversion
-from ffcv_bridge.compiler.ir.spec import OutputFormat, SampleSpec
+from ffcv_bridge.compiler.ir.spec import Array, OutputFormat, SampleSpec, Tensor
 from ffcv_bridge.loading.plan.actions import CallEach
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Entry
@@ -77,10 +77,10 @@ def arrange(context: Context, source: Step, output: OutputFormat) -> Step:
         step = convert(context, source, after)
         if not isinstance(batch := step.probe, torch.Tensor):  # Numbers collate into a tensor.
             return step
-        output = OutputFormat("tensor", device=batch.device, is_foreign=True)
-        return replace(
-            step, spec=replace(SampleSpec.observe(batch[0], None, output), is_batch=True)
+        spec = SampleSpec.observe(
+            batch[0], None, OutputFormat(Tensor(batch.device), is_foreign=True)
         )
+        return replace(step, spec=replace(spec, is_batch=True))
     if before.kind != after.kind == "tensor":
         after = after.view_as_float16()
     is_same = before.is_batch and before.is_laid_out_as(after)
@@ -90,6 +90,19 @@ def arrange(context: Context, source: Step, output: OutputFormat) -> Step:
 def to_output_format(context: Context, source: Step) -> Step:
     """Undo our internal conversions, so that the user never sees them."""
     return arrange(context, source, source.spec.output)
+
+
+def to_jit_array(context: Context, source: Step) -> tuple[Step, SampleSpec]:
+    """Return a step whose batch suits FFCV's compiled operations, and the spec that they get."""
+    output = source.spec.output
+    axes = "hwc" if output.torch_image else output.axes
+    array = OutputFormat(Array(), axes, is_guessed=output.is_guessed)
+    step = arrange(context, source, array)
+    if step is source and source.spec.maker != "jit_operation":  # Python may leave any strides.
+        step = convert(context, source, source.spec)
+    # A format that FFCV's conversions have set outlasts the operation. A foreign one does not.
+    output = array if step.spec.output.is_foreign else step.spec.output
+    return step, replace(step.spec, output=output, maker="jit_operation")
 
 
 def to_list(context: Context, source: Step) -> Step:

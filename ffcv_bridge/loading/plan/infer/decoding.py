@@ -13,7 +13,7 @@ from ffcv_bridge.beton.reading.storage import StoredField
 from ffcv_bridge.beton.reading.values import Parser, choose_parser, holds_numbers
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, minimum, trunc
-from ffcv_bridge.compiler.ir.spec import STORED_IMAGE, OutputFormat, SampleSpec
+from ffcv_bridge.compiler.ir.spec import STORED_IMAGE, Array, OutputFormat, SampleSpec
 from ffcv_bridge.compiler.kernels.png.images import PngDecoder
 from ffcv_bridge.loading.plan.actions import ReadImages
 from ffcv_bridge.loading.plan.context import Context
@@ -67,7 +67,9 @@ def infer_decoder(context: Context, entry: Entry) -> Step:
         (height, width), reading = _read_image_decoder(entry, stored, prober)
         action = ReadImages(stored, reading, uses_fast_dct=True)
         # `is_batch` stays False, as a damaged sample's metadata may give another size.
-        spec = replace(STORED_IMAGE, shape=(height, width, 3), is_declared=True, jit_mode=True)
+        spec = replace(
+            STORED_IMAGE, shape=(height, width, 3), maker="jit_operation", is_declared=True
+        )
         make_probe = partial(_read_with_ffcv_pixels, prober, entry, action)
     else:
         action, spec = _replace_decoder(decoder, stored) or _run_custom(context, entry, stored)
@@ -115,9 +117,9 @@ def _infer_files(entry: Entry, reader: ReadFiles, probe: list[object]) -> Step:
     spec = observe_value(probe[0])
     parser = {None: "the json module", "pil": "Pillow"}.get(spec.kind, "NumPy")
     if find_value_parser(reader.field, entry.transform) is None:
-        output = OutputFormat(layout="hwc", is_flat=spec.shape[2] == 1)
+        output = OutputFormat(axes="hw" if spec.shape[2] == 1 else "hwc")
         parser = "our PNG and JPEG decoders or else Pillow"
-        spec = replace(spec, layout="hwc", output=output, is_foreign=False)
+        spec = replace(spec, layout="hwc", output=output, maker="loader")
     reason = f"it is read by {parser}, on the loader's threads"
     return make_step(entry, (), reader, spec, lambda: probe, _GIVEN, reason)
 
@@ -187,20 +189,18 @@ def _replace_decoder(decoder: object, stored: StoredField) -> tuple[Task, Sample
 
 
 def _describe(shape: tuple[int, ...], dtype: np.dtype) -> SampleSpec:
-    layout = guess_stored_layout(shape)
-    output = OutputFormat(layout=layout, is_guessed=True, is_flat=len(shape) == 2)
-    return SampleSpec(
-        "numpy", layout, shape, dtype, output, is_batch=True, is_declared=True, jit_mode=True
-    )
+    spec = SampleSpec(Array(), guess_stored_layout(shape), shape, dtype, maker="jit_operation")
+    output = OutputFormat(axes=spec.axes, is_guessed=True)
+    return replace(spec, output=output, is_batch=True, is_declared=True)
 
 
 def _run_custom(context: Context, entry: Entry, stored: StoredField) -> tuple[Task, SampleSpec]:
     from ffcv_bridge.ffcv_compat.custom import prepare_decoder
 
     task, state = prepare_decoder(context, entry)
-    spec = replace(
-        _describe(tuple(map(int, state.shape)), np.dtype(state.dtype)), jit_mode=state.jit_mode
-    )
+    spec = _describe(tuple(map(int, state.shape)), np.dtype(state.dtype))
+    if not state.jit_mode:
+        spec = replace(spec, maker="python_operation")
     if stored.holds_images and spec.shape[2:] == (3,):
         spec = replace(spec, layout="hwc", output=STORED_IMAGE.output)
     return (VerifyFirst(StoredImages(stored), task) if stored.holds_images else task), spec

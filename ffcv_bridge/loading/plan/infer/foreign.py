@@ -25,7 +25,7 @@ from ffcv_bridge.utils.errors import PipelineError
 
 def infer_foreign(context: Context, entry: Entry, source: Step) -> Step:
     transform = entry.transform
-    per_sample = entry.options.per_sample
+    unit = entry.options.unit
     adapter = find_adapter(transform)
     known = adapter.list_kinds(transform)
     source = observe_source(context, source, is_for_tensors="tensor" in (known or ()))
@@ -36,13 +36,13 @@ def infer_foreign(context: Context, entry: Entry, source: Step) -> Step:
             remedy="Make mix = Joint(...) of it, and list mix.image here and mix.labels in the "
             "field of the labels.",
         )
-    if per_sample is False:
+    if unit in ("batch", "list"):
         return infer_whole_batch(context, entry, source, "per_sample=False")
-    if per_sample is None and adapter.mixes_samples(transform):
+    if unit is None and adapter.mixes_samples(transform):
         return infer_whole_batch(context, entry, source, "it mixes the samples of a batch")
     is_unknown_module = isinstance(transform, torch.nn.Module) and known is None
     is_ffcv_tensor = output.kind == "tensor" and not output.is_foreign
-    if per_sample is None and is_unknown_module and is_ffcv_tensor:
+    if unit is None and is_unknown_module and is_ffcv_tensor:
         reason = "a module of unknown origin takes the batch"
         return infer_whole_batch(context, entry, source, reason)
     if source.spec.kind is None and source.spec.is_batch:
@@ -60,10 +60,10 @@ def observe_source(context: Context, source: Step, is_for_tensors: bool) -> Step
     if spec.is_batch and spec.kind is not None:  # Custom operations often declare inexactly.
         seen = SampleSpec.observe(source.probe[0], spec.layout, spec.output, spec.channels)
         if seen.kind is not None:
-            after = replace(spec, kind=seen.kind, dtype=seen.dtype, device=seen.device)
+            after = replace(spec, container=seen.container, dtype=seen.dtype)
             spec = after.take_shape(seen.shape).update_output(spec)
     if spec.encoding == "float16_bits":
-        tensor = spec.arrange(replace(spec.output, kind="tensor"))
+        tensor = spec.arrange(spec.output.as_tensor())
         return convert(context, source, tensor.view_as_float16(), taken_as=spec)
     # If a tensor's shape is ambiguous, a library for tensors takes it as CHW.
     is_ambiguous = is_for_tensors and spec.output.is_guessed and spec.is_batch
@@ -72,7 +72,7 @@ def observe_source(context: Context, source: Step, is_for_tensors: bool) -> Step
         and (spec.kind, spec.layout) == ("tensor", "hwc")
         and guess_layout(spec.shape, "chw") == "chw"
     ):
-        spec = replace(spec, layout="chw", output=replace(spec.output, layout="chw"))
+        spec = replace(spec, layout="chw", output=replace(spec.output, axes="chw"))
     if spec == source.spec:
         return source
     return convert(context, source, spec, taken_as=replace(spec, is_declared=False))

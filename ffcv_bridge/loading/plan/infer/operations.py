@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from ffcv_bridge.compiler.ir.samples import name_dtype, to_numpy_dtype, to_torch_dtype
-from ffcv_bridge.compiler.ir.spec import CPU, Encoding, MemoryFormat, OutputFormat
+from ffcv_bridge.compiler.ir.samples import name_dtype, to_torch_dtype
+from ffcv_bridge.compiler.ir.spec import CPU, Encoding, MemoryFormat, OutputFormat, Tensor
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Entry, Implied, name_operation
 from ffcv_bridge.loading.plan.graph import Step
@@ -49,7 +48,7 @@ def infer_operation(context: Context, entry: Entry, source: Step) -> Step:
     if name in _CONVERSIONS:
         with reporting_setup_errors(entry, source.spec):
             return _CONVERSIONS[name](context, entry, source)
-    if name == "NormalizeImage" and source.spec.output.device != CPU:
+    if name == "NormalizeImage" and source.spec.output.container.device != CPU:
         with reporting_setup_errors(entry, source.spec):
             return _normalize_on_device(context, entry, source)
     from ffcv_bridge.ffcv_compat.custom import infer_with_ffcv
@@ -57,10 +56,12 @@ def infer_operation(context: Context, entry: Entry, source: Step) -> Step:
     return infer_with_ffcv(context, entry, source)
 
 
-def _to_tensor(context: Context, entry: Entry, source: Step, **changes: Any) -> Step:
+def _to_tensor(
+    context: Context, entry: Entry, source: Step, device: torch.device | None = None
+) -> Step:
     source = to_output_format(context, source)
-    output = replace(source.spec.output, kind="tensor", **changes)
-    after = replace(source.spec.arrange(output), output=output, jit_mode=False)
+    output = source.spec.output.as_tensor(device)
+    after = replace(source.spec.arrange(output), output=output)
     return convert(context, source, after, entry)
 
 
@@ -79,8 +80,8 @@ def _to_torch_image(context: Context, entry: Entry, source: Step) -> Step:
     encoding: Encoding = "float16_bits" if holds_bits else "plain"
     before = replace(before, layout="hwc", encoding=encoding)  # As FFCV assumes.
     memory: MemoryFormat = "channels_last" if entry.transform.channels_last else "contiguous"
-    output = OutputFormat("tensor", "chw", before.device, memory)
-    after = replace(before.arrange(output), output=output, jit_mode=False).view_as_float16()
+    output = OutputFormat(Tensor(before.device), memory)
+    after = replace(before.arrange(output), output=output).view_as_float16()
     return convert(context, source, after, entry, before)
 
 
@@ -91,9 +92,9 @@ def _convert(context: Context, entry: Entry, source: Step) -> Step:
         dtype = dtype.dtype  # type: ignore[attr-defined]
     output = source.spec.output
     if dtype == torch.bfloat16:  # NumPy has no bfloat16.
-        output = replace(output, kind="tensor")
-    dtype = (to_torch_dtype if output.kind == "tensor" else to_numpy_dtype)(dtype)
-    after = replace(source.spec.arrange(output), output=output, dtype=dtype, encoding="plain")
+        output = output.as_tensor()
+    after = source.spec.arrange(output).take_type(output.container, dtype)
+    after = replace(after, output=output, encoding="plain")
     return convert(context, source, after, entry, casts=True)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ffcv_bridge.compiler.ir.samples import Layout, find_kind, guess_layout
-from ffcv_bridge.compiler.ir.spec import OutputFormat, SampleSpec
+from ffcv_bridge.compiler.ir.spec import Array, OutputFormat, SampleSpec, Tensor
 
 
 def guess_stored_layout(shape: tuple[int, ...]) -> Layout | None:
@@ -17,14 +17,13 @@ def observe_value(value: Any) -> SampleSpec:
     kind = find_kind(value)
     likely = guess_stored_layout(value.shape) if kind == "numpy" else "chw"
     spec = SampleSpec.observe(value, likely, OutputFormat())
+    axes = spec.axes
+    if kind == "pil" and spec.channels == 1:
+        axes = "hw"
+    elif kind == "tensor" and axes == "chw":
+        axes = "contiguous"
+    container = Tensor(spec.device) if kind == "tensor" else Array()
     output = OutputFormat(
-        "tensor" if kind == "tensor" else "numpy",
-        spec.layout,
-        spec.device,
-        is_foreign=kind == "tensor",
-        torch_image="contiguous" if (kind, spec.layout) == ("tensor", "chw") else None,
-        is_guessed=kind != "pil",
-        is_flat=spec.channels == 1 if kind == "pil" else len(spec.shape) == 2,
-        collation="objects",
+        container, axes, is_foreign=kind == "tensor", is_guessed=kind != "pil", collation="objects"
     )
-    return replace(spec, output=output, is_foreign=True)
+    return replace(spec, output=output, maker="transform")

@@ -10,7 +10,7 @@ from ffcv_bridge.adapters.calling.calls import Call, Chain, DeclaredResult, isol
 from ffcv_bridge.adapters.calling.conversion import Conversion
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.compiler.ir.samples import NATURAL_LAYOUT, find_kind
-from ffcv_bridge.compiler.ir.spec import CPU, OutputFormat, SampleSpec
+from ffcv_bridge.compiler.ir.spec import Array, OutputFormat, SampleSpec, Tensor
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Entry
 from ffcv_bridge.loading.plan.graph import Step, make_step
@@ -32,15 +32,16 @@ from ffcv_bridge.utils.errors import PipelineError
 
 def infer_whole_batch(context: Context, entry: Entry, source: Step, reason: str) -> Step:
     """The user's own function gets either a list or a stacked batch, the same for all batches."""
+    unit = entry.options.unit
     is_known = find_adapter(entry.transform).list_kinds(entry.transform) is not None
-    if not entry.options.takes_list and (is_known or entry.options.per_sample is not False):
+    if unit is None or (is_known and unit == "batch"):
         return _infer_call(context, entry, _convert_batch(context, entry, source), reason)
     try:
         stacked = _convert_batch(context, entry, source)
     except PipelineError:  # The samples cannot be collated.
         return _infer_call(context, entry, to_list(context, source), reason)
     listed = to_list(context, allow_lists(stacked) if source.spec.kind else source)
-    if entry.options.takes_list:
+    if unit == "list":
         return _infer_call(context, entry, listed, reason)
     samples = _skip_conversions(source)
     may_differ = not (samples.spec.is_batch or samples.spec.is_declared)
@@ -111,11 +112,9 @@ def _convert_batch(context: Context, entry: Entry, source: Step) -> Step:
         wanted = wanted or "tensor"
     if wanted is None or spec.kind is None or spec.output.is_ragged:
         return source
-    kind: Any = wanted
+    container = Tensor(spec.device) if wanted == "tensor" else Array()
     layout = NATURAL_LAYOUT[wanted] if len(spec.shape) == 3 else None
-    return arrange(
-        context, source, OutputFormat(kind, layout, spec.device if kind == "tensor" else CPU)
-    )
+    return arrange(context, source, OutputFormat(container, layout))
 
 
 def _observe(entry: Entry, before: SampleSpec, result: Any) -> SampleSpec:
@@ -123,7 +122,7 @@ def _observe(entry: Entry, before: SampleSpec, result: Any) -> SampleSpec:
         if entry.options.declared != DeclaredResult():
             problem = f"{entry.site}: wrap() was told a shape or a dtype, but it returned no batch."
             raise PipelineError(problem, remedy="Return one array or tensor, or drop that keyword.")
-        return SampleSpec(None, None, (), None, before.output, is_batch=True)
+        return SampleSpec(output=before.output, is_batch=True)
     try:
         entry.options.declared.check(result[0, ...])
     except ValueError as error:

@@ -136,12 +136,12 @@ def take_apart(item: object, options: Options) -> Iterator[tuple[Any, Options, b
         item = item.__wrapped__
     if name_operation(item) == "ModuleWrapper":
         item = item.module
-    children = None if options.per_sample is False else find_adapter(item).split(item)
+    children = None if options.unit in ("batch", "list") else find_adapter(item).split(item)
     if not children:
         yield item, options, False
         return
     if not isinstance(item, torch.nn.Sequential):  # A library's composition is written for samples.
-        options = replace(options, per_sample=True)
+        options = replace(options, unit="sample")
     for number, child in enumerate(children):
         own = replace(
             options,

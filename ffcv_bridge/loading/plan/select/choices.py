@@ -35,7 +35,7 @@ def expand_choice(context: Context, step: Step, select_step: Callable[[Step], St
         return None
     is_same_format = (held.kind == "tensor", held.layout) == (given.kind == "tensor", given.layout)
     fits = held.fits_kernels and held.encoding != "rescaled" and choice.count <= MAX_PICKS
-    if not (is_same_format and fits and _is_like(step.spec, given)):
+    if not (is_same_format and fits and step.spec.is_like(given)):
         return None
     last = step.source
     for entry in _list_entries(step.entry, choice, given):
@@ -43,7 +43,7 @@ def expand_choice(context: Context, step: Step, select_step: Callable[[Step], St
             child = infer_each_sample(context, entry, last)
         except PipelineError:
             return None
-        if not _is_like(child.spec, given) or child.spec.encoding == "rescaled":
+        if not child.spec.is_like(given) or child.spec.encoding == "rescaled":
             return None
         last = select_step(child)
     return (
@@ -59,12 +59,6 @@ def _list_entries(entry: Entry, choice: d.Choice, given: SampleSpec) -> Iterator
         for place, (transform, options, _) in enumerate(children):
             if options.input not in (None, given.kind):
                 transform = Converting(transform, options.input)
-            options = replace(options, input=given.kind, per_sample=True)
+            options = replace(options, input=given.kind, unit="sample")
             path = *entry.path, turn, number, place
             yield replace(entry, transform=transform, options=options, picks=picks, path=path)
-
-
-def _is_like(one: SampleSpec, other: SampleSpec) -> bool:
-    names = "kind", "layout", "dtype", "device", "pil_mode", "tensor_class", "channels"
-    is_like = all(getattr(one, name) == getattr(other, name) for name in names)
-    return is_like and len(one.shape) == len(other.shape)

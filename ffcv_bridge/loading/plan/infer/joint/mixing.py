@@ -11,7 +11,7 @@ from ffcv_bridge.adapters.calling.conversion import Conversion
 from ffcv_bridge.adapters.calling.mixing import Mixing
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.compiler.ir.roles import Role
-from ffcv_bridge.compiler.ir.spec import UNKNOWN, OutputFormat, SampleSpec
+from ffcv_bridge.compiler.ir.spec import OutputFormat, PythonObject, SampleSpec, Tensor
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.graph import Row, Step, make_step
 from ffcv_bridge.loading.plan.infer.conversions import arrange, to_output_format
@@ -39,7 +39,7 @@ def infer_mixer(context: Context, fields: list[JointField]) -> None:
         )
     images = to_output_format(context, fields[0].step)
     labels = fields[1].step
-    images = arrange(context, images, OutputFormat("tensor", "chw", images.spec.device))
+    images = arrange(context, images, OutputFormat(Tensor(images.spec.device), "chw"))
     labels = labels if labels.spec.kind is None else to_output_format(context, labels)
     before = images.spec
 
@@ -51,13 +51,13 @@ def infer_mixer(context: Context, fields: list[JointField]) -> None:
     results = context.prober.run(probe, equalize_sizes(images.probe), labels.probe, full_batch=True)
     task = make_task(isolate(entry.transform))
     reason = "it mixes the samples of a batch"
-    spec = replace(UNKNOWN, device=before.device)
+    spec = SampleSpec(PythonObject(before.device))
     rows = tuple(
         Row(field.entry, f"a batch: {step.spec}", reason, before.device)
         for field, step in zip(fields, (images, labels), strict=True)
     )
     both = Step(entry, (images, labels), task, spec, rows, lambda: results)
-    output = OutputFormat("tensor", device=results[1].device, is_foreign=True, is_guessed=True)
+    output = OutputFormat(Tensor(results[1].device), is_foreign=True, is_guessed=True)
     specs = (
         before.observe_result(before, results[0][0]),
         SampleSpec.observe(results[1][0], None, output),

@@ -49,7 +49,7 @@ def _choose_split(context: Context, fields: list[JointField]) -> list[JointField
     roles = {field.role for field in fields}
     may_compile = context.compile and all(field.entry.options.compile for field in fields)
     transform, options = unwrap(leader.transform.joint.transform, Options(compile=may_compile))
-    options = replace(options, per_sample=True)
+    options = replace(options, unit="sample")
     parts = list_parts(transform, fields, options)
     whole = [Part(transform, options)]
     if len(parts) == 1 or ("labels" in roles and not roles & POINTS):

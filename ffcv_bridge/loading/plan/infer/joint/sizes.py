@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ffcv_bridge.compiler.ir.roles import PIXELS, POINTS
-from ffcv_bridge.compiler.ir.spec import OutputFormat, SampleSpec
+from ffcv_bridge.compiler.ir.spec import Array, SampleSpec
 from ffcv_bridge.loading.plan.actions import ReadImages
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.graph import Step, make_step
@@ -74,7 +74,7 @@ def _keep_size(field: JointField) -> None:
 
 
 def _measure(image: Step) -> Step:
-    spec = SampleSpec("numpy", None, (2,), np.dtype(np.int64), OutputFormat())
+    spec = SampleSpec(Array(), None, (2,), np.dtype(np.int64))
     action = image.action
     make_probe = partial(measure, image.probe, image.spec.layout)
     if isinstance(action, ReadImages) and not action.reading:
@@ -89,5 +89,5 @@ def _describe_mask(before: SampleSpec, mask: Any, size: tuple[int, ...]) -> Samp
     output = before.output
     if output.is_guessed and len(before.shape) == 3 and (shape[:2] == size) != (shape[1:] == size):
         layout = "hwc" if shape[:2] == size else "chw"
-        output = replace(output, layout=layout)
+        output = output if output.layout == layout else replace(output, axes=layout)
     return replace(SampleSpec.observe(mask, None, output), layout=layout, is_batch=before.is_batch)

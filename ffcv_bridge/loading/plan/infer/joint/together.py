@@ -8,7 +8,7 @@ from ffcv_bridge.adapters.calling.joint import Binding, JointCall, TargetCall, m
 from ffcv_bridge.adapters.registry import find_adapter, find_joint_adapter
 from ffcv_bridge.compiler.ir.descriptions import Declined
 from ffcv_bridge.compiler.ir.roles import FILES, LISTS, Role
-from ffcv_bridge.compiler.ir.spec import CPU, OutputFormat, SampleSpec
+from ffcv_bridge.compiler.ir.spec import CPU, OutputFormat, PythonObject, SampleSpec, Tensor
 from ffcv_bridge.loading.plan.actions import CallEach, Candidate
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Entry
@@ -21,7 +21,7 @@ from ffcv_bridge.loading.plan.probing import SAMPLES
 from ffcv_bridge.loading.runtime.tasks.joint import Pluck, Zip
 from ffcv_bridge.utils.errors import PipelineError, describe_exception
 
-_RAGGED = OutputFormat("tensor", is_foreign=True, is_guessed=True, collation="ragged")
+_RAGGED = OutputFormat(Tensor(), is_foreign=True, is_guessed=True, collation="ragged")
 
 
 @dataclass
@@ -117,7 +117,9 @@ def _convert_target(spec: SampleSpec) -> Candidate:
     """A target keeps its type, except that images which we hold as arrays become PIL images."""
     if spec.kind is None or spec.is_kept_object:
         return Candidate(Conversion(), spec)
-    is_ours = not (spec.is_foreign or spec.output.is_guessed or spec.output.kind == "tensor")
+    is_ours = not (
+        spec.maker == "transform" or spec.output.is_guessed or spec.output.kind == "tensor"
+    )
     candidate = convert_spec(spec, "pil" if is_ours and spec.fits_pil else spec.kind, False, True)
     assert candidate is not None
     return candidate
@@ -128,7 +130,9 @@ def _bind(context: Context, field: JointField, candidate: Candidate) -> Binding:
     role = field.role
     if role in LISTS:
         return Binding(name, role, Conversion(), empty=make_empty(role, field.step.probe))
-    is_flat = role == "mask" and field.step.spec.output.is_flat and candidate.spec.channels == 1
+    is_flat = (
+        role == "mask" and field.step.spec.output.axes == "hw" and candidate.spec.channels == 1
+    )
     conversion = replace(candidate.conversion, flattens=is_flat)
     given = candidate.spec
     was_scaled = field.step.spec.encoding == "rescaled" or conversion.rescale == "to_unit"
@@ -143,7 +147,8 @@ def _holds_instances(field: JointField, fields: list[JointField]) -> bool:
     """Whether the field holds arrays that have as many channels as their sample has boxes."""
     spec = field.step.spec
     boxes = next((other.step.probe for other in fields if other.role == "boxes"), None)
-    if field.role != "mask" or boxes is None or spec.output.is_flat or not spec.output.is_guessed:
+    may_be_stack = spec.output.is_guessed and spec.output.axes != "hw"
+    if field.role != "mask" or boxes is None or not may_be_stack:
         return False
     channels = [mask.shape[0 if spec.layout == "chw" else 2] for mask in field.step.probe]
     try:
@@ -155,18 +160,18 @@ def _holds_instances(field: JointField, fields: list[JointField]) -> bool:
 def _describe_tuple(fields: list[JointField]) -> SampleSpec:
     devices = [field.step.spec.device for field in fields]
     device = next((place for place in devices if place != CPU), CPU)
-    return SampleSpec(None, None, (), None, OutputFormat(), device)
+    return SampleSpec(PythonObject(device))
 
 
 def _observe(field: JointField, candidate: Candidate, result: object) -> SampleSpec:
     if field.role in LISTS:
-        return replace(SampleSpec.observe(result, None, _RAGGED), layout=None, is_foreign=True)
+        return replace(SampleSpec.observe(result, None, _RAGGED), layout=None, maker="transform")
     if field.role == "target":
         return observe_value(result)
     before = field.step.spec
     after = before.observe_result(candidate.spec, result)
-    keeps_axes = before.output.is_flat or candidate.spec.kind == "tensor"
+    keeps_axes = before.output.axes == "hw" or candidate.spec.kind == "tensor"
     if field.role == "mask" and after.kind == "tensor" and keeps_axes:
-        output = replace(before.output, kind="tensor", is_foreign=True)
+        output = replace(before.output.as_tensor(), is_foreign=True)
         return replace(after, layout="chw", output=output)
     return after
