@@ -14,6 +14,7 @@ from support.loading import MEAN, STD
 from ffcv_bridge import Joint, Views
 from ffcv_bridge.cli.diagnostics.planning import format_passes, open_context
 from ffcv_bridge.loading.plan.actions import Compiled
+from ffcv_bridge.loading.plan.explain import list_rows
 from ffcv_bridge.loading.plan.fuse import fuse
 from ffcv_bridge.loading.plan.graph import Graph
 from ffcv_bridge.loading.plan.infer.traversal import infer
@@ -34,13 +35,17 @@ PIPELINES = {
     "ffcv": [F.RandomHorizontalFlip(), F.Cutout(2), *TO_TORCH],
     "views": [Views(T.RandomCrop(8), [], [ImageOps.flip, A.HorizontalFlip()])],
 }
+JOINTS = {
+    "traced joint": [A.HorizontalFlip(), A.ThinPlateSpline(), A.Morphological()],
+    "compiled joint": [A.HorizontalFlip(), A.RandomCrop(8, 8)],
+}
 
 
-@pytest.fixture(params=[*PIPELINES, "joint"])
+@pytest.fixture(params=[*PIPELINES, *JOINTS])
 def planning(data, request):
     path, pipelines = data.small.path, {"image": PIPELINES.get(request.param)}
-    if request.param == "joint":
-        joint = Joint(A.Compose([A.HorizontalFlip(), A.ThinPlateSpline(), A.Morphological()]))
+    if request.param in JOINTS:
+        joint = Joint(A.Compose(JOINTS[request.param]))
         pipelines = {"image": [joint.image], "twin": PipelineSpec("image", None, [joint.image])}
     with open_context(path, pipelines) as opened:
         yield opened
@@ -71,16 +76,17 @@ def test_only_select_compiles_and_only_synchronize_makes_stages(planning):
     assert all(isinstance(step.action, Task) for step in graphs["synchronize"].steps)
 
 
-@pytest.mark.parametrize("name", PIPELINES)
-def test_infer_does_not_depend_on_what_will_be_compiled(data, name):
-    with open_context(data.small.path, {"image": PIPELINES[name]}) as (specs, context):
-        graphs = [run_passes(specs, replace(context, compile=each)) for each in (True, False)]
+def test_infer_does_not_depend_on_what_will_be_compiled(planning):
+    specs, context = planning
+
+    graphs = [run_passes(specs, replace(context, compile=compile)) for compile in (True, False)]
 
     assert repr(graphs[0]["infer"]) == repr(graphs[1]["infer"])
-    assert repr(graphs[0]["select"]) != repr(graphs[1]["select"])
+    reasons = [[row.reason for row in list_rows(graph["select"])] for graph in graphs]
+    assert reasons[0] != reasons[1]
 
 
-def test_consecutive_calls_of_a_joint_make_one_trip_to_the_workers(data):
+def test_consecutive_calls_of_a_joint_make_one_worker_call(data):
     joint = Joint(A.Compose([A.ThinPlateSpline(), A.Morphological()]))
     pipelines = {"image": [joint.image], "twin": PipelineSpec("image", None, [joint.image])}
 

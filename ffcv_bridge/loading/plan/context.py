@@ -24,25 +24,21 @@ class Context:
     # None inside a stock FFCV loader, where we run no workers and seed no generators.
     storage: Storage | None = None
     code: dict[Hashable, Any] = field(default_factory=dict)  # Functions that operations generated.
-    differences: dict[Hashable, str | None] = field(
-        default_factory=dict
-    )  # The parity check's results.
+    differences: dict[Hashable, str | None] = field(default_factory=dict)  # Of the parity check.
     repeated: set[int] = field(default_factory=set)  # Salts of steps whose draws were checked.
     # For each chain that has been tried in a worker, the rounds that later epochs repeat.
     compared: dict[tuple[str, ...], set[int]] = field(default_factory=dict)
-    # Of the last plan.
-    baselines: dict[PickledChain, "WorkerBaseline"] = field(default_factory=dict)
-    movements: dict[tuple[int, str], Any] = field(default_factory=dict)  # Of `follow_mark`.
-    whole_joints: set[Hashable] = field(
-        default_factory=set
-    )  # Keys of Joints that are called whole.
-    warned: set[tuple[str, str]] = field(default_factory=set)
+    baselines: dict[PickledChain, "WorkerBaseline"] = field(
+        default_factory=dict
+    )  # The last plan's.
+    warned: set[Hashable] = field(default_factory=set)
 
     @property
     def resources(self) -> Resources:
         return self.prober.resources
 
     def warn_once(self, entry: Entry, text: str) -> None:
-        if (entry.site, text) not in self.warned:
-            self.warned.add((entry.site, text))
+        # A Joint's composition and its parts are all probed, and have one position.
+        if (key := (entry.field, entry.view, entry.position, text)) not in self.warned:
+            self.warned.add(key)
             warnings.warn(f"{entry.site}: {text}.", stacklevel=1)

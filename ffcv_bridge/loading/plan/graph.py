@@ -133,6 +133,10 @@ class Graph:
             new[step] = rule(step, tuple(new[source] for source in step.inputs))
         return Graph(map_leaves(new.__getitem__, self.outputs))
 
+    def substitute(self, replacements: Mapping[Step, Step]) -> "Graph":
+        """Replace these steps. The replacements keep their own inputs."""
+        return self.rewrite(lambda step, inputs: replacements.get(step) or step.with_inputs(inputs))
+
     def __repr__(self) -> str:
         names = {step: f"%{number}" for number, step in enumerate(self.steps)}
         lines = [_format_step(step, names) for step in self.steps]

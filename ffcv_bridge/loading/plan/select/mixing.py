@@ -34,7 +34,7 @@ def select_mixer(context: Context, step: Step) -> Step:
 def _compile(context: Context, step: Step) -> MixInPlace:
     entry = step.entry
     spec = step.source.spec
-    if not entry.options.compile:
+    if not (context.compile and entry.options.compile):
         raise Declined("compile=False")
     is_image = spec.kind == "tensor" and len(spec.shape) == 3
     if not (is_image and spec.device == CPU and to_torch_dtype(spec.dtype) in list_elements()):

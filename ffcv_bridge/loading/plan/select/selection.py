@@ -41,8 +41,10 @@ _FUSED = (d.Crop, d.Flip, d.LookUpTable, d.Paint, d.RandomWindow, d.Resize, d.Wa
 def select(graph: Graph, context: Context, joins_programs: bool = True) -> Graph:
     """Run the pass. With `joins_programs=False`, each step gets its own program, for timing."""
     selector = _Selector(context, joins_programs)
-    if context.compile and not context.differences:
-        _request_kernels(graph)
+    if context.compile:
+        graph = _split_joints(graph)
+        if not context.differences:
+            _request_kernels(graph)
 
     def rule(step: Step, inputs: tuple[Step, ...]) -> Step:
         selected = selector.select(step.with_inputs(inputs))
@@ -51,6 +53,36 @@ def select(graph: Graph, context: Context, joins_programs: bool = True) -> Graph
         return selected
 
     return graph.rewrite(rule)
+
+
+def _split_joints(graph: Graph) -> Graph:
+    """Replace a `Joint`'s call with its parts, if kernels can do those that take several fields.
+
+    Otherwise one call is faster, as tracing still compiles much of it.
+    """
+    # A replacement changes only later steps, so the earlier calls are still in the graph.
+    for step in reversed(graph.steps):
+        if isinstance(step.action, CallEach) and step.action.split and _have_kernels(step):
+            plucks = filter(None, graph.users[step])
+            split = step.action.split
+            graph = graph.substitute(
+                {pluck: split[pluck.get_action(Pluck).number] for pluck in plucks}
+            )
+    return graph
+
+
+def _have_kernels(whole: Step) -> bool:
+    earlier = set(Graph(whole.inputs).steps)
+    parts = [step for step in Graph(whole.get_action(CallEach).split).steps if step not in earlier]
+    fields = [
+        field for part in parts if isinstance(part.action, CallEach) for field in part.action.fields
+    ]
+    try:
+        return whole.entry.options.compile and all(
+            _describe(field).is_pointwise or field.source.spec.fits_kernels for field in fields
+        )
+    except d.Declined:
+        return False
 
 
 def _request_kernels(graph: Graph) -> None:
@@ -97,12 +129,15 @@ class _Selector:
                     return step.source
         return step
 
+    def _may_compile(self, step: Step) -> bool:
+        return self._context.compile and step.entry.options.compile
+
     def _select_transform(self, step: Step) -> Step:
         entry = step.entry
         before = step.source.spec
         given = get_candidate(step).spec
         action = step.get_action(CallEach)
-        may_compile = self._context.compile and entry.options.compile
+        may_compile = self._may_compile(step)
         is_separable = (
             may_compile and action.was_probed and entry.options.declared == DeclaredResult()
         )
@@ -146,9 +181,9 @@ class _Selector:
         action = step.get_action(CallEach)
         sources = step.source.inputs
         fields = action.fields
+        if not self._may_compile(step):
+            return step.with_reason("compile=False")
         try:
-            if not step.entry.options.compile:
-                raise d.Declined("compile=False")
             if isinstance(action.call.transform, TargetCall):
                 raise d.Declined("it takes a whole target")
             if any(field.spec.output.is_ragged for field in fields):
@@ -156,8 +191,7 @@ class _Selector:
             alone = [field.with_inputs((own,)) for field, own in zip(fields, sources, strict=True)]
             self._fields[step] = self._add_fallback(step, list(map(self._select_field, alone)))
         except d.Declined as declined:
-            step = step.with_reason(str(declined))
-            return trace(self._context, step, True) if step.entry.options.compile else step
+            return trace(self._context, step.with_reason(str(declined)), True)
         return step
 
     def _add_fallback(self, step: Step, fields: list[Step]) -> list[Step]:

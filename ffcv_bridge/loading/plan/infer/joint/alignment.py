@@ -1,6 +1,7 @@
 """Refuses steps outside a `Joint` that would move one of its fields away from the others."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 from itertools import compress, product, repeat
 
 from ffcv_bridge.adapters.calling.describing import describe
@@ -37,9 +38,9 @@ class Alignment:
     def __init__(
         self, context: Context, graph: Graph, inferred: Mapping[Step, Step], members: Sequence[Step]
     ) -> None:
-        self._context = context
         self._graph = graph
         self._inferred = inferred
+        self._follow_mark = cache(partial(follow_mark, context))
         self._roles = {member: self._find_role(member) for member in members}
         self._partners = [
             member for member, role in self._roles.items() if role in ("mask", *POINTS)
@@ -119,10 +120,7 @@ class Alignment:
         is_random = geometry and d.draws(self._read(step) or ())
         if is_random and any(isinstance(effect, _DISPLACING) for effect in geometry or ()):
             return _RANDOM
-        key = step.entry.salt, str(geometry)
-        if key not in self._context.movements:
-            self._context.movements[key] = follow_mark(self._context, self._inferred[step])
-        return self._context.movements[key]
+        return self._follow_mark(self._inferred[step])
 
     def _leaves_partner_behind(self, member: Step) -> bool:
         """Whether another Joint may move this image without one of our masks or boxes."""

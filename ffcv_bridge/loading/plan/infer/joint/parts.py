@@ -1,20 +1,22 @@
-"""Infers a `Joint` part by part, and sends each part only the fields that it may change."""
+"""Infers a `Joint`, both whole and part by part. A part gets only the fields that it may change."""
 
 import contextlib
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
 from ffcv_bridge.adapters.base import name_transform
-from ffcv_bridge.compiler.ir.roles import LISTS, POINTS
+from ffcv_bridge.adapters.compositions import list_changed
+from ffcv_bridge.compiler.ir.roles import EVERYTHING, LISTS, POINTS, Role
+from ffcv_bridge.loading.plan.actions import CallEach
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Entry, Options
 from ffcv_bridge.loading.plan.graph import Step
 from ffcv_bridge.loading.plan.infer.foreign import infer_foreign
 from ffcv_bridge.loading.plan.infer.joint.mixing import infer_mixer, is_mixer
 from ffcv_bridge.loading.plan.infer.joint.sizes import match_sizes
-from ffcv_bridge.loading.plan.infer.joint.splitting import Part, have_kernels, list_parts
 from ffcv_bridge.loading.plan.infer.joint.together import JointField, infer_together
-from ffcv_bridge.loading.plan.parse.pipelines import unwrap
+from ffcv_bridge.loading.plan.parse.pipelines import take_apart, unwrap
 from ffcv_bridge.utils.errors import PipelineError
 
 # After these, a torchvision v2 composition that is called whole transforms only the first field
@@ -23,63 +25,72 @@ _UNMARK_ALL = {"ToPureTensor"}
 _UNMARK_IMAGES = {"PILToTensor", "ToTensor"}
 
 
+class _Part(NamedTuple):
+    transform: object
+    options: Options
+    roles: frozenset[Role] = EVERYTHING  # Of the fields that it gets.
+
+
 def infer_joint(context: Context, sources: dict[Entry, Step]) -> dict[Entry, Step]:
     """Map each member's entry to the step for its result. `sources` has the steps for inputs."""
     entries = sorted(sources, key=lambda entry: entry.transform.role != "image")
     fields = [JointField(entry, entry.transform.role, sources[entry]) for entry in entries]
     _check_roles(fields)
     match_sizes(context, fields)
-    results = _choose_split(context, fields)
-    return {entry: field.step for entry, field in zip(entries, results, strict=True)}
+    return dict(zip(entries, _infer_transform(context, fields), strict=True))
 
 
-def _list_types(fields: list[JointField]) -> list[tuple[object, ...]]:
-    specs = [field.step.spec.as_output() for field in fields]
-    return [(spec.kind, spec.dtype, spec.layout, len(spec.shape)) for spec in specs]
+def _infer_transform(context: Context, fields: list[JointField]) -> list[Step]:
+    """Return the step for each field's result.
 
-
-def _choose_split(context: Context, fields: list[JointField]) -> list[JointField]:
-    """Split a composition or call it whole, such that `compile` changes no result's type.
-
-    When split, each part gets the input type that it needs. When whole, there is no conversion
-    between children, but the first may get another input type. Unless kernels can do
-    the parts, the composition is called whole wherever that gives the same types.
+    The parts of a composition each get the input type that they need, as in any other list. Where
+    one call of the whole composition gives the same types, that call is returned. It then holds the
+    parts' steps, which select may put in its place.
     """
-    leader = fields[0].entry
     roles = {field.role for field in fields}
-    may_compile = context.compile and all(field.entry.options.compile for field in fields)
-    transform, options = unwrap(leader.transform.joint.transform, Options(compile=may_compile))
+    may_compile = all(field.entry.options.compile for field in fields)
+    transform, options = unwrap(
+        fields[0].entry.transform.joint.transform, Options(compile=may_compile)
+    )
     options = replace(options, unit="sample")
-    parts = list_parts(transform, fields, options)
-    whole = [Part(transform, options)]
-    if len(parts) == 1 or ("labels" in roles and not roles & POINTS):
-        return _infer_parts(context, fields, parts)
-    names = [name_transform(part.transform) for part in parts]
-    key = leader.salt, options.compile, *names
-    if key in context.whole_joints:
+    whole = [_Part(transform, options)]
+    if roles & POINTS or "target" in roles:  # Their library moves them, and so needs all steps.
         return _infer_parts(context, fields, whole)
-    split = None
+    parts = [
+        _Part(child, own, list_changed(child)) for child, own, _ in take_apart(transform, options)
+    ]
+    if len(parts) == 1 or "labels" in roles:
+        return _infer_parts(context, fields, parts)
     try:
         split = _infer_parts(context, fields, parts)
-    except PipelineError as error:
-        failure = error
-    has_several_images = sum(field.role == "image" for field in fields) > 1
-    unmarking = _UNMARK_ALL | (_UNMARK_IMAGES if has_several_images else set())
-    loses_marks = not unmarking.isdisjoint(names[:-1])
-    if split and (loses_marks or (options.compile and have_kernels(parts, fields))):
-        return split
-    with contextlib.suppress(PipelineError):
-        together = _infer_parts(context, fields, whole)
-        if split is None or _list_types(split) == _list_types(together):
-            context.whole_joints.add(key)
-            return together
-    if split is None:
-        raise failure
+    except PipelineError:
+        with contextlib.suppress(PipelineError):
+            return _infer_parts(context, fields, whole)
+        raise
+    if len(fields) > 1 and not _loses_marks(parts, fields):
+        with contextlib.suppress(PipelineError):
+            together = _infer_parts(context, fields, whole)
+            if all(map(_are_interchangeable, together, split)):
+                call = together[0].source
+                call = replace(call, action=replace(call.get_action(CallEach), split=tuple(split)))
+                return [step.with_inputs((call,)) for step in together]
     return split
 
 
-def _infer_parts(context: Context, fields: list[JointField], parts: list[Part]) -> list[JointField]:
-    """Infer each part in turn, and return updated copies of the fields."""
+def _loses_marks(parts: list[_Part], fields: list[JointField]) -> bool:
+    has_several_images = sum(field.role == "image" for field in fields) > 1
+    unmarking = _UNMARK_ALL | (_UNMARK_IMAGES if has_several_images else set())
+    return any(name_transform(part.transform) in unmarking for part in parts[:-1])
+
+
+def _are_interchangeable(one: Step, other: Step) -> bool:
+    """Whether the steps that were inferred after one can follow the other."""
+    formats = {(step.spec.output, step.spec.encoding) for step in (one, other)}
+    return len(formats) == 1 and one.spec.is_like(other.spec)
+
+
+def _infer_parts(context: Context, fields: list[JointField], parts: list[_Part]) -> list[Step]:
+    """Infer each part in turn, and return each field's last step."""
     fields = [replace(field) for field in fields]
     salt = fields[0].entry.salt
     roles = {field.role for field in fields}
@@ -98,7 +109,7 @@ def _infer_parts(context: Context, fields: list[JointField], parts: list[Part]) 
             infer_together(context, involved)
         else:
             first.step = infer_foreign(context, first.entry, first.step)
-    return fields
+    return [field.step for field in fields]
 
 
 def _check_roles(fields: list[JointField]) -> None:
