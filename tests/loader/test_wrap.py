@@ -62,7 +62,7 @@ def test_wrapped_transforms_work_in_the_stock_loader(data):
         "timm": [wrap(create_transform(24))],
     }
     pipelines = {
-        name: ffcv.pipeline.PipelineSpec("image", None, each) for name, each in steps.items()
+        name: ffcv.pipeline.PipelineSpec("image", None, listed) for name, listed in steps.items()
     }
     loader = ffcv.Loader(data.copies.path, 40, 1, pipelines=pipelines, drop_last=False)
     original = data.copies.images[0]
@@ -74,7 +74,7 @@ def test_wrapped_transforms_work_in_the_stock_loader(data):
             assert_same(image, to_nchw(turned * count))
             assert_same(kornia, to_nchw([original[::-1]] * count))
             assert_same(between, kornia)
-            assert 0 < sum(each[0].equal(each[1]) for each in after) < count
+            assert 0 < sum(batch[0].equal(batch[1]) for batch in after) < count
             assert_same(
                 timm.numpy(), np.stack(apply_to_pil(create_transform(24), [original] * count))
             )

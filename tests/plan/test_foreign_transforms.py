@@ -185,7 +185,7 @@ def test_images_arrive_at_their_stored_size(data):
 
     sizes = first_batch(data.mixed, [measure], 16)
 
-    assert sizes.tolist() == [[*each.shape[1::-1], each.sum()] for each in data.mixed.images]
+    assert sizes.tolist() == [[*image.shape[1::-1], image.sum()] for image in data.mixed.images]
 
 
 def test_sizes_may_vary_between_python_and_compiled_steps(data):
@@ -204,7 +204,9 @@ def test_a_callable_that_returns_a_list_yields_a_tuple_of_batches(data):
     large, small = first_batch(data.small, [two_crops])
 
     assert_same(large, to_nchw(data.small.images[:8]) / 255)
-    assert_same(small, np.stack(apply_to_pil(lambda it: it.resize((5, 7)), data.small.images[:8])))
+    assert_same(
+        small, np.stack(apply_to_pil(lambda image: image.resize((5, 7)), data.small.images[:8]))
+    )
 
 
 def test_an_unknown_module_gets_the_whole_batch_after_to_torch_image(data):

@@ -188,7 +188,7 @@ class CropRight(v2.Transform):
 @pytest.mark.parametrize("padded_count", [None, 4])
 @pytest.mark.parametrize("library", CROPS)
 def test_an_instance_mask_is_dropped_with_its_box(tmp_path, library, padded_count):
-    records = [(it.image, *list_instances(it, padded_count)) for it in SCENES]
+    records = [(scene.image, *list_instances(scene, padded_count)) for scene in SCENES]
     write(records, tmp_path / "a.beton", fields=["image", "masks", "boxes"])
     joint = Joint(CROPS[library]())
     pipelines = {"image": [joint.image], "masks": [joint.mask, AS_LIST], "boxes": [joint.boxes]}
@@ -203,7 +203,9 @@ def test_an_instance_mask_is_dropped_with_its_box(tmp_path, library, padded_coun
 
 def write_pairs(folder, name, make_target):
     write(
-        [(it.image, make_target(it)) for it in SCENES], folder / "a.beton", fields=["image", name]
+        [(scene.image, make_target(scene)) for scene in SCENES],
+        folder / "a.beton",
+        fields=["image", name],
     )
     return str(folder / "a.beton")
 
@@ -246,7 +248,9 @@ def test_v2_gets_a_stored_mask_as_a_mask(tmp_path, route, name, make_mask, first
 
 
 def test_v2_gets_the_mask_of_a_dict_as_a_mask(tmp_path):
-    records = [{"image": it.image, "mask": Image.fromarray(it.mask), "id": 3} for it in SCENES]
+    records = [
+        {"image": scene.image, "mask": Image.fromarray(scene.mask), "id": 3} for scene in SCENES
+    ]
     write(records, tmp_path / "a.beton")
 
     sample = Dataset(tmp_path / "a.beton", transforms=v2.Compose(ENLARGE))[2]
@@ -259,11 +263,15 @@ def test_v2_gets_the_mask_of_a_dict_as_a_mask(tmp_path):
 @pytest.mark.parametrize(
     ("name", "make_target", "message"),
     [
-        ("target", lambda it: [{"bbox": box, "category_id": 1} for box in it.boxes], "the numbers"),
-        ("boxes", lambda it: it.boxes, "not the numbers in 'boxes'"),
+        (
+            "target",
+            lambda scene: [{"bbox": box, "category_id": 1} for box in scene.boxes],
+            "the numbers",
+        ),
+        ("boxes", lambda scene: scene.boxes, "not the numbers in 'boxes'"),
         ("target", lambda it: np.array([4, 6, 24, 30]), "BoundingBoxes"),
         ("target", lambda it: {"x": 3, "y": 4}, "BoundingBoxes"),
-        ("gt", lambda it: Image.fromarray(it.mask), "'gt' for a photo, but it may be a mask"),
+        ("gt", lambda scene: Image.fromarray(scene.mask), "'gt' for a photo, but it may be a mask"),
     ],
 )
 def test_v2_is_refused_what_it_would_spoil(tmp_path, route, name, make_target, message):
@@ -279,9 +287,9 @@ def test_v2_takes_labels_and_boxes_that_a_first_child_marks(tmp_path, route):
 
     flip = v2.RandomHorizontalFlip(1)
 
-    labels = route(write_pairs(tmp_path, "label", lambda it: len(it.boxes)), "label", flip)
-    path = write_pairs(tmp_path, "boxes", lambda it: it.boxes)
+    labels = route(write_pairs(tmp_path, "label", lambda scene: len(scene.boxes)), "label", flip)
+    path = write_pairs(tmp_path, "boxes", lambda scene: scene.boxes)
     targets = route(path, "boxes", v2.Compose([mark, flip]))
 
-    assert list(map(int, labels)) == [len(it.boxes) for it in SCENES]
+    assert list(map(int, labels)) == [len(scene.boxes) for scene in SCENES]
     assert targets[1]["boxes"].tolist() == [[91 - 24, 6, 91 - 4, 30]]

@@ -41,10 +41,12 @@ FIXED = {
 
 
 def crop_to_56(image, target):
-    def crop(each):
-        return v2.functional.crop(each, 0, 28, 56, 56)
+    def crop(value):
+        return v2.functional.crop(value, 0, 28, 56, 56)
 
-    return crop(image), {key: it if key == "labels" else crop(it) for key, it in target.items()}
+    return crop(image), {
+        key: value if key == "labels" else crop(value) for key, value in target.items()
+    }
 
 
 def load(data, transform, prefix="", after=(), **arguments):
@@ -110,7 +112,7 @@ def test_conversions_before_steps_that_only_tidy_up_boxes_are_compiled(data):
     ((expected, expected_boxes, _),) = load(data, transform, compile=False)
     assert list_runs(loader) == ["compiled", "python", *["compiled"] * 3]
     assert_same(images, expected)
-    assert [each.tolist() for each in boxes] == [each.tolist() for each in expected_boxes]
+    assert [rows.tolist() for rows in boxes] == [rows.tolist() for rows in expected_boxes]
 
 
 @pytest.mark.parametrize("library", ["albumentations", pytest.param("v2", marks=KEYPOINTS_IN_V2)])
@@ -122,7 +124,7 @@ def test_masks_boxes_and_keypoints_go_together(data, library):
         data.scenes, pipelines | {"mask": [Decode(), joint.mask]}
     )
 
-    assert_same(np.asarray(masks), np.stack([each.mask[:56, 55::-1] for each in SCENES]))
+    assert_same(np.asarray(masks), np.stack([scene.mask[:56, 55::-1] for scene in SCENES]))
     assert_same(images[..., 0], np.asarray(masks))
     torch.testing.assert_close(boxes[2], torch.tensor([[32.0, 6, 52, 30], [2, 32, 26, 56]]))
     assert labels[2].tolist() == [BIG_LABEL, BIG_LABEL + 1]
@@ -153,15 +155,15 @@ def test_one_json_field_can_feed_several_members(data):
     pipelines = {
         "image": [joint.image],
         "labels": PipelineSpec(
-            "target", None, [lambda it: list(map(len, it["names"])), joint.labels]
+            "target", None, [lambda target: list(map(len, target["names"])), joint.labels]
         ),
-        "boxes": PipelineSpec("target", None, [lambda it: it["boxes"], joint.boxes]),
+        "boxes": PipelineSpec("target", None, [lambda target: target["boxes"], joint.boxes]),
     }
 
     ((_, boxes, labels),) = load_only(data.scenes, pipelines)
 
-    assert [each.tolist() for each in labels[:3]] == [[], [3], [3, 3]]
-    assert [len(each) for each in boxes[:3]] == [0, 1, 2]
+    assert [rows.tolist() for rows in labels[:3]] == [[], [3], [3, 3]]
+    assert [len(rows) for rows in boxes[:3]] == [0, 1, 2]
 
 
 @pytest.mark.parametrize("indices", [range(12), [1, 4, 7, 10], [0, 3, 6, 9]])
@@ -171,8 +173,8 @@ def test_boxes_stay_a_list_through_later_steps(data, indices):
     ((_, boxes, _),) = load(data, FIXED["albumentations"](), after=after, indices=indices)
 
     assert type(boxes) is list
-    assert [each.shape for each in boxes] == [(index % 3, 4) for index in indices]
-    assert {(each.dtype, each.device.type) for each in boxes} == {(torch.float64, "meta")}
+    assert [rows.shape for rows in boxes] == [(index % 3, 4) for index in indices]
+    assert {(rows.dtype, rows.device.type) for rows in boxes} == {(torch.float64, "meta")}
 
 
 def test_a_function_on_the_whole_list_can_pad_it(data):

@@ -31,11 +31,11 @@ def test_each_sample_has_one_draw_for_all_its_fields(data):
     (batch,) = load(data, transform, fields, indices=[2] * 12)
 
     images, masks, boxes, labels, keypoints, deep_masks, twins = batch
-    assert len({each.tobytes() for each in images}) > 8
+    assert len({image.tobytes() for image in images}) > 8
     assert_same(images[..., 0], masks.numpy())
     assert_same(deep_masks.numpy(), masks.numpy().astype(np.uint16) * 257)
     assert_same(twins, images)
-    assert [each.tolist() for each in labels] == [SCENES[2].labels] * 12
+    assert [rows.tolist() for rows in labels] == [SCENES[2].labels] * 12
     for mask, own_boxes, points in zip(masks, boxes, keypoints, strict=True):
         torch.testing.assert_close((own_boxes[:, :2] + own_boxes[:, 2:]) / 2, points[:, :2])
         assert points[:, 2].tolist() == [2, 2, 2]
@@ -44,7 +44,7 @@ def test_each_sample_has_one_draw_for_all_its_fields(data):
         assert {int(mask[y, x]) == CLASSES[n + 1] for n, x, y in inside} == {True}
 
     smaller = load(data, transform, fields, indices=[2] * 12, batch_size=5, num_workers=2)
-    assert_same(np.concatenate([each[0] for each in smaller]), images)
+    assert_same(np.concatenate([batch[0] for batch in smaller]), images)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_what_cannot_move_boxes_is_refused(data, transform, message):
 
 def test_ids_that_float32_would_change_are_refused(data):
     joint = Joint(K.AugmentationSequential(K.CenterCrop(56)))
-    mask = [Decode(), lambda it: np.asarray(it, np.int64) + (1 << 24), joint.mask]
+    mask = [Decode(), lambda mask: np.asarray(mask, np.int64) + (1 << 24), joint.mask]
 
     with pytest.raises(PipelineError, match="Renumber them"):
         next(iter(load_only(data.scenes, {"image": [joint.image], "mask": mask})))

@@ -167,11 +167,11 @@ def test_albumentations_gives_what_it_would_in_a_dataset(data, compile):
 
     ((images, masks),) = loader = load(data, A.Compose(steps), compile=compile)
 
-    expected = [A.Compose(steps)(image=each.image, mask=each.mask) for each in SCENES]
-    assert_same(masks, torch.stack([each["mask"] for each in expected]))
+    expected = [A.Compose(steps)(image=scene.image, mask=scene.mask) for scene in SCENES]
+    assert_same(masks, torch.stack([sample["mask"] for sample in expected]))
     assert images.is_contiguous()
     assert_compiled(loader, compile)
-    assert images.allclose(torch.stack([each["image"] for each in expected]), atol=0.018)
+    assert images.allclose(torch.stack([sample["image"] for sample in expected]), atol=0.018)
 
 
 @pytest.mark.parametrize("compile", [True, False])
@@ -189,7 +189,7 @@ def test_v2_gives_what_it_would_in_a_dataset(data, compile):
 
     ((images, masks),) = loader
 
-    pairs = [(Image.fromarray(each.image), tv_tensors.Mask(each.mask)) for each in SCENES]
+    pairs = [(Image.fromarray(scene.image), tv_tensors.Mask(scene.mask)) for scene in SCENES]
     expected = list(zip(*(v2.Compose(steps)(*pair) for pair in pairs), strict=True))
     assert_same(images, torch.stack(expected[0]))
     assert_same(masks, torch.stack(expected[1]))
@@ -217,7 +217,7 @@ def test_masks_from_array_fields_keep_their_axes(data, name, axis, flip, compile
 
     ((*batches,),) = load_only(data.arrays, pipelines, compile=compile)
 
-    fields = [each for each in ARRAYS if each in pipelines]
+    fields = [field for field in ARRAYS if field in pipelines]
     results = dict(zip(fields, map(np.asarray, batches), strict=True))
     assert_same(results["hwc"], ARRAYS["hwc"][:, :, ::-1])
     assert_same(results[name], np.flip(ARRAYS[name], axis))

@@ -89,8 +89,8 @@ SETTINGS = {
 def assert_as_in_the_library(data, mixer, before, labels=(), batch_size=9, **arguments):
     """Compare with the same loader, in which only the mixer is left to its library."""
     ours, theirs = (
-        load(data, each, before, labels, (), batch_size, **arguments)
-        for each in (mixer, wrap(mixer, compile=False))
+        load(data, step, before, labels, (), batch_size, **arguments)
+        for step in (mixer, wrap(mixer, compile=False))
     )
 
     assert (list_runs(ours)[-1], list_runs(theirs)[-1]) == ("compiled", "python"), ours.explain()

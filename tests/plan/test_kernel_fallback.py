@@ -33,7 +33,7 @@ def alter(transform, **attributes):
 
 def explain_last(data, steps):
     loader = make_loader(data.small, steps, 1)
-    steps = [it for it in loader.explain().steps if it.field == "image" and not it.inside]
+    steps = [step for step in loader.explain().steps if step.field == "image" and not step.inside]
     return steps[-1], loader
 
 
@@ -50,7 +50,7 @@ def explain_last(data, steps):
         ([T.PILToTensor(), T.ConvertImageDtype(torch.double), T.RandomInvert(1)], "float64"),
         ([T.ToTensor(), T.Normalize(torch.rand(3, 32, 32), [1.0])], "one number for each channel"),
         ([lambda image: image.convert("RGBA"), T.Resize((9, 9))], "PIL RGBA"),
-        ([alter(policies.AugmentOp("Invert", 1), aug_fn=lambda it, **_: it)], "replaced"),
+        ([alter(policies.AugmentOp("Invert", 1), aug_fn=lambda image, **_: image)], "replaced"),
     ],
 )
 def test_what_is_not_understood_runs_in_its_library(data, steps, reason):
@@ -101,9 +101,14 @@ def draw_twice_as_far(degrees):
         (T.RandomHorizontalFlip(0.1), T.functional, "hflip", ImageOps.flip),
         (T.RandomRotation(20), T.RandomRotation, "get_params", staticmethod(draw_twice_as_far)),
         (T.RandomApply([T.RandomInvert(0.2)], 0.2), T.functional, "invert", ImageOps.mirror),
-        (T.RandomOrder([T.Pad(2), T.RandomInvert(1)]), T.RandomOrder, "__call__", lambda _, it: it),
+        (
+            T.RandomOrder([T.Pad(2), T.RandomInvert(1)]),
+            T.RandomOrder,
+            "__call__",
+            lambda _, image: image,
+        ),
         (T.RandAugment(), T.functional, "equalize", ImageOps.invert),
-        (v2.CenterCrop(9), v2.CenterCrop, "forward", lambda _, it: it.resize((9, 8))),
+        (v2.CenterCrop(9), v2.CenterCrop, "forward", lambda _, image: image.resize((9, 8))),
         (policies.rand_augment_transform("rand", {}), ImageOps, "autocontrast", ImageOps.invert),
         (A.ToGray(), A.ToGray, "apply_with_params", keep_red),
         (
@@ -157,17 +162,20 @@ def is_corner(_, result):
 BRIGHTEN, RESIZE = A.RandomBrightnessContrast(), A.Resize(24, 24)
 SMALL_CHANGES = {
     "greys": (BRIGHTEN, shift_where(is_grey)),
-    "black": (BRIGHTEN, shift_where(lambda it, _: it.max(axis=2, keepdims=True) == 0)),
-    "white": (BRIGHTEN, shift_where(lambda it, _: it.min(axis=2, keepdims=True) == 255)),
-    "saturated": (BRIGHTEN, shift_where(lambda it, _: np.ptp(it, axis=2, keepdims=True) == 255)),
+    "black": (BRIGHTEN, shift_where(lambda image, _: image.max(axis=2, keepdims=True) == 0)),
+    "white": (BRIGHTEN, shift_where(lambda image, _: image.min(axis=2, keepdims=True) == 255)),
+    "saturated": (
+        BRIGHTEN,
+        shift_where(lambda image, _: np.ptp(image, axis=2, keepdims=True) == 255),
+    ),
     "hard edges": (BRIGHTEN, shift_where(is_hard_edge)),
     "flat regions": (BRIGHTEN, shift_where(is_flat)),
     "one value": (BRIGHTEN, shift_where(is_corner)),
     "a copy that is off by one": (A.VerticalFlip(), shift_where(is_corner, 1)),
-    "enlarging": (RESIZE, shift_where(lambda it, _: max(it.shape) < 24, 3)),
-    "stretching": (RESIZE, shift_where(lambda it, _: it.shape[0] > 24 > it.shape[1], 3)),
-    "shrinking": (A.Resize(400, 400), shift_where(lambda it, _: min(it.shape[:2]) > 400, 3)),
-    "padding": (A.PadIfNeeded(40, 40), shift_where(lambda it, result: it.size < result.size)),
+    "enlarging": (RESIZE, shift_where(lambda image, _: max(image.shape) < 24, 3)),
+    "stretching": (RESIZE, shift_where(lambda image, _: image.shape[0] > 24 > image.shape[1], 3)),
+    "shrinking": (A.Resize(400, 400), shift_where(lambda image, _: min(image.shape[:2]) > 400, 3)),
+    "padding": (A.PadIfNeeded(40, 40), shift_where(lambda image, result: image.size < result.size)),
 }
 
 

@@ -38,9 +38,9 @@ class Invert(A.ImageOnlyTransform):
 def count_outcomes(data, steps, **options):
     """The fractions of samples that are unchanged, mirrored, inverted, and both."""
     loader = make_loader(data.copies, steps, 200, indices=[0] * SAMPLES, **options)
-    images, plain = np.concatenate([each for each, _ in loader]), data.copies.images[0]
+    images, plain = np.concatenate([batch for batch, _ in loader]), data.copies.images[0]
     outcomes = plain, plain[:, ::-1], 255 - plain, 255 - plain[:, ::-1]
-    counts = np.array([(images == each).all(axis=(1, 2, 3)).sum() for each in outcomes])
+    counts = np.array([(images == outcome).all(axis=(1, 2, 3)).sum() for outcome in outcomes])
     assert counts.sum() == SAMPLES
     return counts / SAMPLES, list_runs(loader)[1:]
 
@@ -77,7 +77,7 @@ INVERT = T.RandomInvert(1)
 def test_children_are_drawn_as_in_the_library(data, transform, shares, runs):
     found, found_runs = count_outcomes(data, [transform])
 
-    assert "".join(each[0] for each in found_runs) == runs
+    assert "".join(run[0] for run in found_runs) == runs
     np.testing.assert_allclose(found, shares, atol=0.06)
     np.testing.assert_array_equal(found == 0, np.equal(shares, 0))
 
@@ -94,7 +94,7 @@ def test_only_the_samples_that_draw_a_function_reach_the_workers(data, monkeypat
 
     monkeypatch.setattr(Workers, "apply", record)
 
-    images = torch.cat([each for each, _ in loader])
+    images = torch.cat([batch for batch, _ in loader])
 
     assert list_runs(loader) == ["compiled", "compiled", "python", "compiled"]
     assert "only the samples that draw it in RandomApply" in loader.explain().steps[2].reason
@@ -133,7 +133,10 @@ def test_floats_are_compiled_on_both_sides_of_a_function(data):
 
 @pytest.mark.parametrize(
     "children",
-    [[T.ToTensor(), torch.sqrt, T.ToPILImage()], [T.Grayscale(), lambda it: it.convert("RGB")]],
+    [
+        [T.ToTensor(), torch.sqrt, T.ToPILImage()],
+        [T.Grayscale(), lambda image: image.convert("RGB")],
+    ],
 )
 def test_children_that_change_the_sample_spec_stay_together(data, children):
     loader = make_loader(data.small, [T.RandomApply(children, 1)])
@@ -145,7 +148,7 @@ def test_children_that_change_the_sample_spec_stay_together(data, children):
 
 
 def test_a_child_that_cannot_be_sent_runs_in_the_main_process(data):
-    unsendable = (each for each in ())
+    unsendable = (item for item in ())
 
     shares, _ = count_outcomes(data, [T.RandomApply([lambda image: unsendable and mirror(image)])])
 

@@ -40,8 +40,14 @@ STEPS = [
     (lambda: A.Transpose(p=1), lambda batch: batch.swapaxes(1, 2)),
     (lambda: K.RandomHorizontalFlip(p=1), lambda batch: batch[:, :, ::-1]),
     (lambda: ImageOps.flip, lambda batch: batch[:, ::-1]),
-    (lambda: wrap(lambda it: it[..., [1, 2, 0]], input="numpy"), lambda it: it[..., [1, 2, 0]]),
-    (lambda: wrap(lambda it: it.roll(3, 1), input="tensor"), lambda it: np.roll(it, 3, 1)),
+    (
+        lambda: wrap(lambda image: image[..., [1, 2, 0]], input="numpy"),
+        lambda image: image[..., [1, 2, 0]],
+    ),
+    (
+        lambda: wrap(lambda pixels: pixels.roll(3, 1), input="tensor"),
+        lambda pixels: np.roll(pixels, 3, 1),
+    ),
     (lambda: Add(7, jit_mode=False), lambda batch: batch + np.uint8(7)),
 ]
 COMPILED_CUSTOM = (lambda: Add(50, jit_mode=True), lambda batch: batch + np.uint8(50))
@@ -65,7 +71,9 @@ def test_a_random_pipeline_equals_its_steps_one_by_one(data, seed):
                 starts.append((steps[-1], batch))
         if random.random() < 0.5:
             cut = random.integers(len(steps) + 1)
-            starts = [each for each in starts if not any(each[0] is it for it in steps[cut:])]
+            starts = [
+                start for start in starts if not any(start[0] is step for step in steps[cut:])
+            ]
             steps[cut:cut] = [F.ToTensor(), F.ToTorchImage()]
             expected.append(to_nchw(batch))
         else:

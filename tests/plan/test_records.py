@@ -28,10 +28,10 @@ from ffcv_bridge.cli.diagnostics.baseline import Baseline
 AS_LIST = wrap(list, per_sample=False)
 CAPTIONS = [" ".join(["cat"] * (1 + index % 4)) for index in range(len(SCENES))]
 TARGETS = [
-    {"id": index, "boxes": it.boxes, "size": list(it.mask.shape), "note": None}
-    for index, it in enumerate(SCENES)
+    {"id": index, "boxes": scene.boxes, "size": list(scene.mask.shape), "note": None}
+    for index, scene in enumerate(SCENES)
 ]
-STACKS = [it.mask == CLASSES[1 : len(it.boxes) + 1, None, None] for it in SCENES]
+STACKS = [scene.mask == CLASSES[1 : len(scene.boxes) + 1, None, None] for scene in SCENES]
 
 
 def to_array_file(array, save):
@@ -42,16 +42,22 @@ def to_array_file(array, save):
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     columns = {
-        "image": (fields.RGBImageField(), [it.image for it in SCENES]),
+        "image": (fields.RGBImageField(), [scene.image for scene in SCENES]),
         "target": (fields.JSONField(), TARGETS),
         "caption": (fields.JSONField(), CAPTIONS),
         "index": (fields.IntField(), range(12)),
         "angle": (fields.FloatField(), [7.5 * index for index in range(12)]),
-        "mask": (fields.BytesField(), [to_file(with_palette(it.mask)) for it in SCENES]),
-        "grey": (fields.BytesField(), [to_file(Image.fromarray(it.mask)) for it in SCENES]),
-        "large": (fields.RGBImageField(), [it.image.repeat(2, 0).repeat(2, 1) for it in SCENES]),
-        "npy": (fields.BytesField(), [to_array_file(it, np.save) for it in STACKS]),
-        "npz": (fields.BytesField(), [to_array_file(it, np.savez_compressed) for it in STACKS]),
+        "mask": (fields.BytesField(), [to_file(with_palette(scene.mask)) for scene in SCENES]),
+        "grey": (fields.BytesField(), [to_file(Image.fromarray(scene.mask)) for scene in SCENES]),
+        "large": (
+            fields.RGBImageField(),
+            [scene.image.repeat(2, 0).repeat(2, 1) for scene in SCENES],
+        ),
+        "npy": (fields.BytesField(), [to_array_file(stack, np.save) for stack in STACKS]),
+        "npz": (
+            fields.BytesField(),
+            [to_array_file(stack, np.savez_compressed) for stack in STACKS],
+        ),
         "cut": (
             fields.BytesField(),
             [to_array_file(np.full(2, n), np.save)[: -1 if n == 5 else None] for n in range(12)],
@@ -105,7 +111,7 @@ def test_a_function_after_decode_gets_the_value(path):
     )
 
     assert_same(ids, torch.arange(12, dtype=torch.int16))
-    assert captions == [f"a photo of {each}" for each in CAPTIONS]
+    assert captions == [f"a photo of {caption}" for caption in CAPTIONS]
     assert (indices, angles) == (list(map(repr, range(12))), [["float"]] * 12)
 
 
@@ -186,7 +192,7 @@ def test_a_target_keeps_its_classes_between_steps(path):
             target=[make_tv_target, first.target, second.target, dict],
         )
 
-    assert_same_lists(images, [it.image[::-1, ::-1] for it in SCENES])
+    assert_same_lists(images, [scene.image[::-1, ::-1] for scene in SCENES])
     for stored, target in zip(TARGETS, targets, strict=True):
         expected = second.transform(first.transform(make_tv_target(stored)))
         assert_same(target["boxes"], expected["boxes"])
@@ -229,7 +235,7 @@ def test_a_mask_arrives_as_a_pil_image(path, field, mode, decode):
 
     images, masks = load(path, image=[joint.image], **{field: [*decode, joint.target]})
 
-    assert_same(masks, np.stack([it.mask[5:35, 3:43] for it in SCENES]))
+    assert_same(masks, np.stack([scene.mask[5:35, 3:43] for scene in SCENES]))
     assert_same(images[..., 0], masks)
 
 
@@ -237,7 +243,9 @@ def test_a_second_image_can_have_another_size(path):
     def crop_pair(small, large):
         left, top = random.randrange(30), random.randrange(30)
         box = left, top, left + 24, top + 24
-        return T.PILToTensor()(small.crop(box)), T.PILToTensor()(large.crop([2 * it for it in box]))
+        return T.PILToTensor()(small.crop(box)), T.PILToTensor()(
+            large.crop([2 * side for side in box])
+        )
 
     joint = Joint(crop_pair)
 
@@ -254,10 +262,10 @@ def test_several_targets_are_arguments_in_the_order_of_their_fields(path):
         path, npz=[joint.target, AS_LIST], angle=[joint.target], image=[joint.image, AS_LIST]
     )
 
-    rotated = [Image.fromarray(it.image).rotate(7.5 * n) for n, it in enumerate(SCENES)]
+    rotated = [Image.fromarray(scene.image).rotate(7.5 * n) for n, scene in enumerate(SCENES)]
     assert_same_lists(images, map(np.array, rotated))
     assert angles.tolist() == [-7.5 * index for index in range(12)]
-    assert_same_lists(masks, [it[:, ::-1] for it in STACKS])
+    assert_same_lists(masks, [stack[:, ::-1] for stack in STACKS])
 
 
 @pytest.mark.parametrize(
@@ -280,14 +288,16 @@ def test_misuse_of_a_target_gets_a_clear_error(path, transform, others, message)
     ("steps", "convert"),
     [
         ([], np.asarray),
-        ([T.RandomVerticalFlip(1)], lambda it: it[::-1]),
+        ([T.RandomVerticalFlip(1)], lambda image: image[::-1]),
         ([T.ToTensor()], T.ToTensor()),
-        ([lambda it: it.copy(), F.ToTensor()], torch.from_numpy),
-        ([F.ToTensor(), F.ToTorchImage()], lambda it: torch.from_numpy(it).permute(2, 0, 1)),
+        ([lambda image: image.copy(), F.ToTensor()], torch.from_numpy),
+        ([F.ToTensor(), F.ToTorchImage()], lambda image: torch.from_numpy(image).permute(2, 0, 1)),
     ],
 )
 def test_differing_sizes_reach_a_function_as_a_list(path, steps, convert):
-    assert_same_lists(load(path, image=[*steps, AS_LIST]), [convert(it.image) for it in SCENES])
+    assert_same_lists(
+        load(path, image=[*steps, AS_LIST]), [convert(scene.image) for scene in SCENES]
+    )
 
 
 def name_type(batch):
@@ -302,7 +312,11 @@ def name_type(batch):
         ([F.ToTensor(), wrap(name_type, per_sample=False)], [0, 1, 2, 2], "list"),
         ([T.Resize((8, 8)), wrap(name_type, per_sample=False)], [0, 1, 2, 2], "ndarray"),
         ([T.Resize((8, 8)), wrap(name_type, input="list")], [0, 1, 2, 2], "list"),
-        ([T.Resize((8, 8)), wrap(lambda it: name_type(it + []), per_sample=False)], [0, 1], "list"),  # noqa: RUF005
+        (
+            [T.Resize((8, 8)), wrap(lambda samples: name_type(samples + []), per_sample=False)],
+            [0, 1],
+            "list",
+        ),
     ],
 )
 def test_all_batches_reach_a_function_in_one_form(path, steps, indices, expected):
@@ -312,7 +326,9 @@ def test_all_batches_reach_a_function_in_one_form(path, steps, indices, expected
 
 
 @pytest.mark.parametrize("indices", [[0, 0], [0, 1, 2, 2]])
-@pytest.mark.parametrize("nest", [lambda it: {"pixels": it}, lambda it: (it, it.shape)])
+@pytest.mark.parametrize(
+    "nest", [lambda image: {"pixels": image}, lambda image: (image, image.shape)]
+)
 def test_list_keeps_nested_samples_apart_even_if_their_sizes_agree(path, indices, nest):
     loader = load_only(path, {"image": [np.array, nest, AS_LIST]}, 2, indices=indices)
 
@@ -347,13 +363,13 @@ def test_dicts_of_differing_sizes_reach_a_function_as_a_list(path):
 
     steps = [lambda image: {"rows": np.array(image)}, wrap(count_rows, per_sample=False)]
 
-    assert load(path, image=steps) == [len(it.image) for it in SCENES]
+    assert load(path, image=steps) == [len(scene.image) for scene in SCENES]
 
 
 @pytest.mark.parametrize("batch_size", [1, 12])
 def test_a_tokenizer_always_gets_a_list(path, batch_size):
     def pad(samples):
-        return pad_sequence([torch.tensor(it["ids"]) for it in samples], batch_first=True)
+        return pad_sequence([torch.tensor(sample["ids"]) for sample in samples], batch_first=True)
 
     steps = [Decode(), lambda text: {"ids": list(map(len, text.split()))}]
     loader = load_only(path, {"caption": [*steps, wrap(pad, per_sample=False)]}, batch_size)
@@ -381,12 +397,13 @@ def test_annotations_of_differing_lengths_get_a_remedy_that_works(path, steps):
 
     assert "Resize" not in str(caught.value)
     listed = [
-        it["boxes"] if type(it) is dict else it for it in load(path, target=[*steps, AS_LIST])
+        target["boxes"] if type(target) is dict else target
+        for target in load(path, target=[*steps, AS_LIST])
     ]
-    assert list(map(len, listed)) == [len(it.boxes) for it in SCENES]
+    assert list(map(len, listed)) == [len(scene.boxes) for scene in SCENES]
 
 
-@pytest.mark.parametrize("wrapper", [lambda it: it, wrap, T.Lambda])
+@pytest.mark.parametrize("wrapper", [lambda step: step, wrap, T.Lambda])
 def test_a_first_transform_gets_the_value_without_decode(path, wrapper):
     ids, captions, names, areas, counts = load(
         path,
@@ -398,9 +415,9 @@ def test_a_first_transform_gets_the_value_without_decode(path, wrapper):
     )
 
     assert ids.tolist() == list(range(12))
-    assert captions == [f"a {each}" for each in CAPTIONS]
+    assert captions == [f"a {caption}" for caption in CAPTIONS]
     assert list(names) == [f"class {index}" for index in range(12)]
-    assert areas.tolist() == [np.count_nonzero(it.mask) for it in SCENES]
+    assert areas.tolist() == [np.count_nonzero(scene.mask) for scene in SCENES]
     assert counts.tolist() == list(map(len, STACKS))
 
 
@@ -432,7 +449,7 @@ def test_a_function_before_a_mask_gets_parsed_json(path):
         path, image=[joint.image], drawn=PipelineSpec("target", None, [draw_mask, joint.mask])
     )
 
-    assert_same(masks, np.stack([it.mask[:48, :56] for it in SCENES]))
+    assert_same(masks, np.stack([scene.mask[:48, :56] for scene in SCENES]))
 
 
 def test_the_baseline_of_bench_reads_the_same_records(path):

@@ -44,9 +44,11 @@ def test_compiled_views_share_one_task_and_one_decode(data):
     loader = make_loader(data.photos, [Views(SMALL, LARGE, SMALL)])
 
     tasks = [step.action for stage in loader.code.stages for step in stage.steps]
-    (task,) = [each for each in tasks if isinstance(each, RunProgram)]
+    (task,) = [task for task in tasks if isinstance(task, RunProgram)]
     decoding = decode_viewport(decoder=0, fast=0, filter=0, is_result=0).code
-    assert [each.code for each in task.executable.program.instructions].count(decoding) == 1
+    assert [instruction.code for instruction in task.executable.program.instructions].count(
+        decoding
+    ) == 1
     assert set(list_runs(loader)) == {"compiled"}
     views = [step.view for step in loader.explain().steps if step.field == "image"]
     assert views == [(), (0,), (0,), (1,), (1,), (1,), (2,), (2,)]

@@ -43,7 +43,12 @@ JOINT = {
         *(A.Normalize(), A.PixelDropout(p=1), ToTensorV2()),
     ],
     "v2": lambda: [
-        *(v2.RandomCrop(48), v2.Lambda(lambda it: it), v2.ToImage(), v2.RandomHorizontalFlip()),
+        *(
+            v2.RandomCrop(48),
+            v2.Lambda(lambda image: image),
+            v2.ToImage(),
+            v2.RandomHorizontalFlip(),
+        ),
         *(v2.RandomCrop(40), v2.Lambda(roll_tensor), v2.ToDtype(torch.float32, scale=True)),
     ],
 }
@@ -111,7 +116,7 @@ def test_a_program_between_calls_names_its_step_and_sample(data):
 
 
 def test_a_call_that_cannot_be_sent_splits_the_chain_of_a_joint(data):
-    unsendable = (each for each in ())
+    unsendable = (item for item in ())
 
     def stuck(image, **_):
         return unsendable and roll(image)
