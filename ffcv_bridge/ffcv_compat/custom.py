@@ -1,7 +1,6 @@
 """Takes an FFCV operation through FFCV's protocol: accept, declare, generate."""
 
 from dataclasses import replace
-from typing import Any
 
 from ffcv.pipeline.graph import INITIAL_STATE
 from ffcv.pipeline.state import State
@@ -76,7 +75,7 @@ def _infer_custom(context: Context, entry: Entry, source: Step) -> Step:
     if not before.is_declared:
         task = replace(task, expected=before)
 
-    def make_probe() -> Any:
+    def make_probe() -> object:
         return context.prober.run(task, equalize_sizes(source.probe), full_batch=True)
 
     after = replace(apply_state(before, state), is_declared=True)

@@ -76,7 +76,8 @@ def _freeze(operation: Operation) -> Operation:
     frozen = copy.copy(operation)
     frozen.field = frozen.metadata = frozen.memory_read = None
     if isinstance(frozen, transforms.RandomResizedCrop):  # Numba can take tuples but not lists.
-        frozen.scale, frozen.ratio = tuple(frozen.scale), tuple(frozen.ratio)
+        frozen.scale = tuple(frozen.scale)
+        frozen.ratio = tuple(frozen.ratio)
     return frozen
 
 
@@ -119,9 +120,8 @@ class RunRowwise(DescribedTask):
         operation = self._operation
         if isinstance(operation, transforms.RandomHorizontalFlip):
             return d.sometimes(float(operation.flip_prob), d.Flip(False))
-        if isinstance(operation, transforms.RandomTranslate) and operation.padding in range(
-            1 << 16
-        ):
+        is_translation = isinstance(operation, transforms.RandomTranslate)
+        if is_translation and operation.padding in range(1 << 16):
             fill = np.broadcast_to(operation.fill, 3).astype(np.uint8).tolist()
             top, left = (e.integer(-int(operation.padding), int(operation.padding)) for _ in "yx")
             return (d.Crop(d.Box(HEIGHT, WIDTH, top, left), d.Border(fill=tuple(fill))),)
@@ -193,7 +193,7 @@ def infer_rowwise(context: Context, entry: Entry, source: Step) -> Step:
     if not (isinstance(frozen, _ANY_SIZE) and _is_rgb(source.spec) and before.layout == "hwc"):
         return apply_task(context, entry, array, task, after, str(before))
 
-    def make_probe() -> Any:
+    def make_probe() -> list[np.ndarray]:
         images = map(Conversion("numpy", given.spec.layout), given.probe)
         if isinstance(frozen, transforms.NormalizeImage):
             return [frozen.lookup_table[image, np.arange(3)] for image in images]

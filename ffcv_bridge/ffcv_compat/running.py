@@ -138,9 +138,8 @@ class RunOperation(Task):
         if self.expected is not None:
             self._check(batch, value, self.expected)
         try:
-            return self.code(
-                self._derive_key(batch, self.salt), *self._list_arguments(batch, value)
-            )
+            arguments = self._list_arguments(batch, value)
+            return self.code(self._derive_key(batch, self.salt), *arguments)
         except (Exception, SystemExit) as error:
             raise make_step_error(self.site, error, describe_batch(batch)) from error
 

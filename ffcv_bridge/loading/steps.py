@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 
 from ffcv_bridge.utils.errors import PipelineError
 
+if TYPE_CHECKING:
+    from ffcv_bridge.compiler.ir.roles import Role
+
 _MODES = (None, "1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "YCbCr", "HSV", "I", "I;16", "F")
-_MODE_REMEDY = f"Use one of {_MODES}."
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +27,9 @@ class Decode:
 
     def __post_init__(self) -> None:
         if self.mode not in _MODES:
-            raise PipelineError(f"Decode has no mode {self.mode!r}.", remedy=_MODE_REMEDY)
+            raise PipelineError(
+                f"Decode has no mode {self.mode!r}.", remedy=f"Use one of {_MODES}."
+            )
 
 
 class Views:
@@ -44,10 +48,6 @@ class Views:
 
     def __repr__(self) -> str:
         return f"Views({', '.join(map(repr, self.views))})"
-
-
-if TYPE_CHECKING:
-    from ffcv_bridge.compiler.ir.roles import Role
 
 
 class Joint:

@@ -32,12 +32,10 @@ def format_passes(path: str | Path, pipelines: Mapping[str, object]) -> dict[str
     """Return the graph after each pass as text, and the kernel instructions under "programs"."""
     with open_context(path, pipelines) as (specs, context):
         graphs = run_passes(specs, context)
-    programs = [
-        f"%{number}:\n{task.executable}"
-        for number, step in enumerate(graphs["synchronize"].steps)
-        for task in (
-            step.action.programs if isinstance(step.action, RunOrFallBack) else [step.action]
-        )
-        if isinstance(task, RunProgram)
-    ]
+    programs = []
+    for number, step in enumerate(graphs["synchronize"].steps):
+        tasks = step.task.programs if isinstance(step.task, RunOrFallBack) else [step.task]
+        programs += [
+            f"%{number}:\n{task.executable}" for task in tasks if isinstance(task, RunProgram)
+        ]
     return {name: repr(graph) for name, graph in graphs.items()} | {"programs": "\n".join(programs)}

@@ -47,7 +47,6 @@ class CallEach:
 
     call: Call
     candidate: Candidate | None = None  # None for a conversion of our own.
-    was_probed: bool = True
     fields: tuple[Step, ...] = ()  # For a Joint: the same work as one step per field.
     split: tuple[Step, ...] = ()  # For a Joint's composition: each field's result, part by part.
 

@@ -26,6 +26,11 @@ class Options:
     declared: DeclaredResult = dataclasses.field(default_factory=DeclaredResult)
     compile: bool = True
 
+    @property
+    def is_probed(self) -> bool:
+        """Probing is needless if the input type and the result's shape and dtype are all given."""
+        return None in (self.input, self.declared.shape, self.declared.dtype)
+
 
 class WrappedTransform:
     """A foreign transform with options: the result of `wrap`."""

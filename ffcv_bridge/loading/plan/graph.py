@@ -140,9 +140,8 @@ class Graph:
     def __repr__(self) -> str:
         names = {step: f"%{number}" for number, step in enumerate(self.steps)}
         lines = [_format_step(step, names) for step in self.steps]
-        return "\n".join(
-            [*lines, f"return {', '.join(map(names.__getitem__, list_leaves(self.outputs)))}"]
-        )
+        outputs = ", ".join(names[step] for step in list_leaves(self.outputs))
+        return "\n".join([*lines, f"return {outputs}"])
 
 
 def _format_step(step: Step, names: Mapping[Step, str]) -> str:

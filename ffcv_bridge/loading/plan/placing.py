@@ -3,7 +3,6 @@
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from ffcv_bridge.lazy.records import Record, TracedCall
 from ffcv_bridge.loading.plan.actions import Action, CallEach, Compiled
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.graph import Step
-from ffcv_bridge.loading.plan.headers import find_header_reader
+from ffcv_bridge.loading.plan.infer.decoding import find_header_reader
 from ffcv_bridge.loading.plan.worker_parity import differs_in_workers
 from ffcv_bridge.loading.runtime.tasks.arrange import Arrange
 from ffcv_bridge.loading.runtime.tasks.base import Task
@@ -67,7 +66,7 @@ def place_calls(
         workers = context.resources.workers
         try:
             chain = workers.send(calls, context.resources.owner, make_chain)
-            if all(step.action.was_probed for step in steps if isinstance(step.action, CallEach)):
+            if all(step.entry.options.is_probed for step in steps):
                 samples = work.prepare_inputs(list(steps[0].source.probe), context.prober.indices)
                 if differs_in_workers(context, chain, make_chain, calls, work, samples):
                     raise Unsendable(_DIFFERS)
@@ -170,7 +169,7 @@ def _choose_pickling(step: Step) -> Pickling:
     return pickling if any(pickling) else step.spec.is_kept_object
 
 
-def _mark_probe(step: Step) -> list[Any]:
+def _mark_probe(step: Step) -> list[object]:
     return [mark_pickled(sample, _choose_pickling(step)) for sample in step.probe]
 
 

@@ -1,6 +1,7 @@
 """Probing: runs steps on a few real samples, to learn the shapes and types of their results."""
 
-from collections.abc import Iterator, Sequence
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +16,6 @@ from ffcv_bridge.loading.runtime.tasks.base import Task
 from ffcv_bridge.loading.runtime.tasks.decoders import ReadFiles
 from ffcv_bridge.loading.runtime.tasks.program import make_image_reader
 from ffcv_bridge.loading.sampling.keys import derive_sample_keys
-from ffcv_bridge.loading.workers.array_refs import count_bytes
 from ffcv_bridge.loading.workers.copies import copy_for_probing
 from ffcv_bridge.utils.caching import cached_property
 from ffcv_bridge.utils.errors import DataError, PipelineError, TransformError
@@ -55,9 +55,6 @@ class Prober:
         """Copy a transform, so that probing does not change its counters or statistics."""
         return copy_for_probing(transform, self.resources.arrays)
 
-    def forget_large_images(self) -> None:
-        """Drop large cached probe images. This is called after planning."""
-
     def _make_batch(self, count: int, draw: int = 0) -> InFlightBatch:
         indices = np.resize(self.indices, count)
         return InFlightBatch(
@@ -91,7 +88,6 @@ class DatasetProber(Prober):
         self._storage = storage
         self._fields = fields
         self._eligible = eligible
-        self._images: dict[str, object] = {}
 
     @cached_property
     def indices(self) -> np.ndarray:
@@ -150,18 +146,6 @@ class DatasetProber(Prober):
     def read(self, task: Task, *, full_batch: bool = False) -> Any:
         """Run a task that reads from the file."""
         return self._read(self._make_batch(self.batch_size if full_batch else SAMPLES), task)
-
-    def read_images(self, field: StoredField) -> Any:
-        if field.name not in self._images:
-            self._images[field.name] = self.read(make_image_reader(field, f"Field {field.name!r}"))
-        return self._images[field.name]
-
-    def forget_large_images(self) -> None:
-        """Drop large cached images. Small ones are kept, to save decoding them at each epoch."""
-        limit = 3 * _HUGE_PIXELS
-        self._images = {
-            name: images for name, images in self._images.items() if count_bytes(images) < limit
-        }
 
     def _make_unkeyed_batch(self, indices: np.ndarray) -> InFlightBatch:
         return InFlightBatch(indices, np.zeros(len(indices), np.uint64), self.resources)
@@ -234,3 +218,35 @@ def _repeat(value: object, count: int) -> object:
     if isinstance(value, np.ndarray | torch.Tensor) and value.ndim and len(value):
         return value[np.arange(count) % len(value)]
     return value
+
+
+def are_close(first: object, second: object) -> bool:
+    """Whether they are equal but for rounding. Objects that we cannot look into count as equal."""
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return are_close(list(first.items()), list(second.items()))
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(are_close, first, second))
+    if type(first).__name__ != type(second).__name__:  # Workers have copies of the user's classes.
+        return False
+    if isinstance(first, str | bytes):
+        return first == second
+    one = _to_numbers(first)
+    other = _to_numbers(second)
+    if one is None or other is None:
+        return True
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    if np.array_equal(one, other):
+        return True
+    return one.dtype.kind in "fc" and np.allclose(one, other, 1e-4, 1e-5, equal_nan=True)
+
+
+def _to_numbers(leaf: object) -> np.ndarray | None:
+    if isinstance(leaf, torch.Tensor):
+        if not (leaf.is_cpu and leaf.layout == torch.strided):
+            return None
+        leaf = leaf.float() if leaf.dtype == torch.bfloat16 else leaf
+    if find_kind(leaf) is None and not isinstance(leaf, numbers.Number | np.generic):
+        return None
+    array = to_array(leaf)
+    return None if array.dtype.hasobject else array

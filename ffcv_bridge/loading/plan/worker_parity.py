@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from ffcv_bridge.adapters.calling.calls import Call, Chain, merge_generators, share_generators
 from ffcv_bridge.adapters.calling.torch_state import one_torch_thread
-from ffcv_bridge.loading.plan.comparing import are_close
 from ffcv_bridge.loading.plan.context import Context
+from ffcv_bridge.loading.plan.probing import are_close
 from ffcv_bridge.loading.runtime.tasks.sample_work import SampleWork
 from ffcv_bridge.loading.workers.array_refs import count_bytes, take
 from ffcv_bridge.loading.workers.pool import PickledChain, Unsendable, WorkerDied, Workers
@@ -118,7 +117,7 @@ def _make_item(work: SampleWork, samples: list[object], round_number: int) -> Wo
     return WorkItem(samples, keys, [[]] * len(samples), False, work.result_pickling)
 
 
-def _run_in_worker(workers: Workers, chain: PickledChain, item: WorkItem) -> Any:
+def _run_in_worker(workers: Workers, chain: PickledChain, item: WorkItem) -> list[object] | None:
     try:
         return _summarise(workers.apply(chain, item))
     except WorkerDied:  # The epoch reports it, if it happens there too.
@@ -134,12 +133,12 @@ def _repeats_in_new_worker(
         return are_close(_run_in_worker(other, chain, item), expected)
 
 
-def _run_here(chain: Chain, item: WorkItem) -> Any:
+def _run_here(chain: Chain, item: WorkItem) -> list[object]:
     with chain.preserving_rng_state(), one_torch_thread(), _one_opencv_thread():
         return _summarise(process_item(chain, item, _NO_MEMORY))
 
 
-def _summarise(reply: Reply) -> list[Any]:
+def _summarise(reply: Reply) -> list[object]:
     """Return the results, which end early if a call has failed."""
     return take(reply[0], _NO_MEMORY)
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Number
-from typing import Any
 
 import torch
 
@@ -44,7 +43,7 @@ def apply_task(
 ) -> Step:
     """Return a step that runs `task` on the whole batch."""
 
-    def make_probe() -> Any:
+    def make_probe() -> object:
         return context.prober.run(task, equalize_sizes(source.probe))
 
     return make_step(entry, [source], task, spec, make_probe, given)

@@ -1,4 +1,4 @@
-"""Inference for the first step of a field."""
+"""Inference for the first step of a field, which reads it from the file."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,19 +7,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from ffcv_bridge.adapters.calling.generators import Generators
 from ffcv_bridge.adapters.shapes import place_in_middle
-from ffcv_bridge.beton.reading.files import parse_image, parse_json
+from ffcv_bridge.beton.reading.files import parse_as_pillow, parse_image, parse_json
+from ffcv_bridge.beton.reading.headers import HeaderReader
 from ffcv_bridge.beton.reading.storage import StoredField
 from ffcv_bridge.beton.reading.values import Parser, choose_parser, holds_numbers
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, minimum, trunc
-from ffcv_bridge.compiler.ir.spec import STORED_IMAGE, Array, OutputFormat, SampleSpec
+from ffcv_bridge.compiler.ir.samples import Layout, find_kind, guess_layout
+from ffcv_bridge.compiler.ir.spec import STORED_IMAGE, Array, OutputFormat, SampleSpec, Tensor
 from ffcv_bridge.compiler.kernels.png.images import PngDecoder
 from ffcv_bridge.loading.plan.actions import ReadImages
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Entry, ParseJson, ParseValue, name_operation
 from ffcv_bridge.loading.plan.graph import Step, make_step
-from ffcv_bridge.loading.plan.infer.values import guess_stored_layout, observe_value
 from ffcv_bridge.loading.plan.parse.decoders import may_hold_image_files
 from ffcv_bridge.loading.plan.probing import SAMPLES, DatasetProber
 from ffcv_bridge.loading.runtime.tasks.arrange import TakeInput
@@ -60,9 +62,9 @@ def infer_decoder(context: Context, entry: Entry) -> Step:
         spec = observe_value(0)
         make_probe = partial(prober.read, action)
     elif decoder is None:
-        make_probe = partial(prober.read_images, stored)
-        action = ReadImages(stored)
-        spec = replace(STORED_IMAGE, shape=make_probe()[0].shape)
+        images = prober.read(make_image_reader(stored, f"Field {stored.name!r}"))
+        spec = replace(STORED_IMAGE, shape=images[0].shape)
+        return make_step(entry, (), ReadImages(stored), spec, lambda: images, _GIVEN)
     elif name_operation(decoder) in _IMAGE_DECODERS and stored.holds_images:
         (height, width), reading = _read_image_decoder(entry, stored, prober)
         action = ReadImages(stored, reading, uses_fast_dct=True)
@@ -81,7 +83,7 @@ def _read_with_ffcv_pixels(prober: DatasetProber, entry: Entry, action: ReadImag
     return prober.read(make_image_reader(action.stored, entry.site, action.reading, True))
 
 
-def _make_noise(spec: SampleSpec) -> Any:
+def _make_noise(spec: SampleSpec) -> np.ndarray | torch.Tensor:
     """Return noise as probe samples, since a stock FFCV loader gives no data before it starts."""
     noise = np.random.default_rng(0).random((SAMPLES, *spec.shape))
     noise *= 256 if spec.is_uint8_image else 1
@@ -204,3 +206,47 @@ def _run_custom(context: Context, entry: Entry, stored: StoredField) -> tuple[Ta
     if stored.holds_images and spec.shape[2:] == (3,):
         spec = replace(spec, layout="hwc", output=STORED_IMAGE.output)
     return (VerifyFirst(StoredImages(stored), task) if stored.holds_images else task), spec
+
+
+def guess_stored_layout(shape: tuple[int, ...]) -> Layout | None:
+    is_bands = len(shape) == 3 and 2 * shape[0] <= min(shape[1:])
+    return guess_layout(shape, "chw" if is_bands else "hwc")
+
+
+def observe_value(value: Any) -> SampleSpec:
+    """Return a sample spec whose output format leaves the value's type and axes as they are."""
+    kind = find_kind(value)
+    likely = guess_stored_layout(value.shape) if kind == "numpy" else "chw"
+    spec = SampleSpec.observe(value, likely, OutputFormat())
+    axes = spec.axes
+    if kind == "pil" and spec.channels == 1:
+        axes = "hw"
+    elif kind == "tensor" and axes == "chw":
+        axes = "contiguous"
+    container = Tensor(spec.device) if kind == "tensor" else Array()
+    output = OutputFormat(
+        container, axes, is_foreign=kind == "tensor", is_guessed=kind != "pil", collation="objects"
+    )
+    return replace(spec, output=output, maker="transform")
+
+
+def find_header_reader(step: Step) -> HeaderReader | None:
+    """Return what reads the `format` and `info` that the step's image would have in a Dataset.
+
+    Only libraries' operations on PIL images may lie in between. The user's code may have acted on
+    the header, and an image that it has turned upright must not get its EXIF orientation back.
+    """
+    keeps_format = True
+    while step.inputs:
+        if step.rows:
+            are_libraries = (Generators(row.entry.transform).is_library_code for row in step.rows)
+            if step.spec.kind != "pil" or not all(are_libraries):
+                return None
+            keeps_format = False
+        elif step.source.spec.kind is None:
+            return None
+        step = step.source
+    reader = step.action
+    if not isinstance(reader, ReadFiles) or choose_parser(reader.field) is not parse_as_pillow:
+        return None
+    return HeaderReader(reader.field, getattr(step.entry.transform, "mode", None), keeps_format)

@@ -1,5 +1,6 @@
 """Inference for foreign transforms: which input type each gets, and what it returns."""
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +12,14 @@ from ffcv_bridge.compiler.ir.samples import guess_layout
 from ffcv_bridge.compiler.ir.spec import SampleSpec
 from ffcv_bridge.loading.plan.actions import CallEach
 from ffcv_bridge.loading.plan.context import Context
-from ffcv_bridge.loading.plan.entries import Entry
+from ffcv_bridge.loading.plan.entries import Entry, Implied, ParseJson
 from ffcv_bridge.loading.plan.graph import Step, make_step
-from ffcv_bridge.loading.plan.headers import find_header_reader
-from ffcv_bridge.loading.plan.infer.choosing import choose_candidate, keeps_unit_range
+from ffcv_bridge.loading.plan.infer.candidates import choose_candidate, stays_rescaled
+from ffcv_bridge.loading.plan.infer.checks import check_mask_classes
 from ffcv_bridge.loading.plan.infer.conversions import convert
-from ffcv_bridge.loading.plan.infer.masks import check_mask_classes
-from ffcv_bridge.loading.plan.infer.values import observe_value
+from ffcv_bridge.loading.plan.infer.decoding import find_header_reader, infer_decoder, observe_value
 from ffcv_bridge.loading.plan.infer.whole_batch import infer_whole_batch
-from ffcv_bridge.loading.plan.probing import SAMPLES
+from ffcv_bridge.loading.steps import Decode
 from ffcv_bridge.utils.errors import PipelineError
 
 
@@ -66,12 +66,9 @@ def observe_source(context: Context, source: Step, is_for_tensors: bool) -> Step
         tensor = spec.arrange(spec.output.as_tensor())
         return convert(context, source, tensor.view_as_float16(), taken_as=spec)
     # If a tensor's shape is ambiguous, a library for tensors takes it as CHW.
-    is_ambiguous = is_for_tensors and spec.output.is_guessed and spec.is_batch
-    if (
-        is_ambiguous
-        and (spec.kind, spec.layout) == ("tensor", "hwc")
-        and guess_layout(spec.shape, "chw") == "chw"
-    ):
+    is_guessed_hwc = spec.output.is_guessed and (spec.kind, spec.layout) == ("tensor", "hwc")
+    is_ambiguous = is_guessed_hwc and guess_layout(spec.shape, "chw") == "chw"
+    if is_ambiguous and is_for_tensors and spec.is_batch:
         spec = replace(spec, layout="chw", output=replace(spec.output, axes="chw"))
     if spec == source.spec:
         return source
@@ -86,20 +83,37 @@ def list_probe_inputs(context: Context, source: Step) -> list[Any]:
 
 def infer_each_sample(context: Context, entry: Entry, source: Step) -> Step:
     before = source.spec
-    adapter = find_adapter(entry.transform)
     outcome = choose_candidate(context, entry, before, list_probe_inputs(context, source))
     candidate = outcome.candidate
-    results = [outcome.results[number % len(outcome.results)] for number in range(SAMPLES)]
+    results = outcome.probe
     check_mask_classes(entry, source.probe, outcome.results)
     is_value = before.output.collation == "objects" and candidate.is_as_is
     if is_value and before.is_laid_out_as(before.as_output()):  # We have converted nothing.
         after = observe_value(results[0])
     else:
         after = before.observe_result(candidate.spec, results[0])
-    was_rescaled = before.encoding == "rescaled" or candidate.conversion.rescale == "to_unit"
-    is_scaled = adapter.wants_unit_range and was_rescaled
-    if is_scaled and keeps_unit_range(context, entry, candidate.spec, after):
+    if stays_rescaled(context, entry, before, candidate, after):
         after = replace(after, output=before.output, encoding="rescaled")
     call = Call(entry.transform, candidate.conversion, entry.options.declared)
-    action = CallEach(call, candidate, outcome.was_called)
+    action = CallEach(call, candidate)
     return make_step(entry, [source], action, after, lambda: results, candidate.describe())
+
+
+def infer_transform(context: Context, entry: Entry, source: Step) -> Step:
+    """Infer a listed transform. A first function that takes no parsed value gets the file's bytes.
+
+    JSON has no such fallback: `value[0]` fails on a dict by mistake, but would work on its bytes.
+    """
+    parser = source.entry.transform if source.entry.is_implied and not source.inputs else None
+    try:
+        return infer_foreign(context, entry, source)
+    except PipelineError as error:
+        is_library = find_adapter(entry.transform).list_kinds(entry.transform) is not None
+        if is_library or not isinstance(parser, Decode | ParseJson):
+            raise
+        if isinstance(parser, Decode):
+            raw = infer_decoder(context, replace(source.entry, transform=Implied("BytesDecoder")))
+            with contextlib.suppress(PipelineError):
+                return infer_foreign(context, entry, raw)
+        remedy = f"{error.remedy} If it needs the stored bytes, start the list with BytesDecoder()."
+        raise PipelineError(error.problem, remedy=remedy) from error.__cause__

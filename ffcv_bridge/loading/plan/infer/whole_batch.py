@@ -1,6 +1,9 @@
-"""Inference for a foreign transform that takes the whole batch."""
+"""Inference for a foreign transform that takes the whole batch.
 
-import contextlib
+A function of the user's gets either a list of samples or a stacked batch. The choice holds for
+every batch, so it cannot depend on whether a batch's sizes happen to agree.
+"""
+
 from dataclasses import replace
 from typing import Any
 
@@ -14,24 +17,24 @@ from ffcv_bridge.compiler.ir.spec import Array, OutputFormat, SampleSpec, Tensor
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Entry
 from ffcv_bridge.loading.plan.graph import Step, make_step
-from ffcv_bridge.loading.plan.infer.choosing import keeps_unit_range
+from ffcv_bridge.loading.plan.infer.candidates import keeps_unit_range
+from ffcv_bridge.loading.plan.infer.checks import ScaleCheck, check_draws
 from ffcv_bridge.loading.plan.infer.conversions import (
     allow_lists,
     arrange,
     to_list,
     to_output_format,
 )
-from ffcv_bridge.loading.plan.infer.lists import wants_list
-from ffcv_bridge.loading.plan.infer.repeats import check_draws
-from ffcv_bridge.loading.plan.infer.scales import ScaleCheck
-from ffcv_bridge.loading.plan.probing import SAMPLES, equalize_sizes
+from ffcv_bridge.loading.plan.probing import SAMPLES, are_alike, are_close, equalize_sizes
 from ffcv_bridge.loading.runtime.tasks.arrange import Arrange
 from ffcv_bridge.loading.runtime.tasks.python import CallOnBatch
 from ffcv_bridge.utils.errors import PipelineError
 
+_COUNT = 7  # Unlikely to be a number of channels, of views or of keys as well.
+_FAILED = object()
+
 
 def infer_whole_batch(context: Context, entry: Entry, source: Step, reason: str) -> Step:
-    """The user's own function gets either a list or a stacked batch, the same for all batches."""
     unit = entry.options.unit
     is_known = find_adapter(entry.transform).list_kinds(entry.transform) is not None
     if unit is None or (is_known and unit == "batch"):
@@ -45,15 +48,14 @@ def infer_whole_batch(context: Context, entry: Entry, source: Step, reason: str)
         return _infer_call(context, entry, listed, reason)
     samples = _skip_conversions(source)
     may_differ = not (samples.spec.is_batch or samples.spec.is_declared)
-    if may_differ and wants_list(context, entry, samples, stacked, listed):
-        with contextlib.suppress(PipelineError):
-            return _infer_call(context, entry, listed, reason)
-    try:
-        return _infer_call(context, entry, stacked, reason)
-    except PipelineError:
-        with contextlib.suppress(PipelineError):
-            return _infer_call(context, entry, listed, reason)
-        raise
+    prefers_list = may_differ and _wants_list(context, entry, samples, stacked, listed)
+    errors = {}
+    for given in (listed, stacked) if prefers_list else (stacked, listed):
+        try:
+            return _infer_call(context, entry, given, reason)
+        except PipelineError as error:
+            errors[given] = error
+    raise errors[stacked]
 
 
 def _skip_conversions(step: Step) -> Step:
@@ -71,22 +73,21 @@ def _infer_call(context: Context, entry: Entry, source: Step, reason: str) -> St
 
     transform = context.prober.copy(entry.transform)
     chain = Chain([Call(transform, conversion)], before.device)
-    probe_task = CallOnBatch(entry.site, chain, None)
     generators = chain.generators
+
+    def call(salt: int | None) -> object:
+        task = CallOnBatch(entry.site, chain, salt)
+        return context.prober.run(task, equalize_sizes(source.probe), full_batch=True)
+
     with chain.preserving_rng_state(), ScaleCheck(transform) as scales:
         states = generators.read_states()
-        result = context.prober.run(probe_task, equalize_sizes(source.probe), full_batch=True)
+        result = call(None)
         # Code that mentions an RNG may draw only for some batches.
-        draws = (
-            generators.have_advanced(states) or generators.mentions_rng or generators.adopt_new()
-        )
+        draws = generators.have_advanced(states) or generators.mentions_rng
+        draws = draws or generators.adopt_new()
     scales.warn(context, entry)
     if generators.mentions_rng:
-        keyed = replace(probe_task, salt=entry.salt)
-        batch = equalize_sizes(source.probe)
-        check_draws(
-            context, entry, chain, lambda: context.prober.run(keyed, batch, full_batch=True)
-        )
+        check_draws(context, entry, chain, lambda: call(entry.salt))
 
     calls = [Call(isolate(entry.transform), conversion)]
     after = _observe(entry, before, result)
@@ -134,3 +135,35 @@ def _observe(entry: Entry, before: SampleSpec, result: Any) -> SampleSpec:
     if before.output.kind == after.kind == "tensor":  # As in FFCV, even if the axes changed.
         return replace(after, output=before.output).update_output(before)
     return after
+
+
+def _wants_list(context: Context, entry: Entry, source: Step, stacked: Step, listed: Step) -> bool:
+    """Call the function both ways. `stacked` and `listed` hold the samples of `source`."""
+    if (of_list := _try(context, entry, listed)) is _FAILED:
+        return False
+    if (of_stack := _try(context, entry, stacked)) is _FAILED:
+        return True
+    if _has_rows(of_stack) and not _has_rows(of_list):  # As with `batch * 2`, or `views[0]`.
+        return False
+    # A stacked dict or tuple has lost the samples: iterating over it gives its keys or its parts.
+    are_nested = isinstance(stacked.probe, dict | tuple)
+    return are_nested or not are_alike(source.probe) or are_close(of_list, of_stack)
+
+
+def _try(context: Context, entry: Entry, step: Step) -> object:
+    chain = Chain([Call(context.prober.copy(entry.transform), Conversion())], step.spec.device)
+    try:
+        with chain.preserving_rng_state():
+            task = CallOnBatch(entry.site, chain, entry.salt)
+            return context.prober.run_on(_COUNT, task, equalize_sizes(step.probe))
+    except PipelineError:
+        return _FAILED
+
+
+def _has_rows(result: Any) -> bool:
+    """Whether the result has an entry for each sample."""
+    if isinstance(result, dict | tuple):
+        return all(map(_has_rows, result.values() if isinstance(result, dict) else result))
+    if kind := find_kind(result):
+        return kind != "pil" and result.shape[:1] == (_COUNT,)
+    return not isinstance(result, list) or len(result) == _COUNT

@@ -46,9 +46,9 @@ def expand_choice(context: Context, step: Step, select_step: Callable[[Step], St
         if not child.spec.is_like(given) or child.spec.encoding == "rescaled":
             return None
         last = select_step(child)
-    return (
-        None if last is step.source else replace(last, spec=step.spec, make_probe=step.make_probe)
-    )
+    if last is step.source:
+        return None
+    return replace(last, spec=step.spec, make_probe=step.make_probe)
 
 
 def _list_entries(entry: Entry, choice: d.Choice, given: SampleSpec) -> Iterator[Entry]:

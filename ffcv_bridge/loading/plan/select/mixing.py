@@ -60,9 +60,8 @@ def _compile(context: Context, step: Step) -> MixInPlace:
 
 def _may_be_users(step: Step) -> bool:
     """Whether the step's batch may come from the user's code, which may still hold it."""
-    while step.inputs and not isinstance(
-        step.action, Compiled | CompiledTogether | CallEach | MixInPlace
-    ):
+    makes_own_batch = Compiled | CompiledTogether | CallEach | MixInPlace
+    while step.inputs and not isinstance(step.action, makes_own_batch):
         if isinstance(step.action, CallOnBatch):
             return True
         step = step.source

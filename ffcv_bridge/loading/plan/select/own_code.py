@@ -30,7 +30,7 @@ def trace(context: Context, step: Step, is_worth_it: bool) -> Step:
     traced = TracedCall(**vars(call))
     record = Record([replace(traced, transform=context.prober.copy(call.transform))])
     log = record.logs[0] = Log()
-    samples = [*step.source.probe] * _DRAWS if action.was_probed else []
+    samples = [*step.source.probe] * _DRAWS if step.entry.options.is_probed else []
     try:
         with record.preserving_rng_state():
             for number, sample in enumerate(samples):

@@ -136,11 +136,8 @@ class _Selector:
         entry = step.entry
         before = step.source.spec
         given = get_candidate(step).spec
-        action = step.get_action(CallEach)
         may_compile = self._may_compile(step)
-        is_separable = (
-            may_compile and action.was_probed and entry.options.declared == DeclaredResult()
-        )
+        is_separable = may_compile and entry.options.declared == DeclaredResult()
         described = None
         reason = None if may_compile else "compile=False"
         try:
@@ -202,9 +199,8 @@ class _Selector:
         """
         sources = step.source.inputs
         effects = d.list_effects(_describe(step.get_action(CallEach).fields[0]).reading)
-        if all(map(_has_one_format, sources)) or all(
-            isinstance(effect, _FUSED) for effect in effects
-        ):
+        only_moves_pixels = all(isinstance(effect, _FUSED) for effect in effects)
+        if only_moves_pixels or all(map(_has_one_format, sources)):
             return fields
         programs = [
             self._compile(field, field.action.reading, may_join=False)
@@ -232,11 +228,8 @@ class _Selector:
     def _compile_after_convert(self, step: Step, reading: d.Reading) -> Step | None:
         """Compile `Convert` followed by `Normalize`, common in FFCV, to one look-up table."""
         cast = step.source
-        if (
-            name_operation(cast.entry.transform) != "Convert"
-            or not cast.rows
-            or cast in self.shared
-        ):
+        is_convert = name_operation(cast.entry.transform) == "Convert" and bool(cast.rows)
+        if not is_convert or cast in self.shared:
             return None
         source = skip_conversion(cast.source)
         spec = source.spec
@@ -296,7 +289,7 @@ def _describe(step: Step) -> Described:
         raise d.Declined(f"its input is a {spec.tensor_class.__name__}")
     if candidate.conversion.rescale is not None:
         raise d.Declined("it follows kornia, whose floats must first be converted back to uint8")
-    if not step.get_action(CallEach).was_probed:
+    if not step.entry.options.is_probed:
         raise d.Declined("wrap() was told its result, so it was not probed")
     return described
 
@@ -314,8 +307,7 @@ def _call_on_batch(step: Step, reason: str) -> Step:
     """Call a pointwise transform on the whole batch, which gives the same values much faster."""
     entry = step.entry
     before = step.source.spec
-    task = CallOnBatch(
-        entry.site, Chain([Call(isolate(entry.transform), Conversion())], before.device), None
-    )
+    chain = Chain([Call(isolate(entry.transform), Conversion())], before.device)
+    task = CallOnBatch(entry.site, chain, None)
     row = Row(entry, f"a batch: {before}", reason, step.spec.device)
     return replace(step, action=task, spec=replace(step.spec, is_batch=True), rows=(row,))

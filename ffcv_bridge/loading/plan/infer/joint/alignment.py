@@ -42,19 +42,20 @@ class Alignment:
         self._inferred = inferred
         self._follow_mark = cache(partial(follow_mark, context))
         self._roles = {member: self._find_role(member) for member in members}
-        self._partners = [
-            member for member, role in self._roles.items() if role in ("mask", *POINTS)
-        ]
+        self._points = [member for member, role in self._roles.items() if role in POINTS]
         self._images = [member for member, role in self._roles.items() if role == "image"]
         self._masks = [member for member, role in self._roles.items() if role == "mask"]
+        self._partners = [member for member in members if member in (*self._masks, *self._points)]
 
     def check_before(self) -> None:
         """Masks may be resized along with their images, whose sizes are compared later."""
-        points = [member for member in self._partners if member not in self._masks]
+        points = self._points
         for member, partner in self._list_pairs():
             for step in _list_ancestors(member):
                 found = self._find_movements(step)
-                if found.in_pixels.is_random or (points and self._has_geometry(step, found)):
+                # A library's resize counts even if the probe samples have its size already.
+                moves_points = points and (found.in_pixels.moves or self._list_geometry(step))
+                if found.in_pixels.is_random or moves_points:
                     raise _refuse(step, member, next(iter(points), partner), "before")
 
     def check_after(self) -> None:
@@ -71,9 +72,8 @@ class Alignment:
         if (role := member.entry.transform.role) != "target":
             return role
         samples = self._inferred[member.source].probe
-        return next(
-            filter(None, (find_role(member.entry.field, sample) for sample in samples)), None
-        )
+        roles = (find_role(member.entry.field, sample) for sample in samples)
+        return next(filter(None, roles), None)
 
     def _find_later_move(self, step: Step, partner: Step) -> Step | None:
         """Return a step that misaligns the field, unless another view or branch stays aligned."""
@@ -105,10 +105,6 @@ class Alignment:
         samples = map(to_array, self._inferred[member].probe)
         return all((rows[..., :2] < _MAX_FRACTION).all() for rows in samples)
 
-    def _has_geometry(self, step: Step, found: Movements) -> bool:
-        """A library's resize counts even if the probe samples have its size already."""
-        return found.in_pixels.moves or bool(self._list_geometry(step))
-
     def _find_movements(self, step: Step) -> Movements:
         transform = step.entry.transform
         if isinstance(transform, Member):
@@ -132,9 +128,8 @@ class Alignment:
         ]
         is_library = find_adapter(joint.transform).list_kinds(joint.transform) is not None
         mixes = any(entry.transform.role == "labels" for entry in others) and len(others) == 2
-        has_all = {partner.entry.field for partner in self._partners} <= {
-            entry.field for entry in others
-        }
+        moved = {entry.field for entry in others}
+        has_all = all(partner.entry.field in moved for partner in self._partners)
         return is_library and not (has_all or mixes) and list_changed(joint.transform) > PIXELS
 
     def _list_geometry(self, step: Step) -> list[d.Description] | None:

@@ -22,6 +22,7 @@ from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.graph import Step
 from ffcv_bridge.utils.errors import PipelineError
 from ffcv_bridge.utils.hashing import hash_name
+from ffcv_bridge.utils.trees import copy_sample
 
 _DRAWS = 32
 _CORNER = (0.62, 0.8)  # Of the square. Every flip and right angle takes it elsewhere.
@@ -87,24 +88,17 @@ def _make_caller(context: Context, step: Step) -> tuple[Callable[[Any, int], Any
     transform = step.entry.transform
     if isinstance(step.action, CallEach):
         chain = Chain([Call(context.prober.copy(transform), step.action.call.conversion)])
-        return (
-            lambda image, draw: chain.apply(_copy(image), [hash_name(draw)]),
-            chain.generators,
-        )
+        return lambda image, draw: chain.apply(
+            copy_sample(image), [hash_name(draw)]
+        ), chain.generators
     generators = Generators(transform)
 
     def run_task(image: Any, draw: int) -> Any:
         generators.seed(hash_name(draw))  # The loader seeds only some whole-batch steps.
-        is_list = isinstance(step.source.probe, list)
-        return context.prober.run_on(2, step.task, [image] if is_list else image[None], draw=draw)[
-            0
-        ]
+        batch = [image] if isinstance(step.source.probe, list) else image[None]
+        return context.prober.run_on(2, step.task, batch, draw=draw)[0]
 
     return run_task, generators
-
-
-def _copy(image: Any) -> object:
-    return image.clone() if isinstance(image, torch.Tensor) else image.copy()
 
 
 def _mark(sample: object, layout: Layout, corner: np.ndarray, side: int, is_swapped: int) -> object:

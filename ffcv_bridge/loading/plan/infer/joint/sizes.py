@@ -48,14 +48,12 @@ def match_sizes(context: Context, fields: list[JointField]) -> None:
         if holds_masks := field.role == "mask":
             probe = standardise_masks(probe)
             spec = _describe_mask(spec, probe[0], leader.step.spec.size)
-        task = MatchSizes(
-            field.entry.site, f"in field {leader.entry.field!r}", spec.layout, holds_masks
-        )
+        origin = f"in field {leader.entry.field!r}"
+        task = MatchSizes(field.entry.site, origin, spec.layout, holds_masks)
         if (measure(probe, spec.layout) != sizes.probe).any(axis=1).all():
             context.prober.run(task, probe, sizes.probe)  # Raises the size error.
-        field.step = make_step(
-            field.entry, [field.step, sizes], task, spec, partial(copy.copy, probe)
-        )
+        make_probe = partial(copy.copy, probe)
+        field.step = make_step(field.entry, [field.step, sizes], task, spec, make_probe)
 
 
 def _keep_size(field: JointField) -> None:

@@ -1,6 +1,8 @@
 """Inference for one transform that takes several fields at once, as a tuple for each sample."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import repeat
 
 from ffcv_bridge.adapters.calling.calls import Call
 from ffcv_bridge.adapters.calling.conversion import Conversion
@@ -13,11 +15,14 @@ from ffcv_bridge.loading.plan.actions import CallEach, Candidate
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Entry
 from ffcv_bridge.loading.plan.graph import Step, make_step
-from ffcv_bridge.loading.plan.infer.candidates import convert_spec, list_candidates
-from ffcv_bridge.loading.plan.infer.choosing import keeps_unit_range, probe_candidate
+from ffcv_bridge.loading.plan.infer.candidates import (
+    convert_spec,
+    list_candidates,
+    probe_candidate,
+    stays_rescaled,
+)
+from ffcv_bridge.loading.plan.infer.decoding import observe_value
 from ffcv_bridge.loading.plan.infer.foreign import list_probe_inputs
-from ffcv_bridge.loading.plan.infer.values import observe_value
-from ffcv_bridge.loading.plan.probing import SAMPLES
 from ffcv_bridge.loading.runtime.tasks.joint import Pluck, Zip
 from ffcv_bridge.utils.errors import PipelineError, describe_exception
 
@@ -44,9 +49,9 @@ def infer_together(context: Context, fields: list[JointField]) -> None:
     columns = map(list, zip(*results, strict=True))
     steps = tuple(map(_infer_field, fields, candidates, columns))
     spec = _describe_tuple(fields)
-    zipped = make_step(
-        entry, [field.step for field in fields], Zip(), spec, _zip_probes(fields).copy
-    )
+    sources = [field.step for field in fields]
+    samples = list(zip(*(source.probe for source in sources), strict=True))
+    zipped = make_step(entry, sources, Zip(), spec, samples.copy)
     as_is = Candidate(Conversion(), spec, is_as_is=True)
     action = CallEach(Call(call, Conversion()), as_is, fields=steps)
     rows = tuple(replace(step.rows[0], device=spec.device) for step in steps)
@@ -73,13 +78,13 @@ def _probe_joint(
     make_call = TargetCall if fields[-1].role == "target" else JointCall
     for candidates in zip(*map(_list_candidates, fields), strict=False):
         bindings = [
-            replace(_bind(context, field, candidate), is_stack=_holds_instances(field, fields))
+            _bind(context, field, candidate, _holds_instances(field, fields))
             for field, candidate in zip(fields, candidates, strict=True)
         ]
         call = make_call(entry.transform, bindings)
         outcome = probe_candidate(context, replace(entry, transform=call), as_is, samples)
-        if results := outcome.results:
-            return call, candidates, [results[number % len(results)] for number in range(SAMPLES)]
+        if outcome.results:
+            return call, candidates, outcome.probe
         errors += [outcome.error] if outcome.error else []
     if errors and isinstance(errors[0], PipelineError):
         raise PipelineError(f"{entry.site}: {errors[0].problem}", remedy=errors[0].remedy)
@@ -95,21 +100,17 @@ def _list_inputs(context: Context, field: JointField) -> object:
     return list_probe_inputs(context, field.step) if field.role in FILES else field.step.probe
 
 
-def _zip_probes(fields: list[JointField]) -> list[tuple[object, ...]]:
-    return list(zip(*(field.step.probe for field in fields), strict=True))
-
-
-def _list_candidates(field: JointField) -> list[Candidate]:
+def _list_candidates(field: JointField) -> Iterable[Candidate]:
     """Only images have several candidates. Other fields repeat their single one."""
     spec = field.step.spec
     adapter = find_joint_adapter(field.entry.transform)
     if field.role in LISTS:
-        return [Candidate(Conversion(), spec)] * SAMPLES
+        return repeat(Candidate(Conversion(), spec))
     if field.role == "target":
-        return [_convert_target(spec)] * SAMPLES
+        return repeat(_convert_target(spec))
     if field.role == "mask":
         candidate = convert_spec(spec, adapter.mask_kind, False, False)
-        return [replace(candidate, is_mask=True)] * SAMPLES if candidate else []
+        return repeat(replace(candidate, is_mask=True)) if candidate else []
     return list_candidates(field.entry, spec)
 
 
@@ -125,22 +126,17 @@ def _convert_target(spec: SampleSpec) -> Candidate:
     return candidate
 
 
-def _bind(context: Context, field: JointField, candidate: Candidate) -> Binding:
+def _bind(context: Context, field: JointField, candidate: Candidate, is_stack: bool) -> Binding:
     name = field.entry.field
     role = field.role
     if role in LISTS:
         return Binding(name, role, Conversion(), empty=make_empty(role, field.step.probe))
-    is_flat = (
-        role == "mask" and field.step.spec.output.axes == "hw" and candidate.spec.channels == 1
-    )
-    conversion = replace(candidate.conversion, flattens=is_flat)
+    before = field.step.spec
     given = candidate.spec
-    was_scaled = field.step.spec.encoding == "rescaled" or conversion.rescale == "to_unit"
-    is_scaled = was_scaled and find_adapter(field.entry.transform).wants_unit_range
-    is_rescaled = (
-        role == "image" and is_scaled and keeps_unit_range(context, field.entry, given, given)
-    )
-    return Binding(name, role, conversion, is_rescaled=is_rescaled)
+    is_flat = role == "mask" and before.output.axes == "hw" and given.channels == 1
+    conversion = replace(candidate.conversion, flattens=is_flat)
+    is_rescaled = role == "image" and stays_rescaled(context, field.entry, before, candidate, given)
+    return Binding(name, role, conversion, is_rescaled=is_rescaled, is_stack=is_stack)
 
 
 def _holds_instances(field: JointField, fields: list[JointField]) -> bool:

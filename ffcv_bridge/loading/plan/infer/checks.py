@@ -1,15 +1,21 @@
-"""Warns if probing shows that a normalisation and its images have different scales."""
+"""Checks for mistakes that probing shows: mismatched scales, unseeded draws, blended masks."""
 
 import threading
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
+import numpy as np
 import torch
 
+from ffcv_bridge.adapters.calling.calls import Chain
 from ffcv_bridge.adapters.calling.contents import walk
 from ffcv_bridge.adapters.registry import find_adapter
-from ffcv_bridge.compiler.ir.samples import find_kind, to_tensor
+from ffcv_bridge.compiler.ir.samples import find_kind, to_array, to_tensor
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Entry
+from ffcv_bridge.loading.plan.probing import are_close
+from ffcv_bridge.utils.errors import PipelineError
+from ffcv_bridge.utils.trees import copy_pixels
 
 _SURELY_UINT8 = 8  # Pixels and statistics on a 0..1 scale stay far below this.
 _MISMATCHES = {
@@ -23,6 +29,11 @@ _MISMATCHES = {
     ),
     "unit": "it takes floats in 0..1, but its images hold 0..255. Hand it uint8, or scale them",
 }
+_UNSEEDED = (
+    "it gave different results for the same sample and seed, so `seed` and resuming will not "
+    "reproduce them. It keeps state, or draws from a generator that we cannot seed, such as one "
+    "that it makes in each call. Draw from a global generator, or from one that it holds"
+)
 
 
 class ScaleCheck(ExitStack):
@@ -76,3 +87,39 @@ def _find_mismatch(receiver: object, peak: float) -> str | None:
     if max(mean, std) > _SURELY_UINT8 and 0 < peak < 1.01:
         return "statistics"
     return "images" if 0 < mean <= 1 and std <= 1 and peak > 4 * _SURELY_UINT8 else None
+
+
+def check_draws(context: Context, entry: Entry, chain: Chain, call: Callable[[], object]) -> None:
+    """Run a seeded `call` of the user's code twice, and warn if results differ. Once per loader."""
+    is_seeded = context.storage is not None
+    if not is_seeded or entry.salt in context.repeated or chain.generators.is_library_code:
+        return
+    context.repeated.add(entry.salt)
+    with chain.preserving_rng_state():
+        chain.generators.adopt_new()
+        first = copy_pixels(call())  # The code may reuse the memory of its result.
+        is_repeatable = are_close(first, call())
+    if not is_repeatable:
+        context.warn_once(entry, _UNSEEDED)
+
+
+def check_mask_classes(entry: Entry, samples: Iterable[object], results: list[object]) -> None:
+    """Refuse a step that blends a mask's classes. After its `Joint`, a mask passes for an image."""
+    transform = entry.transform
+    if entry.after_role != "mask" or not find_adapter(transform).list_kinds(transform):
+        return
+    if not find_kind(results[0]) or getattr(results[0], "is_cpu", True) is False:
+        return
+    before = _list_values(samples)
+    after = _list_values(results)
+    are_classes = before.dtype.kind != "f"
+    if are_classes and len(after) > len(before) + 1:  # One new value may be a fill.
+        raise PipelineError(
+            f"{entry.site} blends the classes of a mask.",
+            remedy="Put it inside the Joint, or give it nearest interpolation. If the values are "
+            "no classes, use .image for this field.",
+        )
+
+
+def _list_values(masks: Iterable[object]) -> np.ndarray:
+    return np.unique(np.concatenate([to_array(mask).ravel() for mask in masks]))
