@@ -313,7 +313,7 @@ def name_type(batch):
         ([T.Resize((8, 8)), wrap(name_type, per_sample=False)], [0, 1, 2, 2], "ndarray"),
         ([T.Resize((8, 8)), wrap(name_type, input="list")], [0, 1, 2, 2], "list"),
         (
-            [T.Resize((8, 8)), wrap(lambda samples: name_type(samples + []), per_sample=False)],
+            [T.Resize((8, 8)), wrap(lambda samples: name_type(samples + []), per_sample=False)],  # noqa: RUF005
             [0, 1],
             "list",
         ),
