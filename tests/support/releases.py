@@ -31,6 +31,9 @@ LAZY_TENSORS = needs("torch", "2.4", "tensors that can hide their memory")
 COMPILED_WARPS = needs("cv2", "5", "warps that do not round positions to 1/32 pixel")
 COMPILED_BLUR_AND_HSV = needs("albumentations", "2.0.5", "the blur and HSV shift that are compiled")
 COMPILED_HISTOGRAMS = needs("albumentations", "2.0.8", "the histogram curves that are compiled")
+COMPILED_SCALE = needs("albumentations", "2.0.8", "the RandomScale that is compiled")
+COMPILED_ELASTIC = needs("torchvision", "0.29", "the ElasticTransform that is compiled")
+OBLONG_AUG_MIX = needs("timm", "1.0.32", "an AugMix for images that are not square")
 UNFORCED_SOME_OF = needs("albumentations", "2.0.6", "a SomeOf that does not force its children")
 # Classes that have readers, but that the installed release lacks.
 MISSING_CLASSES = {

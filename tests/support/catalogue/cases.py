@@ -7,6 +7,7 @@ from functools import partial
 import albumentations as A
 import timm.data.transforms as timm
 import torchvision.transforms as T
+from timm.data.auto_augment import AugMixAugment
 from torchvision.transforms import InterpolationMode, v2
 
 from support.distributions import NOISE
@@ -57,8 +58,12 @@ class Case:
         is_warp = self.group.startswith(("Rotation", "Perspective"))
         if is_warp and self.library == "albumentations":
             return is_older("cv2", "5")
-        if self.build.func is A.MotionBlur:
+        if self.build.func in (A.MotionBlur, A.RandomScale):
             return is_older("albumentations", "2.0.8")
+        if self.build.func in (T.ElasticTransform, v2.ElasticTransform):
+            return is_older("torchvision", "0.29")  # 0.18 divides each shift by the other side.
+        if self.build.func is AugMixAugment:
+            return is_older("timm", "1.0.32")  # 1.0.8 fails on images that are not square.
         is_changed = self.build.func in (A.GaussianBlur, A.HueSaturationValue)
         return is_changed and is_older("albumentations", "2.0.5")
 

@@ -18,7 +18,7 @@ from support.catalogue.cases import (
     albumentations,
     torchvision,
 )
-from support.releases import COMPILED_WARPS
+from support.releases import COMPILED_ELASTIC, COMPILED_WARPS
 
 GROUP = "Perspective and distortions, nearest"
 torchvision(GROUP, "RandomPerspective", 0.7, 1, NEAREST, fill=1, levels=(0, 0, None))
@@ -44,7 +44,7 @@ distorts(A.ElasticTransform, 9, 7, noise_distribution="uniform", border_mode=cv2
 
 for library, t in (("v1", T), ("v2", v2)):
     add_draws(library, COORDINATES, t.RandomPerspective(0.3, 0.8, NEAREST))
-    add_draws(library, COORDINATES, t.ElasticTransform([20.0, 8.0], 0.6))
+    add_draws(library, COORDINATES, t.ElasticTransform([20.0, 8.0], 0.6), marks=COMPILED_ELASTIC)
 
 warps = partial(add_draws, "albumentations", COORDINATES, marks=COMPILED_WARPS)
 warps(A.Perspective((0.05, 0.25), p=1))

@@ -24,7 +24,7 @@ from support.catalogue.cases import (
     in_timm,
     torchvision,
 )
-from support.releases import MISSING_CLASSES
+from support.releases import COMPILED_SCALE, MISSING_CLASSES
 
 
 def in_v2(group, cls, *arguments, levels=(0, 0, 0), **keywords):
@@ -145,7 +145,7 @@ moves = partial(add_draws, "albumentations", COORDINATES)
 moves(A.D4(), size=(32, 32))
 if "SquareSymmetry" not in MISSING_CLASSES:
     moves(A.SquareSymmetry(p=0.8), size=(32, 32))
-moves(A.RandomScale((-0.4, 0.1), p=1, **EXACT), size=(32, 46))
+moves(A.RandomScale((-0.4, 0.1), p=1, **EXACT), size=(32, 46), marks=COMPILED_SCALE)
 moves(A.CropAndPad((-2, 3), **EXACT))
 moves(A.CropAndPad(None, (-0.1, 0.2), sample_independently=False, **EXACT), "all-sides-alike")
 add_draws("albumentations", PHOTO, A.Downscale((0.3, 0.8), p=1))

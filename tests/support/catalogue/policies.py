@@ -15,6 +15,7 @@ from support.catalogue.cases import (
     in_timm,
     torchvision,
 )
+from support.releases import OBLONG_AUG_MIX
 
 GROUP = "torchvision's policies"
 torchvision(GROUP, "RandAugment", 1, 13, levels=(0, 1, None))
@@ -57,4 +58,4 @@ exact = Ops(policies.augmix_ops(6, {"magnitude_std": float("inf")}, names))
 for blended in (False, True):
     in_timm(GROUP, policies.AugMixAugment, exact, 0.7, blended=blended)
 in_timm(GROUP, policies.AugMixAugment, Ops(policies.augmix_ops(5)), 1.0, 4, 1, levels=1)
-add_draws("timm", PHOTO, policies.AugMixAugment(exact, 0.5, 2))
+add_draws("timm", PHOTO, policies.AugMixAugment(exact, 0.5, 2), marks=OBLONG_AUG_MIX)
