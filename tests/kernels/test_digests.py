@@ -10,9 +10,9 @@ import pytest
 from ffcv_bridge.compiler import kernels
 from ffcv_bridge.compiler.ir import batch_mixes
 from ffcv_bridge.compiler.ir import descriptions as d
-from ffcv_bridge.compiler.kernels.colour import mix_batch, noise
+from ffcv_bridge.compiler.kernels.colour import blur, mix_batch, noise
 from ffcv_bridge.compiler.kernels.geometry import crops
-from ffcv_bridge.compiler.kernels.vm import elements, jit, viewport
+from ffcv_bridge.compiler.kernels.vm import jit, lanes, viewport
 from ffcv_bridge.compiler.kernels.vm.digests import Undigestible, digest_inputs
 
 SETTINGS = object()
@@ -40,7 +40,7 @@ def list_changed_modules(before):
     [
         (noise, "_STEPS", 7, noise),
         (mix_batch, "IMAGE_MIX", np.dtype(batch_mixes.IMAGE_MIX.descr[::-1]), mix_batch),
-        (elements, "_narrow", lambda builder, value, element: value, mix_batch),
+        (lanes, "_add_weighted", lambda builder, total, values, weight: total, blur),
         (viewport.cut_axis, "__code__", viewport.reset_axis.__code__, crops),
     ],
     ids=["a number from ir", "a record from ir", "an intrinsic's code", "a helper"],

@@ -93,6 +93,19 @@ def test_progress_is_reported(tmp_path):
     assert "compiling took" in errors.splitlines()[-1]
 
 
+def test_a_file_with_a_wrong_date_does_not_make_every_update_speak(tmp_path):
+    source = f"""{WATCHED}
+    import pathlib
+    pathlib.Path.touch = lambda path: (path.write_text(""), os.utime(path, (0, 0)))
+    progress._SECONDS_BETWEEN_LINES = 50
+    run_program()
+    """
+
+    _, errors = start(tmp_path, source).communicate(timeout=200)
+
+    assert errors.count("ffcv_bridge: ") == 1
+
+
 def test_a_pool_compiles_a_loaders_later_kernels_and_ends_with_the_plan(tmp_path, data):
     source = f"""{WATCHED}
     import psutil, torchvision.transforms as T
@@ -180,8 +193,8 @@ def test_an_edit_recompiles_only_what_it_changes(install):
 
     edit(
         "geometry/crops.py",
-        "def flip(frame: Frame, settings: Settings) -> int:",
-        "def flip(frame: Frame, settings: Settings) -> int:\n    frame.skip = 0",
+        "def flip(frame: Frame, settings: Settings) -> None:",
+        "def flip(frame: Frame, settings: Settings) -> None:\n    frame.skip = 0",
     )
     assert run(install.parent) == ["7", "flip"]
 
@@ -197,6 +210,21 @@ def test_a_read_only_install_works(install, home, recompiled):
     runs = [finish_script(start_script(install.parent, PROGRAM, **environment)) for _ in range(2)]
 
     assert [sorted(output.split()) for output in runs] == [["7", *ALL], ["7", *recompiled]]
+
+
+def test_a_user_with_no_home_gets_no_folder_named_tilde(install):
+    (install / "compiler/kernels/__pycache__").touch()
+    source = """
+    import os
+    from ffcv_bridge.compiler.kernels.vm.cache import find_cache_folder
+    os.chdir(os.path.dirname(__file__))
+    os.path.expanduser = lambda path: path  # As it does without HOME and an entry in /etc/passwd.
+    print(find_cache_folder())
+    """
+
+    script = start_script(install.parent, source, XDG_CACHE_HOME="", NUMBA_CACHE_DIR="")
+
+    assert finish_script(script).split() == ["None"]
 
 
 def test_a_cache_that_has_become_read_only_is_still_read(tmp_path, install):

@@ -71,7 +71,7 @@ def test_grey_arrays_are_exact(cls):
         assert_exact(check, image, 0.2)
 
 
-@pytest.mark.parametrize("bits", [it for it in (128, 256, 512) if it <= _jpeg.VECTOR_BITS])
+@pytest.mark.parametrize("bits", [bits for bits in (128, 256, 512) if bits <= _jpeg.VECTOR_BITS])
 def test_jpeg_round_trips_are_exact_for_every_quality_and_edge(bits, monkeypatch):
     monkeypatch.setattr(_jpeg, "VECTOR_BITS", bits)
     check = make_check(v2.JPEG((1, 100)), "pil")

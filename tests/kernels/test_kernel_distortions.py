@@ -111,7 +111,7 @@ def draw_maps_in_library(transform, size, count):
     else:
         transform.set_random_state(np.random.default_rng(0), random.Random(0))
         drawn = [transform.get_params_dependent_on_data({"shape": size}, {}) for _ in range(count)]
-        maps = np.stack([np.dstack([it["map_x"], it["map_y"]]) for it in drawn])
+        maps = np.stack([np.dstack([draw["map_x"], draw["map_y"]]) for draw in drawn])
     return maps.clip(0, np.subtract(size[::-1], 1))
 
 

@@ -164,15 +164,15 @@ def test_recipes_are_compiled_whole_and_match_the_library(compare, build):
 @pytest.mark.parametrize("form", ["pil", "float", "array"])
 def test_random_chains_of_exact_transforms_are_exact(compare, form, seed):
     chance = random.Random(seed)
-    cases = [each for each in CATALOGUE if (each.form, each.levels, each.strays) == (form, 0, 0)]
+    cases = [case for case in CATALOGUE if (case.form, case.levels, case.strays) == (form, 0, 0)]
     # These transforms leave too few pixels or channels for the next step.
     cases = [
-        each for each in cases if "Grayscale(1" not in each.name and "Crop((20" not in each.name
+        case for case in cases if "Grayscale(1" not in case.name and "Crop((20" not in case.name
     ]
     steps = [case.make() for case in chance.sample(cases, 6)]
     if form == "array":
         steps[2:4] = [A.OneOf(steps[2:4], p=0.7)]
-        steps = [each for step in steps for each in (A.PadIfNeeded(24, 24), step)]
+        steps = [part for step in steps for part in (A.PadIfNeeded(24, 24), step)]
         recipe = A.Compose([*steps, A.Normalize(), ToTensorV2()])
     else:
         steps[1:5] = [T.RandomChoice(steps[1:3]), T.RandomApply(steps[3:5], 0.6)]

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from support.loading import finish_script, start_script
 
+from ffcv_bridge.compiler.codegen import executable
 from ffcv_bridge.compiler.codegen.builder import ProgramBuilder
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir import expressions as e
@@ -41,12 +42,14 @@ def compare(library, filter, channels):
     for number in range(150):
         *size, height, width = random.choice(SIDES, 4).tolist()
         image = random.integers(0, 256, (*size, channels), np.uint8)
-        image = (
-            image // 128 * 255 if number % 2 else image
-        )  # Hard edges overshoot, and are clipped.
+        if number % 2:  # Hard edges overshoot, and are clipped.
+            image = image // 128 * 255
+        source = executable.SourceImage(image, image.shape[:2], PixelFormat(channels))
+        memory = executable.allocate_bytes(height * width * channels)
 
-        actual = program.apply(image, arguments=(height, width))
+        program.run_one(source, memory.ctypes.data, np.array([height, width], float).tobytes())
 
+        actual = memory.reshape(height, width, channels)
         expected = {"pillow": resize_in_pillow, "torch": resize_in_torch}[library]
         message = f"{size} to {[height, width]}"
         np.testing.assert_array_equal(actual, expected(image, height, width, filter), message)
@@ -68,7 +71,7 @@ def test_other_processors_give_the_same_pixels(tmp_path, features, width):
         pytest.skip("needs AVX2")
     source = f"""
         import sys
-        sys.path[:0] = {[str(each) for each in Path(__file__).parents[:2]]}
+        sys.path[:0] = {[str(folder) for folder in Path(__file__).parents[:2]]}
         from test_kernel_resizing import CASES, compare
         from ffcv_bridge.compiler.kernels.geometry.strips import VECTOR
 

@@ -54,10 +54,8 @@ class ProgramBuilder:
         builder = replace(self, site=site, parts=(*self.parts, ProgramPart(reading, site, salt)))
         for number, description in enumerate(reading):
             scope = Scope(salt).enter(number)
-            effects = d.list_effects((description,))
-            if builder.image.table is not None and all(
-                type(effect) is d.Paint for effect in effects
-            ):
+            only_paints = all(type(effect) is d.Paint for effect in d.list_effects((description,)))
+            if builder.image.table is not None and only_paints:
                 builder = replace(builder, paints=(*builder.paints, (description, scope, site)))
             elif description != d.UNCHANGED:
                 builder = builder._materialize() if builder.paints else builder
@@ -121,17 +119,11 @@ class ProgramBuilder:
 
     def _link(self, outputs: list[Output]) -> Executable:
         code = self.code
-        work = [instruction for instruction in code if instruction[0].kernel.touches_pixels]
-        is_normalize = [instruction.kernel for instruction, _ in work] == [
-            tones.normalize,
-            store.store_planes,
-        ]
-        others = {
-            instruction.kernel for instruction, _ in code if not instruction.kernel.touches_pixels
-        }
-        is_straight = others <= {control.start_fragment, store.open_result}
-        if self.source.is_planar and is_normalize and is_straight:  # No need to go through HWC.
-            normalize, site = work[0]
+        bookkeeping = control.start_fragment, store.open_result
+        work = [pair for pair in code if pair[0].kernel not in bookkeeping]
+        kernels = [instruction.kernel for instruction, _ in work]
+        if self.source.is_planar and kernels == [tones.normalize, store.store_planes]:
+            normalize, site = work[0]  # It need not go through HWC.
             code = code[-2], (store.store_normalized_planes(**normalize.settings), site)
         elif self.source.is_planar:
             code = ((render.interleave_planes(element=self.source.element), code[0][1]), *code)

@@ -1,4 +1,4 @@
-"""Lowers choices and conditions to draws and forward jumps, and `Let` to assignments."""
+"""Lowers choices, conditions and AugMix's chains to draws and jumps, and `Let` to assignments."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ffcv_bridge.compiler.codegen.dispatch import Scope, lower_reading
+from ffcv_bridge.compiler.codegen.dispatch import Scope, lower, lower_reading
 from ffcv_bridge.compiler.codegen.image_state import Code, ImageState
 from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.kernels.colour import mixture
 from ffcv_bridge.compiler.kernels.lowering import lowers
 from ffcv_bridge.compiler.kernels.vm import control
 from ffcv_bridge.compiler.kernels.vm.expressions import set_parameters
@@ -16,6 +17,7 @@ from ffcv_bridge.compiler.kernels.vm.frame import MAX_PICKS, MAX_VALUES
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction
 
 _MAX_OPTIONS = 256
+_MAX_OPS = 64  # In all of AugMix's chains. Each adds the code of every option to the program.
 
 
 @lowers(d.Choice, is_lazy=True)
@@ -115,9 +117,58 @@ def _lower_let(let: d.Let, image: ImageState, scope: Scope) -> Code:
     """Variables are stored from the end of `frame.values`, out of the parameters' way."""
     instructions, after = lower_reading(let.reading, image, scope)
     free = MAX_VALUES - len(let.values)
-    if any(
-        len(instruction.parameters) > free for instruction in instructions
-    ):  # As a nested `Let` has.
+    # A nested `Let` is declined too, as its assignment has `MAX_VALUES` parameters.
+    if any(len(instruction.parameters) > free for instruction in instructions):
         raise d.Declined(f"its variables and parameters are more than {MAX_VALUES} together")
     assignment = set_parameters(scope.salt, (0,) * free + let.values[::-1])
     return [assignment, *instructions], replace(after, size=let.find_size(image.size))
+
+
+@lowers(d.BlendChains, is_lazy=True)
+def _lower_blend(blend: d.BlendChains, image: ImageState, scope: Scope) -> Code:
+    if blend.width * blend.depths[1] > _MAX_OPS:
+        raise d.Declined(f"its chains have over {_MAX_OPS} ops in all")
+    if not all(map(_keeps_size, blend.ops)):
+        raise d.Declined("its ops change the image's size, or blend chains themselves")
+    instructions, image = image.materialize()
+    instructions.append(mixture.save_version(number=0, count=blend.width + 1))
+    for chain in range(blend.width):
+        instructions += _lower_chain(blend, image, scope.enter(chain))
+        instructions.append(mixture.save_version(number=chain + 1, count=blend.width + 1))
+    blending = mixture.blend_versions(
+        salt=scope.salt,
+        chains=blend.width,
+        alpha=blend.alpha,
+        rounding=mixture.BlendRounding[blend.rounding.upper()],
+        element=image.pixels.element,
+    )
+    return [*instructions, blending], image
+
+
+def _keeps_size(reading: d.Reading) -> bool:
+    """Whether a reading's result fits the mixture's memory, and leaves that memory alone."""
+    return all(
+        not isinstance(description, d.BlendChains) and all(map(_keeps_size, description.branches))
+        if isinstance(description, d.Branching)
+        else description.find_size((2, 3)) == (2, 3) and description.find_size(None) is None
+        for description in reading
+    )
+
+
+def _lower_chain(blend: d.BlendChains, image: ImageState, scope: Scope) -> list[Instruction]:
+    """Lower the longest chain. A shorter one jumps over its first ops."""
+    shortest, longest = blend.depths
+    ops = []
+    for turn in range(longest):
+        instructions, after = lower(d.Choice.evenly(blend.ops), image, scope.enter(turn))
+        rendering, after = after.materialize()
+        if after.pixels != image.pixels:
+            raise d.Declined("its ops change the type or the number of channels")
+        ops.append(instructions + rendering)
+    code = list(itertools.chain(*ops))
+    if shortest == longest:
+        return code
+    skips = [sum(map(len, ops[: longest - depth])) for depth in range(shortest, longest + 1)]
+    draw = draw_picks(d.Choice.evenly([()] * len(skips)), scope.salt, scope.first_pick)
+    jump = control.jump_by_pick(pick_index=scope.first_pick, skips=np.array(skips, np.int64))
+    return [draw, jump, *code]

@@ -4,7 +4,6 @@ import ctypes
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +12,6 @@ import torch
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.samples import find_address, to_numpy_dtype
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat
-from ffcv_bridge.compiler.kernels.vm.expressions import count_arguments
 from ffcv_bridge.compiler.kernels.vm.frame import FRAME, RESULT, Status, read_message, set_sources
 from ffcv_bridge.compiler.kernels.vm.machine import Program
 from ffcv_bridge.utils.caching import cached_property
@@ -23,7 +21,6 @@ from ffcv_bridge.utils.errors import Damaged, SampleError, TransformError
 ResultLayout = Literal["array", "tensor", "channels_last"]
 Allocator = Callable[[int], np.ndarray]  # Returns that many uninitialised bytes.
 
-_LARGEST_ARGUMENT = 1 << 24  # Kernels multiply sizes and offsets without checking for overflow.
 _FAILURES = {
     Status.CROP_TOO_LARGE: (
         "is smaller than the crop, at {height} x {width} pixels.",
@@ -35,33 +32,17 @@ _FAILURES = {
 }
 
 
-def _locate(*path: str) -> int:
-    """Return the index of a field of the frame, in 64-bit words."""
-    dtype = FRAME
-    offset = 0
-    for name in path:
-        offset += dtype.fields[name][1]  # type: ignore[index]
-        dtype = dtype[name]
-    return offset // 8
+def _mirror(dtype: np.dtype) -> Any:
+    """Return a ctypes type with the layout of `dtype`, in which each number is a uint64."""
+    if dtype.names is None:
+        return ctypes.c_char * dtype.itemsize if dtype.shape else ctypes.c_uint64
+    fields = [(name, _mirror(dtype[name])) for name in dtype.names]
+    return type("Record", (ctypes.Structure,), {"_fields_": fields})
 
 
-# For one image, a frame and its result are a ctypes array: NumPy's records would take far longer.
-_RESULT = FRAME.itemsize // 8
-_BLANK = bytes(FRAME.itemsize + RESULT.itemsize)
-_HEIGHT, _WIDTH, _PIXELS, _STRIDE = (
-    _locate(*path) for path in [("y", "source"), ("x", "source"), ("pixels",), ("stride",)]
-)
-_CHANNELS, _PIXEL_SIZE, _JPEG_SIZE, _VERIFY, _RESULTS, _KEY, _ARGUMENTS, _STATUS = map(
-    _locate,
-    ["channels", "pixel_size", "jpeg_size", "verify", "results", "key", "arguments", "status"],
-)
-_SEEK_TABLE = _locate("seek_table")
-_SEEK_TABLE_SIZE = _locate("seek_table_size")
-
-
-@lru_cache
-def _find_words_type(size: int) -> Any:
-    return ctypes.c_uint64 * (size // 8)
+# For one image, a frame and its result are a ctypes structure. NumPy's records are far slower.
+_SingleFrame = _mirror(np.dtype([*FRAME.descr, ("result", RESULT)]))
+_BLANK = bytes(_SingleFrame())
 
 
 @dataclass(eq=False, slots=True)
@@ -77,21 +58,6 @@ class SourceImage:
     @property
     def is_jpeg(self) -> bool:
         return self.jpeg_size > 0
-
-    def describe(self, words: Any) -> None:
-        """Make this the source of a frame."""
-        channels = self.pixels.channels
-        pixel_size = channels * self.memory.itemsize
-        words[_HEIGHT], words[_WIDTH] = self.size
-        words[_CHANNELS] = channels
-        words[_PIXEL_SIZE] = pixel_size
-        words[_PIXELS] = find_address(self.memory)
-        words[_STRIDE] = self.size[1] * pixel_size
-        if self.jpeg_size:
-            words[_JPEG_SIZE] = self.jpeg_size
-            words[_SEEK_TABLE] = words[_PIXELS] + self.jpeg_size
-            words[_SEEK_TABLE_SIZE] = len(self.memory) - self.jpeg_size
-        words[_VERIFY] = self.verifies
 
 
 def allocate_bytes(size: int) -> np.ndarray:
@@ -159,13 +125,7 @@ class Executable:
     def __str__(self) -> str:
         return str(self.program)
 
-    @cached_property
-    def argument_count(self) -> int:
-        return count_arguments(self.program.instructions)
-
-    def apply(
-        self, image: np.ndarray, key: int = 0, arguments: Sequence[float] = (), quantile: float = 0
-    ) -> Any:
+    def apply(self, image: np.ndarray, key: int = 0, quantile: float = 0) -> Any:
         """Run on one HWC image, on this thread. Returns the result, or a tuple of several.
 
         Draws are seeded by `key`, unless `quantile` fixes them all. Raises `TransformError`.
@@ -179,7 +139,7 @@ class Executable:
             )
         memory = np.ascontiguousarray(image.transpose(2, 0, 1) if self.source.is_planar else image)
         height, width = image.shape[:2]
-        launch = Launch(self, np.array([key], np.uint64), arguments, quantile)
+        launch = Launch(self, np.array([key], np.uint64), quantile)
         set_sources(launch.frames, memory.ctypes.data, height, width, channels, element.itemsize)
         results = tuple(batch[0] for batch in launch.allocate(allocate_bytes))
         self.program.run(launch.frames)
@@ -192,28 +152,38 @@ class Executable:
 
         Raises `SampleError` or `Damaged`.
         """
-        content = _BLANK + arguments
-        words = _find_words_type(len(content)).from_buffer_copy(content)
-        source.describe(words)
-        words[_ARGUMENTS] = ctypes.addressof(words) + len(_BLANK)
-        words[_RESULT + 2] = destination
-        self._run_words(words, is_dry=False)
+        frame = _SingleFrame.from_buffer(bytearray(_BLANK + arguments))
+        frame.result.destination = destination
+        frame.y.source, frame.x.source = source.size
+        frame.channels = channels = source.pixels.channels
+        frame.pixel_size = pixel_size = channels * source.memory.itemsize
+        frame.pixels = pixels = find_address(source.memory)
+        frame.stride = source.size[1] * pixel_size
+        frame.verify = source.verifies
+        if source.jpeg_size:
+            frame.jpeg_size = source.jpeg_size
+            frame.seek_table = pixels + source.jpeg_size
+            frame.seek_table_size = len(source.memory) - source.jpeg_size
+        frame.arguments = ctypes.addressof(frame) + len(_BLANK)
+        self._run_single(frame, is_dry=False)
 
     def measure(self, size: tuple[int, int], key: int) -> tuple[int, int]:
         """Return the size of the one result, by a dry run. Raises `SampleError`."""
-        words = _find_words_type(len(_BLANK))()
-        words[_KEY], words[_HEIGHT], words[_WIDTH] = key, *size
-        self._run_words(words, is_dry=True)
-        return words[_RESULT], words[_RESULT + 1]
+        frame = _SingleFrame()
+        frame.key = key
+        frame.y.source, frame.x.source = size
+        self._run_single(frame, is_dry=True)
+        result = frame.result
+        return result.height, result.width
 
-    def _run_words(self, words: Any, is_dry: bool) -> None:
-        address = ctypes.addressof(words)
-        words[_RESULTS] = address + 8 * _RESULT
+    def _run_single(self, frame: ctypes.Structure, is_dry: bool) -> None:
+        address = ctypes.addressof(frame)
+        frame.results = address + FRAME.itemsize
         self.program.run_at(address, 1, is_dry)
-        if words[_STATUS]:
-            frame = np.frombuffer(words, FRAME, 1)[0]
-            is_damaged = frame["status"] == Status.DAMAGED
-            raise Damaged(read_message(frame)) if is_damaged else self.explain_failure(frame)
+        if frame.status:
+            record = np.frombuffer(bytes(frame), FRAME, 1)[0]
+            is_damaged = frame.status == Status.DAMAGED
+            raise Damaged(read_message(record)) if is_damaged else self.explain_failure(record)
 
     def explain_failure(self, frame: np.void) -> SampleError:
         problem, remedy = _FAILURES[Status(frame["status"])]
@@ -224,29 +194,13 @@ class Executable:
 class Launch:
     """The frames for one run of a program, one per key. Keep this alive while they are in use."""
 
-    def __init__(
-        self,
-        executable: Executable,
-        keys: np.ndarray,
-        arguments: Sequence[float] = (),
-        quantile: float = 0,
-    ) -> None:
+    def __init__(self, executable: Executable, keys: np.ndarray, quantile: float = 0) -> None:
         self._executable = executable
-        self._arguments = np.array(arguments, np.float64)
-        is_valid = all(abs(argument) < _LARGEST_ARGUMENT for argument in arguments)
-        if len(arguments) != executable.argument_count or not is_valid:
-            raise ValueError(
-                f"This program takes {executable.argument_count} arguments, each of a magnitude "
-                f"below {_LARGEST_ARGUMENT:,}, not {list(arguments)}."
-            )
-        self.frames = frames = np.zeros(len(keys), FRAME)
-        self._results = results = np.zeros((len(keys), len(executable.outputs)), RESULT)
-        frames["key"] = keys
-        if quantile:
-            frames["quantile"] = quantile
-        if len(arguments):
-            frames["arguments"] = find_address(self._arguments)
-        frames["results"] = _list_addresses(results, results.strides[0], len(keys))
+        self._results = np.zeros((len(keys), len(executable.outputs)), RESULT)
+        self.frames = np.zeros(len(keys), FRAME)
+        self.frames["key"] = keys
+        self.frames["quantile"] = quantile
+        self.frames["results"] = _list_addresses(self._results, self._results.strides[0], len(keys))
 
     def allocate(self, allocator: Allocator) -> list[Any]:
         """Return the batch that each output will be written to. Set the frames' sources first."""

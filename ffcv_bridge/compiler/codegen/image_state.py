@@ -28,7 +28,7 @@ Code = tuple[list[Instruction], "ImageState"]  # Instructions, and the state aft
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class DeferredTable:
     """A look-up table: the result for each uint8 value and channel, as a 1 x 256 HWC tensor."""
 
     values: torch.Tensor
@@ -62,7 +62,7 @@ class ImageState:
     is_rendered: bool = True  # The viewport shows exactly its source.
     resampling: d.Resampling | None = None
     border: d.Border | None = None
-    table: Table | None = None
+    table: DeferredTable | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -76,7 +76,7 @@ class ImageState:
         if values.shape != identity.shape:  # The kernel would read past the table's end.
             raise d.Declined("it does not return one value for each input value")
         is_identity = values.dtype == torch.uint8 and values.equal(identity)
-        return replace(self, table=None if is_identity else Table(values))
+        return replace(self, table=None if is_identity else DeferredTable(values))
 
     def materialize(self) -> Code:
         """Do all deferred work: decode, render the viewport and apply the table."""
@@ -113,8 +113,9 @@ class ImageState:
         )
 
     def _draw(self, filter: Filter, fill: np.ndarray) -> Instruction:
+        element = self.pixels.element
         if self.resampling is None:
-            return render.place_viewport(fill=fill, element=self.pixels.element)
+            return render.place_viewport(fill=fill, element=element)
         arithmetic = self.resampling.arithmetic
         if arithmetic == "ffcv":
             # Only FFCV's crop decoders resize this way, so FFCV has been imported.
@@ -122,7 +123,7 @@ class ImageState:
             resizer = np.uintp(ctypes.cast(ctypes_resize, ctypes.c_void_p).value or 0)
             return resample.resample_with_ffcv(resizer=resizer)
         if arithmetic == "float":
-            return resample_in_floats(filter=filter, fill=fill, element=self.pixels.element)
+            return resample_in_floats(filter=filter, fill=fill, element=element)
         return resample.resample(
             filter=filter,
             weights=Weights.INT16 if arithmetic == "torch" else Weights.PILLOW,

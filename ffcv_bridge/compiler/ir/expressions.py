@@ -58,6 +58,7 @@ class Expression:
 
 
 Value = Expression | float
+Values = tuple[Value, ...]
 # The size of the description's input image.
 HEIGHT, WIDTH = Expression("height"), Expression("width")
 
@@ -153,7 +154,11 @@ def signed(value: Value) -> Expression:
 def pick(values: Sequence[Value]) -> Value:
     """One of `values`, chosen uniformly at random."""
     number = uniform(0, len(values))
-    picked = values[-1]
-    for position in reversed(range(len(values) - 1)):
-        picked = where(number < position + 1, values[position], picked)
-    return picked
+
+    def bisect(start: int, stop: int) -> Value:  # A chain would be too deep to walk recursively.
+        middle = (start + stop) // 2
+        if middle == start:
+            return values[start]
+        return where(number < middle, bisect(start, middle), bisect(middle, stop))
+
+    return bisect(0, len(values))

@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.expressions import Expression, Value
@@ -14,11 +14,11 @@ _INFIX |= {"multiply": ("*", 2), "divide": ("/", 2)}
 
 def format_description(description: d.Description) -> str:
     """Format a description, omitting the fields that have their default value."""
-    return _Printer(description).finish(lambda printer: printer.format(description))
+    return _Printer(description).format_root()
 
 
 def format_values(values: Sequence[Value]) -> str:
-    return _Printer(tuple(values)).finish(lambda printer: ", ".join(map(printer.format, values)))
+    return _Printer(tuple(values)).format_root()
 
 
 class _Printer:
@@ -30,15 +30,14 @@ class _Printer:
         self._definitions: dict[Expression, str] = {}
         self._count_uses(root)
 
-    def finish(self, format_root: Callable[[Self], str]) -> str:
-        text = format_root(self)
-        names = [
-            f"t{number} = {definition}"
-            for number, definition in enumerate(self._definitions.values())
-        ]
+    def format_root(self) -> str:
+        roots = self._root if isinstance(self._root, tuple) else [self._root]
+        text = ", ".join(map(self.format, roots))
+        definitions = enumerate(self._definitions.values())
+        names = [f"t{number} = {definition}" for number, definition in definitions]
         return f"{text} where {', '.join(names)}" if names else text
 
-    def format(self, value: Any, precedence: int = 0) -> str:
+    def format(self, value: object, precedence: int = 0) -> str:
         if isinstance(value, Expression):
             if self._uses[value] == 1 or not value.operands:
                 return self._format_expression(value, precedence)
@@ -47,7 +46,7 @@ class _Printer:
             return f"t{list(self._definitions).index(value)}"
         if isinstance(value, tuple):
             return f"[{', '.join(map(self.format, value))}]"
-        if self._has_own_draws(value):
+        if isinstance(value, d.Description) and value is not self._root:  # It has its own draws.
             return format_description(value)
         if dataclasses.is_dataclass(value):
             fields = [f"{name}={self.format(member)}" for name, member in _list_fields(value)]
@@ -64,17 +63,16 @@ class _Printer:
         return f"({text})" if own < precedence else text
 
     def _count_uses(self, value: object) -> None:
-        children: Any = value if isinstance(value, tuple) else ()
+        children: Sequence[object] = value if isinstance(value, tuple) else ()
         if isinstance(value, Expression):
             self._uses[value] += 1
             children = value.operands if self._uses[value] == 1 else ()
-        elif dataclasses.is_dataclass(value) and not self._has_own_draws(value):
+        elif isinstance(value, d.Description) and value is not self._root:
+            return
+        elif dataclasses.is_dataclass(value):
             children = [member for _, member in _list_fields(value)]
         for child in children:
             self._count_uses(child)
-
-    def _has_own_draws(self, value: object) -> bool:
-        return isinstance(value, d.Description) and value is not self._root
 
 
 def _list_fields(value: Any) -> list[tuple[str, Any]]:

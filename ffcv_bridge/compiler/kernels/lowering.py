@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.kernels.vm.jit import Instruction, Kernel
 from ffcv_bridge.compiler.kernels.vm.lanes import PIXEL_LANES
 
 Rule = TypeVar("Rule", bound=Callable[..., object])
@@ -45,6 +46,25 @@ def lowers(
     def register(rule: Rule) -> Rule:
         LOWERINGS[description] = Lowering(rule, channels, is_lazy)
         return rule
+
+    return register
+
+
+def implements(
+    description: type[d.Description], channels: Container[int] | None = None
+) -> Callable[[Kernel], Kernel]:
+    """Register a kernel that draws nothing as the whole lowering of a class of descriptions.
+
+    Its `element` is the image's, and each other setting is the description's field of that name.
+    """
+
+    def register(kernel: Kernel) -> Kernel:
+        @lowers(description, channels)
+        def lower(effect: d.Description, pixels: PixelFormat, salt: int) -> list[Instruction]:
+            known = vars(effect) | {"element": pixels.element}
+            return [kernel(salt=0, **{name: known[name] for name, _ in kernel.settings})]
+
+        return kernel
 
     return register
 

@@ -9,9 +9,5 @@ entry or one per channel.
 from ffcv_bridge.compiler.ir.descriptions.base import *
 from ffcv_bridge.compiler.ir.descriptions.colours import *
 from ffcv_bridge.compiler.ir.descriptions.distortions import *
-from ffcv_bridge.compiler.ir.descriptions.fills import *
 from ffcv_bridge.compiler.ir.descriptions.filters import *
 from ffcv_bridge.compiler.ir.descriptions.geometry import *
-from ffcv_bridge.compiler.ir.descriptions.mixing import *
-from ffcv_bridge.compiler.ir.descriptions.noise import *
-from ffcv_bridge.compiler.ir.descriptions.tables import *

@@ -1,11 +1,11 @@
 """The base classes of descriptions, control flow, and functions of readings."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, dataclass_transform
 
-from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Expression, Value
+from ffcv_bridge.compiler.ir.expressions import HEIGHT, WIDTH, Expression, Value, Values
 
 # The library whose rounding to match. "torch" is torchvision v2.
 Arithmetic = Literal["pillow", "torch_v1", "torch", "opencv"]
@@ -20,11 +20,15 @@ class Declined(Exception):
     """A transform cannot be compiled. The message says why, and `explain()` shows it."""
 
 
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Description(ABC):
-    """One effect on an image. Subclasses are frozen dataclasses.
+    """One effect on an image. Each subclass is made a frozen dataclass.
 
     Output buffers are allocated from `find_size` and `count_channels`, so neither has a default.
     """
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
 
     @abstractmethod
     def find_size(self, size: Size) -> Size:
@@ -35,13 +39,18 @@ class Description(ABC):
         """Return the number of channels of the result."""
 
     @property
-    def parameters(self) -> tuple[Value, ...]:
+    def parameters(self) -> Values:
         """The values that are computed per sample, and passed to the kernel in `frame.values`.
 
-        By default these are the fields that are annotated as `Value`, in order.
+        By default these are the fields that are annotated as `Value` or `Values`, in order.
         """
-        declared = fields(self)  # type: ignore[arg-type]
-        return tuple(getattr(self, member.name) for member in declared if member.type is Value)
+        parameters: list[Value] = []
+        for member in fields(self):  # type: ignore[arg-type]
+            if member.type is Value:
+                parameters.append(getattr(self, member.name))
+            elif member.type is Values:
+                parameters += getattr(self, member.name)
+        return tuple(parameters)
 
     @property
     def copies_pixels(self) -> bool:
@@ -104,7 +113,6 @@ class Branching(Description):
         return counts.pop() if counts else channels
 
 
-@dataclass(frozen=True)
 class Choice(Branching):
     """Draw `count` of the `options` by `weights` and apply them, in listed order if `sort`.
 
@@ -126,17 +134,16 @@ class Choice(Branching):
         return len(self.options) > 1
 
     @classmethod
-    def evenly(cls, options: Any, **settings: Any) -> "Choice":
-        options = tuple(map(tuple, options))
-        return cls(options, (1.0,) * len(options), **settings)
+    def evenly(cls, options: Iterable[Any], **settings: Any) -> "Choice":
+        listed = tuple(map(tuple, options))
+        return cls(listed, (1.0,) * len(listed), **settings)
 
     @classmethod
-    def gate(cls, probability: float, option: Any) -> "Choice":
+    def gate(cls, probability: float, option: Iterable[object]) -> "Choice":
         probability = min(max(float(probability), 0.0), 1.0)
         return cls((tuple(option), ()), (probability, 1 - probability))
 
 
-@dataclass(frozen=True)
 class When(Branching):
     condition: Value
     then: "Reading"
@@ -158,7 +165,6 @@ class Pick:
     option: int
 
 
-@dataclass(frozen=True)
 class IfPicked(Branching):
     """One option of a choice that was split into steps, as only some options can be compiled."""
 
@@ -209,11 +215,10 @@ def draws(reading: Reading) -> bool:
     )
 
 
-@dataclass(frozen=True)
 class Let(Branching):
     """Evaluate `values` once, then apply `reading`, in which `variable(n)` is `values[n]`."""
 
-    values: tuple[Value, ...]
+    values: Values
     reading: Reading
     keeps_size: bool = False  # The reading ends by restoring the size of its input.
 
@@ -221,9 +226,29 @@ class Let(Branching):
     def branches(self) -> Sequence[Reading]:
         return (self.reading,)
 
-    @property
-    def parameters(self) -> tuple[Value, ...]:
-        return self.values
-
     def find_size(self, size: Size) -> Size:
         return size if self.keeps_size else None
+
+
+class BlendChains(Branching):
+    """AugMix: blend the image with `width` versions of it, each made by a chain of random `ops`.
+
+    A chain's length is uniform in `depths`, both included. The chains' weights follow a Dirichlet
+    distribution, and the weight of all chains together a Beta distribution, both with `alpha`.
+    """
+
+    ops: tuple[Reading, ...]  # None may change the image's size or type.
+    width: int
+    depths: tuple[int, int]
+    alpha: float
+    # Where values are rounded: "once", at the end; "twice", also after summing the chains; or
+    # "each_chain", as each is blended into the image.
+    rounding: Literal["once", "twice", "each_chain"]
+    has_own_draws = True
+
+    @property
+    def branches(self) -> Sequence[Reading]:
+        return self.ops
+
+    def find_size(self, size: Size) -> Size:
+        return size

@@ -1,13 +1,17 @@
-"""Descriptions of changes to tone and colour."""
+"""Descriptions of changes to tone and colour: curves, look-up tables and noise."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import field
 from typing import Literal
 
-from ffcv_bridge.compiler.ir.descriptions.base import Arithmetic, SameShape
-from ffcv_bridge.compiler.ir.expressions import Value
+import torch
+
+from ffcv_bridge.compiler.ir.descriptions.base import Arithmetic, Reading, SameShape
+from ffcv_bridge.compiler.ir.expressions import Value, Values
+
+TensorFunction = Callable[[torch.Tensor], torch.Tensor]
 
 
-@dataclass(frozen=True)
 class Scale(SameShape):
     """`value * gain + offset` for values under `below`. A relative offset is times the mean."""
 
@@ -17,7 +21,6 @@ class Scale(SameShape):
     below: Value = float("inf")
 
 
-@dataclass(frozen=True)
 class Enhance(SameShape):
     """Adjust `quality` by `factor`: 1 changes nothing, and 0 removes the quality entirely."""
 
@@ -26,7 +29,6 @@ class Enhance(SameShape):
     arithmetic: Arithmetic
 
 
-@dataclass(frozen=True)
 class BrightnessThenContrast(SameShape):
     """Scale, clip, and blend with the scaled mean luma of the input, which ignores the clipping."""
 
@@ -34,7 +36,6 @@ class BrightnessThenContrast(SameShape):
     contrast: Value
 
 
-@dataclass(frozen=True)
 class Grey(SameShape):
     channels: int | None  # None keeps the input's number of channels.
     arithmetic: Arithmetic
@@ -43,13 +44,11 @@ class Grey(SameShape):
         return self.channels or channels
 
 
-@dataclass(frozen=True)
 class TurnHue(SameShape):
     turns: Value
     arithmetic: Arithmetic
 
 
-@dataclass(frozen=True)
 class ShiftHsv(SameShape):
     """Add integers to the channels of OpenCV's 8-bit HSV, where the hue's period is 180."""
 
@@ -58,7 +57,6 @@ class ShiftHsv(SameShape):
     value: Value = 0
 
 
-@dataclass(frozen=True)
 class Solarize(SameShape):
     """Invert the values at or above `threshold`."""
 
@@ -66,25 +64,21 @@ class Solarize(SameShape):
     is_exact = True
 
 
-@dataclass(frozen=True)
 class Posterize(SameShape):
     bits: Value
     is_exact = True
 
 
-@dataclass(frozen=True)
 class AutoContrast(SameShape):
     """Stretch each channel to the full range from black to white."""
 
 
-@dataclass(frozen=True)
 class Equalize(SameShape):
     """Flatten each channel's histogram."""
 
     is_exact = True
 
 
-@dataclass(frozen=True)
 class EqualizeTiles(SameShape):
     """OpenCV's CLAHE of a uint8 image: of its grey values, or of its lightness in Lab."""
 
@@ -93,7 +87,6 @@ class EqualizeTiles(SameShape):
     columns: int
 
 
-@dataclass(frozen=True)
 class Curve(SameShape):
     """Map uint8 values by a curve. `controls` has one tuple, or one for each channel.
 
@@ -102,10 +95,10 @@ class Curve(SameShape):
     """
 
     shape: Literal["power", "bezier", "bits"]
-    controls: tuple[tuple[Value, ...], ...]
+    controls: tuple[Values, ...]
 
     @property
-    def parameters(self) -> tuple[Value, ...]:
+    def parameters(self) -> Values:
         return sum(self.controls, ())
 
     @property
@@ -113,7 +106,6 @@ class Curve(SameShape):
         return self.shape == "bits"
 
 
-@dataclass(frozen=True)
 class HistogramCurve(SameShape):
     """Map each uint8 channel by a curve that albumentations derives from its histogram.
 
@@ -126,18 +118,16 @@ class HistogramCurve(SameShape):
     is_exact = True
 
 
-@dataclass(frozen=True)
 class MixChannels(SameShape):
     """Multiply each uint8 pixel, as (red, green, blue, 1), by a 3 x 4 matrix, and truncate."""
 
-    matrix: tuple[tuple[Value, ...], ...]
+    matrix: tuple[Values, ...]
 
     @property
-    def parameters(self) -> tuple[Value, ...]:
+    def parameters(self) -> Values:
         return sum(self.matrix, ())
 
 
-@dataclass(frozen=True)
 class PickChannels(SameShape):
     """Copy each channel of an RGB image from the channel with that number. Number 3 is `fill`."""
 
@@ -148,9 +138,64 @@ class PickChannels(SameShape):
     is_exact = True
 
 
-@dataclass(frozen=True)
 class CompressAsJpeg(SameShape):
     """Save an RGB image as a 4:2:0 JPEG, with libjpeg's other defaults too, and decode it."""
 
     quality: Value
     is_exact = True
+
+
+class Noise(SameShape):
+    """Add `offset + scale * x` to the image, or multiply by it, with a new random x `per` unit.
+
+    x is standard normal, or uniform from 0 to 1. With a `resolution` below 1, it is drawn for an
+    image whose sides are that much shorter, and enlarged bilinearly. Unless the result is clipped
+    to the range from black to white, uint8 values wrap around.
+    """
+
+    distribution: Literal["normal", "uniform"]
+    offset: Value
+    scale: Value
+    per: Literal["value", "pixel", "channel"] = "value"
+    resolution: float = 1
+    multiplies: bool = False
+    clips: bool = True
+    has_own_draws = True
+
+
+class SensorNoise(SameShape):
+    """Add normal noise to the hue of a uint8 RGB image, and Poisson noise to its HSL lightness.
+
+    Each Poisson event moves a pixel `intensity` of the way to white. Their mean number is
+    `intensity` times the standard deviation of the image's lightness, on a scale from 0 to 1.
+    """
+
+    hue_deviation_degrees: Value
+    intensity: Value
+    has_own_draws = True
+
+
+class LookUpTable(SameShape):
+    """Map each value by a function of only that value and its channel. The dtype may change.
+
+    `function` maps an HWC tensor to another. It is called once, on the 256 uint8 values as mapped
+    so far, which gives an exact table. A reader leaves it None to mean the transform itself.
+    Other floats can be mapped only if the function is known to be `(value - mean) / deviation`.
+    """
+
+    function: TensorFunction | None = field(default=None, compare=False, repr=False)
+    mean: tuple[float, ...] | None = None
+    deviation: tuple[float, ...] = (1.0,)
+
+
+UNCHANGED = LookUpTable(mean=(0.0,))
+
+
+class ArgumentTable(SameShape):
+    """Map uint8 values by a table that is the run-time arguments: 256 bytes for each channel."""
+
+    is_exact = True
+
+
+def is_table(reading: Reading) -> bool:
+    return len(reading) == 1 and isinstance(reading[0], LookUpTable)

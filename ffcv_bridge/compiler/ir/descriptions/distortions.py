@@ -5,7 +5,7 @@ from typing import Literal
 
 from ffcv_bridge.compiler.ir.descriptions.base import Description, Geometric, SameShape
 from ffcv_bridge.compiler.ir.descriptions.geometry import Border
-from ffcv_bridge.compiler.ir.expressions import Value
+from ffcv_bridge.compiler.ir.expressions import Value, Values
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,6 @@ class Sampling:
     rounding: Literal["pillow", "torch", "opencv"]
 
 
-@dataclass(frozen=True)
 class Remap(Description):
     """Each output pixel samples the source at a position that the subclass defines."""
 
@@ -33,7 +32,6 @@ class Remap(Description):
         return self.copies_pixels and self.sampling.rounding == "opencv"
 
 
-@dataclass(frozen=True)
 class Perspective(Remap, Geometric):
     """Output (x, y) samples the source at (ax + by + c, dx + ey + f) / (gx + hy + 1).
 
@@ -42,14 +40,9 @@ class Perspective(Remap, Geometric):
 
     height: Value
     width: Value
-    matrix: tuple[Value, ...]
-
-    @property
-    def parameters(self) -> tuple[Value, ...]:
-        return self.height, self.width, *self.matrix
+    matrix: Values
 
 
-@dataclass(frozen=True)
 class RadialDistortion(Remap, SameShape):
     """Multiply each offset from the middle by 1 + `quadratic` r^2 + `quartic` r^4.
 
@@ -64,7 +57,6 @@ class RadialDistortion(Remap, SameShape):
     shift: Value = 0
 
 
-@dataclass(frozen=True)
 class GridDistortion(Remap, SameShape):
     """Divide each axis into `cells`, and scale each by 1 plus its own draw from `stretch`.
 
@@ -77,7 +69,6 @@ class GridDistortion(Remap, SameShape):
     has_own_draws = True
 
 
-@dataclass(frozen=True)
 class ElasticDistortion(Remap, SameShape):
     """Displace each pixel by Gaussian-blurred noise, times an amplitude in pixels.
 
@@ -95,7 +86,6 @@ class ElasticDistortion(Remap, SameShape):
     has_own_draws = True
 
 
-@dataclass(frozen=True)
 class SplineDistortion(Remap, SameShape):
     """Displace each pixel by a cubic B-spline with at least 4 `rows` and `columns` of points.
 

@@ -1,12 +1,9 @@
 """Descriptions of filters, which compute each pixel from its neighbours."""
 
-from dataclasses import dataclass
-
 from ffcv_bridge.compiler.ir.descriptions.base import SameShape
-from ffcv_bridge.compiler.ir.expressions import Value
+from ffcv_bridge.compiler.ir.expressions import Value, Values
 
 
-@dataclass(frozen=True)
 class GaussianBlur(SameShape):
     """Convolve with a sampled Gaussian of odd `height` and `width`, reflecting at the border."""
 
@@ -15,32 +12,24 @@ class GaussianBlur(SameShape):
     width: Value
 
 
-@dataclass(frozen=True)
 class BoxBlur(SameShape):
     """Pillow's Gaussian blur, which is three box filters."""
 
     sigma: Value
 
 
-@dataclass(frozen=True)
 class MeanBlur(SameShape):
     """The mean of a square with an odd `side`, in a uint8 image that is reflected at its border."""
 
     side: Value
 
 
-@dataclass(frozen=True)
 class Convolve(SameShape):
     """Correlate a uint8 image with 3 x 3 `weights`, in rows, reflecting at the border."""
 
-    weights: tuple[Value, ...]
-
-    @property
-    def parameters(self) -> tuple[Value, ...]:
-        return self.weights
+    weights: Values
 
 
-@dataclass(frozen=True)
 class LineBlur(SameShape):
     """Average the pixels of a uint8 image along a line, reflecting at the border.
 
@@ -60,7 +49,6 @@ class LineBlur(SameShape):
 MAX_MEDIAN_SIDE = 21  # The kernel counts in bytes, and its time grows with the square's area.
 
 
-@dataclass(frozen=True)
 class Median(SameShape):
     """The median of a square with an odd `side`, in a uint8 image whose edges are repeated."""
 
@@ -68,7 +56,6 @@ class Median(SameShape):
     is_exact = True
 
 
-@dataclass(frozen=True)
 class UnsharpMask(SameShape):
     """Add `amount` times a uint8 image's difference from its Gaussian blur, of an odd `side`.
 
@@ -83,7 +70,6 @@ class UnsharpMask(SameShape):
     has_ties = True
 
 
-@dataclass(frozen=True)
 class HardUnsharpMask(UnsharpMask):
     """The mask is not blurred, and the image's blur is OpenCV's for uint8, in fixed point."""
 

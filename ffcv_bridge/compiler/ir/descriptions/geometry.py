@@ -1,10 +1,10 @@
-"""Descriptions of crops, flips, resizes and affine warps."""
+"""Descriptions of crops, flips, resizes, affine warps and painted boxes."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from ffcv_bridge.compiler.ir.descriptions.base import Geometric, SameShape, Size
-from ffcv_bridge.compiler.ir.expressions import Value
+from ffcv_bridge.compiler.ir.expressions import Value, Values
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,10 @@ class Box:
     fits: Value = True
 
     @property
-    def parameters(self) -> tuple[Value, ...]:
+    def parameters(self) -> Values:
         return self.height, self.width, self.top, self.left, self.fits
 
 
-@dataclass(frozen=True)
 class Crop(Geometric):
     """Crop to `box`. With a `border` it may extend outside, and pads. Fails unless `box.fits`."""
 
@@ -37,11 +36,10 @@ class Crop(Geometric):
     copies_pixels = True
 
     @property
-    def parameters(self) -> tuple[Value, ...]:
+    def parameters(self) -> Values:
         return self.box.parameters
 
 
-@dataclass(frozen=True)
 class RandomWindow(Geometric):
     """Random crop whose area fraction is in `scale`, and whose width / height is in `ratio`."""
 
@@ -53,7 +51,6 @@ class RandomWindow(Geometric):
         return None
 
 
-@dataclass(frozen=True)
 class FittingWindow(RandomWindow):
     """A `RandomWindow` that retries without limit, and so crops the centre only if nothing fits.
 
@@ -63,7 +60,6 @@ class FittingWindow(RandomWindow):
     has_uniform_area: bool = False
 
 
-@dataclass(frozen=True)
 class Flip(SameShape):
     vertical: bool
     copies_pixels = True
@@ -91,18 +87,13 @@ class Resampling:
     arithmetic: Literal["pillow", "torch", "opencv", "float", "ffcv"]
 
 
-@dataclass(frozen=True)
 class Resize(Geometric):
     """Pillow's filters can resize a fractional `region`: its top, left, height and width."""
 
     height: Value
     width: Value
     resampling: Resampling
-    region: tuple[Value, ...] = ()
-
-    @property
-    def parameters(self) -> tuple[Value, ...]:
-        return self.height, self.width, *self.region
+    region: Values = ()
 
     @property
     def copies_pixels(self) -> bool:
@@ -113,7 +104,6 @@ class Resize(Geometric):
         return self.copies_pixels or self.resampling.arithmetic == "pillow"  # Fixed point.
 
 
-@dataclass(frozen=True)
 class Warp(Geometric):
     """Affine warp: output (x, y) samples the source at (ax + by + c, dx + ey + f), `matrix` = a..f.
 
@@ -123,16 +113,47 @@ class Warp(Geometric):
 
     height: Value
     width: Value
-    matrix: tuple[Value, ...]
+    matrix: Values
     filter: Literal["nearest", "bilinear", "bicubic"] = "nearest"
     rim: Literal["hard", "soft", "masked"] = "hard"
     border: Border = Border()
     rounding: Literal["pillow", "torch", "opencv"] = "pillow"  # For the nearest filter.
 
     @property
-    def parameters(self) -> tuple[Value, ...]:
-        return self.height, self.width, *self.matrix
-
-    @property
     def copies_pixels(self) -> bool:
         return self.filter == "nearest"
+
+
+Fill = tuple[float, ...] | Literal["normal", "uint8"]
+
+
+class Paint(SameShape):
+    """Paint `count` random boxes. Each is drawn up to `tries` times, until it fits.
+
+    A random `fill` is standard normal, or uniform over the uint8 values. It is drawn for each value
+    if `is_noise`, and otherwise once for each channel of a box.
+    """
+
+    box: Box
+    fill: Fill
+    is_noise: bool = False
+    count: Value = 1
+    tries: int = 1
+    copies_pixels = has_own_draws = True
+
+
+class PaintGrid(SameShape):
+    """Divide the image into `rows` and `columns` of cells, and paint a box for each cell.
+
+    Sizes that do not divide evenly leave some cells one pixel larger, at random. A box's sides are
+    `ratio` of its cell's. It lies at `offset` (y, x) from the cell's corner, or else anywhere in
+    the cell. `fill` and `is_noise` are as in `Paint`.
+    """
+
+    rows: Value
+    columns: Value
+    ratio: Value
+    offset: tuple[int, int] | None
+    fill: Fill
+    is_noise: bool = False
+    copies_pixels = has_own_draws = True

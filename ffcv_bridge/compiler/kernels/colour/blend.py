@@ -16,14 +16,14 @@ from ffcv_bridge.compiler.kernels.colour.pixels import (
     map_colours,
     map_values,
     round_if_uint8,
+    swap_canvas,
 )
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
 from ffcv_bridge.compiler.kernels.vm.arguments import Colour, Settings
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import constant, multiply_add, pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Constant, Element, Instruction, inlined, kernel
-from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, reserve, reserve_canvas
-from ffcv_bridge.compiler.kernels.vm.viewport import adopt
+from ffcv_bridge.compiler.kernels.vm.scratch import allocate
 
 _Luma = tuple[float, float, float, float, bool]
 _Blend = tuple[float, float, int | np.int64]
@@ -81,17 +81,15 @@ def _blend(value: float, degenerate: float, element: object, blend: _Blend) -> f
 
 @inlined
 def find_mean(frame: Frame, element: object, arithmetic: int, of_grey: bool) -> float:
-    """The mean of all values, or of an RGB image's luma if `of_grey`. NaN if memory ran out."""
+    """The mean of all values, or of an RGB image's luma if `of_grey`."""
     length = frame.x.size * (1 if of_grey else frame.channels)
-    memory = reserve(frame, STRIPS, 4 * length)
     luma = _choose_luma(arithmetic)
-    if not memory:
-        return np.nan
-    columns = pointer(memory, np.float32)  # Per-column sums, as one sum would not vectorise.
+    source = frame.pixels, frame.stride
+    columns = pointer(allocate(frame, 4 * length), np.float32)  # One sum would not vectorise.
     for i in range(length):
         columns[i] = 0
     for y in range(frame.y.size):
-        row = find_row(frame, y, element)
+        row = find_row(source, y, element)
         if of_grey:
             for x in range(length):
                 red, green, blue = f32(row[3 * x]), f32(row[3 * x + 1]), f32(row[3 * x + 2])
@@ -111,19 +109,17 @@ def _blend_with_mean(value: float, element: object, parameters: tuple[float, _Bl
 
 
 @kernel(touches_pixels=True, arithmetic=Constant, element=Element)
-def adjust_contrast(frame: Frame, settings: Settings) -> int:
+def adjust_contrast(frame: Frame, settings: Settings) -> None:
     arithmetic = constant(settings.arithmetic)
     factor = frame.values[0]
     mean = find_mean(frame, settings.element, arithmetic, frame.channels == 3)
-    if np.isnan(mean) and is_uint8(settings.element):
-        return Status.OUT_OF_MEMORY
     blend = _prepare_blend(factor, arithmetic)
     if arithmetic == Arithmetic.OPENCV and factor != 0:  # albumentations truncates here.
         blend = f32(factor), f32(mean * (1 - factor)), np.int64(Arithmetic.TORCH_V1.value)
         mean = 1.0
     elif arithmetic in (Arithmetic.PILLOW, Arithmetic.OPENCV):
         mean = np.floor(mean + 0.5)
-    return map_values(frame, settings.element, _blend_with_mean, (f32(mean), blend))
+    map_values(frame, settings.element, _blend_with_mean, (f32(mean), blend))
 
 
 @inlined
@@ -140,63 +136,55 @@ def _blend_with_grey(
 
 
 @kernel(touches_pixels=True, arithmetic=Constant, element=Element)
-def adjust_saturation(frame: Frame, settings: Settings) -> int:
+def adjust_saturation(frame: Frame, settings: Settings) -> None:
     luma = _choose_luma(constant(settings.arithmetic))
     blend = _prepare_blend(frame.values[0], constant(settings.arithmetic))
-    return map_colours(frame, settings.element, _blend_with_grey, (luma, blend))
+    map_colours(frame, settings.element, _blend_with_grey, (luma, blend))
 
 
 @kernel(touches_pixels=True, channels=int, arithmetic=Constant, element=Element)
-def make_grey(frame: Frame, settings: Settings) -> int:
+def make_grey(frame: Frame, settings: Settings) -> None:
     """Convert an image of one or three channels to a grey image of one or three channels."""
     element = settings.element
     width = frame.x.size
     luma = _choose_luma(constant(settings.arithmetic))
-    stride = width * settings.channels * size_of(element)
-    canvas = reserve_canvas(frame, frame.y.size * stride)
-    strip = reserve(frame, STRIPS, width * size_of(element))
-    if not (canvas and strip):
-        return Status.OUT_OF_MEMORY
+    is_rgb = frame.channels == 3
+    frame.channels = settings.channels
+    frame.pixel_size = settings.channels * size_of(element)
+    source, canvas = swap_canvas(frame)
+    strip = pointer(allocate(frame, width * size_of(element)), element)
     for y in range(frame.y.size):
-        row = find_row(frame, y, element)
-        out = pointer(canvas + y * stride, element)
-        if frame.channels == 3:
-            greys = out if settings.channels == 1 else pointer(strip, element)
+        row = find_row(source, y, element)
+        out = find_row(canvas, y, element)
+        if is_rgb:
+            greys = out if settings.channels == 1 else strip
             for x in range(width):
                 red, green, blue = f32(row[3 * x]), f32(row[3 * x + 1]), f32(row[3 * x + 2])
                 greys[x] = _find_grey(red, green, blue, element, luma)
             row = greys
         for x in range(width if settings.channels == 3 else 0):
             out[3 * x] = out[3 * x + 1] = out[3 * x + 2] = row[x]
-    frame.channels = settings.channels
-    frame.pixel_size = settings.channels * size_of(element)
-    adopt(frame, canvas, stride)
-    return Status.OK
 
 
 @kernel(touches_pixels=True, arithmetic=Constant, element=Element)
-def adjust_sharpness(frame: Frame, settings: Settings) -> int:
+def adjust_sharpness(frame: Frame, settings: Settings) -> None:
     """Blend with a 3 x 3 mean whose centre has weight 5. Border pixels are not blended."""
     if min(frame.y.size, frame.x.size) <= 2:
-        return Status.OK
+        return
     element = settings.element
     step = frame.channels
     height = frame.y.size
     length = frame.x.size * step
-    stride = frame.x.size * frame.pixel_size
-    canvas = reserve_canvas(frame, height * stride)
-    strip = reserve(frame, STRIPS, 4 * length)
-    if not (canvas and strip):
-        return Status.OUT_OF_MEMORY
-    columns = pointer(strip, np.float32)
+    source, canvas = swap_canvas(frame)
+    columns = pointer(allocate(frame, 4 * length), np.float32)
     blend = _prepare_blend(frame.values[0], constant(settings.arithmetic))
     for y in range(height):
-        row = find_row(frame, y, element)
-        out = pointer(canvas + y * stride, element)
+        row = find_row(source, y, element)
+        out = find_row(canvas, y, element)
         for i in range(length):
             out[i] = row[i] if is_uint8(element) else clip(f32(row[i]), element)
         if 0 < y < height - 1:
-            above, below = find_row(frame, y - 1, element), find_row(frame, y + 1, element)
+            above, below = find_row(source, y - 1, element), find_row(source, y + 1, element)
             for i in range(length):
                 columns[i] = f32(above[i]) + f32(row[i]) + f32(below[i])
             for i in range(step, length - step):
@@ -207,8 +195,6 @@ def adjust_sharpness(frame: Frame, settings: Settings) -> int:
                     out[i] = clip(multiply_add(degenerate - value, blend[1], value), element)
                 else:
                     out[i] = _blend(value, degenerate, element, blend)
-    adopt(frame, canvas, stride)
-    return Status.OK
 
 
 @lowers(d.Enhance, GREY_OR_RGB)

@@ -8,27 +8,28 @@ import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.lab import i32, in_lab
-from ffcv_bridge.compiler.kernels.colour.pixels import f32, find_row, fmin
+from ffcv_bridge.compiler.kernels.colour.pixels import (
+    Rows,
+    f32,
+    find_row,
+    fmin,
+    locate_row,
+    swap_canvas,
+)
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
 from ffcv_bridge.compiler.kernels.vm.arguments import Integers, Settings
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import copy_bytes, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, inlined, kernel
-from ffcv_bridge.compiler.kernels.vm.scratch import (
-    BETWEEN_PASSES,
-    STRIPS,
-    TAPS_X,
-    reserve,
-    reserve_canvas,
-)
-from ffcv_bridge.compiler.kernels.vm.viewport import Edge, adopt, fold
+from ffcv_bridge.compiler.kernels.vm.scratch import allocate
+from ffcv_bridge.compiler.kernels.vm.viewport import Edge, fold
 
 _MAX_TILES = 1 << 16
 
 
 @helper
 def _count_row_of_tiles(
-    frame: Frame, counts: Integers, top: int, tile: tuple[int, int], columns: int
+    frame: Frame, source: Rows, counts: Integers, top: int, tile: tuple[int, int], columns: int
 ) -> None:
     """Write a histogram for each tile. Where a tile reaches beyond the image, that is mirrored."""
     tile_height, tile_width = tile
@@ -38,7 +39,7 @@ def _count_row_of_tiles(
     for i in range(256 * columns):
         counts[i] = 0
     for y in range(top, top + tile_height):
-        row = find_row(frame, fold(y, frame.y.size, reflect), np.uint8(0))
+        row = find_row(source, fold(y, frame.y.size, reflect), np.uint8(0))
         for x in range(tile_width):  # Alternate tiles: neighbours often share a bin, which stalls.
             for column in range(inside):
                 counts[256 * column + row[column * tile_width + x]] += 1
@@ -91,17 +92,13 @@ def _blend_pair(pair: int, weight: float) -> float:
 
 
 @kernel(touches_pixels=True, rows=int, columns=int)
-def equalize_tiles(frame: Frame, settings: Settings) -> int:
+def equalize_tiles(frame: Frame, settings: Settings) -> None:
     """Parameters: the clip limit, as a multiple of a histogram's mean. Zero means no limit."""
     height, width = frame.y.size, frame.x.size
     rows, columns = settings.rows, settings.columns
-    stride = width * frame.channels
-    canvas = reserve_canvas(frame, height * stride)
-    strips = reserve(frame, STRIPS, 12 * width)
-    tables = reserve(frame, BETWEEN_PASSES, 256 * rows * columns)
-    bins = reserve(frame, TAPS_X, 1024 * (columns + 1))  # First histograms, then packed tables.
-    if not (canvas and strips and tables and bins):
-        return Status.OUT_OF_MEMORY
+    source, canvas = swap_canvas(frame)
+    tables = allocate(frame, 256 * rows * columns)
+    bins = allocate(frame, 1024 * (columns + 1))  # First histograms, then packed tables.
     # If either side is not a whole number of tiles, OpenCV enlarges the tiles along both.
     extra = 1 if height % rows or width % columns else 0
     tile = height // rows + extra, width // columns + extra
@@ -109,15 +106,15 @@ def equalize_tiles(frame: Frame, settings: Settings) -> int:
     share = fmin(frame.values[0], 256.0)
     limit = max(int(share * area / 256), 1) if share > 0 else area
     for row in range(rows):
-        _count_row_of_tiles(frame, pointer(bins, np.int32), row * tile[0], tile, columns)
+        _count_row_of_tiles(frame, source, pointer(bins, np.int32), row * tile[0], tile, columns)
         for column in range(columns):
             table = pointer(tables + 256 * (row * columns + column), np.uint8)
             _tabulate(pointer(bins + 1024 * column, np.int32), limit, area, table)
 
-    starts = pointer(strips, np.int32)
-    weights = pointer(strips + 4 * width, np.float32)
+    starts = pointer(allocate(frame, 4 * width), np.int32)
+    weights = pointer(allocate(frame, 4 * width), np.float32)
     packed = pointer(bins, np.uint32)
-    corners = pointer(strips + 8 * width, np.uint32)
+    corners = pointer(allocate(frame, 4 * width), np.uint32)
     for x in range(width):
         cell, weights[x] = _locate(x, tile[1], columns)
         starts[x] = 256 * cell
@@ -129,19 +126,15 @@ def equalize_tiles(frame: Frame, settings: Settings) -> int:
             below = pointer(tables + 256 * columns * min(band, rows - 1), np.uint8)
             _pack_corners(packed, above, below, columns)
             packed_band = band
-        source = frame.pixels + y * frame.stride
-        destination = canvas + y * stride
-        values = pointer(source, np.uint8)
-        out = pointer(destination, np.uint8)
+        values = find_row(source, y, np.uint8(0))
+        out = find_row(canvas, y, np.uint8(0))
         for x in range(width):
             corners[x] = packed[starts[x] + values[x]]
         for x in range(width):
             upper = _blend_pair(corners[x], weights[x])
             lower = _blend_pair(corners[x] >> 16, weights[x])
             out[x] = np.rint(upper * (f32(1) - down) + lower * down)
-        copy_bytes(destination + width, source + width, stride - width)
-    adopt(frame, canvas, stride)
-    return Status.OK
+        copy_bytes(locate_row(canvas, y) + width, locate_row(source, y) + width, canvas[1] - width)
 
 
 @lowers(d.EqualizeTiles, GREY_OR_RGB)

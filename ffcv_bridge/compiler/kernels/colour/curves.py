@@ -1,6 +1,7 @@
-"""Kernels that compute a look-up table for each channel of a uint8 image, and then apply it.
+"""Kernels that compute a look-up table for each channel of a uint8 image, for `apply_table`.
 
-The tables differ between samples: they depend on draws, or on the image's histograms.
+The tables differ between samples: they depend on draws, or on the image's histograms. They are left
+in the `BETWEEN_PASSES` slot.
 """
 
 from enum import IntEnum
@@ -8,14 +9,14 @@ from enum import IntEnum
 import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
-from ffcv_bridge.compiler.kernels.colour.pixels import f32, find_row, fmax, fmin
+from ffcv_bridge.compiler.kernels.colour.pixels import f32, find_row, fmax, fmin, swap_canvas
+from ffcv_bridge.compiler.kernels.colour.store import apply_computed_table, apply_table
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
 from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers, Settings
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import constant, copy_bytes, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Constant, Instruction, helper, inlined, kernel
-from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, STRIPS, reserve, reserve_canvas
-from ffcv_bridge.compiler.kernels.vm.viewport import adopt
+from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, allocate, reserve
 
 
 class Shape(IntEnum):
@@ -29,29 +30,7 @@ class Method(IntEnum):
     EQUALIZE_IN_STEPS = 1
     STRETCH = 2
     STRETCH_BY_RANK = 3
-
-
-@helper
-def _apply_tables(frame: Frame, tables: Integers) -> int:
-    """Replace each value of a grey or RGB image with `tables[256 * channel + value]`."""
-    width = frame.x.size
-    stride = frame.x.size * frame.channels
-    canvas = reserve_canvas(frame, frame.y.size * stride)
-    if not canvas:
-        return Status.OUT_OF_MEMORY
-    for y in range(frame.y.size):
-        row = find_row(frame, y, np.uint8(0))
-        out = pointer(canvas + y * stride, np.uint8)
-        if frame.channels == 3:
-            for x in range(width):
-                red, green, blue = row[3 * x], row[3 * x + 1], row[3 * x + 2]
-                red, green, blue = tables[red], tables[256 + green], tables[512 + blue]
-                out[3 * x], out[3 * x + 1], out[3 * x + 2] = red, green, blue
-        else:
-            for x in range(width):
-                out[x] = tables[row[x]]
-    adopt(frame, canvas, stride)
-    return Status.OK
+    EQUALIZE_AS_PILLOW = 4
 
 
 @inlined
@@ -72,11 +51,9 @@ def _follow(shape: int, value: int, controls: Floats, first: int) -> float:
 
 
 @kernel(touches_pixels=True, shape=Constant, step=int)
-def apply_curve(frame: Frame, settings: Settings) -> int:
+def tabulate_curve(frame: Frame, settings: Settings) -> None:
     """Parameters: each channel's controls, `step` apart. With a step of 0, all share one curve."""
-    tables = reserve(frame, STRIPS, 256 * frame.channels)
-    if not tables:
-        return Status.OUT_OF_MEMORY
+    tables = reserve(frame, BETWEEN_PASSES, 256 * frame.channels)
     for channel in range(frame.channels):
         if channel and not settings.step:
             copy_bytes(tables + 256 * channel, tables, 256)
@@ -85,7 +62,6 @@ def apply_curve(frame: Frame, settings: Settings) -> int:
         first = channel * settings.step
         for value in range(256):
             table[value] = _to_byte(_follow(constant(settings.shape), value, frame.values, first))
-    return _apply_tables(frame, pointer(tables, np.uint8))
 
 
 @helper
@@ -95,8 +71,8 @@ def _count_ranks(frame: Frame, ranks: Integers) -> None:
     for i in range(256 * frame.channels):
         ranks[i] = 0
     for y in range(frame.y.size):
-        row = find_row(frame, y, np.uint8(0))
-        if frame.channels == 3:
+        row = find_row((frame.pixels, frame.stride), y, np.uint8(0))
+        if frame.channels == 3:  # Alternate channels, as neighbours share bins, which stalls.
             for x in range(width):
                 for channel in range(3):
                     ranks[256 * channel + row[3 * x + channel]] += 1
@@ -120,13 +96,14 @@ def _find_ends(ranks: Integers, cut: float) -> tuple[int, int]:
 
 @inlined
 def _tabulate(ranks: Integers, method: int, cutoff: float, table: Integers) -> None:
-    """Write one channel's table. Rounding, in float32 where it matters, is albumentations'."""
+    """Write one channel's table. Rounding, in float32 where it matters, is the library's."""
     if method in (Method.STRETCH, Method.STRETCH_BY_RANK):
         ranks[255] = ranks[254]  # The range that albumentations gives `calcHist` excludes white.
     low, high = _find_ends(ranks, fmax(f32(ranks[255] * cutoff / 100), f32(1)))
     low += 1 if cutoff else 0
     step = ranks[max(high - 1, 0)] // 255
-    if high <= low or (method == Method.EQUALIZE_IN_STEPS and not step):
+    has_steps = method in (Method.EQUALIZE_IN_STEPS, Method.EQUALIZE_AS_PILLOW)
+    if high <= low or (has_steps and not step):
         for value in range(256):
             table[value] = value
         return
@@ -137,24 +114,23 @@ def _tabulate(ranks: Integers, method: int, cutoff: float, table: Integers) -> N
             table[value] = _to_byte(np.rint(rank * (f32(255) / spread)))
         elif method == Method.EQUALIZE_IN_STEPS:
             table[value] = _to_byte((ranks[value] + step // 2) // step)
+        elif method == Method.EQUALIZE_AS_PILLOW:
+            table[value] = _to_byte((ranks[value - 1] + step // 2) // step) if value else 0
         elif method == Method.STRETCH:
             table[value] = _to_byte(np.rint((value - low) * (255 / (high - low))))
         else:
             table[value] = _to_byte(np.rint(rank * f32(255) / spread))
 
 
-@kernel(touches_pixels=True, method=int, cutoff=float)
-def apply_histogram_curve(frame: Frame, settings: Settings) -> int:
-    tables = reserve(frame, STRIPS, 256 * frame.channels)
-    ranks = reserve(frame, BETWEEN_PASSES, 8 * 256 * frame.channels)
-    if not (tables and ranks):
-        return Status.OUT_OF_MEMORY
+@kernel(touches_pixels=True, method=Constant, cutoff=float)
+def tabulate_histograms(frame: Frame, settings: Settings) -> None:
+    tables = reserve(frame, BETWEEN_PASSES, 256 * frame.channels)
+    ranks = allocate(frame, 8 * 256 * frame.channels)
     _count_ranks(frame, pointer(ranks, np.int64))
     for channel in range(frame.channels):
         table = pointer(tables + 256 * channel, np.uint8)
         own = pointer(ranks + 8 * 256 * channel, np.int64)
-        _tabulate(own, settings.method, settings.cutoff, table)
-    return _apply_tables(frame, pointer(tables, np.uint8))
+        _tabulate(own, constant(settings.method), settings.cutoff, table)
 
 
 @lowers(d.Curve, GREY_OR_RGB)
@@ -163,9 +139,32 @@ def _lower_curve(curve: d.Curve, pixels: PixelFormat, salt: int) -> list[Instruc
     if count not in (1, pixels.channels):
         raise d.Declined(f"it has {count} curves for {pixels.channels} channels")
     step = len(curve.controls[0]) if count > 1 else 0
-    return [apply_curve(shape=Shape[curve.shape.upper()], step=step)]
+    return [tabulate_curve(shape=Shape[curve.shape.upper()], step=step), apply_computed_table()]
 
 
 @lowers(d.HistogramCurve, GREY_OR_RGB)
 def _lower_histogram(curve: d.HistogramCurve, pixels: PixelFormat, salt: int) -> list[Instruction]:
-    return [apply_histogram_curve(method=Method[curve.method.upper()], cutoff=curve.cutoff)]
+    method = Method[curve.method.upper()]
+    return [tabulate_histograms(method=method, cutoff=curve.cutoff), apply_computed_table()]
+
+
+@kernel(touches_pixels=True)
+def convert_to_bins(frame: Frame, settings: Settings) -> None:
+    """Convert floats to uint8. Those outside 0..1 wrap around, as they do in torchvision."""
+    length = frame.x.size * frame.channels
+    frame.pixel_size = frame.channels
+    source, canvas = swap_canvas(frame)
+    for y in range(frame.y.size):
+        row = find_row(source, y, f32(0))
+        out = find_row(canvas, y, np.uint8(0))
+        for i in range(length):
+            out[i] = np.int32(fmin(f32(1e9), fmax(f32(-1e9), row[i] * f32(255.999))))
+
+
+@lowers(d.Equalize, GREY_OR_RGB)
+def _lower_equalize(_: d.Equalize, pixels: PixelFormat, salt: int) -> list[Instruction]:
+    code = [tabulate_histograms(method=Method.EQUALIZE_AS_PILLOW, cutoff=0), apply_computed_table()]
+    if pixels.element is np.uint8:
+        return code
+    floats = np.tile(np.arange(256, dtype=f32) * f32(1 / 255), pixels.channels)
+    return [convert_to_bins(), *code, apply_table(table=floats, element="u4")]

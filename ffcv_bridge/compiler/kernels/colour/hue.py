@@ -4,7 +4,7 @@ import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import clip, f32, fmax, fmin, is_uint8, map_colours
-from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
+from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, implements, lowers
 from ffcv_bridge.compiler.kernels.vm.arguments import Colour, Settings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.jit import Element, Instruction, inlined, kernel
@@ -76,9 +76,9 @@ def _turn_as_pillow(red: float, green: float, blue: float, element: object, turn
 
 
 @kernel(touches_pixels=True)
-def turn_hue_as_pillow(frame: Frame, settings: Settings) -> int:
+def turn_hue_as_pillow(frame: Frame, settings: Settings) -> None:
     """Parameters: the hue shift, as a fraction of a full turn."""
-    return map_colours(frame, np.uint8(0), _turn_as_pillow, f32(int(frame.values[0] * 255) % 256))
+    map_colours(frame, np.uint8(0), _turn_as_pillow, f32(int(frame.values[0] * 255) % 256))
 
 
 @inlined
@@ -92,9 +92,8 @@ def _drop_as_torch(top: float, chroma: float, drop: float, element: object) -> f
 @inlined
 def _turn_as_torch(red: float, green: float, blue: float, element: object, turn: float) -> Colour:
     top, chroma = find_extremes(red, green, blue)
-    sixths = (
-        find_hue_sixths(red, green, blue, top, chroma) / (chroma if chroma > 0 else _ONE) + turn
-    )
+    divisor = chroma if chroma > 0 else _ONE
+    sixths = find_hue_sixths(red, green, blue, top, chroma) / divisor + turn
     sixths -= f32(6) * np.floor(sixths * f32(1 / 6))
     red, green, blue = _find_drops(sixths)
     return (
@@ -105,9 +104,9 @@ def _turn_as_torch(red: float, green: float, blue: float, element: object, turn:
 
 
 @kernel(touches_pixels=True, element=Element)
-def turn_hue_as_torch(frame: Frame, settings: Settings) -> int:
+def turn_hue_as_torch(frame: Frame, settings: Settings) -> None:
     """Parameters: the hue shift, as a fraction of a full turn."""
-    return map_colours(frame, settings.element, _turn_as_torch, f32(6 * frame.values[0]))
+    map_colours(frame, settings.element, _turn_as_torch, f32(6 * frame.values[0]))
 
 
 @inlined
@@ -132,12 +131,13 @@ def _shift_as_opencv(
     return red + shifts[3], green + shifts[3], blue + shifts[3]
 
 
+@implements(d.ShiftHsv, channels=[3])
 @kernel(touches_pixels=True)
-def shift_hsv_as_opencv(frame: Frame, settings: Settings) -> int:
+def shift_hsv_as_opencv(frame: Frame, settings: Settings) -> None:
     """Parameters: integers to add to the hue (whose period is 180), saturation and value."""
     values = frame.values
     shifts = f32(values[0] % 180), f32(values[1]), f32(values[2]), f32(1e-4)
-    return map_colours(frame, np.uint8(0), _shift_as_opencv, shifts)
+    map_colours(frame, np.uint8(0), _shift_as_opencv, shifts)
 
 
 @lowers(d.TurnHue, GREY_OR_RGB)
@@ -146,8 +146,3 @@ def _lower_turn(turn: d.TurnHue, pixels: PixelFormat, salt: int) -> list[Instruc
         return []
     is_pillow = turn.arithmetic == "pillow"
     return [turn_hue_as_pillow() if is_pillow else turn_hue_as_torch(element=pixels.element)]
-
-
-@lowers(d.ShiftHsv, channels=[3])
-def _lower_shift(_: d.ShiftHsv, pixels: PixelFormat, salt: int) -> list[Instruction]:
-    return [shift_hsv_as_opencv()]

@@ -6,22 +6,19 @@ OpenCV's conversions are fixed-point arithmetic around look-up tables. A loop wi
 not vectorise, so each row goes through one loop for the look-ups and another for the arithmetic.
 """
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.types import Type
 
-from ffcv_bridge.compiler.kernels.colour.pixels import f32, find_row, fmax, fmin
+from ffcv_bridge.compiler.kernels.colour.pixels import f32, find_row, fmax, fmin, swap_canvas
 from ffcv_bridge.compiler.kernels.vm.arguments import Settings
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
-from ffcv_bridge.compiler.kernels.vm.intrinsics import Operand, Overload, emit, intrinsic, pointer
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
+from ffcv_bridge.compiler.kernels.vm.intrinsics import Int32, Operand, emits, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, inlined, kernel
-from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, reserve, reserve_canvas
-from ffcv_bridge.compiler.kernels.vm.viewport import adopt
+from ffcv_bridge.compiler.kernels.vm.scratch import allocate
 
 i32: Any = np.int32  # Numba widens integers to 64 bits, which halves the lanes of a vector.
 
@@ -36,12 +33,11 @@ _TO_RGB = np.array(
         [0.055648, -0.204043, 1.057311],
     ]
 )
-# The fixed-point values that stand for 1.
-# On the way to Lab.
+# The fixed-point values that stand for 1 on the way to Lab,
 _WEIGHT_ONE = 1 << 12
 _LINEAR_ONE = 255 * 8
 _ROOT_ONE = 1 << 15
-# On the way back.
+# and on the way back.
 _ONE = 1 << 14
 _ENCODER_ONE = 1 << 12
 _RED, _GREEN, _BLUE = map(tuple, np.rint(_TO_RGB * _WHITE * _WEIGHT_ONE).astype(int).tolist())
@@ -85,49 +81,35 @@ def _scale_root(root: float, gain: float, offset: float) -> float:
 
 
 @kernel(touches_pixels=True, shares=int, roots=int)
-def rgb_to_lab(frame: Frame, settings: Settings) -> int:
+def rgb_to_lab(frame: Frame, settings: Settings) -> None:
     width = frame.x.size
-    stride = 3 * frame.x.size
-    canvas = reserve_canvas(frame, frame.y.size * stride)
-    strip = reserve(frame, STRIPS, 12 * width)
-    if not (canvas and strip):
-        return Status.OUT_OF_MEMORY
+    source, canvas = swap_canvas(frame)
     shares = pointer(settings.shares, np.int64)
     roots = pointer(settings.roots, np.float32)
-    xs, ys = pointer(strip, np.float32), pointer(strip + 4 * width, np.float32)
-    zs = pointer(strip + 8 * width, np.float32)
+    xs = pointer(allocate(frame, 4 * width), np.float32)
+    ys = pointer(allocate(frame, 4 * width), np.float32)
+    zs = pointer(allocate(frame, 4 * width), np.float32)
     for y in range(frame.y.size):
-        row = find_row(frame, y, np.uint8(0))
-        out = pointer(canvas + y * stride, np.uint8)
+        row = find_row(source, y, np.uint8(0))
+        out = find_row(canvas, y, np.uint8(0))
         for i in range(width):
             red, green, blue = row[3 * i], row[3 * i + 1], row[3 * i + 2]
             both = shares[red] + shares[256 + green] + shares[512 + blue]
             z = shares[768 + red] + shares[1024 + green] + shares[1280 + blue]
-            xs[i], ys[i], zs[i] = (
-                roots[(both & 0xFFFFFFFF) >> 12],
-                roots[both >> 44],
-                roots[z >> 12],
-            )
+            xs[i] = roots[(both & 0xFFFFFFFF) >> 12]
+            ys[i] = roots[both >> 44]
+            zs[i] = roots[z >> 12]
         for i in range(width):
             root_x, root_y, root_z = xs[i], ys[i], zs[i]
             out[i] = _scale_root(root_y, 296, -1336934 / _ROOT_ONE)  # 2.55 * (116 * root - 16)
             out[width + i] = _scale_root(root_x - root_y, 500, 128)
             out[2 * width + i] = _scale_root(root_y - root_z, 200, 128)
-    adopt(frame, canvas, stride)
-    return Status.OK
 
 
-@intrinsic
-def _multiply(
-    typing_context: object, first: Type, second: Type, addend: Type, shift: Type
-) -> Overload:
-    """`(first * second + addend) >> shift`, with every step in int32."""
-
-    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> Operand:
-        first, second, addend, shift = arguments
-        return builder.ashr(builder.add(builder.mul(first, second), addend), shift)
-
-    return types.int32(*[types.int32] * 4), emit(generate)
+@emits(types.int32)
+def _multiply(builder: ir.IRBuilder, a: Int32, b: Int32, addend: Int32, shift: Int32) -> Operand:
+    """`(a * b + addend) >> shift`, with every step in int32."""
+    return builder.ashr(builder.add(builder.mul(a, b), addend), shift)
 
 
 @inlined
@@ -155,18 +137,14 @@ def _weigh(weights: tuple[int, ...], x: int, y: int, z: int) -> int:
 
 
 @kernel(touches_pixels=True, encoder=int)
-def lab_to_rgb(frame: Frame, settings: Settings) -> int:
+def lab_to_rgb(frame: Frame, settings: Settings) -> None:
     width = frame.x.size
-    stride = 3 * frame.x.size
-    canvas = reserve_canvas(frame, frame.y.size * stride)
-    strip = reserve(frame, STRIPS, 12 * width)
-    if not (canvas and strip):
-        return Status.OUT_OF_MEMORY
+    source, canvas = swap_canvas(frame)
     encoder = pointer(settings.encoder, np.uint8)
-    linear = pointer(strip, np.int32)
+    linear = pointer(allocate(frame, 12 * width), np.int32)
     for number in range(frame.y.size):
-        row = find_row(frame, number, np.uint8(0))
-        out = pointer(canvas + number * stride, np.uint8)
+        row = find_row(source, number, np.uint8(0))
+        out = find_row(canvas, number, np.uint8(0))
         for i in range(width):
             y, root = _expand_lightness(f32(row[i]))
             # (a - 128) / 500 and (b - 128) / 200, with OpenCV's rounding.
@@ -182,8 +160,6 @@ def lab_to_rgb(frame: Frame, settings: Settings) -> int:
             red, green, blue = linear[i], linear[width + i], linear[2 * width + i]
             red, green, blue = encoder[red], encoder[green], encoder[blue]
             out[3 * i], out[3 * i + 1], out[3 * i + 2] = red, green, blue
-    adopt(frame, canvas, stride)
-    return Status.OK
 
 
 def in_lab(*instructions: Instruction) -> list[Instruction]:

@@ -18,19 +18,19 @@ import torch
 from ffcv_bridge.compiler.ir.batch_mixes import IMAGE_MIX
 from ffcv_bridge.compiler.kernels.vm.arguments import Settings
 from ffcv_bridge.compiler.kernels.vm.elements import list_elements, narrow, widen
-from ffcv_bridge.compiler.kernels.vm.frame import FRAME, Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import FRAME, Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import copy_bytes, pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Element, helper, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.machine import Program
-from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, reserve
+from ffcv_bridge.compiler.kernels.vm.scratch import allocate
 
 _STRIP_BYTES = 1 << 13  # Three strips stay in the L1 cache.
 
 
 @inlined
 def _weigh(value: float, weight: float, element: object) -> float:
-    product = widen(value) * weight
-    return widen(narrow(product, element)) if size_of(element) == 2 else product
+    product = widen(value, element) * weight
+    return widen(narrow(product, element), element) if size_of(element) == 2 else product
 
 
 @inlined
@@ -56,13 +56,11 @@ def _paste(frame: Frame, strip: int, partner: int, first: int, count: int, mix: 
 
 
 @kernel(touches_pixels=True, mixes=int, images=int, step=int, start=int, stop=int, element=Element)
-def mix_batch(frame: Frame, settings: Settings) -> int:
+def mix_batch(frame: Frame, settings: Settings) -> None:
     """Mix lines `start` to `stop`. The frame has the first image, and the next is `step` later."""
     mixes = numba.carray(pointer(settings.mixes, IMAGE_MIX), settings.images)
     lines_per_strip = max(_STRIP_BYTES // frame.stride, 1)
-    saved = reserve(frame, STRIPS, lines_per_strip * frame.stride)
-    if not saved:
-        return Status.OUT_OF_MEMORY
+    saved = allocate(frame, lines_per_strip * frame.stride)
     for leader in range(settings.images):
         last = leader
         while mixes[last].partner > leader:
@@ -90,7 +88,6 @@ def mix_batch(frame: Frame, settings: Settings) -> int:
                 if row == last:
                     break
                 row = mix.partner
-    return Status.OK
 
 
 def can_mix(images: object) -> bool:

@@ -19,25 +19,18 @@ from ffcv_bridge.compiler.kernels.colour.pixels import (
     fmax,
     fmin,
     is_uint8,
+    swap_canvas,
 )
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
 from ffcv_bridge.compiler.kernels.vm.draws import GAMMA, mix
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Element, Instruction, helper, inlined, kernel
-from ffcv_bridge.compiler.kernels.vm.scratch import (
-    BETWEEN_PASSES,
-    STRIPS,
-    TAPS_X,
-    reserve,
-    reserve_canvas,
-)
-from ffcv_bridge.compiler.kernels.vm.viewport import adopt
+from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, allocate, locate, reserve
 from ffcv_bridge.utils.hashing import hash_name
 
 _STEPS = d.NORMAL_STEPS
-_FIELD = 2  # The entry of `frame.values` that passes noise from one kernel to the next.
 
 
 class _Per(IntEnum):
@@ -69,8 +62,11 @@ def draw_noise(frame: Frame, quantiles: int, out: Floats, count: int) -> None:
 
 
 @helper
-def _spread_noise(noise: Floats, per: int, width: int, channels: int) -> None:
-    """Turn a draw for each pixel of a row, or for each channel, into one for each value."""
+def _draw_row(frame: Frame, quantiles: int, per: int, noise: Floats, width: int) -> None:
+    """Draw for each value of a row, or for each pixel or channel and then repeat the draws."""
+    channels = frame.channels
+    count = width * channels if per == _Per.VALUE else width if per == _Per.PIXEL else channels
+    draw_noise(frame, quantiles, noise, count)
     if per == _Per.CHANNEL:
         for x in range(1, width):
             for channel in range(channels):
@@ -82,14 +78,6 @@ def _spread_noise(noise: Floats, per: int, width: int, channels: int) -> None:
                 noise[x * channels + channel] = drawn
 
 
-@helper
-def _draw_row(frame: Frame, quantiles: int, per: int, out: Floats, width: int) -> None:
-    channels = frame.channels
-    count = width * channels if per == _Per.VALUE else width if per == _Per.PIXEL else channels
-    draw_noise(frame, quantiles, out, count)
-    _spread_noise(out, per, width, channels)
-
-
 @inlined
 def _locate(position: int, size: int, coarse_size: int) -> tuple[int, int, float]:
     """Return the two coarse pixels that a pixel lies between, and the second one's weight."""
@@ -98,24 +86,21 @@ def _locate(position: int, size: int, coarse_size: int) -> tuple[int, int, float
 
 
 @kernel(touches_pixels=True, quantiles=int, per=int, resolution=float)
-def draw_coarse_noise(frame: Frame, settings: Settings) -> int:
-    """Draw and enlarge noise, a float32 for each value. Puts its address in `frame.values`."""
+def draw_coarse_noise(frame: Frame, settings: Settings) -> None:
+    """Draw and enlarge noise, a float32 for each value, in the `BETWEEN_PASSES` slot."""
     height, width, channels = frame.y.size, frame.x.size, frame.channels
     rows = max(int(height * settings.resolution), 1)
     columns = max(int(width * settings.resolution), 1)
     length = width * channels
     field = reserve(frame, BETWEEN_PASSES, 4 * height * length)
-    widened = reserve(frame, STRIPS, 4 * (rows + 1) * length)  # The last row is for drawing in.
-    taps = reserve(frame, TAPS_X, 12 * length)
-    if not (field and widened and taps):
-        return Status.OUT_OF_MEMORY
-    indices = pointer(taps, np.int32)
-    weights = pointer(taps + 8 * length, np.float32)
+    widened = allocate(frame, 4 * rows * length)
+    indices = pointer(allocate(frame, 8 * length), np.int32)
+    weights = pointer(allocate(frame, 4 * length), np.float32)
     for i in range(length):
         left, right, weights[i] = _locate(i // channels, width, columns)
         indices[2 * i] = left * channels + i % channels
         indices[2 * i + 1] = right * channels + i % channels
-    drawn = pointer(widened + 4 * rows * length, np.float32)
+    drawn = pointer(allocate(frame, 4 * columns * channels), np.float32)
     for y in range(rows):
         _draw_row(frame, settings.quantiles, settings.per, drawn, columns)
         out = pointer(widened + 4 * y * length, np.float32)
@@ -129,12 +114,10 @@ def draw_coarse_noise(frame: Frame, settings: Settings) -> int:
         out = pointer(field + 4 * y * length, np.float32)
         for i in range(length):
             out[i] = above[i] + weight * (below[i] - above[i])
-    frame.values[_FIELD] = field
-    return Status.OK
 
 
 @kernel(touches_pixels=True, quantiles=int, per=int, multiplies=int, clips=int, element=Element)
-def apply_noise(frame: Frame, settings: Settings) -> int:
+def apply_noise(frame: Frame, settings: Settings) -> None:
     """Parameters: the noise's offset and scale. Without `quantiles`, it has been drawn already.
 
     Rounding, for uint8: added noise is truncated towards zero, and so is a product.
@@ -143,11 +126,8 @@ def apply_noise(frame: Frame, settings: Settings) -> int:
     width = frame.x.size
     is_drawn = settings.quantiles == 0
     length = width * frame.channels
-    stride = width * frame.pixel_size
-    memory = int(frame.values[_FIELD]) if is_drawn else reserve(frame, STRIPS, 4 * length)
-    canvas = reserve_canvas(frame, frame.y.size * stride)
-    if not (memory and canvas):
-        return Status.OUT_OF_MEMORY
+    memory = locate(frame, BETWEEN_PASSES) if is_drawn else allocate(frame, 4 * length)
+    source, canvas = swap_canvas(frame)
     offset = f32(frame.values[0])
     scale = f32(frame.values[1])
     multiplies = settings.multiplies != 0
@@ -156,8 +136,8 @@ def apply_noise(frame: Frame, settings: Settings) -> int:
         noise = pointer(memory + 4 * y * length * is_drawn, np.float32)
         if not is_drawn and (y == 0 or settings.per != _Per.CHANNEL):
             _draw_row(frame, settings.quantiles, settings.per, noise, width)
-        row = find_row(frame, y, element)
-        out = pointer(canvas + y * stride, element)
+        row = find_row(source, y, element)
+        out = find_row(canvas, y, element)
         for i in range(length):
             value = f32(row[i])
             drawn = offset + scale * noise[i]
@@ -167,8 +147,6 @@ def apply_noise(frame: Frame, settings: Settings) -> int:
                 out[i] = np.int32(value)  # Without clipping, this wraps around.
             else:
                 out[i] = value
-    adopt(frame, canvas, stride)
-    return Status.OK
 
 
 @lowers(d.Noise)

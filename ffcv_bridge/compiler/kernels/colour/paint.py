@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +14,15 @@ from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
 from ffcv_bridge.compiler.kernels.vm.draws import GAMMA, draw_up_to, mix
 from ffcv_bridge.compiler.kernels.vm.expressions import evaluate_terms, flatten
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Element, Instruction, helper, inlined, kernel
-from ffcv_bridge.compiler.kernels.vm.scratch import TAPS_X, reserve
+from ffcv_bridge.compiler.kernels.vm.scratch import allocate
 from ffcv_bridge.utils.hashing import hash_name
+
+# The kernel settings that `_make_fill_settings` gives values for.
+_FILL: dict[str, Any] = dict.fromkeys(["palette", "length", "palette_step", "is_noise"], int)
+_FILL["element"] = Element
 
 
 @inlined
@@ -54,20 +59,8 @@ def _paint_box(
                     out[first + x * steps[1]] = fill
 
 
-@kernel(
-    touches_pixels=True,
-    terms=int,
-    count=int,
-    tries=int,
-    palette=int,
-    length=int,
-    palette_step=int,
-    is_noise=int,
-    on_result=int,
-    planar=int,
-    element=Element,
-)
-def paint_boxes(frame: Frame, settings: Settings) -> int:
+@kernel(touches_pixels=True, terms=int, count=int, tries=int, on_result=int, planar=int, **_FILL)
+def paint_boxes(frame: Frame, settings: Settings) -> None:
     """Parameters: the box count. For each try, `terms` compute height, width, top, left, fits.
 
     Each channel of a box, or each value if `is_noise`, gets one of the palette's `length` entries,
@@ -75,8 +68,8 @@ def paint_boxes(frame: Frame, settings: Settings) -> int:
     """
     channels = frame.channels
     width = frame.x.size
-    if not (settings.on_result or move_to_canvas(frame)):
-        return Status.OUT_OF_MEMORY
+    if not settings.on_result:
+        move_to_canvas(frame)
     out = pointer(frame.destination if settings.on_result else frame.pixels, settings.element)
     row = width * channels if settings.on_result else frame.stride // size_of(settings.element)
     layout = (width, 1, frame.y.size * width) if settings.planar else (row, channels, 1)
@@ -84,12 +77,10 @@ def paint_boxes(frame: Frame, settings: Settings) -> int:
     palette = pointer(settings.palette, settings.element)
     for _ in range(int(frame.values[0])):
         for _ in range(settings.tries):
-            if not evaluate_terms(frame, settings.terms, settings.count):
-                return Status.OUT_OF_MEMORY
+            evaluate_terms(frame, settings.terms, settings.count)
             if frame.values[4]:
                 _paint_box(frame, out, steps, palette, settings.length, settings.is_noise != 0)
                 break
-    return Status.OK
 
 
 @helper
@@ -110,27 +101,16 @@ def _place_in_cell(
     frame.values[2 + axis] = min(start + (drawn if offset < 0 else offset), last)
 
 
-@kernel(
-    touches_pixels=True,
-    offset_y=int,
-    offset_x=int,
-    palette=int,
-    length=int,
-    palette_step=int,
-    is_noise=int,
-    element=Element,
-)
-def paint_grid(frame: Frame, settings: Settings) -> int:
+@kernel(touches_pixels=True, offset_y=int, offset_x=int, **_FILL)
+def paint_grid(frame: Frame, settings: Settings) -> None:
     """Parameters: rows, columns, and a box's share of its cell's sides. Fills as `paint_boxes`."""
     rows, columns = int(frame.values[0]), int(frame.values[1])
     ratio = frame.values[2]
-    memory = reserve(frame, TAPS_X, 8 * (columns + 1))
-    if not (memory and move_to_canvas(frame)):
-        return Status.OUT_OF_MEMORY
+    move_to_canvas(frame)
     out = pointer(frame.pixels, settings.element)
     palette = pointer(settings.palette, settings.element)
     steps = frame.stride // size_of(settings.element), frame.channels, 1, settings.palette_step
-    lefts = pointer(memory, np.int64)
+    lefts = pointer(allocate(frame, 8 * (columns + 1)), np.int64)
     top = 0
     lefts[0] = 0
     for x in range(columns):
@@ -143,7 +123,6 @@ def paint_grid(frame: Frame, settings: Settings) -> int:
             _place_in_cell(frame, 1, lefts[x], width, ratio, settings.offset_x)
             _paint_box(frame, out, steps, palette, settings.length, settings.is_noise != 0)
         top += height
-    return Status.OK
 
 
 @lowers(d.Paint)

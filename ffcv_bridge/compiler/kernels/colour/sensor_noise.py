@@ -8,25 +8,24 @@ import numpy as np
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.hue import find_extremes, find_hue_sixths, to_rgb
 from ffcv_bridge.compiler.kernels.colour.noise import draw_noise, list_quantiles
-from ffcv_bridge.compiler.kernels.colour.pixels import f32, find_row, fmax, fmin
+from ffcv_bridge.compiler.kernels.colour.pixels import Rows, f32, find_row, fmax, fmin, swap_canvas
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.compiler.kernels.vm.arguments import Colour, Settings
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, inlined, kernel
-from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, TAPS_X, reserve, reserve_canvas
-from ffcv_bridge.compiler.kernels.vm.viewport import adopt
+from ffcv_bridge.compiler.kernels.vm.scratch import allocate
 from ffcv_bridge.utils.hashing import hash_name
 
 _ZERO, _ONE, _WHITE = f32(0), f32(1), f32(255)
 
 
 @helper
-def _measure_lightness_deviation(frame: Frame) -> float:
+def _measure_lightness_deviation(frame: Frame, source: Rows) -> float:
     """The standard deviation of the pixels' lightness, on a scale from 0 to 1."""
     total = squares = 0
     for y in range(frame.y.size):
-        row = find_row(frame, y, np.uint8(0))
+        row = find_row(source, y, np.uint8(0))
         for x in range(frame.x.size):
             red, green, blue = row[3 * x], row[3 * x + 1], row[3 * x + 2]
             doubled: Any = np.int64(max(red, green, blue)) + np.int64(min(red, green, blue))
@@ -65,32 +64,27 @@ def _disturb(red: float, green: float, blue: float, turn_sixths: float, lift: fl
 
 
 @kernel(touches_pixels=True, normal=int, uniform=int)
-def add_sensor_noise(frame: Frame, settings: Settings) -> int:
+def add_sensor_noise(frame: Frame, settings: Settings) -> None:
     """Parameters: the hue's deviation in degrees, and the intensity. Rounding: to nearest."""
     width = frame.x.size
     byte = np.uint8(0)
-    memory = reserve(frame, STRIPS, 4 * width), reserve(frame, TAPS_X, 4 * width)
-    canvas = reserve_canvas(frame, 3 * frame.y.size * width)
-    if not (memory[0] and memory[1] and canvas):
-        return Status.OUT_OF_MEMORY
-    normal = pointer(memory[0], np.float32)
-    uniform = pointer(memory[1], np.float32)
+    source, canvas = swap_canvas(frame)
+    normal = pointer(allocate(frame, 4 * width), np.float32)
+    uniform = pointer(allocate(frame, 4 * width), np.float32)
     deviation = f32(frame.values[0] / 60)
     intensity = f32(frame.values[1])
-    limits = _accumulate_poisson(_measure_lightness_deviation(frame) * frame.values[1])
+    limits = _accumulate_poisson(_measure_lightness_deviation(frame, source) * frame.values[1])
     for y in range(frame.y.size):
         draw_noise(frame, settings.normal, normal, width)
         draw_noise(frame, settings.uniform, uniform, width)
-        row = find_row(frame, y, byte)
-        out = pointer(canvas + 3 * y * width, byte)
+        row = find_row(source, y, byte)
+        out = find_row(canvas, y, byte)
         for x in range(width):
             events = f32(uniform[x] > limits[0]) + f32(uniform[x] > limits[1])
             events += f32(uniform[x] > limits[2]) + f32(uniform[x] > limits[3])
             red, green, blue = f32(row[3 * x]), f32(row[3 * x + 1]), f32(row[3 * x + 2])
             red, green, blue = _disturb(red, green, blue, deviation * normal[x], events * intensity)
             out[3 * x], out[3 * x + 1], out[3 * x + 2] = np.rint(red), np.rint(green), np.rint(blue)
-    adopt(frame, canvas, 3 * width)
-    return Status.OK
 
 
 @lowers(d.SensorNoise, channels=[3])

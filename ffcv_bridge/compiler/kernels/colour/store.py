@@ -4,35 +4,36 @@ import numba
 import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.kernels.colour.pixels import Rows, find_row, swap_canvas
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
 from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
-from ffcv_bridge.compiler.kernels.vm.frame import RESULT, Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import RESULT, Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import constant, copy_bytes, pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Constant, Element, Instruction, inlined, kernel
-from ffcv_bridge.compiler.kernels.vm.scratch import reserve_canvas
-from ffcv_bridge.compiler.kernels.vm.viewport import adopt
+from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, locate
+
+_IN_ARGUMENTS = 0
+_IN_SCRATCH = 1
 
 
 @kernel(number=int)
-def open_result(frame: Frame, settings: Settings) -> int:
+def open_result(frame: Frame, settings: Settings) -> None:
     """Record the viewport's size in result `number`, and make that result the destination."""
     result = numba.carray(pointer(frame.results, RESULT), settings.number + 1)[settings.number]
     result.height, result.width = frame.y.size, frame.x.size
     frame.destination = result.destination
-    return Status.OK
 
 
 @kernel(touches_pixels=True)
-def store_pixels(frame: Frame, settings: Settings) -> int:
+def store_pixels(frame: Frame, settings: Settings) -> None:
     """Copy the image to the destination as HWC, unless it was decoded there."""
     length = frame.x.size * frame.pixel_size
     for y in range(0 if frame.pixels == frame.destination else frame.y.size):
         copy_bytes(frame.destination + y * length, frame.pixels + y * frame.stride, length)
-    return Status.OK
 
 
 @kernel(touches_pixels=True, element=Element)
-def store_planes(frame: Frame, settings: Settings) -> int:
+def store_planes(frame: Frame, settings: Settings) -> None:
     """Copy the image to the destination as CHW."""
     height, width, channels = frame.y.size, frame.x.size, frame.channels
     out = pointer(frame.destination, settings.element)
@@ -46,11 +47,10 @@ def store_planes(frame: Frame, settings: Settings) -> int:
             else:
                 for x in range(width):
                     out[first + x] = row[channels * x + channel]
-    return Status.OK
 
 
 @kernel(touches_pixels=True, means=int, deviations=int)
-def store_normalized_planes(frame: Frame, settings: Settings) -> int:
+def store_normalized_planes(frame: Frame, settings: Settings) -> None:
     """Normalise a float source that is still CHW, and store it as CHW. Settings are float64s."""
     count = frame.y.size * frame.x.size
     for channel in range(frame.channels):
@@ -60,15 +60,14 @@ def store_normalized_planes(frame: Frame, settings: Settings) -> int:
         deviation = np.float32(pointer(settings.deviations, np.float64)[channel])
         for i in range(count):
             out[i] = (plane[i] - mean) / deviation
-    return Status.OK
 
 
 @inlined
-def _look_up(frame: Frame, out: Floats, table: Floats, planar: bool) -> None:
+def _look_up(frame: Frame, source: Rows, out: Floats, table: Floats, planar: bool) -> None:
     height, width, channels = frame.y.size, frame.x.size, frame.channels
     step, plane = (1, height * width) if planar else (channels, 1)
     for y in range(height):
-        row = pointer(frame.pixels + y * frame.stride, np.uint8)
+        row = find_row(source, y, np.uint8(0))
         first = y * width * step
         if channels == 3:
             for x in range(width):
@@ -85,15 +84,14 @@ def _look_up(frame: Frame, out: Floats, table: Floats, planar: bool) -> None:
 
 
 @kernel(touches_pixels=True, table=int, planar=int, element=Element)
-def store_through_table(frame: Frame, settings: Settings) -> int:
+def store_through_table(frame: Frame, settings: Settings) -> None:
     """Store `table[channel, value]` for each value. It is copied bitwise, so any dtype works.
 
     Layout: CHW if `planar`, else HWC.
     """
     out = pointer(frame.destination, settings.element)
     table = pointer(settings.table, settings.element)
-    _look_up(frame, out, table, settings.planar != 0)
-    return Status.OK
+    _look_up(frame, (frame.pixels, frame.stride), out, table, settings.planar != 0)
 
 
 @inlined
@@ -112,7 +110,7 @@ def _normalize(
     divides_last=Constant,
     planar=Constant,
 )
-def store_normalized(frame: Frame, settings: Settings) -> int:
+def store_normalized(frame: Frame, settings: Settings) -> None:
     """Store uint8 RGB as `(value * scale - mean) * factor`, in float32. Either `*` may be a `/`.
 
     `constants` has those three float32s for each channel. Layout: CHW if `planar`, else HWC.
@@ -130,27 +128,30 @@ def store_normalized(frame: Frame, settings: Settings) -> int:
             out[x * step] = _normalize(pixel[0], red, divides)
             out[x * step + plane] = _normalize(pixel[1], green, divides)
             out[x * step + 2 * plane] = _normalize(pixel[2], blue, divides)
-    return Status.OK
 
 
 @kernel(touches_pixels=True, table=int, element=Element)
-def apply_table(frame: Frame, settings: Settings) -> int:
+def apply_table(frame: Frame, settings: Settings) -> None:
     """Replace each value of a uint8 image with `table[channel, value]`.
 
-    Without a `table`, the run-time arguments are the table.
+    `table` is an address, `_IN_SCRATCH` or `_IN_ARGUMENTS`.
     """
     element = settings.element
-    table = settings.table or frame.arguments
+    table = settings.table
+    if table == _IN_SCRATCH:
+        table = locate(frame, BETWEEN_PASSES)
+    elif table == _IN_ARGUMENTS:
+        table = frame.arguments
     frame.pixel_size = frame.channels * size_of(element)
-    stride = frame.x.size * frame.pixel_size
-    canvas = reserve_canvas(frame, frame.y.size * stride)
-    if not canvas:
-        return Status.OUT_OF_MEMORY
-    _look_up(frame, pointer(canvas, element), pointer(table, element), False)
-    adopt(frame, canvas, stride)
-    return Status.OK
+    source, canvas = swap_canvas(frame)
+    _look_up(frame, source, pointer(canvas[0], element), pointer(table, element), False)
+
+
+def apply_computed_table() -> Instruction:
+    """Return the instruction that applies the uint8 table that a kernel has just computed."""
+    return apply_table(table=_IN_SCRATCH, element="u1")
 
 
 @lowers(d.ArgumentTable, GREY_OR_RGB)
 def _lower_table(_: d.ArgumentTable, pixels: PixelFormat, salt: int) -> list[Instruction]:
-    return [apply_table(table=0, element="u1")]
+    return [apply_table(table=_IN_ARGUMENTS, element="u1")]

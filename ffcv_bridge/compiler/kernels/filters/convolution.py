@@ -1,36 +1,37 @@
-"""Convolution of uint8 images with a list of taps, so that a weight of zero costs nothing."""
+"""Convolution of uint8 images with a list of taps, so that a weight of zero costs nothing.
+
+Each filter pads its image first, so that its inner loop needs no case for the edges.
+"""
 
 import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
-from ffcv_bridge.compiler.kernels.filters.padding import find_padded_stride, pad_image
-from ffcv_bridge.compiler.kernels.filters.vectors import round_lanes
+from ffcv_bridge.compiler.kernels.colour.pixels import Rows, locate_row, swap_canvas
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers, Settings
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
-from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
-from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, inlined, kernel
-from ffcv_bridge.compiler.kernels.vm.lanes import (
-    ROW_LANES,
-    add_weighted,
-    load_lanes,
-    store_lanes,
-    zero_lanes,
-)
-from ffcv_bridge.compiler.kernels.vm.scratch import TAPS_X, TAPS_Y, reserve, reserve_canvas
-from ffcv_bridge.compiler.kernels.vm.viewport import Edge, adopt
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
+from ffcv_bridge.compiler.kernels.vm.intrinsics import copy_bytes, pointer
+from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, kernel
+from ffcv_bridge.compiler.kernels.vm.lanes import ROW_LANES, round_lanes, store_lanes, sum_taps
+from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, allocate, reserve
+from ffcv_bridge.compiler.kernels.vm.viewport import Edge, fold
 
 
-@inlined
-def sum_taps(
-    source: int, element: object, offsets: Integers, weights: Floats, count: int
-) -> object:
-    """Return the weighted sum of `count` vectors of `ROW_LANES`, at byte offsets from `source`."""
-    total = zero_lanes(ROW_LANES)
-    for tap in range(count):
-        values = load_lanes(ROW_LANES, source + offsets[tap], element)
-        total = add_weighted(total, values, weights[tap])
-    return total
+@helper
+def pad_image(frame: Frame, source: Rows, margin: int, edge: int) -> Rows:
+    """Copy `source`, which has the viewport's size, with `margin` more pixels on every side."""
+    height, width = frame.y.size, frame.x.size
+    size = frame.pixel_size
+    stride = (width + 2 * margin) * size
+    padded = reserve(frame, BETWEEN_PASSES, (height + 2 * margin) * stride)
+    for y in range(height + 2 * margin):
+        row = locate_row(source, fold(y - margin, height, edge))
+        out = padded + y * stride + margin * size
+        copy_bytes(out, row, width * size)
+        for i in range(2 * margin):
+            x = i - margin if i < margin else i - margin + width
+            copy_bytes(out + x * size, row + fold(x, width, edge) * size, size)
+    return padded, stride
 
 
 @helper
@@ -61,21 +62,17 @@ def _list_line_taps(frame: Frame, stride: int, offsets: Integers, weights: Float
 
 
 @kernel(touches_pixels=True, is_line=int)
-def convolve(frame: Frame, settings: Settings) -> int:
+def convolve(frame: Frame, settings: Settings) -> None:
     """Parameters: those of a `LineBlur` if `is_line`, or else nine weights.
 
     Rounding: the sum is float32, and is rounded half to even, as in OpenCV.
     """
     side = int(frame.values[0]) if settings.is_line else 3
     length = frame.x.size * frame.channels
-    stride = find_padded_stride(frame, side // 2)
-    padded = pad_image(frame, frame.pixels, frame.stride, side // 2, Edge.REFLECT.value)
-    taps = reserve(frame, TAPS_Y, 8 * max(side, 9)), reserve(frame, TAPS_X, 4 * max(side, 9))
-    canvas = reserve_canvas(frame, frame.y.size * length)
-    if not (padded and taps[0] and taps[1] and canvas):
-        return Status.OUT_OF_MEMORY
-    offsets = pointer(taps[0], np.int64)
-    weights = pointer(taps[1], np.float32)
+    source, canvas = swap_canvas(frame)
+    padded, stride = pad_image(frame, source, side // 2, Edge.REFLECT.value)
+    offsets = pointer(allocate(frame, 8 * max(side, 9)), np.int64)
+    weights = pointer(allocate(frame, 4 * max(side, 9)), np.float32)
     byte = np.uint8(0)
     if settings.is_line:
         count = _list_line_taps(frame, stride, offsets, weights)
@@ -84,9 +81,7 @@ def convolve(frame: Frame, settings: Settings) -> int:
     for y in range(frame.y.size):
         for i in range(0, length, ROW_LANES):
             total = sum_taps(padded + y * stride + i, byte, offsets, weights, count)
-            store_lanes(canvas + y * length + i, round_lanes(total), byte, -0.0)
-    adopt(frame, canvas, length)
-    return Status.OK
+            store_lanes(locate_row(canvas, y) + i, round_lanes(total), byte, -0.0)
 
 
 @lowers(d.Convolve)

@@ -5,21 +5,21 @@ import math
 import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
-from ffcv_bridge.compiler.kernels.colour.pixels import f32
-from ffcv_bridge.compiler.kernels.filters.convolution import sum_taps
-from ffcv_bridge.compiler.kernels.filters.padding import find_padded_stride, pad_image
-from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
+from ffcv_bridge.compiler.kernels.colour.pixels import f32, locate_row, swap_canvas
+from ffcv_bridge.compiler.kernels.filters.convolution import pad_image
+from ffcv_bridge.compiler.kernels.lowering import implements
 from ffcv_bridge.compiler.kernels.vm.arguments import Settings
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
-from ffcv_bridge.compiler.kernels.vm.jit import Instruction, kernel
-from ffcv_bridge.compiler.kernels.vm.lanes import ROW_LANES, store_lanes
-from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, TAPS_X, TAPS_Y, reserve, reserve_canvas
-from ffcv_bridge.compiler.kernels.vm.viewport import Edge, adopt
+from ffcv_bridge.compiler.kernels.vm.jit import kernel
+from ffcv_bridge.compiler.kernels.vm.lanes import ROW_LANES, store_lanes, sum_taps
+from ffcv_bridge.compiler.kernels.vm.scratch import allocate
+from ffcv_bridge.compiler.kernels.vm.viewport import Edge
 
 
+@implements(d.MeanBlur)
 @kernel(touches_pixels=True)
-def blur_to_mean(frame: Frame, settings: Settings) -> int:
+def blur_to_mean(frame: Frame, settings: Settings) -> None:
     """Parameters: the square's side, which is odd. Rounding: once, at the end.
 
     Each column has a running sum. Runs of about sqrt(side) columns are summed next, and a square
@@ -29,21 +29,17 @@ def blur_to_mean(frame: Frame, settings: Settings) -> int:
     channels = frame.channels
     byte = np.uint8(0)
     length = frame.x.size * channels
-    stride = find_padded_stride(frame, side // 2)
-    padded = pad_image(frame, frame.pixels, frame.stride, side // 2, Edge.REFLECT.value)
+    source, canvas = swap_canvas(frame)
+    padded, stride = pad_image(frame, source, side // 2, Edge.REFLECT.value)
     line_size = 4 * (stride + ROW_LANES)
-    line = reserve(frame, STRIPS, 2 * line_size)  # The sums of columns, and then those of runs.
-    taps = reserve(frame, TAPS_Y, 16 * side), reserve(frame, TAPS_X, 8 * side)
-    canvas = reserve_canvas(frame, frame.y.size * length)
-    if not (padded and line and taps[0] and taps[1] and canvas):
-        return Status.OUT_OF_MEMORY
+    line = allocate(frame, 2 * line_size)  # The sums of columns, and then those of runs.
     run = int(math.sqrt(side))
     runs = side // run if side > 7 else 0  # In a small square, the extra pass would save nothing.
-    columns = pointer(taps[0], np.int64)
-    parts = pointer(taps[0] + 8 * side, np.int64)
+    columns = pointer(allocate(frame, 8 * side), np.int64)
+    parts = pointer(allocate(frame, 8 * side), np.int64)
     sums = pointer(line, np.float32)
-    weights = pointer(taps[1], np.float32)
-    ones = pointer(taps[1] + 4 * side, np.float32)
+    weights = pointer(allocate(frame, 4 * side), np.float32)
+    ones = pointer(allocate(frame, 4 * side), np.float32)
     for tap in range(side):
         columns[tap] = 4 * tap * channels
         ones[tap] = 1
@@ -66,11 +62,4 @@ def blur_to_mean(frame: Frame, settings: Settings) -> int:
             store_lanes(line + line_size + 4 * i, total, f32(0), 0.0)
         for i in range(0, length, ROW_LANES):
             total = sum_taps(line + 4 * i, f32(0), parts, weights, side - runs * (run - 1))
-            store_lanes(canvas + y * length + i, total, byte, 0.5)
-    adopt(frame, canvas, length)
-    return Status.OK
-
-
-@lowers(d.MeanBlur)
-def _lower_mean(_: d.MeanBlur, pixels: PixelFormat, salt: int) -> list[Instruction]:
-    return [blur_to_mean()]
+            store_lanes(locate_row(canvas, y) + i, total, byte, 0.5)

@@ -5,17 +5,16 @@ import math
 import numpy as np
 
 from ffcv_bridge.compiler.ir import descriptions as d
-from ffcv_bridge.compiler.kernels.colour.pixels import clip, f32, find_row
-from ffcv_bridge.compiler.kernels.filters.convolution import sum_taps
-from ffcv_bridge.compiler.kernels.filters.padding import find_padded_stride, pad_image
+from ffcv_bridge.compiler.kernels.colour.pixels import clip, f32, find_row, swap_canvas
+from ffcv_bridge.compiler.kernels.filters.convolution import pad_image
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, kernel
-from ffcv_bridge.compiler.kernels.vm.lanes import ROW_LANES, store_lanes
-from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, TAPS_X, TAPS_Y, reserve, reserve_canvas
-from ffcv_bridge.compiler.kernels.vm.viewport import Edge, adopt
+from ffcv_bridge.compiler.kernels.vm.lanes import ROW_LANES, store_lanes, sum_taps
+from ffcv_bridge.compiler.kernels.vm.scratch import allocate
+from ffcv_bridge.compiler.kernels.vm.viewport import Edge
 
 # OpenCV's weights for a sigma of 0, by the filter's radius and the distance from its centre.
 _PRESETS = np.array(
@@ -47,7 +46,7 @@ def _compute_weights(weights: Floats, radius: int, sigma: float, is_fixed_point:
 
 
 @kernel(touches_pixels=True, is_hard=int, threshold_channels=int)
-def unsharp_mask(frame: Frame, settings: Settings) -> int:
+def unsharp_mask(frame: Frame, settings: Settings) -> None:
     """Parameters: the filter's side, sigma, amount, threshold.
 
     Rounding: at the end, and with a hard threshold after the blur too, whose sums are then exact.
@@ -58,38 +57,34 @@ def unsharp_mask(frame: Frame, settings: Settings) -> int:
     height = frame.y.size
     length = frame.x.size * frame.channels
     byte = np.uint8(0)
-    stride = find_padded_stride(frame, side // 2)
-    # A row after the vertical pass, the same after both passes, and each value's full change.
-    line_size = 4 * (stride + ROW_LANES)
-    line = reserve(frame, STRIPS, 2 * line_size + 4 * height * length)
-    blurred = pointer(line + line_size, np.float32)
-    taps = reserve(frame, TAPS_Y, 16 * side), reserve(frame, TAPS_X, 4 * side)
-    canvas = reserve_canvas(frame, height * length)  # Holds the mask, and then the result.
-    if not (line and taps[0] and taps[1] and canvas):
-        return Status.OUT_OF_MEMORY
-    down, across = pointer(taps[0], np.int64), pointer(taps[0] + 8 * side, np.int64)
-    weights = pointer(taps[1], np.float32)
+    source, canvas = swap_canvas(frame)  # The canvas holds the mask, and then the result.
+    padded, stride = pad_image(frame, source, side // 2, Edge.REFLECT.value)
+    line = allocate(frame, 4 * (stride + ROW_LANES))  # A row after the vertical pass,
+    finished = allocate(frame, 4 * length)  # and after both passes.
+    blurred = pointer(finished, np.float32)
+    kept = allocate(frame, 4 * height * length)  # Each value's full change.
+    down = pointer(allocate(frame, 8 * side), np.int64)
+    across = pointer(allocate(frame, 8 * side), np.int64)
+    weights = pointer(allocate(frame, 4 * side), np.float32)
     _compute_weights(weights, side // 2, frame.values[1], settings.is_hard != 0)
     for tap in range(side):
         down[tap], across[tap] = tap * stride, 4 * tap * frame.channels
-    limits = pointer(line + 2 * line_size, np.float32)  # A hard threshold needs no changes kept.
+    limits = pointer(kept, np.float32)  # A hard threshold needs no changes kept.
     for i in range(length if settings.is_hard else 0):
         limits[i] = threshold if i % frame.channels < settings.threshold_channels else 0
     for blurs_mask in range(1 if settings.is_hard else 2):
-        source = (canvas, length) if blurs_mask else (frame.pixels, frame.stride)
-        padded = pad_image(frame, source[0], source[1], side // 2, Edge.REFLECT.value)
-        if not padded:
-            return Status.OUT_OF_MEMORY
+        if blurs_mask:
+            padded, _ = pad_image(frame, canvas, side // 2, Edge.REFLECT.value)
         for y in range(height):
             for i in range(0, stride, ROW_LANES):
                 total = sum_taps(padded + y * stride + i, byte, down, weights, side)
                 store_lanes(line + 4 * i, total, f32(0), 0.0)
             for i in range(0, length, ROW_LANES):
                 total = sum_taps(line + 4 * i, f32(0), across, weights, side)
-                store_lanes(line + line_size + 4 * i, total, f32(0), 0.0)
-            row = find_row(frame, y, byte)
-            out = pointer(canvas + y * length, byte)
-            changes = pointer(line + 2 * line_size + 4 * y * length, np.float32)
+                store_lanes(finished + 4 * i, total, f32(0), 0.0)
+            row = find_row(source, y, byte)
+            out = find_row(canvas, y, byte)
+            changes = pointer(kept + 4 * y * length, np.float32)
             if settings.is_hard:
                 for i in range(length):
                     value = f32(row[i])
@@ -105,8 +100,6 @@ def unsharp_mask(frame: Frame, settings: Settings) -> int:
                     detail = value - blurred[i]
                     changes[i] = clip(value + amount * detail, byte) - value
                     out[i] = abs(detail) > threshold
-    adopt(frame, canvas, length)
-    return Status.OK
 
 
 @lowers(d.UnsharpMask)

@@ -59,10 +59,9 @@ def cut(frame: Frame, settings: Settings) -> int:
 
 
 @kernel(vertical=int)
-def flip(frame: Frame, settings: Settings) -> int:
+def flip(frame: Frame, settings: Settings) -> None:
     axis = frame.y if settings.vertical else frame.x
     axis.flipped = 1 - axis.flipped
-    return Status.OK
 
 
 @kernel()
@@ -76,8 +75,7 @@ def scale(frame: Frame, settings: Settings) -> int:
 
 
 @kernel()
-def choose_region(frame: Frame, settings: Settings) -> int:
+def choose_region(frame: Frame, settings: Settings) -> None:
     """After `scale`, resample only a region. Parameters 2 to 5: top, left, height, width."""
     frame.y.offset, frame.x.offset = frame.values[2], frame.values[3]
     frame.y.extent, frame.x.extent = frame.values[4], frame.values[5]
-    return Status.OK

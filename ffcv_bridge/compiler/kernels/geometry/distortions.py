@@ -8,13 +8,13 @@ from ffcv_bridge.compiler.kernels.geometry.remap import remap
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, kernel
-from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, STRIPS, reserve
+from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, allocate, locate, reserve
 
 
-def _locate_radially(frame: Frame, y: int, xs: int, ys: int, variant: int) -> int:
+def _locate_radially(frame: Frame, y: int, xs: int, ys: int, variant: int) -> None:
     """Parameters: the units of y and of x, the coefficients of r^2 and r^4, and the shift."""
     values = frame.values
     across, down = pointer(xs, np.float32), pointer(ys, np.float32)
@@ -31,7 +31,6 @@ def _locate_radially(frame: Frame, y: int, xs: int, ys: int, variant: int) -> in
         square = dx * dx * per_unit + square_y
         excess = (quartic * square + quadratic) * square
         across[x], down[x] = column + dx * excess, row + dy * excess
-    return Status.OK
 
 
 @lowers(d.RadialDistortion)
@@ -69,31 +68,25 @@ def _stretch_axis(
 
 
 @kernel(touches_pixels=True, cells=int, low=float, high=float, normalizes=int)
-def draw_grid(frame: Frame, settings: Settings) -> int:
-    """Tabulate each column's and then each row's position. The address goes to `frame.values`."""
+def draw_grid(frame: Frame, settings: Settings) -> None:
+    """Tabulate each column's and then each row's position, in the `BETWEEN_PASSES` slot."""
     table = reserve(frame, BETWEEN_PASSES, 4 * (frame.x.size + frame.y.size))
-    memory = reserve(frame, STRIPS, 8 * (settings.cells + 1))
-    if not (table and memory):
-        return Status.OUT_OF_MEMORY
-    frame.values[0] = table
-    factors = pointer(memory, np.float64)
+    factors = pointer(allocate(frame, 8 * (settings.cells + 1)), np.float64)
     for length in (frame.x.size, frame.y.size):
         for cell in range(settings.cells + 1):
             factors[cell] = 1 + draw_uniform(frame, settings.low, settings.high)
         positions = pointer(table, np.float32)
         _stretch_axis(positions, length, factors, settings.cells, settings.normalizes)
         table += 4 * length
-    return Status.OK
 
 
-def _locate_on_grid(frame: Frame, y: int, xs: int, ys: int, variant: int) -> int:
-    positions = pointer(int(frame.values[0]), np.float32)
+def _locate_on_grid(frame: Frame, y: int, xs: int, ys: int, variant: int) -> None:
+    positions = pointer(locate(frame, BETWEEN_PASSES), np.float32)
     count = frame.x.size
     across, down = pointer(xs, np.float32), pointer(ys, np.float32)
     row = positions[count + y]
     for x in range(count):
         across[x], down[x] = positions[x], row
-    return Status.OK
 
 
 @lowers(d.GridDistortion)

@@ -12,18 +12,17 @@ edge gives them up to half of its weight.
 
 import math
 from enum import IntEnum
-from functools import cache
 
 import numpy as np
-import torch
 
 from ffcv_bridge.compiler.ir import descriptions as d
+from ffcv_bridge.compiler.kernels.colour.noise import list_quantiles
 from ffcv_bridge.compiler.kernels.colour.pixels import f32
 from ffcv_bridge.compiler.kernels.geometry.remap import remap
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
 from ffcv_bridge.compiler.kernels.vm.draws import GAMMA, draw_uniform, mix, probit
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.lanes import (
@@ -33,14 +32,13 @@ from ffcv_bridge.compiler.kernels.vm.lanes import (
     store_lanes,
     zero_lanes,
 )
-from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, STRIPS, TAPS_X, TAPS_Y, reserve
+from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, allocate, reserve
 
 _BLOCKS_PER_SIGMA = 3
 _ROWS_PER_SIGMA = 8  # The field is computed on this many rows, and interpolated between them.
-_NORMAL_STEPS = d.NORMAL_STEPS
 _TAIL = 3.5  # Beyond this, the table of normal values is too coarse to give the noise's peak.
 
-Axis = tuple[int, int, int]  # The number of pixels, of pixels in a block, and of blocks.
+Blocks = tuple[int, int, int]  # An axis's number of pixels, of pixels in a block, and of blocks.
 # The address of the filter's cumulative weights, its radius, whether it reflects at the edge, and
 # the address of room for a weight per block.
 Blur = tuple[int, int, int, int]
@@ -55,18 +53,18 @@ class Planes(IntEnum):
 
 
 @helper
-def _divide(length: int, block: int) -> Axis:
+def _divide(length: int, block: int) -> Blocks:
     return length, block, (length - 3) // block + 3 if length > 1 else 1
 
 
 @helper
-def _find_block(axis: Axis, pixel: int) -> int:
+def _find_block(axis: Blocks, pixel: int) -> int:
     length, block, count = axis
     return count - 1 if pixel >= length - 1 else (max(pixel, 0) + block - 1) // block
 
 
 @inlined
-def _count_pixels(axis: Axis, number: int) -> int:
+def _count_pixels(axis: Blocks, number: int) -> int:
     length, block, count = axis
     return min(block, length - 2 - (number - 1) * block) if 0 < number < count - 1 else 1
 
@@ -79,7 +77,7 @@ def _weigh_below(blur: Blur, offset: int) -> float:
 
 @helper
 def _blur_rows(
-    out: int, rows: int, pitch: int, count: int, axis: Axis, at: int, blur: Blur
+    out: int, rows: int, pitch: int, count: int, axis: Blocks, at: int, blur: Blur
 ) -> None:
     """Write the blur at pixel `at`, of `rows` of `count` float32s. There is a row per block."""
     first, last = _find_block(axis, at - blur[1]), _find_block(axis, at + blur[1])
@@ -116,8 +114,8 @@ def _find_variance(length: int, sigma: float) -> float:
 def _draw_means(
     frame: Frame,
     out: Floats,
-    x: Axis,
-    y: Axis,
+    x: Blocks,
+    y: Blocks,
     planes: int,
     is_normal: int,
     sigma: float,
@@ -128,7 +126,8 @@ def _draw_means(
     peak = 0.0
     deviation = 1.0 if is_normal else math.sqrt(1 / 3)
     for line in range(x[2] * planes):
-        width, height = _count_pixels(x, line // planes), 0
+        width = _count_pixels(x, line // planes)
+        height = 0
         spread = 0.0
         for row in range(y[2]):
             if _count_pixels(y, row) != height:
@@ -138,7 +137,7 @@ def _draw_means(
             state += GAMMA
             quantile = (np.int64(mix(state) >> np.uint64(12)) + 0.5) * 2.0**-52
             if is_normal or width * height > 1:  # Any noise is normal after so wide a blur.
-                value = table[int(quantile * _NORMAL_STEPS)]
+                value = table[int(quantile * d.NORMAL_STEPS)]
                 value = probit(quantile) if abs(value) > _TAIL else value
                 out[line * y[2] + row] = value * spread
                 peak = max(peak, abs(value))
@@ -163,7 +162,7 @@ def _draw_means(
     spacing=int,
     sigma=float,
 )
-def draw_field(frame: Frame, settings: Settings) -> int:
+def draw_field(frame: Frame, settings: Settings) -> None:
     """Tabulate both displacements on every `spacing`-th row.
 
     `frame.values` holds the amplitudes in x and y. They are divided by the noise's peak, and
@@ -178,12 +177,10 @@ def draw_field(frame: Frame, settings: Settings) -> int:
     count = planes * y[2]
     rows = (height - 1) // spacing + 2
     pitch = width + 16  # With a power of two, a column would fall into a few sets of the cache.
-    means = reserve(frame, TAPS_X, 4 * x[2] * count)
-    blurred = reserve(frame, TAPS_Y, 4 * count * pitch)
-    weights = reserve(frame, STRIPS, 4 * (x[2] + y[2] + count))
+    means = allocate(frame, 4 * x[2] * count)
+    blurred = allocate(frame, 4 * count * pitch)
+    weights = allocate(frame, 4 * (x[2] + y[2]))
     tables = reserve(frame, BETWEEN_PASSES, 4 * fields * rows * width)
-    if not (means and blurred and weights and tables):
-        return Status.OUT_OF_MEMORY
 
     noise = pointer(means, np.float32)
     divisor = 1.0
@@ -198,7 +195,7 @@ def draw_field(frame: Frame, settings: Settings) -> int:
         )
 
     blur = settings.cumulative, settings.radius, settings.reflects, weights
-    line = weights + 4 * (x[2] + y[2])
+    line = allocate(frame, 4 * count)
     for column in range(width):
         _blur_rows(line, means, count, count, x, column, blur)
         for i in range(count):
@@ -211,10 +208,9 @@ def draw_field(frame: Frame, settings: Settings) -> int:
             _blur_rows(out, source, pitch, width, y, at + field * is_stacked * height, blur)
     frame.values[0], frame.values[1] = frame.values[0] / divisor, frame.values[1] / divisor
     frame.values[2], frame.values[3] = tables, tables + 4 * (fields - 1) * rows * width
-    return Status.OK
 
 
-def _locate_in_field(frame: Frame, y: int, xs: int, ys: int, spacing: int) -> int:
+def _locate_in_field(frame: Frame, y: int, xs: int, ys: int, spacing: int) -> None:
     count = frame.x.size
     share = y % spacing / spacing
     for axis in range(2):
@@ -224,13 +220,6 @@ def _locate_in_field(frame: Frame, y: int, xs: int, ys: int, spacing: int) -> in
         for x in range(count):
             shift = rows[x] * upper + rows[count + x] * lower
             out[x] = (f32(y) if axis else f32(np.int32(x))) + shift
-    return Status.OK
-
-
-@cache
-def _tabulate_normals() -> np.ndarray:
-    quantiles = (torch.arange(_NORMAL_STEPS, dtype=torch.float64) + 0.5) / _NORMAL_STEPS
-    return torch.special.ndtri(quantiles).float().numpy()
 
 
 @lowers(d.ElasticDistortion)
@@ -244,7 +233,7 @@ def _lower_elastic(field: d.ElasticDistortion, pixels: PixelFormat, salt: int) -
     draw = draw_field(
         salt=salt,
         is_normal=field.noise == "normal",
-        normals=_tabulate_normals(),
+        normals=list_quantiles("normal"),
         planes=Planes[field.planes.upper()],
         cumulative=np.append(0, weights.cumsum() / weights.sum()).astype(np.float32),
         radius=radius,

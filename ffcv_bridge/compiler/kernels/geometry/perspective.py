@@ -12,12 +12,12 @@ from ffcv_bridge.compiler.kernels.geometry.remap import remap
 from ffcv_bridge.compiler.kernels.geometry.sampling import FAR
 from ffcv_bridge.compiler.kernels.geometry.warp import torch_uses_fma
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import multiply_add, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, inlined
 
 
-def _locate_as_opencv(frame: Frame, y: int, xs: int, ys: int, variant: int) -> int:
+def _locate_as_opencv(frame: Frame, y: int, xs: int, ys: int, variant: int) -> None:
     v = frame.values
     across, down = pointer(xs, np.float32), pointer(ys, np.float32)
     a, d, g = f32(v[2]), f32(v[5]), f32(v[8])
@@ -26,7 +26,6 @@ def _locate_as_opencv(frame: Frame, y: int, xs: int, ys: int, variant: int) -> i
         u = f32(np.int32(x))
         depth = multiply_add(g, u, i)
         across[x], down[x] = multiply_add(a, u, c) / depth, multiply_add(d, u, f) / depth
-    return Status.OK
 
 
 @inlined
@@ -36,7 +35,7 @@ def _read_matrix(frame: Frame) -> tuple[float, ...]:
     return f32(v[2]), f32(v[3]), f32(v[4]), f32(v[5]), f32(v[6]), f32(v[7]), f32(v[8]), f32(v[9])
 
 
-def _locate_as_pillow(frame: Frame, y: int, xs: int, ys: int, is_nearest: int) -> int:
+def _locate_as_pillow(frame: Frame, y: int, xs: int, ys: int, is_nearest: int) -> None:
     """Decides in float64 which pixel is the nearest, and whether a position is in the image."""
     a, b, c, d, e, f, g, h = _read_matrix(frame)
     across, down = pointer(xs, np.float32), pointer(ys, np.float32)
@@ -49,7 +48,6 @@ def _locate_as_pillow(frame: Frame, y: int, xs: int, ys: int, is_nearest: int) -
         is_inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
         column, row = (np.floor(column), np.floor(row)) if is_nearest else (column - 0.5, row - 0.5)
         across[x], down[x] = column if is_inside else FAR, row
-    return Status.OK
 
 
 @inlined
@@ -57,7 +55,7 @@ def _multiply(u: float, v: float, row: tuple[float, ...], fma: int) -> float:
     return (multiply_add(v, row[1], u * row[0]) if fma else v * row[1] + u * row[0]) + row[2]
 
 
-def _locate_as_torch(frame: Frame, y: int, xs: int, ys: int, fma: int) -> int:
+def _locate_as_torch(frame: Frame, y: int, xs: int, ys: int, fma: int) -> None:
     """Scales to -1..1 and back, as torchvision and `grid_sample` do."""
     a, b, c, d, e, f, g, h = _read_matrix(frame)
     across, down = pointer(xs, np.float32), pointer(ys, np.float32)
@@ -70,7 +68,6 @@ def _locate_as_torch(frame: Frame, y: int, xs: int, ys: int, fma: int) -> int:
         depth = _multiply(u, v, (g, h, one), fma)
         across[x] = multiply_add(_multiply(u, v, for_x, fma) / depth - one + one, half_x, f32(-0.5))
         down[x] = multiply_add(_multiply(u, v, for_y, fma) / depth - one + one, half_y, f32(-0.5))
-    return Status.OK
 
 
 @lowers(d.Perspective)

@@ -15,6 +15,8 @@ from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import f32, fmax, fmin
 from ffcv_bridge.compiler.kernels.geometry.sampling import (
     FAR,
+    NEAREST_SETTINGS,
+    SMOOTH_SETTINGS,
     find_settings,
     reserve_buffers,
     sample_nearest,
@@ -22,19 +24,13 @@ from ffcv_bridge.compiler.kernels.geometry.sampling import (
 )
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat
 from ffcv_bridge.compiler.kernels.vm.arguments import Settings
-from ffcv_bridge.compiler.kernels.vm.frame import FRAME, Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import FRAME, Frame
 from ffcv_bridge.compiler.kernels.vm.functions import request_function
 from ffcv_bridge.compiler.kernels.vm.intrinsics import address_of, call, constant, pointer
-from ffcv_bridge.compiler.kernels.vm.jit import (
-    Constant,
-    Element,
-    Instruction,
-    inlined,
-    kernel,
-)
+from ffcv_bridge.compiler.kernels.vm.jit import Instruction, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.viewport import adopt
 
-Locator = Callable[[Frame, int, int, int, int], int]
+Locator = Callable[[Frame, int, int, int, int], None]
 
 
 @inlined
@@ -43,12 +39,10 @@ def _clamp_position(position: float) -> float:
     return fmin(f32(FAR), fmax(f32(-FAR), position))
 
 
-@kernel(touches_pixels=True, locator=int, variant=int, edge=int, fill=int)
-def remap_nearest(frame: Frame, settings: Settings) -> int:
+@kernel(touches_pixels=True, locator=int, variant=int, **NEAREST_SETTINGS)
+def remap_nearest(frame: Frame, settings: Settings) -> None:
     """Rounding: half to even."""
     canvas, tables = reserve_buffers(frame, 1)
-    if not canvas:
-        return Status.OUT_OF_MEMORY
     count = frame.x.size
     stride = frame.x.size * frame.pixel_size
     xs, ys = tables[0] + 4 * count, tables[1] + 4 * count
@@ -61,27 +55,14 @@ def remap_nearest(frame: Frame, settings: Settings) -> int:
                 indices[x] = np.int32(np.rint(_clamp_position(positions[x])))
         sample_nearest(frame, canvas + y * stride, tables, settings.edge, settings.fill)
     adopt(frame, canvas, stride)
-    return Status.OK
 
 
-@kernel(
-    touches_pixels=True,
-    locator=int,
-    variant=int,
-    rim=int,
-    edge=int,
-    fill=int,
-    taps=Constant,
-    channels=Constant,
-    element=Element,
-)
-def remap_smoothly(frame: Frame, settings: Settings) -> int:
+@kernel(touches_pixels=True, locator=int, variant=int, **SMOOTH_SETTINGS)
+def remap_smoothly(frame: Frame, settings: Settings) -> None:
     """Bilinear with 2 `taps`, bicubic with 4. For at most `PIXEL_LANES` channels."""
     taps = constant(settings.taps)
     form = settings.taps, settings.channels, settings.element
     canvas, tables = reserve_buffers(frame, taps)
-    if not canvas:
-        return Status.OUT_OF_MEMORY
     count = frame.x.size
     stride = frame.x.size * frame.pixel_size
     xs, ys = tables[0] + 8 * count, tables[1] + 8 * count
@@ -98,14 +79,13 @@ def remap_smoothly(frame: Frame, settings: Settings) -> int:
                 fractions[x] = position - before
         sample_smoothly(frame, canvas + y * stride, tables, border, form)
     adopt(frame, canvas, stride)
-    return Status.OK
 
 
 def remap(
-    locate: Locator, sampling: d.Sampling, pixels: PixelFormat, variant: int = 0
+    locator: Locator, sampling: d.Sampling, pixels: PixelFormat, variant: int = 0
 ) -> Instruction:
-    """Return the instruction that samples the image where `locate` says. It gets `variant`."""
+    """Return the instruction that samples the image where `locator` says. It gets `variant`."""
     settings = find_settings(sampling, pixels)
-    locator = request_function(locate, (numba.from_dtype(FRAME), *[numba.int64] * 4))
+    function = request_function(locator, (numba.from_dtype(FRAME), *[numba.int64] * 4))
     sample = remap_nearest if sampling.filter == "nearest" else remap_smoothly
-    return sample(locator=locator, variant=variant, **settings)
+    return sample(locator=function, variant=variant, **settings)

@@ -5,13 +5,8 @@ import numpy as np
 from ffcv_bridge.compiler.kernels.geometry.render import start_canvas
 from ffcv_bridge.compiler.kernels.geometry.taps import Weights, build_taps, find_span
 from ffcv_bridge.compiler.kernels.vm.arguments import Settings
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
-from ffcv_bridge.compiler.kernels.vm.intrinsics import (
-    copy_bytes,
-    multiply_add,
-    pointer,
-    size_of,
-)
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
+from ffcv_bridge.compiler.kernels.vm.intrinsics import copy_bytes, multiply_add, pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Element, helper, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.lanes import (
     PIXEL_LANES,
@@ -20,13 +15,7 @@ from ffcv_bridge.compiler.kernels.vm.lanes import (
     store_lanes,
     zero_lanes,
 )
-from ffcv_bridge.compiler.kernels.vm.scratch import (
-    BETWEEN_PASSES,
-    STRIPS,
-    TAPS_X,
-    TAPS_Y,
-    reserve,
-)
+from ffcv_bridge.compiler.kernels.vm.scratch import allocate
 from ffcv_bridge.compiler.kernels.vm.viewport import adopt, is_blank, locate_source
 
 
@@ -56,22 +45,18 @@ def _sum_pixels(out: int, first: int, entry: int, channels: int, element: object
 
 
 @kernel(touches_pixels=True, filter=int, fill=int, element=Element)
-def resample_in_floats(frame: Frame, settings: Settings) -> int:
+def resample_in_floats(frame: Frame, settings: Settings) -> None:
     """Render a resized viewport. Rounding: only when a uint8 result is stored."""
     canvas, stride, out = start_canvas(frame, settings.fill)
-    if not canvas:
-        return Status.OUT_OF_MEMORY
     if not is_blank(frame):
         channels = frame.channels
         size = frame.pixel_size
         width = frame.x.stop - frame.x.start
         span = find_span(frame.x, settings.filter)
-        table_y, pitch_y, _ = build_taps(frame, TAPS_Y, frame.y, settings.filter, Weights.FLOAT)
-        table_x, pitch_x, _ = build_taps(frame, TAPS_X, frame.x, settings.filter, Weights.FLOAT)
-        line = reserve(frame, BETWEEN_PASSES, 4 * channels * (span[1] - span[0]))
-        finished = reserve(frame, STRIPS, width * size)  # Vector stores would overwrite padding.
-        if not (table_y and table_x and line and finished):
-            return Status.OUT_OF_MEMORY
+        table_y, pitch_y, _ = build_taps(frame, frame.y, settings.filter, Weights.FLOAT)
+        table_x, pitch_x, _ = build_taps(frame, frame.x, settings.filter, Weights.FLOAT)
+        line = allocate(frame, 4 * channels * (span[1] - span[0]))
+        finished = allocate(frame, width * size)  # Vector stores would overwrite padding.
         for y in range(frame.y.stop - frame.y.start):
             _sum_rows(frame, line, table_y + y * pitch_y, span, settings.element)
             for x in range(width):
@@ -80,4 +65,3 @@ def resample_in_floats(frame: Frame, settings: Settings) -> int:
                 _sum_pixels(finished + x * size, first, entry, channels, settings.element)
             copy_bytes(out + y * stride, finished, width * size)
     adopt(frame, canvas, stride)
-    return Status.OK

@@ -8,14 +8,12 @@ all but the fetching of pixels is vectorised.
 `fill` is the address of a pixel, padded to a whole vector.
 """
 
-from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.types import Type
 
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import f32, is_uint8
@@ -26,15 +24,14 @@ from ffcv_bridge.compiler.kernels.vm.arguments import Floats
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import (
     Operand,
-    Overload,
+    UInt32,
     constant,
     copy_bytes,
-    emit,
-    intrinsic,
+    emits,
     pointer,
     size_of,
 )
-from ffcv_bridge.compiler.kernels.vm.jit import helper, inlined
+from ffcv_bridge.compiler.kernels.vm.jit import Constant, Element, helper, inlined
 from ffcv_bridge.compiler.kernels.vm.lanes import (
     PIXEL_LANES,
     ROW_LANES,
@@ -44,14 +41,19 @@ from ffcv_bridge.compiler.kernels.vm.lanes import (
     weigh_square,
     zero_lanes,
 )
-from ffcv_bridge.compiler.kernels.vm.scratch import STRIPS, TAPS_X, TAPS_Y, reserve, reserve_canvas
+from ffcv_bridge.compiler.kernels.vm.scratch import allocate, reserve_canvas
 from ffcv_bridge.compiler.kernels.vm.viewport import Edge, fold
 
 FAR = 1e9  # A position outside any image. Positions are clamped to it, to fit an int32.
 _MAX_OFFSET = (1 << 32) - 1  # Offsets are uint32s, which take far less time than addresses.
 
 Tables = tuple[int, int, int]  # The addresses of the two axes' tables, x first, and of a spare row.
-Border = tuple[int, int, int]  # The rim, the edge mode and the fill.
+Outside = tuple[int, int, int]  # The rim, the edge mode and the fill.
+Form = tuple[int, int, object]  # `Constant` counts of taps and of channels, and the element.
+
+# The kernel settings that `find_settings` gives values for.
+NEAREST_SETTINGS: dict[str, Any] = {"edge": int, "fill": int}
+SMOOTH_SETTINGS = dict(NEAREST_SETTINGS, rim=int, taps=Constant, channels=Constant, element=Element)
 
 
 class Rim(IntEnum):
@@ -64,13 +66,13 @@ class Rim(IntEnum):
 
 @helper
 def reserve_buffers(frame: Frame, taps: int) -> tuple[int, Tables]:
-    """Reserve the canvas (0 on failure) and the tables. The nearest filter has 0 `taps`."""
+    """Reserve the canvas and the tables. The nearest filter has 0 `taps`."""
+    move_to_canvas(frame)
+    if frame.y.source * frame.stride > _MAX_OFFSET:
+        raise MemoryError
     size = 4 * (1 + taps) * frame.x.size
-    across, down = reserve(frame, TAPS_X, size), reserve(frame, TAPS_Y, size)
-    tables = across, down, reserve(frame, STRIPS, 4 * PIXEL_LANES * frame.x.size)
-    is_ready = across and down and tables[2] and move_to_canvas(frame)
-    if not is_ready or frame.y.source * frame.stride > _MAX_OFFSET:
-        return 0, tables
+    spare = allocate(frame, 4 * PIXEL_LANES * frame.x.size)
+    tables = allocate(frame, size), allocate(frame, size), spare
     return reserve_canvas(frame, frame.y.size * frame.x.size * frame.pixel_size), tables
 
 
@@ -95,16 +97,12 @@ def _fold(position: int, length: int, edge: int) -> int:
     return fold(position, length, edge)
 
 
-@intrinsic
+@emits(types.uint32)
 def _compute_offset(
-    typing_context: object, row: Type, stride: Type, column: Type, size: Type
-) -> Overload:
+    builder: ir.IRBuilder, row: UInt32, stride: UInt32, column: UInt32, size: UInt32
+) -> Operand:
     """`row * stride + column * size` in uint32. Numba would use 64 bits, and half the lanes."""
-
-    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> Operand:
-        return builder.add(builder.mul(*arguments[:2]), builder.mul(*arguments[2:]))
-
-    return types.uint32(*[types.uint32] * 4), emit(generate)
+    return builder.add(builder.mul(row, stride), builder.mul(column, size))
 
 
 @helper
@@ -160,7 +158,7 @@ def _find_weights(table: int, count: int, taps: int, a: float) -> None:
 
 
 @inlined
-def _is_blank(source: tuple[int, int], row: int, column: int, taps: int, border: Border) -> bool:
+def _is_blank(source: tuple[int, int], row: int, column: int, taps: int, border: Outside) -> bool:
     """Whether the pixel whose first tap is at `row` and `column` shows only the fill.
 
     `source` is the height and the width of the image.
@@ -179,9 +177,7 @@ def _locate_weights(tables: Tables, count: int, x: int) -> tuple[Floats, Floats,
 
 
 @inlined
-def _sum_at_rim(
-    frame: Frame, tables: Tables, x: int, border: Border, form: tuple[int, int, object]
-) -> object:
+def _sum_at_rim(frame: Frame, tables: Tables, x: int, border: Outside, form: Form) -> object:
     taps = constant(form[0])
     size = constant(form[1]) * size_of(form[2])
     element = form[2]
@@ -195,9 +191,8 @@ def _sum_at_rim(
         for i in range(taps):
             column = _fold(left + i, frame.x.source, edge)
             if row >= 0 and column >= 0:
-                values = load_lanes(
-                    PIXEL_LANES, frame.pixels + row * frame.stride + column * size, element
-                )
+                pixel = frame.pixels + row * frame.stride + column * size
+                values = load_lanes(PIXEL_LANES, pixel, element)
                 weight = down[j * count] * across[i * count]
                 total = add_weighted(total, values, weight)
                 cover = cover + weight
@@ -208,12 +203,7 @@ def _sum_at_rim(
 
 @inlined
 def _sample_each(
-    frame: Frame,
-    out: int,
-    tables: Tables,
-    border: Border,
-    form: tuple[int, int, object],
-    bias: float,
+    frame: Frame, out: int, tables: Tables, border: Outside, form: Form, bias: float
 ) -> None:
     """Sample one pixel at a time, into the spare row, and then convert that row."""
     taps = constant(form[0])
@@ -242,12 +232,7 @@ def _sample_each(
 
 @inlined
 def _sample_groups(
-    frame: Frame,
-    out: int,
-    tables: Tables,
-    border: Border,
-    form: tuple[int, int, object],
-    bias: float,
+    frame: Frame, out: int, tables: Tables, border: Outside, form: Form, bias: float
 ) -> None:
     """Sample bilinearly in uint8, in groups. Pixels that lack a tap are then done one by one."""
     count = frame.x.size
@@ -283,13 +268,10 @@ def _sample_groups(
 
 
 @inlined
-def sample_smoothly(
-    frame: Frame, out: int, tables: Tables, border: Border, form: tuple[int, int, object]
-) -> None:
+def sample_smoothly(frame: Frame, out: int, tables: Tables, border: Outside, form: Form) -> None:
     """Write one row to the address `out`. Up to a vector after it is overwritten.
 
-    `form` has the number of taps (2 for bilinear, 4 for bicubic) and of channels (at most
-    `PIXEL_LANES`), both `Constant`, and the element.
+    There are 2 taps for bilinear and 4 for bicubic, and at most `PIXEL_LANES` channels.
     """
     # Pillow truncates, and its cubic is sharper. The small bias keeps a flat area from dropping.
     bias, sharpness = (f32(1e-3), f32(-1)) if border[0] == Rim.HARD else (f32(0.5), f32(-0.75))

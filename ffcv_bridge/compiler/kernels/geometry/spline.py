@@ -14,10 +14,10 @@ from ffcv_bridge.compiler.kernels.geometry.remap import remap
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.compiler.kernels.vm.arguments import Settings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, kernel
-from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, STRIPS, reserve
+from ffcv_bridge.compiler.kernels.vm.scratch import BETWEEN_PASSES, allocate, locate, reserve
 from ffcv_bridge.utils.hashing import hash_name
 
 
@@ -33,16 +33,13 @@ def _weigh_points(pixel: int, length: int, points: int) -> tuple[int, float, flo
 
 
 @kernel(touches_pixels=True, rows=int, columns=int)
-def draw_spline(frame: Frame, settings: Settings) -> int:
-    """Parameters: the radius. It is replaced by the address of the expanded rows, x's then y's."""
+def draw_spline(frame: Frame, settings: Settings) -> None:
+    """Parameters: the radius. Leaves the expanded rows, x's then y's, in `BETWEEN_PASSES`."""
     width = frame.x.size
     count = settings.rows * settings.columns
-    table = reserve(frame, BETWEEN_PASSES, 4 * 2 * settings.rows * width)
-    memory = reserve(frame, STRIPS, 4 * 2 * count)
-    if not (table and memory):
-        return Status.OUT_OF_MEMORY
+    memory = allocate(frame, 4 * 2 * count)
     points = pointer(memory, np.float32)
-    expanded = pointer(table, np.float32)
+    expanded = pointer(reserve(frame, BETWEEN_PASSES, 4 * 2 * settings.rows * width), np.float32)
     for i in range(count):
         length = frame.values[0] * math.sqrt(draw_uniform(frame, 0.0, 1.0))
         angle = draw_uniform(frame, 0.0, math.tau)
@@ -52,21 +49,19 @@ def draw_spline(frame: Frame, settings: Settings) -> int:
         for row in range(2 * settings.rows):
             near = pointer(memory + 4 * (row * settings.columns + first), np.float32)
             expanded[row * width + x] = near[0] * a + near[1] * b + near[2] * c + near[3] * e
-    frame.values[0] = table
-    return Status.OK
 
 
-def _locate_on_spline(frame: Frame, y: int, xs: int, ys: int, rows: int) -> int:
+def _locate_on_spline(frame: Frame, y: int, xs: int, ys: int, rows: int) -> None:
     width = frame.x.size
     first, a, b, c, e = _weigh_points(y, frame.y.size, rows)
+    table = locate(frame, BETWEEN_PASSES)
     for axis in range(2):
         out = pointer(ys if axis else xs, np.float32)
-        near = pointer(int(frame.values[0]) + 4 * (axis * rows + first) * width, np.float32)
+        near = pointer(table + 4 * (axis * rows + first) * width, np.float32)
         for x in range(width):
             shift = near[x] * a + near[width + x] * b
             shift += near[2 * width + x] * c + near[3 * width + x] * e
             out[x] = (f32(y) if axis else f32(np.int32(x))) + shift
-    return Status.OK
 
 
 @lowers(d.SplineDistortion)

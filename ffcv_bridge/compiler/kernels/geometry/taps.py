@@ -10,7 +10,7 @@ from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers
 from ffcv_bridge.compiler.kernels.vm.frame import Axis, Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import helper, inlined
-from ffcv_bridge.compiler.kernels.vm.scratch import reserve
+from ffcv_bridge.compiler.kernels.vm.scratch import allocate
 
 PILLOW_BITS = 22
 
@@ -178,21 +178,18 @@ def _fit_int16(axis: Axis, filter: int, weights: Floats) -> int:
 
 
 @helper
-def build_taps(frame: Frame, slot: int, axis: Axis, filter: int, kind: int) -> tuple[int, int, int]:
+def build_taps(frame: Frame, axis: Axis, filter: int, kind: int) -> tuple[int, int, int]:
     """Build the taps for the visible pixels of `axis`, in output order so that a flip is free.
 
-    Returns the table's address (0 if memory ran out), bytes per entry, and the fractional bits.
+    Returns the table's address, bytes per entry, and the fractional bits.
     Layout: an entry is the first source pixel and the count as int32s, then the weights. Those
     are float32s, or for each two taps four int16s: both lower halves, then both upper halves.
     """
     longest = 2 * math.ceil(_find_support(axis, filter)) + 2
     pitch = 4 * (longest + 2)
     count = axis.stop - axis.start
-    memory = reserve(frame, slot, 8 * longest + pitch * count)
-    if not memory:
-        return 0, 0, 0
-    weights = pointer(memory, np.float64)
-    table = memory + 8 * longest
+    weights = pointer(allocate(frame, 8 * longest), np.float64)
+    table = allocate(frame, pitch * count)
     bits = _fit_int16(axis, filter, weights) if kind == Weights.INT16 else PILLOW_BITS
     for i in range(count):
         position = axis.stop - 1 - i if axis.flipped else axis.start + i

@@ -15,6 +15,8 @@ from ffcv_bridge.compiler.kernels.colour.pixels import f32, fmax, fmin
 from ffcv_bridge.compiler.kernels.geometry.crops import scale
 from ffcv_bridge.compiler.kernels.geometry.sampling import (
     FAR,
+    NEAREST_SETTINGS,
+    SMOOTH_SETTINGS,
     Rim,
     find_settings,
     reserve_buffers,
@@ -23,20 +25,13 @@ from ffcv_bridge.compiler.kernels.geometry.sampling import (
 )
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
 from ffcv_bridge.compiler.kernels.vm.arguments import Integers, Settings
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import constant, multiply_add, pointer
-from ffcv_bridge.compiler.kernels.vm.jit import (
-    Constant,
-    Element,
-    Instruction,
-    helper,
-    inlined,
-    kernel,
-)
+from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, inlined, kernel
 from ffcv_bridge.compiler.kernels.vm.viewport import adopt
 
 
-class Rounding(IntEnum):
+class TieBreak(IntEnum):
     """The library whose arithmetic decides a position on the boundary between two pixels."""
 
     PILLOW = 0  # Accumulates steps, then floors: in 16.16 fixed point if rotated, else in float64.
@@ -89,13 +84,11 @@ def _find_on_grid(
         indices[x] = np.int32(np.rint(_clamp_position(position)))
 
 
-@kernel(touches_pixels=True, rounding=int, fma=int, edge=int, fill=int)
-def warp_nearest(frame: Frame, settings: Settings) -> int:
+@kernel(touches_pixels=True, rounding=int, fma=int, **NEAREST_SETTINGS)
+def warp_nearest(frame: Frame, settings: Settings) -> None:
     canvas, tables = reserve_buffers(frame, 0)
-    if not canvas:
-        return Status.OUT_OF_MEMORY
     a, b, c, d, e, f = _read_matrix(frame)
-    as_pillow = settings.rounding == Rounding.PILLOW
+    as_pillow = settings.rounding == TieBreak.PILLOW
     if as_pillow and (b or d):
         a, b, c = _quantise(a), _quantise(b), _quantise(c)
         d, e, f = _quantise(d), _quantise(e), _quantise(f)
@@ -104,7 +97,7 @@ def warp_nearest(frame: Frame, settings: Settings) -> int:
     height, width = frame.y.source, frame.x.source
     stride = count * frame.pixel_size
     for y in range(frame.y.size):
-        if settings.rounding == Rounding.TORCH:
+        if settings.rounding == TieBreak.TORCH:
             _find_on_grid(columns, frame, y, 2, width, settings.fma != 0)
             _find_on_grid(rows, frame, y, 5, height, settings.fma != 0)
         elif as_pillow and not (b or d):
@@ -119,7 +112,6 @@ def warp_nearest(frame: Frame, settings: Settings) -> int:
             _find_nearest(rows, count, d, e * y + f, as_pillow)
         sample_nearest(frame, canvas + y * stride, tables, settings.edge, settings.fill)
     adopt(frame, canvas, stride)
-    return Status.OK
 
 
 @inlined
@@ -155,22 +147,12 @@ def _harden_rim(table: int, count: int, line: tuple[float, float], length: int) 
         pointer(table, np.int32)[x] = FAR
 
 
-@kernel(
-    touches_pixels=True,
-    rim=int,
-    edge=int,
-    fill=int,
-    taps=Constant,
-    channels=Constant,
-    element=Element,
-)
-def warp_smoothly(frame: Frame, settings: Settings) -> int:
+@kernel(touches_pixels=True, **SMOOTH_SETTINGS)
+def warp_smoothly(frame: Frame, settings: Settings) -> None:
     """Bilinear with 2 `taps`, bicubic with 4. For at most `PIXEL_LANES` channels."""
     taps = constant(settings.taps)
     form = settings.taps, settings.channels, settings.element
     canvas, tables = reserve_buffers(frame, taps)
-    if not canvas:
-        return Status.OUT_OF_MEMORY
     a, b, c, d, e, f = _read_matrix(frame)
     count = frame.x.size
     stride = frame.x.size * frame.pixel_size
@@ -184,7 +166,6 @@ def warp_smoothly(frame: Frame, settings: Settings) -> int:
             _harden_rim(tables[1], count, down, frame.y.source)
         sample_smoothly(frame, canvas + y * stride, tables, border, form)
     adopt(frame, canvas, stride)
-    return Status.OK
 
 
 @lowers(d.Warp)
@@ -192,8 +173,8 @@ def _lower_warp(warp: d.Warp, pixels: PixelFormat, salt: int) -> list[Instructio
     settings = find_settings(warp, pixels)
     if warp.filter != "nearest":
         return [scale(), warp_smoothly(**settings)]
-    rounding = Rounding[warp.rounding.upper()]
-    fma = rounding == Rounding.TORCH and torch_uses_fma()
+    rounding = TieBreak[warp.rounding.upper()]
+    fma = rounding == TieBreak.TORCH and torch_uses_fma()
     return [scale(), warp_nearest(rounding=rounding, fma=fma, **settings)]
 
 

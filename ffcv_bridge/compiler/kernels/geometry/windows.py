@@ -8,7 +8,7 @@ import math
 
 from ffcv_bridge.compiler.kernels.vm.arguments import Settings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform, draw_up_to
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.jit import helper, kernel
 from ffcv_bridge.compiler.kernels.vm.viewport import cut_axis
 
@@ -44,7 +44,7 @@ def _weigh_areas(area: float, wide: tuple[float, float], tall: tuple[float, floa
 
 
 @kernel(min_scale=float, max_scale=float, min_ratio=float, max_ratio=float, has_uniform_area=int)
-def cut_fitting_window(frame: Frame, settings: Settings) -> int:
+def cut_fitting_window(frame: Frame, settings: Settings) -> None:
     """Draw an area and then a ratio that fits it. If no window fits, crop the centre."""
     height, width = frame.y.size, frame.x.size
     narrowest, widest = settings.min_ratio, settings.max_ratio
@@ -56,7 +56,7 @@ def cut_fitting_window(frame: Frame, settings: Settings) -> int:
         columns = max(round(min(height * widest, width)), 1)
         cut_axis(frame.y, (height - rows) // 2, rows)
         cut_axis(frame.x, (width - columns) // 2, columns)
-        return Status.OK
+        return
 
     wide = math.log(widest), 2 * math.log(width + 0.5)
     tall = -math.log(narrowest), 2 * math.log(height + 0.5)
@@ -73,4 +73,3 @@ def cut_fitting_window(frame: Frame, settings: Settings) -> int:
     columns = min(max(round(math.sqrt(area * ratio)), 1), width)
     cut_axis(frame.y, draw_up_to(frame, height - rows), rows)
     cut_axis(frame.x, draw_up_to(frame, width - columns), columns)
-    return Status.OK

@@ -29,7 +29,9 @@ _CHECKSUM_BYTES = 32
 def _search_folders() -> tuple[list[Path], Path | None]:
     """Return the folders to read, and the last of them if it is writable."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    parents = numba.config.CACHE_DIR, Path(__file__).parents[1] / "__pycache__", Path(home, "numba")
+    parents = [numba.config.CACHE_DIR, Path(__file__).parents[1] / "__pycache__"]
+    if os.path.isabs(home):  # For a user with no home, "~" stays as it is.
+        parents.append(Path(home, "numba"))
     folders = [Path(os.path.abspath(parent), "ffcv_bridge") for parent in parents if parent]
     for count, folder in enumerate(folders, 1):
         with contextlib.suppress(OSError):

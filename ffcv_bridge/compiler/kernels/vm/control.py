@@ -4,7 +4,7 @@ import numpy as np
 
 from ffcv_bridge.compiler.kernels.vm.arguments import Settings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform
-from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import helper, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import KEPT, find_entry
@@ -20,7 +20,7 @@ def _weigh_option(frame: Frame, settings: Settings, option: int, end: int) -> fl
 
 
 @kernel(weights=int, options=int, count=int, replace=int, sort=int, first_pick=int)
-def draw_picks(frame: Frame, settings: Settings) -> int:
+def draw_picks(frame: Frame, settings: Settings) -> None:
     """Draw `count` options by their weights, into `frame.picks` from index `first_pick` on."""
     for index in range(settings.first_pick, settings.first_pick + settings.count):
         total = 0.0
@@ -38,31 +38,27 @@ def draw_picks(frame: Frame, settings: Settings) -> int:
             frame.picks[place] = frame.picks[place - 1]
             place -= 1
         frame.picks[place] = pick
-    return Status.OK
 
 
 @kernel(pick_index=int, skips=int)
-def jump_by_pick(frame: Frame, settings: Settings) -> int:
+def jump_by_pick(frame: Frame, settings: Settings) -> None:
     frame.skip = pointer(settings.skips, np.int64)[frame.picks[settings.pick_index]]
-    return Status.OK
 
 
 @kernel(if_true=int, if_false=int)
-def jump_by_value(frame: Frame, settings: Settings) -> int:
+def jump_by_value(frame: Frame, settings: Settings) -> None:
     frame.skip = settings.if_true if frame.values[0] else settings.if_false
-    return Status.OK
 
 
 @kernel(skipped=int)
-def start_fragment(frame: Frame, settings: Settings) -> int:
+def start_fragment(frame: Frame, settings: Settings) -> None:
     """Move past `skipped` bytes of arguments, to the next fragment's key and then its arguments."""
     frame.key = pointer(frame.arguments + settings.skipped, np.uint64)[0]
     frame.arguments += settings.skipped + 8
-    return Status.OK
 
 
 @kernel()
-def keep_image(frame: Frame, settings: Settings) -> int:
+def keep_image(frame: Frame, settings: Settings) -> None:
     """Save the rendered viewport. If it is on a canvas, that buffer moves to the `KEPT` slot."""
     canvas = find_entry(frame, frame.canvas)
     kept = find_entry(frame, KEPT)
@@ -71,11 +67,10 @@ def keep_image(frame: Frame, settings: Settings) -> int:
     image = frame.y.size, frame.x.size, frame.channels, frame.pixel_size, frame.pixels, frame.stride
     for i, number in enumerate(image):
         frame.kept[i] = number
-    return Status.OK
 
 
 @kernel()
-def resume_image(frame: Frame, settings: Settings) -> int:
+def resume_image(frame: Frame, settings: Settings) -> None:
     """Restore the image that `keep_image` saved."""
     kept = frame.kept
     reset_axis(frame.y, kept[0], kept[0])
@@ -84,4 +79,3 @@ def resume_image(frame: Frame, settings: Settings) -> int:
     frame.pixel_size = kept[3]
     frame.pixels = kept[4]
     frame.stride = kept[5]
-    return Status.OK

@@ -1,7 +1,7 @@
 """Evaluates a description's parameters for one sample. Expressions are flattened to terms."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from enum import IntEnum, auto
 
@@ -12,7 +12,7 @@ from ffcv_bridge.compiler.ir.descriptions import Declined
 from ffcv_bridge.compiler.ir.expressions import Expression, Value
 from ffcv_bridge.compiler.kernels.vm.arguments import Settings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform, probit
-from ffcv_bridge.compiler.kernels.vm.frame import MAX_VALUES, Frame, Status
+from ffcv_bridge.compiler.kernels.vm.frame import MAX_VALUES, Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, kernel
 from ffcv_bridge.compiler.kernels.vm.scratch import REGISTERS, reserve
@@ -96,21 +96,16 @@ def _apply(frame: Frame, term: Settings, a: float, b: float, c: float) -> float:
 
 
 @helper
-def evaluate_terms(frame: Frame, terms: int, count: int) -> bool:
-    """Set `frame.values`. Returns False if memory ran out."""
-    memory = reserve(frame, REGISTERS, 8 * count)
-    if not memory:
-        return False
-    known = pointer(memory, np.float64)
+def evaluate_terms(frame: Frame, terms: int, count: int) -> None:
+    """Set `frame.values`."""
+    known = pointer(reserve(frame, REGISTERS, 8 * count), np.float64)
     for number, term in enumerate(numba.carray(pointer(terms, TERM), count)):
         known[number] = _apply(frame, term, known[term.a], known[term.b], known[term.c])
-    return True
 
 
 @kernel(terms=int, count=int)
-def evaluate(frame: Frame, settings: Settings) -> int:
-    is_done = evaluate_terms(frame, settings.terms, settings.count)
-    return Status.OK if is_done else Status.OUT_OF_MEMORY
+def evaluate(frame: Frame, settings: Settings) -> None:
+    evaluate_terms(frame, settings.terms, settings.count)
 
 
 def set_parameters(salt: int, parameters: Sequence[Value]) -> Instruction:
@@ -139,12 +134,3 @@ def flatten(values: Sequence[Value]) -> np.ndarray:
     for position, value in enumerate(values):
         terms.append((Opcode.OUTPUT, add(value), 0, 0, position))
     return np.array(terms, TERM)
-
-
-def count_arguments(instructions: Iterable[Instruction]) -> int:
-    """How many run-time arguments the instructions read."""
-    lists = [
-        instruction.settings["terms"] for instruction in instructions if instruction.parameters
-    ]
-    used = [terms["constant"][terms["a"][terms["opcode"] == Opcode.ARGUMENT]] for terms in lists]
-    return int(np.concatenate([[-1], *used]).max()) + 1

@@ -46,6 +46,7 @@ class Frame(Protocol):
     destination: int  # Address of the result that is being stored.
     scratch: int  # Address of this thread's scratch table.
     canvas: int  # The scratch slot that holds the source, if one does.
+    allocations: int  # How many buffers the current instruction has allocated.
     key: np.uint64  # Seeds the draws: the sample's key for this epoch, or a fragment's.
     random: np.uint64  # State of the generator, reset for each instruction.
     quantile: float  # If nonzero, every draw gives this quantile. For the parity check.
@@ -55,7 +56,7 @@ class Frame(Protocol):
     skip: int  # How many instructions to jump over.
     status: int
     instruction: int  # Index of the instruction that failed.
-    message: Annotated[bytes, f"S{MESSAGE_SIZE}"]
+    message: Annotated[bytes, ("u1", MESSAGE_SIZE)]
 
 
 def _make_dtype(record: type) -> np.dtype:
@@ -97,4 +98,4 @@ def set_sources(
 
 
 def read_message(frame: np.void) -> str:
-    return frame["message"].partition(b"\0")[0].decode()
+    return frame["message"].tobytes().partition(b"\0")[0].decode()

@@ -11,9 +11,8 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numba
 from numba.core.compiler import CompileResult
@@ -21,10 +20,10 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from ffcv_bridge.compiler.kernels.vm import cache
 from ffcv_bridge.compiler.kernels.vm.compile_pool import CompilePool
-from ffcv_bridge.compiler.kernels.vm.compiler import OPTIONS, run_numba
+from ffcv_bridge.compiler.kernels.vm.compiler import OPTIONS, add_c_wrapper, run_numba
 from ffcv_bridge.compiler.kernels.vm.digests import Undigestible, digest_inputs
 from ffcv_bridge.compiler.kernels.vm.numba_state import release_compiler_locks
-from ffcv_bridge.compiler.kernels.vm.progress import Progress
+from ffcv_bridge.compiler.kernels.vm.progress import CompileReport
 from ffcv_bridge.utils.caching import cached_property
 from ffcv_bridge.utils.undoing import Undo
 
@@ -38,7 +37,7 @@ _MAX_WAIT_SECONDS = 20  # For another process, which may have been stopped while
 class NativeFunction:
     """A Python function, as machine code for certain types of arguments."""
 
-    function: Callable[..., Any]
+    function: Callable[..., object]
     arguments: Types
     variant: str = ""  # Tells apart the symbols of a function that is compiled for several types.
     is_c_function: bool = True  # If not, Python calls it, with any objects that Numba takes.
@@ -60,8 +59,9 @@ class NativeFunction:
         return self._name_entry()
 
     def _name_entry(self) -> str | None:
+        convention = (OPTIONS, add_c_wrapper) if self.is_c_function else None
         try:
-            digest = digest_inputs(self.function, self.arguments, self.is_c_function, OPTIONS)
+            digest = digest_inputs(self.function, self.arguments, convention)
         except Undigestible:
             return None
         return f"{self.function.__name__}{self.variant}-{digest}"
@@ -92,7 +92,7 @@ class NativeFunction:
                 self.result = result
         return True
 
-    def _rename(self) -> Callable[..., Any]:
+    def _rename(self) -> Callable[..., object]:
         if not self.variant:
             return self.function
         function = FunctionType(self.function.__code__, self.function.__globals__)
@@ -127,43 +127,36 @@ class _Build:
 
     def __init__(self, undo: Undo) -> None:
         self._undo = undo
-        self._known: list[NativeFunction] = []  # All that have been found missing.
+        self._report = CompileReport()
+        self._offered: set[NativeFunction] = set()  # To the pool, or taken by this thread.
+        undo.add(self._report.finish)
 
     @cached_property
     def _pool(self) -> CompilePool | None:
         return CompilePool.start(self._undo)
 
-    @cached_property
-    def _progress(self) -> Progress:
-        progress = Progress()
-        self._undo.add(progress.finish)
-        return progress
-
     def build(self, wanted: list[NativeFunction]) -> None:
         """Load `wanted`. While other processes hold those, compile what will be wanted later."""
-        later = [function for function in list(_requested.values()) if _can_be_shared(function)]
-        self._share(wanted[0], [function for function in later if function.is_missing])
+        requested = list(_requested.values())
+        later = [native for native in requested if native.is_missing and _is_importable(native)]
+        self._share(wanted[0], later)
         waited = 0.0
-        while wanted := [function for function in wanted if not function.load()]:
-            missing = [function for function in self._known if function.is_missing]
-            self._progress.update(
-                sum(not function.is_missing for function in _missed), len(_missed)
-            )
-            if any(function.compile(waited > _MAX_WAIT_SECONDS) for function in wanted):
+        while wanted := [native for native in wanted if not native.load()]:
+            self._report.update(sum(not native.is_missing for native in _missed), len(_missed))
+            if any(native.compile(waited > _MAX_WAIT_SECONDS) for native in wanted):
                 continue
-            if not any(function.compile() for function in missing if function in later):
+            if not any(native.compile() for native in later if native.is_missing):
                 time.sleep(_POLL_SECONDS)
                 waited += _POLL_SECONDS
 
     def _share(self, first: NativeFunction, missing: list[NativeFunction]) -> None:
         """Offer the pool all new work but the `first`, which this thread is about to start."""
-        missing = list(dict.fromkeys([first, *missing]))
-        new = [function for function in missing if function not in self._known]
-        self._known += new
-        _missed.update(new)
-        jobs = [_make_job(function) for function in new if function is not first]
-        if jobs and self._pool:
-            self._pool.offer(jobs)
+        self._offered.add(first)
+        new = [native for native in missing if native not in self._offered]
+        self._offered.update(new)
+        _missed.update(self._offered)
+        if new and self._pool:
+            self._pool.offer([FunctionName.of(native).fill_cache for native in new])
 
 
 class _Thread(threading.local):
@@ -180,13 +173,10 @@ def keep_compiling(undo: Undo) -> _Build:
     return build
 
 
-def _can_be_shared(native: NativeFunction) -> bool:
-    """Whether it is still to be loaded, and another process can import it."""
-    return native.result is None and _is_importable(native)
-
-
 def _is_importable(native: NativeFunction) -> bool:
-    return native.function.__module__.startswith("ffcv_bridge.") and native.entry is not None
+    """Whether another process can find it by its `FunctionName`, and share its cache entry."""
+    is_ours = native.function.__module__.startswith("ffcv_bridge.")
+    return is_ours and native.is_c_function and native.entry is not None
 
 
 class FunctionName(NamedTuple):
@@ -207,18 +197,13 @@ class FunctionName(NamedTuple):
         function = getattr(found, "function", found)  # Of a `Kernel`.
         return request_function(function, self.arguments, self.variant)
 
+    def fill_cache(self) -> None:
+        if (native := self.request()).is_missing:
+            with global_compiler_lock:
+                native.compile()
+
 
 def list_loaded() -> list[NativeFunction]:
     """Return the C functions that this process has loaded, and that another could load too."""
-    loaded = (native for native in list(_requested.values()) if native.result is not None)
-    return [native for native in loaded if native.is_c_function and _is_importable(native)]
-
-
-def _make_job(native: NativeFunction) -> Callable[[], None]:
-    return partial(_run_job, FunctionName.of(native))
-
-
-def _run_job(name: FunctionName) -> None:
-    if (native := name.request()).is_missing:
-        with global_compiler_lock:
-            native.compile()
+    requested = list(_requested.values())
+    return [native for native in requested if native.result is not None and _is_importable(native)]

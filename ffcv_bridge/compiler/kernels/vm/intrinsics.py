@@ -4,7 +4,7 @@ The vector code is generic LLVM IR, which compiles to whatever instructions the 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
 from llvmlite import ir
 from numba import types
@@ -15,9 +15,9 @@ from numba.core.typing import Signature
 from numba.extending import intrinsic as _intrinsic
 
 intrinsic: Callable[..., Any] = _intrinsic
-literal_intrinsic: Callable[..., Any] = _intrinsic(prefer_literal=True)
 
-_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+F32 = ir.FloatType()
 
 
 class Operand(Protocol):
@@ -26,23 +26,75 @@ class Operand(Protocol):
     type: Any  # An `ir.Type`. Which attributes it has is known only to the intrinsic.
 
 
+Int32 = Annotated[Operand, types.int32]
+UInt32 = Annotated[Operand, types.uint32]
+Int64 = Annotated[Operand, types.int64]
+Float32 = Annotated[Operand, types.float32]
+
 Codegen = Callable[[BaseContext, ir.IRBuilder, Signature, Sequence[Operand]], Operand | None]
 Overload = tuple[Signature, Codegen]  # What an intrinsic returns for its arguments' types.
 
 
-def emit(generate: Callable[[ir.IRBuilder, Sequence[Operand]], Operand | None]) -> Codegen:
-    """Adapt a code generator that needs neither Numba's context nor the signature."""
-    return lambda context, builder, signature, arguments: generate(builder, arguments)
+def emits(
+    result: Type | Callable[..., Type] = types.void,
+) -> Callable[[Callable[..., Operand | None]], Callable[..., Any]]:
+    """Make an intrinsic of a function that takes an IR builder, and then the intrinsic's arguments.
+
+    Each parameter's annotation says what it gets: `Int64` and the like, the argument cast to that
+    type; `Operand`, the argument as it is; `Type`, only its Numba type, which may be a literal.
+
+    Args:
+        result: The result's Numba type, or a function that finds it from the arguments' types.
+    """
+
+    def decorate(generate: Callable[..., Operand | None]) -> Callable[..., Any]:
+        hints = [hint for name, hint in generate.__annotations__.items() if name != "return"][1:]
+        casts = [getattr(hint, "__metadata__", [None])[0] for hint in hints]
+        statics = [number for number, hint in enumerate(hints) if hint is Type]
+
+        def overload(typing_context: object, *given: Type) -> Overload:
+            def codegen(
+                context: BaseContext, builder: ir.IRBuilder, _: Signature, values: Sequence[Operand]
+            ) -> Operand | None:
+                operands = cgutils.unpack_tuple(builder, values[0])
+                for number in statics:
+                    operands[number] = given[number]
+                return generate(builder, *operands)
+
+            parameters = [cast or kind for cast, kind in zip(casts, given, strict=True)]
+            returned = result if isinstance(result, Type) else result(*given)
+            return returned(types.StarArgTuple.from_types(parameters)), codegen
+
+        overload.__name__ = generate.__name__
+        return _intrinsic(prefer_literal=True)(overload)
+
+    return decorate
 
 
 def point(builder: ir.IRBuilder, address: Operand, element: ir.Type) -> Operand:
     return builder.inttoptr(address, element.as_pointer())
 
 
+def load(builder: ir.IRBuilder, address: Operand, vector: ir.Type) -> Operand:
+    """Load from an integer address, which need not be aligned."""
+    return builder.load(point(builder, address, vector), align=1)
+
+
+def store(builder: ir.IRBuilder, address: Operand, vector: Operand) -> None:
+    builder.store(vector, point(builder, address, vector.type), align=1)
+
+
+def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: Operand) -> Operand:
+    """Call one of LLVM's own intrinsics."""
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}")
+    return builder.call(function, operands)
+
+
 def splat(builder: ir.IRBuilder, value: Operand, lanes: int) -> Operand:
     vector = ir.VectorType(value.type, lanes)(None)
-    vector = builder.insert_element(vector, value, _I32(0))
-    return builder.shuffle_vector(vector, vector, ir.VectorType(_I32, lanes)(None))
+    vector = builder.insert_element(vector, value, I32(0))
+    return builder.shuffle_vector(vector, vector, ir.VectorType(I32, lanes)(None))
 
 
 def shuffle(
@@ -50,16 +102,15 @@ def shuffle(
 ) -> Operand:
     """Pick lanes by their index in the concatenation of two vectors."""
     indices = list(order)
-    return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(indices))(indices))
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(indices))(indices))
 
 
-def saturate(builder: ir.IRBuilder, integers: Operand) -> Operand:
-    """Clip a vector of signed integers to uint8."""
-    count = integers.type.count
-    for comparison, value in (("<", 0), (">", 255)):
-        limit = integers.type([value] * count)
+def saturate(builder: ir.IRBuilder, integers: Operand, low: int, high: int) -> Operand:
+    """Clip a vector of signed integers."""
+    for comparison, value in (("<", low), (">", high)):
+        limit = integers.type([value] * integers.type.count)
         integers = builder.select(builder.icmp_signed(comparison, integers, limit), limit, integers)
-    return builder.trunc(integers, ir.VectorType(_I8, count))
+    return integers
 
 
 @intrinsic
@@ -78,18 +129,15 @@ def pointer(typing_context: object, address: Type, element: Type) -> Overload:
     return result(types.int64, element), generate
 
 
-@intrinsic
-def address_of(typing_context: object, record: Type) -> Overload:
-    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> Operand:
-        return builder.ptrtoint(arguments[0], _I64)
-
-    return types.int64(record), emit(generate)
+@emits(types.int64)
+def address_of(builder: ir.IRBuilder, record: Operand) -> Operand:
+    return builder.ptrtoint(record, I64)
 
 
-@intrinsic
-def size_of(typing_context: object, element: Type) -> Overload:
+@emits(types.int64)
+def size_of(builder: ir.IRBuilder, element: Type) -> Operand:
     """The size in bytes of `element`'s type, as a compile-time constant."""
-    return types.int64(element), lambda *_: _I64(element.bitwidth // 8)
+    return I64(element.bitwidth // 8)
 
 
 def read_constant(setting: Type) -> int:
@@ -97,23 +145,16 @@ def read_constant(setting: Type) -> int:
     return setting.count - 1
 
 
-@intrinsic
-def constant(typing_context: object, setting: Type) -> Overload:
+@emits(types.int64)
+def constant(builder: ir.IRBuilder, setting: Type) -> Operand:
     """The value of a `Constant` setting."""
-    return types.int64(setting), lambda *_: _I64(read_constant(setting))
+    return I64(read_constant(setting))
 
 
-@intrinsic
-def multiply_add(typing_context: object, first: Type, second: Type, addend: Type) -> Overload:
-    """`first * second + addend` in float32, fused where the CPU has FMA, as in the libraries."""
-
-    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> Operand:
-        f32 = ir.FloatType()
-        shape = ir.FunctionType(f32, [f32] * 3)
-        function = builder.module.declare_intrinsic("llvm.fmuladd", [f32], shape)
-        return builder.call(function, arguments)
-
-    return types.float32(*[types.float32] * 3), emit(generate)
+@emits(types.float32)
+def multiply_add(builder: ir.IRBuilder, a: Float32, b: Float32, addend: Float32) -> Operand:
+    """`a * b + addend`, fused where the CPU has FMA, as in the libraries."""
+    return call_llvm(builder, "fmuladd.f32", F32, a, b, addend)
 
 
 @intrinsic
@@ -127,16 +168,13 @@ def call(typing_context: object, address: Type, arguments: Type) -> Overload:
             context.cast(builder, value, kind, types.int64)
             for value, kind in zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)
         ]
-        function_type = ir.FunctionType(_I64, [_I64] * len(integers))
+        function_type = ir.FunctionType(I64, [I64] * len(integers))
         return builder.call(point(builder, values[0], function_type), integers)
 
     return types.int64(types.int64, arguments), generate
 
 
-@intrinsic
-def copy_bytes(typing_context: object, destination: Type, source: Type, count: Type) -> Overload:
-    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> None:
-        to, origin = (point(builder, address, _I8) for address in arguments[:2])
-        cgutils.raw_memcpy(builder, to, origin, arguments[2], 1)
-
-    return types.void(*[types.int64] * 3), emit(generate)
+@emits()
+def copy_bytes(builder: ir.IRBuilder, destination: Int64, source: Int64, count: Int64) -> None:
+    to, origin = (point(builder, address, I8) for address in (destination, source))
+    cgutils.raw_memcpy(builder, to, origin, count, 1)

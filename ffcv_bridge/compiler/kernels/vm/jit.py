@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 import numpy as np
@@ -12,37 +12,31 @@ import numpy as np
 from ffcv_bridge.compiler.ir.expressions import Value
 from ffcv_bridge.compiler.ir.printing import format_values
 from ffcv_bridge.compiler.kernels.vm.arguments import Settings
-from ffcv_bridge.compiler.kernels.vm.compiler import OPTIONS, register_helper
+from ffcv_bridge.compiler.kernels.vm.compiler import Function, register_helper
 from ffcv_bridge.compiler.kernels.vm.frame import FRAME, Frame
 from ffcv_bridge.compiler.kernels.vm.functions import NativeFunction, request_function
 from ffcv_bridge.utils.caching import cached_property
 
-Function = TypeVar("Function", bound=Callable[..., object])
+KernelFunction = Callable[[Frame, Settings], int | None]
 
 
 def helper(function: Function) -> Function:
     """Make `function` callable from kernels. It is compiled into, and cached with, its callers."""
-    return _register(function, {**OPTIONS})
+    return register_helper(function)
 
 
 def inlined(function: Function) -> Function:
     """Like `helper`, but always inlined: an inner loop that contains a call does not vectorise."""
-    return _register(function, {**OPTIONS, "forceinline": True})
-
-
-def _register(function: Function, options: dict[str, object]) -> Function:
-    vars(function)["options"] = options  # For the digests of its callers.
-    register_helper(function, options)
-    return function
+    return register_helper(function, forceinline=True)
 
 
 @cache
-def find_function(function: Callable[..., int]) -> NativeFunction:
+def find_function(function: Callable[..., int | None]) -> NativeFunction:
     """Request a C function of integers and addresses. A kernel's setting gets its address."""
     return request_function(function, (numba.int64,) * function.__code__.co_argcount)
 
 
-def call_function(function: Callable[..., int], *arguments: int) -> int:
+def call_function(function: Callable[..., int | None], *arguments: int) -> int:
     """Compile and call a function of integers and addresses, without the GIL."""
     return find_function(function).ctypes(*arguments)
 
@@ -73,9 +67,12 @@ _COMPILED_IN = Element, Constant
 
 @dataclass(frozen=True)
 class Kernel:
-    """A function `(frame, settings) -> status`. Calling it with settings makes an instruction."""
+    """A function of a frame and settings. Calling this with settings makes an instruction.
 
-    function: Callable[[Frame, Settings], int]
+    The function returns nothing, or a `Status` if it can fail other than by a `MemoryError`.
+    """
+
+    function: KernelFunction
     settings: tuple[tuple[str, type], ...]
     touches_pixels: bool
 
@@ -151,9 +148,7 @@ def _format_setting(value: Any, kind: type) -> str:
     return np.dtype(value).name if kind is Element else str(value)
 
 
-def kernel(
-    *, touches_pixels: bool = False, **settings: type
-) -> Callable[[Callable[[Frame, Settings], int]], Kernel]:
+def kernel(*, touches_pixels: bool = False, **settings: type) -> Callable[[KernelFunction], Kernel]:
     """Declare a kernel and its settings, each `int`, `float`, `Element` or `Constant`.
 
     Kernels that touch pixels must not change the viewport's size, because they are skipped in the

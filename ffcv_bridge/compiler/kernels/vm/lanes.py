@@ -3,26 +3,32 @@
 Loads and stores move all lanes, however few are needed. Scratch buffers are padded for that.
 """
 
-from collections.abc import Sequence
-
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.datamodel import default_manager, models
 from numba.core.types import Type
 
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers
 from ffcv_bridge.compiler.kernels.vm.intrinsics import (
+    F32,
+    I8,
+    I32,
+    I64,
+    Float32,
+    Int32,
+    Int64,
     Operand,
-    Overload,
-    emit,
-    intrinsic,
-    literal_intrinsic,
-    point,
+    call_llvm,
+    emits,
+    load,
     read_constant,
     saturate,
     shuffle,
     splat,
+    store,
 )
+from ffcv_bridge.compiler.kernels.vm.jit import inlined
 
 PIXEL_LANES = 4
 ROW_LANES = 32
@@ -31,11 +37,7 @@ ROW_LANES = 32
 class _Lanes(types.Type):
     def __init__(self, count: int) -> None:
         super().__init__(f"Lanes{count}")
-        self.count = count
-        self.floats = ir.VectorType(ir.FloatType(), count)
-
-    def of_integers(self, bits: int) -> ir.VectorType:
-        return ir.VectorType(ir.IntType(bits), self.count)
+        self.floats = ir.VectorType(F32, count)
 
 
 default_manager.register(
@@ -43,11 +45,12 @@ default_manager.register(
 )
 
 
-def _load(builder: ir.IRBuilder, lanes: _Lanes, element: Type, address: Operand) -> Operand:
+def _load(builder: ir.IRBuilder, count: int, address: Operand, element: Type) -> Operand:
+    floats = ir.VectorType(F32, count)
     if element == types.float32:
-        return builder.load(point(builder, address, lanes.floats), align=1)
-    values = builder.load(point(builder, address, lanes.of_integers(8)), align=1)
-    return builder.sitofp(builder.zext(values, lanes.of_integers(32)), lanes.floats)
+        return load(builder, address, floats)
+    values = load(builder, address, ir.VectorType(I8, count))
+    return builder.sitofp(builder.zext(values, ir.VectorType(I32, count)), floats)
 
 
 def _add_weighted(
@@ -57,126 +60,108 @@ def _add_weighted(
     return product if total is None else builder.fadd(total, product, flags=["contract"])
 
 
-@literal_intrinsic
-def zero_lanes(typing_context: object, count: Type) -> Overload | None:
-    if not isinstance(count, types.IntegerLiteral):
-        return None
-    lanes = _Lanes(count.literal_value)
-    return lanes(count), lambda *_: lanes.floats(None)
+@emits(lambda count: _Lanes(count.literal_value))
+def zero_lanes(builder: ir.IRBuilder, count: Type) -> Operand:
+    return ir.VectorType(F32, count.literal_value)(None)
 
 
-@literal_intrinsic
-def load_lanes(
-    typing_context: object, count: Type, address: Type, element: Type
-) -> Overload | None:
+@emits(lambda count, *_: _Lanes(count.literal_value))
+def load_lanes(builder: ir.IRBuilder, count: Type, address: Int64, element: Type) -> Operand:
     """Load values of the type of `element`, uint8 or float32."""
-    if not isinstance(count, types.IntegerLiteral):
-        return None
-    lanes = _Lanes(count.literal_value)
-
-    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> Operand:
-        return _load(builder, lanes, element, arguments[1])
-
-    return lanes(count, types.int64, element), emit(generate)
+    return _load(builder, count.literal_value, address, element)
 
 
-@intrinsic
+@emits()
 def store_lanes(
-    typing_context: object, address: Type, lanes: Type, element: Type, bias: Type
-) -> Overload:
+    builder: ir.IRBuilder, address: Int64, lanes: Operand, element: Type, bias: Float32
+) -> None:
     """Store float32s unchanged. For a uint8 `element`, add `bias`, truncate and clip."""
-
-    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> None:
-        address, values, _, bias = arguments
-        if element == types.uint8:
-            values = builder.fadd(values, splat(builder, bias, lanes.count))
-            values = saturate(builder, builder.fptosi(values, lanes.of_integers(32)))
-        builder.store(values, point(builder, address, values.type), align=1)
-
-    return types.void(types.int64, lanes, element, types.float32), emit(generate)
+    if element == types.uint8:
+        count = lanes.type.count
+        lanes = builder.fadd(lanes, splat(builder, bias, count))
+        lanes = saturate(builder, builder.fptosi(lanes, ir.VectorType(I32, count)), 0, 255)
+        lanes = builder.trunc(lanes, ir.VectorType(I8, count))
+    store(builder, address, lanes)
 
 
-@intrinsic
-def add_weighted(typing_context: object, total: Type, lanes: Type, weight: Type) -> Overload:
+@emits(lambda total, *_: total)
+def add_weighted(builder: ir.IRBuilder, total: Operand, lanes: Operand, weight: Float32) -> Operand:
     """`total + lanes * weight`."""
-
-    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> Operand:
-        return _add_weighted(builder, *arguments)
-
-    return lanes(lanes, lanes, types.float32), emit(generate)
+    return _add_weighted(builder, total, lanes, weight)
 
 
-@intrinsic
+@emits(lambda lanes: lanes)
+def round_lanes(builder: ir.IRBuilder, lanes: Operand) -> Operand:
+    """Round half to even."""
+    return call_llvm(builder, f"rint.v{lanes.type.count}f32", lanes.type, lanes)
+
+
+@inlined
+def sum_taps(
+    source: int, element: object, offsets: Integers, weights: Floats, count: int
+) -> object:
+    """Return the weighted sum of `count` vectors of `ROW_LANES`, at byte offsets from `source`."""
+    total = zero_lanes(ROW_LANES)
+    for tap in range(count):
+        values = load_lanes(ROW_LANES, source + offsets[tap], element)
+        total = add_weighted(total, values, weights[tap])
+    return total
+
+
+@emits(_Lanes(PIXEL_LANES))
 def weigh_square(
-    typing_context: object, corner: Type, stride: Type, weights: Type, form: Type
-) -> Overload:
-    """The weighted sum of a square of pixels, in `PIXEL_LANES`.
+    builder: ir.IRBuilder, corner: Int64, stride: Int64, weights: Operand, form: Type
+) -> Operand | None:
+    """The weighted sum of a square of pixels.
 
     `weights` has pointers to the rows' and to the columns' first weight, and the step to the next.
     `form` has the square's side and the channel count, both `Constant`, and the element.
     """
     side = read_constant(form[0])
     channels = read_constant(form[1])
-    element = form[2]
-    row = _Lanes(max(1 << (side * channels - 1).bit_length(), PIXEL_LANES))
-
-    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> Operand | None:
-        address, stride = arguments[:2]
-        down, across, step = cgutils.unpack_tuple(builder, arguments[2])
-        columns = None
-        for _ in range(side):
-            values = _load(builder, row, element, address)
-            columns = _add_weighted(builder, columns, values, builder.load(down))
-            address = builder.add(address, stride)
-            down = builder.gep(down, [step])
-        assert columns is not None
-        total = None
-        for first in range(0, side * channels, channels):
-            pixel = shuffle(builder, columns, columns, range(first, first + PIXEL_LANES))
-            total = _add_weighted(builder, total, pixel, builder.load(across))
-            across = builder.gep(across, [step])
-        return total
-
-    return _Lanes(PIXEL_LANES)(types.int64, types.int64, weights, form), emit(generate)
+    count = max(1 << (side * channels - 1).bit_length(), PIXEL_LANES)
+    down, across, step = cgutils.unpack_tuple(builder, weights)
+    columns = None
+    for _ in range(side):
+        values = _load(builder, count, corner, form[2])
+        columns = _add_weighted(builder, columns, values, builder.load(down))
+        corner = builder.add(corner, stride)
+        down = builder.gep(down, [step])
+    assert columns is not None
+    total = None
+    for first in range(0, side * channels, channels):
+        pixel = shuffle(builder, columns, columns, range(first, first + PIXEL_LANES))
+        total = _add_weighted(builder, total, pixel, builder.load(across))
+        across = builder.gep(across, [step])
+    return total
 
 
-@intrinsic
+@emits()
 def average_rows(
-    typing_context: object,
-    out: Type,
-    rows: Type,
-    offset: Type,
-    count: Type,
-    inner: Type,
-    outer: Type,
-) -> Overload:
+    builder: ir.IRBuilder,
+    out: Int64,
+    rows: Operand,
+    offset: Int64,
+    count: Int64,
+    inner: Int32,
+    outer: Int32,
+) -> None:
     """Write a weighted sum of `ROW_LANES` bytes at `offset` in each of `count` + 2 rows.
 
     The first and last rows have the weight `outer`, the others `inner`, with 24 fractional bits.
     """
-    lanes = _Lanes(ROW_LANES)
-    narrow, wide = lanes.of_integers(8), lanes.of_integers(32)
-    index = ir.IntType(64)
+    narrow, wide = ir.VectorType(I8, ROW_LANES), ir.VectorType(I32, ROW_LANES)
+    inner, outer = (splat(builder, weight, ROW_LANES) for weight in (inner, outer))
 
-    def generate(builder: ir.IRBuilder, arguments: Sequence[Operand]) -> None:
-        out, rows, offset, count, *weights = arguments
-        inner, outer = (
-            splat(builder, builder.trunc(weight, wide.element), ROW_LANES) for weight in weights
-        )
+    def load_row(row: Operand) -> Operand:
+        address = builder.add(builder.load(builder.gep(rows, [row])), offset)
+        return builder.zext(load(builder, address, narrow), wide)
 
-        def load(row: Operand) -> Operand:
-            address = builder.add(builder.load(builder.gep(rows, [row])), offset)
-            return builder.zext(builder.load(point(builder, address, narrow), align=1), wide)
-
-        last = builder.add(count, index(1))
-        middle = cgutils.alloca_once_value(builder, wide(None))
-        with cgutils.for_range(builder, last, start=index(1)) as loop:
-            builder.store(builder.add(builder.load(middle), load(loop.index)), middle)
-        ends = builder.mul(builder.add(load(index(0)), load(last)), outer)
-        total = builder.add(builder.mul(builder.load(middle), inner), ends)
-        total = builder.lshr(
-            builder.add(total, wide([1 << 23] * ROW_LANES)), wide([24] * ROW_LANES)
-        )
-        builder.store(builder.trunc(total, narrow), point(builder, out, narrow), align=1)
-
-    return types.void(types.int64, rows, *[types.int64] * 4), emit(generate)
+    last = builder.add(count, I64(1))
+    middle = cgutils.alloca_once_value(builder, wide(None))
+    with cgutils.for_range(builder, last, start=I64(1)) as loop:
+        builder.store(builder.add(builder.load(middle), load_row(loop.index)), middle)
+    ends = builder.mul(builder.add(load_row(I64(0)), load_row(last)), outer)
+    total = builder.add(builder.mul(builder.load(middle), inner), ends)
+    total = builder.add(total, wide([1 << 23] * ROW_LANES))
+    store(builder, out, builder.trunc(builder.lshr(total, wide([24] * ROW_LANES)), narrow))

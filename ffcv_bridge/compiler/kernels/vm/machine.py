@@ -26,7 +26,7 @@ def _execute(rows: int, row_count: int, frames: int, frame_count: int, scratch: 
         position = 0
         while position < row_count:
             row = table[position]
-            frame.skip = 0
+            frame.skip = frame.allocations = 0
             if row.kernel:
                 frame.random = derive(frame.key, row.salt)
                 frame.status = call(row.kernel, (address_of(frame), row.settings))
@@ -53,9 +53,8 @@ class Program:
         ]
         self._rows = np.array(rows, _ROW)
         self._dry_rows = self._rows.copy()
-        self._dry_rows["kernel"][
-            [instruction.kernel.touches_pixels for instruction in self.instructions]
-        ] = 0
+        touches_pixels = [instruction.kernel.touches_pixels for instruction in instructions]
+        self._dry_rows["kernel"][touches_pixels] = 0
         self._addresses = self._rows.ctypes.data, self._dry_rows.ctypes.data
 
     def __str__(self) -> str:

@@ -15,7 +15,13 @@ from ffcv_bridge.compiler.kernels.vm.intrinsics import call, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import helper
 
 # Slots 0 and 1 are the canvases: ping-pong buffers that alternately hold the current image.
-KEPT, REGISTERS, BETWEEN_PASSES, STRIPS, TAPS_Y, TAPS_X, _ALLOCATOR, MIXTURE, _SLOTS = range(2, 11)
+KEPT = 2  # The image that several results start from.
+MIXTURE = 3  # The versions of the image that are to be blended.
+REGISTERS = 4  # The values of an expression's terms.
+BETWEEN_PASSES = 5  # An unfinished image, or a table that one kernel leaves for the next.
+_ALLOCATOR = 6
+_FIRST_TEMPORARY = 7  # The remaining slots are for `allocate`.
+_SLOTS = 15
 # Tests set this to the address of `int64 (int64 *entry, int64 size)`, which then allocates every
 # reservation, with a guard page after it.
 guarded_allocator = 0
@@ -86,7 +92,7 @@ def locate(frame: Frame, slot: int) -> int:
 
 @helper
 def reserve(frame: Frame, slot: int, size: int) -> int:
-    """Return the address of `size` uninitialised bytes in `slot`, or 0 if memory ran out.
+    """Return the address of `size` uninitialised bytes in `slot`. Raises `MemoryError`.
 
     Vector accesses may overrun the end: two more cache lines can be read and written.
     """
@@ -99,7 +105,19 @@ def reserve(frame: Frame, slot: int, size: int) -> int:
         capacity = size + size // 4 + 3 * _CACHE_LINE
         entry[0] = _malloc(capacity)
         entry[1] = capacity if entry[0] else 0
+        if not entry[0]:
+            raise MemoryError
     return locate(frame, slot)
+
+
+@helper
+def allocate(frame: Frame, size: int) -> int:
+    """Reserve `size` bytes that last until the kernel returns. A kernel may do so eight times."""
+    slot = _FIRST_TEMPORARY + frame.allocations
+    if slot == _SLOTS:
+        raise MemoryError
+    frame.allocations += 1
+    return reserve(frame, slot, size)
 
 
 @helper
