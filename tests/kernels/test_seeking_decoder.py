@@ -73,7 +73,8 @@ def replace(content, marker, offset, new):
 
 class Jpeg:
     def __init__(self, content, shape=None, capacity=1 << 16):
-        self.content, self.data = content, guard(content)
+        self.content = content
+        self.data = guard(content)
         self.height, self.width = shape or Image.open(io.BytesIO(content)).size[::-1]
         self.whole = 0, self.height, 0, self.width
         self.out = allocate(3 * self.height * self.width)
@@ -277,6 +278,18 @@ def test_other_kinds_and_irregular_files_get_no_table(name):
     assert len(Jpeg(DECLINED[name], PIXELS.shape[:2]).table) == 0
 
 
+@each_sampling
+@pytest.mark.parametrize("scans", [1, 3, 5, 99])
+def test_crops_of_a_progressive_jpeg_equal_the_whole_image_however_many_scans(sampling, scans):
+    content = compress(draw_pixels(70, 90, noise=60), sampling, progressive=True)
+    jpeg = Jpeg(SOS.join(content.removesuffix(EOI).split(SOS)[: 1 + scans]) + EOI)
+    whole = jpeg.decode(jpeg.whole, flags=_jpeg.VERIFY)
+
+    for box in jpeg.draw_boxes(40):
+        top, bottom, left, right = box
+        assert np.array_equal(jpeg.decode(box), whole[top:bottom, left:right]), box
+
+
 def test_blocks_that_overflow_the_inverse_dct_are_left_to_libjpeg():
     jpeg = Jpeg(replace(PLAIN, DQT, 5, [255] * 64))
 
@@ -329,7 +342,8 @@ def test_with_no_table_damage_beyond_the_crop_shows_only_if_verified():
 
 
 def test_the_fast_dct_does_not_use_the_table():
-    jpeg, plain = Jpeg(PLAIN), Jpeg(PLAIN, capacity=0)
+    jpeg = Jpeg(PLAIN)
+    plain = Jpeg(PLAIN, capacity=0)
 
     fast = jpeg.decode(jpeg.whole, flags=_jpeg.FAST_DCT)
 
@@ -340,7 +354,8 @@ def test_the_fast_dct_does_not_use_the_table():
 @pytest.mark.parametrize("change", ["foreign", "short", "long", "predictor"])
 def test_a_table_that_does_not_fit_falls_back_to_libjpeg(change):
     jpeg = Jpeg(PLAIN)
-    expected, table = jpeg.decode(jpeg.whole), jpeg.table.tobytes()
+    expected = jpeg.decode(jpeg.whole)
+    table = jpeg.table.tobytes()
     tables = {
         "foreign": Jpeg(compress(PIXELS, quality=80)).table,
         "short": table[:-1],

@@ -30,7 +30,7 @@ typedef struct {
     struct jpeg_error_mgr base;
     jmp_buf escape;
     char *message;
-    int in_pixels;
+    bool in_pixels;
 } Errors;
 
 static void fail(j_common_ptr jpeg) {
@@ -53,7 +53,7 @@ static void fail(j_common_ptr jpeg) {
 static void fail_on_damage(j_common_ptr jpeg, int level) {
     Errors *errors = (Errors *)jpeg->err;
     int code = errors->base.msg_code;
-    int is_in_header = !errors->in_pixels || code == JWRN_NOT_SEQUENTIAL;
+    bool is_in_header = !errors->in_pixels || code == JWRN_NOT_SEQUENTIAL;
     if (level < 0 && (!is_in_header || code == JWRN_JPEG_EOF)) fail(jpeg);
     if (level < 0) snprintf(errors->message, MESSAGE_SIZE, "the JPEG's header is irregular");
 }
@@ -75,8 +75,16 @@ static void discard_rows(j_decompress_ptr jpeg, JDIMENSION stop) {
 }
 
 /* libjpeg-turbo 3 decodes lossless JPEGs, but cannot crop or skip in them. */
-static int is_lossless(j_decompress_ptr jpeg) {
+static bool is_lossless(j_decompress_ptr jpeg) {
     return !jpeg->progressive_mode && jpeg->Ss > 0 && jpeg->Se == 0;
+}
+
+/* libjpeg smooths a progressive JPEG that lacks its last scans. A crop would change the result. */
+static bool is_smoothed(j_decompress_ptr jpeg) {
+    for (int c = 0; jpeg->progressive_mode && c < jpeg->num_components; c++)
+        for (int k = 0; k < DCTSIZE2; k++)
+            if (jpeg->coef_bits[c][k]) return true;
+    return false;
 }
 
 static void read_to_end(j_decompress_ptr jpeg) {
@@ -113,11 +121,11 @@ static int64_t decode_with_libjpeg(const uint8_t *data, int64_t size, int64_t he
     JDIMENSION first = left > MARGIN ? left - MARGIN : 0;
     JDIMENSION count = (right + MARGIN < width ? right + MARGIN : width) - first;
     if (top < bottom) {
-        errors.in_pixels = 1;
+        errors.in_pixels = true;
         jpeg.out_color_space = JCS_RGB;
         jpeg.dct_method = flags & FAST_DCT ? JDCT_IFAST : JDCT_ISLOW;
         jpeg_start_decompress(&jpeg);
-        if (is_lossless(&jpeg)) {
+        if (is_lossless(&jpeg) || is_smoothed(&jpeg)) {
             first = 0;
             discard_rows(&jpeg, top);
         } else {
