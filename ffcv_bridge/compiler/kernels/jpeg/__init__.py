@@ -1,1 +1,1 @@
-"""Kernels that decode JPEGs, and check their entropy-coded data."""
+"""Decodes JPEGs in C, for kernels and for Python. `jpeg.h` is the interface."""

@@ -46,7 +46,8 @@ INLINE void fill_steps(const Codebook *codebook, int skipped, int bits, const Ma
                        Mark otherwise, Mark *restrict out) {
     Mark *end = out + (1 << bits) - find_limit(codebook, skipped, bits);
     for (int length = skipped + 1; length <= bits; length++) {
-        int span = 1 << (bits - length), stop = find_limit(codebook, length, length);
+        int span = 1 << (bits - length);
+        int stop = find_limit(codebook, length, length);
         for (int code = find_limit(codebook, length - 1, length); code < stop; code++) {
             Mark step = make_step(codebook, code, length);
             int left = bits - (int)get_position(step);
@@ -73,7 +74,8 @@ static int32_t place_table(int bits, int first, int *used) {
 }
 
 static Lookups place_tables(const Codebook *codebook, int group_bits, int *used) {
-    int longest = find_longest_code(codebook), first = find_limit(codebook, SINGLE_BITS, longest);
+    int longest = find_longest_code(codebook);
+    int first = find_limit(codebook, SINGLE_BITS, longest);
     Lookups lookups = {.single = place_table(SINGLE_BITS, 0, used)};
     lookups.escaped = place_table(longest, first, used);
     lookups.group = group_bits ? place_table(group_bits, 0, used) : lookups.single;
@@ -81,7 +83,8 @@ static Lookups place_tables(const Codebook *codebook, int group_bits, int *used)
 }
 
 static void fill_tables(const Codebook *codebook, Lookups lookups, Mark *steps) {
-    int longest = find_longest_code(codebook), first = find_limit(codebook, SINGLE_BITS, longest);
+    int longest = find_longest_code(codebook);
+    int first = find_limit(codebook, SINGLE_BITS, longest);
     fill_steps(codebook, 0, SINGLE_BITS, NULL, ESCAPE, steps + lookups.single);
     fill_steps(codebook, SINGLE_BITS, longest, NULL, INVALID, steps + (lookups.escaped + first));
     if (lookups.group == lookups.single) return;
@@ -92,8 +95,13 @@ static void fill_tables(const Codebook *codebook, Lookups lookups, Mark *steps) 
     fill_steps(codebook, 0, bits, groups, ESCAPE, steps + lookups.group);
 }
 
-static void link_states(Automaton *automaton, int place, int next_place, Lookups dc, Lookups ac,
-                        Lookups next_dc) {
+/* Fills in the states of the block at `place` in an MCU. `by_code` follows `Header.codes`. */
+static void link_states(Automaton *automaton, const Header *header, const Lookups *by_code,
+                        int place) {
+    int next_place = (place + 1) % header->blocks_per_mcu;
+    const Component *own = &header->components[find_component(header, place)];
+    const Component *next = &header->components[find_component(header, next_place)];
+    Lookups ac = by_code[own->ac];
     int64_t *moves = automaton->moves + STAGES * place;
     int32_t *lookups = automaton->lookups + STAGES * place;
     for (int k = 0; k < FULL; k++) {
@@ -102,42 +110,33 @@ static void link_states(Automaton *automaton, int place, int next_place, Lookups
         moves[ESCAPED + k] = -(int64_t)ESCAPE;
         lookups[ESCAPED + k] = ac.escaped;
     }
-    lookups[ESCAPED] = dc.escaped;
+    lookups[ESCAPED] = by_code[own->dc].escaped;
     int64_t move = (1ll << 32) + (STAGES * (next_place - place) - FULL) * (1ll << POSITION_BITS);
     for (int stage = FULL; stage < ESCAPED; stage++, move -= 1 << POSITION_BITS) {
         moves[stage] = move;
-        lookups[stage] = next_dc.single;
+        lookups[stage] = by_code[next->dc].single;
     }
 }
 
 Automaton *build_automaton(const Header *header, const Huffman *huffman, int64_t scan_size) {
     /* A table is worth building if it has a small fraction as many steps as will be taken. */
     int group_bits = min(MAX_GROUP_BITS, 60 - __builtin_clzll(scan_size | 1));
-    Lookups lookups[MAX_COMPONENTS][2];
-    bool is_shared[MAX_COMPONENTS][2];
-    int used = 0, parked = place_table(1, 0, &used);
-    for (int c = 0; c < header->component_count; c++) {
-        for (int is_ac = 0; is_ac < 2; is_ac++) {
-            const Codebook *codebook = is_ac ? &huffman->ac[c] : &huffman->dc[c];
-            int bits = is_ac && group_bits >= SINGLE_BITS ? max(group_bits - !!c, SINGLE_BITS) : 0;
-            is_shared[c][is_ac] = c && codebook->symbols == codebook[-1].symbols;
-            lookups[c][is_ac] =
-                is_shared[c][is_ac] ? lookups[c - 1][is_ac] : place_tables(codebook, bits, &used);
-        }
+    Lookups lookups[MAX_CODES];
+    int used = 0;
+    int parked = place_table(1, 0, &used);
+    for (int i = 0; i < header->code_count; i++) {
+        bool has_groups = !huffman->codebooks[i].is_dc && group_bits >= SINGLE_BITS;
+        bool is_chroma = i != header->components[0].ac; /* It has fewer symbols to skip. */
+        int bits = has_groups ? max(group_bits - is_chroma, SINGLE_BITS) : 0;
+        lookups[i] = place_tables(&huffman->codebooks[i], bits, &used);
     }
 
     Automaton *automaton = malloc(sizeof *automaton + used * sizeof(Mark));
     if (!automaton) return NULL;
-    for (int c = 0; c < header->component_count; c++) {
-        if (!is_shared[c][0]) fill_tables(&huffman->dc[c], lookups[c][0], automaton->steps);
-        if (!is_shared[c][1]) fill_tables(&huffman->ac[c], lookups[c][1], automaton->steps);
-    }
-    for (int place = 0; place < header->blocks_per_mcu; place++) {
-        int next = (place + 1) % header->blocks_per_mcu;
-        const Lookups *own = lookups[find_component(header, place)];
-        link_states(automaton, place, next, own[0], own[1],
-                    lookups[find_component(header, next)][0]);
-    }
+    for (int i = 0; i < header->code_count; i++)
+        fill_tables(&huffman->codebooks[i], lookups[i], automaton->steps);
+    for (int place = 0; place < header->blocks_per_mcu; place++)
+        link_states(automaton, header, lookups, place);
     automaton->moves[PARKED] = 0;
     automaton->lookups[PARKED] = parked;
     automaton->steps[parked] = automaton->steps[parked + 1] = 0;

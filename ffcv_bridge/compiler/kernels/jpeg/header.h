@@ -6,19 +6,22 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { MAX_COMPONENTS = 3 };
+enum { MAX_COMPONENTS = 3, MAX_CODES = 2 * MAX_COMPONENTS };
 
 /* The pointers lead into the JPEG's own bytes. */
 typedef struct {
     int columns, rows;         /* Of blocks in an MCU. */
     const uint8_t *quantizers; /* A table as in a DQT segment, from its precision byte on. */
-    const uint8_t *dc, *ac;    /* Huffman tables: 16 counts of codes, then the symbols. */
+    int dc, ac;                /* Indices in `Header.codes`. */
 } Component;
 
 typedef struct {
     int height, width;
     int component_count;
     Component components[MAX_COMPONENTS];
+    /* Each Huffman table in use, as in a DHT segment: its class, 16 counts, and the symbols. */
+    const uint8_t *codes[MAX_CODES];
+    int code_count;
     int mcu_rows, mcu_columns, blocks_per_mcu;
     int restart_interval; /* In MCUs. It is the whole image if there are no restart markers. */
     int64_t scan_offset;  /* Of the first entropy-coded byte. */
@@ -26,6 +29,10 @@ typedef struct {
 
 static inline int64_t count_mcus(const Header *header) {
     return (int64_t)header->mcu_rows * header->mcu_columns;
+}
+
+static inline int count_luma_blocks(const Header *header) {
+    return header->components[0].rows * header->components[0].columns;
 }
 
 /* Returns the component of the block at `place` in an MCU. */

@@ -49,7 +49,7 @@ typedef struct {
 
 typedef struct {
     Entry entries[ENTRY_COUNT + 1];
-    Codebook dc[MAX_COMPONENTS], ac[MAX_COMPONENTS];
+    Codebook codebooks[MAX_CODES]; /* In the order of `Header.codes`. */
 } Huffman;
 
 /* `bits` holds the unread part of the eight bytes at `at`, left-aligned. Their last bit is replaced

@@ -109,6 +109,7 @@ def _read_symbol(data: Integers, cursor: Integers, table: Integers) -> int:
 @helper
 def _peek(data: Integers, cursor: Integers) -> int:
     """Return the next `TABLE_BITS` bits."""
-    byte, bit = cursor[POSITION] >> 3, cursor[POSITION] & 7
+    byte = cursor[POSITION] >> 3
+    bit = cursor[POSITION] & 7
     window = data[byte] * 65536 + data[byte + 1] * 256 + data[byte + 2]
     return window >> (8 - bit) & 0xFFFF

@@ -1,10 +1,8 @@
-#include "indexing.h"
-
+/* Finds a JPEG's seek points, for decoding at once or for a seek table. */
 #include <stdlib.h>
 
 #include "jpeg.h"
 #include "scanning.h"
-#include "stuffing.h"
 
 enum { RST0 = 0xD0, EOI = 0xD9, MARKER_SIZE = 2 };
 
@@ -26,29 +24,29 @@ static bool split_scan(const uint8_t *data, int64_t size, int64_t offset, Scan *
 }
 
 /* Returns the difference that starts a block, whose code is known to be valid. */
-INLINE int read_dc(const Huffman *huffman, int component, const uint8_t *bytes, uint32_t start) {
+INLINE int read_dc(const Huffman *huffman, int code, const uint8_t *bytes, uint32_t start) {
     uint64_t bits = peek(bytes, start);
-    const Entry *entry = look_up(huffman, huffman->dc[component].lookup, bits);
-    if (__builtin_expect(entry->shift, 1)) return take_value(&bits, entry);
-    Entry rare = decode_slowly(&huffman->dc[component], bits);
+    const Entry *entry = look_up(huffman, huffman->codebooks[code].lookup, bits);
+    if (USUALLY(entry->shift)) return take_value(&bits, entry);
+    Entry rare = decode_slowly(&huffman->codebooks[code], bits);
     return take_value(&bits, &rare);
 }
 
 /* Returns false if a DC value needs more than 16 bits. */
 static bool sum_predictors(const Header *header, const Huffman *huffman, const uint8_t *bytes,
                            const uint32_t *starts, int64_t count, SeekPoint *points) {
-    int luma_blocks = header->blocks_per_mcu - header->component_count + 1;
+    int luma_blocks = count_luma_blocks(header);
     int64_t luma = 0, cb = 0, cr = 0;
     uint64_t used = 0;
     for (int64_t mcu = 0; mcu < count; mcu++) {
         points[mcu] = (SeekPoint){*starts, {luma, cb, cr}};
         for (int i = 0; i < luma_blocks; i++) {
-            luma += read_dc(huffman, 0, bytes, *starts++);
+            luma += read_dc(huffman, header->components[0].dc, bytes, *starts++);
             used |= luma - INT16_MIN;
         }
         if (header->component_count == 1) continue;
-        cb += read_dc(huffman, 1, bytes, *starts++);
-        cr += read_dc(huffman, 2, bytes, *starts++);
+        cb += read_dc(huffman, header->components[1].dc, bytes, *starts++);
+        cr += read_dc(huffman, header->components[2].dc, bytes, *starts++);
         used |= (cb - INT16_MIN) | (cr - INT16_MIN);
     }
     return used <= UINT16_MAX;
@@ -56,12 +54,10 @@ static bool sum_predictors(const Header *header, const Huffman *huffman, const u
 
 /* Turns positions in the scan into positions in the file, which count the bytes that it lacks. */
 static void locate_in_file(const Header *header, const uint32_t *zeros, SeekPoint *points) {
-    uint32_t offset = header->scan_offset, until_restart = header->restart_interval;
+    uint32_t offset = header->scan_offset;
+    uint32_t until_restart = header->restart_interval;
     for (SeekPoint *point = points; point < points + count_mcus(header); point++) {
-        /* An MCU seldom has more than one zero, so the first costs no branch. */
-        uint32_t byte = point->position / 8, is_passed = *zeros <= byte + offset;
-        zeros += is_passed, offset += is_passed;
-        while (*zeros <= byte + offset) zeros++, offset++;
+        for (; *zeros <= point->position / 8 + offset; zeros++) offset++;
         point->position += 8 * offset;
         if (--until_restart) continue;
         until_restart = header->restart_interval;
@@ -70,7 +66,8 @@ static void locate_in_file(const Header *header, const uint32_t *zeros, SeekPoin
 }
 
 SeekPoint *list_seek_points(const Header *header, const uint8_t *data, int64_t size) {
-    int64_t count = count_mcus(header), interval = header->restart_interval;
+    int64_t count = count_mcus(header);
+    int64_t interval = header->restart_interval;
     Scan scan = {.interval_count = divide_up(count, interval),
                  .block_count = count * header->blocks_per_mcu};
     SeekPoint *points = malloc(count * sizeof *points);

@@ -55,8 +55,8 @@ INLINE void store_triples(const Bytes channels[3], uint8_t *out) {
     Lane lanes[3][LANES];
     UNROLLED for (int third = 0; third < 3; third++) {
         Bytes bytes = {0};
-        UNROLLED for (int c = 0; c < 3; c++) bytes |=
-            shuffle(channels[c], interleave_indices(third, c));
+        UNROLLED for (int c = 0; c < 3; c++)
+            bytes |= shuffle(channels[c], interleave_indices(third, c));
         split_lanes(bytes, lanes[third]);
     }
     UNROLLED for (int i = 0; i < 3 * LANES; i++) memcpy(out + 16 * i, &lanes[i % 3][i / 3], 16);
@@ -81,8 +81,8 @@ INLINE void store_padded(const Bytes channels[3], uint8_t *out) {
 
 INLINE void store_pixels(const Shorts even[3], const Shorts odd[3], Order order, uint8_t *out) {
     Bytes channels[3]; /* Each lane has eight even pixels, and then eight odd ones. */
-    UNROLLED for (int c = 0; c < 3; c++) channels[order == BGR ? 2 - c : c] =
-        pack_bytes(even[c], odd[c]);
+    UNROLLED for (int c = 0; c < 3; c++)
+        channels[order == BGR ? 2 - c : c] = pack_bytes(even[c], odd[c]);
     if (order == RGBX)
         store_padded(channels, out);
     else
@@ -96,13 +96,15 @@ INLINE void convert_pixels(RowSamples row, bool is_grey, bool is_subsampled, Ord
         Samples y = load_samples(row.luma + x, 0), chroma[2];
         Shorts even[3] = {y.even, y.even, y.even}, odd[3] = {y.odd, y.odd, y.odd};
         if (!is_grey) {
-            UNROLLED for (int c = 0; c < 2; c++) chroma[c] =
-                is_subsampled ? upsample(row.blend[c] + x / 2 + 1, row.reach, row.rounding)
-                              : load_samples(row.near[c] + x, 128);
+            UNROLLED for (int c = 0; c < 2; c++) {
+                const int16_t *blend = row.blend[c] + x / 2 + 1;
+                chroma[c] = is_subsampled ? upsample(blend, row.reach, row.rounding)
+                                          : load_samples(row.near[c] + x, 128);
+            }
             convert(y.even, chroma[0].even, chroma[1].even, even);
             convert(y.odd, chroma[0].odd, chroma[1].odd, odd);
         }
-        if (__builtin_expect(channels * (x + VECTOR_SIZE) <= room, 1)) {
+        if (USUALLY(channels * (x + VECTOR_SIZE) <= room)) {
             store_pixels(even, odd, order, out + channels * x);
         } else {
             uint8_t last[4 * VECTOR_SIZE];

@@ -41,7 +41,8 @@ INLINE void analyse(Shorts values[8], int shift) {
         high[1][i] = zip_high_shorts(a - mirrored_a, b - mirrored_b);
     }
     UNROLLED for (int rank = 0; rank < 8; rank++) {
-        int k = FREQUENCIES[rank], half = 1 << (shift - 1);
+        int k = FREQUENCIES[rank];
+        int half = 1 << (shift - 1);
         Shorts outer = repeat_pair(BASIS[0][k], BASIS[1][k]);
         Shorts inner = repeat_pair(BASIS[2][k], BASIS[3][k]);
         Ints left = multiply_pairs(low[k % 2][0], outer) + multiply_pairs(low[k % 2][1], inner);
@@ -60,8 +61,8 @@ static void analyse_blocks(const SourceBlock *blocks, int count, const float *re
         Lane lanes[LANES];
         Shorts values[8];
         UNROLLED for (int y = 0; y < 8; y++) {
-            UNROLLED for (int i = 0; i < LANES; i++) lanes[i] =
-                load_lane(group[i].samples + y * stride);
+            UNROLLED for (int i = 0; i < LANES; i++)
+                lanes[i] = load_lane(group[i].samples + y * stride);
             values[y] = join_lanes(lanes);
         }
         transpose_shorts(values);

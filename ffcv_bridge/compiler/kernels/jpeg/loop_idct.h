@@ -26,8 +26,10 @@ INLINE void transform(const Shorts pairs[4], int offset, int shift, Ints samples
 INLINE void transpose_pairs(const Ints rows[4], Shorts pairs[4]) {
     Ints a = zip_low_ints(rows[0], rows[2]), b = zip_low_ints(rows[1], rows[3]);
     Ints c = zip_high_ints(rows[0], rows[2]), d = zip_high_ints(rows[1], rows[3]);
-    pairs[0] = (Shorts)zip_low_ints(a, b), pairs[1] = (Shorts)zip_high_ints(a, b);
-    pairs[2] = (Shorts)zip_low_ints(c, d), pairs[3] = (Shorts)zip_high_ints(c, d);
+    pairs[0] = (Shorts)zip_low_ints(a, b);
+    pairs[1] = (Shorts)zip_high_ints(a, b);
+    pairs[2] = (Shorts)zip_low_ints(c, d);
+    pairs[3] = (Shorts)zip_high_ints(c, d);
 }
 
 /* Clamps four columns of four samples, and returns them as four rows of four bytes. */
@@ -64,8 +66,8 @@ static bool transform_blocks(const Block *blocks, int count, const int16_t *quan
             UNROLLED for (int pair = 0; pair < 4; pair++) {
                 int at = 32 * half + 8 * pair;
                 Lane lanes[LANES];
-                UNROLLED for (int i = 0; i < LANES; i++) lanes[i] =
-                    load_lane(group[i].coefficients + at);
+                UNROLLED for (int i = 0; i < LANES; i++)
+                    lanes[i] = load_lane(group[i].coefficients + at);
                 pairs[pair] = (Shorts)((UnsignedShorts)join_lanes(lanes) *
                                        (UnsignedShorts)load_shorts(quantizers + at * 4));
             }

@@ -9,7 +9,7 @@
 /* Returns false, and changes nothing, if the symbol's entry has a shift of 0. */
 INLINE bool decode_symbol(Streams *streams, int i, uint64_t *bits, uint64_t *cursor) {
     const Entry *entry = look_up(&streams->huffman, streams->lookups[*cursor], *bits);
-    if (__builtin_expect(!entry->shift, 0)) return false;
+    if (RARELY(!entry->shift)) return false;
     *cursor = (*cursor + entry->advance) | entry->skip;
     streams->coefficients[i][streams->places[*cursor]] = take_value(bits, entry);
     return true;
@@ -19,7 +19,8 @@ INLINE bool decode_symbol(Streams *streams, int i, uint64_t *bits, uint64_t *cur
 INLINE void refill_stream(Streams *streams, int i, uint64_t *bits) {
     const uint8_t *volatile *at = &streams->readers[i].at;
     BitReader reader = start_reading(*at, __builtin_ctzll(*bits));
-    *bits = reader.bits, *at = reader.at;
+    *bits = reader.bits;
+    *at = reader.at;
 }
 
 /* Compilers keep separate variables in registers more reliably than the elements of arrays. */

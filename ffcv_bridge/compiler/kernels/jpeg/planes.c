@@ -1,5 +1,7 @@
 #include "planes.h"
 
+#include <stdlib.h>
+
 #include "dct.h"
 
 /* Room on both sides of each row, for replicated edges and for loads of whole vectors. */
@@ -11,11 +13,6 @@ static void halve(int *start, int *stop, int size) {
     *stop = min(*stop / 2 + 1, size);
 }
 
-static int64_t measure_ring(const Planes *planes, int c) {
-    int64_t mcu_rows = min(RING_ROWS, planes->mcus.bottom - planes->mcus.top);
-    return mcu_rows * 8 * planes->header->components[c].rows * planes->planes[c].stride;
-}
-
 static void arrange_quantizers(const Component *component, int16_t *out) {
     uint16_t zigzag[64], arranged[64];
     read_quantizers(component, zigzag);
@@ -25,12 +22,28 @@ static void arrange_quantizers(const Component *component, int16_t *out) {
             memcpy(out, arranged + 8 * run, 16);
 }
 
-int64_t plan_planes(const Header *header, const Loops *loops, Box crop, Order order, uint8_t *out,
-                    Planes *planes) {
+static bool allocate_rings(Planes *planes) {
+    const Header *header = planes->header;
+    int64_t mcu_rows = min(RING_ROWS, planes->mcus.bottom - planes->mcus.top);
+    int64_t starts[MAX_COMPONENTS + 1] = {MARGIN};
+    for (int c = 0; c < header->component_count; c++) {
+        int width = 8 * header->components[c].columns * (planes->mcus.right - planes->mcus.left);
+        int64_t stride = planes->planes[c].stride = pad_row(width + MARGIN);
+        starts[c + 1] = starts[c] + mcu_rows * 8 * header->components[c].rows * stride;
+    }
+    int64_t end = starts[header->component_count];
+    planes->memory = malloc(CACHE_LINE + end + 2 * (planes->planes[0].stride + 2 * MARGIN));
+    if (!planes->memory) return false;
+    uint8_t *aligned = align(planes->memory);
+    for (int c = 0; c < header->component_count; c++) planes->planes[c].ring = aligned + starts[c];
+    planes->blend = (int16_t *)(aligned + end);
+    return true;
+}
+
+bool open_planes(const Header *header, const Loops *loops, Box crop, Order order, uint8_t *out,
+                 Planes *planes) {
     const Component *luma = &header->components[0];
-    planes->header = header, planes->loops = loops, planes->crop = crop, planes->out = out;
-    planes->order = order;
-    planes->has_overflowed = false;
+    *planes = (Planes){.header = header, .loops = loops, .crop = crop, .out = out, .order = order};
     for (int c = 0; c < header->component_count; c++) {
         const Component *component = &header->components[c];
         Plane *plane = &planes->planes[c];
@@ -45,24 +58,7 @@ int64_t plan_planes(const Header *header, const Loops *loops, Box crop, Order or
     }
     /* The last component has one block in each MCU, and reaches the furthest. */
     planes->mcus = planes->planes[header->component_count - 1].blocks;
-
-    int64_t size = MARGIN;
-    for (int c = 0; c < header->component_count; c++) {
-        int width = 8 * header->components[c].columns * (planes->mcus.right - planes->mcus.left);
-        /* With an odd number of cache lines, the rows of a block fall into different cache sets. */
-        planes->planes[c].stride = 64 * (divide_up(width + MARGIN, 64) | 1);
-        size += measure_ring(planes, c);
-    }
-    return size + 2 * (planes->planes[0].stride + 2 * MARGIN);
-}
-
-void place_planes(Planes *planes, uint8_t *memory) {
-    memory += MARGIN;
-    for (int c = 0; c < planes->header->component_count; c++) {
-        planes->planes[c].ring = memory;
-        memory += measure_ring(planes, c);
-    }
-    planes->blend = (int16_t *)memory;
+    return allocate_rings(planes);
 }
 
 /* Returns the address of a sample. */
@@ -75,20 +71,11 @@ INLINE uint8_t *locate(const Planes *planes, int c, int y, int x) {
 }
 
 /* Does the work of `add_mcus` for a component with `rows` x `columns` blocks in each MCU. */
-INLINE void add_blocks(Planes *planes, int c, int rows, int columns, int row, int column, int count,
-                       int16_t *coefficients, int16_t *predictor) {
+INLINE bool add_blocks(const Planes *planes, int c, int rows, int columns, int row, int column,
+                       int count, const int16_t *coefficients) {
     const Plane *plane = &planes->planes[c];
     Box needed = plane->blocks;
-    int64_t stride = plane->stride, mcu_size = 64 * planes->header->blocks_per_mcu;
-    int16_t dc = *predictor;
-    for (int mcu = 0; mcu < count; mcu++) {
-        for (int i = 0; i < rows * columns; i++) {
-            int16_t *block = coefficients + mcu * mcu_size + 64 * i;
-            block[0] = dc += block[0];
-        }
-    }
-    *predictor = dc;
-
+    int64_t mcu_size = 64 * planes->header->blocks_per_mcu;
     Block blocks[CHUNK_BLOCKS];
     int found = 0;
     unsigned left = max(needed.left, column * columns);
@@ -102,21 +89,20 @@ INLINE void add_blocks(Planes *planes, int c, int rows, int columns, int row, in
             blocks[found++] = (Block){coefficients + at, samples};
         }
     }
-    if (!planes->loops->transform_blocks(blocks, found, plane->quantizers, stride))
-        planes->has_overflowed = true;
+    return planes->loops->transform_blocks(blocks, found, plane->quantizers, plane->stride);
 }
 
-void add_mcus(Planes *planes, int row, int column, int count, int16_t *coefficients,
-              int16_t predictors[MAX_COMPONENTS]) {
+bool add_mcus(const Planes *planes, int row, int column, int count, const int16_t *coefficients) {
+    bool fits = true;
     for (int c = 0; c < planes->header->component_count; c++) {
         const Component *component = &planes->header->components[c];
         if (component->columns == 1)
-            add_blocks(planes, c, 1, 1, row, column, count, coefficients, &predictors[c]);
+            fits &= add_blocks(planes, c, 1, 1, row, column, count, coefficients);
         else
-            add_blocks(planes, c, component->rows, 2, row, column, count, coefficients,
-                       &predictors[c]);
+            fits &= add_blocks(planes, c, component->rows, 2, row, column, count, coefficients);
         coefficients += 64 * component->rows * component->columns;
     }
+    return fits;
 }
 
 /* Upsampling repeats the outermost samples of the image, and ignores the padding of its blocks. */
@@ -138,7 +124,8 @@ void write_pixels(Planes *planes, int mcu_row) {
     const Header *header = planes->header;
     const Plane *chroma = &planes->planes[header->component_count - 1];
     int rows = header->components[0].rows, columns = header->components[0].columns;
-    int left = planes->crop.left & ~1, stop = planes->crop.bottom;
+    int left = planes->crop.left & ~1;
+    int stop = planes->crop.bottom;
     /* At 4:2:0, the last pixels of an MCU row wait for the chroma below them. */
     if (mcu_row < planes->mcus.bottom) stop = min(stop, 8 * rows * mcu_row - (rows - 1));
 

@@ -29,18 +29,15 @@ typedef struct {
     int16_t *blend; /* See `RowSamples`. */
     uint8_t *out;   /* For the row at the top of `crop`. */
     Order order;
-    bool has_overflowed; /* See COLUMN_LIMIT. */
+    void *memory;
 } Planes;
 
-/* Finds what the crop needs. Returns how many bytes of memory `place_planes` must be given. */
-int64_t plan_planes(const Header *header, const Loops *loops, Box crop, Order order, uint8_t *out,
-                    Planes *planes);
+/* Finds what the crop needs. Returns false if memory ran out. The caller frees `planes->memory`. */
+bool open_planes(const Header *header, const Loops *loops, Box crop, Order order, uint8_t *out,
+                 Planes *planes);
 
-void place_planes(Planes *planes, uint8_t *memory);
-
-/* Takes `count` MCUs of one row. Adds up their DC differences, and transforms the needed blocks. */
-void add_mcus(Planes *planes, int row, int column, int count, int16_t *coefficients,
-              int16_t predictors[MAX_COMPONENTS]);
+/* Transforms the needed blocks of `count` MCUs in one row. Returns false if one overflowed. */
+bool add_mcus(const Planes *planes, int row, int column, int count, const int16_t *coefficients);
 
 /* Call this for each MCU row in turn, once the rows above `mcu_row` are complete. Writes the pixels
  * that need no others, from the even column at or before the crop. Only the last row stays in use.

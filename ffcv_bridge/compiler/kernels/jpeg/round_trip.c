@@ -55,7 +55,8 @@ static void downsample(const int16_t *restrict rows, int64_t stride, int16_t *re
 /* libjpeg pads to the right before it downsamples, and downwards mostly after. */
 static void fill_strip(const Strip *strip, const Planes *planes, const uint8_t *pixels,
                        int64_t pixels_stride, int mcu_row) {
-    int64_t stride = strip->stride, height = planes->header->height, width = planes->header->width;
+    int64_t stride = strip->stride;
+    int64_t height = planes->header->height, width = planes->header->width;
     for (int i = 0; i < 16; i++) {
         int64_t y = 16 * mcu_row + i;
         int16_t *luma = strip->luma + i * stride;
@@ -63,8 +64,11 @@ static void fill_strip(const Strip *strip, const Planes *planes, const uint8_t *
         if (y < height + height % 2) {
             const uint8_t *row = pixels + min(y, height - 1) * pixels_stride;
             planes->loops->split_row(row, width, luma, cb, cr);
-            for (int64_t x = width; x < stride; x++)
-                luma[x] = luma[x - 1], cb[x] = cb[x - 1], cr[x] = cr[x - 1];
+            for (int64_t x = width; x < stride; x++) {
+                luma[x] = luma[x - 1];
+                cb[x] = cb[x - 1];
+                cr[x] = cr[x - 1];
+            }
         } else {
             memcpy(luma, luma - stride, stride * sizeof *luma);
         }
@@ -74,7 +78,7 @@ static void fill_strip(const Strip *strip, const Planes *planes, const uint8_t *
 }
 
 /* Takes `count` MCUs of the strip, from `column` on, through both transforms. */
-static void pass_mcus(const Strip *strip, Planes *planes, float divisors[2][64], int row,
+static void pass_mcus(const Strip *strip, const Planes *planes, float divisors[2][64], int row,
                       int column, int count) {
     int16_t coefficients[64 * CHUNK_BLOCKS];
     SourceBlock luma[4 * CHUNK_MCUS], chroma[2 * CHUNK_MCUS];
@@ -90,11 +94,7 @@ static void pass_mcus(const Strip *strip, Planes *planes, float divisors[2][64],
     }
     planes->loops->analyse_blocks(luma, 4 * count, divisors[0], strip->stride);
     planes->loops->analyse_blocks(chroma, 2 * count, divisors[1], strip->stride);
-
-    /* The planes take each DC value as in a file: less that of its component's previous block. */
-    for (int i = 4 * count - 1; i >= 1; i--) *luma[i].coefficients -= *luma[i - 1].coefficients;
-    for (int i = 2 * count - 1; i >= 2; i--) *chroma[i].coefficients -= *chroma[i - 2].coefficients;
-    add_mcus(planes, row, column, count, coefficients, (int16_t[MAX_COMPONENTS]){0});
+    add_mcus(planes, row, column, count, coefficients);
 }
 
 int64_t round_trip(const uint8_t *pixels, int64_t stride, int64_t height, int64_t width,
@@ -118,14 +118,14 @@ int64_t round_trip(const uint8_t *pixels, int64_t stride, int64_t height, int64_
     };
 
     Planes planes;
-    int64_t planes_size =
-        plan_planes(&header, loops, (Box){0, height, 0, width}, RGB, out, &planes);
+    if (!open_planes(&header, loops, (Box){0, height, 0, width}, RGB, out, &planes)) return -1;
     int64_t length = 16 * header.mcu_columns;
-    uint8_t *memory = malloc(63 + planes_size + STRIP_ROWS * length * sizeof(int16_t));
-    if (!memory) return -1;
-    uint8_t *aligned = memory + (-(uintptr_t)memory & 63);
-    place_planes(&planes, aligned);
-    int16_t *rows = (int16_t *)(aligned + planes_size);
+    void *memory = malloc(CACHE_LINE + STRIP_ROWS * length * sizeof(int16_t));
+    if (!memory) {
+        free(planes.memory);
+        return -1;
+    }
+    int16_t *rows = align(memory);
     Strip strip = {rows,
                    {rows + 16 * length, rows + 24 * length},
                    {rows + 32 * length, rows + 34 * length},
@@ -139,5 +139,6 @@ int64_t round_trip(const uint8_t *pixels, int64_t stride, int64_t height, int64_
         write_pixels(&planes, row + 1);
     }
     free(memory);
+    free(planes.memory);
     return 0;
 }

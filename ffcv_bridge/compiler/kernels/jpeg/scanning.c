@@ -10,7 +10,6 @@
 #include <stdlib.h>
 
 #include "automaton.h"
-#include "seeking.h"
 
 enum {
     WALKERS = 8,
@@ -52,13 +51,17 @@ static Mark mark_start(const Scanner *scanner, int64_t block, int64_t position) 
     return (STAGES * place + FULL) << POSITION_BITS | position;
 }
 
-INLINE void walk_inline(const Scanner *scanner, Part *parts, int count) {
+ALSO_FOR("bmi2") static void walk_parts(const Scanner *scanner, Part *parts, int count) {
     const Automaton *automaton = scanner->automaton;
     const uint8_t *bytes = scanner->scan->bytes + scanner->origin;
     Mark *ends = scanner->ends;
-    Walker walkers[WALKERS], parked = (Mark)PARKED << POSITION_BITS;
+    const Walker parked = (Mark)PARKED << POSITION_BITS;
+    Walker walkers[WALKERS];
     uint32_t stops[WALKERS];
-    for (int i = 0; i < WALKERS; i++) walkers[i] = parked, stops[i] = 1;
+    for (int i = count; i < WALKERS; i++) {
+        walkers[i] = parked;
+        stops[i] = 1;
+    }
     for (int i = 0; i < count; i++) {
         parts[i].first = 1 + i * scanner->capacity; /* Parked walkers write to ends[0]. */
         ends[parts[i].first] = mark_start(scanner, 0, 8 * (parts[i].start - scanner->origin));
@@ -74,26 +77,12 @@ INLINE void walk_inline(const Scanner *scanner, Part *parts, int count) {
                 take_step(automaton, &walkers[i % WALKERS], &bits[i % WALKERS], ends);
         }
         UNROLLED for (int i = 0; i < WALKERS; i++) {
-            if (__builtin_expect(get_position(walkers[i]) < stops[i], 1)) continue;
+            if (USUALLY(get_position(walkers[i]) < stops[i])) continue;
             parts[i].last = walkers[i] >> 32;
             walkers[i] = parked;
             count--;
         }
     }
-}
-
-#if defined(__x86_64__)
-__attribute__((target("bmi2"))) static void walk_with_bmi2(const Scanner *scanner, Part *parts,
-                                                           int count) {
-    walk_inline(scanner, parts, count);
-}
-#endif
-
-static void walk_parts(const Scanner *scanner, Part *parts, int count) {
-#if defined(__x86_64__)
-    if (find_vector_bits() >= 256) return walk_with_bmi2(scanner, parts, count);
-#endif
-    walk_inline(scanner, parts, count);
 }
 
 /* Takes the true walk one block further, unless that is faulty or starts after `end` bits. */
@@ -111,7 +100,8 @@ static bool walk_alone(Scanner *scanner, int64_t end) {
 }
 
 static bool adopt(Scanner *scanner, const Mark *restrict ends, int64_t count) {
-    uint32_t *starts = scanner->starts + scanner->found + 1, origin = 8 * scanner->origin;
+    uint32_t *starts = scanner->starts + scanner->found + 1;
+    uint32_t origin = 8 * scanner->origin;
     uint32_t faults = 0;
     for (int64_t i = 0; i < count; i++) {
         starts[i] = origin + get_position(ends[i]);

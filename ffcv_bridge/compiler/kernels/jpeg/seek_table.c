@@ -34,7 +34,7 @@ typedef struct {
 
 INLINE void write_field(BitWriter *writer, int width, uint64_t value) {
     uint64_t bits = writer->bits | (value & ((1ull << width) - 1)) << writer->count;
-    if (__builtin_expect(writer->end - writer->at >= 8, 1))
+    if (USUALLY(writer->end - writer->at >= 8))
         memcpy(writer->at, &bits, 8);
     else
         for (int i = 0; i < writer->end - writer->at; i++) writer->at[i] = bits >> 8 * i;
@@ -101,7 +101,8 @@ SeekPoint read_seek_point(const SeekTable *table, int64_t index) {
     int64_t bit = 8 * PREFIX_SIZE + index * table->point_bits;
     SeekPoint point = {.position = read_field(table, &bit, table->widths[0])};
     for (int c = 0; c < MAX_COMPONENTS; c++) {
-        int width = table->widths[1 + c], sign = (1 << width) >> 1;
+        int width = table->widths[1 + c];
+        int sign = (1 << width) >> 1;
         point.predictors[c] = (int)(read_field(table, &bit, width) ^ sign) - sign;
     }
     return point;

@@ -7,12 +7,10 @@
 #include <stdlib.h>
 
 #include "dct.h"
-#include "indexing.h"
 #include "planes.h"
-#include "stuffing.h"
+#include "scanning.h"
 
-/* Bounds are checked once for each chunk, so a reader may pass the end of its bytes by this much.
- */
+/* Bounds are checked once for each chunk, so a reader may overrun its bytes by this much. */
 enum { SLACK = CHUNK_BLOCKS * MAX_BLOCK_BYTES + 64 };
 
 typedef struct {
@@ -51,8 +49,9 @@ static void lay_out_chunk(Decoder *decoder) {
     for (int block = 1; block <= CHUNK_BLOCKS; block++) {
         int c = find_component(header, (block - 1) % header->blocks_per_mcu);
         decoder->component_of[block] = c;
-        uint16_t *lookups = streams->lookups + 64 * block, ac = streams->huffman.ac[c].lookup;
-        lookups[-1] = streams->huffman.dc[c].lookup;
+        uint16_t *lookups = streams->lookups + 64 * block;
+        uint16_t ac = streams->huffman.codebooks[header->components[c].ac].lookup;
+        lookups[-1] = streams->huffman.codebooks[header->components[c].dc].lookup;
         for (int k = 0; k < 64; k++) lookups[k] = ac;
     }
     for (int cursor = LAST_CURSOR; cursor < CURSOR_COUNT; cursor++)
@@ -61,11 +60,12 @@ static void lay_out_chunk(Decoder *decoder) {
 }
 
 /* Returns the first point at or after an MCU. After the last point comes the end of the file. */
-static SeekPoint find_point(const Header *header, const SeekTable *table, int64_t size, int row,
-                            int column) {
+static SeekPoint find_point(const Decoder *decoder, int row, int column) {
+    const SeekTable *table = decoder->table;
     int index = row * table->points_per_row + (column + table->spacing - 1) / table->spacing;
-    if (index < header->mcu_rows * table->points_per_row) return read_seek_point(table, index);
-    return (SeekPoint){.position = 8 * size};
+    if (index < decoder->header->mcu_rows * table->points_per_row)
+        return read_seek_point(table, index);
+    return (SeekPoint){.position = 8 * decoder->size};
 }
 
 INLINE int16_t *find_chunk(Decoder *decoder, int stream) {
@@ -95,18 +95,22 @@ static bool start_run(Decoder *decoder, int stream) {
     const Header *header = decoder->header;
     Run *run = &decoder->runs[stream];
     Box mcus = decoder->planes.mcus;
-    int row = decoder->next_row, column = decoder->next_column, spacing = decoder->table->spacing;
+    int row = decoder->next_row, column = decoder->next_column;
+    int spacing = decoder->table->spacing;
     /* Runs get shorter towards the end of the crop, so that the streams finish together. */
     int remaining = (mcus.bottom - row) * (mcus.right - decoder->first_column) -
                     (column - decoder->first_column);
     int length = (remaining / STREAMS / spacing + 1) * spacing;
-    run->row = row, run->column = column, run->stop = min(column + length, mcus.right);
-    decoder->next_column = run->stop;
-    if (run->stop == mcus.right) decoder->next_row++, decoder->next_column = decoder->first_column;
+    run->row = row;
+    run->column = column;
+    run->stop = min(column + length, mcus.right);
+    decoder->next_row += run->stop == mcus.right;
+    decoder->next_column = run->stop == mcus.right ? decoder->first_column : run->stop;
 
-    SeekPoint start = find_point(header, decoder->table, decoder->size, row, column);
-    run->next = find_point(header, decoder->table, decoder->size, row, run->stop);
-    run->offset = start.position / 8, run->end = divide_up(run->next.position, 8);
+    SeekPoint start = find_point(decoder, row, column);
+    run->next = find_point(decoder, row, run->stop);
+    run->offset = start.position / 8;
+    run->end = divide_up(run->next.position, 8);
     if (run->end > decoder->size || run->end - run->offset > decoder->longest_run) return false;
     memcpy(run->predictors, start.predictors, sizeof run->predictors);
     int interval = header->restart_interval;
@@ -132,13 +136,27 @@ static bool schedule(Decoder *decoder) {
     return true;
 }
 
+/* A file stores each DC value less that of its component's previous block. */
+INLINE void sum_dc_values(const Header *header, Run *run, int16_t *block) {
+    int luma_blocks = count_luma_blocks(header);
+    int16_t luma = run->predictors[0];
+    for (int mcu = 0; mcu < run->chunk; mcu++) {
+        for (int i = 0; i < luma_blocks; i++, block += 64) *block = luma += *block;
+        for (int c = 1; c < header->component_count; c++, block += 64)
+            *block = run->predictors[c] += *block;
+    }
+    run->predictors[0] = luma;
+}
+
 static bool finish_chunk(Decoder *decoder, int stream) {
     Run *run = &decoder->runs[stream];
     if (count_bits_since(&decoder->streams.readers[stream], run->bytes) > 8 * run->byte_count)
         return false;
-    add_mcus(&decoder->planes, run->row, run->column, run->chunk, find_chunk(decoder, stream),
-             run->predictors);
-    run->column += run->chunk, run->until_restart -= run->chunk;
+    int16_t *blocks = find_chunk(decoder, stream);
+    sum_dc_values(decoder->header, run, blocks);
+    if (!add_mcus(&decoder->planes, run->row, run->column, run->chunk, blocks)) return false;
+    run->column += run->chunk;
+    run->until_restart -= run->chunk;
     if (run->column == run->stop) {
         /* A run that ends at a seek point must arrive at that point's predictors. */
         bool is_at_point =
@@ -164,9 +182,10 @@ static bool decode_rare_symbol(Decoder *decoder, int stream) {
     Streams *streams = &decoder->streams;
     BitReader *reader = &streams->readers[stream];
     uint64_t cursor = streams->cursors[stream];
-    const Codebook *codebooks = cursor % 64 == 63 ? streams->huffman.dc : streams->huffman.ac;
+    Component component = decoder->header->components[decoder->component_of[(cursor + 1) / 64]];
+    int code = cursor % 64 == 63 ? component.dc : component.ac;
     refill(reader);
-    Entry entry = decode_slowly(&codebooks[decoder->component_of[(cursor + 1) / 64]], reader->bits);
+    Entry entry = decode_slowly(&streams->huffman.codebooks[code], reader->bits);
     streams->cursors[stream] = cursor = (cursor + entry.advance) | entry.skip;
     streams->coefficients[stream][streams->places[cursor]] = take_value(&reader->bits, &entry);
     return entry.shift;
@@ -182,18 +201,16 @@ static bool decode_runs(Decoder *decoder, const Loops *loops) {
         else
             is_valid = cursor == LAST_CURSOR && finish_chunk(decoder, stream);
     }
-    return is_valid && !decoder->planes.has_overflowed;
+    return is_valid;
 }
 
 /* Returns the most bytes that the crop takes in any MCU row. */
 static int64_t measure_longest_run(const Decoder *decoder) {
-    const Header *header = decoder->header;
     Box mcus = decoder->planes.mcus;
     int64_t longest = 0;
     for (int row = mcus.top; row < mcus.bottom; row++) {
-        SeekPoint start =
-            find_point(header, decoder->table, decoder->size, row, decoder->first_column);
-        SeekPoint end = find_point(header, decoder->table, decoder->size, row, mcus.right);
+        SeekPoint start = find_point(decoder, row, decoder->first_column);
+        SeekPoint end = find_point(decoder, row, mcus.right);
         longest = max(longest, divide_up(end.position, 8) - start.position / 8);
     }
     return min(longest, decoder->size);
@@ -228,7 +245,7 @@ static bool decode_crop(Decoder *decoder, const Loops *loops, Box crop, Order or
                         uint8_t *out) {
     if (!build_huffman(decoder->header, AC_LOOKUP_BITS, &decoder->streams.huffman)) return false;
     lay_out_chunk(decoder);
-    int64_t planes_size = plan_planes(decoder->header, loops, crop, order, out, &decoder->planes);
+    if (!open_planes(decoder->header, loops, crop, order, out, &decoder->planes)) return false;
     Box mcus = decoder->planes.mcus;
     decoder->next_column = decoder->first_column = mcus.left - mcus.left % decoder->table->spacing;
     decoder->next_row = decoder->complete_rows = mcus.top;
@@ -236,17 +253,15 @@ static bool decode_crop(Decoder *decoder, const Loops *loops, Box crop, Order or
 
     /* A reader that passes the end of its bytes meets the next stream's, or else the slack. */
     int64_t run_size = decoder->longest_run + 16;
-    uint8_t *memory = malloc(63 + planes_size + STREAMS * run_size + SLACK);
-    if (!memory) return false;
-    uint8_t *aligned = memory + (-(uintptr_t)memory & 63);
-    place_planes(&decoder->planes, aligned);
-    for (int i = 0; i < STREAMS; i++) {
-        decoder->runs[i] = (Run){.bytes = aligned + planes_size + i * run_size};
+    uint8_t *bytes = malloc(STREAMS * run_size + SLACK);
+    for (int i = 0; bytes && i < STREAMS; i++) {
+        decoder->runs[i] = (Run){.bytes = bytes + i * run_size};
         decoder->streams.readers[i] = (BitReader){1, decoder->runs[i].bytes};
         decoder->streams.cursors[i] = IDLE_CURSOR;
     }
-    bool is_valid = decode_runs(decoder, loops);
-    free(memory);
+    bool is_valid = bytes && decode_runs(decoder, loops);
+    free(bytes);
+    free(decoder->planes.memory);
     return is_valid;
 }
 
@@ -264,12 +279,14 @@ int64_t decode_seeking(const uint8_t *data, int64_t size, int64_t height, int64_
     if (!found && !open_seek_table(&header, size, table, table_size, &points)) return -1;
 
     /* The decoder is too large for the small stacks of some threads. */
-    uint8_t *memory = malloc(sizeof(Decoder) + 63);
+    void *memory = malloc(sizeof(Decoder) + CACHE_LINE);
     bool is_valid = false;
     if (memory) {
-        Decoder *decoder = (Decoder *)(memory + (-(uintptr_t)memory & 63));
-        decoder->header = &header, decoder->table = &points;
-        decoder->data = data, decoder->size = size;
+        Decoder *decoder = align(memory);
+        decoder->header = &header;
+        decoder->table = &points;
+        decoder->data = data;
+        decoder->size = size;
         is_valid = decode_crop(decoder, loops, (Box){top, bottom, left, right}, order, out);
     }
     free(memory);

@@ -1,6 +1,5 @@
-#include "stuffing.h"
-
-#include "integers.h"
+/* Byte stuffing: in a scan, a zero follows each 0xFF that is not part of a marker. */
+#include "scanning.h"
 
 #if defined(__x86_64__)
 #include <emmintrin.h>
@@ -33,8 +32,10 @@ INLINE uint64_t find_all_ones(const uint8_t *chunk) {
 
 int64_t unstuff(const uint8_t *data, int64_t size, int64_t *offset, int64_t stop, uint8_t *out,
                 uint32_t **zeros) {
-    uint32_t unused, *zero = zeros ? *zeros : &unused;
-    int64_t at = *offset, is_listing = zeros != NULL;
+    uint32_t unused;
+    uint32_t *zero = zeros ? *zeros : &unused;
+    int64_t at = *offset;
+    int64_t is_listing = zeros != NULL;
     uint8_t *first = out;
     /* A chunk is the bytes after data[at], which is already at *out. Few have more than one zero,
      * so the first costs no branch: without one, the last byte is just copied again.
@@ -45,9 +46,11 @@ int64_t unstuff(const uint8_t *data, int64_t size, int64_t *offset, int64_t stop
             __builtin_prefetch((const void *)((uintptr_t)data + at + AHEAD));
             memcpy(out + 1, data + at + 1, CHUNK);
             do {
-                int64_t is_found = found != 0, i = __builtin_ctzll(found | 1ull << 63) + 1;
-                if (__builtin_expect(data[at + i] & -is_found, 0)) {
-                    at += i - 1, out += i - 1;
+                int64_t is_found = found != 0;
+                int64_t i = __builtin_ctzll(found | 1ull << 63) + 1;
+                if (RARELY(data[at + i] & -is_found)) {
+                    at += i - 1;
+                    out += i - 1;
                     goto finish;
                 }
                 memcpy(out + i, data + at + i + is_found, CHUNK);
@@ -56,13 +59,16 @@ int64_t unstuff(const uint8_t *data, int64_t size, int64_t *offset, int64_t stop
                 out -= is_found;
             } while (found &= found - 1);
         }
-        if (data[at - 1] == 0xFF) at++, out++;
+        bool is_at_zero = data[at - 1] == 0xFF;
+        at += is_at_zero;
+        out += is_at_zero;
     }
     while (at < stop) {
         const uint8_t *found = memchr(data + at, 0xFF, stop - at);
         int64_t count = (found ? found - data : stop) - at;
         memcpy(out, data + at, count);
-        at += count, out += count;
+        at += count;
+        out += count;
         if (!found || at + 1 == size || data[at + 1]) break;
         *out++ = 0xFF;
         *zero = at + 1;

@@ -14,7 +14,8 @@ typedef struct {
 
 INLINE void unpack_bits(uint8_t *restrict out, const uint8_t *restrict row, int64_t width,
                         int depth, bool is_grey) {
-    const int per_byte = 8 / depth, largest = (1 << depth) - 1;
+    const int per_byte = 8 / depth;
+    const int largest = (1 << depth) - 1;
     const uint8_t scale = is_grey && depth > 1 ? 255 / largest : 1;
     int64_t whole = width / per_byte;
     for (int64_t x = 0; x < whole; x++) {
@@ -29,9 +30,8 @@ INLINE void unpack_bits(uint8_t *restrict out, const uint8_t *restrict row, int6
 INLINE void swap_bytes(uint8_t *restrict out, const uint8_t *restrict row, int64_t width, int step,
                        int other) {
     for (int64_t x = 0; x < width * step; x += step) {
-        UNROLLED for (int i = 0; i < step; i++) out[x + i] = row[x + (i == 0       ? other
-                                                                      : i == other ? 0
-                                                                                   : i)];
+        UNROLLED for (int i = 0; i < step; i++)
+            out[x + i] = row[x + (i == 0 || i == other ? other - i : i)];
     }
 }
 
@@ -69,8 +69,7 @@ static bool decode_file(const PngFile *file, int64_t options) {
     if (options & MATCH_LIBPNG && !check_data_crcs(file)) return false;
     int64_t row_size = count_row_bytes(file);
     int64_t unit = STRIP_ROWS * (row_size + 1);
-    int64_t pitch =
-        (divide_up(row_size + 2 * MARGIN, 64) | 1) * 64; /* Odd, to spread cache sets. */
+    int64_t pitch = pad_row(row_size + 2 * MARGIN);
     uint8_t *memory = malloc(STRIP_ROWS * pitch);
     if (!memory) return false;
     memset(memory + (STRIP_ROWS - 1) * pitch, 0, pitch);
