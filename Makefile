@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-DECODER_SOURCES := $(wildcard ffcv_bridge/compiler/kernels/jpeg/*.[ch])
-PNG_SOURCES := $(wildcard ffcv_bridge/compiler/kernels/png/*.[ch])
-BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(DECODER_SOURCES) $(PNG_SOURCES)
+KERNELS := ffcv_bridge/compiler/kernels
+CODEC_SOURCES := $(wildcard $(KERNELS)/*/*.[ch])
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(CODEC_SOURCES)
 SECONDS := 60
 SANITIZING := -g -O2 -fsanitize=address,undefined -fno-sanitize-recover=all
 
@@ -22,7 +22,7 @@ export ALBUMENTATIONS_NO_TELEMETRY := 1
 export ALBUMENTATIONS_OFFLINE := 1
 
 .PHONY: demo test test-quick test-oldest test-albumentationsx lint benchmark
-.PHONY: wheel check-wheel fuzz fuzz-index fuzz-png system-libraries
+.PHONY: wheel check-wheel fuzz fuzz-index fuzz-jpeg fuzz-png system-libraries
 
 demo: .venv/installed-demo
 	$(BIN)/ffcv-bridge demo $(if $(FOLDER),"$(FOLDER)")
@@ -62,13 +62,11 @@ benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
 # The fuzzers need clang and libFuzzer (on Debian: clang libclang-rt-dev). Findings are saved in build/fuzz.
-fuzz: .venv/installed-dev build/fuzz/target
-	$(BIN)/python fuzz/seeds.py build/fuzz/corpus
-	cd build/fuzz && ./target -max_total_time=$(SECONDS) -max_len=16384 -timeout=10 $(ARGS) corpus
+fuzz: fuzz-jpeg
 
-fuzz-png: .venv/installed-dev build/fuzz/png
-	$(BIN)/python fuzz/png/seeds.py build/fuzz/png-corpus
-	cd build/fuzz && ./png -max_total_time=$(SECONDS) -max_len=16384 -timeout=10 $(ARGS) png-corpus
+fuzz-jpeg fuzz-png: fuzz-%: .venv/installed-dev build/fuzz/%
+	$(BIN)/python fuzz/$*/seeds.py build/fuzz/$*-corpus
+	cd build/fuzz && ./$* -max_total_time=$(SECONDS) -max_len=16384 -timeout=10 $(ARGS) $*-corpus
 
 # Atheris brings the sanitizers' runtime, which Python must load first.
 fuzz-index: build/fuzz/atheris build/fuzz/_jpeg.so
@@ -79,23 +77,19 @@ fuzz-index: build/fuzz/atheris build/fuzz/_jpeg.so
 build/fuzz/atheris: | .venv/installed-dev
 	$(BIN)/pip install --quiet --target $@ atheris
 
-build/fuzz/_jpeg.so: $(DECODER_SOURCES)
+build/fuzz/_jpeg.so: $(CODEC_SOURCES)
 	mkdir -p $(@D)
-	clang $(SANITIZING) -fsanitize=fuzzer-no-link -shared -fPIC $(filter %.c,$^) \
+	clang $(SANITIZING) -fsanitize=fuzzer-no-link -shared -fPIC $(KERNELS)/jpeg/*.c \
 		-I "$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
 		$$(pkg-config --cflags --libs libjpeg) -o $@
 
-build/fuzz/target: fuzz/target.c $(DECODER_SOURCES)
-	mkdir -p $(@D)
-	clang $(SANITIZING) -fsanitize=fuzzer \
-		-I ffcv_bridge/compiler/kernels/jpeg $(filter-out %.h %/module.c,$^) \
-		$$(pkg-config --cflags --libs libjpeg) -o $@
-
+build/fuzz/jpeg: FUZZ_FLAGS = $$(pkg-config --cflags --libs libjpeg)
 # Tracing the comparisons in the loops over pixels would take most of the time.
-build/fuzz/png: fuzz/png/target.c $(PNG_SOURCES)
+build/fuzz/png: FUZZ_FLAGS = -fno-sanitize-coverage=trace-cmp -lz
+build/fuzz/jpeg build/fuzz/png: build/fuzz/%: fuzz/%/target.c $(CODEC_SOURCES)
 	mkdir -p $(@D)
-	clang $(SANITIZING) -fsanitize=fuzzer -fno-sanitize-coverage=trace-cmp \
-		-I ffcv_bridge/compiler/kernels/png $(filter-out %.h %/module.c,$^) -lz -o $@
+	clang $(SANITIZING) -fsanitize=fuzzer -I $(KERNELS)/$* $< \
+		$(filter-out %/module.c,$(wildcard $(KERNELS)/$*/*.c)) $(FUZZ_FLAGS) -o $@
 
 system-libraries:
 	@PYTHON="$(PYTHON)" sh scripts/install-system-libraries.sh

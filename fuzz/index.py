@@ -7,8 +7,10 @@ EXTENSION is the C module, built with the sanitizers. An input is a flag byte an
   still lie inside the file, and decoding with them must be memory-safe.
 """
 
+# ruff: noqa: E402
 import ctypes
 import importlib.util
+import inspect
 import io
 import sys
 import tempfile
@@ -24,18 +26,20 @@ spec = importlib.util.spec_from_file_location(
 )
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 
-with atheris.instrument_imports(include=["ffcv_bridge.beton.reading"]):
-    from ffcv_bridge import write
-    from ffcv_bridge.beton.reading.index_format import OFFSET, SEAL_SIZE, find_index_file
-    from ffcv_bridge.beton.reading.storage import Storage
-    from ffcv_bridge.compiler.kernels.jpeg.native import compute_checksum, decode_rows
+from ffcv_bridge import write
+from ffcv_bridge.beton.reading.index import Index, IndexedField
+from ffcv_bridge.beton.reading.index_format import OFFSET, SEAL_SIZE, find_index_file
+from ffcv_bridge.beton.reading.storage import Storage
+from ffcv_bridge.compiler.kernels.jpeg.native import compute_checksum, decode_rows
 
-HEIGHT, WIDTH, COUNT = 24, 72, 3
+HEIGHT, WIDTH = 24, 72
+COUNT = 3
 INDICES = np.arange(COUNT)
 
 
 def write_dataset(path):
-    random, images = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    images = []
     for subsampling in range(COUNT):
         image = Image.fromarray(random.integers(0, 256, (HEIGHT, WIDTH, 3), np.uint8))
         image.save(file := io.BytesIO(), "JPEG", quality=98, subsampling=subsampling)
@@ -62,16 +66,17 @@ def read_tables(storage):
         is_damaged = bool(list(field.find_damage(INDICES, pages)))
     if not (entries := field.look_up(INDICES)):
         return is_damaged, None
-    memory = field.index._index._memory
-    starts, sizes = entries.table_addresses - memory.ctypes.data, entries.table_sizes
-    assert ((starts >= 0) & (sizes >= 0) & (starts + sizes <= len(memory))).all()
+    starts = entries.table_addresses - entries.memory.ctypes.data
+    sizes = entries.table_sizes
+    assert ((starts >= 0) & (sizes >= 0) & (starts + sizes <= len(entries.memory))).all()
     return is_damaged, list(map(ctypes.string_at, entries.table_addresses.tolist(), sizes.tolist()))
 
 
 def main(folder):
     write_dataset(path := folder / "photos.beton")
-    storage, index = Storage(str(path), {}, os_cache=True), find_index_file(path)
-    jpegs = [storage.fields["image"].read_bytes(each) for each in INDICES]
+    storage = Storage(str(path), {}, os_cache=True)
+    index = find_index_file(path)
+    jpegs = [storage.fields["image"].read_bytes(number) for number in INDICES]
     _, true_tables = read_tables(storage)
     assert all(true_tables)
     (corpus := folder / "corpus").mkdir()
@@ -79,7 +84,8 @@ def main(folder):
         (corpus / flag.decode()).write_bytes(flag + index.read_bytes())
 
     def test_one_input(data):
-        is_forged, content = int.from_bytes(data[:1]) % 2, bytearray(data[1:])
+        is_forged = int.from_bytes(data[:1]) % 2
+        content = bytearray(data[1:])
         if is_forged:
             seal(content)
         index.unlink()
@@ -89,6 +95,10 @@ def main(folder):
         for jpeg, table in zip(jpegs, tables or (), strict=False):
             decode_rows(jpeg, HEIGHT, WIDTH, HEIGHT, table)
 
+    # `instrument_imports` would take the whole package, whose hooks cannot run instrumented.
+    for reader in (Index, IndexedField):
+        for _, method in inspect.getmembers(reader, inspect.isfunction):
+            atheris.instrument_func(method)
     warnings.simplefilter("ignore")
     atheris.Setup([*sys.argv, str(corpus)], test_one_input)
     atheris.Fuzz()

@@ -50,9 +50,9 @@ def list_files(random):
         images = [image.convert(mode) for mode in ("1", "L", "LA", "RGB", "RGBA")]
         images += [image.quantize(colours) for colours in (2, 4, 16, 256)]
         images += [Image.fromarray(random.integers(0, 999, (height, width), np.uint16))]
-        for number, each in enumerate(images):
+        for number, variant in enumerate(images):
             options = {"pnginfo": text, "dpi": (72, 72)} if number % 2 else {}
-            each.save(file := io.BytesIO(), "PNG", **options)
+            variant.save(file := io.BytesIO(), "PNG", **options)
             yield file.getvalue()
 
 

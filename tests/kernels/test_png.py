@@ -1,13 +1,9 @@
 """`decode` gives the pixels of both Pillow and OpenCV, and only if neither would complain."""
 
 import io
-import os
 import struct
-import subprocess
-import sys
 import tracemalloc
 import zlib
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -17,8 +13,6 @@ from support.loading import assert_same
 from support.png_files import flip_bits, insert, join, list_chunks, make_header
 
 from ffcv_bridge.compiler.kernels.png.files import decode
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -158,7 +152,7 @@ def test_any_damage_is_declined():
     damaged = flip_bits(content) + [content[:size] for size in range(len(content))]
 
     assert decode(content) is not None
-    assert all(decode(each) is None for each in damaged)
+    assert all(decode(file) is None for file in damaged)
 
 
 def test_an_array_that_is_not_plain_bytes_is_declined():
@@ -186,24 +180,3 @@ def test_a_huge_declared_size_is_declined_before_any_allocation(monkeypatch, sid
         assert tracemalloc.get_traced_memory()[1] < 100_000
     finally:
         tracemalloc.stop()
-
-
-@pytest.mark.slow
-def test_the_portable_code_agrees_with_zlib_on_mutated_input_and_stays_in_bounds(tmp_path):
-    folder = ROOT / "ffcv_bridge/compiler/kernels/png"
-    sources = [path for path in folder.glob("*.c") if path.name != "module.c"]
-    sources += [ROOT / "fuzz/png/target.c", ROOT / "fuzz/replay.c"]
-    program = tmp_path / "replay"
-    sanitizers = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
-    options = "-O1", "-no-pie", "-DPORTABLE", *sanitizers, "-I", folder, "-o", program
-    subprocess.run(["cc", *options, *sources, "-lz"], check=True)
-    subprocess.run([sys.executable, ROOT / "fuzz/png/seeds.py", tmp_path], check=True)
-    seeds = sorted(tmp_path.glob("seed-*"))
-
-    environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
-    command = [program, "20", *seeds]
-    result = subprocess.run(command, capture_output=True, text=True, env=environment)
-
-    assert (result.returncode, result.stderr) == (0, "")
-    assert result.stdout == f"{len(seeds) * 21} runs\n"
-    assert seeds

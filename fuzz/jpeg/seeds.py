@@ -1,6 +1,8 @@
-"""Writes the fuzzer's first inputs, in the form that target.c reads: python fuzz/seeds.py FOLDER"""
+"""Writes the JPEG target's first inputs to a folder, in the form that target.c reads.
 
-import ctypes
+python fuzz/jpeg/seeds.py FOLDER
+"""
+
 import io
 import itertools
 import struct
@@ -10,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ffcv_bridge.compiler.kernels.jpeg._jpeg import FIND_SEEK_POINTS
+from ffcv_bridge.compiler.kernels.jpeg.native import make_seek_table
 
 SIZES = (1, 1), (9, 4), (17, 35), (150, 20), (20, 150)
 SAMPLINGS = "4:2:0", "4:2:2", "4:4:4", "grey"
@@ -21,8 +23,6 @@ OPTIONS = (
     {"quality": 60, "restart_marker_blocks": 3},
     {"qtables": [[300] * 64], "restart_marker_rows": 1},
 )
-
-find_seek_points = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)(FIND_SEEK_POINTS)
 
 
 def draw_ramps(height, width, rng):
@@ -48,15 +48,15 @@ def draw_noise(height, width, rng):
 def make_seed(draw, height, width, sampling, options, rng):
     image = Image.fromarray(draw(height, width, rng).clip(0, 255).astype(np.uint8))
     if sampling == "grey":
-        image, sampling = image.convert("L"), "4:4:4"
+        image = image.convert("L")
+        sampling = "4:4:4"
     image.save(file := io.BytesIO(), "JPEG", subsampling=sampling, **options)
-    data = np.frombuffer(file.getvalue(), np.uint8)
-    table = np.zeros(rng.choice([16 + height, 1000]), np.uint8)
-    jpeg = data.ctypes.data, len(data), height, width
-    size = find_seek_points(*jpeg, table.ctypes.data, len(table))
-    crop, damage = rng.integers(0, 20, 4) * rng.integers(2), rng.integers(1, 256, 2)
-    request = struct.pack("<10H", height, width, *crop, len(table), size, *damage)
-    return request + table[:size].tobytes() + data.tobytes()
+    capacity = rng.choice([16 + height, 1000])
+    table = make_seek_table(file.getvalue(), height, width, capacity)
+    crop = rng.integers(0, 20, 4) * rng.integers(2)
+    damage = rng.integers(1, 256, 2)
+    request = struct.pack("<10H", height, width, *crop, capacity, len(table), *damage)
+    return request + table + file.getvalue()
 
 
 def write_seeds(folder):
