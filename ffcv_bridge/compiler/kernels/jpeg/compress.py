@@ -20,7 +20,7 @@ def compress_as_jpeg(frame: Frame, settings: Settings) -> int:
     canvas = reserve_canvas(frame, frame.y.size * stride)
     image = frame.pixels, frame.stride, frame.y.size, frame.x.size
     request = int(frame.values[0]), settings.vector_bits, canvas
-    if not canvas or call(settings.round_trip, image + request) < 0:
+    if call(settings.round_trip, image + request) < 0:
         return Status.OUT_OF_MEMORY
     adopt(frame, canvas, stride)
     return Status.OK
