@@ -28,9 +28,8 @@ class Context:
     repeated: set[int] = field(default_factory=set)  # Salts of steps whose draws were checked.
     # For each chain that has been tried in a worker, the rounds that later epochs repeat.
     compared: dict[tuple[str, ...], set[int]] = field(default_factory=dict)
-    baselines: dict[PickledChain, "WorkerBaseline"] = field(
-        default_factory=dict
-    )  # The last plan's.
+    # For each chain of the last plan, what shows whether that plan can be reused.
+    baselines: dict[PickledChain, "WorkerBaseline"] = field(default_factory=dict)
     warned: set[Hashable] = field(default_factory=set)
 
     @property

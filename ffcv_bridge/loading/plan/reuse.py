@@ -1,8 +1,9 @@
 """Reuses a plan in later epochs. Planning takes 10 to 150 ms, which a short epoch would notice.
 
-A plan is reused while the pipelines' state is the same. The user's own code may depend on more than
-its state, so no result rests on that comparison. Such code is sent to the workers afresh, and is
-run on the probe samples, whose results must be those that the plan was made for.
+A plan is reused while the pipelines' pickled state is the same. That state decides what a library's
+transform does, and pickling reaches all of it. The user's own code may depend on more, so for it no
+result rests on the comparison. Such code is sent to the workers afresh, and is run on the probe
+samples, whose results must be those that the plan was made for.
 """
 
 import inspect

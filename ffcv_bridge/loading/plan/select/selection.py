@@ -35,6 +35,7 @@ from ffcv_bridge.loading.runtime.tasks.mixing import CallMixer
 from ffcv_bridge.loading.runtime.tasks.program import StoredImages
 from ffcv_bridge.loading.runtime.tasks.python import CallOnBatch
 
+# A Joint's part that has only these effects gets no fallback, so that it can be fused.
 _FUSED = (d.Crop, d.Flip, d.LookUpTable, d.Paint, d.RandomWindow, d.Resize, d.Warp)
 
 
@@ -64,19 +65,18 @@ def _split_joints(graph: Graph) -> Graph:
     for step in reversed(graph.steps):
         if isinstance(step.action, CallEach) and step.action.split and _have_kernels(step):
             plucks = filter(None, graph.users[step])
+            numbers = {pluck: pluck.get_action(Pluck).number for pluck in plucks}
             split = step.action.split
-            graph = graph.substitute(
-                {pluck: split[pluck.get_action(Pluck).number] for pluck in plucks}
-            )
+            graph = graph.substitute({pluck: split[number] for pluck, number in numbers.items()})
     return graph
 
 
 def _have_kernels(whole: Step) -> bool:
     earlier = set(Graph(whole.inputs).steps)
-    parts = [step for step in Graph(whole.get_action(CallEach).split).steps if step not in earlier]
-    fields = [
-        field for part in parts if isinstance(part.action, CallEach) for field in part.action.fields
-    ]
+    fields: list[Step] = []
+    for part in Graph(whole.get_action(CallEach).split).steps:
+        if isinstance(part.action, CallEach) and part not in earlier:
+            fields += part.action.fields
     try:
         return whole.entry.options.compile and all(
             _describe(field).is_pointwise or field.source.spec.fits_kernels for field in fields

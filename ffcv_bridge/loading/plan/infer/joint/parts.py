@@ -37,10 +37,10 @@ def infer_joint(context: Context, sources: dict[Entry, Step]) -> dict[Entry, Ste
     fields = [JointField(entry, entry.transform.role, sources[entry]) for entry in entries]
     _check_roles(fields)
     match_sizes(context, fields)
-    return dict(zip(entries, _infer_transform(context, fields), strict=True))
+    return dict(zip(entries, _infer_composition(context, fields), strict=True))
 
 
-def _infer_transform(context: Context, fields: list[JointField]) -> list[Step]:
+def _infer_composition(context: Context, fields: list[JointField]) -> list[Step]:
     """Return the step for each field's result.
 
     The parts of a composition each get the input type that they need, as in any other list. Where
@@ -48,17 +48,15 @@ def _infer_transform(context: Context, fields: list[JointField]) -> list[Step]:
     parts' steps, which select may put in its place.
     """
     roles = {field.role for field in fields}
+    joint = fields[0].entry.transform.joint
     may_compile = all(field.entry.options.compile for field in fields)
-    transform, options = unwrap(
-        fields[0].entry.transform.joint.transform, Options(compile=may_compile)
-    )
+    transform, options = unwrap(joint.transform, Options(compile=may_compile))
     options = replace(options, unit="sample")
     whole = [_Part(transform, options)]
     if roles & POINTS or "target" in roles:  # Their library moves them, and so needs all steps.
         return _infer_parts(context, fields, whole)
-    parts = [
-        _Part(child, own, list_changed(child)) for child, own, _ in take_apart(transform, options)
-    ]
+    children = take_apart(transform, options)
+    parts = [_Part(child, own, list_changed(child)) for child, own, _ in children]
     if len(parts) == 1 or "labels" in roles:
         return _infer_parts(context, fields, parts)
     try:
