@@ -10,7 +10,7 @@ import torchvision.transforms as T
 from ffcv import transforms as F
 from llvmlite.binding import ffi
 from numba.core.compiler_lock import global_compiler_lock
-from support.loading import collect, finish_script, make_loader, start_script
+from support.loading import collect, find_locks, finish_script, make_loader, start_script
 
 from ffcv_bridge import wrap
 from ffcv_bridge.ffcv_compat import running
@@ -28,11 +28,7 @@ def succeeds_in_child(function):
     return child.exitcode == 0
 
 
-@pytest.mark.parametrize(
-    "lock",
-    [global_compiler_lock, ffi.lib._lock, running._parallel_lock, running._compiler_lock],
-    ids=["numba", "llvm", "parallel", "generating"],
-)
+@pytest.mark.parametrize("lock", [global_compiler_lock, ffi.lib._lock, *find_locks(running)])
 def test_a_child_can_take_a_lock_that_another_thread_held(lock):
     is_held, is_forked = threading.Event(), threading.Event()
 

@@ -18,11 +18,10 @@ import torchvision.transforms as T
 from ffcv.pipeline.compiler import Compiler
 from ffcv.transforms import ToTensor
 from numba.core.compiler_lock import global_compiler_lock
-from support.loading import collect, in_python, make_loader
+from support.loading import collect, find_locks, in_python, make_loader
 from support.operations import InPython
 
 from ffcv_bridge import wrap
-from ffcv_bridge.adapters.calling import redirection
 from ffcv_bridge.beton.reading.native import gather_rows
 from ffcv_bridge.compiler.kernels.vm.functions import NativeFunction
 from ffcv_bridge.ffcv_compat import running
@@ -65,16 +64,16 @@ def interrupt_everywhere(function, names):
 
 
 def read_global_state():
-    modules = [vars(sys.modules[name]) for name in redirection._users if name in sys.modules]
+    modules = [vars(module) for module in list(sys.modules.values()) if type(module) is type(sys)]
     modes = torch.overrides._get_current_function_mode_stack()
-    locks = global_compiler_lock._lock, running._compiler_lock
+    locks = global_compiler_lock._lock, *find_locks(running)
     return {
         "generators": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]),
         "modes": [mode for mode in modes if mode.is_active],  # torch may push an ended one again.
         "grad": (torch.is_inference_mode_enabled(), torch.is_grad_enabled()),
         "autocast": torch._C._is_any_autocast_enabled(),
         "threads": (torch.get_num_threads(), cv2.getNumThreads(), Compiler.num_threads),
-        "proxies": any(type(names.get("random")) is redirection._Proxy for names in modules),
+        "proxies": {type(names.get("random")) for names in modules},
         "opencv": cv2.randn,
         "pickled by value": cloudpickle.list_registry_pickle_by_value(),
         "locks": [lock._is_owned() for lock in locks],

@@ -20,7 +20,7 @@ from ffcv_bridge.loading.workers.buffers import Buffers, allocating_for_upload
 @pytest.fixture
 def cuda(monkeypatch):
     """Sends copies to `meta` down the path for CUDA, and records what is pinned and copied."""
-    record = SimpleNamespace(pinned=set(), copies=0)
+    record = SimpleNamespace(pinned={}, copies=0)
     send, move = pinning.Uploads.send, torch.Tensor.to
 
     def send_to_cuda(self, tensor, device, buffers):
@@ -32,9 +32,9 @@ def cuda(monkeypatch):
         is_upload = arguments == (torch.device("cuda"),)
         return move(tensor, "meta") if is_upload else move(tensor, *arguments, **keywords)
 
-    def register(addresses, _):
-        record.pinned.add(addresses)
-        return lambda: record.pinned.remove(addresses)
+    def register(address, size, flags):
+        record.pinned[address] = range(address, address + size)
+        return 0
 
     def copy_to_pinned(tensor):
         record.copies += 1
@@ -42,8 +42,9 @@ def cuda(monkeypatch):
 
     event = SimpleNamespace(query=lambda: True, synchronize=lambda: None)
     stream = SimpleNamespace(record_event=lambda: event)
-    monkeypatch.setattr(pinning, "_WORTH_PINNING", 0)
-    monkeypatch.setattr(pinning, "_register", register)
+    runtime = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=record.pinned.pop)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(pinning.Uploads, "send", send_to_cuda)
     monkeypatch.setattr(torch.Tensor, "to", move_to_meta)
     monkeypatch.setattr(torch.Tensor, "pin_memory", copy_to_pinned)
@@ -61,8 +62,9 @@ def cuda(monkeypatch):
     ids=["compiled", "python", "ffcv"],
 )
 def test_uploads_come_from_pinned_blocks_that_the_user_never_gets(data, cuda, build):
-    on_host = PipelineSpec("image", transforms=build())
-    pipelines = {"image": [*build(), F.ToDevice("meta")], "on_host": on_host}
+    enlarge = T.Resize((300, 300))  # Small batches are not worth pinning.
+    on_host = PipelineSpec("image", transforms=[enlarge, *build()])
+    pipelines = {"image": [enlarge, *build(), F.ToDevice("meta")], "on_host": on_host}
 
     with load_only(data.small.path, pipelines, 4) as loader:
         batches = iter(loader)
@@ -70,7 +72,7 @@ def test_uploads_come_from_pinned_blocks_that_the_user_never_gets(data, cuda, bu
         for uploaded, images in batches:
             assert uploaded.is_meta
             assert cuda.pinned
-            assert not any(images.data_ptr() in block for block in cuda.pinned.copy())
+            assert not any(images.data_ptr() in block for block in cuda.pinned.copy().values())
 
     assert cuda.copies == copies_while_planning
 

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import mmap
 import os
 import signal
 import sys
@@ -147,7 +148,7 @@ def test_a_ulimit_is_tolerated_or_named(data, tmp_path):
 
 
 def test_a_system_that_cannot_free_shared_pages_reuses_them(data, monkeypatch):
-    monkeypatch.setattr(buffers, "_MADV_REMOVE", -1)
+    monkeypatch.setattr(mmap, "MADV_REMOVE", -1)
 
     with make_loader(data.small, [in_python(T.ColorJitter())], 1) as loader:
         list(loader)

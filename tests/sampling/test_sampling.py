@@ -204,6 +204,19 @@ def test_new_indices_that_cannot_be_followed_are_refused(data, order, indices, m
         iter(loader)
 
 
+def test_a_sampler_that_is_assigned_along_with_an_order_is_never_ignored(data):
+    loader = make_loader(data.small, [], shuffle=True)
+
+    loader.traversal_order = "sequential"
+    loader.sampler = [7, 3]
+    assert list_labels(loader) == [7, 3]
+
+    loader.traversal_order = "random"
+    loader.sampler = [5]
+    with pytest.raises(ValueError, match="both set the order"):
+        iter(loader)
+
+
 def test_the_dataset_follows_a_list_of_new_indices(data):
     loader = make_loader(data.small, [])
 

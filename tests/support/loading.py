@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 
 import numpy as np
 import torch
@@ -59,6 +60,13 @@ def collect(batches):
 
 def list_runs(loader, field="image"):
     return [step.runs for step in loader.explain().steps if step.field == field]
+
+
+def find_locks(module):
+    """Return a module's reentrant locks."""
+    locks = [value for value in vars(module).values() if type(value) is type(threading.RLock())]
+    assert locks
+    return locks
 
 
 def apply_to_pil(transform, images):

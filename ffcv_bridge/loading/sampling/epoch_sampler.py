@@ -91,16 +91,18 @@ class EpochSampler:
         loader = self._loader
         loader.batch_size = check_integer("batch_size", loader.batch_size, minimum=1)
         loader.seed = check_integer("seed", loader.seed)
-        is_new_order = loader.traversal_order is not self._order
-        if is_new_order:
-            loader._set_order(loader.traversal_order)
-        elif loader.sampler is not self._sampler and isinstance(loader.sampler, Iterable | None):
-            loader._set_order("sequential", loader.sampler)
-        order = loader.traversal_order
         has_new_indices = loader.indices is not self._indices
         if has_new_indices:
-            indices = read_indices(loader.indices, int(loader.reader.num_samples))
-            loader.indices = order.indices = indices
+            loader.indices = read_indices(loader.indices, int(loader.reader.num_samples))
+        is_new_order = loader.traversal_order is not self._order
+        if loader.sampler is not self._sampler and isinstance(loader.sampler, Iterable | None):
+            assigned = loader.traversal_order if is_new_order else "sequential"
+            loader._set_order(assigned, loader.sampler)
+        elif is_new_order:
+            loader._set_order(loader.traversal_order)
+        order = loader.traversal_order
+        if has_new_indices:
+            order.indices = loader.indices
             _refresh_stock_order(order)
         if has_new_indices or order is not self._order:
             self._length = None

@@ -236,6 +236,8 @@ class UnshardedLoader:
 
 def make_order(loader: "Loader", order: Any, sampler: object, shuffle: bool) -> object:
     """Return the traversal order for the loader's arguments."""
+    if isinstance(order, Sampled) and order.sampler is sampler:
+        return order
     if name_ffcv_class(type(order)) == "OrderOption":
         order = order.name
     name = order.lower() if isinstance(order, str) else None

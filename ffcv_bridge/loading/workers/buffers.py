@@ -26,7 +26,6 @@ _MIN_BYTES = 1 << 16
 _LARGE_BYTES = 1 << 26
 _MIN_REQUESTS = 3
 _SEGMENT_BYTES = 1 << 28
-_MADV_REMOVE = 9
 _MADV_HUGEPAGE = 14
 _MADV_WIPEONFORK = 18
 _MEMORY_REMEDY = "A smaller batch_size or batches_ahead needs less."
@@ -257,5 +256,5 @@ class SharedBuffers(Buffers):
         assert segment is not None
         start = block.addresses.start - segment.addresses.start
         with contextlib.suppress(OSError):  # Some sandboxes forbid this. The pages are then reused.
-            segment.mapping.madvise(_MADV_REMOVE, start, len(block.memory))
+            segment.mapping.madvise(mmap.MADV_REMOVE, start, len(block.memory))
         self._freed[len(block.memory)].append(block)
