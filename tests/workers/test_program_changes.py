@@ -3,15 +3,17 @@
 import os
 import random
 import sys
+from dataclasses import dataclass
 
 import albumentations as A
 import numpy as np
 import pytest
 import torchvision.transforms as T
 import torchvision.transforms.functional as TF
-from PIL import ImageOps
+from PIL import ImageColor, ImageOps
 from support.loading import apply_to_pil, assert_same, collect, first_batch, make_loader
 
+from ffcv_bridge import Decode, Loader
 from ffcv_bridge.cli.diagnostics.planning import format_passes
 from ffcv_bridge.lazy.hooks import install_hooks
 from ffcv_bridge.loading.plan import worker_parity
@@ -33,6 +35,27 @@ def test_a_patched_library_function_is_used(data, monkeypatch, step, compile):
     expected = apply_to_pil(T.Compose([ImageOps.mirror, step]), data.small.images[:8])
     assert images.min() < 0
     assert_same(images.numpy(), np.stack(expected))
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_patch_shows_in_a_result_of_the_users_class(data, monkeypatch, slots):
+    @dataclass(slots=slots)
+    class Example:
+        label: object
+        itself: object = None
+
+    def describe(label):
+        example = Example(ImageColor.getrgb("red"))
+        example.itself = example
+        return example
+
+    monkeypatch.setattr(ImageColor, "getrgb", lambda name: "patched")
+    pipelines = {"image": None, "label": [Decode(), describe]}
+
+    with Loader(data.small.path, 8, pipelines=pipelines) as loader:
+        (examples,) = next(iter(loader))
+
+    assert [example.label for example in examples] == ["patched"] * 8
 
 
 @pytest.fixture

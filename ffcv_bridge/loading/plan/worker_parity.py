@@ -14,8 +14,8 @@ import numpy as np
 
 from ffcv_bridge.adapters.calling.calls import Call, Chain, merge_generators, share_generators
 from ffcv_bridge.adapters.calling.torch_state import one_torch_thread
+from ffcv_bridge.loading.plan.comparing import are_close
 from ffcv_bridge.loading.plan.context import Context
-from ffcv_bridge.loading.plan.probing import are_close
 from ffcv_bridge.loading.runtime.tasks.sample_work import SampleWork
 from ffcv_bridge.loading.workers.array_refs import count_bytes, take
 from ffcv_bridge.loading.workers.pool import PickledChain, Unsendable, WorkerDied, Workers

@@ -11,9 +11,9 @@ from ffcv_bridge.adapters.calling.calls import Chain
 from ffcv_bridge.adapters.calling.contents import walk
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.compiler.ir.samples import find_kind, to_array, to_tensor
+from ffcv_bridge.loading.plan.comparing import are_close
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Entry
-from ffcv_bridge.loading.plan.probing import are_close
 from ffcv_bridge.utils.errors import PipelineError
 from ffcv_bridge.utils.trees import copy_pixels
 

@@ -14,6 +14,7 @@ from ffcv_bridge.adapters.calling.conversion import Conversion
 from ffcv_bridge.adapters.registry import find_adapter
 from ffcv_bridge.compiler.ir.samples import NATURAL_LAYOUT, find_kind
 from ffcv_bridge.compiler.ir.spec import Array, OutputFormat, SampleSpec, Tensor
+from ffcv_bridge.loading.plan.comparing import are_close
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.entries import Entry
 from ffcv_bridge.loading.plan.graph import Step, make_step
@@ -25,7 +26,7 @@ from ffcv_bridge.loading.plan.infer.conversions import (
     to_list,
     to_output_format,
 )
-from ffcv_bridge.loading.plan.probing import SAMPLES, are_alike, are_close, equalize_sizes
+from ffcv_bridge.loading.plan.probing import SAMPLES, are_alike, equalize_sizes
 from ffcv_bridge.loading.runtime.tasks.arrange import Arrange
 from ffcv_bridge.loading.runtime.tasks.python import CallOnBatch
 from ffcv_bridge.utils.errors import PipelineError
