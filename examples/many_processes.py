@@ -19,4 +19,5 @@ model = torch.nn.parallel.DistributedDataParallel(toy.make_classifier())
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 for epoch in range(3):
     toy.report(epoch, [toy.learn(optimizer, F.cross_entropy(model(x), y)) for x, y in loader])
+del model  # It would keep gloo's threads alive, which can abort Python as it exits.
 torch.distributed.destroy_process_group()

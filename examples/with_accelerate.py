@@ -47,4 +47,6 @@ for epoch in range(EPOCHS):
         with torch.no_grad():
             hits += accelerator.gather_for_metrics(model(images).argmax(1) == labels).tolist()
     accelerator.print(f"{sum(hits)} of {len(hits)} right, rate {scheduler.get_last_lr()[0]:.4f}")
+# The model would keep gloo's threads alive, which can abort Python as it exits.
+model, optimizer, scheduler = accelerator.free_memory(model, optimizer, scheduler)
 accelerator.end_training()

@@ -37,9 +37,7 @@ from ffcv_bridge.loading.workers.array_refs import (
 from ffcv_bridge.loading.workers.pool import Unsendable
 from ffcv_bridge.utils.trees import list_leaves
 
-_DIFFERS = (
-    "it gives other results in a worker, which lacks the program's changes to imported modules"
-)
+_DIFFERS = "it fails or gives other results in a worker, perhaps because a module was patched"
 
 
 def place_calls(

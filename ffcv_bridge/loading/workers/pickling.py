@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from types import FunctionType
 from typing import Any
 
@@ -118,7 +119,8 @@ class _TransformPickler(cloudpickle.Pickler):
             return _MainObjectNumber, (len(self.main_objects) - 1,)
         elif has_trainer(value):
             return object.__new__, (type(value),), vars(value)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        return reduced if reduced is NotImplemented else _keep_slots(value, reduced)
 
     def _reduce_storage(self, value: Any) -> object:
         is_typed = type(value) is torch.TypedStorage
@@ -135,6 +137,14 @@ class _TransformPickler(cloudpickle.Pickler):
         self.regions.append(region)
         self.shared += [span.owner] if region.shares_writes else []
         return _RegionNumber(len(self.regions) - 1)
+
+
+def _keep_slots(value: object, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    """cloudpickle's copy of a class has no slots, so the original could not load its instances."""
+    if isinstance(value, type) and "__slots__" in vars(value) and not issubclass(value, Enum):
+        _, _, _, namespace, *_ = reduced[1]
+        namespace["__slots__"] = vars(value)["__slots__"]
+    return reduced
 
 
 def _rebuild_storage(memory: np.ndarray, dtype: torch.dtype | None) -> object:
