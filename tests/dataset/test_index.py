@@ -23,8 +23,8 @@ from support.operations import PairField
 
 import ffcv_bridge
 from ffcv_bridge import DataError, Decode, write
+from ffcv_bridge.beton.reading import files
 from ffcv_bridge.beton.reading.index_format import ENTRY, HEADER, OFFSET
-from ffcv_bridge.beton.reading.jpeg import IndexedJpeg
 from ffcv_bridge.beton.reading.storage import Storage
 from ffcv_bridge.beton.writing.indexing import write_index
 from ffcv_bridge.cli import main
@@ -157,19 +157,18 @@ def test_with_no_index_traced_code_gets_jpegs_on_first_use(tmp_path, monkeypatch
     dataset = write_images(tmp_path / "copies.beton", [JPEG] * 8)
 
     with make_loader(dataset, [lambda image: CENTRE(image)]) as loader:
-        collect(loader)  # Planning decodes whole images.
-        loader._storage.fields["image"].unverified[:] = True
+        loader.explain()  # Planning decodes whole images, but only the first few.
         monkeypatch.delattr(program.StoredImages, "set_sources")
 
         assert_equal(collect(loader)[7], CROPPED)
 
 
 def test_with_no_index_a_program_decodes_the_files(jpeg_files, monkeypatch):
-    describe = Mock(wraps=program._describe_source)
-    monkeypatch.setattr(program, "_describe_source", describe)
+    loader = make_loader(jpeg_files, [Decode("RGB"), CENTRE])
+    loader.explain()  # Planning decodes whole images.
+    monkeypatch.setattr(files, "decode_jpeg", Mock(side_effect=AssertionError))
 
-    assert_equal(load(jpeg_files, [Decode("RGB"), CENTRE])[0][7], CROPPED)
-    assert type(describe.call_args.args[0]) is IndexedJpeg
+    assert_equal(collect(loader)[7], CROPPED)
 
 
 def test_with_no_index_a_dataset_keeps_its_files_lazy(jpeg_files, monkeypatch):

@@ -2,16 +2,16 @@
 
 import contextlib
 import io
+import math
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile
 
 from ffcv_bridge.beton.reading.stray_bytes import remove_stray_bytes
 from ffcv_bridge.compiler.ir.samples import MAX_PIXELS
-from ffcv_bridge.compiler.kernels.jpeg.files import scan
+from ffcv_bridge.compiler.kernels.jpeg.files import Scanned, scan
 from ffcv_bridge.compiler.kernels.jpeg.markers import find_end_marker, read_frame_header
 from ffcv_bridge.compiler.kernels.jpeg.native import decode_rows
 
@@ -27,28 +27,11 @@ class DecodedJpeg:
         return Image.fromarray(self.pixels) if isinstance(self.pixels, np.ndarray) else self.pixels
 
 
-class IndexedJpeg(NamedTuple):
-    """A JPEG that the index or a scan vouches for. It is decoded only as far as it is needed."""
-
-    content: bytes  # The file, and then its seek table.
-    size: int  # Of the file.
-    height: int
-    width: int
-
-    def decode(self) -> np.ndarray:
-        file = self.content[: self.size]
-        table = self.content[self.size :]
-        return decode_rows(file, self.height, self.width, self.height, table)
-
-
-def scan_jpeg(content: bytes) -> IndexedJpeg | None:
+def scan_jpeg(content: bytes) -> Scanned | None:
     """Return None unless the file is a sound colour JPEG, to whose size Pillow would not object."""
-    if (scanned := scan(content)) is None:
-        return None
-    height, width = scanned.size
-    if height * width > (Image.MAX_IMAGE_PIXELS or MAX_PIXELS):
-        return None
-    return IndexedJpeg(scanned.memory.tobytes(), scanned.length, height, width)
+    scanned = scan(content)
+    limit = Image.MAX_IMAGE_PIXELS or MAX_PIXELS
+    return scanned if scanned and math.prod(scanned.size) <= limit else None
 
 
 def decode_jpeg(content: bytes, opened: Image.Image) -> DecodedJpeg:

@@ -18,6 +18,8 @@ _ORDERS = {"RGB": 0, "BGR": 1, "RGBX": 2}  # As in seeking.h.
 
 
 class Scanned(NamedTuple):
+    """A JPEG that a scan or an index vouches for, so that any part of it can be decoded."""
+
     memory: np.ndarray  # The file, and then its seek table.
     length: int  # Of the file.
     size: tuple[int, int]  # Height and width.

@@ -13,10 +13,12 @@ import numpy as np
 from PIL import Image
 
 from ffcv_bridge.beton.reading.index import Entries
-from ffcv_bridge.beton.reading.jpeg import IndexedJpeg, scan_jpeg
+from ffcv_bridge.beton.reading.jpeg import scan_jpeg
 from ffcv_bridge.beton.reading.native import gather_rows
 from ffcv_bridge.beton.reading.storage import StoredField
 from ffcv_bridge.compiler.ir.samples import MAX_PIXELS
+from ffcv_bridge.compiler.kernels.jpeg.files import Scanned
+from ffcv_bridge.compiler.kernels.jpeg.native import decode_rows
 from ffcv_bridge.compiler.kernels.png.images import PngDecoder
 from ffcv_bridge.compiler.kernels.vm.jit import call_function
 from ffcv_bridge.loading.runtime.batch import InFlightBatch, Pending
@@ -73,7 +75,7 @@ class ReadFiles(Task):
     parse: Callable[[bytes], Any]
     # A JPEG with one of these numbers of channels parses to RGB, so it can be decoded in part.
     jpeg_channels: tuple[int, ...] = ()
-    defers_decoding: bool = False  # Return an `IndexedJpeg` for those, to the program that follows.
+    defers_decoding: bool = False  # Return a `Scanned` for those, to the program that follows.
     pngs: PngDecoder | None = None  # Does the work of `parse` for most PNG files.
 
     placement = Placement.POOL
@@ -102,8 +104,13 @@ class ReadFiles(Task):
                         scanned = scan_jpeg(content) if self.defers_decoding else None
                         samples[row] = scanned or self.parse(content)
                         continue
-                    jpeg = IndexedJpeg(content + entries.copy_table(row), sizes[row], *jpegs[row])
-                    samples[row] = jpeg if self.defers_decoding else jpeg.decode()
+                    height, width = jpegs[row]
+                    table = entries.copy_table(row)
+                    if self.defers_decoding:
+                        memory = np.frombuffer(content + table, np.uint8)
+                        samples[row] = Scanned(memory, sizes[row], (height, width))
+                    else:
+                        samples[row] = decode_rows(content, height, width, height, table)
                 except MemoryError:
                     raise
                 except Exception as error:

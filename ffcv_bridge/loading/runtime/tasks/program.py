@@ -5,7 +5,6 @@ from functools import cache
 
 import numpy as np
 
-from ffcv_bridge.beton.reading.jpeg import IndexedJpeg
 from ffcv_bridge.beton.reading.storage import StoredField
 from ffcv_bridge.compiler.codegen.builder import ProgramBuilder
 from ffcv_bridge.compiler.codegen.executable import Executable, Launch
@@ -16,6 +15,7 @@ from ffcv_bridge.compiler.ir.spec import SampleSpec
 from ffcv_bridge.compiler.kernels.geometry.taps import Filter
 from ffcv_bridge.compiler.kernels.jpeg._jpeg import DECODE
 from ffcv_bridge.compiler.kernels.jpeg.decode import decode_viewport
+from ffcv_bridge.compiler.kernels.jpeg.files import Scanned
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat
 from ffcv_bridge.compiler.kernels.vm.frame import FRAME, Status, read_message, set_sources
 from ffcv_bridge.compiler.kernels.vm.machine import Program
@@ -113,7 +113,7 @@ class MemoryImages:
         pixel = self.spec.channels, self.spec.dtype.itemsize
         if isinstance(value, list):
             images = [
-                sample if type(sample) is IndexedJpeg else self._lay_out(batch, row, sample, None)
+                sample if type(sample) is Scanned else self._lay_out(batch, row, sample, None)
                 for row, sample in enumerate(value)
             ]
             table = np.array(list(map(_describe_source, images)))
@@ -135,7 +135,7 @@ class MemoryImages:
     def find_refusal(self, sample: object) -> SampleError | None:
         """Return the reason why the program cannot take the sample, if there is one."""
         try:
-            if type(sample) is not IndexedJpeg:
+            if type(sample) is not Scanned:
                 lay_out(sample, self.site, self.spec, self.pixels)
         except SampleError as refusal:
             return refusal.with_traceback(None)  # Its frames would keep the batch alive.
@@ -150,11 +150,10 @@ class MemoryImages:
             raise error.name_sample(f"sample {batch.indices[row]}") from None
 
 
-def _describe_source(image: np.ndarray | IndexedJpeg) -> tuple[int, ...]:
+def _describe_source(image: np.ndarray | Scanned) -> tuple[int, ...]:
     if isinstance(image, np.ndarray):
         return image.ctypes.data, *image.shape[:2], 0, 0
-    address = np.frombuffer(image.content, np.uint8).ctypes.data
-    return address, image.height, image.width, image.size, len(image.content) - image.size
+    return image.memory.ctypes.data, *image.size, image.length, len(image.memory) - image.length
 
 
 @dataclass(frozen=True)
