@@ -340,6 +340,15 @@ def test_hugging_face_datasets_keep_their_files_and_classes(path, is_streamed):
     assert read_values(path, "labels") == [0, 2]
 
 
+def test_hugging_face_classes_may_be_named_by_numbers(path):
+    datasets = pytest.importorskip("datasets")
+    features = datasets.Features({"label": datasets.ClassLabel(names=[7, 3])})
+
+    written = write(datasets.Dataset.from_dict({"label": [1, 0]}, features), path)
+
+    assert (written.classes, read_values(path, "label")) == (["7", "3"], [1, 0])
+
+
 HUGGING_FACE_STEPS = {
     "plain": lambda dataset: dataset,
     "stream": lambda dataset: dataset.to_iterable_dataset(),

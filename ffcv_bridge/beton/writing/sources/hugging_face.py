@@ -21,7 +21,7 @@ def open_hugging_face(dataset: Any, fields: Sequence[str] | None) -> Source:
     features = dataset.features or {}
     features = {name: features[name] for name in features if fields is None or name in fields}
     labels = {
-        name: feature.names
+        name: list(map(str, feature.names))
         for name, feature in features.items()
         if type(feature) is library.ClassLabel
     }
