@@ -46,7 +46,6 @@ class Future(Generic[Result]):
         self._results: dict[int, Result] = {}
         self._errors: dict[int, BaseException] = {}
         self._ended = itertools.count(1)
-        self._is_done = False
         self._wake_ups: SimpleQueue[None] = SimpleQueue()
 
     def run(self, number: int, function: Callable[[], Result]) -> None:
@@ -55,19 +54,20 @@ class Future(Generic[Result]):
             self._results[number] = function()
         except BaseException as error:
             self._errors[number] = error
-        if next(self._ended) == self._count:
-            self._is_done = True
+        if next(self._ended) == self._count or self._errors:
             self._wake_ups.put(None)
 
     def results(self, stop: Stop) -> list[Result]:
         """Wait for all calls. Returns their results, or raises the error of the first that failed.
 
-        Raises `CancelledError` as soon as `stop` is set.
+        That error does not wait for later calls, which may be stuck because of it. Raises
+        `CancelledError` as soon as `stop` is set.
         """
-        if not self._is_done:
-            stop.wait_for(self._wake_ups)
-        if stop.is_set():
-            raise CancelledError
-        if self._errors:
-            raise self._errors.pop(min(self._errors))  # Kept, it would form a cycle with `self`.
+        for number in range(self._count):
+            while not (number in self._results or number in self._errors or stop.is_set()):
+                stop.wait_for(self._wake_ups)
+            if stop.is_set():
+                raise CancelledError
+            if number in self._errors:
+                raise self._errors.pop(number)  # Kept, it would form a cycle with `self`.
         return [self._results[number] for number in range(self._count)]

@@ -16,6 +16,7 @@ from support.loading import collect, in_python, make_loader
 from support.operations import InPython
 
 from ffcv_bridge import TransformError
+from ffcv_bridge.utils.cores import count_cores
 
 
 class UnpicklableError(Exception):
@@ -98,6 +99,26 @@ def test_a_dead_worker_is_reported_and_replaced(data, die, how):
 
     step.is_armed = False
     assert len(collect(loader)) == 100
+
+
+@pytest.mark.skipif(count_cores() < 2, reason="It needs two workers.")
+def test_a_death_is_reported_while_another_worker_is_stuck(data, tmp_path):
+    """So it is when the dead worker held a lock that the others want."""
+    is_stuck = tmp_path / "stuck"
+
+    def die():
+        while not is_stuck.exists():
+            time.sleep(0.01)
+        os._exit(3)
+
+    def hang():
+        is_stuck.touch()
+        time.sleep(999)
+
+    steps = [FailAt(data.small.images[32], die), FailAt(data.small.images[36], hang)]
+
+    with make_loader(data.small, steps) as loader, pytest.raises(TransformError, match="code 3"):
+        collect(loader)
 
 
 def fail_on_short_batches(batch):
