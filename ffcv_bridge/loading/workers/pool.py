@@ -75,21 +75,26 @@ class _Worker:
     def apply(self, chain: PickledChain, item: WorkItem, stopped: Stop) -> Reply:
         if chain.token not in self._loaded and (failure := self._load(chain, stopped)):
             return [], failure
-        forget = [token for token, loaded in self._loaded.items() if loaded() is None]
         try:
-            request = pickle.dumps(Apply(chain.token, item, forget), pickle.HIGHEST_PROTOCOL)
+            request = self._pack(Apply(chain.token, item))
         except Exception as error:  # The samples are objects that cannot be pickled.
             return [], Failure(error)
-        for token in forget:
-            del self._loaded[token]
         self._connection.send_bytes(request)
         return self._receive(chain, stopped)
+
+    def _pack(self, request: Load | Apply) -> bytes:
+        """Pickle a request, with the tokens of the chains that the worker must drop before it."""
+        forget = [token for token, loaded in self._loaded.items() if loaded() is None]
+        message = pickle.dumps((forget, request), pickle.HIGHEST_PROTOCOL)
+        for token in forget:
+            del self._loaded[token]
+        return message
 
     def _load(self, chain: PickledChain, stopped: Stop) -> Failure | None:
         files = {region.file.descriptor for region in chain.pickled.regions}
         regions = [(file.descriptor, *rest) for file, *rest in chain.pickled.regions]
         request = Load(chain.token, chain.pickled.data, chain.process_state, list(files), regions)
-        self._connection.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+        self._connection.send_bytes(self._pack(request))
         for descriptor in request.descriptors:
             send_handle(self._connection, descriptor, self.process.pid)
         _, failure = self._receive(chain, stopped)

@@ -74,7 +74,6 @@ class Apply:
 
     token: int
     item: WorkItem
-    forget: list[int]  # The tokens of chains that the worker can drop.
 
 
 @dataclass(frozen=True)
@@ -135,13 +134,13 @@ def serve(connection: Connection, descriptor: int) -> None:
         except (EOFError, OSError):
             return
         try:
-            request: Load | Apply = pickle.loads(message)
+            forget, request = pickle.loads(message)
+            for token in forget:
+                del chains[token]
             if isinstance(request, Load):
                 chains[request.token] = _load(request, connection)
                 reply = _pack([], None)
             else:
-                for token in request.forget:
-                    del chains[token]
                 if (size := os.fstat(descriptor).st_size) > len(memory):
                     memory = _map(descriptor, size)
                 reply = _pack(*process_item(chains[request.token], request.item, memory))
