@@ -86,6 +86,24 @@ def test_random_geometry_outside_the_joint_is_refused(data, where, name):
             load(data, member, **{where: [RANDOM_MOVES[name]]})
 
 
+class CountBatches:
+    count = 0
+
+    def __call__(self, batch):
+        self.count += 1
+        return batch
+
+
+def test_following_a_mark_leaves_the_state_of_a_batch_function_alone(data):
+    counter = CountBatches()
+    loader = load(data, "mask", after=[wrap(counter, per_sample=False)])
+
+    for _ in range(2):
+        list(loader)
+
+    assert counter.count == 2
+
+
 def test_a_crop_decoder_is_refused_even_at_the_masks_size(data):
     with pytest.raises(PipelineError, match="moves pixels before"):
         load(data, "mask", before=[RandomResizedCropRGBImageDecoder(SCENES[1].mask.shape)])

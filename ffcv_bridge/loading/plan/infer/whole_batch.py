@@ -66,11 +66,15 @@ def _skip_conversions(step: Step) -> Step:
     return step
 
 
+def choose_batch_conversion(transform: object, before: SampleSpec) -> Conversion:
+    """A batch is passed as it is, except to a library that needs images in 0..1."""
+    rescales = find_adapter(transform).wants_unit_range and before.is_uint8_image
+    return Conversion("tensor", None, "to_unit") if rescales else Conversion()
+
+
 def _infer_call(context: Context, entry: Entry, source: Step, reason: str) -> Step:
-    adapter = find_adapter(entry.transform)
     before = source.spec
-    rescales = adapter.wants_unit_range and before.is_uint8_image
-    conversion = Conversion("tensor", None, "to_unit") if rescales else Conversion()
+    conversion = choose_batch_conversion(entry.transform, before)
 
     transform = context.prober.copy(entry.transform)
     chain = Chain([Call(transform, conversion)], before.device)
@@ -92,7 +96,7 @@ def _infer_call(context: Context, entry: Entry, source: Step, reason: str) -> St
 
     calls = [Call(isolate(entry.transform), conversion)]
     after = _observe(entry, before, result)
-    if rescales and keeps_unit_range(context, entry, before, after, (SAMPLES,)):
+    if conversion.rescale and keeps_unit_range(context, entry, before, after, (SAMPLES,)):
         calls.append(Call(torch.nn.Identity(), Conversion("tensor", None, "to_uint8"), draws=False))
         result = calls[-1].conversion(result)
         after = _observe(entry, before, result)

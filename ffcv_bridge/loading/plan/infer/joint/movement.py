@@ -6,7 +6,7 @@ the square has gone.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from ffcv_bridge.compiler.ir.spec import CPU
 from ffcv_bridge.loading.plan.actions import CallEach
 from ffcv_bridge.loading.plan.context import Context
 from ffcv_bridge.loading.plan.graph import Step
+from ffcv_bridge.loading.plan.infer.whole_batch import choose_batch_conversion
+from ffcv_bridge.loading.runtime.tasks.python import CallOnBatch
 from ffcv_bridge.utils.errors import PipelineError
 from ffcv_bridge.utils.hashing import hash_name
 from ffcv_bridge.utils.trees import copy_sample
@@ -85,20 +87,23 @@ def follow_mark(context: Context, step: Step) -> Movements:
 
 
 def _make_caller(context: Context, step: Step) -> tuple[Callable[[Any, int], Any], Generators]:
-    transform = step.entry.transform
+    transform = context.prober.copy(step.entry.transform)
     if isinstance(step.action, CallEach):
-        chain = Chain([Call(context.prober.copy(transform), step.action.call.conversion)])
-        return lambda image, draw: chain.apply(
-            copy_sample(image), [hash_name(draw)]
-        ), chain.generators
-    generators = Generators(transform)
+        chain = Chain([Call(transform, step.action.call.conversion)])
+
+        def call(image: Any, draw: int) -> Any:
+            return chain.apply(copy_sample(image), [hash_name(draw)])
+
+        return call, chain.generators
+    chain = Chain([Call(transform, choose_batch_conversion(transform, step.source.spec))])
+    task = replace(step.get_action(CallOnBatch), chain=chain)
 
     def run_task(image: Any, draw: int) -> Any:
-        generators.seed(hash_name(draw))  # The loader seeds only some whole-batch steps.
+        chain.generators.seed(hash_name(draw))  # The loader seeds only some whole-batch steps.
         batch = [image] if isinstance(step.source.probe, list) else image[None]
-        return context.prober.run_on(2, step.task, batch, draw=draw)[0]
+        return context.prober.run_on(2, task, batch, draw=draw)[0]
 
-    return run_task, generators
+    return run_task, chain.generators
 
 
 def _mark(sample: object, layout: Layout, corner: np.ndarray, side: int, is_swapped: int) -> object:
