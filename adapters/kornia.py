@@ -116,6 +116,7 @@ def _convert_points(role: Role, rows: np.ndarray) -> torch.Tensor:
 
 def _restore_points(points: torch.Tensor, before: np.ndarray) -> np.ndarray:
     """Restore the groups of keypoints, and the columns after x and y, such as visibility."""
-    rows, columns = before.copy(), points.shape[-1]
+    rows = before.copy()
+    columns = points.shape[-1]
     rows[..., :columns] = to_array(points).reshape(*before.shape[:-1], columns)
     return rows

@@ -10,7 +10,8 @@ from ffcv_bridge.adapters.torchvision.targets import find_classes
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.ir.spec import InputSpec
 
-V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
+V1 = "torchvision.transforms"
+V2 = "torchvision.transforms.v2"
 
 _PILLOW_MODES = {mode: mode.name.lower() for mode in Image.Resampling}
 

@@ -30,7 +30,7 @@ def build(*reading, layout="array"):
 
 def run_with(program, *arguments):
     source = SourceImage(IMAGE, IMAGE.shape[:2], PixelFormat(3))
-    memory = np.empty_like(IMAGE)
+    memory = np.zeros_like(IMAGE)
     program.run_one(source, memory.ctypes.data, np.array(arguments, float).tobytes())
     return memory
 
@@ -63,7 +63,7 @@ def test_one_program_serves_any_arguments(box, radius):
     actual = run_with(program, *box, radius)
 
     expected = Image.fromarray(IMAGE).crop(box).filter(ImageFilter.GaussianBlur(radius))
-    assert actual.tobytes().startswith(expected.tobytes())
+    assert actual.tobytes() == expected.tobytes().ljust(actual.nbytes, b"\0")
 
 
 @pytest.mark.parametrize("sigma", [0, -3])

@@ -22,7 +22,7 @@ from support.loading import collect, find_locks, in_python, make_loader
 from support.operations import InPython
 
 from ffcv_bridge import wrap
-from ffcv_bridge.beton.reading.native import gather_rows
+from ffcv_bridge.compiler.kernels.gather import gather_rows
 from ffcv_bridge.compiler.kernels.vm.functions import NativeFunction
 from ffcv_bridge.ffcv_compat import running
 from ffcv_bridge.utils.undoing import Undo

@@ -19,7 +19,7 @@ from ffcv_bridge.compiler.kernels.colour.pixels import (
     swap_canvas,
 )
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.arguments import Colour, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Colour, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import constant, multiply_add, pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Constant, Element, Instruction, inlined, kernel
@@ -109,7 +109,7 @@ def _blend_with_mean(value: float, element: object, parameters: tuple[float, _Bl
 
 
 @kernel(touches_pixels=True, arithmetic=Constant, element=Element)
-def adjust_contrast(frame: Frame, settings: Settings) -> None:
+def adjust_contrast(frame: Frame, settings: KernelSettings) -> None:
     arithmetic = constant(settings.arithmetic)
     factor = frame.values[0]
     mean = find_mean(frame, settings.element, arithmetic, frame.channels == 3)
@@ -136,14 +136,14 @@ def _blend_with_grey(
 
 
 @kernel(touches_pixels=True, arithmetic=Constant, element=Element)
-def adjust_saturation(frame: Frame, settings: Settings) -> None:
+def adjust_saturation(frame: Frame, settings: KernelSettings) -> None:
     luma = _choose_luma(constant(settings.arithmetic))
     blend = _prepare_blend(frame.values[0], constant(settings.arithmetic))
     map_colours(frame, settings.element, _blend_with_grey, (luma, blend))
 
 
 @kernel(touches_pixels=True, channels=int, arithmetic=Constant, element=Element)
-def make_grey(frame: Frame, settings: Settings) -> None:
+def make_grey(frame: Frame, settings: KernelSettings) -> None:
     """Convert an image of one or three channels to a grey image of one or three channels."""
     element = settings.element
     width = frame.x.size
@@ -167,7 +167,7 @@ def make_grey(frame: Frame, settings: Settings) -> None:
 
 
 @kernel(touches_pixels=True, arithmetic=Constant, element=Element)
-def adjust_sharpness(frame: Frame, settings: Settings) -> None:
+def adjust_sharpness(frame: Frame, settings: KernelSettings) -> None:
     """Blend with a 3 x 3 mean whose centre has weight 5. Border pixels are not blended."""
     if min(frame.y.size, frame.x.size) <= 2:
         return

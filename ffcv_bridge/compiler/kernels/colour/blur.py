@@ -8,7 +8,7 @@ from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import f32, locate_row, swap_canvas
 from ffcv_bridge.compiler.kernels.geometry.render import move_to_canvas
 from ffcv_bridge.compiler.kernels.lowering import implements
-from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import copy_bytes, pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Element, helper, inlined, kernel
@@ -45,7 +45,7 @@ def _extend(row: Floats, width: int, channels: int, margin: int, edge: int) -> N
 
 @implements(d.GaussianBlur)
 @kernel(touches_pixels=True, element=Element)
-def blur_gaussian(frame: Frame, settings: Settings) -> None:
+def blur_gaussian(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: sigma, the filter's height and width. Rounding: once, at the end."""
     element = settings.element
     height = frame.y.size
@@ -94,7 +94,7 @@ def _apply_box(out: int, rows: Integers, length: int, box: tuple[int, int, int])
 
 @implements(d.BoxBlur)
 @kernel(touches_pixels=True)
-def blur_with_boxes(frame: Frame, settings: Settings) -> None:
+def blur_with_boxes(frame: Frame, settings: KernelSettings) -> None:
     """Pillow's Gaussian, for uint8. Parameters: sigma. Rounding: after each of its six passes."""
     box = _compute_box(frame.values[0])
     height = frame.y.size

@@ -5,7 +5,7 @@ import numpy as np
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import clip, f32, map_colours
 from ffcv_bridge.compiler.kernels.lowering import implements
-from ffcv_bridge.compiler.kernels.vm.arguments import Colour, Floats, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Colour, Floats, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import multiply_add
 from ffcv_bridge.compiler.kernels.vm.jit import Element, inlined, kernel
@@ -40,7 +40,7 @@ def _mix(red: float, green: float, blue: float, element: object, rows: tuple[_Ro
 
 @implements(d.MixChannels, channels=[3])
 @kernel(touches_pixels=True)
-def mix_channels(frame: Frame, settings: Settings) -> None:
+def mix_channels(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: a 3 x 4 matrix, row by row. The uint8 results are clipped and truncated."""
     rows = _read_row(frame.values, 0), _read_row(frame.values, 4), _read_row(frame.values, 8)
     map_colours(frame, np.uint8(0), _mix, rows)
@@ -63,6 +63,6 @@ def _pick(red: float, green: float, blue: float, element: object, parameters: _R
 
 @implements(d.PickChannels, channels=[3])
 @kernel(touches_pixels=True, element=Element)
-def pick_channels(frame: Frame, settings: Settings) -> None:
+def pick_channels(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: the source of each channel, and the fill. A matrix would spread NaNs."""
     map_colours(frame, settings.element, _pick, _read_row(frame.values, 0))

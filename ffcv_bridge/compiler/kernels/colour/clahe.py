@@ -17,7 +17,7 @@ from ffcv_bridge.compiler.kernels.colour.pixels import (
     swap_canvas,
 )
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.arguments import Integers, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Integers, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import copy_bytes, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, inlined, kernel
@@ -92,7 +92,7 @@ def _blend_pair(pair: int, weight: float) -> float:
 
 
 @kernel(touches_pixels=True, rows=int, columns=int)
-def equalize_tiles(frame: Frame, settings: Settings) -> None:
+def equalize_tiles(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: the clip limit, as a multiple of a histogram's mean. Zero means no limit."""
     height, width = frame.y.size, frame.x.size
     rows, columns = settings.rows, settings.columns

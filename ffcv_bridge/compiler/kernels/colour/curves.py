@@ -12,7 +12,7 @@ from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import f32, find_row, fmax, fmin, swap_canvas
 from ffcv_bridge.compiler.kernels.colour.store import apply_computed_table, apply_table
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import constant, copy_bytes, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Constant, Instruction, helper, inlined, kernel
@@ -51,7 +51,7 @@ def _follow(shape: int, value: int, controls: Floats, first: int) -> float:
 
 
 @kernel(touches_pixels=True, shape=Constant, step=int)
-def tabulate_curve(frame: Frame, settings: Settings) -> None:
+def tabulate_curve(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: each channel's controls, `step` apart. With a step of 0, all share one curve."""
     tables = reserve(frame, BETWEEN_PASSES, 256 * frame.channels)
     for channel in range(frame.channels):
@@ -123,7 +123,7 @@ def _tabulate(ranks: Integers, method: int, cutoff: float, table: Integers) -> N
 
 
 @kernel(touches_pixels=True, method=Constant, cutoff=float)
-def tabulate_histograms(frame: Frame, settings: Settings) -> None:
+def tabulate_histograms(frame: Frame, settings: KernelSettings) -> None:
     tables = reserve(frame, BETWEEN_PASSES, 256 * frame.channels)
     ranks = allocate(frame, 8 * 256 * frame.channels)
     _count_ranks(frame, pointer(ranks, np.int64))
@@ -149,7 +149,7 @@ def _lower_histogram(curve: d.HistogramCurve, pixels: PixelFormat, salt: int) ->
 
 
 @kernel(touches_pixels=True)
-def convert_to_bins(frame: Frame, settings: Settings) -> None:
+def convert_to_bins(frame: Frame, settings: KernelSettings) -> None:
     """Convert floats to uint8. Those outside 0..1 wrap around, as they do in torchvision."""
     length = frame.x.size * frame.channels
     frame.pixel_size = frame.channels

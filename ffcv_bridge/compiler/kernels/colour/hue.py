@@ -5,7 +5,7 @@ import numpy as np
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import clip, f32, fmax, fmin, is_uint8, map_colours
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, implements, lowers
-from ffcv_bridge.compiler.kernels.vm.arguments import Colour, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Colour, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.jit import Element, Instruction, inlined, kernel
 
@@ -76,7 +76,7 @@ def _turn_as_pillow(red: float, green: float, blue: float, element: object, turn
 
 
 @kernel(touches_pixels=True)
-def turn_hue_as_pillow(frame: Frame, settings: Settings) -> None:
+def turn_hue_as_pillow(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: the hue shift, as a fraction of a full turn."""
     map_colours(frame, np.uint8(0), _turn_as_pillow, f32(int(frame.values[0] * 255) % 256))
 
@@ -104,7 +104,7 @@ def _turn_as_torch(red: float, green: float, blue: float, element: object, turn:
 
 
 @kernel(touches_pixels=True, element=Element)
-def turn_hue_as_torch(frame: Frame, settings: Settings) -> None:
+def turn_hue_as_torch(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: the hue shift, as a fraction of a full turn."""
     map_colours(frame, settings.element, _turn_as_torch, f32(6 * frame.values[0]))
 
@@ -133,7 +133,7 @@ def _shift_as_opencv(
 
 @implements(d.ShiftHsv, channels=[3])
 @kernel(touches_pixels=True)
-def shift_hsv_as_opencv(frame: Frame, settings: Settings) -> None:
+def shift_hsv_as_opencv(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: integers to add to the hue (whose period is 180), saturation and value."""
     values = frame.values
     shifts = f32(values[0] % 180), f32(values[1]), f32(values[2]), f32(1e-4)

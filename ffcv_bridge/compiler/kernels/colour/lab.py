@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 
 from ffcv_bridge.compiler.kernels.colour.pixels import f32, find_row, fmax, fmin, swap_canvas
-from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import Int32, Operand, emits, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, inlined, kernel
@@ -81,7 +81,7 @@ def _scale_root(root: float, gain: float, offset: float) -> float:
 
 
 @kernel(touches_pixels=True, shares=int, roots=int)
-def rgb_to_lab(frame: Frame, settings: Settings) -> None:
+def rgb_to_lab(frame: Frame, settings: KernelSettings) -> None:
     width = frame.x.size
     source, canvas = swap_canvas(frame)
     shares = pointer(settings.shares, np.int64)
@@ -137,7 +137,7 @@ def _weigh(weights: tuple[int, ...], x: int, y: int, z: int) -> int:
 
 
 @kernel(touches_pixels=True, encoder=int)
-def lab_to_rgb(frame: Frame, settings: Settings) -> None:
+def lab_to_rgb(frame: Frame, settings: KernelSettings) -> None:
     width = frame.x.size
     source, canvas = swap_canvas(frame)
     encoder = pointer(settings.encoder, np.uint8)

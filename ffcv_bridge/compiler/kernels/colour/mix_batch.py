@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ffcv_bridge.compiler.ir.batch_mixes import IMAGE_MIX
-from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import KernelSettings
 from ffcv_bridge.compiler.kernels.vm.elements import list_elements, narrow, widen
 from ffcv_bridge.compiler.kernels.vm.frame import FRAME, Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import copy_bytes, pointer, size_of
@@ -34,7 +34,7 @@ def _weigh(value: float, weight: float, element: object) -> float:
 
 
 @inlined
-def _blend(strip: int, partner: int, size: int, mix: Settings, element: object) -> None:
+def _blend(strip: int, partner: int, size: int, mix: KernelSettings, element: object) -> None:
     own = pointer(strip, element)
     other = pointer(partner, element)
     weight, partners_weight = mix.weight, mix.partners_weight
@@ -44,7 +44,9 @@ def _blend(strip: int, partner: int, size: int, mix: Settings, element: object) 
 
 
 @helper
-def _paste(frame: Frame, strip: int, partner: int, first: int, count: int, mix: Settings) -> None:
+def _paste(
+    frame: Frame, strip: int, partner: int, first: int, count: int, mix: KernelSettings
+) -> None:
     """Copy the part of the box that is in the `count` lines from `first` on."""
     size = (mix.right - mix.left) * frame.pixel_size
     y = first % frame.y.source
@@ -56,7 +58,7 @@ def _paste(frame: Frame, strip: int, partner: int, first: int, count: int, mix: 
 
 
 @kernel(touches_pixels=True, mixes=int, images=int, step=int, start=int, stop=int, element=Element)
-def mix_batch(frame: Frame, settings: Settings) -> None:
+def mix_batch(frame: Frame, settings: KernelSettings) -> None:
     """Mix lines `start` to `stop`. The frame has the first image, and the next is `step` later."""
     mixes = numba.carray(pointer(settings.mixes, IMAGE_MIX), settings.images)
     lines_per_strip = max(_STRIP_BYTES // frame.stride, 1)

@@ -10,7 +10,7 @@ from enum import IntEnum
 import numpy as np
 
 from ffcv_bridge.compiler.kernels.colour.pixels import clip, f32, find_row, swap_canvas
-from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import constant, copy_bytes, pointer
@@ -31,7 +31,7 @@ class BlendRounding(IntEnum):
 
 
 @kernel(touches_pixels=True, number=int, count=int)
-def save_version(frame: Frame, settings: Settings) -> None:
+def save_version(frame: Frame, settings: KernelSettings) -> None:
     """Save the image as version `number` of `count`, and continue from version 0."""
     stride = frame.x.size * frame.pixel_size
     size = frame.y.size * stride
@@ -105,7 +105,7 @@ def _draw_weights(frame: Frame, alpha: float, weights: Floats, chains: int, roun
 
 
 @kernel(touches_pixels=True, chains=int, alpha=float, rounding=Constant, element=Element)
-def blend_versions(frame: Frame, settings: Settings) -> None:
+def blend_versions(frame: Frame, settings: KernelSettings) -> None:
     """Replace the image, which must be version 0, with a random blend of all versions."""
     rounding = constant(settings.rounding)
     element = settings.element

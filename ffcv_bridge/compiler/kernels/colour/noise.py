@@ -22,7 +22,7 @@ from ffcv_bridge.compiler.kernels.colour.pixels import (
     swap_canvas,
 )
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.draws import GAMMA, mix
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
@@ -86,7 +86,7 @@ def _locate(position: int, size: int, coarse_size: int) -> tuple[int, int, float
 
 
 @kernel(touches_pixels=True, quantiles=int, per=int, resolution=float)
-def draw_coarse_noise(frame: Frame, settings: Settings) -> None:
+def draw_coarse_noise(frame: Frame, settings: KernelSettings) -> None:
     """Draw and enlarge noise, a float32 for each value, in the `BETWEEN_PASSES` slot."""
     height, width, channels = frame.y.size, frame.x.size, frame.channels
     rows = max(int(height * settings.resolution), 1)
@@ -117,7 +117,7 @@ def draw_coarse_noise(frame: Frame, settings: Settings) -> None:
 
 
 @kernel(touches_pixels=True, quantiles=int, per=int, multiplies=int, clips=int, element=Element)
-def apply_noise(frame: Frame, settings: Settings) -> None:
+def apply_noise(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: the noise's offset and scale. Without `quantiles`, it has been drawn already.
 
     Rounding, for uint8: added noise is truncated towards zero, and so is a product.

@@ -11,7 +11,7 @@ from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.noise import list_quantiles
 from ffcv_bridge.compiler.kernels.geometry.render import move_to_canvas
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.draws import GAMMA, draw_up_to, mix
 from ffcv_bridge.compiler.kernels.vm.expressions import evaluate_terms, flatten
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
@@ -60,7 +60,7 @@ def _paint_box(
 
 
 @kernel(touches_pixels=True, terms=int, count=int, tries=int, on_result=int, planar=int, **_FILL)
-def paint_boxes(frame: Frame, settings: Settings) -> None:
+def paint_boxes(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: the box count. For each try, `terms` compute height, width, top, left, fits.
 
     Each channel of a box, or each value if `is_noise`, gets one of the palette's `length` entries,
@@ -102,7 +102,7 @@ def _place_in_cell(
 
 
 @kernel(touches_pixels=True, offset_y=int, offset_x=int, **_FILL)
-def paint_grid(frame: Frame, settings: Settings) -> None:
+def paint_grid(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: rows, columns, and a box's share of its cell's sides. Fills as `paint_boxes`."""
     rows, columns = int(frame.values[0]), int(frame.values[1])
     ratio = frame.values[2]

@@ -10,7 +10,7 @@ from ffcv_bridge.compiler.kernels.colour.hue import find_extremes, find_hue_sixt
 from ffcv_bridge.compiler.kernels.colour.noise import draw_noise, list_quantiles
 from ffcv_bridge.compiler.kernels.colour.pixels import Rows, f32, find_row, fmax, fmin, swap_canvas
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.arguments import Colour, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Colour, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, inlined, kernel
@@ -64,7 +64,7 @@ def _disturb(red: float, green: float, blue: float, turn_sixths: float, lift: fl
 
 
 @kernel(touches_pixels=True, normal=int, uniform=int)
-def add_sensor_noise(frame: Frame, settings: Settings) -> None:
+def add_sensor_noise(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: the hue's deviation in degrees, and the intensity. Rounding: to nearest."""
     width = frame.x.size
     byte = np.uint8(0)

@@ -6,7 +6,7 @@ import numpy as np
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import Rows, find_row, swap_canvas
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import RESULT, Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import constant, copy_bytes, pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Constant, Element, Instruction, inlined, kernel
@@ -17,7 +17,7 @@ _IN_SCRATCH = 1
 
 
 @kernel(number=int)
-def open_result(frame: Frame, settings: Settings) -> None:
+def open_result(frame: Frame, settings: KernelSettings) -> None:
     """Record the viewport's size in result `number`, and make that result the destination."""
     result = numba.carray(pointer(frame.results, RESULT), settings.number + 1)[settings.number]
     result.height, result.width = frame.y.size, frame.x.size
@@ -25,7 +25,7 @@ def open_result(frame: Frame, settings: Settings) -> None:
 
 
 @kernel(touches_pixels=True)
-def store_pixels(frame: Frame, settings: Settings) -> None:
+def store_pixels(frame: Frame, settings: KernelSettings) -> None:
     """Copy the image to the destination as HWC, unless it was decoded there."""
     length = frame.x.size * frame.pixel_size
     for y in range(0 if frame.pixels == frame.destination else frame.y.size):
@@ -33,7 +33,7 @@ def store_pixels(frame: Frame, settings: Settings) -> None:
 
 
 @kernel(touches_pixels=True, element=Element)
-def store_planes(frame: Frame, settings: Settings) -> None:
+def store_planes(frame: Frame, settings: KernelSettings) -> None:
     """Copy the image to the destination as CHW."""
     height, width, channels = frame.y.size, frame.x.size, frame.channels
     out = pointer(frame.destination, settings.element)
@@ -50,7 +50,7 @@ def store_planes(frame: Frame, settings: Settings) -> None:
 
 
 @kernel(touches_pixels=True, means=int, deviations=int)
-def store_normalized_planes(frame: Frame, settings: Settings) -> None:
+def store_normalized_planes(frame: Frame, settings: KernelSettings) -> None:
     """Normalise a float source that is still CHW, and store it as CHW. Settings are float64s."""
     count = frame.y.size * frame.x.size
     for channel in range(frame.channels):
@@ -84,7 +84,7 @@ def _look_up(frame: Frame, source: Rows, out: Floats, table: Floats, planar: boo
 
 
 @kernel(touches_pixels=True, table=int, planar=int, element=Element)
-def store_through_table(frame: Frame, settings: Settings) -> None:
+def store_through_table(frame: Frame, settings: KernelSettings) -> None:
     """Store `table[channel, value]` for each value. It is copied bitwise, so any dtype works.
 
     Layout: CHW if `planar`, else HWC.
@@ -110,7 +110,7 @@ def _normalize(
     divides_last=Constant,
     planar=Constant,
 )
-def store_normalized(frame: Frame, settings: Settings) -> None:
+def store_normalized(frame: Frame, settings: KernelSettings) -> None:
     """Store uint8 RGB as `(value * scale - mean) * factor`, in float32. Either `*` may be a `/`.
 
     `constants` has those three float32s for each channel. Layout: CHW if `planar`, else HWC.
@@ -131,7 +131,7 @@ def store_normalized(frame: Frame, settings: Settings) -> None:
 
 
 @kernel(touches_pixels=True, table=int, element=Element)
-def apply_table(frame: Frame, settings: Settings) -> None:
+def apply_table(frame: Frame, settings: KernelSettings) -> None:
     """Replace each value of a uint8 image with `table[channel, value]`.
 
     `table` is an address, `_IN_SCRATCH` or `_IN_ARGUMENTS`.

@@ -16,7 +16,7 @@ from ffcv_bridge.compiler.kernels.colour.pixels import (
     swap_canvas,
 )
 from ffcv_bridge.compiler.kernels.lowering import GREY_OR_RGB, implements
-from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Element, helper, inlined, kernel
@@ -31,7 +31,7 @@ def _scale(value: float, element: object, parameters: tuple[float, float, float]
 
 @implements(d.Scale, GREY_OR_RGB)
 @kernel(touches_pixels=True, is_relative=int, element=Element)
-def scale_values(frame: Frame, settings: Settings) -> None:
+def scale_values(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: gain, offset (times the mean if `is_relative`), the lowest value left as is."""
     offset = frame.values[1]
     if settings.is_relative:
@@ -47,7 +47,7 @@ def _solarize(value: float, element: object, threshold: float) -> float:
 
 @implements(d.Solarize, GREY_OR_RGB)
 @kernel(touches_pixels=True, element=Element)
-def solarize(frame: Frame, settings: Settings) -> None:
+def solarize(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: the threshold."""
     map_values(frame, settings.element, _solarize, f32(frame.values[0]))
 
@@ -60,7 +60,7 @@ def _posterize(value: float, element: object, parameters: tuple[float, float, fl
 
 @implements(d.Posterize, GREY_OR_RGB)
 @kernel(touches_pixels=True, element=Element)
-def posterize(frame: Frame, settings: Settings) -> None:
+def posterize(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: the number of bits to keep."""
     count = 1 << min(max(int(frame.values[0]), 0), 8)
     step = (256 if is_uint8(settings.element) else 1) / count
@@ -84,7 +84,7 @@ def _stretch(frame: Frame, element: object, gains: Floats, offsets: Floats, clip
 
 
 @kernel(touches_pixels=True, means=int, deviations=int)
-def normalize(frame: Frame, settings: Settings) -> None:
+def normalize(frame: Frame, settings: KernelSettings) -> None:
     """Normalise a float image. `means` and `deviations` point to one float64 per channel."""
     length = frame.x.size * frame.channels
     gains = pointer(allocate(frame, 8 * length), np.float64)
@@ -97,7 +97,7 @@ def normalize(frame: Frame, settings: Settings) -> None:
 
 @implements(d.AutoContrast, GREY_OR_RGB)
 @kernel(touches_pixels=True, element=Element)
-def autocontrast(frame: Frame, settings: Settings) -> None:
+def autocontrast(frame: Frame, settings: KernelSettings) -> None:
     """Stretch each channel to the full range, unless it is constant. Rounding: Pillow's."""
     element = settings.element
     channels = frame.channels
@@ -131,7 +131,7 @@ def _brighten_and_stretch(value: float, element: object, parameters: tuple[float
 
 @implements(d.BrightnessThenContrast, GREY_OR_RGB)
 @kernel(touches_pixels=True, element=Element)
-def adjust_brightness_then_contrast(frame: Frame, settings: Settings) -> None:
+def adjust_brightness_then_contrast(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: the two factors. Rounding: one truncation, at the end."""
     brightness = frame.values[0]
     contrast = frame.values[1]

@@ -8,7 +8,7 @@ import numpy as np
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import Rows, locate_row, swap_canvas
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Integers, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import copy_bytes, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, kernel
@@ -62,7 +62,7 @@ def _list_line_taps(frame: Frame, stride: int, offsets: Integers, weights: Float
 
 
 @kernel(touches_pixels=True, is_line=int)
-def convolve(frame: Frame, settings: Settings) -> None:
+def convolve(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: those of a `LineBlur` if `is_line`, or else nine weights.
 
     Rounding: the sum is float32, and is rounded half to even, as in OpenCV.

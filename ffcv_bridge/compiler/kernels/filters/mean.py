@@ -8,7 +8,7 @@ from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import f32, locate_row, swap_canvas
 from ffcv_bridge.compiler.kernels.filters.convolution import pad_image
 from ffcv_bridge.compiler.kernels.lowering import implements
-from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import kernel
@@ -19,7 +19,7 @@ from ffcv_bridge.compiler.kernels.vm.viewport import Edge
 
 @implements(d.MeanBlur)
 @kernel(touches_pixels=True)
-def blur_to_mean(frame: Frame, settings: Settings) -> None:
+def blur_to_mean(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: the square's side, which is odd. Rounding: once, at the end.
 
     Each column has a running sum. Runs of about sqrt(side) columns are summed next, and a square

@@ -11,7 +11,7 @@ from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import locate_row, swap_canvas
 from ffcv_bridge.compiler.kernels.filters.convolution import pad_image
 from ffcv_bridge.compiler.kernels.lowering import implements
-from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import (
     I8,
@@ -134,7 +134,7 @@ def _count_to_medians(
 
 @implements(d.Median)
 @kernel(touches_pixels=True)
-def filter_median(frame: Frame, settings: Settings) -> None:
+def filter_median(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: the square's side, which is odd.
 
     Sides of 3 and 5 use sorting networks. Each column is sorted once, for all squares that hold it.

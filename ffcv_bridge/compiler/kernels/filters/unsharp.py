@@ -8,7 +8,7 @@ from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import clip, f32, find_row, swap_canvas
 from ffcv_bridge.compiler.kernels.filters.convolution import pad_image
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, kernel
@@ -46,7 +46,7 @@ def _compute_weights(weights: Floats, radius: int, sigma: float, is_fixed_point:
 
 
 @kernel(touches_pixels=True, is_hard=int, threshold_channels=int)
-def unsharp_mask(frame: Frame, settings: Settings) -> None:
+def unsharp_mask(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: the filter's side, sigma, amount, threshold.
 
     Rounding: at the end, and with a hard threshold after the blur too, whose sums are then exact.

@@ -5,7 +5,7 @@
 
 import math
 
-from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import KernelSettings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform, draw_up_to
 from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.jit import helper, kernel
@@ -15,7 +15,7 @@ _MAX_LENGTH = float(1 << 24)  # Limit on a side's length, so that no product of 
 
 
 @kernel(min_scale=float, max_scale=float, min_ratio=float, max_ratio=float)
-def cut_random_window(frame: Frame, settings: Settings) -> int:
+def cut_random_window(frame: Frame, settings: KernelSettings) -> int:
     """RandomResizedCrop's crop: ten tries at an area and aspect ratio, then a centre crop."""
     height, width = frame.y.size, frame.x.size
     low, high = math.log(settings.min_ratio), math.log(settings.max_ratio)
@@ -44,7 +44,7 @@ def _check_size(height: float, width: float) -> int:
 
 
 @kernel(may_pad=int)
-def cut(frame: Frame, settings: Settings) -> int:
+def cut(frame: Frame, settings: KernelSettings) -> int:
     """Parameters: height, width, top, left, and whether the image is large enough."""
     height, width = frame.values[0], frame.values[1]
     top, left = frame.values[2], frame.values[3]
@@ -59,13 +59,13 @@ def cut(frame: Frame, settings: Settings) -> int:
 
 
 @kernel(vertical=int)
-def flip(frame: Frame, settings: Settings) -> None:
+def flip(frame: Frame, settings: KernelSettings) -> None:
     axis = frame.y if settings.vertical else frame.x
     axis.flipped = 1 - axis.flipped
 
 
 @kernel()
-def scale(frame: Frame, settings: Settings) -> int:
+def scale(frame: Frame, settings: KernelSettings) -> int:
     """Resize a viewport that has just been reset. Parameters: height, width."""
     status = _check_size(frame.values[0], frame.values[1])
     if status == Status.OK:
@@ -75,7 +75,7 @@ def scale(frame: Frame, settings: Settings) -> int:
 
 
 @kernel()
-def choose_region(frame: Frame, settings: Settings) -> None:
+def choose_region(frame: Frame, settings: KernelSettings) -> None:
     """After `scale`, resample only a region. Parameters 2 to 5: top, left, height, width."""
     frame.y.offset, frame.x.offset = frame.values[2], frame.values[3]
     frame.y.extent, frame.x.extent = frame.values[4], frame.values[5]

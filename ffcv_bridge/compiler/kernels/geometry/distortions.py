@@ -6,7 +6,7 @@ from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import f32
 from ffcv_bridge.compiler.kernels.geometry.remap import remap
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
@@ -68,7 +68,7 @@ def _stretch_axis(
 
 
 @kernel(touches_pixels=True, cells=int, low=float, high=float, normalizes=int)
-def draw_grid(frame: Frame, settings: Settings) -> None:
+def draw_grid(frame: Frame, settings: KernelSettings) -> None:
     """Tabulate each column's and then each row's position, in the `BETWEEN_PASSES` slot."""
     table = reserve(frame, BETWEEN_PASSES, 4 * (frame.x.size + frame.y.size))
     factors = pointer(allocate(frame, 8 * (settings.cells + 1)), np.float64)

@@ -20,7 +20,7 @@ from ffcv_bridge.compiler.kernels.colour.noise import list_quantiles
 from ffcv_bridge.compiler.kernels.colour.pixels import f32
 from ffcv_bridge.compiler.kernels.geometry.remap import remap
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.draws import GAMMA, draw_uniform, mix, probit
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
@@ -162,7 +162,7 @@ def _draw_means(
     spacing=int,
     sigma=float,
 )
-def draw_field(frame: Frame, settings: Settings) -> None:
+def draw_field(frame: Frame, settings: KernelSettings) -> None:
     """Tabulate both displacements on every `spacing`-th row.
 
     `frame.values` holds the amplitudes in x and y. They are divided by the noise's peak, and

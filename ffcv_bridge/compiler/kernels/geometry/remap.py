@@ -23,7 +23,7 @@ from ffcv_bridge.compiler.kernels.geometry.sampling import (
     sample_smoothly,
 )
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat
-from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import FRAME, Frame
 from ffcv_bridge.compiler.kernels.vm.functions import request_function
 from ffcv_bridge.compiler.kernels.vm.intrinsics import address_of, call, constant, pointer
@@ -40,7 +40,7 @@ def _clamp_position(position: float) -> float:
 
 
 @kernel(touches_pixels=True, locator=int, variant=int, **NEAREST_SETTINGS)
-def remap_nearest(frame: Frame, settings: Settings) -> None:
+def remap_nearest(frame: Frame, settings: KernelSettings) -> None:
     """Rounding: half to even."""
     canvas, tables = reserve_buffers(frame, 1)
     count = frame.x.size
@@ -58,7 +58,7 @@ def remap_nearest(frame: Frame, settings: Settings) -> None:
 
 
 @kernel(touches_pixels=True, locator=int, variant=int, **SMOOTH_SETTINGS)
-def remap_smoothly(frame: Frame, settings: Settings) -> None:
+def remap_smoothly(frame: Frame, settings: KernelSettings) -> None:
     """Bilinear with 2 `taps`, bicubic with 4. For at most `PIXEL_LANES` channels."""
     taps = constant(settings.taps)
     form = settings.taps, settings.channels, settings.element

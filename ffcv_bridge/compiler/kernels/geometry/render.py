@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ffcv_bridge.compiler.kernels.vm.arguments import Floats, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Floats, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Axis, Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import copy_bytes, pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Element, helper, kernel
@@ -63,7 +63,7 @@ def _mirror_row(to: Floats, values: Floats, width: int, channels: int) -> None:
 
 
 @kernel(touches_pixels=True, fill=int, element=Element)
-def place_viewport(frame: Frame, settings: Settings) -> None:
+def place_viewport(frame: Frame, settings: KernelSettings) -> None:
     """Render a viewport that is not resampled. A plain crop copies no pixels."""
     y, x = frame.y, frame.x
     element = settings.element
@@ -89,7 +89,7 @@ def _fold_axis(axis: Axis, position: int, edge: int) -> int:
 
 
 @kernel(touches_pixels=True, edge=int, element=Element)
-def fold_viewport(frame: Frame, settings: Settings) -> None:
+def fold_viewport(frame: Frame, settings: KernelSettings) -> None:
     """Render a viewport that is not resampled, and whose padding repeats the source's pixels."""
     channels = frame.channels
     stride = frame.x.size * frame.pixel_size
@@ -110,7 +110,7 @@ def fold_viewport(frame: Frame, settings: Settings) -> None:
 
 
 @kernel(touches_pixels=True, element=Element)
-def interleave_planes(frame: Frame, settings: Settings) -> None:
+def interleave_planes(frame: Frame, settings: KernelSettings) -> None:
     """Convert a CHW source to HWC."""
     count = frame.y.source * frame.x.source
     channels = frame.channels

@@ -16,7 +16,7 @@ from ffcv_bridge.compiler.kernels.geometry.strips import (
     weigh_rows,
 )
 from ffcv_bridge.compiler.kernels.geometry.taps import Filter, build_taps, find_span, read_weight
-from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import call, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, find_function, helper, kernel
@@ -91,7 +91,7 @@ def _filter_y(
 @helper
 def _filter_x(
     frame: Frame,
-    settings: Settings,
+    settings: KernelSettings,
     out: Rows,
     source: Rows,
     span: tuple[int, int],
@@ -116,7 +116,7 @@ def _filter_x(
 
 
 @helper
-def _filter(frame: Frame, settings: Settings, out: Rows) -> None:
+def _filter(frame: Frame, settings: KernelSettings, out: Rows) -> None:
     y, x = frame.y, frame.x
     taps_y = build_taps(frame, y, settings.filter, settings.weights)
     taps_x = build_taps(frame, x, settings.filter, settings.weights)
@@ -148,7 +148,7 @@ def _filter(frame: Frame, settings: Settings, out: Rows) -> None:
     transpose=int,
     filter_y=int,
 )
-def resample_viewport(frame: Frame, settings: Settings) -> None:
+def resample_viewport(frame: Frame, settings: KernelSettings) -> None:
     """Render a resized viewport, computing only the pixels inside its window.
 
     Rounding: each of the two passes rounds and clips to uint8, so their order matters. Horizontal
@@ -167,7 +167,7 @@ def resample(**settings: object) -> Instruction:
 
 
 @kernel(touches_pixels=True, resizer=int)
-def resample_with_ffcv(frame: Frame, settings: Settings) -> None:
+def resample_with_ffcv(frame: Frame, settings: KernelSettings) -> None:
     """Render a resized, uncropped RGB viewport with FFCV's binding of OpenCV's INTER_AREA."""
     y, x = frame.y, frame.x
     canvas = reserve_canvas(frame, y.size * x.size * 3)

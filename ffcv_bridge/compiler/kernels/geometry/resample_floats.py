@@ -4,7 +4,7 @@ import numpy as np
 
 from ffcv_bridge.compiler.kernels.geometry.render import start_canvas
 from ffcv_bridge.compiler.kernels.geometry.taps import Weights, build_taps, find_span
-from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import copy_bytes, multiply_add, pointer, size_of
 from ffcv_bridge.compiler.kernels.vm.jit import Element, helper, inlined, kernel
@@ -45,7 +45,7 @@ def _sum_pixels(out: int, first: int, entry: int, channels: int, element: object
 
 
 @kernel(touches_pixels=True, filter=int, fill=int, element=Element)
-def resample_in_floats(frame: Frame, settings: Settings) -> None:
+def resample_in_floats(frame: Frame, settings: KernelSettings) -> None:
     """Render a resized viewport. Rounding: only when a uint8 result is stored."""
     canvas, stride, out = start_canvas(frame, settings.fill)
     if not is_blank(frame):

@@ -12,7 +12,7 @@ from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.colour.pixels import f32
 from ffcv_bridge.compiler.kernels.geometry.remap import remap
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import KernelSettings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
@@ -33,7 +33,7 @@ def _weigh_points(pixel: int, length: int, points: int) -> tuple[int, float, flo
 
 
 @kernel(touches_pixels=True, rows=int, columns=int)
-def draw_spline(frame: Frame, settings: Settings) -> None:
+def draw_spline(frame: Frame, settings: KernelSettings) -> None:
     """Parameters: the radius. Leaves the expanded rows, x's then y's, in `BETWEEN_PASSES`."""
     width = frame.x.size
     count = settings.rows * settings.columns

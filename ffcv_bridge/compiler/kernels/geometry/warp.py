@@ -24,7 +24,7 @@ from ffcv_bridge.compiler.kernels.geometry.sampling import (
     sample_smoothly,
 )
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.arguments import Integers, Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import Integers, KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import constant, multiply_add, pointer
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, helper, inlined, kernel
@@ -85,7 +85,7 @@ def _find_on_grid(
 
 
 @kernel(touches_pixels=True, rounding=int, fma=int, **NEAREST_SETTINGS)
-def warp_nearest(frame: Frame, settings: Settings) -> None:
+def warp_nearest(frame: Frame, settings: KernelSettings) -> None:
     canvas, tables = reserve_buffers(frame, 0)
     a, b, c, d, e, f = _read_matrix(frame)
     as_pillow = settings.rounding == TieBreak.PILLOW
@@ -148,7 +148,7 @@ def _harden_rim(table: int, count: int, line: tuple[float, float], length: int) 
 
 
 @kernel(touches_pixels=True, **SMOOTH_SETTINGS)
-def warp_smoothly(frame: Frame, settings: Settings) -> None:
+def warp_smoothly(frame: Frame, settings: KernelSettings) -> None:
     """Bilinear with 2 `taps`, bicubic with 4. For at most `PIXEL_LANES` channels."""
     taps = constant(settings.taps)
     form = settings.taps, settings.channels, settings.element

@@ -6,7 +6,7 @@ side rounds to at least one pixel and at most the image's side. Ratios are handl
 
 import math
 
-from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import KernelSettings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform, draw_up_to
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.jit import helper, kernel
@@ -44,7 +44,7 @@ def _weigh_areas(area: float, wide: tuple[float, float], tall: tuple[float, floa
 
 
 @kernel(min_scale=float, max_scale=float, min_ratio=float, max_ratio=float, has_uniform_area=int)
-def cut_fitting_window(frame: Frame, settings: Settings) -> None:
+def cut_fitting_window(frame: Frame, settings: KernelSettings) -> None:
     """Draw an area and then a ratio that fits it. If no window fits, crop the centre."""
     height, width = frame.y.size, frame.x.size
     narrowest, widest = settings.min_ratio, settings.max_ratio

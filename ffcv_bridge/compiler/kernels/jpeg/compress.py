@@ -5,7 +5,7 @@ import numpy as np
 from ffcv_bridge.compiler.ir import descriptions as d
 from ffcv_bridge.compiler.kernels.jpeg import _jpeg
 from ffcv_bridge.compiler.kernels.lowering import PixelFormat, lowers
-from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import call
 from ffcv_bridge.compiler.kernels.vm.jit import Instruction, kernel
@@ -14,7 +14,7 @@ from ffcv_bridge.compiler.kernels.vm.viewport import adopt
 
 
 @kernel(touches_pixels=True, round_trip=int, vector_bits=int)
-def compress_as_jpeg(frame: Frame, settings: Settings) -> int:
+def compress_as_jpeg(frame: Frame, settings: KernelSettings) -> int:
     """Parameters: the quality, from 1 to 100."""
     stride = 3 * frame.x.size
     canvas = reserve_canvas(frame, frame.y.size * stride)

@@ -2,7 +2,7 @@
 
 from ffcv_bridge.compiler.kernels.geometry.taps import Filter, find_span
 from ffcv_bridge.compiler.kernels.jpeg._jpeg import FAST_DCT, VERIFY
-from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import KernelSettings
 from ffcv_bridge.compiler.kernels.vm.frame import MESSAGE_OFFSET, Frame, Status
 from ffcv_bridge.compiler.kernels.vm.intrinsics import address_of, call
 from ffcv_bridge.compiler.kernels.vm.jit import kernel
@@ -11,7 +11,7 @@ from ffcv_bridge.compiler.kernels.vm.viewport import is_blank
 
 
 @kernel(touches_pixels=True, decoder=int, fast=int, filter=int, is_result=int)
-def decode_viewport(frame: Frame, settings: Settings) -> int:
+def decode_viewport(frame: Frame, settings: KernelSettings) -> int:
     """If the source is a JPEG, decode the region that the viewport needs with this `filter`.
 
     If the whole image `is_result`, it is decoded straight to the destination.

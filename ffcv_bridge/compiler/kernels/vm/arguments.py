@@ -14,7 +14,7 @@ class Pointer(Protocol[Number_co]):
     def __setitem__(self, index: int | np.integer, value: SupportsFloat, /) -> None: ...
 
 
-class Settings(Protocol):
+class KernelSettings(Protocol):
     """A record with the numbers that `@kernel` declares. An `int` also passes for a `float`."""
 
     def __getattr__(self, name: str, /) -> int: ...

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import KernelSettings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform
 from ffcv_bridge.compiler.kernels.vm.frame import Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
@@ -12,7 +12,7 @@ from ffcv_bridge.compiler.kernels.vm.viewport import reset_axis
 
 
 @helper
-def _weigh_option(frame: Frame, settings: Settings, option: int, end: int) -> float:
+def _weigh_option(frame: Frame, settings: KernelSettings, option: int, end: int) -> float:
     for index in range(settings.first_pick, settings.first_pick if settings.replace else end):
         if frame.picks[index] == option:
             return 0.0
@@ -20,7 +20,7 @@ def _weigh_option(frame: Frame, settings: Settings, option: int, end: int) -> fl
 
 
 @kernel(weights=int, options=int, count=int, replace=int, sort=int, first_pick=int)
-def draw_picks(frame: Frame, settings: Settings) -> None:
+def draw_picks(frame: Frame, settings: KernelSettings) -> None:
     """Draw `count` options by their weights, into `frame.picks` from index `first_pick` on."""
     for index in range(settings.first_pick, settings.first_pick + settings.count):
         total = 0.0
@@ -41,24 +41,24 @@ def draw_picks(frame: Frame, settings: Settings) -> None:
 
 
 @kernel(pick_index=int, skips=int)
-def jump_by_pick(frame: Frame, settings: Settings) -> None:
+def jump_by_pick(frame: Frame, settings: KernelSettings) -> None:
     frame.skip = pointer(settings.skips, np.int64)[frame.picks[settings.pick_index]]
 
 
 @kernel(if_true=int, if_false=int)
-def jump_by_value(frame: Frame, settings: Settings) -> None:
+def jump_by_value(frame: Frame, settings: KernelSettings) -> None:
     frame.skip = settings.if_true if frame.values[0] else settings.if_false
 
 
 @kernel(skipped=int)
-def start_fragment(frame: Frame, settings: Settings) -> None:
+def start_fragment(frame: Frame, settings: KernelSettings) -> None:
     """Move past `skipped` bytes of arguments, to the next fragment's key and then its arguments."""
     frame.key = pointer(frame.arguments + settings.skipped, np.uint64)[0]
     frame.arguments += settings.skipped + 8
 
 
 @kernel()
-def keep_image(frame: Frame, settings: Settings) -> None:
+def keep_image(frame: Frame, settings: KernelSettings) -> None:
     """Save the rendered viewport. If it is on a canvas, that buffer moves to the `KEPT` slot."""
     canvas = find_entry(frame, frame.canvas)
     kept = find_entry(frame, KEPT)
@@ -70,7 +70,7 @@ def keep_image(frame: Frame, settings: Settings) -> None:
 
 
 @kernel()
-def resume_image(frame: Frame, settings: Settings) -> None:
+def resume_image(frame: Frame, settings: KernelSettings) -> None:
     """Restore the image that `keep_image` saved."""
     kept = frame.kept
     reset_axis(frame.y, kept[0], kept[0])

@@ -10,7 +10,7 @@ import numpy as np
 
 from ffcv_bridge.compiler.ir.descriptions import Declined
 from ffcv_bridge.compiler.ir.expressions import Expression, Value
-from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import KernelSettings
 from ffcv_bridge.compiler.kernels.vm.draws import draw_uniform, probit
 from ffcv_bridge.compiler.kernels.vm.frame import MAX_VALUES, Frame
 from ffcv_bridge.compiler.kernels.vm.intrinsics import pointer
@@ -47,7 +47,7 @@ class Opcode(IntEnum):
 
 
 @helper
-def _apply(frame: Frame, term: Settings, a: float, b: float, c: float) -> float:
+def _apply(frame: Frame, term: KernelSettings, a: float, b: float, c: float) -> float:
     match term.opcode:
         case Opcode.CONSTANT:
             return term.constant
@@ -104,7 +104,7 @@ def evaluate_terms(frame: Frame, terms: int, count: int) -> None:
 
 
 @kernel(terms=int, count=int)
-def evaluate(frame: Frame, settings: Settings) -> None:
+def evaluate(frame: Frame, settings: KernelSettings) -> None:
     evaluate_terms(frame, settings.terms, settings.count)
 
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from ffcv_bridge.compiler.ir.expressions import Value
 from ffcv_bridge.compiler.ir.printing import format_values
-from ffcv_bridge.compiler.kernels.vm.arguments import Settings
+from ffcv_bridge.compiler.kernels.vm.arguments import KernelSettings
 from ffcv_bridge.compiler.kernels.vm.compiler import Function, register_helper
 from ffcv_bridge.compiler.kernels.vm.frame import FRAME, Frame
 from ffcv_bridge.compiler.kernels.vm.functions import NativeFunction, request_function
 from ffcv_bridge.utils.caching import cached_property
 
-KernelFunction = Callable[[Frame, Settings], int | None]
+KernelFunction = Callable[[Frame, KernelSettings], int | None]
 
 
 def helper(function: Function) -> Function:

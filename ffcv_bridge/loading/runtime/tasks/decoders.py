@@ -14,9 +14,9 @@ from PIL import Image
 
 from ffcv_bridge.beton.reading.index import Entries
 from ffcv_bridge.beton.reading.jpeg import scan_jpeg
-from ffcv_bridge.beton.reading.native import gather_rows
 from ffcv_bridge.beton.reading.storage import StoredField
 from ffcv_bridge.compiler.ir.samples import MAX_PIXELS
+from ffcv_bridge.compiler.kernels.gather import gather_rows
 from ffcv_bridge.compiler.kernels.jpeg.files import Scanned
 from ffcv_bridge.compiler.kernels.jpeg.native import decode_rows
 from ffcv_bridge.compiler.kernels.png.images import PngDecoder

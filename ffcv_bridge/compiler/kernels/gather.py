@@ -1,4 +1,4 @@
-"""Compiled loops over the file's bytes, which run without the GIL."""
+"""The compiled loop that copies samples of differing lengths into a batch, without the GIL."""
 
 import numpy as np
 
