@@ -74,6 +74,7 @@ def test_steps_act_on_the_header(path, steps, compile):
     ((images,),) = load_only(path, {"image": [Decode(), *steps, AS_LIST]}, compile=compile)
 
     for actual, opened in zip(images, open_all(), strict=True):
+        opened.load()  # Until then, Pillow 10 gives a turned TIFF its stored size.
         assert_same(actual, np.array(T.Compose(steps)(opened)))
 
 

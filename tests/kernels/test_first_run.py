@@ -193,8 +193,8 @@ def test_an_edit_recompiles_only_what_it_changes(install):
 
     edit(
         "geometry/crops.py",
-        "def flip(frame: Frame, settings: Settings) -> None:",
-        "def flip(frame: Frame, settings: Settings) -> None:\n    frame.skip = 0",
+        "def flip(frame: Frame, settings: KernelSettings) -> None:",
+        "def flip(frame: Frame, settings: KernelSettings) -> None:\n    frame.skip = 0",
     )
     assert run(install.parent) == ["7", "flip"]
 

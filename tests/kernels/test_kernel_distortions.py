@@ -17,7 +17,7 @@ from PIL import Image
 from scipy import special
 from support.catalogue.cases import BILINEAR, NEAREST
 from support.parity import list_images, make_check
-from support.releases import COMPILED_WARPS
+from support.releases import COMPILED_DISTORTIONS, COMPILED_WARPS
 
 from ffcv_bridge.compiler.codegen.builder import ProgramBuilder
 from ffcv_bridge.compiler.codegen.executable import Launch, allocate_bytes
@@ -125,6 +125,7 @@ FIELDS = {
 
 
 @pytest.mark.parametrize("transform", FIELDS.values(), ids=FIELDS)
+@COMPILED_DISTORTIONS
 def test_elastic_fields_have_the_librarys_moments(transform):
     """Compares x and y at the corners, the edges and the middle, and every pair's difference."""
     is_slow = isinstance(transform, T.ElasticTransform)
@@ -144,6 +145,7 @@ def test_elastic_fields_have_the_librarys_moments(transform):
 
 
 @pytest.mark.parametrize("noise", ["gaussian", "uniform"])
+@COMPILED_DISTORTIONS
 def test_blocks_cost_an_elastic_field_no_variance(monkeypatch, noise):
     """The blocks are enlarged, so that few fields show the loss. Uncorrected, it would be 3.7%."""
     monkeypatch.setattr(elastic, "_BLOCKS_PER_SIGMA", 1)
@@ -191,6 +193,7 @@ EDGE = {"border_mode": cv2.BORDER_REFLECT_101, "p": 1}
     ],
 )
 @pytest.mark.parametrize(("channels", "is_mask"), [(3, False), (1, True), (5, True)])
+@COMPILED_DISTORTIONS
 def test_a_flat_image_of_any_size_stays_flat(transform, channels, is_mask):
     program = make_check(transform, "array", channels, is_mask).executable
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from scipy import ndimage, stats
 from support.parity import make_check
+from support.releases import COMPILED_MOTION_BLUR
 
 from ffcv_bridge.adapters.calling.fixed_quantile import fixing_quantile
 from ffcv_bridge.compiler.codegen.builder import ProgramBuilder
@@ -71,7 +72,7 @@ def test_the_median_networks_are_right_for_every_input(side):
     "transform",
     [
         A.Emboss(p=1),
-        A.MotionBlur((9, 9), p=1),
+        pytest.param(A.MotionBlur((9, 9), p=1), marks=COMPILED_MOTION_BLUR),
         A.UnsharpMask((7, 7), (1, 2), p=1),
         A.GaussNoise(per_channel=False, p=1),
         A.GaussNoise(noise_scale_factor=0.4, p=1),

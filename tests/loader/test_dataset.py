@@ -18,6 +18,7 @@ from support import datasets
 from support.datasets import encode, make_noise
 from support.loading import assert_same, finish_script, make_loader, run_on_two_ranks, start_script
 from support.operations import PairField
+from support.releases import is_older
 from torch.utils.data import DataLoader
 
 from ffcv_bridge import DataError, Dataset, Loader, PipelineError, write
@@ -300,6 +301,7 @@ print("done")
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(is_older("accelerate", "0.31"), reason="its skip_first_batches is wrong here")
 def test_accelerate_and_fabric_shard_it(data, tmp_path):
     (script := tmp_path / "script.py").write_text(ON_TWO_RANKS)
 

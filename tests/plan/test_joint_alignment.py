@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision.transforms as T
+from albumentations.pytorch import ToTensorV2
 from ffcv import transforms as F
 from ffcv.fields.decoders import CenterCropRGBImageDecoder, RandomResizedCropRGBImageDecoder
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
@@ -191,7 +192,7 @@ def list_instances(scene, count=None):
 
 CROPS = {
     "albumentations": lambda: with_boxes(A.Crop(28, 0, 82, 60), A.Resize(60, 54)),
-    "tensors": lambda: with_boxes(A.Crop(28, 0, 82, 60), A.ToTensorV2(transpose_mask=True)),
+    "tensors": lambda: with_boxes(A.Crop(28, 0, 82, 60), ToTensorV2(transpose_mask=True)),
     "v2": lambda: v2.Compose([v2.Pad((0, 0, 0, 0)), CropRight(), v2.SanitizeBoundingBoxes()]),
 }
 

@@ -15,7 +15,7 @@ from ffcv.pipeline import PipelineSpec
 from PIL import Image
 from support.datasets import ARRAYS
 from support.loading import MEAN, STD, assert_same, list_runs, load_only
-from support.releases import LAZY_TENSORS, is_older
+from support.releases import COMPILED_DISTORTIONS, COMPILED_ELASTIC, LAZY_TENSORS, is_older
 from support.scenes import CLASSES, SCENES
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -105,7 +105,10 @@ RANDOM = {
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("library", "compile"),
-    [*product(["albumentations", "v2"], [True, False]), ("v2's distortions", True)],
+    [
+        *product(["albumentations", "v2"], [True, False]),
+        pytest.param("v2's distortions", True, marks=COMPILED_ELASTIC),
+    ],
 )
 def test_masks_stay_aligned_and_gain_no_class(data, library, compile):
     loader = load(data, RANDOM[library](), compile=compile)
@@ -121,7 +124,10 @@ def test_masks_stay_aligned_and_gain_no_class(data, library, compile):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["albumentations", "albumentations' distortions"])
+@pytest.mark.parametrize(
+    "recipe",
+    ["albumentations", pytest.param("albumentations' distortions", marks=COMPILED_DISTORTIONS)],
+)
 def test_an_image_that_is_resampled_as_its_mask_equals_it(data, recipe):
     transform = RANDOM[recipe]()
     for part in walk(transform):

@@ -9,7 +9,7 @@ import torchvision.transforms as T
 from ffcv import transforms as F
 from ffcv.fields.decoders import SimpleRGBImageDecoder
 from support.loading import assert_same, label_steps, list_runs, load_only, to_nchw
-from support.releases import needs
+from support.releases import MIXED_VECTORS, needs
 from timm.data import Mixup, mixup
 from torchvision.transforms import v2
 
@@ -68,6 +68,7 @@ def test_label_weights_match_the_pixels(data, mixer, has_column, batch_size):
 
 
 CUT, BLEND = v2.CutMix(**CLASSES), v2.MixUp(alpha=0.4, **CLASSES)
+TWICE = "v2 in turn", "v2 nested"  # The second mixer gets the first one's label vectors.
 SETTINGS = {
     **{
         f"timm {mode} {name}": Mixup(0.8, 1, mode=mode, **settings, **CLASSES)
@@ -100,7 +101,9 @@ def assert_as_in_the_library(data, mixer, before, labels=(), batch_size=9, **arg
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mixer", SETTINGS)
+@pytest.mark.parametrize(
+    "mixer", [pytest.param(name, marks=[MIXED_VECTORS] * (name in TWICE)) for name in SETTINGS]
+)
 def test_compiling_changes_neither_pixels_nor_labels(data, mixer):
     """Batches have 9 samples, and the last has one."""
     assert_as_in_the_library(data, SETTINGS[mixer], [T.CenterCrop((21, 30)), T.ToTensor()])
@@ -127,6 +130,7 @@ def test_every_format_is_mixed_as_in_the_library(data, mixer, before):
 
 
 @pytest.mark.slow
+@MIXED_VECTORS
 def test_label_vectors_are_mixed_as_in_the_library(data):
     vectors = wrap(lambda labels: torch.eye(100)[labels], per_sample=False)
     assert_as_in_the_library(data, BLEND, [T.ToTensor()], [*label_steps(), vectors])

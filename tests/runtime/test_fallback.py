@@ -13,6 +13,7 @@ from ffcv import transforms as F
 from PIL import Image
 from support.datasets import make_noise, write
 from support.loading import assert_same, load_only
+from support.releases import COMPILED_DISTORTIONS
 from support.scenes import to_file
 from torchvision.transforms import v2
 
@@ -144,9 +145,9 @@ def test_a_sample_of_another_kind_may_come_from_a_call(tmp_path, usual, odd, ste
 @pytest.mark.parametrize(
     ("warp", "images", "masks"),
     [
-        ("elastic", (COLOUR, GREY), (GREY, GREY)),
-        ("elastic", (GREY, GREY), (GREY, DEEP)),
-        ("choice", (GREY, DEEP), (GREY, GREY)),
+        pytest.param("elastic", (COLOUR, GREY), (GREY, GREY), marks=COMPILED_DISTORTIONS),
+        pytest.param("elastic", (GREY, GREY), (GREY, DEEP), marks=COMPILED_DISTORTIONS),
+        pytest.param("choice", (GREY, DEEP), (GREY, GREY), marks=COMPILED_DISTORTIONS),
         ("torchvision", (COLOUR, GREY), (GREY, GREY)),
     ],
     ids=["grey image", "16-bit mask", "16-bit image", "torchvision"],

@@ -33,6 +33,9 @@ COMPILED_BLUR_AND_HSV = needs("albumentations", "2.0.5", "the blur and HSV shift
 COMPILED_HISTOGRAMS = needs("albumentations", "2.0.8", "the histogram curves that are compiled")
 COMPILED_SCALE = needs("albumentations", "2.0.8", "the RandomScale that is compiled")
 COMPILED_ELASTIC = needs("torchvision", "0.29", "the ElasticTransform that is compiled")
+COMPILED_DISTORTIONS = needs("albumentations", "2.0.8", "the distortions that are compiled")
+COMPILED_MOTION_BLUR = needs("albumentations", "2.0.8", "the motion blur that is compiled")
+MIXED_VECTORS = needs("torchvision", "0.19", "mixers that take label vectors")
 OBLONG_AUG_MIX = needs("timm", "1.0.32", "an AugMix for images that are not square")
 UNFORCED_SOME_OF = needs("albumentations", "2.0.6", "a SomeOf that does not force its children")
 # Classes that have readers, but that the installed release lacks.

@@ -58,7 +58,7 @@ FILES = {
         f"png {mode}": encode(make_photo(mode=mode), "PNG")
         for mode in ("L", "P", "RGBA", "1", "LA")
     },
-    "16-bit png": encode(Image.fromarray(np.array(make_photo(mode="L")) * np.uint16(199)), "PNG"),
+    "16-bit png": encode(Image.fromarray(np.array(make_photo(mode="L"), np.uint16) * 199), "PNG"),
     "png with a profile": encode(format="PNG", icc_profile=SRGB),
     "png with a transparent colour": encode(
         format="PNG", transparency=make_photo().getpixel((0, 0))

@@ -231,7 +231,7 @@ def test_a_long_name_is_cut_as_ffcv_cuts_it(path):
 @pytest.mark.slow
 def test_masks_of_mixed_modes_get_a_remedy_that_keeps_their_ids(path):
     palette = MASK.copy()
-    deep = Image.fromarray(PIXELS[..., 0] * np.uint16(200))
+    deep = Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 200)
     palette.putpalette(bytes(3 * 256))
     remedy = r"lambda mask: np\.array\(mask, np\.int32\)"
 

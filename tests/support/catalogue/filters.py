@@ -20,7 +20,7 @@ from support.catalogue.cases import (
     in_timm,
     torchvision,
 )
-from support.releases import MISSING_CLASSES, is_older, needs
+from support.releases import COMPILED_MOTION_BLUR, MISSING_CLASSES, is_older
 
 NOISY_FORMS = ("float",) if is_older("torchvision", "0.24") else ("float", "uint8")
 
@@ -78,7 +78,7 @@ recolours(A.Blur((3, 7), p=1))
 recolours(A.MedianBlur((3, 7), p=1))
 recolours(
     A.MotionBlur((3, 7), angle_range=(10, 120), direction_range=(-0.4, 1), p=1),
-    marks=needs("albumentations", "2.0.8", "the motion blur that is compiled"),
+    marks=COMPILED_MOTION_BLUR,
 )
 recolours(A.Sharpen((0.1, 0.6), (0.3, 1.2), p=1))
 recolours(A.Emboss((0.1, 0.6), (0.3, 1.2), p=1))
