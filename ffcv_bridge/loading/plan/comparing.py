@@ -21,7 +21,7 @@ def are_close(first: object, second: object) -> bool:
         visited[id(one), id(other)] = pair
         parts = _list_parts(one)
         other_parts = _list_parts(other)
-        if len(parts) != len(other_parts) or not _are_alike(one, other):
+        if len(parts) != len(other_parts) or not _are_shallowly_close(one, other):
             return False
         pending += zip(parts, other_parts, strict=True)
     return True
@@ -38,7 +38,7 @@ def _list_parts(value: object) -> list[object]:
     return [] if state is None else [state]
 
 
-def _are_alike(first: object, second: object) -> bool:
+def _are_shallowly_close(first: object, second: object) -> bool:
     """Compare two values, but not their parts."""
     for container in (Mapping, list | tuple):
         if isinstance(first, container) and isinstance(second, container):
